@@ -1,0 +1,35 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
+
+.PHONY: run test test-full lint
+
+run: .venv/.serving
+	$(BIN)/stoker serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-full: lint
+	$(BIN)/pytest -m "full or not full" $(ARGS)
+
+lint: .venv/.testing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.serving: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/.testing: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.[test]'
+	touch $@ .venv/.serving

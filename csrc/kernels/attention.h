@@ -1,0 +1,226 @@
+// Causal attention over the paged cache, for any ragged mix of prefill and decode.
+//
+// The context is cut into segments of 256 tokens at absolute positions. Each segment gets a
+// softmax of its own, and a query's segments are folded together in order. One thread may do all
+// of that, or several may share the segments; the arithmetic, and so every bit, is the same.
+#pragma once
+
+#include "kernels/kv_cache.h"
+#include "kernels/tile.h"
+
+namespace STOKER_MODULE {
+
+constexpr int kSegmentPages = 16, kSegmentTokens = kSegmentPages * kPageTokens;
+
+struct Attention {
+  Rows<float> out;
+  Rows<const float> queries;
+  KvCache cache;
+  const int32_t* starts;     // each sequence's first row, and then the number of rows
+  const int32_t* positions;  // per row
+  Rows<const int32_t> page_table;
+  float scale;
+  Rows<float> log_sums;  // [rows, heads] log-sum-exp of the scores; may be null
+
+  int group() const { return queries.width / cache.head_dim / cache.heads; }
+  // Floats in a partial result: the unnormalised output, then the largest score (in base 2) and
+  // the sum of weights in a cache line of their own.
+  int partial_size() const { return (cache.steps() + 1) * kSide; }
+};
+
+// The queries that read one KV head together: some tokens of a sequence, times the head's group.
+struct QueryBlock {
+  int sequence, head, first_row, tokens, segments;
+  float* partials = nullptr;  // [segment][query][partial], if threads share the segments
+};
+
+inline void clear_partial(float* partial, int size) {
+  std::fill_n(partial, size, 0.f);
+  partial[size - kSide] = -kInfinity;
+}
+
+STOKER_INLINE void fold_partial(float* total, const float* partial, int size) {
+  int width = size - kSide;
+  float top = std::max(total[width], partial[width]);
+  Vec kept = exp2(splat(total[width] - top)), added = exp2(splat(partial[width] - top));
+  for (int at = 0; at < width; at += kLanes)
+    store(total + at, fma(load(partial + at), added, load(total + at) * kept));
+  total[width] = top;
+  total[width + 1] = partial[width + 1] * added[0] + total[width + 1] * kept[0];
+}
+
+inline void write_output(const Attention& args, const QueryBlock& block, int query, const float* total) {
+  int row = block.first_row + query / args.group(), head_dim = args.cache.head_dim;
+  int head = block.head * args.group() + query % args.group();
+  const float* stats = total + args.partial_size() - kSide;
+  for (int at = 0; at < head_dim; at += kLanes)
+    store_first(args.out[row] + head * head_dim + at, load(total + at) / stats[1], head_dim - at);
+  if (args.log_sums.data) args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
+}
+
+// Turns one query's scores, 16 per page and `stride` apart, into weights laid out the same way.
+template <class Format>
+STOKER_INLINE void soften(typename Format::Operand* weights, float* scores, int stride, int pages,
+                          int visible, float* stats) {
+  for (int token = std::max(visible, 0); token < pages * kPageTokens; ++token)
+    scores[token / kPageTokens * stride + token % kPageTokens] = -kInfinity;
+  Vec tops = splat(-kInfinity), sums = {};
+  for (int at = 0; at < pages * stride; at += stride) {
+    Vec top = load(scores + at);
+    STOKER_UNROLL for (int lane = kLanes; lane < kSide; lane += kLanes)
+      top = max(top, load(scores + at + lane));
+    tops = max(tops, top);
+  }
+  float top = max_of(tops);
+  for (int at = 0; at < pages * stride; at += stride)
+    STOKER_UNROLL for (int lane = 0; lane < kSide; lane += kLanes) {
+      Vec weight = exp2(load(scores + at + lane) - top);
+      Format::store_operand(weights + at + lane, weight);
+      sums += weight;
+    }
+  stats[0] = top;
+  stats[1] = sum_of(sums);
+}
+
+template <class Format>
+void attend(const Attention& args, const QueryBlock& block, int first_segment, int end_segment) {
+  using Operand = typename Format::Operand;
+  const KvCache& cache = args.cache;
+  const int group = args.group(), steps = cache.steps(), size = args.partial_size();
+  const int first_position = args.positions[block.first_row];
+  const Tiling tiling{block.tokens * group};
+  const size_t half = cache.half_size();
+
+  thread_local Scratch operand_scratch, float_scratch;
+  Operand* queries = operand_scratch.reserve<Operand>(size_t(tiling.rows) * steps * kSide);
+  float* totals = float_scratch.reserve<float>(size_t(tiling.rows + 2 * kTileRows) * size);
+  float *fresh = totals + tiling.rows * size, *mixed = fresh + kTileRows * size;
+  alignas(64) float scores[kTileRows * kSegmentTokens];
+  alignas(64) Operand weights[kTileRows * kSegmentTokens];
+
+  for (int tile = 0; tile < tiling.tiles; ++tile)
+    for (int first = tiling.first(tile), height = tiling.height(tile), at = 0; at < height; ++at) {
+      int query = first + at, head = block.head * group + query % group;
+      put_operands<Format>(queries + first * steps * kSide, height, at,
+                           args.queries[block.first_row + query / group] + head * cache.head_dim,
+                           cache.head_dim, args.scale * kLog2E);
+      clear_partial(totals + query * size, size);
+    }
+
+  const int last_page = (first_position + block.tokens - 1) / kPageTokens;
+  for (int segment = first_segment; segment < end_segment; ++segment) {
+    // This segment's pages and the next one's. Reading keys prefetches their values, and reading
+    // values prefetches the next keys, so memory never rests.
+    const typename Format::Stored* keys[2 * kSegmentPages];
+    for (int page = 0; page < 2 * kSegmentPages; ++page) {
+      int index = std::min(segment * kSegmentPages + page, last_page);
+      keys[page] = cache.keys<Format>(args.page_table[block.sequence][index], block.head);
+    }
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      int first = tiling.first(tile), height = tiling.height(tile);
+      auto visible = [&](int at) {
+        return first_position + (first + at) / group + 1 - segment * kSegmentTokens;
+      };
+      if (visible(height - 1) <= 0) continue;
+      int pages = std::min(kSegmentPages, ceil_div(visible(height - 1), kPageTokens));
+      float* partials =
+          block.partials ? block.partials + (size_t(segment) * tiling.rows + first) * size : fresh;
+
+      multiply_tile<Format>(scores, queries + first * steps * kSide, height, steps, pages,
+                            [&keys, half](int page, int step) -> Stop<Format> {
+                              const auto* key = keys[page] + step * kBlockSize;
+                              return {key, key + half};
+                            });
+      for (int at = 0; at < height; ++at)
+        soften<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages, visible(at),
+                       partials + (at + 1) * size - kSide);
+      multiply_tile<Format>(mixed, weights, height, pages, steps,
+                            [&keys, half](int step, int page) -> Stop<Format> {
+                              return {keys[page] + half + step * kBlockSize,
+                                      keys[kSegmentPages + page] + step * kBlockSize};
+                            });
+      for (int at = 0; at < height; ++at) {
+        for (int step = 0; step < steps; ++step)
+          std::copy_n(mixed + (step * height + at) * kSide, kSide, partials + at * size + step * kSide);
+        if (!block.partials && visible(at) > 0)
+          fold_partial(totals + (first + at) * size, partials + at * size, size);
+      }
+    }
+  }
+  if (!block.partials)
+    for (int query = 0; query < tiling.rows; ++query)
+      write_output(args, block, query, totals + query * size);
+}
+
+inline void fold_shared_block(const Attention& args, const QueryBlock& block) {
+  thread_local Scratch scratch;
+  int size = args.partial_size(), queries = block.tokens * args.group();
+  float* total = scratch.reserve<float>(size);
+  for (int query = 0; query < queries; ++query) {
+    clear_partial(total, size);
+    int position = args.positions[block.first_row + query / args.group()];
+    for (int segment = 0; segment <= position / kSegmentTokens; ++segment)
+      fold_partial(total, block.partials + (size_t(segment) * queries + query) * size, size);
+    write_output(args, block, query, total);
+  }
+}
+
+// Costliest first, so that the threads finish on small tasks.
+inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
+  constexpr int kBlockQueries = 96;  // enough to make reading a segment cheap beside using it
+  int most = std::max(1, kBlockQueries / args.group());
+  std::vector<QueryBlock> blocks;
+  for (int sequence = 0; args.starts[sequence] < rows; ++sequence)
+    for (int head = 0; head < args.cache.heads; ++head)
+      for (int row = args.starts[sequence], end = args.starts[sequence + 1]; row < end; row += most) {
+        int tokens = std::min(most, end - row);
+        blocks.push_back({sequence, head, row, tokens,
+                          args.positions[row + tokens - 1] / kSegmentTokens + 1});
+      }
+  std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
+    return a.tokens * a.segments > b.tokens * b.segments;
+  });
+  return blocks;
+}
+
+inline void attention(Pool& pool, int rows, const Attention& args) {
+  constexpr size_t kMostPartialFloats = 8 << 20;
+  constexpr int kTasksPerThread = 16;
+  struct Task {
+    const QueryBlock* block;
+    int first_segment, end_segment;
+  };
+  std::vector<QueryBlock> blocks = query_blocks(args, rows);
+  int64_t cost = 0;
+  for (const QueryBlock& block : blocks) cost += block.tokens * block.segments;
+  int64_t task_cost = cost / (kTasksPerThread * pool.threads());
+
+  // A block that is too large a share of the step, as a long decode is, is cut by segments.
+  std::vector<Task> tasks;
+  std::vector<std::pair<QueryBlock*, size_t>> shared;  // with its offset among the partials
+  size_t floats = 0;
+  for (QueryBlock& block : blocks) {
+    size_t needed = size_t(block.segments) * block.tokens * args.group() * args.partial_size();
+    int span = int(std::clamp<int64_t>(task_cost / block.tokens, 1, block.segments));
+    if (2 * span > block.segments || floats + needed > kMostPartialFloats) {
+      span = block.segments;
+    } else {
+      shared.emplace_back(&block, floats);
+      floats += needed;
+    }
+    for (int segment = 0; segment < block.segments; segment += span)
+      tasks.push_back({&block, segment, std::min(block.segments, segment + span)});
+  }
+  thread_local Scratch scratch;
+  float* partials = scratch.reserve<float>(floats);
+  for (auto [block, offset] : shared) block->partials = partials + offset;
+
+  with_format(args.cache.dtype, [&]<class Format>(Format) {
+    pool.for_each(int(tasks.size()), [&](int at) {
+      attend<Format>(args, *tasks[at].block, tasks[at].first_segment, tasks[at].end_segment);
+    });
+  });
+  pool.for_each(int(shared.size()), [&](int at) { fold_shared_block(args, *shared[at].first); });
+}
+
+}  // namespace STOKER_MODULE

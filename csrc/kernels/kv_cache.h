@@ -1,0 +1,64 @@
+// The layout of one layer's KV cache, and writing to it.
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace STOKER_MODULE {
+
+constexpr int kPageTokens = kSide;
+
+// [page][head][keys, values][step][block], where a step is 16 of the head's dimensions. Both
+// halves are ready to be multiplied: a key block's outputs are tokens, a value block's inputs are.
+struct KvCache {
+  void* data;
+  Dtype dtype;
+  int heads, head_dim;
+
+  int steps() const { return ceil_div(head_dim, kSide); }
+  size_t half_size() const { return size_t(steps()) * kBlockSize; }  // elements
+  size_t page_bytes() const { return size_t(heads) * 2 * steps() * block_bytes(dtype); }
+
+  template <class Format>
+  typename Format::Stored* keys(int64_t page, int head) const {
+    return static_cast<typename Format::Stored*>(data) + (page * heads + head) * 2 * half_size();
+  }
+};
+
+template <class Format>
+void write_token(const KvCache& cache, int slot, int head, const float* key, const float* value) {
+  auto* keys = cache.keys<Format>(slot / kPageTokens, head);
+  auto* values = keys + cache.half_size();
+  int token = slot % kPageTokens;
+  // A recycled page may hold NaN, and a zero weight does not cancel one. Pages fill in order, so
+  // the first token clears its page, which spares attention from masking every load.
+  if (token == 0) std::fill_n(keys, 2 * cache.half_size(), 0);
+  for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize, values += kBlockSize) {
+    typename Format::Stored line[kSide];
+    int count = std::min(kSide, cache.head_dim - at);
+    for (int dim = 0; dim < count; ++dim) line[dim] = Format::encode(key[at + dim]);
+    pack_line<Format, Format>(keys, token, line, count);
+    for (int dim = 0; dim < count; ++dim)
+      values[Format::index(token, dim)] = Format::encode(value[at + dim]);
+  }
+}
+
+// A row's slot is its page times 16 plus its place in the page.
+inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const float> keys,
+                        Rows<const float> values, const int32_t* slots) {
+  // Tasks are cut where the page changes, so that no two threads write to one page.
+  auto cut = [&](int task) {
+    int row = std::min(rows, task * kPageTokens / 2);
+    while (row > 0 && row < rows && slots[row] / kPageTokens == slots[row - 1] / kPageTokens) ++row;
+    return row;
+  };
+  with_format(cache.dtype, [&]<class Format>(Format) {
+    pool.for_ranges(ceil_div(rows, kPageTokens / 2), [&](int begin, int end) {
+      for (int row = cut(begin), last = cut(end); row < last; ++row)
+        for (int head = 0; head < cache.heads; ++head)
+          write_token<Format>(cache, slots[row], head, keys[row] + head * cache.head_dim,
+                              values[row] + head * cache.head_dim);
+    });
+  });
+}
+
+}  // namespace STOKER_MODULE

@@ -1,0 +1,71 @@
+// Kernels that work on one row at a time.
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace STOKER_MODULE {
+
+// Calls work(row) for every row, in tasks large enough to be worth handing to another core.
+template <class Work>
+void for_rows(Pool& pool, int rows, int floats_per_row, const Work& work) {
+  int batch = ceil_div(8192, floats_per_row);
+  pool.for_ranges(ceil_div(rows, batch), [&](int begin, int end) {
+    for (int row = begin * batch; row < std::min(rows, end * batch); ++row) work(row);
+  });
+}
+
+inline void normalise_row(float* out, const float* x, const float* weight, int width, float eps) {
+  Vec squares = {};
+  for (int at = 0; at < width; at += kLanes) {
+    Vec value = load_first(x + at, width - at);
+    squares = fma(value, value, squares);
+  }
+  float scale = 1 / std::sqrt(sum_of(squares) / width + eps);
+  for (int at = 0; at < width; at += kLanes) {
+    int left = width - at;
+    store_first(out + at, load_first(x + at, left) * scale * load_first(weight + at, left), left);
+  }
+}
+
+// Normalises each run of `width` values: a whole row, or each head of it. `out` may be `x`.
+inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x, const float* weight,
+                     int width, float eps) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < x.width; at += width)
+      normalise_row(out[row] + at, x[row] + at, weight, width, eps);
+  });
+}
+
+inline void gather(Pool& pool, int rows, Rows<float> out, Rows<const float> x, const int32_t* sources) {
+  for_rows(pool, rows, x.width, [&](int row) { std::copy_n(x[sources[row]], x.width, out[row]); });
+}
+
+// Each row of `out` becomes its position's cosines, then its sines.
+inline void rope_angles(Pool& pool, int rows, Rows<float> out, const int32_t* positions,
+                        const float* frequencies, float scale) {
+  int half = out.width / 2;
+  for_rows(pool, rows, 16 * out.width, [&](int row) {
+    for (int pair = 0; pair < half; ++pair) {
+      float angle = float(positions[row]) * frequencies[pair];
+      out[row][pair] = std::cos(angle) * scale;
+      out[row][half + pair] = std::sin(angle) * scale;
+    }
+  });
+}
+
+// Rotates the first `angles.width` values of every head in place, pairing i with i + half.
+inline void rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles, int head_dim) {
+  int half = angles.width / 2;
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (float* head = x[row]; head < x[row] + x.width; head += head_dim)
+      for (int at = 0; at < half; at += kLanes) {
+        int left = half - at;
+        Vec cos = load_first(angles[row] + at, left), sin = load_first(angles[row] + half + at, left);
+        Vec a = load_first(head + at, left), b = load_first(head + half + at, left);
+        store_first(head + at, a * cos - b * sin, left);
+        store_first(head + half + at, b * cos + a * sin, left);
+      }
+  });
+}
+
+}  // namespace STOKER_MODULE

@@ -1,0 +1,133 @@
+// Weight decoders. Every matrix, the KV cache included, is stored as blocks of 16 inputs by 16
+// outputs with the outputs side by side, so each SIMD lane owns one output and adds its terms in
+// input order. A format says how one block is stored and how its terms are multiplied:
+//
+//   Stored, index(input, output)   the element type and its place in the block
+//   encode, decode                 one element from and to float
+//   Operand, store_operand         the type that activations are multiplied in
+//   kTurns                         multiply instructions per output and block
+//   weights, operand, madd         the two registers of one turn, and the instruction
+#pragma once
+
+#include <cmath>
+
+#include "simd/vec.h"
+
+namespace STOKER_MODULE {
+
+constexpr int kSide = 16;
+constexpr int kSideVecs = kSide / kLanes;
+
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
+struct FloatOperands {
+  using Operand = float;
+  static constexpr int kTurns = kSide;
+  static STOKER_INLINE void store_operand(float* to, Vec value) { store(to, value); }
+  static STOKER_INLINE Vec operand(const float* row, int turn) { return splat(row[turn]); }
+  static STOKER_INLINE Vec madd(Vec a, Vec w, Vec sum) { return fma(a, w, sum); }
+};
+
+struct Float32 : FloatOperands {
+  using Stored = float;
+  static constexpr int index(int input, int output) { return input * kSide + output; }
+  static float encode(float value) { return value; }
+  static float decode(float value) { return value; }
+  static STOKER_INLINE Vec weights(const float* block, int turn, int vec) {
+    return load(block + index(turn, vec * kLanes));
+  }
+};
+
+struct Float16 : FloatOperands {
+  using Stored = uint16_t;
+  static constexpr int index(int input, int output) { return input * kSide + output; }
+
+  static uint16_t encode(float value) {
+    uint32_t bits = std::bit_cast<uint32_t>(value), sign = bits >> 16 & 0x8000;
+    float size = std::fabs(value);
+    if (!(size < 65520)) return sign | (std::isnan(value) ? 0x7E00 : 0x7C00);
+    if (size < 0x1p-14f) return sign | uint32_t(std::nearbyint(size * 0x1p24f));
+    bits = (bits & 0x7FFFFFFF) - (112u << 23);
+    return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+  }
+
+  // Scaling by 2^112 rebiases the exponent and normalises subnormals in one step.
+  template <class Floats, class Bits>
+  static STOKER_INLINE Floats widen(Bits half) {
+    Bits size = (half & 0x7FFF) << 13;
+    Bits finite = std::bit_cast<Bits>(std::bit_cast<Floats>(size) * 0x1p112f);
+    Bits wide = size >= 0x0F800000 ? size | 0x7F800000 : finite;
+    return std::bit_cast<Floats>(wide | (half & 0x8000) << 16);
+  }
+  static float decode(uint16_t half) { return widen<float, uint32_t>(half); }
+
+  static STOKER_INLINE Vec weights(const uint16_t* block, int turn, int vec) {
+    const uint16_t* halves = block + index(turn, vec * kLanes);
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(halves));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(halves));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(load<float16x4_t>(halves));
+#else
+    return widen<Vec>(__builtin_convertvector(load<Halves>(halves), Words));
+#endif
+  }
+};
+
+// Two neighbouring inputs share a 32-bit word: the shape that a dot-product instruction takes,
+// and one that a shift and a mask widen where there is no such instruction.
+struct Bfloat16Pairs {
+  using Stored = uint16_t;
+  static constexpr int index(int input, int output) {
+    return (input / 2 * kSide + output) * 2 + input % 2;
+  }
+  static uint16_t encode(float value) {
+    uint32_t bits = std::bit_cast<uint32_t>(value);
+    return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  static float decode(uint16_t value) { return std::bit_cast<float>(uint32_t(value) << 16); }
+  static STOKER_INLINE Words pairs(const uint16_t* block, int pair, int vec) {
+    return load<Words>(block + index(2 * pair, vec * kLanes));
+  }
+};
+
+#if defined(__AVX512BF16__)
+struct Bfloat16 : Bfloat16Pairs {
+  using Operand = uint16_t;
+  static constexpr int kTurns = kSide / 2;
+  static STOKER_INLINE void store_operand(uint16_t* to, Vec value) {
+    store(to, _mm512_cvtneps_pbh(value));
+  }
+  static STOKER_INLINE Words operand(const uint16_t* row, int turn) {
+    return Words{} + load<uint32_t>(row + 2 * turn);
+  }
+  static STOKER_INLINE Words weights(const uint16_t* block, int turn, int vec) {
+    return pairs(block, turn, vec);
+  }
+  static STOKER_INLINE Vec madd(Words a, Words w, Vec sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(a));
+  }
+};
+#else
+struct Bfloat16 : Bfloat16Pairs, FloatOperands {
+  static STOKER_INLINE Vec weights(const uint16_t* block, int turn, int vec) {
+    Words words = pairs(block, turn / 2, vec);
+    return Vec(turn % 2 ? words & 0xFFFF0000 : words << 16);
+  }
+};
+#endif
+
+constexpr int kBlockSize = kSide * kSide;  // elements
+
+// Calls `work` with a value of the format that `dtype` names.
+template <class Work>
+STOKER_INLINE auto with_format(Dtype dtype, Work work) {
+  if (dtype == Dtype::kBfloat16) return work(Bfloat16{});
+  if (dtype == Dtype::kFloat16) return work(Float16{});
+  return work(Float32{});
+}
+
+inline size_t block_bytes(Dtype dtype) { return kBlockSize * (dtype == Dtype::kFloat32 ? 4 : 2); }
+
+}  // namespace STOKER_MODULE

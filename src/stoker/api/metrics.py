@@ -1,0 +1,195 @@
+"""Prometheus metrics under vLLM's names, and the periodic log line."""
+
+import time
+from collections import deque
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+
+from stoker.contract.messages import FinishReason, Report
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.engine.choice import Choice
+from stoker.engine.engine import Engine, Observer
+
+HIT_RATE_REQUESTS = 1000  # the log line's hit rate covers this many recent requests
+
+
+def _buckets(low: int, high: float) -> list[float]:
+    """1, 2, 5, 10, 20 and so on, from 10 ** low until `high` is covered."""
+    bounds = [float(f"{digit}e{power}") for power in range(low, 10) for digit in (1, 2, 5)]
+    return bounds[: 1 + sum(bound < high for bound in bounds)]
+
+
+class Metrics(Observer):
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self._engine = engine
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._latest = Report([], [], 0, 0.0, 0, 0, 0.0)
+        self._recent: deque[tuple[int, int]] = deque(maxlen=HIT_RATE_REQUESTS)  # hits, queries
+        self._lengths: dict[int, list[int]] = {}  # of ended choices, until their prompt's last ends
+        self._start_period()
+        self._was_busy = False
+
+        for name, about, read in (
+            ("num_requests_running", "Requests in the batch.", self._running),
+            ("num_requests_waiting", "Requests waiting to run.", self._waiting),
+            ("kv_cache_usage_perc", "Share of pages in use, to 1.", self._cache_usage),
+            ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", self._cache_usage),
+        ):
+            self._metric(Gauge, name, about).set_function(read)
+        cache = {
+            "engine": "0",
+            "block_size": PAGE_TOKENS,
+            "num_gpu_blocks": engine.plan.pages,
+            "cache_dtype": engine.plan.dtype,
+            "enable_prefix_caching": engine.settings.enable_prefix_caching,
+        }
+        Gauge(
+            "vllm:cache_config_info", "The cache's settings.", cache, registry=self.registry
+        ).labels(**cache).set(1)
+
+        self._counts = {
+            name: self._metric(Counter, name, about)
+            for name, about in {
+                "prompt_tokens": "Prompt tokens, cached ones included.",
+                "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
+                "generation_tokens": "Tokens generated.",
+                "prefix_cache_queries": "Tokens looked up in the prefix cache.",
+                "prefix_cache_hits": "Tokens found in the prefix cache.",
+                "num_preemptions": "Requests set aside to free pages.",
+            }.items()
+        }
+        labels = [*self._labels, "finished_reason"]
+        ended = Counter("vllm:request_success", "Requests ended.", labels, registry=self.registry)
+        self._ended = {
+            reason: ended.labels(**self._labels, finished_reason=reason)
+            for reason in (*get_args(FinishReason), "repetition")
+        }
+        seconds, tokens = _buckets(-3, 5000), _buckets(0, engine.plan.max_model_len)
+        self._histograms = {
+            name: self._metric(
+                Histogram, name, about, buckets=seconds if "second" in name else tokens
+            )
+            for name, about in {
+                "time_to_first_token_seconds": "From arrival to the first token.",
+                "inter_token_latency_seconds": "From one token to the next.",
+                "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+                "e2e_request_latency_seconds": "From arrival to the end.",
+                "request_queue_time_seconds": "From arrival to the first step.",
+                "request_prefill_time_seconds": "From the first step to the first token.",
+                "request_decode_time_seconds": "From the first token to the last.",
+                "request_inference_time_seconds": "From the first step to the last token.",
+                "request_prompt_tokens": "Prompt tokens per request.",
+                "request_generation_tokens": "Generated tokens per request.",
+                "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
+                "request_params_n": "The n parameter.",
+                "request_params_max_tokens": "The max_tokens parameter.",
+                "iteration_tokens_total": "Tokens per step.",
+            }.items()
+        }
+        self._http_requests = Counter(
+            "http_requests",
+            "HTTP requests.",
+            ["handler", "method", "status"],
+            registry=self.registry,
+        )
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "Time to the end of an HTTP reply.",
+            ["handler", "method"],
+            buckets=seconds,
+            registry=self.registry,
+        )
+
+    def stepped(self, report: Report) -> None:
+        self._latest = report
+        self._preemptions += report.preemptions
+        self._counts["num_preemptions"].inc(report.preemptions)
+        if report.tokens:
+            self._observe(iteration_tokens_total=report.tokens)
+
+    def started(self, choice: Choice) -> None:
+        tokens, cached = len(choice.prompt.tokens), choice.cached_tokens
+        self._prompt_tokens += tokens - cached
+        self._counts["prompt_tokens"].inc(tokens)
+        self._counts["prompt_tokens_cached"].inc(cached)
+        if self._engine.settings.enable_prefix_caching:
+            self._recent.append((cached, tokens))
+            self._counts["prefix_cache_queries"].inc(tokens)
+            self._counts["prefix_cache_hits"].inc(cached)
+
+    def gained(self, choice: Choice, tokens: int, now: float) -> None:
+        self._generated_tokens += tokens
+        self._counts["generation_tokens"].inc(tokens)
+        if choice.last_token_at is None:
+            self._observe(time_to_first_token_seconds=now - choice.arrived_at)
+        else:
+            self._observe(inter_token_latency_seconds=now - choice.last_token_at)
+
+    def finished(self, choice: Choice) -> None:
+        now, made = time.monotonic(), len(choice.tokens)
+        started = choice.started_at or now
+        first, last = choice.first_token_at or now, choice.last_token_at or now
+        self._ended[choice.finish_reason].inc()
+        self._observe(
+            e2e_request_latency_seconds=now - choice.arrived_at,
+            request_queue_time_seconds=started - choice.arrived_at,
+            request_prefill_time_seconds=first - started,
+            request_decode_time_seconds=last - first,
+            request_inference_time_seconds=last - started,
+            request_prompt_tokens=len(choice.prompt.tokens),
+            request_generation_tokens=made,
+            request_params_max_tokens=choice.prompt.params.max_tokens or 0,
+        )
+        if made > 1:
+            self._observe(request_time_per_output_token_seconds=(last - first) / (made - 1))
+        # A prompt's choices share its `Prompt`, which therefore outlives this entry.
+        key, n = id(choice.prompt), choice.prompt.params.n
+        self._lengths.setdefault(key, []).append(made)
+        if len(self._lengths[key]) == n:
+            longest = max(self._lengths.pop(key))
+            self._observe(request_params_n=n, request_max_num_generation_tokens=longest)
+
+    def served(self, handler: str, method: str, status: int, seconds: float) -> None:
+        self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
+        self._http_seconds.labels(handler, method).observe(seconds)
+
+    def log_line(self) -> str | None:
+        """The period since the last call, unless both it and the one before were idle."""
+        seconds = time.monotonic() - self._period_start
+        hits, queries = map(sum, zip((0, 0), *self._recent, strict=True))
+        line = (
+            f"Engine 000: Avg prompt throughput: {self._prompt_tokens / seconds:.1f} tokens/s, "
+            f"Avg generation throughput: {self._generated_tokens / seconds:.1f} tokens/s, "
+            f"Running: {self._running()} reqs, Waiting: {self._waiting()} reqs, "
+            + (f"Preemptions: {self._preemptions}, " if self._preemptions else "")
+            + f"GPU KV cache usage: {100 * self._cache_usage():.1f}%, "
+            f"Prefix cache hit rate: {100 * hits / max(1, queries):.1f}%"
+        )
+        busy = bool(self._prompt_tokens or self._generated_tokens or self._engine.live)
+        shown, self._was_busy = busy or self._was_busy, busy
+        self._start_period()
+        return line if shown else None
+
+    def _start_period(self) -> None:
+        self._period_start = time.monotonic()
+        self._prompt_tokens = self._generated_tokens = self._preemptions = 0
+
+    def _running(self) -> int:
+        return self._latest.running
+
+    def _waiting(self) -> int:
+        return max(0, len(self._engine.live) - self._latest.running)
+
+    def _cache_usage(self) -> float:
+        return self._latest.cache_usage
+
+    def _metric(self, kind: Any, name: str, about: str, **options: Any) -> Any:
+        family = kind(f"vllm:{name}", about, self._labels, registry=self.registry, **options)
+        return family.labels(**self._labels)
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)

@@ -1,0 +1,65 @@
+"""The routes that run no model: /v1/models, /tokenize and /detokenize."""
+
+import asyncio
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stoker.api.http import convert, json_response, read_object
+from stoker.api.openai.chat import render
+from stoker.api.openai.schema import (
+    Conversation,
+    DetokenizeRequest,
+    TokenizeRequest,
+    refuse_unsupported,
+)
+from stoker.api.service import Service
+
+
+async def models(service: Service, http: Request) -> Response:
+    card = {
+        "object": "model",
+        "created": service.created,
+        "owned_by": "stoker",
+        "root": service.engine.settings.model,
+        "parent": None,
+        "max_model_len": service.engine.plan.max_model_len,
+    }
+    return json_response(
+        {"object": "list", "data": [{"id": name} | card for name in service.names]}
+    )
+
+
+async def tokenize(service: Service, http: Request) -> Response:
+    return json_response(await asyncio.to_thread(_tokenize, service, await read_object(http)))
+
+
+async def detokenize(service: Service, http: Request) -> Response:
+    return json_response(await asyncio.to_thread(_detokenize, service, await read_object(http)))
+
+
+def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
+    engine, body = service.engine, convert(fields, TokenizeRequest)
+    service.check_model(body.model)
+    refuse_unsupported(fields)
+    text = body.prompt
+    if text is None:
+        text = render(engine.template, convert(fields, Conversation))
+    special = (
+        body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+    )
+    tokens = engine.tokenizer.encode(text, add_special_tokens=special)
+    return {
+        "count": len(tokens),
+        "max_model_len": engine.plan.max_model_len,
+        "tokens": tokens,
+        "token_strs": list(map(engine.tokenizer.piece, tokens)) if body.return_token_strs else None,
+    }
+
+
+def _detokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
+    body = convert(fields, DetokenizeRequest)
+    service.check_model(body.model)
+    service.engine.prompts.check_ids("tokens", body.tokens)
+    return {"prompt": service.engine.tokenizer.decode(body.tokens)}

@@ -1,0 +1,103 @@
+"""Request bodies. Types are checked here and ranges in `SamplingParams`; unknown fields pass."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from stoker.contract.errors import RequestError
+
+# Fields that would change the answer but are not implemented, with their harmless values.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("chat_template", "prompt_embeds", "thinking_token_budget"), ()),
+    **dict.fromkeys(("bad_words", "logprob_token_ids", "functions"), ([],)),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "use_beam_search": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+}
+
+
+def refuse_unsupported(fields: dict[str, Any]) -> None:
+    for name, harmless in _REFUSED.items():
+        if name in fields and fields[name] not in harmless:
+            raise RequestError(f"{name} is not supported.", name)
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingFields(msgspec.Struct, kw_only=True):
+    """The fields that `SamplingParams` takes under the same name. None means unset."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+
+
+class GenerationRequest(SamplingFields, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str = ""
+    request_id: str | None = None
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+
+
+class Conversation(msgspec.Struct, kw_only=True):
+    """The fields that go to the chat template."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: str | dict[str, Any] | None = None
+
+
+class TokenizeRequest(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int]

@@ -1,0 +1,1 @@
+"""What every part agrees on: settings, requests, messages and errors."""

@@ -1,0 +1,73 @@
+"""Length-prefixed MessagePack over a socket pair, and a note that outlives its writer."""
+
+import os
+import socket
+import struct
+from typing import Any
+
+import msgspec
+
+_LENGTH = struct.Struct("<I")
+
+
+def frame(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Inbox:
+    """The receiving side of a socket. Only messages of type `kind` decode."""
+
+    def __init__(self, connection: socket.socket, kind: Any) -> None:
+        self._connection = connection
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def receive(self, *, wait: bool) -> list[Any]:
+        """The whole messages that have arrived; at least one if `wait`.
+
+        Raises `EOFError` once the other side has gone and nothing is left to return.
+        """
+        messages: list[Any] = []
+        while True:
+            flags = 0 if wait and not messages else socket.MSG_DONTWAIT
+            try:
+                data = self._connection.recv(1 << 16, flags)
+            except BlockingIOError:
+                return messages
+            except ConnectionError:
+                data = b""
+            if not data:
+                if messages:
+                    return messages
+                raise EOFError
+            self._buffer += data
+            while (end := self._first_frame_end()) is not None:
+                messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+                del self._buffer[:end]
+
+    def _first_frame_end(self) -> int | None:
+        if len(self._buffer) < _LENGTH.size:
+            return None
+        end: int = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+        return end if end <= len(self._buffer) else None
+
+
+class StepNote:
+    """The shape of the step in progress, in a file that the front can read after a SIGKILL.
+
+    A shape is a (request id, first position, tokens) for each request in the step.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, shape: list[tuple[int, int, int]]) -> None:
+        os.pwrite(self._descriptor, frame(shape), 0)
+
+    def read(self) -> list[tuple[int, int, int]]:
+        header = os.pread(self._descriptor, _LENGTH.size, 0)
+        if not header:
+            return []
+        body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], _LENGTH.size)
+        return msgspec.msgpack.decode(body, type=list[tuple[int, int, int]])

@@ -1,0 +1,31 @@
+"""Errors whose message is meant for the user, and is all they need to see."""
+
+
+class StartupError(ValueError):
+    """The model, the settings or the machine rule out serving."""
+
+
+class RequestError(ValueError):
+    """A mistake in one request. `param` names the field, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+
+
+class EngineError(RuntimeError):
+    """A well-formed request could not be served."""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A user's value as one short, escaped line, fit for an error or a log."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} bytes"

@@ -1,0 +1,101 @@
+"""What the front process and the worker say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from stoker.contract.params import SamplingParams
+from stoker.contract.settings import Settings
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(Message):
+    """The front's first message."""
+
+    settings: Settings
+    folder: str
+
+
+class Request(Message):
+    """One choice to generate. It holds all that is needed to produce the same tokens again."""
+
+    id: int
+    tokens: list[int]  # the prompt, then any output made already
+    prompt_length: int
+    params: SamplingParams  # with `max_tokens` set to fit the context
+    seed: int
+    stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
+    cache_salt: str = ""
+
+
+class Abort(Message):
+    ids: list[int]
+
+
+class Planned(Message):
+    """The checkpoint and the settings are sound. Loading starts now."""
+
+    dtype: str
+    backend: str  # a description, for the log
+    vocab_size: int
+    max_model_len: int
+    model_limit: int  # the length that the model itself supports
+    weight_bytes: int
+    cache_bytes: int
+    pages: int
+
+
+class Loading(Message):
+    done: int  # bytes
+    total: int
+
+
+class Ready(Message):
+    """The weights are loaded and a first step has run."""
+
+
+class Failed(Message):
+    """The worker's last words."""
+
+    reason: str
+
+
+class Score(msgspec.Struct, array_like=True):
+    """A token's log-probability under the unmodified logits, and the best alternatives."""
+
+    logprob: float
+    rank: int
+    best: list[tuple[int, float]]
+
+
+class Output(msgspec.Struct, array_like=True):
+    """What one request gained in one step."""
+
+    id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []  # continuing from the prompt's second token
+    finish_reason: FinishReason | None = None
+
+
+class Report(Message):
+    """Sent after every step, and after an abort that leaves nothing to run."""
+
+    outputs: list[Output]
+    admitted: list[
+        tuple[int, int]
+    ]  # each request that ran for the first time, and its cached tokens
+    tokens: int
+    seconds: float
+    preemptions: int
+    running: int
+    cache_usage: float  # from 0 to 1
+
+
+ToWorker = Start | Request | Abort
+ToFront = Planned | Loading | Ready | Failed | Report

@@ -1,0 +1,138 @@
+"""How one request is sampled, and when it ends."""
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, Self
+
+import msgspec
+
+from stoker.contract.errors import RequestError, brief
+
+MAX_CHOICES = 1024  # per HTTP request: prompts times `n`
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096  # characters
+
+_INT64 = 2**63 - 1
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_CHOICES),
+    "temperature": (float, 0, 1e6),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, _INT64),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 1e-3, 1e3),
+    "seed": (int, -_INT64 - 1, _INT64),
+    "max_tokens": (int, 0, _INT64),
+    "min_tokens": (int, 0, _INT64),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+}
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
+_SWITCHES = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+
+
+class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Sampling settings, with vLLM's names and defaults. A bad value raises `ValueError`."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16  # None: the rest of the context
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in _RANGES.items():
+            if getattr(self, name) is not None or name not in _OPTIONAL:
+                setattr(self, name, number(name, getattr(self, name), kind, low, high))
+        for name in _SWITCHES:
+            setattr(self, name, bool(getattr(self, name)))
+        if self.top_p == 0:
+            raise RequestError("top_p must be above 0.", "top_p")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
+        self.stop = _stop_strings(self.stop)
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = token_ids("stop_token_ids", self.stop_token_ids)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+        if self.logit_bias is not None:
+            self.logit_bias = _logit_bias(self.logit_bias)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these changes, checked afresh, since callers may assign to fields."""
+        return type(self)(**msgspec.structs.asdict(self) | changes)
+
+
+def number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    """The value as a plain int or float, if it is one within the bounds."""
+    if not _is_kind(type(value), kind) or not low <= value <= high:
+        noun = "a whole number" if kind is int else "a number"
+        raise RequestError(f"{name} must be {noun} from {low} to {high}, not {brief(value)}.", name)
+    return kind(value)
+
+
+def token_ids(name: str, values: Any) -> list[int]:
+    """Checks types only. The engine, which knows the vocabulary, checks the range."""
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        ids = list(values)
+        if all(_is_kind(each, int) for each in set(map(type, ids))):
+            return list(map(int, ids))
+    raise RequestError(f"{name} must be a list of token ids.", name)
+
+
+def _is_kind(actual: type, kind: type) -> bool:
+    """NumPy's numbers count, and an int counts as a float. A bool is neither."""
+    return actual is not bool and issubclass(actual, Integral if kind is int else Real)
+
+
+def _stop_strings(stop: Any) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or not all(isinstance(text, str) for text in strings):
+        raise RequestError("stop must be a string or a list of strings.", "stop")
+    if len(strings) > MAX_STOP_STRINGS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in strings):
+        raise RequestError(
+            f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters.",
+            "stop",
+        )
+    return list(strings)
+
+
+def _logit_bias(biases: Any) -> dict[int, float]:
+    """JSON keys are strings. Biases are clipped to OpenAI's range, as vLLM clips them."""
+    if not isinstance(biases, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
+    clipped = {}
+    for key, bias in biases.items():
+        try:
+            token = int(key) if isinstance(key, str) else token_ids("logit_bias", [key])[0]
+        except ValueError:
+            raise RequestError(
+                f"logit_bias has the key {brief(key)}, which is not a token id.", "logit_bias"
+            ) from None
+        if not _is_kind(type(bias), float) or not abs(bias) < math.inf:
+            raise RequestError(f"logit_bias needs finite numbers, not {brief(bias)}.", "logit_bias")
+        clipped[token] = float(min(100, max(-100, bias)))
+    return clipped

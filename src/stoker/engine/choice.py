@@ -1,0 +1,67 @@
+"""The front's record of one reply as it grows. With its request, it is enough to resume from."""
+
+import time
+from collections.abc import Callable
+
+from stoker.contract.messages import FinishReason, Output, Request, Score
+from stoker.engine.prompts import Prompt
+from stoker.text.stream import Detokenizer, StopMatcher
+from stoker.text.tokenizer import Tokenizer
+
+
+class Choice:
+    """Readers keep their own place in the per-token lists, so a slow one needs no queue."""
+
+    def __init__(
+        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, notify: Callable[[], object]
+    ) -> None:
+        params = prompt.params
+        self.request = request
+        self.prompt = prompt
+        self.notify = notify
+        self.tokens: list[int] = []
+        self.texts: list[str] = []  # the text that each token released
+        self.offsets = [0]  # where in the text each token begins
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []  # from the prompt's second token
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.error: str | None = None
+
+        # time.monotonic() of each stage
+        self.arrived_at = time.monotonic()
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+        self.last_token_at: float | None = None
+
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=params.skip_special_tokens, after=prompt.tokens
+        )
+        self._stops = StopMatcher(params.stop or (), keep_match=params.include_stop_str_in_output)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    def absorb(self, output: Output) -> None:
+        params = self.prompt.params
+        self.prompt_scores += output.prompt_scores
+        for index, token in enumerate(output.tokens):
+            self.tokens.append(token)
+            self.scores += output.scores[index : index + 1]
+            if token in (params.stop_token_ids or ()):
+                self.stop_reason = token
+            hidden = token in self.request.stop_tokens and not params.include_stop_str_in_output
+            text = "" if hidden else self._detokenizer.push(token)
+            self.offsets.append(self.offsets[-1] + len(text))
+            text, stop = self._stops.push(text, may_stop=len(self.tokens) >= params.min_tokens)
+            self.texts.append(text)
+            if stop is not None:
+                self.finish_reason, self.stop_reason = "stop", stop
+                return
+        if output.finish_reason == "error":
+            self.error = "The model's logits were not finite numbers for this request."
+        elif output.finish_reason and self.texts:
+            self.texts[-1] += self._stops.flush()
+        self.finish_reason = output.finish_reason

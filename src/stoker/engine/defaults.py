@@ -1,0 +1,42 @@
+"""What a model's generation_config.json says about sampling and stopping."""
+
+from pathlib import Path
+from typing import Any
+
+from stoker.contract.errors import RequestError, StartupError, brief
+from stoker.contract.files import read_json
+from stoker.contract.params import SamplingParams, token_ids
+
+FILE = "generation_config.json"
+_FIELDS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+def sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
+    """Fields of `SamplingParams`. `source` is `auto`, `vllm` for none, or another folder."""
+    if source == "vllm":
+        return {}
+    path = (folder if source == "auto" else Path(source).expanduser()) / FILE
+    stated = read_json(path, optional=source == "auto")
+    defaults = {
+        ours: stated[name] for name, ours in _FIELDS.items() if stated.get(name) is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartupError(f"{path}: {error}") from None
+    return defaults
+
+
+def end_tokens(folder: Path) -> set[int]:
+    """The model's own end-of-sequence ids, wherever the sampling defaults come from."""
+    for path in (folder / FILE, folder / "config.json"):
+        ids = read_json(path, optional=True).get("eos_token_id")
+        if ids is not None:
+            try:
+                return set(token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
+            except RequestError:
+                raise StartupError(f"{path}: eos_token_id is {brief(ids)}, not ids") from None
+    return set()

@@ -1,0 +1,1 @@
+"""The ops that models are written against, and the backends that run them."""

@@ -1,0 +1,81 @@
+"""The page pool, which is also the prefix cache: a cached page is a free page with a name."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is held by sequences, cached under a key with no holder, or empty.
+
+    Empty pages that were used before are handed out ahead of those never touched, so memory is
+    committed only as the cache really grows. Cached pages go last, least recently used first.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._untouched = 0  # the first page that has never been handed out
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
+        self._holders: dict[int, int] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached run of these keys. Changes nothing."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def acquire(self, shared: list[int], fresh: int) -> list[int] | None:
+        """Holds the `shared` pages and `fresh` more, or changes nothing if they do not fit."""
+        if fresh + sum(page in self._idle for page in shared) > self.available:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = shared + [self._take() for _ in range(fresh)]
+        for page in pages:
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return pages
+
+    def release(self, pages: Iterable[int]) -> None:
+        """Pages released first are evicted first."""
+        for page in pages:
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._empty.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Names a held, full page. If the key has a page already, that one stays."""
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def retract(self, page: int) -> None:
+        """Takes a held page's name away, so that nobody else finds it."""
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+
+    def check_idle(self) -> None:
+        """With no sequence running, every page that was ever used is empty or cached."""
+        if self._holders or len(self._empty) + len(self._idle) != self._untouched:
+            raise AssertionError(f"pages leaked: {len(self._holders)} are held by nobody")
+
+    def _take(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._untouched < self.size:
+            self._untouched += 1
+            return self._untouched - 1
+        page, _ = self._idle.popitem(last=False)
+        self.retract(page)
+        return page

@@ -1,0 +1,41 @@
+"""The worker's record of one request."""
+
+from array import array
+from hashlib import blake2b
+
+from stoker.contract.messages import FinishReason, Request
+from stoker.contract.settings import PAGE_TOKENS
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.tokens)
+        self.pages = array("i")
+        self.planned = 0  # tokens that are in the cache once every planned step has run
+        self.started = False
+        # Positions whose logits are still needed to score the prompt's next token.
+        wanted = request.params.prompt_logprobs is not None and not self.generated
+        self.unscored = range(request.prompt_length - 1 if wanted else 0)
+        self._keys = [blake2b(request.cache_salt.encode(), digest_size=16, person=b"salt").digest()]
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
+
+    @property
+    def reusable_pages(self) -> int:
+        """A cached page gives no logits, so it can only cover positions that need none."""
+        return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+
+    def key(self, page: int) -> bytes:
+        """Names a full page by its tokens, all the tokens before it and the request's salt."""
+        for index in range(len(self._keys) - 1, page + 1):
+            content = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+            self._keys.append(blake2b(self._keys[-1] + content, digest_size=16).digest())
+        return self._keys[page + 1]
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.generated and self.tokens[-1] in self.request.stop_tokens:
+            return "stop"
+        return "length" if self.generated == self.request.params.max_tokens else None

@@ -1,0 +1,105 @@
+"""A checkpoint's safetensors files: all headers at once, and the data a tensor at a time.
+
+The safetensors library copies each tensor that it reads and has no bfloat16 for NumPy, so the
+header is read here: 8 bytes of length, then JSON that gives each tensor's place in the file.
+"""
+
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import DTYPE_BYTES, Dtype
+from stoker.weights.hub import shard_names
+
+FLOAT_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    offset: int
+    size: int  # bytes
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    def rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        """Maps rows as [count, bytes]; leading dimensions count as one. Dropping it unmaps them."""
+        row_bytes = self.shape[-1] * DTYPE_BYTES[FLOAT_TYPES[self.dtype]]
+        start = self.offset + first * row_bytes
+        slack = start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(
+                file.fileno(),
+                slack + count * row_bytes,
+                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
+                prot=mmap.PROT_READ,
+                offset=start - slack,
+            )
+        return np.frombuffer(mapping, np.uint8, offset=slack).reshape(count, row_bytes)
+
+    def floats(self) -> NDArray[np.float32]:
+        """A copy of a vector, in fp32."""
+        data = self.rows(0, 1).flatten()
+        if self.dtype == "BF16":
+            return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return data.view(FLOAT_TYPES[self.dtype]).astype(np.float32)
+
+
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shard_names(folder):
+        for name, tensor in _read_header(folder / shard).items():
+            if name in tensors:
+                raise StartupError(f"{name} is in both {tensors[name].path.name} and {shard}")
+            tensors[name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            file_size = os.fstat(file.fileno()).st_size
+            prefix = file.read(8)
+            if prefix == b"version ":
+                raise StartupError(f"{path} is a Git LFS pointer; run `git lfs pull` beside it")
+            length = int.from_bytes(prefix, "little")
+            if length > MAX_HEADER_BYTES:
+                raise StartupError(f"{path} is not a safetensors file")
+            if 8 + length > file_size:
+                raise StartupError(f"{path} is truncated: it ends inside its header")
+            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except FileNotFoundError:
+        raise StartupError(f"the safetensors file {path} is missing") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise StartupError(f"{path} has a damaged header: {error}") from None
+
+    needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if needed > file_size:
+        raise StartupError(f"{path} is truncated: it has {file_size} bytes of {needed}")
+    tensors = {}
+    for name, entry in entries.items():
+        begin, end = entry.data_offsets
+        dtype = FLOAT_TYPES.get(entry.dtype)
+        if begin < 0 or (dtype and end - begin != math.prod(entry.shape) * DTYPE_BYTES[dtype]):
+            raise StartupError(f"{path} has a damaged header: {name} does not fit its place")
+        tensors[name] = StoredTensor(
+            path, 8 + length + begin, end - begin, entry.dtype, entry.shape
+        )
+    return tensors

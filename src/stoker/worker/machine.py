@@ -1,0 +1,67 @@
+"""How many cores and how much memory this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.contract.errors import StartupError, brief
+
+
+def thread_count(root: Path = Path("/")) -> int:
+    """One per physical core that the process may run on, within its cgroup's quota."""
+    if stated := os.environ.get("STOKER_THREADS", "").strip():
+        if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
+            raise StartupError(f"STOKER_THREADS must be from 1 to 1024, not {brief(stated)}")
+        return int(stated)
+    linux = hasattr(os, "sched_getaffinity")
+    cpus = os.sched_getaffinity(0) if linux else range(os.cpu_count() or 1)
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    for group in _cgroups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota = quota or _read(group / "cpu.cfs_quota_us")
+        if quota.isdecimal():
+            period = period or _read(group / "cpu.cfs_period_us")
+            limits.append(math.floor(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be committed without swapping or passing a cgroup's limit."""
+    kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [physical if kibibytes is None else 1024 * kibibytes]
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            used = int(
+                _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0
+            )
+            stats = _table(group / "memory.stat")
+            files = sum(  # the page cache, which gives way when memory is needed
+                stats.get(f"total_{kind}", stats.get(kind, 0))
+                for kind in ("active_file", "inactive_file")
+            )
+            limits.append(int(limit) - used + files)
+    return max(0, min(limits))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The process's own group and all above it, in either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / g for g in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {fields[0]: int(fields[1]) for fields in map(str.split, _read(path).splitlines())}

@@ -1,0 +1,68 @@
+"""How large the cache and the context can be, decided before any weight is read."""
+
+from typing import NamedTuple
+
+from stoker.contract.errors import StartupError, size_text
+from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.models.config import DecoderConfig
+from stoker.weights.blueprint import Blueprint
+
+CACHE_SHARE = 0.5  # of the memory that is free once weights and workspace are in place
+LOGIT_ROWS = 32  # logits are computed this many rows at a time, however many a step needs
+KERNEL_BYTES = 64 << 20  # the kernels' own scratch: attention's partial results, packed rows
+MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
+
+
+class Sizes(NamedTuple):
+    pages: int
+    max_model_len: int
+
+
+def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, free: int) -> Sizes:
+    length = settings.max_model_len
+    _check_model_allows(config, length)
+
+    workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
+    workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
+    spare = free - plan.weight_bytes - workspace
+    if spare < plan.page_bytes / CACHE_SHARE:
+        raise StartupError(
+            f"the model needs {size_text(plan.weight_bytes)} for {plan.dtype} weights and "
+            f"{size_text(workspace)} of workspace, but only {size_text(free)} of memory is free"
+            + "; --dtype bfloat16 halves the weights" * (plan.dtype == "float32")
+            + "; a lower --max-num-batched-tokens shrinks the workspace"
+            * (plan.weight_bytes < free)
+        )
+
+    needed = -(-(length or 1) // PAGE_TOKENS) * plan.page_bytes
+    cache = settings.kv_cache_memory_bytes
+    if cache is None:  # a stated length may take more than the usual share
+        cache = min(spare, max(int(spare * CACHE_SHARE), needed))
+    elif cache > spare:
+        raise StartupError(
+            f"--kv-cache-memory-bytes asks for {size_text(cache)}, but only {size_text(spare)} is "
+            f"free beside the weights; --kv-cache-memory-bytes {int(spare * 0.95)} works"
+        )
+    pages = min(MAX_PAGES, cache // plan.page_bytes)
+    if cache < needed:
+        ways = [f"--max-model-len {pages * PAGE_TOKENS}"] * (pages > 0)
+        ways += [f"--kv-cache-memory-bytes {needed}"] * (needed <= spare)
+        raise StartupError(
+            f"a context of {length or PAGE_TOKENS} tokens needs {size_text(needed)} of cache, "
+            f"but there is {size_text(cache)}; use {' or '.join(ways)}"
+        )
+    return Sizes(pages, length or min(config.context_limit, pages * PAGE_TOKENS))
+
+
+def _check_model_allows(config: DecoderConfig, length: int | None) -> None:
+    limit, window = config.context_limit, config.sliding_window
+    if window is not None and window < min(limit, length or limit):
+        raise StartupError(
+            f"this model uses a sliding window of {window} tokens, which is not implemented; "
+            f"--max-model-len {window} stays inside the window and works"
+        )
+    if length is not None and length > limit:
+        raise StartupError(
+            f"--max-model-len {length} is more than the model's {limit} positions; "
+            f"use --max-model-len {limit}"
+        )
