@@ -146,10 +146,18 @@ Launch score(Table<int32_t> tokens, Out logprobs, List<int32_t> ranks, In logits
 
 namespace {
 
-// Forbids implicit conversions: they copy the array, and a tape would then replay on the copy.
+// Forbids converting arrays: that copies them, and a tape would then replay on the copy.
+template <class Arg>
+auto argument() {
+  if constexpr (std::is_arithmetic_v<Arg>)
+    return nb::arg();
+  else
+    return nb::arg().noconvert();
+}
+
 template <class... Args>
 void define(nb::module_& module, const char* name, Launch (*op)(Args...)) {
-  module.def(name, op, ((void)sizeof(Args), nb::arg().noconvert())...);
+  module.def(name, op, argument<Args>()...);
 }
 
 nb::list instruction_sets() {  // best first
