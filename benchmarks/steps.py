@@ -75,7 +75,9 @@ def main() -> None:
         chunks = [make_chunk(cached, new, plan.vocab_size, pages) for _ in range(sequences)]
         times = time_step(worker, chunks, args.seconds)
         median = statistics.median(times)
-        print(f"{name:14}{1e3 * median:10.2f}{1e3 * min(times):10.2f}{sequences * new / median:10.1f}")
+        print(
+            f"{name:14}{1e3 * median:10.2f}{1e3 * min(times):10.2f}{sequences * new / median:10.1f}"
+        )
 
 
 if __name__ == "__main__":

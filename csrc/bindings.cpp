@@ -34,7 +34,8 @@ int fewest_rows(const auto&... arrays) { return int(std::min({arrays.shape(0)...
 
 auto view(const auto& array) {
   require(width(array) == 1 || array.stride(1) == 1, "a row's elements must be adjacent");
-  return Rows<std::remove_pointer_t<decltype(array.data())>>{array.data(), array.stride(0), width(array)};
+  return Rows<std::remove_pointer_t<decltype(array.data())>>{array.data(), array.stride(0),
+                                                             width(array)};
 }
 
 }  // namespace
@@ -51,9 +52,8 @@ namespace ops {
 
 Launch embed(Out out, Ids tokens, PackedMatrix table, float scale) {
   require(width(out) == table.inputs);
-  return {fewest_rows(out, tokens), [=](Pool& pool, int rows) {
-            embed(pool, rows, view(out), tokens.data(), table, scale);
-          }};
+  return {fewest_rows(out, tokens),
+          [=](Pool& pool, int rows) { embed(pool, rows, view(out), tokens.data(), table, scale); }};
 }
 
 Launch linear(Out out, In x, PackedMatrix matrix, std::optional<Floats> bias, float scale,
@@ -75,12 +75,14 @@ Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise) {
 
 Launch moe(Out out, In x, Table<const int32_t> experts, In weights, PackedMatrix gate_up,
            PackedMatrix down, DenseTable<float> workspace, float scale) {
-  require(width(x) == gate_up.inputs && gate_up.outputs == down.inputs && down.outputs == width(out));
+  require(width(x) == gate_up.inputs && gate_up.outputs == down.inputs &&
+          down.outputs == width(out));
   require(gate_up.experts == down.experts && width(weights) == width(experts));
   require(width(workspace) >= width(experts) * (down.inputs + down.outputs));
   return {fewest_rows(out, x, experts, weights, workspace), [=](Pool& pool, int rows) {
             moe(pool, rows,
-                {view(out), view(x), view(experts), view(weights), gate_up, down, scale, workspace.data()});
+                {view(out), view(x), view(experts), view(weights), gate_up, down, scale,
+                 workspace.data()});
           }};
 }
 
@@ -131,7 +133,8 @@ Launch attention(Out out, In queries, PagedCache cache, Ids starts, Ids position
 Launch sample(List<int32_t> tokens, In logits, DenseTable<const double> draws) {
   require(width(draws) * sizeof(double) == sizeof(Draw));
   return {fewest_rows(tokens, logits, draws), [=](Pool& pool, int rows) {
-            sample(pool, rows, tokens.data(), view(logits), reinterpret_cast<const Draw*>(draws.data()));
+            sample(pool, rows, tokens.data(), view(logits),
+                   reinterpret_cast<const Draw*>(draws.data()));
           }};
 }
 
@@ -180,7 +183,9 @@ void bind_runtime(nb::module_& module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
   nb::class_<Launch>(module, "Launch")
-      .def("run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.most_rows); }, Unlocked());
+      .def(
+          "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.most_rows); },
+          Unlocked());
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<>())
       .def("append", [](Tape& tape, const Launch& launch) { tape.launches.push_back(launch); })
@@ -200,17 +205,31 @@ void bind_storage(nb::module_& module) {
              require(zeros.size() >= matrix.bytes(), "too little memory for the matrix");
              new (self) PackedMatrix{matrix, zeros};
            })
-      .def("fill", [](const PackedMatrix& matrix, Pool& pool, int expert, int first_row,
-                      DenseTable<const uint8_t> source, Dtype dtype) {
-        int rows = fewest_rows(source);
-        require(source.shape(1) == matrix.inputs * block_bytes(dtype) / kBlockSize);
-        require(expert >= 0 && expert < matrix.experts && first_row >= 0 &&
-                    first_row < matrix.outputs << matrix.gated &&
-                    first_row % matrix.outputs + rows <= matrix.outputs,
-                "rows outside the matrix");
-        nb::gil_scoped_release unlocked;
-        pack(pool, matrix, expert, first_row, source.data(), dtype, rows);
-      });
+      .def("fill",
+           [](const PackedMatrix& matrix, Pool& pool, int expert, int first_row,
+              DenseTable<const uint8_t> source, Dtype dtype) {
+             int rows = fewest_rows(source);
+             require(!matrix.squeeze, "a squeezed matrix cannot change");
+             require(source.shape(1) == matrix.inputs * block_bytes(dtype) / kBlockSize);
+             require(expert >= 0 && expert < matrix.experts && first_row >= 0 &&
+                         first_row < matrix.outputs << matrix.gated &&
+                         first_row % matrix.outputs + rows <= matrix.outputs,
+                     "rows outside the matrix");
+             nb::gil_scoped_release unlocked;
+             pack(pool, matrix, expert, first_row, source.data(), dtype, rows);
+           })
+      .def(
+          "squeezed",
+          [](PackedMatrix matrix, Pool& pool, List<uint8_t> memory) -> std::optional<PackedMatrix> {
+            require(matrix.dtype == Dtype::kBfloat16 && !matrix.squeeze,
+                    "only plain bfloat16 squeezes");
+            require(memory.size() >= matrix.bytes() / 4 * 3, "too little memory for the matrix");
+            matrix.squeeze = squeeze(pool, memory.data(), matrix);
+            if (!matrix.squeeze) return std::nullopt;
+            matrix.memory = memory;
+            matrix.data = memory.data();
+            return matrix;
+          });
   nb::class_<PagedCache>(module, "KvCache")
       .def("__init__",
            [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim) {

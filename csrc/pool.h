@@ -55,7 +55,9 @@ class Pool {
       return;
     }
     work_ = &work;
-    call_ = [](const void* job, int begin, int end) { (*static_cast<const Work*>(job))(begin, end); };
+    call_ = [](const void* job, int begin, int end) {
+      (*static_cast<const Work*>(job))(begin, end);
+    };
     tasks_ = tasks;
     unfinished_.store(tasks, std::memory_order_relaxed);
     offer_ = int64_t(tasks) << 1 | in_ranges;

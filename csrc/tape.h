@@ -14,7 +14,8 @@ struct Launch {
   std::function<void(Pool&, int)> kernel;
 
   void run(Pool& pool, int rows) const {
-    if (rows < 0 || rows > most_rows) throw std::invalid_argument("more rows than the buffers hold");
+    if (rows < 0 || rows > most_rows)
+      throw std::invalid_argument("more rows than the buffers hold");
     kernel(pool, rows);
   }
 };

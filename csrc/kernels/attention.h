@@ -49,7 +49,8 @@ STOKER_INLINE void fold_partial(float* total, const float* partial, int size) {
   total[width + 1] = partial[width + 1] * added[0] + total[width + 1] * kept[0];
 }
 
-inline void write_output(const Attention& args, const QueryBlock& block, int query, const float* total) {
+inline void write_output(const Attention& args, const QueryBlock& block, int query,
+                         const float* total) {
   int row = block.first_row + query / args.group(), head_dim = args.cache.head_dim;
   int head = block.head * args.group() + query % args.group();
   const float* stats = total + args.partial_size() - kSide;
@@ -67,13 +68,13 @@ STOKER_INLINE void soften(typename Format::Operand* weights, float* scores, int 
   Vec tops = splat(-kInfinity), sums = {};
   for (int at = 0; at < pages * stride; at += stride) {
     Vec top = load(scores + at);
-    STOKER_UNROLL for (int lane = kLanes; lane < kSide; lane += kLanes)
+    UNROLLED_FOR (int lane = kLanes; lane < kSide; lane += kLanes)
       top = max(top, load(scores + at + lane));
     tops = max(tops, top);
   }
   float top = max_of(tops);
   for (int at = 0; at < pages * stride; at += stride)
-    STOKER_UNROLL for (int lane = 0; lane < kSide; lane += kLanes) {
+    UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
       Vec weight = exp2(load(scores + at + lane) - top);
       Format::store_operand(weights + at + lane, weight);
       sums += weight;
@@ -132,8 +133,8 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
                               return {key, key + half};
                             });
       for (int at = 0; at < height; ++at)
-        soften<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages, visible(at),
-                       partials + (at + 1) * size - kSide);
+        soften<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
+                       visible(at), partials + (at + 1) * size - kSide);
       multiply_tile<Format>(mixed, weights, height, pages, steps,
                             [&keys, half](int step, int page) -> Stop<Format> {
                               return {keys[page] + half + step * kBlockSize,
@@ -141,7 +142,8 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
                             });
       for (int at = 0; at < height; ++at) {
         for (int step = 0; step < steps; ++step)
-          std::copy_n(mixed + (step * height + at) * kSide, kSide, partials + at * size + step * kSide);
+          std::copy_n(mixed + (step * height + at) * kSide, kSide,
+                      partials + at * size + step * kSide);
         if (!block.partials && visible(at) > 0)
           fold_partial(totals + (first + at) * size, partials + at * size, size);
       }
@@ -172,10 +174,11 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
   std::vector<QueryBlock> blocks;
   for (int sequence = 0; args.starts[sequence] < rows; ++sequence)
     for (int head = 0; head < args.cache.heads; ++head)
-      for (int row = args.starts[sequence], end = args.starts[sequence + 1]; row < end; row += most) {
+      for (int row = args.starts[sequence], end = args.starts[sequence + 1]; row < end;
+           row += most) {
         int tokens = std::min(most, end - row);
-        blocks.push_back({sequence, head, row, tokens,
-                          args.positions[row + tokens - 1] / kSegmentTokens + 1});
+        blocks.push_back(
+            {sequence, head, row, tokens, args.positions[row + tokens - 1] / kSegmentTokens + 1});
       }
   std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
     return a.tokens * a.segments > b.tokens * b.segments;

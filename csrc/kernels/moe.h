@@ -36,7 +36,7 @@ struct Moe {
   Rows<const float> x;
   Rows<const int32_t> experts;
   Rows<const float> weights;
-  Matrix gate_up, down;
+  const Matrix &gate_up, &down;
   float scale;
   float* workspace;  // rows * top_k * (gate_up.outputs + down.outputs)
 };

@@ -28,15 +28,16 @@ inline void normalise_row(float* out, const float* x, const float* weight, int w
 }
 
 // Normalises each run of `width` values: a whole row, or each head of it. `out` may be `x`.
-inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x, const float* weight,
-                     int width, float eps) {
+inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
+                     const float* weight, int width, float eps) {
   for_rows(pool, rows, x.width, [&](int row) {
     for (int at = 0; at < x.width; at += width)
       normalise_row(out[row] + at, x[row] + at, weight, width, eps);
   });
 }
 
-inline void gather(Pool& pool, int rows, Rows<float> out, Rows<const float> x, const int32_t* sources) {
+inline void gather(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
+                   const int32_t* sources) {
   for_rows(pool, rows, x.width, [&](int row) { std::copy_n(x[sources[row]], x.width, out[row]); });
 }
 
@@ -60,7 +61,8 @@ inline void rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles, 
     for (float* head = x[row]; head < x[row] + x.width; head += head_dim)
       for (int at = 0; at < half; at += kLanes) {
         int left = half - at;
-        Vec cos = load_first(angles[row] + at, left), sin = load_first(angles[row] + half + at, left);
+        Vec cos = load_first(angles[row] + at, left),
+            sin = load_first(angles[row] + half + at, left);
         Vec a = load_first(head + at, left), b = load_first(head + half + at, left);
         store_first(head + at, a * cos - b * sin, left);
         store_first(head + half + at, b * cos + a * sin, left);

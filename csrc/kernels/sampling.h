@@ -29,13 +29,15 @@ inline float largest(const float* logits, int width) {
 }
 
 // The sum of exp((logit - top) / temperature). The terms go to `terms` unless it is null.
-inline double exponentiate(float* terms, const float* logits, int width, float top, float temperature) {
+inline double exponentiate(float* terms, const float* logits, int width, float top,
+                           float temperature) {
   constexpr int kRun = 64 * kLanes;  // short enough that float sums lose nothing that matters
   double total = 0;
   for (int run = 0; run < width; run += kRun) {
     Vec sums = {};
     for (int at = run; at < std::min(width, run + kRun); at += kLanes) {
-      Vec term = exp2((load_first(logits + at, width - at, -kInfinity) - top) * (kLog2E / temperature));
+      Vec term =
+          exp2((load_first(logits + at, width - at, -kInfinity) - top) * (kLog2E / temperature));
       if (terms) store_first(terms + at, term, width - at);
       sums += term;
     }
@@ -103,7 +105,8 @@ inline int32_t draw_token(const float* logits, int width, const Draw& draw) {
     edge = std::min(edge, best_of(weights, width, int(draw.top_k)).back());
   bool whole = draw.min_p == 0 && edge.token == width;
   // All the tokens under this weight together cannot fill the tail that top-p cuts off.
-  if (whole) edge.value = std::max(edge.value, std::min(1.f, float((1 - draw.top_p) * mass / width)));
+  if (whole)
+    edge.value = std::max(edge.value, std::min(1.f, float((1 - draw.top_p) * mass / width)));
 
   thread_local std::vector<Candidate> kept;
   kept.clear();
@@ -121,8 +124,10 @@ inline int32_t draw_token(const float* logits, int width, const Draw& draw) {
 }
 
 // A row with no finite largest logit gives -1.
-inline void sample(Pool& pool, int rows, int32_t* tokens, Rows<const float> logits, const Draw* draws) {
-  pool.for_each(rows, [&](int row) { tokens[row] = draw_token(logits[row], logits.width, draws[row]); });
+inline void sample(Pool& pool, int rows, int32_t* tokens, Rows<const float> logits,
+                   const Draw* draws) {
+  pool.for_each(rows,
+                [&](int row) { tokens[row] = draw_token(logits[row], logits.width, draws[row]); });
 }
 
 // Column 0 of `tokens` names the token to score; the other columns receive the best tokens.
@@ -139,8 +144,9 @@ inline void score(Pool& pool, int rows, Rows<int32_t> tokens, Rows<float> logpro
     for (column = 0; column < tokens.width; ++column)
       logprobs[row][column] = values[tokens[row][column]] - top - log_sum;
     const float *split = values + tokens[row][0], *end = values + logits.width;
-    ranks[row] = int32_t(1 + std::count_if(values, split, [&](float value) { return value >= own; }) +
-                         std::count_if(split, end, [&](float value) { return value > own; }));
+    ranks[row] =
+        int32_t(1 + std::count_if(values, split, [&](float value) { return value >= own; }) +
+                std::count_if(split, end, [&](float value) { return value > own; }));
   });
 }
 

@@ -31,7 +31,8 @@ struct Tiling {
 // Where a tile finds one block, and a block's worth of memory to prefetch while reading it.
 template <class Format>
 struct Stop {
-  const typename Format::Stored *block, *ahead;
+  const typename Format::Stored* block;
+  const void* ahead;
 };
 
 // Writes `width` floats as one row of a tile's operands, which are laid out [step][height][16].
@@ -39,60 +40,69 @@ template <class Format>
 STOKER_INLINE void put_operands(typename Format::Operand* tile, int height, int row,
                                 const float* from, int width, float scale = 1) {
   for (int step = 0; step < ceil_div(width, kSide); ++step)
-    STOKER_UNROLL for (int lane = 0; lane < kSide; lane += kLanes) {
+    UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
       int at = step * kSide + lane;
       Format::store_operand(tile + (step * height + row) * kSide + lane,
                             load_first(from + at, width - at) * scale);
     }
 }
 
+// Left to itself, the compiler hoists later turns' loads and then spills the sums.
+STOKER_INLINE void keep_order() { asm volatile("" ::: "memory"); }
+
+template <int Height, int Width>
+STOKER_INLINE void store_sums(float* out, const Vec (&sums)[Height][Width]) {
+  UNROLLED_FOR (int vec = 0; vec < Width; ++vec)
+    UNROLLED_FOR (int row = 0; row < Height; ++row)
+      store(out + (vec / kSideVecs * Height + row) * kSide + vec % kSideVecs * kLanes,
+            sums[row][vec]);
+}
+
 template <class Format, int Height, int Panels, class Route>
 STOKER_INLINE void multiply_panels(float* out, const typename Format::Operand* operands, int steps,
                                    int first_panel, const Route& route) {
   constexpr int kWidth = Panels * kSideVecs;
-  constexpr int kLineSize = 64 / sizeof(typename Format::Stored);
-  constexpr int kTurnsPerLine = Format::kTurns * kLineSize / kBlockSize;
+  constexpr int kTurnsPerLine =
+      Format::kTurns * 64 / (kBlockSize * sizeof(typename Format::Stored));
   Vec sums[Height][kWidth] = {};
   for (int step = 0; step < steps; ++step, operands += Height * kSide) {
     Stop<Format> stops[Panels];
-    STOKER_UNROLL for (int panel = 0; panel < Panels; ++panel)
+    UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
       stops[panel] = route(first_panel + panel, step);
-    STOKER_UNROLL for (int turn = 0; turn < Format::kTurns; ++turn) {
+    UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
       if (turn % kTurnsPerLine == 0)
-        STOKER_UNROLL for (auto& stop : stops)
-          __builtin_prefetch(stop.ahead + turn / kTurnsPerLine * kLineSize, 0, 2);
-      auto multiply = [&](int row, int vec) __attribute__((always_inline)) {
+        UNROLLED_FOR (auto& stop : stops)
+          __builtin_prefetch(static_cast<const char*>(stop.ahead) + turn / kTurnsPerLine * 64, 0,
+                             2);
+      auto multiply = [&](int row, int vec) STOKER_INLINE_LAMBDA {
         sums[row][vec] = Format::madd(
             Format::operand(operands + row * kSide, turn),
             Format::weights(stops[vec / kSideVecs].block, turn, vec % kSideVecs), sums[row][vec]);
       };
       // The shorter side goes in the inner loop, as its values stay in registers meanwhile.
       if constexpr (Height < kWidth) {
-        STOKER_UNROLL for (int vec = 0; vec < kWidth; ++vec)
-          STOKER_UNROLL for (int row = 0; row < Height; ++row) multiply(row, vec);
+        UNROLLED_FOR (int vec = 0; vec < kWidth; ++vec)
+          UNROLLED_FOR (int row = 0; row < Height; ++row) multiply(row, vec);
       } else {
-        STOKER_UNROLL for (int row = 0; row < Height; ++row)
-          STOKER_UNROLL for (int vec = 0; vec < kWidth; ++vec) multiply(row, vec);
+        UNROLLED_FOR (int row = 0; row < Height; ++row)
+          UNROLLED_FOR (int vec = 0; vec < kWidth; ++vec) multiply(row, vec);
       }
-      // Left to itself, the compiler hoists later turns' loads and then spills the sums.
-      asm volatile("" ::: "memory");
+      keep_order();
     }
   }
-  STOKER_UNROLL for (int vec = 0; vec < kWidth; ++vec)
-    STOKER_UNROLL for (int row = 0; row < Height; ++row) {
-      int panel = first_panel + vec / kSideVecs;
-      store(out + (panel * Height + row) * kSide + vec % kSideVecs * kLanes, sums[row][vec]);
-    }
+  store_sums(out + first_panel * Height * kSide, sums);
 }
 
 template <class Format, int Height, int Panels, class Route>
 __attribute__((noinline)) void multiply_from(float* out, const typename Format::Operand* operands,
-                                             int steps, int panel, int panels, const Route route) {
+                                             int steps, int panel, int panels,
+                                             const Route& shared) {
+  const Route route = shared;  // a copy that can live in registers
   for (; panel + Panels <= panels; panel += Panels)
     multiply_panels<Format, Height, Panels>(out, operands, steps, panel, route);
   if constexpr (Panels > 1)
     if (panel < panels)
-      multiply_from<Format, Height, Panels / 2>(out, operands, steps, panel, panels, route);
+      multiply_from<Format, Height, Panels / 2>(out, operands, steps, panel, panels, shared);
 }
 
 // out[panel][height][16] = operands[step][height][16] times the blocks at route(panel, step).

@@ -24,6 +24,7 @@ struct FloatOperands {
   using Operand = float;
   static constexpr int kTurns = kSide;
   static STOKER_INLINE void store_operand(float* to, Vec value) { store(to, value); }
+  static float operand_value(float operand) { return operand; }
   static STOKER_INLINE Vec operand(const float* row, int turn) { return splat(row[turn]); }
   static STOKER_INLINE Vec madd(Vec a, Vec w, Vec sum) { return fma(a, w, sum); }
 };
@@ -99,6 +100,8 @@ struct Bfloat16 : Bfloat16Pairs {
   static STOKER_INLINE void store_operand(uint16_t* to, Vec value) {
     store(to, _mm512_cvtneps_pbh(value));
   }
+  static float operand_value(uint16_t operand) { return decode(operand); }
+  static STOKER_INLINE Words widen(Words pairs, int) { return pairs; }
   static STOKER_INLINE Words operand(const uint16_t* row, int turn) {
     return Words{} + load<uint32_t>(row + 2 * turn);
   }
@@ -111,9 +114,11 @@ struct Bfloat16 : Bfloat16Pairs {
 };
 #else
 struct Bfloat16 : Bfloat16Pairs, FloatOperands {
+  static STOKER_INLINE Vec widen(Words pairs, int turn) {
+    return Vec(turn % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+  }
   static STOKER_INLINE Vec weights(const uint16_t* block, int turn, int vec) {
-    Words words = pairs(block, turn / 2, vec);
-    return Vec(turn % 2 ? words & 0xFFFF0000 : words << 16);
+    return widen(pairs(block, turn / 2, vec), turn);
   }
 };
 #endif

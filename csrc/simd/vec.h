@@ -14,7 +14,8 @@
 #endif
 
 #define STOKER_INLINE inline __attribute__((always_inline))
-#define STOKER_UNROLL _Pragma("GCC unroll 32")
+#define STOKER_INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 // Each module's types get their own names, so that several modules can live in one process.
 namespace STOKER_MODULE {
@@ -100,8 +101,8 @@ template <class Combine>
 STOKER_INLINE float reduce(Vec value, Combine combine) {
   float lanes[kLanes];
   store(lanes, value);
-  STOKER_UNROLL for (int half = kLanes / 2; half; half /= 2)
-    STOKER_UNROLL for (int lane = 0; lane < half; ++lane)
+  UNROLLED_FOR (int half = kLanes / 2; half; half /= 2)
+    UNROLLED_FOR (int lane = 0; lane < half; ++lane)
       lanes[lane] = combine(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
@@ -122,8 +123,7 @@ STOKER_INLINE Vec exp2(Vec x) {
   constexpr float c1 = kLn2, c2 = c1 * kLn2 / 2, c3 = c2 * kLn2 / 3, c4 = c3 * kLn2 / 4,
                   c5 = c4 * kLn2 / 5, c6 = c5 * kLn2 / 6;
   Vec series = splat(c6);
-  STOKER_UNROLL for (float term : {c5, c4, c3, c2, c1, 1.f})
-    series = fma(series, fraction, splat(term));
+  UNROLLED_FOR (float term : {c5, c4, c3, c2, c1, 1.f}) series = fma(series, fraction, splat(term));
   return series * Vec(Words(shifted) << 23);
 }
 

@@ -53,7 +53,9 @@ class Engine:
         self._seeds = random.Random(settings.seed)
         self.worker = WorkerProcess()
         try:
-            folder = locate(settings.model, check=read_config)
+            folder = locate(
+                settings.model, lambda found: read_config(found, settings.max_model_len)
+            )
             self.sampling_defaults = sampling_defaults(folder, settings.generation_config)
             self.worker.send(Start(settings, str(folder)))
             self.tokenizer = Tokenizer(folder)

@@ -97,13 +97,26 @@ FAMILIES = {
 }
 
 
-def read_config(folder: Path) -> DecoderConfig:
+def read_config(folder: Path, max_model_len: int | None = None) -> DecoderConfig:
+    """Refuses a model that cannot be served, or not at this length."""
     path = folder / "config.json"
     raw = read_json(path)
     try:
-        return _interpret(raw)
+        config = _interpret(raw)
     except (StartupError, msgspec.ValidationError) as error:
         raise StartupError(f"{path}: {error}") from None
+    limit, window = config.context_limit, config.sliding_window
+    if window is not None and window < min(limit, max_model_len or limit):
+        raise StartupError(
+            f"this model uses a sliding window of {window} tokens, which is not implemented; "
+            f"--max-model-len {window} stays inside the window and works"
+        )
+    if max_model_len is not None and max_model_len > limit:
+        raise StartupError(
+            f"--max-model-len {max_model_len} is more than the model's {limit} positions; "
+            f"use --max-model-len {limit}"
+        )
+    return config
 
 
 def _interpret(raw: dict[str, Any]) -> DecoderConfig:

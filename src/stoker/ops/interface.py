@@ -6,7 +6,7 @@ statement of what each op computes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,9 +35,18 @@ class MatrixShape(NamedTuple):
     gated: bool = False
 
     def size(self, dtype: Dtype) -> int:
-        """Bytes in memory."""
+        """The most bytes that it takes in memory."""
         rows = self.experts * padded(self.outputs) * (1 + self.gated)
         return rows * padded(self.inputs) * DTYPE_BYTES[dtype]
+
+
+class StoredRows(NamedTuple):
+    """Rows of a matrix as a checkpoint stores them. They do not span a gate and an up half."""
+
+    expert: int
+    first_row: int
+    data: NDArray[np.uint8]  # [rows, bytes]
+    dtype: Dtype
 
 
 def kv_bytes_per_token(heads: int, head_dim: int, dtype: Dtype) -> int:
@@ -76,14 +85,8 @@ class Ops(ABC):
         """Copies a list or a NumPy array into the buffer's first rows."""
 
     @abstractmethod
-    def matrix(self, shape: MatrixShape) -> Matrix:
-        """A matrix to `fill`."""
-
-    @abstractmethod
-    def fill(
-        self, matrix: Matrix, expert: int, first_row: int, rows: NDArray[np.uint8], dtype: Dtype
-    ) -> None:
-        """Copies stored rows, given as [rows, bytes], into one half of one expert's matrix."""
+    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Matrix:
+        """Packs the parts, one at a time, in the backend's dtype."""
 
     @abstractmethod
     def kv_cache(self, pages: Array, heads: int, head_dim: int) -> KvCache:

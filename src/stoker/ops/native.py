@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.settings import Dtype
-from stoker.ops.interface import Array, Batch, BufferType, Draw, KvCache, Matrix, MatrixShape, Ops
+from stoker.ops.interface import (
+    Array,
+    Batch,
+    BufferType,
+    Draw,
+    KvCache,
+    Matrix,
+    MatrixShape,
+    Ops,
+    StoredRows,
+)
 
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
@@ -35,10 +45,11 @@ def load_kernels(name: str | None = None) -> Any:
     return import_module(f"stoker.ops._kernels_{name}")
 
 
-def _zero_pages(size: int) -> NDArray[np.uint8]:
-    """Untouched memory. Large areas ask for huge pages, which spare the TLB when streaming."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= 8 * HUGE_PAGE:
+def _zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
+    """Untouched memory. Huge pages spare the TLB and fault less often, but commit 2 MiB at once."""
+    length = -(-size // HUGE_PAGE) * HUGE_PAGE if huge else max(size, 1)
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge:
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
@@ -49,29 +60,41 @@ class NativeOps(Ops):
         self.dtype = dtype
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
-        self._arena = _zero_pages(0)
+        self._arena = _zero_pages(0, huge=False)
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         instruction_set = self._kernels.__name__.rpartition("_kernels_")[2]
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
-        return _zero_pages(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        return _zero_pages(size, huge=size >= 4 * HUGE_PAGE).view(dtype).reshape(shape)
 
     def write(self, buffer: Array, values: Any) -> None:
         buffer[: len(values)] = values
 
-    def matrix(self, shape: MatrixShape) -> Matrix:
+    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Matrix:
         # Matrices share arenas, so that none wastes the rest of a huge page.
         size = shape.size(self.dtype)
         if size > len(self._arena):
-            self._arena = _zero_pages(max(size, ARENA_BYTES))
-        memory, self._arena = self._arena[:size], self._arena[size:]
-        return self._kernels.Matrix(memory, self._kernels.Dtype[self.dtype], *shape)
+            self._arena = _zero_pages(max(size, ARENA_BYTES), huge=True)
+        # bfloat16 is packed in passing memory and then squeezed to 12 bits, if its values allow.
+        squeezing = self.dtype == "bfloat16"
+        memory = _zero_pages(size, huge=size >= HUGE_PAGE // 4) if squeezing else self._take(size)
+        matrix = self._kernels.Matrix(memory, self._kernels.Dtype[self.dtype], *shape)
+        for expert, first_row, data, dtype in parts:
+            matrix.fill(self._pool, expert, first_row, data, self._kernels.Dtype[dtype])
+        if not squeezing:
+            return matrix
+        if squeezed := matrix.squeezed(self._pool, self._arena):
+            self._take(size // 4 * 3)
+            return squeezed
+        kept = self._take(size)
+        kept[:] = memory
+        return self._kernels.Matrix(kept, self._kernels.Dtype[self.dtype], *shape)
 
-    def fill(
-        self, matrix: Matrix, expert: int, first_row: int, rows: NDArray[np.uint8], dtype: Dtype
-    ) -> None:
-        matrix.fill(self._pool, expert, first_row, rows, self._kernels.Dtype[dtype])
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        memory, self._arena = self._arena[:size], self._arena[size:]
+        return memory
 
     def kv_cache(self, pages: Array, heads: int, head_dim: int) -> KvCache:
         return self._kernels.KvCache(pages, self._kernels.Dtype[self.dtype], heads, head_dim)

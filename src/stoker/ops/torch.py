@@ -1,5 +1,6 @@
 """Every op in plain torch, in fp32 arithmetic: the slow, obvious twin of the kernels."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.interface import Batch, BufferType, Draw, MatrixShape, Ops, padded
+from stoker.ops.interface import Batch, BufferType, Draw, MatrixShape, Ops, StoredRows, padded
 
 
 class Weights(NamedTuple):
@@ -37,17 +38,13 @@ class TorchOps(Ops):
     def write(self, buffer: Tensor, values: Any) -> None:
         buffer[: len(values)] = torch.from_numpy(np.array(values))
 
-    def matrix(self, shape: MatrixShape) -> Weights:
+    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Weights:
         rows = shape.outputs * (1 + shape.gated)
-        return Weights(
-            torch.zeros(shape.experts, rows, shape.inputs, dtype=self._stored), shape.gated
-        )
-
-    def fill(
-        self, matrix: Weights, expert: int, first_row: int, rows: NDArray[np.uint8], dtype: Dtype
-    ) -> None:
-        values = torch.from_numpy(rows.copy()).view(getattr(torch, dtype))
-        matrix.values[expert, first_row : first_row + len(rows)] = values
+        values = torch.zeros(shape.experts, rows, shape.inputs, dtype=self._stored)
+        for expert, first_row, data, dtype in parts:
+            stored = torch.from_numpy(data.copy()).view(getattr(torch, dtype))
+            values[expert, first_row : first_row + len(data)] = stored
+        return Weights(values, shape.gated)
 
     def kv_cache(self, pages: Tensor, heads: int, head_dim: int) -> Tensor:
         """[slot, key or value, head, dimension]."""

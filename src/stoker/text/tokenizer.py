@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from stoker.contract.errors import RequestError, StartupError
@@ -17,6 +18,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+    special: bool = False
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
 
 
 class Tokenizer:
@@ -33,12 +43,28 @@ class Tokenizer:
         older = read_json(folder / "special_tokens_map.json", optional=True)
         self.named_tokens = _named_tokens(older) | _named_tokens(self.config)
 
+        self._add_listed_tokens(folder)
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token for token, added in self._added.items() if added.special}
         decoder = self._backend.decoder
         steps = json.loads(decoder.__getstate__()) if decoder else {}
         kinds = {step.get("type") for step in steps.get("decoders", [steps])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
+
+    def _add_listed_tokens(self, folder: Path) -> None:
+        """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
+        try:
+            listed = msgspec.convert(
+                self.config.get("added_tokens_decoder") or {}, dict[int, _AddedToken], str_keys=True
+            )
+        except msgspec.ValidationError as error:
+            raise StartupError(
+                f"{folder}/tokenizer_config.json: added_tokens_decoder: {error}"
+            ) from None
+        known = self._backend.get_added_tokens_decoder()
+        fields = [msgspec.structs.asdict(listed[token]) for token in sorted(listed.keys() - known)]
+        if fields:
+            self._backend.add_tokens([tokenizers.AddedToken(**each) for each in fields])
 
     @property
     def eos_id(self) -> int | None:

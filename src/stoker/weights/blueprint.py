@@ -5,7 +5,7 @@ each. That is enough to check the checkpoint and to size memory. `build` then fi
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.interface import Array, BufferType, Matrix, MatrixShape, Ops
+from stoker.ops.interface import Array, BufferType, MatrixShape, Ops, StoredRows
 from stoker.weights.checkpoint import FLOAT_TYPES, StoredTensor
 
 MAPPED_BYTES = 32 << 20  # the most of a checkpoint that is in this process's memory at once
@@ -55,7 +55,9 @@ class Blueprint:
         """Each expert's rows are its pieces, one under another."""
         for pieces in experts:
             self._shapes |= {piece.name: (*piece.leading, shape.inputs) for piece in pieces}
-        return self._weight(shape.size(self.dtype), partial(self._load_matrix, shape, experts))
+        return self._weight(
+            shape.size(self.dtype), lambda ops: ops.matrix(shape, self._read(experts))
+        )
 
     def vector(self, widths: dict[str, int]) -> Slot:
         """These stored vectors end to end, in fp32."""
@@ -131,20 +133,16 @@ class Blueprint:
         self._weights.append((Slot(), size, load))
         return self._weights[-1][0]
 
-    def _load_matrix(
-        self, shape: MatrixShape, experts: Sequence[Sequence[Piece]], ops: Ops
-    ) -> Matrix:
-        matrix = ops.matrix(shape)
-        most = max(1, MAPPED_BYTES // (4 * shape.inputs))
+    def _read(self, experts: Sequence[Sequence[Piece]]) -> Iterator[StoredRows]:
         for expert, pieces in enumerate(experts):
             top = 0
             for piece in pieces:
                 tensor = self.stored[piece.name]
+                most = max(1, MAPPED_BYTES // (4 * tensor.shape[-1]))
                 for row in range(0, piece.rows, most):
-                    rows = tensor.rows(piece.first + row, min(most, piece.rows - row))
-                    ops.fill(matrix, expert, top + row, rows, FLOAT_TYPES[tensor.dtype])
+                    data = tensor.rows(piece.first + row, min(most, piece.rows - row))
+                    yield StoredRows(expert, top + row, data, FLOAT_TYPES[tensor.dtype])
                 top += piece.rows
-        return matrix
 
 
 def _upload(values: NDArray[np.float32], ops: Ops) -> Array:

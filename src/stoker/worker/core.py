@@ -25,7 +25,7 @@ class Worker:
     def __init__(
         self, settings: Settings, folder: Path, tell: Callable[[Planned | Loading], object]
     ) -> None:
-        config, stored = read_config(folder), read_headers(folder)
+        config, stored = read_config(folder, settings.max_model_len), read_headers(folder)
         plan = Blueprint(stored, _choose_dtype(settings, stored))
         model = Decoder(plan, config)
         plan.check()

@@ -20,8 +20,6 @@ class Sizes(NamedTuple):
 
 def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, free: int) -> Sizes:
     length = settings.max_model_len
-    _check_model_allows(config, length)
-
     workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
     workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
     spare = free - plan.weight_bytes - workspace
@@ -52,17 +50,3 @@ def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, fre
             f"but there is {size_text(cache)}; use {' or '.join(ways)}"
         )
     return Sizes(pages, length or min(config.context_limit, pages * PAGE_TOKENS))
-
-
-def _check_model_allows(config: DecoderConfig, length: int | None) -> None:
-    limit, window = config.context_limit, config.sliding_window
-    if window is not None and window < min(limit, length or limit):
-        raise StartupError(
-            f"this model uses a sliding window of {window} tokens, which is not implemented; "
-            f"--max-model-len {window} stays inside the window and works"
-        )
-    if length is not None and length > limit:
-        raise StartupError(
-            f"--max-model-len {length} is more than the model's {limit} positions; "
-            f"use --max-model-len {limit}"
-        )

@@ -1,0 +1,143 @@
+// Matrices of squeezed blocks: making them, and multiplying by them.
+#pragma once
+
+#include <memory>
+
+#include "kernels/matrix.h"
+#include "kernels/tile.h"
+
+namespace STOKER_MODULE {
+
+inline int count_outliers(const uint16_t* values, int blocks, uint8_t base) {
+  int count = 0;
+  for (int block = 0; block < blocks; ++block, values += kBlockSize) {
+    uint16_t found = 0;  // narrow, so that the loop vectorises at full width
+    for (int at = 0; at < kBlockSize; ++at) found += is_outlier(values[at], base);
+    count += found;
+  }
+  return count;
+}
+
+// Starts with the window that just holds the largest value, and lowers it while that helps.
+inline std::pair<uint8_t, int> best_window(const uint16_t* values, int blocks) {
+  int16_t largest = 0;
+  for (int at = 0; at < blocks * kBlockSize; ++at)
+    largest = std::max<int16_t>(largest, values[at] & 0x7FFF);
+  int base = std::max(0, (largest >> 8) + 1 - kWindow),
+      count = count_outliers(values, blocks, base);
+  for (int lower;
+       base > 0 && count > 0 && (lower = count_outliers(values, blocks, base - 1)) < count;)
+    --base, count = lower;
+  return {base, count};
+}
+
+// Squeezes a plain bfloat16 matrix into `blocks`, three quarters of its size. Returns null, and
+// writes nothing, if so many values are outliers that the plain matrix is the faster.
+inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matrix& plain) {
+  constexpr size_t kFewestValuesPerOutlier = 2 * kBlockSize;
+  const int panels = plain.experts * plain.panels(), steps = plain.steps();
+  auto result = std::make_shared<Squeeze>();
+  auto& windows = result->windows;
+  windows.resize(panels);
+  pool.for_ranges(panels, [&](int begin, int end) {
+    for (int panel = begin; panel < end; ++panel)
+      std::tie(windows[panel].base, windows[panel].count) =
+          best_window(plain.panel<Bfloat16>(0, panel), steps);
+  });
+  size_t total = 0;
+  for (Window& window : windows) window.first = uint32_t(total), total += window.count;
+  if (total > panels * plain.panel_size() / kFewestValuesPerOutlier) return nullptr;
+
+  result->outliers.resize(total);
+  pool.for_ranges(panels, [&](int begin, int end) {
+    for (int panel = begin; panel < end; ++panel) {
+      const uint8_t base = windows[panel].base;
+      Outlier* next = result->outliers.data() + windows[panel].first;
+      for (int step = 0; step < steps; ++step) {
+        const uint16_t* values = plain.panel<Bfloat16>(0, panel) + step * kBlockSize;
+        squeeze_block(blocks + (size_t(panel) * steps + step) * kSqueezedBytes, values, base);
+        if (!count_outliers(values, 1, base)) continue;
+        for (int input = 0; input < kSide; ++input)
+          for (int output = 0; output < kSide; ++output)
+            if (uint16_t value = values[Bfloat16::index(input, output)]; is_outlier(value, base))
+              *next++ = {uint32_t(step * kSide + input), uint16_t(output), value};
+      }
+    }
+  });
+  return result;
+}
+
+// Adds what a panel's stand-ins left out to its sums[height][16].
+STOKER_INLINE void add_outliers(float* sums, const Bfloat16::Operand* operands, int height,
+                                const Squeeze& squeeze, int panel) {
+  float stand_in = Bfloat16::decode(squeeze.windows[panel].base << 8);
+  for (const Outlier& outlier : squeeze.outliers_of(panel)) {
+    float missing = Bfloat16::decode(outlier.value) - stand_in;
+    const auto* column = operands + outlier.input / kSide * height * kSide + outlier.input % kSide;
+    for (int row = 0; row < height; ++row)
+      sums[row * kSide + outlier.output] += Bfloat16::operand_value(column[row * kSide]) * missing;
+  }
+}
+
+// Tiles up to this height leave enough registers to restore weights without storing them.
+constexpr int kSqueezedSums = kRegisters / 2;
+constexpr int kSqueezedRows = std::min(kTileRows, kSqueezedSums / kSideVecs);
+
+// `multiply_panels` for squeezed blocks: the same multiply-adds in the same order.
+template <int Height, int Panels>
+STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand* operands,
+                                            int steps, const uint8_t* blocks,
+                                            const Window* windows) {
+  constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide, kLines = kSqueezedBytes / 64;
+  const size_t panel_bytes = size_t(steps) * kSqueezedBytes;
+  Bytes tables[Panels];
+  UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
+    tables[panel] = high_bytes(windows[panel].base);
+  Vec sums[Height][Panels * kSideVecs] = {};
+  // Prefetches run a little way down each panel, and from its end on into the next strip.
+  const int lead = std::min(steps, 8 / Panels);
+  for (int step = 0; step < steps; ++step, blocks += kSqueezedBytes, operands += Height * kSide) {
+    const uint8_t* ahead =
+        blocks + lead * kSqueezedBytes + (step + lead < steps ? 0 : (Panels - 1) * panel_bytes);
+    UNROLLED_FOR (int unit = 0; unit < kUnits; ++unit) {
+      UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
+        UNROLLED_FOR (int line = unit * kLines / kUnits; line < (unit + 1) * kLines / kUnits;
+                      ++line)
+          __builtin_prefetch(ahead + panel * panel_bytes + 64 * line);
+        Unit restored = restore_unit(blocks + panel * panel_bytes, unit, tables[panel]);
+        UNROLLED_FOR (int part = 0; part < kTurnsPerPair; ++part)
+          UNROLLED_FOR (int half = 0; half < 2; ++half) {
+            int pair = (2 * unit + half) / kSideVecs,
+                vec = panel * kSideVecs + (2 * unit + half) % kSideVecs;
+            int turn = pair * kTurnsPerPair + part;
+            UNROLLED_FOR (int row = 0; row < Height; ++row)
+              sums[row][vec] =
+                  Bfloat16::madd(Bfloat16::operand(operands + row * kSide, turn),
+                                 Bfloat16::widen(restored.pairs[half], turn), sums[row][vec]);
+          }
+      }
+      keep_order();
+    }
+  }
+  store_sums(out, sums);
+}
+
+// out[panel][height][16] for consecutive panels, with stand-ins in place of the outliers.
+template <int Height = 1, int Panels = kMostPanels>
+void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height, int steps,
+                       int panels, const uint8_t* blocks, const Window* windows) {
+  if constexpr (Height < kSqueezedRows && Panels == kMostPanels)
+    if (height > Height)
+      return multiply_squeezed<Height + 1>(out, operands, height, steps, panels, blocks, windows);
+  if constexpr (Height * Panels * kSideVecs <= kSqueezedSums)
+    for (; panels >= Panels; panels -= Panels) {
+      multiply_squeezed_panels<Height, Panels>(out, operands, steps, blocks, windows);
+      out += Panels * Height * kSide, windows += Panels,
+          blocks += size_t(Panels) * steps * kSqueezedBytes;
+    }
+  if constexpr (Panels > 1)
+    if (panels)
+      multiply_squeezed<Height, Panels / 2>(out, operands, height, steps, panels, blocks, windows);
+}
+
+}  // namespace STOKER_MODULE
