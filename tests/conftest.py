@@ -1,0 +1,31 @@
+import hypothesis
+import pytest
+
+from stoker import LLM
+from support import serve, write_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_and_oracle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, write_model(folder, max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_and_oracle):
+    return tiny_and_oracle[0]
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    with LLM(tiny, dtype="float32", max_model_len=512) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with serve(tiny, "--max-model-len", "512") as running:
+        yield running

@@ -1,0 +1,34 @@
+"""Builds the AVX-512 BF16 kernels against `immintrin.h` here, for processors without them."""
+
+import importlib.util
+import os
+import subprocess
+import sysconfig
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import nanobind
+
+HERE = Path(__file__).parent
+CSRC = HERE.parent.parent / "csrc"
+NAME = "_kernels_emulated_avx512_bf16"
+
+
+@cache
+def emulated_kernels():
+    package = Path(nanobind.include_dir()).parent
+    includes = [HERE, CSRC, package / "include", package / "ext/robin_map/include"]
+    with TemporaryDirectory() as folder:
+        library = Path(folder, NAME + ".so")
+        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-w", "-Wno-psabi"]
+        command += ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+        command += ["-ffp-contract=off", "-D__SSE2__", "-D__AVX512F__", "-D__AVX512BF16__"]
+        command += [f"-DSTOKER_MODULE={NAME}", "-DNB_DOMAIN=emulated"]
+        command += [f"-I{path}" for path in (*includes, sysconfig.get_path("include"))]
+        command += [CSRC / "bindings.cpp", package / "src/nb_combined.cpp", "-o", library]
+        subprocess.run(command, check=True)
+        spec = importlib.util.spec_from_file_location(NAME, library)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,77 @@
+// The AVX-512 intrinsics that the kernels use, in plain C++, after Intel's descriptions of them.
+// With this header in front of the compiler's own, the AVX-512 kernels run on any processor.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <initializer_list>
+
+#define EMULATED(type, bytes) type __attribute__((vector_size(bytes)))
+using __m512 = EMULATED(float, 64);
+using __m512i = EMULATED(long long, 64);
+using __m256i = EMULATED(long long, 32);
+using __m512bh = EMULATED(uint16_t, 64);
+using __m256bh = EMULATED(uint16_t, 32);
+using Bytes512 = EMULATED(uint8_t, 64);
+
+inline void _mm_pause() {}
+
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int lane = 0; lane < 16; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+}
+
+inline __m512 _mm512_maskz_max_ps(uint16_t mask, __m512 a, __m512 b) {
+  for (int lane = 0; lane < 16; ++lane)
+    b[lane] = mask >> lane & 1 ? (a[lane] > b[lane] ? a[lane] : b[lane]) : 0;
+  return b;
+}
+
+inline __m512 _mm512_maskz_cvtph_ps(uint16_t mask, __m256i halves) {
+  __m512 out = {};
+  for (int lane = 0; lane < 16; ++lane)
+    if (mask >> lane & 1) out[lane] = std::bit_cast<_Float16>(uint16_t(__m256bh(halves)[lane]));
+  return out;
+}
+
+inline float flushed(float value) {
+  return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.f, value) : value;
+}
+
+inline __m256bh _mm512_cvtneps_pbh(__m512 values) {
+  __m256bh out;
+  for (int lane = 0; lane < 16; ++lane) {
+    uint32_t bits = std::bit_cast<uint32_t>(flushed(values[lane]));
+    out[lane] =
+        std::isnan(values[lane]) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return out;
+}
+
+// The odd element of each pair goes first, and subnormals count as zero.
+inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  auto widen = [](uint16_t half) { return flushed(std::bit_cast<float>(uint32_t(half) << 16)); };
+  for (int lane = 0; lane < 16; ++lane)
+    for (int at : {2 * lane + 1, 2 * lane})
+      sums[lane] = flushed(std::fma(widen(a[at]), widen(b[at]), sums[lane]));
+  return sums;
+}
+
+inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  Bytes512 out;
+  for (int at = 0; at < 64; ++at) {
+    uint8_t index = Bytes512(indices)[at];
+    out[at] = index & 0x80 ? 0 : Bytes512(table)[at / 16 * 16 + index % 16];
+  }
+  return __m512i(out);
+}
+
+inline __m512i interleaved(__m512i a, __m512i b, int first) {
+  Bytes512 out;
+  for (int at = 0; at < 64; ++at)
+    out[at] = Bytes512(at % 2 ? b : a)[at / 16 * 16 + first + at % 16 / 2];
+  return __m512i(out);
+}
+inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return interleaved(a, b, 0); }
+inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return interleaved(a, b, 8); }

@@ -1,0 +1,34 @@
+"""Installing into an empty environment outside the checkout. This installs what is committed."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, SMOL, downloaded, serve
+
+pytestmark = pytest.mark.full
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_install_is_small_and_answers(tmp_path, source):
+    model, environment, target = downloaded(SMOL), tmp_path / "env", f"git+file://{ROOT}"
+    if source == "wheel":
+        subprocess.run(
+            [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, target], check=True
+        )
+        (target,) = tmp_path.glob("stoker-*.whl")
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    subprocess.run(
+        [environment / "bin/pip", "install", "--quiet", target], check=True, cwd=tmp_path
+    )
+
+    size = sum(path.lstat().st_size for path in environment.rglob("*"))
+    print(f"installed from {source}: {size / 1e6:.0f} MB")
+    assert size < 300e6
+    packages = {path.name for path in environment.glob("lib/*/site-packages/*")}
+    assert "stoker" in packages and not {"torch", "transformers"} & packages
+    with serve(model, command=[environment / "bin/stoker"], cwd=tmp_path) as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.post("/v1/chat/completions", messages=question, temperature=0)
+    assert "Paris" in reply["choices"][0]["message"]["content"]

@@ -1,0 +1,155 @@
+"""The scheduler and the page pool, driven with a pretend model whose cache can be checked."""
+
+import hypothesis.strategies as st
+from hypothesis import settings
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from stoker.contract.messages import Request
+from stoker.contract.params import SamplingParams
+from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.schedule.scheduler import Scheduler
+from stoker.schedule.sequence import Sequence
+
+LONGEST = 6 * PAGE_TOKENS
+
+
+def sequence(request_id, tokens, max_tokens=4, salt=""):
+    params = SamplingParams(max_tokens=max_tokens)
+    return Sequence(Request(request_id, tokens, len(tokens), params, 0, [], salt))
+
+
+def scheduler(pages, **changes):
+    return Scheduler(Settings(model="", **changes), pages)
+
+
+def shapes(plan):
+    return [(each.request.id, start, end) for each, start, end in plan.chunks]
+
+
+class Traffic(RuleBasedStateMachine):
+    """A slot remembers the whole context that was computed into it, and every read checks it."""
+
+    @initialize(
+        pages=st.integers(6, 14),
+        budget=st.integers(1, 70),
+        seqs=st.integers(1, 6),
+        caching=st.booleans(),
+    )
+    def start(self, pages, budget, seqs, caching):
+        self.budget, self.seqs = budget, seqs
+        self.scheduler = scheduler(
+            pages, max_num_batched_tokens=budget, max_num_seqs=seqs, enable_prefix_caching=caching
+        )
+        self.slots, self.live, self.arrivals = {}, {}, 0
+
+    @rule(
+        shared=st.integers(0, 50),
+        own=st.lists(st.integers(0, 1), min_size=1, max_size=10),
+        max_tokens=st.integers(1, LONGEST - 60),
+        salt=st.sampled_from(["", "other"]),
+    )
+    def arrive(self, shared, own, max_tokens, salt):
+        self.arrivals += 1
+        self.live[self.arrivals] = sequence(self.arrivals, [7] * shared + own, max_tokens, salt)
+        self.scheduler.add(self.live[self.arrivals])
+
+    @rule(back=st.integers(0, 6), spoiled=st.booleans())
+    def abort(self, back, spoiled):
+        self.live.pop(self.arrivals - back, None)
+        self.scheduler.remove(self.arrivals - back, spoiled=spoiled)
+
+    @rule(steps=st.integers(1, 20), gain=st.integers(1, 3))
+    def run(self, steps, gain):
+        for _ in range(steps):
+            plan = self.scheduler.plan()
+            assert bool(plan.chunks) == bool(self.live)
+            assert sum(end - start for _, start, end in plan.chunks) == plan.tokens <= self.budget
+            assert len(plan.chunks) <= self.seqs
+            for each, start, end in plan.chunks:
+                self.slots |= dict(self.contents(each, start, end))
+            for each, _, end in plan.chunks:
+                assert all(self.slots[slot] == want for slot, want in self.contents(each, 0, end))
+            for each, _, end in plan.chunks:
+                if end == len(each.tokens):
+                    each.tokens.extend(
+                        [7] * min(gain, each.request.params.max_tokens - each.generated)
+                    )
+                if each.finish_reason():
+                    self.scheduler.remove(self.live.pop(each.request.id).request.id)
+
+    def contents(self, each, start, end):
+        for position in range(start, end):
+            slot = each.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+            yield slot, (each.request.cache_salt, each.tokens[: position + 1])
+
+    @invariant()
+    def exactly_the_running_sequences_hold_pages(self):
+        pool = self.scheduler.pool
+        held = {page for each in self.live.values() for page in each.pages}
+        assert held <= set(range(pool.size))
+        assert pool.available == pool.size - len(held)
+        assert not any(each.pages for each in self.scheduler.waiting.values())
+        assert {*self.scheduler.running, *self.scheduler.waiting} == {*self.live}
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(LONGEST * len(self.live) ** 2):
+            if self.live:
+                self.run(1, 1)
+        pool = self.scheduler.pool
+        assert self.scheduler.idle
+        assert sorted(pool.acquire([], pool.size)) == list(range(pool.size))
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=200, stateful_step_count=30)
+
+
+def test_decodes_share_a_step_with_chunks_of_a_prompt():
+    batch, short = scheduler(20, max_num_batched_tokens=40), sequence(0, [1] * 5)
+    batch.add(short)
+    batch.plan()
+    batch.add(sequence(1, [2] * 100))
+    short.tokens.append(3)
+    assert shapes(batch.plan()) == [(0, 5, 6), (1, 0, 39)]
+
+
+def test_a_step_can_be_planned_before_the_last_ones_tokens_are_known():
+    batch = scheduler(20, max_num_batched_tokens=40)
+    batch.add(sequence(0, [1] * 5))
+    batch.add(sequence(1, [2] * 50))
+    assert shapes(batch.plan()) == [(0, 0, 5), (1, 0, 35)]
+    assert shapes(batch.plan()) == [(1, 35, 50)]
+    assert shapes(batch.plan()) == []
+
+
+def cached_tokens(batch, tokens, *, spoiled=False):
+    batch.add(sequence(0, tokens))
+    ((_, cached),) = batch.plan().admitted
+    batch.remove(0, spoiled=spoiled)
+    return cached
+
+
+def test_eviction_takes_the_oldest_prompt_and_its_tail_first():
+    batch = scheduler(7)
+    old, new = [1] * 49, [2] * 33
+    for tokens in (old, new, [3] * 40):
+        assert cached_tokens(batch, tokens) == 0
+    assert cached_tokens(batch, new) == 32
+    assert cached_tokens(batch, old) == 32
+
+
+def test_a_spoiled_request_leaves_nothing_cached():
+    batch = scheduler(7)
+    cached_tokens(batch, [1] * 40, spoiled=True)
+    assert cached_tokens(batch, [1] * 40) == 0
+
+
+def test_used_pages_are_reused_before_new_memory_is_touched():
+    batch = scheduler(10**9, enable_prefix_caching=False)
+    for request_id in range(5):
+        batch.add(each := sequence(request_id, [request_id] * 40))
+        batch.plan()
+        assert sorted(each.pages) == [0, 1, 2]
+        batch.remove(request_id)
