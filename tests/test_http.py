@@ -9,12 +9,12 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support import END, SMOL, VOCABULARY, downloaded, serve, shared_file
+from support import END, SMOL, VOCABULARY, copy_model, downloaded, edit_json, serve, shared_file
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TALK = [{"role": "user", "content": "hi"}]
 ROUTES = {COMPLETIONS: {"prompt": "hi"}, CHAT: {"messages": TALK}}
-LETTERS = {"allowed_token_ids": list(b"abc "), "seed": 3}
+LETTERS = {"allowed_token_ids": list(b"abc "), "seed": 3, "temperature": 9}
 
 
 def text_of(choice):
@@ -221,6 +221,37 @@ def test_two_live_requests_may_share_an_id(server):
         replies = list(pool.map(ask, "wxyz"))
     assert [r["choices"][0]["text"] for r in replies] == [letter * 300 for letter in "wxyz"]
     assert {reply["id"] for reply in replies} == {"cmpl-same"}
+
+
+def test_more_than_the_workers_socket_holds_is_all_served(server):
+    prompts = [[200 + index % 3] * 500 for index in range(1024)]  # a megabyte on the wire
+    reply = server.post(COMPLETIONS, prompt=prompts, max_tokens=1, cache_salt="s" * 10**6)
+    assert reply["usage"]["completion_tokens"] == 1024
+
+
+def test_values_are_read_as_leniently_as_vllm_reads_them(server):
+    odd = {"max_tokens": 5.0, "temperature": "0", "stream": 0, "ignore_eos": 1, "stop": "7"}
+    odd["response_format"] = {"type": "text", "json_schema": None}
+    reply = server.post(COMPLETIONS, prompt=["123"], return_token_ids=True, **odd)
+    assert reply["choices"][0]["prompt_token_ids"] == list(b"123")
+    assert reply["usage"]["completion_tokens"] == 5
+
+
+def test_default_lengths(tiny, tmp_path):
+    folder = copy_model(tiny, tmp_path)
+    edit_json(folder / "generation_config.json", max_new_tokens=20)
+    with serve(folder) as server:
+
+        def length(path, **more):
+            return server.post(path, **ROUTES[path], ignore_eos=True, **more)["usage"][
+                "completion_tokens"
+            ]
+
+        assert [length(COMPLETIONS), length(CHAT), length(COMPLETIONS, min_tokens=30)] == [
+            16,
+            20,
+            30,
+        ]
 
 
 def test_a_prompt_is_cut_only_on_request(server):

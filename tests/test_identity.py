@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Request
+from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
 from stoker.worker.core import Worker
@@ -106,7 +107,7 @@ class Preemptions(Observer):
 def test_after_preemption(settings, alone, caching):
     with LLM(**settings) as llm:
         page_bytes = llm._engine.plan.cache_bytes // llm._engine.plan.pages
-    scoring = [params.replace(prompt_logprobs=1) for params in PARAMS]
+    scoring = [replace(params, prompt_logprobs=1) for params in PARAMS]
     with LLM(
         **settings, kv_cache_memory_bytes=28 * page_bytes, enable_prefix_caching=caching
     ) as llm:
@@ -128,7 +129,7 @@ def test_a_generated_token_scores_the_same_in_a_prompt_cold_or_warm(settings, al
 def test_a_request_resumes_from_tokens_already_made(tiny):
     def finish(known):
         worker = Worker(Settings(model=""), tiny, lambda message: None)
-        worker.handle(Request(0, PROMPTS[1] + known, len(PROMPTS[1]), PARAMS[0], 5, []))
+        worker.handle(Submit(Request(0, PROMPTS[1] + known, len(PROMPTS[1]), PARAMS[0], 5, [])))
         made = list(known)
         while not worker.scheduler.idle:
             made += [

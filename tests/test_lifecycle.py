@@ -42,7 +42,7 @@ def test_a_client_that_leaves_is_aborted(narrow_server, stage, stream):
     aborted = server.metric("request_success_total", "abort")
     made = server.metric("generation_tokens_total")
     prompt = f"{stream}" + "a" * (30000 if stage == "prefill" else 1)
-    with begin(server, prompt=prompt, stream=stream, **ENDLESS):
+    with begin(server, prompt=prompt, stream=stream, echo=True, logprobs=0, **ENDLESS):
         wait_for(lambda: load(server) == (1, 0))
         if stage == "decode":
             wait_for(lambda: server.metric("generation_tokens_total") > made)

@@ -71,7 +71,7 @@ def test_seeds(llm):
         return [tuple(o.token_ids) for o in llm.generate("a", params, use_tqdm=False)[0].outputs]
 
     assert texts(7) == texts(7)
-    assert len({*texts(7), *texts(8), *texts(None), *texts(None)}) == 12
+    assert len({*texts(7), *texts(8), *texts(None), *texts(None), *texts(-1), *texts(-1)}) == 18
 
 
 def test_the_engines_seed_repeats_unseeded_requests(tiny):

@@ -13,7 +13,7 @@ from stoker.schedule.sequence import Sequence
 LONGEST = 6 * PAGE_TOKENS
 
 
-def sequence(request_id, tokens, max_tokens=4, salt=""):
+def sequence(request_id, tokens, max_tokens=4, salt=b""):
     params = SamplingParams(max_tokens=max_tokens)
     return Sequence(Request(request_id, tokens, len(tokens), params, 0, [], salt))
 
@@ -46,7 +46,7 @@ class Traffic(RuleBasedStateMachine):
         shared=st.integers(0, 50),
         own=st.lists(st.integers(0, 1), min_size=1, max_size=10),
         max_tokens=st.integers(1, LONGEST - 60),
-        salt=st.sampled_from(["", "other"]),
+        salt=st.sampled_from([b"", b"other"]),
     )
     def arrive(self, shared, own, max_tokens, salt):
         self.arrivals += 1

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from stoker import LLM, SamplingParams
 from stoker.cli.parser import amount
+from stoker.cli.serve import _bind
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.models.config import read_config
@@ -120,8 +121,28 @@ def test_every_tensor_is_accounted_for(tiny, tmp_path, name, tensor):
 
 def test_known_leftovers_are_skipped(tiny, tmp_path):
     leftover = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
-    with LLM(with_tensors(tiny, tmp_path, leftover, tie_word_embeddings=True)) as llm:
+    with LLM(with_tensors(tiny, tmp_path, leftover)) as llm:
         assert llm.generate("a")[0].finished
+
+
+@pytest.mark.parametrize("stored", ["table", "head", "both", "both, differing"])
+def test_a_tied_head_is_shared_unless_the_stored_one_differs(tiny, tmp_path, stored):
+    table = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
+    head = table.clone()
+    head[-1, -1] += "differing" in stored
+    tensors = {"lm_head.weight": None if stored == "table" else head}
+    tensors["model.embed_tokens.weight"] = None if stored == "head" else table
+    folder = with_tensors(tiny, tmp_path, tensors, tie_word_embeddings=True)
+    plan = Blueprint(read_headers(folder), "float32")
+    model = Decoder(plan, read_config(folder))
+    plan.check()
+    assert (model.head is model.table) == ("differing" not in stored)
+
+
+def test_rope_scaling_added_to_a_newer_config_keeps_its_base(tiny, tmp_path):
+    added = {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 2}}
+    rope = read_config(copy_model(tiny, tmp_path, **added)).rope
+    assert (rope.rope_type, rope.rope_theta) == ("yarn", 1e6)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +150,7 @@ def test_known_leftovers_are_skipped(tiny, tmp_path):
     [
         ("config.json", '{\n"a": }', "config.json, line 2"),
         ("config.json", None, "config.json: No such file"),
-        ("tokenizer.json", None, "tokenizer.json: No such file"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", "{}", "not a valid tokenizer"),
         ("generation_config.json", '{"top_p": 7}', "generation_config.json: top_p"),
         ("chat_template.jinja", "\n{% if %}", "line 2"),
@@ -157,6 +178,15 @@ def test_a_port_in_use(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port} is already in use" in refusal(tiny, "--port", port)
+
+
+def test_a_port_is_held_while_loading_and_free_straight_after_a_stop(tiny):
+    with _bind("127.0.0.1", 0) as loading:
+        port = loading.getsockname()[1]
+        assert "already in use" in refusal(tiny, "--port", port)
+    for _ in range(2):
+        with serve(tiny, "--port", port) as server:
+            assert server.http.get("/health", headers={"connection": "close"}).status_code == 200
 
 
 @pytest.mark.parametrize(

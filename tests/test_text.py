@@ -74,8 +74,12 @@ def test_tokens_listed_only_in_the_config_are_added_as_transformers_adds_them(fo
         "258": {"content": "<tool>", "special": False},
         "259": {"content": "<pad>", "special": True},
     }
-    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
-    tokenizer, text = Tokenizer(folder), "a<tool><pad>b"
+    edit_json(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder=listed,
+        additional_special_tokens=["<more>"],
+    )
+    tokenizer, text = Tokenizer(folder), "a<tool><pad><more>b"
     tokens = tokenizer.encode(text, add_special_tokens=True)
     assert tokens == transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text).input_ids
     assert "".join(streamed(tokenizer, tokens)) == "a<tool>b"
@@ -132,6 +136,12 @@ def test_real_templates_render_as_in_transformers(folder, name, continuing):
     assert got == oracle.apply_chat_template(
         TALK, tools=[tool], tokenize=False, enable_thinking=False, **options
     )
+
+
+def test_a_developer_turn_is_a_system_turn_unless_the_template_knows_it(folder):
+    talk, source = [{"role": "developer", "content": "x"}], "{{ messages[0].role }}"
+    assert template_of(folder, source).render(talk) == "system"
+    assert template_of(folder, source + "{% set own = 'developer' %}").render(talk) == "developer"
 
 
 def test_template_helpers(folder):

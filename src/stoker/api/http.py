@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from stoker.contract.errors import EngineError, RequestError
@@ -47,8 +47,9 @@ def _parse(body: bytearray) -> Any:
 
 
 def convert(fields: dict[str, Any], schema: type[T]) -> T:
+    """As lenient as vLLM: 5.0 and "5" are whole numbers, and 0 is false."""
     try:
-        return msgspec.convert(fields, schema)
+        return msgspec.convert(fields, schema, strict=False)
     except msgspec.ValidationError as error:
         message = str(error).replace("`$.", "`")
         field = re.search(r"at `(\w+)[^`]*`$", message) or re.search(r"field `(\w+)`$", message)
@@ -80,6 +81,8 @@ def event_stream(batches: AsyncIterator[list[Any]]) -> Response:
             async for events in batches:
                 if events:
                     yield b"".join(map(encode, events))
+        except ClientDisconnect:
+            return
         except EngineError as error:
             yield encode(error_body(error)[0])
         yield b"data: [DONE]\n\n"

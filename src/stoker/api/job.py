@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from stoker.contract.errors import EngineError
 from stoker.contract.messages import FinishReason
@@ -42,7 +42,7 @@ class Job:
         self._watcher = asyncio.create_task(self._abort_on_disconnect(http))
 
     async def updates(self) -> AsyncIterator[list[Update]]:
-        """All that is new since the last batch. Raises `EngineError` if a choice fails."""
+        """All that is new since the last batch. Raises `EngineError` or `ClientDisconnect`."""
         read = dict.fromkeys(range(len(self.choices)), 0)  # tokens taken from unfinished choices
         try:
             while read:
@@ -53,6 +53,8 @@ class Job:
                     choice = self.choices[number]
                     if choice.error:
                         raise EngineError(choice.error)
+                    if choice.finish_reason == "abort":
+                        raise ClientDisconnect
                     read[number] = end = len(choice.tokens)
                     if end > start or choice.finish_reason:
                         batch.append(

@@ -89,6 +89,7 @@ def run(args: argparse.Namespace) -> None:
 
         engine.wait_until_ready()
         with _network_errors(args):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server
             listener.listen(socket.SOMAXCONN)
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
@@ -101,8 +102,13 @@ def _bind(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
     listener = socket.socket(family, kind, protocol)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.bind(address)
+    # Without SO_REUSEADDR the port is ours alone even before we listen. With it, the connections
+    # that an earlier server left closing are no obstacle.
+    try:
+        listener.bind(address)
+    except OSError:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
     return listener
 
 

@@ -1,5 +1,6 @@
 """What the front process and the worker say to each other."""
 
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -21,7 +22,7 @@ class Start(Message):
     folder: str
 
 
-class Request(Message):
+class Request(msgspec.Struct, array_like=True):
     """One choice to generate. It holds all that is needed to produce the same tokens again."""
 
     id: int
@@ -30,7 +31,18 @@ class Request(Message):
     params: SamplingParams  # with `max_tokens` set to fit the context
     seed: int
     stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
-    cache_salt: str = ""
+    cache_salt: bytes = b""
+
+
+class Submit(Message):
+    """A request, and the id and seed of each further choice that is otherwise the same."""
+
+    request: Request
+    siblings: list[tuple[int, int]] = []
+
+    def requests(self) -> list[Request]:
+        copy = partial(msgspec.structs.replace, self.request)
+        return [self.request, *(copy(id=each, seed=seed) for each, seed in self.siblings)]
 
 
 class Abort(Message):
@@ -97,5 +109,5 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-ToWorker = Start | Request | Abort
+ToWorker = Start | Submit | Abort
 ToFront = Planned | Loading | Ready | Failed | Report

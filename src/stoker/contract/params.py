@@ -10,6 +10,7 @@ import msgspec
 from stoker.contract.errors import RequestError, brief
 
 MAX_CHOICES = 1024  # per HTTP request: prompts times `n`
+MAX_LISTED_IDS = 2**20  # per HTTP request: prompts times the ids in biases and id lists
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096  # characters
@@ -64,6 +65,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
                 setattr(self, name, number(name, getattr(self, name), kind, low, high))
         for name in _SWITCHES:
             setattr(self, name, bool(getattr(self, name)))
+        if self.seed == -1:  # vLLM's spelling of "no seed"
+            self.seed = None
         if self.top_p == 0:
             raise RequestError("top_p must be above 0.", "top_p")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -73,17 +76,19 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
             )
         self.stop = _stop_strings(self.stop)
         if self.stop_token_ids is not None:
-            self.stop_token_ids = token_ids("stop_token_ids", self.stop_token_ids)
+            self.stop_token_ids = sorted({*token_ids("stop_token_ids", self.stop_token_ids)})
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = sorted(
+                {*token_ids("allowed_token_ids", self.allowed_token_ids)}
+            )
             if not self.allowed_token_ids:
                 raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these changes, checked afresh, since callers may assign to fields."""
-        return type(self)(**msgspec.structs.asdict(self) | changes)
+    def clone(self) -> Self:
+        """A copy, checked afresh, since callers may assign to fields."""
+        return type(self)(**msgspec.structs.asdict(self))
 
 
 def number(name: str, value: Any, kind: type, low: float, high: float) -> Any:

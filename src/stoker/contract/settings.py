@@ -30,6 +30,8 @@ class Settings(msgspec.Struct, kw_only=True):
         dtype = str(self.dtype).lower().removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         self.backend = str(self.backend).lower()
+        self.enable_prefix_caching = bool(self.enable_prefix_caching)
+        self.model, self.generation_config = str(self.model), str(self.generation_config)
         if self.max_model_len == -1:  # vLLM's spelling of "auto"
             self.max_model_len = None
         for name, choices in (("dtype", ("auto", *get_args(Dtype))), ("backend", BACKENDS)):

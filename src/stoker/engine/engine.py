@@ -4,15 +4,27 @@ The engine does no waiting of its own. The HTTP server calls `pump` when the wor
 readable, and `LLM` calls it in a loop.
 """
 
+import copy
 import itertools
 import logging
 import random
 import time
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
+from pathlib import Path
 
 from stoker.contract.errors import EngineError, StartupError, size_text
-from stoker.contract.messages import Abort, Failed, Loading, Planned, Ready, Report, Request, Start
+from stoker.contract.messages import (
+    Abort,
+    Failed,
+    Loading,
+    Planned,
+    Ready,
+    Report,
+    Request,
+    Start,
+    Submit,
+)
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
@@ -53,9 +65,7 @@ class Engine:
         self._seeds = random.Random(settings.seed)
         self.worker = WorkerProcess()
         try:
-            folder = locate(
-                settings.model, lambda found: read_config(found, settings.max_model_len)
-            )
+            folder = locate(settings.model, self._check_before_download)
             self.sampling_defaults = sampling_defaults(folder, settings.generation_config)
             self.worker.send(Start(settings, str(folder)))
             self.tokenizer = Tokenizer(folder)
@@ -96,18 +106,22 @@ class Engine:
     ) -> list[Choice]:
         """`n` choices for each prompt, in order. `notify` is called whenever one changes."""
         self.raise_if_failed()
-        choices = []
+        salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
+        choices, messages = [], []
         for prompt in prompts:
             tokens, _, params, stop_tokens = prompt
             seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-            sent = params.replace(stop=None)  # stop strings are matched here, on text
-            for index in range(params.n):
-                own_seed = _choice_seed(seed, index)
-                request = Request(
-                    next(self._ids), tokens, len(tokens), sent, own_seed, stop_tokens, cache_salt
-                )
-                choices.append(Choice(request, prompt, self.tokenizer, notify))
-        self.worker.send(*(choice.request for choice in choices))
+            (first, first_seed), *siblings = [
+                (next(self._ids), _choice_seed(seed, index)) for index in range(params.n)
+            ]
+            sent = copy.copy(params)
+            sent.stop = None  # stop strings are matched here, on text
+            request = Request(first, tokens, len(tokens), sent, first_seed, stop_tokens, salt)
+            messages.append(Submit(request, siblings))
+            choices += [
+                Choice(each, prompt, self.tokenizer, notify) for each in messages[-1].requests()
+            ]
+        self.worker.send(*messages)
         self.live |= {choice.request.id: choice for choice in choices}
         return choices
 
@@ -141,6 +155,13 @@ class Engine:
     def close(self) -> None:
         self.failure = self.failure or "it was shut down"
         self.worker.close()
+
+    def _check_before_download(self, folder: Path) -> None:
+        read_config(folder, self.settings.max_model_len)
+        if not (folder / "tokenizer.json").exists():
+            raise StartupError(
+                f"{folder} has no tokenizer.json, which is the only tokenizer format read"
+            )
 
     def _accept(self, plan: Planned) -> None:
         self.plan = plan

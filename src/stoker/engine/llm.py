@@ -29,12 +29,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        known = Settings.__struct_fields__
         given = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"model": model, **settings}.items()
-            if value is not None or name not in Settings.__struct_fields__
+            name: value
+            for name, value in settings.items()
+            if value is not None or name not in known
         }
-        self._engine = Engine(Settings(**given))
+        self._engine = Engine(Settings(model=os.fspath(model), **given))
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._turn = threading.Lock()
         try:
@@ -105,10 +106,10 @@ class LLM:
     def _each(self, params: Params, count: int) -> list[SamplingParams]:
         params = self.get_default_sampling_params() if params is None else params
         if isinstance(params, SamplingParams):
-            return [params.replace()] * count
+            return [params.clone()] * count
         if len(params) != count:
             raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.")
-        return [each.replace() for each in params]
+        return [each.clone() for each in params]
 
     def _run(self, prompts: list[Prompt], show_progress: bool) -> list[RequestOutput]:
         engine = self._engine

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import select
 import signal
 import socket
 import subprocess
@@ -31,7 +32,7 @@ class WorkerProcess:
             )
         self._inbox = Inbox(self._socket, ToFront)
         # The worker reads only between steps, so a write can block for as long as one lasts.
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[ToWorker, ...]] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="stoker-writer", daemon=True)
         self._writer.start()
 
@@ -41,7 +42,7 @@ class WorkerProcess:
 
     def send(self, *messages: ToWorker) -> None:
         if messages:
-            self._outbox.put(b"".join(map(frame, messages)))
+            self._outbox.put(messages)
 
     def receive(self, *, wait: bool) -> list[Any]:
         """Raises `EOFError` once the worker has gone."""
@@ -61,12 +62,20 @@ class WorkerProcess:
     def close(self) -> None:
         self._process.kill()  # it holds nothing worth saving
         self._process.wait()
-        self._outbox.put(b"")
+        self._outbox.put(())
         self._writer.join()
         self._socket.close()
         self._note_file.close()
 
     def _write(self) -> None:
-        with contextlib.suppress(OSError):  # the reading side reports a dead worker
-            while data := self._outbox.get():
-                self._socket.sendall(data)
+        # An event loop that watches the socket makes it non-blocking, so `sendall` would give up.
+        writable = select.poll()
+        writable.register(self._socket, select.POLLOUT)
+        with contextlib.suppress(ConnectionError):  # the reading side reports a dead worker
+            while messages := self._outbox.get():
+                for message in messages:
+                    data = memoryview(frame(message))
+                    while data:
+                        writable.poll()
+                        with contextlib.suppress(BlockingIOError):
+                            data = data[self._socket.send(data) :]

@@ -1,5 +1,6 @@
 """From what a caller sent to tokens and parameters that the worker can trust."""
 
+import copy
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -68,7 +69,8 @@ class PromptChecker:
             )
         left = self._max_model_len - len(tokens)
         most = left if params.max_tokens is None else min(left, params.max_tokens)
-        fitted = params.replace(max_tokens=most, min_tokens=min(params.min_tokens, most))
+        fitted = copy.copy(params)
+        fitted.max_tokens, fitted.min_tokens = most, min(params.min_tokens, most)
         return Prompt(tokens, text, fitted, sorted(stops))
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:

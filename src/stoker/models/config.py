@@ -170,7 +170,10 @@ def _rope_fields(given: dict[str, Any], positions: Any) -> dict[str, Any]:
     if (given | stated).get("partial_rotary_factor", 1) != 1:
         raise StartupError("partial_rotary_factor is not implemented for this architecture")
     original = "original_max_position_embeddings"
-    fields = {"rope_theta": given.get("rope_theta", 10000.0)} | stated | {"rope_type": kind}
+    # Adding `rope_scaling` to a newer file must not lose the base that it keeps elsewhere.
+    newer = msgspec.convert(given.get("rope_parameters", {}), dict[str, Any])
+    theta = given.get("rope_theta") or newer.get("rope_theta") or 10000.0
+    fields = {"rope_theta": theta} | stated | {"rope_type": kind}
     fields[original] = (stated | given).get(original, positions)
     if kind == "yarn" and "factor" not in fields:
         fields["factor"] = msgspec.convert(positions, Count) / msgspec.convert(

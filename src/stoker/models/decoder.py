@@ -9,6 +9,8 @@ from stoker.models.config import DecoderConfig
 from stoker.ops.interface import Array, Batch, Ops
 from stoker.weights.blueprint import Blueprint
 
+TABLE, HEAD = "model.embed_tokens", "lm_head"
+
 
 class Layer:
     def __init__(self, plan: Blueprint, config: DecoderConfig, index: int) -> None:
@@ -58,16 +60,16 @@ class Decoder:
     def __init__(self, plan: Blueprint, config: DecoderConfig) -> None:
         width, vocabulary = config.hidden_size, config.vocab_size
         self.config = config
-        tied = config.tie_word_embeddings
-        # Of two tied tensors, a checkpoint may keep either or both.
-        only_head = tied and "lm_head.weight" in plan.stored
-        only_head &= "model.embed_tokens.weight" not in plan.stored
-        self.table = Linear(
-            plan, {"lm_head" if only_head else "model.embed_tokens": vocabulary}, width
+        # A tied checkpoint may keep either tensor or both. If they differ, both count, as they do
+        # in transformers: merged fine-tunes can look like that.
+        stored = [name for name in (TABLE, HEAD) if f"{name}.weight" in plan.stored]
+        tied = config.tie_word_embeddings and (
+            len(stored) < 2 or plan.stored[f"{TABLE}.weight"].equals(plan.stored[f"{HEAD}.weight"])
         )
+        self.table = Linear(plan, {stored[0] if tied and stored else TABLE: vocabulary}, width)
         self.layers = [Layer(plan, config, index) for index in range(config.num_hidden_layers)]
         self.norm = RmsNorm(plan, "model.norm", width, config.rms_norm_eps)
-        self.head = self.table if tied else Linear(plan, {"lm_head": vocabulary}, width)
+        self.head = self.table if tied else Linear(plan, {HEAD: vocabulary}, width)
         frequencies = config.rope.frequencies(config.head_dim)
         self.frequencies = plan.constant(np.array(frequencies, np.float32))
         self.hidden = plan.scratch("residual", width)

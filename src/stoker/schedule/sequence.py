@@ -17,7 +17,7 @@ class Sequence:
         # Positions whose logits are still needed to score the prompt's next token.
         wanted = request.params.prompt_logprobs is not None and not self.generated
         self.unscored = range(request.prompt_length - 1 if wanted else 0)
-        self._keys = [blake2b(request.cache_salt.encode(), digest_size=16, person=b"salt").digest()]
+        self._keys = [blake2b(request.cache_salt, digest_size=16, person=b"salt").digest()]
 
     @property
     def generated(self) -> int:

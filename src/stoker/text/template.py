@@ -1,6 +1,7 @@
 """Chat templates, rendered in a sandbox with the helpers that transformers gives them."""
 
 import json
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -48,8 +49,10 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
         self._named_tokens = tokenizer.named_tokens
+        sources = _sources(folder, tokenizer)
+        # Most templates drop a role that they do not know. `developer` is OpenAI's newer `system`.
+        self._knows_developer = any(re.search("[\"']developer[\"']", s) for s in sources.values())
         try:
-            sources = _sources(folder, tokenizer)
             self._templates = {
                 name: environment.from_string(text) for name, text in sources.items()
             }
@@ -78,6 +81,9 @@ class ChatTemplate:
                 "continue_final_message",
             )
         turns = [_plain_turn(message) for message in messages]
+        for turn in turns:
+            if turn["role"] == "developer" and not self._knows_developer:
+                turn["role"] = "system"
         # To continue a turn, mark where it ends and cut off what the template puts after that. The
         # mark ends in a space, which shows whether the template trims the turn's own spaces.
         mark = uuid.uuid4().hex

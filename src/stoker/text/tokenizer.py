@@ -43,7 +43,7 @@ class Tokenizer:
         older = read_json(folder / "special_tokens_map.json", optional=True)
         self.named_tokens = _named_tokens(older) | _named_tokens(self.config)
 
-        self._add_listed_tokens(folder)
+        self._add_listed_tokens(folder, older | self.config)
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token for token, added in self._added.items() if added.special}
         decoder = self._backend.decoder
@@ -51,11 +51,11 @@ class Tokenizer:
         kinds = {step.get("type") for step in steps.get("decoders", [steps])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
 
-    def _add_listed_tokens(self, folder: Path) -> None:
+    def _add_listed_tokens(self, folder: Path, config: dict[str, Any]) -> None:
         """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
         try:
             listed = msgspec.convert(
-                self.config.get("added_tokens_decoder") or {}, dict[int, _AddedToken], str_keys=True
+                config.get("added_tokens_decoder") or {}, dict[int, _AddedToken], str_keys=True
             )
         except msgspec.ValidationError as error:
             raise StartupError(
@@ -65,6 +65,14 @@ class Tokenizer:
         fields = [msgspec.structs.asdict(listed[token]) for token in sorted(listed.keys() - known)]
         if fields:
             self._backend.add_tokens([tokenizers.AddedToken(**each) for each in fields])
+        known_texts = {added.content for added in self._backend.get_added_tokens_decoder().values()}
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        names = [
+            *self.named_tokens.values(),
+            *map(_content, extra if isinstance(extra, list) else ()),
+        ]
+        if missing := [name for name in names if name and name not in known_texts]:
+            self._backend.add_special_tokens(missing)
 
     @property
     def eos_id(self) -> int | None:
@@ -115,11 +123,13 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def _content(token: Any) -> str:
+    """A special token is stored as a string or as an object. Anything else counts as unset."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else ""
+
+
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and the like, which are stored as strings or as objects."""
-    contents = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: content for name, content in contents.items() if isinstance(content, str)}
+    """`bos_token` and the like."""
+    named = {name: _content(value) for name, value in config.items() if name.endswith("_token")}
+    return {name: content for name, content in named.items() if content}

@@ -50,6 +50,16 @@ class StoredTensor(NamedTuple):
             )
         return np.frombuffer(mapping, np.uint8, offset=slack).reshape(count, row_bytes)
 
+    def equals(self, other: "StoredTensor") -> bool:
+        """Byte for byte. This reads both."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        with self.path.open("rb") as mine, other.path.open("rb") as theirs:
+            mine.seek(self.offset)
+            theirs.seek(other.offset)
+            sizes = (min(1 << 20, left) for left in range(self.size, 0, -(1 << 20)))
+            return all(mine.read(size) == theirs.read(size) for size in sizes)
+
     def floats(self) -> NDArray[np.float32]:
         """A copy of a vector, in fp32."""
         data = self.rows(0, 1).flatten()

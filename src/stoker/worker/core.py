@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Abort, Loading, Planned, Report, Request
+from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Dtype, Settings
 from stoker.models.config import read_config
@@ -49,9 +49,10 @@ class Worker:
         self.scheduler = Scheduler(settings, pages)
         self._warm_up()
 
-    def handle(self, message: Request | Abort) -> None:
-        if isinstance(message, Request):
-            self.scheduler.add(Sequence(message))
+    def handle(self, message: Submit | Abort) -> None:
+        if isinstance(message, Submit):
+            for request in message.requests():
+                self.scheduler.add(Sequence(request))
         else:
             for request_id in message.ids:
                 self.scheduler.remove(request_id)

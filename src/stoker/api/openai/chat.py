@@ -12,14 +12,15 @@ from stoker.text.template import ChatTemplate, content_text
 
 def render(template: ChatTemplate, conversation: Conversation) -> str:
     opens, continues = conversation.add_generation_prompt, conversation.continue_final_message
-    effort = conversation.reasoning_effort
+    variables: Json = {"documents": conversation.documents}
+    if effort := conversation.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     return template.render(
         conversation.messages,
         add_generation_prompt=not continues if opens is None else opens,
         continue_final_message=continues,
         tools=conversation.tools or None,
-        variables=({"reasoning_effort": effort} if effort else {})
-        | conversation.chat_template_kwargs,
+        variables=variables | conversation.chat_template_kwargs,
     )
 
 
@@ -38,7 +39,7 @@ class Chat(Endpoint[ChatRequest]):
         if number("top_logprobs", body.top_logprobs, int, 0, MAX_LOGPROBS) and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         params = self.sampling_params(
-            {"max_tokens": None},
+            self.engine.sampling_defaults.get("max_tokens"),
             max_tokens=body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )

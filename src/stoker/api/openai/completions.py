@@ -9,7 +9,7 @@ from stoker.api.openai.endpoint import Endpoint, Json, finite
 from stoker.api.openai.schema import CompletionRequest
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import Score
-from stoker.contract.params import MAX_CHOICES
+from stoker.contract.params import MAX_CHOICES, MAX_LISTED_IDS
 from stoker.engine.prompts import Prompt
 from stoker.text.stream import Detokenizer
 
@@ -22,13 +22,19 @@ class Completions(Endpoint[CompletionRequest]):
         self.body = body = convert(fields, CompletionRequest)
         self.service.check_model(body.model)
         counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
-        params = self.sampling_params({"max_tokens": 16}, logprobs=body.logprobs)
+        params = self.sampling_params(16, logprobs=body.logprobs)
         params.prompt_logprobs = max((count for count in counts if count is not None), default=None)
         many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         sources: Any = body.prompt if many else [body.prompt]
         if len(sources) * params.n > MAX_CHOICES:
             raise RequestError(
                 f"Prompts times n is {len(sources) * params.n}; the limit is {MAX_CHOICES}.", "n"
+            )
+        lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
+        if len(sources) * sum(len(ids) for ids in lists if ids) > MAX_LISTED_IDS:
+            raise RequestError(
+                f"Prompts times listed token ids is over {MAX_LISTED_IDS}; send fewer prompts.",
+                "prompt",
             )
         prompts = [self.check(source, params, add_special_tokens=True) for source in sources]
         return [self._with_text(prompt) for prompt in prompts] if body.echo else prompts

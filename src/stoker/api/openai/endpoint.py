@@ -82,14 +82,14 @@ class Endpoint(ABC, Generic[Body]):
         reply = await asyncio.to_thread(endpoint._reply, updates)
         return json_response(envelope | reply | {"usage": _usage(job)})
 
-    def sampling_params(self, fallback: Json, **overrides: Any) -> SamplingParams:
-        """The request's values, then the model's defaults, then the route's `fallback`."""
+    def sampling_params(self, default_length: int | None, **overrides: Any) -> SamplingParams:
+        """The request's values, and the model's defaults for the rest."""
         given = {name: getattr(self.body, name) for name in SamplingFields.__struct_fields__}
-        given |= {name: value for name, value in overrides.items() if value is not None}
-        stated = {name: value for name, value in given.items() if value is not None}
-        values = fallback | self.engine.sampling_defaults | stated
-        if "max_tokens" not in stated and values["max_tokens"] is not None:
-            values["max_tokens"] = max(values["max_tokens"], stated.get("min_tokens", 0))
+        stated = {
+            name: value for name, value in (*given.items(), *overrides.items()) if value is not None
+        }
+        length = default_length and max(default_length, stated.get("min_tokens", 0))
+        values: Json = self.engine.sampling_defaults | {"max_tokens": length} | stated
         return SamplingParams(**values)
 
     def check(self, source: Any, params: SamplingParams, *, add_special_tokens: bool) -> Prompt:

@@ -21,7 +21,10 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
     for name, harmless in _REFUSED.items():
-        if name in fields and fields[name] not in harmless:
+        value = fields.get(name)
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if item is not None}
+        if value is not None and value not in harmless:
             raise RequestError(f"{name} is not supported.", name)
 
 
@@ -82,6 +85,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
