@@ -94,12 +94,18 @@ def test_a_dead_worker_fails_its_requests_and_the_server(tiny):
         assert "stoker: error:" in server.log and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("prompt_logprobs", [None, 1])
-def test_nan_ends_one_request_and_spoils_no_other(tiny, tmp_path, prompt_logprobs):
+@pytest.fixture
+def poisoned(tiny, tmp_path):
+    """The tiny model, but an exclamation mark embeds as NaN."""
     folder = copy_model(tiny, tmp_path)
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][ord("!")] = float("nan")
     save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("prompt_logprobs", [None, 1])
+def test_nan_ends_one_request_and_spoils_no_other(tiny, poisoned, prompt_logprobs):
     prefix = "a shared beginning, then "
     prompts = [
         prefix + "one",
@@ -108,7 +114,7 @@ def test_nan_ends_one_request_and_spoils_no_other(tiny, tmp_path, prompt_logprob
         prefix + "two",
     ]
     params = SamplingParams(seed=1, allowed_token_ids=list(b"abc"), prompt_logprobs=prompt_logprobs)
-    with LLM(tiny) as healthy, LLM(folder) as broken:
+    with LLM(tiny) as healthy, LLM(poisoned) as broken:
         want = healthy.generate(prompts, params)
         for _ in range(2):
             got = broken.generate(prompts, params)

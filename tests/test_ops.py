@@ -194,7 +194,7 @@ def test_gather(plain_ops):
     assert np.array_equal(out.result(), x[[8, 0, 8, 3]])
 
 
-def attend(ops, heads, kv_heads, head_dim, lengths, chunk):
+def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=()):
     """Feeds sequences `chunk` tokens at a time. Returns outputs and log-sums for every token."""
     width = -(-max(lengths) // PAGE_TOKENS)
     table = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
@@ -205,6 +205,7 @@ def attend(ops, heads, kv_heads, head_dim, lengths, chunk):
         normal(len(lengths), max(lengths), n * head_dim, seed=i)
         for i, n in enumerate((heads, kv_heads, kv_heads))
     )
+    v[:, list(nan_at)] = np.nan
     results = np.zeros((len(lengths), max(lengths), heads * head_dim + heads), np.float32)
     for start in range(0, max(lengths), chunk):
         spans = {s: range(start, min(n, start + chunk)) for s, n in enumerate(lengths) if n > start}
@@ -234,6 +235,12 @@ def test_attention_has_the_same_bits_however_it_is_chunked_or_shared(ops, kernel
     want = attend(NativeOps(ops.dtype, 1, kernels), **shape, chunk=790)
     for chunk in (1, 7, 255, 257):
         assert np.array_equal(attend(ops, **shape, chunk=chunk), want)
+
+
+@pytest.mark.parametrize("length", range(33, 40))
+def test_nan_never_reaches_an_earlier_page_which_other_requests_may_share(plain_ops, length):
+    results = attend(plain_ops, 2, 1, 8, lengths=[length], chunk=length, nan_at=[32])[0]
+    assert np.isfinite(results[:32]).all() and np.isnan(results[32:, :16]).all()
 
 
 @pytest.mark.parametrize("experts, top_k", [(1, 1), (5, 2), (12, 12), (70, 8)])

@@ -122,8 +122,11 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       auto visible = [&](int at) {
         return first_position + (first + at) / group + 1 - segment * kSegmentTokens;
       };
+      auto pages_of = [&](int at) {
+        return std::min(kSegmentPages, ceil_div(visible(at), kPageTokens));
+      };
       if (visible(height - 1) <= 0) continue;
-      int pages = std::min(kSegmentPages, ceil_div(visible(height - 1), kPageTokens));
+      int pages = pages_of(height - 1);
       float* partials =
           block.partials ? block.partials + (size_t(segment) * tiling.rows + first) * size : fresh;
 
@@ -135,17 +138,20 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       for (int at = 0; at < height; ++at)
         soften<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
                        visible(at), partials + (at + 1) * size - kSide);
-      multiply_tile<Format>(mixed, weights, height, pages, steps,
-                            [&keys, half](int step, int page) -> Stop<Format> {
-                              return {keys[page] + half + step * kBlockSize,
-                                      keys[kSegmentPages + page] + step * kBlockSize};
-                            });
-      for (int at = 0; at < height; ++at) {
+      // A tile that spans two pages mixes values once for each. Otherwise a NaN late in a prompt
+      // would reach, through weights of zero, an earlier page that other requests may share.
+      for (int at = 0, mixed_pages = 0; at < height; ++at) {
+        if (visible(at) <= 0) continue;
+        if (pages_of(at) != mixed_pages)
+          multiply_tile<Format>(mixed, weights, height, mixed_pages = pages_of(at), steps,
+                                [&keys, half](int step, int page) -> Stop<Format> {
+                                  return {keys[page] + half + step * kBlockSize,
+                                          keys[kSegmentPages + page] + step * kBlockSize};
+                                });
+        float* partial = partials + at * size;
         for (int step = 0; step < steps; ++step)
-          std::copy_n(mixed + (step * height + at) * kSide, kSide,
-                      partials + at * size + step * kSide);
-        if (!block.partials && visible(at) > 0)
-          fold_partial(totals + (first + at) * size, partials + at * size, size);
+          std::copy_n(mixed + (step * height + at) * kSide, kSide, partial + step * kSide);
+        if (!block.partials) fold_partial(totals + (first + at) * size, partial, size);
       }
     }
   }
