@@ -1,0 +1,25 @@
+"""The manual's examples run, and it names every flag."""
+
+import argparse
+import re
+import subprocess
+import sys
+
+from stoker.cli import serve
+from support import ROOT, SMOL, downloaded
+
+USAGE = (ROOT / "docs/usage.md").read_text()
+
+
+def test_the_python_example_runs():
+    downloaded(SMOL)
+    (example,) = re.findall(r"```python\n(.*?)```", USAGE, re.DOTALL)
+    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert done.stdout.endswith("The capital of France is Paris.\n"), done.stderr
+
+
+def test_every_flag_is_documented():
+    parser = argparse.ArgumentParser(add_help=False)
+    serve.add_arguments(parser)
+    flags = set(re.findall(r"--(?:no-)?([a-z-]+)", parser.format_help()))
+    assert flags == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))
