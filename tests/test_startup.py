@@ -174,6 +174,11 @@ def test_files_read_as_windows_saves_them(tiny, tmp_path, llm, encoding):
         assert other.chat(talk, greedy)[0].outputs == llm.chat(talk, greedy)[0].outputs
 
 
+def test_a_config_edited_by_hand_reads_like_a_clean_one(tiny, tmp_path):
+    edited = {"hidden_act": "SiLU", "max_position_embeddings": 32768.0, "hidden_size": "48"}
+    assert read_config(copy_model(tiny, tmp_path, **edited, head_dim=None)) == read_config(tiny)
+
+
 def test_a_port_in_use(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -58,6 +58,15 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return self.num_experts > 0 and sparse
 
 
+class _Sizes(msgspec.Struct):
+    """The fields that other fields' defaults are worked out from."""
+
+    hidden_size: Count
+    num_attention_heads: Count
+    num_hidden_layers: Count
+    max_position_embeddings: Count
+
+
 class Family(msgspec.Struct):
     model_type: str
     options: dict[str, Any]  # the fields that it reads beyond the common ones, with defaults
@@ -126,17 +135,17 @@ def _interpret(raw: dict[str, Any]) -> DecoderConfig:
         given["num_experts"] = given["num_local_experts"]
     if "quantization_config" in given:
         raise StartupError("quantised checkpoints (quantization_config) are not implemented")
-    if given.get("hidden_act", "silu") not in ("silu", "swish"):
+    if str(given.get("hidden_act", "silu")).strip().lower() not in ("silu", "swish"):
         raise StartupError(f"hidden_act {brief(given['hidden_act'])} is not implemented, only silu")
 
     fields = {"max_position_embeddings": 2048} | family.options
     fields |= {name: given[name] for name in (*_COMMON, *family.options) if name in given}
-    heads, width = fields.get("num_attention_heads"), fields.get("hidden_size")
-    if isinstance(heads, int) and isinstance(width, int) and heads > 0:
-        fields = {"num_key_value_heads": heads, "head_dim": width // heads} | fields
-    fields["rope"] = _rope_fields(given, fields["max_position_embeddings"])
-    fields["sliding_window"] = _sliding_window(raw, family, fields.get("num_hidden_layers"))
-    config = msgspec.convert(fields | family.traits, DecoderConfig)
+    sizes = msgspec.convert(fields, _Sizes, strict=False)
+    heads = sizes.num_attention_heads
+    fields = {"num_key_value_heads": heads, "head_dim": sizes.hidden_size // heads} | fields
+    fields["rope"] = _rope_fields(given, sizes.max_position_embeddings)
+    fields["sliding_window"] = _sliding_window(raw, family, sizes.num_hidden_layers)
+    config = msgspec.convert(fields | family.traits, DecoderConfig, strict=False)
 
     if config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -158,7 +167,7 @@ def _family(raw: dict[str, Any]) -> Family:
     )
 
 
-def _rope_fields(given: dict[str, Any], positions: Any) -> dict[str, Any]:
+def _rope_fields(given: dict[str, Any], positions: int) -> dict[str, Any]:
     """Older files keep the base at the top level and the rest under `rope_scaling`."""
     stated = given.get("rope_scaling") or given.get("rope_parameters") or {}
     if not isinstance(stated, dict) or any(isinstance(value, dict) for value in stated.values()):
@@ -176,15 +185,13 @@ def _rope_fields(given: dict[str, Any], positions: Any) -> dict[str, Any]:
     fields = {"rope_theta": theta} | stated | {"rope_type": kind}
     fields[original] = (stated | given).get(original, positions)
     if kind == "yarn" and "factor" not in fields:
-        fields["factor"] = msgspec.convert(positions, Count) / msgspec.convert(
-            fields[original], Positive
-        )
+        fields["factor"] = positions / msgspec.convert(fields[original], Positive)
     if kind != "default" and "factor" not in fields:
         raise StartupError(f"RoPE scaling of type {kind} needs a factor")
     return fields
 
 
-def _sliding_window(raw: dict[str, Any], family: Family, layers: Any) -> Any:
+def _sliding_window(raw: dict[str, Any], family: Family, layers: int) -> Any:
     """The window, if any layer really uses it. Most Qwen files state one that is switched off."""
     if family.model_type == "mistral":
         return raw.get("sliding_window", 4096)
@@ -193,6 +200,6 @@ def _sliding_window(raw: dict[str, Any], family: Family, layers: Any) -> Any:
     if family.model_type != "qwen3_moe":
         kinds = msgspec.convert(raw.get("layer_types"), list[str] | None)
         first = msgspec.convert(raw.get("max_window_layers", 28), int)
-        if "sliding_attention" not in kinds if kinds else first >= msgspec.convert(layers, int):
+        if "sliding_attention" not in kinds if kinds else first >= layers:
             return None
     return raw.get("sliding_window", 4096)
