@@ -34,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="sampling defaults: auto (the model's; default), vllm (neutral) or a folder",
     )
+    add(
+        "--language-model-only",
+        action=argparse.BooleanOptionalAction,
+        help="leave the vision tower unloaded, and refuse images",
+    )
     add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
 
     add = parser.add_argument_group("memory and batching").add_argument

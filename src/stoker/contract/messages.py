@@ -22,6 +22,20 @@ class Start(Message):
     folder: str
 
 
+class Picture(msgspec.Struct, array_like=True):
+    """One input of the vision tower, already resized, and the run of prompt tokens that it fills.
+
+    An image that its model cuts into tiles makes a picture of each tile.
+    """
+
+    start: int  # the position of its first placeholder token
+    tokens: int
+    height: int
+    width: int
+    pixels: bytes  # [height, width, RGB], not normalised
+    digest: bytes  # of the size and the pixels
+
+
 class Request(msgspec.Struct, array_like=True):
     """One choice to generate. It holds all that is needed to produce the same tokens again."""
 
@@ -32,6 +46,7 @@ class Request(msgspec.Struct, array_like=True):
     seed: int
     stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
     cache_salt: bytes = b""
+    pictures: list[Picture] = []  # in prompt order
 
 
 class Submit(Message):

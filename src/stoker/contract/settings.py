@@ -25,6 +25,7 @@ class Settings(msgspec.Struct, kw_only=True):
     enable_prefix_caching: bool = True
     generation_config: str = "auto"
     seed: int = 0
+    language_model_only: bool = False
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).lower().removeprefix("torch.")
