@@ -9,9 +9,11 @@ import transformers
 from hypothesis import given
 
 from stoker.contract.errors import RequestError
+from stoker.contract.settings import Settings
 from stoker.text.stream import Detokenizer, StopMatcher
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.vision import Vision
 from support import SMOL, downloaded, edit_json, shared_file, write_tokenizer
 
 TEXT = "naïve  café 한국어 🙂👩‍👩‍👧 \n\t end"
@@ -118,9 +120,11 @@ def test_stops_do_not_depend_on_cuts_and_delay_nothing_else(pieces, stops, keep)
     assert not ends and shown + matcher.flush() == whole
 
 
-def template_of(folder, source):
-    (folder / "chat_template.jinja").write_text(source)
-    return ChatTemplate(folder, Tokenizer(folder))
+def template_of(folder, source=None):
+    if source is not None:
+        (folder / "chat_template.jinja").write_text(source)
+    tokenizer = Tokenizer(folder)
+    return ChatTemplate(folder, tokenizer, Vision(folder, tokenizer, Settings(model="")))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-instruct-2507", "qwen3.5-think", "glm-5.3-flash"])
@@ -133,22 +137,24 @@ def test_real_templates_render_as_in_transformers(folder, name, continuing):
         TALK, tools=[tool], variables={"enable_thinking": False}, **options
     )
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    assert got == oracle.apply_chat_template(
+    assert got.text == oracle.apply_chat_template(
         TALK, tools=[tool], tokenize=False, enable_thinking=False, **options
     )
 
 
 def test_a_developer_turn_is_a_system_turn_unless_the_template_knows_it(folder):
     talk, source = [{"role": "developer", "content": "x"}], "{{ messages[0].role }}"
-    assert template_of(folder, source).render(talk) == "system"
-    assert template_of(folder, source + "{% set own = 'developer' %}").render(talk) == "developer"
+    assert template_of(folder, source).render(talk).text == "system"
+    assert (
+        template_of(folder, source + "{% set own = 'developer' %}").render(talk).text == "developer"
+    )
 
 
 def test_template_helpers(folder):
     source = (
         "{{ bos_token }}{% generation %}{{ strftime_now('%%') }}{% endgeneration %}{{ x|tojson }}"
     )
-    assert template_of(folder, source).render(TALK, variables={"x": "<é>"}) == '<s>%"<é>"'
+    assert template_of(folder, source).render(TALK, variables={"x": "<é>"}).text == '<s>%"<é>"'
 
 
 @pytest.mark.parametrize(
@@ -166,8 +172,11 @@ def test_a_template_that_fails_is_a_request_error(folder, source, cause):
 def test_named_templates_and_none(folder):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
-    template = ChatTemplate(folder, Tokenizer(folder))
-    assert (template.render(TALK), template.render(TALK, tools=[{}])) == ("plain", "tools")
+    template = template_of(folder)
+    assert (template.render(TALK).text, template.render(TALK, tools=[{}]).text) == (
+        "plain",
+        "tools",
+    )
     (folder / "tokenizer_config.json").write_text(json.dumps({}))
     with pytest.raises(RequestError, match="no chat template"):
-        ChatTemplate(folder, Tokenizer(folder)).render(TALK)
+        template_of(folder).render(TALK)

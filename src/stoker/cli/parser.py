@@ -1,9 +1,10 @@
 """argparse with vLLM's spellings."""
 
 import argparse
+import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -17,11 +18,49 @@ class Parser(argparse.ArgumentParser):
 
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = sys.argv[1:] if args is None else args
-        dashed = [re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), w) for w in words]
-        return super().parse_args(dashed, namespace)
+        return super().parse_args(list(_respelt(iter(words))), namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"stoker: error: {message}\n")
+
+
+class JsonObject(argparse.Action):
+    """A flag whose value is a JSON object. Repeats are merged, which makes dotted forms add up."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option_string: Any = None) -> None:
+        value = _json_or_text(text)
+        if not isinstance(value, dict):
+            raise argparse.ArgumentError(self, f"{text!r} is not a JSON object")
+        setattr(namespace, self.dest, _merged(getattr(namespace, self.dest, None), value))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _respelt(words: Iterator[str]) -> Iterator[str]:
+    """`--a_b.c 1` becomes `--a-b={"c": 1}`."""
+    for word in words:
+        if not word.startswith("--"):
+            yield word
+            continue
+        path, equals, text = word.partition("=")
+        flag, *keys = path.split(".")
+        if keys:
+            value = _json_or_text(text if equals else next(words, ""))
+            for key in reversed(keys):
+                value = {key: value}
+            equals, text = "=", json.dumps(value)
+        yield flag.replace("_", "-") + equals + text
 
 
 def amount(text: str) -> int:

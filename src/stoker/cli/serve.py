@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from stoker.cli.parser import amount, amount_or_auto
+from stoker.cli.parser import JsonObject, amount, amount_or_auto
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 
@@ -38,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--language-model-only",
         action=argparse.BooleanOptionalAction,
         help="leave the vision tower unloaded, and refuse images",
+    )
+    add(
+        "--limit-mm-per-prompt",
+        action=JsonObject,
+        metavar="JSON",
+        help=f'the most images in a prompt (default: {{"image": {defaults.image_limit}}})',
     )
     add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
 

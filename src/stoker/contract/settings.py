@@ -1,6 +1,6 @@
 """The engine's settings, shared by `stoker serve` and `LLM`."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -12,6 +12,7 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACKENDS = ("native", "torch")
 
 PAGE_TOKENS = 16
+DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -26,6 +27,7 @@ class Settings(msgspec.Struct, kw_only=True):
     generation_config: str = "auto"
     seed: int = 0
     language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).lower().removeprefix("torch.")
@@ -46,6 +48,12 @@ class Settings(msgspec.Struct, kw_only=True):
             self._check_integer("max_model_len", 1, 2**30)
         if self.kv_cache_memory_bytes is not None:
             self._check_integer("kv_cache_memory_bytes", 1, 2**60)
+        self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
+        self.language_model_only = bool(self.language_model_only) or self.image_limit == 0
+
+    @property
+    def image_limit(self) -> int:
+        return int(self.limit_mm_per_prompt.get("image", DEFAULT_IMAGE_LIMIT))
 
     def _check_integer(self, name: str, low: int, high: int) -> None:
         value = getattr(self, name)
@@ -53,6 +61,20 @@ class Settings(msgspec.Struct, kw_only=True):
             raise StartupError(
                 f"{flag(name)} must be a whole number from {low} to {high}, not {brief(value)}"
             )
+
+
+def _media_limits(stated: Any) -> dict[str, int]:
+    """A limit is a count, or an object with a `count` beside vLLM's hints for profiling."""
+    if isinstance(stated, dict) and {str(k).lower() for k in stated} <= {"image", "video", "audio"}:
+        limits = {
+            kind.lower(): each.get("count", DEFAULT_IMAGE_LIMIT) if isinstance(each, dict) else each
+            for kind, each in stated.items()
+        }
+        if all(type(count) is int and 0 <= count < 2**31 for count in limits.values()):
+            return limits
+    raise StartupError(
+        f'--limit-mm-per-prompt takes counts like {{"image": 8, "video": 0}}, not {brief(stated)}'
+    )
 
 
 def flag(name: str) -> str:

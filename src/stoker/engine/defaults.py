@@ -33,7 +33,10 @@ def sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
 def end_tokens(folder: Path) -> set[int]:
     """The model's own end-of-sequence ids, wherever the sampling defaults come from."""
     for path in (folder / FILE, folder / "config.json"):
-        ids = read_json(path, optional=True).get("eos_token_id")
+        stated = read_json(path, optional=True)
+        ids, text_config = stated.get("eos_token_id"), stated.get("text_config")
+        if ids is None and isinstance(text_config, dict):
+            ids = text_config.get("eos_token_id")
         if ids is not None:
             try:
                 return set(token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))

@@ -33,6 +33,7 @@ from stoker.engine.prompts import Prompt, PromptChecker
 from stoker.models.config import read_config
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.vision import Vision
 from stoker.weights.hub import locate
 
 log = logging.getLogger("stoker")
@@ -69,7 +70,8 @@ class Engine:
             self.sampling_defaults = sampling_defaults(folder, settings.generation_config)
             self.worker.send(Start(settings, str(folder)))
             self.tokenizer = Tokenizer(folder)
-            self.template = ChatTemplate(folder, self.tokenizer)
+            self.vision = Vision(folder, self.tokenizer, settings)
+            self.template = ChatTemplate(folder, self.tokenizer, self.vision)
             self._end_tokens = end_tokens(folder)
         except BaseException:
             self.close()
@@ -109,14 +111,16 @@ class Engine:
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
         choices, messages = [], []
         for prompt in prompts:
-            tokens, _, params, stop_tokens = prompt
+            tokens, _, params, stop_tokens, pictures = prompt
             seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
             (first, first_seed), *siblings = [
                 (next(self._ids), _choice_seed(seed, index)) for index in range(params.n)
             ]
             sent = copy.copy(params)
             sent.stop = None  # stop strings are matched here, on text
-            request = Request(first, tokens, len(tokens), sent, first_seed, stop_tokens, salt)
+            request = Request(
+                first, tokens, len(tokens), sent, first_seed, stop_tokens, salt, pictures
+            )
             messages.append(Submit(request, siblings))
             choices += [
                 Choice(each, prompt, self.tokenizer, notify) for each in messages[-1].requests()
@@ -167,7 +171,9 @@ class Engine:
         self.plan = plan
         eos = self.tokenizer.eos_id
         ends = self._end_tokens if eos is None else self._end_tokens | {eos}
-        self.prompts = PromptChecker(self.tokenizer, plan.vocab_size, plan.max_model_len, ends)
+        self.prompts = PromptChecker(
+            self.tokenizer, self.vision, plan.vocab_size, plan.max_model_len, ends
+        )
         log.info(
             "Model: %s, %s of %s weights, on %s",
             *(self.settings.model, size_text(plan.weight_bytes), plan.dtype, plan.backend),

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from stoker.contract.errors import RequestError
+from stoker.contract.errors import RequestError, brief
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
@@ -25,7 +25,8 @@ class LLM:
 
     The keyword arguments are `stoker serve`'s engine flags with underscores: `dtype`, `backend`,
     `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `kv_cache_memory_bytes`,
-    `enable_prefix_caching`, `generation_config` and `seed`. None leaves one at its default.
+    `enable_prefix_caching`, `generation_config`, `seed`, `language_model_only` and
+    `limit_mm_per_prompt`. None leaves one at its default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -54,14 +55,16 @@ class LLM:
         """One output per prompt, in order. Pass all prompts in one call, so that they batch.
 
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
+        A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
         """
         many = not isinstance(prompts, str | Mapping)
         prompts = list(prompts) if many else [prompts]
         if prompts and isinstance(prompts[0], Integral):
             prompts = [prompts]
         pairs = zip(prompts, self._each(sampling_params, len(prompts)), strict=True)
+        check, vision = self._engine.prompts.check, self._engine.vision
         return self._run(
-            [self._engine.prompts.check(_source(p), each) for p, each in pairs], use_tqdm
+            [check(_source(p), each, vision.open(_images(p))) for p, each in pairs], use_tqdm
         )
 
     def chat(
@@ -83,14 +86,16 @@ class LLM:
         for conversation, params in zip(
             conversations, self._each(sampling_params, len(conversations)), strict=True
         ):
-            text = self._engine.template.render(
+            text, photos = self._engine.template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
                 variables=chat_template_kwargs,
             )
-            prompts.append(self._engine.prompts.check(text, params, add_special_tokens=False))
+            prompts.append(
+                self._engine.prompts.check(text, params, photos, add_special_tokens=False)
+            )
         return self._run(prompts, use_tqdm)
 
     def close(self) -> None:
@@ -131,6 +136,20 @@ class LLM:
 def _source(prompt: Any) -> Any:
     if not isinstance(prompt, Mapping):
         return prompt
-    if {*prompt} - {"prompt", "prompt_token_ids"} or not prompt:
-        raise RequestError('A prompt given as a dict holds "prompt" or "prompt_token_ids" only.')
+    fields = {*prompt} - {"multi_modal_data"}
+    if not fields or fields - {"prompt", "prompt_token_ids"}:
+        raise RequestError(
+            'A prompt given as a dict holds "prompt" or "prompt_token_ids", and may hold '
+            '"multi_modal_data".'
+        )
     return prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+
+def _images(prompt: Any) -> list[Any]:
+    media = (prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None) or {}
+    if not isinstance(media, Mapping):
+        raise RequestError('multi_modal_data must be a dict such as {"image": ...}.')
+    if others := {*media} - {"image"}:
+        raise RequestError(f"multi_modal_data may hold images, but not {brief(others.pop())}.")
+    images = media.get("image")
+    return [] if images is None else [*images] if isinstance(images, list | tuple) else [images]

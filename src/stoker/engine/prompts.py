@@ -1,12 +1,15 @@
 """From what a caller sent to tokens and parameters that the worker can trust."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import RequestError, brief
+from stoker.contract.messages import Picture
 from stoker.contract.params import SamplingParams, number, token_ids
+from stoker.text.images import Photo
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.vision import Vision, keep
 
 # A text with fewer characters than this per token of context is simply tokenised.
 _PLAUSIBLE_CHARACTERS = 16
@@ -17,15 +20,22 @@ class Prompt(NamedTuple):
     text: str | None  # None if it came as ids, or was truncated
     params: SamplingParams  # with `max_tokens` set to fit the context
     stop_tokens: list[int]
+    pictures: list[Picture]
 
 
 class PromptChecker:
     """Safe to use from any thread, so that long prompts are tokenised off the event loop."""
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, end_tokens: set[int]
+        self,
+        tokenizer: Tokenizer,
+        vision: Vision,
+        vocab_size: int,
+        max_model_len: int,
+        end_tokens: set[int],
     ) -> None:
         self._tokenizer = tokenizer
+        self._vision = vision
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self.end_tokens = {token for token in end_tokens if 0 <= token < vocab_size}
@@ -34,6 +44,7 @@ class PromptChecker:
         self,
         source: Any,
         params: SamplingParams,
+        photos: Sequence[Photo] = (),
         *,
         add_special_tokens: bool = True,
         truncate_to: int | None = None,
@@ -48,12 +59,14 @@ class PromptChecker:
             if truncate_to is None and len(text) > _PLAUSIBLE_CHARACTERS * room:
                 self._check_length(len(text) // self._tokenizer.longest_token, room, "at least ")
             tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        tokens, placed = self._vision.place(tokens, photos, may_be_expanded=text is None)
         if truncate_to is not None:
             most = number("truncate_prompt_tokens", truncate_to, int, -1, self._max_model_len)
             most = room if most == -1 else min(most, room)
             if len(tokens) > most:
                 start = len(tokens) - most if truncation_side == "left" else 0
-                tokens, text = tokens[start : start + most], None
+                start, end, placed = keep(placed, start, start + most)
+                tokens, text = tokens[start:end], None
         if not tokens:
             raise RequestError("The prompt has no tokens.", "prompt")
         self._check_length(len(tokens), room)
@@ -71,7 +84,7 @@ class PromptChecker:
         most = left if params.max_tokens is None else min(left, params.max_tokens)
         fitted = copy.copy(params)
         fitted.max_tokens, fitted.min_tokens = most, min(params.min_tokens, most)
-        return Prompt(tokens, text, fitted, sorted(stops))
+        return Prompt(tokens, text, fitted, sorted(stops), self._vision.pictures(tokens, placed))
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         """The one range check for every field that carries token ids."""

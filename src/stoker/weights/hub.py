@@ -17,6 +17,8 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     INDEX_FILE,
 ]
 

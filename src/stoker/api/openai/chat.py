@@ -7,10 +7,11 @@ from stoker.api.openai.schema import ChatRequest, Conversation
 from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_LOGPROBS, number
 from stoker.engine.prompts import Prompt
-from stoker.text.template import ChatTemplate, content_text
+from stoker.text.template import ChatTemplate, Rendered
+from stoker.text.turns import read_turn, turn_text
 
 
-def render(template: ChatTemplate, conversation: Conversation) -> str:
+def render(template: ChatTemplate, conversation: Conversation) -> Rendered:
     opens, continues = conversation.add_generation_prompt, conversation.continue_final_message
     variables: Json = {"documents": conversation.documents}
     if effort := conversation.reasoning_effort:
@@ -43,11 +44,11 @@ class Chat(Endpoint[ChatRequest]):
             max_tokens=body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        text = render(self.engine.template, conversation)
+        text, photos = render(self.engine.template, conversation)
         # In a chat, `echo` repeats an assistant's turn that the reply continues.
-        last = conversation.messages[-1]
-        self._echoed = content_text(last) if body.echo and last["role"] == "assistant" else ""
-        return [self.check(text, params, add_special_tokens=False)]
+        last = read_turn(conversation.messages[-1])
+        self._echoed = turn_text(last) if body.echo and last["role"] == "assistant" else ""
+        return [self.check(text, params, photos, add_special_tokens=False)]
 
     def opening(self, job: Job) -> list[Json]:
         delta = {"role": "assistant", "content": ""}

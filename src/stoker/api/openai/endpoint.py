@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
@@ -22,6 +22,7 @@ from stoker.api.service import Service
 from stoker.contract.params import SamplingParams
 from stoker.engine.outputs import prompt_logprobs
 from stoker.engine.prompts import Prompt
+from stoker.text.images import Photo
 
 Body = TypeVar("Body", bound=GenerationRequest)
 Json = dict[str, Any]
@@ -92,11 +93,19 @@ class Endpoint(ABC, Generic[Body]):
         values: Json = self.engine.sampling_defaults | {"max_tokens": length} | stated
         return SamplingParams(**values)
 
-    def check(self, source: Any, params: SamplingParams, *, add_special_tokens: bool) -> Prompt:
+    def check(
+        self,
+        source: Any,
+        params: SamplingParams,
+        photos: Sequence[Photo] = (),
+        *,
+        add_special_tokens: bool,
+    ) -> Prompt:
         stated = self.body.add_special_tokens
         return self.engine.prompts.check(
             source,
             params,
+            photos,
             add_special_tokens=add_special_tokens if stated is None else stated,
             truncate_to=self.body.truncate_prompt_tokens,
             truncation_side=self.body.truncation_side,

@@ -43,13 +43,16 @@ def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
     engine, body = service.engine, convert(fields, TokenizeRequest)
     service.check_model(body.model)
     refuse_unsupported(fields)
-    text = body.prompt
-    if text is None:
-        text = render(engine.template, convert(fields, Conversation))
+    if body.prompt is None:
+        text, photos = render(engine.template, convert(fields, Conversation))
+    else:
+        text, photos = body.prompt, []
     special = (
         body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
     )
     tokens = engine.tokenizer.encode(text, add_special_tokens=special)
+    if photos:
+        tokens, _ = engine.vision.place(tokens, photos)
     return {
         "count": len(tokens),
         "max_model_len": engine.plan.max_model_len,

@@ -1,0 +1,98 @@
+"""Reading an image: its size from the header, and its pixels only when they are asked for."""
+
+import base64
+import io
+import warnings
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote_to_bytes
+
+from stoker.contract.errors import RequestError, brief
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+MAX_PIXELS = 2**26  # 8,192 squared, which is more than a 64-megapixel camera makes
+
+_ORIENTATION_TAG = 0x0112
+# For each EXIF orientation, the member of `PIL.Image.Transpose` that sets it upright.
+_UPRIGHTING = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+class Photo:
+    """An image as the caller sent it: a file's bytes, or a Pillow image."""
+
+    def __init__(self, source: Any) -> None:
+        import PIL.Image
+
+        if not isinstance(source, bytes | PIL.Image.Image):
+            raise _bad(f"An image must be a URL or a PIL image, not {type(source).__name__}.")
+        self.source = source
+        image = self._open()
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise _bad(
+                f"An image is {image.width} by {image.height} pixels; the limit is {MAX_PIXELS}."
+            )
+        try:  # PNG's own `getexif` would decode the pixels to look behind them
+            self._turn = _UPRIGHTING.get(PIL.Image.Image.getexif(image).get(_ORIENTATION_TAG, 1))
+        except Exception:  # damaged metadata is no reason to refuse sound pixels
+            self._turn = None
+        sideways = self._turn in ("TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+        self.width, self.height = image.size[::-1] if sideways else image.size
+
+    def decode(self) -> "Image":
+        """Upright, in 8-bit RGB, on white. Nothing is kept, so many photos cost one's memory."""
+        import PIL.Image
+
+        image = self._open()
+        try:
+            image.load()
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale
+                image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+            if image.has_transparency_data:
+                white = PIL.Image.new("RGBA", image.size, "white")
+                image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("RGB")
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            raise _bad(f"An image is damaged or cut short: {brief(str(error), 100)}.") from None
+        return image.transpose(PIL.Image.Transpose[self._turn]) if self._turn else image
+
+    def _open(self) -> "Image":
+        import PIL.Image
+
+        if not isinstance(self.source, bytes):
+            return self.source
+        warnings.filterwarnings("ignore", module="PIL")  # clients must not fill the log
+        try:
+            return PIL.Image.open(io.BytesIO(self.source), formats=FORMATS)
+        except PIL.Image.DecompressionBombError:
+            raise _bad(f"An image has too many pixels; the limit is {MAX_PIXELS}.") from None
+        except Exception:
+            raise _bad(f"An image is damaged, or is not one of {', '.join(FORMATS)}.") from None
+
+
+def data_url_bytes(url: str) -> bytes:
+    """The declared media type is ignored, as clients often get it wrong."""
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise _bad("An image's data: URL has no comma before its data.")
+    data = unquote_to_bytes(payload)
+    if not header.lower().rstrip().endswith(";base64"):
+        return data
+    try:  # line breaks, missing padding and the URL-safe alphabet all occur
+        digits = b"".join(data.split()).rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
+    except ValueError:
+        raise _bad("An image's data: URL is not valid base64.") from None
+
+
+def _bad(message: str) -> RequestError:
+    return RequestError(message, "messages")

@@ -1,0 +1,53 @@
+"""Messages as callers send them, checked and brought to one form."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stoker.contract.errors import RequestError, brief
+
+Turn = dict[str, Any]  # a message whose content is a string, or a list of strings and images
+
+
+class ImagePart(NamedTuple):
+    source: Any  # a URL or a PIL image
+
+
+def read_turn(message: Any) -> Turn:
+    """A copy without nulls."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("Every message must be an object with a role.", "messages")
+    turn = {name: value for name, value in message.items() if value is not None}
+    content = turn.get("content") or ""
+    if isinstance(content, str):
+        return turn | {"content": content}
+    parts = content if isinstance(content, list | tuple) else [content]
+    return turn | {"content": list(map(_read_part, parts))}
+
+
+def turn_text(turn: Turn) -> str:
+    """Parts are joined by newlines, as vLLM joins them."""
+    content = turn["content"]
+    if isinstance(content, str):
+        return content
+    return "\n".join(part for part in content if isinstance(part, str))
+
+
+def _read_part(part: Any) -> str | ImagePart:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"image_url": str(url) | {"url": str(url)}}:
+            return ImagePart(url)
+        case {"image_pil": image} | {"type": "image", "image": image}:
+            return ImagePart(image)
+        case {"type": "image_url" | "input_image" as kind}:
+            raise RequestError(f"An {kind} part needs a URL.", "messages")
+        case {"type": str(kind)} if not kind.endswith("text"):
+            raise RequestError(
+                f"{brief(kind)} parts are not supported. Content may be text or images, "
+                "but not video, audio or files.",
+                "messages",
+            )
+    raise RequestError("A message's content must be a string or a list of parts.", "messages")

@@ -1,0 +1,120 @@
+"""Which images a model takes, and where in a prompt their pictures go."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker.contract.errors import RequestError, brief
+from stoker.contract.files import read_json
+from stoker.contract.messages import Picture
+from stoker.contract.settings import Settings
+from stoker.text.images import Photo, data_url_bytes
+from stoker.text.tiling import FAMILIES, Tiling
+from stoker.text.tokenizer import Tokenizer
+
+
+class Placed(NamedTuple):
+    """A photo, and the prompt positions that stand for it, separators included."""
+
+    photo: Photo
+    start: int
+    end: int
+
+
+class Vision:
+    """Every model has one. For most, all that it does is refuse."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, settings: Settings) -> None:
+        config = read_json(folder / "config.json", optional=True)
+        model_type = str(config.get("model_type")).lower()
+        self._tokenizer, self._limit = tokenizer, settings.image_limit
+        self._tiling: Tiling | None = None
+        if model_type not in FAMILIES:
+            self._refusal = f"Images are not supported for {brief(model_type)} models."
+        elif settings.language_model_only:
+            self._refusal = "Images are turned off: the model was loaded without its vision tower."
+        else:
+            self._tiling = FAMILIES[model_type](folder, config, tokenizer)
+
+    @property
+    def tiling(self) -> Tiling:
+        if self._tiling is None:
+            raise RequestError(self._refusal, "messages")
+        return self._tiling
+
+    def open(self, sources: Sequence[Any]) -> list[Photo]:
+        """Reads the headers of a prompt's images, which are URLs or PIL images."""
+        if sources and self.tiling and len(sources) > self._limit:
+            raise RequestError(
+                f"At most {self._limit} image(s) may be provided in one prompt, not "
+                f"{len(sources)}. --limit-mm-per-prompt sets the limit.",
+                "messages",
+            )
+        return [Photo(self._read(each) if isinstance(each, str) else each) for each in sources]
+
+    def place(
+        self, tokens: list[int], photos: Sequence[Photo], *, may_be_expanded: bool = False
+    ) -> tuple[list[int], list[Placed]]:
+        """Expands each photo's placeholder. Nothing is decoded, so the length is known cheaply."""
+        if self._tiling is None or not (photos or self._tiling.token in tokens):
+            return tokens, []
+        placeholder = self._tiling.token
+        found = tokens.count(placeholder)
+        mismatch = RequestError(
+            f"The prompt has {len(photos)} image(s) but {found} of the image placeholder "
+            f"{brief(self._tokenizer.piece(placeholder))}, which may only stand for an image.",
+            "prompt",
+        )
+        expansions = [self._tiling.expand((photo.width, photo.height)) for photo in photos]
+        expanded = found != len(photos)
+        if expanded and not (
+            may_be_expanded and found == sum(each.count(placeholder) for each in expansions)
+        ):
+            raise mismatch
+        tokens, placed, end = list(tokens), [], 0
+        for photo, expansion in zip(photos, expansions, strict=True):
+            start = tokens.index(placeholder, end)
+            if expanded:
+                start -= expansion.index(placeholder)
+                if start < end or tokens[start : start + len(expansion)] != expansion:
+                    raise mismatch
+            else:
+                tokens[start : start + 1] = expansion
+            end = start + len(expansion)
+            placed.append(Placed(photo, start, end))
+        return tokens, placed
+
+    def pictures(self, tokens: list[int], placed: Sequence[Placed]) -> list[Picture]:
+        """Decodes and resizes the photos."""
+        pictures = []
+        for photo, start, end in placed:
+            runs, position = [], start
+            for token, run in groupby(tokens[start:end]):
+                length = len(list(run))
+                if token == self.tiling.token:
+                    runs.append((position, length))
+                position += length
+            for (first, length), tile in zip(runs, self.tiling.tiles(photo.decode()), strict=True):
+                pixels = tile.tobytes()
+                digest = blake2b(b"%d %d " % tile.size, digest_size=16)
+                digest.update(pixels)
+                pictures.append(
+                    Picture(first, length, tile.height, tile.width, pixels, digest.digest())
+                )
+        return pictures
+
+    def _read(self, url: str) -> bytes:
+        if url.lstrip()[:5].lower() != "data:":
+            raise RequestError("An image must be given as a data: URL.", "messages")
+        return data_url_bytes(url)
+
+
+def keep(placed: Sequence[Placed], start: int, end: int) -> tuple[int, int, list[Placed]]:
+    """Narrows the positions `start` to `end` until no photo is cut, and says what is left."""
+    for each in placed:
+        start = each.end if each.start < start < each.end else start
+        end = each.start if each.start < end < each.end else end
+    inside = [each for each in placed if start <= each.start and each.end <= end]
+    return start, end, [Placed(photo, low - start, high - start) for photo, low, high in inside]

@@ -1,0 +1,320 @@
+"""From images in messages to tokens and pictures. transformers' processors are the oracle."""
+
+import base64
+import io
+import json
+import struct
+import zlib
+
+import numpy as np
+import PIL.Image
+import PIL.ImageFile
+import PIL.ImageOps
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+
+from stoker import SamplingParams
+from stoker.cli import serve
+from stoker.cli.parser import Parser
+from stoker.contract.errors import RequestError, StartupError
+from stoker.contract.settings import Settings
+from stoker.engine.defaults import end_tokens
+from stoker.engine.prompts import PromptChecker
+from stoker.text.images import Photo, data_url_bytes
+from stoker.text.template import ChatTemplate
+from stoker.text.tokenizer import Tokenizer
+from stoker.text.vision import Vision
+from stoker.weights.hub import SMALL_FILES
+from support import edit_json, shared_file, write_tokenizer
+
+MARKERS = ["<|image|>", "<|begin_of_image|>", "<|end_of_image|>"]
+IMAGE, BEGIN, END = 258, 259, 260
+
+
+def noise(width, height, mode="RGB"):
+    data = np.random.default_rng(width).bytes(width * height * len(mode))
+    return PIL.Image.frombytes(mode, (width, height), data)
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def part(image):
+    data = image if isinstance(image, bytes) else saved(image, "BMP")
+    url = "data:image/png;base64," + base64.b64encode(data).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+class Front:
+    """All that happens to a prompt before the worker sees it."""
+
+    def __init__(self, folder, length=100_000, **settings):
+        tokenizer = Tokenizer(folder)
+        self.vision = Vision(folder, tokenizer, Settings(model="", **settings))
+        self.template = ChatTemplate(folder, tokenizer, self.vision)
+        self.checker = PromptChecker(tokenizer, self.vision, 50_000, length, set())
+
+    def talk(self, messages, **options):
+        text, photos = self.template.render(messages)
+        return self.checker.check(
+            text, SamplingParams(), photos, add_special_tokens=False, **options
+        )
+
+    def ask(self, *parts, **options):
+        return self.talk([{"role": "user", "content": list(parts)}], **options)
+
+
+@pytest.fixture
+def glm(tmp_path):
+    write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", additional_special_tokens=MARKERS)
+    config = {"model_type": "glm5_next", "image_token_id": IMAGE}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    name, folder = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path_factory.mktemp("smolvlm")
+    try:
+        snapshot_download(name, allow_patterns=SMALL_FILES, local_dir=folder)
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return folder
+
+
+def pixels_of(picture):
+    """[RGB, height, width]"""
+    array = np.frombuffer(picture.pixels, np.uint8).reshape(picture.height, picture.width, 3)
+    return array.transpose(2, 0, 1)
+
+
+@pytest.mark.parametrize("budget", [{}, {"min_image_tokens": 4, "max_image_tokens": 40}])
+@pytest.mark.parametrize(
+    "size", [(640, 480), (50, 30), (1, 1), (111, 113), (112, 112), (3, 2000), (3000, 1), (333, 777)]
+)
+def test_glm_pictures_equal_transformers(glm, size, budget):
+    (glm / "processor_config.json").write_text(json.dumps({"image_processor": budget}))
+    image = noise(*size)
+    prompt = Front(glm).ask(part(image), "What?")
+    (picture,) = prompt.pictures
+    oracle = transformers.Glm5NextImageProcessorPil(**budget)
+    want = oracle(image, do_rescale=False, do_normalize=False)
+    patches, rows, columns = oracle.patchify(pixels_of(picture), 14, 2, 2)
+    assert [1, rows, columns] == list(want["image_grid_thw"][0])
+    assert np.array_equal(patches, want["pixel_values"])
+    assert (picture.start, picture.tokens) == (8, rows * columns // 4)
+    assert prompt.tokens[7:-13] == [BEGIN, *[IMAGE] * picture.tokens, END, *b"\nWhat?"]
+
+
+@pytest.mark.parametrize("size, tokens", [((1920, 1080), 2691), ((4000, 3000), 7931)])
+def test_glm_token_counts_at_real_sizes(glm, size, tokens):
+    assert len(Front(glm).vision.tiling.expand(size)) == tokens
+
+
+@pytest.mark.parametrize(
+    "sizes, changes",
+    [
+        ([(640, 480), (31, 777)], {}),
+        ([(1, 1)], {"size": {"longest_edge": 512}}),
+        ([(3000, 7), (101, 100)], {"size": {"longest_edge": 1025}}),
+        ([(640, 480)], {"do_image_splitting": False}),
+        ([(700, 300)], {"do_resize": False}),
+    ],
+)
+def test_smolvlm_tokens_and_tiles_equal_transformers(smolvlm, tmp_path, sizes, changes):
+    for file in smolvlm.glob("*.json"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    edit_json(tmp_path / "preprocessor_config.json", **changes)
+    images = [noise(*size) for size in sizes]
+    prompt = Front(tmp_path).ask(*map(part, images), "Compare.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tiler = transformers.Idefics3ImageProcessorPil.from_pretrained(tmp_path)
+    content = [{"type": "image"}] * len(images) + [{"type": "text", "text": "Compare."}]
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
+    )
+    want = transformers.Idefics3Processor(tiler, tokenizer, image_seq_len=64)(
+        text=text, images=images, do_rescale=False, do_normalize=False
+    )
+    assert prompt.tokens == list(want["input_ids"][0])
+    assert np.array_equal([pixels_of(each) for each in prompt.pictures], want["pixel_values"][0])
+    filled = [each.start + offset for each in prompt.pictures for offset in range(each.tokens)]
+    assert filled == [place for place, token in enumerate(prompt.tokens) if token == 49190]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation(kind, orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(30, 20), kind, exif=exif)
+    photo, want = Photo(data), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    assert (photo.width, photo.height) == want.size
+    assert photo.decode().tobytes() == want.tobytes()
+
+
+def palette(colour):
+    image = PIL.Image.new("P", (8, 8), 1)
+    image.putpalette([0, 0, 0, *colour])
+    return image
+
+
+@pytest.mark.parametrize(
+    "data, colour",
+    [
+        (saved(PIL.Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (saved(PIL.Image.new("RGB", (8, 8), (1, 2, 3)), "WEBP", lossless=True), (1, 2, 3)),
+        (saved(PIL.Image.new("L", (8, 8), 77)), (77, 77, 77)),
+        (saved(PIL.Image.new("1", (8, 8), 1)), (255, 255, 255)),
+        (saved(PIL.Image.new("I;16", (8, 8), 77 * 257)), (77, 77, 77)),
+        (saved(palette((9, 8, 7))), (9, 8, 7)),
+        (saved(palette((9, 8, 7)), "GIF"), (9, 8, 7)),
+        (saved(palette((9, 8, 7)), transparency=1), (255, 255, 255)),
+        (saved(PIL.Image.new("RGBA", (8, 8), (0, 0, 255, 51))), (204, 204, 255)),
+        (saved(PIL.Image.new("LA", (8, 8), (0, 0))), (255, 255, 255)),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_every_kind_of_image_becomes_rgb_on_white(data, colour):
+    assert Photo(data).decode().getcolors() == [(64, colour)]
+
+
+def test_data_urls_as_clients_write_them():
+    data = bytes(range(250))
+    for text in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
+        assert data_url_bytes("DATA:image/png;BASE64," + text.decode()) == data
+    assert data_url_bytes("data:,a%FF") == b"a\xff"
+
+
+def png_declaring(width, height):
+    data = saved(noise(4, 4))
+    chunk = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:]
+
+
+JPEG = saved(noise(64, 64), "JPEG")
+
+
+@pytest.mark.parametrize(
+    "parts, cause",
+    [
+        ([part(JPEG[: len(JPEG) // 2])], "cut short"),
+        ([part(JPEG[:30])], "damaged"),
+        ([part(b"")], "not one of PNG"),
+        ([part(saved(noise(4, 4), "TIFF"))], "not one of PNG"),
+        ([{"type": "image_url", "image_url": "data:image/png;base64,@@@"}], "base64"),
+        ([{"type": "image_url", "image_url": {}}], "needs a URL"),
+        ([{"type": "image_pil", "image_pil": 7}], "PIL image"),
+        (["<|image|>"], r"0 image\(s\) but 1"),
+        ([part(JPEG), "<|image|>"], r"1 image\(s\) but 2"),
+        ([part(JPEG)] * 3, "At most 2"),
+        ([{"type": "video_url", "video_url": {"url": "data:,"}}], "'video_url' parts are not"),
+        ([{"type": "input_audio", "input_audio": {}}], "'input_audio' parts are not"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_is_refused(glm, parts, cause):
+    with pytest.raises(RequestError, match=cause):
+        Front(glm, limit_mm_per_prompt={"image": 2}).ask(*parts)
+
+
+@pytest.mark.parametrize(
+    "side, cause", [(50_000, "pixels"), (9000, "9000 by 9000"), (2000, "maximum context length")]
+)
+def test_sizes_are_refused_from_the_header(glm, monkeypatch, side, cause):
+    image = part(png_declaring(side, side))
+    monkeypatch.setattr(PIL.ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
+    with pytest.raises(RequestError, match=cause):
+        Front(glm, length=1000).ask(image)
+
+
+def test_token_ids_hold_placeholders_only_for_images(glm):
+    front = Front(glm)
+    photos = front.vision.open([noise(112, 112)])
+    for tokens in ([1, IMAGE, 2], [1, *[IMAGE] * 16, 2]):
+        prompt = front.checker.check(tokens, SamplingParams(), photos)
+        assert prompt.tokens == [1, *[IMAGE] * 16, 2] and prompt.pictures[0].start == 1
+        with pytest.raises(RequestError, match="placeholder"):
+            front.checker.check(tokens, SamplingParams())
+    with pytest.raises(RequestError, match="placeholder"):
+        front.checker.check([IMAGE, 1, *[IMAGE] * 15], SamplingParams(), photos)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_keeps_whole_pictures_in_their_places(glm, side):
+    front, parts = Front(glm), [part(noise(112, 112)), "and", part(noise(140, 112))]
+    whole, counts = front.ask(*parts), set()
+    by_digest = {picture.digest: picture.tokens for picture in whole.pictures}
+    for most in range(1, len(whole.tokens) + 1):
+        prompt = front.ask(*parts, truncate_to=most, truncation_side=side)
+        filled = [p.start + n for p in prompt.pictures for n in range(by_digest[p.digest])]
+        assert filled == [place for place, token in enumerate(prompt.tokens) if token == IMAGE]
+        assert most - 20 < len(prompt.tokens) <= most
+        counts.add(len(prompt.pictures))
+    assert counts == {0, 1, 2}
+
+
+def test_digests_follow_size_and_pixels_and_not_the_file(glm):
+    image, blacks = noise(112, 112), [PIL.Image.new("RGB", s) for s in ((112, 140), (140, 112))]
+    pil = {"type": "image_pil", "image_pil": image}
+    parts = [part(image), part(saved(image)), pil, part(image.rotate(90)), *map(part, blacks)]
+    digests = [picture.digest for picture in Front(glm).ask(*parts).pictures]
+    assert len({*digests[:3]}) == 1 and len({*digests}) == 4
+
+
+def test_pictures_follow_tool_results_that_the_template_reorders(glm):
+    source = shared_file("reference/configs/glm-5.3-flash.chat_template.jinja").read_text()
+    (glm / "chat_template.jinja").write_text(source)
+    calls = [{"id": name, "function": {"name": "look", "arguments": {}}} for name in "ab"]
+    prompt = Front(glm).talk(
+        [
+            {"role": "user", "content": ["See", part(noise(112, 112)), "this."]},
+            {"role": "assistant", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "b", "content": [part(noise(168, 112))]},
+            {"role": "tool", "tool_call_id": "a", "content": [part(noise(140, 112))]},
+        ]
+    )
+    assert "See<|begin_of_image|><|image|><|end_of_image|>this." in prompt.text
+    assert [picture.width for picture in prompt.pictures] == [112, 140, 168]
+
+
+def test_a_template_that_only_loops_gets_lists(glm):
+    loop = "{% for m in messages %}{% for p in m.content %}[{{ p.text }}]{% endfor %}{% endfor %}"
+    (glm / "chat_template.jinja").write_text(loop)
+    assert Front(glm).talk([{"role": "user", "content": "hi"}]).text == "[hi]"
+
+
+def test_models_that_do_not_see_say_so(glm):
+    with pytest.raises(RequestError, match="turned off"):
+        Front(glm, limit_mm_per_prompt={"image": 0}).ask(part(JPEG))
+    edit_json(glm / "config.json", model_type="qwen3_5")
+    with pytest.raises(RequestError, match="'qwen3_5' models"):
+        Front(glm).ask(part(JPEG))
+
+
+def test_the_image_limit_in_every_spelling():
+    parser = Parser()
+    serve.add_arguments(parser)
+    for words in (
+        ["--limit-mm-per-prompt", '{"image": 8, "video": 0}'],
+        ["--limit_mm_per_prompt.image", "8", "--limit-mm-per-prompt.video=0"],
+        ["--limit-mm-per-prompt.image.count", "8", "--limit-mm-per-prompt", '{"video": 0}'],
+    ):
+        settings = Settings(
+            model="", limit_mm_per_prompt=parser.parse_args(words).limit_mm_per_prompt
+        )
+        assert (settings.image_limit, settings.language_model_only) == (8, False)
+    assert Settings(model="", limit_mm_per_prompt={"image": 0}).language_model_only
+    for bad in ({"image": -1}, {"imgae": 1}, {"image": "many"}, 8):
+        with pytest.raises(StartupError, match="--limit-mm-per-prompt"):
+            Settings(model="", limit_mm_per_prompt=bad)
+
+
+def test_end_tokens_under_text_config(glm):
+    edit_json(glm / "config.json", text_config={"eos_token_id": [3, 4]})
+    assert end_tokens(glm) == {3, 4}
