@@ -1,8 +1,11 @@
 import hypothesis
 import pytest
 
+from emulation import emulated_kernels
 from stoker import LLM
+from stoker.ops.native import NativeOps, load_kernels
 from support import serve, write_model
+from twins import BUILDS, DTYPES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,3 +32,18 @@ def llm(tiny):
 def server(tiny):
     with serve(tiny, "--max-model-len", "512") as running:
         yield running
+
+
+@pytest.fixture(params=BUILDS)
+def kernels(request):
+    return emulated_kernels() if request.param == "emulated" else load_kernels(request.param)
+
+
+@pytest.fixture(params=DTYPES)
+def ops(request, kernels):
+    return NativeOps(request.param, 3, kernels)
+
+
+@pytest.fixture
+def plain_ops(kernels):
+    return NativeOps("float32", 3, kernels)

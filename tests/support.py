@@ -1,6 +1,7 @@
 """Small checkpoints, a running server, and the outside files that some tests read."""
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 import httpx
@@ -16,17 +18,26 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from stoker import SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.weights.hub import locate
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"))
+CONFIGS = ROOT / "tests/configs"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # One token per byte, then the two special ones, then logits that no token stands behind.
 START, END, VOCABULARY = 256, 257, 263
+MARKERS = {
+    "image_token_id": "<|image|>",
+    "image_start_token_id": "<|begin_of_image|>",
+    "image_end_token_id": "<|end_of_image|>",
+    "video_token_id": "<|video|>",
+}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
@@ -44,7 +55,7 @@ SIZES = {
 }
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, markers=()):
     """Token i is byte i, so that tests can spell their tokens."""
     printable = [b for b in range(256) if chr(b) in tokenizers.pre_tokenizers.ByteLevel.alphabet()]
     others = [b for b in range(256) if b not in printable]
@@ -52,7 +63,7 @@ def write_tokenizer(folder):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", *markers])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -71,10 +82,80 @@ def write_model(folder, model_type="llama", *, dtype=torch.float32, save=None, *
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def oracle_logprobs(model, tokens):
+def oracle_logprobs(model, tokens, **inputs):
     """[position, vocabulary]: the distribution of the token after each position."""
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        return model(torch.tensor([tokens]), **inputs).logits[0].log_softmax(-1)
+
+
+def errors(llm, oracle, prompt, new_tokens, alternatives=5, **inputs):
+    """The error of each reported log-probability: for the prompt, and for decoded tokens."""
+    params = SamplingParams(
+        seed=1,
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        logprobs=alternatives,
+        prompt_logprobs=alternatives,
+        logit_bias=dict.fromkeys(marker_ids(oracle.config), -100),
+    )
+    (result,) = llm.generate([prompt], params, use_tqdm=False)
+    made = result.outputs[0]
+    want = oracle_logprobs(oracle, result.prompt_token_ids + made.token_ids[:-1], **inputs)
+    found = [
+        [abs(entry.logprob - row[token].item()) for token, entry in table.items()]
+        for table, row in zip(result.prompt_logprobs[1:] + made.logprobs, want, strict=True)
+    ]
+    return [torch.tensor([*chain(*part)]) for part in (found[:-new_tokens], found[-new_tokens:])]
+
+
+def marker_ids(config):
+    """Tokens that the oracle would take for part of an image."""
+    ids = [getattr(config, name) for name in MARKERS if hasattr(config, name)]
+    return [token for token in ids if token < config.get_text_config().vocab_size]
+
+
+def prose(folder, tokens=401):
+    text = shared_file("data/wikitext-2-valid.txt").read_text()[:5000].replace("<unk> ", "")
+    return transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids[:tokens]
+
+
+def load_oracle(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return _builder(config).from_pretrained(folder, dtype=torch.float32)
+
+
+def _builder(config):
+    seeing = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if seeing else transformers.AutoModelForCausalLM
+
+
+def write_hybrid(folder, settings, *, dtype=torch.float32, **changes):
+    """`write_model` for a whole config, or the name of one in `configs`."""
+    torch.manual_seed(0)
+    if isinstance(settings, str):
+        settings = json.loads((CONFIGS / f"{settings}.json").read_text())
+    settings = copy.deepcopy(settings)
+    special = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END}
+    settings.get("text_config", settings).update(special | changes)
+    markers = {name: marker for name, marker in MARKERS.items() if name in settings}
+    settings |= {name: END + 1 + place for place, name in enumerate(markers)}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = _builder(config).from_config(config, dtype=torch.float32)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.min() == tensor.max():
+            tensor.add_(0.2 * torch.randn(tensor.shape))
+    model.to(dtype).save_pretrained(folder)
+    write_tokenizer(folder, markers.values())
+    return load_oracle(folder)
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    stored = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in stored.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 def copy_model(source, folder, **config_changes):

@@ -11,10 +11,12 @@ from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
 from stoker.worker.core import Worker
-from support import SMOL, downloaded, write_model
+from support import SMOL, downloaded, write_hybrid, write_model
 
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "num_attention_heads": 6}
 MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+LENGTH = {"max_tokens": 40, "ignore_eos": True}
+IMAGE = 258  # GLM's placeholder, which a prompt of tokens may not hold
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 
 
@@ -24,7 +26,7 @@ def tokens(seed, count):
 
 PROMPTS = [tokens(0, 300), tokens(0, 300)[:64] + tokens(1, 17), tokens(2, 32), tokens(3, 1)]
 PARAMS = [
-    SamplingParams(seed=seed, max_tokens=40, ignore_eos=True, logprobs=3, **sampling)
+    SamplingParams(seed=seed, logprobs=3, logit_bias={IMAGE: -100}, **LENGTH, **sampling)
     for seed, sampling in enumerate([SAMPLED, {"temperature": 0}, SAMPLED, {"top_k": 20}])
 ]
 
@@ -36,6 +38,12 @@ PARAMS = [
         "dense fp16",
         "moe bf16",
         "moe fp32",
+        "qwen3-next bf16",
+        "glm5-next bf16",
+        "glm5-next fp32",
+        "dense int4",
+        "qwen3-next int8",
+        "glm5-next int4",
         pytest.param("real", marks=pytest.mark.full),
     ],
 )
@@ -44,8 +52,13 @@ def settings(request, tmp_path_factory):
         return {"model": downloaded(SMOL)}
     kind, dtype = request.param.split()
     folder = tmp_path_factory.mktemp(kind)
-    family = {"dense": ("llama", WIDE), "moe": ("qwen3_moe", WIDE | MOE)}[kind]
-    write_model(folder, family[0], dtype=torch.bfloat16, **family[1])
+    if kind.endswith("next"):
+        write_hybrid(folder, f"tiny-{kind}", dtype=torch.bfloat16)
+    else:
+        family = {"dense": ("llama", WIDE), "moe": ("qwen3_moe", WIDE | MOE)}[kind]
+        write_model(folder, family[0], dtype=torch.bfloat16, **family[1])
+    if dtype.startswith("int"):
+        return {"model": folder, "quantization": dtype, "kv_cache_dtype": "fp8"}
     names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
     return {"model": folder, "dtype": names[dtype]}
 
@@ -79,12 +92,15 @@ def test_in_a_crowd(settings, alone):
 def test_from_the_prefix_cache(settings, alone):
     with LLM(**settings) as llm:
         cold, warm = generate(llm), generate(llm)
-    assert [result.num_cached_tokens for result in cold] == [0, 64, 0, 0]
-    assert [result.num_cached_tokens for result in warm] == [288, 80, 16, 0]
+    reused = [[result.num_cached_tokens for result in results] for results in (cold, warm)]
+    if llm._engine.plan.state_bytes:
+        assert reused == [[0, 0, 0, 0], [272, 64, 0, 0]]
+    else:
+        assert reused == [[0, 64, 0, 0], [288, 80, 16, 0]]
     assert bits(cold) == bits(warm) == alone
 
 
-@pytest.mark.parametrize("budget", [1, 3, 16, 17, 131])
+@pytest.mark.parametrize("budget", [1, 3, 15, 16, 17, 131])
 def test_under_any_token_budget(settings, alone, budget):
     with LLM(**settings, max_num_batched_tokens=budget) as llm:
         assert bits(generate(llm)) == alone

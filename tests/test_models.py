@@ -2,21 +2,20 @@
 
 import json
 import random
-from itertools import chain
 
 import pytest
 import torch
 import transformers
 
-from stoker import LLM, SamplingParams
+from stoker import LLM
 from support import (
     GRANITE,
     SMOL,
     VOCABULARY,
     downloaded,
     edit_json,
-    oracle_logprobs,
-    shared_file,
+    errors,
+    prose,
     write_model,
 )
 
@@ -69,25 +68,6 @@ CASES = {
 }
 
 
-def errors(llm, oracle, prompt, new_tokens, alternatives=5):
-    """The error of each reported log-probability: for the prompt, and for decoded tokens."""
-    params = SamplingParams(
-        seed=1,
-        max_tokens=new_tokens,
-        ignore_eos=True,
-        logprobs=alternatives,
-        prompt_logprobs=alternatives,
-    )
-    (result,) = llm.generate([prompt], params, use_tqdm=False)
-    made = result.outputs[0]
-    want = oracle_logprobs(oracle, prompt + made.token_ids[:-1])
-    found = [
-        [abs(entry.logprob - row[token].item()) for token, entry in table.items()]
-        for table, row in zip(result.prompt_logprobs[1:] + made.logprobs, want, strict=True)
-    ]
-    return [torch.tensor([*chain(*part)]) for part in (found[:-new_tokens], found[-new_tokens:])]
-
-
 def random_prompt():
     return random.Random(0).choices(range(VOCABULARY), k=290)
 
@@ -132,9 +112,8 @@ def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
 
 @pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.full)])
 def test_real_model_is_close_to_transformers_on_prose(name):
-    text = shared_file("data/wikitext-2-valid.txt").read_text()[:5000].replace("<unk> ", "")
     folder = downloaded(name)
-    prompt = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids[:401]
+    prompt = prose(folder)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with LLM(folder) as llm:
         in_prompt, decoded = errors(llm, oracle, prompt, 64, alternatives=0)

@@ -4,98 +4,25 @@ Each case is a function of a backend, run once on each. Outputs sit inside guard
 cache memory holds NaN.
 """
 
-import itertools
-import math
-
 import numpy as np
 import pytest
 import torch
 
-from emulation import emulated_kernels
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.ops.interface import Batch, Draw, MatrixShape, StoredRows, kv_bytes_per_token
-from stoker.ops.native import NativeOps, instruction_sets, load_kernels
+from stoker.ops.interface import Draw, kv_bytes_per_token
+from stoker.ops.native import NativeOps
 from stoker.ops.torch import TorchOps
-
-DTYPES = ["float32", "bfloat16", "float16"]
-BUILDS = [*instruction_sets(), pytest.param("emulated", marks=pytest.mark.full)]
-GUARD = 12345.0
-
-
-@pytest.fixture(params=BUILDS)
-def kernels(request):
-    return emulated_kernels() if request.param == "emulated" else load_kernels(request.param)
-
-
-@pytest.fixture(params=DTYPES)
-def ops(request, kernels):
-    return NativeOps(request.param, 3, kernels)
-
-
-@pytest.fixture
-def plain_ops(kernels):
-    return NativeOps("float32", 3, kernels)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def put(ops, values, dtype="float32"):
-    """A table becomes a column slice of a wider buffer, as it often is in a model."""
-    values = np.asarray(values, dtype)
-    if values.ndim == 2 and dtype == "float32":
-        buffer = ops.buffer((len(values), values.shape[1] + 3))[:, 1:-2]
-    else:
-        buffer = ops.buffer(values.shape, dtype)
-    ops.write(buffer, values)
-    return buffer
-
-
-class Guarded:
-    def __init__(self, ops, initial):
-        self.whole = put(ops, np.pad(initial, [(1, 1), (17, 17)], constant_values=GUARD))
-        self.out = self.whole[1:-1, 17:-17]
-
-    def result(self):
-        whole = np.array(self.whole.tolist(), np.float32)
-        inside = whole[1:-1, 17:-17].copy()
-        whole[1:-1, 17:-17] = GUARD
-        assert (whole == GUARD).all(), "a kernel wrote outside its output"
-        return inside
-
-
-def stored_bytes(values, dtype):
-    return torch.tensor(values).to(getattr(torch, dtype)).view(torch.uint8).numpy()
-
-
-def matrix(ops, weights, *, gated=False, stored="float32"):
-    """`weights` is [experts, rows, inputs]. Each half is packed in two uneven parts."""
-    experts, rows, inputs = weights.shape
-    outputs = rows // (1 + gated)
-    cuts = sorted({0, outputs // 3, outputs, rows - outputs // 2, rows})
-    parts = [
-        StoredRows(expert, low, stored_bytes(weights[expert, low:high], stored), stored)
-        for expert in range(experts)
-        for low, high in itertools.pairwise(cuts)
-    ]
-    return ops.matrix(MatrixShape(outputs, inputs, experts, gated), parts)
-
-
-def agree(ops, case, *, products=True):
-    got, want = case(ops), case(TorchOps(ops.dtype, 1))
-    # Dot-product instructions round activations to bfloat16; everything else is fp32 arithmetic.
-    rounded = products and ops.dtype == "bfloat16" and "bf16" in ops.description
-    scale = max(1.0, np.abs(want).max())
-    np.testing.assert_allclose(got, want, rtol=0, atol=(1e-2 if rounded else 1e-5) * scale)
-
-
-def weights_with_outliers(*shape):
-    """Bell-shaped, with a few values that no window of exponents holds with the rest."""
-    weights = normal(*shape) / math.sqrt(shape[-1])
-    flat = weights.reshape(-1)
-    flat[::1999], flat[7::4001], flat[3::9001] = 0, -1e-12, -40
-    return weights
+from twins import (
+    DTYPES,
+    Guarded,
+    Traffic,
+    agree,
+    matrix,
+    normal,
+    put,
+    stored_bytes,
+    weights_with_outliers,
+)
 
 
 @pytest.mark.parametrize("outputs, inputs", [(8, 8), (12, 24), (37, 50), (112, 96), (160, 304)])
@@ -152,10 +79,10 @@ def test_bfloat16_is_squeezed_only_when_few_values_are_outliers(kernels, kind):
     if kind == "wide":
         weights *= np.exp2(8 * normal(64, 256))
     bf16, pool = kernels.Dtype.bfloat16, kernels.Pool(2)
-    plain = kernels.Matrix(np.zeros(64 * 256 * 2, np.uint8), bf16, 64, 256, 1, False)
-    plain.fill(pool, 0, 0, stored_bytes(weights, "bfloat16"), bf16)
-    squeezed = plain.squeezed(pool, np.zeros(64 * 256 * 3 // 2, np.uint8))
-    assert (squeezed is not None) == (kind == "bell")
+    plain = kernels.Matrix(bf16, 64, 256, False)
+    plain.place(np.zeros(plain.bytes, np.uint8))
+    plain.fill(pool, 0, stored_bytes(weights, "bfloat16"), bf16)
+    assert plain.squeeze_into(pool, np.zeros(64 * 256 * 3 // 2, np.uint8)) == (kind == "bell")
 
     # The identity reads each weight back through the GEMM, in registers and through memory.
     ops, want = NativeOps("bfloat16", 2, kernels), torch.tensor(weights).bfloat16().float().T
@@ -188,37 +115,103 @@ def test_rope(plain_ops, head_dim, rotated):
     agree(plain_ops, case)
 
 
+@pytest.mark.parametrize("width", [1, 12, 1001])
+def test_layer_norm(plain_ops, width):
+    def case(ops):
+        x = Guarded(ops, 5 * normal(41, width) + 3)
+        ops.layer_norm(x.out, x.out, put(ops, normal(width)), put(ops, normal(width, seed=1)), 1e-2)
+        return x.result()
+
+    agree(plain_ops, case)
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("gate", [0, 1, 37])
+def test_activate(plain_ops, kind, gate):
+    def case(ops):
+        x = Guarded(ops, 3 * normal(9, 37))
+        ops.activate(x.out, kind, put(ops, 3 * normal(9, gate, seed=1)) if gate else None)
+        return x.result()
+
+    agree(plain_ops, case)
+
+
+def test_clear(plain_ops):
+    x = Guarded(plain_ops, np.full((3, 13), np.nan))
+    plain_ops.clear(x.out)
+    assert not x.result().any()
+
+
+@pytest.mark.parametrize("rows", [1, 13, 120])
+def test_linear_by_head(ops, rows):
+    def case(ops):
+        out = Guarded(ops, np.zeros((rows, 3 * 20)))
+        ops.linear(out.out, put(ops, normal(rows, 3 * 12)), matrix(ops, normal(3, 20, 12)))
+        return out.result()
+
+    agree(ops, case)
+
+
 def test_gather(plain_ops):
     out, x = Guarded(plain_ops, np.zeros((4, 13))), normal(9, 13)
     plain_ops.gather(out.out, put(plain_ops, x), put(plain_ops, [8, 0, 8, 3], "int32"))
     assert np.array_equal(out.result(), x[[8, 0, 8, 3]])
 
 
-def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=()):
-    """Feeds sequences `chunk` tokens at a time. Returns outputs and log-sums for every token."""
-    width = -(-max(lengths) // PAGE_TOKENS)
-    table = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
-    page_bytes = PAGE_TOKENS * kv_bytes_per_token(kv_heads, head_dim, ops.dtype)
-    pages = put(ops, np.full((table.size, page_bytes), 0xFF), "uint8")  # NaN in every dtype
-    cache = ops.kv_cache(pages, kv_heads, head_dim)
-    q, k, v = (
-        normal(len(lengths), max(lengths), n * head_dim, seed=i)
-        for i, n in enumerate((heads, kv_heads, kv_heads))
-    )
+def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=(), fp8=False):
+    """Returns outputs and log-sums for every token."""
+    traffic, width = Traffic(lengths), heads * head_dim
+    page_bytes = PAGE_TOKENS * kv_bytes_per_token(kv_heads, head_dim, ops.dtype, fp8)
+    cache = ops.kv_cache(traffic.pages(ops, page_bytes), kv_heads, head_dim, fp8)
+    q, k, v = (traffic.inputs(n * head_dim, i) for i, n in enumerate((heads, kv_heads, kv_heads)))
     v[:, list(nan_at)] = np.nan
-    results = np.zeros((len(lengths), max(lengths), heads * head_dim + heads), np.float32)
-    for start in range(0, max(lengths), chunk):
-        spans = {s: range(start, min(n, start + chunk)) for s, n in enumerate(lengths) if n > start}
-        owners, positions = np.array([(s, p) for s, span in spans.items() for p in span]).T
-        slots = table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        starts = np.cumsum([0, *map(len, spans.values())])
-        batch = Batch(*(put(ops, a, "int32") for a in (positions, slots, starts, table[[*spans]])))
-        queries, keys, values = (put(ops, a[owners, positions]) for a in (q, k, v))
-        out, sums = (Guarded(ops, np.zeros((len(slots), n))) for n in (heads * head_dim, heads))
-        ops.write_cache(cache, keys, values, batch.slots)
-        ops.attention(out.out, queries, cache, batch, head_dim**-0.5, sums.out)
-        results[owners, positions] = np.hstack([out.result(), sums.result()])
-    return results
+
+    def step(out, batch, index):
+        ops.write_cache(cache, put(ops, k[index]), put(ops, v[index]), batch.slots)
+        queries = put(ops, q[index])
+        ops.attention(out[:, :width], queries, cache, batch, head_dim**-0.5, out[:, width:])
+
+    return traffic.run(ops, chunk, width + heads, step)
+
+
+@pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 24), (2, 1, 80)])
+def test_attention_on_an_fp8_cache(plain_ops, heads):
+    agree(plain_ops, lambda ops: attend(ops, *heads, lengths=[1, 17, 300], chunk=131, fp8=True))
+
+
+def test_an_fp8_cache_rounds_as_torch_does_and_saturates(plain_ops):
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+    halfway = (levels[1:] + levels[:-1]) / 2
+    values = np.concatenate([levels, halfway, halfway * 1.001, halfway * 0.999, [449, 1e9]])
+    values = np.concatenate([values, -values])[None]
+    traffic, width = Traffic([1]), values.shape[1]
+    pages = traffic.pages(plain_ops, PAGE_TOKENS * kv_bytes_per_token(1, width, "float32", True))
+    cache, x = plain_ops.kv_cache(pages, 1, width, fp8=True), put(plain_ops, values)
+
+    def step(out, batch, index):
+        plain_ops.write_cache(cache, x, x, batch.slots)
+        plain_ops.attention(out, x, cache, batch, 0.0)
+
+    want = torch.tensor(x).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert np.array_equal(traffic.run(plain_ops, 1, width, step)[0], want)
+
+
+def test_attention_without_a_mask(ops):
+    def case(ops):
+        traffic = Traffic([301])
+        pages = traffic.pages(ops, PAGE_TOKENS * kv_bytes_per_token(2, 12, ops.dtype))
+        cache = ops.kv_cache(pages, 2, 12)
+        q, k, v = (put(ops, normal(301, 24, seed=seed)) for seed in range(3))
+
+        def step(out, batch, index):
+            ops.write_cache(cache, k, v, batch.slots)
+            ops.attention(
+                out, q, cache, batch._replace(positions=put(ops, [300] * 301, "int32")), 1
+            )
+
+        return traffic.run(ops, 301, 24, step)
+
+    agree(ops, case)
 
 
 @pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 12), (4, 4, 24), (7, 1, 64), (2, 1, 80)])
@@ -245,11 +238,13 @@ def test_nan_never_reaches_an_earlier_page_which_other_requests_may_share(plain_
 
 @pytest.mark.parametrize("experts, top_k", [(1, 1), (5, 2), (12, 12), (70, 8)])
 @pytest.mark.parametrize("renormalise", [False, True])
-def test_route(plain_ops, experts, top_k, renormalise):
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_route(plain_ops, experts, top_k, renormalise, sigmoid):
     def case(ops):
         chosen, weights = ops.buffer((33, top_k), "int32"), Guarded(ops, np.zeros((33, top_k)))
         logits = normal(33, experts).round(1)  # with ties
-        ops.route(chosen, weights.out, put(ops, logits), renormalise)
+        bias = put(ops, normal(experts)) if sigmoid else None
+        ops.route(chosen, weights.out, put(ops, logits), renormalise, bias)
         return np.hstack([chosen.tolist(), weights.result()])
 
     agree(plain_ops, case)
@@ -269,7 +264,7 @@ def test_moe(ops, rows, width, inner):
 
     def case(ops):
         out = Guarded(ops, normal(rows, width))
-        gate_up = matrix(ops, weights_with_outliers(7, 2 * inner, width), gated=True)
+        gate_up = matrix(ops, weights_with_outliers(7, 2 * inner, width), gated=True, limit=1.5)
         down = matrix(ops, weights_with_outliers(7, width, inner))
         routing = put(ops, chosen, "int32"), put(ops, normal(rows, 3))
         workspace = ops.buffer((rows, 3 * (inner + width)))

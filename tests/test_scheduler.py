@@ -1,7 +1,7 @@
 """The scheduler and the page pool, driven with a pretend model whose cache can be checked."""
 
 import hypothesis.strategies as st
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from stoker.contract.messages import Request
@@ -10,7 +10,7 @@ from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
 
-LONGEST = 6 * PAGE_TOKENS
+LONGEST = 14 * PAGE_TOKENS
 
 
 def sequence(request_id, tokens, max_tokens=4, salt=b""):
@@ -18,8 +18,8 @@ def sequence(request_id, tokens, max_tokens=4, salt=b""):
     return Sequence(Request(request_id, tokens, len(tokens), params, 0, [], salt))
 
 
-def scheduler(pages, **changes):
-    return Scheduler(Settings(model="", **changes), pages)
+def scheduler(pages, snapshot_pages=0, **changes):
+    return Scheduler(Settings(model="", **changes), pages, snapshot_pages=snapshot_pages)
 
 
 def shapes(plan):
@@ -27,25 +27,34 @@ def shapes(plan):
 
 
 class Traffic(RuleBasedStateMachine):
-    """A slot remembers the whole context that was computed into it, and every read checks it."""
+    """A slot remembers the whole context that was computed into it, and every read checks it.
+
+    So does a recurrent state, whose snapshots overwrite the pages that they are saved in.
+    """
 
     @initialize(
-        pages=st.integers(6, 14),
+        pages=st.integers(14, 40),
+        snapshot_pages=st.integers(0, 4),
         budget=st.integers(1, 70),
         seqs=st.integers(1, 6),
         caching=st.booleans(),
     )
-    def start(self, pages, budget, seqs, caching):
+    def start(self, pages, snapshot_pages, budget, seqs, caching):
         self.budget, self.seqs = budget, seqs
         self.scheduler = scheduler(
-            pages, max_num_batched_tokens=budget, max_num_seqs=seqs, enable_prefix_caching=caching
+            pages,
+            snapshot_pages,
+            max_num_batched_tokens=budget,
+            max_num_seqs=seqs,
+            enable_prefix_caching=caching,
         )
+        self.states = {} if snapshot_pages else None
         self.slots, self.live, self.arrivals = {}, {}, 0
 
     @rule(
-        shared=st.integers(0, 50),
+        shared=st.sampled_from([0, 5, 47, 50, 64, 70, 100, 120]),
         own=st.lists(st.integers(0, 1), min_size=1, max_size=10),
-        max_tokens=st.integers(1, LONGEST - 60),
+        max_tokens=st.integers(1, LONGEST - 130),
         salt=st.sampled_from([b"", b"other"]),
     )
     def arrive(self, shared, own, max_tokens, salt):
@@ -65,10 +74,17 @@ class Traffic(RuleBasedStateMachine):
             assert bool(plan.chunks) == bool(self.live)
             assert sum(end - start for _, start, end in plan.chunks) == plan.tokens <= self.budget
             assert len(plan.chunks) <= self.seqs
+            for slot, pages in plan.restores:
+                (self.states[slot],) = {self.slots[place] for place in self.places(pages)}
+            for each, start, end in plan.chunks if self.states is not None else ():
+                assert start == 0 or self.states[each.slot] == self.state(each, start)
+                self.states[each.slot] = self.state(each, end)
             for each, start, end in plan.chunks:
                 self.slots |= dict(self.contents(each, start, end))
             for each, _, end in plan.chunks:
                 assert all(self.slots[slot] == want for slot, want in self.contents(each, 0, end))
+            for slot, pages in plan.saves:
+                self.slots |= dict.fromkeys(self.places(pages), self.states[slot])
             for each, _, end in plan.chunks:
                 if end == len(each.tokens):
                     each.tokens.extend(
@@ -76,6 +92,12 @@ class Traffic(RuleBasedStateMachine):
                     )
                 if each.finish_reason():
                     self.scheduler.remove(self.live.pop(each.request.id).request.id)
+
+    def places(self, pages):
+        return [(page, place) for page in pages for place in range(PAGE_TOKENS)]
+
+    def state(self, each, position):
+        return each.request.cache_salt, each.tokens[:position].tobytes()
 
     def contents(self, each, start, end):
         for position in range(start, end):
@@ -88,6 +110,8 @@ class Traffic(RuleBasedStateMachine):
         held = {page for each in self.live.values() for page in each.pages}
         assert held <= set(range(pool.size))
         assert pool.available == pool.size - len(held)
+        slots = [each.slot for each in self.scheduler.running.values()] + self.scheduler.free_slots
+        assert sorted(slots) == list(range(self.seqs))
         assert not any(each.pages for each in self.scheduler.waiting.values())
         assert {*self.scheduler.running, *self.scheduler.waiting} == {*self.live}
 
@@ -103,7 +127,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=200, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
 
 
 def test_decodes_share_a_step_with_chunks_of_a_prompt():
@@ -153,3 +177,52 @@ def test_used_pages_are_reused_before_new_memory_is_touched():
         batch.plan()
         assert sorted(each.pages) == [0, 1, 2]
         batch.remove(request_id)
+
+
+def finish(batch, each):
+    """Runs it alone, and returns how many of its tokens were cached."""
+    batch.add(each)
+    admitted = []
+    while not each.finish_reason():
+        admitted += batch.plan().admitted
+        if each.planned == len(each.tokens):
+            each.tokens.append(9)
+    batch.remove(each.request.id)
+    return admitted[0][1]
+
+
+@given(turns=st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), max_size=6))
+def test_a_hybrid_resumes_within_64_tokens_of_any_earlier_prompt_or_reply(turns):
+    batch, history = scheduler(2000, snapshot_pages=3), []
+    for turn, (said, replied) in enumerate(turns):
+        prompt = history + [10 + turn] * said
+        each = sequence(0, prompt, replied)
+        assert finish(batch, each) >= len(history) - 64
+        history = list(each.tokens)
+        # A template may drop the reply, and with it the tokens that opened the reply.
+        edited = prompt[:-8] + [100 + turn] * 40
+        assert finish(batch, sequence(0, edited, 1)) >= len(prompt) - 64
+
+
+def test_a_reply_that_a_stop_string_ended_earlier_is_still_resumed():
+    batch, first = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100, 500)
+    batch.add(first)
+    while len(first.tokens) < 340:
+        batch.plan()
+        first.tokens.extend([9] * (first.planned == len(first.tokens)))
+    batch.remove(0)
+    assert finish(batch, sequence(1, [*first.tokens[:330], 5, 5])) >= 330 - 64
+
+
+def test_a_long_reply_keeps_only_its_latest_snapshots():
+    batch = scheduler(10**6, snapshot_pages=50)
+    finish(batch, sequence(0, [1] * 100, 2000))
+    assert batch.pool._untouched <= 2100 // PAGE_TOKENS + 1 + 3 * 50
+
+
+def test_a_spoiled_hybrid_request_leaves_no_snapshot():
+    batch, spoiled = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100)
+    batch.add(spoiled)
+    assert batch.plan().saves
+    batch.remove(0, spoiled=True)
+    assert not any(batch.pool.has_snapshot(spoiled.key(page)) for page in range(6))

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
 from stoker.cli.parser import amount
@@ -23,7 +23,7 @@ from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
 from stoker.worker.machine import free_memory, thread_count
 from stoker.worker.sizing import choose_sizes
-from support import TEMPLATE, copy_model, serve, write_model
+from support import TEMPLATE, copy_model, edit_tensors, serve, write_model
 
 PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, keys and values, heads, padded width, bf16
 
@@ -58,7 +58,7 @@ def refusal(*words):
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "multiple"),
@@ -101,8 +101,7 @@ def test_a_damaged_shard_is_named(tmp_path, damage, cause):
 
 def with_tensors(tiny, tmp_path, tensors, **config):
     folder = copy_model(tiny, tmp_path, **config)
-    stored = load_file(folder / "model.safetensors") | tensors
-    save_file({k: v for k, v in stored.items() if v is not None}, folder / "model.safetensors")
+    edit_tensors(folder, tensors)
     return folder
 
 

@@ -1,27 +1,35 @@
-// Causal attention over the paged cache, for any ragged mix of prefill and decode.
+// Attention over the paged cache, for any ragged mix of prefill and decode.
 //
 // The context is cut into segments of 256 tokens at absolute positions. Each segment gets a
 // softmax of its own, and a query's segments are folded together in order. One thread may do all
 // of that, or several may share the segments; the arithmetic, and so every bit, is the same.
+//
+// Sparse attention is the same computation. Its context is the row's selection, and each segment of
+// that is gathered into a few pages of the thread's own.
 #pragma once
 
 #include "kernels/kv_cache.h"
+#include "kernels/row_cache.h"
 #include "kernels/tile.h"
 
 namespace STOKER_MODULE {
 
 constexpr int kSegmentPages = 16, kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kGatheredPages = 4;  // 128 KiB of 512-wide latents, which stays in the L2 cache
 
 struct Attention {
   Rows<float> out;
   Rows<const float> queries;
   KvCache cache;
-  const int32_t* starts;     // each sequence's first row, and then the number of rows
-  const int32_t* positions;  // per row
-  Rows<const int32_t> page_table;
+  Batch batch;
+  const int32_t* lasts;  // per row, the last token of the context that it sees; these never fall
   float scale;
   Rows<float> log_sums;  // [rows, heads] log-sum-exp of the scores; may be null
+  const RowCache* latents = nullptr;   // if sparse, and then `cache` gives only shapes
+  Rows<const int32_t> selected = {};  // per row, the positions that make up its context
 
+  int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
+  int segments(int row) const { return lasts[row] / (segment_pages() * kPageTokens) + 1; }
   int group() const { return queries.width / cache.head_dim / cache.heads; }
   // Floats in a partial result: the unnormalised output, then the largest score (in base 2) and
   // the sum of weights in a cache line of their own.
@@ -51,11 +59,12 @@ STOKER_INLINE void fold_partial(float* total, const float* partial, int size) {
 
 inline void write_output(const Attention& args, const QueryBlock& block, int query,
                          const float* total) {
+  float gain = with_cache_format(args.cache.dtype, []<class F>(F) { return F::kGain; });
   int row = block.first_row + query / args.group(), head_dim = args.cache.head_dim;
   int head = block.head * args.group() + query % args.group();
   const float* stats = total + args.partial_size() - kSide;
   for (int at = 0; at < head_dim; at += kLanes)
-    store_first(args.out[row] + head * head_dim + at, load(total + at) / stats[1], head_dim - at);
+    store_first(args.out[row] + head * head_dim + at, load(total + at) / (stats[1] / gain), head_dim - at);
   if (args.log_sums.data) args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
 }
 
@@ -83,12 +92,39 @@ STOKER_INLINE void soften(typename Format::Operand* weights, float* scores, int 
   stats[1] = sum_of(sums);
 }
 
+// Fills `pages` with the segment's pages and the next one's. Reading keys prefetches their values,
+// and reading values prefetches the next keys, so memory never rests.
+template <class Format>
+void find_pages(const typename Format::Stored** pages, const Attention& args,
+                const QueryBlock& block, int segment) {
+  const int32_t* table = args.batch.page_table[block.sequence];
+  const int last = args.lasts[block.first_row + block.tokens - 1];
+  if (!args.latents) {
+    for (int page = 0; page < 2 * kSegmentPages; ++page) {
+      int index = std::min(segment * kSegmentPages + page, last / kPageTokens);
+      pages[page] = args.cache.keys<Format>(table[index], block.head);
+    }
+  } else if constexpr (!std::is_same_v<Format, Float8>) {
+    thread_local Scratch scratch;
+    const size_t half = args.cache.half_size();
+    auto* keys = scratch.reserve<typename Format::Stored>(kGatheredPages * 2 * half);
+    const int32_t* selected = args.selected[block.first_row];
+    for (int page = 0; page < kGatheredPages; ++page, keys += 2 * half) {
+      int first = (segment * kGatheredPages + page) * kPageTokens;
+      pages[page] = pages[kSegmentPages + page] = keys;
+      if (first <= last)
+        gather_page<Format>(keys, keys + half, *args.latents, table, last + 1 - first,
+                            [&](int at) { return selected[first + at]; });
+    }
+  }
+}
+
 template <class Format>
 void attend(const Attention& args, const QueryBlock& block, int first_segment, int end_segment) {
   using Operand = typename Format::Operand;
   const KvCache& cache = args.cache;
   const int group = args.group(), steps = cache.steps(), size = args.partial_size();
-  const int first_position = args.positions[block.first_row];
+  const int segment_pages = args.segment_pages();
   const Tiling tiling{block.tokens * group};
   const size_t half = cache.half_size();
 
@@ -104,26 +140,21 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       int query = first + at, head = block.head * group + query % group;
       put_operands<Format>(queries + first * steps * kSide, height, at,
                            args.queries[block.first_row + query / group] + head * cache.head_dim,
-                           cache.head_dim, args.scale * kLog2E);
+                           cache.head_dim, args.scale * kLog2E * Format::kGain);
       clear_partial(totals + query * size, size);
     }
 
-  const int last_page = (first_position + block.tokens - 1) / kPageTokens;
   for (int segment = first_segment; segment < end_segment; ++segment) {
-    // This segment's pages and the next one's. Reading keys prefetches their values, and reading
-    // values prefetches the next keys, so memory never rests.
     const typename Format::Stored* keys[2 * kSegmentPages];
-    for (int page = 0; page < 2 * kSegmentPages; ++page) {
-      int index = std::min(segment * kSegmentPages + page, last_page);
-      keys[page] = cache.keys<Format>(args.page_table[block.sequence][index], block.head);
-    }
+    find_pages<Format>(keys, args, block, segment);
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       int first = tiling.first(tile), height = tiling.height(tile);
       auto visible = [&](int at) {
-        return first_position + (first + at) / group + 1 - segment * kSegmentTokens;
+        int last = args.lasts[block.first_row + (first + at) / group];
+        return last + 1 - segment * segment_pages * kPageTokens;
       };
       auto pages_of = [&](int at) {
-        return std::min(kSegmentPages, ceil_div(visible(at), kPageTokens));
+        return std::min(segment_pages, ceil_div(visible(at), kPageTokens));
       };
       if (visible(height - 1) <= 0) continue;
       int pages = pages_of(height - 1);
@@ -166,8 +197,8 @@ inline void fold_shared_block(const Attention& args, const QueryBlock& block) {
   float* total = scratch.reserve<float>(size);
   for (int query = 0; query < queries; ++query) {
     clear_partial(total, size);
-    int position = args.positions[block.first_row + query / args.group()];
-    for (int segment = 0; segment <= position / kSegmentTokens; ++segment)
+    int segments = args.segments(block.first_row + query / args.group());
+    for (int segment = 0; segment < segments; ++segment)
       fold_partial(total, block.partials + (size_t(segment) * queries + query) * size, size);
     write_output(args, block, query, total);
   }
@@ -176,15 +207,16 @@ inline void fold_shared_block(const Attention& args, const QueryBlock& block) {
 // Costliest first, so that the threads finish on small tasks.
 inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
   constexpr int kBlockQueries = 96;  // enough to make reading a segment cheap beside using it
-  int most = std::max(1, kBlockQueries / args.group());
+  int most = args.latents ? 1 : std::max(1, kBlockQueries / args.group());
   std::vector<QueryBlock> blocks;
-  for (int sequence = 0; args.starts[sequence] < rows; ++sequence)
+  const int32_t* starts = args.batch.starts;
+  for (int sequence = 0; starts[sequence] < rows; ++sequence)
     for (int head = 0; head < args.cache.heads; ++head)
-      for (int row = args.starts[sequence], end = args.starts[sequence + 1]; row < end;
+      for (int row = starts[sequence], end = starts[sequence + 1]; row < end;
            row += most) {
         int tokens = std::min(most, end - row);
         blocks.push_back(
-            {sequence, head, row, tokens, args.positions[row + tokens - 1] / kSegmentTokens + 1});
+            {sequence, head, row, tokens, args.segments(row + tokens - 1)});
       }
   std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
     return a.tokens * a.segments > b.tokens * b.segments;
@@ -224,7 +256,7 @@ inline void attention(Pool& pool, int rows, const Attention& args) {
   float* partials = scratch.reserve<float>(floats);
   for (auto [block, offset] : shared) block->partials = partials + offset;
 
-  with_format(args.cache.dtype, [&]<class Format>(Format) {
+  with_cache_format(args.cache.dtype, [&]<class Format>(Format) {
     pool.for_each(int(tasks.size()), [&](int at) {
       attend<Format>(args, *tasks[at].block, tasks[at].first_segment, tasks[at].end_segment);
     });

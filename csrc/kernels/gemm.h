@@ -1,171 +1,225 @@
-// The GEMM skeleton. Rows are cut into bands that fit the L2 cache; a task is one band times two
-// panels. A sum is never split, so sums stay in registers from the first input to the last.
+// The GEMM skeleton, for every layout. Rows are cut into bands that fit the L2 cache; a task is one
+// band times a few panels. A sum is never split, so it is finished by the thread that began it.
 #pragma once
 
-#include "kernels/squeezed.h"
+#include "kernels/decoders.h"
 
 namespace STOKER_MODULE {
 
-struct Band {
-  int expert, first_row, rows;
-};
-
-// out = scale * (x @ matrix.T + bias), or silu(gate) * up of that for a gated matrix.
-struct Gemm {
+// out = scale * (x @ matrix.T + bias), or a SwiGLU of that for a gated matrix.
+struct Product {
   Rows<float> out;
   Rows<const float> x;
-  const Matrix& matrix;
-  const float* bias = nullptr;  // in the order of the matrix's rows
-  float scale = 1;
-  bool accumulate = false;           // add to `out` instead of replacing it
+  int rows;
   const int32_t* sources = nullptr;  // the row of `x` behind each row of `out`, if not the same
+  const float* bias = nullptr;
+  float scale = 1;
+  bool accumulate = false;  // add to `out` instead of replacing it
+
+  // Set by `Gemm::add`.
+  const Weights* weights = nullptr;
+  const Weights::Part* part = nullptr;
 };
 
-// Appends bands for one expert's rows.
-inline void add_bands(std::vector<Band>& bands, const Matrix& matrix, int expert, int first_row,
-                      int rows) {
-  // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it saves.
-  constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
-  int operand_bytes =
-      with_format(matrix.dtype, []<class F>(F) { return sizeof(typename F::Operand); });
-  int most = std::max(kFewestRows, kBandBytes / (matrix.inputs * operand_bytes));
-  int size = rows ? ceil_div(ceil_div(rows, ceil_div(rows, most)), kTileRows) * kTileRows : 0;
-  for (int row = 0; row < rows; row += size)
-    bands.push_back({expert, first_row + row, std::min(size, rows - row)});
+struct Band {
+  Product product;
+  int first_task, panels_per_task;
+};
+
+STOKER_INLINE Vec swiglu(Vec gate, Vec up, float limit) {
+  return silu(min(splat(limit), gate)) * max(splat(-limit), min(splat(limit), up));
 }
 
-// Turns a tile's sums[panel][height][16] into outputs.
-STOKER_INLINE void finish_tile(const Gemm& gemm, const float* sums, int first_row, int height,
-                               int first_panel, int panels) {
-  const Matrix& matrix = gemm.matrix;
-  for (int panel = 0; panel < panels; panel += 1 + matrix.gated)
+// Turns sums into the outputs from `column` on. `up` counts only if the matrix is gated.
+STOKER_INLINE void finish(const Product& product, int row, int column, int count, Vec sum, Vec up) {
+  const Weights::Part& part = *product.part;
+  float* to = product.out[row] + column;
+  if (product.bias) {
+    sum += load_first(product.bias + column, count);
+    if (part.matrix.gated) up += load_first(product.bias + product.weights->outputs + column, count);
+  }
+  if (part.matrix.gated) sum = swiglu(sum, up, product.weights->limit);
+  if (part.role == Role::kUp) sum = swiglu(load_first(to, count), sum, product.weights->limit);
+  sum *= product.scale;
+  store_first(to, product.accumulate ? sum + load_first(to, count) : sum, count);
+}
+
+// `sums` is [panel][height][16].
+STOKER_INLINE void finish_tile(const Product& product, const float* sums, int first_row, int height,
+                               const Strip& strip) {
+  const Matrix& matrix = product.part->matrix;
+  const int gated = matrix.gated;
+  for (int panel = 0; panel < strip.panels; panel += 1 + gated)
     for (int row = 0; row < height; ++row)
       UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
-        int column = ((first_panel + panel) >> matrix.gated) * kSide + lane;
-        int count = matrix.outputs - column;
-        auto biased = [&](int half) STOKER_INLINE_LAMBDA {
-          Vec sum = load(sums + ((panel + half) * height + row) * kSide + lane);
-          return gemm.bias ? sum + load_first(gemm.bias + half * matrix.outputs + column, count)
-                           : sum;
-        };
-        Vec value = (matrix.gated ? silu(biased(0)) * biased(1) : biased(0)) * gemm.scale;
-        float* to = gemm.out[first_row + row] + column;
-        store_first(to, gemm.accumulate ? value + load_first(to, count) : value, count);
+        int column = ((strip.first_panel + panel) >> gated) * kSide + lane;
+        const float* from = sums + (panel * height + row) * kSide + lane;
+        finish(product, first_row + row, column, matrix.outputs - column, load(from),
+               load(from + gated * height * kSide));
       }
 }
 
-// The band's rows as operands, [tile][step][height][16], in this thread's own memory. They are
-// kept between the tasks of one `job` on the same band.
-template <class Format>
-const typename Format::Operand* band_operands(const Gemm& gemm, const Band& band, uint64_t job) {
+// A trellis's sums wait in this thread's memory until their run of 128 is whole.
+inline void finish_rotated_tile(const Product& product, const float* sums, int first_row,
+                                int height, const Strip& strip) {
   thread_local Scratch scratch;
-  thread_local std::pair<uint64_t, const Band*> held;
-  size_t row_size = gemm.matrix.steps() * kSide;
-  auto* operands = scratch.reserve<typename Format::Operand>(band.rows * row_size);
-  if (held == std::pair{job, &band}) return operands;
-  held = {job, &band};
-  Tiling tiling{band.rows};
-  for (int tile = 0; tile < tiling.tiles; ++tile) {
-    int first = tiling.first(tile), height = tiling.height(tile);
+  const Matrix& matrix = product.part->matrix;
+  const int first = strip.first_panel * kSide / kRun * kRun, skipped = matrix.trellis.skipped;
+  const int place = strip.first_panel * kSide - first;
+  float* run = scratch.reserve<float>(product.rows * kRun) + first_row * kRun;
+  for (int row = 0; row < height; ++row, run += kRun) {
+    for (int panel = 0; panel < strip.panels; ++panel)
+      std::copy_n(sums + (panel * height + row) * kSide, kSide, run + place + panel * kSide);
+    if (place + strip.panels * kSide < kRun) continue;
+    hadamard(run);
+    const int end = std::min(first + kRun, skipped + matrix.outputs);
+    for (int at = std::max(first, skipped); at < end; at += kLanes) {
+      Vec scales = load_first(matrix.trellis.output_scales + at, end - at);
+      finish(product, first_row + row, at - skipped, end - at,
+             load_first(run + at - first, end - at) * scales, Vec{});
+    }
+  }
+}
+
+// A row of activations as the stored blocks expect it: reordered or rotated, if they are.
+inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x) {
+  const float* scales = matrix.trellis.input_scales;
+  if (!matrix.order && !scales) return {x, size_t(matrix.inputs)};
+  thread_local Scratch scratch;
+  const int width = matrix.padded_inputs();
+  float* row = scratch.reserve<float>(width);
+  std::fill(row + matrix.inputs, row + width, 0.f);
+  if (matrix.order) {
+    for (int at = 0; at < matrix.inputs; ++at) row[at] = x[matrix.order[at]];
+  } else {
+    for (int at = 0; at < matrix.inputs; ++at) row[at] = x[at] * scales[at];
+    for (int at = 0; at < width; at += kRun) hadamard(row + at);
+  }
+  return {row, size_t(width)};
+}
+
+// The band's rows as operands, tile after tile, in this thread's own memory. They are kept between
+// the tasks of one `job` on the same band.
+template <class Decoder>
+const auto* band_operands(const Decoder& decoder, const Product& product, uint64_t job) {
+  thread_local Scratch scratch;
+  thread_local std::pair<uint64_t, const Product*> held;
+  const size_t row_size = decoder.row_size();
+  auto* operands = scratch.reserve<typename Decoder::Operand>(product.rows * row_size);
+  if (held == std::pair{job, &product}) return operands;
+  held = {job, &product};
+  for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
+    int first = decoder.tiling.first(tile), height = decoder.tiling.height(tile);
     for (int row = 0; row < height; ++row) {
-      int at = band.first_row + first + row;
-      put_operands<Format>(operands + first * row_size, height, row,
-                           gemm.x[gemm.sources ? gemm.sources[at] : at], gemm.matrix.inputs);
+      int source = product.sources ? product.sources[first + row] : first + row;
+      auto inputs = stored_inputs(decoder.matrix, product.x[source]);
+      Decoder::put(operands + first * row_size, height, row, inputs.data(), int(inputs.size()));
     }
   }
   return operands;
 }
 
-// A few neighbouring panels of one expert.
-struct Strip {
-  const Matrix& matrix;
-  int expert, first_panel, panels;
-  int index = expert * matrix.panels() + first_panel, steps = matrix.steps();
-  size_t stored_block = matrix.squeeze ? kSqueezedBytes : block_bytes(matrix.dtype);  // bytes
-  size_t stored_panel = steps * stored_block;
-  const uint8_t* data = static_cast<const uint8_t*>(matrix.data) + index * stored_panel;
-};
-
-// The strip's plain blocks, [panel][step][block]. Squeezed ones are restored to this thread's
-// memory.
-inline const void* plain_blocks(const Strip& strip) {
-  if (!strip.matrix.squeeze) return strip.data;
-  thread_local Scratch scratch;
-  uint16_t* blocks = scratch.reserve<uint16_t>(strip.panels * strip.matrix.panel_size());
-  for (int panel = 0, block = 0; panel < strip.panels; ++panel) {
-    Bytes table = high_bytes(strip.matrix.squeeze->windows[strip.index + panel].base);
-    for (int end = block + strip.steps; block < end; ++block)
-      restore_block(blocks + block * kBlockSize, strip.data + block * kSqueezedBytes, table);
-  }
-  return blocks;
-}
-
-// Multiplies one of a band's tiles by plain blocks, while fetching what is needed next.
-template <class Format>
-void multiply_plain(float* sums, const typename Format::Operand* operands, const Tiling& tiling,
-                    int tile, const Strip& strip, const void* blocks) {
-  // The tiles share the fetching of the next strip, so memory is busy for as long as they are.
-  size_t lead = strip.panels * strip.stored_panel + tile * strip.stored_panel / tiling.tiles;
-  // A lone tile that reads memory itself is faster than memory, and looks only a little way ahead.
-  if (tiling.tiles == 1 && blocks == strip.data)
-    lead = ceil_div(4, strip.panels) * strip.stored_block;
-  multiply_tile<Format>(
-      sums, operands, tiling.height(tile), strip.steps, strip.panels,
-      [first = static_cast<const typename Format::Stored*>(blocks), steps = strip.steps,
-       ahead = strip.data + lead, stride = strip.stored_panel,
-       advance = strip.stored_block / tiling.tiles](size_t panel, size_t step) {
-        return Stop<Format>{first + (panel * steps + step) * kBlockSize,
-                            ahead + panel * stride + step * advance};
-      });
-}
-
 // Runs panels [begin, end) of one band.
-template <class Format>
-void multiply_band(const Gemm& gemm, const Band& band, uint64_t job, int begin, int end) {
-  const Matrix& matrix = gemm.matrix;
-  const auto* operands = band_operands<Format>(gemm, band, job);
-  const Tiling tiling{band.rows};
-  const bool in_registers = matrix.squeeze && band.rows <= kSqueezedRows;
-  const int width = std::max(panels_for(tiling.height(tiling.tiles - 1)), 1 + matrix.gated);
+template <class Decoder>
+void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
+  const Matrix& matrix = shared.part->matrix;
+  Decoder decoder(matrix, shared.rows);
+  const auto* operands = band_operands(decoder, shared, job);
+  const Product product = shared;  // a copy, which no store to an output can alias
   alignas(64) float sums[kMostPanels * kTileRows * kSide];
-  for (int first_panel = begin; first_panel < end; first_panel += width) {
-    const Strip strip{matrix, band.expert, first_panel, std::min(width, end - first_panel)};
-    if (matrix.squeeze) matrix.squeeze->prefetch(strip.index, strip.panels);
-    const void* blocks = in_registers ? nullptr : plain_blocks(strip);
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int first = tiling.first(tile), height = tiling.height(tile);
-      const auto* own = operands + size_t(first) * strip.steps * kSide;
-      if (blocks) multiply_plain<Format>(sums, own, tiling, tile, strip, blocks);
-      if constexpr (std::is_same_v<Format, Bfloat16>) {
-        if (in_registers)
-          multiply_squeezed(sums, own, height, strip.steps, strip.panels, strip.data,
-                            &matrix.squeeze->windows[strip.index]);
-        for (int panel = 0; matrix.squeeze && panel < strip.panels; ++panel)
-          add_outliers(sums + panel * height * kSide, own, height, *matrix.squeeze,
-                       strip.index + panel);
-      }
-      finish_tile(gemm, sums, band.first_row + first, height, first_panel, strip.panels);
+  for (int panel = begin; panel < end; panel += decoder.width) {
+    const Strip strip{panel, std::min(decoder.width, end - panel),
+                      matrix.data + panel * decoder.panel_bytes};
+    decoder.open(strip);
+    for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
+      const int first = decoder.tiling.first(tile), height = decoder.tiling.height(tile);
+      decoder.multiply(sums, operands + first * decoder.row_size(), tile, strip);
+      if (matrix.dtype == Dtype::kTrellis)
+        finish_rotated_tile(product, sums, first, height, strip);
+      else
+        finish_tile(product, sums, first, height, strip);
     }
   }
 }
 
-inline void multiply_bands(Pool& pool, const Gemm& gemm, const std::vector<Band>& bands) {
-  static std::atomic<uint64_t> jobs = 0;
-  uint64_t job = ++jobs;
-  int panels = gemm.matrix.panels(), pairs = ceil_div(panels, 2);
-  with_format(gemm.matrix.dtype, [&]<class Format>(Format) {
-    pool.for_ranges(int(bands.size()) * pairs, [&](int begin, int end) {
-      for (int band = begin / pairs; band * pairs < end; ++band)
-        multiply_band<Format>(gemm, bands[band], job, 2 * std::max(0, begin - band * pairs),
-                              std::min(panels, 2 * (end - band * pairs)));
-    });
-  });
-}
+// Products that run as one job: the parts of a matrix, its heads, or the experts in use.
+class Gemm {
+ public:
+  void add(const Weights& weights, int expert, const Product& whole) {
+    for (const Weights::Part& part : weights.experts[expert]) {
+      Product product = whole;
+      product.weights = &weights, product.part = &part;
+      product.out = whole.out.from(0, part.column);
+      if (whole.bias) product.bias += part.column + (part.role == Role::kUp) * weights.outputs;
+      if (part.role == Role::kGate) product.scale = 1;
+      (part.role == Role::kUp ? later_ : first_).add(product);
+    }
+  }
 
-inline void linear(Pool& pool, int rows, const Gemm& gemm) {
-  std::vector<Band> bands;
-  add_bands(bands, gemm.matrix, 0, 0, rows);
-  multiply_bands(pool, gemm, bands);
+  // An up projection that stands apart runs once its gate is in the output.
+  void run(Pool& pool) const { first_.run(pool), later_.run(pool); }
+
+ private:
+  struct Job {
+    std::vector<Band> bands;
+    int tasks = 0;
+
+    void add(const Product& product) {
+      // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it saves.
+      constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
+      const Matrix& matrix = product.part->matrix;
+      const int rows = product.rows, panels_per_task = matrix.dtype == Dtype::kTrellis ? 8 : 2;
+      int size = rows;
+      if (rows > kFewestRows) {
+        int row_bytes = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
+          return int(Decoder(matrix, 1).row_size() * sizeof(typename Decoder::Operand));
+        });
+        int most = std::max(kFewestRows, kBandBytes / row_bytes);
+        size = round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows);
+      }
+      for (int row = 0; row < rows; row += size) {
+        Product& band = bands.emplace_back(Band{product, tasks, panels_per_task}).product;
+        band.rows = std::min(size, rows - row);
+        band.out = product.out.from(row);
+        if (product.sources)
+          band.sources += row;
+        else
+          band.x = product.x.from(row);
+        tasks += ceil_div(matrix.panels(), panels_per_task);
+      }
+    }
+
+    void run(Pool& pool) const {
+      static std::atomic<uint64_t> jobs = 0;
+      const uint64_t job = ++jobs;
+      pool.for_ranges(tasks, [&](int begin, int end) {
+        auto band = std::partition_point(bands.begin(), bands.end(), [&](const Band& each) {
+          return each.first_task <= begin;
+        });
+        for (--band; band != bands.end() && band->first_task < end; ++band) {
+          const Matrix& matrix = band->product.part->matrix;
+          int low = std::max(0, begin - band->first_task) * band->panels_per_task;
+          int high = std::min(matrix.panels(), (end - band->first_task) * band->panels_per_task);
+          with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
+            multiply_band<Decoder>(band->product, job, low, high);
+          });
+        }
+      });
+    }
+  };
+
+  Job first_, later_;
+};
+
+// With several experts, each takes its own run of the columns of `x` and of `out`.
+inline void linear(Pool& pool, const Weights& weights, Product product) {
+  Gemm gemm;
+  for (int head = 0; head < int(weights.experts.size()); ++head) {
+    gemm.add(weights, head, product);
+    product.x = product.x.from(0, weights.inputs);
+    product.out = product.out.from(0, weights.outputs);
+  }
+  gemm.run(pool);
 }
 
 }  // namespace STOKER_MODULE

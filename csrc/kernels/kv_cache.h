@@ -1,11 +1,10 @@
-// The layout of one layer's KV cache, and writing to it.
+// The layout of one layer's keys and values, and writing to it.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/batch.h"
+#include "kernels/pack.h"
 
 namespace STOKER_MODULE {
-
-constexpr int kPageTokens = kSide;
 
 // [page][head][keys, values][step][block], where a step is 16 of the head's dimensions. Both
 // halves are ready to be multiplied: a key block's outputs are tokens, a value block's inputs are.
@@ -51,7 +50,7 @@ inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const f
     while (row > 0 && row < rows && slots[row] / kPageTokens == slots[row - 1] / kPageTokens) ++row;
     return row;
   };
-  with_format(cache.dtype, [&]<class Format>(Format) {
+  with_cache_format(cache.dtype, [&]<class Format>(Format) {
     pool.for_ranges(ceil_div(rows, kPageTokens / 2), [&](int begin, int end) {
       for (int row = cut(begin), last = cut(end); row < last; ++row)
         for (int head = 0; head < cache.heads; ++head)

@@ -1,9 +1,8 @@
-// Packed matrices: their layout, packing at load time, and reading rows back as embeddings.
+// Packed matrices, and where their parts lie in memory.
 #pragma once
 
 #include <memory>
 #include <span>
-#include <type_traits>
 
 #include "pool.h"
 #include "simd/squeeze.h"
@@ -17,6 +16,7 @@ struct Rows {
   int64_t stride;  // elements
   int width;
   T* operator[](int64_t row) const { return data + row * stride; }
+  Rows from(int64_t row, int column = 0) const { return {(*this)[row] + column, stride, width}; }
   operator Rows<const T>() const { return {data, stride, width}; }
 };
 
@@ -31,7 +31,7 @@ struct Window {
   uint32_t first, count;
 };
 
-// What a squeezed matrix keeps beside its blocks. Panels are numbered through all the experts.
+// What a squeezed matrix keeps beside its blocks.
 struct Squeeze {
   std::vector<Window> windows;
   std::vector<Outlier> outliers;
@@ -48,107 +48,83 @@ struct Squeeze {
   }
 };
 
-// `experts` matrices of [outputs, inputs], stored [expert][panel][step][block]. A panel holds 16
-// outputs and a step 16 inputs; both are padded with zeros. A gated matrix has twice the rows:
-// the gate's and the up projection's panels alternate, so one tile yields both halves of a SwiGLU.
+// How the integer or FP8 levels of a matrix become weights: (level - zero) * scale.
+struct Scaling {
+  int group = 0;  // inputs that share a scale and a zero; a multiple of 8
+  Dtype dtype = Dtype::kFloat32;
+  bool has_zeros = false;  // otherwise the zero is the middle level
+  bool integer = false;    // whether activations may be rounded to int8
+};
+
+enum class Codebook { k3inst, kMcg, kMul1 };
+
+// EXL3's weights are diag(output_scales) H Q H diag(input_scales), where H is a Hadamard transform
+// of each run of 128, and the blocks hold Q.
+struct Trellis {
+  int bits = 0;
+  Codebook codebook = Codebook::k3inst;
+  const float *input_scales = nullptr, *output_scales = nullptr;
+  int skipped = 0;  // leading outputs that are stored only to complete their run
+};
+
+constexpr int kRun = 128;   // the side of a Hadamard transform
+constexpr int kSpan = 32;   // inputs in a block of integer levels, and under one activation scale
+
+// [outputs, inputs], stored as panels of 16 outputs. A plain panel is [step][block], where a step
+// is 16 inputs; both sides are padded with zeros. A gated matrix has twice the rows: the gate's and
+// the up projection's panels alternate, so one tile yields both halves of a SwiGLU.
 struct Matrix {
-  void* data;
+  uint8_t* data;
   Dtype dtype;
-  int experts, outputs, inputs;
+  int outputs, inputs;
   bool gated;
+  Scaling scaling = {};
+  Trellis trellis = {};
+  const int32_t* order = nullptr;  // the input behind each stored one, if they are reordered
   std::shared_ptr<const Squeeze> squeeze = nullptr;  // set if the blocks are squeezed
 
-  int steps() const { return ceil_div(inputs, kSide); }
-  int panels() const { return ceil_div(outputs, kSide) << gated; }
-  size_t panel_size() const { return size_t(steps()) * kBlockSize; }  // elements
-  size_t bytes() const { return size_t(experts) * panels() * steps() * block_bytes(dtype); }
-
-  template <class Format>
-  typename Format::Stored* panel(int expert, int index) const {
-    return static_cast<typename Format::Stored*>(data) +
-           (size_t(expert) * panels() + index) * panel_size();
+  int padded_inputs() const {
+    return round_up(inputs, is_plain(dtype) ? kSide : dtype == Dtype::kTrellis ? kRun : kSpan);
+  }
+  int steps() const { return padded_inputs() / kSide; }
+  int panels() const {
+    if (dtype == Dtype::kTrellis) return round_up(trellis.skipped + outputs, kRun) / kSide;
+    return ceil_div(outputs, kSide) << gated;
   }
 
-  const uint8_t* squeezed_panel(int expert, int index) const {
-    return static_cast<uint8_t*>(data) +
-           (size_t(expert) * panels() + index) * steps() * kSqueezedBytes;
+  // A scaled panel begins with its scales, [group][16], and then its zeros, a byte for each.
+  int groups() const { return scaling.group ? ceil_div(padded_inputs(), scaling.group) : 0; }
+  int header_bytes() const {
+    return round_up(groups() * kSide * (element_bytes(scaling.dtype) + scaling.has_zeros), 64);
+  }
+  int step_bytes() const {
+    if (squeeze) return kSqueezedBytes;
+    int bits = dtype == Dtype::kInt4 ? 4 : 8 * element_bytes(dtype);
+    return kBlockSize / 8 * (dtype == Dtype::kTrellis ? trellis.bits : bits);
+  }
+  size_t panel_bytes() const { return header_bytes() + size_t(steps()) * step_bytes(); }
+  size_t bytes() const { return panels() * panel_bytes(); }
+
+  template <class T = uint8_t>
+  T* panel(int index) const {
+    return reinterpret_cast<T*>(data + index * panel_bytes());
   }
 };
 
-template <class To, class From>
-STOKER_INLINE void pack_line(typename To::Stored* block, int lane,
-                             const typename From::Stored* line, int count) {
-  if constexpr (std::is_same_v<To, Bfloat16> && std::is_same_v<From, Bfloat16>) {
-    if (count == kSide) {  // the usual case moves whole pairs, which halves the stores
-      UNROLLED_FOR (int input = 0; input < kSide; input += 2)
-        store(block + To::index(input, lane), load<uint32_t>(line + input));
-      return;
-    }
-  }
-  for (int input = 0; input < count; ++input) {
-    auto value = load<typename From::Stored>(line + input);  // files do not promise alignment
-    if constexpr (std::is_same_v<To, From>)
-      block[To::index(input, lane)] = value;
-    else
-      block[To::index(input, lane)] = To::encode(From::decode(value));
-  }
-}
+// Which of a gated pair's halves a matrix holds. Halves in different layouts cannot be fused.
+enum class Role { kWhole, kGate, kUp };
 
-// Writes `rows` rows of a dense [rows, inputs] source into the matrix, from `first_row` on. In a
-// gated matrix the up projection's rows follow the gate's, and one call writes to one of the two.
-inline void pack(Pool& pool, const Matrix& matrix, int expert, int first_row, const void* source,
-                 Dtype source_dtype, int rows) {
-  int half = first_row / matrix.outputs, first = first_row % matrix.outputs;
-  int first_panel = first / kSide, panels = ceil_div(first + rows, kSide) - first_panel;
-  with_format(matrix.dtype, [&]<class To>(To) {
-    with_format(source_dtype, [&]<class From>(From) {
-      Rows<const typename From::Stored> from{static_cast<const typename From::Stored*>(source),
-                                             matrix.inputs, matrix.inputs};
-      pool.for_ranges(panels, [&](int begin, int end) {
-        for (int panel = first_panel + begin; panel < first_panel + end; ++panel) {
-          int low = std::max(first, panel * kSide),
-              high = std::min(first + rows, (panel + 1) * kSide);
-          auto* block = matrix.panel<To>(expert, (panel << matrix.gated) + half);
-          for (int input = 0; input < from.width; input += kSide, block += kBlockSize)
-            for (int row = low; row < high; ++row)
-              pack_line<To, From>(block, row % kSide, from[row - first] + input,
-                                  std::min(kSide, from.width - input));
-        }
-      });
-    });
-  });
-}
-
-template <class Format>
-void read_row(float* out, const Matrix& table, int row) {
-  const int panel = row / kSide, output = row % kSide;
-  for (int step = 0; step < table.steps(); ++step) {
-    alignas(64) typename Format::Stored restored[kBlockSize];
-    const auto* block =
-        table.squeeze ? restored : table.panel<Format>(0, panel) + step * kBlockSize;
-    if constexpr (std::is_same_v<Format, Bfloat16>)
-      if (table.squeeze)
-        restore_block(restored, table.squeezed_panel(0, panel) + step * kSqueezedBytes,
-                      high_bytes(table.squeeze->windows[panel].base));
-    for (int input = 0; input < std::min(kSide, table.inputs - step * kSide); ++input)
-      out[step * kSide + input] = Format::decode(block[Format::index(input, output)]);
-  }
-  if (table.squeeze)
-    for (const Outlier& outlier : table.squeeze->outliers_of(panel))
-      if (outlier.output == output && int(outlier.input) < table.inputs)
-        out[outlier.input] = Bfloat16::decode(outlier.value);
-}
-
-// Reading embeddings out of the packed form lets a tied head and its table share one copy.
-inline void embed(Pool& pool, int rows, Rows<float> out, const int32_t* tokens, const Matrix& table,
-                  float scale) {
-  pool.for_ranges(rows, [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) {
-      with_format(table.dtype,
-                  [&]<class Format>(Format) { read_row<Format>(out[row], table, tokens[row]); });
-      for (int input = 0; input < table.inputs; ++input) out[row][input] *= scale;
-    }
-  });
-}
+// What a model calls a matrix: for each expert, packed matrices that make runs of its outputs.
+struct Weights {
+  struct Part {
+    Matrix matrix;
+    int column;
+    Role role;
+  };
+  int outputs, inputs;
+  bool gated;
+  float limit;  // of a clamped SwiGLU
+  std::vector<std::vector<Part>> experts;
+};
 
 }  // namespace STOKER_MODULE

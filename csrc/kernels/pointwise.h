@@ -36,6 +36,49 @@ inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
   });
 }
 
+inline void layer_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
+                       const float* weight, const float* bias, float eps) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    Vec sums = {};
+    for (int at = 0; at < x.width; at += kLanes) sums += load_first(x[row] + at, x.width - at);
+    float mean = sum_of(sums) / x.width, *to = out[row];
+    for (int at = 0; at < x.width; ++at) to[at] = x[row][at] - mean;
+    normalise_row(to, to, weight, x.width, eps);
+    for (int at = 0; at < x.width; ++at) to[at] += bias[at];
+  });
+}
+
+enum class Activation { kSigmoid, kSilu, kGelu, kGeluTanh };
+
+STOKER_INLINE Vec activated(Vec x, Activation kind) {
+  if (kind == Activation::kSigmoid) return sigmoid(x);
+  if (kind == Activation::kSilu) return silu(x);
+  if (kind == Activation::kGeluTanh)  // (1 + tanh y) / 2 is sigmoid(2 y)
+    return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
+  return x;
+}
+
+// x = f(x), or x *= f(gate) if there is a gate. A gate of one column holds for its whole row.
+inline void activate(Pool& pool, int rows, Rows<float> x, Activation kind, Rows<const float> gate) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    Vec shared = gate.width == 1 ? activated(splat(gate[row][0]), kind) : Vec{};
+    for (int at = 0; at < x.width; at += kLanes) {
+      int left = x.width - at;
+      Vec value = load_first(x[row] + at, left);
+      if (!gate.data)
+        value = activated(value, kind);
+      else
+        value *= gate.width == 1 ? shared : activated(load_first(gate[row] + at, left), kind);
+      store_first(x[row] + at, value, left);
+    }
+  });
+}
+
+inline void clear(Pool& pool, int rows, Rows<float> x) {
+  for_rows(pool, rows, x.width, [&](int row) { std::fill_n(x[row], x.width, 0.f); });
+}
+
 inline void gather(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
                    const int32_t* sources) {
   for_rows(pool, rows, x.width, [&](int row) { std::copy_n(x[sources[row]], x.width, out[row]); });

@@ -35,18 +35,18 @@ inline std::pair<uint8_t, int> best_window(const uint16_t* values, int blocks) {
 // writes nothing, if so many values are outliers that the plain matrix is the faster.
 inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matrix& plain) {
   constexpr size_t kFewestValuesPerOutlier = 2 * kBlockSize;
-  const int panels = plain.experts * plain.panels(), steps = plain.steps();
+  const int panels = plain.panels(), steps = plain.steps();
   auto result = std::make_shared<Squeeze>();
   auto& windows = result->windows;
   windows.resize(panels);
   pool.for_ranges(panels, [&](int begin, int end) {
     for (int panel = begin; panel < end; ++panel)
       std::tie(windows[panel].base, windows[panel].count) =
-          best_window(plain.panel<Bfloat16>(0, panel), steps);
+          best_window(plain.panel<uint16_t>(panel), steps);
   });
   size_t total = 0;
   for (Window& window : windows) window.first = uint32_t(total), total += window.count;
-  if (total > panels * plain.panel_size() / kFewestValuesPerOutlier) return nullptr;
+  if (total > plain.bytes() / 2 / kFewestValuesPerOutlier) return nullptr;
 
   result->outliers.resize(total);
   pool.for_ranges(panels, [&](int begin, int end) {
@@ -54,7 +54,7 @@ inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matri
       const uint8_t base = windows[panel].base;
       Outlier* next = result->outliers.data() + windows[panel].first;
       for (int step = 0; step < steps; ++step) {
-        const uint16_t* values = plain.panel<Bfloat16>(0, panel) + step * kBlockSize;
+        const uint16_t* values = plain.panel<uint16_t>(panel) + step * kBlockSize;
         squeeze_block(blocks + (size_t(panel) * steps + step) * kSqueezedBytes, values, base);
         if (!count_outliers(values, 1, base)) continue;
         for (int input = 0; input < kSide; ++input)

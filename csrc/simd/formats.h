@@ -9,8 +9,6 @@
 //   weights, operand, madd         the two registers of one turn, and the instruction
 #pragma once
 
-#include <cmath>
-
 #include "simd/vec.h"
 
 namespace STOKER_MODULE {
@@ -18,11 +16,18 @@ namespace STOKER_MODULE {
 constexpr int kSide = 16;
 constexpr int kSideVecs = kSide / kLanes;
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+// Matrices of the last four are in `scaled.h` and `trellis.h`. A cache may also be Float8.
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8, kInt8, kInt4, kTrellis };
+
+constexpr bool is_plain(Dtype dtype) { return dtype < Dtype::kFloat8; }
+constexpr int element_bytes(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : is_plain(dtype) ? 2 : 1;
+}
 
 struct FloatOperands {
   using Operand = float;
   static constexpr int kTurns = kSide;
+  static constexpr float kGain = 1;
   static STOKER_INLINE void store_operand(float* to, Vec value) { store(to, value); }
   static float operand_value(float operand) { return operand; }
   static STOKER_INLINE Vec operand(const float* row, int turn) { return splat(row[turn]); }
@@ -62,17 +67,53 @@ struct Float16 : FloatOperands {
   }
   static float decode(uint16_t half) { return widen<float, uint32_t>(half); }
 
-  static STOKER_INLINE Vec weights(const uint16_t* block, int turn, int vec) {
-    const uint16_t* halves = block + index(turn, vec * kLanes);
+  static STOKER_INLINE Vec decode(Halves halves) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(halves));
+    return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(halves));
 #elif defined(__AVX2__)
-    return _mm256_cvtph_ps(load<__m128i>(halves));
+    return _mm256_cvtph_ps(__m128i(halves));
 #elif defined(__aarch64__)
-    return vcvt_f32_f16(load<float16x4_t>(halves));
+    return vcvt_f32_f16(float16x4_t(halves));
 #else
-    return widen<Vec>(__builtin_convertvector(load<Halves>(halves), Words));
+    return widen<Vec>(__builtin_convertvector(halves, Words));
 #endif
+  }
+
+  static STOKER_INLINE Vec weights(const uint16_t* block, int turn, int vec) {
+    return decode(load<Halves>(block + index(turn, vec * kLanes)));
+  }
+};
+
+// e4m3. Moved up by seven bits, it is a float16 of 1/256 the value, subnormals included. Whoever
+// multiplies by these weights makes up for that once, with `kGain`.
+struct Float8 : FloatOperands {
+  using Stored = uint8_t;
+  static constexpr float kGain = 256, kLargest = 448;
+  static constexpr int index(int input, int output) { return input * kSide + output; }
+
+  // Saturates, where a cast would give NaN.
+  static uint8_t encode(float value) {
+    uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
+    float size = std::min(kLargest, std::fabs(value));
+    uint32_t bits = std::bit_cast<uint32_t>(size) - (120u << 23);
+    uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) & 15;  // in units of 2^-9
+    return sign | (size < 0x1p-6f ? subnormal : (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20);
+  }
+
+  static STOKER_INLINE Vec read(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+    Halves wide = Halves(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+    Halves wide = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+#else
+    using Signed = int8_t __attribute__((vector_size(kLanes)));
+    Halves wide = __builtin_convertvector(load<Signed>(bytes), Halves);
+#endif
+    return Float16::decode(wide << 7 & 0xBF80);
+  }
+
+  static STOKER_INLINE Vec weights(const uint8_t* block, int turn, int vec) {
+    return read(block + index(turn, vec * kLanes));
   }
 };
 
@@ -97,6 +138,7 @@ struct Bfloat16Pairs {
 struct Bfloat16 : Bfloat16Pairs {
   using Operand = uint16_t;
   static constexpr int kTurns = kSide / 2;
+  static constexpr float kGain = 1;
   static STOKER_INLINE void store_operand(uint16_t* to, Vec value) {
     store(to, _mm512_cvtneps_pbh(value));
   }
@@ -133,6 +175,11 @@ STOKER_INLINE auto with_format(Dtype dtype, Work work) {
   return work(Float32{});
 }
 
-inline size_t block_bytes(Dtype dtype) { return kBlockSize * (dtype == Dtype::kFloat32 ? 4 : 2); }
+template <class Work>
+STOKER_INLINE auto with_cache_format(Dtype dtype, Work work) {
+  return dtype == Dtype::kFloat8 ? work(Float8{}) : with_format(dtype, work);
+}
+
+inline size_t block_bytes(Dtype dtype) { return kBlockSize * element_bytes(dtype); }
 
 }  // namespace STOKER_MODULE

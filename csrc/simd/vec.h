@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -32,6 +33,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -39,6 +41,7 @@ constexpr float kLog2E = 1.44269504088896341f;
 constexpr float kLn2 = 0.693147180559945309f;
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
 template <class V = Vec>
 STOKER_INLINE V load(const void* from) {
@@ -127,6 +130,13 @@ STOKER_INLINE Vec exp2(Vec x) {
   return series * Vec(Words(shifted) << 23);
 }
 
-STOKER_INLINE Vec silu(Vec x) { return x / (1 + exp2(min(splat(126), x * -kLog2E))); }
+STOKER_INLINE Vec one_plus_exp(Vec x) { return 1 + exp2(min(splat(126), x * kLog2E)); }
+STOKER_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp(-x); }
+STOKER_INLINE Vec silu(Vec x) { return x / one_plus_exp(-x); }
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// To the nearest whole number, for |x| under 2^22.
+STOKER_INLINE Vec rounded(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+STOKER_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
 }  // namespace STOKER_MODULE

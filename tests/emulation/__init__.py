@@ -24,7 +24,7 @@ def emulated_kernels():
         command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-w", "-Wno-psabi"]
         command += ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
         command += ["-ffp-contract=off", "-D__SSE2__", "-D__AVX512F__", "-D__AVX512BF16__"]
-        command += [f"-DSTOKER_MODULE={NAME}", "-DNB_DOMAIN=emulated"]
+        command += ["-D__AVX512VNNI__", f"-DSTOKER_MODULE={NAME}", "-DNB_DOMAIN=emulated"]
         command += [f"-I{path}" for path in (*includes, sysconfig.get_path("include"))]
         command += [CSRC / "bindings.cpp", package / "src/nb_combined.cpp", "-o", library]
         subprocess.run(command, check=True)

@@ -11,6 +11,7 @@
 using __m512 = EMULATED(float, 64);
 using __m512i = EMULATED(long long, 64);
 using __m256i = EMULATED(long long, 32);
+using __m128i = EMULATED(long long, 16);
 using __m512bh = EMULATED(uint16_t, 64);
 using __m256bh = EMULATED(uint16_t, 32);
 using Bytes512 = EMULATED(uint8_t, 64);
@@ -56,6 +57,19 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
     for (int at : {2 * lane + 1, 2 * lane})
       sums[lane] = flushed(std::fma(widen(a[at]), widen(b[at]), sums[lane]));
   return sums;
+}
+
+inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
+  using Ints = EMULATED(int32_t, 64);
+  Ints out = Ints(sums);
+  for (int at = 0; at < 64; ++at)
+    out[at / 4] += Bytes512(unsigned_bytes)[at] * int8_t(Bytes512(signed_bytes)[at]);
+  return __m512i(out);
+}
+
+inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
+  using Signed = EMULATED(int8_t, 16);
+  return __m256i(__builtin_convertvector(Signed(bytes), __m256bh));
 }
 
 inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {

@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("model").add_argument
     add("--dtype", help="auto (default), bfloat16, float16 or float32")
+    add("--quantization", "-q", help="int8 or int4 rounds a 16-bit checkpoint while it loads")
+    add("--kv-cache-dtype", help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache")
     add("--backend", help="native (default), or torch, the slow reference")
     add(
         "--generation-config",

@@ -75,6 +75,8 @@ class Planned(Message):
     weight_bytes: int
     cache_bytes: int
     pages: int
+    slots: int  # the most requests that can run at once
+    state_bytes: int  # of recurrent state, for each of them
 
 
 class Loading(Message):

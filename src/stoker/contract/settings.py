@@ -10,6 +10,9 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACKENDS = ("native", "torch")
+ROUNDINGS = ("int8", "int4")  # what `quantization` can do to 16-bit weights
+QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8", "exl3")
+CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
 PAGE_TOKENS = 16
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
@@ -19,6 +22,8 @@ class Settings(msgspec.Struct, kw_only=True):
     model: str
     dtype: str = "auto"
     backend: str = "native"
+    quantization: str = "auto"
+    kv_cache_dtype: str = "auto"
     max_model_len: int | None = None  # None: the longest that the model and the cache allow
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 512
@@ -33,11 +38,20 @@ class Settings(msgspec.Struct, kw_only=True):
         dtype = str(self.dtype).lower().removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         self.backend = str(self.backend).lower()
+        # vLLM names a kernel after the method, as in awq_marlin.
+        method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
+        self.quantization = "auto" if method == "none" else method
+        self.kv_cache_dtype = str(self.kv_cache_dtype).lower()
         self.enable_prefix_caching = bool(self.enable_prefix_caching)
         self.model, self.generation_config = str(self.model), str(self.generation_config)
         if self.max_model_len == -1:  # vLLM's spelling of "auto"
             self.max_model_len = None
-        for name, choices in (("dtype", ("auto", *get_args(Dtype))), ("backend", BACKENDS)):
+        for name, choices in (
+            ("dtype", ("auto", *get_args(Dtype))),
+            ("backend", BACKENDS),
+            ("quantization", QUANTIZATIONS),
+            ("kv_cache_dtype", CACHE_DTYPES),
+        ):
             if getattr(self, name) not in choices:
                 given = brief(getattr(self, name))
                 raise StartupError(f"{flag(name)} must be one of {', '.join(choices)}, not {given}")

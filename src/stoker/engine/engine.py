@@ -182,6 +182,10 @@ class Engine:
             "Cache: up to %s for %d tokens, committed as it is used",
             *(size_text(plan.cache_bytes), plan.pages * PAGE_TOKENS),
         )
+        if plan.state_bytes:
+            fewer = " (all that fit in memory)" * (plan.slots < self.settings.max_num_seqs)
+            size = size_text(plan.state_bytes)
+            log.info("State: %s for each of %d running requests%s", size, plan.slots, fewer)
         if self.settings.max_model_len is not None:
             log.info("Context: %d tokens", plan.max_model_len)
         elif plan.max_model_len == plan.model_limit:

@@ -1,6 +1,6 @@
 """Grouped-query attention with rotary positions, over the paged cache."""
 
-from stoker.layers.basic import Linear, RmsNorm
+from stoker.layers.basic import Linear, RmsNorm, columns, per_head
 from stoker.ops.interface import Array, Batch, Ops, kv_bytes_per_token
 from stoker.weights.blueprint import Blueprint
 
@@ -19,34 +19,39 @@ class Attention:
         qkv_bias: bool,
         output_bias: bool,
         head_norm_eps: float | None,  # None where queries and keys are not normalised
+        centred_norms: bool,
+        gated: bool,  # each head's query is followed by a gate for its output
     ) -> None:
-        self.head_dim = head_dim
-        self.scale = scale
+        self.head_dim, self.scale, self.gated = head_dim, scale, gated
         self.q_width, self.kv_width = heads * head_dim, kv_heads * head_dim
-        widths = {"q_proj": self.q_width, "k_proj": self.kv_width, "v_proj": self.kv_width}
-        self.qkv = Linear(plan, {f"{name}.{p}": w for p, w in widths.items()}, width, bias=qkv_bias)
+        q, k, v = (f"{name}.{each}_proj" for each in "qkv")
+        modules = {q: self.q_width * (1 + gated), k: self.kv_width, v: self.kv_width}
+        queries = per_head(q, heads, (head_dim, head_dim)) if gated else [(q, 0, self.q_width)]
+        spans = [*queries[:heads], (k, 0, self.kv_width), (v, 0, self.kv_width), *queries[heads:]]
+        self.qkv = Linear(plan, modules, width, spans=spans, bias=qkv_bias)
         self.output = Linear(plan, {f"{name}.o_proj": width}, self.q_width, bias=output_bias)
         self.head_norms = [
-            RmsNorm(plan, f"{name}.{norm}", head_dim, head_norm_eps)
+            RmsNorm(plan, f"{name}.{norm}", head_dim, head_norm_eps, centred=centred_norms)
             for norm in ("q_norm", "k_norm")
             if head_norm_eps is not None
         ]
         self.projected = plan.scratch("qkv", self.qkv.outputs)
         self.mixed = plan.scratch("attention", self.q_width)
         self.cache = plan.cache(
-            kv_bytes_per_token(kv_heads, head_dim, plan.dtype),
-            lambda ops, pages: ops.kv_cache(pages, kv_heads, head_dim),
+            kv_bytes_per_token(kv_heads, head_dim, plan.dtype, plan.fp8_cache),
+            lambda ops, pages: ops.kv_cache(pages, kv_heads, head_dim, plan.fp8_cache),
         )
 
     def add_to(
         self, ops: Ops, residual: Array, x: Array, scale: float, batch: Batch, angles: Array
     ) -> None:
-        rows, k_end = x.shape[0], self.q_width + self.kv_width
-        qkv = self.qkv(ops, self.projected[:rows], x)
-        q, k, v = qkv[:, : self.q_width], qkv[:, self.q_width : k_end], qkv[:, k_end:]
+        qkv, mixed = self.qkv(ops, self.projected[: x.shape[0]], x), self.mixed[: x.shape[0]]
+        q, k, v, gate = columns(qkv, self.q_width, self.kv_width, self.kv_width)
         for norm, heads in zip(self.head_norms, (q, k), strict=False):
             norm(ops, heads, heads)
-        ops.rope(qkv[:, :k_end], angles, self.head_dim)
+        ops.rope(qkv[:, : self.q_width + self.kv_width], angles, self.head_dim)
         ops.write_cache(self.cache.value, k, v, batch.slots)
-        ops.attention(self.mixed[:rows], q, self.cache.value, batch, self.scale)
-        self.output(ops, residual, self.mixed[:rows], scale, accumulate=True)
+        ops.attention(mixed, q, self.cache.value, batch, self.scale)
+        if self.gated:
+            ops.activate(mixed, "sigmoid", gate)
+        self.output(ops, residual, mixed, scale, accumulate=True)

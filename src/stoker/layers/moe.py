@@ -1,8 +1,12 @@
-"""A mixture of SwiGLU experts behind a softmax router."""
+"""A mixture of SwiGLU experts behind a router, perhaps beside one that every token uses."""
 
-from stoker.layers.basic import Linear
-from stoker.ops.interface import Array, MatrixShape, Ops
-from stoker.weights.blueprint import Blueprint, Piece
+import math
+
+from stoker.layers.basic import Linear, Mlp, columns
+from stoker.ops.interface import Array, Ops
+from stoker.ops.layouts import MatrixShape
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.matrices import Piece
 
 
 class Moe:
@@ -16,25 +20,37 @@ class Moe:
         experts: int,
         top_k: int,
         renormalise: bool,
+        sigmoid: bool = False,  # route by biased sigmoids, not by a softmax
+        routed_scale: float = 1.0,
+        limit: float = math.inf,
+        shared: Mlp | None = None,
+        shared_gate: bool = False,
     ) -> None:
-        self.renormalise = renormalise
+        self.experts, self.renormalise, self.routed_scale = experts, renormalise, routed_scale
+        self.shared, self.shared_gate = shared, shared_gate
         routers = [f"{name}.router.layer", f"{name}.router", f"{name}.gate"]
-        router = next((r for r in routers if f"{r}.weight" in plan.stored), routers[-1])
-        self.router = Linear(plan, {router: experts}, width)
+        router = next(filter(plan.holds, routers), routers[-1])
+        gates = {router: experts} | ({f"{name}.shared_expert_gate": 1} if shared_gate else {})
+        self.router = Linear(plan, gates, width, coarsest="stored")
+        bias = f"{router}.e_score_correction_bias"
+        self.bias = plan.tensor({bias: (experts,)}) if sigmoid else None
         gate_up, down = _expert_pieces(plan, name, width, inner, experts)
-        self.gate_up = plan.matrix(MatrixShape(inner, width, experts, gated=True), gate_up)
+        self.gate_up = plan.matrix(MatrixShape(inner, width, experts, True, limit), gate_up)
         self.down = plan.matrix(MatrixShape(width, inner, experts), down)
-        self.logits = plan.scratch("router", experts)
+        self.logits = plan.scratch("router", self.router.outputs)
         self.chosen = plan.scratch("chosen experts", top_k, "int32")
         self.weights = plan.scratch("expert weights", top_k)
         self.workspace = plan.scratch("experts", top_k * (inner + width))
 
-    def add_to(self, ops: Ops, residual: Array, x: Array, scale: float) -> None:
+    def add_to(self, ops: Ops, residual: Array, x: Array, scale: float = 1.0) -> None:
         rows = x.shape[0]
-        chosen, weights = self.chosen[:rows], self.weights[:rows]
-        ops.route(chosen, weights, self.router(ops, self.logits[:rows], x), self.renormalise)
+        chosen, weights, workspace = self.chosen[:rows], self.weights[:rows], self.workspace[:rows]
+        logits, gate = columns(self.router(ops, self.logits[:rows], x), self.experts)
+        ops.route(chosen, weights, logits, self.renormalise, self.bias and self.bias.value)
         matrices = self.gate_up.value, self.down.value
-        ops.moe(residual, x, chosen, weights, *matrices, self.workspace[:rows], scale)
+        ops.moe(residual, x, chosen, weights, *matrices, workspace, scale * self.routed_scale)
+        if self.shared:
+            self.shared.add_to(ops, residual, x, scale, gate if self.shared_gate else None)
 
 
 def _expert_pieces(
@@ -46,18 +62,17 @@ def _expert_pieces(
         (f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"),
     ):
         if gate_up in plan.stored:
-            halves = [
-                Piece(gate_up, (experts, 2 * inner), h * inner, inner) for h in range(2 * experts)
-            ]
+            shape = experts, 2 * inner, width
+            halves = [Piece(gate_up, shape, half * inner, inner) for half in range(2 * experts)]
             return (
                 [halves[2 * expert : 2 * expert + 2] for expert in range(experts)],
-                [[Piece(down, (experts, width), e * width, width)] for e in range(experts)],
+                [[Piece(down, (experts, width, inner), e * width, width)] for e in range(experts)],
             )
     modules = [f"{name}.experts.{expert}" for expert in range(experts)]
     return (
         [
-            [Piece.whole(f"{m}.{half}_proj.weight", inner) for half in ("gate", "up")]
+            [Piece.whole(f"{m}.{half}_proj.weight", inner, width) for half in ("gate", "up")]
             for m in modules
         ],
-        [[Piece.whole(f"{m}.down_proj.weight", width)] for m in modules],
+        [[Piece.whole(f"{m}.down_proj.weight", width, inner)] for m in modules],
     )

@@ -13,44 +13,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import DTYPE_BYTES, Dtype
+from stoker.ops.layouts import MatrixShape, Part, padded
 
 Array = Any  # a NumPy array or a torch tensor
 Matrix = Any  # weights in the backend's own layout
-KvCache = Any  # one layer's pages in the backend's own layout
+KvCache = Any  # one layer's pages of keys and values, in the backend's own layout
+RowCache = Any  # one layer's pages of latents or of pooled keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
+Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh"]
 
-BLOCK_SIDE = 16  # matrices and heads are stored padded to a multiple of this
-
-
-def padded(size: int) -> int:
-    return -(-size // BLOCK_SIDE) * BLOCK_SIDE
+FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
 
-class MatrixShape(NamedTuple):
-    """`experts` matrices of [outputs, inputs]. A gated one has gate rows, then up rows."""
-
-    outputs: int
-    inputs: int
-    experts: int = 1
-    gated: bool = False
-
-    def size(self, dtype: Dtype) -> int:
-        """The most bytes that it takes in memory."""
-        rows = self.experts * padded(self.outputs) * (1 + self.gated)
-        return rows * padded(self.inputs) * DTYPE_BYTES[dtype]
+def kv_bytes_per_token(heads: int, head_dim: int, dtype: Dtype, fp8: bool = False) -> int:
+    return 2 * heads * padded(head_dim) * (1 if fp8 else DTYPE_BYTES[dtype])
 
 
-class StoredRows(NamedTuple):
-    """Rows of a matrix as a checkpoint stores them. They do not span a gate and an up half."""
-
-    expert: int
-    first_row: int
-    data: NDArray[np.uint8]  # [rows, bytes]
-    dtype: Dtype
+def row_bytes(width: int, dtype: Dtype, fp8: bool = False) -> int:
+    if fp8:
+        return padded(width) + 4 * -(-width // FP8_SCALED)
+    return padded(width) * DTYPE_BYTES[dtype]
 
 
-def kv_bytes_per_token(heads: int, head_dim: int, dtype: Dtype) -> int:
-    return 2 * heads * padded(head_dim) * DTYPE_BYTES[dtype]
+def delta_state_floats(heads: int, key_dim: int, value_dim: int) -> int:
+    return heads * key_dim * padded(value_dim, 32)
 
 
 class Batch(NamedTuple):
@@ -60,6 +46,35 @@ class Batch(NamedTuple):
     slots: Array  # [rows]: page * PAGE_TOKENS + place in the page
     starts: Array  # each sequence's first row, and then the number of rows
     page_table: Array  # [sequences, pages]
+    state_slots: Array  # [sequences]: a row of every state, which is all zeros at position 0
+
+
+class Decay(NamedTuple):
+    """From a logit x to a log-decay: floor * sigmoid(rate * (x + bias)).
+
+    If `floor` is 0, it is -rate * softplus(x + bias).
+    """
+
+    rates: Array  # [heads]
+    biases: Array  # [heads], or [heads * key_dim] for a decay per key channel
+    floor: float
+
+
+class StreamMixing(NamedTuple):
+    """The constants of one hyper-connection among n streams."""
+
+    base: Array  # [n | n | n * n], for reading, writing and mixing
+    scales: Array  # [3], for the same
+    norm_eps: float
+    eps: float
+    rounds: int  # of Sinkhorn's iteration
+
+
+class Selection(NamedTuple):
+    """The tokens that each row attends to."""
+
+    positions: Array  # [rows, budget + pool size - 1], rising
+    lasts: Array  # [rows, 1]: the index of a row's last position
 
 
 class Draw(NamedTuple):
@@ -74,7 +89,7 @@ class Draw(NamedTuple):
 
 class Ops(ABC):
     description: str
-    dtype: Dtype  # of matrices and caches
+    dtype: Dtype  # of caches; float32 also keeps activations from being rounded
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
@@ -85,12 +100,19 @@ class Ops(ABC):
         """Copies a list or a NumPy array into the buffer's first rows."""
 
     @abstractmethod
-    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Matrix:
-        """Packs the parts, one at a time, in the backend's dtype."""
+    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
+        """Packs each expert's parts, reading their rows one run at a time."""
+
+    def loaded(self) -> None:  # noqa: B027
+        """The last matrix has been made."""
 
     @abstractmethod
-    def kv_cache(self, pages: Array, heads: int, head_dim: int) -> KvCache:
+    def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
         """Treats [pages, bytes] of uint8, which may hold anything, as keys and values."""
+
+    @abstractmethod
+    def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
+        """The same for plain rows, one for every `pool` tokens."""
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         """Something that does what `forward(rows)` does, perhaps without running its Python.
@@ -116,6 +138,18 @@ class Ops(ABC):
         """Normalises each run of `len(weight)` columns: the row, or a head. `out` may be `x`."""
 
     @abstractmethod
+    def layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:
+        """`out` may be `x`."""
+
+    @abstractmethod
+    def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
+        """x = f(x), or x *= f(gate). A gate of one column holds for its whole row."""
+
+    @abstractmethod
+    def clear(self, x: Array) -> None:
+        """x = 0."""
+
+    @abstractmethod
     def linear(
         self,
         out: Array,
@@ -125,7 +159,10 @@ class Ops(ABC):
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        """Sets or adds scale * (x @ matrix.T + bias). A gated matrix gives silu(gate) * up."""
+        """Sets or adds scale * (x @ matrix.T + bias). A gated matrix sets silu(gate) * up.
+
+        A matrix of several experts is block diagonal: each has its own run of columns.
+        """
 
     @abstractmethod
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
@@ -151,12 +188,94 @@ class Ops(ABC):
     ) -> None:
         """Each row attends to its sequence's cache, up to and including its own position.
 
+        Positions may also repeat: rows that all claim the last one attend without a mask.
         `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores.
         """
 
     @abstractmethod
-    def route(self, experts: Array, weights: Array, logits: Array, renormalise: bool) -> None:
-        """The top experts of softmax(logits), best first; of two equals, the lower index."""
+    def write_rows(self, cache: RowCache, x: Array, slots: Array) -> None:
+        """Stores each row at its slot."""
+
+    @abstractmethod
+    def pool_keys(
+        self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
+    ) -> None:
+        """Caches, for each pool that is now whole, its keys weighed by softmax(gates + biases).
+
+        `biases` is [pool size, width], and the softmax is over the pool's tokens. `tails` is the
+        state that holds an unfinished pool, of 2 * pool size * width floats.
+        """
+
+    @abstractmethod
+    def select_tokens(
+        self, out: Selection, queries: Array, weights: Array, cache: RowCache, batch: Batch
+    ) -> None:
+        """The tokens of each row's best whole pools, and those of its unfinished one.
+
+        A pool scores the sum over heads of weight * relu(query . key). Of equals, the earlier wins.
+        """
+
+    @abstractmethod
+    def sparse_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: RowCache,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+    ) -> None:
+        """Every head attends to the selected rows of the cache, which are both keys and values."""
+
+    @abstractmethod
+    def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
+        """x = silu(a causal convolution of each column). `taps` is [taps, columns], oldest first.
+
+        `history` is a state of as many floats as `taps`.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        out: Array,
+        qkv: Array,
+        decays: Array,
+        strengths: Array,
+        decay: Decay,
+        key_dim: int,
+        states: Array,
+        batch: Batch,
+    ) -> None:
+        """The gated delta rule, on queries and keys scaled to unit length.
+
+        `decays` and `strengths` are logits. Neighbouring heads may share a query and a key.
+        """
+
+    @abstractmethod
+    def weigh_streams(self, mix: Array, streams: Array, mixing: StreamMixing) -> None:
+        """Turns `mix`, a projection of the unnormalised streams, into their coefficients."""
+
+    @abstractmethod
+    def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
+        """The sum of the streams by their reading coefficients, or else their mean."""
+
+    @abstractmethod
+    def write_streams(self, streams: Array, y: Array, mix: Array) -> None:
+        """Mixes the streams, and adds `y` to each by its writing coefficient."""
+
+    @abstractmethod
+    def route(
+        self,
+        experts: Array,
+        weights: Array,
+        logits: Array,
+        renormalise: bool,
+        bias: Array | None = None,
+    ) -> None:
+        """The top experts of softmax(logits), best first; of two equals, the lower index.
+
+        With a bias, the weights are sigmoid(logits), and experts rank by weight plus bias.
+        """
 
     @abstractmethod
     def moe(

@@ -1,8 +1,6 @@
 """The CPU backend: NumPy buffers and the C++ kernels in `csrc`."""
 
-import contextlib
 import math
-import mmap
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,19 +13,21 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.settings import Dtype
 from stoker.ops.interface import (
+    Activation,
     Array,
     Batch,
     BufferType,
+    Decay,
     Draw,
     KvCache,
     Matrix,
-    MatrixShape,
     Ops,
-    StoredRows,
+    RowCache,
+    Selection,
+    StreamMixing,
 )
-
-HUGE_PAGE = 2 << 20
-ARENA_BYTES = 1 << 30
+from stoker.ops.layouts import MatrixShape, Part
+from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
 
 
 def instruction_sets() -> list[str]:
@@ -45,59 +45,35 @@ def load_kernels(name: str | None = None) -> Any:
     return import_module(f"stoker.ops._kernels_{name}")
 
 
-def _zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
-    """Untouched memory. Huge pages spare the TLB and fault less often, but commit 2 MiB at once."""
-    length = -(-size // HUGE_PAGE) * HUGE_PAGE if huge else max(size, 1)
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge:
-        with contextlib.suppress(AttributeError, OSError):  # not every system has them
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8, size)
-
-
 class NativeOps(Ops):
     def __init__(self, dtype: Dtype, threads: int, kernels: Any = None) -> None:
         self.dtype = dtype
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
-        self._arena = _zero_pages(0, huge=False)
+        self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         instruction_set = self._kernels.__name__.rpartition("_kernels_")[2]
         self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        return _zero_pages(size, huge=size >= 4 * HUGE_PAGE).view(dtype).reshape(shape)
+        return zero_pages(size, huge=size >= 4 * HUGE_PAGE).view(dtype).reshape(shape)
 
     def write(self, buffer: Array, values: Any) -> None:
         buffer[: len(values)] = values
 
-    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Matrix:
-        # Matrices share arenas, so that none wastes the rest of a huge page.
-        size = shape.size(self.dtype)
-        if size > len(self._arena):
-            self._arena = _zero_pages(max(size, ARENA_BYTES), huge=True)
-        # bfloat16 is packed in passing memory and then squeezed to 12 bits, if its values allow.
-        squeezing = self.dtype == "bfloat16"
-        memory = _zero_pages(size, huge=size >= HUGE_PAGE // 4) if squeezing else self._take(size)
-        matrix = self._kernels.Matrix(memory, self._kernels.Dtype[self.dtype], *shape)
-        for expert, first_row, data, dtype in parts:
-            matrix.fill(self._pool, expert, first_row, data, self._kernels.Dtype[dtype])
-        if not squeezing:
-            return matrix
-        if squeezed := matrix.squeezed(self._pool, self._arena):
-            self._take(size // 4 * 3)
-            return squeezed
-        kept = self._take(size)
-        kept[:] = memory
-        return self._kernels.Matrix(kept, self._kernels.Dtype[self.dtype], *shape)
+    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
+        return self._packer.pack(shape, experts)
 
-    def _take(self, size: int) -> NDArray[np.uint8]:
-        memory, self._arena = self._arena[:size], self._arena[size:]
-        return memory
+    def loaded(self) -> None:
+        self._packer.release_staging()
 
-    def kv_cache(self, pages: Array, heads: int, head_dim: int) -> KvCache:
-        return self._kernels.KvCache(pages, self._kernels.Dtype[self.dtype], heads, head_dim)
+    def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
+        dtype = self._kernels.Dtype["float8" if fp8 else self.dtype]
+        return self._kernels.KvCache(pages, dtype, heads, head_dim)
+
+    def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
+        return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         recorded: list[Any] = []
@@ -136,6 +112,10 @@ class NativeOps(Ops):
         else:
             self._recording.append(launch)
 
+    def _where(self, batch: Batch) -> Any:
+        arrays = batch.positions, batch.starts, batch.page_table, batch.state_slots
+        return self._kernels.Batch(*arrays)
+
     def embed(self, out: Array, tokens: Array, table: Matrix, scale: float) -> None:
         self._issue(self._kernels.embed(out, tokens, table, scale))
 
@@ -144,6 +124,15 @@ class NativeOps(Ops):
 
     def rms_norm(self, out: Array, x: Array, weight: Array, eps: float) -> None:
         self._issue(self._kernels.rms_norm(out, x, weight, eps))
+
+    def layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:
+        self._issue(self._kernels.layer_norm(out, x, weight, bias, eps))
+
+    def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
+        self._issue(self._kernels.activate(x, self._kernels.Activation[kind], gate))
+
+    def clear(self, x: Array) -> None:
+        self._issue(self._kernels.clear(x))
 
     def linear(
         self,
@@ -174,11 +163,69 @@ class NativeOps(Ops):
         scale: float,
         log_sums: Array | None = None,
     ) -> None:
-        where = batch.starts, batch.positions, batch.page_table
-        self._issue(self._kernels.attention(out, queries, cache, *where, scale, log_sums))
+        where = self._where(batch)
+        self._issue(self._kernels.attention(out, queries, cache, where, scale, log_sums))
 
-    def route(self, experts: Array, weights: Array, logits: Array, renormalise: bool) -> None:
-        self._issue(self._kernels.route(experts, weights, logits, renormalise))
+    def write_rows(self, cache: RowCache, x: Array, slots: Array) -> None:
+        self._issue(self._kernels.write_rows(cache, x, slots))
+
+    def pool_keys(
+        self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
+    ) -> None:
+        self._issue(self._kernels.pool_keys(cache, keys, gates, biases, tails, self._where(batch)))
+
+    def select_tokens(
+        self, out: Selection, queries: Array, weights: Array, cache: RowCache, batch: Batch
+    ) -> None:
+        self._issue(self._kernels.select_tokens(*out, queries, weights, cache, self._where(batch)))
+
+    def sparse_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: RowCache,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+    ) -> None:
+        where = self._where(batch)
+        self._issue(self._kernels.sparse_attention(out, queries, cache, *selection, where, scale))
+
+    def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
+        self._issue(self._kernels.convolve(x, taps, history, self._where(batch)))
+
+    def delta_rule(
+        self,
+        out: Array,
+        qkv: Array,
+        decays: Array,
+        strengths: Array,
+        decay: Decay,
+        key_dim: int,
+        states: Array,
+        batch: Batch,
+    ) -> None:
+        inputs, where = (qkv, decays, strengths), self._where(batch)
+        self._issue(self._kernels.delta_rule(out, *inputs, *decay, key_dim, states, where))
+
+    def weigh_streams(self, mix: Array, streams: Array, mixing: StreamMixing) -> None:
+        self._issue(self._kernels.weigh_streams(mix, streams, *mixing))
+
+    def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
+        self._issue(self._kernels.read_streams(out, streams, mix))
+
+    def write_streams(self, streams: Array, y: Array, mix: Array) -> None:
+        self._issue(self._kernels.write_streams(streams, y, mix))
+
+    def route(
+        self,
+        experts: Array,
+        weights: Array,
+        logits: Array,
+        renormalise: bool,
+        bias: Array | None = None,
+    ) -> None:
+        self._issue(self._kernels.route(experts, weights, logits, renormalise, bias))
 
     def moe(
         self,

@@ -1,28 +1,73 @@
 """Every op in plain torch, in fp32 arithmetic: the slow, obvious twin of the kernels."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.interface import Batch, BufferType, Draw, MatrixShape, Ops, StoredRows, padded
+from stoker.ops.interface import (
+    FP8_SCALED,
+    Activation,
+    Batch,
+    BufferType,
+    Decay,
+    Draw,
+    Ops,
+    Selection,
+    StreamMixing,
+)
+from stoker.ops.layouts import SPAN, Floats, Layout, MatrixShape, Part, decode, padded
+
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 class Weights(NamedTuple):
-    values: Tensor  # [experts, rows, inputs]
-    gated: bool
+    experts: list[Tensor]  # [rows, inputs]; quantised weights are held decoded
+    shape: MatrixShape
 
     def apply(self, x: Tensor, expert: int = 0, bias: Tensor | None = None) -> Tensor:
-        y = torch.nn.functional.linear(x, self.values[expert].float(), bias)
-        if not self.gated:
+        y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
+        if not self.shape.gated:
             return y
-        gate, up = y.chunk(2, dim=-1)
-        return silu(gate) * up
+        (gate, up), limit = y.chunk(2, dim=-1), self.shape.limit
+        return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+class CachedRows(NamedTuple):
+    values: Tensor  # [row, width]
+    scales: Tensor | None  # [row, run of 128], if the values are FP8
+    pool: int  # tokens per row
+
+    def places(self, pages: Tensor, indices: Tensor) -> Tensor:
+        per_page = PAGE_TOKENS // self.pool
+        return pages[indices // per_page] * per_page + indices % per_page
+
+    def read(self, places: Tensor) -> Tensor:
+        values = self.values[places].float()
+        if self.scales is None:
+            return values
+        return values * self.scales[places].repeat_interleave(FP8_SCALED, 1)[:, : values.shape[1]]
+
+    def write(self, places: Tensor, x: Tensor) -> None:
+        if self.scales is not None:
+            runs = pad(x, (0, -x.shape[1] % FP8_SCALED)).view(len(x), -1, FP8_SCALED)
+            scales = (runs.abs().amax(-1).clamp(min=1e-4) / FP8_LARGEST).log2().ceil().exp2()
+            self.scales[places] = scales
+            x = (runs / scales[..., None]).flatten(1)[:, : x.shape[1]]
+        self.values[places] = x.to(self.values.dtype)
 
 
 class TorchOps(Ops):
@@ -38,29 +83,43 @@ class TorchOps(Ops):
     def write(self, buffer: Tensor, values: Any) -> None:
         buffer[: len(values)] = torch.from_numpy(np.array(values))
 
-    def matrix(self, shape: MatrixShape, parts: Iterable[StoredRows]) -> Weights:
-        rows = shape.outputs * (1 + shape.gated)
-        values = torch.zeros(shape.experts, rows, shape.inputs, dtype=self._stored)
-        for expert, first_row, data, dtype in parts:
-            stored = torch.from_numpy(data.copy()).view(getattr(torch, dtype))
-            values[expert, first_row : first_row + len(data)] = stored
-        return Weights(values, shape.gated)
+    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Weights:
+        def runs(part: Part) -> Iterator[Tensor]:
+            for rows in part.rows:
+                values = torch.from_numpy(decode(rows, part.layout, part.order))[:, : shape.inputs]
+                yield _rounded(values, part.layout) if isinstance(rows, Floats) else values
 
-    def kv_cache(self, pages: Tensor, heads: int, head_dim: int) -> Tensor:
+        return Weights(
+            [torch.cat([run for part in parts for run in runs(part)]) for parts in experts], shape
+        )
+
+    def kv_cache(self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False) -> Tensor:
         """[slot, key or value, head, dimension]."""
-        return pages.view(self._stored).view(-1, 2, heads, padded(head_dim))[..., :head_dim]
+        values = pages.view(FP8 if fp8 else self._stored)
+        return values.view(-1, 2, heads, padded(head_dim))[..., :head_dim]
+
+    def row_cache(self, pages: Tensor, width: int, pool: int = 1, fp8: bool = False) -> CachedRows:
+        rows = pages.view(len(pages) * PAGE_TOKENS // pool, -1)
+        scales = rows[:, padded(width) :].view(torch.float32) if fp8 else None
+        return CachedRows(rows.view(FP8 if fp8 else self._stored)[:, :width], scales, pool)
 
     def embed(self, out: Tensor, tokens: Tensor, table: Weights, scale: float) -> None:
-        out[:] = table.values[0, tokens].float() * scale
+        out[:] = table.experts[0][tokens].float() * scale
 
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         out[:] = x[sources]
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-        runs = x.reshape(len(x), -1, len(weight))
-        out[:] = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(
-            1
-        )
+        out[:] = (_rms(x.reshape(len(x), -1, len(weight)), eps) * weight).flatten(1)
+
+    def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+        out[:] = layer_norm(x, weight.shape, weight, bias, eps)
+
+    def activate(self, x: Tensor, kind: Activation, gate: Tensor | None = None) -> None:
+        x[:] = ACTIVATIONS[kind](x) if gate is None else x * ACTIVATIONS[kind](gate)
+
+    def clear(self, x: Tensor) -> None:
+        x[:] = 0
 
     def linear(
         self,
@@ -71,7 +130,8 @@ class TorchOps(Ops):
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        y = matrix.apply(x, bias=bias) * scale
+        heads = enumerate(x.chunk(matrix.shape.experts, dim=1))
+        y = torch.cat([matrix.apply(own, head, bias) for head, own in heads], dim=1) * scale
         out[:] = out + y if accumulate else y
 
     def rope_angles(
@@ -88,6 +148,8 @@ class TorchOps(Ops):
 
     def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         pairs = torch.stack([keys, values], dim=1)
+        if cache.dtype == FP8:
+            pairs = pairs.clamp(-FP8_LARGEST, FP8_LARGEST)
         cache[slots] = pairs.view(len(slots), *cache.shape[1:]).to(cache.dtype)
 
     def attention(
@@ -100,9 +162,8 @@ class TorchOps(Ops):
         log_sums: Tensor | None = None,
     ) -> None:
         kv_heads, head_dim = cache.shape[2:]
-        for sequence, pages in enumerate(batch.page_table):
-            rows = slice(*batch.starts[sequence : sequence + 2].tolist())
-            positions = batch.positions[rows]
+        for sequence, rows in _sequences(batch):
+            pages, positions = batch.page_table[sequence], batch.positions[rows]
             context = torch.arange(int(positions[-1]) + 1)
             slots = pages[context // PAGE_TOKENS] * PAGE_TOKENS + context % PAGE_TOKENS
             keys, values = cache[slots].float().unbind(1)
@@ -112,14 +173,121 @@ class TorchOps(Ops):
             out[rows] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), values).flatten(1)
             if log_sums is not None:
                 log_sums[rows] = scores.logsumexp(-1).flatten(1)
-            if rows.stop == len(queries):
-                return
 
-    def route(self, experts: Tensor, weights: Tensor, logits: Tensor, renormalise: bool) -> None:
-        best = _ranking(logits)[:, : experts.shape[1]]
-        shares = logits.softmax(-1).gather(1, best)
+    def write_rows(self, cache: CachedRows, x: Tensor, slots: Tensor) -> None:
+        cache.write(slots, x)
+
+    def pool_keys(
+        self,
+        cache: CachedRows,
+        keys: Tensor,
+        gates: Tensor,
+        biases: Tensor,
+        tails: Tensor,
+        batch: Batch,
+    ) -> None:
+        for sequence, row, position in _tokens(batch):
+            held_keys, held_gates = tails[int(batch.state_slots[sequence])].view(2, *biases.shape)
+            index, place = divmod(position, cache.pool)
+            held_keys[place], held_gates[place] = keys[row], gates[row]
+            if place == cache.pool - 1:
+                pooled = ((held_gates + biases).softmax(0) * held_keys).sum(0, keepdim=True)
+                cache.write(cache.places(batch.page_table[sequence], torch.tensor([index])), pooled)
+
+    def select_tokens(
+        self, out: Selection, queries: Tensor, weights: Tensor, cache: CachedRows, batch: Batch
+    ) -> None:
+        for sequence, row, position in _tokens(batch):
+            pools = (position + 1) // cache.pool
+            keys = cache.read(cache.places(batch.page_table[sequence], torch.arange(pools)))
+            scores = weights[row] @ (queries[row].view(weights.shape[1], -1) @ keys.T).relu()
+            best = _ranking(scores)[: out.positions.shape[1] // cache.pool].sort().values
+            tokens = (best[:, None] * cache.pool + torch.arange(cache.pool)).flatten()
+            tokens = torch.cat([tokens, torch.arange(pools * cache.pool, position + 1)])
+            out.positions[row, : len(tokens)], out.lasts[row] = tokens, len(tokens) - 1
+
+    def sparse_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: CachedRows,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+    ) -> None:
+        for sequence, row, _ in _tokens(batch):
+            positions = selection.positions[row, : int(selection.lasts[row]) + 1]
+            latents = cache.read(cache.places(batch.page_table[sequence], positions))
+            scores = queries[row].view(-1, latents.shape[1]) @ latents.T * scale
+            out[row] = (scores.softmax(-1) @ latents).flatten()
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> None:
+        for sequence, row, _ in _tokens(batch):
+            window = history[int(batch.state_slots[sequence])].view(taps.shape)
+            window[:] = torch.cat([window[1:], x[row : row + 1]])
+            x[row] = silu((window * taps).sum(0))
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        decays: Tensor,
+        strengths: Tensor,
+        decay: Decay,
+        key_dim: int,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        rows, heads = strengths.shape
+        directions = qkv[:, : -out.shape[1]].reshape(rows, 2, -1, key_dim)
+        directions = directions * torch.rsqrt(directions.square().sum(-1, keepdim=True) + 1e-6)
+        queries, keys = directions.repeat_interleave(heads // directions.shape[2], 2).unbind(1)
+        values = qkv[:, -out.shape[1] :].reshape(rows, heads, -1)
+        logits, rates = (decays + decay.biases).view(rows, heads, -1), decay.rates[:, None]
+        logs = (
+            decay.floor * (rates * logits).sigmoid() if decay.floor else -rates * softplus(logits)
+        )
+        for sequence, row, _ in _tokens(batch):
+            state = states[int(batch.state_slots[sequence])].view(heads, key_dim, -1)
+            state = state[..., : values.shape[2]]
+            state *= logs[row, :, :, None].exp()
+            error = values[row] - torch.einsum("hkv,hk->hv", state, keys[row])
+            state += torch.einsum("h,hk,hv->hkv", strengths[row].sigmoid(), keys[row], error)
+            out[row] = torch.einsum("hkv,hk->hv", state, queries[row]).flatten() / key_dim**0.5
+
+    def weigh_streams(self, mix: Tensor, streams: Tensor, mixing: StreamMixing) -> None:
+        count, eps = math.isqrt(mix.shape[1] + 1) - 1, mixing.eps
+        sizes = [count, count, count * count]
+        norm = torch.rsqrt(streams.square().mean(-1, keepdim=True) + mixing.norm_eps)
+        logits = mix * norm * mixing.scales.repeat_interleave(torch.tensor(sizes)) + mixing.base
+        read, write, square = logits.split(sizes, dim=1)
+        square = square.view(-1, count, count).softmax(-1) + eps
+        for axis in [1, *[2, 1] * (mixing.rounds - 1)]:
+            square = square / (square.sum(axis, keepdim=True) + eps)
+        mix[:] = torch.cat([read.sigmoid() + eps, 2 * write.sigmoid(), square.flatten(1)], dim=1)
+
+    def read_streams(self, out: Tensor, streams: Tensor, mix: Tensor | None = None) -> None:
+        each = streams.view(len(out), -1, out.shape[1])
+        out[:] = each.mean(1) if mix is None else (each * mix[:, : each.shape[1], None]).sum(1)
+
+    def write_streams(self, streams: Tensor, y: Tensor, mix: Tensor) -> None:
+        each = streams.view(len(y), -1, y.shape[1])
+        count = each.shape[1]
+        square = mix[:, 2 * count :].view(-1, count, count)
+        each[:] = mix[:, count : 2 * count, None] * y[:, None] + square.mT @ each
+
+    def route(
+        self,
+        experts: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        renormalise: bool,
+        bias: Tensor | None = None,
+    ) -> None:
+        best = _ranking(logits if bias is None else logits.sigmoid() + bias)[:, : experts.shape[1]]
+        shares = (logits.softmax(-1) if bias is None else logits.sigmoid()).gather(1, best)
         experts[:] = best
-        weights[:] = shares / shares.sum(-1, keepdim=True) if renormalise else shares
+        weights[:] = shares / (shares.sum(-1, keepdim=True) + 1e-20) if renormalise else shares
 
     def moe(
         self,
@@ -156,6 +324,46 @@ class TorchOps(Ops):
             ids = [token, *ranking[:best]]
             scores.append((ids, row.log_softmax(-1)[ids].tolist(), ranking.index(token) + 1))
         return scores
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+    for sequence in range(len(batch.page_table)):
+        if batch.starts[sequence] == len(batch.positions):
+            return
+        yield sequence, slice(*batch.starts[sequence : sequence + 2].tolist())
+
+
+def _tokens(batch: Batch) -> Iterator[tuple[int, int, int]]:
+    """Each row's sequence, index and position."""
+    for sequence, rows in _sequences(batch):
+        for row in range(rows.start, rows.stop):
+            yield sequence, row, int(batch.positions[row])
+
+
+def _rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _rounded(weights: Tensor, layout: Layout) -> Tensor:
+    """To a plain type, or to integer levels with a bfloat16 scale for each span."""
+    if not layout.group:
+        return weights.to(getattr(torch, layout.kind))
+    middle = 1 << layout.bits - 1
+    spans = pad(weights, (0, -weights.shape[1] % SPAN)).reshape(len(weights), -1, SPAN)
+    low, high = spans.amin(-1, keepdim=True), spans.amax(-1, keepdim=True)
+    extreme = torch.where(high > -low, high, low)
+
+    def levels(scales: Tensor) -> Tensor:
+        return torch.where(scales == 0, 0, spans * (1 / scales)).round().clamp(-middle, middle - 1)
+
+    scales = extreme / -127.5
+    if layout.bits == 4:
+        tries = torch.stack([levels(extreme / -reach) for reach in (8, 7, 7.5, 8.5, 9)])
+        products = (tries * spans).sum(-1, keepdim=True)
+        fitted = products / (tries.square().sum(-1, keepdim=True) + 1e-20)
+        scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]
+    scales = scales.bfloat16().float()
+    return (levels(scales) * scales).flatten(1)[:, : weights.shape[1]]
 
 
 def _ranking(values: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ class PagePool:
 
     Empty pages that were used before are handed out ahead of those never touched, so memory is
     committed only as the cache really grows. Cached pages go last, least recently used first.
+
+    A snapshot of a recurrent state is a set of cached pages that nobody ever holds. It is copied in
+    before a step and out after one, and it goes as a whole when any of its pages is needed.
     """
 
     def __init__(self, size: int) -> None:
@@ -19,6 +22,9 @@ class PagePool:
         self._holders: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._snapshots: dict[bytes, list[int]] = {}
+        self._snapshot_in: dict[int, bytes] = {}
+        self._used_snapshots: set[bytes] = set()  # wanted by others than the request that made them
 
     @property
     def available(self) -> int:
@@ -56,7 +62,14 @@ class PagePool:
                     self._empty.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Names a held, full page. If the key has a page already, that one stays."""
+        """Names a held, full page. If the key has a held page already, that one stays.
+
+        An idle one makes way, or it would be evicted from under the pages that follow it.
+        """
+        if (older := self._page_of.get(key, -1)) in self._idle:
+            del self._idle[older]
+            self.retract(older)
+            self._empty.append(older)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
@@ -64,6 +77,35 @@ class PagePool:
         """Takes a held page's name away, so that nobody else finds it."""
         if page in self._key_of:
             del self._page_of[self._key_of.pop(page)]
+
+    def has_snapshot(self, key: bytes) -> bool:
+        return key in self._snapshots
+
+    def use_snapshot(self, key: bytes) -> list[int]:
+        """Its pages, which keep their contents until the next step runs."""
+        self._used_snapshots.add(key)
+        for page in self._snapshots[key]:
+            self._idle.move_to_end(page)
+        return self._snapshots[key]
+
+    def add_snapshot(self, key: bytes, size: int) -> list[int] | None:
+        """Pages for a new snapshot, or None if there is one already or it does not fit."""
+        if key in self._snapshots:
+            self.use_snapshot(key)
+        if key in self._snapshots or size > self.available:
+            return None
+        pages = self._snapshots[key] = [self._take() for _ in range(size)]
+        self._snapshot_in |= dict.fromkeys(pages, key)
+        self._idle.update(dict.fromkeys(pages))
+        return pages
+
+    def forget_snapshot(self, key: bytes, *, unless_used: bool = False) -> None:
+        if unless_used and key in self._used_snapshots:
+            return
+        self._used_snapshots.discard(key)
+        for page in self._snapshots.pop(key, ()):
+            del self._idle[page], self._snapshot_in[page]
+            self._empty.append(page)
 
     def check_idle(self) -> None:
         """With no sequence running, every page that was ever used is empty or cached."""
@@ -76,6 +118,10 @@ class PagePool:
         if self._untouched < self.size:
             self._untouched += 1
             return self._untouched - 1
-        page, _ = self._idle.popitem(last=False)
+        page = next(iter(self._idle))
+        if page in self._snapshot_in:
+            self.forget_snapshot(self._snapshot_in[page])
+            return self._empty.pop()
+        del self._idle[page]
         self.retract(page)
         return page

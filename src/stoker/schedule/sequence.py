@@ -14,10 +14,20 @@ class Sequence:
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
         self.started = False
+        self.slot = 0  # of its recurrent state, while it runs
+        self.stops: list[int] = []  # positions ahead at which that state is to be saved
+        self.saved_at = 0  # the position of the latest snapshot
+        self.saved: list[bytes] = []  # the keys of the snapshots that it took in its prompt
+        self.rolling: list[bytes] = []  # and of the last two in its reply
         # Positions whose logits are still needed to score the prompt's next token.
         wanted = request.params.prompt_logprobs is not None and not self.generated
         self.unscored = range(request.prompt_length - 1 if wanted else 0)
         self._keys = [blake2b(request.cache_salt, digest_size=16, person=b"salt").digest()]
+        # A picture enters the key of the page where it starts, and so those of all later ones.
+        self._pictures: dict[int, bytes] = {}
+        for picture in request.pictures:
+            page, label = picture.start // PAGE_TOKENS, f"picture {picture.start} ".encode()
+            self._pictures[page] = self._pictures.get(page, b"") + label + picture.digest
 
     @property
     def generated(self) -> int:
@@ -29,9 +39,10 @@ class Sequence:
         return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
 
     def key(self, page: int) -> bytes:
-        """Names a full page by its tokens, all the tokens before it and the request's salt."""
+        """Names a full page by its tokens and pictures, all before it and the request's salt."""
         for index in range(len(self._keys) - 1, page + 1):
             content = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+            content += self._pictures.get(index, b"")
             self._keys.append(blake2b(self._keys[-1] + content, digest_size=16).digest())
         return self._keys[page + 1]
 

@@ -1,23 +1,29 @@
 """Everything a model needs, declared before any of it exists.
 
-A model's constructor declares weights, scratch buffers and caches, and gets an empty `Slot` for
-each. That is enough to check the checkpoint and to size memory. `build` then fills the slots.
+A model's constructor declares weights, scratch buffers, caches and states, and gets an empty `Slot`
+for each. That is enough to check the checkpoint and to size memory. `build` then fills the slots.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.interface import Array, BufferType, MatrixShape, Ops, StoredRows
-from stoker.weights.checkpoint import FLOAT_TYPES, StoredTensor
+from stoker.ops.interface import Array, BufferType, Ops
+from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
+from stoker.weights.formats import Expected, Source, Stored, find_source, is_quantised
+from stoker.weights.matrices import Piece, Reader, parts
+from stoker.weights.schemes import Scheme
 
-MAPPED_BYTES = 32 << 20  # the most of a checkpoint that is in this process's memory at once
+# The coarsest that a matrix may get while it loads. `stored` also keeps fp32 from being rounded.
+Coarsest = Literal["int4", "int8", "dtype", "stored"]
+Values = NDArray[np.float32]
 
 
 class Slot:
@@ -27,49 +33,61 @@ class Slot:
         return self.value[rows]
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of a stored tensor whose shape is [*leading, inputs]."""
-
-    name: str
-    leading: tuple[int, ...]
-    first: int
-    rows: int
-
-    @classmethod
-    def whole(cls, name: str, rows: int) -> "Piece":
-        return cls(name, (rows,), 0, rows)
-
-
 class Blueprint:
-    def __init__(self, stored: dict[str, StoredTensor], dtype: Dtype) -> None:
+    def __init__(
+        self,
+        stored: Stored,
+        dtype: Dtype,
+        schemes: Collection[Scheme] = (),
+        *,
+        round_to: str | None = None,  # int4 or int8, for the weights that are stored as floats
+        fp8_cache: bool = False,
+    ) -> None:
         self.stored = stored
         self.dtype = dtype
+        self.fp8_cache = fp8_cache
         self.weight_bytes = 0
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of the tensors that will be read
+        self.reserved_bytes = 0  # what the model allocates for itself while it runs
+        self.state_floats = 0  # per sequence
+        self.states = Slot()  # [slots, state_floats]
+        self.page_buffers: list[Array] = []  # each cache's [pages, bytes]
+        self._schemes, self._round_to = schemes, round_to
+        self._sources: dict[str, Source] = {}
+        self._expected: dict[str, Expected] = {}
+        self._unread: set[str] = set()
         self._skipped: list[str] = []
         self._weights: list[tuple[Slot, int, Callable[[Ops], Any]]] = []  # with bytes and loader
         self._scratch: dict[tuple[str, int, BufferType], Slot] = {}
         self._caches: list[tuple[Slot, int, Callable[[Ops, Array], Any]]] = []
+        self._states: list[tuple[Slot, slice]] = []
 
-    def matrix(self, shape: MatrixShape, experts: Sequence[Sequence[Piece]]) -> Slot:
-        """Each expert's rows are its pieces, one under another."""
-        for pieces in experts:
-            self._shapes |= {piece.name: (*piece.leading, shape.inputs) for piece in pieces}
+    def holds(self, module: str) -> bool:
+        """Whether the checkpoint has this module's weight, in any format."""
+        return f"{module}.weight" in self.stored or is_quantised(self.stored, module)
+
+    def matrix(
+        self, shape: MatrixShape, experts: Sequence[Sequence[Piece]], coarsest: Coarsest = "int4"
+    ) -> Slot:
+        """Each expert's rows are its pieces, one under another. A gated one has two."""
+        readers = [[self._reader(piece, shape, coarsest) for piece in each] for each in experts]
         return self._weight(
-            shape.size(self.dtype), lambda ops: ops.matrix(shape, self._read(experts))
+            sum(reader.size(shape.inputs) for each in readers for reader in each),
+            lambda ops: ops.matrix(shape, (parts(shape, each) for each in readers)),
         )
 
-    def vector(self, widths: dict[str, int]) -> Slot:
-        """These stored vectors end to end, in fp32."""
-        self._shapes |= {name: (width,) for name, width in widths.items()}
+    def tensor(
+        self, shapes: dict[str, tuple[int, ...]], change: Callable[[Values], Values] = np.asarray
+    ) -> Slot:
+        """These small stored tensors end to end, in fp32, after `change`."""
+        self._expected |= {name: Expected(shape) for name, shape in shapes.items()}
 
         def load(ops: Ops) -> Array:
-            return _upload(np.concatenate([self.stored[name].floats() for name in widths]), ops)
+            return upload(change(np.concatenate([self.stored[n].array() for n in shapes])), ops)
 
-        return self._weight(4 * sum(widths.values()), load)
+        return self._weight(4 * sum(map(math.prod, shapes.values())), load)
 
-    def constant(self, values: NDArray[np.float32]) -> Slot:
-        return self._weight(values.nbytes, partial(_upload, values))
+    def constant(self, values: Values) -> Slot:
+        return self._weight(values.nbytes, partial(upload, values))
 
     def skip(self, pattern: str) -> None:
         """Names, by a regular expression, stored tensors that are left unread on purpose."""
@@ -84,6 +102,18 @@ class Blueprint:
         self._caches.append((Slot(), bytes_per_token, view))
         return self._caches[-1][0]
 
+    def state(self, floats: int) -> Slot:
+        """A share of every sequence's recurrent state, as [slots, floats]."""
+        self._states.append((Slot(), slice(self.state_floats, self.state_floats + floats)))
+        self.state_floats += padded(floats)
+        return self._states[-1][0]
+
+    @property
+    def description(self) -> str:
+        """The weights' formats, for the log."""
+        kinds = {source.layout.kind for source in self._sources.values() if source.layout}
+        return " and ".join([*sorted(kinds), self._round_to or self.dtype])
+
     @property
     def scratch_bytes_per_token(self) -> int:
         return sum(width * np.dtype(dtype).itemsize for _, width, dtype in self._scratch)
@@ -92,61 +122,79 @@ class Blueprint:
     def page_bytes(self) -> int:
         return PAGE_TOKENS * sum(size for _, size, _ in self._caches)
 
+    @property
+    def snapshot_pages(self) -> int:
+        """How many pages hold a copy of one sequence's state."""
+        return -(-4 * self.state_floats // self.page_bytes)
+
     def check(self) -> None:
         """Every declared tensor is stored as expected, and every stored one is accounted for."""
-        present = {name: self.stored[name] for name in self._shapes if name in self.stored}
+        stored, skipped = self.stored, re.compile("|".join(self._skipped))
+        wrong = {n: e for n, e in self._expected.items() if not e.matches(stored.get(n))}
         faults = {
-            "missing": [name for name in self._shapes if name not in present],
+            "missing": [name for name in wrong if name not in stored],
             "not used by this architecture": [
                 name
-                for name in self.stored
-                if name not in present and not any(re.fullmatch(p, name) for p in self._skipped)
+                for name in stored
+                if not (name in self._expected or name in self._unread or skipped.fullmatch(name))
             ],
             "of the wrong shape": [
-                f"{name} ({list(tensor.shape)}, expected {list(self._shapes[name])})"
-                for name, tensor in present.items()
-                if tensor.shape != self._shapes[name]
+                f"{name} ({list(stored[name].shape)}, expected {list(shape)})"
+                for name, (shape, _) in wrong.items()
+                if name in stored and stored[name].shape != shape
             ],
-            "not bf16, fp16 or fp32": [
-                f"{name} ({tensor.dtype})"
-                for name, tensor in present.items()
-                if tensor.dtype not in FLOAT_TYPES
+            "of the wrong type": [
+                f"{name} ({stored[name].dtype}, expected {' or '.join(dtypes)})"
+                for name, (_, dtypes) in wrong.items()
+                if name in stored and stored[name].dtype not in dtypes
             ],
         }
         found = [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]
         if found:
             raise StartupError(f"the tensors do not match config.json; {'; '.join(found)}")
 
-    def build(self, ops: Ops, rows: int, pages: int, progress: Callable[[int], object]) -> None:
+    def build(
+        self, ops: Ops, rows: int, pages: int, slots: int, progress: Callable[[int], object]
+    ) -> None:
         """Fills every slot. `progress` hears how many of `weight_bytes` are done."""
         for (_, width, dtype), slot in self._scratch.items():
             slot.value = ops.buffer((rows, width), dtype)
         for slot, size, view in self._caches:
-            slot.value = view(ops, ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
+            self.page_buffers.append(ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
+            slot.value = view(ops, self.page_buffers[-1])
+        self.states.value = ops.buffer((slots, self.state_floats))
+        for slot, columns in self._states:
+            slot.value = self.states.value[:, columns]
         done = 0
         for slot, size, load in self._weights:
             slot.value = load(ops)
             progress(done := done + size)
+        ops.loaded()
 
     def _weight(self, size: int, load: Callable[[Ops], Any]) -> Slot:
         self.weight_bytes += size
         self._weights.append((Slot(), size, load))
         return self._weights[-1][0]
 
-    def _read(self, experts: Sequence[Sequence[Piece]]) -> Iterator[StoredRows]:
-        for expert, pieces in enumerate(experts):
-            top = 0
-            for piece in pieces:
-                tensor = self.stored[piece.name]
-                most = max(1, MAPPED_BYTES // (4 * tensor.shape[-1]))
-                for row in range(0, piece.rows, most):
-                    data = tensor.rows(piece.first + row, min(most, piece.rows - row))
-                    yield StoredRows(expert, top + row, data, FLOAT_TYPES[tensor.dtype])
-                top += piece.rows
+    def _reader(self, piece: Piece, shape: MatrixShape, coarsest: Coarsest) -> Reader:
+        name = piece.name
+        if name not in self._sources:
+            inputs = piece.shape[-1] if piece.transposed else shape.inputs
+            source = find_source(self.stored, self._schemes, name, piece.shape, inputs)
+            self._sources[name] = source
+            self._expected |= source.expected
+            self._unread.update(source.unread)
+        if self._round_to and coarsest in ("int4", "int8"):
+            bits = 4 if self._round_to == coarsest == "int4" else 8
+            layout = Layout("int4" if bits == 4 else "int8", bits, SPAN, "bfloat16")
+        else:
+            wide = coarsest == "stored" and name in self.stored and self.stored[name].dtype == "F32"
+            layout = Layout.plain("float32" if wide else self.dtype)
+        return Reader(piece, self._sources[name], layout)
 
 
-def _upload(values: NDArray[np.float32], ops: Ops) -> Array:
-    buffer = ops.buffer(values.shape)
+def upload(values: NDArray[Any], ops: Ops, dtype: BufferType = "float32") -> Array:
+    buffer = ops.buffer(values.shape, dtype)
     ops.write(buffer, values)
     return buffer
 

@@ -8,17 +8,19 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
-from stoker.contract.settings import DTYPE_BYTES, Dtype
+from stoker.contract.settings import Dtype
+from stoker.ops.layouts import as_floats
 from stoker.weights.hub import shard_names
 
 FLOAT_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+ITEM_BYTES = {"F8_E4M3": 1, "I8": 1, "I16": 2, "BF16": 2, "F16": 2, "I32": 4, "F32": 4, "I64": 8}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -35,9 +37,8 @@ class StoredTensor(NamedTuple):
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
 
-    def rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        """Maps rows as [count, bytes]; leading dimensions count as one. Dropping it unmaps them."""
-        row_bytes = self.shape[-1] * DTYPE_BYTES[FLOAT_TYPES[self.dtype]]
+    def rows(self, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
+        """Maps part of the tensor as [count, row_bytes]. Dropping the array unmaps it."""
         start = self.offset + first * row_bytes
         slack = start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
@@ -60,12 +61,12 @@ class StoredTensor(NamedTuple):
             sizes = (min(1 << 20, left) for left in range(self.size, 0, -(1 << 20)))
             return all(mine.read(size) == theirs.read(size) for size in sizes)
 
-    def floats(self) -> NDArray[np.float32]:
-        """A copy of a vector, in fp32."""
-        data = self.rows(0, 1).flatten()
-        if self.dtype == "BF16":
-            return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        return data.view(FLOAT_TYPES[self.dtype]).astype(np.float32)
+    def array(self) -> NDArray[Any]:
+        """A copy of a small tensor. Floats come as fp32."""
+        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        if self.dtype in FLOAT_TYPES:
+            return as_floats(data, FLOAT_TYPES[self.dtype]).reshape(self.shape)
+        return data.view(f"<i{ITEM_BYTES[self.dtype]}").reshape(self.shape)
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
@@ -106,8 +107,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in entries.items():
         begin, end = entry.data_offsets
-        dtype = FLOAT_TYPES.get(entry.dtype)
-        if begin < 0 or (dtype and end - begin != math.prod(entry.shape) * DTYPE_BYTES[dtype]):
+        item = ITEM_BYTES.get(entry.dtype)
+        if begin < 0 or (item and end - begin != math.prod(entry.shape) * item):
             raise StartupError(f"{path} has a damaged header: {name} does not fit its place")
         tensors[name] = StoredTensor(
             path, 8 + length + begin, end - begin, entry.dtype, entry.shape

@@ -3,37 +3,38 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Dtype, Settings
+from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
-from stoker.models.decoder import Decoder
 from stoker.ops.interface import Ops
 from stoker.schedule.scheduler import Chunk, Plan, Scheduler
 from stoker.schedule.sequence import Sequence
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import StoredTensor, read_headers
+from stoker.weights.checkpoint import read_headers
 from stoker.worker.machine import free_memory, thread_count
+from stoker.worker.precision import blueprint
 from stoker.worker.runner import Runner
 from stoker.worker.sizing import choose_sizes
+from stoker.worker.states import States
 
 
 class Worker:
     def __init__(
         self, settings: Settings, folder: Path, tell: Callable[[Planned | Loading], object]
     ) -> None:
-        config, stored = read_config(folder, settings.max_model_len), read_headers(folder)
-        plan = Blueprint(stored, _choose_dtype(settings, stored))
-        model = Decoder(plan, config)
+        config = read_config(folder, settings.max_model_len)
+        plan = blueprint(settings, config, read_headers(folder))
+        model = language_model(plan, config)
+        tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        pages, max_model_len = choose_sizes(settings, config, plan, free_memory())
+        pages, max_model_len, slots = choose_sizes(settings, config, plan, free_memory())
         ops = _open_backend(settings.backend, plan.dtype)
         tell(
             Planned(
-                dtype=plan.dtype,
+                dtype=plan.description,
                 backend=ops.description,
                 vocab_size=config.vocab_size,
                 max_model_len=max_model_len,
@@ -41,12 +42,15 @@ class Worker:
                 weight_bytes=plan.weight_bytes,
                 cache_bytes=pages * plan.page_bytes,
                 pages=pages,
+                slots=slots,
+                state_bytes=4 * plan.state_floats,
             )
         )
         rows = settings.max_num_batched_tokens
-        plan.build(ops, rows, pages, lambda done: tell(Loading(done, plan.weight_bytes)))
-        self.runner = Runner(ops, model, settings, max_model_len)
-        self.scheduler = Scheduler(settings, pages)
+        plan.build(ops, rows, pages, slots, lambda done: tell(Loading(done, plan.weight_bytes)))
+        self.runner = Runner(ops, model, tower, settings, max_model_len)
+        self.states = States(plan)
+        self.scheduler = Scheduler(settings, pages, slots, plan.snapshot_pages)
         self._warm_up()
 
     def handle(self, message: Submit | Abort) -> None:
@@ -59,7 +63,14 @@ class Worker:
 
     def run(self, plan: Plan) -> Report:
         began = time.perf_counter()
+        for slot, pages in plan.restores:
+            self.states.restore(slot, pages)
+        for chunk in plan.chunks:
+            if chunk.start == 0:
+                self.states.clear(chunk.sequence.slot)
         outputs = self.runner.run(plan.chunks) if plan.chunks else []
+        for slot, pages in plan.saves:
+            self.states.save(slot, pages)
         for output in outputs:
             if output.finish_reason:
                 self.scheduler.remove(output.id, spoiled=output.finish_reason == "error")
@@ -77,15 +88,8 @@ class Worker:
         """One token through every kernel, in a page that the pool still counts as empty."""
         sequence = Sequence(Request(0, [0], 1, SamplingParams(logprobs=1), 0, []))
         sequence.pages.append(0)
+        self.states.clear(sequence.slot)
         self.runner.run([Chunk(sequence, 0, 1)])
-
-
-def _choose_dtype(settings: Settings, stored: dict[str, StoredTensor]) -> Dtype:
-    """`auto` keeps a 16-bit checkpoint exactly as it is, and rounds an fp32 one to bfloat16."""
-    if settings.dtype != "auto":
-        return cast(Dtype, settings.dtype)
-    largest = max(stored.values(), key=lambda tensor: tensor.size, default=None)
-    return "float16" if largest and largest.dtype == "F16" else "bfloat16"
 
 
 def _open_backend(name: str, dtype: Dtype) -> Ops:

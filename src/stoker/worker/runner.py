@@ -6,10 +6,12 @@ from typing import TypeVar
 
 from stoker.contract.messages import Output
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.decoder import Decoder
+from stoker.models.base import Model
+from stoker.models.vision import Tower
 from stoker.ops.interface import Array, Batch, Ops
 from stoker.schedule.scheduler import Chunk
 from stoker.schedule.sequence import Sequence
+from stoker.worker.pictures import Pictures
 from stoker.worker.sampler import Sampler
 from stoker.worker.sizing import LOGIT_ROWS
 
@@ -17,7 +19,9 @@ T = TypeVar("T")
 
 
 class Runner:
-    def __init__(self, ops: Ops, model: Decoder, settings: Settings, max_model_len: int) -> None:
+    def __init__(
+        self, ops: Ops, model: Model, tower: Tower | None, settings: Settings, max_model_len: int
+    ) -> None:
         rows = settings.max_num_batched_tokens
         sequences = min(rows, settings.max_num_seqs)
         self._ops, self._model = ops, model
@@ -27,17 +31,24 @@ class Runner:
             slots=ops.buffer((rows,), "int32"),
             starts=ops.buffer((sequences + 1,), "int32"),
             page_table=ops.buffer((sequences, -(-max_model_len // PAGE_TOKENS)), "int32"),
+            state_slots=ops.buffer((sequences,), "int32"),
         )
+        self._pictures = tower and Pictures(ops, tower, model)
         self._picked_rows = ops.buffer((LOGIT_ROWS,), "int32")
-        self._picked = ops.buffer((LOGIT_ROWS, model.config.hidden_size))
+        self._picked = ops.buffer((LOGIT_ROWS, model.state_width))
         self._logits = ops.buffer((LOGIT_ROWS, model.config.vocab_size))
         self._sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
+        self._run_embed = ops.capture(lambda count: model.embed(ops, self._tokens[:count]), rows)
         self._run_body = ops.capture(self._body, rows)
         self._run_head = ops.capture(self._head, LOGIT_ROWS)
 
     def run(self, chunks: list[Chunk]) -> list[Output]:
         """Appends each new token to its sequence. Returns what the front has to hear."""
         starts = self._write_inputs(chunks)
+        self._run_embed(starts[-1])
+        if self._pictures:
+            for chunk, row in zip(chunks, starts, strict=False):
+                self._pictures.place(chunk, row)
         self._run_body(starts[-1])
         outputs = {sequence: Output(sequence.request.id) for sequence, _, _ in chunks}
         scored: list[tuple[int, tuple[Sequence, int]]] = []
@@ -65,7 +76,7 @@ class Runner:
     def _body(self, rows: int) -> None:
         batch = self._batch
         batch = batch._replace(positions=batch.positions[:rows], slots=batch.slots[:rows])
-        self._model.transform(self._ops, self._model.embed(self._ops, self._tokens[:rows]), batch)
+        self._model.transform(self._ops, self._model.hidden[:rows], batch)
 
     def _head(self, rows: int) -> None:
         self._ops.gather(self._picked[:rows], self._model.hidden.value, self._picked_rows[:rows])
@@ -90,6 +101,7 @@ class Runner:
         self._ops.write(self._batch.positions, positions)
         self._ops.write(self._batch.slots, slots)
         self._ops.write(self._batch.starts, starts)
+        self._ops.write(self._batch.state_slots, [chunk.sequence.slot for chunk in chunks])
         return starts
 
     def _logit_slices(self, wanted: list[tuple[int, T]]) -> Iterator[tuple[Array, list[T]]]:

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, size_text
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.config import DecoderConfig
+from stoker.models.config.common import ModelConfig
 from stoker.weights.blueprint import Blueprint
+from stoker.worker import pictures
 
 CACHE_SHARE = 0.5  # of the memory that is free once weights and workspace are in place
+STATE_SHARE = 0.3  # of the same, at most, for the recurrent states of running requests
 LOGIT_ROWS = 32  # logits are computed this many rows at a time, however many a step needs
 KERNEL_BYTES = 64 << 20  # the kernels' own scratch: attention's partial results, packed rows
 MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
@@ -16,12 +18,17 @@ MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 class Sizes(NamedTuple):
     pages: int
     max_model_len: int
+    slots: int
 
 
-def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, free: int) -> Sizes:
+def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free: int) -> Sizes:
     length = settings.max_model_len
     workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
     workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
+    if plan.reserved_bytes:  # a vision tower
+        workspace += plan.reserved_bytes + pictures.CACHE_BYTES
+    state_bytes = 4 * plan.state_floats
+    workspace += state_bytes  # the first request's; others run only if theirs fit
     spare = free - plan.weight_bytes - workspace
     if spare < plan.page_bytes / CACHE_SHARE:
         raise StartupError(
@@ -30,6 +37,7 @@ def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, fre
             + "; --dtype bfloat16 halves the weights" * (plan.dtype == "float32")
             + "; a lower --max-num-batched-tokens shrinks the workspace"
             * (plan.weight_bytes < free)
+            + "; --language-model-only leaves out the vision tower" * bool(plan.reserved_bytes)
         )
 
     needed = -(-(length or 1) // PAGE_TOKENS) * plan.page_bytes
@@ -49,4 +57,7 @@ def choose_sizes(settings: Settings, config: DecoderConfig, plan: Blueprint, fre
             f"a context of {length or PAGE_TOKENS} tokens needs {size_text(needed)} of cache, "
             f"but there is {size_text(cache)}; use {' or '.join(ways)}"
         )
-    return Sizes(pages, length or min(config.context_limit, pages * PAGE_TOKENS))
+    slots = settings.max_num_seqs
+    if state_bytes:
+        slots = min(slots, 1 + min(spare - cache, int(spare * STATE_SHARE)) // state_bytes)
+    return Sizes(pages, length or min(config.context_limit, pages * PAGE_TOKENS), slots)

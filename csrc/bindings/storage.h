@@ -1,0 +1,186 @@
+// Matrices, caches and batches for Python. Each keeps the arrays behind its pointers alive.
+#pragma once
+
+#include "bindings/arrays.h"
+#include "kernels/kv_cache.h"
+#include "kernels/quantise.h"
+#include "kernels/row_cache.h"
+#include "kernels/squeezed.h"
+
+namespace STOKER_MODULE {
+
+// Python describes the layout, asks for its size, gives it memory, and then fills it.
+struct PackedMatrix : Matrix {
+  List<uint8_t> memory = {};
+  Ids order_array = {};
+  Floats input_scales = {}, output_scales = {};
+
+  void scale(int group, Dtype scale_dtype, bool has_zeros, bool integer) {
+    require(group > 0 && group % 8 == 0 && is_plain(scale_dtype), "an unsupported scaling");
+    scaling = {group, scale_dtype, has_zeros, integer};
+  }
+
+  void reorder(Ids inputs_in_order) {
+    require(int(inputs_in_order.size()) == inputs);
+    order = (order_array = inputs_in_order).data();
+  }
+
+  void rotate(int bits, Codebook codebook, Floats before, Floats after, int skipped) {
+    require(bits >= 1 && bits <= 8 && !gated, "an unsupported trellis");
+    require(int(before.size()) >= inputs && int(after.size()) >= skipped + outputs);
+    input_scales = before, output_scales = after;
+    trellis = {bits, codebook, before.data(), after.data(), skipped};
+  }
+
+  // Padding must hold zeros.
+  void place(List<uint8_t> bytes_to_use) {
+    require(bytes_to_use.size() >= bytes(), "too little memory for the matrix");
+    data = (memory = bytes_to_use).data();
+  }
+
+  void check_rows(int first_row, int rows) const {
+    require(data && !squeeze, "the matrix cannot be filled now");
+    require(first_row >= 0 && first_row < outputs << gated && first_row % outputs + rows <= outputs,
+            "rows outside the matrix");
+  }
+
+  void fill(Pool& pool, int first_row, DenseTable<const uint8_t> source, Dtype source_dtype) const {
+    const int rows = fewest_rows(source);
+    check_rows(first_row, rows);
+    require(is_plain(source_dtype) && width(source) == inputs * element_bytes(source_dtype));
+    if (is_plain(dtype))
+      return pack_plain(pool, *this, first_row, rows, source.data(), source_dtype);
+    require(scaling.group == kSpan && scaling.dtype == Dtype::kBfloat16 && !scaling.has_zeros &&
+                dtype != Dtype::kFloat8,
+            "floats cannot be rounded to this layout");
+    (dtype == Dtype::kInt4 ? quantise<4> : quantise<8>)(pool, *this, first_row, rows, source.data(),
+                                                        source_dtype);
+  }
+
+  void fill_levels(Pool& pool, int first_row, List<const uint8_t> source,
+                   List<const int64_t> row_bits, List<const int64_t> input_bits, bool is_signed,
+                   In scales, std::optional<Table<const uint8_t>> zeros) const {
+    const int rows = int(row_bits.size());
+    check_rows(first_row, rows);
+    require(scaling.group && int(input_bits.size()) == inputs && fewest_rows(scales) == rows &&
+            width(scales) == ceil_div(inputs, scaling.group));
+    require(!scaling.has_zeros ||
+            (zeros && fewest_rows(*zeros) == rows && width(*zeros) == width(scales)));
+    auto last = [](auto bits) { return *std::max_element(bits.data(), bits.data() + bits.size()); };
+    require(size_t(last(row_bits) + last(input_bits)) < 8 * source.size(),
+            "levels outside the source");
+    const Levels levels{source.data(),           row_bits.data(), input_bits.data(),
+                        uint8_t(is_signed << 7), view(scales),    view(zeros)};
+    (dtype == Dtype::kInt4   ? pack_levels<Dtype::kInt4>
+     : dtype == Dtype::kInt8 ? pack_levels<Dtype::kInt8>
+                             : pack_levels<Dtype::kFloat8>)(pool, *this, first_row, rows, levels);
+  }
+
+  void fill_trellis(Pool& pool, DenseTable<const uint8_t> source, int first_panel) const {
+    check_rows(0, outputs);
+    require(trellis.bits && fewest_rows(source) == steps() && first_panel >= 0 &&
+            first_panel + panels() <= width(source) / step_bytes());
+    pack_trellis(pool, *this, source.data(), width(source) / step_bytes(), first_panel);
+  }
+
+  // Moves a plain bfloat16 matrix into three quarters of the memory, if its values allow.
+  bool squeeze_into(Pool& pool, List<uint8_t> smaller) {
+    require(dtype == Dtype::kBfloat16 && !squeeze, "only plain bfloat16 squeezes");
+    require(smaller.size() >= bytes() / 4 * 3, "too little memory for the matrix");
+    if ((squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this))) place(smaller);
+    return bool(squeeze);
+  }
+};
+
+struct PackedWeights : Weights {
+  std::vector<PackedMatrix> owners = {};
+
+  void add(int expert, const PackedMatrix& matrix, int column, Role role) {
+    require(matrix.data && matrix.inputs == inputs && column + matrix.outputs <= outputs);
+    require(gated == (matrix.gated || role != Role::kWhole), "only a gated matrix has halves");
+    experts.at(expert).push_back({matrix, column, role});
+    owners.push_back(matrix);
+  }
+};
+
+struct PagedCache : KvCache {
+  DenseTable<uint8_t> memory;
+};
+
+struct PagedRows : RowCache {
+  DenseTable<uint8_t> memory;
+};
+
+struct BatchArrays : Batch {
+  Ids rows, starts_array, slots_array;  // `rows` holds the positions
+  Table<const int32_t> table_array;
+};
+
+inline void bind_matrices(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("float16", Dtype::kFloat16)
+      .value("float8", Dtype::kFloat8)
+      .value("int8", Dtype::kInt8)
+      .value("int4", Dtype::kInt4)
+      .value("trellis", Dtype::kTrellis);
+  nb::enum_<Codebook>(module, "Codebook")
+      .value("3inst", Codebook::k3inst)
+      .value("mcg", Codebook::kMcg)
+      .value("mul1", Codebook::kMul1);
+  nb::enum_<Role>(module, "Role")
+      .value("whole", Role::kWhole)
+      .value("gate", Role::kGate)
+      .value("up", Role::kUp);
+  nb::class_<PackedMatrix>(module, "Matrix")
+      .def("__init__",
+           [](PackedMatrix* self, Dtype dtype, int outputs, int inputs, bool gated) {
+             new (self) PackedMatrix{{nullptr, dtype, outputs, inputs, gated}};
+           })
+      .def_prop_ro("bytes", [](const PackedMatrix& matrix) { return matrix.bytes(); })
+      .def("scale", &PackedMatrix::scale)
+      .def("reorder", &PackedMatrix::reorder)
+      .def("rotate", &PackedMatrix::rotate)
+      .def("place", &PackedMatrix::place)
+      .def("fill", &PackedMatrix::fill)
+      .def("fill_levels", &PackedMatrix::fill_levels)
+      .def("fill_trellis", &PackedMatrix::fill_trellis)
+      .def("squeeze_into", &PackedMatrix::squeeze_into);
+  nb::class_<PackedWeights>(module, "Weights")
+      .def("__init__",
+           [](PackedWeights* self, int outputs, int inputs, int experts, bool gated, float limit) {
+             new (self) PackedWeights{{outputs, inputs, gated, limit, {}}};
+             self->experts.resize(experts);
+           })
+      .def("add", &PackedWeights::add);
+}
+
+inline void bind_caches(nb::module_& module) {
+  nb::class_<PagedCache>(module, "KvCache")
+      .def("__init__",
+           [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim) {
+             KvCache cache{pages.data(), dtype, heads, head_dim};
+             require(pages.shape(1) == cache.page_bytes(), "pages of the wrong size");
+             new (self) PagedCache{cache, pages};
+           });
+  nb::class_<PagedRows>(module, "RowCache")
+      .def("__init__", [](PagedRows* self, DenseTable<uint8_t> pages, Dtype dtype, bool fp8,
+                          int width, int tokens_per_row) {
+        require(tokens_per_row > 0 && kPageTokens % tokens_per_row == 0, "rows must fill a page");
+        RowCache cache{pages.data(), dtype, fp8, width, kPageTokens / tokens_per_row};
+        require(pages.shape(1) == cache.page_rows * cache.row_bytes(), "pages of the wrong size");
+        new (self) PagedRows{cache, pages};
+      });
+  nb::class_<BatchArrays>(module, "Batch")
+      .def(
+          "__init__",
+          [](BatchArrays* self, Ids positions, Ids starts, Table<const int32_t> table, Ids slots) {
+            Batch batch{positions.data(), starts.data(), view(table), slots.data()};
+            new (self) BatchArrays{batch, positions, starts, slots, table};
+          },
+          nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert(),
+          nb::arg().noconvert());
+}
+
+}  // namespace STOKER_MODULE

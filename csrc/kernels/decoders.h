@@ -1,0 +1,209 @@
+// What the GEMM skeleton needs to know about each layout. A decoder is made for one band, and has:
+//
+//   Operand, row_size, put   a row of activations as this layout multiplies it
+//   tiling, width            how the band's rows are cut, and how many panels make a strip
+//   open                     called once for each strip
+//   multiply                 sums[panel][height][16] of one tile and the open strip
+#pragma once
+
+#include "kernels/scaled.h"
+#include "kernels/squeezed.h"
+#include "kernels/trellis.h"
+
+namespace STOKER_MODULE {
+
+// A few neighbouring panels.
+struct Strip {
+  int first_panel, panels;
+  const uint8_t* data;
+};
+
+template <class Format>
+struct FloatDecoder {
+  using Operand = typename Format::Operand;
+  FloatDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows} {}
+
+  size_t row_size() const { return size_t(steps) * kSide; }
+  static void put(Operand* tile, int height, int row, const float* from, int width) {
+    put_operands<Format>(tile, height, row, from, width);
+  }
+
+  // Multiplies a tile by plain blocks, [panel][step][block], while fetching what is needed next.
+  void multiply_blocks(float* sums, const Operand* operands, int tile, const Strip& strip,
+                       const void* blocks) const {
+    // The tiles share the fetching of the next strip, so memory is busy for as long as they are.
+    size_t lead = strip.panels * panel_bytes + tile * panel_bytes / tiling.tiles;
+    // A lone tile that reads memory itself is faster than memory, and looks only a little way ahead.
+    if (tiling.tiles == 1 && blocks == strip.data) lead = ceil_div(4, strip.panels) * step_bytes;
+    multiply_tile<Format>(
+        sums, operands, tiling.height(tile), steps, strip.panels,
+        [first = static_cast<const typename Format::Stored*>(blocks), steps = steps,
+         ahead = strip.data + lead, stride = panel_bytes,
+         advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
+          return Stop<Format>{first + (panel * steps + step) * kBlockSize,
+                              ahead + panel * stride + step * advance};
+        });
+  }
+
+  const Matrix& matrix;
+  const Tiling tiling;
+  const int steps = matrix.steps();
+  const size_t step_bytes = matrix.step_bytes(), panel_bytes = matrix.panel_bytes();
+  int width = std::max(panels_for(tiling.height(tiling.tiles - 1)), 1 + matrix.gated);
+};
+
+template <class Format>
+struct PlainDecoder : FloatDecoder<Format> {
+  using FloatDecoder<Format>::FloatDecoder;
+  void open(const Strip&) {}
+  void multiply(float* sums, const typename Format::Operand* operands, int tile,
+                const Strip& strip) const {
+    this->multiply_blocks(sums, operands, tile, strip, strip.data);
+  }
+};
+
+// A few rows restore weights in registers. More restore each strip once, to this thread's memory.
+struct SqueezedDecoder : FloatDecoder<Bfloat16> {
+  using FloatDecoder::FloatDecoder;
+
+  void open(const Strip& strip) {
+    matrix.squeeze->prefetch(strip.first_panel, strip.panels);
+    if (tiling.rows <= kSqueezedRows) return;
+    thread_local Scratch scratch;
+    blocks = scratch.reserve<uint16_t>(size_t(strip.panels) * steps * kBlockSize);
+    for (int panel = 0, block = 0; panel < strip.panels; ++panel) {
+      Bytes table = high_bytes(matrix.squeeze->windows[strip.first_panel + panel].base);
+      for (int end = block + steps; block < end; ++block)
+        restore_block(blocks + block * kBlockSize, strip.data + block * kSqueezedBytes, table);
+    }
+  }
+
+  void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
+    const int height = tiling.height(tile);
+    if (blocks)
+      multiply_blocks(sums, operands, tile, strip, blocks);
+    else
+      multiply_squeezed(sums, operands, height, steps, strip.panels, strip.data,
+                        &matrix.squeeze->windows[strip.first_panel]);
+    for (int panel = 0; panel < strip.panels; ++panel)
+      add_outliers(sums + panel * height * kSide, operands, height, *matrix.squeeze,
+                   strip.first_panel + panel);
+  }
+
+  uint16_t* blocks = nullptr;
+};
+
+// Writes blocks of any quantised layout as floats.
+class Expander {
+ public:
+  explicit Expander(const Matrix& matrix)
+      : matrix_(matrix), trellis_(matrix.trellis), step_bytes_(matrix.step_bytes()) {}
+
+  void operator()(float* block, const ScaledPanel& panel, int step) const {
+    const int group = matrix_.scaling.group;
+    switch (matrix_.dtype) {
+      case Dtype::kInt4:
+        return expand_scaled<Dtype::kInt4>(block, panel, group, step);
+      case Dtype::kInt8:
+        return expand_scaled<Dtype::kInt8>(block, panel, group, step);
+      case Dtype::kFloat8:
+        return expand_scaled<Dtype::kFloat8>(block, panel, group, step);
+      default:
+        return trellis_(block, panel.levels + step * step_bytes_);
+    }
+  }
+
+ private:
+  const Matrix& matrix_;
+  const TrellisDecoder trellis_;
+  const size_t step_bytes_;
+};
+
+// Quantised weights times unrounded activations. A lone tile expands a few blocks at a time, which
+// stay in the L1 cache; several tiles share a whole expanded strip. The sums are the same.
+struct ExpandingDecoder : FloatDecoder<Float32> {
+  ExpandingDecoder(const Matrix& matrix, int rows) : FloatDecoder(matrix, rows) {
+    if (tiling.tiles > 1) width = std::max(panels_for(kTileRows), 1 + matrix.gated);
+  }
+
+  void open(const Strip& strip) {
+    if (tiling.tiles == 1) return;
+    thread_local Scratch scratch;
+    blocks = scratch.reserve<float>(size_t(strip.panels) * steps * kBlockSize);
+    for (int index = 0; index < strip.panels; ++index) {
+      const ScaledPanel panel(matrix, strip.first_panel + index);
+      for (int step = 0; step < steps; ++step)
+        expand(blocks + size_t(index * steps + step) * kBlockSize, panel, step);
+    }
+  }
+
+  void multiply(float* sums, const float* operands, int tile, const Strip& strip) const {
+    if (blocks) return multiply_blocks(sums, operands, tile, strip, blocks);
+    alignas(64) float expanded[kMostPanels][kBlockSize];
+    const ScaledPanel first(matrix, strip.first_panel);
+    multiply_tile<Float32>(sums, operands, tiling.rows, steps, strip.panels,
+                           [&](int index, int step) -> Stop<Float32> {
+                             ScaledPanel panel = first;
+                             panel.advance(index * panel_bytes);
+                             const uint8_t* ahead = panel.levels + (step + 4) * step_bytes;
+                             for (size_t at = 0; at < step_bytes; at += 64)
+                               __builtin_prefetch(ahead + at);
+                             expand(expanded[index], panel, step);
+                             return {expanded[index], expanded[index]};
+                           });
+  }
+
+  const Expander expand{matrix};
+  float* blocks = nullptr;
+};
+
+// Integer weights times activations that are rounded to int8, a span of one token at a time.
+template <int Bits>
+struct IntegerDecoder {
+  using Operand = Span;
+  IntegerDecoder(const Matrix& matrix, int rows)
+      : matrix(matrix), tiling{rows, ceil_div(rows, kIntegerRows)} {}
+
+  size_t row_size() const { return spans; }
+  static void put(Span* tile, int height, int row, const float* from, int width) {
+    put_spans<Bits>(tile, height, row, from, width);
+  }
+
+  void open(const Strip&) {}
+
+  void multiply(float* sums, const Span* operands, int tile, const Strip& strip) const {
+    // A lone tile looks a little way ahead. Several share the fetching of the next strip.
+    const size_t lead = tiling.tiles == 1 ? 2048 : width * panel_bytes + tile * share;
+    const int height = tiling.height(tile);
+    ScaledPanel panel = first;
+    panel.advance(strip.data - matrix.data);
+    for (int at = 0; at < strip.panels; ++at, panel.advance(panel_bytes))
+      multiply_integers<Bits>(sums + at * height * kSide, operands, height, spans, spans_per_group,
+                              panel, panel.scales + lead, advance);
+  }
+
+  const Matrix& matrix;
+  const Tiling tiling;
+  const ScaledPanel first{matrix, 0};
+  const size_t panel_bytes = matrix.panel_bytes(), share = panel_bytes / tiling.tiles;
+  const int spans = matrix.steps() / 2, spans_per_group = matrix.scaling.group / kSpan;
+  const int width = 2, advance = ceil_div(int(share), spans);
+};
+
+// Calls `work` with the type of decoder that the matrix needs.
+template <class Work>
+auto with_decoder(const Matrix& matrix, Work work) {
+  using std::type_identity;
+  if (matrix.squeeze) return work(type_identity<SqueezedDecoder>{});
+  if (is_plain(matrix.dtype))
+    return with_format(matrix.dtype,
+                       [&]<class Format>(Format) { return work(type_identity<PlainDecoder<Format>>{}); });
+  if constexpr (kHasIntegerDot)
+    if (matrix.scaling.integer && matrix.scaling.group % kSpan == 0) {
+      if (matrix.dtype == Dtype::kInt4) return work(type_identity<IntegerDecoder<4>>{});
+      if (matrix.dtype == Dtype::kInt8) return work(type_identity<IntegerDecoder<8>>{});
+    }
+  return work(type_identity<ExpandingDecoder>{});
+}
+
+}  // namespace STOKER_MODULE

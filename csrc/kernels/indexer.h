@@ -1,0 +1,186 @@
+// The indexer of sparse attention: a pooled key for every few tokens, and each query's best pools.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/row_cache.h"
+#include "kernels/tile.h"
+
+namespace STOKER_MODULE {
+
+struct Pooling {
+  RowCache cache;
+  Rows<const float> keys, gates;
+  Rows<const float> biases;  // [place in the pool, width]
+  Rows<float> tails;         // per slot, [place in the pool][key, gate][width]
+  Batch batch;
+};
+
+// Writes the key of each pool that a row completes. An unfinished pool waits in the state.
+inline void pool_keys(Pool& pool, int rows, const Pooling& args) {
+  const Batch& batch = args.batch;
+  const int width = args.cache.width, size = kPageTokens / args.cache.page_rows;
+  pool.for_each(batch.sequences(rows), [&](int sequence) {
+    thread_local Scratch scratch;
+    float *tail = args.tails[batch.state_slots[sequence]], *pooled = scratch.reserve<float>(width);
+    for (int row = batch.starts[sequence]; row < batch.starts[sequence + 1]; ++row) {
+      const int position = batch.positions[row], place = position % size;
+      float* held = tail + 2 * place * width;
+      for (int at = 0; at < width; ++at)
+        held[at] = args.keys[row][at],
+        held[width + at] = args.gates[row][at] + args.biases[place][at];
+      if (place + 1 < size) continue;
+      for (int at = 0; at < width; at += kLanes) {
+        auto part = [&](int index) { return load_first(tail + index * width + at, width - at); };
+        Vec top = splat(-kInfinity), sum = {}, total = {};
+        for (int token = 0; token < size; ++token) top = max(top, part(2 * token + 1));
+        for (int token = 0; token < size; ++token) {
+          Vec weight = exp2((part(2 * token + 1) - top) * kLog2E);
+          sum = fma(weight, part(2 * token), sum), total += weight;
+        }
+        store_first(pooled + at, sum / total, width - at);
+      }
+      args.cache.write(args.cache.row(batch.page_table[sequence], position / size), pooled);
+    }
+  });
+}
+
+struct Selection {
+  Rows<int32_t> selected;  // rising positions: the best pools' tokens, then the unfinished pool's
+  int32_t* lasts;          // per row, the index of the last of them
+  Rows<const float> queries, weights;  // [row, head * width] and [row, head]
+  RowCache cache;
+  Batch batch;
+
+  int pool_size() const { return kPageTokens / cache.page_rows; }
+  int budget() const { return selected.width / pool_size(); }  // pools
+  int pools(int row) const { return (batch.positions[row] + 1) / pool_size(); }
+};
+
+// A few rows of one sequence, which share the gathering of a range of its pools.
+struct Scan {
+  int sequence, first_row, rows, first_pool, end_pool;
+  Rows<float> scores;  // [row, pool]
+};
+
+template <class Format>
+void score_pools(const Selection& args, const Scan& scan) {
+  using Operand = typename Format::Operand;
+  thread_local Scratch query_scratch, key_scratch;
+  const int size = args.cache.padded(), steps = size / kSide, width = args.cache.width;
+  const Tiling tiling{args.weights.width};
+  Operand* queries = query_scratch.reserve<Operand>(size_t(scan.rows) * tiling.rows * size);
+  auto* keys = key_scratch.reserve<typename Format::Stored>(kMostPanels * kSide * size);
+  for (int row = 0; row < scan.rows; ++row)
+    for (int tile = 0; tile < tiling.tiles; ++tile)
+      for (int first = tiling.first(tile), at = 0; at < tiling.height(tile); ++at)
+        put_operands<Format>(queries + (row * tiling.rows + first) * size, tiling.height(tile), at,
+                             args.queries[scan.first_row + row] + (first + at) * width, width);
+
+  alignas(64) float sums[kMostPanels * kTileRows * kSide];
+  for (int pool = scan.first_pool; pool < scan.end_pool; pool += kMostPanels * kSide) {
+    const int panels = std::min(kMostPanels, ceil_div(scan.end_pool - pool, kSide));
+    for (int panel = 0, first = pool; panel < panels; ++panel, first += kSide)
+      gather_page<Format>(keys + panel * kSide * size, nullptr, args.cache,
+                          args.batch.page_table[scan.sequence], scan.end_pool - first,
+                          [first](int at) { return first + at; });
+    for (int row = 0; row < scan.rows; ++row) {
+      float* scores = scan.scores[row] + pool;
+      std::fill_n(scores, panels * kSide, 0.f);
+      for (int tile = 0; tile < tiling.tiles; ++tile) {
+        const int first = tiling.first(tile), height = tiling.height(tile);
+        const float* weights = args.weights[scan.first_row + row] + first;
+        multiply_tile<Format>(sums, queries + (row * tiling.rows + first) * size, height, steps,
+                              panels, [keys, steps](int panel, int step) -> Stop<Format> {
+                                const auto* block = keys + (panel * steps + step) * kBlockSize;
+                                return {block, block};
+                              });
+        for (int at = 0; at < panels * kSide; at += kLanes) {
+          const float* from = sums + at / kSide * height * kSide + at % kSide;
+          Vec score = load(scores + at);
+          for (int head = 0; head < height; ++head)
+            score = fma(max(Vec{}, load(from + head * kSide)), splat(weights[head]), score);
+          store(scores + at, score);
+        }
+      }
+    }
+  }
+}
+
+// Calls take(index), in rising order, for the `count` largest scores; of equals, the lower indices.
+template <class Take>
+void take_largest(const float* scores, int size, int count, const Take& take) {
+  auto key = [scores](int at) {  // an integer that sorts as the float does
+    uint32_t bits = std::bit_cast<uint32_t>(scores[at]);
+    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000);
+  };
+  // A histogram of the leading bits finds the cut's bin, and only that bin is sorted.
+  constexpr int kShift = 20;
+  int counts[1 << (32 - kShift)] = {};
+  for (int at = 0; at < size; ++at) ++counts[key(at) >> kShift];
+  uint32_t bin = std::size(counts) - 1;
+  for (; counts[bin] < count; --bin) count -= counts[bin];
+
+  thread_local std::vector<uint32_t> candidates, close;
+  candidates.clear(), close.clear();
+  for (int at = 0; at < size; ++at)
+    if (key(at) >> kShift >= bin) {
+      candidates.push_back(at);
+      if (key(at) >> kShift == bin) close.push_back(key(at));
+    }
+  std::nth_element(close.begin(), close.begin() + count - 1, close.end(), std::greater());
+  const uint32_t cut = close[count - 1];
+  auto ties = std::count(close.begin(), close.begin() + count, cut);
+  for (int at : candidates)
+    if (key(at) > cut || (key(at) == cut && ties-- > 0)) take(at);
+}
+
+// `scores` is null if every pool is within the budget.
+inline void write_selection(const Selection& args, int row, const float* scores) {
+  const int size = args.pool_size(), pools = args.pools(row);
+  int32_t* next = args.selected[row];
+  auto take = [&](int first, int end) { std::iota(next, next + end - first, first), next += end - first; };
+  if (scores)
+    take_largest(scores, pools, args.budget(), [&](int at) { take(at * size, (at + 1) * size); });
+  take(scores ? pools * size : 0, args.batch.positions[row] + 1);
+  args.lasts[row] = int(next - args.selected[row]) - 1;
+}
+
+// Rows are scored in waves, so the scores in memory are bounded however many rows there are.
+inline void select_tokens(Pool& pool, int rows, const Selection& args) {
+  constexpr int kWaveFloats = 2 << 20, kScanRows = 8, kScanPools = 1024;
+  const Batch& batch = args.batch;
+  const int longest = *std::max_element(batch.positions, batch.positions + rows) + 1;
+  const size_t room = std::max(kWaveFloats, kScanRows * round_up(longest / args.pool_size(), kSide));
+  thread_local Scratch scratch;
+  float* const memory = scratch.reserve<float>(room);
+
+  std::vector<Scan> scans;
+  std::vector<std::pair<int, const float*>> picks;  // rows, with their scores
+  size_t used = 0;
+  auto run_wave = [&] {
+    with_format(args.cache.dtype, [&]<class Format>(Format) {
+      pool.for_each(int(scans.size()), [&](int at) { score_pools<Format>(args, scans[at]); });
+    });
+    pool.for_each(int(picks.size()),
+                  [&](int at) { write_selection(args, picks[at].first, picks[at].second); });
+    scans.clear(), picks.clear(), used = 0;
+  };
+  for (int sequence = 0; batch.starts[sequence] < rows; ++sequence) {
+    int row = batch.starts[sequence], end = batch.starts[sequence + 1];
+    for (; row < end && args.pools(row) <= args.budget(); ++row) picks.emplace_back(row, nullptr);
+    for (; row < end; row += kScanRows) {
+      const int count = std::min(kScanRows, end - row), pools = args.pools(row + count - 1);
+      const int stride = round_up(pools, kSide);
+      if (used + size_t(count) * stride > room) run_wave();
+      const Rows<float> scores{memory + used, stride, pools};
+      used += size_t(count) * stride;
+      for (int first = 0; first < pools; first += kScanPools)
+        scans.push_back({sequence, row, count, first, std::min(pools, first + kScanPools), scores});
+      for (int at = 0; at < count; ++at) picks.emplace_back(row + at, scores[at]);
+    }
+  }
+  run_wave();
+}
+
+}  // namespace STOKER_MODULE

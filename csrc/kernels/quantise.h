@@ -1,0 +1,85 @@
+// Rounding 16-bit weights to int8 or int4 while they load, with a bfloat16 scale per 32 inputs.
+#pragma once
+
+#include "kernels/pack.h"
+
+namespace STOKER_MODULE {
+
+STOKER_INLINE Vec as_bfloat16(Vec value) {
+  Words bits = Words(value);
+  return Vec((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+}
+
+STOKER_INLINE Vec inverse_or_zero(Vec scale) {
+  return Vec(Words(scale) & 0x7FFFFFFF) < 1e-37f ? Vec{} : 1 / scale;
+}
+
+template <int Bits>
+STOKER_INLINE Vec nearest_level(Vec value) {  // counted from the middle
+  constexpr float kMiddle = middle_level(Bits);
+  return rounded(min(max(value, splat(-kMiddle)), splat(kMiddle - 1)));
+}
+
+// The scales for `values`, [32][16], one output in each lane.
+template <int Bits>
+STOKER_INLINE Vec choose_scale(const float* values) {
+  Vec low = {}, high = {};
+  for (int at = 0; at < kSpan * kSide; at += kSide)
+    low = min(load(values + at), low), high = max(load(values + at), high);
+  // The largest value goes to the lowest level, since that side has one more.
+  const Vec extreme = high > -low ? high : low;
+  if (Bits == 8) return as_bfloat16(extreme / -127.5f);
+
+  // With 16 levels it pays to try several roundings, and to fit each one's scale by least squares.
+  Vec best = {}, best_fit = {};
+  for (float reach : {8.f, 7.f, 7.5f, 8.5f, 9.f}) {
+    const Vec inverse = inverse_or_zero(extreme / -reach);
+    Vec products = {}, squares = splat(1e-20f);
+    for (int at = 0; at < kSpan * kSide; at += kSide) {
+      Vec value = load(values + at), level = nearest_level<Bits>(value * inverse);
+      products = fma(value, level, products), squares = fma(level, level, squares);
+    }
+    const Vec scale = products / squares, fit = scale * products;
+    best = fit > best_fit ? scale : best, best_fit = max(fit, best_fit);
+  }
+  return as_bfloat16(best);
+}
+
+template <int Bits>
+void quantise(Pool& pool, const Matrix& matrix, int first_row, int rows, const void* source,
+              Dtype dtype) {
+  constexpr int kTurns = Bits, kPerByte = 8 / Bits;
+  const size_t size = size_t(matrix.padded_inputs()) * kSide;
+  for_panels(pool, matrix, first_row, rows, [&](const PanelRows& at) {
+    thread_local Scratch scratch;
+    float* values = scratch.reserve<float>(size);
+    std::fill_n(values, size, 0.f);
+    pack_panel<Float32>(values, at, source, dtype, matrix.inputs);
+    const ScaledPanel panel(matrix, at.panel);
+    for (int span = 0; span < matrix.groups(); ++span, values += kSpan * kSide) {
+      uint32_t words[kTurns][kSide];
+      float scales[kSide];
+      for (int lane = 0; lane < kSide; lane += kLanes) {
+        const Vec scale = choose_scale<Bits>(values + lane), inverse = inverse_or_zero(scale);
+        Words turns[kTurns] = {};
+        Vec poison = {};  // a weight that is not finite must not turn into one that is
+        UNROLLED_FOR (int input = 0; input < kSpan; ++input) {
+          Vec value = load(values + input * kSide + lane);
+          Vec level = nearest_level<Bits>(value * inverse) + float(middle_level(Bits));
+          turns[input % 8 / kPerByte] |= Words(__builtin_convertvector(level, Ints))
+                                         << (input / 8 * 8 + input % kPerByte * Bits);
+          poison = fma(value, Vec{}, poison);
+        }
+        store(scales + lane, scale + poison);
+        UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) store(words[turn] + lane, turns[turn]);
+      }
+      auto* to = reinterpret_cast<uint32_t*>(panel.levels) + span * kTurns * kSide;
+      for (int turn = 0; turn < kTurns; ++turn, to += kSide)
+        std::copy(words[turn] + at.first_lane, words[turn] + at.end_lane, to + at.first_lane);
+      for (int lane = at.first_lane; lane < at.end_lane; ++lane)
+        store_scale(panel, span * kSide + lane, scales[lane]);
+    }
+  });
+}
+
+}  // namespace STOKER_MODULE

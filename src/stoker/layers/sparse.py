@@ -1,0 +1,113 @@
+"""Sparse multi-head latent attention (MLA), and the indexer that chooses what it reads."""
+
+from typing import NamedTuple
+
+from stoker.layers.basic import LayerNorm, Linear, RmsNorm, columns
+from stoker.ops.interface import Array, Batch, Ops, Selection, row_bytes
+from stoker.ops.layouts import MatrixShape
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.matrices import Piece
+
+
+class SparseShape(NamedTuple):
+    heads: int
+    query_rank: int
+    rank: int  # of the cached latent
+    key_dim: int
+    value_dim: int
+    index_heads: int
+    index_dim: int
+    pool: int  # tokens that are chosen together
+    budget: int  # tokens chosen, beside those of the unfinished pool
+
+
+class Indexer:
+    """Its scores lack the model's constant factors, which change no ranking."""
+
+    def __init__(self, plan: Blueprint, name: str, width: int, shape: SparseShape) -> None:
+        self.dim = dim = shape.index_dim
+        modules = {f"{name}.wk": dim, f"{name}.index_kpool_compress_gate": dim}
+        modules[f"{name}.weights_proj"] = shape.index_heads
+        self.input = Linear(plan, modules, width, coarsest="stored")
+        queries = {f"{name}.wq_b": shape.index_heads * dim}
+        self.query = Linear(plan, queries, shape.query_rank, coarsest="int8")
+        self.key_norm = LayerNorm(plan, f"{name}.k_norm", dim, 1e-6)
+        self.biases = plan.tensor({f"{name}.index_kpool_compress_ape": (shape.pool, dim)})
+        self.tail = plan.state(2 * shape.pool * dim)
+        self.cache = plan.cache(
+            row_bytes(dim, plan.dtype) // shape.pool,
+            lambda ops, pages: ops.row_cache(pages, dim, shape.pool),
+        )
+        self.projected = plan.scratch("index keys", self.input.outputs)
+        self.queries = plan.scratch("index queries", self.query.outputs)
+
+    def __call__(self, ops: Ops, out: Selection, x: Array, narrow: Array, batch: Batch) -> None:
+        rows, cache = x.shape[0], self.cache.value
+        projected = self.input(ops, self.projected[:rows], x)
+        keys, gates, weights = columns(projected, self.dim, self.dim)
+        self.key_norm(ops, keys, keys)
+        ops.pool_keys(cache, keys, gates, self.biases.value, self.tail.value, batch)
+        ops.select_tokens(out, self.query(ops, self.queries[:rows], narrow), weights, cache, batch)
+
+
+class SparseAttention:
+    """Keys and values are never made. Each head's query is carried into the latent's space, and
+    its result back out of it."""
+
+    def __init__(
+        self,
+        plan: Blueprint,
+        name: str,
+        width: int,
+        shape: SparseShape,
+        eps: float,
+        *,
+        bias: bool,
+        own_indexer: bool,  # otherwise the layer before it has left a selection
+    ) -> None:
+        heads, query_rank, rank, key_dim, value_dim = shape[:5]
+        self.query_rank, self.scale = query_rank, key_dim**-0.5
+        modules = {f"{name}.q_a_proj": query_rank, f"{name}.kv_a_proj_with_mqa": rank}
+        self.input = Linear(plan, modules, width, bias=bias, coarsest="int8")
+        self.query_norm = RmsNorm(plan, f"{name}.q_a_layernorm", query_rank, eps)
+        self.latent_norm = RmsNorm(plan, f"{name}.kv_a_layernorm", rank, eps)
+        self.indexer = Indexer(plan, f"{name}.indexer", width, shape) if own_indexer else None
+        self.query = Linear(plan, {f"{name}.q_b_proj": heads * key_dim}, query_rank)
+        stored = f"{name}.kv_b_proj.weight", (heads * (key_dim + value_dim), rank)
+        tops = range(0, heads * (key_dim + value_dim), key_dim + value_dim)
+        self.into_latent = plan.matrix(
+            MatrixShape(rank, key_dim, heads),
+            [[Piece(*stored, top, key_dim, transposed=True)] for top in tops],
+            "int8",
+        )
+        self.out_of_latent = plan.matrix(
+            MatrixShape(value_dim, rank, heads),
+            [[Piece(*stored, top + key_dim, value_dim)] for top in tops],
+            "int8",
+        )
+        self.output = Linear(plan, {f"{name}.o_proj": width}, heads * value_dim, bias=bias)
+        self.cache = plan.cache(
+            row_bytes(rank, plan.dtype, plan.fp8_cache),
+            lambda ops, pages: ops.row_cache(pages, rank, fp8=plan.fp8_cache),
+        )
+        self.positions = plan.scratch("selected", shape.budget + shape.pool - 1, "int32")
+        self.lasts = plan.scratch("last selected", 1, "int32")
+        self.projected = plan.scratch("latents", self.input.outputs)
+        self.queries = plan.scratch("heads", heads * key_dim)
+        self.carried = plan.scratch("latent queries", heads * rank)
+        self.mixed = plan.scratch("latent results", heads * rank)
+        self.values = plan.scratch("heads", heads * value_dim)
+
+    def add_to(self, ops: Ops, residual: Array, x: Array, batch: Batch) -> None:
+        rows, cache = x.shape[0], self.cache.value
+        narrow, latent = columns(self.input(ops, self.projected[:rows], x), self.query_rank)
+        self.query_norm(ops, narrow, narrow)
+        ops.write_rows(cache, self.latent_norm(ops, latent, latent), batch.slots)
+        selection = Selection(self.positions[:rows], self.lasts[:rows])
+        if self.indexer:
+            self.indexer(ops, selection, x, narrow, batch)
+        carried, mixed, values = self.carried[:rows], self.mixed[:rows], self.values[:rows]
+        ops.linear(carried, self.query(ops, self.queries[:rows], narrow), self.into_latent.value)
+        ops.sparse_attention(mixed, carried, cache, selection, batch, self.scale)
+        ops.linear(values, mixed, self.out_of_latent.value)
+        self.output(ops, residual, values, accumulate=True)

@@ -1,0 +1,29 @@
+"""From a configuration to the model that it describes."""
+
+from stoker.models.base import Model
+from stoker.models.config.common import ModelConfig
+from stoker.models.config.decoder import DecoderConfig
+from stoker.models.config.glm import GlmConfig
+from stoker.models.config.vision import GlmVisionConfig, SiglipConfig
+from stoker.models.decoder import Decoder
+from stoker.models.glm import Glm
+from stoker.models.vision import GlmTower, SiglipTower, Tower
+from stoker.weights.blueprint import Blueprint
+
+
+def language_model(plan: Blueprint, config: ModelConfig) -> Model:
+    assert isinstance(config, GlmConfig | DecoderConfig)
+    model = Glm(plan, config) if isinstance(config, GlmConfig) else Decoder(plan, config)
+    if not plan.page_bytes:  # with only recurrent layers, pages still have to hold snapshots
+        plan.cache(1024, lambda ops, pages: pages)
+    return model
+
+
+def vision_tower(plan: Blueprint, config: ModelConfig, *, wanted: bool) -> Tower | None:
+    if wanted and isinstance(config.vision, GlmVisionConfig):
+        return GlmTower(plan, config.vision)
+    if wanted and isinstance(config.vision, SiglipConfig):
+        return SiglipTower(plan, config.vision, config.hidden_size)
+    if config.vision:
+        plan.skip(r"model\.(visual|vision_model|connector)\..*")
+    return None

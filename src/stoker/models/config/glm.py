@@ -1,0 +1,91 @@
+"""The language model of GLM-5.3-Flash."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.layers.rope import Positive
+from stoker.models.config.common import Count, ModelConfig, check_kinds, stated
+
+_SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")  # all one kind
+_NESTED = {  # in `linear_attn_config`
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+
+
+class GlmConfig(ModelConfig, kw_only=True):
+    max_position_embeddings: Count = 1048576
+    rms_norm_eps: float = 1e-5
+    swiglu_limit: Positive = 10.0
+    mlp_layer_types: tuple[str, ...] = ()
+    indexer_types: tuple[str, ...] = ()
+
+    n_routed_experts: Count = 288
+    n_shared_experts: Annotated[int, msgspec.Meta(ge=0)] = 1
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 2048
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    n_group: Count = 1
+    topk_group: Count = 1
+
+    linear_num_heads: Count = 64
+    linear_head_dim: Count = 128
+    linear_conv_kernel_dim: Count = 4
+    linear_lower_bound: Annotated[float, msgspec.Meta(lt=0)] | None = -5.0
+
+    q_lora_rank: Count = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 256
+    qk_rope_head_dim: int = 0
+    v_head_dim: Count = 256
+    index_n_heads: Count = 32
+    index_head_dim: Count = 128
+    index_topk: Count = 2048
+    index_kpool: Count = 16
+    index_kpool_always_select_tail: bool = True
+
+    hc_mult: Annotated[int, msgspec.Meta(ge=1, le=16)] = 4
+    hc_eps: float = 1e-6
+    hc_sinkhorn_iters: Count = 20
+
+
+def glm_config(raw: dict[str, Any]) -> GlmConfig:
+    fields = stated(raw) | {"sliding_window": None}
+    linear = msgspec.convert(fields.get("linear_attn_config", {}), dict[str, Any])
+    fields |= stated({ours: linear.get(name) for name, ours in _NESTED.items()})
+    if linear.get("gate_lower_bound", 0) is None and not linear.get("safe_gate", True):
+        fields["linear_lower_bound"] = None
+    config = msgspec.convert(fields, GlmConfig, strict=False)
+
+    layers = range(config.num_hidden_layers)
+    if not config.layer_types:
+        config.layer_types = tuple(_SPARSE[0] if n % 4 == 3 else "linear_attention" for n in layers)
+    if not config.mlp_layer_types:
+        config.mlp_layer_types = tuple("dense" if n < 3 else "sparse" for n in layers)
+    config.indexer_types = config.indexer_types or ("full",) * len(layers)
+    check_kinds("layer_types", config.layer_types, len(layers), ("linear_attention", *_SPARSE))
+    check_kinds("mlp_layer_types", config.mlp_layer_types, len(layers), ("dense", "sparse"))
+    check_kinds("indexer_types", config.indexer_types, len(layers), ("full", "shared"))
+    indexers = [config.indexer_types[n] for n in layers if not config.is_recurrent(n)]
+    faults = {
+        "the first sparse layer has no indexer to share": indexers[:1] == ["shared"],
+        "qk_rope_head_dim above 0 is not implemented": config.qk_rope_head_dim,
+        "routing within groups (n_group) is not implemented": config.topk_group < config.n_group,
+        "num_experts_per_tok exceeds the number of experts": (
+            config.num_experts_per_tok > config.n_routed_experts
+        ),
+        f"index_kpool must divide index_topk and the page's {PAGE_TOKENS} tokens": (
+            config.index_topk % config.index_kpool or PAGE_TOKENS % config.index_kpool
+        ),
+        "index_kpool_always_select_tail must be true": not config.index_kpool_always_select_tail,
+    }
+    for fault, found in faults.items():
+        if found:
+            raise StartupError(fault)
+    return config

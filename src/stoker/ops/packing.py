@@ -1,0 +1,107 @@
+"""The native backend's memory, and packing matrices into it."""
+
+import contextlib
+import mmap
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.ops.layouts import BLOCK_SIDE, RUN, Floats, Levels, MatrixShape, Part, Trellis, padded
+
+HUGE_PAGE = 2 << 20
+ARENA_BYTES = 1 << 30
+STAGING_BYTES = 64 << 20
+
+
+def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
+    """Untouched memory. Huge pages spare the TLB and fault less often, but commit 2 MiB at once."""
+    length = padded(size, HUGE_PAGE) if huge else max(size, 1)
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+class Packer:
+    def __init__(self, kernels: Any, pool: Any, *, round_activations: bool) -> None:
+        self._kernels, self._pool = kernels, pool
+        self._round_activations = round_activations
+        self._arena = self._staging = zero_pages(0, huge=False)
+
+    def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
+        weights = self._kernels.Weights(*shape)
+        for expert, parts in enumerate(experts):
+            for part in parts:
+                matrix = self._matrix(part, shape.inputs, shape.gated and part.role == "whole")
+                weights.add(expert, matrix, part.column, self._kernels.Role[part.role])
+        return weights
+
+    def release_staging(self) -> None:
+        self._staging = zero_pages(0, huge=False)
+
+    def _matrix(self, part: Part, inputs: int, gated: bool) -> Any:
+        layout, dtypes = part.layout, self._kernels.Dtype
+        matrix = self._kernels.Matrix(dtypes[layout.kind], part.outputs, inputs, gated)
+        if layout.kind == "trellis":
+            (trellis,) = part.rows
+            assert isinstance(trellis, Trellis)
+            self._fill_trellis(matrix, part, trellis)
+            return matrix
+        if layout.group:
+            scale_dtype = dtypes[layout.scale_dtype]
+            matrix.scale(layout.group, scale_dtype, layout.zeros, self._round_activations)
+        if part.order is not None:
+            matrix.reorder(part.order)
+
+        # bfloat16 is packed in passing memory and then squeezed to 12 bits, if its values allow.
+        squeezing = layout.kind == "bfloat16"
+        ragged = bool(part.outputs % BLOCK_SIDE or inputs % BLOCK_SIDE)
+        memory = self._stage(matrix.bytes, ragged) if squeezing else self._take(matrix.bytes)
+        matrix.place(memory)
+        top = 0
+        for rows in part.rows:
+            if isinstance(rows, Floats):
+                matrix.fill(self._pool, top, rows.data, dtypes[rows.dtype])
+            elif isinstance(rows, Levels):
+                matrix.fill_levels(self._pool, top, *rows)
+            top += rows.rows
+        if squeezing:
+            squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)))
+            kept = self._take(matrix.bytes)
+            if not squeezed:
+                kept[:] = memory
+                matrix.place(kept)
+        return matrix
+
+    def _fill_trellis(self, matrix: Any, part: Part, rows: Trellis) -> None:
+        skipped = rows.first % RUN
+        low = rows.first - skipped
+        output_scales = rows.output_scales[low : rows.first + rows.rows].copy()
+        codebook = self._kernels.Codebook[part.layout.codebook]
+        matrix.rotate(part.layout.bits, codebook, rows.input_scales, output_scales, skipped)
+        matrix.place(self._take(matrix.bytes))
+        matrix.fill_trellis(self._pool, rows.data, low // BLOCK_SIDE)
+
+    def _stage(self, size: int, zeroed: bool) -> NDArray[np.uint8]:
+        """Memory used before is already committed, and may still be in the processor's cache."""
+        if size > STAGING_BYTES:
+            return zero_pages(size, huge=True)
+        if not len(self._staging):
+            self._staging = zero_pages(STAGING_BYTES, huge=True)
+        if zeroed:
+            self._staging[:size] = 0
+        return self._staging[:size]
+
+    def _reserve(self, size: int) -> NDArray[np.uint8]:
+        """Matrices share arenas, so that none wastes the rest of a huge page."""
+        if size > len(self._arena):
+            self._arena = zero_pages(max(size, ARENA_BYTES), huge=True)
+        return self._arena[:size]
+
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        memory = self._reserve(size)
+        self._arena = self._arena[padded(size, 64) :]
+        return memory

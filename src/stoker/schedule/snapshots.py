@@ -1,0 +1,65 @@
+"""Where a hybrid model's recurrent state is saved, so that a later prompt can resume from there.
+
+Cached pages are of no use to such a model without the state that follows them, and a state is as
+large as thousands of tokens' pages. So states are saved only where a prompt is likely to resume.
+"""
+
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.schedule.pages import PagePool
+from stoker.schedule.sequence import Sequence
+
+WORTHWHILE = 48  # tokens; recomputing this many is cheaper than ending a chunk early to save them
+MARGIN = 16  # a text's last tokens, which the next turn's template or tokeniser may change
+STRIDE = 32  # between snapshots of a reply
+
+
+class Snapshots:
+    def __init__(self, pool: PagePool, size: int) -> None:
+        self._pool = pool
+        self._size = size  # pages
+
+    def latest(self, sequence: Sequence, pages: int) -> int:
+        """The most of its first `pages` pages that a snapshot follows."""
+        while pages and not self._pool.has_snapshot(sequence.key(pages - 1)):
+            pages -= 1
+        return pages
+
+    def aim(self, sequence: Sequence, matched: int) -> None:
+        """Sets where chunks must end: where a prompt leaves the cached ones, and near its end."""
+        last = sequence.saved_at = sequence.planned
+        near_end = (len(sequence.tokens) - MARGIN) // PAGE_TOKENS * PAGE_TOKENS
+        sequence.stops = []
+        if (branch := min(matched, near_end)) - last > WORTHWHILE:
+            sequence.stops.append(last := branch)
+        if len(sequence.tokens) - last > WORTHWHILE:
+            sequence.stops.append(near_end)
+
+    def is_due(self, sequence: Sequence) -> bool:
+        """Whether to save the state that follows the planned tokens."""
+        end = sequence.planned
+        if sequence.stops:
+            return end == sequence.stops[0]
+        replying = end >= sequence.request.prompt_length
+        return replying and end % PAGE_TOKENS == 0 and end - sequence.saved_at >= STRIDE
+
+    def take(self, sequence: Sequence) -> list[int] | None:
+        """Pages to save a due state in, unless it is there already or there is no room."""
+        key = sequence.key(sequence.planned // PAGE_TOKENS - 1)
+        rolling = not sequence.stops
+        del sequence.stops[:1]
+        sequence.saved_at = sequence.planned
+        # A reply keeps its last two, since a stop string may turn out to have ended it earlier.
+        if rolling and len(sequence.rolling) == 2:
+            self._pool.forget_snapshot(sequence.rolling.pop(0), unless_used=True)
+        pages = self._pool.add_snapshot(key, self._size)
+        if pages is not None:
+            (sequence.rolling if rolling else sequence.saved).append(key)
+        return pages
+
+    def finish(self, sequence: Sequence, *, spoiled: bool) -> None:
+        if spoiled:
+            for key in sequence.saved + sequence.rolling:
+                self._pool.forget_snapshot(key)
+        elif sequence.finish_reason() and len(sequence.tokens) - sequence.saved_at >= MARGIN:
+            for key in sequence.rolling[:-1]:
+                self._pool.forget_snapshot(key, unless_used=True)

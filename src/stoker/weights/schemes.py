@@ -1,0 +1,139 @@
+"""`quantization_config` of config.json, read into the schemes that its modules may use.
+
+Lists of targets and exceptions are not read: they are sometimes wrong, and the tensors are not.
+"""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from stoker.contract.errors import StartupError, brief
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Scheme(NamedTuple):
+    method: str  # `quant_method`
+    format: Literal["int", "float8", "awq", "gptq", "exl3"]
+    bits: int = 8
+    group: int = 0  # inputs that share a scale; 0 is all of them
+    row_block: int = 1  # outputs that share a scale; 0 is all of them
+    zeros: bool = False
+    reordered: bool = False
+    zero_offset: int = 0  # what to add to a stored zero
+
+
+class _Weights(msgspec.Struct):
+    """compressed-tensors' description of one group of modules, with that library's defaults."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[Size, Size] | None = None
+    actorder: str | bool | None = None
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+    format: str = ""
+
+
+class _Config(msgspec.Struct):
+    quant_method: str
+    bits: float = 4
+    group_size: int = 128
+    version: Any = "gemm"
+    format: str = ""
+    checkpoint_format: str = ""
+    desc_act: bool = False
+    dynamic: dict[str, dict[str, Any]] = {}
+    fmt: str = "e4m3"
+    weight_block_size: tuple[Size, Size] | None = None
+    config_groups: dict[str, _Group] = {}
+    sparsity_config: dict[str, Any] = {}
+    transform_config: dict[str, Any] = {}
+
+
+def read_schemes(stated: Any) -> tuple[Scheme, ...]:
+    if not stated:
+        return ()
+    try:
+        fields = {k: v for k, v in msgspec.convert(stated, dict[str, Any]).items() if v is not None}
+        schemes = _schemes(msgspec.convert(fields, _Config, strict=False))
+        for scheme in schemes:
+            _require(scheme.bits in (4, 8), f"{scheme.bits}-bit {scheme.method}")
+            _require(scheme.group % 8 == 0, f"a group size of {scheme.group}, no multiple of 8,")
+    except (StartupError, msgspec.ValidationError) as error:
+        raise StartupError(f"quantization_config: {error}") from None
+    return tuple(dict.fromkeys(schemes))
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise StartupError(f"{what} is not implemented")
+
+
+def _schemes(config: _Config) -> list[Scheme]:
+    method = config.quant_method.strip().lower().replace("_", "-")
+    group = max(0, config.group_size)
+    if method == "exl3":
+        return [Scheme(method, "exl3")]
+    if method == "fp8":
+        _require(config.fmt.lower().startswith("e4m3"), f"FP8 as {brief(config.fmt)}")
+        rows, inputs = config.weight_block_size or (0, 0)
+        return [Scheme(method, "float8", 8, inputs, rows)]
+    if method == "awq":
+        version = str(config.format or config.version).lower()
+        _require(version.endswith("gemm"), f"AWQ's {brief(version)} packing")
+        _require(config.bits == 4, f"{config.bits:g}-bit awq")
+        return [Scheme(method, "awq", 4, group, zeros=True)]
+    if method == "gptq":
+        packing = (config.checkpoint_format or config.format or "gptq").lower()
+        _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {brief(packing)} packing")
+        usual = {"bits": config.bits, "group_size": group}
+        variants = [
+            msgspec.convert({"quant_method": method} | usual | changes, _Config, strict=False)
+            for changes in ({}, *config.dynamic.values())
+        ]
+        plain = Scheme(method, "gptq", zeros=True, reordered=config.desc_act)
+        plain = plain._replace(zero_offset=int(packing == "gptq"))
+        return [plain._replace(bits=int(v.bits), group=max(0, v.group_size)) for v in variants]
+    if method != "compressed-tensors":
+        raise StartupError(
+            f"quant_method {brief(method)} is not supported; "
+            "these are: compressed-tensors, awq, gptq, fp8, exl3"
+        )
+    _require(config.sparsity_config.get("format", "dense") == "dense", "sparse storage")
+    _require(not config.transform_config, "transform_config")
+    return [
+        _compressed(each.weights, (each.format or config.format).lower())
+        for each in config.config_groups.values()
+        if each.weights
+    ]
+
+
+def _compressed(weights: _Weights, storage: str) -> Scheme:
+    known = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    _require(storage in (*known, "mixed-precision", "dense", ""), f"the format {brief(storage)}")
+    kind, bits, group = weights.type.lower(), weights.num_bits, weights.group_size
+    _require(kind == "int" or (kind, bits) == ("float", 8), f"{bits}-bit {brief(kind)}")
+    implied = "tensor" if group is None else "group" if group > 0 else "channel"
+    strategy = (weights.strategy or implied).lower()
+    blocks = {
+        "tensor": (0, 0),
+        "channel": (1, 0),
+        "group": (1, max(0, group or 0)),
+        "block": weights.block_structure or (128, 128),
+    }
+    _require(strategy in blocks, f"the strategy {brief(strategy)}")
+    return Scheme(
+        "compressed-tensors",
+        "int" if kind == "int" else "float8",
+        bits,
+        group=blocks[strategy][1],
+        row_block=blocks[strategy][0],
+        zeros=not weights.symmetric,
+        reordered=str(weights.actorder).lower() in ("group", "dynamic", "true"),
+    )

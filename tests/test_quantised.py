@@ -1,0 +1,299 @@
+"""Whole quantised checkpoints against transformers on their unpacked twins."""
+
+import itertools
+import json
+import math
+import random
+import re
+import shutil
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import make_model
+from packers import FORMATS, quantise_folder
+from stoker import LLM, SamplingParams
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Request, Submit
+from stoker.contract.settings import Settings
+from stoker.models.assemble import language_model, vision_tower
+from stoker.models.config import read_config
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor, read_headers
+from stoker.weights.schemes import read_schemes
+from stoker.worker.core import Worker
+from support import (
+    CONFIGS,
+    SMOL,
+    downloaded,
+    edit_json,
+    edit_tensors,
+    errors,
+    load_oracle,
+    prose,
+    serve,
+    shared_file,
+    write_hybrid,
+    write_model,
+)
+
+PROMPT = random.Random(0).choices(range(250), k=90)
+SIZES = {"hidden_size": 64, "intermediate_size": 96}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
+
+
+def write(folder, family):
+    if family == "glm":
+        sizes = {"moe_intermediate_size": 32, "intermediate_size": 64, "q_lora_rank": 32}
+        sizes |= {"kv_lora_rank": 32, "v_head_dim": 16}
+        write_hybrid(
+            folder, "tiny-glm5-next", **sizes, linear_attn_config={"num_heads": 8, "head_dim": 32}
+        )
+    elif family == "qwen3_next":
+        write_hybrid(folder, "tiny-qwen3-next")
+    else:
+        write_model(folder, family, **SIZES, **MOE if family == "qwen3_moe" else {})
+    return folder
+
+
+def most_modules(name):
+    """Leaves some plain, among them single experts and halves of fused matrices."""
+    plain = r"embed_tokens|visual|experts\.1\.|experts\.2\.up_proj|layers\.1\.self_attn\.k_proj"
+    return not re.search(plain, name)
+
+
+def outputs(folder, prompts, **settings):
+    """Without a second process, as there are many of these."""
+    worker = Worker(Settings(model="", **settings), folder, lambda message: None)
+    params, scores = SamplingParams(max_tokens=6, logprobs=2), {}
+    for group in prompts:
+        for index, prompt in enumerate(group):
+            worker.handle(Submit(Request(index, prompt, len(prompt), params, 0, [])))
+        scores = {index: [] for index in range(len(group))}
+        while not worker.scheduler.idle:
+            for output in worker.run(worker.scheduler.plan()).outputs:
+                scores[output.id] += output.scores
+    return scores[0]
+
+
+KINDS = ["int4 with zeros", "int8", "block fp8", "gptq reordered", "exl3"]
+
+
+@pytest.mark.parametrize(
+    "family, name",
+    [
+        *itertools.product(["qwen3_moe"], FORMATS),
+        *itertools.product(["qwen2", "qwen3_next", "glm"], KINDS),
+    ],
+)
+def test_a_format_matches_its_twin_and_keeps_its_bits(tmp_path, family, name):
+    folder = write(tmp_path / "packed", family)
+    twin = quantise_folder(folder, FORMATS[name], most_modules)
+    got, want = (outputs(each, [[PROMPT]], dtype="float32") for each in (folder, twin))
+    assert [s.logprob for s in got] == pytest.approx([s.logprob for s in want], abs=2e-4)
+
+    alone = outputs(folder, [[PROMPT]], enable_prefix_caching=False)
+    crowd = [PROMPT, *(PROMPT[n:] for n in range(60, 90, 3))]
+    assert len(alone) == 6
+    assert outputs(folder, [crowd], max_num_batched_tokens=13) == alone
+    assert outputs(folder, [[PROMPT], crowd]) == alone
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_quantised_table_and_head_match_transformers(tmp_path, backend):
+    folder = write(tmp_path / "packed", "llama")
+    twin = quantise_folder(folder, FORMATS["int4 with zeros"], lambda name: True)
+    with LLM(folder, dtype="float32", backend=backend, quantization="compressed-tensors") as llm:
+        assert torch.cat(errors(llm, load_oracle(twin), PROMPT, 9)).max() < 1e-4
+
+
+def test_a_real_model_packed_by_compressed_tensors_serves_and_matches_its_twin(tmp_path):
+    folder = shutil.copytree(downloaded(SMOL), tmp_path / "packed")
+    twin = quantise_folder(folder, FORMATS["int4 with zeros"], lambda name: "layers" in name)
+    oracle = load_oracle(twin)
+    for dtype, bound in (("float32", 1e-4), ("auto", 0.06)):
+        with LLM(folder, dtype=dtype) as llm:
+            in_prompt, decoded = errors(llm, oracle, prose(folder), 32, alternatives=0)
+        print(f"packed SmolLM2, {dtype}: mean error {in_prompt.mean():.5f}, {decoded.mean():.5f}")
+        assert in_prompt.mean() < bound and decoded.mean() < bound
+    with serve(folder) as server:
+        asked = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.post("/v1/chat/completions", messages=asked, temperature=0, max_tokens=16)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    "name, pack, bound, caches",
+    [
+        ("small-qwen3-next", make_model.int4, 0.12, ["auto", "fp8"]),
+        ("small-glm5-next", make_model.int4, 0.19, ["auto"]),
+        ("small-glm5-next", make_model.exl3, 0.19, ["auto", "fp8_ds_mla"]),
+    ],
+)
+def test_small_quantised_hybrids_are_close_to_transformers(tmp_path, name, pack, bound, caches):
+    downloaded(SMOL)
+    torch.manual_seed(0)
+    make_model.build(CONFIGS / f"{name}.json", tmp_path)
+    make_model.pack_experts(tmp_path, pack)
+    oracle = load_oracle(tmp_path / "unpacked")
+    runs = [({"kv_cache_dtype": cache}, bound) for cache in caches] + [({"dtype": "float32"}, 0.02)]
+    for settings, most in runs:
+        with LLM(tmp_path, **settings) as llm:
+            in_prompt, decoded = errors(llm, oracle, prose(tmp_path), 64, alternatives=0)
+        means = f"{in_prompt.mean():.5f} on prose, {decoded.mean():.5f} decoded"
+        print(f"{name}, {pack.__name__}, {settings}: mean error {means}")
+        assert in_prompt.mean() < most and decoded.mean() < most
+
+
+@pytest.mark.parametrize("kind, size, bound", [("int8", 0.56, 0.06), ("int4", 0.37, 0.5)])
+def test_rounding_a_real_model_while_it_loads(kind, size, bound):
+    folder = downloaded(SMOL)
+    with LLM(folder, quantization=kind) as llm:
+        in_prompt, _ = errors(llm, load_oracle(folder), prose(folder), 1, alternatives=0)
+        assert llm._engine.plan.weight_bytes < size * (folder / "model.safetensors").stat().st_size
+    assert in_prompt.mean() < bound
+
+
+def write_sparse_shards(folder, listing, shards=120):
+    tensors = [
+        (group["prefix"].format(L=layer, E=expert) + name, entry)
+        for group in listing["groups"]
+        for layer in group.get("L", [0])
+        for expert in range(group.get("E_count", 1))
+        for name, entry in group["tensors"].items()
+    ]
+    files = {}
+    for shard in range(shards):
+        header, end, path = {}, 0, folder / f"model-{shard:05}.safetensors"
+        for name, entry in tensors[shard::shards]:
+            size = math.prod(entry["shape"]) * ITEM_BYTES[entry["dtype"]]
+            header[name], files[name] = entry | {"data_offsets": [end, end + size]}, path.name
+            end += size
+        text = json.dumps(header).encode()
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, monkeypatch):
+    real = "reference/configs/glm-5.3-flash-exl3-4bpw"
+    shutil.copyfile(shared_file(f"{real}.config.json"), tmp_path / "config.json")
+    write_sparse_shards(tmp_path, json.loads(shared_file(f"{real}.tensors.json").read_text()))
+    for reader in ("rows", "array", "equals"):
+        monkeypatch.delattr(StoredTensor, reader)
+
+    began = time.perf_counter()
+    config, stored = read_config(tmp_path), read_headers(tmp_path)
+    plan = Blueprint(stored, "bfloat16", config.schemes, fp8_cache=True)
+    language_model(plan, config)
+    assert vision_tower(plan, config, wanted=True)
+    plan.check()
+    print(f"checked {len(stored)} tensors in {time.perf_counter() - began:.1f} s")
+    assert len(stored) == 150_226
+    kept = sum(tensor.size for name, tensor in stored.items() if ".layers.45." not in name)
+    assert kept < plan.weight_bytes < 1.01 * kept
+    assert plan.page_bytes == 16 * 11 * (528 + 64)
+
+    del stored["model.language_model.layers.44.mlp.experts.287.up_proj.svh"]
+    with pytest.raises(StartupError, match=r"missing: \S*44\.mlp\.experts\.287\.up_proj\.svh$"):
+        plan.check()
+
+
+def group(**weights):
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return config | {"config_groups": {"group_0": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    "config, cause",
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes.*not supported"),
+        ({"bits": 4}, "quant_method"),
+        ("awq", "Expected `object`"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        (group(num_bits=4, type="float", group_size=16), "4-bit 'float'"),
+        (group(num_bits=4, group_size=12), "group size of 12"),
+        (group(num_bits=4) | {"format": "marlin-24"}, "marlin-24"),
+        (group(num_bits=4) | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (group(num_bits=4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
+    ],
+)
+def test_an_unsupported_scheme_is_named(config, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_schemes(config)
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    "name, changes, cause",
+    [
+        ("int4", {"weight_scale": None}, f"missing: {UP}.weight_scale"),
+        ("int4", {"weight_scale": torch.ones(96, 4)}, f"wrong shape: {UP}.weight_scale"),
+        ("int4", {"weight_packed": torch.ones(96, 8)}, f"wrong type: {UP}.weight_packed"),
+        ("int4", {"weight_global_scale": torch.ones(1)}, f"not used.*{UP}.weight_global_scale"),
+        ("int4", {"weight": torch.ones(96, 64)}, f"not used.*{UP}.weight_packed"),
+        ("int4 with zeros", {"weight_zero_point": None}, f"missing: {UP}.weight_zero_point"),
+        ("block fp8", {"weight_scale_inv": None}, f"missing: {UP}.weight_scale_inv"),
+        ("awq", {"qweight": torch.ones(8, 96).int()}, f"wrong shape: {UP}.qweight"),
+        ("gptq reordered", {"g_idx": None}, f"missing: {UP}.g_idx"),
+        ("exl3", {"trellis": torch.ones(8, 8, 72).short()}, f"wrong shape: {UP}.trellis"),
+        ("exl3", {"mul1": torch.ones(1).int()}, f"not used.*{UP}.mul1"),
+    ],
+)
+def test_a_faulty_module_is_named_before_loading(tmp_path, name, changes, cause):
+    folder, told = write(tmp_path / "packed", "llama"), []
+    quantise_folder(folder, FORMATS[name], most_modules)
+    edit_tensors(folder, {f"{UP}.{suffix}": tensor for suffix, tensor in changes.items()})
+    with pytest.raises(StartupError, match=cause):
+        Worker(Settings(model=""), folder, told.append)
+    assert not told
+
+
+def test_uneven_groups_are_refused(tmp_path):
+    folder = write(tmp_path / "packed", "llama")
+    quantise_folder(folder, FORMATS["gptq reordered"], most_modules)
+    edit_tensors(folder, {f"{UP}.g_idx": torch.zeros(64).int()})
+    with pytest.raises(ValueError, match=f"{UP}.g_idx does not make groups of 32"):
+        LLM(folder)
+
+
+def test_tensors_decide_and_not_the_lists(tmp_path):
+    folder = write(tmp_path / "packed", "llama")
+    quantise_folder(folder, FORMATS["int4"], most_modules)
+    want, config = outputs(folder, [[PROMPT]]), FORMATS["int4"].config
+    groups = {"other": {"targets": ["Linear"], "weights": {"num_bits": 8}}} | config[
+        "config_groups"
+    ]
+    config = config | {
+        "ignore": [UP],
+        "config_groups": groups,
+        "quant_method": "Compressed-Tensors",
+    }
+    edit_json(folder / "config.json", quantization_config=config)
+    calibration = [f"{UP}.input_scale", "model.layers.0.self_attn.k_scale"]
+    edit_tensors(folder, dict.fromkeys(calibration, torch.ones(1)))
+    assert f"{UP}.weight_packed" in load_file(folder / "model.safetensors")
+    assert outputs(folder, [[PROMPT]]) == want
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"quantization": "awq_marlin"}, "awq does not match the checkpoint"),
+        ({"quantization": "int3"}, "--quantization must be one of"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype must be one of"),
+        ({"kv_cache_dtype": "fp8_ds_mla"}, "use --kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "float16"}, "needs --dtype float16"),
+    ],
+)
+def test_a_setting_that_does_not_fit_the_model(tiny, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        LLM(tiny, **settings)

@@ -1,0 +1,157 @@
+"""Images end to end: the towers against transformers, and the caches that pictures pass through."""
+
+import base64
+import io
+import json
+from hashlib import blake2b
+
+import numpy as np
+import openai
+import PIL.Image
+import pytest
+import torch
+import transformers
+
+from stoker import LLM, SamplingParams
+from stoker.contract.messages import Picture, Request, Submit
+from stoker.contract.settings import Settings
+from stoker.models.vision import GlmTower
+from stoker.worker import pictures
+from stoker.worker.core import Worker
+from support import ROOT, SIZES, downloaded, edit_json, errors, load_oracle, serve, write_hybrid
+
+CAT = ROOT / "tests/vectors/cat.jpg"  # by Stefan van der Walt, CC0, from scikit-image
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE = "<|begin_of_image|><|image|><|end_of_image|>"
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=2)
+
+
+def noise(seed, width, height):
+    return PIL.Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1")
+    )
+
+
+def prompt(text, *images):
+    return {"prompt": text, "multi_modal_data": {"image": list(images)}}
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("glm")
+    write_hybrid(folder, "tiny-glm5-next", max_position_embeddings=4096)
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_glm_with_images_matches_transformers(glm, backend):
+    # The first is scaled up, and the second has more patches than go through a block at once.
+    images = [noise(0, 50, 30), noise(1, 510, 430)]
+    inputs = transformers.Glm5NextImageProcessorPil()(images, return_tensors="pt")
+    asked = prompt(f"Here is one: {IMAGE} and another {IMAGE}. Compare them.", *images)
+    with LLM(glm, dtype="float32", backend=backend, max_num_batched_tokens=100) as llm:
+        assert torch.cat(errors(llm, load_oracle(glm), asked, 20, **inputs)).max() < 1e-4
+
+
+def test_a_tiny_smolvlm_matches_transformers(tmp_path):
+    tower = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2}
+    tower |= {"num_hidden_layers": 2, "patch_size": 4, "image_size": 24, "initializer_range": 0.2}
+    text = SIZES | {"model_type": "llama", "initializer_range": 0.15, "pad_token_id": 0}
+    settings = {"model_type": "idefics3", "scale_factor": 3, "image_token_id": 0}
+    oracle = write_hybrid(tmp_path, settings | {"vision_config": tower, "text_config": text})
+    sizes = {"max_image_size": {"longest_edge": 24}, "size": {"longest_edge": 48}}
+    sizes |= {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.3, 0.5, 0.9]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(sizes))
+    (tmp_path / "processor_config.json").write_text('{"image_seq_len": 4}')
+    image = noise(0, 60, 25)
+    inputs = transformers.Idefics3ImageProcessorPil(**sizes)([image], return_tensors="pt")
+    with LLM(tmp_path, dtype="float32", max_num_batched_tokens=7) as llm:
+        found = errors(llm, oracle, prompt("What is <|image|>?", image), 9, **inputs)
+    assert torch.cat(found).max() < 1e-4
+
+
+def test_a_picture_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_another(glm):
+    text = f"{'Look. ' * 20}{IMAGE}{' And now?' * 10}"
+    same_size = noise(0, 280, 140), noise(1, 280, 140), noise(0, 140, 280)
+    prompts = [prompt(text, image) for image in same_size]
+    with LLM(glm, enable_prefix_caching=False, max_num_seqs=1) as llm:
+        want = [result.outputs for result in llm.generate(prompts, GREEDY)]
+    assert want[0] != want[1] != want[2] != want[0]
+    for budget in (1, 131):
+        with LLM(glm, max_num_batched_tokens=budget) as llm:
+            cold, warm = llm.generate(prompts, GREEDY), llm.generate(prompts, GREEDY)
+        assert [r.outputs for r in cold] == [r.outputs for r in warm] == want
+        assert max(result.num_cached_tokens for result in cold) <= 121
+        assert all(r.num_cached_tokens >= len(r.prompt_token_ids) - 64 for r in warm)
+
+
+def test_encoder_outputs_are_cached_by_content_within_a_bound(glm, monkeypatch):
+    encoded, encode = [], GlmTower.encode
+
+    def counting(tower, ops, picture):
+        encoded.append(picture.pixels[0])
+        return encode(tower, ops, picture)
+
+    monkeypatch.setattr(GlmTower, "encode", counting)
+    monkeypatch.setattr(pictures, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two pictures
+    worker = Worker(Settings(model="", max_num_batched_tokens=5), glm, lambda message: None)
+    for index, shade in enumerate([1, 2, 1, 3, 1, 2]):
+        pixels = bytes([shade]) * (112 * 112 * 3)
+        picture = Picture(index + 1, 16, 112, 112, pixels, blake2b(pixels).digest())
+        worker.handle(Submit(Request(0, [9] * 30, 30, GREEDY, 0, [], pictures=[picture])))
+        while not worker.scheduler.idle:
+            worker.run(worker.scheduler.plan())
+    assert encoded == [1, 2, 3, 2]
+
+
+def data_url(image, kind="PNG"):
+    image.save(data := io.BytesIO(), kind)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+def question(text, *urls):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def test_images_over_http_within_the_limit(glm):
+    good = data_url(noise(0, 112, 140), "JPEG")
+    with serve(glm, "--limit-mm-per-prompt", '{"image": 2, "video": 0}') as server:
+
+        def ask(*urls):
+            body = {"messages": question("?", *urls), "max_tokens": 2}
+            return server.http.post("/v1/chat/completions", json=body)
+
+        assert "At most 2" in ask(good, good, good).text
+        assert ask(good[: len(good) // 2]).status_code == 400
+        one, two = (ask(*[good] * n).json()["usage"]["prompt_tokens"] for n in (1, 2))
+        assert 20 + 2 <= two - one <= 20 + 3
+
+
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_smolvlm_gives_transformers_answer_about_a_cat(tmp_path, split):
+    """As published it cuts the picture into 13 tiles, which takes transformers a minute."""
+    for file in downloaded(SMOLVLM).iterdir():
+        small = file.stat().st_size < 1 << 20
+        target = tmp_path / file.name
+        target.write_bytes(file.read_bytes()) if small else target.symlink_to(file)
+    edit_json(tmp_path / "preprocessor_config.json", do_image_splitting=split)
+    text, processor = "Describe this picture.", transformers.AutoProcessor.from_pretrained(tmp_path)
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
+    rendered = processor.apply_chat_template([turn], add_generation_prompt=True)
+    inputs = processor(text=rendered, images=[PIL.Image.open(CAT)], return_tensors="pt")
+    length = inputs["input_ids"].shape[1]
+    made = load_oracle(tmp_path).generate(**inputs, max_new_tokens=24, do_sample=False)[0, length:]
+    want = processor.decode(made, skip_special_tokens=True)
+
+    url = f"data:image/jpeg;base64,{base64.b64encode(CAT.read_bytes()).decode()}"
+    with (
+        serve(tmp_path) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as client,
+    ):
+        reply = client.chat.completions.create(
+            model="m", messages=question(text, url), temperature=0, max_tokens=24
+        )
+    print(f"SmolVLM: {want!r}")
+    assert reply.usage.prompt_tokens == length
+    assert reply.choices[0].message.content == want and "cat" in want

@@ -1,0 +1,119 @@
+"""Running one case on a kernel build and on the torch twin, with guard zones around outputs."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.ops.interface import Batch
+from stoker.ops.layouts import Floats, Layout, MatrixShape, Part
+from stoker.ops.native import instruction_sets
+from stoker.ops.torch import TorchOps
+
+DTYPES = ["float32", "bfloat16", "float16"]
+BUILDS = [*instruction_sets(), pytest.param("emulated", marks=pytest.mark.full)]
+GUARD = 12345.0
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def put(ops, values, dtype="float32"):
+    """A table becomes a column slice of a wider buffer, as it often is in a model."""
+    values = np.asarray(values, dtype)
+    if values.ndim == 2 and dtype == "float32":
+        buffer = ops.buffer((len(values), values.shape[1] + 3))[:, 1:-2]
+    else:
+        buffer = ops.buffer(values.shape, dtype)
+    ops.write(buffer, values)
+    return buffer
+
+
+class Guarded:
+    def __init__(self, ops, initial):
+        self.whole = put(ops, np.pad(initial, [(1, 1), (17, 17)], constant_values=GUARD))
+        self.out = self.whole[1:-1, 17:-17]
+
+    def result(self):
+        whole = np.array(self.whole.tolist(), np.float32)
+        inside = whole[1:-1, 17:-17].copy()
+        whole[1:-1, 17:-17] = GUARD
+        assert (whole == GUARD).all(), "a kernel wrote outside its output"
+        return inside
+
+
+def stored_bytes(values, dtype):
+    return torch.tensor(values).to(getattr(torch, dtype)).view(torch.uint8).numpy()
+
+
+def matrix(ops, weights, *, gated=False, stored="float32", layout=None, limit=math.inf):
+    """`weights` is [experts, rows, inputs]. Each half is packed in two uneven runs."""
+    experts, rows, inputs = weights.shape
+    outputs = rows // (1 + gated)
+    cuts = list(itertools.pairwise(sorted({0, outputs // 3, outputs, rows - outputs // 2, rows})))
+    runs = [[Floats(stored_bytes(each[a:b], stored), stored) for a, b in cuts] for each in weights]
+    parts = [[Part(layout or Layout.plain(ops.dtype), outputs, each)] for each in runs]
+    return ops.matrix(MatrixShape(outputs, inputs, experts, gated, limit), parts)
+
+
+def agree(ops, case, *, products=True):
+    got, want = case(ops), case(TorchOps(ops.dtype, 1))
+    # Dot-product instructions round activations to bfloat16; everything else is fp32 arithmetic.
+    rounded = products and ops.dtype == "bfloat16" and "bf16" in ops.description
+    scale = max(1.0, np.abs(want).max())
+    np.testing.assert_allclose(got, want, rtol=0, atol=(1e-2 if rounded else 1e-5) * scale)
+
+
+def weights_with_outliers(*shape):
+    """Bell-shaped, with a few values that no window of exponents holds with the rest."""
+    weights = normal(*shape) / math.sqrt(shape[-1])
+    flat = weights.reshape(-1)
+    flat[::1999], flat[7::4001], flat[3::9001] = 0, -1e-12, -40
+    return weights
+
+
+class Traffic:
+    """Sequences of these lengths, in shuffled pages and state slots."""
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+        width = -(-max(lengths) // PAGE_TOKENS)
+        self.table = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
+
+    def inputs(self, width, seed=0):
+        return normal(len(self.lengths), max(self.lengths), width, seed=seed)
+
+    def pages(self, ops, page_bytes):
+        return put(ops, np.full((self.table.size, page_bytes), 0xFF), "uint8")  # NaN in any dtype
+
+    def states(self, ops, floats):
+        return put(ops, np.zeros((len(self.lengths), floats)))
+
+    def steps(self, ops, chunk):
+        """Feeds `chunk` tokens of each at a time. Yields a batch, and its index into `inputs`."""
+        for start in range(0, max(self.lengths), chunk):
+            ends = {s: min(n, start + chunk) for s, n in enumerate(self.lengths) if n > start}
+            rows = [(s, position) for s, end in ends.items() for position in range(start, end)]
+            owners, positions = np.array(rows).T
+            pages = self.table[owners, positions // PAGE_TOKENS]
+            arrays = (
+                positions,
+                pages * PAGE_TOKENS + positions % PAGE_TOKENS,
+                np.cumsum([0, *(end - start for end in ends.values())]),
+                self.table[[*ends]],
+                [len(self.lengths) - 1 - s for s in ends],
+            )
+            yield Batch(*(put(ops, array, "int32") for array in arrays)), (owners, positions)
+
+    def run(self, ops, chunk, width, step):
+        """Collects step(out, batch, index) as [sequence, position, width]."""
+        results = np.zeros((len(self.lengths), max(self.lengths), width), np.float32)
+        for batch, index in self.steps(ops, chunk):
+            out = Guarded(ops, np.zeros((len(index[0]), width)))
+            step(out.out, batch, index)
+            results[index] = out.result()
+        return results
