@@ -31,15 +31,16 @@ SHAPES = {
 }
 
 
-def make_chunk(cached: int, new: int, vocabulary: int, pages: Iterator[int]) -> Chunk:
+def make_chunk(slot: int, cached: int, new: int, vocabulary: int, pages: Iterator[int]) -> Chunk:
     tokens = random.choices(range(vocabulary), k=cached + new)
     params = SamplingParams(temperature=0, max_tokens=None)
     sequence = Sequence(Request(0, tokens, len(tokens), params, 0, []))
     sequence.pages = array("i", itertools.islice(pages, len(tokens) // PAGE_TOKENS + 1))
+    sequence.slot = slot
     return Chunk(sequence, cached, cached + new)
 
 
-def time_step(worker: Worker, chunks: list[Chunk], seconds: float) -> list[float]:
+def time_step(worker: Worker, chunks: list[Chunk], vocabulary: int, seconds: float) -> list[float]:
     # Computing each page's first token commits its memory, which is all that timing needs.
     for sequence, cached, _ in chunks:
         firsts = [Chunk(sequence, start, start + 1) for start in range(0, cached, PAGE_TOKENS)]
@@ -50,8 +51,9 @@ def time_step(worker: Worker, chunks: list[Chunk], seconds: float) -> list[float
         began = time.perf_counter()
         worker.runner.run(chunks)
         times.append(time.perf_counter() - began)
-        for chunk in chunks:
-            chunk.sequence.tokens.pop()
+        for sequence, start, end in chunks:  # new tokens each time, which choose new experts
+            fresh = random.choices(range(vocabulary), k=end - start)
+            sequence.tokens[start:] = array("i", fresh)
     return times
 
 
@@ -59,12 +61,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--dtype", default="auto")
+    for flag in ("--dtype", "--quantization", "--kv-cache-dtype"):
+        parser.add_argument(flag, default="auto")
     parser.add_argument("--seconds", type=float, default=2, help="to spend on each shape")
     args = parser.parse_args()
 
     messages: list[object] = []
-    settings = Settings(model=args.model, dtype=args.dtype)
+    formats = {name: getattr(args, name) for name in ("dtype", "quantization", "kv_cache_dtype")}
+    settings = Settings(model=args.model, **formats)
     worker = Worker(settings, locate(args.model, read_config), messages.append)
     plan = messages[0]
     assert isinstance(plan, Planned)
@@ -72,8 +76,8 @@ def main() -> None:
     for name in args.shapes:
         sequences, cached, new = SHAPES[name]
         pages = itertools.count()
-        chunks = [make_chunk(cached, new, plan.vocab_size, pages) for _ in range(sequences)]
-        times = time_step(worker, chunks, args.seconds)
+        chunks = [make_chunk(n, cached, new, plan.vocab_size, pages) for n in range(sequences)]
+        times = time_step(worker, chunks, plan.vocab_size, args.seconds)
         median = statistics.median(times)
         print(
             f"{name:14}{1e3 * median:10.2f}{1e3 * min(times):10.2f}{sequences * new / median:10.1f}"

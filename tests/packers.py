@@ -86,7 +86,7 @@ def transposed(weight, method, bits=4, group=32, reordered=False):
         pack = partial(words, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])
         return {"qweight": pack(levels), "qzeros": pack(zeros), "scales": scales}, decoded
     stored = {"qweight": words(levels.T, bits).T, "scales": scales, "g_idx": groups.int()}
-    return stored | {"qzeros": words((zeros - (method == "gptq")) % 2**bits, bits)}, decoded
+    return stored | {"qzeros": words((zeros - int(method == "gptq")) % 2**bits, bits)}, decoded
 
 
 def gptq(bits, group, reordered=False, packing="gptq"):

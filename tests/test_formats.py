@@ -96,8 +96,8 @@ def test_exl3_tiles(plain_ops, tmp_path, exl3_vectors, bits, codebook):
     stored |= {"suh": torch.ones(128).half(), "svh": torch.ones(128).half()}
     stored |= {} if codebook == "3inst" else {codebook: torch.zeros((), dtype=torch.int32)}
     tiles = exl3_vectors[f"tile.k{bits}.{codebook}"].double().numpy()
-    want = torch.tensor(HADAMARD @ np.tile(tiles, (8, 8)) @ HADAMARD).T
-    assert_decodes(plain_ops, tmp_path, {"quant_method": "exl3"}, stored, want, 1e-5)
+    want = torch.tensor(HADAMARD @ np.tile(tiles, (8, 8)) @ HADAMARD).T  # values reach 200
+    assert_decodes(plain_ops, tmp_path, {"quant_method": "exl3"}, stored, want, 5e-5)
 
 
 def test_exl3_linear(plain_ops, tmp_path, exl3_vectors):
@@ -131,10 +131,12 @@ def test_exl3_rounds_nearly_every_state_as_float16_does(plain_ops, codebook):
     assert np.abs((got - want).reshape(-1, 128) @ HADAMARD).max() < 2e-5
 
 
-def rounded_to_int8(x):
+def rounded(x, largest):
     spans = np.pad(x, [(0, 0), (0, -x.shape[1] % SPAN)]).reshape(len(x), -1, SPAN)
     top = np.maximum(np.abs(spans).max(-1, keepdims=True), np.float32(1e-30))
-    return ((spans * (127 / top)).round() * top / 127).reshape(len(x), -1)[:, : x.shape[1]]
+    return ((spans * (largest / top).astype(float)).round() * top / largest).reshape(len(x), -1)[
+        :, : x.shape[1]
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -156,7 +158,7 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
     integer = "portable" not in ops.description and not ({"fp8", "exl3", "16s"} & {*name.split()})
     if integer:
         order = np.argsort(stored.get("g_idx", np.arange(192)), stable=True)
-        x, weight = rounded_to_int8(x[:, order]), weight[:, order]
+        x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]
     np.testing.assert_allclose(got, x @ weight.T, rtol=0, atol=1e-3)
 
 

@@ -18,9 +18,9 @@ using Packed = std::shared_ptr<const PackedWeights>;
 
 Launch embed(Out out, Ids tokens, Packed table, float scale) {
   require(width(out) == table->inputs && table->experts.at(0).size() == 1);
-  require(table->experts[0][0].matrix.dtype != Dtype::kTrellis &&
-              !table->experts[0][0].matrix.order,
-          "a rotated or reordered matrix is no table");
+  require(
+      table->experts[0][0].matrix.dtype != Dtype::kTrellis && !table->experts[0][0].matrix.order,
+      "a rotated or reordered matrix is no table");
   return {fewest_rows(out, tokens), [=](Pool& pool, int rows) {
             embed(pool, rows, view(out), tokens.data(), table->experts[0][0].matrix, scale);
           }};
@@ -162,7 +162,14 @@ Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_
   return {fewest_rows(out, queries, selected, lasts), [=](Pool& pool, int rows) {
             const KvCache gathered{nullptr, cache.dtype, 1, cache.width};
             attention(pool, rows,
-                      {view(out), view(queries), gathered, batch, lasts.data(), scale, {}, &cache,
+                      {view(out),
+                       view(queries),
+                       gathered,
+                       batch,
+                       lasts.data(),
+                       scale,
+                       {},
+                       &cache,
                        view(selected)});
           }};
 }

@@ -24,8 +24,8 @@ struct Attention {
   Batch batch;
   const int32_t* lasts;  // per row, the last token of the context that it sees; these never fall
   float scale;
-  Rows<float> log_sums;  // [rows, heads] log-sum-exp of the scores; may be null
-  const RowCache* latents = nullptr;   // if sparse, and then `cache` gives only shapes
+  Rows<float> log_sums;               // [rows, heads] log-sum-exp of the scores; may be null
+  const RowCache* latents = nullptr;  // if sparse, and then `cache` gives only shapes
   Rows<const int32_t> selected = {};  // per row, the positions that make up its context
 
   int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
@@ -64,7 +64,8 @@ inline void write_output(const Attention& args, const QueryBlock& block, int que
   int head = block.head * args.group() + query % args.group();
   const float* stats = total + args.partial_size() - kSide;
   for (int at = 0; at < head_dim; at += kLanes)
-    store_first(args.out[row] + head * head_dim + at, load(total + at) / (stats[1] / gain), head_dim - at);
+    store_first(args.out[row] + head * head_dim + at, load(total + at) / (stats[1] / gain),
+                head_dim - at);
   if (args.log_sums.data) args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
 }
 
@@ -212,11 +213,9 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
   const int32_t* starts = args.batch.starts;
   for (int sequence = 0; starts[sequence] < rows; ++sequence)
     for (int head = 0; head < args.cache.heads; ++head)
-      for (int row = starts[sequence], end = starts[sequence + 1]; row < end;
-           row += most) {
+      for (int row = starts[sequence], end = starts[sequence + 1]; row < end; row += most) {
         int tokens = std::min(most, end - row);
-        blocks.push_back(
-            {sequence, head, row, tokens, args.segments(row + tokens - 1)});
+        blocks.push_back({sequence, head, row, tokens, args.segments(row + tokens - 1)});
       }
   std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
     return a.tokens * a.segments > b.tokens * b.segments;

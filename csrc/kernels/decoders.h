@@ -6,7 +6,7 @@
 //   multiply                 sums[panel][height][16] of one tile and the open strip
 #pragma once
 
-#include "kernels/scaled.h"
+#include "kernels/integer.h"
 #include "kernels/squeezed.h"
 #include "kernels/trellis.h"
 
@@ -33,16 +33,16 @@ struct FloatDecoder {
                        const void* blocks) const {
     // The tiles share the fetching of the next strip, so memory is busy for as long as they are.
     size_t lead = strip.panels * panel_bytes + tile * panel_bytes / tiling.tiles;
-    // A lone tile that reads memory itself is faster than memory, and looks only a little way ahead.
+    // A lone tile that reads memory itself is faster than memory, and looks only a little way
+    // ahead.
     if (tiling.tiles == 1 && blocks == strip.data) lead = ceil_div(4, strip.panels) * step_bytes;
-    multiply_tile<Format>(
-        sums, operands, tiling.height(tile), steps, strip.panels,
-        [first = static_cast<const typename Format::Stored*>(blocks), steps = steps,
-         ahead = strip.data + lead, stride = panel_bytes,
-         advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
-          return Stop<Format>{first + (panel * steps + step) * kBlockSize,
-                              ahead + panel * stride + step * advance};
-        });
+    multiply_tile<Format>(sums, operands, tiling.height(tile), steps, strip.panels,
+                          [first = static_cast<const typename Format::Stored*>(blocks),
+                           steps = steps, ahead = strip.data + lead, stride = panel_bytes,
+                           advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
+                            return Stop<Format>{first + (panel * steps + step) * kBlockSize,
+                                                ahead + panel * stride + step * advance};
+                          });
   }
 
   const Matrix& matrix;
@@ -157,37 +157,56 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
   float* blocks = nullptr;
 };
 
-// Integer weights times activations that are rounded to int8, a span of one token at a time.
+// A few rows read the levels in place. More unpack each strip once, to this thread's memory.
 template <int Bits>
 struct IntegerDecoder {
-  using Operand = Span;
-  IntegerDecoder(const Matrix& matrix, int rows)
-      : matrix(matrix), tiling{rows, ceil_div(rows, kIntegerRows)} {}
+  using Operand = Span<Bits>;
+  using Unpacked = UnpackedLevels<Bits>;
+  IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows} {}
 
   size_t row_size() const { return spans; }
-  static void put(Span* tile, int height, int row, const float* from, int width) {
-    put_spans<Bits>(tile, height, row, from, width);
+  static void put(Operand* tile, int height, int row, const float* from, int width) {
+    put_spans(tile, height, row, from, width);
   }
 
-  void open(const Strip&) {}
+  PackedLevels<Bits> packed(const Strip& strip, int index) const {
+    PackedLevels<Bits> levels = first;
+    levels.panel.advance(strip.data - matrix.data + index * panel_bytes);
+    return levels;
+  }
 
-  void multiply(float* sums, const Span* operands, int tile, const Strip& strip) const {
-    // A lone tile looks a little way ahead. Several share the fetching of the next strip.
-    const size_t lead = tiling.tiles == 1 ? 2048 : width * panel_bytes + tile * share;
+  void open(const Strip& strip) {
+    if (tiling.rows <= first.kMostRows) return;
+    thread_local Scratch scratch;
+    records = scratch.reserve<typename Unpacked::Record>(width * spans);
+    for (int at = 0; at < strip.panels; ++at)
+      Unpacked::unpack(records + at * spans, packed(strip, at), spans);
+  }
+
+  void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
-    ScaledPanel panel = first;
-    panel.advance(strip.data - matrix.data);
-    for (int at = 0; at < strip.panels; ++at, panel.advance(panel_bytes))
-      multiply_integers<Bits>(sums + at * height * kSide, operands, height, spans, spans_per_group,
-                              panel, panel.scales + lead, advance);
+    for (int at = 0; at < strip.panels; ++at, sums += height * kSide) {
+      const uint8_t* own = strip.data + at * panel_bytes;
+      // The tiles share the fetching of the next strip. A lone one looks a little way ahead.
+      const uint8_t* ahead = own + (records ? width * panel_bytes + tile * share : 2048);
+      const Unpacked unpacked{records + at * spans, matrix.scaling.has_zeros};
+      if (!records)
+        multiply_integers<Bits + 1>(sums, operands, height, spans, packed(strip, at), ahead,
+                                    advance);
+      else if (advance > 128)
+        multiply_integers<Bits + 1>(sums, operands, height, spans, unpacked, ahead, advance);
+      else
+        multiply_integers<2>(sums, operands, height, spans, unpacked, ahead, advance);
+    }
   }
 
   const Matrix& matrix;
   const Tiling tiling;
-  const ScaledPanel first{matrix, 0};
+  const PackedLevels<Bits> first{{matrix, 0}, matrix.scaling.group / kSpan};
   const size_t panel_bytes = matrix.panel_bytes(), share = panel_bytes / tiling.tiles;
-  const int spans = matrix.steps() / 2, spans_per_group = matrix.scaling.group / kSpan;
-  const int width = 2, advance = ceil_div(int(share), spans);
+  const int spans = matrix.steps() / 2, advance = ceil_div(int(share), spans);
+  const int width = tiling.tiles == 1 ? 2 : 1 + matrix.gated;
+  typename Unpacked::Record* records = nullptr;
 };
 
 // Calls `work` with the type of decoder that the matrix needs.
@@ -196,8 +215,9 @@ auto with_decoder(const Matrix& matrix, Work work) {
   using std::type_identity;
   if (matrix.squeeze) return work(type_identity<SqueezedDecoder>{});
   if (is_plain(matrix.dtype))
-    return with_format(matrix.dtype,
-                       [&]<class Format>(Format) { return work(type_identity<PlainDecoder<Format>>{}); });
+    return with_format(matrix.dtype, [&]<class Format>(Format) {
+      return work(type_identity<PlainDecoder<Format>>{});
+    });
   if constexpr (kHasIntegerDot)
     if (matrix.scaling.integer && matrix.scaling.group % kSpan == 0) {
       if (matrix.dtype == Dtype::kInt4) return work(type_identity<IntegerDecoder<4>>{});

@@ -36,7 +36,8 @@ STOKER_INLINE void finish(const Product& product, int row, int column, int count
   float* to = product.out[row] + column;
   if (product.bias) {
     sum += load_first(product.bias + column, count);
-    if (part.matrix.gated) up += load_first(product.bias + product.weights->outputs + column, count);
+    if (part.matrix.gated)
+      up += load_first(product.bias + product.weights->outputs + column, count);
   }
   if (part.matrix.gated) sum = swiglu(sum, up, product.weights->limit);
   if (part.role == Role::kUp) sum = swiglu(load_first(to, count), sum, product.weights->limit);
@@ -81,19 +82,21 @@ inline void finish_rotated_tile(const Product& product, const float* sums, int f
   }
 }
 
-// A row of activations as the stored blocks expect it: reordered or rotated, if they are.
+// A row of activations as the stored blocks expect it: reordered, rotated or padded.
 inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x) {
   const float* scales = matrix.trellis.input_scales;
-  if (!matrix.order && !scales) return {x, size_t(matrix.inputs)};
-  thread_local Scratch scratch;
   const int width = matrix.padded_inputs();
+  if (!matrix.order && !scales && width < matrix.inputs + kSide) return {x, size_t(matrix.inputs)};
+  thread_local Scratch scratch;
   float* row = scratch.reserve<float>(width);
   std::fill(row + matrix.inputs, row + width, 0.f);
   if (matrix.order) {
     for (int at = 0; at < matrix.inputs; ++at) row[at] = x[matrix.order[at]];
-  } else {
+  } else if (scales) {
     for (int at = 0; at < matrix.inputs; ++at) row[at] = x[at] * scales[at];
     for (int at = 0; at < width; at += kRun) hadamard(row + at);
+  } else {
+    std::copy_n(x, matrix.inputs, row);
   }
   return {row, size_t(width)};
 }
@@ -165,7 +168,8 @@ class Gemm {
     int tasks = 0;
 
     void add(const Product& product) {
-      // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it saves.
+      // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it
+      // saves.
       constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
       const Matrix& matrix = product.part->matrix;
       const int rows = product.rows, panels_per_task = matrix.dtype == Dtype::kTrellis ? 8 : 2;
@@ -193,9 +197,8 @@ class Gemm {
       static std::atomic<uint64_t> jobs = 0;
       const uint64_t job = ++jobs;
       pool.for_ranges(tasks, [&](int begin, int end) {
-        auto band = std::partition_point(bands.begin(), bands.end(), [&](const Band& each) {
-          return each.first_task <= begin;
-        });
+        auto band = std::partition_point(
+            bands.begin(), bands.end(), [&](const Band& each) { return each.first_task <= begin; });
         for (--band; band != bands.end() && band->first_task < end; ++band) {
           const Matrix& matrix = band->product.part->matrix;
           int low = std::max(0, begin - band->first_task) * band->panels_per_task;

@@ -139,7 +139,9 @@ void take_largest(const float* scores, int size, int count, const Take& take) {
 inline void write_selection(const Selection& args, int row, const float* scores) {
   const int size = args.pool_size(), pools = args.pools(row);
   int32_t* next = args.selected[row];
-  auto take = [&](int first, int end) { std::iota(next, next + end - first, first), next += end - first; };
+  auto take = [&](int first, int end) {
+    std::iota(next, next + end - first, first), next += end - first;
+  };
   if (scores)
     take_largest(scores, pools, args.budget(), [&](int at) { take(at * size, (at + 1) * size); });
   take(scores ? pools * size : 0, args.batch.positions[row] + 1);
@@ -151,7 +153,8 @@ inline void select_tokens(Pool& pool, int rows, const Selection& args) {
   constexpr int kWaveFloats = 2 << 20, kScanRows = 8, kScanPools = 1024;
   const Batch& batch = args.batch;
   const int longest = *std::max_element(batch.positions, batch.positions + rows) + 1;
-  const size_t room = std::max(kWaveFloats, kScanRows * round_up(longest / args.pool_size(), kSide));
+  const size_t room =
+      std::max(kWaveFloats, kScanRows * round_up(longest / args.pool_size(), kSide));
   thread_local Scratch scratch;
   float* const memory = scratch.reserve<float>(room);
 

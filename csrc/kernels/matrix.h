@@ -67,8 +67,8 @@ struct Trellis {
   int skipped = 0;  // leading outputs that are stored only to complete their run
 };
 
-constexpr int kRun = 128;   // the side of a Hadamard transform
-constexpr int kSpan = 32;   // inputs in a block of integer levels, and under one activation scale
+constexpr int kRun = 128;  // the side of a Hadamard transform
+constexpr int kSpan = 32;  // inputs in a block of integer levels, and under one activation scale
 
 // [outputs, inputs], stored as panels of 16 outputs. A plain panel is [step][block], where a step
 // is 16 inputs; both sides are padded with zeros. A gated matrix has twice the rows: the gate's and

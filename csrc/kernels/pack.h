@@ -39,8 +39,8 @@ void for_panels(Pool& pool, const Matrix& matrix, int first_row, int rows, const
   pool.for_ranges(ceil_div(first + rows, kSide) - first / kSide, [&](int begin, int end) {
     for (int panel = first / kSide + begin; panel < first / kSide + end; ++panel) {
       int row = panel * kSide - first;
-      work(PanelRows{(panel << matrix.gated) + half, std::max(0, -row),
-                     std::min(kSide, rows - row), row});
+      work(PanelRows{(panel << matrix.gated) + half, std::max(0, -row), std::min(kSide, rows - row),
+                     row});
     }
   });
 }

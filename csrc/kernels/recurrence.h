@@ -69,12 +69,14 @@ inline void unit_length(float* out, const float* x, int width, float scale) {
     squares = fma(value, value, squares);
   }
   scale /= std::sqrt(sum_of(squares) + 1e-6f);
-  for (int at = 0; at < width; at += kLanes) store(out + at, load_first(x + at, width - at) * scale);
+  for (int at = 0; at < width; at += kLanes)
+    store(out + at, load_first(x + at, width - at) * scale);
 }
 
 inline void prepare_token(const DeltaToken& token, const DeltaRule& args, int row, int head) {
   const int width = args.key_dim, key_head = head / (args.heads() / (args.keys.width / width));
-  unit_length(token.query, args.queries[row] + key_head * width, width, 1 / std::sqrt(float(width)));
+  unit_length(token.query, args.queries[row] + key_head * width, width,
+              1 / std::sqrt(float(width)));
   unit_length(token.key, args.keys[row] + key_head * width, width, 1);
   const int channels = args.decays.width / args.heads();
   const float *logits = args.decays[row] + head * channels, *biases = args.biases + head * channels;
@@ -97,8 +99,8 @@ inline void prepare_token(const DeltaToken& token, const DeltaRule& args, int ro
   }
 }
 
-// With S the state, d the decay and b the strength: S = d S + k (b (v - S' (d k)))', and out = S' q.
-// One sweep updates the strip for a token, and reads from it what the next token will correct.
+// With S the state, d the decay and b the strength: S = d S + k (b (v - S' (d k)))', and out = S'
+// q. One sweep updates the strip for a token, and reads from it what the next token will correct.
 inline void run_strip(float* state, const DeltaRule& args, float* tokens, int first_row, int rows,
                       int head, int column) {
   const int keys = args.key_dim, size = round_up(keys, kLanes), left = args.value_dim() - column;

@@ -76,7 +76,8 @@ inline void write_streams(Pool& pool, int rows, Rows<float> streams, Rows<const 
     const float *write = mix[row] + count, *square = write + count;
     for (int at = 0; at < width; at += kLanes) {
       Vec old[kMostStreams], added = load_first(y[row] + at, width - at);
-      for (int i = 0; i < count; ++i) old[i] = load_first(streams[row] + i * width + at, width - at);
+      for (int i = 0; i < count; ++i)
+        old[i] = load_first(streams[row] + i * width + at, width - at);
       for (int j = 0; j < count; ++j) {
         Vec sum = added * write[j];
         for (int i = 0; i < count; ++i) sum = fma(old[i], splat(square[i * count + j]), sum);

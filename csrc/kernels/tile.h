@@ -50,14 +50,6 @@ STOKER_INLINE void put_operands(typename Format::Operand* tile, int height, int 
 // Left to itself, the compiler hoists later turns' loads and then spills the sums.
 STOKER_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
-// Integer sums may be reordered, which the compiler does by computing every product first.
-template <class V>
-STOKER_INLINE void keep_in_register([[maybe_unused]] V& sums) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(sums));
-#endif
-}
-
 template <int Height, int Width>
 STOKER_INLINE void store_sums(float* out, const Vec (&sums)[Height][Width]) {
   UNROLLED_FOR (int vec = 0; vec < Width; ++vec)

@@ -67,6 +67,14 @@ inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i unsigned_bytes, __m512i
   return __m512i(out);
 }
 
+inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  using Ints = EMULATED(int32_t, 64);
+  Ints out = Ints(sums);
+  for (int at = 0; at < 32; ++at)
+    out[at / 2] += int16_t(__m512bh(a)[at]) * int16_t(__m512bh(b)[at]);
+  return __m512i(out);
+}
+
 inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
   using Signed = EMULATED(int8_t, 16);
   return __m256i(__builtin_convertvector(Signed(bytes), __m256bh));

@@ -43,7 +43,8 @@ def gptq(old, bits, group, reordered):
     layer = library["QuantLinear"](bits, group, INPUTS, ROWS, False)
     layer.qweight, layer.qzeros = words(*layer.qweight.shape), words(*layer.qzeros.shape)
     layer.scales = scales(*layer.scales.shape)
-    layer.g_idx = shuffled_groups() if reordered else layer.g_idx
+    if reordered:  # this class, unlike the other and GPTQModel's, does not wrap a zero of all ones
+        layer.g_idx, layer.qzeros = shuffled_groups(), layer.qzeros & ~0x11111111
     stored = dict(layer.state_dict())
     return stored, layer.float()(torch.eye(INPUTS)).T
 

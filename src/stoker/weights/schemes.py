@@ -60,14 +60,19 @@ def read_schemes(stated: Any) -> tuple[Scheme, ...]:
     if not stated:
         return ()
     try:
-        fields = {k: v for k, v in msgspec.convert(stated, dict[str, Any]).items() if v is not None}
-        schemes = _schemes(msgspec.convert(fields, _Config, strict=False))
+        schemes = _schemes(msgspec.convert(_without_nulls(stated), _Config, strict=False))
         for scheme in schemes:
             _require(scheme.bits in (4, 8), f"{scheme.bits}-bit {scheme.method}")
             _require(scheme.group % 8 == 0, f"a group size of {scheme.group}, no multiple of 8,")
     except (StartupError, msgspec.ValidationError) as error:
         raise StartupError(f"quantization_config: {error}") from None
     return tuple(dict.fromkeys(schemes))
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(each) for name, each in value.items() if each is not None}
 
 
 def _require(holds: object, what: str) -> None:

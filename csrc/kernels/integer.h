@@ -1,0 +1,158 @@
+// Integer levels times activations that are rounded to integers, 32 of one token at a time.
+#pragma once
+
+#include "kernels/scaled.h"
+#include "kernels/tile.h"
+#include "simd/dot.h"
+
+namespace STOKER_MODULE {
+
+// A stored word serves two turns: first with its even levels, then with its odd ones.
+template <int Bits>
+struct Span {
+  static constexpr int kTurns = 2 * Bits;
+  uint32_t words[kTurns];
+  float scale;
+  float offset;  // the sum of the rounded activations times `scale` and the middle level, negated
+
+  uint32_t operand(int turn) const { return words[Bits == 4 ? turn : turn / 2 + turn % 2 * 8]; }
+};
+
+// Writes `width` floats as one row of a tile's operands, which are laid out [span][height].
+template <int Bits>
+STOKER_INLINE void put_spans(Span<Bits>* tile, int height, int row, const float* from, int width) {
+  constexpr int kVecs = kSpan / kLanes;
+  constexpr float kLargest = middle_level(2 * Bits) - 1;
+  for (int first = 0; first < width; first += kSpan, tile += height) {
+    Vec values[kVecs], largest = splat(1e-30f), sums = {};
+    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
+      values[vec] = load_first(from + first + vec * kLanes, width - first - vec * kLanes);
+      largest = max(Vec(Words(values[vec]) & 0x7FFFFFFF), largest);
+    }
+    const float top = max_of(largest), inverse = kLargest / top;
+    uint32_t levels[kSpan];
+    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
+      Vec shifted = fma(values[vec], splat(inverse), splat(0x1.8p23f));  // rounds into the low bits
+      sums += shifted - 0x1.8p23f;
+      store(levels + vec * kLanes, Words(shifted) & ((1 << 2 * Bits) - 1));
+    }
+    using Eight = uint32_t __attribute__((vector_size(32)));
+    Eight parts[4];
+    std::memcpy(parts, levels, sizeof parts);
+    parts[0] |= parts[2] << 16, parts[1] |= parts[3] << 16;
+    if (Bits == 4) parts[0] |= parts[1] << 8;
+    std::memcpy(tile[row].words, parts, sizeof tile->words);
+    tile[row].scale = top * (1 / kLargest);
+    tile[row].offset = sum_of(sums) * tile[row].scale * -middle_level(Bits);  // keeps any NaN
+  }
+}
+
+// A panel read in place, one span after another.
+template <int Bits>
+struct PackedLevels {
+  static constexpr int kMostRows = kRegisters == 16 ? 3 : kTileRows;
+  ScaledPanel panel;
+  int spans_per_group;
+  int group = 0, left = spans_per_group;
+
+  STOKER_INLINE Words levels(int turn, int vec) const {
+    Words both = load<Words>(panel.levels + turn / 2 * 64 + vec * sizeof(Words));
+    return both >> turn % 2 * Bits & (Bits == 4 ? 0x0F0F0F0F : 0x00FF00FF);
+  }
+  STOKER_INLINE Vec scale(int vec) const { return panel.scale(group, vec); }
+  bool has_zeros() const { return panel.zeros; }
+  // How far the zero is from the middle level, in middle levels and times the scale.
+  STOKER_INLINE Vec excess(int vec) const {
+    return (panel.zero(group, vec) * (1.f / middle_level(Bits)) - 1) * scale(vec);
+  }
+  STOKER_INLINE void next() {
+    panel.levels += kSpan * kSide * Bits / 8;
+    if (!--left) ++group, left = spans_per_group;
+  }
+};
+
+// The same, unpacked once for all the tiles of a band.
+template <int Bits>
+struct UnpackedLevels {
+  static constexpr int kMostRows = kTileRows;
+  struct Record {
+    Words levels[Span<Bits>::kTurns][kSideVecs];
+    Vec scales[kSideVecs], excesses[kSideVecs];
+  };
+  const Record* record;
+  bool zeros;
+
+  static void unpack(Record* records, PackedLevels<Bits> from, int spans) {
+    for (Record* to = records; to < records + spans; ++to, from.next())
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn)
+          to->levels[turn][vec] = from.levels(turn, vec);
+        to->scales[vec] = from.scale(vec);
+        if (from.has_zeros()) to->excesses[vec] = from.excess(vec);
+      }
+  }
+
+  STOKER_INLINE Words levels(int turn, int vec) const { return record->levels[turn][vec]; }
+  STOKER_INLINE Vec scale(int vec) const { return record->scales[vec]; }
+  bool has_zeros() const { return zeros; }
+  STOKER_INLINE Vec excess(int vec) const { return record->excesses[vec]; }
+  STOKER_INLINE void next() { ++record; }
+};
+
+// Integer sums may be reordered, which the compiler does by computing every product first.
+template <class Sums>
+STOKER_INLINE Sums in_order(Sums sums) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(sums));
+#endif
+  return sums;
+}
+
+// out[height][16] = operands[span][height] times one panel. The integer sums are exact, and each
+// output adds its spans in order, so a token's bits do not depend on the tile's height.
+// Each span prefetches `Lines` lines from `ahead`, which then moves on by `advance` bytes.
+template <int Lines, int Height = 1, int Bits, class Levels>
+void multiply_integers(float* __restrict out, const Span<Bits>* operands, int height, int spans,
+                       const Levels& shared, const uint8_t* ahead, int advance) {
+  if constexpr (Height < Levels::kMostRows)
+    if (height > Height)
+      return multiply_integers<Lines, Height + 1>(out, operands, height, spans, shared, ahead,
+                                                  advance);
+  using Products = Dot<Bits>;
+  Levels panel = shared;  // a copy that can live in registers
+  UNROLLED_FOR (int at = 0; at < Height * kSide; at += kLanes) store(out + at, Vec{});
+  for (; spans; --spans, panel.next(), operands += Height, ahead += advance) {
+    UNROLLED_FOR (int line = 0; line < Lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+    typename Products::Sums sums[Height][kSideVecs];
+    UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
+      Words levels[kSideVecs];
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) levels[vec] = panel.levels(turn, vec);
+      UNROLLED_FOR (int row = 0; row < Height; ++row)
+        UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec)
+          sums[row][vec] =
+              in_order(Products::add_products(turn ? sums[row][vec] : typename Products::Sums{},
+                                              levels[vec], Words{} + operands[row].operand(turn)));
+    }
+    Vec scales[kSideVecs];
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) scales[vec] = panel.scale(vec);
+    UNROLLED_FOR (int row = 0; row < Height; ++row) {
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        float* to = out + row * kSide + vec * kLanes;
+        Vec sum = fma(to_floats(Products::total(sums[row][vec])), splat(operands[row].scale),
+                      splat(operands[row].offset));
+        store(to, fma(sum, scales[vec], load(to)));
+      }
+      if (Height > 3) keep_order();
+    }
+    if (panel.has_zeros())
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        const Vec excess = panel.excess(vec);
+        UNROLLED_FOR (int row = 0; row < Height; ++row) {
+          float* to = out + row * kSide + vec * kLanes;
+          store(to, fma(splat(operands[row].offset), excess, load(to)));
+        }
+      }
+  }
+}
+
+}  // namespace STOKER_MODULE
