@@ -2,6 +2,7 @@ import hypothesis
 import pytest
 
 from emulation import emulated_kernels
+from scripted import write_scripted
 from stoker import LLM
 from stoker.ops.native import NativeOps, load_kernels
 from support import serve, write_model
@@ -47,3 +48,11 @@ def ops(request, kernels):
 @pytest.fixture
 def plain_ops(kernels):
     return NativeOps("float32", 3, kernels)
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A server with no parser flags. `says[name]` are the fields that get one of its replies."""
+    folder = tmp_path_factory.mktemp("scripted")
+    says = write_scripted(folder)
+    with serve(folder) as running:
+        running.says, running.folder = says, folder
+        yield running

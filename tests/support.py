@@ -204,7 +204,7 @@ class Server:
     def __init__(self, process, log_path):
         self.process = process
         self._log_path = log_path
-        ready = r"Ready in .* at (http://127\.0\.0\.1:(\d+))\n"
+        ready = r"Ready in .* at (https?://127\.0\.0\.1:(\d+))\n"
         wait_for(lambda: re.search(ready, self.log) or process.poll() is not None)
         match = re.search(ready, self.log)
         assert match, self.log

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-from stoker.cli import serve
+from stoker.cli import flags
 from support import ROOT, SMOL, downloaded
 
 USAGE = (ROOT / "docs/usage.md").read_text()
@@ -20,6 +20,6 @@ def test_the_python_example_runs():
 
 def test_every_flag_is_documented():
     parser = argparse.ArgumentParser(add_help=False)
-    serve.add_arguments(parser)
-    flags = set(re.findall(r"--(?:no-)?([a-z-]+)", parser.format_help()))
-    assert flags == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))
+    flags.add_arguments(parser)
+    named = set(re.findall(r"--(?:no-)?([a-z-]+)", parser.format_help()))
+    assert named == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))

@@ -128,8 +128,13 @@ REFUSED = [
     ("stop", ""),
     ("stop", [1]),
     ("truncate_prompt_tokens", -2),
-    ("response_format", {"type": "json_object"}),
-    ("guided_regex", "a+"),
+    ("response_format", {"type": "yaml"}),
+    ("guided_regex", "(ab"),
+    ("logprob_token_ids", [VOCABULARY]),
+    ("bad_words", [""]),
+    ("thinking_token_budget", 5),
+    ("use_beam_search", True),
+    ("priority", "high"),
 ]
 
 
@@ -173,7 +178,8 @@ def test_a_bad_field_is_named_before_any_stream_opens(server, name, value):
         (CHAT, {"messages": [{"content": "a"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        (CHAT, {"messages": TALK, "tools": [{"type": "function"}]}, "tool_choice"),
+        (CHAT, {"messages": TALK, "tools": [{"type": "function"}]}, "tools[0]"),
+        (CHAT, {"messages": TALK, "tools": [{"function": {"name": "f"}}]}, "--tool-call-parser"),
         (CHAT, {"messages": TALK, "top_logprobs": 2}, "logprobs"),
         ("/tokenize", {}, "messages"),
         ("/detokenize", {"tokens": [-1]}, "tokens holds"),
@@ -193,7 +199,7 @@ def test_a_bad_prompt_gets_its_cause(server, path, body, cause):
         (b'{"a', 400),
         (b'{"prompt": "\xff"}', 400),
         (b"[" * 10**5, 400),
-        (b" " * (33 << 20), 413),
+        (b" " * (65 << 20), 413),
     ],
     ids=["empty", "list", "cut", "not utf-8", "deep", "huge"],
 )
@@ -285,7 +291,8 @@ def test_metrics_count_a_request(server):
 
 @pytest.fixture(scope="module")
 def real_server():
-    with serve(downloaded(SMOL), "--max-model-len", "2048") as running:
+    tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    with serve(downloaded(SMOL), "--max-model-len", "2048", *tools) as running:
         yield running
 
 
@@ -302,8 +309,6 @@ def test_the_conformance_script_passes(real_server):
         sys.executable,
         shared_file("tools/conform"),
         str(real_server.port),
-        "--only",
-        "core",
     ]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout == "45 passed, 0 failed\n", done.stdout + done.stderr

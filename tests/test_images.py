@@ -5,6 +5,7 @@ import io
 import json
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -15,7 +16,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from stoker import SamplingParams
-from stoker.cli import serve
+from stoker.cli import flags
 from stoker.cli.parser import Parser
 from stoker.contract.errors import RequestError, StartupError
 from stoker.contract.settings import Settings
@@ -53,10 +54,12 @@ class Front:
     """All that happens to a prompt before the worker sees it."""
 
     def __init__(self, folder, length=100_000, **settings):
-        tokenizer = Tokenizer(folder)
-        self.vision = Vision(folder, tokenizer, Settings(model="", **settings))
-        self.template = ChatTemplate(folder, tokenizer, self.vision)
-        self.checker = PromptChecker(tokenizer, self.vision, 50_000, length, set())
+        tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
+        self.vision = Vision(folder, tokenizer, given)
+        self.template = ChatTemplate(folder, tokenizer, self.vision, given)
+        plan = SimpleNamespace(vocab_size=50_000, max_model_len=length)
+        formats = self.template.formats
+        self.checker = PromptChecker(tokenizer, self.vision, formats, given, plan, set())
 
     def talk(self, messages, **options):
         text, photos = self.template.render(messages)
@@ -299,7 +302,7 @@ def test_models_that_do_not_see_say_so(glm):
 
 def test_the_image_limit_in_every_spelling():
     parser = Parser()
-    serve.add_arguments(parser)
+    flags.add_arguments(parser)
     for words in (
         ["--limit-mm-per-prompt", '{"image": 8, "video": 0}'],
         ["--limit_mm_per_prompt.image", "8", "--limit-mm-per-prompt.video=0"],

@@ -120,11 +120,11 @@ def test_stops_do_not_depend_on_cuts_and_delay_nothing_else(pieces, stops, keep)
     assert not ends and shown + matcher.flush() == whole
 
 
-def template_of(folder, source=None):
+def template_of(folder, source=None, **settings):
     if source is not None:
         (folder / "chat_template.jinja").write_text(source)
-    tokenizer = Tokenizer(folder)
-    return ChatTemplate(folder, tokenizer, Vision(folder, tokenizer, Settings(model="")))
+    tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
+    return ChatTemplate(folder, tokenizer, Vision(folder, tokenizer, given), given)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-instruct-2507", "qwen3.5-think", "glm-5.3-flash"])

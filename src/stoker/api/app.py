@@ -1,78 +1,109 @@
-"""The routes."""
+"""The routes, inside what every request passes: metrics, CORS and the key check."""
 
+import hmac
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette import routing
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stoker.api.anthropic.routes import error_body as anthropic_error_body
 from stoker.api.http import error_body, json_response
 from stoker.api.metrics import Metrics
-from stoker.api.openai import info
-from stoker.api.openai.chat import Chat
-from stoker.api.openai.completions import Completions
+from stoker.api.pages import page_routes
+from stoker.api.routes import OPEN_PATHS, Handler, route_table
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError, RequestError
-from stoker.contract.settings import version
-
-Handler = Callable[[Service, Request], Awaitable[Response]]
 
 
 def build_app(service: Service, metrics: Metrics) -> ASGIApp:
     async def scrape(service: Service, http: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    routes: dict[str, tuple[str, Handler]] = {
-        "/health": ("GET", _health),
-        "/version": ("GET", _version),
-        "/metrics": ("GET", scrape),
-        "/v1/models": ("GET", info.models),
-        "/tokenize": ("POST", info.tokenize),
-        "/detokenize": ("POST", info.detokenize),
-        "/v1/completions": ("POST", Completions.serve),
-        "/v1/chat/completions": ("POST", Chat.serve),
-    }
-    app = Starlette(
-        routes=[
-            Route(path, partial(handler, service), methods=[method])
-            for path, (method, handler) in routes.items()
-        ],
+    routes, options = route_table(scrape), service.options
+    handlers: dict[str, dict[str, Handler]] = {}
+    for route in routes + page_routes(routes):
+        handlers.setdefault(route.path, {})[route.method] = route.handler
+    router = Starlette(
+        routes=[_route(service, path, by_method) for path, by_method in handlers.items()],
         exception_handlers=dict.fromkeys(
             (RequestError, EngineError, HTTPException, ClientDisconnect, Exception), _error
         ),
     )
 
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            options.api_key
+            and _path(scope) not in OPEN_PATHS
+            and not _has_key(scope, options.api_key)
+        ):
+            refusal = RequestError("Unauthorized: this server needs an API key.", status=401)
+            response = await _error(Request(scope), refusal)
+            response.headers["www-authenticate"] = "Bearer"
+            await response(scope, receive, send)
+        else:
+            await router(scope, receive, send)
+
+    shared = CORSMiddleware(
+        guarded,
+        allow_origins=options.allowed_origins,
+        allow_methods=options.allowed_methods,
+        allow_headers=options.allowed_headers,
+        allow_credentials=options.allow_credentials,
+    )
+
     async def measured(scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), 500
+        began, status, root = time.monotonic(), 500, options.root_path
 
         async def noting_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
+        # A proxy may or may not have taken the prefix off.
+        prefixed = scope["path"].startswith(root + "/") and scope["path"] not in handlers
+        scope = {**scope, "root_path": root, "path": ("" if prefixed else root) + scope["path"]}
         try:
-            await app(scope, receive, noting_status)
+            await shared(scope, receive, noting_status)
         finally:
             # Only paths and methods of our own become labels, so clients cannot mint new series.
-            handler = scope["path"] if scope["path"] in routes else "none"
-            method = scope["method"] if scope["method"] in ("GET", "HEAD", "POST") else "other"
-            metrics.served(handler, method, status, time.monotonic() - began)
+            known = scope["method"] in ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
+            handler = scope.get("handler") or (_path(scope) if _path(scope) in handlers else "none")
+            metrics.served(
+                handler, scope["method"] if known else "other", status, time.monotonic() - began
+            )
 
     return measured
 
 
-async def _health(service: Service, http: Request) -> Response:
-    return Response(status_code=503 if service.engine.failure else 200)
+def _route(service: Service, path: str, by_method: dict[str, Handler]) -> routing.Route:
+    async def endpoint(http: Request) -> Response:
+        http.scope["handler"] = path
+        return await by_method["GET" if http.method == "HEAD" else http.method](service, http)
+
+    return routing.Route(path, endpoint, methods=list(by_method))
 
 
-async def _version(service: Service, http: Request) -> Response:
-    return json_response({"version": version()})
+def _path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope["root_path"]))
+
+
+def _has_key(scope: Scope, keys: list[str]) -> bool:
+    """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return any(
+        hmac.compare_digest(each.strip().encode("latin-1"), key.encode(errors="surrogateescape"))
+        for each in offered
+        for key in keys
+    )
 
 
 async def _error(http: Request, error: Exception) -> Response:
@@ -82,4 +113,5 @@ async def _error(http: Request, error: Exception) -> Response:
         response = json_response({"detail": error.detail}, error.status_code)
         response.headers.update(error.headers or {})
         return response
-    return json_response(*error_body(error))
+    anthropic = _path(http.scope).startswith("/v1/messages")
+    return json_response(*(anthropic_error_body if anthropic else error_body)(error))

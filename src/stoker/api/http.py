@@ -1,7 +1,9 @@
 """Reading request bodies, and writing JSON, event streams and errors."""
 
+import asyncio
 import json
 import re
+import time
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
@@ -11,8 +13,12 @@ from starlette.responses import Response, StreamingResponse
 
 from stoker.contract.errors import EngineError, RequestError
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 64 << 20
+MAX_DEPTH = 100  # of a body's lists and objects
+KEEP_ALIVE_SECONDS = 4  # of silence, after which a stream says that it is alive
+_SMALL_BODY_BYTES = 1 << 14  # parsed sooner than a thread could be asked to
 
+Json = dict[str, Any]
 T = TypeVar("T")
 
 
@@ -24,10 +30,23 @@ async def read_object(request: Request) -> dict[str, Any]:
         body += part
         if max(declared, len(body)) > MAX_BODY_BYTES:
             raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=413)
+    return (
+        _object(body) if len(body) < _SMALL_BODY_BYTES else await asyncio.to_thread(_object, body)
+    )
+
+
+def _object(body: bytearray) -> Json:
     try:
-        content = _parse(body)
+        level = [content := _parse(body)]
+        for _ in range(MAX_DEPTH + 1):
+            containers = [each for each in level if type(each) in (dict, list)]
+            level = [v for c in containers for v in (c.values() if type(c) is dict else c)]
+            if not containers:
+                break
+        else:
+            raise RecursionError
     except RecursionError:
-        raise RequestError("The body's JSON is nested too deeply.", "body") from None
+        raise RequestError(f"The body's JSON is nested over {MAX_DEPTH} deep.", "body") from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {str(error)[:200]}", "body") from None
     if not isinstance(content, dict):
@@ -60,32 +79,47 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_body(error: Exception) -> tuple[dict[str, Any], int]:
-    """OpenAI's error object, and the HTTP status."""
-    status, param, kind = 500, None, "InternalServerError"
-    message = str(error) if isinstance(error, RequestError | EngineError) else "Internal error."
+def describe(error: Exception) -> tuple[str, int]:
+    """What the client may be told, and the HTTP status."""
     if isinstance(error, RequestError):
-        status, param = error.status, error.param
-        kind = "NotFoundError" if status == 404 else "BadRequestError"
+        return str(error), error.status
+    return str(error) if isinstance(error, EngineError) else "Internal error.", 500
+
+
+def error_body(error: Exception) -> tuple[Json, int]:
+    """OpenAI's error object, and the HTTP status."""
+    (message, status), param = describe(error), getattr(error, "param", None)
+    kinds = {401: "AuthenticationError", 404: "NotFoundError", 500: "InternalServerError"}
+    kind = kinds.get(status, "BadRequestError")
+    if param in ("response_id", "previous_response_id"):
+        kind = "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}, status
 
 
-def event_stream(batches: AsyncIterator[list[Any]]) -> Response:
-    """Server-sent events. The events of one batch share a write."""
+def event_stream(
+    batches: AsyncIterator[list[Json]], *, last: bytes = b"", keep_alive: Json | None = None
+) -> Response:
+    """Server-sent events, each named by its `type` if it has one. A batch shares a write.
 
-    def encode(event: Any) -> bytes:
-        return b"data: " + msgspec.json.encode(event) + b"\n\n"
+    An empty batch is a chance to break a silence, with `keep_alive` or else a comment.
+    """
+
+    def encode(event: Json) -> bytes:
+        name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
+        return b"%sdata: %s\n\n" % (name, msgspec.json.encode(event))
 
     async def lines() -> AsyncIterator[bytes]:
+        filler = b": keep-alive\n\n" if keep_alive is None else encode(keep_alive)
+        spoke = time.monotonic()
         try:
             async for events in batches:
-                if events:
-                    yield b"".join(map(encode, events))
+                if events or time.monotonic() - spoke >= KEEP_ALIVE_SECONDS:
+                    spoke = time.monotonic()
+                    yield b"".join(map(encode, events)) or filler
         except ClientDisconnect:
             return
-        except EngineError as error:
-            yield encode(error_body(error)[0])
-        yield b"data: [DONE]\n\n"
+        if last:
+            yield b"data: %s\n\n" % last
 
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)

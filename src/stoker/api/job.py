@@ -1,81 +1,172 @@
 """One HTTP request's generation, as a stream of updates. Every route translates from this."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+import uuid
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 
-from stoker.contract.errors import EngineError
+from stoker.api.http import KEEP_ALIVE_SECONDS
+from stoker.api.service import Service
+from stoker.contract.errors import brief
 from stoker.contract.messages import FinishReason
 from stoker.engine.choice import Choice
-from stoker.engine.engine import Engine
 from stoker.engine.prompts import Prompt
+from stoker.text.parser import Piece, ReplyParser, ReplyShape
+
+log = logging.getLogger("stoker")
 
 
 class Update(NamedTuple):
     """A choice's progress: its tokens `span`, which for a whole reply is all of them."""
 
-    number: int  # the choice's index in the reply
-    choice: Choice
+    reader: "Reader"
     span: slice
+    pieces: list[Piece]  # neighbours are of different kinds, unless they are calls
+    earlier_calls: int
     finish_reason: FinishReason | None
 
     @property
+    def choice(self) -> Choice:
+        return self.reader.choice
+
+    @property
     def text(self) -> str:
-        return "".join(self.choice.texts[self.span])
+        return "".join(piece.text for piece in self.pieces if piece.kind == "text")
 
     @property
     def first(self) -> bool:
         return bool(self.span.start == 0)
 
+    @property
+    def ends_with_calls(self) -> bool:
+        """A call that was cut short is not one that the client should run."""
+        parser = self.reader.parser
+        return self.finish_reason == "stop" and parser.calls > 0 and not parser.call_is_open
+
+
+class Reader:
+    """Keeps a place in one choice, and parses what it passes."""
+
+    def __init__(self, number: int, choice: Choice, shape: ReplyShape) -> None:
+        self.number = number  # the choice's index in the reply
+        self.choice, self.shape = choice, shape
+        self.parser = ReplyParser(shape)
+        self.reasoning_tokens = 0
+        self.finished = False
+        self._place = 0
+
+    @property
+    def behind(self) -> bool:
+        unread = self._place < len(self.choice.tokens)
+        return not self.finished and (unread or self.choice.finish_reason is not None)
+
+    def read(self, most: int | None = None) -> Update:
+        choice, parser, calls = self.choice, self.parser, self.parser.calls
+        start, made = self._place, len(choice.tokens)
+        self._place = end = made if most is None else min(made, start + most)
+        reason = choice.finish_reason if end == made else None
+        for text in choice.texts[start:end]:
+            was_thinking = parser.thinking
+            parser.feed(text)
+            self.reasoning_tokens += was_thinking or parser.thinking
+        if reason:
+            parser.finish(cut=reason == "length")
+            self.finished = True
+        return Update(self, slice(start, end), parser.take(), calls, reason)
+
+    def new_call_id(self, prefix: str) -> str:
+        length = self.shape.calls.id_length if self.shape.calls else 0
+        return uuid.uuid4().hex[:length] if length else prefix + uuid.uuid4().hex[:24]
+
 
 class Job:
-    """Starts generating at once, and aborts when the client leaves, whoever is reading."""
+    """Starts generating at once. It aborts when the client, if it has one, leaves."""
 
     def __init__(
-        self, engine: Engine, http: Request, prompts: list[Prompt], cache_salt: str
+        self,
+        service: Service,
+        http: Request | None,
+        name: str,
+        prompts: list[Prompt],
+        shapes: Sequence[ReplyShape],
+        cache_salt: str,
     ) -> None:
-        self._engine = engine
+        """`shapes` has one for each prompt, or none if the replies are plain text."""
+        self._engine = service.engine
         self._changed = asyncio.Event()
-        self.choices = engine.submit(prompts, self._changed.set, cache_salt)
-        self._watcher = asyncio.create_task(self._abort_on_disconnect(http))
-
-    async def updates(self) -> AsyncIterator[list[Update]]:
-        """All that is new since the last batch. Raises `EngineError` or `ClientDisconnect`."""
-        read = dict.fromkeys(range(len(self.choices)), 0)  # tokens taken from unfinished choices
-        try:
-            while read:
-                await self._changed.wait()
-                self._changed.clear()
-                batch = []
-                for number, start in list(read.items()):
-                    choice = self.choices[number]
-                    if choice.error:
-                        raise EngineError(choice.error)
-                    if choice.finish_reason == "abort":
-                        raise ClientDisconnect
-                    read[number] = end = len(choice.tokens)
-                    if end > start or choice.finish_reason:
-                        batch.append(
-                            Update(number, choice, slice(start, end), choice.finish_reason)
-                        )
-                    if choice.finish_reason:
-                        del read[number]
-                yield batch
-        finally:
-            self._watcher.cancel()
-            self._engine.abort(self.choices)
-
-    async def whole(self) -> list[Update]:
-        async for _ in self.updates():
-            pass
-        return [
-            Update(number, choice, slice(0, len(choice.tokens)), choice.finish_reason)
+        self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
+        n = prompts[0].params.n
+        self.readers = [
+            Reader(number, choice, shapes[number // n] if shapes else ReplyShape())
             for number, choice in enumerate(self.choices)
         ]
+        self._watcher = None if http is None else asyncio.create_task(self._watch(http))
+        if service.options.enable_log_requests:
+            _log_request(name, prompts)
 
-    async def _abort_on_disconnect(self, http: Request) -> None:
+    async def updates(self, most: int | None = None) -> AsyncIterator[list[Update]]:
+        """All that is new since the last batch, in updates of up to `most` tokens.
+
+        While nothing is new, empty batches come on a timer. Raises the error that ended a choice,
+        or `ClientDisconnect`.
+        """
+        async for _ in self._changes():
+            batch = []
+            for reader in self.readers:
+                while reader.behind:
+                    batch.append(reader.read(most))
+            yield batch
+
+    async def finish(self) -> None:
+        """Waits for the end. The readers can then read it all at once, on a thread."""
+        async for _ in self._changes():
+            pass
+
+    def abort(self) -> None:
+        self._engine.abort(self.choices)
+
+    async def _changes(self) -> AsyncIterator[None]:
+        loop, live = asyncio.get_running_loop(), self.choices
+        timer: asyncio.TimerHandle
+
+        def tick() -> None:
+            nonlocal timer
+            self._changed.set()
+            timer = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick)
+
+        timer = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick)
+        try:
+            while live:
+                await self._changed.wait()
+                self._changed.clear()
+                for choice in live:
+                    if choice.error:
+                        raise choice.error
+                    if choice.finish_reason == "abort":
+                        raise ClientDisconnect
+                live = [choice for choice in live if not choice.finish_reason]
+                yield
+        finally:
+            timer.cancel()
+            if self._watcher:
+                self._watcher.cancel()
+            self.abort()
+
+    async def _watch(self, http: Request) -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        self._engine.abort(self.choices)
+        self.abort()
+
+
+def _log_request(name: str, prompts: list[Prompt]) -> None:
+    params = prompts[0].params
+    shown = ("n", "temperature", "top_p", "top_k", "seed", "max_tokens")
+    log.info(
+        "Received request %s: %d prompt tokens, %s",
+        brief(name, 100),
+        sum(len(prompt.tokens) for prompt in prompts),
+        ", ".join(f"{field}={getattr(params, field)}" for field in shown),
+    )

@@ -1,15 +1,17 @@
-"""What every route needs: the engine, and the names that it goes by."""
+"""What every route needs: the engine, and the server's settings."""
 
 import time
 
+from stoker.api.options import ServerOptions
 from stoker.contract.errors import RequestError, brief
 from stoker.engine.engine import Engine
 
 
 class Service:
-    def __init__(self, engine: Engine, names: list[str]) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.engine = engine
-        self.names = names  # the first goes in replies and metrics
+        self.options = options
+        self.names = options.served_model_name
         self.created = int(time.time())
 
     def check_model(self, name: str | None) -> None:

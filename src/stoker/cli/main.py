@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from stoker.cli import serve
+from stoker.cli import flags, serve
 from stoker.cli.parser import Parser
 from stoker.contract.errors import EngineError, StartupError
 from stoker.contract.settings import version
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="stoker", description="A fast, repeatable LLM inference server.")
     parser.add_argument("-v", "--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    serve.add_arguments(commands.add_parser("serve", help="serve a model over OpenAI's HTTP API"))
+    flags.add_arguments(commands.add_parser("serve", help="serve a model over HTTP"))
     args = parser.parse_args(argv)
     if args.version:
         print(version())

@@ -14,6 +14,17 @@ class RequestError(ValueError):
         self.status = status
 
 
+class PromptTooLongError(RequestError):
+    def __init__(self, tokens: int, limit: int, bound: str = "") -> None:
+        # Agents look for "maximum context length is N tokens" before they shorten a history.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, your prompt has "
+            f"{bound}{tokens} tokens, which leaves no room for a reply.",
+            "prompt",
+        )
+        self.tokens, self.limit = tokens, limit
+
+
 class EngineError(RuntimeError):
     """A well-formed request could not be served."""
 

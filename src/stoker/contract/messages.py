@@ -1,7 +1,7 @@
 """What the front process and the worker say to each other."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -36,6 +36,30 @@ class Picture(msgspec.Struct, array_like=True):
     digest: bytes  # of the size and the pixels
 
 
+class Thinking(msgspec.Struct, array_like=True):
+    """How to tell a reply's reasoning from its answer, by its text."""
+
+    opened: bool  # the prompt ends inside reasoning; otherwise the reply may begin with `start`
+    start: bytes
+    ends: list[bytes]
+    budget: int | None  # tokens
+    closing: list[int]  # forced once the budget is spent
+
+
+class Guidance(msgspec.Struct, array_like=True):
+    """A request with this may be sent only after the `Vocabulary`."""
+
+    grammar: str | None  # binds the answer, never the reasoning
+    thinking: Thinking | None
+    prepared: Any = None  # the worker keeps the compiled form here
+
+
+class Vocabulary(Message):
+    texts: list[bytes]  # one for each logit
+    special_tokens: list[int]  # no text in a grammar matches these
+    end_tokens: list[int]
+
+
 class Request(msgspec.Struct, array_like=True):
     """One choice to generate. It holds all that is needed to produce the same tokens again."""
 
@@ -47,6 +71,8 @@ class Request(msgspec.Struct, array_like=True):
     stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
     cache_salt: bytes = b""
     pictures: list[Picture] = []  # in prompt order
+    guidance: Guidance | None = None
+    bad_words: list[list[int]] = []  # runs of tokens that the output may not hold
 
 
 class Submit(Message):
@@ -99,7 +125,8 @@ class Score(msgspec.Struct, array_like=True):
 
     logprob: float
     rank: int
-    best: list[tuple[int, float]]
+    best: list[tuple[int, float]]  # or else the tokens that `logprob_token_ids` lists
+    ranks: list[int] = []  # of listed tokens
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -110,6 +137,7 @@ class Output(msgspec.Struct, array_like=True):
     scores: list[Score] = []
     prompt_scores: list[Score] = []  # continuing from the prompt's second token
     finish_reason: FinishReason | None = None
+    dead_end: bool = False  # the error is the request's own: its constraints allow no token
 
 
 class Report(Message):
@@ -126,5 +154,5 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-ToWorker = Start | Submit | Abort
+ToWorker = Start | Vocabulary | Submit | Abort
 ToFront = Planned | Loading | Ready | Failed | Report

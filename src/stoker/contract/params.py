@@ -11,7 +11,9 @@ from stoker.contract.errors import RequestError, brief
 
 MAX_CHOICES = 1024  # per HTTP request: prompts times `n`
 MAX_LISTED_IDS = 2**20  # per HTTP request: prompts times the ids in biases and id lists
-MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 128
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256  # characters
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096  # characters
 
@@ -28,11 +30,25 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (int, -_INT64 - 1, _INT64),
     "max_tokens": (int, 0, _INT64),
     "min_tokens": (int, 0, _INT64),
-    "logprobs": (int, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "logprobs": (int, 0, _INT64),  # the engine applies --max-logprobs
+    "prompt_logprobs": (int, 0, _INT64),
+    "thinking_token_budget": (int, -1, _INT64),
 }
-_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
 _SWITCHES = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+
+
+class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What the answer must match: exactly one of the first six fields."""
+
+    json: str | dict[str, Any] | bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -58,6 +74,10 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
+    structured_outputs: StructuredOutputs | None = None  # or a dict of its fields
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -74,7 +94,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).",
                 "min_tokens",
             )
-        self.stop = _stop_strings(self.stop)
+        self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_LENGTH)
         if self.stop_token_ids is not None:
             self.stop_token_ids = sorted({*token_ids("stop_token_ids", self.stop_token_ids)})
         if self.allowed_token_ids is not None:
@@ -85,6 +105,22 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
                 raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+        if self.logprob_token_ids is not None:
+            ids = [*dict.fromkeys(token_ids("logprob_token_ids", self.logprob_token_ids))]
+            if len(ids) > MAX_LOGPROB_TOKEN_IDS:
+                raise RequestError(
+                    f"logprob_token_ids takes up to {MAX_LOGPROB_TOKEN_IDS} ids.",
+                    "logprob_token_ids",
+                )
+            self.logprob_token_ids = ids or None
+            self.logprobs = (self.logprobs or 0) if ids else self.logprobs
+        if self.bad_words is not None:
+            self.bad_words = _strings(
+                "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH
+            )
+        if self.thinking_token_budget == -1:  # vLLM's spelling of "no limit"
+            self.thinking_token_budget = None
+        self.structured_outputs = _structured_outputs(self.structured_outputs)
 
     def clone(self) -> Self:
         """A copy, checked afresh, since callers may assign to fields."""
@@ -113,16 +149,31 @@ def _is_kind(actual: type, kind: type) -> bool:
     return actual is not bool and issubclass(actual, Integral if kind is int else Real)
 
 
-def _stop_strings(stop: Any) -> list[str]:
-    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+def _strings(name: str, given: Any, most: int, longest: int) -> list[str]:
+    strings = [] if given is None else [given] if isinstance(given, str) else given
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) for text in strings):
-        raise RequestError("stop must be a string or a list of strings.", "stop")
-    if len(strings) > MAX_STOP_STRINGS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in strings):
-        raise RequestError(
-            f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters.",
-            "stop",
-        )
+        raise RequestError(f"{name} must be a string or a list of strings.", name)
+    if len(strings) > most or not all(0 < len(text) <= longest for text in strings):
+        raise RequestError(f"{name} takes up to {most} strings of 1 to {longest} characters.", name)
     return list(strings)
+
+
+def _structured_outputs(given: Any) -> StructuredOutputs | None:
+    name, kinds = "structured_outputs", StructuredOutputs.__struct_fields__[:6]
+    fields = msgspec.structs.asdict(given) if isinstance(given, StructuredOutputs) else given
+    if fields is None:
+        return None
+    try:
+        wanted = msgspec.convert(fields, StructuredOutputs)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{name} is invalid: {str(error)[-200:]}", name) from None
+    wanted.json_object = wanted.json_object or None
+    stated = [kind for kind in kinds if getattr(wanted, kind) is not None]
+    if not any(value is not None for value in fields.values()):
+        return None
+    if len(stated) != 1:
+        raise RequestError(f"{name} must hold exactly one of {', '.join(kinds)}.", name)
+    return wanted
 
 
 def _logit_bias(biases: Any) -> dict[int, float]:

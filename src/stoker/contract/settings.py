@@ -16,6 +16,13 @@ CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
 PAGE_TOKENS = 16
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
+# Of these, the first two choose among vLLM's grammar engines, and change nothing here.
+_STRUCTURED_OUTPUTS_KEYS = (
+    "backend",
+    "disable_fallback",
+    "disable_any_whitespace",
+    "reasoning_parser",
+)
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -33,6 +40,24 @@ class Settings(msgspec.Struct, kw_only=True):
     seed: int = 0
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
+
+    # The rest concern only the front process.
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_overrides: dict[str, Any] = {}
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    override_generation_config: dict[str, Any] = {}
+    max_logprobs: int = 20  # -1: no limit
+    chat_template: str | None = None
+    chat_template_content_format: str = "auto"
+    default_chat_template_kwargs: dict[str, Any] = {}
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    reasoning_config: dict[str, Any] = {}
+    structured_outputs_config: dict[str, Any] = {}
+    allowed_local_media_path: str | None = None
+    allowed_media_domains: list[str] = []
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).lower().removeprefix("torch.")
@@ -62,12 +87,36 @@ class Settings(msgspec.Struct, kw_only=True):
             self._check_integer("max_model_len", 1, 2**30)
         if self.kv_cache_memory_bytes is not None:
             self._check_integer("kv_cache_memory_bytes", 1, 2**60)
+        self._check_integer("max_logprobs", -1, 2**31)
+        self._read_front_settings()
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         self.language_model_only = bool(self.language_model_only) or self.image_limit == 0
 
     @property
     def image_limit(self) -> int:
         return int(self.limit_mm_per_prompt.get("image", DEFAULT_IMAGE_LIMIT))
+
+    def _read_front_settings(self) -> None:
+        for field in msgspec.structs.fields(self):
+            value = getattr(self, field.name)
+            if field.type == str | None and value is not None:
+                setattr(self, field.name, str(value))  # paths, above all
+            elif field.type in (dict[str, Any], list[str]):
+                try:
+                    value = msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=field.type)
+                except (TypeError, ValueError, OverflowError) as error:
+                    raise StartupError(f"{flag(field.name)} is invalid: {error}") from None
+                setattr(self, field.name, value)
+        structured = self.structured_outputs_config
+        for name, value in structured.items():
+            if value and name not in _STRUCTURED_OUTPUTS_KEYS:
+                raise StartupError(f"--structured-outputs-config: {brief(name)} is not supported")
+        if self.reasoning_parser == "auto":
+            self.reasoning_parser = structured.get("reasoning_parser") or "auto"
+        for name in ("tool_call_parser", "reasoning_parser", "chat_template_content_format"):
+            setattr(self, name, str(getattr(self, name)).lower() or "none")
+        if self.chat_template_content_format not in ("auto", "string", "openai"):
+            raise StartupError("--chat-template-content-format must be auto, string or openai")
 
     def _check_integer(self, name: str, low: int, high: int) -> None:
         value = getattr(self, name)
@@ -89,6 +138,13 @@ def _media_limits(stated: Any) -> dict[str, int]:
     raise StartupError(
         f'--limit-mm-per-prompt takes counts like {{"image": 8, "video": 0}}, not {brief(stated)}'
     )
+
+
+def merged(old: Any, new: Any) -> Any:
+    """`new` laid over `old`, object within object."""
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
 
 def flag(name: str) -> str:

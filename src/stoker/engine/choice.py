@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.messages import FinishReason, Output, Request, Score
 from stoker.engine.prompts import Prompt
 from stoker.text.stream import Detokenizer, StopMatcher
@@ -27,7 +28,7 @@ class Choice:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
-        self.error: str | None = None
+        self.error: EngineError | RequestError | None = None
 
         # time.monotonic() of each stage
         self.arrived_at = time.monotonic()
@@ -36,7 +37,10 @@ class Choice:
         self.last_token_at: float | None = None
 
         self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=params.skip_special_tokens, after=prompt.tokens
+            tokenizer,
+            skip_special_tokens=params.skip_special_tokens,
+            after=prompt.tokens,
+            visible=prompt.visible,
         )
         self._stops = StopMatcher(params.stop or (), keep_match=params.include_stop_str_in_output)
 
@@ -60,8 +64,14 @@ class Choice:
             if stop is not None:
                 self.finish_reason, self.stop_reason = "stop", stop
                 return
-        if output.finish_reason == "error":
-            self.error = "The model's logits were not finite numbers for this request."
+        if output.dead_end:
+            self.error = RequestError(
+                f"After {len(self.tokens)} tokens, this request's constraints allow no further "
+                "one. Its grammar, allowed_token_ids, bad_words and min_tokens contradict one "
+                "another, or the grammar is too complex."
+            )
+        elif output.finish_reason == "error":
+            self.error = EngineError("The model's logits were not finite numbers for this request.")
         elif output.finish_reason and self.texts:
             self.texts[-1] += self._stops.flush()
         self.finish_reason = output.finish_reason

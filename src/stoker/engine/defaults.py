@@ -12,22 +12,28 @@ _FIELDS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
+_OVERRIDES = _FIELDS | {name: name for name in ("presence_penalty", "frequency_penalty")}
 
 
-def sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
+def sampling_defaults(folder: Path, source: str, overrides: dict[str, Any]) -> dict[str, Any]:
     """Fields of `SamplingParams`. `source` is `auto`, `vllm` for none, or another folder."""
-    if source == "vllm":
-        return {}
-    path = (folder if source == "auto" else Path(source).expanduser()) / FILE
-    stated = read_json(path, optional=source == "auto")
-    defaults = {
-        ours: stated[name] for name, ours in _FIELDS.items() if stated.get(name) is not None
-    }
+    defaults = {}
+    if source != "vllm":
+        path = (folder if source == "auto" else Path(source).expanduser()) / FILE
+        defaults = _checked(read_json(path, optional=source == "auto"), _FIELDS, str(path))
+    name = "--override-generation-config"
+    if unknown := overrides.keys() - _OVERRIDES.keys():
+        raise StartupError(f"{name} takes {', '.join(_OVERRIDES)}, not {brief(min(unknown))}")
+    return defaults | _checked(overrides, _OVERRIDES, name)
+
+
+def _checked(stated: dict[str, Any], names: dict[str, str], origin: str) -> dict[str, Any]:
+    values = {ours: stated[name] for name, ours in names.items() if stated.get(name) is not None}
     try:
-        SamplingParams(**defaults)
+        SamplingParams(**values)
     except RequestError as error:
-        raise StartupError(f"{path}: {error}") from None
-    return defaults
+        raise StartupError(f"{origin}: {error}") from None
+    return values
 
 
 def end_tokens(folder: Path) -> set[int]:

@@ -4,6 +4,7 @@ The engine does no waiting of its own. The HTTP server calls `pump` when the wor
 readable, and `LLM` calls it in a loop.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
@@ -11,7 +12,6 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
-from pathlib import Path
 
 from stoker.contract.errors import EngineError, StartupError, size_text
 from stoker.contract.messages import (
@@ -28,13 +28,12 @@ from stoker.contract.messages import (
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
+from stoker.engine.folders import Folders
 from stoker.engine.process import WorkerProcess
 from stoker.engine.prompts import Prompt, PromptChecker
-from stoker.models.config import read_config
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.vision import Vision
-from stoker.weights.hub import locate
 
 log = logging.getLogger("stoker")
 
@@ -64,15 +63,21 @@ class Engine:
         self.failure: str | None = None
         self._ids = itertools.count()
         self._seeds = random.Random(settings.seed)
+        self._vocabulary_sent = False
+        self._cleanup = contextlib.ExitStack()
         self.worker = WorkerProcess()
         try:
-            folder = locate(settings.model, self._check_before_download)
-            self.sampling_defaults = sampling_defaults(folder, settings.generation_config)
-            self.worker.send(Start(settings, str(folder)))
-            self.tokenizer = Tokenizer(folder)
-            self.vision = Vision(folder, self.tokenizer, settings)
-            self.template = ChatTemplate(folder, self.tokenizer, self.vision)
-            self._end_tokens = end_tokens(folder)
+            folders = Folders(settings)
+            self._cleanup.callback(folders.close)
+            self.sampling_defaults = sampling_defaults(
+                folders.model, settings.generation_config, settings.override_generation_config
+            )
+            self.worker.send(Start(settings, str(folders.model)))
+            self.tokenizer = Tokenizer(folders.tokenizer)
+            self.vision = Vision(folders.model, self.tokenizer, settings)
+            self.template = ChatTemplate(folders.tokenizer, self.tokenizer, self.vision, settings)
+            self.formats = self.template.formats
+            self._end_tokens = end_tokens(folders.model)
         except BaseException:
             self.close()
             raise
@@ -111,20 +116,25 @@ class Engine:
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
         choices, messages = [], []
         for prompt in prompts:
-            tokens, _, params, stop_tokens, pictures = prompt
+            params = prompt.params
             seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
             (first, first_seed), *siblings = [
                 (next(self._ids), _choice_seed(seed, index)) for index in range(params.n)
             ]
             sent = copy.copy(params)
             sent.stop = None  # stop strings are matched here, on text
+            sent.structured_outputs = sent.bad_words = None  # the request has them compiled
             request = Request(
-                first, tokens, len(tokens), sent, first_seed, stop_tokens, salt, pictures
+                *(first, prompt.tokens, len(prompt.tokens), sent, first_seed, prompt.stop_tokens),
+                *(salt, prompt.pictures, prompt.guidance, prompt.bad_words),
             )
             messages.append(Submit(request, siblings))
             choices += [
                 Choice(each, prompt, self.tokenizer, notify) for each in messages[-1].requests()
             ]
+        if not self._vocabulary_sent and any(each.request.guidance for each in messages):
+            self.worker.send(self.prompts.guidance.vocabulary)
+            self._vocabulary_sent = True
         self.worker.send(*messages)
         self.live |= {choice.request.id: choice for choice in choices}
         return choices
@@ -146,7 +156,7 @@ class Engine:
             self.failure = self.worker.obituary()
             for choice in list(self.live.values()):
                 choice.finish_reason = "error"
-                choice.error = f"The engine has stopped: {self.failure}."
+                choice.error = EngineError(f"The engine has stopped: {self.failure}.")
                 self._retire(choice)
             return
         for report in reports:
@@ -159,21 +169,16 @@ class Engine:
     def close(self) -> None:
         self.failure = self.failure or "it was shut down"
         self.worker.close()
-
-    def _check_before_download(self, folder: Path) -> None:
-        read_config(folder, self.settings.max_model_len)
-        if not (folder / "tokenizer.json").exists():
-            raise StartupError(
-                f"{folder} has no tokenizer.json, which is the only tokenizer format read"
-            )
+        self._cleanup.close()
 
     def _accept(self, plan: Planned) -> None:
         self.plan = plan
         eos = self.tokenizer.eos_id
         ends = self._end_tokens if eos is None else self._end_tokens | {eos}
         self.prompts = PromptChecker(
-            self.tokenizer, self.vision, plan.vocab_size, plan.max_model_len, ends
+            self.tokenizer, self.vision, self.formats, self.settings, plan, ends
         )
+        self._cleanup.callback(self.prompts.guidance.close)
         log.info(
             "Model: %s, %s of %s weights, on %s",
             *(self.settings.model, size_text(plan.weight_bytes), plan.dtype, plan.backend),
@@ -186,6 +191,7 @@ class Engine:
             fewer = " (all that fit in memory)" * (plan.slots < self.settings.max_num_seqs)
             size = size_text(plan.state_bytes)
             log.info("State: %s for each of %d running requests%s", size, plan.slots, fewer)
+        log.info("Parsers: %s", self.formats.summary)
         if self.settings.max_model_len is not None:
             log.info("Context: %d tokens", plan.max_model_len)
         elif plan.max_model_len == plan.model_limit:

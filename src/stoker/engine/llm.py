@@ -11,6 +11,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from stoker.contract.errors import RequestError, brief
+from stoker.contract.foreign import FOREIGN, review
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
@@ -23,10 +24,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model in a worker process, which ends with this object or with the program.
 
-    The keyword arguments are `stoker serve`'s engine flags with underscores: `dtype`, `backend`,
-    `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `kv_cache_memory_bytes`,
-    `enable_prefix_caching`, `generation_config`, `seed`, `language_model_only` and
-    `limit_mm_per_prompt`. None leaves one at its default.
+    The keyword arguments are `stoker serve`'s flags with underscores, apart from those of the
+    HTTP server: `dtype`, `max_model_len`, `seed` and so on. None leaves one at its default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -34,8 +33,10 @@ class LLM:
         given = {
             name: value
             for name, value in settings.items()
-            if value is not None or name not in known
+            if (value is not None or name not in known)
+            and name not in (*FOREIGN, "disable_log_stats")
         }
+        review(settings)
         self._engine = Engine(Settings(model=os.fspath(model), **given))
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._turn = threading.Lock()
@@ -73,6 +74,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -92,6 +94,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 tools=tools,
                 variables=chat_template_kwargs,
+                source=chat_template,
             )
             prompts.append(
                 self._engine.prompts.check(text, params, photos, add_special_tokens=False)

@@ -1,5 +1,6 @@
 """What `LLM` returns, under vLLM's names."""
 
+import itertools
 from dataclasses import dataclass
 
 from stoker.contract.messages import Score
@@ -42,7 +43,8 @@ class RequestOutput:
 def logprob_table(tokenizer: Tokenizer, token: int, score: Score) -> dict[int, Logprob]:
     """The token itself first, then the best alternatives."""
     entries = {token: (score.logprob, score.rank)}
-    entries |= {best: (logprob, rank) for rank, (best, logprob) in enumerate(score.best, 1)}
+    ranked = zip(score.best, score.ranks or itertools.count(1), strict=False)
+    entries |= {other: (logprob, rank) for (other, logprob), rank in ranked}
     return {key: Logprob(*entry, tokenizer.token_text(key)) for key, entry in entries.items()}
 
 

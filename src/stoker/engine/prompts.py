@@ -2,17 +2,24 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stoker.contract.errors import RequestError, brief
-from stoker.contract.messages import Picture
+import msgspec
+
+from stoker.contract.errors import PromptTooLongError, RequestError, brief
+from stoker.contract.messages import Guidance, Picture, Planned
 from stoker.contract.params import SamplingParams, number, token_ids
+from stoker.contract.settings import Settings
+from stoker.engine.guidance import GuidanceBuilder
+from stoker.text.formats import Formats, Stage
 from stoker.text.images import Photo
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.vision import Vision, keep
 
 # A text with fewer characters than this per token of context is simply tokenised.
 _PLAUSIBLE_CHARACTERS = 16
+MAX_TEXT_LENGTH = 2**23  # characters, unless the context is so long that more are plausible
 
 
 class Prompt(NamedTuple):
@@ -20,7 +27,11 @@ class Prompt(NamedTuple):
     text: str | None  # None if it came as ids, or was truncated
     params: SamplingParams  # with `max_tokens` set to fit the context
     stop_tokens: list[int]
-    pictures: list[Picture]
+    pictures: list[Picture] = []  # noqa: RUF012
+    photos: Sequence[Photo] = ()  # what the pictures were made from
+    guidance: Guidance | None = None
+    bad_words: list[list[int]] = []  # noqa: RUF012
+    visible: frozenset[int] = frozenset()  # special tokens that the reply's text keeps
 
 
 class PromptChecker:
@@ -30,15 +41,17 @@ class PromptChecker:
         self,
         tokenizer: Tokenizer,
         vision: Vision,
-        vocab_size: int,
-        max_model_len: int,
+        formats: Formats,
+        settings: Settings,
+        plan: Planned,
         end_tokens: set[int],
     ) -> None:
-        self._tokenizer = tokenizer
-        self._vision = vision
-        self._vocab_size = vocab_size
-        self._max_model_len = max_model_len
-        self.end_tokens = {token for token in end_tokens if 0 <= token < vocab_size}
+        self._tokenizer, self._vision, self._settings = tokenizer, vision, settings
+        self._vocab_size, self._max_model_len = plan.vocab_size, plan.max_model_len
+        self.max_logprobs = plan.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
+        self.end_tokens = {token for token in end_tokens if 0 <= token < plan.vocab_size}
+        self.guidance = GuidanceBuilder(tokenizer, formats, plan.vocab_size, self.end_tokens)
+        self._bad_words = lru_cache(4)(self._encode_bad_words)  # many prompts may share a list
 
     def check(
         self,
@@ -49,8 +62,13 @@ class PromptChecker:
         add_special_tokens: bool = True,
         truncate_to: int | None = None,
         truncation_side: str = "left",
+        stage: Stage | None = None,
+        grammar_field: str = "structured_outputs",
     ) -> Prompt:
-        """`source` is text or token ids. `truncate_to` of -1 means as many as fit."""
+        """`source` is text or token ids. `truncate_to` of -1 means as many as fit.
+
+        `stage` is where the reply begins, if a parser is going to split off its reasoning.
+        """
         room = self._max_model_len - (params.max_tokens != 0)
         text = source if isinstance(source, str) else None
         if text is None:
@@ -58,7 +76,7 @@ class PromptChecker:
         else:
             if truncate_to is None and len(text) > _PLAUSIBLE_CHARACTERS * room:
                 self._check_length(len(text) // self._tokenizer.longest_token, room, "at least ")
-            tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            tokens = self.encode(text, add_special_tokens=add_special_tokens)
         tokens, placed = self._vision.place(tokens, photos, may_be_expanded=text is None)
         if truncate_to is not None:
             most = number("truncate_prompt_tokens", truncate_to, int, -1, self._max_model_len)
@@ -72,19 +90,45 @@ class PromptChecker:
         self._check_length(len(tokens), room)
 
         self.check_ids("prompt", tokens)
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
             self.check_ids(name, getattr(params, name) or ())
-        stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.end_tokens)}
-        allowed = params.allowed_token_ids or range(self._vocab_size)
-        if params.min_tokens and all(token in stops for token in allowed):
-            raise RequestError(
-                "Every allowed token would stop the reply, which min_tokens forbids.", "min_tokens"
-            )
+        for name in ("logprobs", "prompt_logprobs"):
+            number(name, getattr(params, name) or 0, int, 0, self.max_logprobs)
+        stops = self.stop_tokens(params)
+        bad_words = self._bad_words(tuple(params.bad_words or ()))
+        self._check_a_token_is_left(params, stops, bad_words)
+
         left = self._max_model_len - len(tokens)
         most = left if params.max_tokens is None else min(left, params.max_tokens)
         fitted = copy.copy(params)
         fitted.max_tokens, fitted.min_tokens = most, min(params.min_tokens, most)
-        return Prompt(tokens, text, fitted, sorted(stops), self._vision.pictures(tokens, placed))
+        compact = self._settings.structured_outputs_config.get("disable_any_whitespace")
+        if compact and (wanted := params.structured_outputs):
+            fitted.structured_outputs = msgspec.structs.replace(wanted, disable_any_whitespace=True)
+        guidance = self.guidance.build(fitted, tokens, stage, grammar_field)
+        return Prompt(
+            *(tokens, text, fitted, stops),
+            pictures=self._vision.pictures(tokens, placed),
+            photos=[each.photo for each in placed],
+            guidance=guidance,
+            bad_words=bad_words,
+            visible=self.guidance.marker_tokens if guidance else frozenset(),
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        limit = max(MAX_TEXT_LENGTH, _PLAUSIBLE_CHARACTERS * self._max_model_len)
+        if len(text) > limit:
+            raise RequestError(
+                f"This model's maximum context length is {self._max_model_len} tokens, and the "
+                f"prompt's {len(text)} characters are more than the {limit} that are tokenised.",
+                "prompt",
+            )
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def stop_tokens(self, params: SamplingParams) -> list[int]:
+        """A grammar that is complete has no other way to end than with an end token."""
+        ends = not params.ignore_eos or params.structured_outputs
+        return sorted({*(params.stop_token_ids or ()), *(self.end_tokens if ends else ())})
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         """The one range check for every field that carries token ids."""
@@ -98,9 +142,23 @@ class PromptChecker:
 
     def _check_length(self, tokens: int, room: int, bound: str = "") -> None:
         if tokens > room:
-            # Agents look for "maximum context length is N tokens" before they shorten a history.
+            raise PromptTooLongError(tokens, self._max_model_len, bound)
+
+    def _encode_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:
+        """Each word as it is spelt at the start of a text, and after a space."""
+        spellings = {lead + (word.lstrip() or word) for word in words for lead in ("", " ")}
+        runs = [self._tokenizer.encode(each, add_special_tokens=False) for each in spellings]
+        return sorted(run for run in runs if run and max(run) < self._vocab_size)
+
+    def _check_a_token_is_left(
+        self, params: SamplingParams, stops: list[int], bad_words: list[list[int]]
+    ) -> None:
+        allowed = params.allowed_token_ids or range(self._vocab_size)
+        banned = {run[0] for run in bad_words if len(run) == 1}
+        if all(token in banned for token in allowed):
+            raise RequestError("bad_words bans every allowed token.", "bad_words")
+        banned.update(stops)
+        if params.min_tokens and all(token in banned for token in allowed):
             raise RequestError(
-                f"This model's maximum context length is {self._max_model_len} tokens. However, "
-                f"your prompt has {bound}{tokens} tokens, which leaves no room for a reply.",
-                "prompt",
+                "Every allowed token would stop the reply, which min_tokens forbids.", "min_tokens"
             )

@@ -1,7 +1,7 @@
 """Text from a stream of tokens: whole characters only, and never part of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from stoker.text.tokenizer import Tokenizer
 
@@ -10,10 +10,15 @@ class Detokenizer:
     """Holds a character's first bytes until the rest arrive. If they never do, it is left out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, after: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool,
+        after: Sequence[int] = (),
+        visible: Set[int] = frozenset(),
     ) -> None:
         self._tokenizer = tokenizer
-        self._hidden = tokenizer.special_ids if skip_special_tokens else set()
+        self._hidden = tokenizer.special_ids - visible if skip_special_tokens else set()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         for token in after[-3:]:  # a prompt of ids may end up to three bytes into a character
             self.push(token)
@@ -47,7 +52,7 @@ class StopMatcher:
             end, start, stop = min(matches)
             self._held = ""
             return text[old:end] if self._keep_match else text[:start], stop
-        cut = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        cut = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         # A match that is kept needs no holding back; the held text then only serves the search.
         return text[old:] if self._keep_match else text[:cut], None
@@ -57,7 +62,7 @@ class StopMatcher:
         return "" if self._keep_match else self._held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest ending of `text` that is an unfinished `stop` begins, or its length."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -5,7 +5,6 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,12 +16,14 @@ import jinja2.sandbox
 
 from stoker.contract.errors import RequestError, StartupError, brief
 from stoker.contract.files import read_json, read_text
+from stoker.contract.settings import Settings
+from stoker.text.formats import Formats
+from stoker.text.history import adapt
 from stoker.text.images import Photo
+from stoker.text.probes import Abilities
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.turns import ImagePart, Turn, read_turn
 from stoker.text.vision import Vision
-
-_PROBE = "f0e1d2c3"  # text that no template holds
 
 
 class Rendered(NamedTuple):
@@ -49,9 +50,17 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+class _Program(NamedTuple):
+    template: jinja2.Template
+    abilities: Abilities
+    knows_developer: bool  # most templates drop a role that they do not know
+
+
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, vision: Vision) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, vision: Vision, settings: Settings
+    ) -> None:
+        self._environment = environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[jinja2.ext.loopcontrols, _GenerationTag],
@@ -59,18 +68,17 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        self._named_tokens, self._vision = tokenizer.named_tokens, vision
-        sources = _sources(folder, tokenizer)
-        # Most templates drop a role that they do not know. `developer` is OpenAI's newer `system`.
-        self._knows_developer = any(re.search("[\"']developer[\"']", s) for s in sources.values())
+        self._variables = {"documents": None, "tools": None, **tokenizer.named_tokens}
+        self._variables |= settings.default_chat_template_kwargs
+        self._vision, self._content_format = vision, settings.chat_template_content_format
+        stated = settings.chat_template
+        sources = _sources(folder, tokenizer) if stated is None else {"default": _source(stated)}
+        self.formats = Formats(settings, "\n".join(sources.values()))
         try:
-            self._templates = {
-                name: environment.from_string(text) for name, text in sources.items()
-            }
+            self._programs = {name: self._compile(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"the chat template in {folder}, line {error.lineno}: {error.message}"
-            ) from None
+            origin = f"the chat template in {folder}" if stated is None else "--chat-template"
+            raise StartupError(f"{origin}, line {error.lineno}: {error.message}") from None
 
     def render(
         self,
@@ -80,10 +88,22 @@ class ChatTemplate:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        source: str | None = None,
     ) -> Rendered:
-        template = (tools and self._templates.get("tool_use")) or self._templates.get("default")
+        """`source` is a template to use in place of the model's."""
+        template = (tools and self._programs.get("tool_use")) or self._programs.get("default")
+        if source is not None:
+            try:
+                template = self._compile(source)
+            except Exception as error:  # Python's own compiler has limits too
+                raise RequestError(
+                    f"chat_template is not valid: {brief(str(error), 200)}", "chat_template"
+                ) from None
         if not template:
-            raise RequestError("This model has no chat template. Send it a plain prompt instead.")
+            raise RequestError(
+                "This model has no chat template. Start the server with --chat-template, or send "
+                "a plain prompt."
+            )
         if not messages:
             raise RequestError("messages must not be empty.", "messages")
         if continue_final_message and add_generation_prompt:
@@ -93,8 +113,9 @@ class ChatTemplate:
             )
         turns = [read_turn(message) for message in messages]
         for turn in turns:
-            if turn["role"] == "developer" and not self._knows_developer:
+            if turn["role"] == "developer" and not template.knows_developer:
                 turn["role"] = "system"
+        turns = adapt(turns, template.abilities, self.formats.forced_tools)
         images = [part for turn in turns for part in turn["content"] if isinstance(part, ImagePart)]
         photos = self._vision.open([image.source for image in images])
         # To continue a turn, mark where it ends and cut off what the template puts after that. The
@@ -102,7 +123,7 @@ class ChatTemplate:
         mark = uuid.uuid4().hex
         if continue_final_message:
             turns[-1]["content"] = _extended(turns[-1]["content"], mark + " ")
-        given = {"documents": None, **self._named_tokens, **(variables or {})}
+        given = {**self._variables, **(variables or {})}
         given |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
         text = self._run(template, turns, given)
         if photos:
@@ -116,27 +137,33 @@ class ChatTemplate:
             )
         return Rendered(before if after.startswith(" ") else before.rstrip(), photos)
 
-    def _run(self, template: jinja2.Template, turns: list[Turn], given: dict[str, Any]) -> str:
-        messages = [turn | {"content": self._content(template, turn)} for turn in turns]
+    def _compile(self, source: str) -> _Program:
+        template = self._environment.from_string(source)
+        knows_developer = bool(re.search("[\"']developer[\"']", source))
+        return _Program(template, Abilities(template, self._variables), knows_developer)
+
+    def _run(self, template: _Program, turns: list[Turn], given: dict[str, Any]) -> str:
+        messages = [turn | {"content": self._content(template.abilities, turn)} for turn in turns]
         try:
-            return template.render(given | {"messages": messages})
+            return template.template.render(given | {"messages": messages})
         except Exception as error:  # a template is a program, and odd messages can fail it anyhow
             raise RequestError(
                 f"The chat template refused these messages: {brief(str(error), 300)}", "messages"
             ) from None
 
-    def _content(self, template: jinja2.Template, turn: Turn) -> Any:
+    def _content(self, template: Abilities, turn: Turn) -> Any:
         """The content as it came, if the template shows it so, and otherwise in the other form."""
         content, role = turn["content"], turn["role"]
         role = role if role in ("system", "assistant", "tool") else "user"
-        takes_lists = _PROBE in _probe(template, role, "text")
+        form = self._content_format
+        if isinstance(content, str) and form == "auto" and template.takes_strings(role):
+            return content
+        takes_lists = template.takes_lists(role) if form == "auto" else form == "openai"
         if isinstance(content, str):
-            if not takes_lists or _PROBE in _probe(template, role, "string"):
-                return content
             content = [content]
         if any(isinstance(part, ImagePart) for part in content):
             marker = self._vision.tiling.marker
-            if not takes_lists or marker not in _probe(template, role, "image"):
+            if not takes_lists or marker not in template.shown(role, "image"):
                 content = [part if isinstance(part, str) else marker for part in content]
         if not takes_lists:
             return "\n".join(content)  # as vLLM joins them
@@ -148,7 +175,7 @@ class ChatTemplate:
     def _in_rendered_order(
         self,
         photos: list[Photo],
-        template: jinja2.Template,
+        template: _Program,
         turns: list[Turn],
         given: dict[str, Any],
     ) -> list[Photo]:
@@ -167,34 +194,23 @@ class ChatTemplate:
         return [photo for _, photo in sorted(zip(places, photos, strict=True))]
 
 
-@cache
-def _probe(template: jinja2.Template, role: str, form: str) -> str:
-    """What the template makes of one kind of content: nothing, if it fails or prints a list."""
-    parts = {"text": [{"type": "text", "text": _PROBE}], "image": [{"type": "image"}]}
-    content = parts.get(form, _PROBE)
-
-    def turn(name: str) -> Turn:
-        other = "." if form == "string" or role == "user" else _filler(template)
-        return {"role": name, "content": content if name == role else other}
-
-    order = {"system": ["system", "user"], "user": ["user"], "assistant": ["user", "assistant"]}
-    messages = list(map(turn, order.get(role, ["user", "assistant", "tool"])))
-    try:
-        text = template.render(messages=messages, bos_token="", eos_token="")
-    except Exception:
-        return ""
-    return "" if re.search(r"""["']type["']: """, text) else text
-
-
-def _filler(template: jinja2.Template) -> Any:
-    return "." if _PROBE in _probe(template, "user", "string") else [{"type": "text", "text": "."}]
-
-
 def _extended(content: Any, text: str) -> Any:
     if isinstance(content, str):
         return content + text
     *earlier, last = content
     return [*earlier, last + text] if isinstance(last, str) else [*content, text]
+
+
+def _source(stated: str) -> str:
+    """`--chat-template` is a file, or else the template itself."""
+    if "{{" in stated or "{%" in stated:
+        return stated
+    path = Path(stated).expanduser()
+    if path.suffix.lower() != ".json":
+        return read_text(path)
+    if not isinstance(source := read_json(path).get("chat_template"), str):
+        raise StartupError(f"{path} has no chat_template string")
+    return source
 
 
 def _sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:

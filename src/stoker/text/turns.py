@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import RequestError, brief
+from stoker.text.schemas import parse_arguments
 
 Turn = dict[str, Any]  # a message whose content is a string, or a list of strings and images
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ImagePart(NamedTuple):
@@ -13,10 +16,18 @@ class ImagePart(NamedTuple):
 
 
 def read_turn(message: Any) -> Turn:
-    """A copy without nulls."""
+    """A copy without nulls, with reasoning and tool calls as templates expect them."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("Every message must be an object with a role.", "messages")
     turn = {name: value for name, value in message.items() if value is not None}
+    role = turn["role"] = turn["role"].lower() if turn["role"].lower() in _ROLES else turn["role"]
+    thought = turn.get("reasoning") or turn.get("reasoning_content")
+    if isinstance(thought, str):
+        turn |= {"reasoning": thought, "reasoning_content": thought}
+    if (calls := turn.pop("tool_calls", None)) and role == "assistant":
+        if not isinstance(calls, list | tuple):
+            raise RequestError("tool_calls must be a list.", "messages")
+        turn["tool_calls"] = list(map(_read_call, calls))
     content = turn.get("content") or ""
     if isinstance(content, str):
         return turn | {"content": content}
@@ -30,6 +41,21 @@ def turn_text(turn: Turn) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part for part in content if isinstance(part, str))
+
+
+def _read_call(call: Any) -> dict[str, Any]:
+    """Arguments become a mapping, even those of a call that was cut short."""
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = function.get("arguments")
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            arguments = {"input": text}
+        case _:
+            raise RequestError("Every tool call needs a function with a name.", "messages")
+    if isinstance(arguments, str):
+        arguments = parse_arguments(arguments)
+    arguments = {str(k): v for k, v in arguments.items()} if isinstance(arguments, Mapping) else {}
+    return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _read_part(part: Any) -> str | ImagePart:

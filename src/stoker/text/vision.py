@@ -1,5 +1,6 @@
 """Which images a model takes, and where in a prompt their pictures go."""
 
+import threading
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import groupby
@@ -10,9 +11,12 @@ from stoker.contract.errors import RequestError, brief
 from stoker.contract.files import read_json
 from stoker.contract.messages import Picture
 from stoker.contract.settings import Settings
-from stoker.text.images import Photo, data_url_bytes
+from stoker.text.fetch import Fetcher
+from stoker.text.images import Photo
 from stoker.text.tiling import FAMILIES, Tiling
 from stoker.text.tokenizer import Tokenizer
+
+_DECODERS = threading.Semaphore(4)  # a decoded photo can take a gigabyte
 
 
 class Placed(NamedTuple):
@@ -30,6 +34,7 @@ class Vision:
         config = read_json(folder / "config.json", optional=True)
         model_type = str(config.get("model_type")).lower()
         self._tokenizer, self._limit = tokenizer, settings.image_limit
+        self._fetcher = Fetcher(settings)
         self._tiling: Tiling | None = None
         if model_type not in FAMILIES:
             self._refusal = f"Images are not supported for {brief(model_type)} models."
@@ -52,7 +57,8 @@ class Vision:
                 f"{len(sources)}. --limit-mm-per-prompt sets the limit.",
                 "messages",
             )
-        return [Photo(self._read(each) if isinstance(each, str) else each) for each in sources]
+        files = self._fetcher.read_all([each for each in sources if isinstance(each, str)])
+        return [Photo(files[each] if isinstance(each, str) else each) for each in sources]
 
     def place(
         self, tokens: list[int], photos: Sequence[Photo], *, may_be_expanded: bool = False
@@ -96,7 +102,9 @@ class Vision:
                 if token == self.tiling.token:
                     runs.append((position, length))
                 position += length
-            for (first, length), tile in zip(runs, self.tiling.tiles(photo.decode()), strict=True):
+            with _DECODERS:
+                tiles = self.tiling.tiles(photo.decode())
+            for (first, length), tile in zip(runs, tiles, strict=True):
                 pixels = tile.tobytes()
                 digest = blake2b(b"%d %d " % tile.size, digest_size=16)
                 digest.update(pixels)
@@ -104,11 +112,6 @@ class Vision:
                     Picture(first, length, tile.height, tile.width, pixels, digest.digest())
                 )
         return pictures
-
-    def _read(self, url: str) -> bytes:
-        if url.lstrip()[:5].lower() != "data:":
-            raise RequestError("An image must be given as a data: URL.", "messages")
-        return data_url_bytes(url)
 
 
 def keep(placed: Sequence[Placed], start: int, end: int) -> tuple[int, int, list[Placed]]:

@@ -33,45 +33,66 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def locate(model: str, check: Callable[[Path], object]) -> Path:
+def locate(
+    model: str,
+    check: Callable[[Path], object],
+    revision: str | None = None,
+    cache: str | None = None,
+) -> Path:
     """The model's folder. `check` sees it first, and can refuse it before any weights download."""
-    folder = Path(model).expanduser()
+    folder = _local(model) or _cached(model, revision, cache)
+    if folder and (folder == _local(model) or _holds(folder, "config.json", *shard_names(folder))):
+        check(folder)
+        return folder
+    folder = _download(model, SMALL_FILES, revision, cache)
+    check(folder)
+    return _download(model, shard_names(folder), folder.name, cache)
+
+
+def locate_tokenizer(name: str, revision: str | None, cache: str | None) -> Path:
+    found = _local(name) or _cached(name, revision, cache)
+    return found or _download(name, SMALL_FILES, revision, cache)
+
+
+def _local(name: str) -> Path | None:
+    """None for what can only be a Hub id."""
+    folder = Path(name).expanduser()
     if folder.is_file():
         raise StartupError(f"{folder} is a file; name the folder that holds config.json")
-    if not folder.is_dir():
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise StartupError(f"there is no folder {brief(model, 200)}")
-        cached = _cached(model)
-        if cached is None:
-            folder = _download(model, SMALL_FILES)
-            check(folder)
-            return _download(model, shard_names(folder), revision=folder.name)
-        folder = cached
-    check(folder)
-    return folder
+    if folder.is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise StartupError(f"there is no folder {brief(name, 200)}")
+    return None
 
 
-def _cached(model: str) -> Path | None:
-    """A whole copy in the Hub's cache. Using it unasked needs no network and keeps answers fixed.
+def _cached(model: str, revision: str | None, cache: str | None) -> Path | None:
+    """A copy in the Hub's cache. Using it unasked needs no network and keeps answers fixed.
 
     The cache's layout is documented, and reading it here avoids importing an HTTP client.
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = Path(HF_HUB_CACHE, "models--" + model.replace("/", "--"))
+    repository = Path(cache or HF_HUB_CACHE, "models--" + model.replace("/", "--")).expanduser()
     try:
-        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+        commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except OSError:
-        return None
-    needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
-    return folder if all((folder / name).exists() for name in needed) else None
+        commit = revision or "main"
+    folder = repository / "snapshots" / commit
+    return folder if _holds(folder, "tokenizer.json", "tokenizer_config.json") else None
 
 
-def _download(model: str, names: list[str], revision: str | None = None) -> Path:
+def _holds(folder: Path, *names: str) -> bool:
+    return all((folder / name).exists() for name in names)
+
+
+def _download(model: str, names: list[str], revision: str | None, cache: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=names))
+        return Path(
+            snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=names)
+        )
     except Exception as error:  # the library lets its HTTP client's many errors through
         reason = " ".join(str(error).split())[:300]
         hint = "" if os.environ.get("HF_TOKEN") else " A private or gated model needs HF_TOKEN."

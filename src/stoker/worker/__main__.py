@@ -12,6 +12,7 @@ from stoker.contract.channel import Inbox, StepNote, frame
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Failed, Ready, ToWorker
 from stoker.worker.core import Worker
+from stoker.worker.gate import Gate
 
 
 def serve(connection: socket.socket, note: StepNote) -> int:
@@ -26,8 +27,13 @@ def serve(connection: socket.socket, note: StepNote) -> int:
         tell(Failed(str(error)))
         return 1
     tell(Ready())
+    gate = Gate()
     while True:
-        for message in inbox.receive(wait=worker.scheduler.idle):
+        idle = worker.scheduler.idle
+        messages = gate.admit(inbox.receive(wait=idle and not gate.busy), idle=idle)
+        if idle and not messages:
+            continue
+        for message in messages:
             worker.handle(message)
         plan = worker.scheduler.plan()
         note.write([(each.request.id, start, end - start) for each, start, end in plan.chunks])

@@ -1,20 +1,24 @@
 """From rows of logits to tokens and scores.
 
-Nothing is remembered between steps: a token depends only on the logits, the request and the
-tokens before it, so a request that is recomputed draws the same tokens again.
+A token depends only on the logits, the request and the tokens before it, so a request that is
+recomputed draws the same tokens again.
 """
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.messages import Score
+from stoker.contract.params import SamplingParams
 from stoker.ops.interface import Array, Draw, Ops
 from stoker.schedule.sequence import Sequence
+from stoker.worker.guide import Guide, Mask
 
 GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
+DEAD_END = -2  # in place of a token, when a request's constraints allow none
 _MASK = 2**64 - 1
 
 Change = tuple[NDArray[Any], float, NDArray[np.float32]]  # the arguments of `Ops.reweigh`
@@ -25,18 +29,42 @@ class Sampler:
         self._ops = ops
         self._vocab_size = vocab_size
         self._changed = ops.buffer((most_rows, vocab_size))
+        self._guides: WeakKeyDictionary[Sequence, Guide] = WeakKeyDictionary()
 
     def sample(self, logits: Array, sequences: list[Sequence]) -> list[int]:
-        """Each sequence's next token, or -1 if its logits are broken. `logits` is left as it is."""
+        """Each sequence's next token, `DEAD_END`, or -1 if its logits are broken.
+
+        `logits` is left as it is.
+        """
+        masks = [self._allowed(sequence) for sequence in sequences]
         changes = [
             (row, change) for row, each in enumerate(sequences) for change in self._changes(each)
         ]
-        if changes:
+        if changes or any(mask is not None for mask in masks):
             self._changed[: len(sequences)] = logits
             logits = self._changed[: len(sequences)]
         for row, change in changes:
             self._ops.reweigh(logits[row], *change)
-        return self._ops.sample(logits, [self._draw(sequence) for sequence in sequences])
+        for row, mask in enumerate(masks):
+            if mask is not None:
+                logits[row][~mask] = -np.inf
+        tokens = self._ops.sample(logits, [self._draw(sequence) for sequence in sequences])
+        for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
+            if tokens[row] < 0 and mask is not None and not mask.any():
+                tokens[row] = DEAD_END
+            elif guide := self._guides.get(sequence):
+                tokens[row] = guide.amended(tokens[row])
+        return tokens
+
+    def score_sampled(self, logits: Array, token: int, params: SamplingParams) -> Score:
+        """`logits` is one row. Listed tokens take the place of the best ones."""
+        listed = params.logprob_token_ids or []
+        (score,) = self.score(logits, [token], [0 if listed else params.logprobs or 0])
+        for each in listed:
+            (other,) = self.score(logits, [each], [0])
+            score.best.append((each, other.logprob))
+            score.ranks.append(other.rank)
+        return score
 
     def score(self, logits: Array, tokens: list[int], counts: list[int]) -> list[Score]:
         """Scores each row's token, with its own count of alternatives."""
@@ -56,15 +84,43 @@ class Sampler:
             uniform=uniform(sequence.request.seed, len(sequence.tokens)),
         )
 
-    def _changes(self, sequence: Sequence) -> Iterator[Change]:
-        """Masks, biases and penalties, in the order that vLLM applies them."""
+    def _allowed(self, sequence: Sequence) -> Mask | None:
         request, params = sequence.request, sequence.request.params
+        guide = self._guide(sequence)
+        if guide and (forced := guide.forced()) is not None:
+            return self._only([forced])
+        mask, ends = (guide.allowed(), guide.end_tokens) if guide else (None, [])
+        may_end = mask is not None and mask[ends].any()
+        banned = [word[-1] for word in request.bad_words if _has_begun(sequence, word)]
+        banned += request.stop_tokens if sequence.generated < params.min_tokens else []
+        banned += ends if params.ignore_eos else []
         if params.allowed_token_ids:
-            banned = np.ones(self._vocab_size, bool)
-            banned[params.allowed_token_ids] = False
-            yield _offset(np.flatnonzero(banned), -np.inf)
-        if sequence.generated < params.min_tokens and request.stop_tokens:
-            yield _offset(request.stop_tokens, -np.inf)
+            listed = self._only(params.allowed_token_ids)
+            mask = listed if mask is None else mask & listed
+        if banned:
+            mask = np.ones(self._vocab_size, bool) if mask is None else mask
+            mask[banned] = False
+        # A grammar that is satisfied and cannot go on ends the reply, whatever else says not to.
+        return self._only(ends) if may_end and mask is not None and not mask.any() else mask
+
+    def _only(self, tokens: list[int]) -> Mask:
+        mask = np.zeros(self._vocab_size, bool)
+        mask[tokens] = True
+        return mask
+
+    def _guide(self, sequence: Sequence) -> Guide | None:
+        request = sequence.request
+        if request.guidance is None:
+            return None
+        if (guide := self._guides.get(sequence)) is None:
+            guide = self._guides[sequence] = Guide(request.guidance)
+        for token in sequence.tokens[request.prompt_length + guide.tokens_read :]:
+            guide.read(token)
+        return guide
+
+    def _changes(self, sequence: Sequence) -> Iterator[Change]:
+        """Biases and penalties, in the order that vLLM applies them."""
+        request, params = sequence.request, sequence.request.params
         if params.logit_bias:
             yield _offset(list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
@@ -74,6 +130,16 @@ class Sampler:
             counts = np.bincount(sequence.tokens[request.prompt_length :])
             made = np.flatnonzero(counts)
             yield _offset(made, -params.frequency_penalty * counts[made] - params.presence_penalty)
+
+
+def _has_begun(sequence: Sequence, word: list[int]) -> bool:
+    """Whether the output ends with all of the word but its last token."""
+    count = len(word) - 1
+    return not count or (
+        count <= sequence.generated
+        and sequence.tokens[-1] == word[-2]
+        and sequence.tokens[-count:].tolist() == word[:-1]
+    )
 
 
 def _offset(tokens: Any, offsets: Any) -> Change:

@@ -1,58 +1,39 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions and its batch form."""
 
-from stoker.api.http import convert
-from stoker.api.job import Job, Update
-from stoker.api.openai.endpoint import Endpoint, Json, finite
-from stoker.api.openai.schema import ChatRequest, Conversation
+import msgspec
+
+from stoker.api.chat import prepare_chat
+from stoker.api.http import Json, convert
+from stoker.api.job import Update
+from stoker.api.logprobs import logprob_entries
+from stoker.api.openai.endpoint import Endpoint
+from stoker.api.sampling import check_fan_out
+from stoker.api.schema import ChatRequest
 from stoker.contract.errors import RequestError
-from stoker.contract.params import MAX_LOGPROBS, number
 from stoker.engine.prompts import Prompt
-from stoker.text.template import ChatTemplate, Rendered
 from stoker.text.turns import read_turn, turn_text
 
 
-def render(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    opens, continues = conversation.add_generation_prompt, conversation.continue_final_message
-    variables: Json = {"documents": conversation.documents}
-    if effort := conversation.reasoning_effort:
-        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return template.render(
-        conversation.messages,
-        add_generation_prompt=not continues if opens is None else opens,
-        continue_final_message=continues,
-        tools=conversation.tools or None,
-        variables=variables | conversation.chat_template_kwargs,
-    )
+class Conversations(msgspec.Struct):
+    messages: list[list[Json]]
 
 
 class Chat(Endpoint[ChatRequest]):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    _echoed: tuple[str, ...] = ()  # for each prompt
 
     def prepare(self, fields: Json) -> list[Prompt]:
-        self.body = body = convert(fields, ChatRequest)
-        self.service.check_model(body.model)
-        conversation = convert(fields, Conversation)
-        if body.tool_choice not in (("none",) if conversation.tools else (None, "none", "auto")):
-            raise RequestError(
-                'Tool calls are not supported; tool_choice must be "none".', "tool_choice"
-            )
-        if number("top_logprobs", body.top_logprobs, int, 0, MAX_LOGPROBS) and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        params = self.sampling_params(
-            self.engine.sampling_defaults.get("max_tokens"),
-            max_tokens=body.max_completion_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
-        text, photos = render(self.engine.template, conversation)
-        # In a chat, `echo` repeats an assistant's turn that the reply continues.
-        last = read_turn(conversation.messages[-1])
-        self._echoed = turn_text(last) if body.echo and last["role"] == "assistant" else ""
-        return [self.check(text, params, photos, add_special_tokens=False)]
+        self.body, prompt, shape = prepare_chat(self.service, fields)
+        self.shapes.append(shape)
+        if self.body.echo:  # in a chat, this repeats an assistant's turn that the reply continues
+            last = read_turn(fields["messages"][-1])
+            self._echoed += (turn_text(last) if last["role"] == "assistant" else "",)
+        return [prompt]
 
-    def opening(self, job: Job) -> list[Json]:
+    def opening(self, prompts: list[Prompt]) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
-        ids = job.choices[0].prompt.tokens if self.body.return_token_ids else None
+        ids = prompts[0].tokens if self.body.return_token_ids else None
         return [
             {
                 "choices": [
@@ -60,16 +41,31 @@ class Chat(Endpoint[ChatRequest]):
                 ],
                 "prompt_token_ids": ids,
             }
-            for index in range(len(job.choices))
+            for index in range(prompts[0].params.n)
         ]
 
     def choice(self, update: Update) -> Json:
-        content = self._echoed + update.text if update.first else update.text
-        logprobs = self._logprobs(update) if self.body.logprobs else None
+        content, calls = update.text, self._calls(update)
+        if self._echoed and update.first:
+            content = self._echoed[update.reader.number // update.choice.prompt.params.n] + content
+        thought = "".join(piece.text for piece in update.pieces if piece.kind == "reasoning")
+        message: Json = {"content": content if content or not (calls or thought) else None}
+        if thought and self.body.include_reasoning:
+            message |= {"reasoning": thought, "reasoning_content": thought}  # clients read either
+        if calls:
+            message["tool_calls"] = calls
+        choice: Json = {"logprobs": None}
+        if self.body.logprobs:
+            as_ids = self.body.return_tokens_as_token_ids
+            entries = logprob_entries(self.tokenizer, update.choice, update.span, as_ids)
+            choice["logprobs"] = {"content": entries}
+        # As in vLLM and OpenAI's own API, a call of the one function named ends with `stop`.
+        stated = self.body.tool_choice
+        if update.ends_with_calls and not (isinstance(stated, dict) and "function" in stated):
+            choice["finish_reason"] = "tool_calls"
         if self.body.stream:
-            return {"delta": {"content": content}, "logprobs": logprobs}
-        message = {"role": "assistant", "content": content, "refusal": None}
-        return {"message": message, "logprobs": logprobs}
+            return {"delta": message} | choice
+        return {"message": {"role": "assistant", "refusal": None} | message} | choice
 
     def extras(self, update: Update) -> Json:
         fields = self.prompt_fields(update)
@@ -77,18 +73,34 @@ class Chat(Endpoint[ChatRequest]):
             del fields["prompt_token_ids"]  # the opening chunk has them
         return fields
 
-    def _logprobs(self, update: Update) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            data = list(self.tokenizer.token_bytes(token))
-            return {"token": self.label(token), "logprob": finite(logprob), "bytes": data}
+    def _calls(self, update: Update) -> list[Json]:
+        calls: list[Json] = []
+        first = update.earlier_calls
+        for kind, text in update.pieces:
+            if kind == "call":
+                call_id = update.reader.new_call_id("call_")
+                function = {"name": text, "arguments": ""}
+                calls.append({"id": call_id, "type": "function", "function": function})
+            elif kind == "arguments":
+                if not calls:  # they go on from the last chunk
+                    calls, first = [{"function": {}}], first - 1
+                calls[-1]["function"]["arguments"] = text
+        if not self.body.stream:
+            return calls
+        return [{"index": index} | call for index, call in enumerate(calls, first)]
 
-        pairs = zip(
-            update.choice.tokens[update.span], update.choice.scores[update.span], strict=True
-        )
-        return {
-            "content": [
-                entry(token, score.logprob)
-                | {"top_logprobs": [entry(*best) for best in score.best]}
-                for token, score in pairs
-            ]
-        }
+
+class ChatBatch(Chat):
+    def prepare(self, fields: Json) -> list[Prompt]:
+        body, conversations = convert(fields, ChatRequest), convert(fields, Conversations).messages
+        refused = {"stream": body.stream, "tools": fields.get("tools"), "n": (body.n or 1) > 1}
+        for name, given in refused.items():
+            if given:
+                raise RequestError(f"{name} is not supported in a batch.", name)
+        if not conversations:
+            raise RequestError("messages must not be empty.", "messages")
+        prompts: list[Prompt] = []
+        for messages in conversations:
+            prompts += super().prepare(fields | {"messages": messages})
+            check_fan_out(len(conversations), prompts[0].params)
+        return prompts

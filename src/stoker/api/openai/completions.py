@@ -3,13 +3,13 @@
 from itertools import accumulate
 from typing import Any
 
-from stoker.api.http import convert
+from stoker.api.http import Json, convert
 from stoker.api.job import Update
-from stoker.api.openai.endpoint import Endpoint, Json, finite
-from stoker.api.openai.schema import CompletionRequest
-from stoker.contract.errors import RequestError
+from stoker.api.logprobs import finite, label
+from stoker.api.openai.endpoint import Endpoint
+from stoker.api.sampling import check_fan_out, check_prompt, sampling_params
+from stoker.api.schema import CompletionRequest
 from stoker.contract.messages import Score
-from stoker.contract.params import MAX_CHOICES, MAX_LISTED_IDS
 from stoker.engine.prompts import Prompt
 from stoker.text.stream import Detokenizer
 
@@ -21,22 +21,15 @@ class Completions(Endpoint[CompletionRequest]):
     def prepare(self, fields: Json) -> list[Prompt]:
         self.body = body = convert(fields, CompletionRequest)
         self.service.check_model(body.model)
+        if body.logprob_token_ids:
+            body.logprobs = body.logprobs or 0
         counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
-        params = self.sampling_params(16, logprobs=body.logprobs)
+        params, field = sampling_params(self.engine, body, 16, logprobs=body.logprobs)
         params.prompt_logprobs = max((count for count in counts if count is not None), default=None)
         many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         sources: Any = body.prompt if many else [body.prompt]
-        if len(sources) * params.n > MAX_CHOICES:
-            raise RequestError(
-                f"Prompts times n is {len(sources) * params.n}; the limit is {MAX_CHOICES}.", "n"
-            )
-        lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
-        if len(sources) * sum(len(ids) for ids in lists if ids) > MAX_LISTED_IDS:
-            raise RequestError(
-                f"Prompts times listed token ids is over {MAX_LISTED_IDS}; send fewer prompts.",
-                "prompt",
-            )
-        prompts = [self.check(source, params, add_special_tokens=True) for source in sources]
+        check_fan_out(len(sources), params)
+        prompts = [check_prompt(self.engine, body, each, params, field) for each in sources]
         return [self._with_text(prompt) for prompt in prompts] if body.echo else prompts
 
     def choice(self, update: Update) -> Json:
@@ -69,7 +62,7 @@ class Completions(Endpoint[CompletionRequest]):
             scores = [None, *choice.prompt_scores, *scores]
             offsets = [max(0, start) for start in starts] + offsets
         return {
-            "tokens": [self.label(token) for token in tokens],
+            "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [score and finite(score.logprob) for score in scores],
             "top_logprobs": [
                 score and self._best(token, score)
@@ -79,5 +72,9 @@ class Completions(Endpoint[CompletionRequest]):
         }
 
     def _best(self, token: int, score: Score) -> dict[str, float]:
-        pairs = [*score.best[: self.body.logprobs], (token, score.logprob)]
-        return {self.label(each): finite(logprob) for each, logprob in pairs}
+        best = score.best if score.ranks else score.best[: self.body.logprobs]
+        pairs = [*best, (token, score.logprob)]
+        return {self._label(each): finite(logprob) for each, logprob in pairs}
+
+    def _label(self, token: int) -> str:
+        return label(self.tokenizer, token, self.body.return_tokens_as_token_ids)

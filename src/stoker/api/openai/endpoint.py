@@ -1,36 +1,27 @@
-"""What chat and completions share: the way in, the envelope, usage, and streaming."""
+"""What the routes with choices share: the way in, the envelope, usage, and streaming."""
 
 import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import AsyncIterator
+from typing import ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.http import event_stream, json_response, read_object
+from stoker.api.http import Json, error_body, event_stream, json_response, read_object
 from stoker.api.job import Job, Update
-from stoker.api.openai.schema import (
-    GenerationRequest,
-    SamplingFields,
-    StreamOptions,
-    refuse_unsupported,
-)
+from stoker.api.logprobs import finite
+from stoker.api.schema import GenerationRequest, StreamOptions, refuse_unsupported
 from stoker.api.service import Service
-from stoker.contract.params import SamplingParams
+from stoker.contract.errors import EngineError, RequestError
+from stoker.engine.choice import Choice
 from stoker.engine.outputs import prompt_logprobs
 from stoker.engine.prompts import Prompt
-from stoker.text.images import Photo
+from stoker.text.parser import ReplyShape
 
 Body = TypeVar("Body", bound=GenerationRequest)
-Json = dict[str, Any]
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity."""
-    return max(logprob, -9999.0)
 
 
 class Endpoint(ABC, Generic[Body]):
@@ -45,6 +36,7 @@ class Endpoint(ABC, Generic[Body]):
         self.service = service
         self.engine = service.engine
         self.tokenizer = service.engine.tokenizer
+        self.shapes: list[ReplyShape] = []  # of each prompt's reply, unless all are plain text
 
     @abstractmethod
     def prepare(self, fields: Json) -> list[Prompt]:
@@ -54,7 +46,7 @@ class Endpoint(ABC, Generic[Body]):
     def choice(self, update: Update) -> Json:
         """The dialect's own part of a choice, for a whole reply or for a chunk."""
 
-    def opening(self, job: Job) -> list[Json]:
+    def opening(self, prompts: list[Prompt]) -> list[Json]:
         """Chunks that open a stream."""
         return []
 
@@ -64,56 +56,31 @@ class Endpoint(ABC, Generic[Body]):
 
     @classmethod
     async def serve(cls, service: Service, http: Request) -> Response:
-        endpoint, fields = cls(service), await read_object(http)
+        return await cls(service).answer(http, await read_object(http))
+
+    async def answer(self, http: Request, fields: Json) -> Response:
         refuse_unsupported(fields)
-        prompts = await asyncio.to_thread(endpoint.prepare, fields)
-        body = endpoint.body
-        name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
-        envelope = {
-            "id": f"{cls.id_prefix}-{name[:200]}",
-            "object": cls.chunk_object if body.stream else cls.whole_object,
-            "created": int(time.time()),
-            "model": service.names[0],
-        }
-        job = Job(service.engine, http, prompts, body.cache_salt)
-        if body.stream:
-            return event_stream(endpoint._chunks(job, envelope))
-        updates = await job.whole()
+        prompts = await asyncio.to_thread(self.prepare, fields)
+        name = self.request_name(http)
+        envelope = self.envelope(name)
+        job = Job(self.service, http, name, prompts, self.shapes, self.body.cache_salt)
+        if self.body.stream:
+            return event_stream(self._chunks(job, envelope, prompts), last=b"[DONE]")
+        await job.finish()
         # A reply with many logprobs takes long enough to build that streams would notice.
-        reply = await asyncio.to_thread(endpoint._reply, updates)
-        return json_response(envelope | reply | {"usage": _usage(job)})
+        reply = await asyncio.to_thread(lambda: self.reply([each.read() for each in job.readers]))
+        return json_response(envelope | reply | {"usage": _usage(job.choices)})
 
-    def sampling_params(self, default_length: int | None, **overrides: Any) -> SamplingParams:
-        """The request's values, and the model's defaults for the rest."""
-        given = {name: getattr(self.body, name) for name in SamplingFields.__struct_fields__}
-        stated = {
-            name: value for name, value in (*given.items(), *overrides.items()) if value is not None
+    def request_name(self, http: Request) -> str:
+        return (http.headers.get("x-request-id") or self.body.request_id or uuid.uuid4().hex)[:200]
+
+    def envelope(self, name: str) -> Json:
+        return {
+            "id": f"{self.id_prefix}-{name}",
+            "object": self.chunk_object if self.body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": self.service.names[0],
         }
-        length = default_length and max(default_length, stated.get("min_tokens", 0))
-        values: Json = self.engine.sampling_defaults | {"max_tokens": length} | stated
-        return SamplingParams(**values)
-
-    def check(
-        self,
-        source: Any,
-        params: SamplingParams,
-        photos: Sequence[Photo] = (),
-        *,
-        add_special_tokens: bool,
-    ) -> Prompt:
-        stated = self.body.add_special_tokens
-        return self.engine.prompts.check(
-            source,
-            params,
-            photos,
-            add_special_tokens=add_special_tokens if stated is None else stated,
-            truncate_to=self.body.truncate_prompt_tokens,
-            truncation_side=self.body.truncation_side,
-        )
-
-    def label(self, token: int) -> str:
-        as_id = self.body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else self.tokenizer.token_text(token)
 
     def prompt_fields(self, update: Update) -> Json:
         """What a choice's first update says about its prompt."""
@@ -128,12 +95,12 @@ class Endpoint(ABC, Generic[Body]):
             "prompt_logprobs": tables,
         }
 
-    def _reply(self, updates: list[Update]) -> Json:
+    def reply(self, updates: list[Update]) -> Json:
         choices = [
             {
-                "index": update.number,
-                **self.choice(update),
+                "index": update.reader.number,
                 "finish_reason": update.finish_reason,
+                **self.choice(update),
                 "stop_reason": update.choice.stop_reason if update.finish_reason else None,
                 "token_ids": update.choice.tokens[update.span]
                 if self.body.return_token_ids
@@ -141,31 +108,44 @@ class Endpoint(ABC, Generic[Body]):
             }
             for update in updates
         ]
-        return {"choices": choices, **self.extras(updates[0])}
+        return {"choices": choices, **(self.extras(updates[0]) if updates else {})}
 
-    async def _chunks(self, job: Job, envelope: Json) -> AsyncIterator[list[Json]]:
+    async def _chunks(
+        self, job: Job, envelope: Json, prompts: list[Prompt]
+    ) -> AsyncIterator[list[Json]]:
         options = self.body.stream_options or StreamOptions()
+        with_usage = options.include_usage or self.service.options.enable_force_include_usage
 
         def wrap(chunks: list[Json]) -> list[Json]:
-            running = options.include_usage and options.continuous_usage_stats
-            usage = {"usage": _usage(job) if running else None} if options.include_usage else {}
+            running = with_usage and options.continuous_usage_stats
+            usage = {"usage": _usage(job.choices) if running else None} if with_usage else {}
             return [envelope | chunk | usage for chunk in chunks]
 
-        yield wrap(self.opening(job))
-        async for updates in job.updates():
-            yield wrap([self._reply([update]) for update in updates])
-        if options.include_usage:
-            yield [envelope | {"choices": [], "usage": _usage(job)}]
+        yield wrap(self.opening(prompts))
+        try:
+            async for updates in job.updates():
+                yield wrap([self.reply([update]) for update in updates])
+        except (EngineError, RequestError) as error:
+            yield [error_body(error)[0]]
+            return
+        if with_usage:
+            yield [envelope | {"choices": [], "usage": _usage(job.choices)}]
 
 
-def _usage(job: Job) -> Json:
-    """A prompt counts once, however many choices it has."""
-    firsts = job.choices[:: job.choices[0].prompt.params.n]
-    prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)
-    completion_tokens = sum(len(choice.tokens) for choice in job.choices)
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
+
+
+def _usage(choices: list[Choice]) -> Json:
+    """A prompt counts once, however many choices it has."""
+    firsts = choices[:: choices[0].prompt.params.n]
+    return usage(
+        sum(len(choice.prompt.tokens) for choice in firsts),
+        sum(len(choice.tokens) for choice in choices),
+        sum(choice.cached_tokens for choice in firsts),
+    )

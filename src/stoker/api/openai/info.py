@@ -6,10 +6,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from stoker.api.chat import chat_tokens
 from stoker.api.http import convert, json_response, read_object
-from stoker.api.openai.chat import render
-from stoker.api.openai.schema import (
-    Conversation,
+from stoker.api.schema import (
     DetokenizeRequest,
     TokenizeRequest,
     refuse_unsupported,
@@ -43,16 +42,11 @@ def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
     engine, body = service.engine, convert(fields, TokenizeRequest)
     service.check_model(body.model)
     refuse_unsupported(fields)
+    special = body.add_special_tokens
     if body.prompt is None:
-        text, photos = render(engine.template, convert(fields, Conversation))
+        tokens = chat_tokens(service, fields, add_special_tokens=bool(special))
     else:
-        text, photos = body.prompt, []
-    special = (
-        body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-    )
-    tokens = engine.tokenizer.encode(text, add_special_tokens=special)
-    if photos:
-        tokens, _ = engine.vision.place(tokens, photos)
+        tokens = engine.prompts.encode(body.prompt, add_special_tokens=special is not False)
     return {
         "count": len(tokens),
         "max_model_len": engine.plan.max_model_len,

@@ -5,18 +5,25 @@ from typing import Any, Literal
 import msgspec
 
 from stoker.contract.errors import RequestError
+from stoker.contract.params import StructuredOutputs
 
 # Fields that would change the answer but are not implemented, with their harmless values.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("chat_template", "prompt_embeds", "thinking_token_budget"), ()),
-    **dict.fromkeys(("bad_words", "logprob_token_ids", "functions"), ([],)),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
+    "prompt_embeds": (),
+    **dict.fromkeys(("audio", "mm_processor_kwargs", "media_io_kwargs"), ({},)),
+    **dict.fromkeys(("kv_transfer_params", "repetition_detection", "vllm_xargs"), ({},)),
+    **dict.fromkeys(("functions", "logits_processors"), ([],)),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
     "use_beam_search": (False,),
     "best_of": (1,),
     "suffix": ("",),
 }
+# Fields of a chat request that the other dialects take under the same name.
+EXTENSIONS = """model stream temperature top_p top_k min_p seed presence_penalty frequency_penalty
+    repetition_penalty logit_bias allowed_token_ids bad_words min_tokens ignore_eos stop_token_ids
+    include_stop_str_in_output skip_special_tokens structured_outputs thinking_token_budget
+    chat_template chat_template_kwargs cache_salt priority""".split()  # noqa: SIM905
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
@@ -55,6 +62,10 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
+    structured_outputs: StructuredOutputs | None = None
 
 
 class GenerationRequest(SamplingFields, kw_only=True):
@@ -69,6 +80,13 @@ class GenerationRequest(SamplingFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     cache_salt: str = ""
     request_id: str | None = None
+    priority: int = 0
+    response_format: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -83,9 +101,21 @@ class Conversation(msgspec.Struct, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
+
+
+class Function(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(msgspec.Struct):
+    function: Function
+    type: Literal["function"] = "function"
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -93,6 +123,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
 
 class TokenizeRequest(msgspec.Struct, kw_only=True):

@@ -1,0 +1,51 @@
+"""The HTTP server's own settings, checked before the model loads."""
+
+import msgspec
+
+from stoker.contract.errors import StartupError
+
+
+class ServerOptions(msgspec.Struct, kw_only=True):
+    served_model_name: list[str]  # the first goes in replies and metrics
+    root_path: str = ""
+    api_key: list[str] = []
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    allowed_origins: list[str] = msgspec.field(default_factory=lambda: ["*"])
+    allowed_methods: list[str] = msgspec.field(default_factory=lambda: ["*"])
+    allowed_headers: list[str] = msgspec.field(default_factory=lambda: ["*"])
+    allow_credentials: bool = False
+    trust_request_chat_template: bool = False
+    enable_auto_tool_choice: bool = True
+    enable_force_include_usage: bool = False
+    enable_log_requests: bool = False
+    disable_log_stats: bool = False
+    disable_uvicorn_access_log: bool = False
+    uvicorn_log_level: str = "info"
+
+    def __post_init__(self) -> None:
+        self.root_path = ("/" + self.root_path.strip("/")).rstrip("/")
+        self.api_key = [key.strip() for key in self.api_key]
+        if not all(self.api_key):  # an unset shell variable must not leave the server open
+            raise StartupError("--api-key must not be empty")
+        if self.ssl_certfile:
+            self._check_certificates(self.ssl_certfile)
+        elif self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs:
+            raise StartupError("the other --ssl flags need --ssl-certfile")
+
+    def _check_certificates(self, certificate: str) -> None:
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(certificate, self.ssl_keyfile, password="")
+            if self.ssl_ca_certs:
+                context.load_verify_locations(self.ssl_ca_certs)
+        except OSError as error:
+            files = ", ".join(filter(None, [certificate, self.ssl_keyfile, self.ssl_ca_certs]))
+            raise StartupError(
+                f"--ssl-certfile and --ssl-keyfile need a PEM certificate and its unencrypted key "
+                f"({files}): {error.strerror}"
+            ) from None

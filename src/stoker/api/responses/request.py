@@ -1,0 +1,165 @@
+"""From a Responses request, and the items that came before it, to the fields of a chat request."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from stoker.api.http import Json
+from stoker.api.responses.tools import BUILT_IN, Toolbox, flat_name
+from stoker.api.schema import EXTENSIONS
+from stoker.contract.errors import RequestError, brief
+from stoker.contract.params import StructuredOutputs
+
+_CLIENT_CALLS = ("function_call", "custom_tool_call", *(f"{name}_call" for name in BUILT_IN))
+_HOSTED_ITEMS = re.compile(r"\w+_call(_output)?|mcp_\w+|compaction\w*")
+
+
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class Text(msgspec.Struct):
+    format: Json | None = None
+
+
+class ResponsesRequest(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    input: str | list[Json]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    max_output_tokens: int | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = []
+    top_logprobs: int = 0
+    metadata: dict[str, str] = {}
+    stream: bool = False
+    store: bool = True
+    background: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    structured_outputs: StructuredOutputs | None = None
+    chat_template_kwargs: Json = {}
+    cache_salt: str = ""
+    request_id: str | None = None
+
+    @property
+    def items(self) -> list[Json]:
+        text = self.input
+        return [{"role": "user", "content": text}] if isinstance(text, str) else text
+
+
+def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tuple[Json, Toolbox]:
+    """`items` is the whole conversation, earlier responses included."""
+    for name in ("conversation", "prompt"):
+        if fields.get(name):
+            raise RequestError(
+                f"{name} is not supported; send input or previous_response_id.", name
+            )
+    toolbox = Toolbox()
+    toolbox.add(body.tools)
+    messages: list[Json] = []
+    if body.instructions:
+        messages.append({"role": "system", "content": body.instructions})
+    for item in items:
+        _append(messages, item, toolbox)
+    chat = {name: fields.get(name) for name in EXTENSIONS} | {
+        "messages": messages,
+        "tools": list(toolbox.functions.values()),
+        "tool_choice": _tool_choice(body.tool_choice),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "max_tokens": body.max_output_tokens,
+        "stop": fields.get("stop"),
+        "reasoning_effort": body.reasoning and body.reasoning.effort,
+        "include_reasoning": fields.get("include_reasoning"),
+        "logprobs": "message.output_text.logprobs" in body.include or bool(body.top_logprobs),
+        "top_logprobs": body.top_logprobs,
+        "truncate_prompt_tokens": -1 if body.truncation == "auto" else None,
+    }
+    if wanted := body.text and body.text.format:
+        chat["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
+    return {name: value for name, value in chat.items() if value is not None}, toolbox
+
+
+def _tool_choice(stated: str | Json) -> Any:
+    match stated:
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            listed = Toolbox()
+            listed.add(tools)
+            return {"allowed_tools": {"mode": mode, "tools": list(listed.functions.values())}}
+        case dict():
+            return {"type": "function", "function": {"name": flat_name(stated)}}
+    return stated
+
+
+def _append(messages: list[Json], item: Json, toolbox: Toolbox) -> None:
+    """The reasoning, text and calls of one reply are separate items, but one turn."""
+
+    def turn(*later_fields: str) -> Json:
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or any(name in last for name in later_fields):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    kind = item.get("type") or "message"
+    if not isinstance(kind, str):
+        raise RequestError("An input item's type must be a string.", "input")
+    if kind == "message":
+        if item.get("role") == "assistant":
+            turn("content")["content"] = _content(item.get("content"))
+        else:
+            messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
+    elif kind == "reasoning":
+        if thought := _texts(item.get("content")) or _texts(item.get("summary")):
+            turn("reasoning", "content", "tool_calls")["reasoning"] = thought
+    elif kind in _CLIENT_CALLS:
+        function = {"name": flat_name(item), "arguments": _arguments(kind, item)}
+        call = {"id": item.get("call_id"), "type": "function", "function": function}
+        turn().setdefault("tool_calls", []).append(call)
+    elif kind.removesuffix("_output") in _CLIENT_CALLS or kind == "tool_search_output":
+        output = item.get("output")
+        if kind == "tool_search_output":
+            toolbox.add(output := item.get("tools") or [])
+        elif output is None:
+            output = item.get("status")
+        if kind in ("shell_call_output", "tool_search_output") or isinstance(output, dict):
+            output = msgspec.json.encode(output).decode()
+        call_id = item.get("call_id") or item.get("id")
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
+    elif kind == "additional_tools":
+        toolbox.add(item.get("tools"))
+    elif not _HOSTED_ITEMS.fullmatch(kind):
+        raise RequestError(f"Input items of type {brief(kind)} are not supported.", "input")
+
+
+def _arguments(kind: str, call: Json) -> Any:
+    if kind == "custom_tool_call":
+        return {"input": call.get("input")}
+    built_in = BUILT_IN.get(kind.removesuffix("_call"))
+    given = call.get(built_in.field if built_in else "arguments")
+    if not built_in or kind == "tool_search_call" or not isinstance(given, dict):
+        return given
+    known = built_in.parameters["properties"]
+    return {key: value for key, value in given.items() if key in known and value is not None}
+
+
+def _content(content: Any) -> Any:
+    """A lone text part is as good as its string, which every template takes."""
+    match content:
+        case [{"type": "input_text" | "output_text", "text": str(text)}]:
+            return text
+    return content
+
+
+def _texts(parts: Any) -> str:
+    listed = parts if isinstance(parts, list) else []
+    texts = [part.get("text") for part in listed if isinstance(part, dict)]
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -1,0 +1,92 @@
+"""From the fields that all generating requests share to sampling parameters and a prompt."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.api.http import Json
+from stoker.api.schema import CompletionRequest, GenerationRequest, SamplingFields
+from stoker.contract.errors import RequestError
+from stoker.contract.params import MAX_CHOICES, MAX_LISTED_IDS, SamplingParams
+from stoker.engine.engine import Engine
+from stoker.engine.prompts import Prompt
+from stoker.text.formats import Stage
+from stoker.text.images import Photo
+
+
+def sampling_params(
+    engine: Engine, body: GenerationRequest, default_length: int | None, **overrides: Any
+) -> tuple[SamplingParams, str]:
+    """The request's values over the model's defaults, and the field that holds its grammar."""
+    given = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
+    stated = {
+        name: value for name, value in (*given.items(), *overrides.items()) if value is not None
+    }
+    length = default_length and max(default_length, stated.get("min_tokens", 0))
+    values: Json = engine.sampling_defaults | {"max_tokens": length} | stated
+    params, field = SamplingParams(**values), "structured_outputs"
+    for name, wanted in _other_formats(body).items():
+        if params.structured_outputs is not None:
+            raise RequestError(f"{name} cannot be combined with {field}.", name)
+        spacing = {"whitespace_pattern": body.guided_whitespace_pattern}
+        values["structured_outputs"] = wanted | spacing
+        params, field = SamplingParams(**values), name
+    return params, field
+
+
+def check_prompt(
+    engine: Engine,
+    body: GenerationRequest,
+    source: Any,
+    params: SamplingParams,
+    grammar_field: str,
+    photos: Sequence[Photo] = (),
+    stage: Stage | None = None,
+) -> Prompt:
+    stated = body.add_special_tokens  # a chat template writes its own
+    return engine.prompts.check(
+        source,
+        params,
+        photos,
+        add_special_tokens=isinstance(body, CompletionRequest) if stated is None else stated,
+        truncate_to=body.truncate_prompt_tokens,
+        truncation_side=body.truncation_side,
+        stage=stage,
+        grammar_field=grammar_field,
+    )
+
+
+def check_fan_out(prompts: int, params: SamplingParams) -> None:
+    if prompts * params.n > MAX_CHOICES:
+        raise RequestError(
+            f"Prompts times n is {prompts * params.n}; the limit is {MAX_CHOICES}.", "n"
+        )
+    lists = params.logit_bias, params.allowed_token_ids, params.stop_token_ids
+    listed = sum(len(ids) for ids in lists if ids) + sum(map(len, params.bad_words or ()))
+    if prompts * listed > MAX_LISTED_IDS:
+        raise RequestError(
+            f"Prompts times listed token ids is over {MAX_LISTED_IDS}; send fewer prompts.",
+            "prompt",
+        )
+
+
+def _other_formats(body: GenerationRequest) -> dict[str, Json]:
+    """Other spellings of `structured_outputs`, by field."""
+    found: dict[str, Json] = {
+        f"guided_{kind}": {kind: value}
+        for kind in ("json", "regex", "choice", "grammar")
+        if (value := getattr(body, f"guided_{kind}")) is not None
+    }
+    match body.response_format:
+        case None | {"type": "text"}:
+            return found
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+            return found | {"response_format": {"json": schema}}
+        case {"type": "json_object"}:
+            return found | {"response_format": {"json_object": True}}
+        case {"type": "structural_tag"}:
+            return found | {"response_format": {"structural_tag": body.response_format}}
+    raise RequestError(
+        "response_format must be of type text, json_object, structural_tag, or json_schema with "
+        "a json_schema.schema.",
+        "response_format",
+    )

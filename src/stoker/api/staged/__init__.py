@@ -1,0 +1,1 @@
+"""vLLM's own routes, which speak in token ids: render, generate, derender and scoring."""

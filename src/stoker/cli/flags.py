@@ -1,0 +1,146 @@
+"""The flags of `stoker serve`. Those that are not given stay None."""
+
+import argparse
+from argparse import BooleanOptionalAction as Switch
+from typing import Any
+
+from stoker.cli.parser import JsonObject, amount, amount_or_auto, words_or_json
+from stoker.contract.foreign import FOREIGN
+from stoker.contract.settings import Settings, flag
+from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
+
+_JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = Settings(model="")
+    parser.usage = "stoker serve MODEL [options]"
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument("--model", help="the same, as a flag")
+    parser.add_argument(
+        "--config", metavar="FILE", help="a YAML file of flags; the command line wins"
+    )
+
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="names that requests may use")
+    add("--root-path", metavar="PATH", help="the prefix under which a proxy shows the server")
+    add("--enable-force-include-usage", action=Switch, help="end every stream with its usage")
+
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key", nargs="+", metavar="KEY", help="keys, one of which a request must carry")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", metavar="FILE", help="its key, if that is in another file")
+    add("--ssl-ca-certs", metavar="FILE", help="authorities that clients' certificates may have")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="2 demands a client's certificate")
+    for name in ("origins", "methods", "headers"):
+        add(
+            f"--allowed-{name}",
+            type=words_or_json,
+            metavar="JSON",
+            help=f'the {name} that CORS allows (default: ["*"])',
+        )
+    add("--allow-credentials", action=Switch, help="let CORS requests carry credentials")
+    add("--allowed-local-media-path", metavar="FOLDER", help="where file: images may be")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        metavar="HOST",
+        help="fetch images only from these, even if they are private (default: any public host)",
+    )
+    add("--trust-request-chat-template", action=Switch, help="let a request bring a template")
+
+    add = parser.add_argument_group("logs").add_argument
+    add("--enable-log-requests", action=Switch, help="log each request's settings, but no text")
+    add("--disable-log-requests", action=Switch, help="the default")
+    add("--disable-log-stats", action=Switch, help="leave out the periodic line")
+    add("--disable-uvicorn-access-log", action=Switch, help="leave out the line per request")
+    add(
+        "--uvicorn-log-level",
+        type=str.lower,
+        choices=("critical", "error", "warning", "info", "debug", "trace"),
+        help="the HTTP server's level; above info, there is no access log",
+    )
+
+    add = parser.add_argument_group("chat").add_argument
+    add("--chat-template", metavar="FILE", help="a Jinja file or string, in place of the model's")
+    add("--chat-template-content-format", metavar="FORM", help="auto (default), string or openai")
+    add("--default-chat-template-kwargs", **_JSON, help="template variables for every request")
+    add("--enable-auto-tool-choice", action=Switch, help="let the model call tools (default: on)")
+    for name, formats in (("tool-call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
+        add(
+            f"--{name}-parser",
+            metavar="NAME",
+            help=f"{', '.join(formats)} or none (default: what the chat template shows)",
+        )
+    add("--reasoning-config", **_JSON, help="reasoning_start_str and reasoning_end_str")
+    add("--structured-outputs-config", **_JSON, help="disable_any_whitespace, for every request")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--dtype", help="auto (default), bfloat16, float16 or float32")
+    add("--quantization", "-q", help="int8 or int4 rounds a 16-bit checkpoint while it loads")
+    add("--kv-cache-dtype", help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache")
+    add("--backend", help="native (default), or torch, the slow reference")
+    add(
+        "--generation-config",
+        metavar="SOURCE",
+        help="sampling defaults: auto (the model's; default), vllm (neutral) or a folder",
+    )
+    add(
+        "--language-model-only",
+        action=Switch,
+        help="leave the vision tower unloaded, and refuse images",
+    )
+    add(
+        "--limit-mm-per-prompt",
+        **_JSON,
+        help=f'the most images in a prompt (default: {{"image": {defaults.image_limit}}})',
+    )
+    add("--override-generation-config", **_JSON, help="sampling defaults that win over those")
+    add("--revision", help="the Hub's branch, tag or commit")
+    add("--download-dir", metavar="FOLDER", help="in place of the Hub's cache")
+    add("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
+    add("--tokenizer-revision", metavar="REVISION", help="its branch, tag or commit")
+    add("--hf-overrides", **_JSON, help="changes to config.json")
+    add("--rope-scaling", **_JSON, help="the same as --hf-overrides.rope_scaling")
+    add("--max-logprobs", type=int, metavar="N", help="the most alternatives (default: 20)")
+    add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
+
+    add = parser.add_argument_group("memory and batching").add_argument
+    add(
+        "--max-model-len",
+        type=amount_or_auto,
+        metavar="TOKENS",
+        help="the limit on prompt plus reply (default: the most that fits)",
+    )
+    add(
+        "--kv-cache-memory-bytes",
+        type=amount,
+        metavar="BYTES",
+        help="the cache's size, such as 4G (default: half of the memory left free)",
+    )
+    add(
+        "--max-num-seqs",
+        type=amount,
+        metavar="N",
+        help=f"the most requests in one step (default: {defaults.max_num_seqs})",
+    )
+    add(
+        "--max-num-batched-tokens",
+        type=amount,
+        metavar="N",
+        help=f"the most tokens in one step (default: {defaults.max_num_batched_tokens})",
+    )
+    add(
+        "--enable-prefix-caching",
+        action=Switch,
+        help="reuse the cache for prompts that begin alike (default: on)",
+    )
+
+    for name, (_, _, values, short) in FOREIGN.items():
+        kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
+        parser.add_argument(
+            flag(name), *filter(None, [short]), help=argparse.SUPPRESS, **kinds[values]
+        )
+    parser.epilog = "vLLM's other flags are accepted with a notice, or refused by name."

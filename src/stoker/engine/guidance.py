@@ -1,0 +1,146 @@
+"""From a request's structured output and thinking budget to what the worker enforces."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+from functools import cached_property, lru_cache
+
+from stoker.contract.channel import Inbox, frame
+from stoker.contract.errors import RequestError
+from stoker.contract.messages import Guidance, Thinking, Vocabulary
+from stoker.contract.params import SamplingParams
+from stoker.text.formats import Formats, Stage
+from stoker.text.grammars import answer_grammar, final_grammar
+from stoker.text.tokenizer import Tokenizer
+
+COMPILE_SECONDS = 10
+MAX_GRAMMAR_LENGTH = 2**20  # characters
+
+
+class GuidanceBuilder:
+    """Safe to use from any thread."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, formats: Formats, vocab_size: int, end_tokens: set[int]
+    ) -> None:
+        self._tokenizer, self._formats = tokenizer, formats
+        self._vocab_size, self._end_tokens = vocab_size, end_tokens
+        markup = formats.markup
+        # Special tokens that are markers. Parsers and grammars take them for their text.
+        self.marker_tokens = frozenset(
+            token
+            for token in tokenizer.special_ids - end_tokens
+            if tokenizer.piece(token) in markup
+        )
+        self._turn = threading.Lock()
+        self._vetter: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._vet = lru_cache(64)(self._try_out)  # remembers only grammars that passed
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        special = (self._tokenizer.special_ids - self.marker_tokens) | self._end_tokens
+        return Vocabulary(
+            list(map(self._tokenizer.token_bytes, range(self._vocab_size))),
+            sorted(token for token in special if token < self._vocab_size),
+            sorted(self._end_tokens),
+        )
+
+    def build(
+        self, params: SamplingParams, tokens: list[int], stage: Stage | None, field: str
+    ) -> Guidance | None:
+        """`stage` is None where no parser reads the reply. `field` is the grammar's origin."""
+        wanted, budget = params.structured_outputs, params.thinking_token_budget
+        if wanted is None and budget is None:
+            return None
+        thinking = self._thinking(params, tokens, stage)
+        grammar = None
+        if wanted is not None:
+            try:
+                if not self._end_tokens:
+                    raise ValueError("this model has no end-of-sequence token")
+                grammar = final_grammar(answer_grammar(wanted), after_reasoning=bool(thinking))
+                self._vet(grammar)
+            except (ValueError, TypeError, RecursionError) as error:
+                raise unusable(field, error) from None
+        _ = self.vocabulary  # made here, and not on the event loop when the request is submitted
+        return Guidance(grammar, thinking) if grammar or thinking else None
+
+    def close(self) -> None:
+        if vetter := self._vetter:
+            self._vetter = None
+            process, connection = vetter
+            process.kill()
+            process.wait()
+            connection.close()
+
+    def _thinking(
+        self, params: SamplingParams, tokens: list[int], stage: Stage | None
+    ) -> Thinking | None:
+        form, budget = self._formats.reasoning, params.thinking_token_budget
+        if form is None:
+            if budget is not None:
+                raise RequestError(
+                    "thinking_token_budget needs a model that reasons; start the server with "
+                    "--reasoning-parser or --reasoning-config.",
+                    "thinking_token_budget",
+                )
+            return None
+        if stage is None:
+            # Raw text must fit its grammar from the first token, unless reasoning was asked for.
+            stage = form.stage_after(self._tokenizer.decode(tokens[-64:]))
+            if budget is None and not (stage == "thinking" and self._formats.reasoning_is_named):
+                return None
+        if stage == "answer":
+            return None
+        ends = [form.end]
+        if form.ends_at_call and self._formats.tools and params.structured_outputs is None:
+            ends.append(self._formats.tools.openers[0])
+        closing = self._tokenizer.encode(form.closing, add_special_tokens=False)
+        if max(closing) >= self._vocab_size:
+            raise RequestError("The end of reasoning is not in this model's vocabulary.")
+        markers = [end.encode() for end in ends]
+        return Thinking(stage == "thinking", form.start.encode(), markers, budget, closing)
+
+    def _try_out(self, grammar: str) -> None:
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"its grammar is over the limit of {MAX_GRAMMAR_LENGTH} characters")
+        message = frame(grammar)
+        with self._turn:
+            if self._vetter and self._vetter[0].poll() is not None:
+                self.close()
+            try:
+                _, connection = self._vetter or self._start_vetter()
+                connection.sendall(message)
+                answered = select.poll()
+                answered.register(connection, select.POLLIN)
+                if not answered.poll(1000 * COMPILE_SECONDS):
+                    self.close()
+                    raise ValueError(f"it takes over {COMPILE_SECONDS} seconds to compile")
+                (fault,) = Inbox(connection, str).receive(wait=True)
+            except (EOFError, ConnectionError):
+                self.close()
+                raise ValueError("it is too large or too deeply nested to compile") from None
+        if fault:  # llguidance goes on to quote the grammar, in numbered lines
+            lines = [line for line in fault.splitlines() if line[:1].strip()]
+            raise ValueError(" ".join(lines).split("): ", fault.startswith("at "))[-1])
+
+    def _start_vetter(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        connection, far_end = socket.socketpair()
+        with far_end:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "stoker.worker.vetting", str(far_end.fileno())],
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+        self._vetter = process, connection
+        connection.sendall(frame(self.vocabulary))
+        return self._vetter
+
+
+def unusable(field: str, error: Exception) -> RequestError:
+    return RequestError(f"{field} cannot be enforced: {str(error)[:240]}", field)

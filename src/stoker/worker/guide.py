@@ -1,0 +1,143 @@
+"""Which tokens a grammar and a thinking budget leave open, token by token.
+
+A guide is a function of the tokens made so far, so a request that is resumed gets the same one.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.contract.messages import Guidance, Vocabulary
+
+Mask = NDArray[np.bool_]  # [vocabulary]: true where a token is allowed
+
+
+class Lexicon:
+    """The vocabulary as llguidance holds it, and the tokens that bear on a marker."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.end_tokens = vocabulary.end_tokens
+        self.texts = list(vocabulary.texts)  # as the front's parser sees them
+        for token in vocabulary.special_tokens:
+            self.texts[token] = b""
+        self._vocabulary, self._tokenizer = vocabulary, None
+        self.continuing = cache(self._continuing)
+        self.overshooting = cache(self._overshooting)
+
+    def compile(self, grammar: str) -> Any:
+        """A matcher, which is in its error state if the grammar is bad."""
+        import llguidance
+
+        self._tokenizer = self._tokenizer or llguidance.LLTokenizer(
+            _Tokens(self._vocabulary),  # type: ignore[arg-type,assignment]
+            eos_token=self.end_tokens,
+        )
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)  # type: ignore[arg-type]
+
+    def _continuing(self, rest: bytes) -> list[int]:
+        """Tokens that write some or all of `rest`."""
+        pairs = enumerate(self.texts)
+        return [n for n, text in pairs if text and (rest.startswith(text) or text.startswith(rest))]
+
+    def _overshooting(self, marker: bytes, written: int) -> list[int]:
+        """Tokens that finish a partly written marker and go on into the answer."""
+        lead = marker[:written]
+        return [
+            token
+            for token, text in enumerate(self.texts)
+            if len(text) > len(marker) - written and (lead + text).partition(marker)[2].strip(b"\n")
+        ]
+
+
+class _Tokens:
+    """What llguidance reads from a tokenizer. It knows a special token by a first byte of 255."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokens = list(vocabulary.texts)
+        self.eos_token_id = vocabulary.end_tokens[0]
+        self.special_token_ids: list[int] = []
+        for token in vocabulary.special_tokens:
+            self.tokens[token] = b"\xff" + self.tokens[token]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forcing tokenises, and grammars turn that off
+
+
+class Guide:
+    def __init__(self, guidance: Guidance) -> None:
+        self._lexicon, self._compiled = guidance.prepared
+        self._matcher = self._compiled and self._compiled.deep_copy()
+        self._thinking = thinking = guidance.thinking
+        self._stage = "answer" if not thinking else "thinking" if thinking.opened else "undecided"
+        self._tail = b""  # the text in which a marker may have begun
+        self._thoughts = 0  # tokens of reasoning
+        self._only_thinking_fits = False  # the start of a marker has ruled out the grammar
+        self.tokens_read = 0
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return list(self._lexicon.end_tokens) if self._matcher else []
+
+    def read(self, token: int) -> None:
+        self.tokens_read += 1
+        thinking = self._thinking
+        if thinking and self._stage == "thinking":
+            text = self._tail + self._lexicon.texts[token]
+            self._tail, self._thoughts = text[-max(map(len, thinking.ends)) :], self._thoughts + 1
+            if any(end in text for end in thinking.ends):
+                self._stage = "answer"
+        elif thinking and self._stage == "undecided":
+            self._tail = (self._tail + self._lexicon.texts[token]).lstrip(b"\n")
+            if self._tail.startswith(thinking.start):
+                self._stage, self._tail = "thinking", self._tail[len(thinking.start) :]
+                self._matcher = self._compiled and self._compiled.deep_copy()
+                self._only_thinking_fits = False
+                return
+            if not thinking.start.startswith(self._tail):
+                self._stage = "answer"
+            if self._matcher and not self._only_thinking_fits:
+                self._only_thinking_fits = not self._matcher.try_consume_tokens([token])
+        elif self._matcher:
+            self._matcher.consume_token(token)
+
+    def forced(self) -> int | None:
+        """The next token of the words that end reasoning, once its budget is spent."""
+        thinking = self._thinking
+        if not thinking or thinking.budget is None or self._stage != "thinking":
+            return None
+        written = self._thoughts - thinking.budget
+        return thinking.closing[written] if 0 <= written < len(thinking.closing) else None
+
+    def amended(self, token: int) -> int:
+        """A grammar is owed an answer, so to end the reply while thinking ends only the thought.
+
+        A closing of several tokens could not be resumed, so there the end is forbidden instead.
+        """
+        ends_early = self._stage == "thinking" and token in self.end_tokens
+        return self._thinking.closing[0] if self._thinking and ends_early else token
+
+    def allowed(self) -> Mask | None:
+        """None if every token is."""
+        if not self._matcher:
+            return None
+        lexicon, thinking = self._lexicon, self._thinking
+        if thinking and self._stage == "thinking":
+            mask = np.ones(len(lexicon.texts), bool)
+            mask[lexicon.end_tokens] = len(thinking.closing) == 1  # see `amended`
+            for written in range(len(end := thinking.ends[0])):
+                if self._tail.endswith(end[:written]):
+                    mask[lexicon.overshooting(end, written)] = False
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        mask = np.unpackbits(bits, count=len(lexicon.texts), bitorder="little").view(bool)
+        if self._only_thinking_fits or self._matcher.is_error():
+            mask[:] = False
+        if thinking and self._stage == "undecided":
+            mask[lexicon.continuing(thinking.start[len(self._tail) :])] = True
+        return mask

@@ -1,0 +1,171 @@
+"""Keys, TLS, CORS, a root path and the logs."""
+
+import os
+import pickle
+import re
+import shutil
+import socket
+import ssl
+import subprocess
+
+import httpx
+import msgspec
+import pytest
+
+from stoker.api.routes import OPEN_PATHS
+from stoker.contract.channel import Inbox
+from stoker.contract.messages import ToWorker
+from support import ROOT, serve, wait_for
+
+KEY = {"Authorization": "Bearer second"}
+TALK = [{"role": "user", "content": "a secret"}]
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny):
+    flags = ["--api-key", "first", "second", "--root-path", "/llm/", "--enable-log-requests"]
+    flags += ["--allowed-origins", '["https://app.test"]', "--trust-request-chat-template"]
+    with serve(tiny, *flags, "--enable-force-include-usage", "--max-logprobs", "30") as running:
+        yield running
+
+
+def test_every_route_but_the_written_list_needs_a_key(guarded):
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path]]
+    routes += [("get", path) for path in (*OPEN_PATHS, "/absent", "/health/../version", "/docs/x")]
+    assert len(routes) > 30
+    wrong = [
+        {},
+        {"Authorization": "Bearer secon"},
+        {"Authorization": "second"},
+        {"x-api-key": b"\xff"},
+    ]
+    for method, path in routes:
+        for prefix, headers in zip(["", "/llm", "", ""], wrong, strict=True):
+            reply = guarded.http.request(method, prefix + path, headers=headers)
+            assert reply.status_code == (200 if path in OPEN_PATHS else 401), path
+        assert guarded.http.request(method, path, headers=KEY).status_code != 401
+    manual = re.search(r"need no key:(.*?)\.\s", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    assert set(re.findall(r"`(\S+)`", manual[1])) == set(OPEN_PATHS)
+
+
+def test_each_dialect_has_its_own_header_and_refusal(guarded):
+    body = {"messages": TALK, "max_tokens": 1}
+    assert guarded.http.post("/v1/messages", json=body, headers={"x-api-key": "first"}).is_success
+    assert guarded.http.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+    assert guarded.http.post("/v1/responses").json()["error"]["code"] == 401
+
+
+def test_a_root_path_may_be_present_or_stripped(guarded):
+    for prefix in ("", "/llm"):
+        assert guarded.http.get(prefix + "/v1/models", headers=KEY).json()["data"][0]["id"] == "m"
+    assert guarded.http.get("/llm/openapi.json").json()["servers"] == [{"url": "/llm"}]
+    guarded.http.get("/llm/v1/responses/abc", headers=KEY)
+    assert 'handler="/v1/responses/{response_id}"' in guarded.http.get("/metrics").text
+
+
+def test_cors_answers_before_the_key_is_asked_for(guarded):
+    def preflight(origin):
+        asking = {"Access-Control-Request-Method": "POST", "Origin": origin}
+        asking["Access-Control-Request-Headers"] = "authorization"
+        return guarded.http.options("/v1/messages", headers=asking)
+
+    assert (
+        preflight("https://app.test").headers["access-control-allow-origin"] == "https://app.test"
+    )
+    assert preflight("https://other.test").status_code == 400
+
+
+def test_the_logs_name_requests_but_hold_no_text(guarded):
+    body = {"messages": TALK, "max_tokens": 1, "request_id": "one\nINFO forged"}
+    guarded.http.post("/v1/chat/completions", json=body, headers=KEY)
+    guarded.http.get("/a%0AINFO forged")
+    wait_for(lambda: '"GET /a%0AINFO%20forged HTTP/1.1" 401' in guarded.log)
+    assert '"POST /v1/chat/completions HTTP/1.1" 200' in guarded.log
+    assert "Received request 'one\\nINFO forged'" in guarded.log
+    assert not re.search("secret|second|\nINFO forged", guarded.log)
+
+
+def test_flags_that_change_replies(guarded):
+    def post(path, **body):
+        return guarded.http.post(path, json=body, headers=KEY)
+
+    assert (
+        '"total_tokens":3' in post("/v1/completions", prompt="ab", max_tokens=1, stream=True).text
+    )
+    assert [post("/v1/completions", prompt="a", logprobs=n).status_code for n in (30, 31)] == [
+        200,
+        400,
+    ]
+    assert post("/tokenize", messages=TALK, chat_template="{{ 6 * 7 }}").json()["tokens"] == [
+        52,
+        50,
+    ]
+    for source in ("{{ cycler.__init__.__globals__.os }}", "{% if %}"):
+        assert post("/tokenize", messages=TALK, chat_template=source).status_code == 400
+
+
+def test_the_pages_are_whole_and_load_nothing_from_outside(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for page in ("/docs", "/redoc"):
+        html = server.http.get(page).text
+        assert all(f" {path}</code>" in html for path in paths) and "thinking_token_budget" in html
+        assert not re.search(r"""(src|href)=["']?(\w+:)?//""", html)
+
+
+def test_each_routes_example_works(server):
+    for path, methods in server.http.get("/openapi.json").json()["paths"].items():
+        if body := methods.get("post", {}).get("requestBody"):
+            server.post(path, **body["content"]["application/json"]["example"])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_and_the_key_from_the_environment(tiny, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    files = ["-keyout", key, "-out", certificate, "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, "--disable-uvicorn-access-log"]
+    environment = os.environ | {"VLLM_API_KEY": "second", "VLLM_USE_V1": "hidden"}
+    with serve(tiny, *flags, env=environment) as server:
+        trusting = ssl.create_default_context(cafile=certificate)
+        with httpx.Client(base_url=server.url, verify=trusting, trust_env=False) as client:
+            assert [client.get("/version", headers=h).status_code for h in ({}, KEY)] == [401, 200]
+        assert server.url.startswith("https:") and "VLLM_USE_V1" in server.log
+        assert not re.search("hidden|second|VLLM_API_KEY|GET /version", server.log)
+
+
+class Marker:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_no_pickle_is_ever_loaded(server, tmp_path):
+    payload = pickle.dumps(Marker(tmp_path / "ran"))
+    for body in (
+        {"prompt": "a", "prompt_embeds": payload.hex()},
+        {"prompt": "a", "logits_processors": [payload.hex()]},
+    ):
+        assert server.http.post("/v1/completions", json=body).status_code == 400
+    job = {"token_ids": [1], "sampling_params": {}, "features": {"kwargs_data": payload.hex()}}
+    assert server.http.post("/inference/v1/generate", json=job).status_code == 400
+    near, far = socket.socketpair()
+    with near, far, pytest.raises(msgspec.DecodeError):
+        near.sendall(len(payload).to_bytes(4, "little") + payload)
+        Inbox(far, ToWorker).receive(wait=True)
+    assert not (tmp_path / "ran").exists()
+    assert not any("import pickle" in path.read_text() for path in (ROOT / "src").rglob("*.py"))
+
+
+def test_a_giant_body_is_refused_while_it_is_read(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = b"POST /v1/messages HTTP/1.1\r\nHost: test\r\nContent-Length: 200000000\r\n\r\n"
+        connection.sendall(head + b'{"messages": ')
+        assert b" 413 " in connection.recv(1 << 16)
+    reply = server.http.post("/v1/messages", content=(b" " * 2**20 for _ in range(65)))
+    assert reply.json()["error"]["type"] == "request_too_large"
+    reply = server.http.post("/tokenize", json={"prompt": "a" * (2**23 + 1)})
+    assert reply.status_code == 400 and len(reply.text) < 300

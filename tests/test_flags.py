@@ -1,0 +1,162 @@
+"""vLLM's command lines: each flag works, gets a notice, or is refused by name."""
+
+import logging
+import re
+import shlex
+
+import pytest
+
+from stoker import LLM, SamplingParams
+from stoker.cli import flags
+from stoker.cli.main import main
+from stoker.cli.parser import Parser
+from stoker.contract.foreign import review
+from support import copy_model, serve, shared_file
+
+
+def parse(*words):
+    parser = Parser()
+    flags.add_arguments(parser)
+    return parser.parse_args(list(map(str, words)))
+
+
+@pytest.fixture
+def refusal(tiny, capsys, monkeypatch):
+    def run(*words):
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        try:
+            assert main(["serve", str(tiny), "--port", "0", *map(str, words)]) == 1
+        except SystemExit as ending:
+            assert ending.code == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+def test_every_flag_in_the_reference_is_known():
+    reference = shared_file("reference/api.md").read_text()
+    listed = reference[reference.index("## Flags that stoker") : reference.index("## What annoys")]
+    parser = Parser()
+    flags.add_arguments(parser)
+    named = set(re.findall(r"`(--[a-z][a-z-]+)", listed)) - {"--no-"}
+    assert len(named) > 60 and named - {*parser._option_string_actions} <= {
+        "--quantization",
+        "--kv-cache-dtype",
+    }
+
+
+def test_a_real_launch_line_works(tiny, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}")
+    line = f"""--chat-template {tmp_path}/t.jinja --enable-auto-tool-choice --tool-call-parser glm47
+        --reasoning-parser glm45 --dtype bfloat16 --max-model-len 2k --generation-config {tiny}
+        --load-format safetensors --attention-backend FLASHINFER_MLA_SPARSE_SM120 --moe-backend b12x
+        -tp 1 --dcp-comm-backend a2a --enable-expert-parallel --disable-custom-all-reduce
+        --gpu-memory-utilization 0.97 --enable-prefix-caching --enable-chunked-prefill
+        --limit-mm-per-prompt '{{"image":8,"video":0}}' --max-num-batched-tokens 2048 -O3
+        --max-num-seqs 4 --trust-remote-code -cc.mode=3
+        --override-generation-config.max_new_tokens 3"""
+    with serve(tiny, *shlex.split(line)) as server:
+        reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "ab"}])
+        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2, 3)
+        assert "Parsers: tool calls glm47, reasoning glm45\n" in server.log
+        for name in ("--moe-backend", "--trust-remote-code", "--gpu-memory-utilization"):
+            assert server.log.count(f"{name} is accepted and changes nothing") == 1
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("-tp 2", "--tensor-parallel-size '2' is not supported"),
+        ("--decode_context_parallel_size=2", "--decode-context-parallel-size '2' is not"),
+        ("--speculative-config.method mtp", "--speculative-config"),
+        ("--enable-lora", "--enable-lora is not supported"),
+        ("--lora-modules a=b c=d", "--lora-modules"),
+        ("--load-format dummy", "--load-format 'dummy'"),
+        ("--task embed", "--task 'embed'"),
+        ("--max-model-length 5", "did you mean --max-model-len?"),
+        ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),
+        ("--zzz", "'--zzz' is not supported; --help"),
+        ("extra", "unexpected argument 'extra'"),
+        ("--tool-call-parser hermès", "hermes"),
+        ("--hf-overrides [1]", "not a JSON object"),
+        ("--override-generation-config.top_p 7", "top_p"),
+        ("--override-generation-config.beams 7", "not 'beams'"),
+        ("--structured-outputs-config.enable_in_reasoning true", "enable_in_reasoning"),
+        ("--api-key ''", "must not be empty"),
+        ("--ssl-certfile /absent.pem", "/absent.pem"),
+        ("--ssl-keyfile key.pem", "need --ssl-certfile"),
+        ("--allowed-local-media-path /absent", "not a folder"),
+        ("--config /absent.yaml", "cannot read /absent.yaml"),
+    ],
+)
+def test_a_refusal_names_the_flag(refusal, line, cause):
+    assert cause in refusal(*shlex.split(line))
+
+
+def test_a_config_file_as_people_save_it(tmp_path, refusal):
+    path = tmp_path / "flags.yaml"
+    lines = """# comment
+        model: some/model
+        port: 9
+        max_model_len: 32k
+
+        served-model-name: [a, 7]
+        enable-prefix-caching: false
+        no-language-model-only: yes
+        Trust-Remote-Code: True
+        api-key: 123
+        chat-template: "-{{ x }}"
+        limit-mm-per-prompt: {image: 8}
+        hf-overrides.a.b: 1
+        allowed-origins: [https://a.test]
+        revision:"""
+    path.write_bytes(b"\xef\xbb\xbf" + "\r\n".join(map(str.strip, lines.splitlines())).encode())
+    args = parse("--port", 10, "--config", path, "--limit-mm-per-prompt.video", 0)
+    assert (args.model, args.port, args.max_model_len) == ("some/model", 10, 32000)
+    assert (args.served_model_name, args.api_key, args.revision) == (["a", "7"], ["123"], None)
+    assert (args.enable_prefix_caching, args.language_model_only) == (False, False)
+    assert (args.trust_remote_code, args.chat_template) == (True, "-{{ x }}")
+    assert args.limit_mm_per_prompt == {"image": 8, "video": 0}
+    assert (args.hf_overrides, args.allowed_origins) == ({"a": {"b": 1}}, ["https://a.test"])
+    for content, cause in (
+        ("prot: 1", "did you mean --port?"),
+        ("- a", "must map"),
+        ("a: [", "YAML"),
+    ):
+        path.write_text(content)
+        assert cause in refusal("--config", path)
+
+
+def test_harmless_values_get_one_line_each(caplog):
+    with caplog.at_level(logging.INFO, "stoker"):
+        review({"tensor_parallel_size": 1, "enable_lora": False, "task": "Generate", "dtype": "x"})
+    assert len(caplog.messages) == 3
+
+
+def test_overrides_another_tokenizer_and_remote_code(tiny, tmp_path):
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    edited = copy_model(tiny, tmp_path / "edited", **scaling)
+    bare = copy_model(tiny, tmp_path / "bare", auto_map={"AutoConfig": "own.Config"})
+    (bare / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (bare / "tokenizer.json").unlink()
+    settings = {"tokenizer": tiny, "trust_remote_code": True, "tensor_parallel_size": 1}
+    params, scores = SamplingParams(max_tokens=1, prompt_logprobs=0), []
+    for folder, more in ((edited, {}), (bare, {"hf_overrides": scaling}), (bare, {})):
+        with LLM(folder, max_model_len=64, **settings, **more) as llm:
+            scores.append(llm.generate("some words", params)[0].prompt_logprobs)
+    assert scores[0] == scores[1] != scores[2] and not (tmp_path / "ran").exists()
+    with pytest.raises(ValueError, match="--tensor-parallel-size 2"):
+        LLM(tiny, tensor_parallel_size=2)
+
+
+def test_a_revision_in_a_download_folder(tiny, tmp_path):
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/v2").write_text("abc\n")
+    copy_model(tiny, repository, max_position_embeddings=77).rename(repository / "abc")
+    (repository / "snapshots").mkdir()
+    (repository / "abc").rename(repository / "snapshots/abc")
+    with LLM("some/model", revision="v2", download_dir=tmp_path) as llm:
+        (result,) = llm.generate("a" * 70, SamplingParams(ignore_eos=True))
+    assert len(result.outputs[0].token_ids) == 7

@@ -1,0 +1,162 @@
+"""An agent's history through real chat templates, and through poorer ones."""
+
+import copy
+import json
+
+import pytest
+import transformers
+
+from stoker.contract.errors import StartupError
+from stoker.text.parser import ReplyShape
+from support import shared_file, write_tokenizer
+from test_parsers import ARGUMENTS, CALLS, SCHEMA, TOOLS, parsed
+from test_text import template_of
+
+# Each real template, the parsers that it shows, and what ends an assistant's turn in it.
+REAL = {
+    "glm-5.3-flash": ("glm47", "glm45", ""),
+    "glm-4.7-flash": ("glm47", "glm45", ""),
+    "qwen3": ("hermes", "qwen3", "<|im_end|>\n"),
+    "qwen3-instruct-2507": ("hermes", None, "<|im_end|>\n"),
+    "qwen3.5-think": ("qwen3_coder", "qwen3", "<|im_end|>\n"),
+    "qwen3.5-nothink": ("qwen3_coder", "qwen3", "<|im_end|>\n"),
+}
+OFFERED = [
+    {"type": "function", "function": {"name": "edit", "description": "<é>", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now", "parameters": {}}},
+]
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Edit it."}]
+CALLING = {
+    "role": "assistant",
+    "content": "On it.",
+    "reasoning_content": "Hm, 1 < 2.",
+    "tool_calls": [
+        {"id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments in CALLS
+    ],
+}
+RESULTS = [
+    {"role": "tool", "tool_call_id": name, "content": f"{name} ✓"} for name in ("now", "edit")
+]
+ANSWERED = [
+    {"role": "assistant", "content": "Done.", "reasoning_content": "Both worked."},
+    {"role": "user", "content": "Thanks."},
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_tokenizer(tmp_path)
+    return tmp_path
+
+
+def real(folder, name):
+    source = shared_file(f"reference/configs/{name}.chat_template.jinja").read_text()
+    return template_of(folder, source)
+
+
+def as_clients_send(messages):
+    messages = copy.deepcopy(messages)
+    for message in messages:
+        message["reasoning"] = message.pop("reasoning_content", None)
+        for call in message.get("tool_calls", []):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return messages
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_tool_loop_renders_as_in_transformers(folder, name):
+    template, oracle = (
+        real(folder, name),
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder),
+    )
+    parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("One", "two")]}]
+    talks = [ASKED, [*ASKED, CALLING, *RESULTS], [*ASKED, CALLING, *RESULTS, *ANSWERED]]
+    for talk in talks + ([parts] if name.startswith(("glm", "qwen3.5")) else []):
+        for variables in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
+            got = template.render(as_clients_send(talk), tools=OFFERED, variables=variables)
+            assert got.text == oracle.apply_chat_template(
+                talk, tools=OFFERED, tokenize=False, add_generation_prompt=True, **variables
+            )
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_templates_own_rendering_of_a_call_parses_back(folder, name):
+    (tools, reasoning, end), template = REAL[name], real(folder, name)
+    formats, options = template.formats, {"tools": OFFERED, "variables": {"enable_thinking": True}}
+    assert f"tool calls {tools} " in formats.summary
+    assert f"reasoning {reasoning or 'none'} " in formats.summary
+    prompt = template.render(ASKED, **options).text
+    turn = template.render([*ASKED, CALLING], add_generation_prompt=False, **options).text
+    assert turn.startswith(prompt) and turn.endswith(end)
+    stage = formats.reasoning.stage_after(prompt) if reasoning else "answer"
+    shape = ReplyShape(formats.reasoning, stage, formats.tools, TOOLS)
+    reply = turn.removeprefix(prompt).removesuffix(end)
+    assert parsed(shape, reply) == ("Hm, 1 < 2." if reasoning else "", "On it.", CALLS)
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_late_system_turn_is_shown_and_keeps_the_earlier_prefix(folder, name, role):
+    template, talk = real(folder, name), [*ASKED, CALLING, *RESULTS]
+    before = template.render(talk, tools=OFFERED).text
+    after = template.render([*talk, {"role": role, "content": "Hurry."}], tools=OFFERED).text
+    assert "Hurry." in after and after.startswith(before[: before.rindex("✓")])
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize(
+    "arguments", ['{"text": "no', "", "[1]", None, '{"a": "\\ud83d"}', "[" * 5000]
+)
+def test_no_earlier_turn_poisons_a_conversation(folder, name, arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "edit", "arguments": arguments}}
+    talk = [
+        *ASKED,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "Failed."}]},
+        {"role": "assistant", "content": [], "tool_calls": []},
+        {"role": "user", "content": "Again."},
+    ]
+    text = real(folder, name).render(talk, tools=OFFERED).text
+    assert b"Failed." in text.encode() and "'type'" not in text
+
+
+ALTERNATING = """{% for m in messages %}
+{%- if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('No') }}{% endif -%}
+[{{ m.role + ': ' + m.content }}]{% endfor %}"""
+
+
+def test_a_template_that_knows_no_tools_still_shows_calls_and_results(folder):
+    template = template_of(folder, ALTERNATING, tool_call_parser="granite")
+    text = template.render([ASKED[1], CALLING, *RESULTS, ASKED[1]]).text
+    arguments = json.dumps(ARGUMENTS, ensure_ascii=False)
+    assert f'On it.\n<|tool_call|>[{{"name": "edit", "arguments": {arguments}}}, ' in text
+    assert text.endswith("[user: now ✓\n\nedit ✓\n\nEdit it.]")
+
+
+def test_mistrals_template_gets_ids_that_it_accepts(folder):
+    source = """{% for m in messages %}{{ '' + m.content if m.role == 'user' }}
+        {%- for c in m.tool_calls or [] -%}
+        [TOOL_CALLS] {{ c.function.name }} {{ c.id }} {% endfor %}
+        {%- if m.role == 'tool' %}{{ m.content }} {{ m.tool_call_id }} {% endif %}{% endfor %}"""
+    words = (
+        template_of(folder, source)
+        .render([{"role": "user", "content": ""}, CALLING, *RESULTS])
+        .text.split()
+    )
+    assert (words[2], words[5]) == (words[11], words[8]) and len(words[2]) == 9
+
+
+def test_the_template_flags(folder):
+    source = "{{ messages[0].content }}\r\n{{ mood }}"
+    (folder / "own.jinja").write_bytes(b"\xef\xbb\xbf" + source.encode())
+    talk, mood = [{"role": "user", "content": "a"}], {"default_chat_template_kwargs": {"mood": 1}}
+    for stated in (source, folder / "own.jinja"):
+        template = template_of(folder, chat_template=stated, **mood)
+        assert template.render(talk).text == "a\n1"
+        assert template.render(talk, variables={"mood": 2}).text == "a\n2"
+    listed = template_of(folder, chat_template=source, chat_template_content_format="openai")
+    assert listed.render(talk).text == "[{'type': 'text', 'text': 'a'}]\n"
+    for stated, cause in (("absent.jinja", "cannot read"), ("{% if %}", "--chat-template, line 1")):
+        with pytest.raises(StartupError, match=cause):
+            template_of(folder, chat_template=stated)
