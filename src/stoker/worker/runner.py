@@ -12,7 +12,7 @@ from stoker.ops.interface import Array, Batch, Ops
 from stoker.schedule.scheduler import Chunk
 from stoker.schedule.sequence import Sequence
 from stoker.worker.pictures import Pictures
-from stoker.worker.sampler import Sampler
+from stoker.worker.sampler import DEAD_END, Sampler
 from stoker.worker.sizing import LOGIT_ROWS
 
 T = TypeVar("T")
@@ -127,11 +127,12 @@ class Runner:
     ) -> None:
         tokens = self._sampler.sample(logits, sequences)
         for row, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
-            output, count = outputs[sequence], sequence.request.params.logprobs
+            output, params = outputs[sequence], sequence.request.params
             if token < 0:
-                output.finish_reason = "error"
+                output.finish_reason, output.dead_end = "error", token == DEAD_END
                 continue
             sequence.tokens.append(token)
             output.tokens.append(token)
-            if count is not None:
-                output.scores += self._sampler.score(logits[row : row + 1], [token], [count])
+            if params.logprobs is not None:
+                score = self._sampler.score_sampled(logits[row : row + 1], token, params)
+                output.scores.append(score)
