@@ -48,6 +48,8 @@ def ops(request, kernels):
 @pytest.fixture
 def plain_ops(kernels):
     return NativeOps("float32", 3, kernels)
+
+
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     """A server with no parser flags. `says[name]` are the fields that get one of its replies."""

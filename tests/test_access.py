@@ -3,10 +3,8 @@
 import os
 import pickle
 import re
-import shutil
 import socket
 import ssl
-import subprocess
 
 import httpx
 import msgspec
@@ -15,7 +13,7 @@ import pytest
 from stoker.api.routes import OPEN_PATHS
 from stoker.contract.channel import Inbox
 from stoker.contract.messages import ToWorker
-from support import ROOT, serve, wait_for
+from support import ROOT, certify, serve, wait_for
 
 KEY = {"Authorization": "Bearer second"}
 TALK = [{"role": "user", "content": "a secret"}]
@@ -119,12 +117,8 @@ def test_each_routes_example_works(server):
             server.post(path, **body["content"]["application/json"]["example"])
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls_and_the_key_from_the_environment(tiny, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    files = ["-keyout", key, "-out", certificate, "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    key, certificate = certify(tmp_path)
     flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, "--disable-uvicorn-access-log"]
     environment = os.environ | {"VLLM_API_KEY": "second", "VLLM_USE_V1": "hidden"}
     with serve(tiny, *flags, env=environment) as server:

@@ -21,5 +21,5 @@ def test_the_python_example_runs():
 def test_every_flag_is_documented():
     parser = argparse.ArgumentParser(add_help=False)
     flags.add_arguments(parser)
-    named = set(re.findall(r"--(?:no-)?([a-z-]+)", parser.format_help()))
+    named = set(re.findall(r"--(?:no-)?([a-z-]+)", " ".join(parser._option_string_actions)))
     assert named == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))

@@ -1,8 +1,10 @@
 """Image URLs. Every address here is that of a mock that the test itself has started."""
 
+import base64
 import contextlib
 import http.server
 import socket
+import ssl
 import threading
 
 import pytest
@@ -10,6 +12,9 @@ import pytest
 from stoker.contract.errors import RequestError
 from stoker.contract.settings import Settings
 from stoker.text import fetch
+from support import ROOT, certify, serve, write_hybrid
+
+CAT = (ROOT / "tests/vectors/cat.jpg").read_bytes()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -20,7 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Location", target or "/loop")
         self.end_headers()
         with contextlib.suppress(OSError):
-            self.wfile.write(b"pixels")
+            self.wfile.write(CAT if action == "/cat" else b"pixels")
             while action == "/endless" or (action == "/drip" and not self.server.done.wait(0.02)):
                 self.wfile.write(b"x" * (1 if action == "/drip" else 4096))
 
@@ -113,3 +118,53 @@ def test_files_only_inside_the_allowed_folder(tmp_path):
     for ending in ("/link", "/../media2", "/%2e%2e/media2", "2", "/absent", "/"):
         with pytest.raises(RequestError, match="not a file inside"):
             read(folder.as_uri() + ending, allowed_local_media_path=folder)
+
+
+def test_https_checks_the_certificate(mocks, tmp_path, monkeypatch):
+    (key, certificate), mock = certify(tmp_path), mocks[0]
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    accept = mock.get_request
+    mock.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), ("", 0))
+    with pytest.raises(RequestError, match="certificate verify failed"):
+        read(f"https://{mock.host}/a", allowed_media_domains=[mock.host])
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert read(f"https://{mock.host}/a", allowed_media_domains=[mock.host]) == b"pixels"
+
+
+def test_an_image_gives_the_same_answer_by_every_route(mocks, tmp_path):
+    write_hybrid(tmp_path, "tiny-glm5-next", max_position_embeddings=4096)
+    url, data = f"http://{mocks[0].host}/cat", base64.b64encode(CAT).decode()
+    fields = {"temperature": 0, "allowed_token_ids": list(range(97, 123))}
+
+    def asking(part):
+        return [{"role": "user", "content": [part]}]
+
+    with serve(tmp_path, "--allowed-media-domains", mocks[0].host) as server:
+        chat = {"messages": asking({"type": "image_url", "image_url": {"url": url}})}
+        chat |= {"max_tokens": 12, "logprobs": True, **fields}
+        reply = server.post("/v1/chat/completions", **chat)
+        (choice,), length = reply["choices"], reply["usage"]["prompt_tokens"]
+        job = server.post("/v1/chat/completions/render", **chat | {"cache_salt": "anew"})
+        (made,) = server.post("/inference/v1/generate", **job)["choices"]
+        scores = [[each["logprob"] for each in c["logprobs"]["content"]] for c in (choice, made)]
+        assert scores[0] == scores[1]
+
+        items = asking({"type": "input_image", "image_url": f"data:image/jpeg;base64,{data}"})
+        response = server.post("/v1/responses", input=items, max_output_tokens=12, **fields)
+        assert response["output"][0]["content"][0]["text"] == choice["message"]["content"]
+        assert response["usage"]["input_tokens_details"]["cached_tokens"] > length - 64
+        for source in ({"type": "base64", "data": data}, {"type": "url", "url": url}):
+            turns = asking({"type": "image", "source": source})
+            message = server.post("/v1/messages", messages=turns, max_tokens=12, **fields)
+            assert message["content"][0]["text"] == choice["message"]["content"]
+        assert server.post("/v1/messages/count_tokens", messages=turns) == {"input_tokens": length}
+        assert server.post("/tokenize", **chat)["count"] == length > 100
+
+        turns = asking(
+            {"type": "image", "source": {"type": "url", "url": f"http://{mocks[1].host}"}}
+        )
+        assert server.http.post(
+            "/v1/messages/count_tokens", json={"messages": turns}
+        ).is_client_error
+        assert not mocks[1].seen

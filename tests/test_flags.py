@@ -40,10 +40,7 @@ def test_every_flag_in_the_reference_is_known():
     parser = Parser()
     flags.add_arguments(parser)
     named = set(re.findall(r"`(--[a-z][a-z-]+)", listed)) - {"--no-"}
-    assert len(named) > 60 and named - {*parser._option_string_actions} <= {
-        "--quantization",
-        "--kv-cache-dtype",
-    }
+    assert len(named) > 60 and named - {*parser._option_string_actions} == set()
 
 
 def test_a_real_launch_line_works(tiny, tmp_path):
@@ -52,6 +49,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         --reasoning-parser glm45 --dtype bfloat16 --max-model-len 2k --generation-config {tiny}
         --load-format safetensors --attention-backend FLASHINFER_MLA_SPARSE_SM120 --moe-backend b12x
         -tp 1 --dcp-comm-backend a2a --enable-expert-parallel --disable-custom-all-reduce
+        --kv-cache-dtype fp8
         --gpu-memory-utilization 0.97 --enable-prefix-caching --enable-chunked-prefill
         --limit-mm-per-prompt '{{"image":8,"video":0}}' --max-num-batched-tokens 2048 -O3
         --max-num-seqs 4 --trust-remote-code -cc.mode=3

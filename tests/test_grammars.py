@@ -2,18 +2,21 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Submit
+from stoker.contract.messages import Abort, Guidance, Request, Submit, Vocabulary
 from stoker.engine import guidance
 from stoker.text.formats import TOOL_FORMATS
 from stoker.text.grammars import calls_grammar
 from stoker.text.parser import ReplyShape
 from stoker.text.schemas import Tool
-from support import END, copy_model, edit_json
+from stoker.worker.gate import Gate
+from stoker.worker.guide import Lexicon
+from support import END, copy_model, edit_json, wait_for
 from test_parsers import FORMATS, parsed
 
 SHORT = {"type": "string", "maxLength": 5}
@@ -26,9 +29,11 @@ SCHEMA = {
         "mode": {"$ref": "#/$defs/mode"},
         "maybe": {"anyOf": [SHORT, {"type": "null"}]},
         "either": {"anyOf": [SHORT, {"type": "boolean"}]},
+        "table": {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
         "count": {"type": "integer", "minimum": -3, "maximum": 40},
         "list": {"type": "array", "items": {"$ref": "#/properties/mode"}, "maxItems": 2},
     },
+    "$id": "urn:edit",
     "required": ["name", "mode", "count"],
     "additionalProperties": False,
     "$defs": {"mode": {"type": "string", "enum": ["1", "true", "a b"]}},
@@ -145,6 +150,21 @@ def test_compiling_has_a_time_limit(llm, monkeypatch):
     assert texts(llm, {"regex": "after"}, n=1) == ["after"]
 
 
+def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkeypatch):
+    def submit(number, grammar):
+        wanted = grammar and Guidance(grammar, None)
+        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], guidance=wanted))
+
+    compiled = threading.Event()
+    monkeypatch.setattr(Lexicon, "compile", lambda self, grammar: compiled.wait(60))
+    monkeypatch.setattr(threading, "stack_size", lambda size: None)
+    gate, slow, free = Gate(), submit(1, "slow"), submit(2, None)
+    assert gate.admit([Vocabulary([b"a"], [], [0]), slow, free], idle=True) == [free]
+    assert gate.admit([Abort([1])], idle=False) == [Abort([1])] and gate.busy
+    compiled.set()
+    assert wait_for(lambda: gate.admit([], idle=True)) == [slow, Abort([1])] and not gate.busy
+
+
 def test_a_finished_grammar_ends_whatever_else_says_not_to(llm):
     for more in (
         {"min_tokens": 50},
@@ -235,3 +255,8 @@ def test_markers_may_be_special_tokens(tiny, tmp_path):
             assert re.fullmatch("</think>\n*[a-z<>]{5}", output.text)
         fields = {"prompt": "<think>", "logit_bias": {END: 100}, "temperature": 0}
         assert texts(model, {"choice": ["owed"]}, n=1, **fields)[0].split(">")[1].strip() == "owed"
+
+
+def test_masks_work_on_the_torch_backend(tiny):
+    with LLM(tiny, backend="torch", max_model_len=64) as model:
+        assert {*texts(model, {"choice": ["yes", "no"]})} == {"yes", "no"}

@@ -90,7 +90,7 @@ def error_body(error: Exception) -> tuple[Json, int]:
     """OpenAI's error object, and the HTTP status."""
     (message, status), param = describe(error), getattr(error, "param", None)
     kinds = {401: "AuthenticationError", 404: "NotFoundError", 500: "InternalServerError"}
-    kind = kinds.get(status, "BadRequestError")
+    kind = (kinds | {429: "RateLimitError"}).get(status, "BadRequestError")
     if param in ("response_id", "previous_response_id"):
         kind = "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}, status

@@ -108,11 +108,20 @@ def checked(schema: Any, where: str, root: str = "#") -> Any:
             value = {name: checked(each, f"{here}.{name}", root) for name, each in value.items()}
         elif key == "$ref" and isinstance(value, str) and re.match("#(/|$)", value):
             value = root + value[1:]
-        elif key in ("$schema", "discriminator") or (key == "format" and value not in _FORMATS):
+        elif _says_nothing(key, value) or (key == "$id" and root != "#"):
             continue
         # A discriminator says that the branches exclude one another, which llguidance can't prove.
         copy["anyOf" if key == "oneOf" and "discriminator" in schema else key] = value
     return copy
+
+
+def _says_nothing(key: str, value: Any) -> bool:
+    """Whether this is a keyword that restricts no value, but that llguidance might refuse."""
+    return (
+        key in ("$schema", "discriminator")
+        or (key == "format" and value not in _FORMATS)
+        or (key, value) in (("propertyNames", {"type": "string"}), ("uniqueItems", False))
+    )
 
 
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:

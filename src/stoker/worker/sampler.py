@@ -20,6 +20,7 @@ from stoker.worker.guide import Guide, Mask
 GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
 DEAD_END = -2  # in place of a token, when a request's constraints allow none
 _MASK = 2**64 - 1
+_MINUS_INFINITY = np.float32(-np.inf).view(np.uint32)  # its bits; times 0, they are those of 0.0
 
 Change = tuple[NDArray[Any], float, NDArray[np.float32]]  # the arguments of `Ops.reweigh`
 
@@ -29,6 +30,7 @@ class Sampler:
         self._ops = ops
         self._vocab_size = vocab_size
         self._changed = ops.buffer((most_rows, vocab_size))
+        self._bans = ops.buffer((vocab_size,))
         self._guides: WeakKeyDictionary[Sequence, Guide] = WeakKeyDictionary()
 
     def sample(self, logits: Array, sequences: list[Sequence]) -> list[int]:
@@ -47,7 +49,9 @@ class Sampler:
             self._ops.reweigh(logits[row], *change)
         for row, mask in enumerate(masks):
             if mask is not None:
-                logits[row][~mask] = -np.inf
+                # Adding is several times faster than assigning to the banned places.
+                self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
+                logits[row] += self._bans
         tokens = self._ops.sample(logits, [self._draw(sequence) for sequence in sequences])
         for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
             if tokens[row] < 0 and mask is not None and not mask.any():
