@@ -57,7 +57,7 @@ def decode_speed(http: httpx.Client, streams: int, seed: int, **body: Any) -> fl
     """Tokens a second, while all of the streams are decoding."""
     with ThreadPoolExecutor(streams) as pool:
         runs = [
-            pool.submit(arrivals, http, seed=seed * streams + n, max_tokens=64, **body)
+            pool.submit(arrivals, http, seed=seed * streams + n, max_tokens=40, **body)
             for n in range(streams)
         ]
     times = [run.result() for run in runs]
@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, required=True, help="prose for the long prompt")
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     args, flags = parser.parse_known_args()
     command = [sys.executable, "-m", "stoker", "serve", args.model, "--port", "0", *flags]
     command += ["--disable-uvicorn-access-log", "--disable-log-stats"]

@@ -11,7 +11,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.messages import Abort, Guidance, Request, Submit, Vocabulary
 from stoker.engine import guidance
 from stoker.text.formats import TOOL_FORMATS
-from stoker.text.grammars import calls_grammar
+from stoker.text.grammars import calls_grammar, final_grammar
 from stoker.text.parser import ReplyShape
 from stoker.text.schemas import Tool
 from stoker.worker.gate import Gate
@@ -77,6 +77,20 @@ def test_other_kinds_of_structure(llm, wanted, pattern):
     assert all(re.fullmatch(pattern, text) for text in texts(llm, wanted, logit_bias=bias))
 
 
+def test_an_object_gets_only_the_properties_that_it_lists(llm):
+    one, two = (
+        {"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab"
+    )
+    more = {"logit_bias": {ord(","): 100}, "n": 1, "max_tokens": 30}
+    assert texts(
+        llm,
+        {"json": {"items": one, "type": "array", "minItems": 1, "maxItems": 1}, **TIGHT},
+        **more,
+    ) == ['[{"a": 1}]']
+    for schema in (one | {"additionalProperties": True}, {"allOf": [one, two]}):
+        assert replies(llm, {"json": schema, **TIGHT}, **more)[0].text.startswith('{"a": 1, "')
+
+
 def test_a_structural_tag_binds_what_follows_its_trigger(llm):
     structure = {"begin": "<f>", "schema": {"const": 7}, "end": "</f>"}
     wanted = {"structural_tag": json.dumps({"structures": [structure], "triggers": ["<"]})}
@@ -101,6 +115,29 @@ def test_a_forced_call_always_fits_its_schema(llm, name):
                 jsonschema.validate(arguments, SCHEMA if called == "edit" else {"const": {}})
                 seen |= {called, *arguments}
     assert seen >= {"edit", "e", "name", "mode", "count"} and len(seen) > 7
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_way_into_a_strict_call_is_bound(name):
+    form = FORMATS[name]
+    lexicon = Lexicon(Vocabulary([bytes([byte]) for byte in range(256)] + [b"end"], [256], [256]))
+    tools = [Tool("edit", SCHEMA, strict=True), Tool("lax", SCHEMA)]
+    grammar = calls_grammar(form, tools, parallel=True, after_text=True)
+
+    def fits(text):
+        matcher, tokens = (
+            lexicon.compile(final_grammar(grammar, after_reasoning=False)),
+            text.encode(),
+        )
+        return matcher.try_consume_tokens(list(tokens)) == len(tokens) and matcher.is_accepting()
+
+    assert fits("") and fits("Only < text.") and fits(form.write([("lax", {"count": 99})]))
+    for count, good in ((1, True), (99, False)):
+        written = form.write([("edit", {"name": "a", "mode": "1", "count": count})])
+        rest = written.removeprefix(form.openers[0])
+        ways = [each + (rest.partition(each)[2] or rest) for each in form.openers]
+        for way in [*ways, *("Text. " + way for way in ways), *([rest] if form.bare else [])]:
+            assert fits(way) == good, way
 
 
 def test_a_schema_that_markup_cannot_hold_is_refused():

@@ -16,10 +16,11 @@ CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
 PAGE_TOKENS = 16
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
-# Of these, the first two choose among vLLM's grammar engines, and change nothing here.
+# The first three of these ask for nothing that is not so already.
 _STRUCTURED_OUTPUTS_KEYS = (
     "backend",
     "disable_fallback",
+    "disable_additional_properties",
     "disable_any_whitespace",
     "reasoning_parser",
 )

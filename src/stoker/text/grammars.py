@@ -13,7 +13,7 @@ import msgspec
 from stoker.contract.errors import brief
 from stoker.contract.params import StructuredOutputs
 from stoker.text.formats import ToolFormat
-from stoker.text.schemas import Schema, Tool, checked, parse_json, resolved
+from stoker.text.schemas import Schema, Tool, checked, close_objects, parse_json, resolved
 
 # Enough for any indentation, but a model cannot pad without end.
 _LOOSE_JSON = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
@@ -85,14 +85,16 @@ def calls_grammar(
     opening = form.before + head
     if not after_text:
         return "\n".join([f"start: {_literal(opening)} calls", *rules])
-    rest = _literal(opening.removeprefix(form.openers[0]))
-    text = _ANY_TEXT
-    starts = [f"lead {rest} calls", "TEXT?"]
+    text, starts = _ANY_TEXT, ["TEXT?"]
+    usual_rest = opening.removeprefix(form.openers[0])
+    for index, opener in enumerate(form.openers):
+        rest = opening.partition(opener)[2] if opener in opening else usual_rest
+        starts.append(f"lead{index} {_literal(rest)} calls")
+        rules.append(f"lead{index}[lazy]: TEXT {_literal(opener)}")
     if form.bare:
         text = rf"/\s*([^\s{re.escape(form.bare)}](?s:.*))?/"
-        starts.append(f"{rest} calls")
-    lead = f"lead[lazy]: TEXT {_literal(form.openers[0])}"
-    return "\n".join([f"start: {' | '.join(starts)}", f"TEXT: {text}", lead, *rules])
+        starts.append(f"{_literal(usual_rest)} calls")
+    return "\n".join([f"start: {' | '.join(starts)}", f"TEXT: {text}", *rules])
 
 
 def either(*grammars: str) -> str:
@@ -215,6 +217,7 @@ def _decoded(value: Any) -> Any:
 
 def _json(schema: Schema | bool, layout: Schema) -> str:
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    close_objects(schema)
     return "%json " + json.dumps(schema | {"x-guidance": layout})
 
 

@@ -42,8 +42,6 @@ class ReplyParser:
         self.call_is_open = False  # the last call's arguments are unfinished
         self.thinking = shape.stage == "thinking"
         self._shape = shape
-        # Grammars know only the first opener, and must bind all that is read as a call.
-        self._openers = shape.calls.openers[: 1 if shape.bound else None] if shape.calls else ()
         self._scan = Scanner()
         self._pieces: list[tuple[Kind, list[str]]] = []
         self._held = ""  # white space, which is dropped if markup follows it
@@ -74,7 +72,7 @@ class ReplyParser:
             return
         opener = opener or (yield from self._leading_opener(shape.calls))
         # Text in a format of the caller's may well quote an opener.
-        openers = self._openers if opener or shape.bound != "format" else ()
+        openers = shape.calls.openers if opener or shape.bound != "format" else ()
         while opener or (opener := (yield from scan.until(openers, self._text))):
             scan.taken[:] = [opener]
             read = self._tagged_call if shape.calls.argument else self._json_calls
@@ -122,10 +120,10 @@ class ReplyParser:
         scan = self._scan
         scan.taken.clear()
         yield from scan.run(SPACE)
-        if opener := (yield from scan.accept(*self._openers)):
+        if opener := (yield from scan.accept(*form.openers)):
             return opener
         if self._shape.bound == "calls" or (scan.cut and len(scan.text) > 1):
-            scan.drop_stub(*self._openers)
+            scan.drop_stub(*form.openers)
         if (
             form.bare
             and scan.text.startswith(form.bare)

@@ -15,6 +15,7 @@ _TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
 _HOLDS_ONE = ("items", "additionalProperties", "additionalItems", "contains", "not")
 _HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_PLAIN_OBJECT = {"properties", "required"}
 # The formats that llguidance enforces. It refuses the others, which only annotate.
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 
@@ -113,6 +114,24 @@ def checked(schema: Any, where: str, root: str = "#") -> Any:
         # A discriminator says that the branches exclude one another, which llguidance can't prove.
         copy["anyOf" if key == "oneOf" and "discriminator" in schema else key] = value
     return copy
+
+
+def close_objects(schema: Schema) -> None:
+    """Keeps each object of a `checked` schema to the properties that it lists, unless it says
+    otherwise. Models invent more without end, and vLLM's default engine forbids them too.
+    """
+    found, merges = [schema], False
+    for each in found:
+        held = [each.get(key) for key in (*_HOLDS_ONE, *_HOLDS_LIST)]
+        held += [list(each.get(key, {}).values()) for key in _HOLDS_NAMED]
+        found += [inner for value in held for inner in _listed(value) if isinstance(inner, dict)]
+        parts = each.keys() & {"properties", "required", "$ref", "anyOf", "oneOf", "allOf"}
+        merges |= len(each.get("allOf", ())) > 1 or (len(parts) > 1 and parts != _PLAIN_OBJECT)
+    for each in () if merges else found:  # one part of a merge would forbid another's properties
+        listed, required = each.get("properties"), _listed(each.get("required"))
+        plain = listed and not each.keys() & {"patternProperties", "minProperties"}
+        if plain and all(name in list(listed or ()) for name in required):
+            each.setdefault("additionalProperties", False)
 
 
 def _says_nothing(key: str, value: Any) -> bool:
