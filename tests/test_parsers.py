@@ -239,6 +239,11 @@ def test_reasoning_begins_where_the_prompt_left_off(stage, reasoning, reply, wan
     assert parsed(shape_of("glm47", stage, reasoning), reply) == want
 
 
+def test_one_call_is_whole_whatever_becomes_of_those_that_are_dropped():
+    reply = FORMATS["glm47"].write(NOW) + "<tool_call>edit<arg_key>te"
+    assert parsed(shape_of("glm47", parallel=False), reply) == ("", "", NOW)
+
+
 def test_an_answer_in_a_format_may_quote_markers():
     reply = '{"how": "<tool_call>now</tool_call>"}'
     shape = shape_of("glm47", "thinking", bound="format")

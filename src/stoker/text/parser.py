@@ -39,7 +39,7 @@ class ReplyShape(NamedTuple):
 class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
         self.calls = 0
-        self.call_is_open = False  # the last call's arguments are unfinished
+        self._open = False
         self.thinking = shape.stage == "thinking"
         self._shape = shape
         self._scan = Scanner()
@@ -47,6 +47,11 @@ class ReplyParser:
         self._held = ""  # white space, which is dropped if markup follows it
         self._skipping = False  # within a call after the first, when one is all that may be made
         self._reading = self._reply()
+
+    @property
+    def call_is_open(self) -> bool:
+        """Whether the arguments of the last call that was passed on are unfinished."""
+        return self._open and not self._skipping
 
     def feed(self, text: str) -> None:
         self._scan.text += text
@@ -189,7 +194,7 @@ class ReplyParser:
             written = "".join(arguments or ())
             written = _string(written) or written  # some models quote the object
             self._arguments(written if written.startswith("{") else "{}")
-        self.call_is_open = not whole
+        self._open = not whole
         return True
 
     def _json_key(self) -> Reading[str | None]:
@@ -217,7 +222,7 @@ class ReplyParser:
         if not name or (yield from scan.peek()) != "{":
             return False
         self._begin_call(name)
-        self.call_is_open = not (yield from scan.json_value(self._arguments))
+        self._open = not (yield from scan.json_value(self._arguments))
         return True
 
     def _tagged_call(self, form: ToolFormat, opener: str) -> Reading[bool]:
@@ -252,7 +257,7 @@ class ReplyParser:
                 return True
         if (yield from scan.sees(*tail)) or not scan.cut:
             self._arguments("{}" if lead == "{" else "}")
-            self.call_is_open = False
+            self._open = False
         scan.drop_stub(key_start[0])
         for word in tail:
             yield from scan.accept_words([word])
@@ -287,7 +292,7 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> bool:
         self._skipping = bool(self.calls) and not self._shape.parallel
-        self._held, self.call_is_open = "", True
+        self._held, self._open = "", True
         if not self._skipping:
             self.calls += 1
             self._pieces.append(("call", [name]))
