@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import make_model
 from packers import FORMATS, quantise_folder
@@ -99,6 +99,43 @@ def test_a_format_matches_its_twin_and_keeps_its_bits(tmp_path, family, name):
     assert len(alone) == 6
     assert outputs(folder, [crowd], max_num_batched_tokens=13) == alone
     assert outputs(folder, [[PROMPT], crowd]) == alone
+
+
+@pytest.mark.parametrize("name", ["fp8 by channel", "fp8 by tensor", "block fp8", "int8"])
+@pytest.mark.parametrize("original", [True, False])
+def test_stacked_experts_match_their_twin(tmp_path, name, original):
+    folder, sizes = tmp_path / "packed", {"num_local_experts": 3, "num_experts_per_tok": 2}
+    write_model(folder, "granitemoe", **SIZES, **sizes, save={"save_original_format": original})
+    twin, packed, unpacked = shutil.copytree(folder, tmp_path / "twin"), {}, {}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        if weight.dim() == 3:
+            stored, decoded = zip(*map(FORMATS[name].pack, weight), strict=True)
+            unpacked[key] = torch.stack(decoded)
+            for suffix in stored[0]:
+                packed[key + suffix[len("weight") :]] = torch.stack([e[suffix] for e in stored])
+    assert len(unpacked) == 4
+    edit_tensors(folder, packed)
+    edit_tensors(twin, unpacked)
+    edit_json(folder / "config.json", quantization_config=FORMATS[name].config)
+    got, want = (outputs(each, [[PROMPT]], dtype="float32") for each in (folder, twin))
+    assert [s.logprob for s in got] == pytest.approx([s.logprob for s in want], abs=2e-4)
+
+
+def test_glm_as_exllamav3_arranges_it(tmp_path):
+    """The pooling tensors are in a file that no index names, and the tower's qkv is split."""
+    folder = write(tmp_path / "glm", "glm")
+    want, stored = outputs(folder, [[PROMPT]]), load_file(folder / "model.safetensors")
+    pooling = {name: tensor for name, tensor in stored.items() if "index_kpool" in name}
+    split = {
+        name.replace(".qkv.", f".{each}_proj."): third
+        for name, tensor in stored.items()
+        if ".attn.qkv." in name
+        for each, third in zip("qkv", tensor.chunk(3), strict=True)
+    }
+    assert pooling and split
+    save_file(pooling, folder / "kpool_aux.safetensors")
+    edit_tensors(folder, dict.fromkeys(pooling) | split)
+    assert outputs(folder, [[PROMPT]]) == want
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -237,6 +274,7 @@ UP = "model.layers.0.mlp.up_proj"
     [
         ("int4", {"weight_scale": None}, f"missing: {UP}.weight_scale"),
         ("int4", {"weight_scale": torch.ones(96, 4)}, f"wrong shape: {UP}.weight_scale"),
+        ("int4", {"weight_scale": torch.ones(96, 2, 2)}, f"wrong shape: {UP}.weight_scale"),
         ("int4", {"weight_packed": torch.ones(96, 8)}, f"wrong type: {UP}.weight_packed"),
         ("int4", {"weight_global_scale": torch.ones(1)}, f"not used.*{UP}.weight_global_scale"),
         ("int4", {"weight": torch.ones(96, 64)}, f"not used.*{UP}.weight_packed"),
@@ -263,6 +301,17 @@ def test_uneven_groups_are_refused(tmp_path):
     edit_tensors(folder, {f"{UP}.g_idx": torch.zeros(64).int()})
     with pytest.raises(ValueError, match=f"{UP}.g_idx does not make groups of 32"):
         LLM(folder)
+
+
+def test_a_gptq_bias_that_the_model_lacks_is_skipped_only_if_it_is_zero(tmp_path):
+    folder = write(tmp_path / "packed", "llama")
+    quantise_folder(folder, FORMATS["gptq"], most_modules)
+    want = outputs(folder, [[PROMPT]])
+    edit_tensors(folder, {f"{UP}.bias": torch.zeros(96)})
+    assert outputs(folder, [[PROMPT]]) == want
+    edit_tensors(folder, {f"{UP}.bias": torch.ones(96)})
+    with pytest.raises(StartupError, match=f"{UP}.bias is not zero"):
+        outputs(folder, [[PROMPT]])
 
 
 def test_tensors_decide_and_not_the_lists(tmp_path):

@@ -226,3 +226,29 @@ def test_a_spoiled_hybrid_request_leaves_no_snapshot():
     assert batch.plan().saves
     batch.remove(0, spoiled=True)
     assert not any(batch.pool.has_snapshot(spoiled.key(page)) for page in range(6))
+
+
+def test_identical_replies_do_not_keep_each_others_snapshots():
+    batch = scheduler(10**6, snapshot_pages=50)
+    pair = [sequence(n, [1] * 100, 2000) for n in range(2)]
+    for each in pair:
+        batch.add(each)
+    while not all(each.finish_reason() for each in pair):
+        batch.plan()
+        for each in pair:
+            each.tokens.extend([9] * (each.planned == len(each.tokens)))
+    assert batch.pool._untouched <= 2 * (2100 // PAGE_TOKENS + 1) + 4 * 50
+
+
+def test_a_prompts_snapshot_lasts_as_long_as_its_pages():
+    """Others' traffic turns the pool over several times while the reply is made."""
+    batch, long = scheduler(150, snapshot_pages=5), sequence(0, [1] * 400, 600)
+    batch.add(long)
+    for other in range(1, 31):
+        batch.add(sequence(other, [other + 10] * 200))
+        for _ in range(20):
+            batch.plan()
+            long.tokens.extend([9] * (long.planned == len(long.tokens)))
+        batch.remove(other)
+    batch.remove(0)
+    assert finish(batch, sequence(99, [1] * 400 + [2] * 30, 1)) >= 400 - 64

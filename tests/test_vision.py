@@ -18,7 +18,17 @@ from stoker.contract.settings import Settings
 from stoker.models.vision import GlmTower
 from stoker.worker import pictures
 from stoker.worker.core import Worker
-from support import ROOT, SIZES, downloaded, edit_json, errors, load_oracle, serve, write_hybrid
+from support import (
+    ROOT,
+    SIZES,
+    copy_model,
+    downloaded,
+    edit_json,
+    errors,
+    load_oracle,
+    serve,
+    write_hybrid,
+)
 
 CAT = ROOT / "tests/vectors/cat.jpg"  # by Stefan van der Walt, CC0, from scikit-image
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -68,6 +78,14 @@ def test_a_tiny_smolvlm_matches_transformers(tmp_path):
     with LLM(tmp_path, dtype="float32", max_num_batched_tokens=7) as llm:
         found = errors(llm, oracle, prompt("What is <|image|>?", image), 9, **inputs)
     assert torch.cat(found).max() < 1e-4
+
+
+@pytest.mark.parametrize("setting", ["patch_size", "merge_size"])
+def test_a_processor_that_does_not_fit_the_tower_is_refused_at_the_start(glm, tmp_path, setting):
+    folder = copy_model(glm, tmp_path)
+    (folder / "preprocessor_config.json").write_text(json.dumps({setting: 7}))
+    with pytest.raises(ValueError, match=setting):
+        LLM(folder)
 
 
 def test_a_picture_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_another(glm):

@@ -31,3 +31,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def read_image_settings(folder: Path) -> dict[str, Any]:
+    """Without nulls. Newer checkpoints nest them in the processor's file."""
+    processor = read_json(folder / "processor_config.json", optional=True)
+    stated = processor.get("image_processor")
+    if not isinstance(stated, dict):
+        stated = read_json(folder / "preprocessor_config.json", optional=True)
+    return {name: value for name, value in (processor | stated).items() if value is not None}

@@ -37,7 +37,9 @@ class Model(ABC):
         self.norm = RmsNorm(plan, f"{self.root}.norm", width, config.rms_norm_eps, centred=centred)
         self.hidden = plan.scratch("residual", self.state_width)
         plan.skip(r".*\.rotary_emb\.inv_freq")  # older exports store this derived buffer
-        plan.skip(r".*\.self_attn\.(\w+\.)?[qkv]_scale")  # an FP8 cache here needs no calibration
+        plan.skip(
+            r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_scale"
+        )  # an FP8 cache here needs no calibration
         if tied:
             plan.skip(r"lm_head\.weight")
 

@@ -1,5 +1,6 @@
 """The vision towers of GLM-5.3-Flash and SmolVLM: from a picture to embeddings."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
@@ -77,9 +78,13 @@ class GlmTower(Tower):
         width, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
         norm, limit = partial(RmsNorm, plan, eps=config.rms_norm_eps), config.swiglu_limit
         head_dim = width // config.num_attention_heads
+        qkv = {f"{name}.attn.qkv": 3 * width}
+        if plan.holds(f"{name}.attn.q_proj"):  # a quantiser splits it, and may leave it beside them
+            qkv = {f"{name}.attn.{each}_proj": width for each in "qkv"}
+            plan.skip(re.escape(name) + r"\.attn\.qkv\.(weight|bias)")
         return Block(
             norm(f"{name}.norm1", width),
-            TowerLinear(plan, {f"{name}.attn.qkv": 3 * width}, width, bias=bias),
+            TowerLinear(plan, qkv, width, bias=bias),
             [norm(f"{name}.attn.{each}_norm", head_dim) for each in "qk"],
             TowerLinear(plan, {f"{name}.attn.proj": width}, width, bias=bias),
             norm(f"{name}.norm2", width),

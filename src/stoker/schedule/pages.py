@@ -24,7 +24,7 @@ class PagePool:
         self._key_of: dict[int, bytes] = {}
         self._snapshots: dict[bytes, list[int]] = {}
         self._snapshot_in: dict[int, bytes] = {}
-        self._used_snapshots: set[bytes] = set()  # wanted by others than the request that made them
+        self._claims: dict[bytes, set[int]] = {}  # the requests that want each snapshot kept
 
     @property
     def available(self) -> int:
@@ -81,28 +81,31 @@ class PagePool:
     def has_snapshot(self, key: bytes) -> bool:
         return key in self._snapshots
 
-    def use_snapshot(self, key: bytes) -> list[int]:
-        """Its pages, which keep their contents until the next step runs."""
-        self._used_snapshots.add(key)
+    def claim_snapshot(self, key: bytes, request_id: int) -> list[int]:
+        """Its pages, which keep their contents until the next step runs. They become the newest."""
+        self._claims[key].add(request_id)
         for page in self._snapshots[key]:
             self._idle.move_to_end(page)
         return self._snapshots[key]
 
     def add_snapshot(self, key: bytes, size: int) -> list[int] | None:
         """Pages for a new snapshot, or None if there is one already or it does not fit."""
-        if key in self._snapshots:
-            self.use_snapshot(key)
         if key in self._snapshots or size > self.available:
             return None
         pages = self._snapshots[key] = [self._take() for _ in range(size)]
+        self._claims[key] = set()
         self._snapshot_in |= dict.fromkeys(pages, key)
         self._idle.update(dict.fromkeys(pages))
         return pages
 
-    def forget_snapshot(self, key: bytes, *, unless_used: bool = False) -> None:
-        if unless_used and key in self._used_snapshots:
-            return
-        self._used_snapshots.discard(key)
+    def disclaim_snapshot(self, key: bytes, request_id: int) -> None:
+        """It goes at once if nobody else has claimed it."""
+        self._claims.get(key, set()).discard(request_id)
+        if not self._claims.get(key):
+            self.forget_snapshot(key)
+
+    def forget_snapshot(self, key: bytes) -> None:
+        self._claims.pop(key, None)
         for page in self._snapshots.pop(key, ()):
             del self._idle[page], self._snapshot_in[page]
             self._empty.append(page)

@@ -95,7 +95,7 @@ class Scheduler:
             later = {sequence.key(page) for page in range(len(shared), len(matched))}
             if not later.isdisjoint(plan.due.values()):
                 return False  # this very step saves a state that it can resume from
-            snapshot = shared and self.pool.use_snapshot(sequence.key(len(shared) - 1))
+            snapshot = shared and self._snapshots.resume(sequence, len(shared))
         pages = self.pool.acquire(shared, _pages_for(sequence) - len(shared))
         if pages is None:
             return False

@@ -17,6 +17,7 @@ class Sequence:
         self.slot = 0  # of its recurrent state, while it runs
         self.stops: list[int] = []  # positions ahead at which that state is to be saved
         self.saved_at = 0  # the position of the latest snapshot
+        self.anchor = b""  # the key of the last snapshot within its prompt, whoever took it
         self.saved: list[bytes] = []  # the keys of the snapshots that it took in its prompt
         self.rolling: list[bytes] = []  # and of the last two in its reply
         # Positions whose logits are still needed to score the prompt's next token.

@@ -24,6 +24,13 @@ class Snapshots:
             pages -= 1
         return pages
 
+    def resume(self, sequence: Sequence, pages: int) -> list[int]:
+        """The pages of the snapshot that follows its first `pages`."""
+        key = sequence.key(pages - 1)
+        if key not in sequence.rolling:
+            sequence.anchor = key
+        return self._pool.claim_snapshot(key, sequence.request.id)
+
     def aim(self, sequence: Sequence, matched: int) -> None:
         """Sets where chunks must end: where a prompt leaves the cached ones, and near its end."""
         last = sequence.saved_at = sequence.planned
@@ -50,16 +57,29 @@ class Snapshots:
         sequence.saved_at = sequence.planned
         # A reply keeps its last two, since a stop string may turn out to have ended it earlier.
         if rolling and len(sequence.rolling) == 2:
-            self._pool.forget_snapshot(sequence.rolling.pop(0), unless_used=True)
+            self._pool.disclaim_snapshot(sequence.rolling.pop(0), sequence.request.id)
+        if rolling:
+            self._renew(sequence, sequence.anchor)
         pages = self._pool.add_snapshot(key, self._size)
-        if pages is not None:
-            (sequence.rolling if rolling else sequence.saved).append(key)
+        self._renew(sequence, key)
+        if rolling:
+            sequence.rolling.append(key)
+        else:
+            sequence.anchor = key
+            sequence.saved += [key] * (pages is not None)
         return pages
 
     def finish(self, sequence: Sequence, *, spoiled: bool) -> None:
         if spoiled:
             for key in sequence.saved + sequence.rolling:
                 self._pool.forget_snapshot(key)
-        elif sequence.finish_reason() and len(sequence.tokens) - sequence.saved_at >= MARGIN:
+            return
+        if sequence.finish_reason() and len(sequence.tokens) - sequence.saved_at >= MARGIN:
             for key in sequence.rolling[:-1]:
-                self._pool.forget_snapshot(key, unless_used=True)
+                self._pool.disclaim_snapshot(key, sequence.request.id)
+        self._renew(sequence, sequence.anchor)
+
+    def _renew(self, sequence: Sequence, key: bytes) -> None:
+        """Held pages do not age, and so neither may the snapshot that makes them worth keeping."""
+        if self._pool.has_snapshot(key):
+            self._pool.claim_snapshot(key, sequence.request.id)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeVar
 import msgspec
 
 from stoker.contract.errors import StartupError
-from stoker.contract.files import read_json
+from stoker.contract.files import read_image_settings
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -101,14 +101,14 @@ class _IdeficsSettings(msgspec.Struct):
 class IdeficsTiling:
     """The image stretched over a grid of square tiles, and then all of it in one more."""
 
-    marker = "<image>"
     _LONGEST_EDGE = 4096
 
     def __init__(self, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
         self._settings = _read_settings(folder, _IdeficsSettings)
         self._side = self._settings.max_image_size.longest_edge
         self._tokenizer = tokenizer
-        self.token = _token(config, "image_token_id", self.marker, tokenizer)
+        self.token = _token(config, "image_token_id", "<image>", tokenizer)
+        self.marker = tokenizer.piece(self.token)
 
     def expand(self, size: Size) -> list[int]:
         edge, run = "<fake_token_around_image>", self.marker * self._settings.image_seq_len
@@ -163,14 +163,8 @@ def _with_longest(size: Size, longest: int) -> Size:
 
 
 def _read_settings(folder: Path, schema: type[T]) -> T:
-    """Newer checkpoints nest the image settings in the processor's file."""
-    processor = read_json(folder / "processor_config.json", optional=True)
-    stated = processor.get("image_processor")
-    if not isinstance(stated, dict):
-        stated = read_json(folder / "preprocessor_config.json", optional=True)
-    fields = {name: value for name, value in (processor | stated).items() if value is not None}
     try:
-        return msgspec.convert(fields, schema, strict=False)
+        return msgspec.convert(read_image_settings(folder), schema, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the image processor's settings in {folder}: {error}") from None
 

@@ -157,6 +157,10 @@ class Blueprint:
         self, ops: Ops, rows: int, pages: int, slots: int, progress: Callable[[int], object]
     ) -> None:
         """Fills every slot. `progress` hears how many of `weight_bytes` are done."""
+        idle = {name for source in self._sources.values() for name in source.idle}
+        for name in idle & self.stored.keys() - self._expected.keys():
+            if self.stored[name].array().any():
+                raise StartupError(f"{name} is not zero, but config.json gives that module no bias")
         for (_, width, dtype), slot in self._scratch.items():
             slot.value = ops.buffer((rows, width), dtype)
         for slot, size, view in self._caches:
@@ -183,7 +187,7 @@ class Blueprint:
             source = find_source(self.stored, self._schemes, name, piece.shape, inputs)
             self._sources[name] = source
             self._expected |= source.expected
-            self._unread.update(source.unread)
+            self._unread.update(source.unread + source.idle)
         if self._round_to and coarsest in ("int4", "int8"):
             bits = 4 if self._round_to == coarsest == "int4" else 8
             layout = Layout("int4" if bits == 4 else "int8", bits, SPAN, "bfloat16")

@@ -51,6 +51,11 @@ class StoredTensor(NamedTuple):
             )
         return np.frombuffer(mapping, np.uint8, offset=slack).reshape(count, row_bytes)
 
+    def slice(self, index: int) -> "StoredTensor":
+        """One entry of the first dimension."""
+        size = self.size // max((1, *self.shape[:1]))
+        return self._replace(offset=self.offset + index * size, size=size, shape=self.shape[1:])
+
     def equals(self, other: "StoredTensor") -> bool:
         """Byte for byte. This reads both."""
         if (self.dtype, self.shape) != (other.dtype, other.shape):

@@ -45,6 +45,7 @@ class Source(ABC):
     expected: dict[str, Expected]
     layout: Layout | None = None  # None: floats, which take whatever layout is asked for
     unread: tuple[str, ...] = ()  # tensors that may stand beside it and change nothing
+    idle: tuple[str, ...] = ()  # and those that change nothing as long as they are all zeros
 
     def settle(self) -> tuple[Layout | None, Order]:
         """The layout once the small tensors are read, and the input behind each stored column."""
@@ -173,7 +174,11 @@ class RowMajor(Scaled):
     def _spelling(self, suffix: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Trailing dimensions of 1 may be left out."""
         tensor = self._find(suffix)
-        return tensor.shape if tensor and (*tensor.shape, 1, 1)[:2] == shape else shape
+        fits = tensor and (*tensor.shape, 1, 1, 1)[: max(2, len(tensor.shape))] in (
+            shape,
+            (*shape, 1),
+        )
+        return tensor.shape if tensor and fits else shape
 
     def _per_row(self, values: NDArray[Any], first: int, count: int) -> NDArray[Any]:
         blocks = np.arange(first, first + count) // (self._scheme.row_block or self._rows)
@@ -217,7 +222,7 @@ class Transposed(Scaled):
         self._expect("qzeros", (self._groups, words), "I32")
         self._expect("scales", (self._groups, rows))
         if not self._awq:  # AutoGPTQ stores a bias of zeros where the model has none
-            self.unread = (f"{self._module}.bias",)
+            self.idle = (f"{self._module}.bias",)
 
     def _fields(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where these outputs are in a row of words that is packed along the outputs."""
@@ -270,6 +275,38 @@ class Exl3(Quantised):
         yield Trellis(self._mapped("trellis"), self._scales("su"), self._scales("sv"), first, count)
 
 
+class Stacked(Source):
+    """Quantised experts whose every tensor has a first dimension for the expert."""
+
+    def __init__(
+        self, stored: Stored, schemes: Collection[Scheme], name: str, shape: tuple[int, ...]
+    ) -> None:
+        # `name` and those that extend it, such as name_scale, become one module's `weight...`.
+        experts, self._rows, inputs = shape
+        family = {n.replace(name, "one.weight", 1): t for n, t in stored.items() if name in n}
+        self._experts = [
+            find_source(
+                {n: tensor.slice(expert) for n, tensor in family.items()},
+                schemes,
+                "one.weight",
+                shape[1:],
+                inputs,
+            )
+            for expert in range(experts)
+        ]
+        first, module = self._experts[0], name.removesuffix(".weight")
+        self.layout = first.layout
+        self.expected = {
+            n.replace("one.weight", name, 1): each._replace(shape=(experts, *each.shape))
+            for n, each in first.expected.items()
+            if not n.endswith("g_idx")
+        }
+        self.unread = f"{name}_shape", f"{module}.input_scale", f"{name}_activation_scale"
+
+    def read(self, first: int, count: int) -> Iterator[Rows]:
+        return self._experts[first // self._rows].read(first % self._rows, count)
+
+
 FORMATS: dict[str, type[Quantised]] = {
     "int": RowMajor,
     "float8": RowMajor,
@@ -290,6 +327,8 @@ def find_source(
 ) -> Source:
     """The weight `name` in the format that its tensors fit best."""
     module = name.removesuffix(".weight")
+    if schemes and len(shape) == 3 and name in stored and stored[name].dtype not in FLOAT_TYPES:
+        return Stacked(stored, schemes, name, shape)
     if not schemes or len(shape) != 2 or not is_quantised(stored, module):
         return Plain(stored, name, shape, inputs)
     sources = [FORMATS[each.format](stored, module, shape[0], inputs, each) for each in schemes]

@@ -9,6 +9,7 @@ from stoker.contract.files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+UNINDEXED_FILE = "kpool_aux.safetensors"  # where exllamav3's GLM keeps its indexers' pooling
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -25,12 +26,13 @@ SMALL_FILES = [
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights. A lone file wins over an index, as in transformers."""
+    extra = [UNINDEXED_FILE] * (folder / UNINDEXED_FILE).exists()
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
+        return [SINGLE_FILE, *extra]
     shards = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
-    return sorted(set(shards.values()))
+    return sorted({*shards.values(), *extra})
 
 
 def locate(
@@ -46,7 +48,7 @@ def locate(
         return folder
     folder = _download(model, SMALL_FILES, revision, cache)
     check(folder)
-    return _download(model, shard_names(folder), folder.name, cache)
+    return _download(model, [*shard_names(folder), UNINDEXED_FILE], folder.name, cache)
 
 
 def locate_tokenizer(name: str, revision: str | None, cache: str | None) -> Path:

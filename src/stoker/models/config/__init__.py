@@ -59,7 +59,8 @@ def _interpret(raw: dict[str, Any], folder: Path) -> ModelConfig:
     is_glm = model_type == "glm5_next"
     config = glm_config(text) if is_glm else decoder_config(text, text_type or model_type)
     config.vision = vision_config(raw, model_type, folder, config.hidden_size)
-    config.schemes = read_schemes(raw.get("quantization_config") or text.get("quantization_config"))
+    stated_schemes = raw.get("quantization_config") or text.get("quantization_config")
+    config.schemes = read_schemes(stated_schemes or raw.get("compression_config"))
     return config
 
 

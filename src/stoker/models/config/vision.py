@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_json
+from stoker.contract.files import read_image_settings
 from stoker.layers.rope import Positive
 from stoker.models.config.common import Count, VisionConfig, stated
 
@@ -49,6 +49,9 @@ class _Processor(msgspec.Struct):
     rescale_factor: float = 1 / 255
     max_image_tokens: Count = 8000
     max_image_size: dict[str, Count] = {}
+    patch_size: Count = 14
+    merge_size: Count = 2
+    image_seq_len: Count = 169
 
 
 def vision_config(
@@ -78,6 +81,8 @@ def vision_config(
         raise StartupError("the vision tower's heads must be a multiple of 4 wide")
     if config.out_hidden_size != text_width:
         raise StartupError("the vision tower's out_hidden_size differs from hidden_size")
+    if (processor.patch_size, processor.merge_size) != (config.patch_size, config.merge):
+        raise StartupError("the processor's patch_size or merge_size is not the vision tower's")
     return config
 
 
@@ -91,14 +96,13 @@ def _siglip(fields: dict[str, Any], processor: _Processor) -> SiglipConfig:
         raise StartupError("the vision tower's image_size or hidden_size does not divide evenly")
     if processor.max_image_size.get("longest_edge", 364) != config.image_size:
         raise StartupError("the vision tower's image_size is not the processor's max_image_size")
+    if processor.image_seq_len != config.most_tokens:
+        raise StartupError(f"the processor's image_seq_len is not the tower's {config.most_tokens}")
     return config
 
 
 def _read_processor(folder: Path, defaults: dict[str, Any]) -> _Processor:
-    nested = read_json(folder / "processor_config.json", optional=True).get("image_processor")
-    if not isinstance(nested, dict):
-        nested = read_json(folder / "preprocessor_config.json", optional=True)
     try:
-        return msgspec.convert(defaults | stated(nested), _Processor, strict=False)
+        return msgspec.convert(defaults | read_image_settings(folder), _Processor, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the image processor's settings beside it: {error}") from None
