@@ -41,7 +41,8 @@ def main() -> None:
     print(f"{'context':>8}{'ms/token':>10}{'prefill/s':>11}{'memory MiB':>12}{'peak MiB':>10}")
     for context in sorted(args.contexts):  # each prompt extends the one before, which is cached
         worker.handle(Submit(Request(0, tokens[:context], context, params, 0, [])))
-        decodes, prefills = [], []
+        decodes: list[float] = []
+        prefills: list[float] = []
         while not worker.scheduler.idle:
             began = time.perf_counter()
             report = worker.run(worker.scheduler.plan())
