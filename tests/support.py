@@ -234,7 +234,7 @@ class Server:
     def events(self, path, **body):
         reply = self.http.post(path, json=body | {"stream": True})
         assert reply.headers["content-type"].startswith("text/event-stream"), reply.text
-        *events, last = [line.removeprefix("data: ") for line in reply.text.split("\n\n") if line]
+        *events, last = re.findall(r"^data: (.*)\n\n", reply.text, re.MULTILINE)
         assert last == "[DONE]"
         return [json.loads(event) for event in events]
 

@@ -422,9 +422,10 @@ def test_silent_streams_are_kept_alive_and_a_waiting_response_can_be_cancelled(s
 
     def first_filler(path):
         with scripted.http.stream("POST", path, json=bodies[path] | {"stream": True}) as reply:
-            return next(
-                line for line in reply.iter_lines() if line in (": keep-alive", "event: ping")
-            )
+            lines = reply.iter_lines()
+            if path != RESPONSES:  # clients take the first chunk's time for the first token's
+                return next(lines)
+            return next(line for line in lines if line == ": keep-alive")
 
     worker = children(scripted.process.pid)[0]
     os.kill(worker, signal.SIGSTOP)
@@ -434,7 +435,19 @@ def test_silent_streams_are_kept_alive_and_a_waiting_response_can_be_cancelled(s
             made = whole(scripted, RESPONSES, input="a", background=True)
             wait_for(lambda: scripted.http.get("/load").json() == {"server_load": len(bodies) + 1})
             assert scripted.post(f"{RESPONSES}/{made['id']}/cancel")["status"] == "cancelled"
-            assert [line == "event: ping" for line in fillers] == [p == MESSAGES for p in bodies]
+            assert [*fillers] == [
+                "event: ping" if p == MESSAGES else ": keep-alive" for p in bodies
+            ]
         wait_for(lambda: scripted.http.get("/load").json() == {"server_load": 0})
     finally:
         os.kill(worker, signal.SIGCONT)
+
+
+def test_reasoning_may_come_back_as_a_thinking_part(scripted):
+    def tokens(**turn):
+        return scripted.post("/tokenize", messages=[*TALK, {"role": "assistant", **turn}])["tokens"]
+
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
+    assert (
+        tokens(content=parts) == tokens(content="Yes.", reasoning="Hm.") != tokens(content="Yes.")
+    )

@@ -117,13 +117,48 @@ def test_a_config_file_as_people_save_it(tmp_path, refusal):
     assert (args.trust_remote_code, args.chat_template) == (True, "-{{ x }}")
     assert args.limit_mm_per_prompt == {"image": 8, "video": 0}
     assert (args.hf_overrides, args.allowed_origins) == ({"a": {"b": 1}}, ["https://a.test"])
-    for content, cause in (
+
+
+@pytest.mark.parametrize("value", ["0123", "1.10", "1_0", "on", "2025-01-31", "12:30", "0x1F"])
+def test_a_config_value_stays_as_it_is_written(tmp_path, value):
+    path = tmp_path / "flags.yaml"
+    path.write_text(f"api-key: {value}\nserved-model-name: [{value}]\nmax-model-len: 32_768")
+    args = parse("--config", path)
+    assert (args.api_key, args.served_model_name, args.max_model_len) == ([value], [value], 32768)
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
         ("prot: 1", "did you mean --port?"),
-        ("- a", "must map"),
-        ("a: [", "YAML"),
-    ):
-        path.write_text(content)
-        assert cause in refusal("--config", path)
+        ("seed: soon", "invalid int value: 'soon'"),
+        ("dtype: bf17", "--dtype must be one of"),
+        ("\tseed: 1", "not valid YAML"),
+        ("seed: \0", "not valid YAML"),
+        ("seed: [", "not valid YAML"),
+        ("api-key:", "must not be empty"),
+        ("api-key: []", "must not be empty"),
+        ("config: other.yaml", "cannot name another"),
+    ],
+)
+def test_a_mistake_in_a_config_file_gets_its_line(tmp_path, refusal, line, cause):
+    (path := tmp_path / "flags.yaml").write_text(f"max-num-seqs: 4\r\n\r\n{line}")
+    message = refusal("--config", path)
+    assert f"{path}, line 3: " in message and cause in message
+
+
+def test_a_mistake_on_the_command_line_is_not_blamed_on_the_config_file(tmp_path, refusal):
+    (path := tmp_path / "flags.yaml").write_text("dtype: float16")
+    assert "flags.yaml" not in refusal("--config", path, "--dtype", "bf17")
+    path.write_text("- a")
+    assert "line 1: the file must map" in refusal("--config", path)
+
+
+@pytest.mark.parametrize("content, cause", [("\r\n", "holds no Jinja"), ("\n{% if %}", "line 2")])
+def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
+    (path := tmp_path / "chat.jinja").write_text(content)
+    message = refusal("--chat-template", path)
+    assert str(path) in message and cause in message
 
 
 def test_harmless_values_get_one_line_each(caplog):

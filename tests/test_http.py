@@ -1,5 +1,6 @@
 """The routes, through a real server."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from stoker.api.http import event_stream
 from support import END, SMOL, VOCABULARY, copy_model, downloaded, edit_json, serve, shared_file
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -312,3 +314,17 @@ def test_the_conformance_script_passes(real_server):
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "45 passed, 0 failed\n", done.stdout + done.stderr
+
+
+def test_events_after_a_keep_alive_reach_a_client_that_strips_each_read(monkeypatch):
+    async def batches():
+        for batch in ([], [], [{"a": 1}], [{"a": 2}]):
+            yield batch
+
+    async def writes():
+        return [each async for each in event_stream(batches()).body_iterator]
+
+    monkeypatch.setattr("stoker.api.http.KEEP_ALIVE_SECONDS", 0)
+    *earlier, last = asyncio.run(writes())
+    assert b"".join(map(bytes.strip, earlier)).split(b"\n\n")[1:] == [b'data: {"a":1}']
+    assert last == b'data: {"a":2}\n\n'

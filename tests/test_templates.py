@@ -160,3 +160,15 @@ def test_the_template_flags(folder):
     for stated, cause in (("absent.jinja", "cannot read"), ("{% if %}", "--chat-template, line 1")):
         with pytest.raises(StartupError, match=cause):
             template_of(folder, chat_template=stated)
+
+
+@pytest.mark.parametrize("ending", ["", "\r\n", "\r\n\r\n\r\n", " \n\t"])
+def test_a_template_file_as_people_save_it(folder, tmp_path, ending):
+    path = tmp_path / "chat.jinja"
+    path.write_bytes(
+        f"\ufeff{{% for m in messages %}}\r\n{{{{ m.content }}}}{{% endfor %}}{ending}".encode()
+    )
+    assert (
+        template_of(folder, chat_template=path).render([{"role": "user", "content": "a"}]).text
+        == "a"
+    )

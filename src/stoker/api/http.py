@@ -110,12 +110,15 @@ def event_stream(
 
     async def lines() -> AsyncIterator[bytes]:
         filler = b": keep-alive\n\n" if keep_alive is None else encode(keep_alive)
-        spoke = time.monotonic()
+        spoke, lead = time.monotonic(), b""
         try:
             async for events in batches:
                 if events or time.monotonic() - spoke >= KEEP_ALIVE_SECONDS:
                     spoke = time.monotonic()
-                    yield b"".join(map(encode, events)) or filler
+                    yield lead + b"".join(map(encode, events)) if events else filler
+                    # `vllm bench` strips each read, so it takes what follows a lone comment for
+                    # more of the comment. One that shares a write with the events ends it.
+                    lead = b"" if events or keep_alive else filler
         except ClientDisconnect:
             return
         if last:

@@ -23,7 +23,9 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 EXTENSIONS = """model stream temperature top_p top_k min_p seed presence_penalty frequency_penalty
     repetition_penalty logit_bias allowed_token_ids bad_words min_tokens ignore_eos stop_token_ids
     include_stop_str_in_output skip_special_tokens structured_outputs thinking_token_budget
-    chat_template chat_template_kwargs cache_salt priority""".split()  # noqa: SIM905
+    guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
+    truncate_prompt_tokens truncation_side chat_template chat_template_kwargs cache_salt
+    priority""".split()  # noqa: SIM905
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The command line's entry point."""
 
 import logging
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -31,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         serve.run(args)
     except (StartupError, EngineError) as error:
-        print("stoker: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        message = " ".join(str(error).splitlines())
+        named = re.match(r"--[\w-]+", message)
+        where = named and getattr(args, "origins", {}).get(named[0])
+        print("stoker: error:", f"{where}: {message}" if where else message, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         pass

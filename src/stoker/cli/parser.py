@@ -6,13 +6,12 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NoReturn
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_text
 from stoker.contract.settings import merged
 
 
@@ -22,17 +21,31 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would stop working when a flag is added.
         super().__init__(allow_abbrev=False, **options)
+        self._where = ""  # the file and line of the words being parsed
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         """Nothing unknown is let through. The command line wins over a `--config` file."""
         words = list(_respelt(iter(sys.argv[1:] if args is None else args)))
         parsed = self._parse(words, copy.copy(namespace))
-        if "--config" in self._option_string_actions and parsed.config:
-            try:
-                saved = self._parse(list(self._words_in(Path(parsed.config))), namespace)
-            except StartupError as error:
-                self.error(str(error))
-            parsed = self._parse(words, saved)
+        if "--config" not in self._option_string_actions or parsed.config is None:
+            return parsed, []
+        from stoker.cli.config import read_flags
+
+        try:
+            entries = list(read_flags(Path(parsed.config), self._option_string_actions))
+        except StartupError as error:
+            self.error(str(error))
+        for where, _, saved in entries:
+            self._where = f"{where}: "
+            namespace = self._parse(list(_respelt(iter(saved))), namespace)
+        self._where = ""
+        typed = {self._option_string_actions.get(word.partition("=")[0]) for word in words}
+        parsed = self._parse(words, namespace)
+        parsed.origins = {  # for the errors that come once the values are put to use
+            flag: where
+            for where, flag, _ in entries
+            if self._option_string_actions[flag] not in typed
+        }
         return parsed, []
 
     def _parse(self, words: list[str], namespace: Any) -> Any:
@@ -45,36 +58,8 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {brief(unknown[0])}")
         return parsed
 
-    def _words_in(self, path: Path) -> Iterator[str]:
-        """A YAML file of flags, as the words of a command line."""
-        import yaml
-
-        try:
-            flags = yaml.safe_load(read_text(path.expanduser())) or {}
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            if isinstance(error, StartupError):
-                raise
-            raise StartupError(
-                f"{path} is not valid YAML: {' '.join(str(error).split())}"
-            ) from None
-        if not isinstance(flags, Mapping):
-            raise StartupError(f"{path} must map flags to their values, as in `port: 8000`")
-        for key, value in flags.items():
-            name, dot, keys = str(key).lstrip("-").partition(".")
-            name = "--" + name.lower().replace("_", "-")
-            action = self._option_string_actions.get(name)
-            text = value if isinstance(value, str) else json.dumps(value, default=str)
-            if value is None:
-                continue
-            if action and action.nargs == 0 and text.lower() in ("true", "false"):
-                yield name if text.lower() == "true" else _negated(name)
-            elif action and action.nargs == "+" and isinstance(value, list):
-                yield from (name, *map(str, value)) if value else ()
-            else:
-                yield from _respelt(iter([f"{name}{dot}{keys}={text}"]))
-
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"stoker: error: {message}\n")
+        self.exit(2, f"stoker: error: {self._where}{message}\n")
 
 
 class JsonObject(argparse.Action):
@@ -85,10 +70,6 @@ class JsonObject(argparse.Action):
         if not isinstance(value, dict):
             raise argparse.ArgumentError(self, f"{text!r} is not a JSON object")
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), value))
-
-
-def _negated(flag: str) -> str:
-    return "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]
 
 
 def words_or_json(text: str) -> list[str]:
@@ -122,7 +103,8 @@ def _respelt(words: Iterator[str]) -> Iterator[str]:
 
 def amount(text: str) -> int:
     """A count as vLLM reads it, where `32k` is 32,000 and `32K` is 32,768; also `4GiB`, `4GB`."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?b)?)?", text.strip(), re.IGNORECASE)
+    pattern = r"(\d+(?:_\d+)*(?:\.\d+)?) ?(?:([kmgt])(i?b)?)?"
+    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
     if not match or ("." in match[1] and not match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 4096, 32k or 4G")
     digits, prefix, unit = match.groups()

@@ -78,6 +78,7 @@ class ChatTemplate:
             self._programs = {name: self._compile(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             origin = f"the chat template in {folder}" if stated is None else "--chat-template"
+            origin += f" {stated}" if stated and not _is_inline(stated) else ""
             raise StartupError(f"{origin}, line {error.lineno}: {error.message}") from None
 
     def render(
@@ -201,16 +202,23 @@ def _extended(content: Any, text: str) -> Any:
     return [*earlier, last + text] if isinstance(last, str) else [*content, text]
 
 
+def _is_inline(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def _source(stated: str) -> str:
     """`--chat-template` is a file, or else the template itself."""
-    if "{{" in stated or "{%" in stated:
+    if _is_inline(stated):
         return stated
     path = Path(stated).expanduser()
-    if path.suffix.lower() != ".json":
-        return read_text(path)
-    if not isinstance(source := read_json(path).get("chat_template"), str):
+    is_json = path.suffix.lower() == ".json"
+    source = read_json(path).get("chat_template") if is_json else read_text(path)
+    if not isinstance(source, str):
         raise StartupError(f"{path} has no chat_template string")
-    return source
+    if not _is_inline(source):  # empty, or a web page saved in its place
+        raise StartupError(f"--chat-template {path} holds no Jinja, so it would show no message")
+    # Blank lines that an editor left after the last statement would end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def _sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:

@@ -21,18 +21,19 @@ def read_turn(message: Any) -> Turn:
         raise RequestError("Every message must be an object with a role.", "messages")
     turn = {name: value for name, value in message.items() if value is not None}
     role = turn["role"] = turn["role"].lower() if turn["role"].lower() in _ROLES else turn["role"]
-    thought = turn.get("reasoning") or turn.get("reasoning_content")
+    content = turn.get("content") or ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    thinking = "".join(part["thinking"] for part in parts if _is_thought(part))
+    thought = turn.get("reasoning") or thinking or turn.get("reasoning_content")
     if isinstance(thought, str):
         turn |= {"reasoning": thought, "reasoning_content": thought}
     if (calls := turn.pop("tool_calls", None)) and role == "assistant":
         if not isinstance(calls, list | tuple):
             raise RequestError("tool_calls must be a list.", "messages")
         turn["tool_calls"] = list(map(_read_call, calls))
-    content = turn.get("content") or ""
     if isinstance(content, str):
         return turn | {"content": content}
-    parts = content if isinstance(content, list | tuple) else [content]
-    return turn | {"content": list(map(_read_part, parts))}
+    return turn | {"content": [_read_part(part) for part in parts if not _is_thought(part)] or ""}
 
 
 def turn_text(turn: Turn) -> str:
@@ -41,6 +42,14 @@ def turn_text(turn: Turn) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part for part in content if isinstance(part, str))
+
+
+def _is_thought(part: Any) -> bool:
+    """Gateways that also speak Anthropic's dialect send reasoning back as a part."""
+    match part:
+        case {"type": "thinking", "thinking": str()}:
+            return True
+    return False
 
 
 def _read_call(call: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from stoker.api.http import Json, convert
-from stoker.api.schema import EXTENSIONS
+from stoker.api.schema import EXTENSIONS, refuse_unsupported
 from stoker.contract.errors import RequestError, brief
 
 # Claude Code begins its system prompt with this line, and changes it in every request.
@@ -67,6 +67,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
 def chat_fields(fields: Json, *, model_reasons: bool, counting: bool = False) -> Json:
     body = convert(fields, CountTokensRequest if counting else MessagesRequest)
+    refuse_unsupported(fields)
     if fields.get("mcp_servers"):
         raise RequestError("mcp_servers is not supported.", "mcp_servers")
     messages = _system(body.system or "")

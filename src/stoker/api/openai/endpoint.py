@@ -121,10 +121,14 @@ class Endpoint(ABC, Generic[Body]):
             usage = {"usage": _usage(job.choices) if running else None} if with_usage else {}
             return [envelope | chunk | usage for chunk in chunks]
 
-        yield wrap(self.opening(prompts))
+        # As in vLLM, the opening waits for the first token: clients time that by the first chunk.
+        opening = self.opening(prompts)
         try:
             async for updates in job.updates():
-                yield wrap([self.reply([update]) for update in updates])
+                chunks = [self.reply([update]) for update in updates]
+                if chunks:
+                    chunks, opening = opening + chunks, []
+                yield wrap(chunks)
         except (EngineError, RequestError) as error:
             yield [error_body(error)[0]]
             return

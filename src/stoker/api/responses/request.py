@@ -7,7 +7,7 @@ import msgspec
 
 from stoker.api.http import Json
 from stoker.api.responses.tools import BUILT_IN, Toolbox, flat_name
-from stoker.api.schema import EXTENSIONS
+from stoker.api.schema import EXTENSIONS, refuse_unsupported
 from stoker.contract.errors import RequestError, brief
 from stoker.contract.params import StructuredOutputs
 
@@ -59,6 +59,7 @@ class ResponsesRequest(msgspec.Struct, kw_only=True):
 
 def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tuple[Json, Toolbox]:
     """`items` is the whole conversation, earlier responses included."""
+    refuse_unsupported(fields)
     for name in ("conversation", "prompt"):
         if fields.get(name):
             raise RequestError(
@@ -82,8 +83,9 @@ def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tupl
         "include_reasoning": fields.get("include_reasoning"),
         "logprobs": "message.output_text.logprobs" in body.include or bool(body.top_logprobs),
         "top_logprobs": body.top_logprobs,
-        "truncate_prompt_tokens": -1 if body.truncation == "auto" else None,
     }
+    if body.truncation == "auto" and chat["truncate_prompt_tokens"] is None:
+        chat["truncate_prompt_tokens"] = -1
     if wanted := body.text and body.text.format:
         chat["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
     return {name: value for name, value in chat.items() if value is not None}, toolbox
