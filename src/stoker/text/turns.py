@@ -23,7 +23,7 @@ def read_turn(message: Any) -> Turn:
     role = turn["role"] = turn["role"].lower() if turn["role"].lower() in _ROLES else turn["role"]
     content = turn.get("content") or ""
     parts = content if isinstance(content, list | tuple) else [content]
-    thinking = "".join(part["thinking"] for part in parts if _is_thought(part))
+    thinking = "".join(_thought(part) or "" for part in parts)
     thought = turn.get("reasoning") or thinking or turn.get("reasoning_content")
     if isinstance(thought, str):
         turn |= {"reasoning": thought, "reasoning_content": thought}
@@ -33,7 +33,7 @@ def read_turn(message: Any) -> Turn:
         turn["tool_calls"] = list(map(_read_call, calls))
     if isinstance(content, str):
         return turn | {"content": content}
-    return turn | {"content": [_read_part(part) for part in parts if not _is_thought(part)] or ""}
+    return turn | {"content": [_read_part(part) for part in parts if _thought(part) is None] or ""}
 
 
 def turn_text(turn: Turn) -> str:
@@ -44,12 +44,12 @@ def turn_text(turn: Turn) -> str:
     return "\n".join(part for part in content if isinstance(part, str))
 
 
-def _is_thought(part: Any) -> bool:
+def _thought(part: Any) -> str | None:
     """Gateways that also speak Anthropic's dialect send reasoning back as a part."""
     match part:
-        case {"type": "thinking", "thinking": str()}:
-            return True
-    return False
+        case {"type": "thinking", "thinking": str(text)}:
+            return text
+    return None
 
 
 def _read_call(call: Any) -> dict[str, Any]:
