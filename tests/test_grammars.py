@@ -267,7 +267,8 @@ def test_guided_replies_are_the_same_batched_preempted_and_resumed(reasoner, mon
     assert sum(map(len, alone)) > 512  # more than the cache holds
     assert [r.outputs[0].token_ids for r in reasoner.generate(["<think>"] * 8, params)] == alone
 
-    worker, send = reasoner._engine.worker, reasoner._engine.worker.send
+    worker = reasoner._engine.replicas[0]._ranks
+    send = worker.send
     for made in (5, 12, 25, 26, 40):  # in thought, in the closing words, and in the answer
 
         def resumed(*messages, made=made):

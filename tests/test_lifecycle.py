@@ -1,11 +1,9 @@
 """Clients that leave, signals, a worker that dies, and a model that goes wrong."""
 
 import json
-import os
 import re
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -79,19 +77,6 @@ def test_the_worker_ends_with_the_front(tiny, number):
         assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_for(lambda: not is_running(worker))
         assert "Traceback" not in server.log
-
-
-def test_a_dead_worker_fails_its_requests_and_the_server(tiny):
-    with serve(tiny) as server, ThreadPoolExecutor(2) as pool:
-        body = {"prompt": "a", **ENDLESS}
-        whole = pool.submit(server.http.post, "/v1/completions", json=body)
-        streamed = pool.submit(server.events, "/v1/completions", **body)
-        wait_for(lambda: load(server) == (2, 0))
-        os.kill(children(server.process.pid)[0], signal.SIGKILL)
-        assert whole.result().status_code == 500
-        assert "signal 9" in streamed.result()[-1]["error"]["message"]
-        assert server.process.wait(60) == 1
-        assert "stoker: error:" in server.log and "Traceback" not in server.log
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ from stoker.api.routes import OPEN_PATHS, Handler, route_table
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError, RequestError
 
+RETRY_SECONDS = 1  # a place comes free whenever any request ends
+
 
 def build_app(service: Service, metrics: Metrics) -> ASGIApp:
     async def scrape(service: Service, http: Request) -> Response:
@@ -114,4 +116,7 @@ async def _error(http: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     anthropic = _path(http.scope).startswith("/v1/messages")
-    return json_response(*(anthropic_error_body if anthropic else error_body)(error))
+    response = json_response(*(anthropic_error_body if anthropic else error_body)(error))
+    if response.status_code == 429:
+        response.headers["retry-after"] = str(RETRY_SECONDS)
+    return response

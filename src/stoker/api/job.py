@@ -16,6 +16,10 @@ from stoker.engine.choice import Choice
 from stoker.engine.prompts import Prompt
 from stoker.text.parser import Piece, ReplyParser, ReplyShape
 
+# The most that a stream is given at once, so that one that has fallen behind catches up in pieces
+# of bounded size, between which the others are served.
+BATCH_TOKENS = 128
+
 log = logging.getLogger("stoker")
 
 
@@ -95,10 +99,11 @@ class Job:
         cache_salt: str,
     ) -> None:
         """`shapes` has one for each prompt, or none if the replies are plain text."""
+        n = prompts[0].params.n
+        service.check_room(n * len(prompts))
         self._engine = service.engine
         self._changed = asyncio.Event()
         self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
-        n = prompts[0].params.n
         self.readers = [
             Reader(number, choice, shapes[number // n] if shapes else ReplyShape())
             for number, choice in enumerate(self.choices)
@@ -108,16 +113,21 @@ class Job:
             _log_request(name, prompts)
 
     async def updates(self, most: int | None = None) -> AsyncIterator[list[Update]]:
-        """All that is new since the last batch, in updates of up to `most` tokens.
+        """What is new since the last batch, in updates of up to `most` tokens.
 
         While nothing is new, empty batches come on a timer. Raises the error that ended a choice,
         or `ClientDisconnect`.
         """
         async for _ in self._changes():
-            batch = []
+            batch, room = list[Update](), BATCH_TOKENS
             for reader in self.readers:
                 while reader.behind:
-                    batch.append(reader.read(most))
+                    if room <= 0:
+                        yield batch
+                        await asyncio.sleep(0)
+                        batch, room = [], BATCH_TOKENS
+                    batch.append(update := reader.read(most or room))
+                    room -= update.span.stop - update.span.start
             yield batch
 
     async def finish(self) -> None:

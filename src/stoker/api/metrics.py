@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from statistics import fmean
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
@@ -26,7 +27,6 @@ class Metrics(Observer):
         self.registry = CollectorRegistry()
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
-        self._latest = Report([], [], 0, 0.0, 0, 0, 0.0)
         self._recent: deque[tuple[int, int]] = deque(maxlen=HIT_RATE_REQUESTS)  # hits, queries
         self._lengths: dict[int, list[int]] = {}  # of ended choices, until their prompt's last ends
         self._start_period()
@@ -89,6 +89,12 @@ class Metrics(Observer):
                 "iteration_tokens_total": "Tokens per step.",
             }.items()
         }
+        self._restarts = Counter(
+            "stoker_worker_restarts",
+            "Times that workers were replaced after a crash or a hang.",
+            self._labels,
+            registry=self.registry,
+        ).labels(**self._labels)
         self._http_requests = Counter(
             "http_requests",
             "HTTP requests.",
@@ -104,7 +110,6 @@ class Metrics(Observer):
         )
 
     def stepped(self, report: Report) -> None:
-        self._latest = report
         self._preemptions += report.preemptions
         self._counts["num_preemptions"].inc(report.preemptions)
         if report.tokens:
@@ -152,6 +157,9 @@ class Metrics(Observer):
             longest = max(self._lengths.pop(key))
             self._observe(request_params_n=n, request_max_num_generation_tokens=longest)
 
+    def restarted(self) -> None:
+        self._restarts.inc()
+
     def served(self, handler: str, method: str, status: int, seconds: float) -> None:
         self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
         self._http_seconds.labels(handler, method).observe(seconds)
@@ -178,13 +186,13 @@ class Metrics(Observer):
         self._prompt_tokens = self._generated_tokens = self._preemptions = 0
 
     def _running(self) -> int:
-        return self._latest.running
+        return sum(replica.latest.running for replica in self._engine.replicas)
 
     def _waiting(self) -> int:
-        return max(0, len(self._engine.live) - self._latest.running)
+        return max(0, len(self._engine.live) - self._running())
 
     def _cache_usage(self) -> float:
-        return self._latest.cache_usage
+        return fmean(replica.latest.cache_usage for replica in self._engine.replicas)
 
     def _metric(self, kind: Any, name: str, about: str, **options: Any) -> Any:
         family = kind(f"vllm:{name}", about, self._labels, registry=self.registry, **options)

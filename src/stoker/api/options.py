@@ -24,12 +24,18 @@ class ServerOptions(msgspec.Struct, kw_only=True):
     disable_log_stats: bool = False
     disable_uvicorn_access_log: bool = False
     uvicorn_log_level: str = "info"
+    max_num_queued_reqs: int = 4096  # choices, running or waiting
+    shutdown_timeout: float = 600  # seconds
 
     def __post_init__(self) -> None:
         self.root_path = ("/" + self.root_path.strip("/")).rstrip("/")
         self.api_key = [key.strip() for key in self.api_key]
         if not all(self.api_key):  # an unset shell variable must not leave the server open
             raise StartupError("--api-key must not be empty")
+        if self.max_num_queued_reqs < 1:
+            raise StartupError("--max-num-queued-reqs must be at least 1")
+        if not 0 <= self.shutdown_timeout <= 10**9:
+            raise StartupError(f"--shutdown-timeout must be from 0 to {10**9} seconds")
         if self.ssl_certfile:
             self._check_certificates(self.ssl_certfile)
         elif self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs:

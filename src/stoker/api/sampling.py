@@ -52,6 +52,7 @@ def check_prompt(
         truncation_side=body.truncation_side,
         stage=stage,
         grammar_field=grammar_field,
+        priority=body.priority,
     )
 
 

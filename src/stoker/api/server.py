@@ -1,10 +1,14 @@
-"""Runs the routes on a socket until a signal arrives or the engine dies."""
+"""Runs the routes on a socket until a signal arrives or recovery fails."""
 
 import asyncio
+import contextlib
 import logging
+import os
+import resource
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -13,10 +17,13 @@ from stoker.api.app import build_app
 from stoker.api.metrics import Metrics
 from stoker.api.options import ServerOptions
 from stoker.api.service import Service
-from stoker.engine.engine import Engine
+from stoker.contract.errors import EngineError
+from stoker.engine.engine import TICK_SECONDS, Engine
 
 LOG_PERIOD_SECONDS = 10
-DRAIN_SECONDS = 30  # how long requests in flight may take after a signal
+FAILED_SECONDS = 2  # for which /health says 503 before the server exits
+LAST_WORDS_SECONDS = 2  # for clients to read their errors, before their connections are dropped
+UNREAD_SECONDS = 600  # after which a client that takes none of its reply counts as gone
 THREADS = 64  # that prepare requests; many may only be waiting for an image or a grammar
 # The event loop gives up the interpreter at every read and write, and waits this long to get it
 # back from a thread that is rendering a long prompt. The default is 5 ms.
@@ -39,32 +46,71 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
         ssl_keyfile=options.ssl_keyfile,
         ssl_ca_certs=options.ssl_ca_certs,
         ssl_cert_reqs=options.ssl_cert_reqs,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     if options.uvicorn_log_level == "info":  # its own news at that level only repeats ours
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     sys.setswitchinterval(SWITCH_SECONDS)
-    stats = None if options.disable_log_stats else metrics
-    uvloop.run(_serve(uvicorn.Server(config), engine, stats, listener))
+    with contextlib.suppress(ValueError, OSError):  # a thousand streams pass the usual soft limit
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.suppress(AttributeError, OSError):  # connections inherit it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
+    server = _Server(config, engine, options.shutdown_timeout)
+    uvloop.run(server.run_with(listener, None if options.disable_log_stats else metrics))
 
 
-async def _serve(
-    server: uvicorn.Server, engine: Engine, metrics: Metrics | None, listener: socket.socket
-) -> None:
-    loop = asyncio.get_running_loop()
-    loop.set_default_executor(ThreadPoolExecutor(THREADS, "stoker-prepare"))
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+        self._signalled = self._failed = False
 
-    def pump() -> None:
-        engine.pump()
-        if engine.failure:
-            loop.remove_reader(engine.worker.fileno())
-            server.should_exit = True
+    async def run_with(self, listener: socket.socket, metrics: Metrics | None) -> None:
+        self._loop = loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(THREADS, "stoker-prepare"))
 
-    def log_period() -> None:
-        if metrics and (line := metrics.log_line()):
-            log.info("%s", line)
+        def tick() -> None:
+            loop.call_later(TICK_SECONDS, tick)
+            self._pump()
+
+        def log_period() -> None:
+            if metrics and (line := metrics.log_line()):
+                log.info("%s", line)
+            loop.call_later(LOG_PERIOD_SECONDS, log_period)
+
+        loop.add_reader(self._engine.fileno(), self._pump)
+        loop.call_soon(tick)
         loop.call_later(LOG_PERIOD_SECONDS, log_period)
+        await self.serve([listener])
 
-    loop.add_reader(engine.worker.fileno(), pump)
-    loop.call_later(LOG_PERIOD_SECONDS, log_period)
-    await server.serve([listener])
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self._on_signal, sig)
+
+    def _on_signal(self, number: int) -> None:
+        if self._signalled:
+            self._engine.close()
+            os._exit(128 + number)  # a normal exit would wait for threads that are fetching images
+        self._signalled = True
+        self._drain(self._drain_seconds)
+
+    def _pump(self) -> None:
+        self._engine.pump()
+        if self._engine.failure and not self._failed:
+            self._failed = True
+            self._loop.call_later(FAILED_SECONDS, self._drain, 0)
+
+    def _drain(self, seconds: float) -> None:
+        """No new connections. The server exits when the last has had its reply."""
+        if live := len(self._engine.live):
+            log.info("Finishing %d request(s); a second signal exits at once", live)
+        self.should_exit = True
+        self._loop.call_later(seconds, self._end_requests)
+
+    def _end_requests(self) -> None:
+        def drop_connections() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        for choice in list(self._engine.live.values()):
+            self._engine.fail(choice, EngineError("The server is shutting down."))
+        self._loop.call_later(LAST_WORDS_SECONDS, drop_connections)

@@ -14,6 +14,16 @@ class Service:
         self.names = options.served_model_name
         self.created = int(time.time())
 
+    def check_room(self, choices: int = 1) -> None:
+        """Routes ask before they tokenise, so that a refusal is cheap, and jobs ask again."""
+        live, limit = len(self.engine.live), self.options.max_num_queued_reqs
+        if live and live + choices > limit:  # an idle server takes any one request
+            raise RequestError(
+                f"The server is overloaded: {live} requests are running or waiting, and its limit "
+                f"is {limit}. Try again shortly.",
+                status=429,
+            )
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             raise RequestError(

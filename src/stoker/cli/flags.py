@@ -138,6 +138,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reuse the cache for prompts that begin alike (default: on)",
     )
 
+    add = parser.add_argument_group("overload and recovery").add_argument
+    add("--scheduling-policy", metavar="NAME", help="fcfs (default), or priority: lowest first")
+    add(
+        "--max-num-queued-reqs",
+        type=amount,
+        metavar="N",
+        help="the most requests running or waiting; more get a 429 (default: 4096)",
+    )
+    add(
+        "--step-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"replace a worker that makes no progress (default: {defaults.step_timeout})",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long requests may go on after SIGTERM (default: 600)",
+    )
+
     for name, (_, _, values, short) in FOREIGN.items():
         kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
         parser.add_argument(

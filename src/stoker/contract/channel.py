@@ -9,6 +9,8 @@ import msgspec
 
 _LENGTH = struct.Struct("<I")
 
+Shape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
+
 
 def frame(message: object) -> bytes:
     body = msgspec.msgpack.encode(message)
@@ -54,20 +56,20 @@ class Inbox:
 
 
 class StepNote:
-    """The shape of the step in progress, in a file that the front can read after a SIGKILL.
-
-    A shape is a (request id, first position, tokens) for each request in the step.
-    """
+    """The shape of the step in progress, in a file that the front can read after a SIGKILL."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
-    def write(self, shape: list[tuple[int, int, int]]) -> None:
+    def write(self, shape: Shape) -> None:
         os.pwrite(self._descriptor, frame(shape), 0)
 
-    def read(self) -> list[tuple[int, int, int]]:
+    def read(self) -> Shape:
         header = os.pread(self._descriptor, _LENGTH.size, 0)
         if not header:
             return []
         body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], _LENGTH.size)
-        return msgspec.msgpack.decode(body, type=list[tuple[int, int, int]])
+        try:
+            return msgspec.msgpack.decode(body, type=Shape)
+        except msgspec.DecodeError:  # the writer was killed halfway
+            return []

@@ -69,7 +69,6 @@ FOREIGN = {
     "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
     "task": Foreign("text generation is the only task", ("auto", "generate")),
     "runner": Foreign("text generation is the only task", ("auto", "generate")),
-    "scheduling_policy": Foreign("requests are served in order of arrival", ("fcfs",)),
     "tensor_parallel_size": _ONE_PROCESS._replace(short="-tp"),
     "pipeline_parallel_size": _ONE_PROCESS._replace(short="-pp"),
     "data_parallel_size": _ONE_PROCESS._replace(short="-dp"),

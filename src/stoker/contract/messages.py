@@ -1,6 +1,5 @@
 """What the front process and the worker say to each other."""
 
-from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -20,6 +19,7 @@ class Start(Message):
 
     settings: Settings
     folder: str
+    lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
 
 
 class Picture(msgspec.Struct, array_like=True):
@@ -73,17 +73,24 @@ class Request(msgspec.Struct, array_like=True):
     pictures: list[Picture] = []  # in prompt order
     guidance: Guidance | None = None
     bad_words: list[list[int]] = []  # runs of tokens that the output may not hold
+    priority: int = 0  # lower goes first, under that policy
 
 
 class Submit(Message):
-    """A request, and the id and seed of each further choice that is otherwise the same."""
+    """A request, and the id, seed and output so far of each further choice of the same prompt."""
 
     request: Request
-    siblings: list[tuple[int, int]] = []
+    siblings: list[tuple[int, int, list[int]]] = []
 
     def requests(self) -> list[Request]:
-        copy = partial(msgspec.structs.replace, self.request)
-        return [self.request, *(copy(id=each, seed=seed) for each, seed in self.siblings)]
+        first = self.request
+        prompt = first.tokens[: first.prompt_length]
+        return [first] + [
+            msgspec.structs.replace(
+                first, id=each, seed=seed, tokens=prompt + made if made else prompt
+            )
+            for each, seed, made in self.siblings
+        ]
 
 
 class Abort(Message):
@@ -113,11 +120,18 @@ class Loading(Message):
 class Ready(Message):
     """The weights are loaded and a first step has run."""
 
+    seconds: dict[str, float]  # that each phase took
+
+
+class Working(Message):
+    """A long step is still moving."""
+
 
 class Failed(Message):
     """The worker's last words."""
 
     reason: str
+    crashed: bool = False  # otherwise the model, the settings or the machine rule out serving
 
 
 class Score(msgspec.Struct, array_like=True):
@@ -155,4 +169,4 @@ class Report(Message):
 
 
 ToWorker = Start | Vocabulary | Submit | Abort
-ToFront = Planned | Loading | Ready | Failed | Report
+ToFront = Planned | Loading | Ready | Working | Failed | Report

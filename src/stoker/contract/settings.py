@@ -37,6 +37,8 @@ class Settings(msgspec.Struct, kw_only=True):
     max_num_batched_tokens: int = 512
     kv_cache_memory_bytes: int | None = None  # None: a share of the free memory
     enable_prefix_caching: bool = True
+    scheduling_policy: str = "fcfs"
+    step_timeout: float = 120  # seconds without progress, after which a worker is replaced
     generation_config: str = "auto"
     seed: int = 0
     language_model_only: bool = False
@@ -68,6 +70,7 @@ class Settings(msgspec.Struct, kw_only=True):
         method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
         self.quantization = "auto" if method == "none" else method
         self.kv_cache_dtype = str(self.kv_cache_dtype).lower()
+        self.scheduling_policy = str(self.scheduling_policy).lower()
         self.enable_prefix_caching = bool(self.enable_prefix_caching)
         self.model, self.generation_config = str(self.model), str(self.generation_config)
         if self.max_model_len == -1:  # vLLM's spelling of "auto"
@@ -77,6 +80,7 @@ class Settings(msgspec.Struct, kw_only=True):
             ("backend", BACKENDS),
             ("quantization", QUANTIZATIONS),
             ("kv_cache_dtype", CACHE_DTYPES),
+            ("scheduling_policy", ("fcfs", "priority")),
         ):
             if getattr(self, name) not in choices:
                 given = brief(getattr(self, name))
@@ -89,6 +93,11 @@ class Settings(msgspec.Struct, kw_only=True):
         if self.kv_cache_memory_bytes is not None:
             self._check_integer("kv_cache_memory_bytes", 1, 2**60)
         self._check_integer("max_logprobs", -1, 2**31)
+        if type(self.step_timeout) not in (int, float) or not 0 < self.step_timeout <= 10**9:
+            raise StartupError(
+                f"--step-timeout must be above 0 and at most {10**9} seconds, "
+                f"not {brief(self.step_timeout)}"
+            )
         self._read_front_settings()
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         self.language_model_only = bool(self.language_model_only) or self.image_limit == 0

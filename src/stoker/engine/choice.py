@@ -48,6 +48,11 @@ class Choice:
     def text(self) -> str:
         return "".join(self.texts)
 
+    def rewind(self) -> None:
+        """For a new worker, which scores the whole prompt again unless a token has been made."""
+        if not self.tokens:
+            self.prompt_scores.clear()
+
     def absorb(self, output: Output) -> None:
         params = self.prompt.params
         self.prompt_scores += output.prompt_scores

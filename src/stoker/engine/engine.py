@@ -1,7 +1,7 @@
-"""Starts the worker, hands it requests, and turns its reports into choices.
+"""Tracks every live choice: gives it to a replica, and turns that replica's reports into text.
 
-The engine does no waiting of its own. The HTTP server calls `pump` when the worker's socket is
-readable, and `LLM` calls it in a loop.
+The engine does no waiting of its own. The HTTP server calls `pump` when the engine's descriptor is
+readable and every `TICK_SECONDS`, and `LLM` calls it in a loop.
 """
 
 import contextlib
@@ -9,31 +9,25 @@ import copy
 import itertools
 import logging
 import random
+import selectors
 import time
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
+from typing import Any
 
 from stoker.contract.errors import EngineError, StartupError, size_text
-from stoker.contract.messages import (
-    Abort,
-    Failed,
-    Loading,
-    Planned,
-    Ready,
-    Report,
-    Request,
-    Start,
-    Submit,
-)
+from stoker.contract.messages import Loading, Planned, Ready, Report, Request, Vocabulary
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
 from stoker.engine.folders import Folders
-from stoker.engine.process import WorkerProcess
 from stoker.engine.prompts import Prompt, PromptChecker
+from stoker.engine.replica import Replica
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.vision import Vision
+
+TICK_SECONDS = 0.25  # between looks at the replicas' deadlines
 
 log = logging.getLogger("stoker")
 
@@ -50,10 +44,13 @@ class Observer:
 
     def finished(self, choice: Choice) -> None: ...
 
+    def restarted(self) -> None: ...
+
 
 class Engine:
-    plan: Planned  # set by `wait_until_ready`, as is the next
+    plan: Planned  # set by `wait_until_ready`, as are the next
     prompts: PromptChecker
+    phases: dict[str, float]  # the seconds that each part of the worker's start took
 
     def __init__(self, settings: Settings) -> None:
         """Returns while the worker is still loading, so that the caller can get ready meanwhile."""
@@ -63,16 +60,18 @@ class Engine:
         self.failure: str | None = None
         self._ids = itertools.count()
         self._seeds = random.Random(settings.seed)
-        self._vocabulary_sent = False
+        self._bar: Any = None
         self._cleanup = contextlib.ExitStack()
-        self.worker = WorkerProcess()
+        self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
+        self.replicas = [Replica(settings, self, self._selector)]
         try:
             folders = Folders(settings)
             self._cleanup.callback(folders.close)
             self.sampling_defaults = sampling_defaults(
                 folders.model, settings.generation_config, settings.override_generation_config
             )
-            self.worker.send(Start(settings, str(folders.model)))
+            for replica in self.replicas:
+                replica.load(str(folders.model))
             self.tokenizer = Tokenizer(folders.tokenizer)
             self.vision = Vision(folders.model, self.tokenizer, settings)
             self.template = ChatTemplate(folders.tokenizer, self.tokenizer, self.vision, settings)
@@ -82,31 +81,20 @@ class Engine:
             self.close()
             raise
 
-    def wait_until_ready(self) -> None:
-        from tqdm import tqdm
+    def fileno(self) -> int:
+        """Readable when `pump` has something to do."""
+        return self._selector.fileno()
 
-        bar = None
+    def wait_until_ready(self) -> None:
         try:
-            while True:
-                for message in self.worker.receive(wait=True):
-                    match message:
-                        case Planned():
-                            self._accept(message)
-                            size = message.weight_bytes
-                            bar = tqdm(
-                                desc="Loading weights", total=size, unit="B", unit_scale=True
-                            )
-                        case Loading() if bar is not None:
-                            bar.update(message.done - bar.n)
-                        case Failed():
-                            raise StartupError(message.reason)
-                        case Ready():
-                            return
-        except EOFError:
-            raise StartupError(f"{self.worker.obituary()} while loading") from None
+            while not all(replica.has_served for replica in self.replicas):
+                self.pump(wait=True)
+                if self.failure:
+                    raise StartupError(self.failure)
         finally:
-            if bar is not None:
-                bar.close()
+            if self._bar is not None:
+                self._bar.close()
+        log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in self.phases.items()))
 
     def submit(
         self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""
@@ -114,53 +102,45 @@ class Engine:
         """`n` choices for each prompt, in order. `notify` is called whenever one changes."""
         self.raise_if_failed()
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
-        choices, messages = [], []
+        choices = []
         for prompt in prompts:
             params = prompt.params
             seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-            (first, first_seed), *siblings = [
-                (next(self._ids), _choice_seed(seed, index)) for index in range(params.n)
-            ]
             sent = copy.copy(params)
             sent.stop = None  # stop strings are matched here, on text
             sent.structured_outputs = sent.bad_words = None  # the request has them compiled
-            request = Request(
-                *(first, prompt.tokens, len(prompt.tokens), sent, first_seed, prompt.stop_tokens),
-                *(salt, prompt.pictures, prompt.guidance, prompt.bad_words),
-            )
-            messages.append(Submit(request, siblings))
-            choices += [
-                Choice(each, prompt, self.tokenizer, notify) for each in messages[-1].requests()
-            ]
-        if not self._vocabulary_sent and any(each.request.guidance for each in messages):
-            self.worker.send(self.prompts.guidance.vocabulary)
-            self._vocabulary_sent = True
-        self.worker.send(*messages)
+            for index in range(params.n):
+                request = Request(
+                    *(next(self._ids), prompt.tokens, len(prompt.tokens), sent),
+                    *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.pictures),
+                    *(prompt.guidance, prompt.bad_words, prompt.priority),
+                )
+                choices.append(Choice(request, prompt, self.tokenizer, notify))
         self.live |= {choice.request.id: choice for choice in choices}
+        min(self.replicas, key=lambda replica: len(replica.live)).submit(choices)
         return choices
 
     def abort(self, choices: Iterable[Choice]) -> None:
         """Ends those that are still live."""
         ended = [choice for choice in choices if choice.request.id in self.live]
-        if ended:
-            self.worker.send(Abort([choice.request.id for choice in ended]))
         for choice in ended:
             choice.finish_reason = choice.finish_reason or "abort"
-            self._retire(choice)
+        self._retire(ended, abort=True)
 
     def pump(self, *, wait: bool = False) -> None:
-        """Takes in the worker's reports. If it has died, every live choice ends with an error."""
-        try:
-            reports = self.worker.receive(wait=wait)
-        except EOFError:
-            self.failure = self.worker.obituary()
-            for choice in list(self.live.values()):
-                choice.finish_reason = "error"
-                choice.error = EngineError(f"The engine has stopped: {self.failure}.")
-                self._retire(choice)
-            return
-        for report in reports:
-            self._absorb(report, time.monotonic())
+        """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
+        if wait:
+            self._selector.select(TICK_SECONDS)
+        for replica in self.replicas:
+            replica.poll()
+            if replica.failure:
+                self.stop(replica.failure)
+
+    def stop(self, reason: str) -> None:
+        """Every live choice, and every later one, ends with an error."""
+        self.failure = self.failure or reason
+        for choice in list(self.live.values()):
+            self.fail(choice, EngineError(f"The engine has stopped: {self.failure}."))
 
     def raise_if_failed(self) -> None:
         if self.failure:
@@ -168,8 +148,57 @@ class Engine:
 
     def close(self) -> None:
         self.failure = self.failure or "it was shut down"
-        self.worker.close()
+        for replica in self.replicas:
+            replica.close()
         self._cleanup.close()
+
+    # The next five are for the replicas.
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.prompts.guidance.vocabulary
+
+    def loading(self, message: Planned | Loading | Ready) -> None:
+        from tqdm import tqdm
+
+        match message:
+            case Planned() if self._bar is None:
+                self._accept(message)
+                size = message.weight_bytes
+                self._bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True)
+            case Loading():
+                self._bar.update(max(0, message.done - self._bar.n))
+            case Ready():
+                self.phases = message.seconds
+
+    def absorb(self, report: Report) -> None:
+        now = time.monotonic()
+        self.observer.stepped(report)
+        # A report may still speak of a choice that was aborted while its step ran.
+        for request_id, cached_tokens in report.admitted:
+            if (choice := self.live.get(request_id)) and choice.started_at is None:  # not resumed
+                choice.cached_tokens = cached_tokens
+                choice.started_at = max(choice.arrived_at, now - report.seconds)
+                self.observer.started(choice)
+        for output in report.outputs:
+            if not (choice := self.live.get(output.id)):
+                continue
+            before = len(choice.tokens)
+            choice.absorb(output)
+            if len(choice.tokens) > before:
+                self.observer.gained(choice, len(choice.tokens) - before, now)
+                choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
+            if choice.finish_reason:  # the worker does not see a stop string
+                self._retire([choice], abort=not output.finish_reason)
+            else:
+                choice.notify()
+
+    def fail(self, choice: Choice, error: EngineError) -> None:
+        choice.finish_reason, choice.error = "error", error
+        self._retire([choice], abort=True)
+
+    def restarted(self) -> None:
+        self.observer.restarted()
 
     def _accept(self, plan: Planned) -> None:
         self.plan = plan
@@ -203,33 +232,13 @@ class Engine:
                 *(plan.max_model_len, plan.model_limit),
             )
 
-    def _absorb(self, report: Report, now: float) -> None:
-        self.observer.stepped(report)
-        # A report may still speak of a choice that was aborted while its step ran.
-        for request_id, cached_tokens in report.admitted:
-            if choice := self.live.get(request_id):
-                choice.cached_tokens = cached_tokens
-                choice.started_at = max(choice.arrived_at, now - report.seconds)
-                self.observer.started(choice)
-        for output in report.outputs:
-            if not (choice := self.live.get(output.id)):
-                continue
-            before = len(choice.tokens)
-            choice.absorb(output)
-            if len(choice.tokens) > before:
-                self.observer.gained(choice, len(choice.tokens) - before, now)
-                choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
-            if output.finish_reason:
-                self._retire(choice)
-            elif choice.finish_reason:  # a stop string, which the worker does not see
-                self.abort([choice])
-            else:
-                choice.notify()
-
-    def _retire(self, choice: Choice) -> None:
-        del self.live[choice.request.id]
-        self.observer.finished(choice)
-        choice.notify()
+    def _retire(self, choices: list[Choice], *, abort: bool) -> None:
+        for replica in self.replicas:
+            replica.remove((choice.request.id for choice in choices), abort=abort)
+        for choice in choices:
+            del self.live[choice.request.id]
+            self.observer.finished(choice)
+            choice.notify()
 
 
 def _choice_seed(seed: int, index: int) -> int:

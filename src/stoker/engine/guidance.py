@@ -1,10 +1,7 @@
 """From a request's structured output and thinking budget to what the worker enforces."""
 
-import os
 import select
-import socket
 import subprocess
-import sys
 import threading
 from functools import cached_property, lru_cache
 
@@ -12,6 +9,7 @@ from stoker.contract.channel import Inbox, frame
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import Guidance, Thinking, Vocabulary
 from stoker.contract.params import SamplingParams
+from stoker.engine.process import Child
 from stoker.text.formats import Formats, Stage
 from stoker.text.grammars import answer_grammar, final_grammar
 from stoker.text.tokenizer import Tokenizer
@@ -36,7 +34,7 @@ class GuidanceBuilder:
             if tokenizer.piece(token) in markup
         )
         self._turn = threading.Lock()
-        self._vetter: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._vetter: Child | None = None
         self._vet = lru_cache(64)(self._try_out)  # remembers only grammars that passed
 
     @cached_property
@@ -71,10 +69,7 @@ class GuidanceBuilder:
     def close(self) -> None:
         if vetter := self._vetter:
             self._vetter = None
-            process, connection = vetter
-            process.kill()
-            process.wait()
-            connection.close()
+            vetter.close()
 
     def _thinking(
         self, params: SamplingParams, tokens: list[int], stage: Stage | None
@@ -109,10 +104,10 @@ class GuidanceBuilder:
             raise ValueError(f"its grammar is over the limit of {MAX_GRAMMAR_LENGTH} characters")
         message = frame(grammar)
         with self._turn:
-            if self._vetter and self._vetter[0].poll() is not None:
+            if self._vetter and self._vetter.process.poll() is not None:
                 self.close()
             try:
-                _, connection = self._vetter or self._start_vetter()
+                connection = (self._vetter or self._start_vetter()).socket
                 connection.sendall(message)
                 answered = select.poll()
                 answered.register(connection, select.POLLIN)
@@ -127,18 +122,9 @@ class GuidanceBuilder:
             lines = [line for line in fault.splitlines() if line[:1].strip()]
             raise ValueError(" ".join(lines).split("): ", fault.startswith("at "))[-1])
 
-    def _start_vetter(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        connection, far_end = socket.socketpair()
-        with far_end:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stoker.worker.vetting", str(far_end.fileno())],
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            )
-        self._vetter = process, connection
-        connection.sendall(frame(self.vocabulary))
+    def _start_vetter(self) -> Child:
+        self._vetter = Child("stoker.worker.vetting", stderr=subprocess.DEVNULL)
+        self._vetter.socket.sendall(frame(self.vocabulary))
         return self._vetter
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any, Self
 
@@ -51,22 +51,33 @@ class LLM:
         return SamplingParams(**self._engine.sampling_defaults)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Pass all prompts in one call, so that they batch.
 
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
+        `priority` has a number for each prompt, for `scheduling_policy="priority"`.
         """
         many = not isinstance(prompts, str | Mapping)
         prompts = list(prompts) if many else [prompts]
         if prompts and isinstance(prompts[0], Integral):
             prompts = [prompts]
-        pairs = zip(prompts, self._each(sampling_params, len(prompts)), strict=True)
+        priority = [0] * len(prompts) if priority is None else priority
+        if not isinstance(priority, Sized) or len(priority) != len(prompts):
+            raise RequestError(f"priority must have a number for each of {len(prompts)} prompts.")
+        rows = zip(prompts, self._each(sampling_params, len(prompts)), priority, strict=True)
         check, vision = self._engine.prompts.check, self._engine.vision
-        return self._run(
-            [check(_source(p), each, vision.open(_images(p))) for p, each in pairs], use_tqdm
-        )
+        checked = [
+            check(_source(prompt), params, vision.open(_images(prompt)), priority=rank)
+            for prompt, params, rank in rows
+        ]
+        return self._run(checked, use_tqdm)
 
     def chat(
         self,

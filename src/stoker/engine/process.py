@@ -1,9 +1,9 @@
-"""The front's handle on the worker process."""
+"""The front's handle on one child process."""
 
 import contextlib
+import fcntl
 import os
 import queue
-import select
 import signal
 import socket
 import subprocess
@@ -12,70 +12,122 @@ import tempfile
 import threading
 from typing import Any
 
-from stoker.contract.channel import Inbox, StepNote, frame
-from stoker.contract.messages import ToFront, ToWorker
+from stoker.contract.channel import Inbox, Shape, StepNote, frame
+from stoker.contract.messages import Failed, ToFront, ToWorker
+
+
+class Child:
+    """`python -m MODULE SOCKET ...`, which the kernel kills as soon as this process ends.
+
+    A fresh interpreter, not a fork or a `multiprocessing` child, so no `__main__` is rerun.
+    """
+
+    def __init__(self, module: str, *descriptors: int, stderr: int | None = None) -> None:
+        with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
+            self.socket, far_socket = socket.socketpair()
+            near_ends.enter_context(self.socket)
+            for end in (self.socket, far_socket):
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` was told
+            descriptors = far_ends.enter_context(far_socket).fileno(), *descriptors
+            far_pipe, near_pipe = os.pipe()
+            far_ends.callback(os.close, far_pipe)
+            near_ends.callback(os.close, near_pipe)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+                pass_fds=descriptors,
+                stdin=far_pipe,
+                stderr=stderr,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads would only spin
+            )
+            # Nothing is ever written to the child's stdin, so its one event is that our end has
+            # closed. Unlike a watching thread, this works on a child that is stopped or stuck, and
+            # unlike PR_SET_PDEATHSIG it does not fire when only the thread that started it ends.
+            with contextlib.suppress(AttributeError, OSError):  # elsewhere, the socket's end tells
+                fcntl.fcntl(far_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(far_pipe, fcntl.F_SETOWN, self.process.pid)
+                fcntl.fcntl(far_pipe, fcntl.F_SETFL, os.O_ASYNC)
+            self._near_ends = near_ends.pop_all()
+
+    def close(self) -> None:
+        self.process.kill()  # it holds nothing worth saving
+        self.process.wait()
+        self._near_ends.close()
 
 
 class WorkerProcess:
-    """A fresh interpreter, not a fork or a `multiprocessing` child, so no `__main__` is rerun."""
+    """One rank. Nothing here waits for it, except `close`."""
 
     def __init__(self) -> None:
-        self._socket, far_end = socket.socketpair()
+        self.last_words: Failed | None = None
         self._note_file = tempfile.TemporaryFile()  # noqa: SIM115
-        descriptors = far_end.fileno(), self._note_file.fileno()
-        with far_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stoker.worker", *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads would only spin
-            )
+        self._child = Child("stoker.worker", self._note_file.fileno())
+        self._process, self._socket = self._child.process, self._child.socket
         self._inbox = Inbox(self._socket, ToFront)
+        self._hung_up = False
         # The worker reads only between steps, so a write can block for as long as one lasts.
         self._outbox: queue.SimpleQueue[tuple[ToWorker, ...]] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="stoker-writer", daemon=True)
         self._writer.start()
 
     def fileno(self) -> int:
-        """Readable when `receive` has something to say."""
+        """Readable when `receive` has something to say, or the worker has gone."""
         return self._socket.fileno()
 
     def send(self, *messages: ToWorker) -> None:
         if messages:
             self._outbox.put(messages)
 
-    def receive(self, *, wait: bool) -> list[Any]:
-        """Raises `EOFError` once the worker has gone."""
-        return self._inbox.receive(wait=wait)
+    def receive(self) -> list[Any]:
+        try:
+            messages = self._inbox.receive(wait=False)
+        except EOFError:
+            self._hung_up, messages = True, []
+        if messages and isinstance(messages[-1], Failed):
+            self.last_words = messages.pop()
+        return messages
 
-    def obituary(self) -> str:
-        """How the worker ended, and in what step. Call it after `receive` has raised."""
-        status = self._process.wait()
-        cause = f"exited with status {status}"
-        if status < 0:
-            cause = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        shape = StepNote(self._note_file.fileno()).read()
-        chunks = ", ".join(f"{tokens} at {start}" for _, start, tokens in shape[:16])
-        step = f" in a step of {len(shape)} request(s) (tokens at position: {chunks})"
-        return f"the worker process {cause}{step if shape else ''}"
+    @property
+    def lost(self) -> bool:
+        return self._hung_up or self.last_words is not None or self._process.poll() is not None
+
+    @property
+    def stopped(self) -> bool:
+        """By SIGSTOP or its like."""
+        with contextlib.suppress(ChildProcessError):
+            flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+            return os.waitid(os.P_PID, self._process.pid, flags) is not None
+        return False
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def has_exited(self, patience: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        return self._process.returncode is not None
+
+    def cause_of_death(self) -> str:
+        status = self._process.returncode
+        if self.last_words:
+            return f"failed: {self.last_words.reason}"
+        if status is not None and status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+    def step(self) -> Shape:
+        return StepNote(self._note_file.fileno()).read()
 
     def close(self) -> None:
-        self._process.kill()  # it holds nothing worth saving
-        self._process.wait()
+        self._process.kill()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the writer
         self._outbox.put(())
         self._writer.join()
-        self._socket.close()
+        self._child.close()
         self._note_file.close()
 
     def _write(self) -> None:
-        # An event loop that watches the socket makes it non-blocking, so `sendall` would give up.
-        writable = select.poll()
-        writable.register(self._socket, select.POLLOUT)
         with contextlib.suppress(ConnectionError):  # the reading side reports a dead worker
             while messages := self._outbox.get():
                 for message in messages:
-                    data = memoryview(frame(message))
-                    while data:
-                        writable.poll()
-                        with contextlib.suppress(BlockingIOError):
-                            data = data[self._socket.send(data) :]
+                    self._socket.sendall(frame(message))

@@ -32,6 +32,7 @@ class Prompt(NamedTuple):
     guidance: Guidance | None = None
     bad_words: list[list[int]] = []  # noqa: RUF012
     visible: frozenset[int] = frozenset()  # special tokens that the reply's text keeps
+    priority: int = 0
 
 
 class PromptChecker:
@@ -64,6 +65,7 @@ class PromptChecker:
         truncation_side: str = "left",
         stage: Stage | None = None,
         grammar_field: str = "structured_outputs",
+        priority: int = 0,
     ) -> Prompt:
         """`source` is text or token ids. `truncate_to` of -1 means as many as fit.
 
@@ -113,6 +115,7 @@ class PromptChecker:
             guidance=guidance,
             bad_words=bad_words,
             visible=self.guidance.marker_tokens if guidance else frozenset(),
+            priority=number("priority", priority, int, -(2**63), 2**63 - 1),
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -121,6 +121,9 @@ class Ops(ABC):
         """
         return forward
 
+    pulse: Callable[[], object] = staticmethod(lambda: None)
+    """The worker's sign of life. A backend calls it between launches, and never while waiting."""
+
     def host_call(self, function: Callable[[int], object], rows: int) -> None:
         """Calls `function(rows)` between ops, also each time that a capture is replayed."""
         function(rows)

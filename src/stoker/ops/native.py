@@ -29,6 +29,8 @@ from stoker.ops.interface import (
 from stoker.ops.layouts import MatrixShape, Part
 from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
 
+LAUNCHES_PER_PULSE = 16  # a layer or two
+
 
 def instruction_sets() -> list[str]:
     """The kernel builds that this processor can run, best first."""
@@ -84,12 +86,12 @@ class NativeOps(Ops):
             self._recording = None
         parts: list[Callable[[int], object]] = []
         tape = None
-        for entry in recorded:
+        for place, entry in enumerate(recorded):
             if callable(entry):
                 parts.append(entry)
                 tape = None
                 continue
-            if tape is None:
+            if tape is None or place % LAUNCHES_PER_PULSE == 0:
                 tape = self._kernels.Tape()
                 parts.append(partial(tape.run, self._pool))
             tape.append(entry)
@@ -97,6 +99,7 @@ class NativeOps(Ops):
         def replay(rows: int) -> None:
             for part in parts:
                 part(rows)
+                self.pulse()
 
         return replay
 
@@ -109,6 +112,7 @@ class NativeOps(Ops):
     def _issue(self, launch: Any) -> None:
         if self._recording is None:
             launch.run(self._pool)
+            self.pulse()
         else:
             self._recording.append(launch)
 

@@ -133,6 +133,7 @@ class TorchOps(Ops):
         heads = enumerate(x.chunk(matrix.shape.experts, dim=1))
         y = torch.cat([matrix.apply(own, head, bias) for head, own in heads], dim=1) * scale
         out[:] = out + y if accumulate else y
+        self.pulse()
 
     def rope_angles(
         self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float

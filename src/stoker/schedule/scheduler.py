@@ -1,5 +1,10 @@
-"""Continuous batching: each step mixes decodes with chunks of prompts, first come first served."""
+"""Continuous batching: each step mixes decodes with chunks of prompts.
 
+Prompts go in order of priority and then of arrival, except that short ones may overtake a long one.
+"""
+
+import bisect
+import itertools
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -7,6 +12,9 @@ from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.schedule.pages import PagePool
 from stoker.schedule.sequence import Sequence
 from stoker.schedule.snapshots import Snapshots
+
+LOOKAHEAD = 64  # waiting requests that are searched for short prompts
+MOST_OVERTAKERS = 32  # of a prompt that is waiting for pages, since each makes it wait longer
 
 
 class Chunk(NamedTuple):
@@ -40,9 +48,14 @@ class Scheduler:
         """`slots` may be fewer than `max_num_seqs`. A model with no state has no snapshots."""
         self.pool = PagePool(pages)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane only
         self.running: dict[int, Sequence] = {}  # oldest first
         self.free_slots = list(reversed(range(slots or settings.max_num_seqs)))
         self._settings = settings
+        self._slots = len(self.free_slots)
+        self._by_priority = settings.scheduling_policy == "priority"
+        self._unsorted = False
+        self._lane = 0  # of the latest step
         caching = snapshot_pages and settings.enable_prefix_caching
         self._snapshots = Snapshots(self.pool, snapshot_pages) if caching else None
 
@@ -52,6 +65,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
+        self._unsorted = self._by_priority
 
     def remove(self, request_id: int, *, spoiled: bool = False) -> None:
         """Ends a request, if it is still here. A spoiled one leaves nothing in the cache."""
@@ -62,29 +76,107 @@ class Scheduler:
             self._release(sequence, spoiled=spoiled)
         if self.idle:
             self.pool.check_idle()
+            if len(self.free_slots) != self._slots:
+                raise AssertionError("state slots leaked")
 
     def plan(self) -> Plan:
-        plan, budget = Plan(), self._settings.max_num_batched_tokens
-        ready = [
-            sequence
-            for sequence in list(self.running.values())
-            if sequence.request.id in self.running
-            and sequence.planned < len(sequence.tokens)
-            and self._grow(sequence, plan)
-        ]
-        for sequence in sorted(ready, key=lambda each: len(each.tokens) - each.planned > 1):
-            if plan.tokens < budget:  # decodes go first
-                self._advance(sequence, plan)
-        while self.waiting and self.free_slots and plan.tokens < budget and not plan.preemptions:
-            sequence = next(iter(self.waiting.values()))
-            if not self._admit(sequence, plan):
+        plan = Plan()
+        if self._unsorted:
+            ranked = sorted(self.waiting.items(), key=lambda item: self._priority(item[1]))
+            self.waiting, self._unsorted = OrderedDict(ranked), False
+        # Lanes take turns, and one with nothing to run passes.
+        for lane in sorted({0, *self.lanes.values()}, key=lambda n: (n <= self._lane, n)):
+            self._lane = lane
+            self._fill(plan)
+            if plan.chunks:
                 break
-            self._advance(sequence, plan)
         # Last, so that nothing in this step is given a page that a state is then saved over.
         for sequence in plan.due:
             if self._snapshots and (pages := self._snapshots.take(sequence)):
                 plan.saves.append((sequence.slot, pages))
         return plan
+
+    def _fill(self, plan: Plan) -> None:
+        budget = self._settings.max_num_batched_tokens
+        for sequence in list(self.running.values()):
+            if self._is_ready(sequence):
+                self._grow(sequence, plan)
+        ready = sorted(filter(self._is_ready, self.running.values()), key=self._priority)
+        prompts = [each for each in ready if len(each.tokens) - each.planned > 1]
+        for sequence in ready:  # decodes go first
+            if len(sequence.tokens) - sequence.planned == 1 and plan.tokens < budget:
+                self._advance(sequence, plan, budget)
+        room = budget - plan.tokens
+        if prompts and self._left(prompts[0]) > room:
+            passed = self._overtake(prompts[0], prompts, plan, plan.tokens + room // 2)
+            prompts = [each for each in prompts if each not in passed]
+        for sequence in prompts:
+            self._admit_in_order(plan, before=self._priority(sequence))
+            if plan.tokens < budget:
+                self._advance(sequence, plan, budget)
+        stuck = self._admit_in_order(plan)
+        if stuck and not stuck.started and stuck.overtaken < MOST_OVERTAKERS:
+            stuck.overtaken += len(self._overtake(stuck, [], plan, budget))
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return (
+            sequence.request.id in self.running
+            and sequence.planned < len(sequence.tokens)
+            and self._in_lane(sequence)
+        )
+
+    def _in_lane(self, sequence: Sequence) -> bool:
+        return self.lanes.get(sequence.request.id, 0) == self._lane
+
+    def _priority(self, sequence: Sequence) -> int:
+        return sequence.request.priority if self._by_priority else 0
+
+    def _left(self, sequence: Sequence) -> int:
+        """Tokens to compute. For a waiting one, an estimate that costs a few lookups."""
+        if sequence.request.id in self.running:
+            return len(sequence.tokens) - sequence.planned
+        pages = range(sequence.reusable_pages)
+        cached = bisect.bisect(pages, False, key=lambda p: not self.pool.find([sequence.key(p)]))
+        if self._snapshots:
+            cached = self._snapshots.latest(sequence, cached)
+        return len(sequence.tokens) - cached * PAGE_TOKENS
+
+    def _may_admit(self, plan: Plan) -> bool:
+        room = plan.tokens < self._settings.max_num_batched_tokens
+        return room and bool(self.free_slots) and not plan.preemptions
+
+    def _admit_in_order(self, plan: Plan, before: float = float("inf")) -> Sequence | None:
+        """Those with a priority below `before`. Returns the one that did not fit, if any."""
+        while self.waiting and self._may_admit(plan):
+            sequence = next(iter(self.waiting.values()))
+            if self._priority(sequence) >= before or not self._in_lane(sequence):
+                break
+            if not self._admit(sequence, plan):
+                return sequence
+            self._advance(sequence, plan, self._settings.max_num_batched_tokens)
+        return None
+
+    def _overtake(
+        self, long: Sequence, running: list[Sequence], plan: Plan, limit: int
+    ) -> list[Sequence]:
+        """Fills the step to `limit` tokens with prompts of at most half of `long`, shortest first.
+
+        A prompt that shares `long`'s beginning is never among them before that part is computed.
+        """
+        waiting = itertools.islice(self.waiting.values(), LOOKAHEAD * self._may_admit(plan))
+        lengths = {
+            each: self._left(each)
+            for each in (*running, *waiting)
+            if self._in_lane(each) and self._priority(each) <= self._priority(long)
+        }
+        most, passed = self._left(long) // 2, []
+        for each in sorted(lengths, key=lambda each: (self._priority(each), lengths[each])):
+            if lengths[each] > most or plan.tokens >= limit:
+                continue
+            if each in running or (self._may_admit(plan) and self._admit(each, plan)):
+                self._advance(each, plan, limit)
+                passed.append(each)
+        return passed
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Takes pages for the whole prompt, so that no prefill starts that cannot finish."""
@@ -111,22 +203,21 @@ class Scheduler:
             plan.admitted.append((sequence.request.id, sequence.planned))
         return True
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
-        """Finds pages for the sequence's new tokens, preempting the newest, perhaps itself."""
+    def _grow(self, sequence: Sequence, plan: Plan) -> None:
+        """Finds pages for its new tokens, preempting the newest least urgent, perhaps itself."""
         while (pages := self.pool.acquire([], _pages_for(sequence) - len(sequence.pages))) is None:
-            request_id, victim = self.running.popitem()
-            self._release(victim)
-            self.waiting[request_id] = victim
-            self.waiting.move_to_end(request_id, last=False)
+            victim = max(reversed(self.running.values()), key=self._priority)
+            self._release(self.running.pop(victim.request.id))
+            self.add(victim)
+            self.waiting.move_to_end(victim.request.id, last=False)
             plan.preemptions += 1
             if victim is sequence:
-                return False
+                return
         sequence.pages.extend(pages)
-        return True
 
-    def _advance(self, sequence: Sequence, plan: Plan) -> None:
-        start = sequence.planned
-        room = self._settings.max_num_batched_tokens - plan.tokens
+    def _advance(self, sequence: Sequence, plan: Plan, limit: int) -> None:
+        """Plans as much of it as keeps the step within `limit` tokens."""
+        start, room = sequence.planned, limit - plan.tokens
         end = min(len(sequence.tokens), start + room, *sequence.stops[:1])
         plan.chunks.append(Chunk(sequence, start, end))
         plan.tokens += end - start

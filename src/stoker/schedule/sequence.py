@@ -14,6 +14,7 @@ class Sequence:
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
         self.started = False
+        self.overtaken = 0  # by short prompts, while it waited for pages
         self.slot = 0  # of its recurrent state, while it runs
         self.stops: list[int] = []  # positions ahead at which that state is to be saved
         self.saved_at = 0  # the position of the latest snapshot

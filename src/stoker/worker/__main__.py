@@ -1,37 +1,69 @@
 """The worker process: `python -m stoker.worker SOCKET NOTE`, with two inherited descriptors.
 
-It lives for as long as the front keeps the socket open.
+It lives for as long as the front keeps the socket open. An exception that reaches the top may have
+left a device unusable, so it ends the process, and the front starts another.
 """
 
+import contextlib
+import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 from stoker.contract.channel import Inbox, StepNote, frame
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Failed, Ready, ToWorker
+from stoker.contract.messages import Failed, Loading, Planned, Ready, Start, ToWorker, Working
 from stoker.worker.core import Worker
+from stoker.worker.faults import one_line
 from stoker.worker.gate import Gate
 
 
-def serve(connection: socket.socket, note: StepNote) -> int:
-    def tell(message: object) -> None:
-        connection.sendall(frame(message))
+class Front:
+    """The worker's end of the socket."""
 
-    inbox = Inbox(connection, ToWorker)
-    (start,) = inbox.receive(wait=True)
-    try:
-        worker = Worker(start.settings, Path(start.folder), tell)
-    except StartupError as error:
-        tell(Failed(str(error)))
-        return 1
-    tell(Ready())
-    gate = Gate()
+    def __init__(self, connection: socket.socket) -> None:
+        self.inbox = Inbox(connection, ToWorker)
+        self.pulse_seconds = 1.0
+        self._connection = connection
+        self._spoke = time.monotonic()
+
+    def tell(self, message: object) -> None:
+        self._connection.sendall(frame(message))
+        self._spoke = time.monotonic()
+
+    def pulse(self) -> None:
+        """Called as work gets done, so that a long step is not taken for a hung one."""
+        if time.monotonic() - self._spoke > self.pulse_seconds:
+            self.tell(Working())
+
+
+def load(front: Front, start: Start) -> Worker:
+    began = time.monotonic()
+    ended: dict[type, float] = {}
+
+    def tell(message: Planned | Loading) -> None:
+        ended[type(message)] = time.monotonic()
+        front.tell(message)
+
+    worker = Worker(start.settings, Path(start.folder), tell)
+    checked, loaded = ended[Planned], max(ended.values())
+    seconds = checked - began, loaded - checked, time.monotonic() - loaded
+    front.tell(Ready(dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))))
+    return worker
+
+
+def serve(front: Front, note: StepNote) -> None:
+    (start,) = front.inbox.receive(wait=True)
+    worker, gate = load(front, start), Gate()
+    worker.scheduler.lanes = start.lanes
+    worker.ops.pulse, front.pulse_seconds = front.pulse, min(1, start.settings.step_timeout / 8)
     while True:
         idle = worker.scheduler.idle
-        messages = gate.admit(inbox.receive(wait=idle and not gate.busy), idle=idle)
+        messages = gate.admit(front.inbox.receive(wait=idle and not gate.busy), idle=idle)
         if idle and not messages:
+            front.pulse()  # a grammar is compiling
             continue
         for message in messages:
             worker.handle(message)
@@ -39,19 +71,23 @@ def serve(connection: socket.socket, note: StepNote) -> int:
         note.write([(each.request.id, start, end - start) for each, start, end in plan.chunks])
         report = worker.run(plan)
         note.write([])
-        tell(report)
+        front.tell(report)
 
 
-def main() -> int:
+def main() -> None:
     # A terminal or a service manager signals the whole group. The front decides what follows.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection, note = map(int, sys.argv[1:])
+    front = Front(socket.socket(fileno=connection))
     try:
-        return serve(socket.socket(fileno=connection), StepNote(note))
-    except (EOFError, ConnectionError):
-        return 0
+        serve(front, StepNote(note))
+    except BaseException as error:  # a panic in a Rust library is no `Exception`
+        refused = isinstance(error, StartupError)
+        with contextlib.suppress(OSError):  # if the front has gone, that was the error
+            front.tell(Failed(str(error) if refused else one_line(error), crashed=not refused))
+    os._exit(1)  # destructors would run on the broken device, and bury the cause under their own
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -31,7 +31,7 @@ class Worker:
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
         pages, max_model_len, slots = choose_sizes(settings, config, plan, free_memory())
-        ops = _open_backend(settings.backend, plan.dtype)
+        self.ops = ops = _open_backend(settings.backend, plan.dtype)
         tell(
             Planned(
                 dtype=plan.description,

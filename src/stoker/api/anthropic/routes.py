@@ -22,6 +22,7 @@ _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
 }
 # For each kind of piece: its block's type, its delta's type, and the delta's field.
 _BLOCKS = {
@@ -35,6 +36,7 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block that has none; nothing 
 
 async def messages(service: Service, http: Request) -> Response:
     fields, reasons = await read_object(http), bool(service.engine.formats.reasoning)
+    service.check_room()
     body, prompt, shape = await asyncio.to_thread(
         lambda: prepare_chat(service, chat_fields(fields, model_reasons=reasons))
     )

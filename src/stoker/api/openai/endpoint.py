@@ -60,6 +60,7 @@ class Endpoint(ABC, Generic[Body]):
 
     async def answer(self, http: Request, fields: Json) -> Response:
         refuse_unsupported(fields)
+        self.service.check_room()
         prompts = await asyncio.to_thread(self.prepare, fields)
         name = self.request_name(http)
         envelope = self.envelope(name)

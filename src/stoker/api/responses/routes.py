@@ -45,6 +45,7 @@ class Responses:
             raise RequestError("background needs store to be true.", "background")
         if body.background and len(self._running) >= MAX_BACKGROUND:
             raise RequestError("Too many background responses are running.", "background", 429)
+        service.check_room()
         items = self._conversation(body)
         chat, origins = await asyncio.to_thread(_prepare, service, fields, body, items)
         # The caller's id is only a part, or one caller could replace another's response.

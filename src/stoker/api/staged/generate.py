@@ -49,7 +49,7 @@ class Generate(Endpoint[GenerationRequest]):
         self._job = job = convert(fields, GenerateRequest)
         self.service.check_model(job.model)
         refuse_unsupported(fields["sampling_params"])
-        shared = ("request_id", "stream", "stream_options", "cache_salt")
+        shared = ("request_id", "stream", "stream_options", "cache_salt", "priority")
         self.body = GenerationRequest(
             **{
                 name: getattr(job.sampling_params, name)

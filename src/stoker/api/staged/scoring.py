@@ -28,9 +28,11 @@ class ScoringRequest(msgspec.Struct, kw_only=True):
     item_first: bool = False
     add_special_tokens: bool = True
     cache_salt: str = ""
+    priority: int = 0
 
 
 async def score(service: Service, http: Request) -> Response:
+    service.check_room()
     body, prompts = await asyncio.to_thread(_prepare, service, await read_object(http))
     name = f"generative-scoring-{uuid.uuid4().hex}"
     job = Job(service, http, name, prompts, (), body.cache_salt)
@@ -69,6 +71,11 @@ def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, list[Promp
 
     pairs = ((each, body.query) if body.item_first else (body.query, each) for each in body.items)
     return body, [
-        checker.check(joined(*pair), params, add_special_tokens=body.add_special_tokens)
+        checker.check(
+            joined(*pair),
+            params,
+            add_special_tokens=body.add_special_tokens,
+            priority=body.priority,
+        )
         for pair in pairs
     ]
