@@ -184,9 +184,7 @@ class Replica:
         suspects = [each for each, _, _ in death.step if each in self.live]
         culprit = self._isolation.crashed(death.step, set(self.live))
         if culprit is not None:
-            outcome = (
-                f"request {culprit} does this even alone, so it fails; restarting"
-            )
+            outcome = f"request {culprit} does this even alone, so it fails; restarting"
         elif apart := len(self._isolation.lanes):
             outcome = f"restarting, with {apart} suspect request(s) kept in separate steps"
         else:
@@ -251,9 +249,7 @@ def _report(cause: str, step: Shape, outcome: str) -> str:
             for each, start, tokens in telling[:REPORTED_CHUNKS]
         ]
         if rest := telling[REPORTED_CHUNKS:]:
-            lines += [
-                "  others, as tokens@position: " + " ".join(f"{n}@{p}" for _, p, n in rest)
-            ]
+            lines += ["  others, as tokens@position: " + " ".join(f"{n}@{p}" for _, p, n in rest)]
     else:
         lines += ["step: none was running"]
     return "\n  ".join([*lines, f"next: {outcome}"])

@@ -1,0 +1,67 @@
+"""With this folder on PYTHONPATH, a worker runs a model class that goes wrong on request.
+
+Before each step, the model reads its orders from the folder that FAULTS names: see `faults.py`.
+"""
+
+import ctypes
+import itertools
+import json
+import os
+import resource
+import signal  # noqa: F401 (for the orders)
+import sys
+import time
+from pathlib import Path
+
+
+def segfault():
+    ctypes.string_at(8)
+
+
+def fail(error):
+    raise error
+
+
+def faulty(base, folder):
+    class Faulty(base):
+        steps = 0  # the warm-up is not one
+
+        def embed(self, ops, tokens):
+            self.tokens = tokens
+            super().embed(ops, tokens)
+
+        def transform(self, ops, x, batch, *rest):
+            ops.host_call(lambda rows: self.obey(ops, batch, rows), len(x))
+            super().transform(ops, x, batch, *rest)
+
+        def obey(self, ops, batch, rows):
+            self.steps += 1
+            if self.steps == 1:
+                return
+            while (folder / "hold").exists():
+                ops.pulse()
+                time.sleep(0.005)
+            if not (folder / "orders").exists():
+                return
+            when, action, once = json.loads((folder / "orders").read_text())
+            firsts = [*itertools.takewhile(lambda row: row < rows, batch.starts.tolist()), rows]
+            chunks = [(int(batch.positions[a]), b - a) for a, b in itertools.pairwise(firsts)]
+            names = globals() | {"ops": ops, "tokens": self.tokens[:rows].tolist()}
+            names["prefills"] = [start for start, size in chunks if size > 1]
+            names["decodes"] = [start for start, size in chunks if size == 1]
+            if eval(when, names):
+                if once:
+                    (folder / "orders").unlink()
+                exec(action, names)
+
+    return Faulty
+
+
+if "stoker.worker" in sys.orig_argv:
+    from stoker.models import assemble
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    folder = Path(os.environ["FAULTS"])
+    assemble.Decoder, assemble.Glm = faulty(assemble.Decoder, folder), faulty(assemble.Glm, folder)
+    if (folder / "at-start").exists():
+        exec((folder / "at-start").read_text())

@@ -1,0 +1,215 @@
+"""Workers that die or hang, requests that kill them, and restarts that do not help."""
+
+import os
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import PIL.Image
+import pytest
+
+from faults import KILL, Faults, complete, in_flight, restarts, serve_faulty, together
+from stoker import LLM, SamplingParams
+from stoker.engine import replica
+from support import children, copy_model, wait_for, write_hybrid
+
+FLAGS = "--step-timeout", "1", "--max-num-batched-tokens", "64"
+LETTERS = {"allowed_token_ids": list(b"abcdefgh ")}
+KINDS = [
+    {},
+    {"presence_penalty": 1.5, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+    {"stop": ["abc", "hh "], "min_tokens": 40, **LETTERS},
+    {"structured_outputs": {"regex": "([a-f]{3}[0-9]){14}"}},
+    {"n": 3, "top_k": 20},
+    {"echo": True, "logprobs": 2},
+    {"bad_words": ["ab"], "top_p": 0.9, **LETTERS},
+    {"logprobs": 1, "temperature": 1.5},
+]
+BODIES = [
+    {"prompt": f"secret {n} " * (8 + n % 3), "seed": n, "max_tokens": 60, "ignore_eos": True}
+    | {"logit_bias": {ord("!"): -100}, **KINDS[n % len(KINDS)]}
+    for n in range(16)
+]
+POISON, POISONED = {"prompt": "a secret, and then: bang!", "stream": False}, "ord('!') in tokens"
+
+
+@pytest.fixture(scope="module")
+def dense(tiny, tmp_path_factory):
+    with serve_faulty(tiny, tmp_path_factory.mktemp("faults"), *FLAGS) as server:
+        server.usual = together(server, BODIES)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    write_hybrid(folder := tmp_path_factory.mktemp("hybrid"), "tiny-qwen3-next")
+    with serve_faulty(folder, tmp_path_factory.mktemp("faults"), *FLAGS) as server:
+        server.usual = together(server, BODIES)
+        yield server
+
+
+@pytest.fixture
+def server(request):
+    """With `reports`, those of the crashes since the test began."""
+    server = request.getfixturevalue(getattr(request, "param", "dense"))
+    seen, before = len(server.log), restarts(server)
+    server.reports = lambda: re.findall(r"Worker crash: (.*\n(?:  .*\n)+)", server.log[seen:])
+    yield server
+    server.faults.clear()
+    assert complete(server, BODIES[0]) == server.usual[0]
+    assert restarts(server) - before == len(server.reports())
+    wait_for(lambda: server.metric("kv_cache_usage_perc") == 0)
+    assert "Traceback" not in server.log and "secret" not in server.log
+
+
+@pytest.mark.parametrize("server", ["dense", "hybrid"], indirect=True)
+@pytest.mark.parametrize(
+    "when", ["prefills and len(decodes) > 4", "not prefills and len(decodes) > 12"]
+)
+@pytest.mark.parametrize(
+    "name, cause",
+    [("SIGKILL", "signal 9"), ("SIGSEGV", "signal 11"), ("SIGSTOP", "stopped.*no progress")],
+)
+def test_16_streams_end_as_if_undisturbed(server, when, name, cause):
+    counted = [server.metric(f"{kind}_tokens_total") for kind in ("prompt", "generation")]
+    server.faults.order(when, f"os.kill(os.getpid(), signal.{name})", once=True)
+    assert together(server, BODIES) == server.usual
+    (report,) = server.reports()
+    assert re.match(f"rank 0 was .*{cause}", report)
+    sizes = [
+        int(size) for size in re.findall(r"request \d+: (\d+) token.* at position \d+", report)
+    ]
+    assert f"step: {sum(sizes)} token(s) of {len(sizes)} request(s)" in report
+    assert (max(sizes) > 1) == when.startswith("prefills")
+    prompts = sum(len(body["prompt"]) * body.get("n", 1) for body in BODIES)
+    made = sum(len(choice["ids"]) for reply in server.usual for choice in reply.values())
+    assert server.metric("prompt_tokens_total") - counted[0] == prompts
+    assert server.metric("generation_tokens_total") - counted[1] == made
+
+
+def test_health_holds_and_requests_wait_while_a_restart_itself_fails(server):
+    server.faults.at_start("(folder / 'at-start').unlink(); time.sleep(0.3); os._exit(3)")
+    os.kill(children(server.process.pid)[0], signal.SIGKILL)
+    wait_for(server.reports)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(complete, server, BODIES[3])
+        while not reply.done():
+            assert server.http.get("/health").status_code == 200
+            time.sleep(0.02)
+    assert reply.result() == server.usual[3]
+    first, second = server.reports()
+    assert "none was running" in first and "exited with status 3" in second
+
+
+def test_a_step_that_is_slow_but_moving_is_not_killed(server):
+    work = "x = ops.buffer((1, 16))\nfor _ in range(20): ops.clear(x); time.sleep(0.1)"
+    server.faults.order("True", work, once=True)
+    assert complete(server, BODIES[0]) == server.usual[0]
+    assert not server.reports()
+
+
+def test_a_busy_hang_is_noticed_even_if_its_client_has_left(server):
+    server.faults.order("True", "while True: pass", once=True)
+    with server.http.stream("POST", "/v1/completions", json=BODIES[0] | {"stream": True}):
+        wait_for(lambda: not server.faults.pending)
+    assert "rank 0 made no progress for 1 s" in wait_for(server.reports)[0]
+
+
+def test_an_exception_from_an_op_is_a_crash_with_its_first_cause(server):
+    fault = "try: fail(RuntimeError('illegal memory access\\nadvice'))\nfinally: fail(OSError())"
+    server.faults.order("decodes", fault, once=True)
+    assert complete(server, BODIES[0]) == server.usual[0]
+    (report,) = server.reports()
+    assert re.match(r"rank 0 failed: RuntimeError: illegal memory access \(at ops/\S+\)\n", report)
+
+
+def test_a_request_that_always_crashes_fails_alone(server):
+    server.faults.order(POISONED, "segfault()")
+    replies = together(server, [*BODIES[:7], POISON, *BODIES[7:15]])
+    error = replies.pop(7)
+    assert error["code"] == 500 and "signal 11" in error["message"]
+    assert replies == server.usual[:15]
+    assert 3 <= len(server.reports()) <= 6 and "even alone" in server.reports()[-1]
+
+
+def test_a_fault_that_needs_a_prefill_beside_a_long_decode_fails_nobody(server):
+    long = {"prompt": "x" * 500, "seed": 1, "max_tokens": 400, "ignore_eos": True}
+    usual = complete(server, long)
+    server.faults.order("prefills and max(decodes, default=0) > 500", "segfault()")
+    with ThreadPoolExecutor(2) as pool:
+        with server.faults.held():
+            first = pool.submit(complete, server, long)
+            wait_for(lambda: in_flight(server) == 1)
+        # Prompts keep arriving for as long as the long request lasts.
+        while not first.done():
+            others = pool.map(lambda n: complete(server, BODIES[n] | {"max_tokens": 2}), (0, 1))
+            assert [each[0]["ids"] for each in others] == [
+                u[0]["ids"][:2] for u in server.usual[:2]
+            ]
+    assert first.result() == usual
+    assert 2 <= len(server.reports()) <= 4 and "separate steps" in server.reports()[-1]
+
+
+def test_when_even_a_harmless_request_crashes_the_server_gives_up(tiny, tmp_path):
+    with serve_faulty(tiny, tmp_path) as server:
+        server.faults.order("True", KILL)
+        bodies = [BODIES[0], BODIES[1] | {"stream": False}, BODIES[2]]
+        assert [reply["code"] for reply in together(server, bodies)] == [500] * 3
+        assert server.http.get("/health").status_code == 503
+        assert complete(server, POISON)["code"] == 500
+        assert server.process.wait(60) == 1
+        assert re.search("stoker: error: .*restarts did not help.*rank 0.*signal 9", server.log)
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def faults(tmp_path_factory, monkeypatch):
+    faults = Faults(tmp_path_factory.mktemp("faults"))
+    for name, value in faults.environment.items():
+        monkeypatch.setenv(name, value)
+    return faults
+
+
+def test_llm_resumes_images_and_requests_without_seeds(tmp_path, faults):
+    write_hybrid(tmp_path, "tiny-glm5-next", max_position_embeddings=4096)
+    text = "Look: <|begin_of_image|><|image|><|end_of_image|> and tell me about it."
+    images = [PIL.Image.linear_gradient("L").rotate(90 * n).convert("RGB") for n in range(2)]
+    prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for image in images]
+    params = SamplingParams(n=2, max_tokens=30, ignore_eos=True, logprobs=1, prompt_logprobs=1)
+
+    def run():
+        with LLM(tmp_path, max_num_batched_tokens=32) as llm:
+            return llm.generate(prompts, params, use_tqdm=False)
+
+    usual = run()
+    again = f"(folder / 'orders').write_text(json.dumps(['len(decodes) > 2', {KILL!r}, True]))"
+    faults.order("max(prefills, default=0) > 40", f"{again}; {KILL}", once=True)
+    assert run() == usual and not faults.pending
+
+
+def test_llm_fails_a_request_that_crashes_only_in_decode_and_goes_on(tiny, faults):
+    params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True)
+    with LLM(tiny, max_model_len=1024) as llm:
+        (usual,) = llm.generate("short", params)
+        faults.order("max(decodes, default=0) > 300", KILL)
+        bad, good = llm.generate(["x" * 400, "short"], params)
+    assert bad.outputs[0].finish_reason == "error" and len(bad.outputs[0].token_ids) < 6
+    assert good.outputs == usual.outputs
+
+
+@pytest.mark.parametrize("trouble", ["missing", "no progress"])
+def test_llm_raises_when_no_worker_can_start(tiny, tmp_path, faults, monkeypatch, trouble):
+    monkeypatch.setattr(replica, "BACKOFF", (0,))
+    monkeypatch.setattr(replica, "LOAD_SECONDS", 0)
+    with LLM(folder := copy_model(tiny, tmp_path), step_timeout=0.5) as llm:
+        if trouble == "missing":
+            (folder / "model.safetensors").unlink()
+        else:
+            faults.at_start("time.sleep(600)")
+        faults.order("True", KILL)
+        for _ in range(2):
+            with pytest.raises(
+                RuntimeError, match=f"restarts did not help.*(safetensors|{trouble})"
+            ):
+                llm.generate("a")
