@@ -8,10 +8,7 @@ The model's context must hold 100,000 tokens; `--hf-overrides` can raise a small
 import argparse
 import itertools
 import json
-import re
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from launch import launch
 
 CHAT = "/v1/chat/completions"
 LONG_TOKENS = 100_000
@@ -130,24 +128,12 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="prose for the long prompt")
     parser.add_argument("--rounds", type=int, default=20)
     args, flags = parser.parse_known_args()
-    command = [sys.executable, "-m", "stoker", "serve", args.model, "--port", "0", *flags]
-    command += ["--disable-uvicorn-access-log", "--disable-log-stats"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = ""
-            while not (ready := re.search(r"Ready in .* at (\S+)\n", log)):
-                line = server.stderr.readline() if server.stderr else ""
-                if not line:
-                    sys.exit(log)
-                log += line
-            with httpx.Client(base_url=ready[1], timeout=600, trust_env=False) as http:
-                for streams in (1, 16):
-                    schema_cost(http, streams, args.rounds)
-                body = long_request(http, args.text.read_text(encoding="utf-8-sig"))
-                stalls(http, None, args.rounds)
-                stalls(http, body, args.rounds)
-        finally:
-            server.kill()
+    with launch(args.model, *flags) as (http, _):
+        for streams in (1, 16):
+            schema_cost(http, streams, args.rounds)
+        body = long_request(http, args.text.read_text(encoding="utf-8-sig"))
+        stalls(http, None, args.rounds)
+        stalls(http, body, args.rounds)
 
 
 if __name__ == "__main__":

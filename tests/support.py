@@ -204,6 +204,13 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+def workers(pid):
+    """Its children, without the one that vets grammars."""
+    return [
+        n for n in children(pid) if b"stoker.worker\0" in Path(f"/proc/{n}/cmdline").read_bytes()
+    ]
+
+
 def is_running(pid):
     try:
         return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()

@@ -12,7 +12,7 @@ import pytest
 from faults import KILL, Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import LLM, SamplingParams
 from stoker.engine import replica
-from support import children, copy_model, wait_for, write_hybrid
+from support import copy_model, wait_for, workers, write_hybrid
 
 FLAGS = "--step-timeout", "1", "--max-num-batched-tokens", "64"
 LETTERS = {"allowed_token_ids": list(b"abcdefgh ")}
@@ -90,7 +90,7 @@ def test_16_streams_end_as_if_undisturbed(server, when, name, cause):
 
 def test_health_holds_and_requests_wait_while_a_restart_itself_fails(server):
     server.faults.at_start("(folder / 'at-start').unlink(); time.sleep(0.3); os._exit(3)")
-    os.kill(children(server.process.pid)[0], signal.SIGKILL)
+    os.kill(workers(server.process.pid)[0], signal.SIGKILL)
     wait_for(server.reports)
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(complete, server, BODIES[3])
