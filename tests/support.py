@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -201,7 +202,9 @@ def wait_for(condition, seconds=60):
 
 
 def children(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    """Those of its main thread come first."""
+    threads = sorted(Path(f"/proc/{pid}/task").iterdir(), key=lambda path: path.name != str(pid))
+    return [int(child) for each in threads for child in (each / "children").read_text().split()]
 
 
 def workers(pid):
@@ -216,6 +219,15 @@ def is_running(pid):
         return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def begin(server, path="/v1/completions", **body):
+    """Sends a request and reads nothing."""
+    content = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
 
 
 class Server:

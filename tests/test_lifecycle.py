@@ -1,15 +1,22 @@
-"""Clients that leave, signals, a worker that dies, and a model that goes wrong."""
+"""Clients that leave, signals, an idle server, and a model that goes wrong."""
 
-import json
+import contextlib
+import os
 import re
 import signal
 import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from faults import KILL, Faults, complete, in_flight, serve_faulty
 from stoker import LLM, SamplingParams
-from support import children, copy_model, is_running, serve, wait_for
+from support import Server, begin, children, copy_model, is_running, serve, wait_for
 
 ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 
@@ -18,15 +25,6 @@ ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 def narrow_server(tiny):
     with serve(tiny, "--max-num-seqs", "1", "--max_num_batched_tokens=1") as running:
         yield running
-
-
-def begin(server, path="/v1/completions", **body):
-    """Sends a request and reads nothing."""
-    content = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
-    connection.sendall(head.encode() + content)
-    return connection
 
 
 def load(server):
@@ -68,15 +66,92 @@ def test_the_periodic_log_line_has_vllms_wording(narrow_server):
     assert wait_for(lambda: re.search(line, narrow_server.log))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_the_worker_ends_with_the_front(tiny, number):
-    with serve(tiny) as server:
-        assert server.http.get("/health").status_code == 200
+@pytest.mark.parametrize("stage", ["loading", "stopped"])
+def test_no_child_outlives_a_killed_front(tiny, tmp_path, stage):
+    """Neither worker would ever see its socket close."""
+    faults = Faults(tmp_path)
+    if stage == "loading":
+        faults.at_start("(folder / 'begun').touch(); time.sleep(600)")
+    command = [sys.executable, "-m", "stoker", "serve", tiny, "--port", "0"]
+    with (log := tmp_path / "log").open("w") as file:
+        front = subprocess.Popen(command, stderr=file, env=os.environ | faults.environment)
+    try:
+        if stage == "loading":
+            wait_for((tmp_path / "begun").exists)
+        else:
+            server = Server(front, log)
+            with contextlib.closing(server.http):
+                server.post("/v1/completions", prompt="a", guided_choice=["starts the vetter"])
+        started = children(front.pid)
+        for child in started if stage == "stopped" else ():
+            os.kill(child, signal.SIGSTOP)
+    finally:
+        front.kill()
+        front.wait()
+    assert len(started) == 1 + (stage == "stopped")
+    wait_for(lambda: not any(map(is_running, started)))
+
+
+def test_a_worker_outlives_the_thread_that_started_it(tiny, caplog):
+    with ThreadPoolExecutor(1) as pool:
+        llm = pool.submit(LLM, tiny).result()
+    with llm:
+        assert llm.generate("a") and "crash" not in caplog.text
+
+
+def refuses_connections(server):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_drains_even_through_a_crash(tiny, tmp_path, number):
+    body = {"prompt": "a", "seed": 1, "max_tokens": 50, "ignore_eos": True}
+    with serve_faulty(tiny, tmp_path) as server, ThreadPoolExecutor(2) as pool:
+        usual = complete(server, body)
+        with server.faults.held():
+            replies = [pool.submit(complete, server, body | {"stream": s}) for s in (True, False)]
+            wait_for(lambda: in_flight(server) == 2)
+            (worker,) = children(server.process.pid)
+            for pid in (server.process.pid, worker):  # as a terminal or a service manager does
+                os.kill(pid, number)
+            wait_for(lambda: refuses_connections(server))
+            if number == signal.SIGTERM:
+                server.faults.order("decodes", KILL, once=True)
+        assert [reply.result() for reply in replies] == [usual] * 2
+        assert server.process.wait(60) == 0
+        assert server.log.count("Worker crash") == (number == signal.SIGTERM)
+        assert not is_running(worker) and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("ending", ["second signal", "timeout"])
+def test_draining_can_be_cut_short(tiny, tmp_path, ending):
+    flags = ["--shutdown-timeout", "0.1"] * (ending == "timeout")
+    with serve_faulty(tiny, tmp_path, *flags) as server, server.faults.held():
         (worker,) = children(server.process.pid)
-        server.process.send_signal(number)
-        assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        wait_for(lambda: not is_running(worker))
-        assert "Traceback" not in server.log
+        with begin(server, prompt="a", stream=True) as connection:
+            wait_for(lambda: in_flight(server) == 1)
+            server.process.terminate()
+            if ending == "second signal":
+                wait_for(lambda: refuses_connections(server))
+                server.process.terminate()
+            assert server.process.wait(60) == (0 if ending == "timeout" else 128 + signal.SIGTERM)
+            assert (b"shutting down" in connection.makefile("rb").read()) == (ending == "timeout")
+        assert not is_running(worker) and "Traceback" not in server.log
+
+
+def test_an_idle_server_sleeps_and_logged_its_phases(narrow_server):
+    def cpu_seconds(pid):
+        threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+    narrow_server.post("/v1/completions", prompt="a", max_tokens=2)
+    everyone = [narrow_server.process.pid, *children(narrow_server.process.pid)]
+    time.sleep(0.2)
+    before = sum(map(cpu_seconds, everyone))
+    time.sleep(1)
+    assert sum(map(cpu_seconds, everyone)) - before < 0.05
+    assert re.search(r"checks [\d.]+ s, weights [\d.]+ s, warm-up [\d.]+ s", narrow_server.log)
 
 
 @pytest.fixture

@@ -1,21 +1,24 @@
 """The scheduler and the page pool, driven with a pretend model whose cache can be checked."""
 
 import hypothesis.strategies as st
+import pytest
 from hypothesis import given, settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.schedule.scheduler import Scheduler
+from stoker.schedule.scheduler import MOST_OVERTAKERS, Scheduler
 from stoker.schedule.sequence import Sequence
 
 LONGEST = 14 * PAGE_TOKENS
 
 
-def sequence(request_id, tokens, max_tokens=4, salt=b""):
+def sequence(request_id, tokens, max_tokens=4, salt=b"", priority=0):
     params = SamplingParams(max_tokens=max_tokens)
-    return Sequence(Request(request_id, tokens, len(tokens), params, 0, [], salt))
+    return Sequence(
+        Request(request_id, tokens, len(tokens), params, 0, [], salt, priority=priority)
+    )
 
 
 def scheduler(pages, snapshot_pages=0, **changes):
@@ -38,8 +41,9 @@ class Traffic(RuleBasedStateMachine):
         budget=st.integers(1, 70),
         seqs=st.integers(1, 6),
         caching=st.booleans(),
+        policy=st.sampled_from(["fcfs", "priority"]),
     )
-    def start(self, pages, snapshot_pages, budget, seqs, caching):
+    def start(self, pages, snapshot_pages, budget, seqs, caching, policy):
         self.budget, self.seqs = budget, seqs
         self.scheduler = scheduler(
             pages,
@@ -47,6 +51,7 @@ class Traffic(RuleBasedStateMachine):
             max_num_batched_tokens=budget,
             max_num_seqs=seqs,
             enable_prefix_caching=caching,
+            scheduling_policy=policy,
         )
         self.states = {} if snapshot_pages else None
         self.slots, self.live, self.arrivals = {}, {}, 0
@@ -56,10 +61,16 @@ class Traffic(RuleBasedStateMachine):
         own=st.lists(st.integers(0, 1), min_size=1, max_size=10),
         max_tokens=st.integers(1, LONGEST - 130),
         salt=st.sampled_from([b"", b"other"]),
+        priority=st.integers(-1, 1),
+        lane=st.sampled_from([0, 0, 0, 1, 2]),
     )
-    def arrive(self, shared, own, max_tokens, salt):
+    def arrive(self, shared, own, max_tokens, salt, priority, lane):
         self.arrivals += 1
-        self.live[self.arrivals] = sequence(self.arrivals, [7] * shared + own, max_tokens, salt)
+        self.live[self.arrivals] = sequence(
+            self.arrivals, [7] * shared + own, max_tokens, salt, priority
+        )
+        if lane:
+            self.scheduler.lanes[self.arrivals] = lane
         self.scheduler.add(self.live[self.arrivals])
 
     @rule(back=st.integers(0, 6), spoiled=st.booleans())
@@ -73,7 +84,8 @@ class Traffic(RuleBasedStateMachine):
             plan = self.scheduler.plan()
             assert bool(plan.chunks) == bool(self.live)
             assert sum(end - start for _, start, end in plan.chunks) == plan.tokens <= self.budget
-            assert len(plan.chunks) <= self.seqs
+            assert len({each for each, _, _ in plan.chunks}) == len(plan.chunks) <= self.seqs
+            assert len({self.scheduler.lanes.get(each) for each, _, _ in shapes(plan)}) <= 1
             for slot, pages in plan.restores:
                 (self.states[slot],) = {self.slots[place] for place in self.places(pages)}
             for each, start, end in plan.chunks if self.states is not None else ():
@@ -146,6 +158,69 @@ def test_a_step_can_be_planned_before_the_last_ones_tokens_are_known():
     assert shapes(batch.plan()) == [(0, 0, 5), (1, 0, 35)]
     assert shapes(batch.plan()) == [(1, 35, 50)]
     assert shapes(batch.plan()) == []
+
+
+def step(batch):
+    """Plans a step and pretends to run it."""
+    plan = batch.plan()
+    for each, _, end in plan.chunks:
+        each.tokens.extend([9] * (end == len(each.tokens)))
+        if each.finish_reason():
+            batch.remove(each.request.id)
+    return shapes(plan)
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_short_and_cached_prompts_overtake_a_long_prefill(snapshot_pages):
+    batch = scheduler(50_000, snapshot_pages, max_num_batched_tokens=512)
+    finish(batch, sequence(0, [5] * 90_000, 1))
+    batch.add(sequence(1, [1] * 100_000))
+    batch.add(sequence(2, [2] * 100_000))
+    assert step(batch) == [(1, 0, 512)]
+    batch.add(sequence(3, [5] * 90_000 + [6] * 10))
+    batch.add(sequence(4, [4] * 30))
+    cached, short, long = step(batch)
+    assert short == (4, 0, 30) and cached[0] == 3 and cached[1] > 89_900 and long[:2] == (1, 512)
+    assert (4, 30, 31) in step(batch)
+
+
+def test_a_flood_of_short_prompts_leaves_a_long_one_half_of_each_step():
+    batch = scheduler(1000, max_num_batched_tokens=100)
+    batch.add(sequence(0, [0] * 2000))
+    step(batch)
+    for number in range(1, 500):
+        batch.add(sequence(number, [number] * 30, 1))
+    for _ in range(10):
+        *short, (long, start, end) = step(batch)
+        assert short and (long, end - start) == (0, 50)
+
+
+def test_a_prompt_that_waits_for_pages_is_overtaken_but_not_for_ever():
+    batch = scheduler(20)
+    batch.add(sequence(0, [0] * 100, 60))
+    batch.add(sequence(1, [1] * 300))
+    served = []
+    for number in range(2, 100):
+        batch.add(sequence(number, [number] * 20, 1))
+        served += [each for each, start, _ in step(batch) if start == 0]
+    assert served[: served.index(1)] == [0, *range(2, 2 + MOST_OVERTAKERS)]
+
+
+@pytest.mark.parametrize("policy, order", [("fcfs", [0, 1, 2, 3]), ("priority", [2, 1, 3, 0])])
+def test_priority_orders_the_queue_only_under_its_policy(policy, order):
+    batch = scheduler(20, max_num_seqs=1, scheduling_policy=policy)
+    for number, priority in enumerate([5, 0, -3, 0]):
+        batch.add(sequence(number, [number], 1, priority=priority))
+    assert [step(batch)[0][0] for _ in order] == order
+
+
+def test_an_urgent_prompt_takes_the_budget_and_is_preempted_last():
+    batch = scheduler(12, max_num_batched_tokens=48, scheduling_policy="priority")
+    batch.add(sequence(0, [0] * 90, 50, priority=1))
+    step(batch)
+    batch.add(sequence(1, [1] * 96, 50))
+    assert [step(batch), step(batch)] == [[(1, 0, 48)], [(1, 48, 96)]]
+    assert step(batch) == [(1, 96, 97)] and [*batch.waiting] == [0]
 
 
 def cached_tokens(batch, tokens, *, spoiled=False):
