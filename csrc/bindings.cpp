@@ -43,6 +43,15 @@ void bind_runtime(nb::module_& module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+  nb::class_<Mailboxes>(module, "Mailboxes")
+      .def_static("bytes", Mailboxes::bytes)
+      .def(
+          "__init__",
+          [](Mailboxes* self, List<uint8_t> memory, int rank, int size, List<uint8_t> asleep) {
+            require(rank >= 0 && rank < size && memory.size() == Mailboxes::bytes(size));
+            new (self) Mailboxes(memory.data(), rank, size, asleep.data());
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
   nb::class_<Launch>(module, "Launch")
       .def(
           "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.most_rows); },
@@ -74,6 +83,9 @@ void bind_module(nb::module_& module) {
   define(module, "pool_keys", ops::pool_keys);
   define(module, "select_tokens", ops::select_tokens);
   define(module, "sparse_attention", ops::sparse_attention);
+  define(module, "narrow_selection", ops::narrow_selection);
+  define(module, "merge_attention", ops::merge_attention);
+  define(module, "exchange", ops::exchange);
   define(module, "convolve", ops::convolve);
   define(module, "delta_rule", ops::delta_rule);
   define(module, "weigh_streams", ops::weigh_streams);

@@ -15,6 +15,21 @@
 
 namespace STOKER_MODULE {
 
+// Longer than the Python work between two steps, so that a busy server never pays for a wake-up.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// Pauses, and now and then lets another process, such as the HTTP front, have the core.
+inline bool relax(int spins) {
+#if defined(__SSE2__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+  if (spins % 512) return false;
+  std::this_thread::yield();
+  return true;
+}
+
 class Pool {
  public:
   explicit Pool(int threads) {
@@ -45,9 +60,6 @@ class Pool {
   }
 
  private:
-  // Longer than the Python work between two steps, so that a busy server never pays for a wake-up.
-  static constexpr auto kSpinTime = std::chrono::milliseconds(2);
-
   template <class Work>
   void run(int tasks, bool in_ranges, const Work& work) {
     if (tasks <= 1 || helpers_.empty()) {
@@ -92,18 +104,6 @@ class Pool {
         break;
       }
     }
-  }
-
-  // Pauses, and now and then lets another process, such as the HTTP front, have the core.
-  static bool relax(int spins) {
-#if defined(__SSE2__)
-    _mm_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-    if (spins % 512) return false;
-    std::this_thread::yield();
-    return true;
   }
 
   void wake() {

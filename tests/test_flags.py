@@ -65,8 +65,8 @@ def test_a_real_launch_line_works(tiny, tmp_path):
 @pytest.mark.parametrize(
     "line, cause",
     [
-        ("-tp 2", "--tensor-parallel-size '2' is not supported"),
-        ("--decode_context_parallel_size=2", "--decode-context-parallel-size '2' is not"),
+        ("-tp 0", "--tensor-parallel-size must be a whole number from 1"),
+        ("--decode_context_parallel_size=2", "--decode-context-parallel-size 2 must divide"),
         ("--speculative-config.method mtp", "--speculative-config"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b c=d", "--lora-modules"),
@@ -163,7 +163,7 @@ def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
 
 def test_harmless_values_get_one_line_each(caplog):
     with caplog.at_level(logging.INFO, "stoker"):
-        review({"tensor_parallel_size": 1, "enable_lora": False, "task": "Generate", "dtype": "x"})
+        review({"load_format": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"})
     assert len(caplog.messages) == 3
 
 
@@ -179,8 +179,8 @@ def test_overrides_another_tokenizer_and_remote_code(tiny, tmp_path):
         with LLM(folder, max_model_len=64, **settings, **more) as llm:
             scores.append(llm.generate("some words", params)[0].prompt_logprobs)
     assert scores[0] == scores[1] != scores[2] and not (tmp_path / "ran").exists()
-    with pytest.raises(ValueError, match="--tensor-parallel-size 2"):
-        LLM(tiny, tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="--enable-lora"):
+        LLM(tiny, enable_lora=True)
 
 
 def test_a_revision_in_a_download_folder(tiny, tmp_path):

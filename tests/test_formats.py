@@ -45,7 +45,7 @@ def assert_decodes(ops, folder, config, stored, want, tolerance=0.0):
     """The identity reads each weight back through the GEMM, by one row and by many."""
     rows, inputs = want.shape
     for backend in (ops, TorchOps("float32", 1)):
-        whole = [Piece.whole("m.weight", rows, inputs)]
+        whole = [Piece("m.weight", (rows, inputs), 0, rows)]
         packed = load(backend, folder, config, {"m": stored}, MatrixShape(rows, inputs), whole)
         for size in (1, inputs):
             got = product(backend, packed, np.eye(inputs), rows, size)
@@ -150,7 +150,7 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
         form.config,
         {"m": stored},
         MatrixShape(136, 192),
-        [Piece.whole("m.weight", 136, 192)],
+        [Piece("m.weight", (136, 192), 0, 136)],
     )
     got, weight = product(ops, packed, x, 136, 61), weight.numpy()
     for size in (1, 2, 3, 5, 7, 13):

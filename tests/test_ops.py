@@ -63,9 +63,9 @@ def test_embedding_returns_every_weight_exactly(ops, stored, shape):
     weights[0, 5, :6] = [6e-8, -3e-5, 65504, 1 + 2**-8, 1 + 3 * 2**-11, np.inf]
 
     def case(ops):
-        out = Guarded(ops, np.zeros(shape))
-        tokens = put(ops, np.arange(shape[0])[::-1], "int32")
-        ops.embed(out.out, tokens, matrix(ops, weights, stored=stored), 2.0)
+        out = Guarded(ops, np.ones((shape[0] + 3, shape[1])))
+        tokens = put(ops, [-1, 6, 7 + shape[0], *range(7, 7 + shape[0])][::-1], "int32")
+        ops.embed(out.out, tokens, matrix(ops, weights, stored=stored), 2.0, first=7)
         return out.result()
 
     assert np.array_equal(case(ops), case(TorchOps(ops.dtype, 1)))
@@ -258,7 +258,8 @@ def test_routing_nan_still_names_real_experts(plain_ops):
 
 @pytest.mark.parametrize("rows", [1, 5, 60])
 @pytest.mark.parametrize("width, inner", [(12, 8), (40, 24), (96, 64)])
-def test_moe(ops, rows, width, inner):
+@pytest.mark.parametrize("first", [0, 3])
+def test_moe(ops, rows, width, inner, first):
     rng = np.random.default_rng(0)
     chosen = np.array([rng.permutation([0, 2, 3, 4, 6])[:3] for _ in range(rows)])  # two are idle
 
@@ -269,7 +270,7 @@ def test_moe(ops, rows, width, inner):
         routing = put(ops, chosen, "int32"), put(ops, normal(rows, 3))
         workspace = ops.buffer((rows, 3 * (inner + width)))
         x = put(ops, normal(rows, width, seed=1))
-        ops.moe(out.out, x, *routing, gate_up, down, workspace, 0.3)
+        ops.moe(out.out, x, *routing, gate_up, down, workspace, 0.3, first)
         return out.result()
 
     agree(ops, case)

@@ -120,10 +120,10 @@ def test_a_decode_at_position_174807_beside_a_chunk_of_2047(tmp_path):
             sequence.pages = array("i", scheduler.pool.acquire([], pages))
             sequence.planned, sequence.slot = position, scheduler.free_slots.pop()
             scheduler.running[0] = sequence
-            for buffer in worker.states._buffers:
+            for buffer in (states := worker.stage.states)._buffers:
                 values = torch.tensor(rng.standard_normal((pages, 2 * buffer.shape[1])))
                 buffer[:pages] = values.bfloat16().view(torch.float32).numpy()
-            worker.states._slots[sequence.slot] = rng.standard_normal(worker.states._slots.shape[1])
+            states._slots[sequence.slot] = rng.standard_normal(states._slots.shape[1])
         if beside:
             worker.handle(Submit(chunk))
         plan = scheduler.plan()

@@ -135,7 +135,7 @@ def test_a_tied_head_is_shared_unless_the_stored_one_differs(tiny, tmp_path, sto
     plan = Blueprint(read_headers(folder), "float32")
     model = Decoder(plan, read_config(folder))
     plan.check()
-    assert (model.head is model.table) == ("differing" not in stored)
+    assert (model.vocabulary.head is model.vocabulary.table) == ("differing" not in stored)
 
 
 def test_rope_scaling_added_to_a_newer_config_keeps_its_base(tiny, tmp_path):
@@ -235,8 +235,8 @@ def test_the_default_cache_is_half_of_what_is_left(tiny):
 
     assert sizes(2**31).pages - sizes(2**30).pages == 2**29 // PAGE_BYTES
     tight = 2**30 - (2 * sizes(2**30).pages - 100) * PAGE_BYTES  # leaves 100 or 101 pages
-    assert sizes(tight) == (50, 800)
-    assert sizes(tight, max_model_len=1200) == (75, 1200)
+    assert sizes(tight) == (50, 800, 128)
+    assert sizes(tight, max_model_len=1200) == (75, 1200, 128)
     with pytest.raises(StartupError, match=r"use --max-model-len 16(00|16)$"):
         sizes(tight, max_model_len=2000)
     with pytest.raises(StartupError, match=r"only 1\.0 KiB of memory is free"):

@@ -5,6 +5,7 @@
 #include "bindings/storage.h"
 #include "kernels/attention.h"
 #include "kernels/embed.h"
+#include "kernels/exchange.h"
 #include "kernels/indexer.h"
 #include "kernels/moe.h"
 #include "kernels/recurrence.h"
@@ -16,13 +17,13 @@ namespace STOKER_MODULE::ops {
 
 using Packed = std::shared_ptr<const PackedWeights>;
 
-Launch embed(Out out, Ids tokens, Packed table, float scale) {
+Launch embed(Out out, Ids tokens, Packed table, float scale, int first) {
   require(width(out) == table->inputs && table->experts.at(0).size() == 1);
   require(
       table->experts[0][0].matrix.dtype != Dtype::kTrellis && !table->experts[0][0].matrix.order,
       "a rotated or reordered matrix is no table");
   return {fewest_rows(out, tokens), [=](Pool& pool, int rows) {
-            embed(pool, rows, view(out), tokens.data(), table->experts[0][0].matrix, scale);
+            embed(pool, rows, view(out), tokens.data(), table->experts[0][0].matrix, scale, first);
           }};
 }
 
@@ -54,7 +55,7 @@ Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise,
 }
 
 Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up, Packed down,
-           DenseTable<float> workspace, float scale) {
+           DenseTable<float> workspace, float scale, int first) {
   require(width(x) == gate_up->inputs && gate_up->outputs == down->inputs &&
           down->outputs == width(out));
   require(gate_up->experts.size() == down->experts.size() && width(weights) == width(experts));
@@ -62,7 +63,7 @@ Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_
   return {fewest_rows(out, x, experts, weights, workspace), [=](Pool& pool, int rows) {
             moe(pool, rows,
                 {view(out), view(x), view(experts), view(weights), *gate_up, *down, scale,
-                 workspace.data()});
+                 workspace.data(), first});
           }};
 }
 
@@ -133,44 +134,71 @@ Launch write_rows(PagedRows cache, In x, Ids slots) {
           [=](Pool& pool, int rows) { write_rows(pool, rows, cache, view(x), slots.data()); }};
 }
 
-Launch pool_keys(PagedRows cache, In keys, In gates, In biases, Out tails, BatchArrays batch) {
+Launch pool_keys(PagedRows cache, In keys, In gates, In biases, Out tails, BatchArrays batch,
+                 Ids slots) {
   const int size = kPageTokens / cache.page_rows;
   require(width(keys) == cache.width && width(gates) == cache.width);
   require(width(biases) == cache.width && fewest_rows(biases) == size);
   require(width(tails) == 2 * size * cache.width);
-  return {fewest_rows(keys, gates, batch.rows), [=](Pool& pool, int rows) {
-            pool_keys(pool, rows,
-                      {cache, view(keys), view(gates), view(biases), view(tails), batch});
+  return {fewest_rows(keys, gates, batch.rows, slots), [=](Pool& pool, int rows) {
+            pool_keys(
+                pool, rows,
+                {cache, view(keys), view(gates), view(biases), view(tails), batch, slots.data()});
           }};
 }
 
 Launch select_tokens(Table<int32_t> selected, DenseTable<int32_t> lasts, In queries, In weights,
-                     PagedRows cache, BatchArrays batch) {
+                     PagedRows cache, BatchArrays batch, std::optional<Out> candidates) {
   const int size = kPageTokens / cache.page_rows;
   require(width(queries) == width(weights) * cache.width && width(lasts) == 1);
   require(width(selected) >= size && width(selected) % size == size - 1);
+  require(!candidates || (width(*candidates) == width(selected) / size * 2 &&
+                          fewest_rows(*candidates) >= fewest_rows(selected)));
   return {fewest_rows(selected, lasts, queries, weights, batch.rows), [=](Pool& pool, int rows) {
-            select_tokens(
-                pool, rows,
-                {view(selected), lasts.data(), view(queries), view(weights), cache, batch});
+            select_tokens(pool, rows,
+                          {view(selected), lasts.data(), view(queries), view(weights), cache, batch,
+                           view(candidates)});
+          }};
+}
+
+Launch narrow_selection(Table<int32_t> selected, DenseTable<int32_t> lasts, In candidates, int size,
+                        int rank) {
+  require(size > 0 && kPageTokens % size == 0 && width(selected) >= size && width(lasts) == 1);
+  const int each = width(selected) / size * 2;
+  require(width(candidates) % each == 0 && rank >= 0 && rank < width(candidates) / each);
+  return {fewest_rows(selected, lasts, candidates), [=](Pool& pool, int rows) {
+            narrow_selection(pool, rows, view(selected), lasts.data(), view(candidates), size,
+                             rank);
+          }};
+}
+
+Launch merge_attention(Out out, In parts, In log_sums, int heads, int first) {
+  require(heads > 0 && width(out) % heads == 0 && width(parts) % width(out) == 0);
+  require(first >= 0 && (first + width(parts) / width(out)) * heads <= width(log_sums));
+  return {fewest_rows(out, parts, log_sums), [=](Pool& pool, int rows) {
+            merge_attention(pool, rows, view(out), view(parts), view(log_sums), heads, first);
+          }};
+}
+
+Launch exchange(std::shared_ptr<Mailboxes> mail, Out out, In x, bool scatter, bool summed) {
+  require(width(out) * (scatter ? mail->size : 1) == width(x) * (summed ? 1 : mail->size));
+  require(width(x) <= Mailboxes::kBoxFloats, "a row is too wide to exchange");
+  return {fewest_rows(out, x), [=](Pool& pool, int rows) {
+            exchange(pool, rows, *mail, view(out), view(x), scatter, summed);
           }};
 }
 
 Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_t> selected,
-                        DenseTable<const int32_t> lasts, BatchArrays batch, float scale) {
+                        DenseTable<const int32_t> lasts, BatchArrays batch, float scale,
+                        std::optional<Out> log_sums) {
   require(width(out) == width(queries) && width(out) % cache.width == 0 && width(lasts) == 1);
-  return {fewest_rows(out, queries, selected, lasts), [=](Pool& pool, int rows) {
+  require(!log_sums || width(*log_sums) * cache.width == width(out));
+  return {fewest_rows(out, queries, selected, lasts, log_sums.value_or(out)),
+          [=](Pool& pool, int rows) {
             const KvCache gathered{nullptr, cache.dtype, 1, cache.width};
             attention(pool, rows,
-                      {view(out),
-                       view(queries),
-                       gathered,
-                       batch,
-                       lasts.data(),
-                       scale,
-                       {},
-                       &cache,
-                       view(selected)});
+                      {view(out), view(queries), gathered, batch, lasts.data(), scale,
+                       view(log_sums), &cache, view(selected)});
           }};
 }
 

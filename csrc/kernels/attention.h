@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/kv_cache.h"
+#include "kernels/pointwise.h"
 #include "kernels/row_cache.h"
 #include "kernels/tile.h"
 
@@ -22,14 +23,14 @@ struct Attention {
   Rows<const float> queries;
   KvCache cache;
   Batch batch;
-  const int32_t* lasts;  // per row, the last token of the context that it sees; these never fall
+  const int32_t* lasts;  // per row, the last token of the context that it sees, or -1; none falls
   float scale;
   Rows<float> log_sums;               // [rows, heads] log-sum-exp of the scores; may be null
   const RowCache* latents = nullptr;  // if sparse, and then `cache` gives only shapes
   Rows<const int32_t> selected = {};  // per row, the positions that make up its context
 
   int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
-  int segments(int row) const { return lasts[row] / (segment_pages() * kPageTokens) + 1; }
+  int segments(int row) const { return ceil_div(lasts[row] + 1, segment_pages() * kPageTokens); }
   int group() const { return queries.width / cache.head_dim / cache.heads; }
   // Floats in a partial result: the unnormalised output, then the largest score (in base 2) and
   // the sum of weights in a cache line of their own.
@@ -63,9 +64,9 @@ inline void write_output(const Attention& args, const QueryBlock& block, int que
   int row = block.first_row + query / args.group(), head_dim = args.cache.head_dim;
   int head = block.head * args.group() + query % args.group();
   const float* stats = total + args.partial_size() - kSide;
+  const float sum = args.lasts[row] < 0 ? 1 : stats[1] / gain;
   for (int at = 0; at < head_dim; at += kLanes)
-    store_first(args.out[row] + head * head_dim + at, load(total + at) / (stats[1] / gain),
-                head_dim - at);
+    store_first(args.out[row] + head * head_dim + at, load(total + at) / sum, head_dim - at);
   if (args.log_sums.data) args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
 }
 
@@ -215,7 +216,8 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
     for (int head = 0; head < args.cache.heads; ++head)
       for (int row = starts[sequence], end = starts[sequence + 1]; row < end; row += most) {
         int tokens = std::min(most, end - row);
-        blocks.push_back({sequence, head, row, tokens, args.segments(row + tokens - 1)});
+        int segments = std::max(1, args.segments(row + tokens - 1));
+        blocks.push_back({sequence, head, row, tokens, segments});
       }
   std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
     return a.tokens * a.segments > b.tokens * b.segments;
@@ -261,6 +263,25 @@ inline void attention(Pool& pool, int rows, const Attention& args) {
     });
   });
   pool.for_each(int(shared.size()), [&](int at) { fold_shared_block(args, *shared[at].first); });
+}
+
+// `parts` holds the results of one rank after another, from `first` on.
+inline void merge_attention(Pool& pool, int rows, Rows<float> out, Rows<const float> parts,
+                            Rows<const float> log_sums, int heads, int first) {
+  const int dim = out.width / heads, ranks = log_sums.width / heads;
+  for_rows(pool, rows, parts.width, [&](int row) {
+    for (int head = 0; head < heads; ++head) {
+      auto log_sum = [&](int rank) { return log_sums[row][rank * heads + head]; };
+      float top = -kInfinity, total = 0, *to = out[row] + head * dim;
+      for (int rank = 0; rank < ranks; ++rank) top = std::max(top, log_sum(rank));
+      for (int rank = 0; rank < ranks; ++rank) total += std::exp(log_sum(rank) - top);
+      for (int part = 0; part * out.width < parts.width; ++part) {
+        const float share = std::exp(log_sum(first + part) - top) / total;
+        const float* from = parts[row] + part * out.width + head * dim;
+        for (int at = 0; at < dim; ++at) to[at] = from[at] * share + (part ? to[at] : 0.f);
+      }
+    }
+  });
 }
 
 }  // namespace STOKER_MODULE

@@ -45,10 +45,13 @@ inline void read_row(float* out, const Matrix& table, int row) {
 }
 
 inline void embed(Pool& pool, int rows, Rows<float> out, const int32_t* tokens, const Matrix& table,
-                  float scale) {
+                  float scale, int first) {
   pool.for_ranges(rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
-      read_row(out[row], table, tokens[row]);
+      if (int token = tokens[row] - first; token >= 0 && token < table.outputs)
+        read_row(out[row], table, token);
+      else
+        std::fill_n(out[row], table.inputs, 0.f);
       for (int input = 0; input < table.inputs; ++input) out[row][input] *= scale;
     }
   });

@@ -14,6 +14,7 @@ struct Pooling {
   Rows<const float> biases;  // [place in the pool, width]
   Rows<float> tails;         // per slot, [place in the pool][key, gate][width]
   Batch batch;
+  const int32_t* slots;  // per row; negative where the pool is another rank's
 };
 
 // Writes the key of each pool that a row completes. An unfinished pool waits in the state.
@@ -24,6 +25,7 @@ inline void pool_keys(Pool& pool, int rows, const Pooling& args) {
     thread_local Scratch scratch;
     float *tail = args.tails[batch.state_slots[sequence]], *pooled = scratch.reserve<float>(width);
     for (int row = batch.starts[sequence]; row < batch.starts[sequence + 1]; ++row) {
+      if (args.slots[row] < 0) continue;
       const int position = batch.positions[row], place = position % size;
       float* held = tail + 2 * place * width;
       for (int at = 0; at < width; ++at)
@@ -51,6 +53,7 @@ struct Selection {
   Rows<const float> queries, weights;  // [row, head * width] and [row, head]
   RowCache cache;
   Batch batch;
+  Rows<float> candidates;  // the chosen pools' scores, and then their indices; may be null
 
   int pool_size() const { return kPageTokens / cache.page_rows; }
   int budget() const { return selected.width / pool_size(); }  // pools
@@ -107,13 +110,16 @@ void score_pools(const Selection& args, const Scan& scan) {
   }
 }
 
+// An integer that sorts as the float does.
+inline uint32_t sort_key(float score) {
+  uint32_t bits = std::bit_cast<uint32_t>(score);
+  return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000);
+}
+
 // Calls take(index), in rising order, for the `count` largest scores; of equals, the lower indices.
 template <class Take>
 void take_largest(const float* scores, int size, int count, const Take& take) {
-  auto key = [scores](int at) {  // an integer that sorts as the float does
-    uint32_t bits = std::bit_cast<uint32_t>(scores[at]);
-    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000);
-  };
+  auto key = [scores](int at) { return sort_key(scores[at]); };
   // A histogram of the leading bits finds the cut's bin, and only that bin is sorted.
   constexpr int kShift = 20;
   int counts[1 << (32 - kShift)] = {};
@@ -135,15 +141,21 @@ void take_largest(const float* scores, int size, int count, const Take& take) {
     if (key(at) > cut || (key(at) == cut && ties-- > 0)) take(at);
 }
 
-// `scores` is null if every pool is within the budget.
+// `scores` is null if every pool is taken and no score is asked for.
 inline void write_selection(const Selection& args, int row, const float* scores) {
   const int size = args.pool_size(), pools = args.pools(row);
   int32_t* next = args.selected[row];
   auto take = [&](int first, int end) {
     std::iota(next, next + end - first, first), next += end - first;
   };
+  const int budget = args.budget();
+  float* noted = args.candidates.data ? args.candidates[row] : nullptr;
+  if (noted) std::fill_n(noted, 2 * budget, -1.f);
   if (scores)
-    take_largest(scores, pools, args.budget(), [&](int at) { take(at * size, (at + 1) * size); });
+    take_largest(scores, pools, std::min(pools, budget), [&](int at) {
+      take(at * size, (at + 1) * size);
+      if (noted) noted[0] = scores[at], noted[budget] = float(at), ++noted;
+    });
   take(scores ? pools * size : 0, args.batch.positions[row] + 1);
   args.lasts[row] = int(next - args.selected[row]) - 1;
 }
@@ -161,6 +173,7 @@ inline void select_tokens(Pool& pool, int rows, const Selection& args) {
   std::vector<Scan> scans;
   std::vector<std::pair<int, const float*>> picks;  // rows, with their scores
   size_t used = 0;
+  const int unscored = args.candidates.data ? 0 : args.budget();  // the most pools of such a row
   auto run_wave = [&] {
     with_format(args.cache.dtype, [&]<class Format>(Format) {
       pool.for_each(int(scans.size()), [&](int at) { score_pools<Format>(args, scans[at]); });
@@ -171,7 +184,7 @@ inline void select_tokens(Pool& pool, int rows, const Selection& args) {
   };
   for (int sequence = 0; batch.starts[sequence] < rows; ++sequence) {
     int row = batch.starts[sequence], end = batch.starts[sequence + 1];
-    for (; row < end && args.pools(row) <= args.budget(); ++row) picks.emplace_back(row, nullptr);
+    for (; row < end && args.pools(row) <= unscored; ++row) picks.emplace_back(row, nullptr);
     for (; row < end; row += kScanRows) {
       const int count = std::min(kScanRows, end - row), pools = args.pools(row + count - 1);
       const int stride = round_up(pools, kSide);
@@ -184,6 +197,35 @@ inline void select_tokens(Pool& pool, int rows, const Selection& args) {
     }
   }
   run_wave();
+}
+
+// Keeps those of a row's pools that are among the best of all ranks' candidates.
+inline void narrow_selection(Pool& pool, int rows, Rows<int32_t> selected, int32_t* lasts,
+                             Rows<const float> candidates, int size, int own) {
+  const int budget = selected.width / size, ranks = candidates.width / (2 * budget);
+  const int page_rows = kPageTokens / size;
+  for_rows(pool, rows, 16 * candidates.width, [&](int row) {
+    auto index = [&](int rank, int at) {
+      return at < budget ? int(candidates[row][(2 * rank + 1) * budget + at]) : -1;
+    };
+    auto merit = [&](int rank, int at) {  // by score, and then the earlier in the whole sequence
+      const int local = index(rank, at);
+      const uint32_t place = (local / page_rows * ranks + rank) * page_rows + local % page_rows;
+      return uint64_t(sort_key(candidates[row][2 * rank * budget + at])) << 32 | ~place;
+    };
+    thread_local std::vector<uint64_t> merits;
+    merits.clear();
+    for (int rank = 0; rank < ranks; ++rank)
+      for (int at = 0; index(rank, at) >= 0; ++at) merits.push_back(merit(rank, at));
+    if (int(merits.size()) <= budget) return;
+    std::nth_element(merits.begin(), merits.begin() + budget - 1, merits.end(), std::greater());
+    int32_t* tokens = selected[row];
+    int kept = 0;
+    for (int token = 0; token <= lasts[row]; ++token)
+      if (index(own, token / size) < 0 || merit(own, token / size) >= merits[budget - 1])
+        tokens[kept++] = tokens[token];
+    lasts[row] = kept - 1;
+  });
 }
 
 }  // namespace STOKER_MODULE

@@ -41,19 +41,20 @@ void write_token(const KvCache& cache, int slot, int head, const float* key, con
   }
 }
 
-// A row's slot is its page times 16 plus its place in the page.
+// A row's slot is its page times 16 plus its place in the page, or negative if it has none.
 inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const float> keys,
                         Rows<const float> values, const int32_t* slots) {
   // Tasks are cut where the page changes, so that no two threads write to one page.
   auto cut = [&](int task) {
     int row = std::min(rows, task * kPageTokens / 2);
-    while (row > 0 && row < rows && slots[row] / kPageTokens == slots[row - 1] / kPageTokens) ++row;
+    auto page = [slots](int at) { return slots[at] & -kPageTokens; };
+    while (row > 0 && row < rows && page(row) == page(row - 1)) ++row;
     return row;
   };
   with_cache_format(cache.dtype, [&]<class Format>(Format) {
     pool.for_ranges(ceil_div(rows, kPageTokens / 2), [&](int begin, int end) {
       for (int row = cut(begin), last = cut(end); row < last; ++row)
-        for (int head = 0; head < cache.heads; ++head)
+        for (int head = 0; head < cache.heads && slots[row] >= 0; ++head)
           write_token<Format>(cache, slots[row], head, keys[row] + head * cache.head_dim,
                               values[row] + head * cache.head_dim);
     });

@@ -58,13 +58,17 @@ struct Moe {
   const Weights &gate_up, &down;
   float scale;
   float* workspace;  // rows * top_k * (gate_up.outputs + down.outputs)
+  int first;         // the id of the matrices' first expert
 };
 
 inline void moe(Pool& pool, int rows, const Moe& args) {
   // A counting sort of the (row, choice) pairs by expert. Both products keep that order.
   int top_k = args.experts.width, pairs = rows * top_k;
-  std::vector<int32_t> starts(args.down.experts.size() + 1), sources(pairs), places(pairs);
-  auto expert_of = [&](int pair) { return args.experts[pair / top_k][pair % top_k]; };
+  const unsigned held = unsigned(args.down.experts.size());  // others' experts sort after these
+  std::vector<int32_t> starts(held + 2), sources(pairs), places(pairs);
+  auto expert_of = [&](int pair) {
+    return std::min(held, unsigned(args.experts[pair / top_k][pair % top_k] - args.first));
+  };
   for (int pair = 0; pair < pairs; ++pair) places[pair] = starts[expert_of(pair) + 1]++;
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int pair = 0; pair < pairs; ++pair)
@@ -73,7 +77,7 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
   int inner = args.gate_up.outputs, width = args.down.outputs;
   Rows<float> hidden{args.workspace, inner, inner}, results{hidden[pairs], width, width};
   Gemm first, second;
-  for (int expert = 0; expert + 1 < int(starts.size()); ++expert) {
+  for (int expert = 0; expert < int(held); ++expert) {
     int row = starts[expert], count = starts[expert + 1] - row;
     if (!count) continue;
     first.add(args.gate_up, expert,
@@ -89,8 +93,8 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
       int left = width - at;
       Vec sum = {};
       for (int choice = 0; choice < top_k; ++choice)
-        sum = fma(load_first(results[places[row * top_k + choice]] + at, left),
-                  splat(args.weights[row][choice]), sum);
+        if (int place = places[row * top_k + choice]; place < starts[held])
+          sum = fma(load_first(results[place] + at, left), splat(args.weights[row][choice]), sum);
       float* to = args.out[row] + at;
       store_first(to, fma(sum, splat(args.scale), load_first(to, left)), left);
     }

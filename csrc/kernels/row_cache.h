@@ -66,7 +66,7 @@ inline void write_rows(Pool& pool, int rows, const RowCache& cache, Rows<const f
                        const int32_t* slots) {
   pool.for_ranges(ceil_div(rows, 8), [&](int begin, int end) {
     for (int row = 8 * begin; row < std::min(rows, 8 * end); ++row)
-      cache.write(cache.data + slots[row] * cache.row_bytes(), x[row]);
+      if (slots[row] >= 0) cache.write(cache.data + slots[row] * cache.row_bytes(), x[row]);
   });
 }
 

@@ -8,7 +8,6 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from stoker.contract.messages import FinishReason, Report
-from stoker.contract.settings import PAGE_TOKENS
 from stoker.engine.choice import Choice
 from stoker.engine.engine import Engine, Observer
 
@@ -41,7 +40,7 @@ class Metrics(Observer):
             self._metric(Gauge, name, about).set_function(read)
         cache = {
             "engine": "0",
-            "block_size": PAGE_TOKENS,
+            "block_size": engine.settings.page_tokens,
             "num_gpu_blocks": engine.plan.pages,
             "cache_dtype": engine.plan.dtype,
             "enable_prefix_caching": engine.settings.enable_prefix_caching,

@@ -159,6 +159,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long requests may go on after SIGTERM (default: 600)",
     )
 
+    add = parser.add_argument_group("several ranks").add_argument
+    size: dict[str, Any] = {"type": int, "metavar": "N"}
+    add("--tensor-parallel-size", "-tp", **size, help="ranks that share each layer")
+    add("--enable-expert-parallel", "-ep", action=Switch, help="give those ranks whole experts")
+    add("--decode-context-parallel-size", "-dcp", **size, help="of those, ranks that share a cache")
+    add("--dcp-comm-backend", metavar="NAME", help="how they merge results: a2a (default) or ag_rs")
+    add("--pipeline-parallel-size", "-pp", **size, help="stages, each with a run of the layers")
+
     for name, (_, _, values, short) in FOREIGN.items():
         kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
         parser.add_argument(

@@ -1,5 +1,6 @@
 """Length-prefixed MessagePack over a socket pair, and a note that outlives its writer."""
 
+import mmap
 import os
 import socket
 import struct
@@ -56,19 +57,28 @@ class Inbox:
 
 
 class StepNote:
-    """The shape of the step in progress, in a file that the front can read after a SIGKILL."""
+    """The shape of the step in progress, in a file that the front can read after a SIGKILL.
+
+    Two bytes before it help to tell which rank has hung. `waiting[0]` is 1 while this one waits for
+    another's data, and `resting[0]` while it waits for rank 0's orders.
+    """
+
+    _FLAGS = 2
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        os.posix_fallocate(descriptor, 0, self._FLAGS)
+        flags = memoryview(mmap.mmap(descriptor, self._FLAGS))
+        self.waiting, self.resting = flags[:1], flags[1:]
 
     def write(self, shape: Shape) -> None:
-        os.pwrite(self._descriptor, frame(shape), 0)
+        os.pwrite(self._descriptor, frame(shape), self._FLAGS)
 
     def read(self) -> Shape:
-        header = os.pread(self._descriptor, _LENGTH.size, 0)
+        header = os.pread(self._descriptor, _LENGTH.size, self._FLAGS)
         if not header:
             return []
-        body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], _LENGTH.size)
+        body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], self._FLAGS + _LENGTH.size)
         try:
             return msgspec.msgpack.decode(body, type=Shape)
         except msgspec.DecodeError:  # the writer was killed halfway

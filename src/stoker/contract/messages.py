@@ -1,5 +1,6 @@
 """What the front process and the worker say to each other."""
 
+import time
 from typing import Any, Literal
 
 import msgspec
@@ -14,12 +15,27 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Seat(msgspec.Struct):
+    """Which rank a worker is, and how it finds the others."""
+
+    rank: int = 0
+    address: str | tuple[str, int] = ""  # where rank 0 listens: a private file, or a host and port
+    key: bytes = b""
+    place: int = 0  # among the ranks that share this machine's cores, memory and devices
+    places: int = 1
+
+    @property
+    def on_one_machine(self) -> bool:
+        return isinstance(self.address, str)
+
+
 class Start(Message):
     """The front's first message."""
 
     settings: Settings
     folder: str
     lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
+    seat: Seat = msgspec.field(default_factory=Seat)
 
 
 class Picture(msgspec.Struct, array_like=True):
@@ -132,6 +148,7 @@ class Failed(Message):
 
     reason: str
     crashed: bool = False  # otherwise the model, the settings or the machine rule out serving
+    when: float = msgspec.field(default_factory=time.time)
 
 
 class Score(msgspec.Struct, array_like=True):

@@ -44,6 +44,12 @@ class Settings(msgspec.Struct, kw_only=True):
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
 
+    tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    decode_context_parallel_size: int = 1
+    dcp_comm_backend: str = "a2a"
+    pipeline_parallel_size: int = 1
+
     # The rest concern only the front process.
     revision: str | None = None
     download_dir: str | None = None
@@ -98,6 +104,7 @@ class Settings(msgspec.Struct, kw_only=True):
                 f"--step-timeout must be above 0 and at most {10**9} seconds, "
                 f"not {brief(self.step_timeout)}"
             )
+        self._read_layout()
         self._read_front_settings()
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         self.language_model_only = bool(self.language_model_only) or self.image_limit == 0
@@ -105,6 +112,29 @@ class Settings(msgspec.Struct, kw_only=True):
     @property
     def image_limit(self) -> int:
         return int(self.limit_mm_per_prompt.get("image", DEFAULT_IMAGE_LIMIT))
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def page_tokens(self) -> int:
+        """As the scheduler counts them: each rank that shares the context has a part of a page."""
+        return PAGE_TOKENS * self.decode_context_parallel_size
+
+    def _read_layout(self) -> None:
+        for name in ("tensor", "decode_context", "pipeline"):
+            self._check_integer(f"{name}_parallel_size", 1, 128)
+        self.enable_expert_parallel = bool(self.enable_expert_parallel)
+        self.dcp_comm_backend = str(self.dcp_comm_backend).lower()
+        if self.dcp_comm_backend not in ("a2a", "ag_rs"):
+            raise StartupError("--dcp-comm-backend must be a2a or ag_rs")
+        if self.tensor_parallel_size % (sharers := self.decode_context_parallel_size):
+            raise StartupError(
+                f"--decode-context-parallel-size {sharers} must divide --tensor-parallel-size, "
+                f"which is {self.tensor_parallel_size}"
+            )
 
     def _read_front_settings(self) -> None:
         for field in msgspec.structs.fields(self):

@@ -17,7 +17,7 @@ from typing import Any
 
 from stoker.contract.errors import EngineError, StartupError, size_text
 from stoker.contract.messages import Loading, Planned, Ready, Report, Request, Vocabulary
-from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
 from stoker.engine.folders import Folders
@@ -214,7 +214,7 @@ class Engine:
         )
         log.info(
             "Cache: up to %s for %d tokens, committed as it is used",
-            *(size_text(plan.cache_bytes), plan.pages * PAGE_TOKENS),
+            *(size_text(plan.cache_bytes), plan.pages * self.settings.page_tokens),
         )
         if plan.state_bytes:
             fewer = " (all that fit in memory)" * (plan.slots < self.settings.max_num_seqs)

@@ -60,6 +60,7 @@ class WorkerProcess:
     def __init__(self) -> None:
         self.last_words: Failed | None = None
         self._note_file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._note = StepNote(self._note_file.fileno())
         self._child = Child("stoker.worker", self._note_file.fileno())
         self._process, self._socket = self._child.process, self._child.socket
         self._inbox = Inbox(self._socket, ToFront)
@@ -98,6 +99,11 @@ class WorkerProcess:
             return os.waitid(os.P_PID, self._process.pid, flags) is not None
         return False
 
+    @property
+    def passivity(self) -> int:
+        """0 at work, 1 waiting for orders, 2 waiting for data. A hang's cause has the lowest."""
+        return max(self._note.resting[0], 2 * self._note.waiting[0])
+
     def kill(self) -> None:
         self._process.kill()
 
@@ -115,7 +121,7 @@ class WorkerProcess:
         return f"exited with status {status}"
 
     def step(self) -> Shape:
-        return StepNote(self._note_file.fileno()).read()
+        return self._note.read()
 
     def close(self) -> None:
         self._process.kill()

@@ -1,10 +1,15 @@
 """The processes of one replica. They start together, and when one is lost they all end."""
 
+import contextlib
+import os
 import selectors
+import tempfile
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from stoker.contract.channel import Shape
-from stoker.contract.messages import Start, ToWorker
+from stoker.contract.messages import Seat, Start, ToWorker
 from stoker.contract.settings import Settings
 from stoker.engine.process import WorkerProcess
 
@@ -26,15 +31,27 @@ class Ranks:
     def __init__(self, settings: Settings, selector: selectors.BaseSelector) -> None:
         """`selector` wakes whenever a rank has something to say, until the ranks are killed."""
         self._selector = selector
-        self._processes = [WorkerProcess()]
+        self._processes: list[WorkerProcess] = []
+        self._cleanup = contextlib.ExitStack()
         self._first = 0  # the rank that was lost, or that hung
         self._hang: str | None = None
-        for process in self._processes:
-            selector.register(process, selectors.EVENT_READ)
+        try:
+            for _ in range(settings.ranks):
+                self._processes.append(WorkerProcess())
+                selector.register(self._processes[-1], selectors.EVENT_READ)
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, message: Start) -> None:
-        for process in self._processes:
-            process.send(message)
+        address, key = "", os.urandom(32)
+        if len(self._processes) > 1:  # they meet in a folder that only this user can enter
+            folder = tempfile.TemporaryDirectory(prefix="stoker-")
+            address = f"{self._cleanup.enter_context(folder)}/crew"
+        for rank, process in enumerate(self._processes):
+            process.send(
+                replace(message, seat=Seat(rank, address, key, rank, len(self._processes)))
+            )
 
     def send(self, *messages: ToWorker) -> None:
         self._processes[0].send(*messages)
@@ -50,8 +67,7 @@ class Ranks:
     def kill(self, silence: float) -> None:
         """Call it once a rank is lost, or after `silence` seconds without progress."""
         processes = self._processes
-        # A rank that could still say what went wrong may only have noticed another's death.
-        first = max(processes, key=lambda p: (p.lost, p.lost and not p.last_words, p.stopped))
+        first = max(processes, key=_suspicion)
         self._first = processes.index(first)
         if not first.lost:
             self._hang = "was stopped, and " * first.stopped + f"made no progress for {silence:g} s"
@@ -71,9 +87,18 @@ class Ranks:
         self._kill_all()
         while self._processes:
             self._processes.pop().close()
+        self._cleanup.close()
 
     def _kill_all(self) -> None:
         for process in self._processes:
             process.kill()
             if process in self._selector.get_map():
                 self._selector.unregister(process)
+
+
+def _suspicion(process: WorkerProcess) -> tuple[float, ...]:
+    """A rank that could still say what went wrong may only have noticed another's end."""
+    words = process.last_words
+    if process.lost:
+        return 2, -words.when if words else 0
+    return process.stopped, -process.passivity

@@ -1,6 +1,7 @@
 """Grouped-query attention with rotary positions, over the paged cache."""
 
-from stoker.layers.basic import Linear, RmsNorm, columns, per_head
+from stoker.layers.basic import Linear, Output, RmsNorm, columns, per_head, shares
+from stoker.layers.context import SharedContext
 from stoker.ops.interface import Array, Batch, Ops, kv_bytes_per_token
 from stoker.weights.blueprint import Blueprint
 
@@ -23,13 +24,16 @@ class Attention:
         gated: bool,  # each head's query is followed by a gate for its output
     ) -> None:
         self.head_dim, self.scale, self.gated = head_dim, scale, gated
-        self.q_width, self.kv_width = heads * head_dim, kv_heads * head_dim
+        own, own_kv = plan.split.share(heads, "attention heads"), plan.split.cached_heads(kv_heads)
+        self.q_width, self.kv_width = len(own) * head_dim, len(own_kv) * head_dim
         q, k, v = (f"{name}.{each}_proj" for each in "qkv")
-        modules = {q: self.q_width * (1 + gated), k: self.kv_width, v: self.kv_width}
-        queries = per_head(q, heads, (head_dim, head_dim)) if gated else [(q, 0, self.q_width)]
-        spans = [*queries[:heads], (k, 0, self.kv_width), (v, 0, self.kv_width), *queries[heads:]]
+        modules = {q: heads * head_dim * (1 + gated)} | dict.fromkeys((k, v), kv_heads * head_dim)
+        queries = per_head(q, own, (head_dim, head_dim)) if gated else shares(plan, q, modules[q])
+        pairs = [(each, own_kv.start * head_dim, self.kv_width) for each in (k, v)]
+        spans = [*queries[: len(own)], *pairs, *queries[len(own) :]]
         self.qkv = Linear(plan, modules, width, spans=spans, bias=qkv_bias)
-        self.output = Linear(plan, {f"{name}.o_proj": width}, self.q_width, bias=output_bias)
+        self.output = Output(plan, f"{name}.o_proj", width, heads * head_dim, bias=output_bias)
+        self.context = SharedContext(plan, len(own), head_dim)
         self.head_norms = [
             RmsNorm(plan, f"{name}.{norm}", head_dim, head_norm_eps, centred=centred_norms)
             for norm in ("q_norm", "k_norm")
@@ -38,8 +42,8 @@ class Attention:
         self.projected = plan.scratch("qkv", self.qkv.outputs)
         self.mixed = plan.scratch("attention", self.q_width)
         self.cache = plan.cache(
-            kv_bytes_per_token(kv_heads, head_dim, plan.dtype, plan.fp8_cache),
-            lambda ops, pages: ops.kv_cache(pages, kv_heads, head_dim, plan.fp8_cache),
+            kv_bytes_per_token(len(own_kv), head_dim, plan.dtype, plan.fp8_cache),
+            lambda ops, pages: ops.kv_cache(pages, len(own_kv), head_dim, plan.fp8_cache),
         )
 
     def add_to(
@@ -51,7 +55,11 @@ class Attention:
             norm(ops, heads, heads)
         ops.rope(qkv[:, : self.q_width + self.kv_width], angles, self.head_dim)
         ops.write_cache(self.cache.value, k, v, batch.slots)
-        ops.attention(mixed, q, self.cache.value, batch, self.scale)
+
+        def attend(out: Array, queries: Array, log_sums: Array) -> None:
+            ops.attention(out, queries, self.cache.value, batch.local(), self.scale, log_sums)
+
+        self.context(ops, mixed, q, attend)
         if self.gated:
             ops.activate(mixed, "sigmoid", gate)
-        self.output(ops, residual, mixed, scale, accumulate=True)
+        self.output.add_to(ops, residual, mixed, scale)

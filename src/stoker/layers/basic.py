@@ -16,8 +16,8 @@ Span = tuple[str, int, int]  # a module, its first output and a number of output
 class Linear:
     """One or more stored modules that read the same input, fused into one matrix.
 
-    `modules` gives each one's outputs, and `spans` may put those in another order. If `gated`,
-    they are a gate and an up projection, and the result is their SwiGLU.
+    `modules` gives each one's outputs, and `spans` may choose among those and order them. If
+    `gated`, they are a gate and an up projection, and the result is their SwiGLU.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class Linear:
         inputs: int | tuple[int, ...],  # a convolution's are stored in several dimensions
         *,
         spans: Sequence[Span] = (),
+        columns: range | None = None,  # the inputs that this rank has; the first rank adds the bias
         bias: bool = False,
         gated: bool = False,
         limit: float = math.inf,
@@ -34,20 +35,29 @@ class Linear:
     ) -> None:
         inputs = (inputs,) if isinstance(inputs, int) else inputs
         spans = spans or [(name, 0, rows) for name, rows in modules.items()]
-        self.outputs = sum(modules.values()) // (1 + gated)
+        self.outputs = sum(rows for _, _, rows in spans) // (1 + gated)
         pieces = [
             # A bare parameter is stored under its own name.
-            Piece(name + ".weight" * (name not in plan.stored), (modules[name], *inputs), top, n)
-            for name, top, n in spans
+            Piece(
+                name + ".weight" * (name not in plan.stored),
+                (modules[name], *inputs),
+                top,
+                rows,
+                columns=columns,
+            )
+            for name, top, rows in spans
         ]
-        shape = MatrixShape(self.outputs, math.prod(inputs), gated=gated, limit=limit)
+        shape = MatrixShape(
+            self.outputs, len(columns) if columns else math.prod(inputs), gated=gated, limit=limit
+        )
         self.matrix = plan.matrix(shape, [pieces], coarsest)
         self.bias = None
         if bias:
             tops = dict(zip(modules, np.cumsum([0, *modules.values()]), strict=False))
             order = np.concatenate([tops[name] + first + np.arange(n) for name, first, n in spans])
+            counted = not columns or columns.start == 0
             biases = {f"{name}.bias": (rows,) for name, rows in modules.items()}
-            self.bias = plan.tensor({**biases}, lambda values: values[order])
+            self.bias = plan.tensor({**biases}, lambda values: values[order] * counted)
 
     def __call__(
         self, ops: Ops, out: Array, x: Array, scale: float = 1.0, *, accumulate: bool = False
@@ -56,12 +66,44 @@ class Linear:
         return out
 
 
-def per_head(module: str, heads: int, widths: Sequence[int]) -> list[Span]:
+class Output:
+    """A sublayer's last map, which adds to the residual. Each rank has a share of its inputs.
+
+    Inputs that are sorted by quantisation group cannot be divided so. Then the ranks gather all
+    the inputs, and each computes a share of the outputs.
+    """
+
+    def __init__(
+        self, plan: Blueprint, module: str, outputs: int, inputs: int, *, bias: bool = False
+    ) -> None:
+        self.group, self.own, self.gathered, columns = plan.split.tensor, range(outputs), None, None
+        if self.group.size > 1 and plan.reordered:
+            self.own = plan.split.about_share(outputs, "outputs")
+            self.gathered = plan.scratch("all inputs", inputs)
+        elif self.group.size > 1:
+            columns = plan.split.share(inputs)
+        spans = [(module, self.own.start, len(self.own))]
+        self.map = Linear(plan, {module: outputs}, inputs, spans=spans, columns=columns, bias=bias)
+
+    def add_to(self, ops: Ops, residual: Array, x: Array, scale: float = 1.0) -> None:
+        if self.gathered:
+            x = self.group.all_gather(self.gathered[: x.shape[0]], x)
+        with self.group.summing(ops, residual):
+            self.map(ops, residual[:, self.own.start : self.own.stop], x, scale, accumulate=True)
+
+
+def shares(plan: Blueprint, module: str, *widths: int) -> list[Span]:
+    """For a module with fields of these widths, one after another: this rank's share of each."""
+    owns = [plan.split.share(width) for width in widths]
+    return [(module, sum(widths[:at]) + own.start, len(own)) for at, own in enumerate(owns)]
+
+
+def per_head(module: str, heads: range, widths: Sequence[int]) -> list[Span]:
     """For a module whose every head has fields of these widths: each field's heads together."""
     return [
         (module, head * sum(widths) + sum(widths[:field]), width)
         for field, width in enumerate(widths)
-        for head in range(heads)
+        for head in heads
     ]
 
 
@@ -109,9 +151,10 @@ class Mlp:
         bias: bool = False,
         limit: float = math.inf,
     ) -> None:
-        self.gate_up = gate_up(plan, name, width, inner, bias=bias, limit=limit)
-        self.down = Linear(plan, {f"{name}.down_proj": width}, inner, bias=bias)
-        self.hidden = plan.scratch("mlp", inner)
+        own = plan.split.share(inner, "MLP channels")
+        self.gate_up = gate_up(plan, name, width, inner, own=own, bias=bias, limit=limit)
+        self.down = Output(plan, f"{name}.down_proj", width, inner, bias=bias)
+        self.hidden = plan.scratch("mlp", len(own))
 
     def add_to(
         self, ops: Ops, residual: Array, x: Array, scale: float = 1.0, gate: Array | None = None
@@ -120,7 +163,7 @@ class Mlp:
         hidden = self.gate_up(ops, self.hidden[: x.shape[0]], x)
         if gate is not None:
             ops.activate(hidden, "sigmoid", gate)
-        self.down(ops, residual, hidden, scale, accumulate=True)
+        self.down.add_to(ops, residual, hidden, scale)
 
 
 def gate_up(
@@ -131,13 +174,16 @@ def gate_up(
     *,
     bias: bool,
     limit: float,
+    own: range | None = None,
     coarsest: Coarsest = "int4",
 ) -> Linear:
     """The first half of an MLP, stored as two modules or as one."""
     modules = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-    spans: list[Span] = []
+    own = own or range(inner)
+    spans = [(module, own.start, len(own)) for module in modules]
     if plan.holds(fused := f"{name}.gate_up_proj"):
-        modules, spans = {fused: 2 * inner}, per_head(fused, 1, (inner, inner))
+        modules = {fused: 2 * inner}
+        spans = [(fused, top + own.start, len(own)) for top in (0, inner)]
     return Linear(
         plan, modules, width, spans=spans, bias=bias, gated=True, limit=limit, coarsest=coarsest
     )

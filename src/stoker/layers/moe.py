@@ -1,11 +1,12 @@
 """A mixture of SwiGLU experts behind a router, perhaps beside one that every token uses."""
 
 import math
+from collections.abc import Sequence
 
 from stoker.layers.basic import Linear, Mlp, columns
 from stoker.ops.interface import Array, Ops
 from stoker.ops.layouts import MatrixShape
-from stoker.weights.blueprint import Blueprint
+from stoker.weights.blueprint import Blueprint, Slot
 from stoker.weights.matrices import Piece
 
 
@@ -34,45 +35,68 @@ class Moe:
         self.router = Linear(plan, gates, width, coarsest="stored")
         bias = f"{router}.e_score_correction_bias"
         self.bias = plan.tensor({bias: (experts,)}) if sigmoid else None
-        gate_up, down = _expert_pieces(plan, name, width, inner, experts)
-        self.gate_up = plan.matrix(MatrixShape(inner, width, experts, True, limit), gate_up)
-        self.down = plan.matrix(MatrixShape(width, inner, experts), down)
+        self.group, split = plan.split.tensor, plan.split
+        # A rank has some experts whole, or a share of each. Reordered inputs cannot be shared out.
+        whole = split.whole_experts or plan.reordered
+        self.own = split.about_share(experts, "experts") if whole else range(experts)
+        channels = range(inner) if whole else split.share(inner, "channels per expert")
+
+        def matrices(ids: Sequence[int]) -> tuple[Slot, Slot]:
+            gate_up, down = _expert_pieces(plan, name, (experts, inner, width), ids, channels)
+            return (
+                plan.matrix(MatrixShape(len(channels), width, len(ids), True, limit), gate_up),
+                plan.matrix(MatrixShape(width, len(channels), len(ids)), down),
+            )
+
+        self.gate_up, self.down = matrices(self.own)
+        with plan.held_if(False):
+            matrices([expert for expert in range(experts) if expert not in self.own])
         self.logits = plan.scratch("router", self.router.outputs)
         self.chosen = plan.scratch("chosen experts", top_k, "int32")
         self.weights = plan.scratch("expert weights", top_k)
-        self.workspace = plan.scratch("experts", top_k * (inner + width))
+        self.workspace = plan.scratch("experts", top_k * (len(channels) + width))
 
     def add_to(self, ops: Ops, residual: Array, x: Array, scale: float = 1.0) -> None:
         rows = x.shape[0]
         chosen, weights, workspace = self.chosen[:rows], self.weights[:rows], self.workspace[:rows]
         logits, gate = columns(self.router(ops, self.logits[:rows], x), self.experts)
         ops.route(chosen, weights, logits, self.renormalise, self.bias and self.bias.value)
-        matrices = self.gate_up.value, self.down.value
-        ops.moe(residual, x, chosen, weights, *matrices, workspace, scale * self.routed_scale)
-        if self.shared:
-            self.shared.add_to(ops, residual, x, scale, gate if self.shared_gate else None)
+        experts = self.gate_up.value, self.down.value, workspace
+        with self.group.summing(ops, residual):
+            ops.moe(
+                residual, x, chosen, weights, *experts, scale * self.routed_scale, self.own.start
+            )
+            if self.shared:
+                self.shared.add_to(ops, residual, x, scale, gate if self.shared_gate else None)
 
 
 def _expert_pieces(
-    plan: Blueprint, name: str, width: int, inner: int, experts: int
+    plan: Blueprint, name: str, sizes: tuple[int, int, int], ids: Sequence[int], channels: range
 ) -> tuple[list[list[Piece]], list[list[Piece]]]:
     """Where the gate and up rows, and the down rows, are stored: stacked, or expert by expert."""
+    (experts, inner, width), top, rows = sizes, channels.start, len(channels)
+    columns = channels if rows < inner else None
     for gate_up, down in (
         (f"{name}.input_linear.weight", f"{name}.output_linear.weight"),
         (f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"),
     ):
         if gate_up in plan.stored:
-            shape = experts, 2 * inner, width
-            halves = [Piece(gate_up, shape, half * inner, inner) for half in range(2 * experts)]
+            wide, narrow = (experts, 2 * inner, width), (experts, width, inner)
             return (
-                [halves[2 * expert : 2 * expert + 2] for expert in range(experts)],
-                [[Piece(down, (experts, width, inner), e * width, width)] for e in range(experts)],
+                [
+                    [Piece(gate_up, wide, half * inner + top, rows) for half in (2 * e, 2 * e + 1)]
+                    for e in ids
+                ],
+                [[Piece(down, narrow, e * width, width, columns=columns)] for e in ids],
             )
-    modules = [f"{name}.experts.{expert}" for expert in range(experts)]
+    modules = [f"{name}.experts.{expert}" for expert in ids]
     return (
         [
-            [Piece.whole(f"{m}.{half}_proj.weight", inner, width) for half in ("gate", "up")]
+            [Piece(f"{m}.{half}_proj.weight", (inner, width), top, rows) for half in ("gate", "up")]
             for m in modules
         ],
-        [[Piece.whole(f"{m}.down_proj.weight", width, inner)] for m in modules],
+        [
+            [Piece(f"{m}.down_proj.weight", (width, inner), 0, width, columns=columns)]
+            for m in modules
+        ],
     )

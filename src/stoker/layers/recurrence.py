@@ -1,12 +1,13 @@
 """Linear attention by the gated delta rule: Qwen's Gated DeltaNet and GLM's KDA."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.layers.basic import Linear, RmsNorm, columns, per_head
+from stoker.layers.basic import Linear, Output, RmsNorm, Span, columns, per_head, shares
 from stoker.ops.interface import Array, Batch, Decay, Ops, delta_state_floats
-from stoker.weights.blueprint import Blueprint
+from stoker.weights.blueprint import Blueprint, Values
 
 
 class DeltaShape(NamedTuple):
@@ -21,9 +22,18 @@ class DeltaShape(NamedTuple):
         return self.heads * self.value_dim
 
     @property
+    def fields(self) -> tuple[int, int, int]:
+        """The widths of the queries, keys and values."""
+        return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.values
+
+    @property
     def channels(self) -> int:
-        """Of the queries, keys and values together."""
-        return 2 * self.key_heads * self.key_dim + self.values
+        return sum(self.fields)
+
+    def own(self, plan: Blueprint) -> "DeltaShape":
+        """This rank's."""
+        key_heads = len(plan.split.share(self.key_heads, "recurrent key heads"))
+        return self._replace(key_heads=key_heads, heads=key_heads * self.heads // self.key_heads)
 
 
 class DeltaRule:
@@ -38,12 +48,18 @@ class DeltaRule:
             convolutions = [f"{name}.conv1d"]
         channels = shape.channels // len(convolutions)
         stored = {f"{each}.weight": (channels, 1, shape.taps) for each in convolutions}
-        self.taps = plan.tensor({**stored}, lambda taps: taps[:, 0].T)
-        self.rates = plan.tensor({f"{name}.A_log": (shape.heads,)}, np.exp)
-        self.biases = plan.tensor({f"{name}.dt_bias": (decays,)})
-        self.history = plan.state(shape.taps * shape.channels)
-        self.state = plan.state(delta_state_floats(shape.heads, shape.key_dim, shape.value_dim))
-        self.mixed = plan.scratch("attention", shape.values)
+        own = shape.own(plan)
+
+        def share(values: Values, *widths: int) -> Values:
+            spans = shares(plan, name, *widths or [len(values)])
+            return np.concatenate([values[top : top + rows] for _, top, rows in spans])
+
+        self.taps = plan.tensor({**stored}, lambda taps: share(taps[:, 0], *shape.fields).T)
+        self.rates = plan.tensor({f"{name}.A_log": (shape.heads,)}, lambda x: np.exp(share(x)))
+        self.biases = plan.tensor({f"{name}.dt_bias": (decays,)}, share)
+        self.history = plan.state(shape.taps * own.channels)
+        self.state = plan.state(delta_state_floats(own.heads, shape.key_dim, shape.value_dim))
+        self.mixed = plan.scratch("attention", own.values)
 
     def __call__(
         self, ops: Ops, qkv: Array, decays: Array, strengths: Array, batch: Batch
@@ -63,20 +79,20 @@ class GatedDeltaNet:
     def __init__(
         self, plan: Blueprint, name: str, width: int, shape: DeltaShape, eps: float
     ) -> None:
-        self.widths = shape.channels, shape.values, shape.heads
-        sizes = zip(("qkv", "z", "b", "a"), (*self.widths, shape.heads), strict=True)
-        modules, spans = {f"{name}.in_proj_{each}": rows for each, rows in sizes}, []
+        own = shape.own(plan)
+        self.widths = own.channels, own.values, own.heads
+        widths = {"qkv": shape.fields, "z": [shape.values], "b": [shape.heads], "a": [shape.heads]}
+        modules, spans = _divided(plan, {f"{name}.in_proj_{n}": each for n, each in widths.items()})
         if not plan.holds(f"{name}.in_proj_qkv"):  # Qwen3-Next groups its rows by key head
             qkvz, ba = f"{name}.in_proj_qkvz", f"{name}.in_proj_ba"
             modules = {qkvz: shape.channels + shape.values, ba: 2 * shape.heads}
-            group = shape.heads // shape.key_heads
+            group, heads = shape.heads // shape.key_heads, plan.split.share(shape.key_heads)
             fields = [shape.key_dim] * 2 + [group * shape.value_dim] * 2
-            spans = per_head(qkvz, shape.key_heads, fields)
-            spans += per_head(ba, shape.key_heads, (group, group))
+            spans = per_head(qkvz, heads, fields) + per_head(ba, heads, (group, group))
         self.input = Linear(plan, modules, width, spans=spans)
         self.rule = DeltaRule(plan, name, shape, shape.heads, floor=0.0)
         self.norm = RmsNorm(plan, f"{name}.norm", shape.value_dim, eps)
-        self.output = Linear(plan, {f"{name}.out_proj": width}, shape.values)
+        self.output = Output(plan, f"{name}.out_proj", width, shape.values)
         self.projected = plan.scratch("qkv", self.input.outputs)
 
     def add_to(
@@ -86,7 +102,7 @@ class GatedDeltaNet:
         qkv, gate, strengths, decays = columns(projected, *self.widths)
         mixed = self.rule(ops, qkv, decays, strengths, batch)
         ops.activate(self.norm(ops, mixed, mixed), "silu", gate)
-        self.output(ops, residual, mixed, scale, accumulate=True)
+        self.output.add_to(ops, residual, mixed, scale)
 
 
 class Kda:
@@ -95,24 +111,38 @@ class Kda:
     def __init__(
         self, plan: Blueprint, name: str, width: int, shape: DeltaShape, eps: float, floor: float
     ) -> None:
-        rank = shape.key_dim
-        self.widths = shape.channels, rank, rank
-        modules = {f"{name}.{each}_proj": shape.values for each in "qkv"}
+        rank, own = shape.key_dim, shape.own(plan)
+        self.widths = own.channels, own.heads, rank
+        widths = {f"{name}.{each}_proj": [shape.values] for each in "qkv"}
         if plan.holds(f"{name}.qkv_proj"):
-            modules = {f"{name}.qkv_proj": shape.channels}
-        modules |= {f"{name}.f_a_proj": rank, f"{name}.g_a_proj": rank}
-        self.input = Linear(plan, modules | {f"{name}.b_proj": shape.heads}, width)
-        self.decay = Linear(plan, {f"{name}.f_b_proj": shape.values}, rank, coarsest="int8")
-        self.gate = Linear(plan, {f"{name}.g_b_proj": shape.values}, rank, coarsest="int8")
+            widths = {f"{name}.qkv_proj": [*shape.fields]}
+        modules, spans = _divided(plan, widths | {f"{name}.b_proj": [shape.heads]})
+        narrow = {f"{name}.f_a_proj": rank, f"{name}.g_a_proj": rank}
+        spans += [(module, 0, rank) for module in narrow]
+        self.input = Linear(plan, modules | narrow, width, spans=spans)
+        self.decay, self.gate = (
+            Linear(
+                plan, {n: shape.values}, rank, spans=shares(plan, n, shape.values), coarsest="int8"
+            )
+            for n in (f"{name}.f_b_proj", f"{name}.g_b_proj")
+        )
         self.rule = DeltaRule(plan, name, shape, shape.values, floor)
         self.norm = RmsNorm(plan, f"{name}.o_norm", shape.value_dim, eps)
-        self.output = Linear(plan, {f"{name}.o_proj": width}, shape.values)
+        self.output = Output(plan, f"{name}.o_proj", width, shape.values)
         self.projected = plan.scratch("qkv", self.input.outputs)
-        self.widened = plan.scratch("gates", shape.values)
+        self.widened = plan.scratch("gates", own.values)
 
     def add_to(self, ops: Ops, residual: Array, x: Array, batch: Batch) -> None:
         projected, widened = self.projected[: x.shape[0]], self.widened[: x.shape[0]]
-        qkv, decays, gate, strengths = columns(self.input(ops, projected, x), *self.widths)
+        qkv, strengths, decays, gate = columns(self.input(ops, projected, x), *self.widths)
         mixed = self.rule(ops, qkv, self.decay(ops, widened, decays), strengths, batch)
         ops.activate(self.norm(ops, mixed, mixed), "sigmoid", self.gate(ops, widened, gate))
-        self.output(ops, residual, mixed, accumulate=True)
+        self.output.add_to(ops, residual, mixed)
+
+
+def _divided(
+    plan: Blueprint, fields: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, int], list[Span]]:
+    """From the widths of each module's fields: its outputs, and this rank's share of those."""
+    spans = [span for module, widths in fields.items() for span in shares(plan, module, *widths)]
+    return {module: sum(widths) for module, widths in fields.items()}, spans

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from stoker.layers.basic import LayerNorm, Linear, RmsNorm, columns
+from stoker.layers.basic import LayerNorm, Linear, Output, RmsNorm, columns, shares
+from stoker.layers.context import SharedContext
 from stoker.ops.interface import Array, Batch, Ops, Selection, row_bytes
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.blueprint import Blueprint
@@ -40,6 +41,10 @@ class Indexer:
         )
         self.projected = plan.scratch("index keys", self.input.outputs)
         self.queries = plan.scratch("index queries", self.query.outputs)
+        self.group, self.pool = plan.split.context, shape.pool
+        if self.group.size > 1:
+            self.candidates = plan.scratch("candidates", listed := 2 * shape.budget // shape.pool)
+            self.all_candidates = plan.scratch("all candidates", self.group.size * listed)
 
     def __call__(self, ops: Ops, out: Selection, x: Array, narrow: Array, batch: Batch) -> None:
         rows, cache = x.shape[0], self.cache.value
@@ -47,7 +52,12 @@ class Indexer:
         keys, gates, weights = columns(projected, self.dim, self.dim)
         self.key_norm(ops, keys, keys)
         ops.pool_keys(cache, keys, gates, self.biases.value, self.tail.value, batch)
-        ops.select_tokens(out, self.query(ops, self.queries[:rows], narrow), weights, cache, batch)
+        queries = self.query(ops, self.queries[:rows], narrow)
+        candidates = self.candidates[:rows] if self.group.size > 1 else None
+        ops.select_tokens(out, queries, weights, cache, batch, candidates)
+        if candidates is not None:
+            everyone = self.group.all_gather(self.all_candidates[:rows], candidates)
+            ops.narrow_selection(out, everyone, self.pool, self.group.rank)
 
 
 class SparseAttention:
@@ -65,16 +75,21 @@ class SparseAttention:
         bias: bool,
         own_indexer: bool,  # otherwise the layer before it has left a selection
     ) -> None:
-        heads, query_rank, rank, key_dim, value_dim = shape[:5]
+        query_rank, rank, key_dim, value_dim = shape[1:5]
+        own = plan.split.share(shape.heads, "attention heads")
+        plan.split.cached_heads(1)  # all heads read the same latent
+        heads = len(own)
         self.query_rank, self.scale = query_rank, key_dim**-0.5
         modules = {f"{name}.q_a_proj": query_rank, f"{name}.kv_a_proj_with_mqa": rank}
         self.input = Linear(plan, modules, width, bias=bias, coarsest="int8")
         self.query_norm = RmsNorm(plan, f"{name}.q_a_layernorm", query_rank, eps)
         self.latent_norm = RmsNorm(plan, f"{name}.kv_a_layernorm", rank, eps)
         self.indexer = Indexer(plan, f"{name}.indexer", width, shape) if own_indexer else None
-        self.query = Linear(plan, {f"{name}.q_b_proj": heads * key_dim}, query_rank)
-        stored = f"{name}.kv_b_proj.weight", (heads * (key_dim + value_dim), rank)
-        tops = range(0, heads * (key_dim + value_dim), key_dim + value_dim)
+        query, width_of_all = f"{name}.q_b_proj", shape.heads * key_dim
+        spans = shares(plan, query, width_of_all)
+        self.query = Linear(plan, {query: width_of_all}, query_rank, spans=spans)
+        stored = f"{name}.kv_b_proj.weight", (shape.heads * (key_dim + value_dim), rank)
+        tops = [head * (key_dim + value_dim) for head in own]
         self.into_latent = plan.matrix(
             MatrixShape(rank, key_dim, heads),
             [[Piece(*stored, top, key_dim, transposed=True)] for top in tops],
@@ -85,7 +100,8 @@ class SparseAttention:
             [[Piece(*stored, top + key_dim, value_dim)] for top in tops],
             "int8",
         )
-        self.output = Linear(plan, {f"{name}.o_proj": width}, heads * value_dim, bias=bias)
+        self.output = Output(plan, f"{name}.o_proj", width, shape.heads * value_dim, bias=bias)
+        self.context = SharedContext(plan, heads, rank)
         self.cache = plan.cache(
             row_bytes(rank, plan.dtype, plan.fp8_cache),
             lambda ops, pages: ops.row_cache(pages, rank, fp8=plan.fp8_cache),
@@ -105,9 +121,13 @@ class SparseAttention:
         ops.write_rows(cache, self.latent_norm(ops, latent, latent), batch.slots)
         selection = Selection(self.positions[:rows], self.lasts[:rows])
         if self.indexer:
-            self.indexer(ops, selection, x, narrow, batch)
+            self.indexer(ops, selection, x, narrow, batch.local())
         carried, mixed, values = self.carried[:rows], self.mixed[:rows], self.values[:rows]
         ops.linear(carried, self.query(ops, self.queries[:rows], narrow), self.into_latent.value)
-        ops.sparse_attention(mixed, carried, cache, selection, batch, self.scale)
+
+        def attend(out: Array, queries: Array, log_sums: Array) -> None:
+            ops.sparse_attention(out, queries, cache, selection, batch, self.scale, log_sums)
+
+        self.context(ops, mixed, carried, attend)
         ops.linear(values, mixed, self.out_of_latent.value)
-        self.output(ops, residual, values, accumulate=True)
+        self.output.add_to(ops, residual, values)

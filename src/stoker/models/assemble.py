@@ -20,10 +20,13 @@ def language_model(plan: Blueprint, config: ModelConfig) -> Model:
 
 
 def vision_tower(plan: Blueprint, config: ModelConfig, *, wanted: bool) -> Tower | None:
-    if wanted and isinstance(config.vision, GlmVisionConfig):
-        return GlmTower(plan, config.vision)
-    if wanted and isinstance(config.vision, SiglipConfig):
-        return SiglipTower(plan, config.vision, config.hidden_size)
-    if config.vision:
-        plan.skip(r"model\.(visual|vision_model|connector)\..*")
-    return None
+    """Only the first rank has one."""
+    tower: Tower | None = None
+    with plan.held_if(first := plan.split.rank == 0):
+        if wanted and isinstance(config.vision, GlmVisionConfig):
+            tower = GlmTower(plan, config.vision)
+        elif wanted and isinstance(config.vision, SiglipConfig):
+            tower = SiglipTower(plan, config.vision, config.hidden_size)
+        elif config.vision:
+            plan.skip(r"model\.(visual|vision_model|connector)\..*")
+    return tower if first else None

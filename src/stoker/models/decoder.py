@@ -35,10 +35,9 @@ class Layer:
 class Decoder(Model):
     def __init__(self, plan: Blueprint, config: DecoderConfig) -> None:
         super().__init__(plan, config, centred=config.hybrid)
-        self.layers = [
-            Layer(plan, config, f"{self.root}.layers.{index}", index)
-            for index in range(config.num_hidden_layers)
-        ]
+        self.layers = plan.stack(
+            config.num_hidden_layers, lambda n: Layer(plan, config, f"{self.root}.layers.{n}", n)
+        )
         frequencies = config.rope.frequencies(config.rotated_dim)
         self.frequencies = plan.constant(np.array(frequencies, np.float32))
         self.amplitude = config.rope.amplitude()
@@ -47,10 +46,10 @@ class Decoder(Model):
             plan.skip(r"mtp\..*")  # the layer that drafts a further token
             plan.skip(r"model\.visual\..*")  # Qwen3.5's vision tower
 
-    def transform(self, ops: Ops, x: Array, batch: Batch, layers: slice = slice(None)) -> None:
+    def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
         angles = self.angles[: x.shape[0]]
         ops.rope_angles(angles, batch.positions, self.frequencies.value, self.amplitude)
-        for layer in self.layers[layers]:
+        for layer in self.layers:
             layer(ops, x, batch, angles)
 
 

@@ -46,13 +46,17 @@ class Glm(Model):
     def __init__(self, plan: Blueprint, config: GlmConfig) -> None:
         super().__init__(plan, config, streams=config.hc_mult)
         count = config.num_hidden_layers
-        self.layers = [Layer(plan, config, f"{self.root}.layers.{n}", n) for n in range(count)]
+        self.layers = plan.stack(
+            count,
+            lambda n: Layer(plan, config, f"{self.root}.layers.{n}", n),
+            config.fresh_layers(),
+        )
         drafting = f"{self.root}.layers.{count}"  # the MTP layer follows the last
         if plan.holds(f"{drafting}.eh_proj"):
             plan.skip(re.escape(drafting) + r"\..*")
 
-    def transform(self, ops: Ops, x: Array, batch: Batch, layers: slice = slice(None)) -> None:
-        for layer in self.layers[layers]:
+    def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
+        for layer in self.layers:
             layer(ops, x, batch)
 
     def logits(self, ops: Ops, out: Array, x: Array) -> None:

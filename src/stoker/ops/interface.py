@@ -43,10 +43,17 @@ class Batch(NamedTuple):
     """Where a step's rows belong. The int32 arrays stay at fixed addresses from step to step."""
 
     positions: Array  # [rows]; a sequence's rows are adjacent and its positions consecutive
-    slots: Array  # [rows]: page * PAGE_TOKENS + place in the page
+    slots: Array  # [rows]: page * PAGE_TOKENS + place in the page, or -1 if another rank holds it
     starts: Array  # each sequence's first row, and then the number of rows
     page_table: Array  # [sequences, pages]
     state_slots: Array  # [sequences]: a row of every state, which is all zeros at position 0
+    held: Array = (
+        None  # [rows], if ranks share the cache: the last index that a row sees here, or -1
+    )
+
+    def local(self) -> "Batch":
+        """For the ops that read the cache: with positions counted among this rank's tokens."""
+        return self if self.held is None else self._replace(positions=self.held)
 
 
 class Decay(NamedTuple):
@@ -74,7 +81,7 @@ class Selection(NamedTuple):
     """The tokens that each row attends to."""
 
     positions: Array  # [rows, budget + pool size - 1], rising
-    lasts: Array  # [rows, 1]: the index of a row's last position
+    lasts: Array  # [rows, 1]: the index of a row's last position, or -1
 
 
 class Draw(NamedTuple):
@@ -129,8 +136,8 @@ class Ops(ABC):
         function(rows)
 
     @abstractmethod
-    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float) -> None:
-        """out = table[tokens] * scale."""
+    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
+        """out = table[tokens - first] * scale, or zeros for a token that the table lacks."""
 
     @abstractmethod
     def gather(self, out: Array, x: Array, sources: Array) -> None:
@@ -192,7 +199,18 @@ class Ops(ABC):
         """Each row attends to its sequence's cache, up to and including its own position.
 
         Positions may also repeat: rows that all claim the last one attend without a mask.
-        `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores.
+        `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores. A row at position
+        -1 gives zeros and -inf.
+        """
+
+    @abstractmethod
+    def merge_attention(
+        self, out: Array, parts: Array, log_sums: Array, heads: int, first: int = 0
+    ) -> None:
+        """Sums results over parts of a context, each by its share of the softmax over all parts.
+
+        `log_sums` is [rows, all parts * heads], and `parts` has those from `first` on, side by
+        side. `out` may be the only one.
         """
 
     @abstractmethod
@@ -211,11 +229,26 @@ class Ops(ABC):
 
     @abstractmethod
     def select_tokens(
-        self, out: Selection, queries: Array, weights: Array, cache: RowCache, batch: Batch
+        self,
+        out: Selection,
+        queries: Array,
+        weights: Array,
+        cache: RowCache,
+        batch: Batch,
+        candidates: Array | None = None,
     ) -> None:
         """The tokens of each row's best whole pools, and those of its unfinished one.
 
         A pool scores the sum over heads of weight * relu(query . key). Of equals, the earlier wins.
+        `candidates`, [rows, 2 * the most pools], receives the chosen pools' scores and then their
+        indices, with -1 for both past the last.
+        """
+
+    @abstractmethod
+    def narrow_selection(self, own: Selection, candidates: Array, pool: int, rank: int) -> None:
+        """Keeps the pools that are among the best of all ranks' `candidates`, and the unfinished.
+
+        The ranks hold the sequence's pages in turn, which decides the earlier of two pools.
         """
 
     @abstractmethod
@@ -227,6 +260,7 @@ class Ops(ABC):
         selection: Selection,
         batch: Batch,
         scale: float,
+        log_sums: Array | None = None,
     ) -> None:
         """Every head attends to the selected rows of the cache, which are both keys and values."""
 
@@ -291,10 +325,12 @@ class Ops(ABC):
         down: Matrix,
         workspace: Array,
         scale: float,
+        first: int = 0,
     ) -> None:
         """Adds scale * the weighted sum of the chosen experts' outputs.
 
-        `workspace` has top_k * (expert width + model width) columns.
+        `workspace` has top_k * (expert width + model width) columns. The matrices hold the experts
+        from `first` on, and a choice of any other adds nothing.
         """
 
     @abstractmethod

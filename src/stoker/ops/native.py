@@ -1,6 +1,7 @@
 """The CPU backend: NumPy buffers and the C++ kernels in `csrc`."""
 
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -109,6 +110,15 @@ class NativeOps(Ops):
         else:
             self._recording.append(function)
 
+    def exchanger(
+        self, descriptor: int, rank: int, size: int, waiting: memoryview
+    ) -> Callable[..., None]:
+        """`Group.exchange` for ranks that each have this file open. It must start empty."""
+        os.ftruncate(descriptor, self._kernels.Mailboxes.bytes(size))
+        memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        mail = self._kernels.Mailboxes(memory, rank, size, np.asarray(waiting))
+        return lambda *arguments: self._issue(self._kernels.exchange(mail, *arguments))
+
     def _issue(self, launch: Any) -> None:
         if self._recording is None:
             launch.run(self._pool)
@@ -120,8 +130,8 @@ class NativeOps(Ops):
         arrays = batch.positions, batch.starts, batch.page_table, batch.state_slots
         return self._kernels.Batch(*arrays)
 
-    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float) -> None:
-        self._issue(self._kernels.embed(out, tokens, table, scale))
+    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
+        self._issue(self._kernels.embed(out, tokens, table, scale, first))
 
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         self._issue(self._kernels.gather(out, x, sources))
@@ -170,18 +180,34 @@ class NativeOps(Ops):
         where = self._where(batch)
         self._issue(self._kernels.attention(out, queries, cache, where, scale, log_sums))
 
+    def merge_attention(
+        self, out: Array, parts: Array, log_sums: Array, heads: int, first: int = 0
+    ) -> None:
+        self._issue(self._kernels.merge_attention(out, parts, log_sums, heads, first))
+
     def write_rows(self, cache: RowCache, x: Array, slots: Array) -> None:
         self._issue(self._kernels.write_rows(cache, x, slots))
 
     def pool_keys(
         self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
     ) -> None:
-        self._issue(self._kernels.pool_keys(cache, keys, gates, biases, tails, self._where(batch)))
+        where = self._where(batch), batch.slots
+        self._issue(self._kernels.pool_keys(cache, keys, gates, biases, tails, *where))
 
     def select_tokens(
-        self, out: Selection, queries: Array, weights: Array, cache: RowCache, batch: Batch
+        self,
+        out: Selection,
+        queries: Array,
+        weights: Array,
+        cache: RowCache,
+        batch: Batch,
+        candidates: Array | None = None,
     ) -> None:
-        self._issue(self._kernels.select_tokens(*out, queries, weights, cache, self._where(batch)))
+        where = self._where(batch)
+        self._issue(self._kernels.select_tokens(*out, queries, weights, cache, where, candidates))
+
+    def narrow_selection(self, own: Selection, candidates: Array, pool: int, rank: int) -> None:
+        self._issue(self._kernels.narrow_selection(*own, candidates, pool, rank))
 
     def sparse_attention(
         self,
@@ -191,9 +217,10 @@ class NativeOps(Ops):
         selection: Selection,
         batch: Batch,
         scale: float,
+        log_sums: Array | None = None,
     ) -> None:
-        where = self._where(batch)
-        self._issue(self._kernels.sparse_attention(out, queries, cache, *selection, where, scale))
+        context = cache, *selection, self._where(batch)
+        self._issue(self._kernels.sparse_attention(out, queries, *context, scale, log_sums))
 
     def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
         self._issue(self._kernels.convolve(x, taps, history, self._where(batch)))
@@ -241,8 +268,10 @@ class NativeOps(Ops):
         down: Matrix,
         workspace: Array,
         scale: float,
+        first: int = 0,
     ) -> None:
-        self._issue(self._kernels.moe(out, x, experts, weights, gate_up, down, workspace, scale))
+        choices = experts, weights
+        self._issue(self._kernels.moe(out, x, *choices, gate_up, down, workspace, scale, first))
 
     def reweigh(
         self, logits: Array, tokens: NDArray[Any], penalty: float, offsets: NDArray[np.float32]

@@ -63,7 +63,7 @@ class CachedRows(NamedTuple):
 
     def write(self, places: Tensor, x: Tensor) -> None:
         if self.scales is not None:
-            runs = pad(x, (0, -x.shape[1] % FP8_SCALED)).view(len(x), -1, FP8_SCALED)
+            runs = torch.unflatten(pad(x, (0, -x.shape[1] % FP8_SCALED)), 1, (-1, FP8_SCALED))
             scales = (runs.abs().amax(-1).clamp(min=1e-4) / FP8_LARGEST).log2().ceil().exp2()
             self.scales[places] = scales
             x = (runs / scales[..., None]).flatten(1)[:, : x.shape[1]]
@@ -103,8 +103,13 @@ class TorchOps(Ops):
         scales = rows[:, padded(width) :].view(torch.float32) if fp8 else None
         return CachedRows(rows.view(FP8 if fp8 else self._stored)[:, :width], scales, pool)
 
-    def embed(self, out: Tensor, tokens: Tensor, table: Weights, scale: float) -> None:
-        out[:] = table.experts[0][tokens].float() * scale
+    def embed(
+        self, out: Tensor, tokens: Tensor, table: Weights, scale: float, first: int = 0
+    ) -> None:
+        own = (tokens - first).clamp(0, table.shape.outputs - 1)
+        out[:] = torch.where(
+            (own == tokens - first)[:, None], table.experts[0][own].float() * scale, 0
+        )
 
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         out[:] = x[sources]
@@ -151,7 +156,7 @@ class TorchOps(Ops):
         pairs = torch.stack([keys, values], dim=1)
         if cache.dtype == FP8:
             pairs = pairs.clamp(-FP8_LARGEST, FP8_LARGEST)
-        cache[slots] = pairs.view(len(slots), *cache.shape[1:]).to(cache.dtype)
+        cache[slots[slots >= 0]] = pairs.view(-1, *cache.shape[1:])[slots >= 0].to(cache.dtype)
 
     def attention(
         self,
@@ -170,13 +175,21 @@ class TorchOps(Ops):
             keys, values = cache[slots].float().unbind(1)
             grouped = queries[rows].reshape(len(positions), kv_heads, -1, head_dim)
             scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
-            scores.masked_fill_(context > positions[:, None, None, None], -torch.inf)
-            out[rows] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), values).flatten(1)
+            unseen = context > positions[:, None, None, None]
+            shares = scores.masked_fill_(unseen, -torch.inf).softmax(-1).masked_fill(unseen, 0)
+            out[rows] = torch.einsum("qhgk,khd->qhgd", shares, values).flatten(1)
             if log_sums is not None:
                 log_sums[rows] = scores.logsumexp(-1).flatten(1)
 
+    def merge_attention(
+        self, out: Tensor, parts: Tensor, log_sums: Tensor, heads: int, first: int = 0
+    ) -> None:
+        results = parts.reshape(len(out), -1, heads, out.shape[1] // heads)
+        shares = log_sums.reshape(len(out), -1, heads, 1).softmax(1)
+        out[:] = (results * shares[:, first : first + results.shape[1]]).sum(1).flatten(1)
+
     def write_rows(self, cache: CachedRows, x: Tensor, slots: Tensor) -> None:
-        cache.write(slots, x)
+        cache.write(slots[slots >= 0], x[slots >= 0])
 
     def pool_keys(
         self,
@@ -188,6 +201,8 @@ class TorchOps(Ops):
         batch: Batch,
     ) -> None:
         for sequence, row, position in _tokens(batch):
+            if batch.slots[row] < 0:
+                continue
             held_keys, held_gates = tails[int(batch.state_slots[sequence])].view(2, *biases.shape)
             index, place = divmod(position, cache.pool)
             held_keys[place], held_gates[place] = keys[row], gates[row]
@@ -196,7 +211,13 @@ class TorchOps(Ops):
                 cache.write(cache.places(batch.page_table[sequence], torch.tensor([index])), pooled)
 
     def select_tokens(
-        self, out: Selection, queries: Tensor, weights: Tensor, cache: CachedRows, batch: Batch
+        self,
+        out: Selection,
+        queries: Tensor,
+        weights: Tensor,
+        cache: CachedRows,
+        batch: Batch,
+        candidates: Tensor | None = None,
     ) -> None:
         for sequence, row, position in _tokens(batch):
             pools = (position + 1) // cache.pool
@@ -206,6 +227,27 @@ class TorchOps(Ops):
             tokens = (best[:, None] * cache.pool + torch.arange(cache.pool)).flatten()
             tokens = torch.cat([tokens, torch.arange(pools * cache.pool, position + 1)])
             out.positions[row, : len(tokens)], out.lasts[row] = tokens, len(tokens) - 1
+            if candidates is not None:
+                noted = torch.stack([scores[best], best.float()])
+                candidates[row] = pad(
+                    noted, (0, candidates.shape[1] // 2 - len(best)), value=-1
+                ).flatten()
+
+    def narrow_selection(self, own: Selection, candidates: Tensor, pool: int, rank: int) -> None:
+        budget, per_page = own.positions.shape[1] // pool, PAGE_TOKENS // pool
+        for row, listed in enumerate(candidates.tolist()):
+            offers = [
+                (-score, index // per_page, each, index)
+                for each, at in enumerate(range(0, len(listed), 2 * budget))
+                for score, index in zip(
+                    listed[at:], listed[at + budget : at + 2 * budget], strict=False
+                )
+                if index >= 0
+            ]
+            beaten = [index for *_, each, index in sorted(offers)[budget:] if each == rank]
+            tokens = own.positions[row, : int(own.lasts[row]) + 1]
+            tokens = tokens[~torch.isin(tokens // pool, torch.tensor(beaten))]
+            own.positions[row, : len(tokens)], own.lasts[row] = tokens, len(tokens) - 1
 
     def sparse_attention(
         self,
@@ -215,12 +257,15 @@ class TorchOps(Ops):
         selection: Selection,
         batch: Batch,
         scale: float,
+        log_sums: Tensor | None = None,
     ) -> None:
         for sequence, row, _ in _tokens(batch):
             positions = selection.positions[row, : int(selection.lasts[row]) + 1]
             latents = cache.read(cache.places(batch.page_table[sequence], positions))
             scores = queries[row].view(-1, latents.shape[1]) @ latents.T * scale
             out[row] = (scores.softmax(-1) @ latents).flatten()
+            if log_sums is not None:
+                log_sums[row] = scores.logsumexp(-1)
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> None:
         for sequence, row, _ in _tokens(batch):
@@ -300,9 +345,10 @@ class TorchOps(Ops):
         down: Weights,
         workspace: Tensor,
         scale: float,
+        first: int = 0,
     ) -> None:
-        for expert in set(experts.flatten().tolist()):
-            rows, choices = torch.where(experts == expert)
+        for expert in set((experts - first).flatten().tolist()) & set(range(down.shape.experts)):
+            rows, choices = torch.where(experts - first == expert)
             y = down.apply(gate_up.apply(x[rows], expert), expert)
             out[rows] += y * weights[rows, choices, None] * scale
 

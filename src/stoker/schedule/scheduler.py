@@ -8,7 +8,7 @@ import itertools
 from collections import OrderedDict
 from typing import NamedTuple
 
-from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.contract.settings import Settings
 from stoker.schedule.pages import PagePool
 from stoker.schedule.sequence import Sequence
 from stoker.schedule.snapshots import Snapshots
@@ -103,8 +103,10 @@ class Scheduler:
                 self._grow(sequence, plan)
         ready = sorted(filter(self._is_ready, self.running.values()), key=self._priority)
         prompts = [each for each in ready if len(each.tokens) - each.planned > 1]
-        for sequence in ready:  # decodes go first
-            if len(sequence.tokens) - sequence.planned == 1 and plan.tokens < budget:
+        # Decodes go first. A pipeline spreads them over as many steps as it keeps in flight.
+        decodes = min(budget, -(-len(self.running) // self._settings.pipeline_parallel_size))
+        for sequence in ready:
+            if len(sequence.tokens) - sequence.planned == 1 and plan.tokens < decodes:
                 self._advance(sequence, plan, budget)
         room = budget - plan.tokens
         if prompts and self._left(prompts[0]) > room:
@@ -139,7 +141,7 @@ class Scheduler:
         cached = bisect.bisect(pages, False, key=lambda p: not self.pool.find([sequence.key(p)]))
         if self._snapshots:
             cached = self._snapshots.latest(sequence, cached)
-        return len(sequence.tokens) - cached * PAGE_TOKENS
+        return len(sequence.tokens) - cached * sequence.page_tokens
 
     def _may_admit(self, plan: Plan) -> bool:
         room = plan.tokens < self._settings.max_num_batched_tokens
@@ -192,11 +194,11 @@ class Scheduler:
         if pages is None:
             return False
         sequence.pages.extend(pages)
-        sequence.planned, sequence.slot = len(shared) * PAGE_TOKENS, self.free_slots.pop()
+        sequence.planned, sequence.slot = len(shared) * sequence.page_tokens, self.free_slots.pop()
         if snapshot:
             plan.restores.append((sequence.slot, snapshot))
         if self._snapshots:
-            self._snapshots.aim(sequence, len(matched) * PAGE_TOKENS)
+            self._snapshots.aim(sequence, len(matched) * sequence.page_tokens)
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         if not sequence.started:
             sequence.started = True
@@ -224,11 +226,13 @@ class Scheduler:
         sequence.planned = end
         self._publish(sequence, start)
         if self._snapshots and self._snapshots.is_due(sequence):
-            plan.due[sequence] = sequence.key(end // PAGE_TOKENS - 1)
+            plan.due[sequence] = sequence.key(end // sequence.page_tokens - 1)
 
     def _publish(self, sequence: Sequence, start: int) -> None:
         if self._settings.enable_prefix_caching:
-            for page in range(start // PAGE_TOKENS, sequence.planned // PAGE_TOKENS):
+            for page in range(
+                start // sequence.page_tokens, sequence.planned // sequence.page_tokens
+            ):
                 self.pool.publish(sequence.pages[page], sequence.key(page))
 
     def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
@@ -243,4 +247,4 @@ class Scheduler:
 
 
 def _pages_for(sequence: Sequence) -> int:
-    return -(-len(sequence.tokens) // PAGE_TOKENS)
+    return -(-len(sequence.tokens) // sequence.page_tokens)

@@ -8,8 +8,9 @@ from stoker.contract.settings import PAGE_TOKENS
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, page_tokens: int = PAGE_TOKENS) -> None:
         self.request = request
+        self.page_tokens = page_tokens
         self.tokens = array("i", request.tokens)
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
@@ -28,7 +29,7 @@ class Sequence:
         # A picture enters the key of the page where it starts, and so those of all later ones.
         self._pictures: dict[int, bytes] = {}
         for picture in request.pictures:
-            page, label = picture.start // PAGE_TOKENS, f"picture {picture.start} ".encode()
+            page, label = picture.start // self.page_tokens, f"picture {picture.start} ".encode()
             self._pictures[page] = self._pictures.get(page, b"") + label + picture.digest
 
     @property
@@ -38,12 +39,14 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """A cached page gives no logits, so it can only cover positions that need none."""
-        return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+        return (self.unscored.start if self.unscored else len(self.tokens) - 1) // self.page_tokens
 
     def key(self, page: int) -> bytes:
         """Names a full page by its tokens and pictures, all before it and the request's salt."""
         for index in range(len(self._keys) - 1, page + 1):
-            content = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+            content = self.tokens[
+                index * self.page_tokens : (index + 1) * self.page_tokens
+            ].tobytes()
             content += self._pictures.get(index, b"")
             self._keys.append(blake2b(self._keys[-1] + content, digest_size=16).digest())
         return self._keys[page + 1]

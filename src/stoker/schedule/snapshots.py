@@ -4,7 +4,6 @@ Cached pages are of no use to such a model without the state that follows them, 
 large as thousands of tokens' pages. So states are saved only where a prompt is likely to resume.
 """
 
-from stoker.contract.settings import PAGE_TOKENS
 from stoker.schedule.pages import PagePool
 from stoker.schedule.sequence import Sequence
 
@@ -34,7 +33,7 @@ class Snapshots:
     def aim(self, sequence: Sequence, matched: int) -> None:
         """Sets where chunks must end: where a prompt leaves the cached ones, and near its end."""
         last = sequence.saved_at = sequence.planned
-        near_end = (len(sequence.tokens) - MARGIN) // PAGE_TOKENS * PAGE_TOKENS
+        near_end = (len(sequence.tokens) - MARGIN) // sequence.page_tokens * sequence.page_tokens
         sequence.stops = []
         if (branch := min(matched, near_end)) - last > WORTHWHILE:
             sequence.stops.append(last := branch)
@@ -47,11 +46,11 @@ class Snapshots:
         if sequence.stops:
             return end == sequence.stops[0]
         replying = end >= sequence.request.prompt_length
-        return replying and end % PAGE_TOKENS == 0 and end - sequence.saved_at >= STRIDE
+        return replying and end % sequence.page_tokens == 0 and end - sequence.saved_at >= STRIDE
 
     def take(self, sequence: Sequence) -> list[int] | None:
         """Pages to save a due state in, unless it is there already or there is no room."""
-        key = sequence.key(sequence.planned // PAGE_TOKENS - 1)
+        key = sequence.key(sequence.planned // sequence.page_tokens - 1)
         rolling = not sequence.stops
         del sequence.stops[:1]
         sequence.saved_at = sequence.planned

@@ -6,9 +6,11 @@ for each. That is enough to check the checkpoint and to size memory. `build` the
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,8 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 from stoker.ops.interface import Array, BufferType, Ops
-from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
+from stoker.ops.layouts import RUN, SPAN, Layout, MatrixShape, padded
+from stoker.parallel.split import Split
 from stoker.weights.formats import Expected, Source, Stored, find_source, is_quantised
 from stoker.weights.matrices import Piece, Reader, parts
 from stoker.weights.schemes import Scheme
@@ -24,6 +27,7 @@ from stoker.weights.schemes import Scheme
 # The coarsest that a matrix may get while it loads. `stored` also keeps fp32 from being rounded.
 Coarsest = Literal["int4", "int8", "dtype", "stored"]
 Values = NDArray[np.float32]
+T = TypeVar("T")
 
 
 class Slot:
@@ -42,8 +46,11 @@ class Blueprint:
         *,
         round_to: str | None = None,  # int4 or int8, for the weights that are stored as floats
         fp8_cache: bool = False,
+        split: Split | None = None,
     ) -> None:
         self.stored = stored
+        self.split = split or Split()
+        self.reordered = any(scheme.reordered for scheme in schemes)  # inputs sorted by group
         self.dtype = dtype
         self.fp8_cache = fp8_cache
         self.weight_bytes = 0
@@ -64,6 +71,31 @@ class Blueprint:
     def holds(self, module: str) -> bool:
         """Whether the checkpoint has this module's weight, in any format."""
         return f"{module}.weight" in self.stored or is_quantised(self.stored, module)
+
+    @contextmanager
+    def held_if(self, here: bool) -> Iterator[None]:
+        """What another rank holds is still declared, so that every rank checks the whole model."""
+        totals = (
+            "weight_bytes",
+            "reserved_bytes",
+            "state_floats",
+            "_weights",
+            "_caches",
+            "_states",
+        )
+        before = {} if here else {name: copy(getattr(self, name)) for name in totals}
+        yield
+        vars(self).update(before)
+
+    def stack(
+        self, count: int, make: Callable[[int], T], starts: Sequence[int] | None = None
+    ) -> list[T]:
+        """Makes every layer, and returns this stage's. `starts` are those that can begin one."""
+        own, layers = self.split.layers(count, starts or range(count)), []
+        for index in range(count):
+            with self.held_if(index in own):
+                layers.append(make(index))
+        return layers[own.start : own.stop]
 
     def matrix(
         self, shape: MatrixShape, experts: Sequence[Sequence[Piece]], coarsest: Coarsest = "int4"
@@ -129,6 +161,7 @@ class Blueprint:
 
     def check(self) -> None:
         """Every declared tensor is stored as expected, and every stored one is accounted for."""
+        self.split.check()
         stored, skipped = self.stored, re.compile("|".join(self._skipped))
         wrong = {n: e for n, e in self._expected.items() if not e.matches(stored.get(n))}
         faults = {
@@ -183,11 +216,13 @@ class Blueprint:
     def _reader(self, piece: Piece, shape: MatrixShape, coarsest: Coarsest) -> Reader:
         name = piece.name
         if name not in self._sources:
-            inputs = piece.shape[-1] if piece.transposed else shape.inputs
+            inputs = piece.shape[-1] if piece.transposed or piece.columns else shape.inputs
             source = find_source(self.stored, self._schemes, name, piece.shape, inputs)
             self._sources[name] = source
             self._expected |= source.expected
             self._unread.update(source.unread + source.idle)
+            if piece.columns and (held := source.layout) and held.group < inputs:
+                self.split.share(inputs, "inputs", held.group or RUN)
         if self._round_to and coarsest in ("int4", "int8"):
             bits = 4 if self._round_to == coarsest == "int4" else 8
             layout = Layout("int4" if bits == 4 else "int8", bits, SPAN, "bfloat16")

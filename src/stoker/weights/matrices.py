@@ -6,7 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.ops.layouts import Floats, Layout, MatrixShape, Part, Rows, decode
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import DTYPE_BYTES
+from stoker.ops.layouts import (
+    BLOCK_SIDE,
+    SPAN,
+    Floats,
+    Layout,
+    MatrixShape,
+    Part,
+    Rows,
+    Trellis,
+    decode,
+    padded,
+)
 from stoker.weights.formats import Order, Source
 
 
@@ -18,10 +31,7 @@ class Piece(NamedTuple):
     first: int
     rows: int
     transposed: bool = False  # these rows are the matrix's inputs
-
-    @classmethod
-    def whole(cls, name: str, *shape: int) -> "Piece":
-        return cls(name, shape, 0, shape[0])
+    columns: range | None = None  # if a rank has only some of the stored inputs
 
     @property
     def outputs(self) -> int:
@@ -34,21 +44,47 @@ class Reader(NamedTuple):
     for_floats: Layout  # a quantised piece keeps its own layout, unless it has to be transposed
 
     def size(self, inputs: int) -> int:
-        layout = None if self.piece.transposed else self.source.layout
-        return (layout or self.for_floats).size(self.piece.outputs, inputs)
+        return self._held(self.source.layout).size(self.piece.outputs, inputs)
 
     def settle(self) -> tuple[Layout, Order]:
         layout, order = (None, None) if self.piece.transposed else self.source.settle()
-        return layout or self.for_floats, order
+        if order is not None and self.piece.columns:
+            raise StartupError(f"{self.piece.name} is reordered, which config.json does not say")
+        return self._held(layout), order
+
+    def _held(self, stored: Layout | None) -> Layout:
+        if stored is None or self.piece.transposed:
+            return self.for_floats
+        if columns := self.piece.columns:  # one scale may have covered all of a row
+            return stored._replace(group=min(stored.group, padded(len(columns), SPAN)))
+        return stored
 
     def rows(self) -> Iterator[Rows]:
         runs = self.source.read(self.piece.first, self.piece.rows)
         if not self.piece.transposed:
-            yield from runs
+            yield from (self._narrowed(run) for run in runs)
             return
         layout, order = self.source.settle()
         values = np.concatenate([decode(run, layout or self.for_floats, order) for run in runs])
         yield Floats(values.T[: self.piece.outputs].copy().view(np.uint8), "float32")
+
+    def _narrowed(self, rows: Rows) -> Rows:
+        if not self.piece.columns:
+            return rows
+        first, end = self.piece.columns.start, self.piece.columns.stop
+        if isinstance(rows, Floats):
+            size = DTYPE_BYTES[rows.dtype]
+            return rows._replace(data=rows.data[:, first * size : end * size].copy())
+        if isinstance(rows, Trellis):
+            data = rows.data[first // BLOCK_SIDE : end // BLOCK_SIDE]
+            return rows._replace(data=data, input_scales=rows.input_scales[first:end].copy())
+        assert self.source.layout
+        groups = slice(first // self.source.layout.group, -(-end // self.source.layout.group))
+        return rows._replace(
+            input_bits=rows.input_bits[first:end].copy(),
+            scales=rows.scales[:, groups].copy(),
+            zeros=None if rows.zeros is None else rows.zeros[:, groups].copy(),
+        )
 
 
 def parts(shape: MatrixShape, readers: Sequence[Reader]) -> Iterator[Part]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from stoker.contract.channel import Inbox, StepNote, frame
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Failed, Loading, Planned, Ready, Start, ToWorker, Working
+from stoker.parallel.crew import Crew
 from stoker.worker.core import Worker
 from stoker.worker.faults import one_line
 from stoker.worker.gate import Gate
@@ -39,15 +40,19 @@ class Front:
             self.tell(Working())
 
 
-def load(front: Front, start: Start) -> Worker:
+def load(front: Front, start: Start, note: StepNote) -> Worker:
     began = time.monotonic()
     ended: dict[type, float] = {}
 
     def tell(message: Planned | Loading) -> None:
         ended[type(message)] = time.monotonic()
-        front.tell(message)
+        front.pulse() if start.seat.rank else front.tell(message)
 
-    worker = Worker(start.settings, Path(start.folder), tell)
+    crew = Crew(start.seat, start.settings.ranks, note)
+    worker = Worker(start.settings, Path(start.folder), tell, crew)
+    worker.ops.pulse, front.pulse_seconds = front.pulse, min(1, start.settings.step_timeout / 8)
+    if start.seat.rank:
+        worker.stage.follow()
     checked, loaded = ended[Planned], max(ended.values())
     seconds = checked - began, loaded - checked, time.monotonic() - loaded
     front.tell(Ready(dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))))
@@ -56,11 +61,10 @@ def load(front: Front, start: Start) -> Worker:
 
 def serve(front: Front, note: StepNote) -> None:
     (start,) = front.inbox.receive(wait=True)
-    worker, gate = load(front, start), Gate()
+    worker, gate = load(front, start, note), Gate()
     worker.scheduler.lanes = start.lanes
-    worker.ops.pulse, front.pulse_seconds = front.pulse, min(1, start.settings.step_timeout / 8)
     while True:
-        idle = worker.scheduler.idle
+        idle = worker.idle
         messages = gate.admit(front.inbox.receive(wait=idle and not gate.busy), idle=idle)
         if idle and not messages:
             front.pulse()  # a grammar is compiling
@@ -68,9 +72,9 @@ def serve(front: Front, note: StepNote) -> None:
         for message in messages:
             worker.handle(message)
         plan = worker.scheduler.plan()
-        note.write([(each.request.id, start, end - start) for each, start, end in plan.chunks])
+        note.write(worker.shape(plan))
         report = worker.run(plan)
-        note.write([])
+        note.write(worker.shape())
         front.tell(report)
 
 

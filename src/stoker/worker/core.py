@@ -1,37 +1,54 @@
 """The worker without its socket: check, load, warm up, then step."""
 
 import time
+from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
+from stoker.contract.channel import Shape
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Submit
+from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Seat, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Dtype, Settings
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.ops.interface import Ops
+from stoker.parallel.crew import Crew
+from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan, Scheduler
 from stoker.schedule.sequence import Sequence
 from stoker.weights.checkpoint import read_headers
-from stoker.worker.machine import free_memory, thread_count
+from stoker.worker.machine import claim_cores, free_memory
 from stoker.worker.precision import blueprint
 from stoker.worker.runner import Runner
 from stoker.worker.sizing import choose_sizes
-from stoker.worker.states import States
+from stoker.worker.stage import Stage
 
 
 class Worker:
+    """Every rank is one. The others then only follow their stage, and leave the rest to rank 0."""
+
     def __init__(
-        self, settings: Settings, folder: Path, tell: Callable[[Planned | Loading], object]
+        self,
+        settings: Settings,
+        folder: Path,
+        tell: Callable[[Planned | Loading], object],
+        crew: Crew | None = None,
     ) -> None:
+        crew = crew or Crew(Seat(), 1)
+        seat = crew.seat
         config = read_config(folder, settings.max_model_len)
-        plan = blueprint(settings, config, read_headers(folder))
+        plan = blueprint(settings, config, read_headers(folder), seat.rank)
         model = language_model(plan, config)
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        pages, max_model_len, slots = choose_sizes(settings, config, plan, free_memory())
-        self.ops = ops = _open_backend(settings.backend, plan.dtype)
+        sizes = choose_sizes(settings, config, plan, free_memory() // seat.places)
+        pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
+        snapshot_pages = max(crew.gather(plan.snapshot_pages))
+        threads = claim_cores(seat.place, seat.places)
+        self.ops = ops = _open_backend(settings.backend, plan.dtype, threads)
+        ring = connect(plan.split, crew, ops)
         tell(
             Planned(
                 dtype=plan.description,
@@ -48,29 +65,43 @@ class Worker:
         )
         rows = settings.max_num_batched_tokens
         plan.build(ops, rows, pages, slots, lambda done: tell(Loading(done, plan.weight_bytes)))
-        self.runner = Runner(ops, model, tower, settings, max_model_len)
-        self.states = States(plan)
-        self.scheduler = Scheduler(settings, pages, slots, plan.snapshot_pages)
-        self._warm_up()
+        self.stage = Stage(ops, model, plan, settings, max_model_len, crew, ring)
+        if seat.rank == 0:
+            self.runner = Runner(self.stage, tower)
+            self.scheduler = Scheduler(settings, pages, slots, snapshot_pages)
+            self._settings = settings
+            self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
+            self._warm_up()
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._in_flight
+
+    def shape(self, plan: Plan | None = None) -> Shape:
+        """Of all that is in flight, and of what is about to be."""
+        chunks = chain(*self._in_flight, plan.chunks if plan else ())
+        return [(each.request.id, start, end - start) for each, start, end in chunks]
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests():
-                self.scheduler.add(Sequence(request))
+                self.scheduler.add(Sequence(request, self._settings.page_tokens))
         else:
             for request_id in message.ids:
                 self.scheduler.remove(request_id)
 
     def run(self, plan: Plan) -> Report:
-        began = time.perf_counter()
-        for slot, pages in plan.restores:
-            self.states.restore(slot, pages)
-        for chunk in plan.chunks:
-            if chunk.start == 0:
-                self.states.clear(chunk.sequence.slot)
-        outputs = self.runner.run(plan.chunks) if plan.chunks else []
-        for slot, pages in plan.saves:
-            self.states.save(slot, pages)
+        """Under a pipeline, the outputs are those of an earlier step, if of any."""
+        began, outputs = time.perf_counter(), []
+        if plan.chunks:
+            self.runner.launch(plan)
+            self._in_flight.append(plan.chunks)
+        # Requests that are kept apart after a crash must not be in flight together either.
+        most = (
+            1 if self.scheduler.lanes or not plan.chunks else self._settings.pipeline_parallel_size
+        )
+        if len(self._in_flight) >= most:
+            outputs = self.runner.finish(self._in_flight.popleft())
         for output in outputs:
             if output.finish_reason:
                 self.scheduler.remove(output.id, spoiled=output.finish_reason == "error")
@@ -88,17 +119,16 @@ class Worker:
         """One token through every kernel, in a page that the pool still counts as empty."""
         sequence = Sequence(Request(0, [0], 1, SamplingParams(logprobs=1), 0, []))
         sequence.pages.append(0)
-        self.states.clear(sequence.slot)
         self.runner.run([Chunk(sequence, 0, 1)])
 
 
-def _open_backend(name: str, dtype: Dtype) -> Ops:
+def _open_backend(name: str, dtype: Dtype, threads: int) -> Ops:
     if name == "native":
         from stoker.ops.native import NativeOps
 
-        return NativeOps(dtype, thread_count())
+        return NativeOps(dtype, threads)
     try:
         from stoker.ops.torch import TorchOps
     except ModuleNotFoundError as error:
         raise StartupError(f"--backend torch needs {error.name}: pip install torch") from None
-    return TorchOps(dtype, thread_count())
+    return TorchOps(dtype, threads)

@@ -8,22 +8,41 @@ from pathlib import Path
 from stoker.contract.errors import StartupError, brief
 
 
-def thread_count(root: Path = Path("/")) -> int:
-    """One per physical core that the process may run on, within its cgroup's quota."""
+def claim_cores(place: int, places: int) -> int:
+    """Keeps this rank to its own part of the machine's cores. Returns how many threads it gets."""
+    if places > 1:
+        cores = physical_cores()
+        first = place * len(cores) // places
+        own = cores[first : max(first + 1, (place + 1) * len(cores) // places)]
+        os.sched_setaffinity(0, [cpu for core in own for cpu in core])
+    return thread_count(places=places)
+
+
+def physical_cores(root: Path = Path("/")) -> list[list[int]]:
+    """The CPUs that this process may run on, core by core, with a NUMA node's cores together."""
+    linux = hasattr(os, "sched_getaffinity")
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if linux else range(os.cpu_count() or 1):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((each.name for each in folder.glob("node*")), "")
+        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        cores.setdefault((node, core), []).append(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
+
+
+def thread_count(root: Path = Path("/"), places: int = 1) -> int:
+    """One per physical core that the process may run on, within its share of its cgroup's quota."""
     if stated := os.environ.get("STOKER_THREADS", "").strip():
         if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
             raise StartupError(f"STOKER_THREADS must be from 1 to 1024, not {brief(stated)}")
         return int(stated)
-    linux = hasattr(os, "sched_getaffinity")
-    cpus = os.sched_getaffinity(0) if linux else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    limits = [len(physical_cores(root))]
     for group in _cgroups(root, "cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         quota = quota or _read(group / "cpu.cfs_quota_us")
         if quota.isdecimal():
             period = period or _read(group / "cpu.cfs_period_us")
-            limits.append(math.floor(int(quota) / int(period)))
+            limits.append(math.floor(int(quota) / int(period) / places))
     return max(1, min(limits))
 
 

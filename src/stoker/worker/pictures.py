@@ -1,6 +1,7 @@
 """Puts pictures' embeddings in place of their placeholder tokens, and keeps recent ones."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from stoker.contract.messages import Picture
 from stoker.models.base import Model
@@ -11,19 +12,22 @@ from stoker.schedule.scheduler import Chunk
 CACHE_BYTES = 256 << 20  # the newest picture is kept whatever its size, for the next chunk
 
 
+def covered(chunk: Chunk) -> Iterator[tuple[Picture, range]]:
+    """The positions that each picture has in it. One in a cached prefix is never encoded."""
+    for picture in chunk.sequence.request.pictures:
+        end = min(chunk.end, picture.start + picture.tokens)
+        if positions := range(max(chunk.start, picture.start), end):
+            yield picture, positions
+
+
 class Pictures:
     def __init__(self, ops: Ops, tower: Tower, model: Model) -> None:
         self._ops, self._tower, self._model = ops, tower, model
         self._cached: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
 
-    def place(self, chunk: Chunk, first_row: int) -> None:
-        """A picture that lies wholly in a cached prefix is never encoded."""
-        sequence, start, end = chunk
-        for picture in sequence.request.pictures:
-            low, high = max(start, picture.start), min(end, picture.start + picture.tokens)
-            if low < high:
-                features = self._features(picture)[low - picture.start : high - picture.start]
-                self._model.replace_embeddings(first_row + low - start, features)
+    def place(self, picture: Picture, positions: range, first_row: int) -> None:
+        first, end = positions.start - picture.start, positions.stop - picture.start
+        self._model.replace_embeddings(first_row, self._features(picture)[first:end])
 
     def _features(self, picture: Picture) -> Array:
         cached = self._cached

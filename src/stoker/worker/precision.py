@@ -6,12 +6,13 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import ROUNDINGS, Dtype, Settings
 from stoker.models.config.common import ModelConfig
 from stoker.models.config.glm import GlmConfig
+from stoker.parallel.split import Split
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import FLOAT_TYPES
 from stoker.weights.formats import Stored
 
 
-def blueprint(settings: Settings, config: ModelConfig, stored: Stored) -> Blueprint:
+def blueprint(settings: Settings, config: ModelConfig, stored: Stored, rank: int = 0) -> Blueprint:
     dtype, method, cache = _dtype(settings, stored), settings.quantization, settings.kv_cache_dtype
     methods = {scheme.method for scheme in config.schemes}
     if method not in ("auto", *ROUNDINGS, *methods):
@@ -27,7 +28,14 @@ def blueprint(settings: Settings, config: ModelConfig, stored: Stored) -> Bluepr
     if cache in ("bfloat16", "float16") and cache != dtype:
         raise StartupError(f"--kv-cache-dtype {cache} needs --dtype {cache}")
     round_to = method if method in ROUNDINGS else None
-    return Blueprint(stored, dtype, config.schemes, round_to=round_to, fp8_cache="fp8" in cache)
+    return Blueprint(
+        stored,
+        dtype,
+        config.schemes,
+        round_to=round_to,
+        fp8_cache="fp8" in cache,
+        split=Split(settings, rank),
+    )
 
 
 def _dtype(settings: Settings, stored: Stored) -> Dtype:

@@ -1,55 +1,61 @@
-"""Runs one planned step: fills the fixed input arrays, replays the model, samples and scores."""
+"""Rank 0's side of a planned step: launches it, and later samples and scores."""
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import TypeVar
 
 from stoker.contract.messages import Output
-from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.base import Model
 from stoker.models.vision import Tower
-from stoker.ops.interface import Array, Batch, Ops
-from stoker.schedule.scheduler import Chunk
+from stoker.ops.interface import Array
+from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.worker.pictures import Pictures
+from stoker.worker.pictures import Pictures, covered
 from stoker.worker.sampler import DEAD_END, Sampler
 from stoker.worker.sizing import LOGIT_ROWS
+from stoker.worker.stage import Run, Stage, Step
 
 T = TypeVar("T")
 
 
 class Runner:
-    def __init__(
-        self, ops: Ops, model: Model, tower: Tower | None, settings: Settings, max_model_len: int
-    ) -> None:
-        rows = settings.max_num_batched_tokens
-        sequences = min(rows, settings.max_num_seqs)
-        self._ops, self._model = ops, model
-        self._tokens = ops.buffer((rows,), "int32")
-        self._batch = Batch(
-            positions=ops.buffer((rows,), "int32"),
-            slots=ops.buffer((rows,), "int32"),
-            starts=ops.buffer((sequences + 1,), "int32"),
-            page_table=ops.buffer((sequences, -(-max_model_len // PAGE_TOKENS)), "int32"),
-            state_slots=ops.buffer((sequences,), "int32"),
-        )
-        self._pictures = tower and Pictures(ops, tower, model)
-        self._picked_rows = ops.buffer((LOGIT_ROWS,), "int32")
-        self._picked = ops.buffer((LOGIT_ROWS, model.state_width))
-        self._logits = ops.buffer((LOGIT_ROWS, model.config.vocab_size))
-        self._sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
-        self._run_embed = ops.capture(lambda count: model.embed(ops, self._tokens[:count]), rows)
-        self._run_body = ops.capture(self._body, rows)
-        self._run_head = ops.capture(self._head, LOGIT_ROWS)
+    def __init__(self, stage: Stage, tower: Tower | None) -> None:
+        self._stage = stage
+        self._pictures = tower and Pictures(stage.ops, tower, stage.model)
+        self._sampler = Sampler(stage.ops, LOGIT_ROWS, stage.model.config.vocab_size)
 
     def run(self, chunks: list[Chunk]) -> list[Output]:
-        """Appends each new token to its sequence. Returns what the front has to hear."""
-        starts = self._write_inputs(chunks)
-        self._run_embed(starts[-1])
-        if self._pictures:
-            for chunk, row in zip(chunks, starts, strict=False):
-                self._pictures.place(chunk, row)
-        self._run_body(starts[-1])
+        """A whole step that no scheduler planned."""
+        plan = Plan()
+        plan.chunks = chunks
+        self.launch(plan)
+        return self.finish(chunks)
+
+    def launch(self, plan: Plan) -> None:
+        tokens: list[int] = []
+        shown = []  # pictures' tokens in this step, each with its first row
+        for chunk in plan.chunks:
+            first = len(tokens) - chunk.start
+            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+            for picture, positions in covered(chunk):
+                tokens[first + positions.start : first + positions.stop] = [-1] * len(positions)
+                shown.append((picture, positions, first + positions.start))
+        runs = [
+            Run(start, end, each.slot, each.pages.tobytes()) for each, start, end in plan.chunks
+        ]
+
+        def place_pictures() -> None:
+            for each in shown:
+                assert self._pictures
+                self._pictures.place(*each)
+
+        self._stage.launch(Step(tokens, runs, plan.restores, plan.saves), place_pictures)
+
+    def finish(self, chunks: list[Chunk]) -> list[Output]:
+        """Of the oldest step in flight. Appends each new token to its sequence, and returns what
+        the front has to hear."""
+        starts = [0, *accumulate(end - start for _, start, end in chunks)]
+        self._stage.collect(starts[-1])
         outputs = {sequence: Output(sequence.request.id) for sequence, _, _ in chunks}
         scored: list[tuple[int, tuple[Sequence, int]]] = []
         sampled: list[tuple[int, Sequence]] = []
@@ -73,44 +79,11 @@ class Runner:
             output.finish_reason = output.finish_reason or sequence.finish_reason()
         return [o for o in outputs.values() if o.tokens or o.prompt_scores or o.finish_reason]
 
-    def _body(self, rows: int) -> None:
-        batch = self._batch
-        batch = batch._replace(positions=batch.positions[:rows], slots=batch.slots[:rows])
-        self._model.transform(self._ops, self._model.hidden[:rows], batch)
-
-    def _head(self, rows: int) -> None:
-        self._ops.gather(self._picked[:rows], self._model.hidden.value, self._picked_rows[:rows])
-        self._model.logits(self._ops, self._logits[:rows], self._picked[:rows])
-
-    def _write_inputs(self, chunks: list[Chunk]) -> list[int]:
-        """Returns each chunk's first row, and then the number of rows."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts = [0]
-        for index, (sequence, start, end) in enumerate(chunks):
-            pages = sequence.pages
-            tokens += sequence.tokens[start:end]
-            positions += range(start, end)
-            slots += [
-                pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in range(start, end)
-            ]
-            starts.append(len(tokens))
-            self._ops.write(self._batch.page_table[index], pages)
-        self._ops.write(self._tokens, tokens)
-        self._ops.write(self._batch.positions, positions)
-        self._ops.write(self._batch.slots, slots)
-        self._ops.write(self._batch.starts, starts)
-        self._ops.write(self._batch.state_slots, [chunk.sequence.slot for chunk in chunks])
-        return starts
-
     def _logit_slices(self, wanted: list[tuple[int, T]]) -> Iterator[tuple[Array, list[T]]]:
         """The logits of these rows, a bounded number at a time, with what came beside each row."""
         for first in range(0, len(wanted), LOGIT_ROWS):
             part = wanted[first : first + LOGIT_ROWS]
-            self._ops.write(self._picked_rows, [row for row, _ in part])
-            self._run_head(len(part))
-            yield self._logits[: len(part)], [item for _, item in part]
+            yield self._stage.logits([row for row, _ in part]), [item for _, item in part]
 
     def _score_prompts(
         self, logits: Array, pairs: list[tuple[Sequence, int]], outputs: dict[Sequence, Output]

@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free: int) -> Sizes:
-    length = settings.max_model_len
+    length, page_tokens = settings.max_model_len, settings.page_tokens
     workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
     workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
     if plan.reserved_bytes:  # a vision tower
@@ -40,7 +40,7 @@ def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free:
             + "; --language-model-only leaves out the vision tower" * bool(plan.reserved_bytes)
         )
 
-    needed = -(-(length or 1) // PAGE_TOKENS) * plan.page_bytes
+    needed = -(-(length or 1) // page_tokens) * plan.page_bytes
     cache = settings.kv_cache_memory_bytes
     if cache is None:  # a stated length may take more than the usual share
         cache = min(spare, max(int(spare * CACHE_SHARE), needed))
@@ -51,13 +51,13 @@ def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free:
         )
     pages = min(MAX_PAGES, cache // plan.page_bytes)
     if cache < needed:
-        ways = [f"--max-model-len {pages * PAGE_TOKENS}"] * (pages > 0)
+        ways = [f"--max-model-len {pages * page_tokens}"] * (pages > 0)
         ways += [f"--kv-cache-memory-bytes {needed}"] * (needed <= spare)
         raise StartupError(
-            f"a context of {length or PAGE_TOKENS} tokens needs {size_text(needed)} of cache, "
+            f"a context of {length or page_tokens} tokens needs {size_text(needed)} of cache, "
             f"but there is {size_text(cache)}; use {' or '.join(ways)}"
         )
     slots = settings.max_num_seqs
     if state_bytes:
         slots = min(slots, 1 + min(spare - cache, int(spare * STATE_SHARE)) // state_bytes)
-    return Sizes(pages, length or min(config.context_limit, pages * PAGE_TOKENS), slots)
+    return Sizes(pages, length or min(config.context_limit, pages * page_tokens), slots)

@@ -54,6 +54,12 @@ class GlmConfig(ModelConfig, kw_only=True):
     hc_eps: float = 1e-6
     hc_sinkhorn_iters: Count = 20
 
+    def fresh_layers(self) -> list[int]:
+        """Those from which on no layer reads a selection that was made before."""
+        layers = range(self.num_hidden_layers)
+        indexers = [(n, self.indexer_types[n]) for n in layers if not self.is_recurrent(n)]
+        return [n for n in layers if next((k for at, k in indexers if at >= n), "") != "shared"]
+
 
 def glm_config(raw: dict[str, Any]) -> GlmConfig:
     fields = stated(raw) | {"sliding_window": None}

@@ -1,0 +1,75 @@
+"""The first rank's line to each of the others: for settling things at the start, and for orders.
+
+Only MessagePack crosses it, and only between processes that hold the front's key.
+"""
+
+import contextlib
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.contract.channel import StepNote
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Seat
+
+MEETING_SECONDS = 120
+T = TypeVar("T")
+
+
+class Crew:
+    def __init__(self, seat: Seat, size: int, note: StepNote | None = None) -> None:
+        self.seat, self.size = seat, size
+        self.waiting = note.waiting if note else memoryview(bytearray(1))
+        self._resting = note.resting if note else memoryview(bytearray(1))
+        self._lines: list[Connection] = []  # to ranks 1 and up, or else to rank 0
+        if seat.rank:
+            self._lines.append(_dial(seat))
+            self._lines[0].send_bytes(b"%d" % seat.rank)
+        elif size > 1:
+            lines: dict[int, Connection] = {}
+            with Listener(seat.address, backlog=size, authkey=seat.key) as listener:
+                while len(lines) < size - 1:
+                    with contextlib.suppress(AuthenticationError, EOFError, OSError):
+                        line = listener.accept()
+                        lines[int(line.recv_bytes())] = line
+            self._lines = [lines[rank] for rank in sorted(lines)]
+
+    def tell(self, message: object, ranks: int) -> None:
+        """From rank 0 to the others among the first `ranks`."""
+        if ranks > 1:
+            data = msgspec.msgpack.encode(message)
+            for line in self._lines[: ranks - 1]:
+                line.send_bytes(data)
+
+    def hear(self, decoder: msgspec.msgpack.Decoder[T]) -> T:
+        self._resting[0] = 1
+        data = self._lines[0].recv_bytes()
+        self._resting[0] = 0
+        return decoder.decode(data)
+
+    def gather(self, own: object = None) -> list[Any]:
+        """Every rank's value, as plain data."""
+        if self.seat.rank:
+            self._lines[0].send_bytes(msgspec.msgpack.encode(own))
+            return list(msgspec.msgpack.decode(self._lines[0].recv_bytes()))
+        values = [own, *(msgspec.msgpack.decode(line.recv_bytes()) for line in self._lines)]
+        self.tell(values, self.size)
+        return values
+
+    def close(self) -> None:
+        for line in self._lines:
+            line.close()
+
+
+def _dial(seat: Seat) -> Connection:
+    deadline = time.monotonic() + MEETING_SECONDS
+    while True:
+        try:
+            return Client(seat.address, authkey=seat.key)
+        except OSError as error:  # rank 0 may not be listening yet
+            if time.monotonic() > deadline:
+                raise StartupError(f"rank {seat.rank} cannot reach rank 0: {error}") from None
+            time.sleep(0.005)

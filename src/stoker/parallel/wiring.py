@@ -1,0 +1,44 @@
+"""Gives a rank's groups their transport: shared memory where it can, or else torch.distributed."""
+
+import os
+from typing import TYPE_CHECKING
+
+from stoker.contract.errors import StartupError
+from stoker.ops.interface import Ops
+from stoker.ops.native import NativeOps
+from stoker.parallel.crew import Crew
+from stoker.parallel.group import Group
+from stoker.parallel.split import Split
+
+if TYPE_CHECKING:
+    from stoker.parallel.distributed import Ring
+
+
+def connect(split: Split, crew: Crew, ops: Ops) -> "Ring | None":
+    """Returns the link between stages, if there are several."""
+    groups = [group for group in (split.tensor, split.context) if group.size > 1]
+    if isinstance(ops, NativeOps) and crew.seat.on_one_machine:
+        while groups:
+            _share_memory(groups.pop(), crew, ops)
+    if not groups and split.stages == 1:
+        return None
+    try:
+        from stoker.parallel.distributed import World
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"this layout of ranks needs {error.name}: pip install 'stoker[distributed]'"
+        ) from None
+    world = World(crew, ops)
+    for group in groups:
+        world.connect(group)
+    return world.ring(split.tensor.size) if split.stages > 1 else None
+
+
+def _share_memory(group: Group, crew: Crew, ops: NativeOps) -> None:
+    """The memory has no name, so it cannot outlive the ranks or be opened by another user."""
+    with os.fdopen(os.memfd_create("stoker-exchange"), "rb") as own:
+        paths = crew.gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")
+        descriptor = os.open(paths[crew.seat.rank - group.rank], os.O_RDWR)
+        group.exchange = ops.exchanger(descriptor, group.rank, group.size, crew.waiting)
+        os.close(descriptor)
+        crew.gather()  # until everyone has opened it

@@ -1,0 +1,179 @@
+"""What every rank does: fills the fixed input arrays, and replays its part of the model.
+
+Rank 0 gives the orders. Each goes to the other ranks first, and is then carried out here.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import msgspec
+import numpy as np
+
+from stoker.contract.messages import Message
+from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.models.base import Model
+from stoker.ops.interface import Array, Batch, Ops
+from stoker.parallel.crew import Crew
+from stoker.weights.blueprint import Blueprint
+from stoker.worker.sizing import LOGIT_ROWS
+from stoker.worker.states import States
+
+if TYPE_CHECKING:
+    from stoker.parallel.distributed import Ring
+
+
+class Run(NamedTuple):
+    """One sequence's rows."""
+
+    start: int  # positions
+    end: int
+    slot: int  # of its recurrent state
+    pages: bytes  # int32
+
+
+class Step(Message):
+    tokens: list[int]  # -1 where rank 0 puts a picture's embedding
+    runs: list[Run]
+    restores: list[tuple[int, list[int]]]  # as in the scheduler's plan
+    saves: list[tuple[int, list[int]]]
+
+
+class Collect(Message):
+    """To the first stage: take in the oldest step in flight."""
+
+    rows: int
+
+
+class Head(Message):
+    """To the first stage: compute these rows' logits."""
+
+    rows: list[int]
+
+
+class Stage:
+    def __init__(
+        self,
+        ops: Ops,
+        model: Model,
+        plan: Blueprint,
+        settings: Settings,
+        max_model_len: int,
+        crew: Crew,
+        ring: "Ring | None",
+    ) -> None:
+        rows, split = settings.max_num_batched_tokens, plan.split
+        sequences = min(rows, settings.max_num_seqs)
+        self.ops, self.model, self.states = ops, model, States(plan)
+        self._split, self._crew, self._ring = split, crew, ring
+        self._tokens = ops.buffer((rows,), "int32")
+        self._batch = Batch(
+            positions=ops.buffer((rows,), "int32"),
+            slots=ops.buffer((rows,), "int32"),
+            starts=ops.buffer((sequences + 1,), "int32"),
+            page_table=ops.buffer((sequences, -(-max_model_len // settings.page_tokens)), "int32"),
+            state_slots=ops.buffer((sequences,), "int32"),
+            held=ops.buffer((rows,), "int32") if split.context.size > 1 else None,
+        )
+        self._run_body = ops.capture(self._body, rows)
+        if split.stage == 0:
+            self._picked_rows = ops.buffer((LOGIT_ROWS,), "int32")
+            self._picked = ops.buffer((LOGIT_ROWS, model.state_width))
+            self._logits = ops.buffer((LOGIT_ROWS, split.tensor.size * model.vocabulary.block))
+            self._run_embed = ops.capture(lambda n: model.embed(ops, self._tokens[:n]), rows)
+            self._run_head = ops.capture(self._head, LOGIT_ROWS)
+
+    def follow(self) -> NoReturn:
+        """All that the other ranks do."""
+        orders = msgspec.msgpack.Decoder(Step | Collect | Head)
+        while True:
+            match self._crew.hear(orders):
+                case Step() as step:
+                    self._forward(step, lambda: None)
+                case Collect(rows):
+                    self._receive(rows)
+                case Head(rows):
+                    self._compute_logits(rows)
+
+    def launch(self, step: Step, place_pictures: Callable[[], object]) -> None:
+        self._crew.tell(step, self._crew.size)
+        self._forward(step, place_pictures)
+
+    def collect(self, rows: int) -> None:
+        """Makes the oldest step that was launched the one whose logits are computed."""
+        if self._ring:
+            self._crew.tell(Collect(rows), self._split.tensor.size)
+            self._receive(rows)
+
+    def logits(self, rows: list[int]) -> Array:
+        """Of at most `LOGIT_ROWS` rows."""
+        self._crew.tell(Head(rows), self._split.tensor.size)
+        self._compute_logits(rows)
+        return self._logits[: len(rows), : self.model.config.vocab_size]
+
+    def _forward(self, step: Step, place_pictures: Callable[[], object]) -> None:
+        for slot, pages in step.restores:
+            self.states.restore(slot, pages)
+        for run in step.runs:
+            if run.start == 0:
+                self.states.clear(run.slot)
+        rows = len(step.tokens)
+        self._write_inputs(step)
+        if self._split.stage == 0:
+            self._run_embed(rows)
+            place_pictures()
+        else:
+            self._receive(rows)
+        self._run_body(rows)
+        if self._ring:
+            self._ring.send(self.model.hidden[:rows])
+        for slot, pages in step.saves:
+            self.states.save(slot, pages)
+
+    def _receive(self, rows: int) -> None:
+        assert self._ring
+        self._ring.receive(self.model.hidden[:rows])
+
+    def _compute_logits(self, rows: list[int]) -> None:
+        self.ops.write(self._picked_rows, rows)
+        self._run_head(len(rows))
+
+    def _body(self, rows: int) -> None:
+        batch, hidden = self._batch, self.model.hidden[:rows]
+        held = None if batch.held is None else batch.held[:rows]
+        batch = batch._replace(
+            positions=batch.positions[:rows], slots=batch.slots[:rows], held=held
+        )
+        if self._split.stage == 0:  # one rank has each token's embedding
+            self._split.tensor.all_reduce(hidden)
+        self.model.transform(self.ops, hidden, batch)
+
+    def _head(self, rows: int) -> None:
+        self.ops.gather(self._picked[:rows], self.model.hidden.value, self._picked_rows[:rows])
+        self.model.logits(self.ops, self._logits[:rows], self._picked[:rows])
+
+    def _write_inputs(self, step: Step) -> None:
+        """Ranks that share the context hold `PAGE_TOKENS` of each page, in rank order."""
+        write, batch, sharers = self.ops.write, self._batch, self._split.context
+        size, skipped = sharers.size * PAGE_TOKENS, sharers.rank * PAGE_TOKENS
+        positions: list[int] = []
+        slots: list[int] = []
+        starts = [0]
+        for index, (start, end, _, table) in enumerate(step.runs):
+            pages = memoryview(table).cast("i")
+            positions += range(start, end)
+            slots += [
+                pages[p // size] * PAGE_TOKENS + place
+                if 0 <= (place := p % size - skipped) < PAGE_TOKENS
+                else -1
+                for p in range(start, end)
+            ]
+            starts.append(len(positions))
+            write(batch.page_table[index], np.frombuffer(table, np.int32))
+        write(self._tokens, step.tokens)
+        write(batch.positions, positions)
+        write(batch.slots, slots)
+        write(batch.starts, starts)
+        write(batch.state_slots, [run.slot for run in step.runs])
+        if batch.held is not None:
+            whole, places = np.divmod(positions, size)
+            write(batch.held, whole * PAGE_TOKENS + (places - skipped).clip(-1, PAGE_TOKENS - 1))
