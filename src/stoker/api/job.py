@@ -125,6 +125,7 @@ class Job:
                     if room <= 0:
                         yield batch
                         await asyncio.sleep(0)
+                        _raise_if_cut_short(self.choices)
                         batch, room = [], BATCH_TOKENS
                     batch.append(update := reader.read(most or room))
                     room -= update.span.stop - update.span.start
@@ -152,11 +153,7 @@ class Job:
             while live:
                 await self._changed.wait()
                 self._changed.clear()
-                for choice in live:
-                    if choice.error:
-                        raise choice.error
-                    if choice.finish_reason == "abort":
-                        raise ClientDisconnect
+                _raise_if_cut_short(live)
                 live = [choice for choice in live if not choice.finish_reason]
                 yield
         finally:
@@ -169,6 +166,14 @@ class Job:
         while (await http.receive())["type"] != "http.disconnect":
             pass
         self.abort()
+
+
+def _raise_if_cut_short(choices: list[Choice]) -> None:
+    for choice in choices:
+        if choice.error:
+            raise choice.error
+        if choice.finish_reason == "abort":
+            raise ClientDisconnect
 
 
 def _log_request(name: str, prompts: list[Prompt]) -> None:

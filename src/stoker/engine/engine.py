@@ -129,7 +129,7 @@ class Engine:
 
     def pump(self, *, wait: bool = False) -> None:
         """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
-        if wait:
+        if wait and not self.failure:
             self._selector.select(TICK_SECONDS)
         for replica in self.replicas:
             replica.poll()
