@@ -114,8 +114,8 @@ def said(server, path, body):
     return {key: items for key, items in found.items() if items}
 
 
-def mebibytes(pid):
-    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+def mebibytes(pid, field="VmRSS"):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
 def undisturbed(model, kinds):

@@ -1,17 +1,18 @@
 """More work than fits, urgent work, and clients that do not keep up."""
 
 import http.client
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from clients import read_events
 from faults import complete, in_flight, serve_faulty
-from soak import soak
+from soak import mebibytes, soak
 from stoker import LLM, SamplingParams
 from stoker.api.job import BATCH_TOKENS
 from stoker.contract.settings import Settings
-from support import begin, wait_for, write_hybrid
+from support import begin, wait_for, workers, write_hybrid, write_model
 
 LIMIT = 6
 TALK = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
@@ -100,6 +101,19 @@ def test_a_client_that_stops_reading_delays_nobody_and_catches_up_in_pieces(serv
     tables = [event["choices"][0]["logprobs"] for event in events]
     sizes = [len(table["content"]) for table in tables if table]
     assert sum(sizes) == most and max(sizes) == BATCH_TOKENS
+
+
+def test_scoring_whole_contexts_at_once_takes_bounded_memory(tmp_path):
+    write_model(tmp_path, vocab_size=40_000, max_position_embeddings=512)
+    settings = {"max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 129 * 4096}
+    others = set(workers(os.getpid()))
+    with LLM(tmp_path, **settings) as llm:
+        (worker,) = set(workers(os.getpid())) - others
+        before = mebibytes(worker, "VmHWM")
+        params = SamplingParams(max_tokens=1, prompt_logprobs=20)
+        results = llm.generate([[n] * 511 for n in range(4)], params)
+        assert [len(each.prompt_logprobs) for each in results] == [511] * 4
+        assert mebibytes(worker, "VmHWM") - before < 50  # the step's logits come to 312 MiB
 
 
 @pytest.mark.parametrize(

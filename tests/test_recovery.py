@@ -12,7 +12,7 @@ import pytest
 from faults import KILL, Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import LLM, SamplingParams
 from stoker.engine import replica
-from support import copy_model, wait_for, workers, write_hybrid
+from support import VOCABULARY, copy_model, wait_for, workers, write_hybrid
 
 FLAGS = "--step-timeout", "1", "--max-num-batched-tokens", "64"
 LETTERS = {"allowed_token_ids": list(b"abcdefgh ")}
@@ -124,6 +124,35 @@ def test_an_exception_from_an_op_is_a_crash_with_its_first_cause(server):
     assert re.match(r"rank 0 failed: RuntimeError: illegal memory access \(at ops/\S+\)\n", report)
 
 
+@pytest.mark.parametrize(
+    "fields, target, error",
+    [
+        ({"guided_choice": ["a"]}, "guide.Guide, 'allowed'", "RuntimeError('broken')"),
+        ({"guided_choice": ["b"]}, "gate.Gate, '_prepare'", "RuntimeError('broken')"),
+        ({"prompt_logprobs": 2}, "ops, 'score'", "MemoryError('broken')"),
+        ({"logprobs": 2}, "ops, 'score'", "OSError(12, 'broken')"),
+    ],
+)
+def test_a_requests_own_exception_restarts_nothing(server, fields, target, error):
+    plain, counted = [0, 1, 2, 4, 6], server.metric("request_success_total", "error")
+    server.faults.order("True", f"once({target}, lambda _: fail({error}))", once=True)
+    complete(server, BODIES[0])
+    *replies, error = together(server, [*(BODIES[n] for n in plain), POISON | fields])
+    assert error["code"] == 500 and "broken" in error["message"]
+    assert replies == [server.usual[n] for n in plain]
+    assert server.metric("request_success_total", "error") == counted + 1
+    assert not server.reports()
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+def test_a_sampled_id_outside_the_vocabulary_ends_one_request(server, token):
+    spoil = f"once(ops, 'sample', lambda tokens: [{token}, *tokens[1:]])"
+    server.faults.order("len(decodes) == 3", spoil, once=True)
+    replies = together(server, [BODIES[0]] * 3)
+    assert replies.count(server.usual[0]) == 2 and 500 in [each.get("code") for each in replies]
+    assert not server.reports()
+
+
 def test_a_request_that_always_crashes_fails_alone(server):
     server.faults.order(POISONED, "segfault()")
     replies = together(server, [*BODIES[:7], POISON, *BODIES[7:15]])
@@ -171,7 +200,7 @@ def faults(tmp_path_factory, monkeypatch):
     return faults
 
 
-def test_llm_resumes_images_and_requests_without_seeds(tmp_path, faults):
+def test_llm_with_images_and_without_seeds(tmp_path, faults, caplog):
     write_hybrid(tmp_path, "tiny-glm5-next", max_position_embeddings=4096)
     text = "Look: <|begin_of_image|><|image|><|end_of_image|> and tell me about it."
     images = [PIL.Image.linear_gradient("L").rotate(90 * n).convert("RGB") for n in range(2)]
@@ -182,10 +211,20 @@ def test_llm_resumes_images_and_requests_without_seeds(tmp_path, faults):
         with LLM(tmp_path, max_num_batched_tokens=32) as llm:
             return llm.generate(prompts, params, use_tqdm=False)
 
+    def tower_fails(error):
+        spoil = f"once(vision.GlmTower, 'encode', lambda _: fail({error}))"
+        faults.at_start(f"(folder / 'at-start').unlink(); {spoil}")
+
     usual = run()
+    tower_fails("RuntimeError('a device fault')")
     again = f"(folder / 'orders').write_text(json.dumps(['len(decodes) > 2', {KILL!r}, True]))"
     faults.order("max(prefills, default=0) > 40", f"{again}; {KILL}", once=True)
-    assert run() == usual and not faults.pending
+    assert run() == usual and caplog.text.count("Worker crash") == 3
+
+    tower_fails("MemoryError()")
+    first, second = run()
+    assert first.outputs[0].finish_reason == "error" and second == usual[1]
+    assert first.outputs[1] == usual[0].outputs[1] and caplog.text.count("Worker crash") == 3
 
 
 def test_llm_fails_a_request_that_crashes_only_in_decode_and_goes_on(tiny, faults):

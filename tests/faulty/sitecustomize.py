@@ -22,6 +22,17 @@ def fail(error):
     raise error
 
 
+def once(owner, name, stand_in):
+    """The next call goes to `stand_in`, with the real function's result."""
+    real = getattr(owner, name)
+
+    def first_call(*args):
+        setattr(owner, name, real)
+        return stand_in(real(*args))
+
+    setattr(owner, name, first_call)
+
+
 def faulty(base, folder):
     class Faulty(base):
         steps = 0  # the warm-up is not one
@@ -43,14 +54,14 @@ def faulty(base, folder):
                 time.sleep(0.005)
             if not (folder / "orders").exists():
                 return
-            when, action, once = json.loads((folder / "orders").read_text())
+            when, action, one_off = json.loads((folder / "orders").read_text())
             firsts = [*itertools.takewhile(lambda row: row < rows, batch.starts.tolist()), rows]
             chunks = [(int(batch.positions[a]), b - a) for a, b in itertools.pairwise(firsts)]
             names = globals() | {"ops": ops, "tokens": self.tokens[:rows].tolist()}
             names["prefills"] = [start for start, size in chunks if size > 1]
             names["decodes"] = [start for start, size in chunks if size == 1]
             if eval(when, names):
-                if once:
+                if one_off:
                     (folder / "orders").unlink()
                 exec(action, names)
 
@@ -58,7 +69,8 @@ def faulty(base, folder):
 
 
 if "stoker.worker" in sys.orig_argv:
-    from stoker.models import assemble
+    from stoker.models import assemble, vision  # noqa: F401
+    from stoker.worker import gate, guide  # noqa: F401
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folder = Path(os.environ["FAULTS"])

@@ -67,7 +67,7 @@ class Guidance(msgspec.Struct, array_like=True):
 
     grammar: str | None  # binds the answer, never the reasoning
     thinking: Thinking | None
-    prepared: Any = None  # the worker keeps the compiled form here
+    prepared: Any = None  # the worker keeps a future of the compiled form here
 
 
 class Vocabulary(Message):
@@ -169,6 +169,7 @@ class Output(msgspec.Struct, array_like=True):
     prompt_scores: list[Score] = []  # continuing from the prompt's second token
     finish_reason: FinishReason | None = None
     dead_end: bool = False  # the error is the request's own: its constraints allow no token
+    fault: str = ""  # the error is this exception; with neither, the logits were broken
 
 
 class Report(Message):

@@ -1,5 +1,6 @@
 """The front's record of one reply as it grows. With its request, it is enough to resume from."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ from stoker.contract.messages import FinishReason, Output, Request, Score
 from stoker.engine.prompts import Prompt
 from stoker.text.stream import Detokenizer, StopMatcher
 from stoker.text.tokenizer import Tokenizer
+
+log = logging.getLogger("stoker")
 
 
 class Choice:
@@ -76,7 +79,9 @@ class Choice:
                 "another, or the grammar is too complex."
             )
         elif output.finish_reason == "error":
-            self.error = EngineError("The model's logits were not finite numbers for this request.")
+            cause = output.fault or "the model's logits were not finite numbers"
+            self.error = EngineError(f"This request failed: {cause}.")
+            log.error("Request %d failed, and the others go on: %s", output.id, cause)
         elif output.finish_reason and self.texts:
             self.texts[-1] += self._stops.flush()
         self.finish_reason = output.finish_reason

@@ -15,6 +15,7 @@ class Sequence:
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
         self.started = False
+        self.fault = ""  # an exception of its own, which ends it with the current step
         self.overtaken = 0  # by short prompts, while it waited for pages
         self.slot = 0  # of its recurrent state, while it runs
         self.stops: list[int] = []  # positions ahead at which that state is to be saved

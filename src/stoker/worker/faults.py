@@ -1,7 +1,38 @@
 """Tells an exception that belongs to one request from one that ends the worker."""
 
+import contextlib
+import errno
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+
+from stoker.schedule.sequence import Sequence
+
+# A device reports its faults as `RuntimeError`, in whichever call comes next, and never as these.
+_HARMLESS = (MemoryError, ValueError, LookupError, TypeError, ArithmeticError)
+
+
+@contextlib.contextmanager
+def own_work(sequence: Sequence, *, on_device: bool) -> Iterator[None]:
+    """Work that only this request needs. An exception in it is noted, and the step goes on.
+
+    If the work calls ops, an exception that may have left the device unusable goes through.
+    """
+    try:
+        yield
+    except Exception as error:
+        if on_device and not isinstance(error, _HARMLESS) and not _is_out_of_memory(error):
+            raise
+        sequence.fault = sequence.fault or one_line(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """As `mmap` says it, or torch on a GPU, or torch on the CPU."""
+    return (
+        getattr(error, "errno", None) == errno.ENOMEM
+        or type(error).__name__ == "OutOfMemoryError"
+        or "can't allocate memory" in str(error)
+    )
 
 
 def one_line(error: BaseException) -> str:

@@ -17,7 +17,7 @@ class Gate:
     def __init__(self) -> None:
         threading.stack_size(STACK_BYTES)
         self._thread = ThreadPoolExecutor(1, "stoker-grammars")
-        self._held: list[tuple[Future[None], Submit, set[int]]] = []  # with the ids aborted since
+        self._held: list[tuple[Future[Any], Submit, set[int]]] = []  # with the ids aborted since
 
     @property
     def busy(self) -> bool:
@@ -31,7 +31,8 @@ class Gate:
                 self._lexicon = Lexicon(message)
                 self._compile = lru_cache(KEPT_GRAMMARS)(self._lexicon.compile)
             elif isinstance(message, Submit) and (guidance := message.request.guidance):
-                self._held.append((self._thread.submit(self._prepare, guidance), message, set()))
+                guidance.prepared = self._thread.submit(self._prepare, guidance)
+                self._held.append((guidance.prepared, message, set()))
             else:
                 ready.append(message)
                 if isinstance(message, Abort):
@@ -40,10 +41,9 @@ class Gate:
         if self._held and idle and not ready:
             wait([self._held[0][0]], timeout=0.01)  # briefly, as other requests may arrive
         while self._held and self._held[0][0].done():
-            prepared, submit, aborted = self._held.pop(0)
-            prepared.result()
+            _, submit, aborted = self._held.pop(0)
             ready += [submit, Abort(list(aborted))] if aborted else [submit]
         return ready
 
-    def _prepare(self, guidance: Guidance) -> None:
-        guidance.prepared = self._lexicon, guidance.grammar and self._compile(guidance.grammar)
+    def _prepare(self, guidance: Guidance) -> tuple[Lexicon, Any]:
+        return self._lexicon, guidance.grammar and self._compile(guidance.grammar)

@@ -71,7 +71,7 @@ class _Tokens:
 
 class Guide:
     def __init__(self, guidance: Guidance) -> None:
-        self._lexicon, self._compiled = guidance.prepared
+        self._lexicon, self._compiled = guidance.prepared.result()  # raises what compiling did
         self._matcher = self._compiled and self._compiled.deep_copy()
         self._thinking = thinking = guidance.thinking
         self._stage = "answer" if not thinking else "thinking" if thinking.opened else "undecided"

@@ -1,5 +1,6 @@
 """Puts pictures' embeddings in place of their placeholder tokens, and keeps recent ones."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -8,6 +9,8 @@ from stoker.models.base import Model
 from stoker.models.vision import Tower
 from stoker.ops.interface import Array, Ops
 from stoker.schedule.scheduler import Chunk
+from stoker.schedule.sequence import Sequence
+from stoker.worker.faults import own_work
 
 CACHE_BYTES = 256 << 20  # the newest picture is kept whatever its size, for the next chunk
 
@@ -25,9 +28,12 @@ class Pictures:
         self._ops, self._tower, self._model = ops, tower, model
         self._cached: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
 
-    def place(self, picture: Picture, positions: range, first_row: int) -> None:
+    def place(self, sequence: Sequence, picture: Picture, positions: range, first_row: int) -> None:
         first, end = positions.start - picture.start, positions.stop - picture.start
-        self._model.replace_embeddings(first_row, self._features(picture)[first:end])
+        with own_work(sequence, on_device=True):
+            self._model.replace_embeddings(first_row, self._features(picture)[first:end])
+        if sequence.fault:  # another request may share these pages already, and must not trust them
+            self._model.hidden[first_row : first_row + end - first][:] = math.nan
 
     def _features(self, picture: Picture) -> Array:
         cached = self._cached

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import TypeVar
 
 from stoker.contract.messages import Output
@@ -10,6 +10,7 @@ from stoker.models.vision import Tower
 from stoker.ops.interface import Array
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
+from stoker.worker.faults import own_work
 from stoker.worker.pictures import Pictures, covered
 from stoker.worker.sampler import DEAD_END, Sampler
 from stoker.worker.sizing import LOGIT_ROWS
@@ -39,7 +40,7 @@ class Runner:
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
             for picture, positions in covered(chunk):
                 tokens[first + positions.start : first + positions.stop] = [-1] * len(positions)
-                shown.append((picture, positions, first + positions.start))
+                shown.append((chunk.sequence, picture, positions, first + positions.start))
         runs = [
             Run(start, end, each.slot, each.pages.tobytes()) for each, start, end in plan.chunks
         ]
@@ -77,6 +78,9 @@ class Runner:
         for sequence in complete:
             output = outputs[sequence]
             output.finish_reason = output.finish_reason or sequence.finish_reason()
+        for sequence, output in outputs.items():
+            if sequence.fault:
+                outputs[sequence] = Output(output.id, finish_reason="error", fault=sequence.fault)
         return [o for o in outputs.values() if o.tokens or o.prompt_scores or o.finish_reason]
 
     def _logit_slices(self, wanted: list[tuple[int, T]]) -> Iterator[tuple[Array, list[T]]]:
@@ -88,12 +92,16 @@ class Runner:
     def _score_prompts(
         self, logits: Array, pairs: list[tuple[Sequence, int]], outputs: dict[Sequence, Output]
     ) -> None:
-        counts = [sequence.request.params.prompt_logprobs or 0 for sequence, _ in pairs]
-        scores = self._sampler.score(logits, [token for _, token in pairs], counts)
-        for (sequence, _), score in zip(pairs, scores, strict=True):
-            outputs[sequence].prompt_scores.append(score)
-            if math.isnan(score.logprob):
-                outputs[sequence].finish_reason = "error"
+        end = 0
+        for sequence, own in groupby(pairs, key=lambda pair: pair[0]):
+            tokens = [token for _, token in own]
+            start, end = end, end + len(tokens)
+            with own_work(sequence, on_device=True):
+                count = sequence.request.params.prompt_logprobs or 0
+                scores = self._sampler.score(logits[start:end], tokens, count)
+                outputs[sequence].prompt_scores += scores
+                if any(math.isnan(score.logprob) for score in scores):
+                    outputs[sequence].finish_reason = "error"
 
     def _sample(
         self, logits: Array, sequences: list[Sequence], outputs: dict[Sequence, Output]
@@ -107,5 +115,6 @@ class Runner:
             sequence.tokens.append(token)
             output.tokens.append(token)
             if params.logprobs is not None:
-                score = self._sampler.score_sampled(logits[row : row + 1], token, params)
-                output.scores.append(score)
+                with own_work(sequence, on_device=True):
+                    score = self._sampler.score_sampled(logits[row : row + 1], token, params)
+                    output.scores.append(score)

@@ -15,6 +15,7 @@ from stoker.contract.messages import Score
 from stoker.contract.params import SamplingParams
 from stoker.ops.interface import Array, Draw, Ops
 from stoker.schedule.sequence import Sequence
+from stoker.worker.faults import own_work
 from stoker.worker.guide import Guide, Mask
 
 GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
@@ -38,10 +39,12 @@ class Sampler:
 
         `logits` is left as it is.
         """
-        masks = [self._allowed(sequence) for sequence in sequences]
-        changes = [
-            (row, change) for row, each in enumerate(sequences) for change in self._changes(each)
-        ]
+        masks: list[Mask | None] = [None] * len(sequences)
+        changes: list[tuple[int, Change]] = []
+        for row, sequence in enumerate(sequences):
+            with own_work(sequence, on_device=False):
+                masks[row] = self._allowed(sequence)
+                changes += [(row, change) for change in self._changes(sequence)]
         if changes or any(mask is not None for mask in masks):
             self._changed[: len(sequences)] = logits
             logits = self._changed[: len(sequences)]
@@ -56,6 +59,8 @@ class Sampler:
         for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
             if tokens[row] < 0 and mask is not None and not mask.any():
                 tokens[row] = DEAD_END
+            elif not 0 <= tokens[row] < self._vocab_size:  # it would index the embeddings next
+                tokens[row] = -1
             elif guide := self._guides.get(sequence):
                 tokens[row] = guide.amended(tokens[row])
         return tokens
@@ -63,19 +68,19 @@ class Sampler:
     def score_sampled(self, logits: Array, token: int, params: SamplingParams) -> Score:
         """`logits` is one row. Listed tokens take the place of the best ones."""
         listed = params.logprob_token_ids or []
-        (score,) = self.score(logits, [token], [0 if listed else params.logprobs or 0])
+        (score,) = self.score(logits, [token], 0 if listed else params.logprobs or 0)
         for each in listed:
-            (other,) = self.score(logits, [each], [0])
+            (other,) = self.score(logits, [each], 0)
             score.best.append((each, other.logprob))
             score.ranks.append(other.rank)
         return score
 
-    def score(self, logits: Array, tokens: list[int], counts: list[int]) -> list[Score]:
-        """Scores each row's token, with its own count of alternatives."""
-        rows = self._ops.score(logits, tokens, min(max(counts), self._vocab_size))
+    def score(self, logits: Array, tokens: list[int], count: int) -> list[Score]:
+        """Scores each row's token, with `count` alternatives."""
+        rows = self._ops.score(logits, tokens, min(count, self._vocab_size))
         return [
-            Score(logprobs[0], rank, list(zip(ids, logprobs, strict=True))[1 : 1 + count])
-            for (ids, logprobs, rank), count in zip(rows, counts, strict=True)
+            Score(logprobs[0], rank, list(zip(ids, logprobs, strict=True))[1:])
+            for ids, logprobs, rank in rows
         ]
 
     def _draw(self, sequence: Sequence) -> Draw:

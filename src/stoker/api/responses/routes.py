@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from stoker.api.chat import PreparedChat, prepare_chat
 from stoker.api.http import Json, convert, event_stream, json_response, read_object
-from stoker.api.job import Job
+from stoker.api.job import BATCH_TOKENS, Job
 from stoker.api.responses.reply import ResponseBuilder
 from stoker.api.responses.request import ResponsesRequest, chat_fields
 from stoker.api.responses.store import Record, Store
@@ -146,10 +146,12 @@ class Responses:
             try:
                 while name in self._running or sent < len(events):
                     changed.clear()
-                    batch = events[sent:]
+                    batch = events[sent : sent + BATCH_TOKENS]
                     sent += len(batch)
                     yield batch
-                    if name in self._running:
+                    if sent < len(events):
+                        await asyncio.sleep(0)
+                    elif name in self._running:
                         await changed.wait()  # at the latest, the job's timer sets it
             finally:
                 followers.discard(changed)
