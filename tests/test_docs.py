@@ -1,11 +1,11 @@
 """The manual's examples run, and it names every flag."""
 
-import argparse
 import re
 import subprocess
 import sys
 
 from stoker.cli import flags
+from stoker.cli.parser import Parser
 from support import ROOT, SMOL, downloaded
 
 USAGE = (ROOT / "docs/usage.md").read_text()
@@ -19,7 +19,7 @@ def test_the_python_example_runs():
 
 
 def test_every_flag_is_documented():
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = Parser()
     flags.add_arguments(parser)
     named = set(re.findall(r"--(?:no-)?([a-z-]+)", " ".join(parser._option_string_actions)))
-    assert named == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))
+    assert named - {"help"} == set(re.findall(r"`--(?:\[no-\])?([a-z-]+)", USAGE))

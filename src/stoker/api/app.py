@@ -1,6 +1,7 @@
 """The routes, inside what every request passes: metrics, CORS and the key check."""
 
 import hmac
+import logging
 import time
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,6 +18,7 @@ from stoker.api.anthropic.routes import error_body as anthropic_error_body
 from stoker.api.http import error_body, json_response
 from stoker.api.metrics import Metrics
 from stoker.api.pages import page_routes
+from stoker.api.playground import is_not_a_poll
 from stoker.api.routes import OPEN_PATHS, Handler, route_table
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError, RequestError
@@ -28,6 +30,7 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
     async def scrape(service: Service, http: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    logging.getLogger("uvicorn.access").addFilter(is_not_a_poll)
     routes, options = route_table(scrape), service.options
     handlers: dict[str, dict[str, Handler]] = {}
     for route in routes + page_routes(routes):

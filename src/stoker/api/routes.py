@@ -7,7 +7,7 @@ from typing import NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api import operations, schema
+from stoker.api import operations, playground, schema
 from stoker.api.anthropic import routes as anthropic
 from stoker.api.anthropic.request import CountTokensRequest, MessagesRequest
 from stoker.api.http import Json
@@ -30,7 +30,7 @@ Handler = Callable[[Service, Request], Awaitable[Response]]
 
 # These need no API key. They run no model, and say nothing of any request's content.
 OPEN_PATHS = (
-    *("/health", "/ping", "/metrics"),
+    *("/", "/health", "/ping", "/metrics"),
     *("/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"),
 )
 
@@ -91,6 +91,7 @@ def route_table(metrics: Handler) -> list[Route]:
         post("/v1/completions/derender", derender_completions, "Make a text from ids", _TEXT_IDS),
         post("/generative_scoring", score, "Score a label after each item", _SCORING),
         post("/invocations", operations.invocations, "Chat or completion, for SageMaker", _EITHER),
+        get("/", playground.page, "A page to chat in, with live charts"),
         get("/health", operations.health, "200 while the engine lives"),
         get("/ping", operations.health, "The same as /health"),
         post("/ping", operations.health, "The same as /health"),

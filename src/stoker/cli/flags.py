@@ -2,19 +2,21 @@
 
 import argparse
 from argparse import BooleanOptionalAction as Switch
+from collections.abc import Collection
 from typing import Any
 
-from stoker.cli.parser import JsonObject, amount, amount_or_auto, words_or_json
-from stoker.contract.foreign import FOREIGN
+from stoker.cli.parser import JsonObject, Parser, amount, amount_or_auto, words_or_json
+from stoker.contract.errors import StartupError
+from stoker.contract.foreign import FOREIGN, review
 from stoker.contract.settings import Settings, flag
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = Settings(model="")
-    parser.usage = "stoker serve MODEL [options]"
+def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
+    """The short help lists only those whose `dest` is in `shown`."""
+    defaults, earlier = Settings(model=""), len(parser._actions)
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a Hub id or a folder")
     parser.add_argument("--model", help="the same, as a flag")
     parser.add_argument(
@@ -78,9 +80,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--structured-outputs-config", **_JSON, help="disable_any_whitespace, for every request")
 
     add = parser.add_argument_group("model").add_argument
-    add("--dtype", help="auto (default), bfloat16, float16 or float32")
-    add("--quantization", "-q", help="int8 or int4 rounds a 16-bit checkpoint while it loads")
-    add("--kv-cache-dtype", help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache")
+    add("--dtype", metavar="TYPE", help="auto (default), bfloat16, float16 or float32")
+    add(
+        "--quantization",
+        "-q",
+        metavar="TYPE",
+        help="int8 or int4 rounds a 16-bit checkpoint while it loads",
+    )
+    add(
+        "--kv-cache-dtype",
+        metavar="TYPE",
+        help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache",
+    )
     add("--backend", help="native (default), or torch, the slow reference")
     add(
         "--generation-config",
@@ -167,9 +178,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dcp-comm-backend", metavar="NAME", help="how they merge results: a2a (default) or ag_rs")
     add("--pipeline-parallel-size", "-pp", **size, help="stages, each with a run of the layers")
 
-    for name, (_, _, values, short) in FOREIGN.items():
+    add = parser.add_argument_group("vLLM's, which change nothing or are refused").add_argument
+    for name, (why, _, values, short) in FOREIGN.items():
         kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
-        parser.add_argument(
-            flag(name), *filter(None, [short]), help=argparse.SUPPRESS, **kinds[values]
-        )
-    parser.epilog = "vLLM's other flags are accepted with a notice, or refused by name."
+        named: dict[str, Any] = {"metavar": "VALUE"} if values else {}
+        add(flag(name), *filter(None, [short]), help=why, **kinds[values], **named)
+    parser.rare |= {action.dest for action in parser._actions[earlier:]} - {*shown}
+
+
+def read_settings(args: argparse.Namespace) -> Settings:
+    """The engine's settings. vLLM's other flags are noted in the log, or refused."""
+    args.model = args.model_tag or args.model
+    if not args.model:
+        raise StartupError("name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct")
+    if args.rope_scaling:
+        args.hf_overrides = (args.hf_overrides or {}) | {"rope_scaling": args.rope_scaling}
+    settings = Settings(**given(args, Settings.__struct_fields__))
+    review(vars(args))
+    return settings
+
+
+def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -1,42 +1,75 @@
-"""The command line's entry point."""
+"""The command line's entry point. Only the chosen command's module is imported."""
 
+import difflib
+import importlib
+import io
 import logging
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
 
-from stoker.cli import flags, serve
 from stoker.cli.parser import Parser
-from stoker.contract.errors import EngineError, StartupError
+from stoker.contract.errors import EngineError, StartupError, brief
 from stoker.contract.settings import version
+
+# Each module has `add_arguments(parser)`, and `run(args)`, which returns the exit status.
+COMMANDS = {
+    "serve": ("serve", "Serve a model over HTTP"),
+    "chat": ("chat", "Talk to a running server, or to a model"),
+    "bench": ("bench.command", "Measure any OpenAI-compatible server under load"),
+    "run-batch": ("batch", "Answer a file of requests in OpenAI's batch format"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="stoker", description="A fast, repeatable LLM inference server.")
-    parser.add_argument("-v", "--version", action="store_true", help="print the version")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    flags.add_arguments(commands.add_parser("serve", help="serve a model over HTTP"))
-    args = parser.parse_args(argv)
-    if args.version:
-        print(version())
-        return 0
-    if args.command is None:
-        parser.print_help()
-        return 2
+    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    if name not in COMMANDS:
+        return _without_command(name)
+    module, summary = COMMANDS[name]
+    command = importlib.import_module(f"stoker.cli.{module}")
+    parser = Parser(prog=f"stoker {name}", description=f"{summary}.")
+    command.add_arguments(parser)
+    args = parser.parse_args(words)
 
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot show
     # Both signals unwind the stack, so the worker is ended on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        serve.run(args)
+        status: int = command.run(args)
+        sys.stdout.flush()
+        return status
     except (StartupError, EngineError) as error:
         message = " ".join(str(error).splitlines())
         named = re.match(r"--[\w-]+", message)
         where = named and getattr(args, "origins", {}).get(named[0])
-        print("stoker: error:", f"{where}: {message}" if where else message, file=sys.stderr)
-        return 1
+        return _fail(f"{where}: {message}" if where else message)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        pass
-    return 0
+        return 0 if name == "serve" else 128 + signal.SIGINT
+
+
+def _without_command(word: str) -> int:
+    if word in ("-v", "--version"):
+        print(version())
+        return 0
+    if word not in ("", "-h", "--help", "help"):
+        close = difflib.get_close_matches(word.lower(), COMMANDS, 1)
+        hint = f"did you mean {close[0]}?" if close else f"these are: {', '.join(COMMANDS)}"
+        return _fail(f"{brief(word)} is not a command; {hint}", 2)
+    print("usage: stoker COMMAND [options]\n\nA fast, repeatable LLM inference server.\n")
+    for name, (_, summary) in COMMANDS.items():
+        print(f"  {name:11}{summary}")
+    print("\n`stoker COMMAND --help` lists its flags, and `stoker --version` prints the version.")
+    return 0 if word else 2
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("stoker: error:", message, file=sys.stderr)
+    return status

@@ -11,6 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NoReturn
 
+from stoker.cli.help import help_text
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.settings import merged
 
@@ -20,7 +21,9 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would stop working when a flag is added.
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(allow_abbrev=False, add_help=False, **options)
+        self.add_argument("-h", "--help", nargs="?", action=_Help, default=argparse.SUPPRESS)
+        self.rare: set[str] = set()  # the `dest` of each flag that the short help leaves out
         self._where = ""  # the file and line of the words being parsed
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
@@ -60,6 +63,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"stoker: error: {self._where}{message}\n")
+
+
+class _Help(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, topic: Any, option_string: Any = None) -> None:
+        parser._print_message(help_text(parser, parser.rare, topic), sys.stdout)
+        parser.exit()
 
 
 class JsonObject(argparse.Action):
@@ -116,3 +125,9 @@ def amount(text: str) -> int:
 
 def amount_or_auto(text: str) -> int | None:
     return None if text.lower() in ("auto", "-1") else amount(text)
+
+
+def positive(text: str) -> int:
+    if not (count := amount(text)):
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return count

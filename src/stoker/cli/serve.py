@@ -6,33 +6,51 @@ import errno
 import logging
 import os
 import socket
+import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from stoker.api.options import ServerOptions
+from stoker.cli import flags
+from stoker.cli.parser import Parser
 from stoker.contract.errors import StartupError
-from stoker.contract.foreign import review
-from stoker.contract.settings import Settings
 
 log = logging.getLogger("stoker")
 
+# The flags of the short help.
+_COMMON = """model_tag config host port served_model_name api_key chat_template tool_call_parser
+    reasoning_parser dtype quantization kv_cache_dtype max_model_len kv_cache_memory_bytes
+    gpu_memory_utilization max_num_seqs tensor_parallel_size"""
 
-def run(args: argparse.Namespace) -> None:
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "stoker serve MODEL [options]"
+    flags.add_arguments(parser, shown=_COMMON.split())
+
+
+def run(args: argparse.Namespace) -> int:
+    def announce(url: str) -> None:
+        log.info("Ready in %.1f s at %s", time.monotonic() - began, url)
+        url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        key = ' -H "Authorization: Bearer $API_KEY"' if args.api_key else ""
+        body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+        log.info("Open %s/ to chat and watch, or try:", url)
+        print(f"curl {url}/v1/chat/completions{key} -d '{body}'", file=sys.stderr, flush=True)
+
     began = time.monotonic()
-    args.model = args.model_tag or args.model
-    if not args.model:
-        raise StartupError("name a model: stoker serve HuggingFaceTB/SmolLM2-360M-Instruct")
-    if args.rope_scaling:
-        args.hf_overrides = (args.hf_overrides or {}) | {"rope_scaling": args.rope_scaling}
+    serve(args, announce)
+    return 0
+
+
+def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
+    """Until a signal ends it. `announce` gets the URL, once the model is warm."""
+    settings = flags.read_settings(args)
     if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
         args.api_key = [key]
     args.served_model_name = args.served_model_name or [args.model]
-    settings = Settings(**_given(args, Settings.__struct_fields__))
-    options = ServerOptions(**_given(args, ServerOptions.__struct_fields__))
+    options = ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))
     if not 0 <= args.port <= 65535:
         raise StartupError(f"--port must be from 0 to 65535, not {args.port}")
-    review(vars(args))
     if unread := sorted(n for n in os.environ if n.startswith("VLLM_") and n != "VLLM_API_KEY"):
         log.info("These variables are vLLM's, and change nothing here: %s", ", ".join(unread))
 
@@ -52,13 +70,9 @@ def run(args: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         scheme = "https" if options.ssl_certfile else "http"
-        log.info("Ready in %.1f s at %s://%s:%d", time.monotonic() - began, scheme, address, port)
+        announce(f"{scheme}://{address}:{port}")
         run_server(engine, options, listener)
         engine.raise_if_failed()
-
-
-def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,7 +1,9 @@
-"""Reading the text files of a model folder, as people and editors really save them."""
+"""Reading text files, as people and editors really save them."""
 
 import codecs
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +42,12 @@ def read_image_settings(folder: Path) -> dict[str, Any]:
     if not isinstance(stated, dict):
         stated = read_json(folder / "preprocessor_config.json", optional=True)
     return {name: value for name, value in (processor | stated).items() if value is not None}
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write the file into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from None

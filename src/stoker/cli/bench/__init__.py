@@ -1,0 +1,1 @@
+"""`stoker bench`: prompts, the load that sends them, and the report."""
