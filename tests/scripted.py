@@ -43,6 +43,8 @@ REPLIES = {
     + call("now", {}),
     "custom": call("patch", {"input": PATCH}),
     "namespaced": call("files__read", {"path": "a"}),
+    "markup": "<think><img src=x onerror=alert(1)></think><script>alert(2)</script>"
+    + call("weather", {"city": "<svg onload=alert(3)>"}),
     "shell": call("local_shell", {"command": ["ls"]}),
 }
 

@@ -45,7 +45,8 @@ class Journal:
     def __init__(self, path: Path, lines: list[Line]) -> None:
         self._path = path
         self.records: dict[int, Json] = {}  # by the input's line number
-        self._is_file = not path.exists() or (path.is_file() and path.parts[:2] != ("/", "dev"))
+        is_stream = str(path).startswith(("/dev/std", "/dev/fd/"))  # whatever that leads to
+        self._is_file = not is_stream and (path.is_file() or not path.exists())
         earlier = dict(self._answers()) if self._is_file and path.exists() else {}
         for line in lines:
             record = None if line.fault else earlier.pop(repr(line.fields["custom_id"]), None)

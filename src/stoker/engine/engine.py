@@ -10,6 +10,7 @@ import itertools
 import logging
 import random
 import selectors
+import sys
 import time
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
@@ -165,7 +166,11 @@ class Engine:
             case Planned() if self._bar is None:
                 self._accept(message)
                 size = message.weight_bytes
-                self._bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True)
+                # A terminal's bar makes way for the next line, and a log file gets few copies.
+                pace: Any = {"leave": False} if sys.stderr.isatty() else {"mininterval": 10}
+                self._bar = tqdm(
+                    desc="Loading weights", total=size, unit="B", unit_scale=True, **pace
+                )
             case Loading():
                 self._bar.update(max(0, message.done - self._bar.n))
             case Ready():
