@@ -28,7 +28,7 @@ def test_the_page_is_one_document_whose_polls_stay_out_of_the_log(server):
 def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not installed")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=FLAGS)
 
@@ -57,10 +57,10 @@ def say(page, text):
 
 
 def settle(page, **settings):
-    page.get_by_text("Settings").click()
+    page.get_by_text("Settings", exact=True).click()
     for name, value in settings.items():
         page.locator(f"[name={name}]").fill(str(value))
-    page.get_by_text("Settings").click()
+    page.get_by_text("Settings", exact=True).click()
     page.get_by_label("Message").focus()
 
 
@@ -149,7 +149,7 @@ def test_reasoning_calls_and_their_results_on_a_narrow_screen(page, scripted):
         (call["id"], text)
         for call, text in zip(called["tool_calls"], ["Rain", "Noon"], strict=True)
     ]
-    page.get_by_text("Settings").click()
+    page.get_by_text("Settings", exact=True).click()
     for part in ("html", "#log", "#chat"):
         assert page.locator(part).evaluate("each => each.scrollWidth <= each.clientWidth")
 

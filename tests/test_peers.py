@@ -28,6 +28,7 @@ def test_promtool_minds_only_vllms_names(server):
     )
     remarks = (done.stdout + done.stderr).splitlines()
     colon = r"vllm:\w+ metric names should not contain ':'"
+    assert server.metric("iteration_tokens_total_count") >= 3
     assert remarks and [each for each in remarks if not re.fullmatch(colon, each)] == []
 
 

@@ -45,7 +45,7 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if (
             options.api_key
-            and _path(scope) not in OPEN_PATHS
+            and (_path(scope) or "/") not in OPEN_PATHS
             and not _has_key(scope, options.api_key)
         ):
             refusal = RequestError("Unauthorized: this server needs an API key.", status=401)
@@ -72,7 +72,7 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
             await send(message)
 
         # A proxy may or may not have taken the prefix off.
-        prefixed = scope["path"].startswith(root + "/") and scope["path"] not in handlers
+        prefixed = f"{scope['path']}/".startswith(root + "/") and scope["path"] not in handlers
         scope = {**scope, "root_path": root, "path": ("" if prefixed else root) + scope["path"]}
         try:
             await shared(scope, receive, noting_status)

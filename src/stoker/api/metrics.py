@@ -1,11 +1,15 @@
 """Prometheus metrics under vLLM's names, and the periodic log line."""
 
+import itertools
 import time
 from collections import deque
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from stoker.contract.messages import FinishReason, Report
 from stoker.engine.choice import Choice
@@ -18,6 +22,23 @@ def _buckets(low: int, high: float) -> list[float]:
     """1, 2, 5, 10, 20 and so on, from 10 ** low until `high` is covered."""
     bounds = [float(f"{digit}e{power}") for power in range(low, 10) for digit in (1, 2, 5)]
     return bounds[: 1 + sum(bound < high for bound in bounds)]
+
+
+class _Untyped(Collector):
+    """A histogram's usual series, declared without a type.
+
+    Prometheus keeps names that end in `_total` for counters, but dashboards ask for vLLM's name.
+    """
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+
+    def collect(self) -> Iterator[Metric]:
+        (family,) = self._histogram.collect()
+        for name, samples in itertools.groupby(family.samples, lambda sample: sample.name):
+            series = Metric(name, family.documentation, "untyped")
+            series.samples = list(samples)
+            yield series
 
 
 class Metrics(Observer):
@@ -85,9 +106,17 @@ class Metrics(Observer):
                 "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
                 "request_params_n": "The n parameter.",
                 "request_params_max_tokens": "The max_tokens parameter.",
-                "iteration_tokens_total": "Tokens per step.",
             }.items()
         }
+        steps = Histogram(
+            "vllm:iteration_tokens_total",
+            "Tokens per step.",
+            self._labels,
+            registry=None,
+            buckets=tokens,
+        )
+        self._histograms["iteration_tokens_total"] = steps.labels(**self._labels)
+        self.registry.register(_Untyped(steps))
         self._restarts = Counter(
             "stoker_worker_restarts",
             "Times that workers were replaced after a crash or a hang.",
