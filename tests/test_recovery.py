@@ -109,6 +109,21 @@ def test_a_step_that_is_slow_but_moving_is_not_killed(server):
     assert not server.reports()
 
 
+def test_pausing_the_whole_server_is_no_hang(server):
+    front = server.process.pid
+    (worker,) = workers(front)
+    with ThreadPoolExecutor(1) as pool, server.faults.held():
+        reply = pool.submit(complete, server, BODIES[0])
+        wait_for(lambda: in_flight(server))
+        for pid, number, seconds in [
+            *((worker, signal.SIGSTOP, 0.1), (front, signal.SIGSTOP, 1.2)),
+            *((front, signal.SIGCONT, 0.3), (worker, signal.SIGCONT, 0)),
+        ]:
+            os.kill(pid, number)
+            time.sleep(seconds)
+    assert reply.result() == server.usual[0] and not server.reports()
+
+
 def test_a_busy_hang_is_noticed_even_if_its_client_has_left(server):
     server.faults.order("True", "while True: pass", once=True)
     with server.http.stream("POST", "/v1/completions", json=BODIES[0] | {"stream": True}):

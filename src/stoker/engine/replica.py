@@ -37,6 +37,7 @@ from stoker.engine.ranks import Death, Ranks
 BACKOFF = (0, 0, 0.5, 1, 2)
 LOAD_SECONDS = 10  # of silence that a restart is allowed, beyond the timeout and the first's time
 DYING_SECONDS = 120  # for killed processes to exit
+ABSENT_SECONDS = 1  # between polls, which show that the front itself was not running
 PROBE_ID = -1
 REPORTED_CHUNKS = 32
 
@@ -76,7 +77,7 @@ class Replica:
         self._settings, self._owner, self._selector = settings, owner, selector
         self._ranks = Ranks(settings, selector)
         self._isolation = Isolation()
-        self._began = time.monotonic()  # the latest start
+        self._began = self._listened = time.monotonic()  # the latest start, and poll
         self._load_seconds = math.inf
         self._deadline = math.inf  # for the next message, or else for the end of this stage
         self._fruitless = 0  # restarts since the last that got anywhere
@@ -126,6 +127,9 @@ class Replica:
         if messages:
             owed = self.live or self.stage != "serving"
             self._deadline = now + self._patience if owed else math.inf
+        elif now - self._listened > ABSENT_SECONDS:  # Ctrl-Z or `docker pause` stopped us both
+            self._deadline = max(self._deadline, now + self._patience)
+        self._listened = now
         if self._ranks.lost or now > self._deadline:
             self._ranks.kill(round(self._patience, 1))
             self.stage, self.latest, self._deadline = "dying", _NO_REPORT, now + DYING_SECONDS
