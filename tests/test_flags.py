@@ -58,7 +58,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "ab"}])
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2, 3)
         assert "Parsers: tool calls glm47, reasoning glm45\n" in server.log
-        for name in ("--moe-backend", "--trust-remote-code", "--gpu-memory-utilization"):
+        for name in ("--moe-backend", "--trust-remote-code", "--attention-backend"):
             assert server.log.count(f"{name} is accepted and changes nothing") == 1
 
 

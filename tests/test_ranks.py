@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,8 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
+import make_model
+from faults import complete, serve_faulty
 from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Seat, Submit
@@ -22,7 +26,20 @@ from stoker.parallel.crew import Crew
 from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.machine import physical_cores
-from support import children, serve, wait_for, write_hybrid, write_model
+from support import (
+    CONFIGS,
+    SMOL,
+    children,
+    downloaded,
+    load_oracle,
+    oracle_logprobs,
+    prose,
+    serve,
+    shared_file,
+    wait_for,
+    write_hybrid,
+    write_model,
+)
 from test_hybrids import qwen3_5
 from test_vision import IMAGE, noise, prompt
 
@@ -295,3 +312,63 @@ def test_a_numa_nodes_cores_stay_together(tmp_path, monkeypatch):
         (folder / "topology").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
     assert physical_cores(tmp_path) == [[0, 4], [2, 6], [1, 5], [3, 7]]
+
+
+def test_the_report_names_a_rank_that_hangs_at_work(models, tmp_path):
+    with serve_faulty(models / "llama", tmp_path, "-tp", "2", "--step-timeout", "2") as server:
+        body = {"prompt": "Once", "seed": 1}
+        want, second = complete(server, body), children(server.process.pid)[1]
+        server.faults.order(f"os.getpid() == {second} and decodes", "time.sleep(99)", once=True)
+        assert complete(server, body) == want
+        assert "Worker crash: rank 1 made no progress" in server.log
+
+
+LINES = {
+    "glm5-next": """--chat-template {template} --enable-auto-tool-choice --tool-call-parser glm47
+        --reasoning-parser glm45 --dtype bfloat16 --max-model-len 327680
+        --generation-config {folder} --load-format safetensors
+        --attention-backend FLASHINFER_MLA_SPARSE_SM120 --moe-backend b12x --tensor-parallel-size 2
+        --decode-context-parallel-size 2 --dcp-comm-backend a2a --enable-expert-parallel
+        --disable-custom-all-reduce --gpu-memory-utilization 0.97 --kv-cache-dtype fp8_ds_mla
+        --enable-prefix-caching --enable-chunked-prefill
+        --limit-mm-per-prompt '{{"image":8,"video":0}}' --max-num-batched-tokens 2048
+        --max-num-seqs 4""",
+    "qwen3-next": """--host 127.0.0.1 --trust-remote-code --max-model-len 16384
+        --tensor-parallel-size 2 --gpu-memory-utilization 0.98 --max-num-seqs 32""",
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name, pack, bound",
+    [
+        ("glm5-next", make_model.int4, 0.19),
+        ("glm5-next", make_model.exl3, 0.19),
+        ("qwen3-next", make_model.int4, 0.12),
+    ],
+)
+def test_the_target_deployments_launch_lines(tmp_path, name, pack, bound):
+    """But for their address and name: tests listen on loopback only."""
+    template = shared_file("reference/configs/glm-5.3-flash.chat_template.jinja")
+    downloaded(SMOL)
+    torch.manual_seed(0)
+    make_model.build(CONFIGS / f"small-{name}.json", tmp_path)
+    make_model.pack_experts(tmp_path, pack)
+    flags, text = (
+        shlex.split(LINES[name].format(folder=tmp_path, template=template)),
+        prose(tmp_path),
+    )
+    with serve(tmp_path, *flags) as server:
+        asked = {"max_tokens": 64, "seed": 1, "ignore_eos": True, "echo": True, "logprobs": 0}
+        (reply,) = server.post("/v1/completions", prompt=text, return_token_ids=True, **asked)[
+            "choices"
+        ]
+        server.post(
+            "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=4
+        )
+    tokens = text + reply["token_ids"][-64:]
+    want = oracle_logprobs(load_oracle(tmp_path / "unpacked"), tokens[:-1])
+    want = want.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    error = (torch.tensor(reply["logprobs"]["token_logprobs"][1:]) - want).abs()
+    print(f"{name}, {pack.__name__}: mean error {error[:-64].mean():.4f}, {error[-64:].mean():.4f}")
+    assert error[:-64].mean() < bound and error[-64:].mean() < bound

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import json
+import os
 import re
 import socket
 import subprocess
@@ -282,3 +283,8 @@ def test_amounts():
     for text in ("1.5", "-1", "k"):
         with pytest.raises(argparse.ArgumentTypeError):
             amount(text)
+
+
+def test_a_share_of_memory_is_a_ceiling():
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert 0 < free_memory(ceiling=0.001) <= physical / 1000 < free_memory(ceiling=1)

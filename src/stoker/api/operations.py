@@ -1,5 +1,7 @@
 """The routes that orchestrators and routers call."""
 
+import asyncio
+
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
@@ -8,7 +10,7 @@ from stoker.api.http import convert, json_response, read_object
 from stoker.api.openai.chat import Chat
 from stoker.api.openai.completions import Completions
 from stoker.api.service import Service
-from stoker.contract.errors import RequestError
+from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.params import number
 from stoker.contract.settings import version as installed_version
 
@@ -39,15 +41,21 @@ async def invocations(service: Service, http: Request) -> Response:
 
 
 async def is_scaling(service: Service, http: Request) -> Response:
-    return json_response({"is_scaling_elastic_ep": False})
+    return json_response({"is_scaling_elastic_ep": service.engine.fleet.resizing})
 
 
 async def scale(service: Service, http: Request) -> Response:
-    body = convert(await read_object(http), ScaleRequest)
+    """Answers once the replicas have joined or left. Requests are served all the while."""
+    body, fleet = convert(await read_object(http), ScaleRequest), service.engine.fleet
     number("drain_timeout", body.drain_timeout, int, 1, 2**31)
-    if body.new_data_parallel_size != 1:
-        raise RequestError(
-            "new_data_parallel_size must be 1: this server runs one engine.",
-            "new_data_parallel_size",
-        )
-    return json_response({"message": "Already running 1 data parallel engine."})
+    number("new_data_parallel_size", body.new_data_parallel_size, int, 1, fleet.most_replicas)
+    service.engine.raise_if_failed()
+    if fleet.resizing:
+        raise RequestError("The server is being scaled already.", status=409)
+    fleet.resize(body.new_data_parallel_size, body.drain_timeout)
+    while fleet.resizing:
+        await asyncio.sleep(0.05)
+        service.engine.raise_if_failed()
+    if fleet.setback:
+        raise EngineError(f"{len(fleet.replicas)} replica(s) serve, since {fleet.setback}.")
+    return json_response({"message": f"Scaled to {len(fleet.replicas)} data parallel engines"})

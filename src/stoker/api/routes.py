@@ -98,6 +98,6 @@ def route_table(metrics: Handler) -> list[Route]:
         get("/load", operations.load, "Count the requests in flight"),
         get("/version", operations.version, "Stoker's version"),
         get("/metrics", metrics, "Prometheus metrics"),
-        post("/is_scaling_elastic_ep", operations.is_scaling, "Always false"),
-        post("/scale_elastic_ep", operations.scale, "Takes only a size of 1", _SCALE),
+        post("/is_scaling_elastic_ep", operations.is_scaling, "Whether replicas are changing"),
+        post("/scale_elastic_ep", operations.scale, "Add or drain replicas", _SCALE),
     ]

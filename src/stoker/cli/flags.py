@@ -177,6 +177,14 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--decode-context-parallel-size", "-dcp", **size, help="of those, ranks that share a cache")
     add("--dcp-comm-backend", metavar="NAME", help="how they merge results: a2a (default) or ag_rs")
     add("--pipeline-parallel-size", "-pp", **size, help="stages, each with a run of the layers")
+    add("--data-parallel-size", "-dp", **size, help="replicas, each with all of those ranks")
+    add("--distributed-executor-backend", metavar="NAME", help="mp (default), or ray for a cluster")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="the most of a device's memory to use; on a CPU, of the machine's",
+    )
 
     add = parser.add_argument_group("vLLM's, which change nothing or are refused").add_argument
     for name, (why, _, values, short) in FOREIGN.items():

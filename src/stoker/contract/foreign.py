@@ -22,7 +22,6 @@ _KERNEL = Foreign("it picks one of vLLM's kernels")
 _SPEED = Foreign("it only tunes vLLM's speed")
 _SPEED_SWITCH = _SPEED._replace(values=0)
 _ALWAYS = Foreign("that is always on", values=0)
-_ONE_PROCESS = Foreign("the model runs in one process", ("1",))
 _LORA = Foreign("LoRA adapters are not supported; merge the adapter into the model", ("false",))
 
 FOREIGN = {
@@ -31,7 +30,6 @@ FOREIGN = {
     "moe_backend": _KERNEL,
     "disable_custom_all_reduce": _KERNEL._replace(values=0),
     "guided_decoding_backend": Foreign("grammars always run on llguidance"),
-    "gpu_memory_utilization": Foreign("no GPU is used; --kv-cache-memory-bytes sizes the cache"),
     "block_size": Foreign("the size of a page is fixed"),
     "compilation_config": _SPEED._replace(short="-cc"),
     "optimization_level": _SPEED._replace(short="-O"),
@@ -67,8 +65,6 @@ FOREIGN = {
     "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
     "task": Foreign("text generation is the only task", ("auto", "generate")),
     "runner": Foreign("text generation is the only task", ("auto", "generate")),
-    "data_parallel_size": _ONE_PROCESS._replace(short="-dp"),
-    "distributed_executor_backend": _ONE_PROCESS._replace(harmless=("mp", "uni")),
     "speculative_config": Foreign("speculative decoding is not implemented", ()),
     "kv_transfer_config": Foreign("the cache is not shared between servers", ()),
     "enable_lora": _LORA._replace(values=0),

@@ -23,10 +23,17 @@ class Seat(msgspec.Struct):
     key: bytes = b""
     place: int = 0  # among the ranks that share this machine's cores, memory and devices
     places: int = 1
+    starting: int = 1  # of those, how many start together and so divide the free memory
+    most_pages: int | None = None  # what the first start got
 
     @property
     def on_one_machine(self) -> bool:
         return isinstance(self.address, str)
+
+    @property
+    def device(self) -> int:
+        """Ray shows a rank only its own."""
+        return self.place if self.on_one_machine else 0
 
 
 class Start(Message):

@@ -15,6 +15,7 @@ QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8",
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
 PAGE_TOKENS = 16
+MOST_RANKS = 128  # along each way of dividing a model
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
 # The first three of these ask for nothing that is not so already.
 _STRUCTURED_OUTPUTS_KEYS = (
@@ -49,6 +50,9 @@ class Settings(msgspec.Struct, kw_only=True):
     decode_context_parallel_size: int = 1
     dcp_comm_backend: str = "a2a"
     pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    distributed_executor_backend: str = "mp"
+    gpu_memory_utilization: float | None = None  # of a device's memory, or on a CPU the machine's
 
     # The rest concern only the front process.
     revision: str | None = None
@@ -124,12 +128,20 @@ class Settings(msgspec.Struct, kw_only=True):
         return PAGE_TOKENS * self.decode_context_parallel_size
 
     def _read_layout(self) -> None:
-        for name in ("tensor", "decode_context", "pipeline"):
-            self._check_integer(f"{name}_parallel_size", 1, 128)
+        for name in ("tensor", "decode_context", "pipeline", "data"):
+            self._check_integer(f"{name}_parallel_size", 1, MOST_RANKS)
         self.enable_expert_parallel = bool(self.enable_expert_parallel)
         self.dcp_comm_backend = str(self.dcp_comm_backend).lower()
         if self.dcp_comm_backend not in ("a2a", "ag_rs"):
             raise StartupError("--dcp-comm-backend must be a2a or ag_rs")
+        self.distributed_executor_backend = str(self.distributed_executor_backend).lower()
+        if self.distributed_executor_backend not in ("mp", "uni", "ray"):
+            raise StartupError("--distributed-executor-backend must be mp or ray")
+        share = self.gpu_memory_utilization
+        if share is not None and (type(share) not in (int, float) or not 0 < share <= 1):
+            raise StartupError(
+                f"--gpu-memory-utilization must be above 0 and at most 1, not {brief(share)}"
+            )
         if self.tensor_parallel_size % (sharers := self.decode_context_parallel_size):
             raise StartupError(
                 f"--decode-context-parallel-size {sharers} must divide --tensor-parallel-size, "

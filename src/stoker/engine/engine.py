@@ -21,9 +21,9 @@ from stoker.contract.messages import Loading, Planned, Ready, Report, Request, V
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
+from stoker.engine.fleet import Fleet
 from stoker.engine.folders import Folders
 from stoker.engine.prompts import Prompt, PromptChecker
-from stoker.engine.replica import Replica
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.vision import Vision
@@ -64,15 +64,17 @@ class Engine:
         self._bar: Any = None
         self._cleanup = contextlib.ExitStack()
         self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
-        self.replicas = [Replica(settings, self, self._selector)]
+        self._plans: list[Planned] = []
         try:
+            self.fleet = Fleet(settings, self, self._selector)
+            self._cleanup.callback(self.fleet.close)
+            self.replicas = self.fleet.replicas
             folders = Folders(settings)
             self._cleanup.callback(folders.close)
             self.sampling_defaults = sampling_defaults(
                 folders.model, settings.generation_config, settings.override_generation_config
             )
-            for replica in self.replicas:
-                replica.load(str(folders.model))
+            self.fleet.load(str(folders.model))
             self.tokenizer = Tokenizer(folders.tokenizer)
             self.vision = Vision(folders.model, self.tokenizer, settings)
             self.template = ChatTemplate(folders.tokenizer, self.tokenizer, self.vision, settings)
@@ -88,13 +90,14 @@ class Engine:
 
     def wait_until_ready(self) -> None:
         try:
-            while not all(replica.has_served for replica in self.replicas):
+            while self.fleet.resizing:
                 self.pump(wait=True)
                 if self.failure:
                     raise StartupError(self.failure)
         finally:
             if self._bar is not None:
                 self._bar.close()
+        self.fleet.settle(self.plan)
         log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in self.phases.items()))
 
     def submit(
@@ -118,7 +121,8 @@ class Engine:
                 )
                 choices.append(Choice(request, prompt, self.tokenizer, notify))
         self.live |= {choice.request.id: choice for choice in choices}
-        min(self.replicas, key=lambda replica: len(replica.live)).submit(choices)
+        for _, siblings in itertools.groupby(choices, key=lambda choice: id(choice.prompt)):
+            self.fleet.submit(list(siblings))
         return choices
 
     def abort(self, choices: Iterable[Choice]) -> None:
@@ -132,10 +136,9 @@ class Engine:
         """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
         if wait and not self.failure:
             self._selector.select(TICK_SECONDS)
-        for replica in self.replicas:
-            replica.poll()
-            if replica.failure:
-                self.stop(replica.failure)
+        self.fleet.poll()
+        if self.fleet.failure:
+            self.stop(self.fleet.failure)
 
     def stop(self, reason: str) -> None:
         """Every live choice, and every later one, ends with an error."""
@@ -149,8 +152,6 @@ class Engine:
 
     def close(self) -> None:
         self.failure = self.failure or "it was shut down"
-        for replica in self.replicas:
-            replica.close()
         self._cleanup.close()
 
     # The next five are for the replicas.
@@ -164,14 +165,17 @@ class Engine:
 
         match message:
             case Planned() if self._bar is None:
-                self._accept(message)
+                self._plans.append(message)
+                if len(self._plans) < len(self.replicas):
+                    return
+                self._accept(min(self._plans, key=lambda plan: plan.pages))
                 size = message.weight_bytes
                 # A terminal's bar makes way for the next line, and a log file gets few copies.
                 pace: Any = {"leave": False} if sys.stderr.isatty() else {"mininterval": 10}
                 self._bar = tqdm(
                     desc="Loading weights", total=size, unit="B", unit_scale=True, **pace
                 )
-            case Loading():
+            case Loading() if self._bar is not None:
                 self._bar.update(max(0, message.done - self._bar.n))
             case Ready():
                 self.phases = message.seconds

@@ -4,14 +4,17 @@ import contextlib
 import os
 import selectors
 import tempfile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.contract.channel import Shape
-from stoker.contract.messages import Seat, Start, ToWorker
+from stoker.contract.messages import Start, ToWorker
 from stoker.contract.settings import Settings
 from stoker.engine.process import WorkerProcess
+
+if TYPE_CHECKING:
+    from stoker.engine.cluster import Cluster, RemoteProcess
 
 EXIT_SECONDS = 0.05  # the longest that the caller is kept waiting for a killed process
 
@@ -28,17 +31,20 @@ class Death(NamedTuple):
 class Ranks:
     """Rank 0 takes the requests and sends the reports."""
 
-    def __init__(self, settings: Settings, selector: selectors.BaseSelector) -> None:
+    def __init__(
+        self, settings: Settings, selector: selectors.BaseSelector, cluster: "Cluster | None"
+    ) -> None:
         """`selector` wakes whenever a rank has something to say, until the ranks are killed."""
         self._selector = selector
-        self._processes: list[WorkerProcess] = []
+        self._processes: list[WorkerProcess | RemoteProcess] = []
         self._cleanup = contextlib.ExitStack()
         self._first = 0  # the rank that was lost, or that hung
         self._hang: str | None = None
         try:
-            for _ in range(settings.ranks):
-                self._processes.append(WorkerProcess())
-                selector.register(self._processes[-1], selectors.EVENT_READ)
+            local = (WorkerProcess() for _ in range(settings.ranks))
+            for process in cluster.launch(settings) if cluster else local:
+                self._processes.append(process)
+                selector.register(process, selectors.EVENT_READ)
         except BaseException:
             self.close()
             raise
@@ -49,9 +55,9 @@ class Ranks:
             folder = tempfile.TemporaryDirectory(prefix="stoker-")
             address = f"{self._cleanup.enter_context(folder)}/crew"
         for rank, process in enumerate(self._processes):
-            process.send(
-                replace(message, seat=Seat(rank, address, key, rank, len(self._processes)))
-            )
+            place = message.seat.place + rank
+            seat = replace(message.seat, rank=rank, address=address, key=key, place=place)
+            process.send(replace(message, seat=seat))
 
     def send(self, *messages: ToWorker) -> None:
         self._processes[0].send(*messages)
@@ -96,7 +102,7 @@ class Ranks:
                 self._selector.unregister(process)
 
 
-def _suspicion(process: WorkerProcess) -> tuple[float, ...]:
+def _suspicion(process: "WorkerProcess | RemoteProcess") -> tuple[float, ...]:
     """A rank that could still say what went wrong may only have noticed another's end."""
     words = process.last_words
     if process.lost:

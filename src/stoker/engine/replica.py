@@ -10,7 +10,7 @@ import math
 import selectors
 import time
 from collections.abc import Iterable
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from stoker.contract.messages import (
     Ready,
     Report,
     Request,
+    Seat,
     Start,
     Submit,
     Vocabulary,
@@ -32,6 +33,9 @@ from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.isolation import Isolation
 from stoker.engine.ranks import Death, Ranks
+
+if TYPE_CHECKING:
+    from stoker.engine.cluster import Cluster
 
 # Seconds before each restart in a row that has no result. After the last, recovery has failed.
 BACKOFF = (0, 0, 0.5, 1, 2)
@@ -67,7 +71,13 @@ class Owner(Protocol):
 class Replica:
     """Nothing here waits. Call `poll` when the selector wakes, and a few times a second."""
 
-    def __init__(self, settings: Settings, owner: Owner, selector: selectors.BaseSelector) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        owner: Owner,
+        selector: selectors.BaseSelector,
+        cluster: "Cluster | None" = None,
+    ) -> None:
         """Starts the processes, which then wait for `load`."""
         self.live: dict[int, Choice] = {}  # oldest first
         self.latest = _NO_REPORT
@@ -75,7 +85,9 @@ class Replica:
         self.has_served = False  # a first start that fails is not tried again
         self.failure: str | None = None
         self._settings, self._owner, self._selector = settings, owner, selector
-        self._ranks = Ranks(settings, selector)
+        self.seat = Seat()  # of rank 0 on this machine
+        self._cluster = cluster
+        self._ranks = Ranks(settings, selector, cluster)
         self._isolation = Isolation()
         self._began = self._listened = time.monotonic()  # the latest start, and poll
         self._load_seconds = math.inf
@@ -85,7 +97,7 @@ class Replica:
 
     def load(self, folder: str) -> None:
         self._folder = folder
-        self._ranks.start(Start(self._settings, folder))
+        self._ranks.start(Start(self._settings, folder, seat=self.seat))
 
     def submit(self, choices: list[Choice]) -> None:
         """They may have tokens already. During a restart, they wait."""
@@ -214,11 +226,11 @@ class Replica:
         self._owner.restarted()
         self._began = time.monotonic()
         try:
-            self._ranks = Ranks(self._settings, self._selector)
+            self._ranks = Ranks(self._settings, self._selector, self._cluster)
         except OSError as error:  # out of memory, processes or descriptors
             self._rest(f"no process could start: {error}", [], "trying again", fruitless=True)
             return
-        self._ranks.start(Start(self._settings, self._folder, self._isolation.lanes))
+        self._ranks.start(Start(self._settings, self._folder, self._isolation.lanes, self.seat))
         self.stage = "loading"
         self._deadline = self._began + self._patience
 

@@ -1,6 +1,9 @@
 """Collectives and the pipeline's hops over torch.distributed: Gloo on CPUs, NCCL on GPUs."""
 
+import contextlib
+import fcntl
 import os
+import socket
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +18,7 @@ from stoker.ops.interface import Array, Ops
 from stoker.parallel.crew import MEETING_SECONDS, Crew
 from stoker.parallel.group import Group
 
+GET_ADDRESS = 0x8915  # SIOCGIFADDR
 FOREVER = timedelta(days=7)  # the front decides when a rank has hung
 
 
@@ -117,8 +121,21 @@ def _store(crew: Crew) -> Store:
     if isinstance(address, str):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         return FileStore(f"{address}.store", crew.size)
+    if interface := _interface_towards(address):  # Gloo's own guess is often the loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     first = None
     if rank == 0:
         first = TCPStore(address[0], 0, crew.size, True, patience, wait_for_workers=False)
     port = crew.gather(first and first.port)[0]
     return first or TCPStore(address[0], port, crew.size, False, patience)
+
+
+def _interface_towards(address: tuple[str, int]) -> str | None:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # looks up the route, and sends nothing
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, GET_ADDRESS, name.encode().ljust(40, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
+                    return name
+    return None

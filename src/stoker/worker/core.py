@@ -43,8 +43,10 @@ class Worker:
         model = language_model(plan, config)
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        sizes = choose_sizes(settings, config, plan, free_memory() // seat.places)
+        free = free_memory(ceiling=settings.gpu_memory_utilization or 1) // seat.starting
+        sizes = choose_sizes(settings, config, plan, free)
         pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
+        pages = min(pages, seat.most_pages or pages)
         snapshot_pages = max(crew.gather(plan.snapshot_pages))
         threads = claim_cores(seat.place, seat.places)
         self.ops = ops = _open_backend(settings.backend, plan.dtype, threads)

@@ -46,11 +46,12 @@ def thread_count(root: Path = Path("/"), places: int = 1) -> int:
     return max(1, min(limits))
 
 
-def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be committed without swapping or passing a cgroup's limit."""
+def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
+    """Bytes that can be committed without swapping or passing a cgroup's limit, and that are at
+    most the share `ceiling` of all there is."""
     kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [physical if kibibytes is None else 1024 * kibibytes]
+    limits = [physical if kibibytes is None else 1024 * kibibytes, int(ceiling * physical)]
     for group in _cgroups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdecimal():
@@ -62,7 +63,7 @@ def free_memory(root: Path = Path("/")) -> int:
                 stats.get(f"total_{kind}", stats.get(kind, 0))
                 for kind in ("active_file", "inactive_file")
             )
-            limits.append(int(limit) - used + files)
+            limits += int(limit) - used + files, int(ceiling * int(limit))
     return max(0, min(limits))
 
 

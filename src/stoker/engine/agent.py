@@ -1,0 +1,67 @@
+"""The Ray actor that runs one rank on a cluster's node, and reports on it to the front."""
+
+import select
+import socket
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import ray
+
+from stoker.contract.channel import Shape
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Failed, Start, ToFront, ToWorker
+from stoker.engine.folders import Folders
+from stoker.engine.process import WorkerProcess
+
+NEWS_SECONDS = 0.5  # the longest between two reports
+
+
+class News(msgspec.Struct):
+    """What the front would see of a worker on its own machine."""
+
+    messages: list[ToFront] = []
+    last_words: Failed | None = None
+    cause_of_death: str | None = None  # once it is lost
+    stopped: bool = False
+    passivity: int = 0
+    step: Shape = []
+
+
+class Agent:
+    """The worker is a child of this process, so it ends when Ray ends the actor."""
+
+    def __init__(self) -> None:
+        self._process = WorkerProcess()
+
+    def whereabouts(self) -> tuple[str, int]:
+        """This node's address, and a port that is free there."""
+        host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        with socket.create_server((host, 0)) as probe:
+            return host, probe.getsockname()[1]
+
+    def send(self, data: bytes) -> None:
+        messages: list[Any] = msgspec.msgpack.decode(data, type=list[ToWorker])
+        if isinstance(start := messages[0], Start) and not Path(start.folder).exists():
+            try:
+                self._folders = Folders(start.settings)  # this node fetches its own copy
+            except StartupError as error:
+                self._process.last_words = Failed(f"on {self.whereabouts()[0]}, {error}")
+                return
+            start.folder = str(self._folders.model)
+        self._process.send(*messages)
+
+    def news(self) -> bytes:
+        process = self._process
+        select.select([process], [], [], NEWS_SECONDS)
+        news = News(process.receive(), stopped=process.stopped, passivity=process.passivity)
+        if process.lost:
+            process.has_exited(NEWS_SECONDS)
+            news.last_words, news.cause_of_death = process.last_words, process.cause_of_death()
+        news.step = process.step()
+        return msgspec.msgpack.encode(news)
+
+    def end(self) -> None:
+        """Returns once the worker's memory is free."""
+        self._process.kill()
+        self._process.has_exited(60)
