@@ -49,11 +49,17 @@ def time_step(worker: Worker, chunks: list[Chunk], vocabulary: int, seconds: flo
     times: list[float] = []
     while sum(times) < seconds or len(times) < 3:
         began = time.perf_counter()
+        if worker.profile:
+            worker.profile.begin_step()
         worker.runner.run(chunks)
         times.append(time.perf_counter() - began)
+        if worker.profile:
+            worker.profile.end_step(sum(end - start for _, start, end in chunks), idle=False)
         for sequence, start, end in chunks:  # new tokens each time, which choose new experts
             fresh = random.choices(range(vocabulary), k=end - start)
             sequence.tokens[start:] = array("i", fresh)
+    if worker.profile:
+        worker.profile.end_step(0, idle=True)
     return times
 
 
@@ -64,11 +70,12 @@ def main() -> None:
     for flag in ("--dtype", "--quantization", "--kv-cache-dtype"):
         parser.add_argument(flag, default="auto")
     parser.add_argument("--seconds", type=float, default=2, help="to spend on each shape")
+    parser.add_argument("--profile", action="store_true", help="also print each op's share")
     args = parser.parse_args()
 
     messages: list[object] = []
     formats = {name: getattr(args, name) for name in ("dtype", "quantization", "kv_cache_dtype")}
-    settings = Settings(model=args.model, **formats)
+    settings = Settings(model=args.model, enable_step_profile=args.profile, **formats)
     worker = Worker(settings, locate(args.model, read_config), messages.append)
     plan = messages[0]
     assert isinstance(plan, Planned)

@@ -56,6 +56,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add = parser.add_argument_group("logs").add_argument
     add("--enable-log-requests", action=Switch, help="log each request's settings, but no text")
     add("--disable-log-requests", action=Switch, help="the default")
+    add("--enable-step-profile", action=Switch, help="print each op's time and bytes, now and then")
     add("--disable-log-stats", action=Switch, help="leave out the periodic line")
     add("--disable-uvicorn-access-log", action=Switch, help="leave out the line per request")
     add(

@@ -42,6 +42,7 @@ class Settings(msgspec.Struct, kw_only=True):
     step_timeout: float = 120  # seconds without progress, after which a worker is replaced
     generation_config: str = "auto"
     seed: int = 0
+    enable_step_profile: bool = False
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
 

@@ -50,7 +50,7 @@ def load_kernels(name: str | None = None) -> Any:
 
 class NativeOps(Ops):
     def __init__(self, dtype: Dtype, threads: int, kernels: Any = None) -> None:
-        self.dtype = dtype
+        self.dtype, self.threads = dtype, threads
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
         self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
@@ -67,6 +67,10 @@ class NativeOps(Ops):
 
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
         return self._packer.pack(shape, experts)
+
+    @property
+    def packed_bytes(self) -> int:
+        return self._packer.taken
 
     def loaded(self) -> None:
         self._packer.release_staging()

@@ -30,6 +30,7 @@ class Packer:
         self._kernels, self._pool = kernels, pool
         self._round_activations = round_activations
         self._arena = self._staging = zero_pages(0, huge=False)
+        self.taken = 0  # bytes
 
     def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
         weights = self._kernels.Weights(*shape)
@@ -103,5 +104,6 @@ class Packer:
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         memory = self._reserve(size)
+        self.taken += size
         self._arena = self._arena[padded(size, 64) :]
         return memory

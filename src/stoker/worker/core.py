@@ -21,6 +21,7 @@ from stoker.schedule.sequence import Sequence
 from stoker.weights.checkpoint import read_headers
 from stoker.worker.machine import claim_cores, free_memory
 from stoker.worker.precision import blueprint
+from stoker.worker.profile import Profile
 from stoker.worker.runner import Runner
 from stoker.worker.sizing import choose_sizes
 from stoker.worker.stage import Stage
@@ -50,6 +51,7 @@ class Worker:
         snapshot_pages = max(crew.gather(plan.snapshot_pages))
         threads = claim_cores(seat.place, seat.places)
         self.ops = ops = _open_backend(settings.backend, plan.dtype, threads)
+        self.profile = Profile(ops) if settings.enable_step_profile else None
         ring = connect(plan.split, crew, ops)
         tell(
             Planned(
@@ -95,6 +97,8 @@ class Worker:
     def run(self, plan: Plan) -> Report:
         """Under a pipeline, the outputs are those of an earlier step, if of any."""
         began, outputs = time.perf_counter(), []
+        if self.profile:
+            self.profile.begin_step()
         if plan.chunks:
             self.runner.launch(plan)
             self._in_flight.append(plan.chunks)
@@ -107,6 +111,8 @@ class Worker:
         for output in outputs:
             if output.finish_reason:
                 self.scheduler.remove(output.id, spoiled=output.finish_reason == "error")
+        if self.profile:
+            self.profile.end_step(plan.tokens, idle=self.idle)
         return Report(
             outputs=outputs,
             admitted=plan.admitted,
