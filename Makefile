@@ -6,7 +6,7 @@ BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
 
-.PHONY: run test test-full lint soak
+.PHONY: run test test-full test-gpu lint soak
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -16,6 +16,9 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest -m "full or not full" $(ARGS)
+
+test-gpu: .venv/.testing
+	STOKER_TEST_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
 soak: .venv/.testing
 	$(BIN)/python tests/soak.py $(ARGS)

@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 
+import devices  # noqa: F401
 from emulation import emulated_kernels
 from scripted import write_scripted
 from stoker import LLM

@@ -70,7 +70,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("--speculative-config.method mtp", "--speculative-config"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b c=d", "--lora-modules"),
-        ("--load-format dummy", "--load-format 'dummy'"),
+        ("--load-format gguf", "--load-format must be one of"),
         ("--task embed", "--task 'embed'"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),

@@ -47,7 +47,7 @@ def assert_decodes(ops, folder, config, stored, want, tolerance=0.0):
     for backend in (ops, TorchOps("float32", 1)):
         whole = [Piece("m.weight", (rows, inputs), 0, rows)]
         packed = load(backend, folder, config, {"m": stored}, MatrixShape(rows, inputs), whole)
-        for size in (1, inputs):
+        for size in (15 if "interpreted" in backend.description else 1, inputs):
             got = product(backend, packed, np.eye(inputs), rows, size)
             np.testing.assert_allclose(got.T, want.float(), rtol=0, atol=tolerance)
 
@@ -183,7 +183,7 @@ def test_pieces_in_different_layouts_make_one_matrix(plain_ops, tmp_path, first,
     shape, x = MatrixShape(74 // (1 + gated), 64, gated=gated, limit=1.0), normal(9, 64)
     packed = load(plain_ops, tmp_path, form.config, {"a": a, "b": b}, shape, pieces)
     out, bias = Guarded(plain_ops, np.zeros((9, shape.outputs))), normal(74)
-    plain_ops.linear(out.out, x, packed, bias, 0.5)
+    plain_ops.linear(out.out, put(plain_ops, x), packed, put(plain_ops, bias), 0.5)
     want = torch.tensor(x) @ torch.cat([one[110:147], other[3:40]]).T + torch.tensor(bias)
     if gated:
         want = torch.nn.functional.silu(want[:, :37].clamp(max=1)) * want[:, 37:].clamp(-1, 1)

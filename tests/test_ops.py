@@ -192,7 +192,7 @@ def test_an_fp8_cache_rounds_as_torch_does_and_saturates(plain_ops):
         plain_ops.write_cache(cache, x, x, batch.slots)
         plain_ops.attention(out, x, cache, batch, 0.0)
 
-    want = torch.tensor(x).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    want = torch.tensor(x.tolist()).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     assert np.array_equal(traffic.run(plain_ops, 1, width, step)[0], want)
 
 
@@ -251,9 +251,9 @@ def test_route(plain_ops, experts, top_k, renormalise, sigmoid):
 
 
 def test_routing_nan_still_names_real_experts(plain_ops):
-    chosen, weights = np.full((1, 3), -1, np.int32), plain_ops.buffer((1, 3))
+    chosen, weights = put(plain_ops, [[-1] * 3], "int32"), plain_ops.buffer((1, 3))
     plain_ops.route(chosen, weights, put(plain_ops, [[np.nan, 1, np.nan, 2, np.nan]]), True)
-    assert len({*chosen[0]}) == 3 and {*chosen[0]} <= {*range(5)}
+    assert len(named := {*chosen[0].tolist()}) == 3 and named <= {*range(5)}
 
 
 @pytest.mark.parametrize("rows", [1, 5, 60])

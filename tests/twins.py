@@ -63,9 +63,10 @@ def matrix(ops, weights, *, gated=False, stored="float32", layout=None, limit=ma
 def agree(ops, case, *, products=True):
     got, want = case(ops), case(TorchOps(ops.dtype, 1))
     # Dot-product instructions round activations to bfloat16; everything else is fp32 arithmetic.
-    rounded = products and ops.dtype == "bfloat16" and "bf16" in ops.description
-    scale = max(1.0, np.abs(want).max())
-    np.testing.assert_allclose(got, want, rtol=0, atol=(1e-2 if rounded else 1e-5) * scale)
+    bound = 1e-2 if products and ops.dtype == "bfloat16" and "bf16" in ops.description else 1e-5
+    if products and ops.description.startswith("triton"):  # tensor cores round to the dtype
+        bound = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 1e-5}[ops.dtype]
+    np.testing.assert_allclose(got, want, rtol=0, atol=bound * max(1.0, np.abs(want).max()))
 
 
 def weights_with_outliers(*shape):

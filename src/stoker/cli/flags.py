@@ -93,7 +93,9 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         metavar="TYPE",
         help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache",
     )
-    add("--backend", help="native (default), or torch, the slow reference")
+    add("--backend", help="auto (default), native for a CPU, triton for a GPU, or torch")
+    add("--load-format", help="auto (default), or dummy: random weights, for timing")
+    add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(
         "--generation-config",
         metavar="SOURCE",

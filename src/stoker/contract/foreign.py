@@ -39,7 +39,6 @@ FOREIGN = {
     "mm_encoder_tp_mode": _SPEED,
     "mamba_cache_mode": _SPEED,
     "max_lora_rank": Foreign("it only sizes LoRA buffers"),
-    "enforce_eager": _SPEED_SWITCH,
     "async_scheduling": _SPEED_SWITCH,
     "disable_cascade_attn": _SPEED_SWITCH,
     "disable_frontend_multiprocessing": _SPEED_SWITCH,
@@ -58,10 +57,6 @@ FOREIGN = {
     "enable_prompt_tokens_details": _ALWAYS,
     "enable_server_load_tracking": _ALWAYS,
     "enable_scale_out": _ALWAYS,
-    "load_format": Foreign(
-        "weights are always mapped from safetensors files",
-        ("auto", "safetensors", "fastsafetensors", "runai_streamer"),
-    ),
     "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
     "task": Foreign("text generation is the only task", ("auto", "generate")),
     "runner": Foreign("text generation is the only task", ("auto", "generate")),

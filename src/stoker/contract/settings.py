@@ -9,7 +9,9 @@ from stoker.contract.errors import StartupError, brief
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-BACKENDS = ("native", "torch")
+BACKENDS = ("auto", "native", "triton", "torch")
+# All but the last mean the same: weights are mapped from safetensors files.
+LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
 ROUNDINGS = ("int8", "int4")  # what `quantization` can do to 16-bit weights
 QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8", "exl3")
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
@@ -30,13 +32,15 @@ _STRUCTURED_OUTPUTS_KEYS = (
 class Settings(msgspec.Struct, kw_only=True):
     model: str
     dtype: str = "auto"
-    backend: str = "native"
+    backend: str = "auto"  # triton if there is a GPU, and otherwise native
+    load_format: str = "auto"
     quantization: str = "auto"
     kv_cache_dtype: str = "auto"
     max_model_len: int | None = None  # None: the longest that the model and the cache allow
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 512
     kv_cache_memory_bytes: int | None = None  # None: a share of the free memory
+    enforce_eager: bool = False
     enable_prefix_caching: bool = True
     scheduling_policy: str = "fcfs"
     step_timeout: float = 120  # seconds without progress, after which a worker is replaced
@@ -76,7 +80,8 @@ class Settings(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         dtype = str(self.dtype).lower().removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
-        self.backend = str(self.backend).lower()
+        self.backend, self.load_format = str(self.backend).lower(), str(self.load_format).lower()
+        self.enforce_eager = bool(self.enforce_eager)
         # vLLM names a kernel after the method, as in awq_marlin.
         method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
         self.quantization = "auto" if method == "none" else method
@@ -89,6 +94,7 @@ class Settings(msgspec.Struct, kw_only=True):
         for name, choices in (
             ("dtype", ("auto", *get_args(Dtype))),
             ("backend", BACKENDS),
+            ("load_format", LOAD_FORMATS),
             ("quantization", QUANTIZATIONS),
             ("kv_cache_dtype", CACHE_DTYPES),
             ("scheduling_policy", ("fcfs", "priority")),

@@ -30,7 +30,8 @@ class Folders:
                     "format read"
                 )
 
-        original = locate(settings.model, check, settings.revision, settings.download_dir)
+        where, real = (settings.revision, settings.download_dir), settings.load_format != "dummy"
+        original = locate(settings.model, check, *where, weights=real)
         self.model = self._overridden(original)
         self.tokenizer = tokenizer or original
 

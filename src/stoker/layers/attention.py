@@ -1,6 +1,6 @@
 """Grouped-query attention with rotary positions, over the paged cache."""
 
-from stoker.layers.basic import Linear, Output, RmsNorm, columns, per_head, shares
+from stoker.layers.basic import Linear, Output, RmsNorm, columns, norm_weights, per_head, shares
 from stoker.layers.context import SharedContext
 from stoker.ops.interface import Array, Batch, Ops, kv_bytes_per_token
 from stoker.weights.blueprint import Blueprint
@@ -50,16 +50,14 @@ class Attention:
         self, ops: Ops, residual: Array, x: Array, scale: float, batch: Batch, angles: Array
     ) -> None:
         qkv, mixed = self.qkv(ops, self.projected[: x.shape[0]], x), self.mixed[: x.shape[0]]
-        q, k, v, gate = columns(qkv, self.q_width, self.kv_width, self.kv_width)
-        for norm, heads in zip(self.head_norms, (q, k), strict=False):
-            norm(ops, heads, heads)
-        ops.rope(qkv[:, : self.q_width + self.kv_width], angles, self.head_dim)
-        ops.write_cache(self.cache.value, k, v, batch.slots)
+        qk, v, gate = columns(qkv, self.q_width + self.kv_width, self.kv_width)
+        norms = norm_weights(self.head_norms)
+        ops.rotate_and_cache(self.cache.value, qk, v, batch.slots, self.head_dim, angles, *norms)
 
         def attend(out: Array, queries: Array, log_sums: Array) -> None:
             ops.attention(out, queries, self.cache.value, batch.local(), self.scale, log_sums)
 
-        self.context(ops, mixed, q, attend)
+        self.context(ops, mixed, qk[:, : self.q_width], attend)
         if self.gated:
             ops.activate(mixed, "sigmoid", gate)
         self.output.add_to(ops, residual, mixed, scale)

@@ -127,6 +127,11 @@ class RmsNorm:
         return out
 
 
+def norm_weights(norms: Sequence[RmsNorm]) -> tuple[list[Array], float]:
+    """Of norms that share an epsilon, and that epsilon."""
+    return [norm.weight.value for norm in norms], norms[0].eps if norms else 0.0
+
+
 class LayerNorm:
     def __init__(self, plan: Blueprint, name: str, width: int, eps: float) -> None:
         self.weight = plan.tensor({f"{name}.weight": (width,)})

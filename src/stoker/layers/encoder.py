@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.layers.basic import LayerNorm, Linear, RmsNorm, columns
+from stoker.layers.basic import LayerNorm, Linear, RmsNorm, columns, norm_weights
 from stoker.ops.interface import Activation, Array, Batch, Ops, kv_bytes_per_token
 from stoker.weights.blueprint import Blueprint, upload
 
@@ -55,13 +55,13 @@ class Encoder:
         for block in self.blocks:
             for part, rows in slices(patches):
                 normed = block.attention_norm(ops, narrow[:rows], x[part])
-                q, k, v = columns(block.qkv(ops, projected[:rows], normed), width, width)
-                for norm, heads in zip(block.head_norms, (q, k), strict=False):
-                    norm(ops, heads, heads)
-                if angles is not None:
-                    ops.rope(projected[:rows, : 2 * width], angles[part], self.head_dim)
-                ops.write_cache(cache, k, v, slots[part])
-                queries[part] = q
+                qk, v = columns(block.qkv(ops, projected[:rows], normed), 2 * width)
+                turns, norms = (
+                    None if angles is None else angles[part],
+                    norm_weights(block.head_norms),
+                )
+                ops.rotate_and_cache(cache, qk, v, slots[part], self.head_dim, turns, *norms)
+                queries[part] = qk[:, :width]
             for part, rows in slices(patches):
                 ops.write(starts, [0, rows])
                 batch = Batch(lasts[part], slots[part], starts, slots[None, :pages], slots)

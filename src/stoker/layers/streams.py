@@ -35,9 +35,7 @@ class HyperConnection:
             self.output[:rows],
         )
         mixing = StreamMixing(self.base.value, self.scales.value, *self.constants)
-        ops.weigh_streams(mix, streams, mixing)
-        ops.read_streams(x, streams, mix)
-        ops.clear(y)
+        ops.enter_streams(x, y, mix, streams, mixing)
         return x, y
 
     def write(self, ops: Ops, streams: Array, y: Array) -> None:

@@ -1,5 +1,7 @@
 """From a configuration to the model that it describes."""
 
+from pathlib import Path
+
 from stoker.models.base import Model
 from stoker.models.config.common import ModelConfig
 from stoker.models.config.decoder import DecoderConfig
@@ -9,6 +11,8 @@ from stoker.models.decoder import Decoder
 from stoker.models.glm import Glm
 from stoker.models.vision import GlmTower, SiglipTower, Tower
 from stoker.weights.blueprint import Blueprint
+from stoker.weights.dummy import random_weights
+from stoker.weights.formats import Expected, Stored
 
 
 def language_model(plan: Blueprint, config: ModelConfig) -> Model:
@@ -30,3 +34,13 @@ def vision_tower(plan: Blueprint, config: ModelConfig, *, wanted: bool) -> Tower
         elif config.vision:
             plan.skip(r"model\.(visual|vision_model|connector)\..*")
     return tower if first else None
+
+
+def dummy_tensors(config: ModelConfig, folder: Path) -> Stored:
+    def declare() -> dict[str, Expected]:
+        plan = Blueprint({}, "bfloat16")
+        language_model(plan, config)
+        vision_tower(plan, config, wanted=True)
+        return plan.expected
+
+    return random_weights(folder, config.schemes, declare)

@@ -32,6 +32,10 @@ class Tower(ABC):
     def encode(self, ops: Ops, picture: Picture) -> Array:
         """[picture.tokens, the language model's width]."""
 
+    def sizes(self) -> list[int]:
+        """Pictures of these many tokens meet every size of slice, and need the most memory."""
+        return [self.config.most_tokens]
+
     def by_token(self, grid: NDArray[Any]) -> NDArray[Any]:
         """From [row, column, ...] of patches to [patch, ...], with a token's patches together."""
         side = self.config.merge
@@ -92,6 +96,9 @@ class GlmTower(Tower):
             None,
             TowerLinear(plan, {f"{name}.mlp.down_proj": width}, inner, bias=bias),
         )
+
+    def sizes(self) -> list[int]:
+        return [1 << power for power in range(SLICE_ROWS.bit_length())] + super().sizes()
 
     def encode(self, ops: Ops, picture: Picture) -> Array:
         size, width = self.config.patch_size, self.config.hidden_size

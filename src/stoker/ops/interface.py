@@ -6,7 +6,7 @@ statement of what each op computes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -97,6 +97,7 @@ class Draw(NamedTuple):
 class Ops(ABC):
     description: str
     dtype: Dtype  # of caches; float32 also keeps activations from being rounded
+    asynchronous = False  # whether ops and writes only join a queue, which leaves the host free
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
@@ -185,6 +186,28 @@ class Ops(ABC):
     @abstractmethod
     def write_cache(self, cache: KvCache, keys: Array, values: Array, slots: Array) -> None:
         """Stores each row at its slot. A page must be written from its first slot onwards."""
+
+    def rotate_and_cache(
+        self,
+        cache: KvCache,
+        heads: Array,
+        values: Array,
+        slots: Array,
+        head_dim: int,
+        angles: Array | None,
+        norms: Sequence[Array],
+        eps: float,
+    ) -> None:
+        """`rms_norm` with `norms`, if there are any, `rope` and `write_cache`; perhaps as one.
+
+        `heads` is the queries and then the keys. Afterwards only the queries are defined.
+        """
+        halves = heads[:, : -values.shape[1]], heads[:, -values.shape[1] :]
+        for weight, half in zip(norms, halves, strict=False):
+            self.rms_norm(half, half, weight, eps)
+        if angles is not None:
+            self.rope(heads, angles, head_dim)
+        self.write_cache(cache, halves[1], values, slots)
 
     @abstractmethod
     def attention(
@@ -295,6 +318,14 @@ class Ops(ABC):
     @abstractmethod
     def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
         """The sum of the streams by their reading coefficients, or else their mean."""
+
+    def enter_streams(
+        self, out: Array, zeros: Array, mix: Array, streams: Array, mixing: StreamMixing
+    ) -> None:
+        """`weigh_streams`, `read_streams` and clearing `zeros`; perhaps as one."""
+        self.weigh_streams(mix, streams, mixing)
+        self.read_streams(out, streams, mix)
+        self.clear(zeros)
 
     @abstractmethod
     def write_streams(self, streams: Array, y: Array, mix: Array) -> None:

@@ -395,7 +395,13 @@ def _rounded(weights: Tensor, layout: Layout) -> Tensor:
     """To a plain type, or to integer levels with a bfloat16 scale for each span."""
     if not layout.group:
         return weights.to(getattr(torch, layout.kind))
-    middle = 1 << layout.bits - 1
+    levels, scales = fit_levels(weights, layout.bits)
+    return (levels * scales).flatten(1)[:, : weights.shape[1]]
+
+
+def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Signed levels as [row, span, input], and scales as [row, span, 1]."""
+    middle = 1 << bits - 1
     spans = pad(weights, (0, -weights.shape[1] % SPAN)).reshape(len(weights), -1, SPAN)
     low, high = spans.amin(-1, keepdim=True), spans.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
@@ -404,13 +410,13 @@ def _rounded(weights: Tensor, layout: Layout) -> Tensor:
         return torch.where(scales == 0, 0, spans * (1 / scales)).round().clamp(-middle, middle - 1)
 
     scales = extreme / -127.5
-    if layout.bits == 4:
+    if bits == 4:
         tries = torch.stack([levels(extreme / -reach) for reach in (8, 7, 7.5, 8.5, 9)])
         products = (tries * spans).sum(-1, keepdim=True)
         fitted = products / (tries.square().sum(-1, keepdim=True) + 1e-20)
         scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]
     scales = scales.bfloat16().float()
-    return (levels(scales) * scales).flatten(1)[:, : weights.shape[1]]
+    return levels(scales), scales
 
 
 def _ranking(values: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Blueprint:
         self.page_buffers: list[Array] = []  # each cache's [pages, bytes]
         self._schemes, self._round_to = schemes, round_to
         self._sources: dict[str, Source] = {}
-        self._expected: dict[str, Expected] = {}
+        self.expected: dict[str, Expected] = {}
         self._unread: set[str] = set()
         self._skipped: list[str] = []
         self._weights: list[tuple[Slot, int, Callable[[Ops], Any]]] = []  # with bytes and loader
@@ -111,7 +111,7 @@ class Blueprint:
         self, shapes: dict[str, tuple[int, ...]], change: Callable[[Values], Values] = np.asarray
     ) -> Slot:
         """These small stored tensors end to end, in fp32, after `change`."""
-        self._expected |= {name: Expected(shape) for name, shape in shapes.items()}
+        self.expected |= {name: Expected(shape) for name, shape in shapes.items()}
 
         def load(ops: Ops) -> Array:
             return upload(change(np.concatenate([self.stored[n].array() for n in shapes])), ops)
@@ -163,13 +163,13 @@ class Blueprint:
         """Every declared tensor is stored as expected, and every stored one is accounted for."""
         self.split.check()
         stored, skipped = self.stored, re.compile("|".join(self._skipped))
-        wrong = {n: e for n, e in self._expected.items() if not e.matches(stored.get(n))}
+        wrong = {n: e for n, e in self.expected.items() if not e.matches(stored.get(n))}
         faults = {
             "missing": [name for name in wrong if name not in stored],
             "not used by this architecture": [
                 name
                 for name in stored
-                if not (name in self._expected or name in self._unread or skipped.fullmatch(name))
+                if not (name in self.expected or name in self._unread or skipped.fullmatch(name))
             ],
             "of the wrong shape": [
                 f"{name} ({list(stored[name].shape)}, expected {list(shape)})"
@@ -191,11 +191,12 @@ class Blueprint:
     ) -> None:
         """Fills every slot. `progress` hears how many of `weight_bytes` are done."""
         idle = {name for source in self._sources.values() for name in source.idle}
-        for name in idle & self.stored.keys() - self._expected.keys():
+        for name in idle & self.stored.keys() - self.expected.keys():
             if self.stored[name].array().any():
                 raise StartupError(f"{name} is not zero, but config.json gives that module no bias")
         for (_, width, dtype), slot in self._scratch.items():
             slot.value = ops.buffer((rows, width), dtype)
+        self.page_buffers = []
         for slot, size, view in self._caches:
             self.page_buffers.append(ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
             slot.value = view(ops, self.page_buffers[-1])
@@ -219,7 +220,7 @@ class Blueprint:
             inputs = piece.shape[-1] if piece.transposed or piece.columns else shape.inputs
             source = find_source(self.stored, self._schemes, name, piece.shape, inputs)
             self._sources[name] = source
-            self._expected |= source.expected
+            self.expected |= source.expected
             self._unread.update(source.unread + source.idle)
             if piece.columns and (held := source.layout) and held.group < inputs:
                 self.split.share(inputs, "inputs", held.group or RUN)

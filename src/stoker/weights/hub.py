@@ -40,14 +40,19 @@ def locate(
     check: Callable[[Path], object],
     revision: str | None = None,
     cache: str | None = None,
+    *,
+    weights: bool = True,
 ) -> Path:
     """The model's folder. `check` sees it first, and can refuse it before any weights download."""
     folder = _local(model) or _cached(model, revision, cache)
-    if folder and (folder == _local(model) or _holds(folder, "config.json", *shard_names(folder))):
+    shards = shard_names(folder) if folder and weights else []
+    if folder and (folder == _local(model) or _holds(folder, "config.json", *shards)):
         check(folder)
         return folder
     folder = _download(model, SMALL_FILES, revision, cache)
     check(folder)
+    if not weights:
+        return folder
     return _download(model, [*shard_names(folder), UNINDEXED_FILE], folder.name, cache)
 
 

@@ -7,19 +7,19 @@ from itertools import chain
 from pathlib import Path
 
 from stoker.contract.channel import Shape
-from stoker.contract.errors import StartupError
 from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Seat, Submit
 from stoker.contract.params import SamplingParams
-from stoker.contract.settings import Dtype, Settings
-from stoker.models.assemble import language_model, vision_tower
+from stoker.contract.settings import Settings
+from stoker.models.assemble import dummy_tensors, language_model, vision_tower
 from stoker.models.config import read_config
-from stoker.ops.interface import Ops
+from stoker.models.config.common import ModelConfig
 from stoker.parallel.crew import Crew
 from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan, Scheduler
 from stoker.schedule.sequence import Sequence
 from stoker.weights.checkpoint import read_headers
-from stoker.worker.machine import claim_cores, free_memory
+from stoker.weights.formats import Stored
+from stoker.worker.backends import open_backend
 from stoker.worker.precision import blueprint
 from stoker.worker.profile import Profile
 from stoker.worker.runner import Runner
@@ -40,17 +40,15 @@ class Worker:
         crew = crew or Crew(Seat(), 1)
         seat = crew.seat
         config = read_config(folder, settings.max_model_len)
-        plan = blueprint(settings, config, read_headers(folder), seat.rank)
+        plan = blueprint(settings, config, _tensors(settings, config, folder), seat.rank)
         model = language_model(plan, config)
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        free = free_memory(ceiling=settings.gpu_memory_utilization or 1) // seat.starting
-        sizes = choose_sizes(settings, config, plan, free)
+        ops, room = open_backend(settings, seat, plan, model, tower)
+        self.ops, sizes = ops, choose_sizes(settings, config, plan, *room)
         pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
         pages = min(pages, seat.most_pages or pages)
         snapshot_pages = max(crew.gather(plan.snapshot_pages))
-        threads = claim_cores(seat.place, seat.places)
-        self.ops = ops = _open_backend(settings.backend, plan.dtype, threads)
         self.profile = Profile(ops) if settings.enable_step_profile else None
         ring = connect(plan.split, crew, ops)
         tell(
@@ -130,13 +128,7 @@ class Worker:
         self.runner.run([Chunk(sequence, 0, 1)])
 
 
-def _open_backend(name: str, dtype: Dtype, threads: int) -> Ops:
-    if name == "native":
-        from stoker.ops.native import NativeOps
-
-        return NativeOps(dtype, threads)
-    try:
-        from stoker.ops.torch import TorchOps
-    except ModuleNotFoundError as error:
-        raise StartupError(f"--backend torch needs {error.name}: pip install torch") from None
-    return TorchOps(dtype, threads)
+def _tensors(settings: Settings, config: ModelConfig, folder: Path) -> Stored:
+    return (
+        dummy_tensors(config, folder) if settings.load_format == "dummy" else read_headers(folder)
+    )

@@ -21,7 +21,15 @@ class Sizes(NamedTuple):
     slots: int
 
 
-def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free: int) -> Sizes:
+class Room(NamedTuple):
+    free: int
+    measured: int | None = None  # on a GPU: what weights, workspace and one state were seen to take
+
+
+def choose_sizes(
+    settings: Settings, config: ModelConfig, plan: Blueprint, free: int, measured: int | None = None
+) -> Sizes:
+    """A CPU's memory is shared with other programs. A GPU's is there to be filled."""
     length, page_tokens = settings.max_model_len, settings.page_tokens
     workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
     workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
@@ -29,6 +37,8 @@ def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free:
         workspace += plan.reserved_bytes + pictures.CACHE_BYTES
     state_bytes = 4 * plan.state_floats
     workspace += state_bytes  # the first request's; others run only if theirs fit
+    if measured:
+        workspace = measured - plan.weight_bytes
     spare = free - plan.weight_bytes - workspace
     if spare < plan.page_bytes / CACHE_SHARE:
         raise StartupError(
@@ -38,12 +48,15 @@ def choose_sizes(settings: Settings, config: ModelConfig, plan: Blueprint, free:
             + "; a lower --max-num-batched-tokens shrinks the workspace"
             * (plan.weight_bytes < free)
             + "; --language-model-only leaves out the vision tower" * bool(plan.reserved_bytes)
+            + "; --gpu-memory-utilization sets the share of the GPU that counts as free, and "
+            "--tensor-parallel-size spreads the model over several" * bool(measured)
         )
 
     needed = -(-(length or 1) // page_tokens) * plan.page_bytes
     cache = settings.kv_cache_memory_bytes
     if cache is None:  # a stated length may take more than the usual share
-        cache = min(spare, max(int(spare * CACHE_SHARE), needed))
+        states = min((settings.max_num_seqs - 1) * state_bytes, int(spare * STATE_SHARE))
+        cache = min(spare, max(spare - states if measured else int(spare * CACHE_SHARE), needed))
     elif cache > spare:
         raise StartupError(
             f"--kv-cache-memory-bytes asks for {size_text(cache)}, but only {size_text(spare)} is "

@@ -63,7 +63,7 @@ class Stage:
     ) -> None:
         rows, split = settings.max_num_batched_tokens, plan.split
         sequences = min(rows, settings.max_num_seqs)
-        self.ops, self.model, self.states = ops, model, States(plan)
+        self.ops, self.model, self.states = ops, model, States(ops, plan)
         self._split, self._crew, self._ring = split, crew, ring
         self._tokens = ops.buffer((rows,), "int32")
         self._batch = Batch(
@@ -74,6 +74,7 @@ class Stage:
             state_slots=ops.buffer((sequences,), "int32"),
             held=ops.buffer((rows,), "int32") if split.context.size > 1 else None,
         )
+        self._written: dict[int | str, object] = {}  # by row of the page table, or by array
         self._run_body = ops.capture(self._body, rows)
         if split.stage == 0:
             self._picked_rows = ops.buffer((LOGIT_ROWS,), "int32")
@@ -117,7 +118,8 @@ class Stage:
             if run.start == 0:
                 self.states.clear(run.slot)
         rows = len(step.tokens)
-        self._write_inputs(step)
+        self._write_inputs(step.runs)
+        self.ops.write(self._tokens, step.tokens)
         if self._split.stage == 0:
             self._run_embed(rows)
             place_pictures()
@@ -128,6 +130,8 @@ class Stage:
             self._ring.send(self.model.hidden[:rows])
         for slot, pages in step.saves:
             self.states.save(slot, pages)
+        if self.ops.asynchronous:  # the next step usually takes each sequence one token further
+            self._write_inputs([run._replace(start=run.end, end=run.end + 1) for run in step.runs])
 
     def _receive(self, rows: int) -> None:
         assert self._ring
@@ -151,29 +155,36 @@ class Stage:
         self.ops.gather(self._picked[:rows], self.model.hidden.value, self._picked_rows[:rows])
         self.model.logits(self.ops, self._logits[:rows], self._picked[:rows])
 
-    def _write_inputs(self, step: Step) -> None:
+    def _write_inputs(self, runs: list[Run]) -> None:
         """Ranks that share the context hold `PAGE_TOKENS` of each page, in rank order."""
-        write, batch, sharers = self.ops.write, self._batch, self._split.context
+        sharers = self._split.context
         size, skipped = sharers.size * PAGE_TOKENS, sharers.rank * PAGE_TOKENS
         positions: list[int] = []
         slots: list[int] = []
         starts = [0]
-        for index, (start, end, _, table) in enumerate(step.runs):
+        for index, (start, end, _, table) in enumerate(runs):
             pages = memoryview(table).cast("i")
             positions += range(start, end)
             slots += [
                 pages[p // size] * PAGE_TOKENS + place
-                if 0 <= (place := p % size - skipped) < PAGE_TOKENS
+                if 0 <= (place := p % size - skipped) < PAGE_TOKENS and p < size * len(pages)
                 else -1
                 for p in range(start, end)
             ]
             starts.append(len(positions))
-            write(batch.page_table[index], np.frombuffer(table, np.int32))
-        write(self._tokens, step.tokens)
-        write(batch.positions, positions)
-        write(batch.slots, slots)
-        write(batch.starts, starts)
-        write(batch.state_slots, [run.slot for run in step.runs])
-        if batch.held is not None:
-            whole, places = np.divmod(positions, size)
-            write(batch.held, whole * PAGE_TOKENS + (places - skipped).clip(-1, PAGE_TOKENS - 1))
+            if self._is_new(index, table):
+                self.ops.write(self._batch.page_table[index], np.frombuffer(table, np.int32))
+        arrays = {"positions": positions, "slots": slots, "starts": starts}
+        arrays["state_slots"] = [run.slot for run in runs]
+        if sharers.size > 1:
+            arrays["held"] = [
+                p // size * PAGE_TOKENS + max(-1, min(p % size - skipped, PAGE_TOKENS - 1))
+                for p in positions
+            ]
+        for name, values in arrays.items():
+            if self._is_new(name, values):
+                self.ops.write(getattr(self._batch, name), values)
+
+    def _is_new(self, where: int | str, values: object) -> bool:
+        old, self._written[where] = self._written.get(where), values
+        return old != values

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from stoker.ops.interface import Array
-from stoker.weights.blueprint import Blueprint
+import numpy as np
+
+from stoker.ops.interface import Array, Ops
+from stoker.weights.blueprint import Blueprint, upload
 
 
 class States:
-    def __init__(self, plan: Blueprint) -> None:
-        self._slots = plan.states.value
+    def __init__(self, ops: Ops, plan: Blueprint) -> None:
+        self._ops, self._slots = ops, plan.states.value
         # A page is a row in each of several buffers, and a snapshot fills those one after another.
         self._buffers = [pages.view(self._slots.dtype) for pages in plan.page_buffers]
 
@@ -23,14 +25,15 @@ class States:
         for buffer, where, part in self._parts(slot, pages):
             part[:] = buffer[where, : part.shape[1]]
 
-    def _parts(self, slot: int, pages: list[int]) -> Iterator[tuple[Array, list[int], Array]]:
+    def _parts(self, slot: int, pages: list[int]) -> Iterator[tuple[Array, Array, Array]]:
         """Views of the state as [pages, floats], each with the rows of a buffer that it goes in."""
-        rest = self._slots[slot]
+        # A list as an index would make the host wait for a GPU.
+        rest, rows = self._slots[slot], upload(np.array(pages), self._ops, "int32")
         for buffer in self._buffers:
             width = buffer.shape[1]
             whole = min(len(pages), len(rest) // width)
-            yield buffer, pages[:whole], rest[: whole * width].reshape(whole, width)
+            yield buffer, rows[:whole], rest[: whole * width].reshape(whole, width)
             rest = rest[whole * width :]
             if whole < len(pages):
-                yield buffer, pages[whole : whole + 1], rest[None]
+                yield buffer, rows[whole : whole + 1], rest[None]
                 return

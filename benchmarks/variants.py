@@ -1,0 +1,101 @@
+"""Compile every kernel variant that the two real models launch, for each card. Needs no GPU.
+
+python benchmarks/variants.py [--cards sm_120] [--one-each]
+
+It fails if a variant does not compile or does not fit the card's shared memory. It prints each
+variant's registers, spills and shared memory, and how much memory each rank would need.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from deployments import DEPLOYMENTS, deployment
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from stoker.contract.errors import size_text
+from stoker.contract.settings import Settings
+from stoker.models.assemble import dummy_tensors, language_model, vision_tower
+from stoker.models.config import read_config
+from stoker.ops.triton.kernel import Hardware, Variant
+from stoker.ops.triton.rehearsal import Rehearsal
+from stoker.worker.precision import blueprint
+from stoker.worker.rehearse import rehearse
+
+CARDS = {
+    "sm_90": Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10),  # H100
+    "sm_120": Hardware(GPUTarget("cuda", 120, 32), 188, 99 << 10),  # RTX PRO 6000
+    "gfx1201": Hardware(GPUTarget("hip", "gfx1201", 32), 32, 64 << 10),  # Radeon AI PRO R9700
+}
+
+
+def rehearse_rank(
+    settings: Settings, rank: int, cards: list[Hardware], *, short: bool = False
+) -> list[Rehearsal]:
+    config = read_config(folder := Path(settings.model), settings.max_model_len)
+    if short:  # still with every kind of layer
+        config.num_hidden_layers, config.vision = 4, None
+    plan = blueprint(settings, config, dummy_tensors(config, folder), rank)
+    model, tower = language_model(plan, config), vision_tower(plan, config, wanted=True)
+    plan.check()
+    return [rehearse(settings, plan, model, tower, card) for card in cards]
+
+
+def registers(compiled: CompiledKernel) -> tuple[int, int]:
+    """A thread's registers, and the bytes that it spills to memory."""
+    if "amdgcn" in compiled.asm:
+        report, labels = compiled.asm["amdgcn"], ("; NumVgprs: ", "; ScratchSize: ")
+    else:
+        with tempfile.NamedTemporaryFile(buffering=0) as binary:
+            binary.write(compiled.asm["cubin"])
+            command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+            report, labels = subprocess.check_output(command, text=True), ("REG:", "STACK:")
+    used, spilled = (int(re.findall(label + r"(\d+)", report)[-1]) for label in labels)
+    return used, spilled
+
+
+def describe(card: Hardware, variant: Variant) -> tuple[str, int]:
+    compiled = variant.compile(card)
+    (used, spilled), shared = registers(compiled), compiled.metadata.shared
+    assert shared <= card.shared_bytes
+    return f"{used:9}{spilled:8}{shared:8}{compiled.metadata.num_stages:7}  {variant}", spilled
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
+    parser.add_argument("--one-each", action="store_true", help="one variant of each kernel")
+    args = parser.parse_args()
+    variants: dict[str, dict[Variant, None]] = {card: {} for card in args.cards}
+    for name in DEPLOYMENTS:
+        settings = deployment(name)
+        for rank in range(1 if args.one_each else settings.ranks):
+            rehearsals = rehearse_rank(
+                settings, rank, [CARDS[card] for card in args.cards], short=args.one_each
+            )
+            for card, rehearsal in zip(args.cards, rehearsals, strict=True):
+                variants[card] |= rehearsal.variants
+                size = size_text(rehearsal.peak_bytes + rehearsal.scratch_bytes)
+                if not args.one_each:
+                    count = len(rehearsal.variants)
+                    print(f"{name}, rank {rank}, {card}: {count} variants, {size} beside the cache")
+    for card, found in variants.items():
+        chosen = {each.kernel: each for each in found}.values() if args.one_each else found
+        print(f"\n{card}\nregisters spilled  shared stages")
+        spilling = 0
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            for line, spilled in pool.map(partial(describe, CARDS[card]), chosen):
+                print(line, flush=True)
+                spilling += spilled > 0
+        print(f"{card}: {len(chosen)} variants compiled and fit; {spilling} spill registers")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Running the kernels without a GPU: under TRITON_INTERPRET=1, Triton runs them on NumPy."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+
+from stoker.ops.triton.device import Device, Grid
+from stoker.ops.triton.kernel import Hardware, Kernel
+
+
+class Interpreter(Device):
+    name = "interpreted on the CPU"
+
+    def __init__(self, processors: int = 0, stretch: int = 4) -> None:
+        """It pays for each operation and hardly for its size, so it likes large tiles unsplit."""
+        hardware = Hardware(GPUTarget("cuda", 120, 32), processors, 99 << 10, stretch)
+        super().__init__(torch.device("cpu"), hardware)
+        _mend_triton()
+
+    def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
+        with warnings.catch_warnings(action="ignore"):  # a card overflows in silence
+            kernel.jit[grid](*values)
+
+
+@functools.cache
+def _mend_triton() -> None:
+    builder = interpreter.interpreter_builder
+    splat, patch_language = builder.create_splat, interpreter._patch_lang
+    patched: set[str] = set()
+
+    def keep_truth(kind: Any, scalar: Any) -> Any:
+        """It labels a comparison of scalars with their type, and so would spread it as numbers."""
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(kind, scalar)
+
+    def patch_once(function: Callable[..., object]) -> SimpleNamespace:
+        """It would search and patch the whole language at every call within a kernel."""
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    builder.create_splat, interpreter._patch_lang = keep_truth, patch_once
+    # It redoes all integer arithmetic in 64 bits, for a check that only its debug mode reads.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -1,0 +1,128 @@
+"""A kernel, and the variants of it that get compiled.
+
+Triton's own dispatch specialises on the values of integers and the sizes of tensors, so a new row
+count could compile a new variant in the middle of serving. Here a parameter's annotation says what
+a variant may depend on.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.language import tensor
+
+from stoker.contract.errors import StartupError, size_text
+
+# Modules of kernels postpone their annotations, so that these can be told apart by name.
+Values = tensor  # a tensor or None; a variant knows whether all its rows are aligned
+Indices = tensor  # the same, but nothing is assumed
+Size = tensor  # an integer that is fixed for a model; a variant knows whether 16 divides it
+Count = tensor  # an integer that may change from step to step
+Real = tensor
+
+ALIGNMENT = 16
+STRIDES = {"stride": 0, "step": 1}  # `x_stride` and `x_step` are filled in from the tensor `x`
+TYPES = {
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.int32: "*i32",
+    torch.uint8: "*u8",
+}
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Hardware(NamedTuple):
+    target: GPUTarget
+    processors: int
+    shared_bytes: int  # for one program
+    stretch: int = 1  # of a product's tiles, each way
+
+    @property
+    def stages(self) -> int:
+        """Tiles in flight in a loop. AMD's cards have no asynchronous copy to gain from more."""
+        return 3 if self.target.backend == "cuda" else 2
+
+
+def inline(function: F) -> F:
+    """A function that kernels call."""
+    return cast(F, triton.jit(function))
+
+
+class Kernel:
+    """Decorates a function that is launched on a grid."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name = function.__name__.lstrip("_")
+        self.jit = triton.jit(function)
+        parameters = inspect.signature(function).parameters
+        self._kinds = {name: each.annotation for name, each in parameters.items()}
+        self._strides = {
+            f"{name}_{suffix}": (name, dimension)
+            for name in parameters
+            for suffix, dimension in STRIDES.items()
+            if f"{name}_{suffix}" in parameters
+        }
+        self._given = [name for name in parameters if name not in self._strides]
+
+    def bind(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> list[Any]:
+        """A value for every parameter."""
+        values = dict(zip(self._given, arguments, strict=False)) | constants
+        assert len(arguments) + len(constants) == len(values) == len(self._given), self.name
+        for name, (owner, dimension) in self._strides.items():
+            values[name] = 0 if values[owner] is None else values[owner].stride(dimension)
+        return [values[name] for name in self._kinds]
+
+    def variant(self, values: list[Any], warps: int, stages: int) -> "Variant":
+        return Variant(self, tuple(map(_trait, self._kinds.values(), values)), warps, stages)
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    traits: tuple[tuple[str, Any], ...]  # each parameter's type, and its value or if it is aligned
+    warps: int
+    stages: int
+
+    def compile(self, hardware: Hardware) -> CompiledKernel:
+        """Needs no GPU. Triton keeps the result on disk."""
+        signature, constants, hints = {}, {}, {}
+        for index, (kind, detail) in enumerate(self.traits):
+            signature[name := self.kernel.jit.arg_names[index]] = kind
+            if kind == "constexpr":
+                constants[name] = detail
+            elif detail:
+                hints[index,] = [["tt.divisibility", ALIGNMENT]]
+        source = ASTSource(self.kernel.jit, signature, constants, hints)
+        for stages in range(self.stages, 0, -1):  # a shallower pipeline takes less shared memory
+            options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
+            compiled = triton.compile(source, hardware.target, options)
+            if (needed := compiled.metadata.shared) <= hardware.shared_bytes:
+                return compiled
+        raise StartupError(
+            f"this model's shape is too wide for this GPU: {self} needs {size_text(needed)} of "
+            f"shared memory, and there is {size_text(hardware.shared_bytes)}"
+        )
+
+    def __str__(self) -> str:
+        named = zip(self.kernel.jit.arg_names, self.traits, strict=True)
+        constants = [f"{name}={value}" for name, (_, value) in named if name.isupper()]
+        return f"{self.kernel.name}({', '.join(constants)})"
+
+
+def _trait(kind: str, value: Any) -> tuple[str, Any]:
+    if kind == "constexpr" or value is None:
+        return "constexpr", value
+    if kind == "Real":
+        return "fp32", False
+    if kind in ("Size", "Count"):
+        return "i32" if abs(value) < 2**31 else "i64", kind == "Size" and value % ALIGNMENT == 0
+    # Allocations are aligned. Counting the strides makes every slice of rows the same variant.
+    offsets = value.storage_offset(), *value.stride()[:-1]
+    aligned = kind == "Values" and not any(n * value.itemsize % ALIGNMENT for n in offsets)
+    return TYPES[value.dtype], aligned

@@ -1,0 +1,47 @@
+"""Starting the `triton` backend: the card is checked and measured before any weight is loaded."""
+
+from triton import knobs
+
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Seat
+from stoker.contract.settings import Settings
+from stoker.models.base import Model
+from stoker.models.vision import Tower
+from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.card import Card, check_cards
+from stoker.weights.blueprint import Blueprint
+from stoker.worker import pictures
+from stoker.worker.rehearse import rehearse
+from stoker.worker.sizing import Room
+
+USUAL_SHARE = 0.92  # of a card, as in vLLM
+# What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
+UNSEEN_BYTES = 768 << 20
+COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers, and the copies that it is handed
+
+
+def open_triton(
+    settings: Settings, seat: Seat, plan: Blueprint, model: Model, tower: Tower | None, threads: int
+) -> tuple[TritonOps, Room | None]:
+    """The kernels are compiling when this returns. The interpreter has no memory of its own."""
+    if knobs.runtime.interpret:
+        from stoker.ops.triton.interpreter import Interpreter
+
+        if plan.dtype == "bfloat16":
+            raise StartupError(
+                "Triton's interpreter (TRITON_INTERPRET) cannot multiply bfloat16; "
+                "--dtype float16 and --dtype float32 work"
+            )
+        return TritonOps(plan.dtype, threads, Interpreter(), eager=settings.enforce_eager), None
+
+    check_cards(seat.places if seat.on_one_machine else 1)
+    card = Card(seat.device, threads)
+    free = card.free_memory(settings.gpu_memory_utilization or USUAL_SHARE)
+    rehearsal = rehearse(settings, plan, model, tower, card.hardware)
+    needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + UNSEEN_BYTES
+    needed += COLLECTIVE_BYTES * (settings.ranks > 1)
+    needed += pictures.CACHE_BYTES * (tower is not None)
+    if needed < free:  # otherwise sizing refuses the model
+        card.reserve_scratch(rehearsal.scratch_bytes)
+        card.prepare(rehearsal.variants)
+    return TritonOps(plan.dtype, threads, card, eager=settings.enforce_eager), Room(free, needed)

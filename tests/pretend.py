@@ -1,0 +1,99 @@
+"""A stand-in for torch.cuda and Triton's driver, so that `Card` itself runs without a GPU.
+
+Kernels are interpreted. A graph is what it is on a card: a fixed list of launches, with the
+addresses and numbers that they had when they were captured.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+from stoker.ops.triton import card
+from stoker.ops.triton.interpreter import Interpreter
+from stoker.ops.triton.kernel import Variant
+from stoker.worker import gpu
+
+GIB = 1 << 30
+
+
+class TorchCalls(TorchDispatchMode):
+    """Notes every call to torch that does more than make a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view:
+            self.names.add(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+class Graph:
+    def __init__(self, pretended):
+        self.launches, self._pretended = [], pretended
+
+    def replay(self):
+        self._pretended.replays += 1
+        for launch in self.launches:
+            self._pretended.run(*launch)
+
+
+class PretendedCard:
+    def __init__(self, monkeypatch, *, count=1, total=GIB, used=0, target=("cuda", 120)):
+        self.compiled, self.pools, self.replays = [], set(), 0
+        self.running = False  # start-up's launches are left out, since they are slow and unused
+        self._interpreter, self._capturing = Interpreter(), None
+        cuda = SimpleNamespace(
+            is_available=lambda: count > 0,
+            device_count=lambda: count,
+            set_device=range(count).index,
+            get_device_name=lambda index: "Pretended",
+            mem_get_info=lambda: (total - used, total),
+            graph_pool_handle=object,
+            CUDAGraph=lambda: Graph(self),
+            graph=self._capture,
+        )
+        stand_in = SimpleNamespace(
+            cuda=cuda,
+            version=SimpleNamespace(cuda="13.0", hip=None),
+            device=lambda kind, index: torch.device("cpu"),
+            empty=lambda shape, dtype, pin_memory: torch.empty(shape, dtype=dtype),
+        )
+        limits = {"multiprocessor_count": 4, "max_shared_mem": 99 << 10}
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget(*target, 32),
+            utils=SimpleNamespace(get_device_properties=lambda index: limits),
+        )
+        monkeypatch.setattr(card, "torch", stand_in)
+        monkeypatch.setattr(card, "driver", SimpleNamespace(active=driver))
+        monkeypatch.setattr(gpu, "knobs", SimpleNamespace(runtime=SimpleNamespace(interpret=False)))
+        monkeypatch.setattr(Variant, "compile", lambda variant, hardware: self._compile(variant))
+
+    def run(self, kernel, grid, values):
+        if self._capturing:
+            self._capturing.launches.append((kernel, grid, values))
+        elif self.running:
+            self._interpreter.run(kernel, grid, values, 0, 0)
+
+    def _compile(self, variant):
+        self.compiled.append(variant)
+        run = self.run
+
+        class Compiled:
+            def __getitem__(self, grid):
+                return lambda *values: run(variant.kernel, grid, values)
+
+        return Compiled()
+
+    @contextlib.contextmanager
+    def _capture(self, graph, pool, capture_error_mode):
+        self.pools.add(pool)
+        self._capturing = graph
+        with TorchCalls() as calls:
+            yield
+        self._capturing = None
+        assert not calls.names, "a step called torch, which this graph would not repeat"

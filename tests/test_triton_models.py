@@ -1,0 +1,74 @@
+"""Serving whole models on the Triton backend, against transformers."""
+
+import random
+
+import pytest
+import torch
+
+import make_model
+from devices import TRITON_DTYPES
+from stoker import LLM
+from support import errors, load_oracle, oracle_logprobs, serve, write_hybrid
+from test_ranks import GLM
+
+pytestmark = [pytest.mark.full, pytest.mark.gpu]
+PROMPT = random.Random(0).choices(range(250), k=150)  # the small GLM attends to 131 at most
+
+
+@pytest.mark.parametrize("dtype", TRITON_DTYPES)
+@pytest.mark.parametrize(
+    "name, pack",
+    [
+        ("small-qwen3-next", make_model.int4),
+        ("small-glm5-next", make_model.int4),
+        ("small-glm5-next", make_model.exl3),
+    ],
+)
+def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack, dtype):
+    """The tokenizer is made here, so that no network is needed."""
+    write_hybrid(tmp_path, name, dtype=torch.bfloat16)
+    make_model.pack_experts(tmp_path, pack)
+    flags = "--backend", "triton", "--dtype", dtype, "--max-model-len", "256"
+    with serve(tmp_path, *flags, "--language-model-only") as server:
+        assert "triton (" in server.log
+        server.http.timeout = 1800
+        (choice,) = server.post(
+            "/v1/completions",
+            prompt=PROMPT,
+            max_tokens=16,
+            ignore_eos=True,
+            seed=1,
+            logprobs=0,
+            prompt_logprobs=0,
+            return_token_ids=True,
+            logit_bias=dict.fromkeys(range(258, 263), -100),
+        )["choices"]
+    tokens = PROMPT + choice["token_ids"]
+    got = [
+        each[str(t)]["logprob"]
+        for each, t in zip(choice["prompt_logprobs"][1:], PROMPT[1:], strict=True)
+    ]
+    got = torch.tensor(got + choice["logprobs"]["token_logprobs"])
+    rows = oracle_logprobs(load_oracle(tmp_path / "unpacked"), tokens[:-1])
+    error = (got - rows[range(len(rows)), tokens[1:]]).abs()
+    print(
+        f"{name}, {pack.__name__}, {dtype}: mean {error.mean():.1e}, decoded "
+        f"{error[-16:].mean():.1e}, worst {error.max():.1e}"
+    )
+    # In 16 bits a near tie between experts or pools may fall the other way for a single token.
+    bound = 0.19 if dtype == "bfloat16" else 0.02
+    assert error.mean() < bound and error[-16:].mean() < bound
+    assert dtype != "float32" or error.max() < 0.02
+
+
+@pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
+def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("it needs two cards")
+    oracle = write_hybrid(tmp_path, "tiny-glm5-next", **GLM)
+    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    layout |= {"decode_context_parallel_size": 2, "dcp_comm_backend": merge}
+    with LLM(tmp_path, backend="triton", dtype="float32", max_model_len=256, **layout) as llm:
+        error = torch.cat(errors(llm, oracle, PROMPT[:45], 5)).max()
+    print(f"worst error {error:.1e}")
+    assert error < 1e-4

@@ -1,0 +1,312 @@
+"""Whole steps on the Triton backend: graphs, start-up, memory and compiling."""
+
+import json
+import re
+import subprocess
+import sys
+from array import array
+
+import pytest
+import torch
+
+from devices import ON_GPU, UNINTERPRETED
+from pretend import GIB, PretendedCard, TorchCalls
+from stoker import LLM, SamplingParams
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Picture, Request, Seat
+from stoker.contract.settings import Settings
+from stoker.models.assemble import language_model, vision_tower
+from stoker.models.config import read_config
+from stoker.ops.interface import Draw, Ops
+from stoker.ops.torch import TorchOps
+from stoker.ops.triton import card
+from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.kernel import Hardware
+from stoker.ops.triton.rehearsal import Rehearsal
+from stoker.parallel.crew import Crew
+from stoker.schedule.sequence import Sequence
+from stoker.weights.checkpoint import StoredTensor, read_headers
+from stoker.worker import backends, gpu
+from stoker.worker.core import Worker
+from stoker.worker.precision import blueprint
+from stoker.worker.stage import Run, Stage, Step
+from support import ROOT, shared_file, write_hybrid
+
+HYBRIDS = ["tiny-qwen3-next", "tiny-glm5-next"]
+pretending = pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
+
+
+@pytest.fixture(scope="module")
+def hybrids(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hybrids")
+    for name in HYBRIDS:
+        write_hybrid(root / name, name)
+    return root
+
+
+def test_no_op_falls_to_its_twin():
+    """Those that are left only make views."""
+    ops = {*Ops.__abstractmethods__, "rotate_and_cache", "enter_streams"}
+    left = {name for name in ops if getattr(TritonOps, name) is getattr(TorchOps, name)}
+    assert left == {"kv_cache", "row_cache"}
+
+
+class Trace(Rehearsal):
+    """Notes all that a graph would fix: each launch's grid, numbers, addresses and shapes."""
+
+    def __init__(self):
+        super().__init__(Hardware(card.GPUTarget("cuda", 120, 32), 188, 99 << 10))
+        self.launches = []
+
+    def run(self, kernel, grid, values, warps, stages):
+        def place(x):
+            return x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+
+        fixed = [place(each) if isinstance(each, torch.Tensor) else each for each in values]
+        self.launches.append((kernel, grid, fixed))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrids, name):
+    """The tensors here have no values, so reading one on the host would raise."""
+    settings = Settings(model="", max_num_batched_tokens=64, max_num_seqs=8)
+    config = read_config(hybrids / name)
+    plan = blueprint(settings, config, read_headers(hybrids / name))
+    model, _ = language_model(plan, config), vision_tower(plan, config, wanted=False)
+    ops = TritonOps(plan.dtype, 1, device := Trace())
+    device.reserve_scratch(1 << 26)
+    plan.build(ops, 64, 100, 8, lambda done: None)
+    stage = Stage(ops, model, plan, settings, 512, Crew(Seat(), 1), None)
+
+    def launches(*spans):
+        runs = [
+            Run(start, end, slot, array("i", range(end, end + -(-end // 16))).tobytes())
+            for slot, (start, end) in enumerate(spans)
+        ]
+        tokens = [position % 200 for start, end in spans for position in range(start, end)]
+        device.launches = []
+        with TorchCalls() as calls:
+            stage.launch(Step(tokens, runs, [], []), lambda: None)
+            ops.draw(stage.logits([0] * 3), [Draw(0.7, 5, 0.9, 0, 0.5)] * 3)
+        assert calls.names <= {"fill_", "scalar_tensor", "copy_"}  # of live rows or a new state
+        return device.launches
+
+    decodes = launches(*[(n, n + 1) for n in range(20, 28)])
+    assert len(decodes) > 50
+    assert launches(*[(n, n + 1) for n in (400, 15, 16, 1, 90)]) == decodes
+    assert launches((300, 301), (0, 6)) == decodes
+    assert launches((300, 301), (0, 8)) != decodes
+    assert launches((300, 301), (32, 50)) == launches((0, 32))
+
+
+def start(folder, **changes):
+    usual = {"backend": "triton", "dtype": "float32", "max_model_len": 64, "max_num_seqs": 3}
+    messages = []
+    return Worker(Settings(model="", **usual | changes), folder, messages.append), messages[0]
+
+
+def generate(worker, requests):
+    """Each request's tokens and their log-probabilities. One request joins at each step."""
+    made, waiting = {request.id: [] for request in requests}, list(requests)
+    while waiting or not worker.idle:
+        if waiting:
+            worker.scheduler.add(Sequence(waiting.pop(0)))
+        for output in worker.run(worker.scheduler.plan()).outputs:
+            scores = [score.logprob for score in output.scores]
+            made[output.id] += zip(output.tokens, scores, strict=True)
+    return torch.tensor([pair for pairs in made.values() for pair in pairs])
+
+
+def requests(*lengths, tokens):
+    params = SamplingParams(max_tokens=tokens, logprobs=0, top_k=20, repetition_penalty=1.1)
+    return [Request(n, [*range(n, 2 * n)], n, params, n, []) for n in lengths]
+
+
+def pictured():
+    (request,) = requests(9, tokens=1)
+    request.pictures = [Picture(2, 6, 56, 84, bytes(range(168)) * 84, b"picture")]
+    return request
+
+
+@pretending
+@pytest.mark.parametrize(
+    "name, lengths, tokens",
+    [(None, (14, 2), 3)]
+    + [pytest.param(name, (45, 2, 14), 5, marks=pytest.mark.full) for name in HYBRIDS],
+)
+def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
+    monkeypatch, tiny, hybrids, name, lengths, tokens
+):
+    pretended, folder = PretendedCard(monkeypatch, total=2 * GIB), hybrids / name if name else tiny
+    monkeypatch.setattr(card, "PINNED_BYTES", 1000)
+    rehearsed, rehearse = [], gpu.rehearse
+    monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+    sizes = {"max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
+    worker, _ = start(folder, **sizes)
+    pretended.running, wanted = True, requests(*lengths, tokens=tokens)
+    wanted += [pictured()] * (name == "tiny-glm5-next")
+
+    got = generate(worker, wanted)
+    want = generate(start(folder, backend="native", **sizes)[0], wanted)
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+    assert pretended.replays > 3 * tokens and len(pretended.pools) == 1
+    assert {*pretended.compiled} == {*rehearsed[0].variants}
+    assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="it needs a card")
+@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_graphs_against_eager(hybrids, name, dtype):
+    """Few enough rows that padding leaves every kernel its variant, and so its bits."""
+    sizes = {"dtype": dtype, "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 32}
+    results = []
+    for eager in (False, True):
+        worker, _ = start(hybrids / name, enforce_eager=eager, **sizes)
+        results.append(generate(worker, requests(45, 2, 14, tokens=15)))
+    assert torch.equal(*results)
+
+
+@pretending
+def test_enforce_eager_captures_nothing(monkeypatch, tiny):
+    pretended = PretendedCard(monkeypatch)
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+    start(tiny, enforce_eager=True, kv_cache_memory_bytes=1 << 20)
+    assert pretended.compiled and not pretended.pools
+
+
+def test_the_next_decode_is_written_while_this_step_runs(monkeypatch, tiny):
+    worker, _ = start(tiny, backend="native")
+    monkeypatch.setattr(worker.ops, "asynchronous", True)
+    worker.scheduler.add(Sequence(requests(14, tokens=9)[0]))
+    stage, write, counts = worker.stage, worker.ops.write, []
+    monkeypatch.setattr(worker.ops, "write", lambda *a: (written.append(a), write(*a)))
+    monkeypatch.setattr(stage, "_run_embed", lambda rows: counts.append(len(written)))
+    for _ in range(5):
+        written = []
+        worker.run(worker.scheduler.plan())
+    assert counts[1:] == [1, 1, 3, 1]  # the token; on a new page also the table and the slot
+
+
+class Planned(Exception):
+    pass
+
+
+def planned(folder, **changes):
+    """The worker's first message, which comes before it reads a weight."""
+
+    def stop(message):
+        raise Planned(message)
+
+    with pytest.raises(Planned) as caught:
+        Worker(Settings(model="", backend="triton", **changes), folder, stop)
+    return caught.value.args[0]
+
+
+@pretending
+def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
+    PretendedCard(monkeypatch, total=10 * GIB, used=GIB // 2)
+    folder, sizes = hybrids / "tiny-glm5-next", {"max_num_batched_tokens": 2}
+    (folder / "processor_config.json").write_text('{"image_processor": {"max_image_tokens": 2000}}')
+    blind = sizes | {"language_model_only": True}
+    usual, half = planned(folder, **blind), planned(folder, gpu_memory_utilization=0.5, **blind)
+    assert usual.slots == 128
+    assert usual.cache_bytes - half.cache_bytes == pytest.approx(4.2 * GIB, rel=1e-4)
+    assert half.cache_bytes == pytest.approx(4.5 * GIB - gpu.UNSEEN_BYTES, rel=0.01)
+    patches = 4 * 2000 * read_config(folder).vision.hidden_size
+    assert usual.cache_bytes - planned(folder, **sizes).cache_bytes > (256 << 20) + 8 * patches
+
+
+@pretending
+@pytest.mark.parametrize(
+    "machine, cause",
+    [
+        ({"count": 0}, "finds no GPU with CUDA_VISIBLE_DEVICES=''"),
+        ({"target": ("cuda", 75)}, r"Pretended \(sm_75\) is not supported"),
+        ({"target": ("hip", "gfx1030")}, r"Pretended \(gfx1030\) is not supported"),
+        ({"total": GIB // 2}, "only .* is free.*--gpu-memory-utilization"),
+        ({"total": 90 * GIB, "used": int(89.5 * GIB)}, "only 512.0 MiB of memory is free"),
+    ],
+)
+def test_a_machine_that_cannot_serve_is_refused_before_loading(monkeypatch, tiny, machine, cause):
+    PretendedCard(monkeypatch, **machine)
+    monkeypatch.delattr(StoredTensor, "rows")
+    with pytest.raises(StartupError, match=cause):
+        planned(tiny, max_num_batched_tokens=1)
+
+
+@pretending
+def test_each_rank_needs_a_card(monkeypatch):
+    PretendedCard(monkeypatch)
+    with pytest.raises(StartupError, match="2 ranks need a GPU each, but torch sees only 1"):
+        card.check_cards(2)
+
+
+@pretending
+def test_asking_for_triton_without_a_gpu(tiny):
+    command = [sys.executable, "-m", "stoker", "serve", tiny, "--backend", "triton", "--port", "0"]
+    done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
+    assert done.returncode and "finds no GPU" in done.stderr and "Traceback" not in done.stderr
+    with pytest.raises(StartupError, match="cannot multiply bfloat16"):
+        planned(tiny, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("driver, available", [(True, True), (True, False), (False, True)])
+def test_triton_is_the_default_only_with_a_gpu(monkeypatch, tmp_path, driver, available):
+    monkeypatch.setattr(backends, "DRIVERS", [tmp_path if driver else tmp_path / "absent"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    assert (backends.backend_name(Settings(model="")) == "triton") == (driver and available)
+
+
+@pytest.mark.parametrize("method", [None, "awq", "gptq", "fp8", "exl3"])
+def test_dummy_weights_need_only_the_config(tiny, tmp_path, method):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(tiny / name)
+    config = json.loads((tiny / "config.json").read_text())
+    config["quantization_config"] = method and {"quant_method": method, "desc_act": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if method:
+        worker, plan = start(tmp_path, backend="native", load_format="dummy")
+        assert " and " in plan.dtype and generate(worker, requests(5, tokens=3)).isfinite().all()
+        return
+    with LLM(tmp_path, load_format="dummy", backend="native") as llm:
+        (result,) = llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
+    assert len(result.outputs[0].token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        ("glm-5.3-flash", "glm-5.3-flash-exl3-4bpw"),
+        ("qwen3-next-80b", "qwen3-next-80b-a3b-instruct"),
+    ],
+)
+def test_the_benchmarks_configs_mean_what_the_published_ones_do(tmp_path, ours, theirs):
+    published = shared_file(f"reference/configs/{theirs}.config.json")
+    (tmp_path / "config.json").symlink_to(published)
+    got, want = read_config(ROOT / "benchmarks/configs" / ours), read_config(tmp_path)
+    want.schemes = want.schemes or got.schemes  # Qwen's is published unquantised
+    assert got == want
+
+
+def compile_variants(*flags):
+    command = [sys.executable, ROOT / "benchmarks/variants.py", *flags]
+    done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_one_variant_of_each_kernel_compiles():
+    report = compile_variants("--cards", "sm_120", "--one-each")
+    sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").glob("*.py"))
+    kernels = set(re.findall(r"@Kernel\ndef _(\w+)", sources))
+    assert kernels - set(re.findall(r"  (\w+)\(", report)) == {"rope"}  # models use the fused one
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_90", "sm_120", "gfx1201"])
+def test_every_variant_of_the_real_models_compiles_and_fits(target):
+    assert re.search(rf"{target}: \d\d+ variants compiled", compile_variants("--cards", target))
