@@ -26,7 +26,7 @@ PATH = "/v1/completions"
 PROMPTS = (16, 1000)  # tokens
 KILL_AFTER = 16  # tokens
 STREAMS = (100, 1000)
-MEASURED_TOKENS = 4000
+MEASURED_TOKENS = 2000
 
 
 def ask(tokens: int, most: int) -> dict[str, Any]:

@@ -125,6 +125,8 @@ def undisturbed(model, kinds):
         replies = list(pool.map(lambda kind: said(server, *kind), kinds))
         pages = int(re.search(r'num_gpu_blocks="(\d+)"', server.http.get("/metrics").text)[1])
     assert all(reply["status"] == [200] and "error" not in reply for reply in replies)
+    pairs = zip(kinds, replies, strict=True)
+    assert {path for (path, _), reply in pairs if {"text", ("text", 0)} & {*reply}} == {*PATHS}
     return replies, ROOMY_BYTES // pages
 
 
