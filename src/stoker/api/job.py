@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 
-from stoker.api.http import KEEP_ALIVE_SECONDS
 from stoker.api.service import Service
 from stoker.contract.errors import brief
 from stoker.contract.messages import FinishReason
@@ -101,7 +100,7 @@ class Job:
         """`shapes` has one for each prompt, or none if the replies are plain text."""
         n = prompts[0].params.n
         service.check_room(n * len(prompts))
-        self._engine = service.engine
+        self._engine, self._silences = service.engine, service.silences
         self._changed = asyncio.Event()
         self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
         self.readers = [
@@ -118,6 +117,7 @@ class Job:
         While nothing is new, empty batches come on a timer. Raises the error that ended a choice,
         or `ClientDisconnect`.
         """
+        self._silences.begin(self._changed)
         async for _ in self._changes():
             batch, room = list[Update](), BATCH_TOKENS
             for reader in self.readers:
@@ -129,6 +129,8 @@ class Job:
                         batch, room = [], BATCH_TOKENS
                     batch.append(update := reader.read(most or room))
                     room -= update.span.stop - update.span.start
+            if batch:
+                self._silences.begin(self._changed)
             yield batch
 
     async def finish(self) -> None:
@@ -140,15 +142,7 @@ class Job:
         self._engine.abort(self.choices)
 
     async def _changes(self) -> AsyncIterator[None]:
-        loop, live = asyncio.get_running_loop(), self.choices
-        timer: asyncio.TimerHandle
-
-        def tick() -> None:
-            nonlocal timer
-            self._changed.set()
-            timer = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick)
-
-        timer = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick)
+        live = self.choices
         try:
             while live:
                 await self._changed.wait()
@@ -157,7 +151,7 @@ class Job:
                 live = [choice for choice in live if not choice.finish_reason]
                 yield
         finally:
-            timer.cancel()
+            self._silences.forget(self._changed)
             if self._watcher:
                 self._watcher.cancel()
             self.abort()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -28,6 +29,9 @@ THREADS = 64  # that prepare requests; many may only be waiting for an image or 
 # The event loop gives up the interpreter at every read and write, and waits this long to get it
 # back from a thread that is rendering a long prompt. The default is 5 ms.
 SWITCH_SECONDS = 0.0005
+# A step of a thousand streams makes some thousands of short-lived objects. Under the default of 700
+# they outlive collections, and bring on full ones, whose cost grows with the number of streams.
+GC_THRESHOLDS = 20_000, 1, 2
 
 log = logging.getLogger("stoker")
 
@@ -50,6 +54,8 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
     if options.uvicorn_log_level == "info":  # its own news at that level only repeats ours
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
     with contextlib.suppress(ValueError, OSError):  # a thousand streams pass the usual soft limit
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,6 +3,7 @@
 import time
 
 from stoker.api.options import ServerOptions
+from stoker.api.silence import Silences
 from stoker.contract.errors import RequestError, brief
 from stoker.engine.engine import Engine
 
@@ -12,6 +13,7 @@ class Service:
         self.engine = engine
         self.options = options
         self.names = options.served_model_name
+        self.silences = Silences()
         self.created = int(time.time())
 
     def check_room(self, choices: int = 1) -> None:
