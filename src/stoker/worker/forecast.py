@@ -1,0 +1,191 @@
+"""What a deployment would hold and how fast it could decode, from `stoker serve`'s own sizing."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
+from stoker.models.config.decoder import DecoderConfig
+from stoker.models.config.glm import GlmConfig
+from stoker.worker import sizing
+from stoker.worker.machine import free_memory
+from stoker.worker.survey import Held, Rank, Survey
+
+SQUEEZED_SHARE = 0.76  # of bfloat16 weights, once the native kernels hold them in 12 bits
+MOST_RANKS = 64  # that are suggested
+
+Changes = dict[str, Any]  # to the settings
+
+
+class RankForecast(msgspec.Struct, kw_only=True):
+    """In bytes."""
+
+    weights: int  # as sizing counts them
+    resident_weights: int  # as they are likely to be, once loaded
+    state: int
+    cache: int
+    workspace: int
+    available: int
+    read_per_token: int  # weights and state, by one decoding step of one request
+    cache_per_token: float
+
+
+class Forecast(NamedTuple):
+    formats: str
+    ranks: list[RankForecast]
+    sizes: sizing.Sizes  # if it does not fit, of the least that was asked for
+    refusal: str  # what `stoker serve` would say; empty if the model fits
+
+
+class Forecaster:
+    def __init__(self, survey: Survey, device_memory: int | None) -> None:
+        """Without `device_memory`, the ranks share what is free on this machine."""
+        self._survey, self._config = survey, survey.config
+        self._device_memory, self._free = device_memory, free_memory()
+
+    def forecast(self, settings: Settings) -> Forecast:
+        ranks = [self._survey.rank(settings, rank) for rank in range(settings.ranks)]
+        try:
+            chosen = [self._choose(settings, rank) for rank in ranks]
+            sizes, refusal = sizing.Sizes(*map(min, zip(*chosen, strict=True))), ""
+        except StartupError as error:
+            length = settings.max_model_len or settings.page_tokens
+            asked = (settings.kv_cache_memory_bytes or 0) // ranks[0].plan.page_bytes
+            pages = max(asked, -(-length // settings.page_tokens))
+            sizes, refusal = sizing.Sizes(pages, length, 1), str(error)
+        figures = [self._figures(settings, rank, sizes) for rank in ranks]
+        return Forecast(ranks[0].plan.description, figures, sizes, refusal)
+
+    def remedies(self, settings: Settings) -> list[Changes]:
+        """Changes, any one of which makes the model fit."""
+        levers = list(self._levers(settings))
+        found = [each for each in levers if self._fits(settings, each)]
+        together: Changes = {}
+        if shorter := self._shorter(settings, together):
+            found.insert(0, shorter)
+        for lever in () if found else levers:
+            together = together | lever
+            if remedy := together if self._fits(settings, together) else self._shorter(settings, together):
+                found.append(remedy)
+                break
+        more = next((each for each in self._layouts(settings) if self._fits(settings, each)), None)
+        return [*found, more] if more else found
+
+    def _levers(self, settings: Settings) -> Iterator[Changes]:
+        """On the same hardware, the least harmful first."""
+        is_latent = isinstance(self._config, GlmConfig)
+        if settings.kv_cache_memory_bytes:
+            yield {"kv_cache_memory_bytes": None}
+        if (settings.gpu_memory_utilization or self._usual_share()) < 0.98:
+            yield {"gpu_memory_utilization": 0.98}
+        if is_latent and settings.decode_context_parallel_size < settings.tensor_parallel_size:
+            yield {"decode_context_parallel_size": settings.tensor_parallel_size}
+        if settings.max_num_batched_tokens > 256:
+            yield {"max_num_batched_tokens": 256}
+        if settings.dtype == "float32":
+            yield {"dtype": "bfloat16"}
+        if "fp8" not in settings.kv_cache_dtype:
+            yield {"kv_cache_dtype": "fp8_ds_mla" if is_latent else "fp8"}
+        if self._config.vision and not settings.language_model_only:
+            yield {"language_model_only": True}
+        if settings.quantization not in ("int8", "int4"):
+            yield {"quantization": "int8"}
+        if settings.quantization != "int4":
+            yield {"quantization": "int4"}
+
+    def _layouts(self, settings: Settings) -> Iterator[Changes]:
+        """With more devices, the fewest first."""
+        factor = 2
+        while self._device_memory and factor * settings.ranks <= MOST_RANKS:
+            wider = {"tensor_parallel_size": factor * settings.tensor_parallel_size}
+            yield wider
+            if self._routed_share() < 1 and not settings.enable_expert_parallel:
+                yield wider | {"enable_expert_parallel": True}
+            yield {"pipeline_parallel_size": factor * settings.pipeline_parallel_size}
+            factor *= 2
+
+    def _shorter(self, settings: Settings, changes: Changes) -> Changes | None:
+        """The changes, with the longest context that fits after them."""
+        changed = _changed(settings, changes)
+        if not (wanted := changed.max_model_len):
+            return None
+        try:
+            ranks = [self._survey.rank(changed, rank) for rank in range(changed.ranks)]
+        except StartupError:
+            return None
+
+        def is_too_long(pages: int) -> bool:
+            trial = _changed(changed, {"max_model_len": pages * changed.page_tokens})
+            return not self._all_fit(trial, ranks)
+
+        pages = bisect.bisect(range(1, wanted // changed.page_tokens + 1), False, key=is_too_long)
+        # Free memory wanders on a CPU, so the very longest might fail a moment later.
+        pages = pages if self._device_memory else int(0.95 * pages)
+        return changes | {"max_model_len": pages * changed.page_tokens} if pages else None
+
+    def _fits(self, settings: Settings, changes: Changes) -> bool:
+        try:
+            changed = _changed(settings, changes)
+        except StartupError:
+            return False
+        return self._all_fit(changed, (self._survey.rank(changed, n) for n in range(changed.ranks)))
+
+    def _all_fit(self, settings: Settings, ranks: Iterable[Rank]) -> bool:
+        try:
+            for rank in ranks:
+                self._choose(settings, rank)
+        except StartupError:
+            return False
+        return True
+
+    def _choose(self, settings: Settings, rank: Rank) -> sizing.Sizes:
+        plan, fixed = rank.plan, None
+        if self._device_memory:  # a server would measure this
+            fixed = plan.weight_bytes + self._workspace(settings, rank) + 4 * plan.state_floats
+        return sizing.choose_sizes(settings, self._config, plan, self._available(settings), fixed)
+
+    def _available(self, settings: Settings) -> int:
+        share = settings.gpu_memory_utilization or self._usual_share()
+        if self._device_memory:
+            return int(self._device_memory * share)
+        return int(self._free * share) // settings.ranks
+
+    def _usual_share(self) -> float:
+        return sizing.CARD_SHARE if self._device_memory else 1
+
+    def _workspace(self, settings: Settings, rank: Rank) -> int:
+        overhead = sizing.card_overhead(settings) if self._device_memory else 0
+        return sizing.workspace_bytes(settings, self._config, rank.plan) + overhead
+
+    def _figures(self, settings: Settings, rank: Rank, sizes: sizing.Sizes) -> RankForecast:
+        def resident(matrix: Held) -> float:
+            return matrix.size - squeezes * (1 - SQUEEZED_SHARE) * matrix.bfloat16_bytes
+
+        plan, routed = rank.plan, self._routed_share()
+        squeezes = not self._device_memory and settings.backend in ("auto", "native")
+        state = 4 * plan.state_floats
+        read = sum(resident(each) * (routed if each.is_routed else 1) for each in rank.step_matrices)
+        return RankForecast(
+            weights=plan.weight_bytes,
+            resident_weights=plan.weight_bytes - int(sum(m.size - resident(m) for m in plan.held())),
+            state=state * sizes.slots,
+            cache=plan.page_bytes * sizes.pages,
+            workspace=self._workspace(settings, rank),
+            available=self._available(settings),
+            read_per_token=int(read) + 2 * state,  # the state is written as well
+            cache_per_token=plan.page_bytes / settings.page_tokens,
+        )
+
+    def _routed_share(self) -> float:
+        """Of the experts, that one token uses."""
+        config = self._config
+        assert isinstance(config, GlmConfig | DecoderConfig)
+        experts = config.n_routed_experts if isinstance(config, GlmConfig) else config.num_experts
+        return config.num_experts_per_tok / experts if experts else 1
+
+
+def _changed(settings: Settings, changes: Changes) -> Settings:
+    return Settings(**msgspec.structs.asdict(settings) | changes)
