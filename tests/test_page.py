@@ -97,12 +97,12 @@ def test_a_real_model_answers_and_the_charts_move(page):
         )
 
         page.keyboard.type("Now write a very long story.\n")
-        expect(reading("Queue")).to_have_text("1 running, 0 waiting")
+        expect(reading("Queue")).to_have_text("1 running 0 waiting")
         for title in ("Output throughput", "first token", "between tokens", "hit rate"):
             expect(reading(title)).to_contain_text(re.compile("[1-9]"))
         page.keyboard.press("Escape")
         expect(page.locator(".assistant").last).to_contain_text("stopped")
-        expect(reading("Queue")).to_have_text("0 running, 0 waiting")
+        expect(reading("Queue")).to_have_text("0 running 0 waiting")
         path = page.locator("figure", has_text="Output throughput").locator("path")
         assert len(set(path.get_attribute("d").split()[2::2])) > 1
 

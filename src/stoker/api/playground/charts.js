@@ -1,6 +1,7 @@
 // Charts of the last two minutes, from /metrics once a second.
 
-const SECONDS = 120, HEIGHT = 40;  // the viewBox of a chart
+const SECONDS = 120;
+const WIDTH = 120, HEIGHT = 40;  // the viewBox of a chart
 
 const figure = value => value.toLocaleString("en", {maximumFractionDigits: value < 100 ? 1 : 0});
 const rate = value => `${figure(value)} tokens/s`;
@@ -42,13 +43,17 @@ function parse(text) {
 }
 
 function draw({show, names = [""], least = 0, samples, view}, time) {
+  const span = Math.max(20, time - samples[0].time);  // it grows until SECONDS have passed
   const lines = names.map((_, n) => samples
-    .map(sample => [SECONDS - (time - sample.time), sample.values[n]])
+    .map(sample => [WIDTH * (1 - (time - sample.time) / span), sample.values[n]])
     .filter(([, value]) => Number.isFinite(value)));
   const peak = Math.max(0, ...lines.flat().map(([, value]) => value)), top = Math.max(peak, least) || 1;
-  view.querySelector("b").textContent = lines
-    .map((line, n) => line.length ? `${show(line.at(-1)[1])} ${names[n]}`.trim() : "–").join(", ");
-  view.querySelector("small").lastElementChild.textContent = peak ? `peak ${show(peak)}` : "";
+  const readings = view.querySelector("b").children, [since, most] = view.querySelector("small").children;
+  lines.forEach((line, n) => {
+    readings[n].textContent = line.length ? `${show(line.at(-1)[1])} ${names[n]}` : "–";
+  });
+  since.textContent = `−${Math.round(span)} s`;
+  most.textContent = peak ? `peak ${show(peak)}` : "";
   view.querySelector("svg").replaceChildren(...lines.map(line => {
     const points = line.map(([x, value]) => `${x.toFixed(1)} ${(HEIGHT * (1 - value / top)).toFixed(1)}`);
     const path = document.createElementNS("http://www.w3.org/2000/svg", "path");

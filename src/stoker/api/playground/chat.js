@@ -112,6 +112,9 @@ class Reply {
       this.ending === "length" && "cut at the token limit",
       !this.ending && "stopped",
     ].filter(Boolean).join(" · ");
+    const parts = this.message.content.split(/^```.*\n?/m);  // every second one is fenced code
+    this.answer.replaceChildren(...parts.flatMap((part, n) =>
+      n % 2 ? element("pre", {}, part) : part.replace(/^\n+|\n+$/g, "") || []));
     if (this.ending === "tool_calls") this.askForResults();
   }
 
