@@ -17,6 +17,7 @@ from stoker.contract.settings import version
 # Each module has `add_arguments(parser)`, and `run(args)`, which returns the exit status.
 COMMANDS = {
     "serve": ("serve", "Serve a model over HTTP"),
+    "plan": ("plan", "Show what a model needs and what fits, without its weights"),
     "chat": ("chat", "Talk to a running server, or to a model"),
     "bench": ("bench.command", "Measure any OpenAI-compatible server under load"),
     "run-batch": ("batch", "Answer a file of requests in OpenAI's batch format"),

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import logging
+import os
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
-    # These import NumPy, which `--help` does without.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
     from stoker.weights.outline import outline
     from stoker.worker.forecast import Forecaster
     from stoker.worker.survey import Survey
@@ -113,8 +115,8 @@ def _lines(facts: Json) -> Iterator[str]:
             f"and up to {facts['max_running_requests']:,} at once"
         )
     yield (
-        f"Decode    at most {facts['decode_tokens_per_second']:,.1f} tokens/s for one short stream, "
-        f"at --memory-bandwidth {facts['memory_bandwidth'] / 1e9:g}GB/s"
+        f"Decode    at most {facts['decode_tokens_per_second']:,.1f} tokens/s for one short stream"
+        f", at --memory-bandwidth {facts['memory_bandwidth'] / 1e9:g}GB/s"
     )
     if not facts["fits"]:
         yield "\n" + textwrap.fill(f"It does not fit: {facts['refusal'].partition(';')[0]}.", 100)
@@ -130,7 +132,9 @@ def _cell(size: int) -> str:
 
 def _words(changes: Json) -> str:
     return " ".join(
-        f"(without {flag(name)})" if value is None else flag(name) + f" {value}" * (value is not True)
+        f"(without {flag(name)})"
+        if value is None
+        else flag(name) + f" {value}" * (value is not True)
         for name, value in changes.items()
     )
 

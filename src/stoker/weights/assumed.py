@@ -23,7 +23,11 @@ class Assumed:
     def __init__(self, config: dict[str, Any]) -> None:
         """`config` is all of a config.json that has been checked."""
         text = config.get("text_config") or {}
-        self._stated = stated = config.get("quantization_config") or text.get("quantization_config") or {}
+        self._stated = stated = (
+            config.get("quantization_config") or text.get("quantization_config") or {}
+        )
+        types = [each.get(key) for each in (config, text) for key in ("dtype", "torch_dtype")]
+        self.is_float16 = "float16" in types
         self._schemes = read_schemes(stated)
         self._only_experts = "routed_experts_only" in str(stated.get("scope"))
         left_out = [each for key in _EXCEPTIONS for each in _listed(stated.get(key))]
@@ -50,7 +54,8 @@ class Assumed:
         module = name.removesuffix(".weight")
         if len(shape) != 2 or not (scheme := self._scheme(module)):
             return {}
-        hints = {}  # tensors whose presence or type picks among a format's variants
+        # The tensors whose presence or shape picks among a format's variants.
+        hints: dict[str, tuple[tuple[int, ...], str]] = {}
         if scheme.format == "exl3":
             if (bits := self._trellis_bits(module)) > 8:
                 return {}
@@ -60,7 +65,9 @@ class Assumed:
         found = {f"{module}.{suffix}": _tensor(*hint) for suffix, hint in hints.items()}
         source = FORMATS[scheme.format](found, module, shape[0], shape[1], scheme)
         return found | {
-            tensor: _tensor(size, "F32" if scheme.method == "fp8" and "F32" in types else next(iter(types)))
+            tensor: _tensor(
+                size, "F32" if scheme.method == "fp8" and "F32" in types else next(iter(types))
+            )
             for tensor, (size, types) in source.expected.items()
         }
 
@@ -86,7 +93,7 @@ class Assumed:
 
 
 class _Names:
-    """Modules as configs list them: by name or a part of it, by `re:` and a pattern, or by class."""
+    """Modules as configs list them: by a part of the name, by `re:` and a pattern, or by class."""
 
     def __init__(self, entries: list[str]) -> None:
         # Without a checkpoint, the language model is not nested.

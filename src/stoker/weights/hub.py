@@ -44,24 +44,24 @@ def locate(
     weights: bool = True,
 ) -> Path:
     """The model's folder. `check` sees it first, and can refuse it before any weights download."""
-    folder = _local(model) or _cached(model, revision, cache)
+    folder = local(model) or cached(model, revision, cache)
     shards = shard_names(folder) if folder and weights else []
-    if folder and (folder == _local(model) or _holds(folder, "config.json", *shards)):
+    if folder and (folder == local(model) or _holds(folder, "config.json", *shards)):
         check(folder)
         return folder
-    folder = _download(model, SMALL_FILES, revision, cache)
+    folder = download(model, SMALL_FILES, revision, cache)
     check(folder)
     if not weights:
         return folder
-    return _download(model, [*shard_names(folder), UNINDEXED_FILE], folder.name, cache)
+    return download(model, [*shard_names(folder), UNINDEXED_FILE], folder.name, cache)
 
 
 def locate_tokenizer(name: str, revision: str | None, cache: str | None) -> Path:
-    found = _local(name) or _cached(name, revision, cache)
-    return found or _download(name, SMALL_FILES, revision, cache)
+    found = local(name) or cached(name, revision, cache)
+    return found or download(name, SMALL_FILES, revision, cache)
 
 
-def _local(name: str) -> Path | None:
+def local(name: str) -> Path | None:
     """None for what can only be a Hub id."""
     folder = Path(name).expanduser()
     if folder.is_file():
@@ -73,7 +73,7 @@ def _local(name: str) -> Path | None:
     return None
 
 
-def _cached(model: str, revision: str | None, cache: str | None) -> Path | None:
+def cached(model: str, revision: str | None, cache: str | None) -> Path | None:
     """A copy in the Hub's cache. Using it unasked needs no network and keeps answers fixed.
 
     The cache's layout is documented, and reading it here avoids importing an HTTP client.
@@ -93,7 +93,7 @@ def _holds(folder: Path, *names: str) -> bool:
     return all((folder / name).exists() for name in names)
 
 
-def _download(model: str, names: list[str], revision: str | None, cache: str | None) -> Path:
+def download(model: str, names: list[str], revision: str | None, cache: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

@@ -68,7 +68,11 @@ class Forecaster:
             found.insert(0, shorter)
         for lever in () if found else levers:
             together = together | lever
-            if remedy := together if self._fits(settings, together) else self._shorter(settings, together):
+            if (
+                remedy := together
+                if self._fits(settings, together)
+                else self._shorter(settings, together)
+            ):
                 found.append(remedy)
                 break
         more = next((each for each in self._layouts(settings) if self._fits(settings, each)), None)
@@ -167,10 +171,13 @@ class Forecaster:
         plan, routed = rank.plan, self._routed_share()
         squeezes = not self._device_memory and settings.backend in ("auto", "native")
         state = 4 * plan.state_floats
-        read = sum(resident(each) * (routed if each.is_routed else 1) for each in rank.step_matrices)
+        read = sum(
+            resident(each) * (routed if each.is_routed else 1) for each in rank.step_matrices
+        )
         return RankForecast(
             weights=plan.weight_bytes,
-            resident_weights=plan.weight_bytes - int(sum(m.size - resident(m) for m in plan.held())),
+            resident_weights=plan.weight_bytes
+            - int(sum(m.size - resident(m) for m in plan.held())),
             state=state * sizes.slots,
             cache=plan.page_bytes * sizes.pages,
             workspace=self._workspace(settings, rank),

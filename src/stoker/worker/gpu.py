@@ -12,12 +12,7 @@ from stoker.ops.triton.card import Card, check_cards
 from stoker.weights.blueprint import Blueprint
 from stoker.worker import pictures
 from stoker.worker.rehearse import rehearse
-from stoker.worker.sizing import Room
-
-USUAL_SHARE = 0.92  # of a card, as in vLLM
-# What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
-UNSEEN_BYTES = 768 << 20
-COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers, and the copies that it is handed
+from stoker.worker.sizing import CARD_SHARE, Room, card_overhead
 
 
 def open_triton(
@@ -36,10 +31,9 @@ def open_triton(
 
     check_cards(seat.places if seat.on_one_machine else 1)
     card = Card(seat.device, threads)
-    free = card.free_memory(settings.gpu_memory_utilization or USUAL_SHARE)
+    free = card.free_memory(settings.gpu_memory_utilization or CARD_SHARE)
     rehearsal = rehearse(settings, plan, model, tower, card.hardware)
-    needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + UNSEEN_BYTES
-    needed += COLLECTIVE_BYTES * (settings.ranks > 1)
+    needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + card_overhead(settings)
     needed += pictures.CACHE_BYTES * (tower is not None)
     if needed < free:  # otherwise sizing refuses the model
         card.reserve_scratch(rehearsal.scratch_bytes)

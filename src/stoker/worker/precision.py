@@ -12,7 +12,13 @@ from stoker.weights.checkpoint import FLOAT_TYPES
 from stoker.weights.formats import Stored
 
 
-def blueprint(settings: Settings, config: ModelConfig, stored: Stored, rank: int = 0) -> Blueprint:
+def blueprint(
+    settings: Settings,
+    config: ModelConfig,
+    stored: Stored,
+    rank: int = 0,
+    kind: type[Blueprint] = Blueprint,
+) -> Blueprint:
     dtype, method, cache = _dtype(settings, stored), settings.quantization, settings.kv_cache_dtype
     methods = {scheme.method for scheme in config.schemes}
     if method not in ("auto", *ROUNDINGS, *methods):
@@ -28,7 +34,7 @@ def blueprint(settings: Settings, config: ModelConfig, stored: Stored, rank: int
     if cache in ("bfloat16", "float16") and cache != dtype:
         raise StartupError(f"--kv-cache-dtype {cache} needs --dtype {cache}")
     round_to = method if method in ROUNDINGS else None
-    return Blueprint(
+    return kind(
         stored,
         dtype,
         config.schemes,

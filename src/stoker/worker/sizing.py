@@ -13,6 +13,10 @@ STATE_SHARE = 0.3  # of the same, at most, for the recurrent states of running r
 LOGIT_ROWS = 32  # logits are computed this many rows at a time, however many a step needs
 KERNEL_BYTES = 64 << 20  # the kernels' own scratch: attention's partial results, packed rows
 MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
+CARD_SHARE = 0.92  # of a card, as in vLLM
+# What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
+UNSEEN_BYTES = 768 << 20
+COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers, and the copies that it is handed
 
 
 class Sizes(NamedTuple):
@@ -26,17 +30,27 @@ class Room(NamedTuple):
     measured: int | None = None  # on a GPU: what weights, workspace and one state were seen to take
 
 
+def workspace_bytes(settings: Settings, config: ModelConfig, plan: Blueprint) -> int:
+    workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
+    workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
+    if plan.reserved_bytes:  # a vision tower
+        workspace += plan.reserved_bytes + pictures.CACHE_BYTES
+    return workspace
+
+
+def card_overhead(settings: Settings) -> int:
+    """What a GPU holds beside the model's own buffers."""
+    return UNSEEN_BYTES + COLLECTIVE_BYTES * (settings.ranks > 1)
+
+
 def choose_sizes(
     settings: Settings, config: ModelConfig, plan: Blueprint, free: int, measured: int | None = None
 ) -> Sizes:
     """A CPU's memory is shared with other programs. A GPU's is there to be filled."""
     length, page_tokens = settings.max_model_len, settings.page_tokens
-    workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
-    workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
-    if plan.reserved_bytes:  # a vision tower
-        workspace += plan.reserved_bytes + pictures.CACHE_BYTES
     state_bytes = 4 * plan.state_floats
-    workspace += state_bytes  # the first request's; others run only if theirs fit
+    # With the first request's state; others run only if theirs fit.
+    workspace = workspace_bytes(settings, config, plan) + state_bytes
     if measured:
         workspace = measured - plan.weight_bytes
     spare = free - plan.weight_bytes - workspace

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from stoker.contract.settings import Settings
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
@@ -81,6 +83,8 @@ class Survey:
             self._experts_are_alike = whole.has_alike_experts()
 
     def rank(self, settings: Settings, rank: int) -> Rank:
+        if self.assumed and self.assumed.is_float16 and settings.dtype == "auto":
+            settings = msgspec.structs.replace(settings, dtype="float16")
         plan = blueprint(settings, self.config, {} if self.assumed else self._stored, rank, Sketch)
         assert isinstance(plan, Sketch)
         plan.assumed, plan.experts_are_alike = self.assumed, self._experts_are_alike
