@@ -1,7 +1,7 @@
 """A mixture of SwiGLU experts behind a router, perhaps beside one that every token uses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stoker.layers.basic import Linear, Mlp, columns
 from stoker.ops.interface import Array, Ops
@@ -72,7 +72,7 @@ class Moe:
 
 def _expert_pieces(
     plan: Blueprint, name: str, sizes: tuple[int, int, int], ids: Sequence[int], channels: range
-) -> tuple[list[list[Piece]], list[list[Piece]]]:
+) -> tuple[Iterator[list[Piece]], Iterator[list[Piece]]]:
     """Where the gate and up rows, and the down rows, are stored: stacked, or expert by expert."""
     (experts, inner, width), top, rows = sizes, channels.start, len(channels)
     columns = channels if rows < inner else None
@@ -83,20 +83,20 @@ def _expert_pieces(
         if gate_up in plan.stored:
             wide, narrow = (experts, 2 * inner, width), (experts, width, inner)
             return (
-                [
+                (
                     [Piece(gate_up, wide, half * inner + top, rows) for half in (2 * e, 2 * e + 1)]
                     for e in ids
-                ],
-                [[Piece(down, narrow, e * width, width, columns=columns)] for e in ids],
+                ),
+                ([Piece(down, narrow, e * width, width, columns=columns)] for e in ids),
             )
     modules = [f"{name}.experts.{expert}" for expert in ids]
     return (
-        [
+        (
             [Piece(f"{m}.{half}_proj.weight", (inner, width), top, rows) for half in ("gate", "up")]
             for m in modules
-        ],
-        [
+        ),
+        (
             [Piece(f"{m}.down_proj.weight", (width, inner), 0, width, columns=columns)]
             for m in modules
-        ],
+        ),
     )

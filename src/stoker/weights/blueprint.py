@@ -6,7 +6,7 @@ for each. That is enough to check the checkpoint and to size memory. `build` the
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -98,7 +98,7 @@ class Blueprint:
         return layers[own.start : own.stop]
 
     def matrix(
-        self, shape: MatrixShape, experts: Sequence[Sequence[Piece]], coarsest: Coarsest = "int4"
+        self, shape: MatrixShape, experts: Iterable[Sequence[Piece]], coarsest: Coarsest = "int4"
     ) -> Slot:
         """Each expert's rows are its pieces, one under another. A gated one has two."""
         readers = [[self._reader(piece, shape, coarsest) for piece in each] for each in experts]

@@ -1,7 +1,9 @@
 """What a deployment would hold and how fast it could decode, from `stoker serve`'s own sizing."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+import itertools
+import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -61,22 +63,18 @@ class Forecaster:
 
     def remedies(self, settings: Settings) -> list[Changes]:
         """Changes, any one of which makes the model fit."""
+        layouts = (each for each in self._layouts(settings) if self._fits(settings, each))
+        return [*self._on_this_hardware(settings), *itertools.islice(layouts, 1)]
+
+    def _on_this_hardware(self, settings: Settings) -> list[Changes]:
+        """Each single change that is enough, or else the fewest together."""
         levers = list(self._levers(settings))
-        found = [each for each in levers if self._fits(settings, each)]
-        together: Changes = {}
-        if shorter := self._shorter(settings, together):
-            found.insert(0, shorter)
-        for lever in () if found else levers:
-            together = together | lever
-            if (
-                remedy := together
-                if self._fits(settings, together)
-                else self._shorter(settings, together)
-            ):
-                found.append(remedy)
-                break
-        more = next((each for each in self._layouts(settings) if self._fits(settings, each)), None)
-        return [*found, more] if more else found
+        piles: list[Changes] = list(itertools.accumulate(levers, operator.or_, initial={}))
+        if not self._fits(settings, piles[-1] | {"max_model_len": 1}):
+            return []
+        singles = [self._shorter(settings, {}), *(e for e in levers if self._fits(settings, e))]
+        several = (p if self._fits(settings, p) else self._shorter(settings, p) for p in piles[1:])
+        return list(filter(None, singles)) or list(itertools.islice(filter(None, several), 1))
 
     def _levers(self, settings: Settings) -> Iterator[Changes]:
         """On the same hardware, the least harmful first."""
@@ -113,34 +111,24 @@ class Forecaster:
 
     def _shorter(self, settings: Settings, changes: Changes) -> Changes | None:
         """The changes, with the longest context that fits after them."""
-        changed = _changed(settings, changes)
-        if not (wanted := changed.max_model_len):
-            return None
-        try:
-            ranks = [self._survey.rank(changed, rank) for rank in range(changed.ranks)]
-        except StartupError:
-            return None
+        step = _changed(settings, changes).page_tokens
 
         def is_too_long(pages: int) -> bool:
-            trial = _changed(changed, {"max_model_len": pages * changed.page_tokens})
-            return not self._all_fit(trial, ranks)
+            return not self._fits(settings, changes | {"max_model_len": pages * step})
 
-        pages = bisect.bisect(range(1, wanted // changed.page_tokens + 1), False, key=is_too_long)
+        lengths = range(1, (settings.max_model_len or 0) // step + 1)
+        pages = bisect.bisect(lengths, False, key=is_too_long)
         # Free memory wanders on a CPU, so the very longest might fail a moment later.
         pages = pages if self._device_memory else int(0.95 * pages)
-        return changes | {"max_model_len": pages * changed.page_tokens} if pages else None
+        return changes | {"max_model_len": pages * step} if pages else None
 
     def _fits(self, settings: Settings, changes: Changes) -> bool:
         try:
             changed = _changed(settings, changes)
-        except StartupError:
-            return False
-        return self._all_fit(changed, (self._survey.rank(changed, n) for n in range(changed.ranks)))
-
-    def _all_fit(self, settings: Settings, ranks: Iterable[Rank]) -> bool:
-        try:
-            for rank in ranks:
-                self._choose(settings, rank)
+            width = changed.tensor_parallel_size
+            for rank in range(changed.ranks):
+                if rank % width in (0, width - 1):  # no rank holds more than a stage's ends do
+                    self._choose(changed, self._survey.rank(changed, rank))
         except StartupError:
             return False
         return True

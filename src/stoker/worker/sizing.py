@@ -56,7 +56,7 @@ def choose_sizes(
     spare = free - plan.weight_bytes - workspace
     if spare < plan.page_bytes / CACHE_SHARE:
         raise StartupError(
-            f"the model needs {size_text(plan.weight_bytes)} for {plan.dtype} weights and "
+            f"the model needs {size_text(plan.weight_bytes)} for {plan.description} weights and "
             f"{size_text(workspace)} of workspace, but only {size_text(free)} of memory is free"
             + "; --dtype bfloat16 halves the weights" * (plan.dtype == "float32")
             + "; a lower --max-num-batched-tokens shrinks the workspace"

@@ -1,7 +1,8 @@
 """A model's blueprints for any layout, drawn only to be measured."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,6 +18,13 @@ from stoker.weights.outline import Outline
 from stoker.worker.precision import blueprint
 
 _EXPERT = re.compile(r"\.experts\.\d+")
+# Settings that no blueprint depends on.
+_ONLY_SIZING = (
+    "max_model_len",
+    "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
+    "max_num_batched_tokens",
+)
 
 
 class Held(NamedTuple):
@@ -39,16 +47,16 @@ class Sketch(Blueprint):
         self._matrices: list[Held] = []
 
     def matrix(
-        self, shape: MatrixShape, experts: Sequence[Sequence[Piece]], coarsest: Coarsest = "int4"
+        self, shape: MatrixShape, experts: Iterable[Sequence[Piece]], coarsest: Coarsest = "int4"
     ) -> Slot:
-        sample = experts[:1] if self.experts_are_alike else experts
+        sample = list(itertools.islice(experts, 1 if self.experts_are_alike else None))
         pieces = [piece for each in sample for piece in each]
         if self.assumed:
             for piece in pieces:
                 self.stored |= self.assumed.packed(piece.name, piece.shape)
         size = plain = 0
         for reader in (self._reader(piece, shape, coarsest) for piece in pieces):
-            part = reader.size(shape.inputs) * len(experts) // len(sample)
+            part = reader.size(shape.inputs) * shape.experts // len(sample)
             size += part
             plain += part * (reader.source.layout is None and reader.for_floats.kind == "bfloat16")
         slot = self._weight(size, lambda ops: None)
@@ -77,12 +85,20 @@ class Survey:
         self.config = read_config(model.folder, settings.max_model_len)
         self.assumed = Assumed(model.config) if model.stored is None else None
         self._stored, self._experts_are_alike = model.stored or {}, model.stored is None
+        self._drawn: dict[str, Rank] = {}
         if model.stored is not None:
             whole = self.rank(settings, 0).plan
             whole.check()
             self._experts_are_alike = whole.has_alike_experts()
 
     def rank(self, settings: Settings, rank: int) -> Rank:
+        stated = msgspec.structs.asdict(settings)
+        key = repr([rank, *(value for name, value in stated.items() if name not in _ONLY_SIZING)])
+        if key not in self._drawn:
+            self._drawn[key] = self._draw(settings, rank)
+        return self._drawn[key]
+
+    def _draw(self, settings: Settings, rank: int) -> Rank:
         if self.assumed and self.assumed.is_float16 and settings.dtype == "auto":
             settings = msgspec.structs.replace(settings, dtype="float16")
         plan = blueprint(settings, self.config, {} if self.assumed else self._stored, rank, Sketch)

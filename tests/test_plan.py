@@ -1,0 +1,153 @@
+"""`stoker plan`, against `serve`, real checkpoints and the log of a real deployment."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from commands import stoker
+from make_model import exl3, int4, pack_experts
+from stoker.cli import flags, plan
+from stoker.cli.parser import Parser
+from stoker.contract.errors import StartupError, size_text
+from stoker.weights.assumed import Assumed
+from support import CONFIGS, SMOL, children, downloaded, serve, shared_file, write_hybrid
+from test_quantised import write_sparse_shards
+
+GLM = "reference/configs/glm-5.3-flash-exl3-4bpw"
+LINE_A = "-tp 2 --enable-expert-parallel --kv-cache-dtype fp8_ds_mla --device-memory 95GiB"
+GIB = 2**30
+
+
+def facts(model, line=""):
+    parser = Parser()
+    plan.add_arguments(parser)
+    args = parser.parse_args([str(model), *shlex.split(line)])
+    return plan._facts(flags.read_settings(args), args.device_memory, args.memory_bandwidth)
+
+
+def test_the_real_deployments_weights_from_its_config_alone():
+    words = ["plan", shared_file(f"{GLM}.config.json"), *LINE_A.split()]
+    found = json.loads(stoker(*words, "--json").stdout)
+    assert found["weight_bytes_per_rank"] == pytest.approx(80.58 * GIB, rel=0.05)
+    assert found["fits"] and "routed experts are 4-bit exl3" in found["assumed"]
+    shown = stoker(*words).stdout
+    assert f"{found['weight_bytes_per_rank'] / GIB:.2f} GiB" in shown and "assuming" in shown
+
+
+@pytest.mark.full
+def test_the_real_headers_give_what_was_assumed(tmp_path):
+    shutil.copyfile(shared_file(f"{GLM}.config.json"), tmp_path / "config.json")
+    assumed = facts(tmp_path, LINE_A)
+    write_sparse_shards(tmp_path, json.loads(shared_file(f"{GLM}.tensors.json").read_text()))
+    read = facts(tmp_path, LINE_A)
+    assert assumed["assumed"] and not read["assumed"] and read["ranks"] == assumed["ranks"]
+
+
+@pytest.mark.parametrize("name, pack", [("small-glm5-next", exl3), ("small-qwen3-next", int4)])
+def test_a_packed_hybrid_is_planned_as_it_is_served(tmp_path, name, pack):
+    write_hybrid(folder := tmp_path / "model", name, dtype=torch.bfloat16)
+    pack_experts(folder, pack)
+    line = "--kv-cache-memory-bytes 8M --max-num-seqs 3 --kv-cache-dtype fp8"
+    found = facts(folder, line)
+    (rank,) = found["ranks"]
+    with serve(folder, *line.split()) as server:
+        assert f", {size_text(rank['weights'])} of {found['formats']} weights" in server.log
+        assert f"{size_text(rank['cache'])} for {found['cache_tokens']} tokens" in server.log
+        assert f"State: {size_text(rank['state'] / 3)} for each of 3 " in server.log
+
+    shutil.copyfile(folder / "config.json", tmp_path / "alone.json")
+    for layout in ("", "-tp 2 -ep", "-pp 2"):
+        read, assumed = (facts(each, layout)["ranks"] for each in (folder, tmp_path / "alone.json"))
+        weights = [rank["weights"] for rank in read]
+        assert [rank["weights"] for rank in assumed] == pytest.approx(weights, rel=0.02)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("line", ["", "--quantization int4"])
+def test_the_worker_takes_the_memory_that_was_planned(tiny, line):
+    def resident(model):
+        with serve(model, *line.split()) as server:
+            status = Path(f"/proc/{children(server.process.pid)[0]}/status").read_text()
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", status)[1])
+
+    model = downloaded("HuggingFaceTB/SmolLM2-360M-Instruct")
+    planned, used = (
+        facts(model, line)["ranks"][0]["resident_weights"],
+        resident(model) - resident(tiny),
+    )
+    print(f"planned {size_text(planned)}, used {size_text(used)}")
+    assert planned == pytest.approx(used, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "line, wanted",
+    [
+        ("--device-memory 2GiB --max-model-len 32k", ["--max-model-len", "fp8", "-size 2"]),
+        ("--device-memory 2GiB --kv-cache-memory-bytes 2G", ["(without --kv-cache-memory-bytes)"]),
+        ("--device-memory 1.1GiB --max-model-len 32k", ["--quantization int"]),
+    ],
+)
+def test_every_suggested_setting_fits(tmp_path, line, wanted):
+    config = {"model_type": "llama", "vocab_size": 1024, "max_position_embeddings": 2**16}
+    config |= {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 10}
+    (path := tmp_path / "any.json").write_text(json.dumps(config | {"num_attention_heads": 8}))
+    found = facts(path, line)
+    assert not found["fits"] and found["full_length_requests"] == 0
+    assert all(word in " ".join(found["settings_that_fit"]) for word in wanted)
+    for words in found["settings_that_fit"]:
+        again = line.partition(" --kv")[0] if "without" in words else f"{line} {words}"
+        assert facts(path, again)["fits"]
+        if longest := re.search(r"--max-model-len (\d+)", words):
+            assert not facts(path, f"{again} --max-model-len {int(longest[1]) + 16}")["fits"]
+
+
+def test_the_decode_ceiling_counts_what_a_token_reads(tmp_path):
+    config = {"model_type": "qwen3_moe", "vocab_size": 4096, "hidden_size": 1024, "head_dim": 128}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 8}
+    config |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    (path := tmp_path / "moe.json").write_text(json.dumps(config))
+    read = 2 * 1024 * (4096 + 2 * (4 * 1024 + 16 + 2 * 3 * 512))  # no table, and two experts
+    for layout, share in (("", 1), ("-pp 2", 1), ("-tp 2", 0.5), ("-tp 2 -ep", 0.5)):
+        found = facts(path, f"--device-memory 8GB --memory-bandwidth 1.5TB/s {layout}")
+        assert found["decode_tokens_per_second"] == pytest.approx(1.5e12 / (read * share), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "stated, packed",
+    [
+        ({"quant_method": "awq", "modules_to_not_convert": ["self_attn"]}, ["up"]),
+        ({"quant_method": "gptq", "dynamic": {"-:.*mlp.*": {}}}, ["q"]),
+        ({"quant_method": "fp8", "ignored_layers": ["model.language_model.layers.1.mlp"]}, ["q"]),
+        ({"quant_method": "exl3", "bits": 3.5}, ["q", "up", "head"]),
+    ],
+)
+def test_which_modules_are_assumed_to_be_packed(stated, packed):
+    layer, assumed = "model.layers.1.", Assumed({"quantization_config": stated})
+    names = {"q": f"{layer}self_attn.q_proj", "up": f"{layer}mlp.up_proj", "head": "lm_head"}
+    names |= {"router": f"{layer}mlp.gate", "tower": "model.visual.blocks.0.mlp.up_proj"}
+    assert [k for k, n in names.items() if assumed.packed(f"{n}.weight", (128, 128))] == packed
+
+
+def test_a_hub_model_is_planned_from_its_headers_without_its_weights(tmp_path):
+    here = facts(downloaded(SMOL))
+    found = json.loads(stoker("plan", SMOL, "--download-dir", tmp_path, "--json").stdout)
+    assert not found["assumed"] and found["weight_bytes_per_rank"] == here["weight_bytes_per_rank"]
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
+
+
+def test_mistakes_name_the_users_file(tmp_path):
+    text = (CONFIGS / "tiny-qwen3-next.json").read_text()
+    (path := tmp_path / "mine.json").write_text(text.replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert facts(path)["fits"]
+    with pytest.raises(StartupError, match="these sizes work"):
+        facts(path, "-tp 7")
+    with pytest.raises(StartupError, match=f"^{path}: .*hidden_size"):
+        facts(path, "--hf-overrides.hidden_size wide")
+    path.write_text(text.replace(",", "", 1))
+    assert re.search(r"mine.json, line \d+: not valid", stoker("plan", path, status=1).stderr)
+    assert "add a unit" in stoker("plan", path, "--device-memory", 95, status=2).stderr
