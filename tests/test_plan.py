@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from commands import stoker
 from make_model import exl3, int4, pack_experts
@@ -15,7 +16,16 @@ from stoker.cli import flags, plan
 from stoker.cli.parser import Parser
 from stoker.contract.errors import StartupError, size_text
 from stoker.weights.assumed import Assumed
-from support import CONFIGS, SMOL, children, downloaded, serve, shared_file, write_hybrid
+from support import (
+    CONFIGS,
+    SMOL,
+    children,
+    downloaded,
+    edit_tensors,
+    serve,
+    shared_file,
+    write_hybrid,
+)
 from test_quantised import write_sparse_shards
 
 GLM = "reference/configs/glm-5.3-flash-exl3-4bpw"
@@ -48,7 +58,10 @@ def test_the_real_headers_give_what_was_assumed(tmp_path):
     assert assumed["assumed"] and not read["assumed"] and read["ranks"] == assumed["ranks"]
 
 
-@pytest.mark.parametrize("name, pack", [("small-glm5-next", exl3), ("small-qwen3-next", int4)])
+@pytest.mark.parametrize(
+    "name, pack",
+    [pytest.param("small-glm5-next", exl3, marks=pytest.mark.full), ("small-qwen3-next", int4)],
+)
 def test_a_packed_hybrid_is_planned_as_it_is_served(tmp_path, name, pack):
     write_hybrid(folder := tmp_path / "model", name, dtype=torch.bfloat16)
     pack_experts(folder, pack)
@@ -66,12 +79,24 @@ def test_a_packed_hybrid_is_planned_as_it_is_served(tmp_path, name, pack):
         weights = [rank["weights"] for rank in read]
         assert [rank["weights"] for rank in assumed] == pytest.approx(weights, rel=0.02)
 
+    # One expert may be stored in another format than the rest, and one may be incomplete.
+    stored, plain = (
+        load_file(each / "model.safetensors") for each in (folder, folder / "unpacked")
+    )
+    name = max(name for name in plain if ".experts." in name)
+    packed = dict.fromkeys(each for each in stored if each.startswith(name.removesuffix("weight")))
+    edit_tensors(folder, packed | {name: plain[name]})
+    assert facts(folder, line)["weight_bytes_per_rank"] > rank["weights"] + plain[name].numel()
+    edit_tensors(folder, {name: None})
+    with pytest.raises(StartupError, match=f"missing: {name}"):
+        facts(folder)
+
 
 @pytest.mark.full
 @pytest.mark.parametrize("line", ["", "--quantization int4"])
 def test_the_worker_takes_the_memory_that_was_planned(tiny, line):
     def resident(model):
-        with serve(model, *line.split()) as server:
+        with serve(model, "--kv-cache-memory-bytes", "1M", *line.split()) as server:
             status = Path(f"/proc/{children(server.process.pid)[0]}/status").read_text()
         return 1024 * int(re.search(r"RssAnon:\s+(\d+)", status)[1])
 
@@ -87,7 +112,7 @@ def test_the_worker_takes_the_memory_that_was_planned(tiny, line):
 @pytest.mark.parametrize(
     "line, wanted",
     [
-        ("--device-memory 2GiB --max-model-len 32k", ["--max-model-len", "fp8", "-size 2"]),
+        ("--device-memory 2.5GiB --max-model-len 32k", ["--max-model-len", "fp8", "-size 2"]),
         ("--device-memory 2GiB --kv-cache-memory-bytes 2G", ["(without --kv-cache-memory-bytes)"]),
         ("--device-memory 1.1GiB --max-model-len 32k", ["--quantization int"]),
     ],

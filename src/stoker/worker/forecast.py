@@ -10,7 +10,6 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.config.decoder import DecoderConfig
 from stoker.models.config.glm import GlmConfig
 from stoker.worker import sizing
 from stoker.worker.machine import free_memory
@@ -104,7 +103,7 @@ class Forecaster:
         while self._device_memory and factor * settings.ranks <= MOST_RANKS:
             wider = {"tensor_parallel_size": factor * settings.tensor_parallel_size}
             yield wider
-            if self._routed_share() < 1 and not settings.enable_expert_parallel:
+            if self._survey.routed_share < 1 and not settings.enable_expert_parallel:
                 yield wider | {"enable_expert_parallel": True}
             yield {"pipeline_parallel_size": factor * settings.pipeline_parallel_size}
             factor *= 2
@@ -156,7 +155,7 @@ class Forecaster:
         def resident(matrix: Held) -> float:
             return matrix.size - squeezes * (1 - SQUEEZED_SHARE) * matrix.bfloat16_bytes
 
-        plan, routed = rank.plan, self._routed_share()
+        plan, routed = rank.plan, self._survey.routed_share
         squeezes = not self._device_memory and settings.backend in ("auto", "native")
         state = 4 * plan.state_floats
         read = sum(
@@ -173,13 +172,6 @@ class Forecaster:
             read_per_token=int(read) + 2 * state,  # the state is written as well
             cache_per_token=plan.page_bytes / settings.page_tokens,
         )
-
-    def _routed_share(self) -> float:
-        """Of the experts, that one token uses."""
-        config = self._config
-        assert isinstance(config, GlmConfig | DecoderConfig)
-        experts = config.n_routed_experts if isinstance(config, GlmConfig) else config.num_experts
-        return config.num_experts_per_tok / experts if experts else 1
 
 
 def _changed(settings: Settings, changes: Changes) -> Settings:

@@ -1,7 +1,7 @@
 """A model's blueprints for any layout, drawn only to be measured."""
 
 import itertools
-import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +10,16 @@ import msgspec
 from stoker.contract.settings import Settings
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
+from stoker.models.config.decoder import DecoderConfig
+from stoker.models.config.glm import GlmConfig
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.assumed import Assumed
 from stoker.weights.blueprint import Blueprint, Coarsest, Slot
+from stoker.weights.formats import Stored
 from stoker.weights.matrices import Piece
 from stoker.weights.outline import Outline
 from stoker.worker.precision import blueprint
 
-_EXPERT = re.compile(r"\.experts\.\d+")
 # Settings that no blueprint depends on.
 _ONLY_SIZING = (
     "max_model_len",
@@ -60,7 +62,7 @@ class Sketch(Blueprint):
             size += part
             plain += part * (reader.source.layout is None and reader.for_floats.kind == "bfloat16")
         slot = self._weight(size, lambda ops: None)
-        is_routed = shape.experts > 1 or any(_EXPERT.search(piece.name) for piece in pieces)
+        is_routed = shape.experts > 1 or any(".experts." in piece.name for piece in pieces)
         self._matrices.append(Held(slot, size, plain, is_routed))
         return slot
 
@@ -68,10 +70,6 @@ class Sketch(Blueprint):
         """So far, and without those of other ranks."""
         own = {slot for slot, _, _ in self._weights}
         return [each for each in self._matrices if each.slot in own]
-
-    def has_alike_experts(self) -> bool:
-        layouts = {(_EXPERT.sub("", name), each.layout) for name, each in self._sources.items()}
-        return len(layouts) == len(dict(layouts))
 
 
 class Rank(NamedTuple):
@@ -82,14 +80,19 @@ class Rank(NamedTuple):
 class Survey:
     def __init__(self, settings: Settings, model: Outline) -> None:
         """Refuses what `stoker serve` would refuse, memory apart."""
-        self.config = read_config(model.folder, settings.max_model_len)
+        self.config = config = read_config(model.folder, settings.max_model_len)
+        assert isinstance(config, GlmConfig | DecoderConfig)
+        experts = config.n_routed_experts if isinstance(config, GlmConfig) else config.num_experts
+        self.routed_share = config.num_experts_per_tok / experts if experts else 1  # of a token
         self.assumed = Assumed(model.config) if model.stored is None else None
-        self._stored, self._experts_are_alike = model.stored or {}, model.stored is None
+        self._stored = model.stored or {}
+        self._experts_are_alike = _are_alike(self._stored, experts)
         self._drawn: dict[str, Rank] = {}
-        if model.stored is not None:
-            whole = self.rank(settings, 0).plan
-            whole.check()
-            self._experts_are_alike = whole.has_alike_experts()
+        if not self.assumed:
+            plan = self.rank(settings, 0).plan
+            if self._experts_are_alike:  # what holds for the first then holds for all
+                plan.skip(r".*\.experts\.[1-9].*")
+            plan.check()
 
     def rank(self, settings: Settings, rank: int) -> Rank:
         stated = msgspec.structs.asdict(settings)
@@ -110,3 +113,13 @@ class Survey:
         vision_tower(plan, self.config, wanted=not settings.language_model_only)
         plan.split.check()
         return Rank(plan, step_matrices)
+
+
+def _are_alike(stored: Stored, experts: int) -> bool:
+    """Whether each layer has all of its experts, with tensors of the same types and shapes."""
+    kinds: Counter[object] = Counter()
+    for name, tensor in stored.items():
+        layer, _, within = name.partition(".experts.")
+        if part := within.partition(".")[2]:
+            kinds[layer, part, tensor.dtype, tensor.shape] += 1
+    return {*kinds.values()} <= {experts}
