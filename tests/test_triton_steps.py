@@ -29,6 +29,7 @@ from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.worker import backends, gpu
 from stoker.worker.core import Worker
 from stoker.worker.precision import blueprint
+from stoker.worker.sizing import UNSEEN_BYTES
 from stoker.worker.stage import Run, Stage, Step
 from support import ROOT, shared_file, write_hybrid
 
@@ -214,7 +215,7 @@ def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
     usual, half = planned(folder, **blind), planned(folder, gpu_memory_utilization=0.5, **blind)
     assert usual.slots == 128
     assert usual.cache_bytes - half.cache_bytes == pytest.approx(4.2 * GIB, rel=1e-4)
-    assert half.cache_bytes == pytest.approx(4.5 * GIB - gpu.UNSEEN_BYTES, rel=0.01)
+    assert half.cache_bytes == pytest.approx(4.5 * GIB - UNSEEN_BYTES, rel=0.01)
     patches = 4 * 2000 * read_config(folder).vision.hidden_size
     assert usual.cache_bytes - planned(folder, **sizes).cache_bytes > (256 << 20) + 8 * patches
 

@@ -75,6 +75,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "formats": formats,
         "assumed": survey.assumed and f"{survey.assumed.description} ({model.why_not})",
         "device_memory_bytes": device_memory,
+        "replicas": settings.data_parallel_size,
         "fits": not refusal,
         "refusal": refusal or None,
         "settings_that_fit": list(map(_words, forecaster.remedies(settings))) if refusal else [],
@@ -93,9 +94,12 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
 
 def _lines(facts: Json) -> Iterator[str]:
     ranks, device = facts["ranks"], facts["device_memory_bytes"]
-    place = f"{len(ranks)} GPU{'s' * (len(ranks) > 1)} of {size_text(device)}" if device else ""
+    count = len(ranks) * facts["replicas"]
+    place = f"{count} GPU{'s' * (count > 1)} of {size_text(device)}" if device else ""
     yield f"{facts['model']}: {facts['formats']} weights"
     yield f"On {place or 'the CPU of this machine; --device-memory plans for GPUs'}."
+    if facts["replicas"] > 1:
+        yield f"The figures are for each of {facts['replicas']} replicas."
     if facts["assumed"]:
         yield textwrap.fill(f"From the config alone, assuming that {facts['assumed']}.", 100)
     rows = [["rank", *_COLUMNS, "total", "available"]]

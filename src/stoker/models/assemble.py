@@ -43,4 +43,4 @@ def dummy_tensors(config: ModelConfig, folder: Path) -> Stored:
         vision_tower(plan, config, wanted=True)
         return plan.expected
 
-    return random_weights(folder, config.schemes, declare)
+    return random_weights(folder, declare)

@@ -3,18 +3,19 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.contract.files import read_json
 from stoker.ops.layouts import as_floats
+from stoker.weights.assumed import Assumed
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor, read_headers
-from stoker.weights.formats import FORMATS, Expected, Stored
+from stoker.weights.formats import Expected, Stored
 from stoker.weights.hub import shard_names
-from stoker.weights.schemes import Scheme
 
 POOL_BYTES = 8 << 20  # of random values, which all tensors share
 RANDOM, ONES, UNASSIGNED = map(Path, ("random", "ones", "-1"))  # the last for inputs' groups
@@ -42,31 +43,16 @@ class RandomTensor(StoredTensor):
         return np.array(data.view(f"<i{ITEM_BYTES[self.dtype]}").reshape(self.shape))
 
 
-def random_weights(
-    folder: Path, schemes: Collection[Scheme], declare: Callable[[], dict[str, Expected]]
-) -> Stored:
-    """The tensors of the folder's checkpoint or, if there is none, those that `declare` gives.
-
-    In that case a quantised model has its routed experts packed, or without any its projections.
-    """
+def random_weights(folder: Path, declare: Callable[[], dict[str, Expected]]) -> Stored:
+    """The tensors of the folder's checkpoint or, if there is none, those that `declare` gives,
+    packed as its config says."""
     if all((folder / name).exists() for name in shard_names(folder)):
         return {n: _tensor(n, t.shape, t.dtype) for n, t in read_headers(folder).items()}
-    expected, scheme = declare(), next(iter(schemes), None)
-    routed = any(".experts." in name for name in expected)
-    for name, (shape, _) in list(expected.items()):
-        chosen = ".experts." in name if routed else name.endswith("_proj.weight")
-        if scheme and chosen and len(shape) == 2:
-            del expected[name]
-            expected |= _packed(name.removesuffix(".weight"), shape, scheme)
-    return {n: _tensor(n, shape, next(iter(dtypes))) for n, (shape, dtypes) in expected.items()}
-
-
-def _packed(module: str, shape: tuple[int, ...], scheme: Scheme) -> dict[str, Expected]:
-    """Integers are packed into words, and a trellis has 4 bits and the mcg codebook."""
-    marker = {"int": f"{module}.weight_packed", "exl3": f"{module}.mcg"}.get(scheme.format)
-    stored = {marker: _tensor(marker, (1,), "I32")} if marker else {}
-    source = FORMATS[scheme.format](stored, module, shape[0], shape[1], scheme)
-    return dict.fromkeys(stored, Expected((1,), ["I32"])) | source.expected
+    assumed, tensors = Assumed(read_json(folder / "config.json")), {}
+    for name, (shape, dtypes) in declare().items():
+        packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}
+        tensors |= packed or {name: _tensor(name, shape, next(iter(dtypes)))}
+    return tensors
 
 
 def _tensor(name: str, shape: tuple[int, ...], dtype: str) -> StoredTensor:

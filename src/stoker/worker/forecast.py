@@ -1,6 +1,7 @@
 """What a deployment would hold and how fast it could decode, from `stoker serve`'s own sizing."""
 
 import bisect
+import functools
 import itertools
 import operator
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ class Forecaster:
     def __init__(self, survey: Survey, device_memory: int | None) -> None:
         """Without `device_memory`, the ranks share what is free on this machine."""
         self._survey, self._config = survey, survey.config
-        self._device_memory, self._free = device_memory, free_memory()
+        self._device_memory, self._free = device_memory, functools.cache(free_memory)
 
     def forecast(self, settings: Settings) -> Forecast:
         ranks = [self._survey.rank(settings, rank) for rank in range(settings.ranks)]
@@ -80,7 +81,7 @@ class Forecaster:
         is_latent = isinstance(self._config, GlmConfig)
         if settings.kv_cache_memory_bytes:
             yield {"kv_cache_memory_bytes": None}
-        if (settings.gpu_memory_utilization or self._usual_share()) < 0.98:
+        if self._share(settings) < 0.98:
             yield {"gpu_memory_utilization": 0.98}
         if is_latent and settings.decode_context_parallel_size < settings.tensor_parallel_size:
             yield {"decode_context_parallel_size": settings.tensor_parallel_size}
@@ -139,13 +140,13 @@ class Forecaster:
         return sizing.choose_sizes(settings, self._config, plan, self._available(settings), fixed)
 
     def _available(self, settings: Settings) -> int:
-        share = settings.gpu_memory_utilization or self._usual_share()
+        share = self._share(settings)
         if self._device_memory:
             return int(self._device_memory * share)
-        return int(self._free * share) // settings.ranks
+        return self._free(ceiling=share) // (settings.ranks * settings.data_parallel_size)
 
-    def _usual_share(self) -> float:
-        return sizing.CARD_SHARE if self._device_memory else 1
+    def _share(self, settings: Settings) -> float:
+        return settings.gpu_memory_utilization or (sizing.CARD_SHARE if self._device_memory else 1)
 
     def _workspace(self, settings: Settings, rank: Rank) -> int:
         overhead = sizing.card_overhead(settings) if self._device_memory else 0
