@@ -70,10 +70,11 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     stages = [reads[first : first + width] for first in range(0, len(reads), width)]
     read = sum(map(max if device_memory else sum, stages))
     bandwidth = bandwidth or EXAMPLE_BANDWIDTH["gpu" if device_memory else "cpu"]
+    why_not = f" ({model.why_not})" if model.why_not else ""
     return {
         "model": settings.model,
         "formats": formats,
-        "assumed": survey.assumed and f"{survey.assumed.description} ({model.why_not})",
+        "assumed": survey.assumed and survey.assumed.description + why_not,
         "device_memory_bytes": device_memory,
         "replicas": settings.data_parallel_size,
         "fits": not refusal,

@@ -45,7 +45,7 @@ class Assumed:
             return "no weight is quantised"
         scheme = self._schemes[0]
         bits = self._stated.get("bits") or 4 if scheme.format == "exl3" else scheme.bits
-        which = "the layers' projections that quantization_config does not leave out"
+        which = "the projections that quantization_config covers"
         which = "the routed experts" if self._only_experts else which
         return f"{which} are {bits}-bit {scheme.method}, and the other weights are not quantised"
 

@@ -48,7 +48,8 @@ def random_weights(folder: Path, declare: Callable[[], dict[str, Expected]]) -> 
     packed as its config says."""
     if all((folder / name).exists() for name in shard_names(folder)):
         return {n: _tensor(n, t.shape, t.dtype) for n, t in read_headers(folder).items()}
-    assumed, tensors = Assumed(read_json(folder / "config.json")), {}
+    assumed = Assumed(read_json(folder / "config.json"))
+    tensors: Stored = {}
     for name, (shape, dtypes) in declare().items():
         packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}
         tensors |= packed or {name: _tensor(name, shape, next(iter(dtypes)))}

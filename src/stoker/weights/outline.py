@@ -21,7 +21,7 @@ class Outline(NamedTuple):
     folder: Path  # with config.json, overrides applied
     config: dict[str, Any]
     stored: Stored | None
-    why_not: str  # if the safetensors headers could not be read
+    why_not: str  # if there are safetensors files whose headers could not be read
 
 
 class _RemoteTensor(StoredTensor):
@@ -50,7 +50,7 @@ def outline(settings: Settings) -> Iterator[Outline]:
 def _find(settings: Settings) -> tuple[Path, Stored | None, str]:
     path, where = Path(settings.model).expanduser(), (settings.revision, settings.download_dir)
     if path.suffix.lower() == ".json" and path.name != "config.json":
-        return path, None, "only a config file was named"
+        return path, None, ""
     folder = path.parent if path.name == "config.json" else hub.local(settings.model)
     is_remote = folder is None
     if folder := folder or hub.cached(settings.model, *where):
@@ -58,7 +58,8 @@ def _find(settings: Settings) -> tuple[Path, Stored | None, str]:
             return folder / "config.json", read_headers(folder), ""
         except StartupError as error:
             if not is_remote:
-                return folder / "config.json", None, str(error)
+                has_any = any(folder.glob("*.safetensors"))
+                return folder / "config.json", None, str(error) if has_any else ""
     folder = hub.download(settings.model, ["config.json", *_PROCESSOR_FILES], *where)
     try:
         return folder / "config.json", _remote_headers(settings.model, folder.name), ""
