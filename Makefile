@@ -6,7 +6,7 @@ BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
 
-.PHONY: run test test-full test-gpu lint soak
+.PHONY: run test test-full test-gpu bench-gpu lint soak
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -19,6 +19,9 @@ test-full: lint
 
 test-gpu: .venv/.testing
 	STOKER_TEST_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+bench-gpu: .venv/.testing
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 soak: .venv/.testing
 	$(BIN)/python tests/soak.py $(ARGS)

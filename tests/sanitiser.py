@@ -25,7 +25,9 @@ class Sanitiser(Interpreter):
 
     def run(self, kernel, grid, values, warps, stages):
         assert max(grid[1:]) < 2**16, "a card has no such grid"
-        spans = [_span(each) for each in values if isinstance(each, torch.Tensor)]
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        assert all(each.stride(-1) == 1 or each.shape[-1] == 1 for each in tensors)
+        spans = [_span(each) for each in tensors]
         reads, writes, programs = [], [], {}
 
         def note(accesses, pointers, mask):

@@ -185,8 +185,8 @@ def test_an_fp8_cache_rounds_as_torch_does_and_saturates(plain_ops):
     values = np.concatenate([levels, halfway, halfway * 1.001, halfway * 0.999, [449, 1e9]])
     values = np.concatenate([values, -values])[None]
     traffic, width = Traffic([1]), values.shape[1]
-    pages = traffic.pages(plain_ops, PAGE_TOKENS * kv_bytes_per_token(1, width, "float32", True))
-    cache, x = plain_ops.kv_cache(pages, 1, width, fp8=True), put(plain_ops, values)
+    pages = traffic.pages(plain_ops, PAGE_TOKENS * kv_bytes_per_token(6, 169, "float32", True))
+    cache, x = plain_ops.kv_cache(pages, 6, 169, fp8=True), put(plain_ops, values)
 
     def step(out, batch, index):
         plain_ops.write_cache(cache, x, x, batch.slots)

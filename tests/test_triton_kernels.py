@@ -79,9 +79,9 @@ def test_a_small_case_of_the_conformance_suite(ops, case, arguments):
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_with_each_tile_and_split_sums(rounding_ops, rows, gated):
     def case(ops):
-        packed = matrix(ops, normal(1, 70 * (1 + gated), 530) / 20, gated=gated, limit=1.5)
+        packed = matrix(ops, normal(1, 70 * (1 + gated), 1030) / 30, gated=gated, limit=1.5)
         out, bias = Guarded(ops, normal(rows, 70)), put(ops, normal(70 * (1 + gated)))
-        ops.linear(out.out, put(ops, normal(rows, 530)), packed, bias, 0.5, True)
+        ops.linear(out.out, put(ops, normal(rows, 1030)), packed, bias, 0.5, True)
         return out.result()
 
     agree(rounding_ops, case)
@@ -222,6 +222,17 @@ def test_sparse_attention_with_splits_and_an_empty_row(rounding_ops, fp8):
         return np.nan_to_num(out.result(), nan=np.nan, neginf=0)
 
     agree(rounding_ops, case)
+
+
+def test_a_broken_row_of_an_fp8_cache_reads_as_broken(ops):
+    cache = ops.row_cache(
+        ops.buffer((1, PAGE_TOKENS * row_bytes(8, "float32", True)), "uint8"), 8, fp8=True
+    )
+    ops.write_rows(cache, put(ops, [[1] * 8, [1] * 7 + [np.nan]]), put(ops, [0, 1], "int32"))
+    chosen = Selection(put(ops, [[0], [1]], "int32"), put(ops, [[0], [0]], "int32"))
+    out, batch = ops.buffer((2, 8)), one_row_each(ops, [0, 1], [[0], [0]])
+    ops.sparse_attention(out, put(ops, np.ones((2, 8))), cache, chosen, batch, 1.0)
+    assert out[0].tolist() == [1] * 8 and out[1].isnan().all()
 
 
 def test_sampling_over_several_blocks(ops):

@@ -9,7 +9,7 @@ from array import array
 import pytest
 import torch
 
-from devices import ON_GPU, UNINTERPRETED
+from devices import ON_GPU, UNINTERPRETED, triton_ops
 from pretend import GIB, PretendedCard, TorchCalls
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
@@ -31,7 +31,7 @@ from stoker.worker.core import Worker
 from stoker.worker.precision import blueprint
 from stoker.worker.sizing import UNSEEN_BYTES
 from stoker.worker.stage import Run, Stage, Step
-from support import ROOT, shared_file, write_hybrid
+from support import CONFIGS, ROOT, copy_model, shared_file, write_hybrid
 
 HYBRIDS = ["tiny-qwen3-next", "tiny-glm5-next"]
 pretending = pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
@@ -79,6 +79,8 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
     plan.build(ops, 64, 100, 8, lambda done: None)
     stage = Stage(ops, model, plan, settings, 512, Crew(Seat(), 1), None)
 
+    chosen, draws = ops.buffer((3,), "int32"), ops.buffer((3, len(Draw._fields)))
+
     def launches(*spans):
         runs = [
             Run(start, end, slot, array("i", range(end, end + -(-end // 16))).tobytes())
@@ -88,7 +90,7 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
         device.launches = []
         with TorchCalls() as calls:
             stage.launch(Step(tokens, runs, [], []), lambda: None)
-            ops.draw(stage.logits([0] * 3), [Draw(0.7, 5, 0.9, 0, 0.5)] * 3)
+            ops.draw(chosen, stage.logits([0] * 3), draws)
         assert calls.names <= {"fill_", "scalar_tensor", "copy_"}  # of live rows or a new state
         return device.launches
 
@@ -239,6 +241,26 @@ def test_a_machine_that_cannot_serve_is_refused_before_loading(monkeypatch, tiny
 
 
 @pretending
+def test_a_head_too_wide_for_the_kernels_is_refused_before_loading(monkeypatch, tiny, tmp_path):
+    PretendedCard(monkeypatch)
+    folder = copy_model(tiny, tmp_path, head_dim=520)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"attention heads are 520 wide.* at most 512"):
+        planned(folder, load_format="dummy")
+
+
+@pretending
+def test_a_kernel_that_does_not_compile_stops_the_start(monkeypatch, tiny):
+    def refuse(variant, hardware):
+        raise StartupError(f"{variant} needs more shared memory")
+
+    PretendedCard(monkeypatch)
+    monkeypatch.setattr(card.Variant, "compile", refuse)
+    with pytest.raises(StartupError, match="needs more shared memory"):
+        start(tiny, max_num_batched_tokens=1, kv_cache_memory_bytes=1 << 20)
+
+
+@pretending
 def test_each_rank_needs_a_card(monkeypatch):
     PretendedCard(monkeypatch)
     with pytest.raises(StartupError, match="2 ranks need a GPU each, but torch sees only 1"):
@@ -290,6 +312,28 @@ def test_the_benchmarks_configs_mean_what_the_published_ones_do(tmp_path, ours, 
     got, want = read_config(ROOT / "benchmarks/configs" / ours), read_config(tmp_path)
     want.schemes = want.schemes or got.schemes  # Qwen's is published unquantised
     assert got == want
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name, ops",
+    [(HYBRIDS[0], {"attention"}), (HYBRIDS[1], {"select_tokens", "sparse_attention"})],
+)
+def test_the_benchmark_finds_each_op_of_a_step_and_its_work(monkeypatch, tmp_path, name, ops):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from gpu_ops import recorded_step
+
+    (tmp_path / "config.json").symlink_to(CONFIGS / f"{name}.json")
+    settings = Settings(model=tmp_path, dtype="float16", max_model_len=64, max_num_seqs=2)
+    timed = recorded_step(settings, triton_ops("float16").device)([(40, 1), (30, 1)])
+    for each in timed:
+        each.run()
+    work = {each.label.split()[0]: each for each in timed}
+    assert all(
+        work[op].moved and work[op].operations for op in {"linear", "moe", "delta_rule"} | ops
+    )
+    head = next(each for each in timed if each.label == "linear 256x32 float16")
+    assert (head.moved, head.operations) == (256 * 32 * 2, 2 * 2 * 256 * 32)
 
 
 def compile_variants(*flags):

@@ -35,7 +35,7 @@ def rehearse(
         held.append(Sampler(ops, LOGIT_ROWS, vocabulary))
         logits = ops.buffer((1, vocabulary))
         ops.reweigh(logits[0], np.arange(vocabulary), 1.0, np.zeros(vocabulary, np.float32))
-        ops.draw(logits, [Draw(1, 0, 1, 0, 0)] * LOGIT_ROWS)
+        ops.draw(ops.buffer((1,), "int32"), logits, ops.buffer((1, len(Draw._fields))))
     if tower:
         for tokens in tower.sizes():
             tower.encode(ops, _blank(tower, tokens))

@@ -201,6 +201,7 @@ class Attention(DeviceOps):
         (rows, width), (key_heads, dim) = queries.shape, cache.shape[2:]
         group, block, take = width // dim // key_heads, whole_power(dim, 16), self.device.scratch()
         ragged, sequences = sequences_of(self.device, batch), most_sequences(batch)
+        self._check_width("attention heads", dim, 1024)
         keys = self._fitting(block, 64)
         # Decodes get a launch of their own, so that a long one is split beside any prompt.
         for decode in (True, False)[:rows]:
@@ -240,8 +241,9 @@ class Attention(DeviceOps):
             selection.positions.shape[1],
         )
         heads, block = width // dim, whole_power(dim, 16)
-        keys = self._fitting(block, 64)
-        lines = min(whole_power(heads, 16), self._fitting(block // 2, 32))
+        self._check_width("latents", dim, 2048)
+        # At 512 wide, 32 lines spill registers, and with 16 keys warps repeat each other's work.
+        lines, keys = 16, self._fitting(block // 2, 64)
         tiles = cdiv(heads, lines)
         splits = self._splits(whole_power(rows) * tiles, min(MOST_SPLITS, cdiv(most, 2 * keys)))
         parts = _parts(self.device.scratch(), out, log_sums, rows, splits, dim)
@@ -250,7 +252,7 @@ class Attention(DeviceOps):
             selection.positions, most, selection.lasts, batch.page_table, batch.page_table.shape[1],
             *sequences_of(self.device, batch), heads, scale, POOL=cache.pool, DIM=dim,
             OPERAND=self._operand, BLOCK=block, LINES=lines, KEYS=keys,
-            warps=8 if lines * block > 4096 else 4, stages=self.device.hardware.stages,
+            warps=8 if lines * block > 4096 else 4, stages=2,
         )  # fmt: skip
         if splits > 1:
             self._merge(out, log_sums, *parts, dim)

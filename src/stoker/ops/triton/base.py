@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
 from stoker.ops.interface import BufferType
 from stoker.ops.torch import TorchOps
@@ -59,3 +60,11 @@ class DeviceOps(TorchOps):
     def _fitting(self, width: int, most: int) -> int:
         """How many rows of this width make 16 KiB, within what a tensor core takes."""
         return max(16, min(most, (16 << 10) // (width * self._stored.itemsize)))
+
+    def _check_width(self, what: str, width: int, most_bytes: int) -> None:
+        """For what a program has to hold whole. A rehearsal meets this before any weight loads."""
+        if width > (most := most_bytes // self._stored.itemsize):
+            raise StartupError(
+                f"this model's {what} are {width} wide, and the GPU kernels take at most {most} in "
+                f"{self.dtype}; --backend native takes any width"
+            )

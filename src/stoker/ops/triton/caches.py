@@ -14,7 +14,7 @@ from stoker.ops.interface import FP8_SCALED, Batch
 from stoker.ops.torch import FP8, CachedRows
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, whole_power
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import INFINITY, from_cached_fp8, to_fp8
+from stoker.ops.triton.numbers import INFINITY, from_fp8, to_fp8
 from stoker.ops.triton.ragged import find, sequences_of, state_of
 
 SCALED = tl.constexpr(FP8_SCALED)
@@ -34,7 +34,7 @@ def rows_of(cache: CachedRows) -> tuple[Any, ...]:
 def load_values(at: tensor, inside: tensor, OPERAND: constexpr) -> tensor:
     values = tl.load(at, inside, other=0)
     if at.dtype.element_ty == tl.uint8:
-        values = from_cached_fp8(values)
+        values = tl.where((values & 0x7F) == 0x7F, float("nan"), from_fp8(values))
     return values.to(OPERAND)
 
 
@@ -46,15 +46,14 @@ def load_rows(
     """[places, BLOCK], with zeros for what is not found."""
     place, found, column = place[:, None], found[:, None], tl.arange(0, BLOCK)[None, :]
     at, inside = cache + place * stride + column, found & (column < WIDTH)
-    if scales is None:
-        values = load_values(at, inside, OPERAND)
-    else:
+    values = tl.load(at, inside, other=0)
+    if scales is not None:
         RUN: constexpr = min(BLOCK, SCALED)
         run = tl.arange(0, BLOCK // RUN)[None, :]
         scale = tl.load(scales + place * scales_stride + run, found & (run * RUN < WIDTH), other=0)
-        runs = tl.reshape(load_values(at, inside, tl.float32), (place.shape[0], BLOCK // RUN, RUN))
-        values = tl.reshape(runs * scale[:, :, None], (place.shape[0], BLOCK)).to(OPERAND)
-    return values
+        runs = tl.reshape(from_fp8(values), (place.shape[0], BLOCK // RUN, RUN))
+        values = tl.reshape(runs * scale[:, :, None], (place.shape[0], BLOCK))
+    return values.to(OPERAND)
 
 
 @inline
@@ -73,7 +72,8 @@ def _store_rows(
         least = tl.maximum(tl.max(tl.abs(runs), 2), 1e-4) / 448
         power = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # of two, rounded up
         at, inside = scales + place * scales_stride + run[None, :], run[None, :] * RUN < WIDTH
-        tl.store(at, power.to(tl.float32, bitcast=True), wanted & inside)
+        broken = tl.sum(runs * 0, 2)  # NaN goes in the scale, so that readers need not look for it
+        tl.store(at, power.to(tl.float32, bitcast=True) + broken, wanted & inside)
         inverse = (0x7F000000 - power).to(tl.float32, bitcast=True)
         x = to_fp8(tl.reshape(runs * inverse[:, :, None], x.shape))
     tl.store(cache + place * stride + column, x, wanted & (column < WIDTH))

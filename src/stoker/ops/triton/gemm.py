@@ -27,6 +27,7 @@ from stoker.ops.triton.pointwise import tile, tiles
 
 FEW = 16  # lines; a product of no more is bound by reading its weights
 STAGED_LINES = tl.constexpr(16)
+SUMMED = tl.constexpr(16)  # lines times parts, in a tile of partial sums
 
 
 class Routing(NamedTuple):
@@ -163,21 +164,36 @@ def _multiply(
             tl.store(out + all_outputs, up, present & wanted)
 
 
+@inline
+def summing_tile(PARTS: constexpr) -> tuple[tensor, tensor, tensor]:
+    """[line, part, column], on the grid that `summing_tiles` gives. Where there are few lines,
+    loading many parts at once hides the wait for each."""
+    LINES: constexpr = SUMMED // PARTS
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None, None]
+    column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, None, :]
+    return line, tl.arange(0, PARTS)[None, :, None], column
+
+
+def summing_tiles(lines: int, width: int, parts: int) -> tuple[int, int]:
+    return cdiv(lines, SUMMED.value // parts), cdiv(width, 128)
+
+
 @Kernel
 def _finish(
     out: Values, out_stride: Size, out_step: Size, sums: Values, lines: Count, choices: Count,
     outputs: Size, splits: Count, limit: Real, bias: Values, scale: Real, accumulate: Count,
-    GATED: constexpr,
+    GATED: constexpr, PARTS: constexpr,
 ) -> None:  # fmt: skip
-    line, column, inside = tile(lines, outputs)
-    width = 2 * outputs if GATED else outputs
-    sums += line * splits * width + column
-    y = tl.full(inside.shape, 0, tl.float32)
+    line, part, column = summing_tile(PARTS)
+    inside, width = (line < lines) & (column < outputs), 2 * outputs if GATED else outputs
+    y = tl.full((line.shape[0], PARTS, column.shape[2]), 0, tl.float32)
     up = y
-    for split in range(splits):
-        y += tl.load(sums + split * width, inside)
+    for low in range(0, splits, PARTS):
+        at, present = sums + (line * splits + low + part) * width + column, low + part < splits
+        y += tl.load(at, inside & present, other=0.0)
         if GATED:
-            up += tl.load(sums + split * width + outputs, inside)
+            up += tl.load(at + outputs, inside & present, other=0.0)
+    y, up = tl.sum(y, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
     out += line // choices * out_stride + line % choices * out_step + column
     _emit(out, inside, y, up, column, outputs, limit, bias, scale, accumulate, GATED)
 
@@ -253,22 +269,17 @@ class Products(DeviceOps):
         for bank in banks:
             columns, depth, operand = self._tile(bank, lines)
             staged = self._staged(take, x, bank, operand, lines, routing, shape.experts)
-            panels = cdiv(bank.skipped + bank.outputs, columns)
-            grid = (
-                (panels * len(routing.blocks), 1)
-                if routing
-                else (panels * cdiv(rows, lines), choices)
-            )
+            blocks, heads = (len(routing.blocks), 1) if routing else (cdiv(rows, lines), choices)
+            grid = blocks * cdiv(bank.skipped + bank.outputs, columns), heads, splits
             trellis = bank.layout.kind == "trellis"
-            own = ending._replace(bias=None) if not finish else ending
-            if own.bias is not None:
-                own = own._replace(bias=own.bias[bank.column :])
+            bias = ending.bias[bank.column :] if finish and ending.bias is not None else None
             self._launch(
-                _multiply, (*grid, splits), sums[..., bank.column :], staged,
+                _multiply, grid, sums[..., bank.column :], staged,
                 *((routing.lines, routing.blocks) if routing else (None, None)), bank.members,
                 bank.data, bank.scales, bank.zeros, rows, choices, staged.shape[2], bank.width,
                 bank.height, bank.layout.group, bank.skipped, bank.outputs, shape.outputs, width,
-                shape.limit, *own, KIND=bank.layout.codebook if trellis else bank.layout.kind,
+                shape.limit, bias, ending.scale, ending.accumulate,
+                KIND=bank.layout.codebook if trellis else bank.layout.kind,
                 BITS=bank.layout.bits * trellis, SHARED=math.gcd(bank.layout.group, depth),
                 OPERAND=getattr(tl, str(operand).removeprefix("torch.")), GATED=bank.halves == 2,
                 BY_HAND=operand == torch.bfloat16 and self.device.hardware.target.backend == "hip",
@@ -276,9 +287,10 @@ class Products(DeviceOps):
                 warps=4 if lines == FEW else 8, stages=self.device.hardware.stages,
             )  # fmt: skip
         if out is not None and not finish:
+            parts, count = SUMMED.value if splits > 3 else 1, rows * choices
             self._launch(
-                _finish, tiles(rows * choices, shape.outputs), out, sums, rows * choices, choices,
-                shape.outputs, splits, shape.limit, *ending, GATED=shape.gated,
+                _finish, summing_tiles(count, shape.outputs, parts), out, sums, count, choices,
+                shape.outputs, splits, shape.limit, *ending, GATED=shape.gated, PARTS=parts,
             )  # fmt: skip
         return sums
 

@@ -176,6 +176,7 @@ class Indexer(DeviceOps):
         (rows, heads), dim, pages = weights.shape, cache.values.shape[1], batch.page_table.shape[1]
         capacity, budget = pages * PAGE_TOKENS // cache.pool, out.positions.shape[1] // cache.pool
         span, block = max(SPAN, 2 * whole_power(budget)), whole_power(dim, 16)
+        self._check_width("indexer's heads", dim, 1024)
         keys = self._fitting(block, 128)
         wave = max(1, SCORE_BYTES // (4 * capacity))
         parts = min(cdiv(capacity, 4 * keys), 4 * self._splits(whole_power(rows), capacity))

@@ -10,10 +10,17 @@ from torch import Tensor
 from triton.language import constexpr
 
 from stoker.ops.triton.base import cdiv, whole_power
-from stoker.ops.triton.gemm import Products, Routing, block_lines
+from stoker.ops.triton.gemm import (
+    FEW,
+    SUMMED,
+    Products,
+    Routing,
+    block_lines,
+    summing_tile,
+    summing_tiles,
+)
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values
 from stoker.ops.triton.numbers import INFINITY, sigmoid
-from stoker.ops.triton.pointwise import tile, tiles
 
 ROUTED_ROWS = tl.constexpr(4)  # a warp for each
 SCANNED = tl.constexpr(1024)
@@ -89,19 +96,22 @@ def _group(
 def _combine(
     out: Values, out_stride: Size, sums: Values, chosen: Indices, chosen_stride: Count,
     weights: Indices, weights_stride: Count, rows: Count, width: Size, splits: Count, first: Count,
-    experts: Count, scale: Real, CHOICES: constexpr,
+    experts: Count, choices: Count, scale: Real, PARTS: constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside = tile(rows, width)
-    y = tl.full(inside.shape, 0, tl.float32)
-    for split in range(splits):
-        for choice in tl.static_range(CHOICES):  # unrolled, so that the loads overlap
-            expert = tl.load(chosen + row * chosen_stride + choice, row < rows, other=-1) - first
-            held = (expert >= 0) & (expert < experts)
-            weight = tl.load(weights + row * weights_stride + choice, held, other=0.0)
-            line = (row * CHOICES + choice) * splits + split
-            y += weight * tl.load(sums + line * width + column, inside & held, other=0.0)
+    """A row's parts are each choice's splits."""
+    row, part, column = summing_tile(PARTS)
+    inside, parts = (row < rows) & (column < width), choices * splits
+    y = tl.full((row.shape[0], PARTS, column.shape[2]), 0, tl.float32)
+    for low in range(0, parts, PARTS):
+        choice, present = (low + part) // splits, (row < rows) & (low + part < parts)
+        expert = tl.load(chosen + row * chosen_stride + choice, present, other=-1) - first
+        weight = tl.load(weights + row * weights_stride + choice, present, other=0.0)
+        held = (expert >= 0) & (expert < experts)
+        y += weight * tl.load(
+            sums + (row * parts + low + part) * width + column, inside & held, other=0.0
+        )
     out += row * out_stride + column
-    tl.store(out, tl.load(out, inside) + y * scale, inside)
+    tl.store(out, tl.load(out, inside) + tl.sum(y, 1, keep_dims=True) * scale, inside)
 
 
 class Experts(Products):
@@ -146,7 +156,8 @@ class Experts(Products):
         hidden = take(rows, choices, down.shape.inputs, dtype=self._stored)
         self._product(take, hidden, x[:, None].expand(-1, choices, -1), gate_up, routing)
         sums = self._product(take, None, hidden, down, routing)
+        parts = SUMMED.value if rows <= 2 * FEW else 1
         self._launch(
-            _combine, tiles(*out.shape), out, sums, experts, weights, *out.shape, sums.shape[2],
-            first, count, scale, CHOICES=choices,
+            _combine, summing_tiles(rows, out.shape[1], parts), out, sums, experts, weights,
+            *out.shape, sums.shape[2], first, count, choices, scale, PARTS=parts,
         )  # fmt: skip

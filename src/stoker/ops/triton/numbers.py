@@ -40,15 +40,9 @@ def round_weights(x: tensor, OPERAND: constexpr, BY_HAND: constexpr) -> tensor:
 
 @inline
 def from_fp8(stored: tensor) -> tensor:
-    """A byte's fields, moved into a float16, stand for 1/256 of its value, subnormals included."""
+    """A byte's fields, moved into a float16, stand for 1/256 of its value. NaN reads as 480."""
     bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
-@inline
-def from_cached_fp8(stored: tensor) -> tensor:
-    """The same, for values that may be NaN."""
-    return tl.where((stored & 0x7F) == 0x7F, float("nan"), from_fp8(stored))
 
 
 @inline

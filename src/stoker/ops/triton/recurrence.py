@@ -184,6 +184,7 @@ class Recurrence(DeviceOps):
     ) -> None:
         (rows, heads), values = strengths.shape, qkv[:, -out.shape[1] :]
         value_dim, block, chunk = out.shape[1] // heads, whole_power(key_dim, 16), CHUNK.value
+        self._check_width("recurrent heads", key_dim, 512)
         sizes = {"HEADS": heads, "KEY": key_dim, "BLOCK": block}
         keys = {
             "KEY_HEADS": (qkv.shape[1] - out.shape[1]) // (2 * key_dim),

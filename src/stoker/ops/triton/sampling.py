@@ -146,14 +146,14 @@ class Sampling(DeviceOps):
         self._launch(_reweigh, grid, logits, len(logits), ids, added, count, penalty, warps=16)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return self.draw(logits, draws).tolist()  # a step's only wait for the card
-
-    def draw(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         take = self.device.scratch()
         tokens, table = take(len(draws), dtype=torch.int32), take(len(draws), len(Draw._fields))
         self.write(table, draws)
-        self._launch(_sample, (len(draws),), tokens, logits, logits.shape[1], table, warps=16)
-        return tokens
+        self.draw(tokens, logits, table)
+        return tokens.tolist()  # a step's only wait for the card
+
+    def draw(self, tokens: Tensor, logits: Tensor, draws: Tensor) -> None:
+        self._launch(_sample, (len(draws),), tokens, logits, logits.shape[1], draws, warps=16)
 
     def score(
         self, logits: Tensor, tokens: list[int], best: int
