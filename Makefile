@@ -4,7 +4,8 @@ ARGS ?=
 
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
+INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable \
+	--config-settings=cmake.define.STOKER_THIS_MACHINE_ONLY=ON --editable
 
 .PHONY: run test test-full test-gpu bench-gpu lint soak
 
@@ -12,7 +13,7 @@ run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-full: lint
 	$(BIN)/pytest -m "full or not full" $(ARGS)
