@@ -46,9 +46,9 @@ class Faults:
 
 
 @contextlib.contextmanager
-def serve_faulty(model, folder, *flags):
+def serve_faulty(model, folder, *flags, **options):
     faults = Faults(folder)
-    with serve(model, *flags, env=os.environ | faults.environment) as server:
+    with serve(model, *flags, env=os.environ | faults.environment, **options) as server:
         server.faults = faults
         yield server
 

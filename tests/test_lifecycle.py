@@ -104,7 +104,9 @@ def refuses_connections(server):
         return connection.connect_ex(("127.0.0.1", server.port)) != 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.full), signal.SIGTERM]
+)
 def test_a_signal_drains_even_through_a_crash(tiny, tmp_path, number):
     body = {"prompt": "a", "seed": 1, "max_tokens": 50, "ignore_eos": True}
     with serve_faulty(tiny, tmp_path) as server, ThreadPoolExecutor(2) as pool:
@@ -124,7 +126,9 @@ def test_a_signal_drains_even_through_a_crash(tiny, tmp_path, number):
         assert not is_running(worker) and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("ending", ["second signal", "timeout"])
+@pytest.mark.parametrize(
+    "ending", ["second signal", pytest.param("timeout", marks=pytest.mark.full)]
+)
 def test_draining_can_be_cut_short(tiny, tmp_path, ending):
     flags = ["--shutdown-timeout", "0.1"] * (ending == "timeout")
     with serve_faulty(tiny, tmp_path, *flags) as server, server.faults.held():

@@ -88,6 +88,7 @@ def test_a_bad_setting_is_named(name, value):
         Settings(model="", **{name: value})
 
 
+@pytest.mark.full
 def test_a_client_that_stops_reading_delays_nobody_and_catches_up_in_pieces(server):
     most = 4000  # of about 3 kB each, which is more than the sockets hold
     fields = {"logprobs": True, "top_logprobs": 20, "return_tokens_as_token_ids": True, "n": 2}
@@ -103,6 +104,7 @@ def test_a_client_that_stops_reading_delays_nobody_and_catches_up_in_pieces(serv
     assert sum(sizes) == most and max(sizes) == BATCH_TOKENS
 
 
+@pytest.mark.full
 def test_scoring_whole_contexts_at_once_takes_bounded_memory(tmp_path):
     write_model(tmp_path, vocab_size=40_000, max_position_embeddings=512)
     settings = {"max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 129 * 4096}

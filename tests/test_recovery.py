@@ -1,8 +1,10 @@
 """Workers that die or hang, requests that kill them, and restarts that do not help."""
 
+import itertools
 import os
 import re
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,25 +65,36 @@ def server(request):
     assert "Traceback" not in server.log and "secret" not in server.log
 
 
-@pytest.mark.parametrize("server", ["dense", "hybrid"], indirect=True)
+STAGES = {
+    "prefill": "prefills and len(decodes) > 4",
+    "decode": "not prefills and len(decodes) > 12",
+}
+CAUSES = {"SIGKILL": "signal 9", "SIGSEGV": "signal 11", "SIGSTOP": "stopped.*no progress"}
+QUICK = [
+    *(("dense", "prefill", "SIGKILL"), ("dense", "decode", "SIGSTOP")),
+    *(("hybrid", "prefill", "SIGSEGV"), ("hybrid", "decode", "SIGKILL")),
+]
+
+
 @pytest.mark.parametrize(
-    "when", ["prefills and len(decodes) > 4", "not prefills and len(decodes) > 12"]
+    "server, stage, name",
+    [
+        pytest.param(*case, marks=[pytest.mark.full] * (case not in QUICK))
+        for case in itertools.product(("dense", "hybrid"), STAGES, CAUSES)
+    ],
+    indirect=["server"],
 )
-@pytest.mark.parametrize(
-    "name, cause",
-    [("SIGKILL", "signal 9"), ("SIGSEGV", "signal 11"), ("SIGSTOP", "stopped.*no progress")],
-)
-def test_16_streams_end_as_if_undisturbed(server, when, name, cause):
+def test_16_streams_end_as_if_undisturbed(server, stage, name):
     counted = [server.metric(f"{kind}_tokens_total") for kind in ("prompt", "generation")]
-    server.faults.order(when, f"os.kill(os.getpid(), signal.{name})", once=True)
+    server.faults.order(STAGES[stage], f"os.kill(os.getpid(), signal.{name})", once=True)
     assert together(server, BODIES) == server.usual
     (report,) = server.reports()
-    assert re.match(f"rank 0 was .*{cause}", report)
+    assert re.match(f"rank 0 was .*{CAUSES[name]}", report)
     sizes = [
         int(size) for size in re.findall(r"request \d+: (\d+) token.* at position \d+", report)
     ]
     assert f"step: {sum(sizes)} token(s) of {len(sizes)} request(s)" in report
-    assert (max(sizes) > 1) == when.startswith("prefills")
+    assert (max(sizes) > 1) == (stage == "prefill")
     prompts = sum(len(body["prompt"]) * body.get("n", 1) for body in BODIES)
     made = sum(len(choice["ids"]) for reply in server.usual for choice in reply.values())
     assert server.metric("prompt_tokens_total") - counted[0] == prompts
@@ -109,6 +122,7 @@ def test_a_step_that_is_slow_but_moving_is_not_killed(server):
     assert not server.reports()
 
 
+@pytest.mark.full
 def test_pausing_the_whole_server_is_no_hang(server):
     front = server.process.pid
     (worker,) = workers(front)
@@ -196,7 +210,8 @@ def test_a_fault_that_needs_a_prefill_beside_a_long_decode_fails_nobody(server):
 
 
 def test_when_even_a_harmless_request_crashes_the_server_gives_up(tiny, tmp_path):
-    with serve_faulty(tiny, tmp_path) as server:
+    impatient = "from stoker.engine import replica; replica.BACKOFF = 0, 0; import stoker.__main__"
+    with serve_faulty(tiny, tmp_path, command=(sys.executable, "-c", impatient)) as server:
         server.faults.order("True", KILL)
         bodies = [BODIES[0], BODIES[1] | {"stream": False}, BODIES[2]]
         assert [reply["code"] for reply in together(server, bodies)] == [500] * 3
@@ -215,6 +230,7 @@ def faults(tmp_path_factory, monkeypatch):
     return faults
 
 
+@pytest.mark.full
 def test_llm_with_images_and_without_seeds(tmp_path, faults, caplog):
     write_hybrid(tmp_path, "tiny-glm5-next", max_position_embeddings=4096)
     text = "Look: <|begin_of_image|><|image|><|end_of_image|> and tell me about it."
@@ -242,6 +258,7 @@ def test_llm_with_images_and_without_seeds(tmp_path, faults, caplog):
     assert first.outputs[1] == usual[0].outputs[1] and caplog.text.count("Worker crash") == 3
 
 
+@pytest.mark.full
 def test_llm_fails_a_request_that_crashes_only_in_decode_and_goes_on(tiny, faults):
     params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True)
     with LLM(tiny, max_model_len=1024) as llm:
@@ -252,7 +269,9 @@ def test_llm_fails_a_request_that_crashes_only_in_decode_and_goes_on(tiny, fault
     assert good.outputs == usual.outputs
 
 
-@pytest.mark.parametrize("trouble", ["missing", "no progress"])
+@pytest.mark.parametrize(
+    "trouble", ["missing", pytest.param("no progress", marks=pytest.mark.full)]
+)
 def test_llm_raises_when_no_worker_can_start(tiny, tmp_path, faults, monkeypatch, trouble):
     monkeypatch.setattr(replica, "BACKOFF", (0,))
     monkeypatch.setattr(replica, "LOAD_SECONDS", 0)
