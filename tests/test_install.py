@@ -1,11 +1,15 @@
 """Installing into an empty environment outside the checkout. This installs what is committed."""
 
+import contextlib
+import os
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from support import ROOT, SMOL, downloaded, serve
+from support import ROOT, SMOL, Server, downloaded, serve, wait_for
 
 pytestmark = pytest.mark.full
 
@@ -32,3 +36,26 @@ def test_a_fresh_install_is_small_and_answers(tmp_path, source):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.post("/v1/chat/completions", messages=question, temperature=0)
     assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+def test_the_readmes_commands_work_on_a_fresh_clone(tmp_path):
+    """The suite cannot run all of itself, so `make test` gets one file."""
+    assert re.findall(r"^make \w+", (ROOT / "README.md").read_text(), re.M) == [
+        "make run",
+        "make test",
+    ]
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
+    log = tmp_path / "log"
+    with log.open("w") as file:
+        words = ["make", "run", "ARGS=--port 0"]
+        process = subprocess.Popen(words, cwd=tmp_path, stdout=file, stderr=file, process_group=0)
+    try:
+        wait_for(lambda: "Ready in" in log.read_text() or process.poll() is not None, 1800)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = Server(process, log).post("/v1/chat/completions", messages=question, temperature=0)
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    subprocess.run(["make", "test", "ARGS=tests/test_commands.py"], cwd=tmp_path, check=True)
