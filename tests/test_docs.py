@@ -69,6 +69,7 @@ def test_the_examples_run(first_server, tmp_path, page):
             assert "Paris" in printed or kind == "sh"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     folder = ROOT if page == "README.md" else ROOT / "docs"
