@@ -3,6 +3,8 @@
 import re
 import time
 
+import pytest
+
 from commands import Terminal, delta, silent_port, stand_in, stoker
 from support import SMOL, children, downloaded, is_running, wait_for
 
@@ -79,6 +81,7 @@ def test_a_model_that_is_being_served_is_not_loaded_again(server):
     assert "serving this model already" in done.stderr and "3 tokens" in done.stderr
 
 
+@pytest.mark.full
 def test_its_own_server_outlives_ctrl_c_but_not_the_command():
     model = downloaded(SMOL)
     with (

@@ -158,6 +158,7 @@ def test_which_modules_are_assumed_to_be_packed(stated, packed):
     assert [k for k, n in names.items() if assumed.packed(f"{n}.weight", (128, 128))] == packed
 
 
+@pytest.mark.full
 def test_a_hub_model_is_planned_from_its_headers_without_its_weights(tmp_path):
     here = facts(downloaded(SMOL))
     found = json.loads(stoker("plan", SMOL, "--download-dir", tmp_path, "--json").stdout)
