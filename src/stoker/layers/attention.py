@@ -31,7 +31,7 @@ class Attention:
         queries = per_head(q, own, (head_dim, head_dim)) if gated else shares(plan, q, modules[q])
         pairs = [(each, own_kv.start * head_dim, self.kv_width) for each in (k, v)]
         spans = [*queries[: len(own)], *pairs, *queries[len(own) :]]
-        self.qkv = Linear(plan, modules, width, spans=spans, bias=qkv_bias)
+        self.qkv = Linear(plan, modules, width, spans=spans, bias=qkv_bias, sensitive=v)
         self.output = Output(plan, f"{name}.o_proj", width, heads * head_dim, bias=output_bias)
         self.context = SharedContext(plan, len(own), head_dim)
         self.head_norms = [

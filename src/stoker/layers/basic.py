@@ -32,6 +32,7 @@ class Linear:
         gated: bool = False,
         limit: float = math.inf,
         coarsest: Coarsest = "int4",
+        sensitive: str = "",  # a module that is never rounded to 4 bits
     ) -> None:
         inputs = (inputs,) if isinstance(inputs, int) else inputs
         spans = spans or [(name, 0, rows) for name, rows in modules.items()]
@@ -44,6 +45,7 @@ class Linear:
                 top,
                 rows,
                 columns=columns,
+                sensitive=name == sensitive,
             )
             for name, top, rows in spans
         ]

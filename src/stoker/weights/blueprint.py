@@ -225,7 +225,7 @@ class Blueprint:
             if piece.columns and (held := source.layout) and held.group < inputs:
                 self.split.share(inputs, "inputs", held.group or RUN)
         if self._round_to and coarsest in ("int4", "int8"):
-            bits = 4 if self._round_to == coarsest == "int4" else 8
+            bits = 4 if self._round_to == coarsest == "int4" and not piece.sensitive else 8
             layout = Layout("int4" if bits == 4 else "int8", bits, SPAN, "bfloat16")
         else:
             wide = coarsest == "stored" and name in self.stored and self.stored[name].dtype == "F32"

@@ -32,6 +32,7 @@ class Piece(NamedTuple):
     rows: int
     transposed: bool = False  # these rows are the matrix's inputs
     columns: range | None = None  # if a rank has only some of the stored inputs
+    sensitive: bool = False  # it keeps 8 bits where the rest of its matrix is rounded to 4
 
     @property
     def outputs(self) -> int:
