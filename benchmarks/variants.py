@@ -26,6 +26,7 @@ from stoker.models.assemble import dummy_tensors, language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.ops.triton.kernel import Hardware, Variant
 from stoker.ops.triton.rehearsal import Rehearsal
+from stoker.worker.drafts.assembly import assemble
 from stoker.worker.precision import blueprint
 from stoker.worker.rehearse import rehearse
 
@@ -45,7 +46,7 @@ def rehearse_rank(
     plan = blueprint(settings, config, dummy_tensors(config, folder), rank)
     model, tower = language_model(plan, config), vision_tower(plan, config, wanted=True)
     plan.check()
-    return [rehearse(settings, plan, model, tower, card) for card in cards]
+    return [rehearse(settings, assemble(settings, plan, model), tower, card) for card in cards]
 
 
 def registers(compiled: CompiledKernel) -> tuple[int, int]:

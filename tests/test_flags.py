@@ -67,7 +67,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
     [
         ("-tp 0", "--tensor-parallel-size must be a whole number from 1"),
         ("--decode_context_parallel_size=2", "--decode-context-parallel-size 2 must divide"),
-        ("--speculative-config.method mtp", "--speculative-config"),
+        ("--speculative-config.method eagle3", "--speculative-config"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b c=d", "--lora-modules"),
         ("--load-format gguf", "--load-format must be one of"),

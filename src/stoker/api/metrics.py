@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from stoker.api.speculation import DraftMetrics
 from stoker.contract.messages import FinishReason, Report
 from stoker.engine.choice import Choice
 from stoker.engine.engine import Engine, Observer
@@ -117,6 +118,8 @@ class Metrics(Observer):
         )
         self._histograms["iteration_tokens_total"] = steps.labels(**self._labels)
         self.registry.register(_Untyped(steps))
+        speculation = engine.settings.speculation
+        self.drafts = speculation and DraftMetrics(self.registry, self._labels, speculation)
         self._restarts = Counter(
             "stoker_worker_restarts",
             "Times that workers were replaced after a crash or a hang.",
@@ -140,6 +143,8 @@ class Metrics(Observer):
     def stepped(self, report: Report) -> None:
         self._preemptions += report.preemptions
         self._counts["num_preemptions"].inc(report.preemptions)
+        if self.drafts:
+            self.drafts.stepped(report)
         if report.tokens:
             self._observe(iteration_tokens_total=report.tokens)
 

@@ -82,6 +82,8 @@ class _Server(uvicorn.Server):
         def log_period() -> None:
             if metrics and (line := metrics.log_line()):
                 log.info("%s", line)
+            if metrics and metrics.drafts and (line := metrics.drafts.log_line()):
+                log.info("%s", line)
             loop.call_later(LOG_PERIOD_SECONDS, log_period)
 
         loop.add_reader(self._engine.fileno(), self._pump)

@@ -151,6 +151,12 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         action=Switch,
         help="reuse the cache for prompts that begin alike (default: on)",
     )
+    add(
+        "--speculative-config",
+        "-sc",
+        **_JSON,
+        help='guess tokens ahead: {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}',
+    )
 
     add = parser.add_argument_group("overload and recovery").add_argument
     add("--scheduling-policy", metavar="NAME", help="fcfs (default), or priority: lowest first")

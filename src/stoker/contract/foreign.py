@@ -60,7 +60,6 @@ FOREIGN = {
     "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
     "task": Foreign("text generation is the only task", ("auto", "generate")),
     "runner": Foreign("text generation is the only task", ("auto", "generate")),
-    "speculative_config": Foreign("speculative decoding is not implemented", ()),
     "kv_transfer_config": Foreign("the cache is not shared between servers", ()),
     "enable_lora": _LORA._replace(values=0),
     "lora_modules": _LORA._replace(values="+"),

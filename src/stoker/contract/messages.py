@@ -177,6 +177,7 @@ class Output(msgspec.Struct, array_like=True):
     finish_reason: FinishReason | None = None
     dead_end: bool = False  # the error is the request's own: its constraints allow no token
     fault: str = ""  # the error is this exception; with neither, the logits were broken
+    drafted: int = 0  # tokens that were guessed; all but the last of `tokens` were among them
 
 
 class Report(Message):

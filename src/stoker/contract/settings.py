@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from stoker.contract.errors import StartupError, brief
+from stoker.contract.speculation import Speculation, read_speculation
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -49,6 +50,7 @@ class Settings(msgspec.Struct, kw_only=True):
     enable_step_profile: bool = False
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
+    speculative_config: dict[str, Any] = {}
 
     tensor_parallel_size: int = 1
     enable_expert_parallel: bool = False
@@ -117,12 +119,17 @@ class Settings(msgspec.Struct, kw_only=True):
             )
         self._read_layout()
         self._read_front_settings()
+        _ = self.speculation  # refuses a bad one
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         self.language_model_only = bool(self.language_model_only) or self.image_limit == 0
 
     @property
     def image_limit(self) -> int:
         return int(self.limit_mm_per_prompt.get("image", DEFAULT_IMAGE_LIMIT))
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self.speculative_config) if self.speculative_config else None
 
     @property
     def ranks(self) -> int:

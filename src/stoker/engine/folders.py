@@ -34,10 +34,24 @@ class Folders:
         original = locate(settings.model, check, *where, weights=real)
         self.model = self._overridden(original)
         self.tokenizer = tokenizer or original
+        if (draft := settings.speculation) and draft.method == "draft_model":
+            try:
+                locate(draft.model, self._check_draft, draft.revision, settings.download_dir)
+            except StartupError as error:
+                raise StartupError(f"--speculative-config draft_model: {error}") from None
 
     def close(self) -> None:
         if self._temporary:
             self._temporary.cleanup()
+
+    def _check_draft(self, folder: Path) -> None:
+        """Its context may be shorter than the model's: past that, it only guesses worse."""
+        own, size = (read_config(each, max_model_len=1).vocab_size for each in (folder, self.model))
+        if own != size:
+            raise StartupError(f"its vocabulary has {own} tokens, but the model's has {size}")
+        paths = [each / "tokenizer.json" for each in (folder, self.tokenizer)]
+        if paths[0].exists() and _vocabulary(paths[0]) != _vocabulary(paths[1]):
+            raise StartupError(f"the vocabulary in {paths[0]} is not the model's")
 
     def _overridden(self, folder: Path) -> Path:
         if not (overrides := self._settings.hf_overrides):
@@ -51,3 +65,9 @@ class Folders:
                 (copy / path.name).symlink_to(path)
         (copy / "config.json").write_text(json.dumps(config))
         return copy
+
+
+def _vocabulary(path: Path) -> Any:
+    """Without the added tokens, which fine-tunes of one model often rename."""
+    model = read_json(path).get("model")
+    return model.get("vocab") if isinstance(model, dict) else None

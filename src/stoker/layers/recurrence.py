@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.layers.basic import Linear, Output, RmsNorm, Span, columns, per_head, shares
+from stoker.layers.journal import Journal
 from stoker.ops.interface import Array, Batch, Decay, Ops, delta_state_floats
 from stoker.weights.blueprint import Blueprint, Values
 
@@ -60,17 +61,20 @@ class DeltaRule:
         self.history = plan.state(shape.taps * own.channels)
         self.state = plan.state(delta_state_floats(own.heads, shape.key_dim, shape.value_dim))
         self.mixed = plan.scratch("attention", own.values)
+        own_decays = decays * own.heads // shape.heads
+        self.advance = Journal(plan, self._advance, own.channels, own_decays, own.heads)
 
     def __call__(
         self, ops: Ops, qkv: Array, decays: Array, strengths: Array, batch: Batch
     ) -> Array:
-        out, decay = (
-            self.mixed[: qkv.shape[0]],
-            Decay(self.rates.value, self.biases.value, self.floor),
-        )
+        self.advance(ops, batch, qkv, decays, strengths)
+        return self.mixed[: qkv.shape[0]]
+
+    def _advance(self, ops: Ops, batch: Batch, qkv: Array, decays: Array, strengths: Array) -> None:
+        out = self.mixed[: qkv.shape[0]]
+        decay = Decay(self.rates.value, self.biases.value, self.floor)
         ops.convolve(qkv, self.taps.value, self.history.value, batch)
         ops.delta_rule(out, qkv, decays, strengths, decay, self.key_dim, self.state.value, batch)
-        return out
 
 
 class GatedDeltaNet:

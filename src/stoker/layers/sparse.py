@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from stoker.layers.basic import LayerNorm, Linear, Output, RmsNorm, columns, shares
 from stoker.layers.context import SharedContext
+from stoker.layers.journal import Journal
 from stoker.ops.interface import Array, Batch, Ops, Selection, row_bytes
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.blueprint import Blueprint
@@ -39,6 +40,7 @@ class Indexer:
             row_bytes(dim, plan.dtype) // shape.pool,
             lambda ops, pages: ops.row_cache(pages, dim, shape.pool),
         )
+        self.pool_keys = Journal(plan, self._pool_keys, dim, dim)
         self.projected = plan.scratch("index keys", self.input.outputs)
         self.queries = plan.scratch("index queries", self.query.outputs)
         self.group, self.pool = plan.split.context, shape.pool
@@ -51,13 +53,16 @@ class Indexer:
         projected = self.input(ops, self.projected[:rows], x)
         keys, gates, weights = columns(projected, self.dim, self.dim)
         self.key_norm(ops, keys, keys)
-        ops.pool_keys(cache, keys, gates, self.biases.value, self.tail.value, batch)
+        self.pool_keys(ops, batch, keys, gates)
         queries = self.query(ops, self.queries[:rows], narrow)
         candidates = self.candidates[:rows] if self.group.size > 1 else None
         ops.select_tokens(out, queries, weights, cache, batch, candidates)
         if candidates is not None:
             everyone = self.group.all_gather(self.all_candidates[:rows], candidates)
             ops.narrow_selection(out, everyone, self.pool, self.group.rank)
+
+    def _pool_keys(self, ops: Ops, batch: Batch, keys: Array, gates: Array) -> None:
+        ops.pool_keys(self.cache.value, keys, gates, self.biases.value, self.tail.value, batch)
 
 
 class SparseAttention:

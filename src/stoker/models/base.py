@@ -47,6 +47,10 @@ class Model(ABC):
     def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
         """Runs this stage's layers on the hidden states, in place."""
 
+    def output(self, ops: Ops, x: Array) -> Array:
+        """What the head reads, made in the first columns of the hidden states."""
+        return self.norm(ops, x, x)
+
     def logits(self, ops: Ops, out: Array, x: Array) -> None:
         """Overwrites `x`."""
-        self.vocabulary.logits(ops, out, self.norm(ops, x, x), 1 / self.config.logits_scaling)
+        self.vocabulary.logits(ops, out, self.output(ops, x), 1 / self.config.logits_scaling)

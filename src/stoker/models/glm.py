@@ -29,9 +29,9 @@ class Layer:
             for sublayer in ("attn", "ffn")
         )
         self.attention_norm = RmsNorm(plan, f"{name}.input_layernorm", width, eps)
-        self.attention = _attention(plan, config, f"{name}.self_attn", index)
+        self.attention = attention(plan, config, f"{name}.self_attn", index)
         self.mlp_norm = RmsNorm(plan, f"{name}.post_attention_layernorm", width, eps)
-        self.mlp = _mlp(plan, config, f"{name}.mlp", index)
+        self.mlp = mlp(plan, config, f"{name}.mlp", index)
 
     def __call__(self, ops: Ops, streams: Array, batch: Batch) -> None:
         x, y = self.attention_link.read(ops, streams)
@@ -59,13 +59,13 @@ class Glm(Model):
         for layer in self.layers:
             layer(ops, x, batch)
 
-    def logits(self, ops: Ops, out: Array, x: Array) -> None:
+    def output(self, ops: Ops, x: Array) -> Array:
         mean = x[:, : self.config.hidden_size]
         ops.read_streams(mean, x)
-        super().logits(ops, out, mean)
+        return super().output(ops, mean)
 
 
-def _attention(plan: Blueprint, config: GlmConfig, name: str, index: int) -> Kda | SparseAttention:
+def attention(plan: Blueprint, config: GlmConfig, name: str, index: int) -> Kda | SparseAttention:
     width, eps = config.hidden_size, config.rms_norm_eps
     if config.is_recurrent(index):
         heads, dim = config.linear_num_heads, config.linear_head_dim
@@ -88,7 +88,7 @@ def _attention(plan: Blueprint, config: GlmConfig, name: str, index: int) -> Kda
     )
 
 
-def _mlp(plan: Blueprint, config: GlmConfig, name: str, index: int) -> Mlp | Moe:
+def mlp(plan: Blueprint, config: GlmConfig, name: str, index: int) -> Mlp | Moe:
     width, limit = config.hidden_size, config.swiglu_limit
     if config.mlp_layer_types[index] == "dense":
         return Mlp(plan, name, width, config.intermediate_size, limit=limit)

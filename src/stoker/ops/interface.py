@@ -144,6 +144,14 @@ class Ops(ABC):
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         """out = x[sources]."""
 
+    def copy(self, out: Array, x: Array) -> None:
+        """out = x, for as many rows as both have. Under a capture, `out` may be the shorter."""
+
+        def run(rows: int) -> None:
+            out[:rows] = x[: min(rows, len(out))]
+
+        self.host_call(run, len(x))
+
     @abstractmethod
     def rms_norm(self, out: Array, x: Array, weight: Array, eps: float) -> None:
         """Normalises each run of `len(weight)` columns: the row, or a head. `out` may be `x`."""

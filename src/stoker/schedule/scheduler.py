@@ -33,6 +33,7 @@ class Plan:
         self.restores: list[tuple[int, list[int]]] = []
         self.saves: list[tuple[int, list[int]]] = []
         self.due: dict[Sequence, bytes] = {}  # those that end the step at a snapshot, with its key
+        self.drafts: dict[Sequence, list[int]] = {}  # the tokens that end these sequences' chunks
 
 
 class Scheduler:
@@ -243,7 +244,7 @@ class Scheduler:
         # Last page first: a prefix is worth more than its tail, which is useless without it.
         self.pool.release(reversed(sequence.pages))
         del sequence.pages[:]
-        sequence.planned = 0
+        sequence.planned, sequence.draft = 0, []
 
 
 def _pages_for(sequence: Sequence) -> int:

@@ -14,6 +14,7 @@ class Sequence:
         self.tokens = array("i", request.tokens)
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
+        self.draft: list[int] = []  # guesses at the next tokens, until they are verified
         self.started = False
         self.fault = ""  # an exception of its own, which ends it with the current step
         self.overtaken = 0  # by short prompts, while it waited for pages

@@ -48,6 +48,11 @@ class Snapshots:
         replying = end >= sequence.request.prompt_length
         return replying and end % sequence.page_tokens == 0 and end - sequence.saved_at >= STRIDE
 
+    def next_in_reply(self, sequence: Sequence) -> int:
+        """The first position that will be due, of those from the end of its tokens on."""
+        earliest = max(len(sequence.tokens), sequence.saved_at + STRIDE)
+        return -(-earliest // sequence.page_tokens) * sequence.page_tokens
+
     def take(self, sequence: Sequence) -> list[int] | None:
         """Pages to save a due state in, unless it is there already or there is no room."""
         key = sequence.key(sequence.planned // sequence.page_tokens - 1)

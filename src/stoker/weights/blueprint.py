@@ -58,6 +58,7 @@ class Blueprint:
         self.state_floats = 0  # per sequence
         self.states = Slot()  # [slots, state_floats]
         self.page_buffers: list[Array] = []  # each cache's [pages, bytes]
+        self.journals: list[Any] = []  # of the layers that have a state
         self._schemes, self._round_to = schemes, round_to
         self._sources: dict[str, Source] = {}
         self.expected: dict[str, Expected] = {}
@@ -67,6 +68,20 @@ class Blueprint:
         self._scratch: dict[tuple[str, int, BufferType], Slot] = {}
         self._caches: list[tuple[Slot, int, Callable[[Ops, Array], Any]]] = []
         self._states: list[tuple[Slot, slice]] = []
+
+    @staticmethod
+    def total(plans: Sequence["Blueprint"]) -> "Blueprint":
+        """Only for sizing: the memory of models that number their pages and slots alike."""
+        total = copy(plans[0])
+        for name in ("weight_bytes", "reserved_bytes", "state_floats"):
+            setattr(total, name, sum(getattr(plan, name) for plan in plans))
+        total._caches = [cache for plan in plans for cache in plan._caches]
+        total._scratch = {
+            (f"{name} {index}", width, dtype): slot
+            for index, plan in enumerate(plans)
+            for (name, width, dtype), slot in plan._scratch.items()
+        }
+        return total
 
     def holds(self, module: str) -> bool:
         """Whether the checkpoint has this module's weight, in any format."""
@@ -79,6 +94,7 @@ class Blueprint:
             "weight_bytes",
             "reserved_bytes",
             "state_floats",
+            "journals",
             "_weights",
             "_caches",
             "_states",

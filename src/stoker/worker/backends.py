@@ -6,10 +6,9 @@ from pathlib import Path
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
 from stoker.contract.settings import Settings
-from stoker.models.base import Model
 from stoker.models.vision import Tower
 from stoker.ops.interface import Ops
-from stoker.weights.blueprint import Blueprint
+from stoker.worker.assembly import Assembly
 from stoker.worker.machine import claim_cores, free_memory
 from stoker.worker.sizing import Room
 
@@ -30,8 +29,9 @@ def backend_name(settings: Settings) -> str:
 
 
 def open_backend(
-    settings: Settings, seat: Seat, plan: Blueprint, model: Model, tower: Tower | None
+    settings: Settings, seat: Seat, assembly: Assembly, tower: Tower | None
 ) -> tuple[Ops, Room]:
+    plan = assembly.plan
     name, threads = backend_name(settings), claim_cores(seat.place, seat.places)
     room = Room(free_memory(ceiling=settings.gpu_memory_utilization or 1) // seat.starting)
     if name == "native":
@@ -48,5 +48,5 @@ def open_backend(
         raise StartupError(
             f"--backend {name} needs {error.name}: pip install 'stoker[{EXTRAS[name]}]'"
         ) from None
-    ops, on_card = open_triton(settings, seat, plan, model, tower, threads)
+    ops, on_card = open_triton(settings, seat, assembly, tower, threads)
     return ops, on_card or room

@@ -15,16 +15,15 @@ from stoker.models.config import read_config
 from stoker.models.config.common import ModelConfig
 from stoker.parallel.crew import Crew
 from stoker.parallel.wiring import connect
-from stoker.schedule.scheduler import Chunk, Plan, Scheduler
+from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
 from stoker.weights.checkpoint import read_headers
 from stoker.weights.formats import Stored
 from stoker.worker.backends import open_backend
+from stoker.worker.drafts.assembly import assemble
 from stoker.worker.precision import blueprint
 from stoker.worker.profile import Profile
-from stoker.worker.runner import Runner
 from stoker.worker.sizing import choose_sizes
-from stoker.worker.stage import Stage
 
 
 class Worker:
@@ -44,11 +43,13 @@ class Worker:
         model = language_model(plan, config)
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        ops, room = open_backend(settings, seat, plan, model, tower)
-        self.ops, sizes = ops, choose_sizes(settings, config, plan, *room)
+        assembly = assemble(settings, plan, model)
+        ops, room = open_backend(settings, seat, assembly, tower)
+        needs = assembly.needs
+        self.ops, sizes = ops, choose_sizes(settings, config, needs, *room)
         pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
         pages = min(pages, seat.most_pages or pages)
-        snapshot_pages = max(crew.gather(plan.snapshot_pages))
+        snapshot_pages = max(crew.gather(assembly.snapshot_pages))
         self.profile = Profile(ops) if settings.enable_step_profile else None
         ring = connect(plan.split, crew, ops)
         tell(
@@ -58,19 +59,18 @@ class Worker:
                 vocab_size=config.vocab_size,
                 max_model_len=max_model_len,
                 model_limit=config.context_limit,
-                weight_bytes=plan.weight_bytes,
-                cache_bytes=pages * plan.page_bytes,
+                weight_bytes=needs.weight_bytes,
+                cache_bytes=pages * needs.page_bytes,
                 pages=pages,
                 slots=slots,
-                state_bytes=4 * plan.state_floats,
+                state_bytes=4 * needs.state_floats,
             )
         )
-        rows = settings.max_num_batched_tokens
-        plan.build(ops, rows, pages, slots, lambda done: tell(Loading(done, plan.weight_bytes)))
-        self.stage = Stage(ops, model, plan, settings, max_model_len, crew, ring)
+        assembly.load(ops, pages, slots, lambda done: tell(Loading(done, needs.weight_bytes)))
+        self.stage = assembly.stage(ops, max_model_len, crew, ring)
         if seat.rank == 0:
-            self.runner = Runner(self.stage, tower)
-            self.scheduler = Scheduler(settings, pages, slots, snapshot_pages)
+            counts = pages, slots, snapshot_pages
+            self.runner, self.scheduler = assembly.lead(self.stage, tower, *counts)
             self._settings = settings
             self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
             self._warm_up()

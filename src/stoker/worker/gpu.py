@@ -5,20 +5,20 @@ from triton import knobs
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
 from stoker.contract.settings import Settings
-from stoker.models.base import Model
 from stoker.models.vision import Tower
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.card import Card, check_cards
-from stoker.weights.blueprint import Blueprint
 from stoker.worker import pictures
+from stoker.worker.assembly import Assembly
 from stoker.worker.rehearse import rehearse
 from stoker.worker.sizing import CARD_SHARE, Room, card_overhead
 
 
 def open_triton(
-    settings: Settings, seat: Seat, plan: Blueprint, model: Model, tower: Tower | None, threads: int
+    settings: Settings, seat: Seat, assembly: Assembly, tower: Tower | None, threads: int
 ) -> tuple[TritonOps, Room | None]:
     """The kernels are compiling when this returns. The interpreter has no memory of its own."""
+    plan = assembly.plan
     if knobs.runtime.interpret:
         from stoker.ops.triton.interpreter import Interpreter
 
@@ -32,7 +32,7 @@ def open_triton(
     check_cards(seat.places if seat.on_one_machine else 1)
     card = Card(seat.device, threads)
     free = card.free_memory(settings.gpu_memory_utilization or CARD_SHARE)
-    rehearsal = rehearse(settings, plan, model, tower, card.hardware)
+    rehearsal = rehearse(settings, assembly, tower, card.hardware)
     needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + card_overhead(settings)
     needed += pictures.CACHE_BYTES * (tower is not None)
     if needed < free:  # otherwise sizing refuses the model

@@ -9,28 +9,27 @@ import numpy as np
 
 from stoker.contract.messages import Picture, Seat
 from stoker.contract.settings import Settings
-from stoker.models.base import Model
 from stoker.models.vision import Tower
 from stoker.ops.interface import Draw
 from stoker.ops.triton.kernel import Hardware
 from stoker.ops.triton.rehearsal import Rehearsal, RehearsingOps
 from stoker.parallel.crew import Crew
-from stoker.weights.blueprint import Blueprint
+from stoker.worker.assembly import Assembly
 from stoker.worker.sampler import Sampler
 from stoker.worker.sizing import LOGIT_ROWS
-from stoker.worker.stage import Stage
 
 
 def rehearse(
-    settings: Settings, plan: Blueprint, model: Model, tower: Tower | None, hardware: Hardware
+    settings: Settings, assembly: Assembly, tower: Tower | None, hardware: Hardware
 ) -> Rehearsal:
     """With one page and one state. The plan has to be built again afterwards."""
-    device, split, vocabulary = Rehearsal(hardware), plan.split, model.config.vocab_size
-    ops = RehearsingOps(plan.dtype, 1, device)
+    config, split = assembly.model.config, assembly.plan.split
+    device, vocabulary = Rehearsal(hardware), config.vocab_size
+    ops = RehearsingOps(assembly.plan.dtype, 1, device)
     split.tensor.exchange = split.context.exchange = lambda *arguments: None
-    plan.build(ops, settings.max_num_batched_tokens, 1, 1, lambda done: None)
-    length = settings.max_model_len or model.config.context_limit
-    held: list[object] = [Stage(ops, model, plan, settings, length, Crew(Seat(), 1), None)]
+    assembly.load(ops, 1, 1, lambda done: None)
+    length = settings.max_model_len or config.context_limit
+    held: list[object] = [assembly.stage(ops, length, Crew(Seat(), 1), None)]
     if split.rank == 0:
         held.append(Sampler(ops, LOGIT_ROWS, vocabulary))
         logits = ops.buffer((1, vocabulary))

@@ -32,12 +32,13 @@ class Runner:
         self.launch(plan)
         return self.finish(chunks)
 
-    def launch(self, plan: Plan) -> None:
+    def launch(self, plan: Plan) -> Step:
         tokens: list[int] = []
         shown = []  # pictures' tokens in this step, each with its first row
         for chunk in plan.chunks:
             first = len(tokens) - chunk.start
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+            tokens += plan.drafts.get(chunk.sequence, ())
             for picture, positions in covered(chunk):
                 tokens[first + positions.start : first + positions.stop] = [-1] * len(positions)
                 shown.append((chunk.sequence, picture, positions, first + positions.start))
@@ -50,7 +51,8 @@ class Runner:
                 assert self._pictures
                 self._pictures.place(*each)
 
-        self._stage.launch(Step(tokens, runs, plan.restores, plan.saves), place_pictures)
+        self._stage.launch(step := Step(tokens, runs, plan.restores, plan.saves), place_pictures)
+        return step
 
     def finish(self, chunks: list[Chunk]) -> list[Output]:
         """Of the oldest step in flight. Appends each new token to its sequence, and returns what
@@ -66,15 +68,14 @@ class Runner:
             for position in range(max(start, unscored.start), min(end, unscored.stop)):
                 scored.append((row + position - start, (sequence, sequence.tokens[position + 1])))
             sequence.unscored = range(max(end, unscored.start), unscored.stop)
-            if end == len(sequence.tokens):
+            if end >= len(sequence.tokens):
                 complete.append(sequence)
                 if not sequence.finish_reason():
-                    sampled.append((row + end - start - 1, sequence))
+                    sampled.append((row + len(sequence.tokens) - 1 - start, sequence))
 
         for logits, pairs in self._logit_slices(scored):
             self._score_prompts(logits, pairs, outputs)
-        for logits, sequences in self._logit_slices(sampled):
-            self._sample(logits, sequences, outputs)
+        self._sample_rows(sampled, outputs)
         for sequence in complete:
             output = outputs[sequence]
             output.finish_reason = output.finish_reason or sequence.finish_reason()
@@ -102,6 +103,12 @@ class Runner:
                 outputs[sequence].prompt_scores += scores
                 if any(math.isnan(score.logprob) for score in scores):
                     outputs[sequence].finish_reason = "error"
+
+    def _sample_rows(
+        self, sampled: list[tuple[int, Sequence]], outputs: dict[Sequence, Output]
+    ) -> None:
+        for logits, sequences in self._logit_slices(sampled):
+            self._sample(logits, sequences, outputs)
 
     def _sample(
         self, logits: Array, sequences: list[Sequence], outputs: dict[Sequence, Output]

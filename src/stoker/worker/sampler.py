@@ -55,7 +55,7 @@ class Sampler:
                 # Adding is several times faster than assigning to the banned places.
                 self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
                 logits[row] += self._bans
-        tokens = self._ops.sample(logits, [self._draw(sequence) for sequence in sequences])
+        tokens = self._ops.sample(logits, [draw(each, self._vocab_size) for each in sequences])
         for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
             if tokens[row] < 0 and mask is not None and not mask.any():
                 tokens[row] = DEAD_END
@@ -82,16 +82,6 @@ class Sampler:
             Score(logprobs[0], rank, list(zip(ids, logprobs, strict=True))[1:])
             for ids, logprobs, rank in rows
         ]
-
-    def _draw(self, sequence: Sequence) -> Draw:
-        params = sequence.request.params
-        return Draw(
-            temperature=0 if params.temperature < GREEDY_BELOW else params.temperature,
-            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            uniform=uniform(sequence.request.seed, len(sequence.tokens)),
-        )
 
     def _allowed(self, sequence: Sequence) -> Mask | None:
         request, params = sequence.request, sequence.request.params
@@ -139,6 +129,18 @@ class Sampler:
             counts = np.bincount(sequence.tokens[request.prompt_length :])
             made = np.flatnonzero(counts)
             yield _offset(made, -params.frequency_penalty * counts[made] - params.presence_penalty)
+
+
+def draw(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
+    """For its next token, or for one further ahead."""
+    params = sequence.request.params
+    return Draw(
+        temperature=0 if params.temperature < GREEDY_BELOW else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        uniform=uniform(sequence.request.seed, len(sequence.tokens) + ahead),
+    )
 
 
 def _has_begun(sequence: Sequence, word: list[int]) -> bool:

@@ -4,7 +4,7 @@ Rank 0 gives the orders. Each goes to the other ranks first, and is then carried
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
@@ -51,6 +51,8 @@ class Head(Message):
 
 
 class Stage:
+    ORDERS: Any = Step | Collect | Head
+
     def __init__(
         self,
         ops: Ops,
@@ -85,15 +87,18 @@ class Stage:
 
     def follow(self) -> NoReturn:
         """All that the other ranks do."""
-        orders = msgspec.msgpack.Decoder(Step | Collect | Head)
+        orders = msgspec.msgpack.Decoder(self.ORDERS)
         while True:
-            match self._crew.hear(orders):
-                case Step() as step:
-                    self._forward(step, lambda: None)
-                case Collect(rows):
-                    self._receive(rows)
-                case Head(rows):
-                    self._compute_logits(rows)
+            self.obey(self._crew.hear(orders))
+
+    def obey(self, order: Message) -> None:
+        match order:
+            case Step() as step:
+                self._forward(step, lambda: None)
+            case Collect(rows):
+                self._receive(rows)
+            case Head(rows):
+                self._compute_logits(rows)
 
     def launch(self, step: Step, place_pictures: Callable[[], object]) -> None:
         self._crew.tell(step, self._crew.size)
@@ -142,14 +147,15 @@ class Stage:
         self._run_head(len(rows))
 
     def _body(self, rows: int) -> None:
-        batch, hidden = self._batch, self.model.hidden[:rows]
-        held = None if batch.held is None else batch.held[:rows]
-        batch = batch._replace(
-            positions=batch.positions[:rows], slots=batch.slots[:rows], held=held
-        )
+        hidden = self.model.hidden[:rows]
         if self._split.stage == 0:  # one rank has each token's embedding
             self._split.tensor.all_reduce(hidden)
-        self.model.transform(self.ops, hidden, batch)
+        self.model.transform(self.ops, hidden, self._first_rows(rows))
+
+    def _first_rows(self, rows: int) -> Batch:
+        batch = self._batch
+        held = None if batch.held is None else batch.held[:rows]
+        return batch._replace(positions=batch.positions[:rows], slots=batch.slots[:rows], held=held)
 
     def _head(self, rows: int) -> None:
         self.ops.gather(self._picked[:rows], self.model.hidden.value, self._picked_rows[:rows])

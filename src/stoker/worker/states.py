@@ -17,6 +17,9 @@ class States:
     def clear(self, slot: int) -> None:
         self._slots[slot] = 0
 
+    def copy(self, source: int, slot: int) -> None:
+        self._slots[slot] = self._slots[source]
+
     def save(self, slot: int, pages: list[int]) -> None:
         for buffer, where, part in self._parts(slot, pages):
             buffer[where, : part.shape[1]] = part

@@ -76,13 +76,15 @@ def _gather(
     out: Values, out_stride: Size, x: Values, x_stride: Size, sources: Indices, rows: Count,
     height: Count, width: Size,
 ) -> None:  # fmt: skip
-    """Without sources, it clears."""
+    """Without sources, it copies. Without `x` either, it clears."""
     row, column, inside = tile(rows, width)
     y = 0.0
     if sources is not None:
         source = tl.load(sources + row, row < rows, other=-1).to(tl.int64)
         found = inside & (source >= 0) & (source < height)
         y = tl.load(x + source * x_stride + column, found, other=0.0)
+    elif x is not None:
+        y = tl.load(x + row.to(tl.int64) * x_stride + column, inside)
     tl.store(out + row * out_stride + column, y, inside)
 
 
@@ -118,6 +120,10 @@ def _rope(
 class Pointwise(DeviceOps):
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         self._launch(_gather, tiles(*out.shape), out, x, sources, len(out), len(x), out.shape[1])
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        rows, width = min(len(out), len(x)), x.shape[1]
+        self._launch(_gather, tiles(rows, width), out, x, None, rows, 0, width)
 
     def clear(self, x: Tensor) -> None:
         self._launch(_gather, tiles(*x.shape), x, None, None, len(x), 0, x.shape[1])

@@ -1,0 +1,118 @@
+"""Decoding speed with and without speculation, in this process. It also checks every token.
+
+python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct '{"method": "ngram"}'
+
+The two workers take turns every few tokens, so that a drift in the machine's speed hits both alike.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+from stoker.contract.messages import Request, Submit
+from stoker.contract.params import SamplingParams
+from stoker.contract.settings import Settings
+from stoker.models.config import read_config
+from stoker.text.tokenizer import Tokenizer
+from stoker.weights.hub import locate
+from stoker.worker.core import Worker
+
+TURN_TOKENS = 16
+REST_SECONDS = 0.005  # for the other worker's threads to stop spinning
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+FILE = Path(__file__).with_name("launch.py").read_text()
+PROSE = [
+    "Write a short story about a lighthouse keeper who finds a message in a bottle.",
+    "Explain why the Roman Republic came to an end.",
+    "Write a letter to a friend about your first week in a new city.",
+]
+# name: prompts, temperature, the most tokens, and how many run at once
+TASKS = {
+    "rewrite": (
+        [f"```python\n{FILE}```\nRename `log` to `output`, and write out the whole file."],
+        *(0, 400, 1),
+    ),
+    "prose": (PROSE, 0, 160, 1),
+    "prose-sampled": (PROSE, 0.8, 160, 1),
+    "prose-16": (PROSE * 6, 0.8, 64, 16),
+}
+
+
+class Runner:
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.replies: dict[int, list[int]] = {}
+        self.tokens = self.drafted = self.accepted = 0
+        self.seconds = 0.0
+
+    def begin(self, requests: list[Request]) -> None:
+        """Up to each request's first token, untimed."""
+        for request in requests:
+            self.worker.handle(Submit(request))
+        while any(request.id not in self.replies for request in requests):
+            for output in self.worker.run(self.worker.scheduler.plan()).outputs:
+                self.replies.setdefault(output.id, []).extend(output.tokens)
+
+    def take_turn(self, tokens: int) -> None:
+        time.sleep(REST_SECONDS)
+        began, goal = time.perf_counter(), self.tokens + tokens
+        while self.tokens < goal and not self.worker.idle:
+            for output in self.worker.run(self.worker.scheduler.plan()).outputs:
+                self.replies[output.id] += output.tokens
+                self.tokens += len(output.tokens)
+                self.drafted += output.drafted
+                self.accepted += len(output.tokens) - 1
+        self.seconds += time.perf_counter() - began
+
+
+def race(workers: list[Worker], tokenizer: Tokenizer, task: str) -> list[Runner]:
+    prompts, temperature, most, together = TASKS[task]
+    params = SamplingParams(temperature=temperature, max_tokens=most)
+    encoded = [tokenizer.encode(CHAT.format(each), add_special_tokens=False) for each in prompts]
+    ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    requests = [Request(n, each, len(each), params, n, ends) for n, each in enumerate(encoded)]
+    runners = [Runner(worker) for worker in workers]
+    for first in range(0, len(requests) - together + 1, together):
+        for runner in runners:
+            runner.begin(requests[first : first + together])
+        while busy := [runner for runner in runners if not runner.worker.idle]:
+            min(busy, key=lambda runner: runner.tokens).take_turn(TURN_TOKENS * together // 2)
+    return runners
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="one that reads ChatML")
+    parser.add_argument("config", type=json.loads, help="as for --speculative-config")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--quantization", default="auto")
+    parser.add_argument("--show", action="store_true", help="print the replies")
+    args = parser.parse_args()
+
+    folder = locate(args.model, read_config)
+    common = {"model": args.model, "quantization": args.quantization, "max_model_len": 1024}
+    common["kv_cache_memory_bytes"] = 1 << 30
+    workers = [
+        Worker(Settings(**common, speculative_config=config), folder, lambda message: None)
+        for config in ({}, args.config)
+    ]
+    tokenizer = Tokenizer(folder)
+    print(f"{'':14}{'tokens':>8}{'plain/s':>9}{'with/s':>9}{'ratio':>7}{'drafted':>9}{'right':>7}")
+    for task in args.tasks:
+        plain, drafting = race(workers, tokenizer, task)
+        if plain.replies != drafting.replies:
+            sys.exit(f"{task}: speculation changed a token")
+        before, after = (each.tokens / each.seconds for each in (plain, drafting))
+        print(
+            f"{task:14}{plain.tokens:8}{before:9.1f}{after:9.1f}{after / before:7.2f}"
+            f"{drafting.drafted:9}{drafting.accepted:7}",
+            flush=True,
+        )
+        for reply in plain.replies.values() if args.show else ():
+            print(tokenizer.decode(reply))
+
+
+if __name__ == "__main__":
+    main()

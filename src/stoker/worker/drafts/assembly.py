@@ -1,0 +1,110 @@
+"""Declares what speculation needs beside the model, and later builds it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
+from stoker.contract.speculation import Speculation
+from stoker.models.assemble import language_model, vision_tower
+from stoker.models.base import Model
+from stoker.models.config import read_config
+from stoker.models.mtp import mtp_layer
+from stoker.models.vision import Tower
+from stoker.ops.interface import Ops
+from stoker.parallel.crew import Crew
+from stoker.schedule.drafts import MOST_ROWS, DraftingScheduler
+from stoker.schedule.scheduler import Scheduler
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.checkpoint import read_headers
+from stoker.weights.hub import locate
+from stoker.worker.assembly import Assembly
+from stoker.worker.drafts.network import DraftStage
+from stoker.worker.drafts.runner import VerifyingRunner
+from stoker.worker.drafts.stage import VerifyingStage, journal_shape
+from stoker.worker.precision import blueprint
+from stoker.worker.runner import Runner
+from stoker.worker.sizing import LOGIT_ROWS
+from stoker.worker.stage import Stage
+
+if TYPE_CHECKING:
+    from stoker.parallel.distributed import Ring
+
+
+class Drafting(Assembly):
+    def __init__(
+        self, settings: Settings, plan: Blueprint, model: Model, speculation: Speculation
+    ) -> None:
+        super().__init__(settings, plan, model)
+        self._speculation = speculation
+        # A network is split as one stage of the model is, and reads a row ahead of each draft.
+        self._network_settings = replace(
+            settings,
+            dtype=plan.dtype,
+            pipeline_parallel_size=1,
+            max_num_batched_tokens=settings.max_num_batched_tokens + MOST_ROWS // 2,
+        )
+        network = self._declare_network()  # every rank checks it
+        self._network = network if plan.split.stage == 0 else None
+        plans = [plan, self._network[0]] if self._network else [plan]
+        self.snapshot_pages = max(each.snapshot_pages for each in plans)
+
+        needs = self.needs = Blueprint.total(plans)
+        rows, run, width = journal_shape(settings, plan)
+        needs.state_floats = 2 * needs.state_floats + run * width
+        floats = rows * width + LOGIT_ROWS * model.config.vocab_size * len(plans)
+        needs.scratch("speculation", -(-floats // settings.max_num_batched_tokens))
+
+    def load(self, ops: Ops, pages: int, slots: int, progress: Callable[[int], object]) -> None:
+        super().load(ops, pages, 2 * slots, progress)
+        if self._network:
+            rows, before = self._network_settings.max_num_batched_tokens, self.plan.weight_bytes
+            self._network[0].build(ops, rows, pages, 2 * slots, lambda n: progress(before + n))
+
+    def stage(self, ops: Ops, max_model_len: int, crew: Crew, ring: "Ring | None") -> Stage:
+        limits = max_model_len, crew
+        stage = VerifyingStage(ops, self.model, self.plan, self._settings, *limits, ring)
+        if self._network:
+            plan, network = self._network
+            stage.drafter = DraftStage(ops, network, plan, self._network_settings, *limits, None)
+        return stage
+
+    def lead(self, stage: Stage, tower: Tower | None, *sizes: int) -> tuple[Runner, Scheduler]:
+        assert isinstance(stage, VerifyingStage)
+        scheduler = DraftingScheduler(self._settings, *sizes)
+        return VerifyingRunner(stage, tower, scheduler, self._speculation), scheduler
+
+    def _declare_network(self) -> tuple[Blueprint, Model] | None:
+        settings, speculation = self._network_settings, self._speculation
+        if speculation.method == "ngram":
+            return None
+        config, stored = self.model.config, self.plan.stored
+        try:
+            if speculation.method == "draft_model":
+                where = speculation.revision, settings.download_dir
+                folder = locate(speculation.model, lambda folder: None, *where)
+                config, stored = read_config(folder, max_model_len=1), read_headers(folder)
+                cache = "fp8" if self.plan.fp8_cache else "auto"
+                settings = replace(
+                    settings, quantization=speculation.quantization, kv_cache_dtype=cache
+                )
+            split = self.plan.split
+            plan = blueprint(settings, config, stored, split.tensor.rank)
+            plan.split.tensor, plan.split.context = split.tensor, split.context
+            if speculation.method == "mtp":
+                network: Model = mtp_layer(plan, self.model)
+            else:
+                network = language_model(plan, config)
+                vision_tower(plan, config, wanted=False)
+            plan.check()
+        except StartupError as error:
+            raise StartupError(f"--speculative-config {speculation.method}: {error}") from None
+        return plan, network
+
+
+def assemble(settings: Settings, plan: Blueprint, model: Model) -> Assembly:
+    if speculation := settings.speculation:
+        return Drafting(settings, plan, model, speculation)
+    return Assembly(settings, plan, model)

@@ -1,0 +1,369 @@
+"""Speculation changes no token and no score, whatever the drafts are."""
+
+import contextlib
+import json
+import random
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from drafting import force_drafts, write_with_mtp
+from stoker import LLM, SamplingParams
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Request, Submit
+from stoker.contract.settings import Settings
+from stoker.engine.engine import Observer
+from stoker.schedule.sequence import Sequence
+from stoker.worker.core import Worker
+from stoker.worker.drafts.ngram import Lookup
+from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
+from support import copy_model, serve, write_model
+from test_hybrids import qwen3_5
+from test_ranks import GLM, QWEN, in_threads, layout
+from test_vision import IMAGE, noise, prompt
+
+PROMPTS = [random.Random(n).choices(range(3, 250), k=n) for n in (70, 1, 15, 32)]
+COMMON = {"max_tokens": 75, "logprobs": 2, "logit_bias": dict.fromkeys(range(256, 263), -100)}
+PARAMS = [
+    SamplingParams(**COMMON, **sampling)
+    for sampling in (
+        {"temperature": 0},
+        {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2},
+        {"top_k": 20},
+        {"temperature": 0, "presence_penalty": 1},
+    )
+]
+NEUTRAL = [SamplingParams(max_tokens=75, temperature=heat, logprobs=0) for heat in (0, 1, 0.7, 0)]
+CASES = [
+    *((family, "ngram") for family in ("dense", "qwen", "glm")),
+    *((family, "mtp") for family in ("qwen", "glm")),
+    *(("dense", "qwen"), ("glm", "dense")),  # a draft model
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("speculation")
+    write_model(root / "dense", num_key_value_heads=1)
+    predict = {
+        "qwen": write_with_mtp(root / "qwen", "tiny-qwen3-next", **QWEN),
+        "glm": write_with_mtp(root / "glm", "tiny-glm5-next", **GLM),
+        "qwen3.5": write_with_mtp(root / "qwen3.5", qwen3_5("qwen3_5", nested=False)),
+    }
+    return type("Models", (), {"__truediv__": lambda _, name: root / name, "predict": predict})()
+
+
+def fixed(models, drafter, tokens=5):
+    """Drafts of full length, whether they pay or not."""
+    named = {"method": drafter} if drafter in ("ngram", "mtp") else {"model": str(models / drafter)}
+    return named | {"num_speculative_tokens": tokens, "enable_adaptive_verification": False}
+
+
+def start(folder, config=None, **settings):
+    settings = Settings(model="", speculative_config=config or {}, max_model_len=256, **settings)
+    return Worker(settings, folder, lambda message: None)
+
+
+class Replies:
+    def __init__(self, worker, prompts=PROMPTS, params=PARAMS, stops=()):
+        self.tokens, self.scores = [[] for _ in prompts], [[] for _ in prompts]
+        self.drafted = self.accepted = self.preemptions = 0
+        self.cached = []
+        for index, (tokens, own) in enumerate(zip(prompts, params, strict=False)):
+            worker.handle(Submit(Request(index, tokens, len(tokens), own, index, list(stops))))
+        while not worker.idle:
+            report = worker.run(worker.scheduler.plan())
+            assert report.tokens <= worker._settings.max_num_batched_tokens
+            self.preemptions += report.preemptions
+            self.cached += [tokens for _, tokens in report.admitted]
+            for output in report.outputs:
+                self.tokens[output.id] += output.tokens
+                self.scores[output.id] += output.scores
+                self.drafted += output.drafted
+                self.accepted += len(output.tokens[1:])
+
+    @property
+    def bits(self):
+        return self.tokens, self.scores
+
+
+@pytest.mark.parametrize("right", [1, 0, 0.7])
+@pytest.mark.parametrize("family, drafter", CASES)
+def test_forced_drafts_change_no_bit_and_leave_a_true_cache(models, family, drafter, right):
+    plain, worker = start(models / family), start(models / family, fixed(models, drafter))
+    want = Replies(plain)
+    force_drafts(worker, want.tokens, right)
+    got = Replies(worker)
+    assert got.bits == want.bits
+    assert got.drafted > 200
+    low, high = {1: (1, 1), 0: (0, 0), 0.7: (0.25, 0.6)}[right]
+    assert low <= got.accepted / got.drafted <= high
+
+    # The next turn resumes from pages and snapshots that were made among drafts.
+    turns = [old + reply + [7] * 20 for old, reply in zip(PROMPTS, want.tokens, strict=True)]
+    want = Replies(plain, turns)
+    force_drafts(worker, want.tokens, right)
+    got = Replies(worker, turns)
+    assert got.bits == want.bits
+    assert all(cached > len(old) + 30 for cached, old in zip(got.cached, PROMPTS, strict=True))
+    assert drafter == "qwen" or got.cached == want.cached
+
+
+@pytest.mark.parametrize("family, drafter", CASES)
+def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter):
+    plain = start(models / family)
+    whole = Replies(plain)
+    for budget, pages in ((3, 99), (9, 99), (512, 14)):
+        worker = start(models / family, fixed(models, drafter), max_num_batched_tokens=budget)
+        worker.scheduler.pool.size = pages
+        force_drafts(worker, whole.tokens, 0.8)
+        got = Replies(worker)
+        assert got.bits == whole.bits
+        assert got.accepted and (pages == 99 or got.preemptions)
+    stops = [reply[9 + index] for index, reply in enumerate(whole.tokens)]
+    force_drafts(worker, whole.tokens, 1)
+    assert Replies(worker, stops=stops).bits == Replies(plain, stops=stops).bits
+
+
+def test_more_drafts_than_a_slice_of_logits_or_a_journal_holds(models):
+    prompts = [random.Random(n).choices(range(250), k=3 + n) for n in range(50)]
+    params = [replace(PARAMS[n % 4], max_tokens=12) for n in range(50)]
+    want = Replies(start(models / "qwen"), prompts, params)
+    worker = start(models / "qwen", fixed(models, "mtp"))
+    force_drafts(worker, want.tokens, 0.7)
+    got = Replies(worker, prompts, params)
+    assert got.bits == want.bits and got.accepted > 100
+
+
+@pytest.mark.parametrize(
+    "family, text",
+    [("qwen", ""), ("glm", ""), ("qwen3.5", ""), ("qwen", "tp=2"), ("glm", "tp=2 ep dcp=2")],
+)
+def test_mtp_matches_a_plain_implementation(models, family, text):
+    """Over a prompt in chunks, accepted and rejected drafts, and a prefix from the cache."""
+    settings = {"dtype": "float32", "max_num_batched_tokens": 24} | layout(text)
+    params = [replace(PARAMS[0], max_tokens=14)]
+    with in_threads(models / family, **settings) as (plain, *_):
+        want = Replies(plain, PROMPTS[:1], params)
+    config, seen = fixed(models, "mtp", 3), []
+    with in_threads(models / family, speculative_config=config, **settings) as (worker, *_):
+        network, stage, logits = worker.runner._network, worker.stage.drafter, []
+        compute, follow = stage.logits, network.follow
+        stage.logits = lambda rows: logits.append(compute(rows).copy()) or logits[-1]
+
+        def watched(*arguments):
+            logits.clear()
+            drafts = follow(*arguments)
+            seen.extend((list(each.tokens), draft, logits[:]) for each, draft in drafts.items())
+            return drafts
+
+        network.follow = watched
+        force_drafts(worker, want.tokens, 0.7)
+        cold, warm = (Replies(worker, PROMPTS[:1], params) for _ in range(2))
+    assert cold.bits == warm.bits == want.bits and warm.cached[0] >= 32
+    assert 0 < cold.accepted < cold.drafted
+    for tokens, draft, rows in (seen[0], seen[3], seen[-3]):
+        for depth, row in enumerate(rows):
+            expected = models.predict[family](tokens, draft[:depth])
+            assert row[0] == pytest.approx(expected.numpy(), abs=2e-3)
+            assert draft[depth] == expected.argmax()
+
+
+@pytest.mark.parametrize("family", ["dense", "qwen", "glm"])
+def test_a_model_that_drafts_for_itself_is_always_right(models, family):
+    """So the draft model's cache, states, snapshots and random numbers are all the model's."""
+    plain, worker = start(models / family), start(models / family, fixed(models, family))
+    prompts = PROMPTS
+    for pages in (99, 30):
+        worker.scheduler.pool.size = max(pages, worker.scheduler.pool._untouched)
+        got = Replies(worker, prompts, NEUTRAL)
+        assert got.bits == Replies(plain, prompts, NEUTRAL).bits
+        assert got.accepted == got.drafted > 200
+        prompts = [old + reply for old, reply in zip(prompts, got.tokens, strict=True)]
+    assert min(got.cached) >= 32
+
+
+@pytest.mark.parametrize(
+    "family, drafter, text",
+    [
+        ("qwen", "ngram", "tp=4 ep dcp=2"),
+        ("glm", "mtp", "tp=4 dcp=4 merge=ag_rs"),
+        ("dense", "glm", "tp=2 dcp=2"),
+    ],
+)
+def test_on_several_ranks(models, family, drafter, text):
+    with in_threads(models / family, **layout(text)) as (plain, *_):
+        want = Replies(plain)
+    config = fixed(models, drafter)
+    with in_threads(models / family, speculative_config=config, **layout(text)) as (worker, *_):
+        force_drafts(worker, want.tokens, 0.7)
+        got = Replies(worker)
+    assert got.bits == want.bits and 0 < got.accepted < got.drafted
+
+
+@pytest.mark.parametrize("family, drafter", [("qwen", "mtp"), ("glm", "mtp"), ("qwen", "dense")])
+def test_on_the_torch_backend(models, family, drafter):
+    settings, params = {"backend": "torch", "dtype": "float32"}, [replace(PARAMS[0], max_tokens=20)]
+    want = Replies(start(models / family, **settings), PROMPTS[2:], params * 2)
+    worker = start(models / family, fixed(models, drafter, 3), **settings)
+    force_drafts(worker, want.tokens, 0.7)
+    got = Replies(worker, PROMPTS[2:], params * 2)
+    assert got.tokens == want.tokens and 0 < got.accepted < got.drafted
+    scores = [[score.logprob for score in each.scores[0]] for each in (got, want)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+class Counts(Observer):
+    drafted = accepted = preemptions = 0
+
+    def stepped(self, report):
+        self.preemptions += report.preemptions
+        self.drafted += sum(output.drafted for output in report.outputs)
+        self.accepted += sum(len(output.tokens[1:]) for output in report.outputs)
+
+
+def generated(folder, prompts, params, **settings):
+    with LLM(folder, **settings) as llm:
+        llm._engine.observer = counts = Counts()
+        return [each.outputs for each in llm.generate(prompts, params, use_tqdm=False)], counts
+
+
+@pytest.mark.parametrize(
+    "family, drafter, stages",
+    [
+        ("qwen", "qwen", 2),
+        pytest.param("glm", "mtp", 3, marks=pytest.mark.full),
+        pytest.param("glm", "glm", 4, marks=pytest.mark.full),
+    ],
+)
+def test_in_a_pipeline_that_preempts(models, family, drafter, stages):
+    """The drafts know nothing of penalties, so some are wrong."""
+    prompts, params = PROMPTS * 2, [replace(each, seed=1) for each in PARAMS * 2]
+    want, _ = generated(models / family, prompts, params)
+    got, counts = generated(
+        *(models / family, prompts, params),
+        speculative_config=fixed(models, drafter),
+        pipeline_parallel_size=stages,
+        kv_cache_memory_bytes={"qwen": 24 * 16 * 192, "glm": 48000}[family],
+    )
+    assert got == want and counts.preemptions and counts.accepted < counts.drafted
+    assert counts.accepted or drafter == "mtp"
+
+
+def test_with_grammars_stop_strings_and_pictures(models):
+    schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 9}
+    base = replace(PARAMS[2], seed=1, logit_bias=dict.fromkeys(range(258, 263), -100))
+    params = [
+        replace(base, structured_outputs={"json": schema}, max_tokens=200),
+        replace(base, structured_outputs={"regex": "(abc){9}d"}, stop=["cd"]),
+        replace(base, allowed_token_ids=[97, 98, 99], bad_words=["abc"], stop=["aab"], n=3),
+        replace(base, prompt_logprobs=1),
+    ]
+    prompts = ['["north", "south", "north"]', "abcabc", "abcabc", prompt(IMAGE, noise(0, 60, 60))]
+    want, _ = generated(models / "glm", prompts, params)
+    assert len(json.loads(want[0][0].text)) >= 6
+    for drafter in ("mtp", "ngram"):
+        config = fixed(models, drafter)
+        got, counts = generated(models / "glm", prompts, params, speculative_config=config)
+        assert got == want and counts.drafted
+    assert 20 < counts.accepted < counts.drafted
+
+
+def test_the_server_reports_vllms_metrics(tiny):
+    config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
+    flags = "--speculative-config", config, "-sc.enable_adaptive_verification", "false"
+    with serve(tiny, "--max-model-len", "128", *flags) as server:
+        body = {"prompt": "aaaa", "allowed_token_ids": [97], "max_tokens": 11}
+        assert server.post("/v1/completions", **body)["choices"][0]["text"] == "a" * 11
+        names = ("drafts", "draft_tokens", "accepted_tokens")
+        assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [3, 7, 7]
+        placed = "spec_decode_num_accepted_tokens_per_pos_total"
+        assert [server.metric(placed, f'position="{n}"') for n in range(3)] == [3, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "config, words",
+    [
+        ({"method": "eagle3"}, "ngram, mtp, draft_model, not 'eagle3'"),
+        ({"num_speculative_tokens": 3}, 'needs a "method"'),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
+        ({"method": "ngram", "num_speculative_tokens": 10**6}, "num_speculative_tokens"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "exceeds"),
+        ({"method": "ngram", "rejection_sample_method": "synthetic"}, "rejection_sample_method"),
+        ({"method": "draft_model"}, 'needs a "model"'),
+        ("ngram", "--speculative-config is invalid"),
+    ],
+)
+def test_a_bad_config_is_refused(config, words):
+    with pytest.raises(StartupError, match=words):
+        Settings(model="", speculative_config=config)
+
+
+def test_vllms_spellings():
+    def read(**config):
+        return Settings(model="", speculative_config=config).speculation
+
+    assert read(method="qwen3_next_mtp", draft_tensor_parallel_size=1).method == "mtp"
+    assert read(model="[ngram]").method == read(method="NGRAM_GPU").method == "ngram"
+    assert read(model="org/small").method == "draft_model"
+    assert read(method="ngram", prompt_lookup_max=4).prompt_lookup_min == 4
+
+
+def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models, tiny, tmp_path):
+    told = []
+    with pytest.raises(StartupError, match="no multi-token prediction layer"):
+        Worker(Settings(model="", speculative_config={"method": "mtp"}), tiny, told.append)
+    assert not told
+
+    wider = copy_model(tiny, tmp_path / "wider", vocab_size=300)
+    swapped = copy_model(tiny, tmp_path / "swapped")
+    tokenizer = json.loads((swapped / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}
+    (swapped / "tokenizer.json").write_text(json.dumps(tokenizer))
+    faults = {wider: "300 tokens, but the model's has 263", swapped: "is not the model's"}
+    for folder, words in (faults | {tmp_path / "absent": "no folder"}).items():
+        with contextlib.suppress(FileNotFoundError):
+            (folder / "model.safetensors").unlink()
+        with pytest.raises(StartupError, match=f"--speculative-config.*{words}"):
+            LLM(tiny, speculative_config={"model": str(folder)})
+
+
+@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40), st.integers(1, 3))
+def test_a_lookup_copies_from_a_longest_match(tokens, shortest):
+    """These tokens' bytes also match where they are not aligned."""
+    config = {"method": "ngram", "prompt_lookup_min": shortest, "prompt_lookup_max": 4}
+    lookup = Lookup(Settings(model="", speculative_config=config).speculation)
+    sequence = Sequence(Request(0, [], 0, SamplingParams(), 0, []))
+    for end in range(1, len(tokens) + 1):
+        sequence.tokens = array("i", known := tokens[:end])
+        followers = {
+            n: {known[at] for at in range(n, end) if known[at - n : at] == known[-n:]}
+            for n in range(shortest, 5)
+        }
+        best, lead = max((n for n in followers if followers[n]), default=0), lookup.lead(sequence)
+        assert (
+            min(lead.level, 4) == best and lead.tokens[0] in followers[best] if best else not lead
+        )
+
+
+def paced(right, row_seconds, requests=1):
+    """The mean draft length on a machine whose steps take 1 s and so much for each row."""
+    chance, costs, odds, lengths = random.Random(0), Costs(), Odds([0.7] * 4), []
+    for _ in range(400):
+        length = worthwhile(odds.chances(0, 8), costs.price(requests))
+        seconds = 1 + row_seconds * requests * (1 + length)
+        costs.stepped(requests, requests * length, seconds * chance.uniform(0.95, 1.05))
+        odds.learn(Lead(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
+        lengths.append(length)
+    return sum(lengths[100:]) / 300
+
+
+def test_the_length_follows_acceptance_cost_and_load():
+    assert paced(0.98, 0.03) > 7
+    assert 2 < paced(0.7, 0.05) < 7
+    assert 0 < paced(0.0, 0.2) < 0.25  # it keeps trying, seldom
+    assert paced(0.5, 2.0) < 0.5
+    assert paced(0.7, 0.05, requests=64) < 0.5
