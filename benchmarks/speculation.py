@@ -94,9 +94,10 @@ def main() -> None:
     folder = locate(args.model, read_config)
     common = {"model": args.model, "quantization": args.quantization, "max_model_len": 1024}
     common["kv_cache_memory_bytes"] = 1 << 30
+    configs: list[dict[str, object]] = [{}, args.config]
     workers = [
         Worker(Settings(**common, speculative_config=config), folder, lambda message: None)
-        for config in ({}, args.config)
+        for config in configs
     ]
     tokenizer = Tokenizer(folder)
     print(f"{'':14}{'tokens':>8}{'plain/s':>9}{'with/s':>9}{'ratio':>7}{'drafted':>9}{'right':>7}")

@@ -233,12 +233,9 @@ def generated(folder, prompts, params, **settings):
 
 @pytest.mark.parametrize(
     "family, drafter, stages",
-    [
-        ("qwen", "qwen", 2),
-        pytest.param("glm", "mtp", 3, marks=pytest.mark.full),
-        pytest.param("glm", "glm", 4, marks=pytest.mark.full),
-    ],
+    [("qwen", "qwen", 2), ("glm", "mtp", 3), ("glm", "glm", 4)],
 )
+@pytest.mark.full
 def test_in_a_pipeline_that_preempts(models, family, drafter, stages):
     """The drafts know nothing of penalties, so some are wrong."""
     prompts, params = PROMPTS * 2, [replace(each, seed=1) for each in PARAMS * 2]

@@ -62,7 +62,8 @@ class Indexer:
             ops.narrow_selection(out, everyone, self.pool, self.group.rank)
 
     def _pool_keys(self, ops: Ops, batch: Batch, keys: Array, gates: Array) -> None:
-        ops.pool_keys(self.cache.value, keys, gates, self.biases.value, self.tail.value, batch)
+        cache, tail = self.cache.value, self.tail.value
+        ops.pool_keys(cache, keys, gates, self.biases.value, tail, batch.local())
 
 
 class SparseAttention:

@@ -3,10 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
+from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
@@ -18,6 +19,7 @@ from stoker.weights.blueprint import Blueprint, Coarsest, Slot
 from stoker.weights.formats import Stored
 from stoker.weights.matrices import Piece
 from stoker.weights.outline import Outline
+from stoker.worker.drafts.assembly import assemble
 from stoker.worker.precision import blueprint
 
 # Settings that no blueprint depends on.
@@ -107,12 +109,14 @@ class Survey:
         plan = blueprint(settings, self.config, {} if self.assumed else self._stored, rank, Sketch)
         assert isinstance(plan, Sketch)
         plan.assumed, plan.experts_are_alike = self.assumed, self._experts_are_alike
-        words = language_model(plan, self.config).vocabulary
+        words = (model := language_model(plan, self.config)).vocabulary
         only_looked_up = None if words.table is words.head else words.table.matrix
         step_matrices = [each for each in plan.held() if each.slot is not only_looked_up]
         vision_tower(plan, self.config, wanted=not settings.language_model_only)
         plan.split.check()
-        return Rank(plan, step_matrices)
+        if self.assumed and settings.speculation and settings.speculation.method == "mtp":
+            raise StartupError("config.json alone does not show an MTP layer; name the checkpoint")
+        return Rank(cast(Sketch, assemble(settings, plan, model).needs), step_matrices)
 
 
 def _are_alike(stored: Stored, experts: int) -> bool:

@@ -100,4 +100,4 @@ class VerifyingStage(Stage):
 
     def _replay(self, rows: int) -> None:
         for journal in self._journals:
-            journal.replay(self.ops, self._first_rows(rows).local())
+            journal.replay(self.ops, self._first_rows(rows))
