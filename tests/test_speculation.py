@@ -271,7 +271,11 @@ def test_with_grammars_stop_strings_and_pictures(models):
 
 def test_the_server_reports_vllms_metrics(tiny):
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
-    flags = "--speculative-config", config, "-sc.enable_adaptive_verification", "false"
+    flags = (
+        "--speculative-config",
+        config,
+        "--speculative-config.enable_adaptive_verification=false",
+    )
     with serve(tiny, "--max-model-len", "128", *flags) as server:
         body = {"prompt": "aaaa", "allowed_token_ids": [97], "max_tokens": 11}
         assert server.post("/v1/completions", **body)["choices"][0]["text"] == "a" * 11

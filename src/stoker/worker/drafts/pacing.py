@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 MEMORY = 0.97  # the weight that evidence keeps from one step to the next
-PRIOR_WEIGHT = 2  # of an assumption, counted in observations
+PRIOR_WEIGHT = 2  # of an assumed chance, counted in guesses
 USUAL_ROWS = 10  # that are assumed to double the time of a step, until it is measured
+USUAL_WEIGHT = 0.5  # of that assumption, counted in comparisons of steps that differ by a row
 
 
 class Lead(NamedTuple):
@@ -58,9 +59,11 @@ class Costs:
 
     def stepped(self, requests: int, drafted: int, seconds: float) -> None:
         before, self._latest = self._latest, (requests, drafted, seconds)
-        self._moment *= MEMORY
-        self._weight *= MEMORY
-        if requests == before[0] and (rows := drafted - before[1]):
+        rows = drafted - before[1] if requests == before[0] else 0
+        if rows or not drafted:  # a price that stops all drafts has to fade, or it would stay
+            self._moment *= MEMORY
+            self._weight *= MEMORY
+        if rows:
             most = min(seconds, before[2]) / requests  # a steeper slope is only a pause
             self._moment += rows**2 * max(-most, min(most, (seconds - before[2]) / rows))
             self._weight += rows**2
@@ -77,8 +80,8 @@ class Costs:
             return usual
         row = max(0.0, self._moment / self._weight) if self._weight else 0.0
         plain = max(seconds - row * drafted, seconds / (1 + drafted))
-        weighed = self._weight * row * requests / plain + PRIOR_WEIGHT * usual
-        return weighed / (self._weight + PRIOR_WEIGHT) + self._pass_seconds / plain
+        weighed = self._weight * row * requests / plain + USUAL_WEIGHT * usual
+        return weighed / (self._weight + USUAL_WEIGHT) + self._pass_seconds / plain
 
 
 def worthwhile(chances: list[float], price: float) -> int:
