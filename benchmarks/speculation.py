@@ -23,15 +23,18 @@ TURN_TOKENS = 16
 REST_SECONDS = 0.005  # for the other worker's threads to stop spinning
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 FILE = Path(__file__).with_name("launch.py").read_text()
-PROSE = [
+FENCE = "```python\n"
+EDIT = f"{FENCE}{FILE}```\nRename the variable `log` to `output`. Reply with the whole file only."
+TOPICS = [
     "Write a short story about a lighthouse keeper who finds a message in a bottle.",
     "Explain why the Roman Republic came to an end.",
     "Write a letter to a friend about your first week in a new city.",
 ]
+PROSE = [CHAT.format(each) for each in TOPICS]
 # name: prompts, temperature, the most tokens, and how many run at once
 TASKS = {
     "rewrite": (
-        [f"```python\n{FILE}```\nRename `log` to `output`, and write out the whole file."],
+        [CHAT.format(EDIT) + FENCE],  # or a small model talks about the file first
         *(0, 400, 1),
     ),
     "prose": (PROSE, 0, 160, 1),
@@ -70,7 +73,7 @@ class Runner:
 def race(workers: list[Worker], tokenizer: Tokenizer, task: str) -> list[Runner]:
     prompts, temperature, most, together = TASKS[task]
     params = SamplingParams(temperature=temperature, max_tokens=most)
-    encoded = [tokenizer.encode(CHAT.format(each), add_special_tokens=False) for each in prompts]
+    encoded = [tokenizer.encode(each, add_special_tokens=False) for each in prompts]
     ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     requests = [Request(n, each, len(each), params, n, ends) for n, each in enumerate(encoded)]
     runners = [Runner(worker) for worker in workers]

@@ -44,6 +44,10 @@ CASES = [
 ]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("speculation")
@@ -112,7 +116,9 @@ def test_forced_drafts_change_no_bit_and_leave_a_true_cache(models, family, draf
     assert drafter == "qwen" or got.cached == want.cached
 
 
-@pytest.mark.parametrize("family, drafter", CASES)
+@pytest.mark.parametrize(
+    "family, drafter", [each if "mtp" in each else slow(*each) for each in CASES]
+)
 def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter):
     plain = start(models / family)
     whole = Replies(plain)
@@ -190,7 +196,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, family):
     "family, drafter, text",
     [
         ("qwen", "ngram", "tp=4 ep dcp=2"),
-        ("glm", "mtp", "tp=4 dcp=4 merge=ag_rs"),
+        slow("glm", "mtp", "tp=4 dcp=4 merge=ag_rs"),
         ("dense", "glm", "tp=2 dcp=2"),
     ],
 )
@@ -204,7 +210,9 @@ def test_on_several_ranks(models, family, drafter, text):
     assert got.bits == want.bits and 0 < got.accepted < got.drafted
 
 
-@pytest.mark.parametrize("family, drafter", [("qwen", "mtp"), ("glm", "mtp"), ("qwen", "dense")])
+@pytest.mark.parametrize(
+    "family, drafter", [("qwen", "mtp"), slow("glm", "mtp"), slow("qwen", "dense")]
+)
 def test_on_the_torch_backend(models, family, drafter):
     settings, params = {"backend": "torch", "dtype": "float32"}, [replace(PARAMS[0], max_tokens=20)]
     want = Replies(start(models / family, **settings), PROMPTS[2:], params * 2)
