@@ -117,7 +117,7 @@ def test_a_busy_server_is_waited_for_and_a_failure_is_tried_again(files):
 def test_no_other_file_is_overwritten(files):
     files[0].write_text(line("a"))
     assert "is the input" in run((files[0], files[0]), "m", status=1).stderr
-    for content in ("my notes\n", line("b")):
+    for content in ("my notes\n", '{\n  "port": 1\n}', line("b")):
         files[1].write_text(content)
         assert "out.jsonl, line 1: not a batch's record" in run(files, "m", status=1).stderr
         assert files[1].read_text() == content

@@ -1,15 +1,19 @@
 """Other people's programs against the server. Each is taken from PATH, or its test is skipped."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
+import time
 
 import httpx
 import pytest
 
 from commands import ENVIRONMENT, silent_port, stoker
-from support import SMOL, downloaded, serve, wait_for
+from stoker.api.http import KEEP_ALIVE_SECONDS
+from support import SMOL, children, downloaded, serve, wait_for
 
 pytestmark = pytest.mark.full
 
@@ -60,14 +64,24 @@ def test_prometheus_scrapes_a_server_that_has_a_key(tiny, tmp_path):
 
 
 def test_vllm_bench_counts_what_stoker_bench_counts(tmp_path):
-    """Requests queue for long enough to get keep-alive comments."""
+    """The worker is paused for long enough that the streams get keep-alive comments."""
     vllm, model = program("vllm"), downloaded(SMOL)
-    with serve(model, "--max-num-seqs", "1") as server:
+    with serve(model) as server:
         words = f"""bench serve --port {server.port} --model {model} --served-model-name m
-            --dataset-name random --num-prompts 8 --random-input-len 64 --random-output-len 100
+            --dataset-name random --num-prompts 4 --random-input-len 32 --random-output-len 16
             --ignore-eos --save-result --result-filename result.json""".split()
         quiet = ENVIRONMENT | {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-        subprocess.run([vllm, *words], cwd=tmp_path, env=quiet, check=True)
+        worker = children(server.process.pid)[0]
+        os.kill(worker, signal.SIGSTOP)
+        with subprocess.Popen([vllm, *words], cwd=tmp_path, env=quiet) as client:
+            try:
+                wait_for(
+                    lambda: server.http.get("/load").json()["server_load"] or time.sleep(0.5), 300
+                )
+                time.sleep(2 * KEEP_ALIVE_SECONDS)
+            finally:
+                os.kill(worker, signal.SIGCONT)
+        assert client.returncode == 0
         theirs = json.loads((tmp_path / "result.json").read_text())
         ours = json.loads(stoker(*words, "--json", cwd=tmp_path).stdout)
     for name in ("completed", "failed", "total_input_tokens", "total_output_tokens"):

@@ -73,7 +73,9 @@ class Journal:
         torn = [line for line in found if line.fault]
         alien = [line for line in found if not line.fault and "response" not in line.fields]
         # A crash can tear a record, even the first. Anything else is not ours to overwrite.
-        if alien or (torn == found != [] and not self._path.read_bytes().startswith(b"{")):
+        if alien or (
+            torn == found != [] and not b'{"id": '.startswith(self._path.read_bytes()[:7])
+        ):
             raise StartupError(
                 f"{self._path}, line {(alien or torn)[0].number}: not a batch's record; "
                 "remove the file, or choose another output"

@@ -66,9 +66,10 @@ def add_arguments(parser: Parser) -> None:
         ),
         ("prefix", ["prefix-repetition-prefix"], "shared tokens that come before a prompt's own"),
     ):
-        add(f"--{name}-len", type=amount if name == "prefix" else positive, metavar="N", help=about)
+        count = amount if name == "prefix" else positive
+        add(f"--{name}-len", type=count, metavar="N", help=about)
         for spelling in (f"random-{name}", *spellings):
-            add(f"--{spelling}-len", type=amount, dest=f"{name}_len")
+            add(f"--{spelling}-len", type=count, dest=f"{name}_len")
     add(
         "--prefix-repetition-num-prefixes",
         type=positive,
