@@ -185,18 +185,17 @@ struct IntegerDecoder {
 
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
+    if (!records)
+      return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip.panels,
+                             int(panel_bytes));
     for (int at = 0; at < strip.panels; ++at, sums += height * kSide) {
-      const uint8_t* own = strip.data + at * panel_bytes;
-      // The tiles share the fetching of the next strip. A lone one looks a little way ahead.
-      const uint8_t* ahead = own + (records ? width * panel_bytes + tile * share : 2048);
+      // The tiles share the fetching of the next strip.
+      const uint8_t* ahead = strip.data + (at + width) * panel_bytes + tile * share;
       const Unpacked unpacked{records + at * spans, matrix.scaling.has_zeros};
-      if (!records)
-        multiply_integers<Bits + 1>(sums, operands, height, spans, packed(strip, at), ahead,
-                                    advance);
-      else if (advance > 128)
-        multiply_integers<Bits + 1>(sums, operands, height, spans, unpacked, ahead, advance);
+      if (advance > 128)
+        multiply_unpacked<Bits + 1>(sums, operands, height, spans, unpacked, ahead, advance);
       else
-        multiply_integers<2>(sums, operands, height, spans, unpacked, ahead, advance);
+        multiply_unpacked<2>(sums, operands, height, spans, unpacked, ahead, advance);
     }
   }
 
@@ -205,7 +204,7 @@ struct IntegerDecoder {
   const PackedLevels<Bits> first{{matrix, 0}, matrix.scaling.group / kSpan};
   const size_t panel_bytes = matrix.panel_bytes(), share = panel_bytes / tiling.tiles;
   const int spans = matrix.steps() / 2, advance = ceil_div(int(share), spans);
-  const int width = tiling.tiles == 1 ? 2 : 1 + matrix.gated;
+  const int width = tiling.rows <= first.kMostRows ? kMostPanels : 1 + matrix.gated;
   typename Unpacked::Record* records = nullptr;
 };
 

@@ -148,6 +148,8 @@ void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
 // Products that run as one job: the parts of a matrix, its heads, or the experts in use.
 class Gemm {
  public:
+  explicit Gemm(Pool& pool) : pool_(pool) {}
+
   void add(const Weights& weights, int expert, const Product& whole) {
     for (const Weights::Part& part : weights.experts[expert]) {
       Product product = whole;
@@ -155,24 +157,27 @@ class Gemm {
       product.out = whole.out.from(0, part.column);
       if (whole.bias) product.bias += part.column + (part.role == Role::kUp) * weights.outputs;
       if (part.role == Role::kGate) product.scale = 1;
-      (part.role == Role::kUp ? later_ : first_).add(product);
+      (part.role == Role::kUp ? later_ : first_).add(product, pool_.threads());
     }
   }
 
   // An up projection that stands apart runs once its gate is in the output.
-  void run(Pool& pool) const { first_.run(pool), later_.run(pool); }
+  void run() const { first_.run(pool_), later_.run(pool_); }
 
  private:
   struct Job {
     std::vector<Band> bands;
     int tasks = 0;
 
-    void add(const Product& product) {
+    void add(const Product& product, int threads) {
       // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it
       // saves.
       constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
       const Matrix& matrix = product.part->matrix;
-      const int rows = product.rows, panels_per_task = matrix.dtype == Dtype::kTrellis ? 8 : 2;
+      const int rows = product.rows;
+      // A few rows read whole strips, for their several streams, if that leaves enough tasks.
+      const bool wide = rows <= 3 && matrix.panels() >= 4 * kMostPanels * threads;
+      const int panels_per_task = matrix.dtype == Dtype::kTrellis ? 8 : wide ? kMostPanels : 2;
       int size = rows;
       if (rows > kFewestRows) {
         int row_bytes = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
@@ -211,18 +216,19 @@ class Gemm {
     }
   };
 
+  Pool& pool_;
   Job first_, later_;
 };
 
 // With several experts, each takes its own run of the columns of `x` and of `out`.
 inline void linear(Pool& pool, const Weights& weights, Product product) {
-  Gemm gemm;
+  Gemm gemm(pool);
   for (int head = 0; head < int(weights.experts.size()); ++head) {
     gemm.add(weights, head, product);
     product.x = product.x.from(0, weights.inputs);
     product.out = product.out.from(0, weights.outputs);
   }
-  gemm.run(pool);
+  gemm.run();
 }
 
 }  // namespace STOKER_MODULE

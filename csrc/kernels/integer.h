@@ -74,7 +74,6 @@ struct PackedLevels {
 // The same, unpacked once for all the tiles of a band.
 template <int Bits>
 struct UnpackedLevels {
-  static constexpr int kMostRows = kTileRows;
   struct Record {
     Words levels[Span<Bits>::kTurns][kSideVecs];
     Vec scales[kSideVecs], excesses[kSideVecs];
@@ -108,50 +107,80 @@ STOKER_INLINE Sums in_order(Sums sums) {
   return sums;
 }
 
-// out[height][16] = operands[span][height] times one panel. The integer sums are exact, and each
-// output adds its spans in order, so a token's bits do not depend on the tile's height.
-// Each span prefetches `Lines` lines from `ahead`, which then moves on by `advance` bytes.
-template <int Lines, int Height = 1, int Bits, class Levels>
-void multiply_integers(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                       const Levels& shared, const uint8_t* ahead, int advance) {
-  if constexpr (Height < Levels::kMostRows)
-    if (height > Height)
-      return multiply_integers<Lines, Height + 1>(out, operands, height, spans, shared, ahead,
-                                                  advance);
+// Adds one span's products to out[height][16]. The integer sums are exact, and each output adds its
+// spans in order, so a token's bits do not depend on the tile's height.
+template <int Height, int Bits, class Levels>
+STOKER_INLINE void add_span(float* __restrict out, const Span<Bits>* operands,
+                            const Levels& panel) {
   using Products = Dot<Bits>;
-  Levels panel = shared;  // a copy that can live in registers
-  UNROLLED_FOR (int at = 0; at < Height * kSide; at += kLanes) store(out + at, Vec{});
+  typename Products::Sums sums[Height][kSideVecs];
+  UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
+    Words levels[kSideVecs];
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) levels[vec] = panel.levels(turn, vec);
+    UNROLLED_FOR (int row = 0; row < Height; ++row)
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec)
+        sums[row][vec] =
+            in_order(Products::add_products(turn ? sums[row][vec] : typename Products::Sums{},
+                                            levels[vec], Words{} + operands[row].operand(turn)));
+  }
+  Vec scales[kSideVecs];
+  UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) scales[vec] = panel.scale(vec);
+  UNROLLED_FOR (int row = 0; row < Height; ++row) {
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+      float* to = out + row * kSide + vec * kLanes;
+      Vec sum = fma(to_floats(Products::total(sums[row][vec])), splat(operands[row].scale),
+                    splat(operands[row].offset));
+      store(to, fma(sum, scales[vec], load(to)));
+    }
+    if (Height > 3) keep_order();
+  }
+  if (panel.has_zeros())
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+      const Vec excess = panel.excess(vec);
+      UNROLLED_FOR (int row = 0; row < Height; ++row) {
+        float* to = out + row * kSide + vec * kLanes;
+        store(to, fma(splat(operands[row].offset), excess, load(to)));
+      }
+    }
+}
+
+// out[height][16] = operands[span][height] times one unpacked panel. Each span prefetches `Lines`
+// lines from `ahead`, which then moves on by `advance` bytes.
+template <int Lines, int Height = 1, int Bits>
+void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int height, int spans,
+                       UnpackedLevels<Bits> panel, const uint8_t* ahead, int advance) {
+  if constexpr (Height < kTileRows)
+    if (height > Height)
+      return multiply_unpacked<Lines, Height + 1>(out, operands, height, spans, panel, ahead,
+                                                  advance);
+  std::fill_n(out, Height * kSide, 0.f);
   for (; spans; --spans, panel.next(), operands += Height, ahead += advance) {
     UNROLLED_FOR (int line = 0; line < Lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
-    typename Products::Sums sums[Height][kSideVecs];
-    UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
-      Words levels[kSideVecs];
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) levels[vec] = panel.levels(turn, vec);
-      UNROLLED_FOR (int row = 0; row < Height; ++row)
-        UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec)
-          sums[row][vec] =
-              in_order(Products::add_products(turn ? sums[row][vec] : typename Products::Sums{},
-                                              levels[vec], Words{} + operands[row].operand(turn)));
+    add_span<Height>(out, operands, panel);
+  }
+}
+
+// out[panel][height][16] for neighbouring panels, read in place. They advance side by side, since a
+// core draws far more bandwidth from several streams than from one.
+template <int Height = 1, int Bits>
+void multiply_packed(float* __restrict out, const Span<Bits>* operands, int height, int spans,
+                     const PackedLevels<Bits>& first, int panels, int panel_bytes) {
+  if constexpr (Height < PackedLevels<Bits>::kMostRows)
+    if (height > Height)
+      return multiply_packed<Height + 1>(out, operands, height, spans, first, panels, panel_bytes);
+  std::fill_n(out, panels * Height * kSide, 0.f);
+  PackedLevels<Bits> front = first;  // a copy that can live in registers
+  // Prefetches run down each panel, and from its end on into the next strip's scales and levels.
+  const int advance = ceil_div(panel_bytes, spans);
+  int lead = int(first.panel.levels - first.panel.scales) + advance;
+  for (; spans; --spans, front.next(), operands += Height, lead += advance) {
+    const uint8_t* ahead =
+        first.panel.scales + lead + (lead < panel_bytes ? 0 : (panels - 1) * panel_bytes);
+    PackedLevels<Bits> levels = front;
+    for (int at = 0; at < panels; ++at, levels.panel.advance(panel_bytes), ahead += panel_bytes) {
+      UNROLLED_FOR (int line = 0; line <= Bits; ++line) __builtin_prefetch(ahead + 64 * line);
+      add_span<Height>(out + at * Height * kSide, operands, levels);
     }
-    Vec scales[kSideVecs];
-    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) scales[vec] = panel.scale(vec);
-    UNROLLED_FOR (int row = 0; row < Height; ++row) {
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        float* to = out + row * kSide + vec * kLanes;
-        Vec sum = fma(to_floats(Products::total(sums[row][vec])), splat(operands[row].scale),
-                      splat(operands[row].offset));
-        store(to, fma(sum, scales[vec], load(to)));
-      }
-      if (Height > 3) keep_order();
-    }
-    if (panel.has_zeros())
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        const Vec excess = panel.excess(vec);
-        UNROLLED_FOR (int row = 0; row < Height; ++row) {
-          float* to = out + row * kSide + vec * kLanes;
-          store(to, fma(splat(operands[row].offset), excess, load(to)));
-        }
-      }
   }
 }
 

@@ -76,7 +76,7 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
 
   int inner = args.gate_up.outputs, width = args.down.outputs;
   Rows<float> hidden{args.workspace, inner, inner}, results{hidden[pairs], width, width};
-  Gemm first, second;
+  Gemm first(pool), second(pool);
   for (int expert = 0; expert < int(held); ++expert) {
     int row = starts[expert], count = starts[expert + 1] - row;
     if (!count) continue;
@@ -84,8 +84,8 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
               {.out = hidden.from(row), .x = args.x, .rows = count, .sources = &sources[row]});
     second.add(args.down, expert, {.out = results.from(row), .x = hidden.from(row), .rows = count});
   }
-  first.run(pool);
-  second.run(pool);
+  first.run();
+  second.run();
 
   // Summing in top-k order, not in the order that experts finish, keeps the bits repeatable.
   for_rows(pool, rows, top_k * width, [&](int row) {

@@ -1,4 +1,4 @@
-"""Where the steps' time goes: `--enable-step-profile`. It costs about a microsecond an op."""
+"""Where the steps' time goes: `--enable-step-profile`. It adds a few microseconds to each op."""
 
 import itertools
 import sys
