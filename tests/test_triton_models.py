@@ -7,6 +7,7 @@ import torch
 
 import make_model
 from devices import TRITON_DTYPES
+from faults import complete, restarts, serve_faulty
 from stoker import LLM
 from support import errors, load_oracle, oracle_logprobs, serve, write_hybrid
 from test_ranks import GLM
@@ -72,3 +73,17 @@ def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge)
         error = torch.cat(errors(llm, oracle, PROMPT[:45], 5)).max()
     print(f"worst error {error:.1e}")
     assert error < 1e-4
+
+
+def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
+    """A card reports a fault when the host next waits for it, which is for the sampled ids."""
+    flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager"
+    body = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0, "ignore_eos": True}
+    fault = "RuntimeError('CUDA error: an illegal memory access was encountered')"
+    with serve_faulty(tiny, tmp_path, *flags) as server:
+        usual = complete(server, body)
+        server.faults.order(
+            "decodes == [5]", f"once(ops, 'sample', lambda _: fail({fault}))", once=True
+        )
+        assert complete(server, body) == usual and len(usual[0]["ids"]) == 5
+        assert restarts(server) == 1 and "illegal memory access" in server.log

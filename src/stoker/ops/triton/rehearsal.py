@@ -27,7 +27,8 @@ class Rehearsal(Device):
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = super().empty(shape, dtype)
-        self._count(size := padded(tensor.nbytes, 512))
+        unit = 2 << 20 if tensor.nbytes >= 10 << 20 else 512  # as torch's allocator rounds
+        self._count(size := padded(tensor.nbytes, unit))
         weakref.finalize(tensor.untyped_storage(), self._count, -size)
         return tensor
 
