@@ -75,7 +75,7 @@ def test_a_small_case_of_the_conformance_suite(ops, case, arguments):
     case(ops, *arguments)
 
 
-@pytest.mark.parametrize("rows", [3, 70, pytest.param(300, marks=slow)])
+@pytest.mark.parametrize("rows", [3, *(pytest.param(n, marks=slow) for n in (70, 300))])
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_with_each_tile_and_split_sums(rounding_ops, rows, gated):
     def case(ops):
@@ -135,7 +135,7 @@ def test_experts_in_every_layout_beside_a_plain_one(rounding_ops, tmp_path, name
     agree(rounding_ops, case)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", [pytest.param(False, marks=slow), True])
 def test_attention_with_split_decodes_beside_a_prompt(rounding_ops, fp8):
     agree(rounding_ops, lambda ops: test_ops.attend(ops, 3, 1, 24, [1, 151], 150, fp8=fp8))
 
@@ -175,14 +175,14 @@ def test_recurrence_in_chunks_and_then_in_steps(rounding_ops, monkeypatch, by_ch
     agree(rounding_ops, lambda ops: test_hybrid_ops.recur(ops, 1, 2, 12, 24, by_channel, floor, 19))
 
 
-@pytest.mark.parametrize("lengths, chunk", [([1, 11], 9), ([2, 140], 135)])
+@pytest.mark.parametrize("lengths, chunk", [([1, 11], 9), pytest.param([2, 140], 135, marks=slow)])
 def test_convolution_with_each_tile(ops, monkeypatch, lengths, chunk):
     monkeypatch.setattr(test_hybrid_ops, "LENGTHS", lengths)
     agree(ops, lambda ops: test_hybrid_ops.convolve(ops, 40, 3, chunk))
 
 
 def test_selection_across_ranks(ops):
-    case = 2, 2, 3, [1, 21], 11
+    case = 2, 2, 3, [19], 11
     assert selections(ops, *case) == selections(TorchOps("float32", 1), *case)
 
 

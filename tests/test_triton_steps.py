@@ -268,6 +268,7 @@ def test_each_rank_needs_a_card(monkeypatch):
 
 
 @pretending
+@pytest.mark.full
 def test_asking_for_triton_without_a_gpu(tiny):
     command = [sys.executable, "-m", "stoker", "serve", tiny, "--backend", "triton", "--port", "0"]
     done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
@@ -283,7 +284,9 @@ def test_triton_is_the_default_only_with_a_gpu(monkeypatch, tmp_path, driver, av
     assert (backends.backend_name(Settings(model="")) == "triton") == (driver and available)
 
 
-@pytest.mark.parametrize("method", [None, "awq", "gptq", "fp8", "exl3"])
+@pytest.mark.parametrize(
+    "method", [pytest.param(None, marks=pytest.mark.full), "awq", "gptq", "fp8", "exl3"]
+)
 def test_dummy_weights_need_only_the_config(tiny, tmp_path, method):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(tiny / name)

@@ -133,7 +133,10 @@ class Ops(ABC):
     """The worker's sign of life. A backend calls it between launches, and never while waiting."""
 
     def host_call(self, function: Callable[[int], object], rows: int) -> None:
-        """Calls `function(rows)` between ops, also each time that a capture is replayed."""
+        """Calls `function(rows)` between ops, also each time that a capture is replayed.
+
+        A GPU's graph instead repeats the device work that the function queued when it was captured.
+        """
         function(rows)
 
     @abstractmethod

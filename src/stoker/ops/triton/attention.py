@@ -243,7 +243,7 @@ class Attention(DeviceOps):
         heads, block = width // dim, whole_power(dim, 16)
         self._check_width("latents", dim, 2048)
         # At 512 wide, 32 lines spill registers, and with 16 keys warps repeat each other's work.
-        lines, keys = 16, self._fitting(block // 2, 64)
+        lines, keys = 16, self._fitting(block // 2, 32)
         tiles = cdiv(heads, lines)
         splits = self._splits(whole_power(rows) * tiles, min(MOST_SPLITS, cdiv(most, 2 * keys)))
         parts = _parts(self.device.scratch(), out, log_sums, rows, splits, dim)
