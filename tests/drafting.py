@@ -81,5 +81,5 @@ def force_drafts(worker, replies, right):
 
     runner._lookup.lead = lambda sequence: Lead(0, guesses(sequence))
     if network := runner._network:
-        follow = network.follow
-        network.follow = lambda *arguments: {each: guesses(each) for each in follow(*arguments)}
+        guess = network.guess
+        network.guess = lambda *arguments: {each: guesses(each) for each in guess(*arguments)}

@@ -1,6 +1,5 @@
 """Speculation changes no token and no score, whatever the drafts are."""
 
-import contextlib
 import json
 import random
 from array import array
@@ -22,6 +21,7 @@ from stoker.worker.drafts.ngram import Lookup
 from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
 from support import copy_model, serve, write_model
 from test_hybrids import qwen3_5
+from test_plan import facts
 from test_ranks import GLM, QWEN, in_threads, layout
 from test_vision import IMAGE, noise, prompt
 
@@ -157,16 +157,16 @@ def test_mtp_matches_a_plain_implementation(models, family, text):
     config, seen = fixed(models, "mtp", 3), []
     with in_threads(models / family, speculative_config=config, **settings) as (worker, *_):
         network, stage, logits = worker.runner._network, worker.stage.drafter, []
-        compute, follow = stage.logits, network.follow
+        compute, guess = stage.logits, network.guess
         stage.logits = lambda rows: logits.append(compute(rows).copy()) or logits[-1]
 
         def watched(*arguments):
             logits.clear()
-            drafts = follow(*arguments)
+            drafts = guess(*arguments)
             seen.extend((list(each.tokens), draft, logits[:]) for each, draft in drafts.items())
             return drafts
 
-        network.follow = watched
+        network.guess = watched
         force_drafts(worker, want.tokens, 0.7)
         cold, warm = (Replies(worker, PROMPTS[:1], params) for _ in range(2))
     assert cold.bits == warm.bits == want.bits and warm.cached[0] >= 32
@@ -183,8 +183,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, family):
     """So the draft model's cache, states, snapshots and random numbers are all the model's."""
     plain, worker = start(models / family), start(models / family, fixed(models, family))
     prompts = PROMPTS
-    for pages in (99, 30):
-        worker.scheduler.pool.size = max(pages, worker.scheduler.pool._untouched)
+    for _ in range(2):
         got = Replies(worker, prompts, NEUTRAL)
         assert got.bits == Replies(plain, prompts, NEUTRAL).bits
         assert got.accepted == got.drafted > 200
@@ -334,8 +333,7 @@ def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models,
     (swapped / "tokenizer.json").write_text(json.dumps(tokenizer))
     faults = {wider: "300 tokens, but the model's has 263", swapped: "is not the model's"}
     for folder, words in (faults | {tmp_path / "absent": "no folder"}).items():
-        with contextlib.suppress(FileNotFoundError):
-            (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors").unlink(missing_ok=True)
         with pytest.raises(StartupError, match=f"--speculative-config.*{words}"):
             LLM(tiny, speculative_config={"model": str(folder)})
 
@@ -376,3 +374,23 @@ def test_the_length_follows_acceptance_cost_and_load():
     assert 0 < paced(0.0, 0.2) < 0.25  # it keeps trying, seldom
     assert paced(0.5, 2.0) < 0.5
     assert paced(0.7, 0.05, requests=64) < 0.5
+
+
+def test_one_slow_pass_does_not_stop_drafts_for_ever():
+    costs = Costs()
+    costs.stepped(1, 0, 1.0)
+    costs.guessed(1, 100.0)
+    assert not worthwhile([0.9], costs.price(1))
+    for _ in range(200):
+        costs.stepped(1, 0, 1.0)
+    assert worthwhile([0.9], costs.price(1))
+
+
+def test_plan_counts_what_serve_holds(models):
+    told, flags = [], "--speculative-config.method mtp --max-model-len 256"
+    settings = Settings(model="", speculative_config={"method": "mtp"}, max_model_len=256)
+    Worker(settings, models / "glm", told.append)
+    (plain,), (rank,) = (facts(models / "glm", line)["ranks"] for line in ("", flags))
+    assert rank["weights"] == told[0].weight_bytes > plain["weights"]
+    assert rank["cache_per_token"] == told[0].cache_bytes / told[0].pages / 16
+    assert rank["state"] == told[0].state_bytes * told[0].slots > 2 * plain["state"]

@@ -7,16 +7,25 @@ from drafting import force_drafts, write_with_mtp
 from pretend import GIB, PretendedCard
 from stoker.worker import gpu
 from stoker.worker.core import Worker
-from test_triton_steps import HYBRIDS, generate, requests, start
+from test_triton_steps import generate, requests, start
 
 pytestmark = [pytest.mark.full, pytest.mark.gpu]
+TWO_LAYERS = {
+    "tiny-qwen3-next": {"num_hidden_layers": 2},
+    "tiny-glm5-next": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+        "indexer_types": ["full", "full"],
+    },
+}
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", TWO_LAYERS)
 def test_mtp_with_mixed_drafts_gives_natives_tokens(monkeypatch, tmp_path, name):
-    write_with_mtp(tmp_path, name)
+    write_with_mtp(tmp_path, name, **TWO_LAYERS[name])
     sizes = {"max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 20}
-    wanted = requests(12, 2, tokens=8)
+    wanted = requests(13, tokens=7)
     want = generate(start(tmp_path, backend="native", **sizes)[0], wanted)
 
     pretended = None if ON_GPU else PretendedCard(monkeypatch, total=2 * GIB)
@@ -28,7 +37,8 @@ def test_mtp_with_mixed_drafts_gives_natives_tokens(monkeypatch, tmp_path, name)
     if pretended:
         pretended.running = True
     tokens = want[:, 0].int().tolist()
-    force_drafts(worker, {12: tokens[:8], 2: tokens[8:]}, 0.7)
+    tokens[2] += 1  # so the first draft is right, then wrong
+    force_drafts(worker, {13: tokens}, 1)
     replayed, rewind = [], worker.stage._rewind
     worker.stage._rewind = lambda runs: replayed.extend(runs) or rewind(runs)
 

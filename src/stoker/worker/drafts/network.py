@@ -76,16 +76,15 @@ class Network:
         # A row that is read again changes no cache, so the first guess needs no pass of its own.
         self._reads_ahead = not self._shift and not stage.has_state
 
-    def follow(
-        self, step: Step, verified: list[tuple[Sequence, int]], lengths: dict[Sequence, int]
+    def guess(
+        self, rows: dict[Sequence, int], lengths: dict[Sequence, int]
     ) -> dict[Sequence, list[int]]:
-        """Reads the model's step, each run up to its verified end, and makes drafts this long."""
-        rows = self._read(step, verified, lengths)
+        """Drafts of these lengths, straight after the `read` that gave these rows."""
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in lengths}
-        live, primed = list(lengths), self._shift or self._reads_ahead
+        live, first_pass = list(lengths), int(self._shift or self._reads_ahead)
         for depth in range(max(lengths.values(), default=0)):
-            if depth or not primed:
-                rows = self._guess(live, drafts, rows, fresh=depth == primed)
+            if depth >= first_pass:
+                rows = self._extend(live, drafts, rows, fresh=depth == first_pass)
             draws = [draw(each, self._stage.model.config.vocab_size, depth) for each in live]
             for sequence, token in zip(live, self._pick(live, rows, draws), strict=True):
                 if 0 <= token < self._stage.model.config.vocab_size:
@@ -94,10 +93,10 @@ class Network:
                 break
         return drafts
 
-    def _read(
+    def read(
         self, step: Step, verified: list[tuple[Sequence, int]], lengths: dict[Sequence, int]
     ) -> dict[Sequence, int]:
-        """Returns each sequence's last row."""
+        """The model's step, with each run up to its verified end. Returns the runs' last rows."""
         slots, shift = self._stage.slots, self._shift
         tokens: list[int] = []
         sources: list[int] = []
@@ -120,7 +119,7 @@ class Network:
         self._stage.order(DraftStep(Step(tokens, runs, restores, saves), [], sources, False))
         return lasts
 
-    def _guess(
+    def _extend(
         self,
         live: list[Sequence],
         drafts: dict[Sequence, list[int]],

@@ -13,7 +13,7 @@ CHANCES = [length / (length + 4) for length in range(TELLING + 1)]
 
 
 class Text:
-    """A sequence's tokens as bytes, which Python searches at the speed of memory."""
+    """A sequence's tokens as bytes, so that a search runs in C."""
 
     def __init__(self) -> None:
         self.data = bytearray()

@@ -63,13 +63,14 @@ class Costs:
         if rows or not drafted:  # a price that stops all drafts has to fade, or it would stay
             self._moment *= MEMORY
             self._weight *= MEMORY
+            self._pass_seconds *= 1 if drafted else MEMORY
         if rows:
             most = min(seconds, before[2]) / requests  # a steeper slope is only a pause
             self._moment += rows**2 * max(-most, min(most, (seconds - before[2]) / rows))
             self._weight += rows**2
 
     def guessed(self, passes: int, seconds: float) -> None:
-        """A draft model ran this often."""
+        """A draft network guessed this many tokens deep."""
         self._pass_seconds += (seconds / passes - self._pass_seconds) / 4
 
     def price(self, requests: int) -> float:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from stoker.contract.messages import Output
 from stoker.contract.speculation import Speculation
 from stoker.models.vision import Tower
-from stoker.schedule.drafts import DraftingScheduler
+from stoker.schedule.drafts import MOST_ROWS, DraftingScheduler
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.drafts import network, ngram
@@ -58,16 +58,13 @@ class VerifyingRunner(Runner):
         gained = {each: by_id[each.request.id] for each, _, _ in chunks if each.request.id in by_id}
         self._settle(plan, step, gained)
         drafted = sum(map(len, plan.drafts.values()))
-        if decoding := len(step.tokens) == len(chunks) + drafted:
+        if len(step.tokens) == len(chunks) + drafted:
             self._costs.stepped(len(chunks), drafted, time.perf_counter() - began)
         going = [sequence for sequence, output in gained.items() if not output.finish_reason]
         for sequence in going:
             if lead := self._leads.pop(sequence, None):
                 self._odds[sequence].learn(lead, gained[sequence].tokens)
-        lengths, began = self._choose_lengths(going), time.perf_counter()
-        self._draft(plan, step, lengths)
-        if decoding and lengths and self._network:
-            self._costs.guessed(max(lengths.values()), time.perf_counter() - began)
+        self._draft(plan, step, self._choose_lengths(going))
         return outputs
 
     def _sample_rows(
@@ -140,7 +137,11 @@ class VerifyingRunner(Runner):
                 (each, max(start + 1, len(each.tokens) - 1) if each in plan.drafts else end)
                 for each, start, end in plan.chunks
             ]
-            for sequence, tokens in self._network.follow(step, verified, lengths).items():
+            rows = self._network.read(step, verified, lengths)
+            began = time.perf_counter()  # reading costs the same, drafts or none
+            for sequence, tokens in self._network.guess(rows, lengths).items():
                 self._leads[sequence] = Lead(0, tokens)
+            if lengths and plan.tokens <= MOST_ROWS:  # a GPU may still have been reading a prompt
+                self._costs.guessed(max(lengths.values()), time.perf_counter() - began)
         for sequence, length in lengths.items():
             sequence.draft = self._leads[sequence].tokens[:length]
