@@ -105,6 +105,7 @@ def test_a_second_run_keeps_what_is_done(files, number):
     assert records(files[1]) == after
 
 
+@pytest.mark.full
 def test_a_busy_server_is_waited_for_and_a_failure_is_tried_again(files):
     statuses = [429, 429, 500, 200]
     files[0].write_text(line("a"))
@@ -114,6 +115,7 @@ def test_a_busy_server_is_waited_for_and_a_failure_is_tried_again(files):
             assert [each["response"]["status_code"] for each in records(files[1])] == [status]
 
 
+@pytest.mark.full
 def test_no_other_file_is_overwritten(files):
     files[0].write_text(line("a"))
     assert "is the input" in run((files[0], files[0]), "m", status=1).stderr

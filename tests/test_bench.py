@@ -33,6 +33,7 @@ def test_random_prompts_have_the_length_that_was_asked_for(server, backend):
     assert server.metric("generation_tokens_total") - before == 54 + 2  # and two to calibrate
 
 
+@pytest.mark.full
 def test_shared_prefixes_and_turns_hit_the_cache(server):
     line = "--num-prompts 4 --max-concurrency 1 --input-len 30 --output-len 2 --dataset-name"
     shared = bench(server, f"{line} prefix_repetition --prefix-repetition-num-prefixes 2")
@@ -100,6 +101,7 @@ def test_failed_requests_are_counted_and_explained():
     assert "3 request(s) failed: the stream" in done.stderr
 
 
+@pytest.mark.full
 def test_arrivals_keep_their_rate(server):
     line = "--num-prompts 5 --input-len 9 --output-len 1 --request-rate 10 --burstiness inf"
     assert bench(server, line)["duration"] >= 0.4

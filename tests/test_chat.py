@@ -64,6 +64,7 @@ def test_a_conversation_in_a_terminal():
         assert screen.process.wait(30) == 0
 
 
+@pytest.mark.full
 def test_in_a_pipe_stdout_holds_only_the_answers():
     with stand_in(talker) as server:
         done = stoker("chat", "--url", server.url, "--api-key", "k", input="\ufeffa\r\n\r\nb")

@@ -54,7 +54,7 @@ def run(kind, text, server, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=() if page in ("README.md", "usage.md") else pytest.mark.full)
+        pytest.param(page, marks=() if page == "README.md" else pytest.mark.full)
         for page in sorted(PAGES)
         if examples(page) and page not in NOT_RUN
     ],
