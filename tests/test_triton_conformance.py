@@ -8,7 +8,7 @@ import test_formats
 import test_hybrid_ops
 import test_ops
 import test_shared_context
-from devices import TRITON_DTYPES, triton_ops
+from devices import ON_GPU, TRITON_DTYPES, triton_ops
 from test_formats import exl3_vectors  # noqa: F401
 
 pytestmark = [pytest.mark.full, pytest.mark.gpu]
@@ -20,6 +20,8 @@ NATIVE_ONLY = {
     "test_pages_beyond_4_gib",  # these two map NumPy arrays; test_triton_kernels.py has its own
     "test_states_beyond_4_gib",
 }
+if not ON_GPU:  # its 2,200 rows take many minutes; test_triton_kernels.py has levels and waves
+    NATIVE_ONLY.add("test_select_tokens_in_several_scans_and_waves")
 
 
 def applies(name, function):
