@@ -1,4 +1,6 @@
-"""Time per decoded token, and memory, as one sequence's context grows. The prompt is prefilled.
+"""Time per decoded token, and memory, as one sequence's context grows.
+
+The context's pages are filled with random numbers, and only its last 512 tokens are prefilled.
 
 python tests/make_model.py tests/configs/small-glm5-next.json glm
 python benchmarks/context.py glm 2000 20000 200000
@@ -11,12 +13,17 @@ import statistics
 import time
 from pathlib import Path
 
-from stoker.contract.messages import Planned, Request, Submit
+import numpy as np
+
+from stoker.contract.messages import Planned, Request
 from stoker.contract.params import SamplingParams
-from stoker.contract.settings import Settings
+from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.models.config import read_config
+from stoker.schedule.sequence import Sequence
 from stoker.weights.hub import locate
 from stoker.worker.core import Worker
+
+PREFILLED = 512
 
 
 def mebibytes(field: str) -> float:
@@ -24,23 +31,34 @@ def mebibytes(field: str) -> float:
     return int(found[1]) / 1024 if found else float("nan")
 
 
+def pretend_prefilled(worker: Worker, sequence: Sequence) -> None:
+    scheduler, states, rng = worker.scheduler, worker.stage.states, np.random.default_rng(0)
+    sequence.planned = max(0, len(sequence.tokens) - PREFILLED) // PAGE_TOKENS * PAGE_TOKENS
+    sequence.pages.extend(scheduler.pool.acquire([], sequence.planned // PAGE_TOKENS) or ())
+    sequence.slot, scheduler.running[0] = scheduler.free_slots.pop(), sequence
+    states.clear(sequence.slot)
+    for buffer in states._buffers:
+        for page in sequence.pages:
+            values = rng.standard_normal(2 * buffer.shape[1], np.float32)
+            buffer[page].view(np.uint16)[:] = values.view(np.uint32) >> 16  # bfloat16
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("contexts", nargs="+", type=int)
-    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
 
     messages: list[object] = []
-    settings = Settings(model=args.model, kv_cache_dtype=args.kv_cache_dtype)
+    settings = Settings(model=args.model, dtype="bfloat16", enable_prefix_caching=False)
     worker = Worker(settings, locate(args.model, read_config), messages.append)
     plan = messages[0]
     assert isinstance(plan, Planned)
     tokens = random.Random(0).choices(range(plan.vocab_size), k=max(args.contexts))
     params = SamplingParams(max_tokens=200)
     print(f"{'context':>8}{'ms/token':>10}{'prefill/s':>11}{'memory MiB':>12}{'peak MiB':>10}")
-    for context in sorted(args.contexts):  # each prompt extends the one before, which is cached
-        worker.handle(Submit(Request(0, tokens[:context], context, params, 0, [])))
+    for context in sorted(args.contexts):
+        pretend_prefilled(worker, Sequence(Request(0, tokens[:context], context, params, 0, [])))
         decodes: list[float] = []
         prefills: list[float] = []
         while not worker.scheduler.idle:
@@ -48,7 +66,7 @@ def main() -> None:
             report = worker.run(worker.scheduler.plan())
             seconds = time.perf_counter() - began
             (decodes if report.tokens == 1 else prefills).append(seconds / report.tokens)
-        decode, prefill = statistics.median(decodes), statistics.median(prefills[-5:])
+        decode, prefill = statistics.median(decodes), prefills[0]
         memory = f"{mebibytes('VmRSS'):12.0f}{mebibytes('VmHWM'):10.0f}"
         print(f"{context:8}{1e3 * decode:10.2f}{1 / prefill:11.0f}{memory}", flush=True)
 
