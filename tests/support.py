@@ -235,7 +235,7 @@ class Server:
         self.process = process
         self._log_path = log_path
         ready = r"Ready in .* at (https?://127\.0\.0\.1:(\d+))\n"
-        wait_for(lambda: re.search(ready, self.log) or process.poll() is not None)
+        wait_for(lambda: re.search(ready, self.log) or process.poll() is not None, 180)
         match = re.search(ready, self.log)
         assert match, self.log
         self.url, self.port = match[1], int(match[2])

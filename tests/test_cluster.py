@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from stoker.worker.machine import physical_cores
 from support import ROOT, is_running, serve, wait_for
 
 RAY = "--distributed-executor-backend", "ray"
@@ -98,3 +99,12 @@ def test_with_no_cluster_the_ranks_run_here(monkeypatch, caplog):
 def test_without_ray_the_error_names_the_extra(tiny, tmp_path):
     (tmp_path / "ray.py").write_text("raise ModuleNotFoundError(name='ray')")
     assert "pip install 'stoker[ray]'" in refusal(tiny, os.environ | {"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.mark.full
+def test_replicas_on_one_host_get_cores_of_their_own(tiny, cluster):
+    env, root = cluster
+    with serve(tiny.name, "-dp", "2", *RAY, env=env, cwd=tiny.parent) as server:
+        server.post("/v1/completions", prompt="a")
+        first, second = (os.sched_getaffinity(pid) for (pid,) in workers_by_node(root))
+    assert not first & second or len(physical_cores()) == 1

@@ -163,7 +163,7 @@ def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
 
 def test_harmless_values_get_one_line_each(caplog):
     with caplog.at_level(logging.INFO, "stoker"):
-        review({"load_format": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"})
+        review({"tokenizer_mode": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"})
     assert len(caplog.messages) == 3
 
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -296,11 +297,14 @@ def test_losing_a_rank_changes_no_text_and_the_report_names_it(models, text, ran
         assert server.log.count("Worker crash") == 1 and f"crash: rank {rank} " in server.log
 
 
-def test_ranks_get_cores_of_their_own(models):
+def test_ranks_get_cores_of_their_own_and_sleep_when_idle(models):
     if len(physical_cores()) < 2:
         pytest.skip("this machine has one core")
     with serve(models / "llama", "-tp", "2") as server:
-        first, second = map(os.sched_getaffinity, children(server.process.pid))
+        first, second = map(os.sched_getaffinity, ranks := children(server.process.pid))
+        server.post("/v1/completions", prompt="a", max_tokens=2)
+        threads = [path for pid in ranks for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        wait_for(lambda: all(path.read_text().rpartition(") ")[2][0] == "S" for path in threads))
     assert first and second and not first & second
 
 

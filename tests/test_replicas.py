@@ -6,6 +6,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from faults import complete, in_flight, serve_faulty
 from stoker import LLM, SamplingParams
 from support import children, wait_for
@@ -31,6 +33,10 @@ def test_prompts_go_where_their_prefix_is_and_a_crowd_spreads(tiny):
         llm._engine.observer.stepped = lambda report: held.append([len(r.live) for r in replicas])
         llm.generate(prompts, one)
         assert held[0] == [2, 2]
+        assert [(r.seat.place, r.seat.places, r.seat.starting) for r in replicas] == [
+            (0, 2, 1),
+            (1, 2, 1),
+        ]
         for each in prompts:
             assert llm.generate([[*each, 1]], one)[0].num_cached_tokens == 400
         held.clear()
@@ -84,3 +90,12 @@ def test_requests_move_when_a_drain_runs_out_or_a_replica_is_given_up(tiny, tmp_
         refused = scale(server, 2)
         assert refused.status_code == 500 and "exited with status 3" in refused.text
         assert complete(server, body(0)) == want[0] and server.http.get("/health").is_success
+
+
+@pytest.mark.full
+def test_a_replica_that_hangs_while_joining_is_given_up(tiny, tmp_path):
+    with serve_faulty(tiny, tmp_path, "--step-timeout", "1") as server:
+        server.faults.at_start("os.kill(os.getpid(), signal.SIGSTOP)")
+        refused = scale(server, 2)
+        assert refused.status_code == 500 and "made no progress" in refused.text
+        assert not is_scaling(server) and scale(server, 1).is_success

@@ -327,3 +327,20 @@ def test_a_prompts_snapshot_lasts_as_long_as_its_pages():
         batch.remove(other)
     batch.remove(0)
     assert finish(batch, sequence(99, [1] * 400 + [2] * 30, 1)) >= 400 - 64
+
+
+@given(length=st.integers(1, 400), sharers=st.integers(1, 8))
+def test_no_chunk_is_empty_whatever_the_size_of_a_page(length, sharers):
+    batch = scheduler(100, snapshot_pages=1)
+    batch.add(each := Sequence(sequence(0, [1] * length).request, sharers * PAGE_TOKENS))
+    while each.planned < length:
+        assert batch.plan().tokens
+
+
+def test_a_pipeline_fills_again_once_the_suspects_have_ended():
+    batch = scheduler(100, pipeline_parallel_size=2)
+    batch.lanes = {0: 1, 7: 2}
+    batch.add(sequence(0, [1]))
+    assert batch.steps_in_flight == 1
+    batch.remove(0)
+    assert batch.steps_in_flight == 2

@@ -1,13 +1,16 @@
 """Ranks on a Ray cluster. Ray's calls block, so threads make them, and the front never waits."""
 
 import contextlib
+import itertools
 import logging
 import os
 import queue
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -32,6 +35,8 @@ class Placed(NamedTuple):
     agent: Any
     seat: Seat  # without the key
     group: Any  # the reservation that all the replica's ranks share
+    vacate: Callable[[], object]  # gives up the seat's place on its node
+    first_has_files: threading.Event
 
 
 def join() -> "Cluster | None":
@@ -61,6 +66,8 @@ def join() -> "Cluster | None":
 class Cluster:
     def __init__(self) -> None:
         self._actor: Any = ray.remote(Agent)
+        self._taken: set[tuple[str, int]] = set()  # places on nodes, by any replica's ranks
+        self._lock = threading.Lock()
 
     def launch(self, settings: Settings) -> list["RemoteProcess"]:
         placed = Future[list[Placed]]()
@@ -104,10 +111,20 @@ class Cluster:
             raise
         # Neighbouring ranks talk the most, so they share a node.
         order = sorted(range(settings.ranks), key=places.__getitem__)
-        hosts, placed = [places[each][0] for each in order], []
-        for rank, (host, agent) in enumerate((places[each][0], agents[each]) for each in order):
-            count, place = hosts.count(host), hosts[:rank].count(host)
-            placed.append(Placed(agent, Seat(rank, min(places), b"", place, count, count), group))
+        hosts = [places[each][0] for each in order]
+        known = ray.nodes()  # type: ignore[no-untyped-call]
+        usable = [node for node in known if node["Alive"] and kind in node["Resources"]]
+        nodes = len({node["NodeManagerAddress"] for node in usable})
+        expected = -(-settings.data_parallel_size * settings.ranks // nodes)  # on each
+        placed, first_has_files = [], threading.Event()
+        with self._lock:
+            for rank, host in enumerate(hosts):
+                place = next(n for n in itertools.count() if (host, n) not in self._taken)
+                self._taken.add((host, place))
+                sharers = max(expected, place + 1, hosts.count(host))
+                seat = Seat(rank, min(places), b"", place, sharers, sharers)
+                vacate = partial(self._taken.discard, (host, place))
+                placed.append(Placed(agents[order[rank]], seat, group, vacate, first_has_files))
         return placed
 
 
@@ -196,6 +213,7 @@ class RemoteProcess:
                 self._ring(news)
             with contextlib.suppress(RayError):
                 ray.get(placed.agent.end.remote(), timeout=ENDING_SECONDS)
+            placed.vacate()
             if self._rank == 0:  # this ends every agent, so the front must first see which was lost
                 self._killed.wait()
                 ray.util.remove_placement_group(placed.group)
@@ -208,9 +226,15 @@ class RemoteProcess:
 
     def _write(self) -> None:
         with contextlib.suppress(Exception):  # the reading side reports what went wrong
-            agent, seat, _ = self._placed.result()[self._rank]
-            while messages := self._outbox.get():
-                if isinstance(start := messages[0], Start):
-                    own = {"key": start.seat.key, "most_pages": start.seat.most_pages}
-                    start.seat = msgspec.structs.replace(seat, **own)
-                ray.get(agent.send.remote(msgspec.msgpack.encode(messages)))
+            placed = self._placed.result()[self._rank]
+            if self._rank:  # rank 0's node may be downloading for longer than the others would dial
+                placed.first_has_files.wait()
+            try:
+                while messages := self._outbox.get():
+                    if isinstance(start := messages[0], Start):
+                        own = {"key": start.seat.key, "most_pages": start.seat.most_pages}
+                        start.seat = msgspec.structs.replace(placed.seat, **own)
+                    ray.get(placed.agent.send.remote(msgspec.msgpack.encode(messages)))
+                    placed.first_has_files.set()
+            finally:
+                placed.first_has_files.set()

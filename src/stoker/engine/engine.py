@@ -74,7 +74,7 @@ class Engine:
             self.sampling_defaults = sampling_defaults(
                 folders.model, settings.generation_config, settings.override_generation_config
             )
-            self.fleet.load(str(folders.model))
+            self.fleet.load(str(folders.model.absolute()))
             self.tokenizer = Tokenizer(folders.tokenizer)
             self.vision = Vision(folders.model, self.tokenizer, settings)
             self.template = ChatTemplate(folders.tokenizer, self.tokenizer, self.vision, settings)

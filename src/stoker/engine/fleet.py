@@ -73,7 +73,7 @@ class Fleet:
         except OSError as error:
             self.setback = f"no process could start: {error}"
         for replica in self.replicas[before:]:
-            replica.load(self._folder)
+            replica.load(self._folder, self.replicas[0].load_seconds)
 
     def submit(self, choices: list[Choice]) -> None:
         """The choices of one prompt."""
@@ -83,6 +83,7 @@ class Fleet:
         (ready or self.replicas)[0].submit(choices)
 
     def poll(self) -> None:
+        resizing = self.resizing
         for replica in list(self.replicas):
             replica.poll()
             deadline = self._draining.get(replica, math.inf)
@@ -90,6 +91,8 @@ class Fleet:
                 self._lose(replica, replica.failure)
             elif deadline < math.inf and (not replica.live or time.monotonic() > deadline):
                 self._drop(replica)
+        if resizing and not self.resizing:  # from now on, replicas start one at a time
+            self._reseat(self._settings.ranks)
 
     def close(self) -> None:
         for replica in self.replicas:

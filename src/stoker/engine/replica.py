@@ -90,13 +90,15 @@ class Replica:
         self._ranks = Ranks(settings, selector, cluster)
         self._isolation = Isolation()
         self._began = self._listened = time.monotonic()  # the latest start, and poll
-        self._load_seconds = math.inf
+        self.load_seconds = math.inf
         self._deadline = math.inf  # for the next message, or else for the end of this stage
         self._fruitless = 0  # restarts since the last that got anywhere
         self._probe_first = self._vocabulary_sent = False
 
-    def load(self, folder: str) -> None:
-        self._folder = folder
+    def load(self, folder: str, load_seconds: float = math.inf) -> None:
+        """`load_seconds` is the silence that another replica's start has shown to be enough."""
+        self._folder, self.load_seconds = folder, load_seconds
+        self._deadline = time.monotonic() + self._patience
         self._ranks.start(Start(self._settings, folder, seat=self.seat))
 
     def submit(self, choices: list[Choice]) -> None:
@@ -129,7 +131,7 @@ class Replica:
 
     @property
     def _patience(self) -> float:
-        return self._settings.step_timeout + (self._load_seconds if self.stage == "loading" else 0)
+        return self._settings.step_timeout + (self.load_seconds if self.stage == "loading" else 0)
 
     def _listen(self) -> None:
         messages = self._ranks.receive()
@@ -170,7 +172,7 @@ class Replica:
         if self.has_served:
             log.info("Restarted in %.1f s; resuming %d request(s)", seconds, len(self.live))
         else:
-            self._load_seconds = LOAD_SECONDS + seconds
+            self.load_seconds = LOAD_SECONDS + seconds
         self.stage, self.has_served = "serving", True
         self._probe_first = self._vocabulary_sent = False
         self._fruitless *= bool(self.live)

@@ -64,6 +64,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
+    @property
+    def steps_in_flight(self) -> int:
+        """The most. Requests that are kept apart after a crash may not fly together either."""
+        apart = any(each in self.running or each in self.waiting for each in self.lanes)
+        return 1 if apart else self._settings.pipeline_parallel_size
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self._unsorted = self._by_priority
@@ -105,7 +111,7 @@ class Scheduler:
         ready = sorted(filter(self._is_ready, self.running.values()), key=self._priority)
         prompts = [each for each in ready if len(each.tokens) - each.planned > 1]
         # Decodes go first. A pipeline spreads them over as many steps as it keeps in flight.
-        decodes = min(budget, -(-len(self.running) // self._settings.pipeline_parallel_size))
+        decodes = min(budget, -(-len(self.running) // self.steps_in_flight))
         for sequence in ready:
             if len(sequence.tokens) - sequence.planned == 1 and plan.tokens < decodes:
                 self._advance(sequence, plan, budget)

@@ -37,7 +37,7 @@ class Snapshots:
         sequence.stops = []
         if (branch := min(matched, near_end)) - last > WORTHWHILE:
             sequence.stops.append(last := branch)
-        if len(sequence.tokens) - last > WORTHWHILE:
+        if len(sequence.tokens) - last > WORTHWHILE and near_end > last:
             sequence.stops.append(near_end)
 
     def is_due(self, sequence: Sequence) -> bool:

@@ -33,7 +33,8 @@ def open_backend(
 ) -> tuple[Ops, Room]:
     plan = assembly.plan
     name, threads = backend_name(settings), claim_cores(seat.place, seat.places)
-    room = Room(free_memory(ceiling=settings.gpu_memory_utilization or 1) // seat.starting)
+    ceiling = (settings.gpu_memory_utilization or 1) * seat.starting / seat.places
+    room = Room(free_memory(ceiling=ceiling) // seat.starting)
     if name == "native":
         from stoker.ops.native import NativeOps
 

@@ -100,11 +100,7 @@ class Worker:
         if plan.chunks:
             self.runner.launch(plan)
             self._in_flight.append(plan.chunks)
-        # Requests that are kept apart after a crash must not be in flight together either.
-        most = (
-            1 if self.scheduler.lanes or not plan.chunks else self._settings.pipeline_parallel_size
-        )
-        if len(self._in_flight) >= most:
+        if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.chunks else 1):
             outputs = self.runner.finish(self._in_flight.popleft())
         for output in outputs:
             if output.finish_reason:
