@@ -4,12 +4,18 @@ import contextlib
 import json
 import os
 import re
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from support import ROOT, serve, wait_for
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+# The command `stoker`, but it gives a worker up after two restarts, with no rest between them.
+IMPATIENT = (
+    *(sys.executable, "-c"),
+    "from stoker.engine import replica; replica.BACKOFF = 0, 0; import stoker.__main__",
+)
 
 
 class Faults:

@@ -56,6 +56,11 @@ SIZES = {
 }
 
 
+def full(*values):
+    """A parameter case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def write_tokenizer(folder, markers=()):
     """Token i is byte i, so that tests can spell their tokens."""
     printable = [b for b in range(256) if chr(b) in tokenizers.pre_tokenizers.ByteLevel.alphabet()]

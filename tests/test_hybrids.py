@@ -19,6 +19,7 @@ from support import (
     edit_json,
     edit_tensors,
     errors,
+    full,
     load_oracle,
     prose,
     shared_file,
@@ -80,9 +81,9 @@ def stepwise_oracle(monkeypatch):
         monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", stepwise)
 
 
-def worst_error(folder, oracle, **settings):
+def worst_error(folder, oracle, prompt=PROMPT, new_tokens=30, **settings):
     with LLM(folder, dtype="float32", max_num_batched_tokens=100, **settings) as llm:
-        return torch.cat(errors(llm, oracle, PROMPT, 30)).max()
+        return torch.cat(errors(llm, oracle, prompt, new_tokens)).max()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -92,11 +93,13 @@ def test_hybrid_matches_transformers_in_fp32(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [QWEN, GLM])
-def test_torch_backend_matches_transformers(tmp_path, name):
-    assert worst_error(tmp_path, write_hybrid(tmp_path, name), backend="torch") < 1e-4
+@pytest.mark.parametrize("length, new_tokens", [(110, 6), full(290, 30)])
+def test_torch_backend_matches_transformers(tmp_path, name, length, new_tokens):
+    oracle = write_hybrid(tmp_path, name)
+    assert worst_error(tmp_path, oracle, PROMPT[:length], new_tokens, backend="torch") < 1e-4
 
 
-@pytest.mark.parametrize("name, bound", [("small-qwen3-next", 0.12), ("small-glm5-next", 0.19)])
+@pytest.mark.parametrize("name, bound", [("small-qwen3-next", 0.12), full("small-glm5-next", 0.19)])
 def test_small_hybrid_in_bf16_is_close_to_transformers(tmp_path, name, bound):
     downloaded(SMOL)
     torch.manual_seed(0)

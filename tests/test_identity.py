@@ -11,7 +11,7 @@ from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
 from stoker.worker.core import Worker
-from support import SMOL, downloaded, write_hybrid, write_model
+from support import SMOL, downloaded, full, write_hybrid, write_model
 
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "num_attention_heads": 6}
 MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
@@ -36,15 +36,15 @@ PARAMS = [
     params=[
         "dense bf16",
         "dense fp16",
-        "moe bf16",
+        full("moe bf16"),
         "moe fp32",
         "qwen3-next bf16",
         "glm5-next bf16",
-        "glm5-next fp32",
-        "dense int4",
+        full("glm5-next fp32"),
+        full("dense int4"),
         "qwen3-next int8",
         "glm5-next int4",
-        pytest.param("real", marks=pytest.mark.full),
+        full("real"),
     ],
 )
 def settings(request, tmp_path_factory):
@@ -100,7 +100,7 @@ def test_from_the_prefix_cache(settings, alone):
     assert bits(cold) == bits(warm) == alone
 
 
-@pytest.mark.parametrize("budget", [1, 3, 15, 16, 17, 131])
+@pytest.mark.parametrize("budget", [1, full(3), full(15), full(16), 17, full(131)])
 def test_under_any_token_budget(settings, alone, budget):
     with LLM(**settings, max_num_batched_tokens=budget) as llm:
         assert bits(generate(llm)) == alone

@@ -15,6 +15,7 @@ from support import (
     downloaded,
     edit_json,
     errors,
+    full,
     prose,
     write_model,
 )
@@ -80,7 +81,7 @@ def test_family_matches_transformers_in_fp32(tmp_path, name):
         assert torch.cat(errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3", "granite moe"])
+@pytest.mark.parametrize("name", [full("qwen3"), "granite moe"])
 def test_torch_backend_matches_transformers(tmp_path, name):
     oracle = write_model(tmp_path, CASES[name][0], **CASES[name][1])
     with LLM(tmp_path, dtype="float32", backend="torch", max_num_batched_tokens=100) as llm:
@@ -110,7 +111,7 @@ def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
         assert torch.cat(errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", [SMOL, full(GRANITE)])
 def test_real_model_is_close_to_transformers_on_prose(name):
     folder = downloaded(name)
     prompt = prose(folder)

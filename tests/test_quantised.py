@@ -31,6 +31,7 @@ from support import (
     edit_json,
     edit_tensors,
     errors,
+    full,
     load_oracle,
     prose,
     serve,
@@ -146,6 +147,7 @@ def test_a_quantised_table_and_head_match_transformers(tmp_path, backend):
         assert torch.cat(errors(llm, load_oracle(twin), PROMPT, 9)).max() < 1e-4
 
 
+@pytest.mark.full
 def test_a_real_model_packed_by_compressed_tensors_serves_and_matches_its_twin(tmp_path):
     folder = shutil.copytree(downloaded(SMOL), tmp_path / "packed")
     twin = quantise_folder(folder, FORMATS["int4 with zeros"], lambda name: "layers" in name)
@@ -164,8 +166,8 @@ def test_a_real_model_packed_by_compressed_tensors_serves_and_matches_its_twin(t
 @pytest.mark.parametrize(
     "name, pack, bound, caches",
     [
-        ("small-qwen3-next", make_model.int4, 0.12, ["auto", "fp8"]),
-        ("small-glm5-next", make_model.int4, 0.19, ["auto"]),
+        full("small-qwen3-next", make_model.int4, 0.12, ["auto", "fp8"]),
+        full("small-glm5-next", make_model.int4, 0.19, ["auto"]),
         ("small-glm5-next", make_model.exl3, 0.19, ["auto", "fp8_ds_mla"]),
     ],
 )
@@ -184,7 +186,7 @@ def test_small_quantised_hybrids_are_close_to_transformers(tmp_path, name, pack,
         assert in_prompt.mean() < most and decoded.mean() < most
 
 
-@pytest.mark.parametrize("kind, size, bound", [("int8", 0.56, 0.06), ("int4", 0.37, 0.6)])
+@pytest.mark.parametrize("kind, size, bound", [full("int8", 0.56, 0.06), ("int4", 0.37, 0.6)])
 def test_rounding_a_real_model_while_it_loads(kind, size, bound):
     folder = downloaded(SMOL)
     with LLM(folder, quantization=kind) as llm:

@@ -32,6 +32,7 @@ from support import (
     SMOL,
     children,
     downloaded,
+    full,
     load_oracle,
     oracle_logprobs,
     prose,
@@ -166,11 +167,11 @@ def logprobs(results):
     [
         ("glm", "tp=2 ep dcp=2"),
         ("glm", "pp=2"),
-        pytest.param("glm", "tp=2 pp=2 ep dcp=2", marks=pytest.mark.full),
-        pytest.param("glm", "tp=2 ep dcp=2 backend=torch", marks=pytest.mark.full),
-        pytest.param("glm", "tp=4 dcp=4 merge=ag_rs backend=torch", marks=pytest.mark.full),
-        pytest.param("qwen", "pp=4", marks=pytest.mark.full),
-        pytest.param("llama", "pp=3", marks=pytest.mark.full),
+        full("glm", "tp=2 pp=2 ep dcp=2"),
+        full("glm", "tp=2 ep dcp=2 backend=torch"),
+        full("glm", "tp=4 dcp=4 merge=ag_rs backend=torch"),
+        full("qwen", "pp=4"),
+        full("llama", "pp=3"),
     ],
 )
 def test_processes_match_one_rank(models, name, text):
@@ -277,10 +278,10 @@ def test_without_torch_the_error_names_the_extra(models, tmp_path):
     "text, rank, fault",
     [
         ("-tp 2 -ep -dcp 2", 1, signal.SIGKILL),
-        ("-tp 2 -ep -dcp 2", 1, signal.SIGSTOP),
-        pytest.param("-tp 2", 0, signal.SIGSEGV, marks=pytest.mark.full),
-        pytest.param("-pp 2", 1, signal.SIGKILL, marks=pytest.mark.full),
-        pytest.param("-pp 2 -tp 2", 2, signal.SIGSTOP, marks=pytest.mark.full),
+        full("-tp 2 -ep -dcp 2", 1, signal.SIGSTOP),
+        full("-tp 2", 0, signal.SIGSEGV),
+        full("-pp 2", 1, signal.SIGKILL),
+        full("-pp 2 -tp 2", 2, signal.SIGSTOP),
     ],
 )
 def test_losing_a_rank_changes_no_text_and_the_report_names_it(models, text, rank, fault):

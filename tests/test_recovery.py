@@ -4,14 +4,13 @@ import itertools
 import os
 import re
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import PIL.Image
 import pytest
 
-from faults import KILL, Faults, complete, in_flight, restarts, serve_faulty, together
+from faults import IMPATIENT, KILL, Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import LLM, SamplingParams
 from stoker.engine import replica
 from support import VOCABULARY, copy_model, wait_for, workers, write_hybrid
@@ -210,8 +209,7 @@ def test_a_fault_that_needs_a_prefill_beside_a_long_decode_fails_nobody(server):
 
 
 def test_when_even_a_harmless_request_crashes_the_server_gives_up(tiny, tmp_path):
-    impatient = "from stoker.engine import replica; replica.BACKOFF = 0, 0; import stoker.__main__"
-    with serve_faulty(tiny, tmp_path, command=(sys.executable, "-c", impatient)) as server:
+    with serve_faulty(tiny, tmp_path, command=IMPATIENT) as server:
         server.faults.order("True", KILL)
         bodies = [BODIES[0], BODIES[1] | {"stream": False}, BODIES[2]]
         assert [reply["code"] for reply in together(server, bodies)] == [500] * 3

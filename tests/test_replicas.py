@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from faults import complete, in_flight, serve_faulty
+from faults import IMPATIENT, complete, in_flight, serve_faulty
 from stoker import LLM, SamplingParams
 from support import children, wait_for
 
@@ -71,7 +71,10 @@ def test_scaling_up_and_down_under_load_loses_nothing(tiny, tmp_path):
 
 
 def test_requests_move_when_a_drain_runs_out_or_a_replica_is_given_up(tiny, tmp_path):
-    with serve_faulty(tiny, tmp_path, "-dp", "2") as server, ThreadPoolExecutor() as threads:
+    with (
+        serve_faulty(tiny, tmp_path, "-dp", "2", command=IMPATIENT) as server,
+        ThreadPoolExecutor() as threads,
+    ):
         want = [complete(server, body(seed)) for seed in range(2)]
         with server.faults.held():
             replies = [threads.submit(complete, server, body(seed)) for seed in range(2)]

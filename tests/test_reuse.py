@@ -13,7 +13,7 @@ from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
-from support import write_hybrid
+from support import full, write_hybrid
 
 PARAMS = SamplingParams(seed=3, max_tokens=8, ignore_eos=True, logprobs=2, logit_bias={258: -100})
 
@@ -65,8 +65,9 @@ def test_a_conversation_prefills_about_its_new_part(reused):
         history = prompt + reply
 
 
-@pytest.mark.parametrize("together", [False, True])
-@pytest.mark.parametrize("own", [3, 200])
+@pytest.mark.parametrize(
+    "together, own", [(False, 3), (True, 200), full(False, 200), full(True, 3)]
+)
 def test_prompts_that_share_a_preamble(reused, together, own):
     prompts = [tokens(0, 1300) + tokens(1 + n, own + n) for n in range(20)]
     counts = reused(prompts)[0] if together else [reused([p])[0][0] for p in prompts]

@@ -19,7 +19,7 @@ from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.drafts.ngram import Lookup
 from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
-from support import copy_model, serve, write_model
+from support import copy_model, full, serve, write_model
 from test_hybrids import qwen3_5
 from test_plan import facts
 from test_ranks import GLM, QWEN, in_threads, layout
@@ -42,10 +42,6 @@ CASES = [
     *((family, "mtp") for family in ("qwen", "glm")),
     *(("dense", "qwen"), ("glm", "dense")),  # a draft model
 ]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +113,7 @@ def test_forced_drafts_change_no_bit_and_leave_a_true_cache(models, family, draf
 
 
 @pytest.mark.parametrize(
-    "family, drafter", [each if "mtp" in each else slow(*each) for each in CASES]
+    "family, drafter", [each if "mtp" in each else full(*each) for each in CASES]
 )
 def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter):
     plain = start(models / family)
@@ -195,7 +191,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, family):
     "family, drafter, text",
     [
         ("qwen", "ngram", "tp=4 ep dcp=2"),
-        slow("glm", "mtp", "tp=4 dcp=4 merge=ag_rs"),
+        full("glm", "mtp", "tp=4 dcp=4 merge=ag_rs"),
         ("dense", "glm", "tp=2 dcp=2"),
     ],
 )
@@ -210,7 +206,7 @@ def test_on_several_ranks(models, family, drafter, text):
 
 
 @pytest.mark.parametrize(
-    "family, drafter", [("qwen", "mtp"), slow("glm", "mtp"), slow("qwen", "dense")]
+    "family, drafter", [("qwen", "mtp"), full("glm", "mtp"), full("qwen", "dense")]
 )
 def test_on_the_torch_backend(models, family, drafter):
     settings, params = {"backend": "torch", "dtype": "float32"}, [replace(PARAMS[0], max_tokens=20)]

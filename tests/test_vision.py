@@ -146,7 +146,8 @@ def test_images_over_http_within_the_limit(glm):
         assert 20 + 2 <= two - one <= 20 + 3
 
 
-@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("split", [False, True])
 def test_smolvlm_gives_transformers_answer_about_a_cat(tmp_path, split):
     """As published it cuts the picture into 13 tiles, which takes transformers a minute."""
     for file in downloaded(SMOLVLM).iterdir():
