@@ -188,7 +188,7 @@ def test_every_kind_of_image_becomes_rgb_on_white(data, colour):
 
 
 def test_data_urls_as_clients_write_them():
-    data = bytes(range(250))
+    data = bytes(range(250)) * 2002  # decoded in several runs, the last of which needs padding
     for text in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
         assert data_url_bytes("DATA:image/png;BASE64," + text.decode()) == data
     assert data_url_bytes("data:,a%FF") == b"a\xff"

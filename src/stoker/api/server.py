@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
-import resource
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +19,7 @@ from stoker.api.metrics import Metrics
 from stoker.api.options import ServerOptions
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError
+from stoker.contract.files import allow_many_files
 from stoker.engine.engine import TICK_SECONDS, Engine
 
 LOG_PERIOD_SECONDS = 10
@@ -32,6 +33,9 @@ SWITCH_SECONDS = 0.0005
 # A step of a thousand streams makes some thousands of short-lived objects. Under the default of 700
 # they outlive collections, and bring on full ones, whose cost grows with the number of streams.
 GC_THRESHOLDS = 20_000, 1, 2
+# malloc gives threads up to eight arenas for each core, and each keeps the most that it ever held.
+ARENAS = max(1, (os.cpu_count() or 1) // 4)
+_M_ARENA_MAX = -8
 
 log = logging.getLogger("stoker")
 
@@ -56,9 +60,9 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()
     gc.set_threshold(*GC_THRESHOLDS)
-    with contextlib.suppress(ValueError, OSError):  # a thousand streams pass the usual soft limit
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
+    with contextlib.suppress(AttributeError):  # only glibc has arenas
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, ARENAS)
     with contextlib.suppress(AttributeError, OSError):  # connections inherit it
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
     server = _Server(config, engine, options.shutdown_timeout)

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from stoker.contract.files import allow_many_files
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -13,6 +15,7 @@ MOST_THREADS = 4096
 
 def concurrently(work: Callable[[T], R], items: Iterable[T], limit: int | None) -> Iterator[R]:
     """The results, as they come. `items` may sleep, to set the times at which work begins."""
+    allow_many_files()
     room = threading.Semaphore(min(limit or MOST_THREADS, MOST_THREADS))
     # A list of one result, an exception, or at last the number of items.
     news: queue.SimpleQueue[list[R] | Exception | int] = queue.SimpleQueue()

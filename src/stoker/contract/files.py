@@ -1,13 +1,20 @@
-"""Reading text files, as people and editors really save them."""
+"""Files: their names and text as people really type and save them, and writing them."""
 
 import codecs
 import contextlib
 import json
+import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stoker.contract.errors import StartupError
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` raises on `~models`, which is only a wrong name."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
@@ -18,21 +25,32 @@ def read_text(path: Path) -> str:
         return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text: {error}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """The file's JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
+    text = read_text(path)
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text)
     except json.JSONDecodeError as error:
-        raise StartupError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        raise StartupError(f"{path}, line {error.lineno}: {json_fault(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path}: {json_fault(error)}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def json_fault(error: ValueError | RecursionError) -> str:
+    """Why `json.loads` refused a text."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "its JSON is nested too deeply, or holds a giant number"
 
 
 def read_image_settings(folder: Path) -> dict[str, Any]:
@@ -42,6 +60,13 @@ def read_image_settings(folder: Path) -> dict[str, Any]:
     if not isinstance(stated, dict):
         stated = read_json(folder / "preprocessor_config.json", optional=True)
     return {name: value for name, value in (processor | stated).items() if value is not None}
+
+
+def allow_many_files() -> None:
+    """Each request in flight holds a socket, and a thousand pass the usual soft limit."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager

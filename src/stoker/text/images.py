@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 2**26  # 8,192 squared, which is more than a 64-megapixel camera makes
 
+_RUN_DIGITS = 1 << 18  # of base64 in one call, during which no stream is served
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation, the member of `PIL.Image.Transpose` that sets it upright.
 _UPRIGHTING = {
@@ -89,7 +90,9 @@ def data_url_bytes(url: str) -> bytes:
         return data
     try:  # line breaks, missing padding and the URL-safe alphabet all occur
         digits = b"".join(data.split()).rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
+        digits += b"=" * (-len(digits) % 4)
+        runs = (digits[at : at + _RUN_DIGITS] for at in range(0, len(digits), _RUN_DIGITS))
+        return b"".join(base64.b64decode(run, b"-_", validate=True) for run in runs)
     except ValueError:
         raise _bad("An image's data: URL is not valid base64.") from None
 

@@ -1,7 +1,5 @@
 """Sends the prompts on their schedule, and times each reply as a client sees it."""
 
-import contextlib
-import resource
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -91,10 +89,6 @@ def run_load(
         except ServerError as error:
             errors.append(str(error))
 
-    with contextlib.suppress(ValueError, OSError):  # each request in flight holds a socket
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
     timings: list[Timing] = []
     errors: list[str] = []
     interrupted = False
