@@ -131,6 +131,23 @@ def test_every_suggested_setting_fits(tmp_path, line, wanted):
             assert not facts(path, f"{again} --max-model-len {int(longest[1]) + 16}")["fits"]
 
 
+def test_the_total_has_bfloat16_as_the_cpu_holds_it(tmp_path):
+    config = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 1024}
+    config |= {"intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 8}
+    (path := tmp_path / "any.json").write_text(json.dumps(config))
+    stored = 2 * 1024 * (2 * 1024 + 4 * (4 * 1024 + 3 * 4096))
+    draft = f"-sc.model {path}"  # it has no weights to download
+    for line, count, bits in (("", 1, 12), (draft, 2, 12), ("--device-memory 8G", 1, 16)):
+        found = facts(path, f"--kv-cache-memory-bytes 8M {line}")
+        (rank,), shown = found["ranks"], "\n".join(plan._lines(found))
+        logged, resident = found["weight_bytes_per_rank"], found["resident_weight_bytes_per_rank"]
+        assert logged == pytest.approx(count * stored, rel=0.001)
+        assert resident == pytest.approx(logged * bits / 16, rel=0.02)
+        assert rank["total"] == resident + rank["cache"] + rank["workspace"]
+        assert re.search(f"^0 +{size_text(resident)} ", shown, re.MULTILINE)
+        assert (f"{size_text(logged)} at 16 bits" in shown) == (bits == 12)
+
+
 def test_the_decode_ceiling_counts_what_a_token_reads(tmp_path):
     config = {"model_type": "qwen3_moe", "vocab_size": 4096, "hidden_size": 1024, "head_dim": 128}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 8}
@@ -163,6 +180,9 @@ def test_a_hub_model_is_planned_from_its_headers_without_its_weights(tmp_path):
     here = facts(downloaded(SMOL))
     found = json.loads(stoker("plan", SMOL, "--download-dir", tmp_path, "--json").stdout)
     assert not found["assumed"] and found["weight_bytes_per_rank"] == here["weight_bytes_per_rank"]
+    words = ["plan", SMOL, "-sc.model", SMOL, "--download-dir", tmp_path, "--json"]
+    drafting = json.loads(stoker(*words).stdout)
+    assert drafting["weight_bytes_per_rank"] == 2 * here["weight_bytes_per_rank"]
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
 
 

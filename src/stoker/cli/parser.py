@@ -8,11 +8,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NoReturn
 
 from stoker.cli.help import help_text
 from stoker.contract.errors import StartupError, brief
+from stoker.contract.files import user_path
 from stoker.contract.settings import merged
 
 
@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         from stoker.cli.config import read_flags
 
         try:
-            entries = list(read_flags(Path(parsed.config), self._option_string_actions))
+            entries = list(read_flags(user_path(parsed.config), self._option_string_actions))
         except StartupError as error:
             self.error(str(error))
         for where, _, saved in entries:
@@ -97,7 +97,7 @@ def _json_or_text(text: str) -> Any:
 def _respelt(words: Iterator[str]) -> Iterator[str]:
     """`--a_b.c 1` becomes `--a-b={"c": 1}`."""
     for word in words:
-        if not word.startswith(("--", "-cc.")):
+        if not re.match(r"--|-[a-z]+\.", word):
             yield word
             continue
         path, equals, text = word.partition("=")

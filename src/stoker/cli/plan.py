@@ -22,7 +22,7 @@ Json = dict[str, Any]
 _SHOWN = """model_tag config dtype quantization kv_cache_dtype max_model_len max_num_seqs
     gpu_memory_utilization tensor_parallel_size enable_expert_parallel
     decode_context_parallel_size pipeline_parallel_size"""
-_COLUMNS = ("weights", "state", "cache", "workspace")
+_COLUMNS = ("resident_weights", "state", "cache", "workspace", "total", "available")
 EXAMPLE_BANDWIDTH = {"cpu": 50 * 10**9, "gpu": 10**12}  # bytes/s, if none is given
 
 
@@ -76,11 +76,13 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "formats": formats,
         "assumed": survey.assumed and survey.assumed.description + why_not,
         "device_memory_bytes": device_memory,
+        "gpu_memory_utilization": forecaster.share(settings),
         "replicas": settings.data_parallel_size,
         "fits": not refusal,
         "refusal": refusal or None,
         "settings_that_fit": list(map(_words, forecaster.remedies(settings))) if refusal else [],
         "weight_bytes_per_rank": max(rank.weights for rank in ranks),
+        "resident_weight_bytes_per_rank": max(rank.resident_weights for rank in ranks),
         "ranks": list(map(msgspec.structs.asdict, ranks)),
         "cache_tokens": tokens,
         "max_model_len": sizes.max_model_len,
@@ -96,21 +98,23 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
 def _lines(facts: Json) -> Iterator[str]:
     ranks, device = facts["ranks"], facts["device_memory_bytes"]
     count = len(ranks) * facts["replicas"]
-    place = f"{count} GPU{'s' * (count > 1)} of {size_text(device)}" if device else ""
     yield f"{facts['model']}: {facts['formats']} weights"
-    yield f"On {place or 'the CPU of this machine; --device-memory plans for GPUs'}."
+    if device:
+        share = f"--gpu-memory-utilization {facts['gpu_memory_utilization']:g}"
+        yield f"On {count} GPU{'s' * (count > 1)} of {size_text(device)}, at {share}."
+    else:
+        yield "On the CPU of this machine; --device-memory plans for GPUs."
     if facts["replicas"] > 1:
         yield f"The figures are for each of {facts['replicas']} replicas."
     if facts["assumed"]:
         yield textwrap.fill(f"From the config alone, assuming that {facts['assumed']}.", 100)
-    rows = [["rank", *_COLUMNS, "total", "available"]]
-    for number, rank in enumerate(ranks):
-        sizes = [rank[name] for name in _COLUMNS]
-        rows.append([str(number), *map(_cell, [*sizes, sum(sizes), rank["available"]])])
+    rows = [["rank", "weights", *_COLUMNS[1:]]]
+    rows += [[str(n), *(_cell(rank[name]) for name in _COLUMNS)] for n, rank in enumerate(ranks)]
     yield f"\n{table(rows)}\n"
-    if ranks[0]["resident_weights"] < 0.99 * ranks[0]["weights"]:
-        resident = size_text(max(rank["resident_weights"] for rank in ranks))
-        yield f"Weights   about {resident} once loaded, as the CPU kernels keep bfloat16 in 12 bits"
+    logged, resident = facts["weight_bytes_per_rank"], facts["resident_weight_bytes_per_rank"]
+    if resident != logged:
+        yield f"Weights   {_cell(resident)} in memory, as the CPU kernels hold bfloat16 in 12 bits"
+        yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
     if facts["fits"]:
         length, limit = facts["max_model_len"], facts["model_context_limit"]
         allowed = f" (the model allows {limit:,})" * (length < limit)

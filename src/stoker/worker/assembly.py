@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Assembly:
     def __init__(self, settings: Settings, plan: Blueprint, model: Model) -> None:
         self.needs = plan  # what memory is sized from
+        self.plans = [plan]  # that it is the total of
         self.snapshot_pages = plan.snapshot_pages
         self._settings, self.plan, self.model = settings, plan, model
 

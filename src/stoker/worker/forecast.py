@@ -25,11 +25,12 @@ Changes = dict[str, Any]  # to the settings
 class RankForecast(msgspec.Struct, kw_only=True):
     """In bytes."""
 
-    weights: int  # as sizing counts them
+    weights: int  # as sizing counts them, and the log says
     resident_weights: int  # as they are likely to be, once loaded
     state: int
     cache: int
     workspace: int
+    total: int  # of the four before it
     available: int
     read_per_token: int  # weights and state, by one decoding step of one request
     cache_per_token: float
@@ -63,8 +64,13 @@ class Forecaster:
 
     def remedies(self, settings: Settings) -> list[Changes]:
         """Changes, any one of which makes the model fit."""
-        layouts = (each for each in self._layouts(settings) if self._fits(settings, each))
+        larger = self._layouts(settings) if self._device_memory else ()
+        layouts = (each for each in larger if self._fits(settings, each))
         return [*self._on_this_hardware(settings), *itertools.islice(layouts, 1)]
+
+    def share(self, settings: Settings) -> float:
+        """Of each device's memory, that may be used."""
+        return settings.gpu_memory_utilization or (sizing.CARD_SHARE if self._device_memory else 1)
 
     def _on_this_hardware(self, settings: Settings) -> list[Changes]:
         """Each single change that is enough, or else the fewest together."""
@@ -81,7 +87,7 @@ class Forecaster:
         is_latent = isinstance(self._config, GlmConfig)
         if settings.kv_cache_memory_bytes:
             yield {"kv_cache_memory_bytes": None}
-        if self._share(settings) < 0.98:
+        if self.share(settings) < 0.98:
             yield {"gpu_memory_utilization": 0.98}
         if is_latent and settings.decode_context_parallel_size < settings.tensor_parallel_size:
             yield {"decode_context_parallel_size": settings.tensor_parallel_size}
@@ -100,14 +106,17 @@ class Forecaster:
 
     def _layouts(self, settings: Settings) -> Iterator[Changes]:
         """With more devices, the fewest first."""
-        factor = 2
-        while self._device_memory and factor * settings.ranks <= MOST_RANKS:
+        ranks = range(settings.ranks)
+        weights = sum(self._survey.rank(settings, rank).plan.weight_bytes for rank in ranks)
+        for factor in (2**power for power in range(1, MOST_RANKS.bit_length())):
+            devices = factor * settings.ranks
+            if devices > MOST_RANKS or devices * self._available(settings) < weights:
+                continue  # without drawing a blueprint, which takes time
             wider = {"tensor_parallel_size": factor * settings.tensor_parallel_size}
             yield wider
             if self._survey.routed_share < 1 and not settings.enable_expert_parallel:
                 yield wider | {"enable_expert_parallel": True}
             yield {"pipeline_parallel_size": factor * settings.pipeline_parallel_size}
-            factor *= 2
 
     def _shorter(self, settings: Settings, changes: Changes) -> Changes | None:
         """The changes, with the longest context that fits after them."""
@@ -140,13 +149,10 @@ class Forecaster:
         return sizing.choose_sizes(settings, self._config, plan, self._available(settings), fixed)
 
     def _available(self, settings: Settings) -> int:
-        share = self._share(settings)
+        share = self.share(settings)
         if self._device_memory:
             return int(self._device_memory * share)
         return self._free(ceiling=share) // (settings.ranks * settings.data_parallel_size)
-
-    def _share(self, settings: Settings) -> float:
-        return settings.gpu_memory_utilization or (sizing.CARD_SHARE if self._device_memory else 1)
 
     def _workspace(self, settings: Settings, rank: Rank) -> int:
         overhead = sizing.card_overhead(settings) if self._device_memory else 0
@@ -162,13 +168,17 @@ class Forecaster:
         read = sum(
             resident(each) * (routed if each.is_routed else 1) for each in rank.step_matrices
         )
+        saved = int(sum(each.size - resident(each) for each in rank.matrices))
+        held = {
+            "resident_weights": plan.weight_bytes - saved,
+            "state": state * sizes.slots,
+            "cache": plan.page_bytes * sizes.pages,
+            "workspace": self._workspace(settings, rank),
+        }
         return RankForecast(
             weights=plan.weight_bytes,
-            resident_weights=plan.weight_bytes
-            - int(sum(m.size - resident(m) for m in plan.held())),
-            state=state * sizes.slots,
-            cache=plan.page_bytes * sizes.pages,
-            workspace=self._workspace(settings, rank),
+            **held,
+            total=sum(held.values()),
             available=self._available(settings),
             read_per_token=int(read) + 2 * state,  # the state is written as well
             cache_per_token=plan.page_bytes / settings.page_tokens,

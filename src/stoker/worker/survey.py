@@ -9,7 +9,8 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.assemble import language_model, vision_tower
+from stoker.contract.speculation import Speculation
+from stoker.models.assemble import dummy_tensors, language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.models.config.decoder import DecoderConfig
 from stoker.models.config.glm import GlmConfig
@@ -18,8 +19,8 @@ from stoker.weights.assumed import Assumed
 from stoker.weights.blueprint import Blueprint, Coarsest, Slot
 from stoker.weights.formats import Stored
 from stoker.weights.matrices import Piece
-from stoker.weights.outline import Outline
-from stoker.worker.drafts.assembly import assemble
+from stoker.weights.outline import Outline, outline
+from stoker.worker.drafts.assembly import Draft, assemble
 from stoker.worker.precision import blueprint
 
 # Settings that no blueprint depends on.
@@ -75,7 +76,8 @@ class Sketch(Blueprint):
 
 
 class Rank(NamedTuple):
-    plan: Sketch
+    plan: Blueprint
+    matrices: list[Held]  # with those of a draft network
     step_matrices: list[Held]  # those that a decoding step multiplies by
 
 
@@ -90,6 +92,7 @@ class Survey:
         self._stored = model.stored or {}
         self._experts_are_alike = _are_alike(self._stored, experts)
         self._drawn: dict[str, Rank] = {}
+        self._draft: Draft | None = None
         if not self.assumed:
             plan = self.rank(settings, 0).plan
             if self._experts_are_alike:  # what holds for the first then holds for all
@@ -116,7 +119,21 @@ class Survey:
         plan.split.check()
         if self.assumed and settings.speculation and settings.speculation.method == "mtp":
             raise StartupError("config.json alone does not show an MTP layer; name the checkpoint")
-        return Rank(cast(Sketch, assemble(settings, plan, model).needs), step_matrices)
+        assembly = assemble(settings, plan, model, self._read_draft)
+        matrices = [held for each in assembly.plans for held in cast(Sketch, each).held()]
+        return Rank(assembly.needs, matrices, step_matrices)
+
+    def _read_draft(self, settings: Settings, speculation: Speculation) -> Draft:
+        if self._draft is None:
+            named = Settings(
+                model=speculation.model,
+                revision=speculation.revision,
+                download_dir=settings.download_dir,
+            )
+            with outline(named) as draft:
+                config = read_config(draft.folder, max_model_len=1)
+                self._draft = config, draft.stored or dummy_tensors(config, draft.folder)
+        return self._draft
 
 
 def _are_alike(stored: Stored, experts: int) -> bool:

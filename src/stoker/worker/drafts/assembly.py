@@ -11,6 +11,7 @@ from stoker.contract.speculation import Speculation
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.base import Model
 from stoker.models.config import read_config
+from stoker.models.config.common import ModelConfig
 from stoker.models.mtp import mtp_layer
 from stoker.models.vision import Tower
 from stoker.ops.interface import Ops
@@ -19,6 +20,7 @@ from stoker.schedule.drafts import MOST_ROWS, DraftingScheduler
 from stoker.schedule.scheduler import Scheduler
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
+from stoker.weights.formats import Stored
 from stoker.weights.hub import locate
 from stoker.worker.assembly import Assembly
 from stoker.worker.drafts.network import DraftStage
@@ -33,12 +35,21 @@ if TYPE_CHECKING:
     from stoker.parallel.distributed import Ring
 
 
+Draft = tuple[ModelConfig, Stored]
+DraftReader = Callable[[Settings, Speculation], Draft]
+
+
 class Drafting(Assembly):
     def __init__(
-        self, settings: Settings, plan: Blueprint, model: Model, speculation: Speculation
+        self,
+        settings: Settings,
+        plan: Blueprint,
+        model: Model,
+        speculation: Speculation,
+        read_draft: DraftReader,
     ) -> None:
         super().__init__(settings, plan, model)
-        self._speculation = speculation
+        self._speculation, self._read_draft = speculation, read_draft
         # A network is split as one stage of the model is, and reads a row ahead of each draft.
         self._network_settings = replace(
             settings,
@@ -48,7 +59,7 @@ class Drafting(Assembly):
         )
         network = self._declare_network()  # every rank checks it
         self._network = network if plan.split.stage == 0 else None
-        plans = [plan, self._network[0]] if self._network else [plan]
+        plans = self.plans = [plan, self._network[0]] if self._network else [plan]
         self.snapshot_pages = max(each.snapshot_pages for each in plans)
 
         needs = self.needs = Blueprint.total(plans)
@@ -83,15 +94,13 @@ class Drafting(Assembly):
         config, stored = self.model.config, self.plan.stored
         try:
             if speculation.method == "draft_model":
-                where = speculation.revision, settings.download_dir
-                folder = locate(speculation.model, lambda folder: None, *where)
-                config, stored = read_config(folder, max_model_len=1), read_headers(folder)
+                config, stored = self._read_draft(settings, speculation)
                 cache = "fp8" if self.plan.fp8_cache else "auto"
                 settings = replace(
                     settings, quantization=speculation.quantization, kv_cache_dtype=cache
                 )
             split = self.plan.split
-            plan = blueprint(settings, config, stored, split.tensor.rank)
+            plan = blueprint(settings, config, stored, split.tensor.rank, type(self.plan))
             plan.split.tensor, plan.split.context = split.tensor, split.context
             if speculation.method == "mtp":
                 network: Model = mtp_layer(plan, self.model)
@@ -104,7 +113,15 @@ class Drafting(Assembly):
         return plan, network
 
 
-def assemble(settings: Settings, plan: Blueprint, model: Model) -> Assembly:
+def _downloaded(settings: Settings, speculation: Speculation) -> Draft:
+    where = speculation.revision, settings.download_dir
+    folder = locate(speculation.model, lambda folder: None, *where)
+    return read_config(folder, max_model_len=1), read_headers(folder)
+
+
+def assemble(
+    settings: Settings, plan: Blueprint, model: Model, read_draft: DraftReader = _downloaded
+) -> Assembly:
     if speculation := settings.speculation:
-        return Drafting(settings, plan, model, speculation)
+        return Drafting(settings, plan, model, speculation, read_draft)
     return Assembly(settings, plan, model)
