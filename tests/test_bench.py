@@ -75,7 +75,8 @@ def test_another_vendors_server_and_a_file_of_prompts(tmp_path):
         yield delta("length")
 
     talk = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
-    lines = [{"prompt": "é", "output_tokens": 3}, {"body": {"messages": talk, "max_tokens": 5}}]
+    lines = [{"prompt": "é", "output_tokens": 3}]
+    lines += [{"body": {"messages": talk, "max_completion_tokens": 5}}]
     path = tmp_path / "prompts.jsonl"
     path.write_text("\r\n\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
     with stand_in(answer) as server:
@@ -95,7 +96,9 @@ def test_failed_requests_are_counted_and_explained():
         return [delta("stop" if body["max_tokens"] == 1 else None, content="a")]
 
     with stand_in(answer) as server:
-        done = stoker("bench", "--url", server.url, "--num-prompts", 3, "--json", status=1)
+        url = f"{server.url}/v1/chat/completions"
+        done = stoker("bench", "--url", url, "--num-prompts", 3, "--json", status=1)
+    assert {path for path, _ in server.calls} == {"/v1/chat/completions"}
     result = json.loads(done.stdout)
     assert (result["completed"], result["failed"], result["p99_ttft_ms"]) == (0, 3, None)
     assert "3 request(s) failed: the stream" in done.stderr

@@ -58,8 +58,10 @@ def test_a_conversation_in_a_terminal():
         assert sent[:2] + sent[3::2] == ["Hi", "één", "go on", "two\nlines"]
         assert sent[2].endswith("You said één") and sent[4].startswith("more more ")
 
+        shown, latest = say("/claer\n")
+        assert "/claer is not a command" in shown and latest == sent
         say("/clear\n")
-        assert say("\x1b[A\x1b[A\n")[1] == ["Hi", "two\nlines"]  # the up arrow, twice
+        assert say("\x1b[A" * 3 + "\n")[1] == ["Hi", "two\nlines"]  # the up arrow
         screen.type("\x04")
         assert screen.process.wait(30) == 0
 

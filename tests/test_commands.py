@@ -8,7 +8,7 @@ import pytest
 
 from commands import silent_port, stoker
 from stoker.cli.main import COMMANDS, main
-from support import serve, wait_for
+from support import CONFIGS, serve, wait_for
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_help_on_a_word(help_of):
     text = help_of("serve", "--help=SSL")
     assert "--ssl-keyfile" in text and "--port" not in text
     assert "--api-key" in help_of("serve", "--help=access")
-    assert help_of("serve", "--help=zzz") == help_of("serve", "-h")
+    assert help_of("serve", "--help=zzz") == help_of("serve", "-h") == help_of("help", "serve")
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,7 @@ def test_help_on_a_word(help_of):
         ("bench --port {port} --dataset-name sonnet", 2, "not one of random"),
         ("bench --port {port} --dataset-path absent", 1, "cannot read absent"),
         ("bench --port {port} --plot a.png", 1, ".svg"),
+        ("bench some/model --port {port}", 1, "--model picks"),
         ("run-batch m -i absent", 1, "name both files"),
         ("run-batch m -i . -o out", 1, "cannot read ."),
     ],
@@ -63,6 +64,13 @@ def test_a_mistake_gets_one_line(tmp_path, line, status, cause):
     assert message.startswith("stoker: error: ") and cause in message
 
 
+def test_a_full_disk_gets_one_line():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        streams = {"capture_output": False, "stdout": full, "stderr": subprocess.PIPE}
+        done = stoker("plan", CONFIGS / "tiny-qwen3-next.json", status=1, **streams)
+    assert done.stderr == "stoker: error: No space left on device\n"
+
+
 def test_the_start_is_told_in_ten_lines_and_its_request_works(tiny):
     with serve(tiny, "--api-key", "secret") as server:
         request = wait_for(lambda: re.search("^curl .*\n", server.log, re.MULTILINE))[0]
@@ -70,6 +78,9 @@ def test_the_start_is_told_in_ten_lines_and_its_request_works(tiny):
         assert len(lines) <= 10 and "secret" not in server.log
         for fact in (f"Model: {tiny}", "Cache: ", "Start: ", f"Open {server.url}/ "):
             assert any(fact in line for line in lines)
+        phases = re.findall(r"([\d.]+) s", re.search("Start: .*", server.log)[0])
+        ready = float(re.search(r"Ready in ([\d.]+) s", server.log)[1])
+        assert len(phases) == 4 and sum(map(float, phases)) < ready + 0.1
         reply = subprocess.check_output(
             f"API_KEY=secret no_proxy=*; export no_proxy; {request}", shell=True
         )

@@ -51,6 +51,14 @@ def run(kind, text, server, folder):
     return done.stdout
 
 
+def serves_an_answer(model, *words):
+    downloaded(model)
+    talk = [{"role": "user", "content": "What is the capital of France?"}]
+    with serve(model, *words) as server:
+        reply = server.post("/v1/chat/completions", messages=talk, temperature=0, max_tokens=12)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -61,12 +69,20 @@ def run(kind, text, server, folder):
 )
 def test_the_examples_run(first_server, tmp_path, page):
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+    printed = ""
     for kind, text in examples(page):
         if text.startswith("# needs"):  # hardware; its flags at least must be sound
             flags.read_settings(parsed(shlex.split(text.replace("\\\n", ""), True)[2:])[1])
-        elif not text.startswith(("make ", "stoker serve")):  # test_install.py; `first_server`
-            printed = run(kind, text, first_server, tmp_path)
-            assert "Paris" in printed or kind == "sh"
+        elif text.startswith("stoker serve"):
+            if page != "quickstart.md":  # that is `first_server`
+                for line in text.replace("\\\n", "").splitlines():
+                    serves_an_answer(*shlex.split(line)[2:])
+        elif not text.startswith("make "):  # test_install.py runs those
+            printed += (said := run(kind, text, first_server, tmp_path))
+            assert "Paris" in said or kind == "sh"
+    if page == "deployments.md":
+        for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL):
+            assert shown in printed
 
 
 @pytest.mark.full

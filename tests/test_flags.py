@@ -10,6 +10,8 @@ from stoker import LLM, SamplingParams
 from stoker.cli import flags
 from stoker.cli.main import main
 from stoker.cli.parser import Parser
+from stoker.contract.errors import StartupError
+from stoker.contract.files import read_json
 from stoker.contract.foreign import review
 from support import copy_model, serve, shared_file
 
@@ -86,6 +88,12 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("--allowed-local-media-path /absent", "not a folder"),
         ("--config /absent.yaml", "cannot read /absent.yaml"),
+        ("--config ~no-user.yaml", "cannot read ~no-user.yaml"),
+        ("--chat-template ~no-user.jinja", "cannot read ~no-user.jinja"),
+        ("--generation-config ~no-user", "cannot read ~no-user/"),
+        ("--allowed-local-media-path ~no-user", "not a folder"),
+        ("--tokenizer ~no-user/model", "no folder '~no-user/model'"),
+        (f"--tokenizer {'a' * 300}", "File name too long: 'aaa"),
     ],
 )
 def test_a_refusal_names_the_flag(refusal, line, cause):
@@ -145,6 +153,24 @@ def test_a_mistake_in_a_config_file_gets_its_line(tmp_path, refusal, line, cause
     (path := tmp_path / "flags.yaml").write_text(f"max-num-seqs: 4\r\n\r\n{line}")
     message = refusal("--config", path)
     assert f"{path}, line 3: " in message and cause in message
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (b'{\r\n\r\n"a": "caf\xe9"}', ", line 3: not UTF-8"),
+        (b'\xef\xbb\xbf{\n\n"\xe9"', ", line 3: not UTF-8"),
+        ('{\n"\u010a'.encode("utf-16") + b"\x00\xd8", ", line 2: not UTF-8"),
+        (b'{\n"a": 1,}', r", line 2: not valid JSON \(.* at column [78]\)"),
+        (b"[" * 10**5, ": its JSON is nested too deeply"),
+        (b"1" * 5000, ": .* a giant number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_read_gets_its_line_and_cause(tmp_path, content, cause):
+    (path := tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(StartupError, match=f"^{path}{cause}"):
+        read_json(path)
 
 
 def test_a_mistake_on_the_command_line_is_not_blamed_on_the_config_file(tmp_path, refusal):

@@ -20,7 +20,7 @@ from stoker.cli.private import private_server
 from stoker.cli.terminal import note
 from stoker.cli.threads import concurrently
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import writing
+from stoker.contract.files import user_path, writing
 
 ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 BUSY_TRIES = 60  # of a request that the server has no room for
@@ -34,8 +34,8 @@ def add_arguments(parser: Parser) -> None:
     )
     add = parser.add_argument_group("batch").add_argument
     flags.add_arguments(parser, shown=("model_tag", "config"))
-    add("--input-file", "-i", type=Path, metavar="FILE", help="a request on each line")
-    add("--output-file", "-o", type=Path, metavar="FILE", help="a record for each of those")
+    add("--input-file", "-i", type=user_path, metavar="FILE", help="a request on each line")
+    add("--output-file", "-o", type=user_path, metavar="FILE", help="a record for each of those")
     add("--url", help="a running server to use, in place of MODEL")
     add(
         "--max-concurrency",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from stoker.cli.private import private_server
 from stoker.cli.terminal import dim, harmless, note
 from stoker.contract.errors import StartupError, brief
 
-KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves."
+KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."
 
 
 def add_arguments(parser: Parser) -> None:
@@ -49,11 +50,13 @@ def run(args: argparse.Namespace) -> int:
             command = text.strip().lower() if args.quick is None else ""
             if command in ("/exit", "/quit", "/bye"):
                 break
-            if command in ("/help", "/?"):
-                note(KEYS)
-            elif command == "/clear":
+            if command == "/clear":
                 history = list(opening)
                 note("The conversation is forgotten.")
+            elif command in ("/help", "/?"):
+                note(KEYS)
+            elif typed and re.fullmatch("/[a-z]+", command):
+                note(f"{command} is not a command. {KEYS}")
             else:
                 _exchange(client, settings, history, text, typed=typed)
     return 0

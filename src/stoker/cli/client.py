@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import ssl
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,8 +37,9 @@ class Client:
     def __init__(
         self, url: str, key: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
-        """`url` may end in /v1 or not. Without a key, it takes the environment's."""
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        """`url` may end in /v1, or in a route. Without a key, it takes the environment's."""
+        whole = url.strip() if "://" in url else f"http://{url.strip()}"
+        self.url = re.sub("(/v1(/chat/completions|/completions|/models)?)?/*$", "", whole)
         try:
             parts = urlsplit(self.url)
             if parts.scheme not in ("http", "https") or not parts.hostname:

@@ -18,7 +18,7 @@ def read_flags(
     path: Path, actions: Mapping[str, argparse.Action]
 ) -> Iterator[tuple[str, str, list[str]]]:
     """Each entry's file and line, its flag, and the words that a command line would have for it."""
-    text, line = read_text(path.expanduser()), 1
+    text, line = read_text(path), 1
     try:
         loader = yaml.SafeLoader(text)
         if (root := loader.get_single_node()) is None or _is_null(root):

@@ -132,7 +132,13 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         "--kv-cache-memory-bytes",
         type=amount,
         metavar="BYTES",
-        help="the cache's size, such as 4G (default: half of the memory left free)",
+        help="the cache's size, such as 4G (default: half of the free RAM, or a GPU's rest)",
+    )
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="of each GPU, to fill (default: 0.92); on a CPU, a ceiling",
     )
     add(
         "--max-num-seqs",
@@ -188,12 +194,6 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--pipeline-parallel-size", "-pp", **size, help="stages, each with a run of the layers")
     add("--data-parallel-size", "-dp", **size, help="replicas, each with all of those ranks")
     add("--distributed-executor-backend", metavar="NAME", help="mp (default), or ray for a cluster")
-    add(
-        "--gpu-memory-utilization",
-        type=float,
-        metavar="SHARE",
-        help="the most of a device's memory to use; on a CPU, of the machine's",
-    )
 
     add = parser.add_argument_group("vLLM's, which change nothing or are refused").add_argument
     for name, (why, _, values, short) in FOREIGN.items():
@@ -207,7 +207,9 @@ def read_settings(args: argparse.Namespace) -> Settings:
     """The engine's settings. vLLM's other flags are noted in the log, or refused."""
     args.model = args.model_tag or args.model
     if not args.model:
-        raise StartupError("name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct")
+        raise StartupError(
+            "name a model before the flags, such as HuggingFaceTB/SmolLM2-360M-Instruct"
+        )
     if args.rope_scaling:
         args.hf_overrides = (args.hf_overrides or {}) | {"rope_scaling": args.rope_scaling}
     settings = Settings(**given(args, Settings.__struct_fields__))

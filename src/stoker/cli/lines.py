@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import StartupError
+from stoker.contract.files import json_fault
 
 
 class Line(NamedTuple):
@@ -30,11 +31,8 @@ def json_lines(path: Path) -> Iterator[Line]:
             fields = json.loads(text, strict=False)  # a raw tab in a string is plain enough
         except UnicodeError:
             yield Line(number, {}, "not UTF-8 text")
-        except json.JSONDecodeError as error:
-            cause = error.msg.removesuffix(" at")
-            yield Line(number, {}, f"not valid JSON ({cause} at column {error.colno})")
-        except (ValueError, RecursionError):
-            yield Line(number, {}, "its JSON is nested too deeply, or holds a giant number")
+        except (ValueError, RecursionError) as error:
+            yield Line(number, {}, json_fault(error))
         else:
             is_object = isinstance(fields, dict)
             yield Line(number, fields) if is_object else Line(number, {}, "not a JSON object")

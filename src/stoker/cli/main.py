@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from stoker.cli.parser import Parser
-from stoker.contract.errors import EngineError, StartupError, brief
+from stoker.contract.errors import EngineError, StartupError, brief, explained
 from stoker.contract.settings import version
 
 # Each module has `add_arguments(parser)`, and `run(args)`, which returns the exit status.
@@ -26,6 +26,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    if name == "help" and words:
+        name, words = words[0], ["--help", *words[1:]]
     if name not in COMMANDS:
         return _without_command(name)
     module, summary = COMMANDS[name]
@@ -45,13 +47,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (StartupError, EngineError) as error:
-        message = " ".join(str(error).splitlines())
+        message = explained(error)
         named = re.match(r"--[\w-]+", message)
         where = named and getattr(args, "origins", {}).get(named[0])
         return _fail(f"{where}: {message}" if where else message)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except OSError as error:  # a folder that is not ours to read, a full disk, `| head`
+        try:
+            sys.stdout.flush()
+        except OSError:  # it would fail again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        quiet = isinstance(error, BrokenPipeError)
+        return 128 + signal.SIGPIPE if quiet else _fail(explained(error))
     except KeyboardInterrupt:
         return 0 if name == "serve" else 128 + signal.SIGINT
 

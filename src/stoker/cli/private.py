@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from stoker.cli import serve
 from stoker.cli.client import Client
-from stoker.contract.errors import EngineError, StartupError
+from stoker.contract.errors import EngineError, StartupError, explained
 
 EXIT_SECONDS = 5
 
@@ -48,9 +48,8 @@ def _serve(args: argparse.Namespace, near: socket.socket, far: socket.socket) ->
     started, main_thread = False, threading.get_ident()
 
     def tell(outcome: str, detail: str) -> None:
-        line = f"{outcome} {' '.join(detail.splitlines())}\n"
         with contextlib.suppress(OSError):
-            far.sendall(line.encode(errors="replace"))
+            far.sendall(f"{outcome} {detail}\n".encode(errors="replace"))
 
     def ready(url: str) -> None:
         nonlocal started
@@ -69,7 +68,7 @@ def _serve(args: argparse.Namespace, near: socket.socket, far: socket.socket) ->
         threading.Thread(target=end_with_parent, daemon=True).start()
         try:
             serve.serve(args, ready)
-        except (StartupError, EngineError) as error:
+        except (StartupError, EngineError, OSError) as error:
             if started:
                 logging.getLogger("stoker").error("%s", error)
-            tell("failed", str(error))
+            tell("failed", explained(error))

@@ -29,6 +29,13 @@ class EngineError(RuntimeError):
     """A well-formed request could not be served."""
 
 
+def explained(error: Exception) -> str:
+    """One line for a terminal."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + f": {brief(error.filename, 200)}" * bool(error.filename)
+    return " ".join(str(error).splitlines())
+
+
 def brief(value: object, limit: int = 60) -> str:
     """A user's value as one short, escaped line, fit for an error or a log."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)

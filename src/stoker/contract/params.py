@@ -20,13 +20,13 @@ MAX_STOP_LENGTH = 4096  # characters
 _INT64 = 2**63 - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_CHOICES),
-    "temperature": (float, 0, 1e6),
+    "temperature": (float, 0, 10**6),
     "top_p": (float, 0, 1),
     "top_k": (int, -1, _INT64),
     "min_p": (float, 0, 1),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
-    "repetition_penalty": (float, 1e-3, 1e3),
+    "repetition_penalty": (float, 1e-3, 1000),
     "seed": (int, -_INT64 - 1, _INT64),
     "max_tokens": (int, 0, _INT64),
     "min_tokens": (int, 0, _INT64),

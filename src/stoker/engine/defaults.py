@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.contract.errors import RequestError, StartupError, brief
-from stoker.contract.files import read_json
+from stoker.contract.files import read_json, user_path
 from stoker.contract.params import SamplingParams, token_ids
 
 FILE = "generation_config.json"
@@ -19,7 +19,7 @@ def sampling_defaults(folder: Path, source: str, overrides: dict[str, Any]) -> d
     """Fields of `SamplingParams`. `source` is `auto`, `vllm` for none, or another folder."""
     defaults = {}
     if source != "vllm":
-        path = (folder if source == "auto" else Path(source).expanduser()) / FILE
+        path = (folder if source == "auto" else user_path(source)) / FILE
         defaults = _checked(read_json(path, optional=source == "auto"), _FIELDS, str(path))
     name = "--override-generation-config"
     if unknown := overrides.keys() - _OVERRIDES.keys():

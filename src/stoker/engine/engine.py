@@ -56,6 +56,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         """Returns while the worker is still loading, so that the caller can get ready meanwhile."""
         self.settings = settings
+        self._began = time.monotonic()
         self.observer = Observer()
         self.live: dict[int, Choice] = {}
         self.failure: str | None = None
@@ -98,7 +99,9 @@ class Engine:
             if self._bar is not None:
                 self._bar.close()
         self.fleet.settle(self.plan)
-        log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in self.phases.items()))
+        rest = max(0, time.monotonic() - self._began - sum(self.phases.values()))
+        phases = {"imports and downloads": rest} | self.phases
+        log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in phases.items()))
 
     def submit(
         self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""

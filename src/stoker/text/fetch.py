@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from stoker.contract.errors import RequestError, StartupError, brief
+from stoker.contract.files import user_path
 from stoker.contract.settings import Settings
 from stoker.text.images import data_url_bytes
 
@@ -36,7 +37,7 @@ class Fetcher:
         self._hosts = {host.lower() for host in settings.allowed_media_domains}
         self._folder = None
         if stated := settings.allowed_local_media_path:
-            self._folder = Path(stated).expanduser().resolve()
+            self._folder = user_path(stated).resolve()
             if not self._folder.is_dir():
                 raise StartupError(f"--allowed-local-media-path: {stated} is not a folder")
 

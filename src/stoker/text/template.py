@@ -15,7 +15,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from stoker.contract.errors import RequestError, StartupError, brief
-from stoker.contract.files import read_json, read_text
+from stoker.contract.files import read_json, read_text, user_path
 from stoker.contract.settings import Settings
 from stoker.text.formats import Formats
 from stoker.text.history import adapt
@@ -210,7 +210,7 @@ def _source(stated: str) -> str:
     """`--chat-template` is a file, or else the template itself."""
     if _is_inline(stated):
         return stated
-    path = Path(stated).expanduser()
+    path = user_path(stated)
     is_json = path.suffix.lower() == ".json"
     source = read_json(path).get("chat_template") if is_json else read_text(path)
     if not isinstance(source, str):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_json
+from stoker.contract.files import read_json, user_path
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -63,7 +63,7 @@ def locate_tokenizer(name: str, revision: str | None, cache: str | None) -> Path
 
 def local(name: str) -> Path | None:
     """None for what can only be a Hub id."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if folder.is_file():
         raise StartupError(f"{folder} is a file; name the folder that holds config.json")
     if folder.is_dir():
@@ -80,7 +80,7 @@ def cached(model: str, revision: str | None, cache: str | None) -> Path | None:
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = Path(cache or HF_HUB_CACHE, "models--" + model.replace("/", "--")).expanduser()
+    repository = user_path(cache or HF_HUB_CACHE) / ("models--" + model.replace("/", "--"))
     try:
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except OSError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_json
+from stoker.contract.files import read_json, user_path
 from stoker.contract.settings import Settings, merged
 from stoker.weights import hub
 from stoker.weights.checkpoint import StoredTensor, read_headers
@@ -48,7 +48,7 @@ def outline(settings: Settings) -> Iterator[Outline]:
 
 
 def _find(settings: Settings) -> tuple[Path, Stored | None, str]:
-    path, where = Path(settings.model).expanduser(), (settings.revision, settings.download_dir)
+    path, where = user_path(settings.model), (settings.revision, settings.download_dir)
     if path.suffix.lower() == ".json" and path.name != "config.json":
         return path, None, ""
     folder = path.parent if path.name == "config.json" else hub.local(settings.model)

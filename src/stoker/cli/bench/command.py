@@ -19,14 +19,14 @@ from stoker.cli.client import Client, Json, address
 from stoker.cli.parser import JsonObject, Parser, amount, positive
 from stoker.cli.terminal import note
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import writing
+from stoker.contract.files import user_path, writing
 
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "stoker bench [options]"
-    parser.add_argument("mode", nargs="?", choices=["serve"])  # as in `vllm bench serve`
+    parser.add_argument("mode", nargs="?", default="serve")  # as in `vllm bench serve`
 
     add = parser.add_argument_group("server").add_argument
     add("--base-url", "--url", metavar="URL", help="in place of --host and --port")
@@ -51,7 +51,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="NAME",
         help=f"{', '.join(DATASETS)} (default: random)",
     )
-    add("--dataset-path", type=Path, metavar="FILE", help="JSONL, with `prompt` or `messages`")
+    add("--dataset-path", type=user_path, metavar="FILE", help="JSONL, with `prompt` or `messages`")
     add("--num-prompts", type=positive, metavar="N", help="(default: 32, or the file's lines)")
     for name, spellings, about in (
         (
@@ -124,10 +124,10 @@ def add_arguments(parser: Parser) -> None:
         help="beside mean and median (default: 90,99)",
     )
     add("--json", action="store_true", help="print JSON in place of the table")
-    add("--plot", type=Path, metavar="FILE.svg", help="draw the sweep")
+    add("--plot", type=user_path, metavar="FILE.svg", help="draw the sweep")
     add("--save-result", action="store_true", help="write the JSON to a file as well")
-    add("--result-filename", type=Path, metavar="FILE", help="that file")
-    add("--result-dir", type=Path, default=Path(), metavar="FOLDER", help="its folder")
+    add("--result-filename", type=user_path, metavar="FILE", help="that file")
+    add("--result-dir", type=user_path, default=Path(), metavar="FOLDER", help="its folder")
     add("--disable-tqdm", action="store_true", help="no progress bar")
 
     # No tokenizer is needed, and every metric is always shown.
@@ -140,6 +140,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.mode != "serve":
+        raise StartupError(
+            f"bench does not take {brief(args.mode)}; it measures a server that is running, "
+            "which --url names, and --model picks among that server's models"
+        )
     args.dataset_name = args.dataset_name or ("custom" if args.dataset_path else "random")
     chance = random.Random(args.seed)
     prompts = Prompts(args, chance)
@@ -183,8 +188,9 @@ def _target(args: argparse.Namespace) -> Target:
     headers = dict(each.split("=", 1) for each in args.header)
     client = Client(args.base_url or address(args.host, args.port), args.api_key, headers)
     chat = args.backend == "openai-chat"
-    if args.endpoint:
-        chat |= args.endpoint.rstrip("/").endswith("chat/completions")
+    stated = (args.endpoint or args.base_url or "").rstrip("/")
+    if args.endpoint or stated.endswith("/completions"):
+        chat |= stated.endswith("chat/completions")
     elif not args.backend:
         chat = args.dataset_name in ("multi-turn", "custom")
     fields = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}

@@ -14,6 +14,7 @@ from stoker.contract.errors import StartupError
 DATASETS = ("random", "prefix_repetition", "multi-turn", "custom")
 DEFAULT_PROMPTS = 32
 MOST_WORDS = 10**8  # in all the prompts of one run
+_LENGTH_FIELDS = ("output_tokens", "max_completion_tokens", "max_tokens")  # of a file's line
 
 # Each is one token in nearly every vocabulary, and all cost the same in one of bytes.
 _WORDS = """
@@ -92,12 +93,12 @@ class Prompts:
         for number, fields, fault in json_lines(path):
             fields = fields["body"] if isinstance(fields.get("body"), dict) else fields
             content = fields.get("messages") or fields.get("prompt")
-            own = fields.get("output_tokens") or fields.get("max_tokens") or self._output
+            own = next(filter(None, map(fields.get, _LENGTH_FIELDS)), self._output)
             length = str(self._args.output_len or own).removesuffix(".0")
             if not fault and not isinstance(content, list if fields.get("messages") else str):
                 fault = "it needs `prompt`, a string, or `messages`, a list"
             if not fault and not (length.isdecimal() and len(length) < 10):
-                fault = "output_tokens and max_tokens must be whole numbers"
+                fault = f"{', '.join(_LENGTH_FIELDS)} must be whole numbers"
             if fault or not content:
                 raise StartupError(f"{path}, line {number}: {fault or 'the prompt is empty'}")
             yield Turn(content, int(length))
