@@ -155,6 +155,23 @@ def test_reasoning_calls_and_their_results_on_a_narrow_screen(page, scripted):
 
 
 @pytest.mark.full
+def test_a_mistake_is_named_and_nothing_is_sent(page, scripted):
+    bodies, alert = steer(page, scripted, "plain"), page.get_by_role("alert")
+    expect(page.locator("#model")).to_contain_text("tokens of context")
+    page.set_input_files("#files", {"name": "a.pdf", "mimeType": "application/pdf", "buffer": b"%"})
+    expect(alert).to_have_text("a.pdf is not an image.")
+    page.get_by_text("Settings", exact=True).click()
+    page.get_by_label("Max tokens").press_sequentially("1e")
+    page.get_by_label("Message").press_sequentially("Hello\n")
+    expect(alert).to_have_text("Max tokens in Settings is not a number.")
+    page.get_by_label("Max tokens").fill("1")
+    page.route("**/v1/chat/completions", lambda route: route.abort())
+    page.get_by_label("Message").press("Enter")
+    expect(alert).to_contain_text("No answer from the server")
+    assert not bodies
+
+
+@pytest.mark.full
 def test_an_image_reaches_the_model(page, tmp_path):
     write_hybrid(tmp_path, "tiny-glm5-next")
     with serve(tmp_path) as server:

@@ -14,7 +14,9 @@ function element(tag, properties, ...children) {
 async function request(path, options = {}) {
   const key = sessionStorage.getItem("key");
   const headers = {"Content-Type": "application/json", ...key && {Authorization: `Bearer ${key}`}};
-  const reply = await fetch(path, {...options, headers});
+  const reply = await fetch(path, {...options, headers}).catch(error => {
+    throw error.name === "AbortError" ? error : new Error(`No answer from the server (${error.message}).`);
+  });
   $("unlock").hidden = reply.status !== 401;
   if (reply.ok) return reply;
   if (reply.status === 401) {
@@ -41,6 +43,8 @@ async function* chunks(reply) {
 }
 
 function requestBody(added) {
+  const garbled = [...$("settings").elements].find(field => field.validity.badInput);  // it reads as empty
+  if (garbled) throw new Error(`${garbled.labels[0].textContent.trim()} in Settings is not a number.`);
   const {system, tools, thinking, ...numbers} = Object.fromEntries(new FormData($("settings")));
   const messages = [...system.trim() ? [{role: "system", content: system}] : [], ...history, ...added];
   const body = {messages, stream: true, stream_options: {include_usage: true}};
@@ -180,7 +184,11 @@ function showImages() {
 }
 
 async function addImages(files) {
-  for (const file of [...files].filter(each => each.type.startsWith("image/"))) {
+  for (const file of [...files]) {
+    if (!file.type.startsWith("image/")) {
+      $("problem").textContent = `${file.name} is not an image.`;
+      continue;
+    }
     const reader = new FileReader();
     await new Promise(resolve => { reader.onloadend = resolve; reader.readAsDataURL(file); });
     if (reader.result) images.push(reader.result);
