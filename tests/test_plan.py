@@ -194,6 +194,10 @@ def test_mistakes_name_the_users_file(tmp_path):
         facts(path, "-tp 7")
     with pytest.raises(StartupError, match=f"^{path}: .*hidden_size"):
         facts(path, "--hf-overrides.hidden_size wide")
+    (tmp_path / "config.json").write_text(text)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs")
+    with pytest.raises(StartupError, match=r"draft_model: .* Git LFS pointer"):
+        facts(path, f"-sc.model {tmp_path}")
     path.write_text(text.replace(",", "", 1))
     assert re.search(r"mine.json, line \d+: not valid", stoker("plan", path, status=1).stderr)
     assert "add a unit" in stoker("plan", path, "--device-memory", 95, status=2).stderr

@@ -131,6 +131,8 @@ class Survey:
                 download_dir=settings.download_dir,
             )
             with outline(named) as draft:
+                if draft.why_not:
+                    raise StartupError(draft.why_not)
                 config = read_config(draft.folder, max_model_len=1)
                 self._draft = config, draft.stored or dummy_tensors(config, draft.folder)
         return self._draft
