@@ -22,7 +22,7 @@ from stoker.ops.triton.base import DeviceOps, cdiv, whole_power
 from stoker.ops.triton.decoders import decode_rows, decode_trellis
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.matrices import Bank, Matrix, pack
-from stoker.ops.triton.numbers import clamp, dot, hadamard, round_weights, sigmoid
+from stoker.ops.triton.numbers import clamp, fine_dot, hadamard, round_weights, sigmoid
 from stoker.ops.triton.pointwise import tile, tiles
 
 FEW = 16  # lines; a product of no more is bound by reading its weights
@@ -137,7 +137,7 @@ def _multiply(
     up = y
     for low in range(begin, tl.minimum(begin + share, width), DEPTH):
         depth = low + tl.arange(0, DEPTH)[:, None]
-        operand = tl.load(x + depth, wanted & (depth < inputs), other=0.0).to(OPERAND)
+        operand = tl.load(x + depth, wanted & (depth < inputs), other=0.0)
         if TRELLIS:
             weights = decode_trellis(data, top, low, height, KIND, BITS, COLUMNS, DEPTH)
         else:
@@ -145,13 +145,13 @@ def _multiply(
                 data, scales, zeros, stored, present, low, height, width, group, KIND, SHARED,
                 DEPTH,
             )  # fmt: skip
-        y = dot(round_weights(weights, OPERAND, BY_HAND), operand, y)
+        y = fine_dot(round_weights(weights, OPERAND, BY_HAND), operand, y, OPERAND)
         if GATED:
             weights = decode_rows(
                 data, scales, zeros, outputs + stored, present, low, height, width, group,
                 KIND, SHARED, DEPTH,
             )  # fmt: skip
-            up = dot(round_weights(weights, OPERAND, BY_HAND), operand, up)
+            up = fine_dot(round_weights(weights, OPERAND, BY_HAND), operand, up, OPERAND)
     if TRELLIS:  # the rotation is linear, so each split can undo its own
         y = tl.trans(hadamard(tl.trans(y))) * tl.load(scales + stored)
     out += row * out_stride + choice * out_step + column
@@ -258,7 +258,11 @@ class Products(DeviceOps):
         (rows, choices, inputs), shape, banks = x.shape, matrix.shape, matrix.banks
         # Every choice is made from the rows rounded up, so that a few steps meet all variants.
         most = whole_power(rows)
-        lines = routing.block_lines if routing else block_lines(most, self._stored)
+        # Inputs of plain weights stay unrounded, at twice the arithmetic, where reading the weights
+        # hides that, and outside the experts in float16, the type that is chosen for accuracy.
+        careful = self.dtype == "float16" and not routing and any(b.scales is None for b in banks)
+        held = torch.float32 if careful else self._stored
+        lines = routing.block_lines if routing else block_lines(most, held)
         bands = choices * (most if routing else cdiv(most, lines))
         panels = cdiv(shape.outputs, self._tile(banks[0], lines)[0])
         splits = self._splits(bands * panels, inputs // 256)
@@ -268,7 +272,8 @@ class Products(DeviceOps):
         sums = out if out is not None and finish else take(rows, choices, splits, width)
         for bank in banks:
             columns, depth, operand = self._tile(bank, lines)
-            staged = self._staged(take, x, bank, operand, lines, routing, shape.experts)
+            wanted = x.dtype if bank.scales is None and (careful or lines == FEW) else operand
+            staged = self._staged(take, x, bank, wanted, routing, shape.experts)
             blocks, heads = (len(routing.blocks), 1) if routing else (cdiv(rows, lines), choices)
             grid = blocks * cdiv(bank.skipped + bank.outputs, columns), heads, splits
             trellis = bank.layout.kind == "trellis"
@@ -313,19 +318,17 @@ class Products(DeviceOps):
         take: Callable[..., Tensor],
         x: Tensor,
         bank: Bank,
-        operand: torch.dtype,
-        lines: int,
+        dtype: torch.dtype,
         routing: Routing | None,
         experts: int,
     ) -> Tensor:
-        """`x` as the bank wants it. Unless plain weights outweigh them by far, the inputs are
-        rounded once, and not by every program."""
+        """`x` as the bank wants it, so that this is done once and not by every program."""
         rows, choices, inputs = x.shape
         own = bank.order is not None or bank.input_scales is not None  # to each expert
-        if not own and (x.dtype == operand or (lines == FEW and bank.scales is None)):
+        if not own and x.dtype == dtype:
             return x
         kept = choices if own or x.stride(1) else 1
-        staged = take(rows, kept, bank.width, dtype=operand)
+        staged = take(rows, kept, bank.width, dtype=dtype)
         chosen = (routing.experts, routing.first) if routing and own else (None, 0)
         self._launch(
             _stage, (cdiv(rows * kept, STAGED_LINES.value), cdiv(bank.width, RUN)), staged, x,

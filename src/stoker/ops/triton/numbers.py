@@ -17,6 +17,17 @@ def dot(a: tensor, b: tensor, total: tensor | None = None) -> tensor:
 
 
 @inline
+def fine_dot(a: tensor, b: tensor, total: tensor | None, OPERAND: constexpr) -> tensor:
+    """A product in OPERAND. A wider operand goes in twice: rounded, and as what that lost."""
+    coarse_a, coarse_b = a.to(OPERAND), b.to(OPERAND)
+    if a.dtype != OPERAND:
+        total = dot((a - coarse_a.to(a.dtype)).to(OPERAND), coarse_b, total)
+    if b.dtype != OPERAND:
+        total = dot(coarse_a, (b - coarse_b.to(b.dtype)).to(OPERAND), total)
+    return dot(coarse_a, coarse_b, total)
+
+
+@inline
 def sigmoid(x: tensor) -> tensor:
     return 1 / (1 + tl.exp(-x))
 

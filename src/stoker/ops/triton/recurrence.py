@@ -8,7 +8,8 @@ S be the state before a chunk, P_i = a_0 ... a_i, and F_ij = a_(j+1) ... a_i k_j
     the next S = P_last S + F_last' U
 
 Only those three lines are sequential. Fades are multiplied up, never divided or got from sums of
-logarithms, so no rate of decay can overflow or lose precision.
+logarithms, so no rate of decay can overflow or lose precision. The products keep twice the bits of
+a 16-bit operand: they are small, and the norm that follows magnifies their errors.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from stoker.ops.interface import Batch, Decay
 from stoker.ops.layouts import padded
 from stoker.ops.triton.base import DeviceOps, cdiv, whole_power
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import dot, sigmoid
+from stoker.ops.triton.numbers import fine_dot, sigmoid
 from stoker.ops.triton.ragged import find, most_sequences, sequences_of, state_of
 
 CHUNK = tl.constexpr(16)  # tokens; a sequence with fewer is stepped
@@ -109,7 +110,6 @@ def _prepare_chunks(
     first += place * CHUNK
     count = tl.minimum(length - place * CHUNK, CHUNK)
     token, channel = tl.arange(0, CHUNK), tl.arange(0, BLOCK)
-    KEPT: constexpr = vectors.dtype.element_ty
     faded, solved = tl.full((CHUNK, BLOCK), 0, tl.float32), tl.full((CHUNK, CHUNK), 0, tl.float32)
     so_far = tl.full((BLOCK,), 1, tl.float32)
     for i in range(count):
@@ -125,14 +125,14 @@ def _prepare_chunks(
         solution = strength * (tl.where(token == i, 1.0, 0.0) - earlier)
         solved = tl.where(token[:, None] == i, solution[None, :], solved)
         line = row * HEADS + head
-        tl.store(vectors + line * 3 * BLOCK + channel, (so_far * key).to(KEPT))
-        tl.store(vectors + (line * 3 + 1) * BLOCK + channel, (so_far * query).to(KEPT))
-        tl.store(squares + line * 2 * CHUNK + token, solution.to(KEPT))
+        tl.store(vectors + line * 3 * BLOCK + channel, so_far * key)
+        tl.store(vectors + (line * 3 + 1) * BLOCK + channel, so_far * query)
+        tl.store(squares + line * 2 * CHUNK + token, solution)
         reading = tl.sum(faded * query[None, :], 1)
-        tl.store(squares + (line * 2 + 1) * CHUNK + token, reading.to(KEPT))
+        tl.store(squares + (line * 2 + 1) * CHUNK + token, reading)
     lines = (first + token[:, None]) * HEADS + head
     ends = vectors + (lines * 3 + 2) * BLOCK + channel[None, :]
-    tl.store(ends, faded.to(KEPT), token[:, None] < count)
+    tl.store(ends, faded, token[:, None] < count)
     tl.store(fades + (chunk.to(tl.int64) * HEADS + head) * BLOCK + channel, so_far)
 
 
@@ -141,7 +141,7 @@ def _scan_chunks(
     out: Values, out_stride: Size, states: Values, states_stride: Size, state_count: Count,
     slots: Indices, vectors: Values, squares: Values, fades: Values, values: Values,
     values_stride: Size, starts: Indices, sequences: Count, live: Indices, rows: Count,
-    HEADS: constexpr, KEY: constexpr, VALUE: constexpr, BLOCK: constexpr,
+    HEADS: constexpr, KEY: constexpr, VALUE: constexpr, BLOCK: constexpr, OPERAND: constexpr,
 ) -> None:  # fmt: skip
     sequence, first, length, _ = find(starts, sequences, live, rows, tl.program_id(0), 0, 1, 1)
     if length < CHUNK:
@@ -152,21 +152,21 @@ def _scan_chunks(
     state = tl.load(at, inside, other=0.0)
     head, token, channel = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK)
     own = head * VALUE + column[None, :]
-    KEPT: constexpr = vectors.dtype.element_ty
     for low in range(0, length, CHUNK):
         row, wanted = first + low + token[:, None], low + token[:, None] < length
         vector = vectors + (row * HEADS + head) * 3 * BLOCK + channel[None, :]
         square = squares + (row * HEADS + head) * 2 * CHUNK + token[None, :]
-        present, before = wanted & (column[None, :] < VALUE), state.to(KEPT)
+        present = wanted & (column[None, :] < VALUE)
         errors = tl.load(values + row * values_stride + own, present, other=0.0)
-        errors -= dot(tl.load(vector, wanted, other=0.0), before)
-        updates = dot(tl.load(square, wanted, other=0.0), errors.to(KEPT)).to(KEPT)
-        y = dot(tl.load(vector + BLOCK, wanted, other=0.0), before)
-        y = dot(tl.load(square + CHUNK, wanted, other=0.0), updates, y)
+        errors -= fine_dot(tl.load(vector, wanted, other=0.0), state, None, OPERAND)
+        updates = fine_dot(tl.load(square, wanted, other=0.0), errors, None, OPERAND)
+        y = fine_dot(tl.load(vector + BLOCK, wanted, other=0.0), state, None, OPERAND)
+        y = fine_dot(tl.load(square + CHUNK, wanted, other=0.0), updates, y, OPERAND)
         tl.store(out + row * out_stride + own, y, present)
         chunk = first // CHUNK + sequence + low // CHUNK
         state *= tl.load(fades + (chunk * HEADS + head) * BLOCK + channel)[:, None]
-        state = dot(tl.trans(tl.load(vector + 2 * BLOCK, wanted, other=0.0)), updates, state)
+        ends = tl.trans(tl.load(vector + 2 * BLOCK, wanted, other=0.0))
+        state = fine_dot(ends, updates, state, OPERAND)
     tl.store(at, state, inside)
 
 
@@ -197,8 +197,8 @@ class Recurrence(DeviceOps):
         if rows >= chunk:
             take, chunks = self.device.scratch(), cdiv(rows, chunk) + grid[0]
             prepared = (
-                take(rows, heads, 3 * block, dtype=self._stored),
-                take(rows, heads, 2 * chunk, dtype=self._stored),
+                take(rows, heads, 3 * block),
+                take(rows, heads, 2 * chunk),
                 take(chunks, heads, block),
             )
             self._launch(
@@ -206,5 +206,5 @@ class Recurrence(DeviceOps):
             )
             self._launch(
                 _scan_chunks, grid, out, *held, *prepared, values, *ragged, VALUE=value_dim,
-                **sizes, stages=2,
+                **sizes, OPERAND=self._operand, stages=2,
             )  # fmt: skip
