@@ -5,6 +5,7 @@ addresses and numbers that they had when they were captured.
 """
 
 import contextlib
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -46,13 +47,21 @@ class PretendedCard:
     def __init__(self, monkeypatch, *, count=1, total=GIB, used=0, target=("cuda", 120)):
         self.compiled, self.pools, self.replays = [], set(), 0
         self.running = False  # start-up's launches are left out, since they are slow and unused
+        self.used, self.spike = used, 0  # in bytes; a spike is what torch held and gave back
+        self.events = []  # whether each has been waited for
         self._interpreter, self._capturing = Interpreter(), None
         cuda = SimpleNamespace(
             is_available=lambda: count > 0,
             device_count=lambda: count,
             set_device=range(count).index,
             get_device_name=lambda index: "Pretended",
-            mem_get_info=lambda: (total - used, total),
+            mem_get_info=lambda: (total - self.used, total),
+            memory_reserved=lambda: 0,
+            max_memory_reserved=lambda: self.spike,
+            reset_peak_memory_stats=lambda: setattr(self, "spike", 0),
+            empty_cache=lambda: None,
+            synchronize=lambda: None,
+            Event=self._event,
             graph_pool_handle=object,
             CUDAGraph=lambda: Graph(self),
             graph=self._capture,
@@ -79,6 +88,13 @@ class PretendedCard:
         elif self.running:
             self._interpreter.run(kernel, grid, values, 0, 0)
 
+    def _event(self):
+        place = len(self.events)
+        return SimpleNamespace(
+            record=lambda: self.events.append(False),
+            synchronize=lambda: self.events.__setitem__(place, True),
+        )
+
     def _compile(self, variant):
         self.compiled.append(variant)
         run = self.run
@@ -91,6 +107,7 @@ class PretendedCard:
 
     @contextlib.contextmanager
     def _capture(self, graph, pool, capture_error_mode):
+        assert not gc.isenabled(), "collecting a kernel would unload it, and spoil the capture"
         self.pools.add(pool)
         self._capturing = graph
         with TorchCalls() as calls:

@@ -84,7 +84,7 @@ def test_linear_with_each_tile_and_split_sums(rounding_ops, rows, gated):
         ops.linear(out.out, put(ops, normal(rows, 1030)), packed, bias, 0.5, True)
         return out.result()
 
-    agree(rounding_ops, case)
+    agree(rounding_ops, case, products=rounding_ops.dtype == "bfloat16")  # float16 loses nothing
 
 
 def experts_in(ops, folder, names, width, inner):
@@ -172,7 +172,11 @@ def test_fused_entry_to_the_streams(ops):
 @pytest.mark.parametrize("by_channel, floor", [(False, 0.0), (True, -5.0)])
 def test_recurrence_in_chunks_and_then_in_steps(rounding_ops, monkeypatch, by_channel, floor):
     monkeypatch.setattr(test_hybrid_ops, "LENGTHS", [1, 21])
-    agree(rounding_ops, lambda ops: test_hybrid_ops.recur(ops, 1, 2, 12, 24, by_channel, floor, 19))
+    agree(
+        rounding_ops,
+        lambda ops: test_hybrid_ops.recur(ops, 1, 2, 12, 24, by_channel, floor, 19),
+        products=rounding_ops.dtype == "bfloat16",
+    )
 
 
 @pytest.mark.parametrize("lengths, chunk", [([1, 11], 9), pytest.param([2, 140], 135, marks=slow)])
@@ -314,6 +318,15 @@ def test_wild_indices_are_never_followed(ops, wild):
     memory = Memory(ops)
     batch = batch_of(ops, [3, 200], [wild, wild], [0, 1, 2], [[wild]] * 2, [wild] * 2)
     assert np.isfinite(touch_every_cache(ops, batch, memory.pages, memory.states)).all()
+    assert not any(np.any(each) for each in memory.contents())
+
+
+def test_the_run_before_a_capture_touches_nothing_whatever_the_batch_holds(ops):
+    memory = Memory(ops)
+    batch = batch_of(ops, [3], [3], [-1130113270, -1138501878], [[0]], [0])  # bits of weights
+    ops.device.live.fill_(0)
+    touch_every_cache(ops, batch, memory.pages, memory.states)
+    ops.device.live.fill_(EVERY_ROW)
     assert not any(np.any(each) for each in memory.contents())
 
 

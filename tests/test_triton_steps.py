@@ -29,7 +29,7 @@ from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.worker import backends, gpu
 from stoker.worker.core import Worker
 from stoker.worker.precision import blueprint
-from stoker.worker.sizing import UNSEEN_BYTES
+from stoker.worker.sizing import UNSEEN_BYTES, UNTRIED_BYTES
 from stoker.worker.stage import Run, Stage, Step
 from support import CONFIGS, ROOT, copy_model, shared_file, write_hybrid
 
@@ -222,6 +222,49 @@ def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
     assert usual.cache_bytes - planned(folder, **sizes).cache_bytes > (256 << 20) + 8 * patches
 
 
+def costly_steps(monkeypatch, pretended, *, kept, passing):
+    """A step of 1,030 rows, which no graph holds, takes memory that only the card can report."""
+    body = Stage._body
+
+    def run(stage, rows):
+        if rows == 1030 and stage.ops.device.name == "Pretended":
+            pretended.used, pretended.spike = pretended.used + kept, passing
+        body(stage, rows)
+
+    monkeypatch.setattr(Stage, "_body", run)
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+
+
+@pretending
+def test_the_cache_gets_what_the_card_reports_after_the_largest_step(monkeypatch, tiny):
+    pretended = PretendedCard(monkeypatch, total=2 * GIB, used=GIB // 8)
+    costly_steps(monkeypatch, pretended, kept=GIB // 4, passing=GIB // 16)
+    worker, plan = start(tiny, max_num_batched_tokens=1030, gpu_memory_utilization=0.5)
+    held = worker.stage.states._buffers
+    spare = GIB - GIB // 8 - GIB // 4 - GIB // 16 - UNTRIED_BYTES
+    assert sum(each.nbytes for each in held) == pytest.approx(spare, rel=1e-4)
+    assert worker.scheduler.pool.size == len(held[0]) > plan.pages
+
+
+@pretending
+def test_a_card_that_proves_too_full_for_the_context_says_what_fits(monkeypatch, tiny):
+    pretended = PretendedCard(monkeypatch)
+    costly_steps(monkeypatch, pretended, kept=GIB - UNTRIED_BYTES - (40 << 10), passing=0)
+    with pytest.raises(StartupError, match=r"leaves 40.0 KiB .* --max-model-len \d\d,"):
+        start(tiny, max_num_batched_tokens=1030, gpu_memory_utilization=1, max_model_len=512)
+
+
+@pretending
+def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypatch, tiny):
+    pretended = PretendedCard(monkeypatch)
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+    worker, _ = start(tiny, max_num_batched_tokens=4, kv_cache_memory_bytes=1 << 20)
+    worker.scheduler.add(Sequence(requests(40, tokens=1)[0]))
+    for _ in range(3):
+        worker.run(worker.scheduler.plan())
+    assert pretended.events == [True, True, False]
+
+
 @pretending
 @pytest.mark.parametrize(
     "machine, cause",
@@ -250,14 +293,19 @@ def test_a_head_too_wide_for_the_kernels_is_refused_before_loading(monkeypatch, 
 
 
 @pretending
-def test_a_kernel_that_does_not_compile_stops_the_start(monkeypatch, tiny):
-    def refuse(variant, hardware):
-        raise StartupError(f"{variant} needs more shared memory")
+@pytest.mark.parametrize("kernel, begin", [("attend", planned), ("multiply", start)])
+def test_a_kernel_that_does_not_fit_stops_the_start(monkeypatch, tiny, kernel, begin):
+    """Before any weight loads, if its tiles follow the model's widths."""
 
-    PretendedCard(monkeypatch)
+    def refuse(variant, hardware):
+        if variant.kernel.name == kernel:
+            raise StartupError(f"{variant} needs more shared memory")
+        return pretended._compile(variant)
+
+    pretended = PretendedCard(monkeypatch)
     monkeypatch.setattr(card.Variant, "compile", refuse)
     with pytest.raises(StartupError, match="needs more shared memory"):
-        start(tiny, max_num_batched_tokens=1, kv_cache_memory_bytes=1 << 20)
+        begin(tiny, max_num_batched_tokens=1, kv_cache_memory_bytes=1 << 20)
 
 
 @pretending

@@ -144,6 +144,7 @@ class Ready(Message):
     """The weights are loaded and a first step has run."""
 
     seconds: dict[str, float]  # that each phase took
+    pages: int  # as planned, unless a GPU has been measured since
 
 
 class Working(Message):

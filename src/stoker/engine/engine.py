@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable
 from hashlib import blake2b
 from typing import Any
 
+from msgspec.structs import replace
+
 from stoker.contract.errors import EngineError, StartupError, size_text
 from stoker.contract.messages import Loading, Planned, Ready, Report, Request, Vocabulary
 from stoker.contract.settings import Settings
@@ -66,6 +68,7 @@ class Engine:
         self._cleanup = contextlib.ExitStack()
         self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
         self._plans: list[Planned] = []
+        self._final_pages: list[int] = []
         try:
             self.fleet = Fleet(settings, self, self._selector)
             self._cleanup.callback(self.fleet.close)
@@ -98,6 +101,11 @@ class Engine:
         finally:
             if self._bar is not None:
                 self._bar.close()
+        if (pages := min(self._final_pages)) != self.plan.pages:
+            size = self.plan.cache_bytes // self.plan.pages * pages
+            self.plan = replace(self.plan, pages=pages, cache_bytes=size)
+            tokens = pages * self.settings.page_tokens
+            log.info("Cache: %s for %d tokens, as measured on the GPU", size_text(size), tokens)
         self.fleet.settle(self.plan)
         rest = max(0, time.monotonic() - self._began - sum(self.phases.values()))
         phases = {"imports and downloads": rest} | self.phases
@@ -182,6 +190,7 @@ class Engine:
                 self._bar.update(max(0, message.done - self._bar.n))
             case Ready():
                 self.phases = message.seconds
+                self._final_pages.append(message.pages)
 
     def absorb(self, report: Report) -> None:
         now = time.monotonic()

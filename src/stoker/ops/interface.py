@@ -114,6 +114,9 @@ class Ops(ABC):
     def loaded(self) -> None:  # noqa: B027
         """The last matrix has been made."""
 
+    def end_step(self) -> None:  # noqa: B027
+        """A step is queued. Waits for the one before it, so that the queue stays short."""
+
     @abstractmethod
     def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
         """Treats [pages, bytes] of uint8, which may hold anything, as keys and values."""

@@ -411,7 +411,9 @@ def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
     scales = extreme / -127.5
     if bits == 4:
-        tries = torch.stack([levels(extreme / -reach) for reach in (8, 7, 7.5, 8.5, 9)])
+        # A GPU would divide by a Python number through its reciprocal, and so break ties otherwise.
+        reaches = extreme.new_tensor([8, 7, 7.5, 8.5, 9])
+        tries = torch.stack([levels(extreme / -reach) for reach in reaches])
         products = (tries * spans).sum(-1, keepdim=True)
         fitted = products / (tries.square().sum(-1, keepdim=True) + 1e-20)
         scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]

@@ -212,10 +212,7 @@ class Blueprint:
                 raise StartupError(f"{name} is not zero, but config.json gives that module no bias")
         for (_, width, dtype), slot in self._scratch.items():
             slot.value = ops.buffer((rows, width), dtype)
-        self.page_buffers = []
-        for slot, size, view in self._caches:
-            self.page_buffers.append(ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
-            slot.value = view(ops, self.page_buffers[-1])
+        self.make_cache(ops, pages)
         self.states.value = ops.buffer((slots, self.state_floats))
         for slot, columns in self._states:
             slot.value = self.states.value[:, columns]
@@ -224,6 +221,13 @@ class Blueprint:
             slot.value = load(ops)
             progress(done := done + size)
         ops.loaded()
+
+    def make_cache(self, ops: Ops, pages: int) -> None:
+        """In the place of any earlier one. Steps have to be captured afterwards."""
+        self.page_buffers = []
+        for slot, size, view in self._caches:
+            self.page_buffers.append(ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
+            slot.value = view(ops, self.page_buffers[-1])
 
     def _weight(self, size: int, load: Callable[[Ops], Any]) -> Slot:
         self.weight_bytes += size

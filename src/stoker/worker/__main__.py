@@ -55,7 +55,8 @@ def load(front: Front, start: Start, note: StepNote) -> Worker:
         worker.stage.follow()
     checked, loaded = ended[Planned], max(ended.values())
     seconds = checked - began, loaded - checked, time.monotonic() - loaded
-    front.tell(Ready(dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))))
+    phases = dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))
+    front.tell(Ready(phases, worker.scheduler.pool.size))
     return worker
 
 

@@ -66,7 +66,17 @@ class Worker:
                 state_bytes=4 * needs.state_floats,
             )
         )
-        assembly.load(ops, pages, slots, lambda done: tell(Loading(done, needs.weight_bytes)))
+        measuring = room.rehearsed and settings.kv_cache_memory_bytes is None
+        assembly.load(
+            ops, 1 if measuring else pages, slots, lambda n: tell(Loading(n, needs.weight_bytes))
+        )
+        if measuring:
+            from stoker.worker.gpu import measure_pages
+
+            pages = min(crew.gather(measure_pages(settings, ops, assembly, tower, max_model_len)))
+            pages = min(pages, seat.most_pages or pages)
+            for each in assembly.plans:
+                each.make_cache(ops, pages)
         self.stage = assembly.stage(ops, max_model_len, crew, ring)
         if seat.rank == 0:
             counts = pages, slots, snapshot_pages

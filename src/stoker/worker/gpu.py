@@ -1,17 +1,21 @@
-"""Starting the `triton` backend: the card is checked and measured before any weight is loaded."""
+"""Starting the `triton` backend: the card is checked before weights load, and measured after."""
 
+from functools import partial
+
+import torch
 from triton import knobs
 
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
 from stoker.contract.settings import Settings
 from stoker.models.vision import Tower
-from stoker.ops.triton.backend import TritonOps
+from stoker.ops.interface import Ops
+from stoker.ops.triton.backend import TrialOps, TritonOps
 from stoker.ops.triton.card import Card, check_cards
 from stoker.worker import pictures
 from stoker.worker.assembly import Assembly
-from stoker.worker.rehearse import rehearse
-from stoker.worker.sizing import CARD_SHARE, Room, card_overhead
+from stoker.worker.rehearse import exercise, rehearse
+from stoker.worker.sizing import CARD_SHARE, Room, card_overhead, revised_pages
 
 
 def open_triton(
@@ -39,3 +43,21 @@ def open_triton(
         card.reserve_scratch(rehearsal.scratch_bytes)
         card.prepare(rehearsal.variants)
     return TritonOps(plan.dtype, threads, card, eager=settings.enforce_eager), Room(free, needed)
+
+
+def measure_pages(
+    settings: Settings, ops: Ops, assembly: Assembly, tower: Tower | None, max_model_len: int
+) -> int:
+    """Runs the largest step and picture on the loaded model, and counts the pages that still fit.
+
+    Every rank does so at once, since a step has collectives.
+    """
+    assert isinstance(ops, TritonOps) and isinstance(ops.device, Card)
+    card = ops.device
+    trial = TrialOps(ops.dtype, torch.get_num_threads(), card, eager=ops.eager)
+    largest = [tower.config.most_tokens] if tower else []
+    taken = card.measure(partial(exercise, trial, assembly, max_model_len, tower, largest))
+    card.release()
+    taken += pictures.CACHE_BYTES * (tower is not None)
+    spare = card.free_memory(settings.gpu_memory_utilization or CARD_SHARE) - taken
+    return revised_pages(settings, assembly.needs, max_model_len, spare)

@@ -1,6 +1,7 @@
 """Going through a model's every step before it is loaded, on tensors that hold nothing.
 
-That shows which kernels a GPU will need and how much memory, from the code that will really run.
+That shows which kernels a GPU will need and about how much memory, from the code that will really
+run. Once the weights are loaded, the card itself goes through the largest.
 """
 
 import math
@@ -10,7 +11,7 @@ import numpy as np
 from stoker.contract.messages import Picture, Seat
 from stoker.contract.settings import Settings
 from stoker.models.vision import Tower
-from stoker.ops.interface import Draw
+from stoker.ops.interface import Array, Draw, Ops
 from stoker.ops.triton.kernel import Hardware
 from stoker.ops.triton.rehearsal import Rehearsal, RehearsingOps
 from stoker.parallel.crew import Crew
@@ -23,22 +24,37 @@ def rehearse(
     settings: Settings, assembly: Assembly, tower: Tower | None, hardware: Hardware
 ) -> Rehearsal:
     """With one page and one state. The plan has to be built again afterwards."""
-    config, split = assembly.model.config, assembly.plan.split
-    device, vocabulary = Rehearsal(hardware), config.vocab_size
-    ops = RehearsingOps(assembly.plan.dtype, 1, device)
-    split.tensor.exchange = split.context.exchange = lambda *arguments: None
+    device, split = Rehearsal(hardware), assembly.plan.split
+    ops, vocabulary = (
+        RehearsingOps(assembly.plan.dtype, 1, device),
+        assembly.model.config.vocab_size,
+    )
+
+    def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
+        """A collective holds a copy of what it sends and of what it receives."""
+        ops.buffer((math.prod(x.shape) + max(math.prod(x.shape), math.prod(out.shape)),))
+
+    split.tensor.exchange = split.context.exchange = exchange
     assembly.load(ops, 1, 1, lambda done: None)
-    length = settings.max_model_len or config.context_limit
-    held: list[object] = [assembly.stage(ops, length, Crew(Seat(), 1), None)]
+    length = settings.max_model_len or assembly.model.config.context_limit
+    exercise(ops, assembly, length, tower, tower.sizes() if tower else [])
     if split.rank == 0:
-        held.append(Sampler(ops, LOGIT_ROWS, vocabulary))
         logits = ops.buffer((1, vocabulary))
         ops.reweigh(logits[0], np.arange(vocabulary), 1.0, np.zeros(vocabulary, np.float32))
         ops.draw(ops.buffer((1,), "int32"), logits, ops.buffer((1, len(Draw._fields))))
-    if tower:
-        for tokens in tower.sizes():
-            tower.encode(ops, _blank(tower, tokens))
     return device
+
+
+def exercise(
+    ops: Ops, assembly: Assembly, max_model_len: int, tower: Tower | None, pictures: list[int]
+) -> None:
+    """Captures the steps, then encodes pictures of these many tokens."""
+    held: list[object] = [assembly.stage(ops, max_model_len, Crew(Seat(), 1), None)]
+    if assembly.plan.split.rank == 0:
+        held.append(Sampler(ops, LOGIT_ROWS, assembly.model.config.vocab_size))
+    if tower:
+        for tokens in pictures:
+            tower.encode(ops, _blank(tower, tokens))
 
 
 def _blank(tower: Tower, tokens: int) -> Picture:

@@ -1,4 +1,7 @@
-"""How large the cache and the context can be, decided before any weight is read."""
+"""How large the cache and the context can be, decided before any weight is read.
+
+On a GPU, the number of pages is then revised by what the card reports.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +19,8 @@ MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 CARD_SHARE = 0.92  # of a card, as in vLLM
 # What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
 UNSEEN_BYTES = 768 << 20
-COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers, and the copies that it is handed
+COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers
+UNTRIED_BYTES = 256 << 20  # what a trial on the card leaves out: the smaller graphs, and scoring
 
 
 class Sizes(NamedTuple):
@@ -27,7 +31,7 @@ class Sizes(NamedTuple):
 
 class Room(NamedTuple):
     free: int
-    measured: int | None = None  # on a GPU: what weights, workspace and one state were seen to take
+    rehearsed: int | None = None  # on a GPU: what weights, workspace and one state should take
 
 
 def workspace_bytes(settings: Settings, config: ModelConfig, plan: Blueprint) -> int:
@@ -44,15 +48,19 @@ def card_overhead(settings: Settings) -> int:
 
 
 def choose_sizes(
-    settings: Settings, config: ModelConfig, plan: Blueprint, free: int, measured: int | None = None
+    settings: Settings,
+    config: ModelConfig,
+    plan: Blueprint,
+    free: int,
+    rehearsed: int | None = None,
 ) -> Sizes:
     """A CPU's memory is shared with other programs. A GPU's is there to be filled."""
     length, page_tokens = settings.max_model_len, settings.page_tokens
     state_bytes = 4 * plan.state_floats
     # With the first request's state; others run only if theirs fit.
     workspace = workspace_bytes(settings, config, plan) + state_bytes
-    if measured:
-        workspace = measured - plan.weight_bytes
+    if rehearsed:
+        workspace = rehearsed - plan.weight_bytes
     spare = free - plan.weight_bytes - workspace
     if spare < plan.page_bytes / CACHE_SHARE:
         raise StartupError(
@@ -63,14 +71,14 @@ def choose_sizes(
             * (plan.weight_bytes < free)
             + "; --language-model-only leaves out the vision tower" * bool(plan.reserved_bytes)
             + "; --gpu-memory-utilization sets the share of the GPU that counts as free, and "
-            "--tensor-parallel-size spreads the model over several" * bool(measured)
+            "--tensor-parallel-size spreads the model over several" * bool(rehearsed)
         )
 
     needed = -(-(length or 1) // page_tokens) * plan.page_bytes
     cache = settings.kv_cache_memory_bytes
     if cache is None:  # a stated length may take more than the usual share
         states = min((settings.max_num_seqs - 1) * state_bytes, int(spare * STATE_SHARE))
-        cache = min(spare, max(spare - states if measured else int(spare * CACHE_SHARE), needed))
+        cache = min(spare, max(spare - states if rehearsed else int(spare * CACHE_SHARE), needed))
     elif cache > spare:
         raise StartupError(
             f"--kv-cache-memory-bytes asks for {size_text(cache)}, but only {size_text(spare)} is "
@@ -88,3 +96,17 @@ def choose_sizes(
     if state_bytes:
         slots = min(slots, 1 + min(spare - cache, int(spare * STATE_SHARE)) // state_bytes)
     return Sizes(pages, length or min(config.context_limit, pages * page_tokens), slots)
+
+
+def revised_pages(settings: Settings, plan: Blueprint, max_model_len: int, spare: int) -> int:
+    """`spare` is what a card's share had left in a trial. The context is promised by now."""
+    spare -= UNTRIED_BYTES + COLLECTIVE_BYTES * (settings.pipeline_parallel_size > 1)
+    pages = min(MAX_PAGES, max(0, spare) // plan.page_bytes)
+    if (tokens := pages * settings.page_tokens) < max_model_len:
+        raise StartupError(
+            f"the largest step leaves {size_text(max(0, spare))} of the GPU's share for the cache, "
+            f"which is too little for a context of {max_model_len} tokens; use "
+            + f"--max-model-len {tokens}, " * (tokens > 0)
+            + "a higher --gpu-memory-utilization or a lower --max-num-batched-tokens"
+        )
+    return pages

@@ -137,6 +137,7 @@ class Stage:
             self.states.save(slot, pages)
         if self.ops.asynchronous:  # the next step usually takes each sequence one token further
             self._write_inputs([run._replace(start=run.end, end=run.end + 1) for run in step.runs])
+            self.ops.end_step()
 
     def _receive(self, rows: int) -> None:
         assert self._ring

@@ -22,6 +22,7 @@ from stoker.ops.triton.numbers import INFINITY, dot
 from stoker.ops.triton.ragged import find, locate, most_sequences, sequences_of
 
 MOST_SPLITS = 64
+LONG_DECODES = 8  # so many must fill the card, since a graph cannot know how many a step has
 MERGED = tl.constexpr(16)  # parts at a time
 LOWEST = tl.constexpr(-1e30)  # in place of -inf as a running maximum, so that no inf - inf arises
 
@@ -208,7 +209,7 @@ class Attention(DeviceOps):
             if decode:
                 lines, items = 16, sequences
                 tiles = sequences * cdiv(group, lines)
-                busy = whole_power(sequences) * cdiv(group, lines)
+                busy = min(whole_power(sequences), LONG_DECODES) * cdiv(group, lines)
             else:
                 lines, items = self._fitting(block // 2, 64), rows
                 tiles = rows * group // lines + sequences

@@ -27,13 +27,16 @@ class TritonOps(
 
     def __init__(self, dtype: Dtype, threads: int, device: Device, *, eager: bool = False) -> None:
         super().__init__(dtype, threads, device)
-        self._eager = eager
+        self.eager = eager
 
     def loaded(self) -> None:
         self.device.check_kernels(wait=True)
 
+    def end_step(self) -> None:
+        self.device.end_step()
+
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        if self._eager:
+        if self.eager:
             return forward
         buckets = sorted({min(size, most_rows) for size in BUCKETS})
         self.device.live.fill_(0)
@@ -51,3 +54,15 @@ class TritonOps(
                 self.device.live.fill_(EVERY_ROW)
 
         return replay
+
+
+class TrialOps(TritonOps):
+    """Capturing runs only what takes the most memory: the largest graph, and the largest step."""
+
+    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+        self.device.live.fill_(0)
+        if not self.eager:
+            self.device.graph(partial(forward, min(BUCKETS[-1], most_rows)))
+        forward(most_rows)
+        self.device.live.fill_(EVERY_ROW)
+        return forward

@@ -1,5 +1,6 @@
 """A real GPU, through torch.cuda, which on ROCm stands for AMD's cards."""
 
+import gc
 import os
 import subprocess
 from collections.abc import Callable, Iterable
@@ -61,17 +62,45 @@ class Card(Device):
         self._compilers = ThreadPoolExecutor(threads, "stoker-compiler")
         self._kernels: dict[Variant, Future[CompiledKernel]] = {}
         self._pool = torch.cuda.graph_pool_handle()
+        self._first_graph: torch.cuda.CUDAGraph | None = None
+        self._free_at_first, self._total = torch.cuda.mem_get_info()
+        self._latest_step: torch.cuda.Event | None = None
 
     def free_memory(self, share: float) -> int:
-        """What is left of this process's share of the card."""
-        free, total = torch.cuda.mem_get_info()
+        """What was left of this process's share of the card when it was opened."""
+        free, total = self._free_at_first, self._total
         return max(0, min(free, int(total * share) - min(total - free, CONTEXT_BYTES)))
 
+    def measure(self, work: Callable[[], object]) -> int:
+        """The most of the card that was taken while `work` ran, counting all since it was opened.
+
+        The driver sees code, graphs and libraries, and torch knows the peak of its own part.
+        """
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        torch.cuda.synchronize()
+        given_back = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+        return self._free_at_first - torch.cuda.mem_get_info()[0] + given_back
+
+    def release(self) -> None:
+        """Returns to the driver what nothing uses any more."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
     def prepare(self, variants: Iterable[Variant]) -> None:
-        """Starts to compile these, and returns at once."""
-        for variant in variants:
+        """Starts to compile these. It waits only for those that may prove too wide."""
+        ordered = sorted(variants, key=lambda variant: not variant.follows_the_model)
+        for variant in ordered:
             if variant not in self._kernels:
                 self._kernels[variant] = self._compilers.submit(variant.compile, self.hardware)
+        try:
+            for variant in ordered:
+                if variant.follows_the_model:
+                    self._kernels[variant].result()
+        except StartupError:
+            self._compilers.shutdown(wait=False, cancel_futures=True)
+            raise
 
     def check_kernels(self, *, wait: bool) -> None:
         for future in self._kernels.values():
@@ -90,9 +119,24 @@ class Card(Device):
     def graph(self, run: Callable[[], object]) -> Callable[[], object]:
         run()  # loading a kernel and connecting a collective cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            run()
+        collecting = gc.isenabled()
+        gc.disable()  # nor can unloading a kernel, which collecting an old one would do
+        try:
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                run()
+        finally:
+            if collecting:
+                gc.enable()
+        if self._first_graph is None:  # the pool lives only for as long as one of its graphs does
+            self._first_graph = graph
         return graph.replay
+
+    def end_step(self) -> None:
+        earlier = self._latest_step
+        self._latest_step = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._latest_step.record()
+        if earlier is not None:
+            earlier.synchronize()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
         variant = kernel.variant(values, warps, stages)

@@ -56,6 +56,9 @@ class Device(ABC):
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
         """Raises the error of any kernel that has failed to compile."""
 
+    def end_step(self) -> None:  # noqa: B027
+        """As in `Ops`."""
+
     def graph(self, run: Callable[[], object]) -> Callable[[], object]:
         """Something that repeats the launches of `run`. Making it may run them too."""
         return run

@@ -309,9 +309,10 @@ class Products(DeviceOps):
         depth = 128 * stretch // operand.itemsize
         if bank.layout.kind == "trellis":  # its values are float16, and its rotation spans a run
             return RUN, min(RUN, depth), torch.float16 if operand == torch.bfloat16 else operand
+        columns = 128 * stretch // bank.halves
         if lines == FEW:
-            return 64 * stretch, 2 * depth // (bank.halves if bank.scales is None else 1), operand
-        return 128 * stretch // bank.halves, depth, operand
+            columns, depth = 64 * stretch, 2 * depth // (bank.halves if bank.scales is None else 1)
+        return columns, min(depth, whole_power(bank.width)), operand
 
     def _staged(
         self,

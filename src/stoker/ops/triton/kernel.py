@@ -6,6 +6,7 @@ a variant may depend on.
 """
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -83,11 +84,30 @@ class Kernel:
         return Variant(self, tuple(map(_trait, self._kinds.values(), values)), warps, stages)
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """Threads take turns to read kernels, since `ast.parse` is not safe in early Python 3.11."""
+
+    _turn = threading.RLock()
+
+    def hash(self) -> Any:
+        with self._turn:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with self._turn:
+            return super().make_ir(*arguments)
+
+
 class Variant(NamedTuple):
     kernel: Kernel
     traits: tuple[tuple[str, Any], ...]  # each parameter's type, and its value or if it is aligned
     warps: int
     stages: int
+
+    @property
+    def follows_the_model(self) -> bool:
+        """Whether a tile holds one of the model's widths whole. Other tiles fit every card."""
+        return "BLOCK" in self.kernel.jit.arg_names
 
     def compile(self, hardware: Hardware) -> CompiledKernel:
         """Needs no GPU. Triton keeps the result on disk."""
@@ -98,7 +118,7 @@ class Variant(NamedTuple):
                 constants[name] = detail
             elif detail:
                 hints[index,] = [["tt.divisibility", ALIGNMENT]]
-        source = ASTSource(self.kernel.jit, signature, constants, hints)
+        source = _Source(self.kernel.jit, signature, constants, hints)
         for stages in range(self.stages, 0, -1):  # a shallower pipeline takes less shared memory
             options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
             compiled = triton.compile(source, hardware.target, options)

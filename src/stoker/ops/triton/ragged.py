@@ -48,7 +48,7 @@ def find(
     first = tl.maximum(tl.load(starts + sequence), 0)
     end = tl.minimum(tl.load(starts + sequence + 1), rows)
     place = index - (first * LINES // TILE + sequence * APART)
-    found = (reached > 0) & (place * TILE < tl.maximum((end - first) * LINES, 1))
+    found = (reached > 0) & (end > first) & (place * TILE < tl.maximum((end - first) * LINES, 1))
     return sequence.to(tl.int64), first.to(tl.int64), tl.where(found, end - first, 0), place
 
 

@@ -165,9 +165,12 @@ class Sampling(DeviceOps):
         together = cdiv(SORTED_LOGITS, logits.shape[1])
         for top in range(0, len(tokens), together):
             rows, own = logits[top : top + together], asked[top : top + together, None]
-            ranking = rows.argsort(dim=1, descending=True, stable=True)
-            ids = torch.cat([own.long(), ranking[:, :best]], dim=1)
-            ranks = (ranking == own).int().argmax(1) + 1
+            ids, every = own.long(), torch.arange(rows.shape[1], device=rows.device)
+            logit = rows.gather(1, ids)
+            ranks = ((rows > logit) | (rows == logit) & (every < own)).sum(1) + 1
+            if best:
+                ranking = rows.argsort(dim=1, descending=True, stable=True)
+                ids = torch.cat([ids, ranking[:, :best]], dim=1)
             logprobs = rows.log_softmax(1).gather(1, ids)
             scores += zip(ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True)
         return scores
