@@ -3,18 +3,20 @@
 import json
 import random
 from array import array
+from collections import defaultdict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from drafting import force_drafts, write_with_mtp
+from drafting import force_drafts, keep_in_flight, write_with_mtp
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Request, Submit
+from stoker.contract.messages import Abort, Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
+from stoker.schedule import snapshots
 from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.drafts.ngram import Lookup
@@ -128,6 +130,69 @@ def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter)
     stops = [reply[9 + index] for index, reply in enumerate(whole.tokens)]
     force_drafts(worker, whole.tokens, 1)
     assert Replies(worker, stops=stops).bits == Replies(plain, stops=stops).bits
+
+
+def random_request(chance, index, earlier):
+    """It may go on from an earlier text, and run to the context's end."""
+    known = chance.choice(earlier)[: chance.choice([0, 20, 64, 200])]
+    tokens = known + chance.choices(range(3, 250), k=chance.choice([1, 2, 14, 31, 55]))
+    most = min(256 - len(tokens), chance.choice([0, 1, 2, 9, 40, 70]))
+    params = replace(
+        chance.choice(PARAMS),
+        max_tokens=most,
+        min_tokens=chance.choice([0, most // 2]),
+        prompt_logprobs=chance.choice([None, None, 1]),
+        allowed_token_ids=chance.choice([None, list(range(3, 12))]),
+    )
+    stops = chance.choice([[], [], [3], list(range(9, 30))])
+    return Request(index, tokens, len(tokens), params, index, stops, bad_words=[[4, 5]])
+
+
+def advance(worker, heard):
+    for output in worker.run(worker.scheduler.plan()).outputs:
+        heard[output.id] += [*output.prompt_scores, *zip(output.tokens, output.scores, strict=True)]
+        heard[output.id] += [output.finish_reason] * bool(output.finish_reason)
+
+
+@pytest.mark.parametrize("seed", [*range(7), *map(full, range(7, 140))])
+def test_random_traffic(models, monkeypatch, seed):
+    """Requests come, share prefixes, are preempted and are aborted, with steps in flight."""
+    monkeypatch.setattr(snapshots, "PROMPT_STRIDE", 32, raising=False)
+    chance, (family, drafter) = random.Random(seed), CASES[seed % len(CASES)]
+    numbers = chance.choice([{}, {"quantization": "int8", "kv_cache_dtype": "fp8"}])
+    plain = start(models / family, enable_prefix_caching=False, **numbers)
+    requests, texts, replies, want = [], [[]], [], defaultdict(list)
+    for index in range(12):
+        requests.append(request := random_request(chance, index, texts))
+        plain.handle(Submit(request))
+        while not plain.idle:
+            advance(plain, want)
+        replies.append([each[0] for each in want[index] if isinstance(each, tuple)])
+        texts.append(request.tokens + replies[-1])
+
+    worker = start(
+        *(models / family, fixed(models, drafter, chance.choice([1, 3, 20, 64]))),
+        max_num_batched_tokens=chance.choice([7, 40, 512]),
+        max_num_seqs=chance.choice([1, 3, 12, 12]),
+        enable_prefix_caching=chance.random() < 0.8,
+        **numbers,
+    )
+    worker.scheduler.pool.size = chance.choice([16, 24, 400])
+    keep_in_flight(worker, chance.randint(1, 4))
+    force_drafts(worker, replies, chance.choice([0.5, 0.9, 1]))
+    got, aborted = defaultdict(list), set()
+    for request in requests:
+        worker.handle(Submit(request))
+        for _ in range(chance.choice([0, 0, 3, 20])):
+            advance(worker, got)
+        if chance.random() < 0.2:
+            aborted.add(victim := chance.choice([*worker.scheduler.running, request.id]))
+            worker.handle(Abort([victim]))
+    while not worker.idle:
+        advance(worker, got)
+    for index, whole in want.items():
+        assert got[index] == whole[: len(got[index]) if index in aborted else None]
+    worker.scheduler.pool.check_idle()
 
 
 def test_more_drafts_than_a_slice_of_logits_or_a_journal_holds(models):
