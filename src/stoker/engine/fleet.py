@@ -60,7 +60,6 @@ class Fleet:
         """Once all serve: later workers must take the same prompts, and no more memory."""
         self._plan = plan
         self._settings = replace(self._settings, max_model_len=plan.max_model_len)
-        self._reseat(self._settings.ranks)
 
     def resize(self, size: int, drain_seconds: float) -> None:
         """Returns at once. What still runs on a leaving replica after the drain moves to others."""
@@ -83,7 +82,6 @@ class Fleet:
         (ready or self.replicas)[0].submit(choices)
 
     def poll(self) -> None:
-        resizing = self.resizing
         for replica in list(self.replicas):
             replica.poll()
             deadline = self._draining.get(replica, math.inf)
@@ -91,30 +89,27 @@ class Fleet:
                 self._lose(replica, replica.failure)
             elif deadline < math.inf and (not replica.live or time.monotonic() > deadline):
                 self._drop(replica)
-        if resizing and not self.resizing:  # from now on, replicas start one at a time
-            self._reseat(self._settings.ranks)
 
     def close(self) -> None:
         for replica in self.replicas:
             replica.close()
 
-    def _add(self, count: int) -> None:
-        try:
-            for _ in range(count):
-                replica = Replica(self._settings, self._owner, self._selector, self._cluster)
-                self._places[replica] = min({*range(MOST_RANKS)} - {*self._places.values()})
-                self._seen[replica] = OrderedDict()
-                self.replicas.append(replica)
-        finally:
-            self._reseat(max(1, count) * self._settings.ranks)
+    def seat(self, replica: Replica) -> Seat:
+        """Replicas that join together divide the free memory. Otherwise one starts alone."""
+        ranks, joining = self._settings.ranks, sum(not each.has_served for each in self.replicas)
+        return Seat(
+            place=ranks * self._places[replica],
+            places=ranks * (1 + max(self._places.values())),
+            starting=ranks * max(1, joining),
+            most_pages=self._plan.pages if self._plan else None,
+        )
 
-    def _reseat(self, starting: int) -> None:
-        """Takes effect when a replica's ranks next start."""
-        ranks, pages = self._settings.ranks, self._plan.pages if self._plan else None
-        places = ranks * (1 + max(self._places.values(), default=0))
-        for replica, place in self._places.items():
-            first = place * ranks
-            replica.seat = Seat(place=first, places=places, starting=starting, most_pages=pages)
+    def _add(self, count: int) -> None:
+        for _ in range(count):
+            replica = Replica(self._settings, self._owner, self._selector, self._cluster, self.seat)
+            self._places[replica] = min({*range(MOST_RANKS)} - {*self._places.values()})
+            self._seen[replica] = OrderedDict()
+            self.replicas.append(replica)
 
     def _route(self, request: Request, replicas: list[Replica]) -> Replica:
         blocks, key, tokens = [], hash(request.cache_salt), request.tokens
@@ -153,7 +148,6 @@ class Fleet:
         self._draining.pop(replica, None)
         del self._places[replica], self._seen[replica]
         replica.close()
-        self._reseat(self._settings.ranks)
         for choice in replica.live.values():
             self.submit([choice])
 

@@ -9,7 +9,7 @@ import logging
 import math
 import selectors
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec.structs import replace
@@ -76,17 +76,17 @@ class Replica:
         settings: Settings,
         owner: Owner,
         selector: selectors.BaseSelector,
-        cluster: "Cluster | None" = None,
+        cluster: "Cluster | None",
+        seat: Callable[["Replica"], Seat],
     ) -> None:
-        """Starts the processes, which then wait for `load`."""
+        """Starts the processes, which then wait for `load`. `seat` gives rank 0's at each start."""
         self.live: dict[int, Choice] = {}  # oldest first
         self.latest = _NO_REPORT
         self.stage: Stage = "loading"
         self.has_served = False  # a first start that fails is not tried again
         self.failure: str | None = None
         self._settings, self._owner, self._selector = settings, owner, selector
-        self.seat = Seat()  # of rank 0 on this machine
-        self._cluster = cluster
+        self._cluster, self._seat = cluster, seat
         self._ranks = Ranks(settings, selector, cluster)
         self._isolation = Isolation()
         self._began = self._listened = time.monotonic()  # the latest start, and poll
@@ -98,8 +98,7 @@ class Replica:
     def load(self, folder: str, load_seconds: float = math.inf) -> None:
         """`load_seconds` is the silence that another replica's start has shown to be enough."""
         self._folder, self.load_seconds = folder, load_seconds
-        self._deadline = time.monotonic() + self._patience
-        self._ranks.start(Start(self._settings, folder, seat=self.seat))
+        self._start()
 
     def submit(self, choices: list[Choice]) -> None:
         """They may have tokens already. During a restart, they wait."""
@@ -232,9 +231,13 @@ class Replica:
         except OSError as error:  # out of memory, processes or descriptors
             self._rest(f"no process could start: {error}", [], "trying again", fruitless=True)
             return
-        self._ranks.start(Start(self._settings, self._folder, self._isolation.lanes, self.seat))
+        self._start()
+
+    def _start(self) -> None:
+        lanes = self._isolation.lanes
+        self._ranks.start(Start(self._settings, self._folder, lanes, self._seat(self)))
         self.stage = "loading"
-        self._deadline = self._began + self._patience
+        self._deadline = time.monotonic() + self._patience
 
     def _give_up(self, reason: str) -> None:
         """The choices stay in `live`, for the owner to end or to give to another replica."""
