@@ -1,5 +1,7 @@
 """The scheduler and the page pool, driven with a pretend model whose cache can be checked."""
 
+from unittest.mock import patch
+
 import hypothesis.strategies as st
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.schedule import snapshots
 from stoker.schedule.scheduler import MOST_OVERTAKERS, Scheduler
 from stoker.schedule.sequence import Sequence
 
@@ -42,9 +45,10 @@ class Traffic(RuleBasedStateMachine):
         seqs=st.integers(1, 6),
         caching=st.booleans(),
         policy=st.sampled_from(["fcfs", "priority"]),
+        stride=st.sampled_from([20, 48, 4096]),
     )
-    def start(self, pages, snapshot_pages, budget, seqs, caching, policy):
-        self.budget, self.seqs = budget, seqs
+    def start(self, pages, snapshot_pages, budget, seqs, caching, policy, stride):
+        self.budget, self.seqs, self.stride = budget, seqs, stride
         self.scheduler = scheduler(
             pages,
             snapshot_pages,
@@ -81,7 +85,8 @@ class Traffic(RuleBasedStateMachine):
     @rule(steps=st.integers(1, 20), gain=st.integers(1, 3))
     def run(self, steps, gain):
         for _ in range(steps):
-            plan = self.scheduler.plan()
+            with patch.object(snapshots, "PROMPT_STRIDE", self.stride):
+                plan = self.scheduler.plan()
             assert bool(plan.chunks) == bool(self.live)
             assert sum(end - start for _, start, end in plan.chunks) == plan.tokens <= self.budget
             assert len({each for each, _, _ in plan.chunks}) == len(plan.chunks) <= self.seqs
@@ -293,6 +298,37 @@ def test_a_long_reply_keeps_only_its_latest_snapshots():
     batch = scheduler(10**6, snapshot_pages=50)
     finish(batch, sequence(0, [1] * 100, 2000))
     assert batch.pool._untouched <= 2100 // PAGE_TOKENS + 1 + 3 * 50
+
+
+@pytest.mark.parametrize("budget", [7, 511, 2047])
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_long_prefill_that_is_aborted_goes_on_from_near_where_it_was(budget, spoiled):
+    batch = scheduler(10**6, snapshot_pages=500, max_num_batched_tokens=budget)
+    batch.add(long := sequence(0, [1] * 30_000))
+    steps = 0
+    while long.planned < 25_000:
+        steps += len(step(batch))
+    reached = long.planned
+    batch.remove(0, spoiled=spoiled)
+    assert steps <= 1.01 * reached / budget + 1
+    assert batch.pool._untouched <= 30_000 // PAGE_TOKENS + 500  # one snapshot at a time
+    cached = finish(batch, sequence(1, [1] * 30_000))
+    assert cached == 0 if spoiled else reached - 4096 - budget < cached <= reached
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_prompts_that_cannot_overtake_cost_a_lookup_each(snapshot_pages):
+    batch = scheduler(50_000, snapshot_pages)
+    for number in range(65):
+        batch.add(sequence(number, [1] * 8000 + [number]))
+    for _ in range(6):
+        step(batch)
+    with (
+        patch.object(batch.pool, "find", wraps=batch.pool.find) as pages,
+        patch.object(batch.pool, "has_snapshot", wraps=batch.pool.has_snapshot) as states,
+    ):
+        assert step(batch) == [(0, 3072, 3584)]
+    assert pages.call_count + states.call_count <= 64
 
 
 def test_a_spoiled_hybrid_request_leaves_no_snapshot():

@@ -140,15 +140,25 @@ class Scheduler:
     def _priority(self, sequence: Sequence) -> int:
         return sequence.request.priority if self._by_priority else 0
 
-    def _left(self, sequence: Sequence) -> int:
-        """Tokens to compute. For a waiting one, an estimate that costs a few lookups."""
+    def _left(self, sequence: Sequence, most: int | None = None) -> int:
+        """Tokens to compute, which for a waiting one is an estimate.
+
+        One lookup is enough to show that they exceed `most`, and then the count may be too high.
+        """
+        length = len(sequence.tokens)
         if sequence.request.id in self.running:
-            return len(sequence.tokens) - sequence.planned
-        pages = range(sequence.reusable_pages)
-        cached = bisect.bisect(pages, False, key=lambda p: not self.pool.find([sequence.key(p)]))
+            return length - sequence.planned
+
+        def is_missing(page: int) -> bool:
+            return page >= sequence.reusable_pages or not self.pool.find([sequence.key(page)])
+
+        needed = 0 if most is None else max(0, -(-(length - most) // sequence.page_tokens))
+        if needed and is_missing(needed - 1):
+            return length
+        cached = bisect.bisect(range(sequence.reusable_pages), False, needed, key=is_missing)
         if self._snapshots:
-            cached = self._snapshots.latest(sequence, cached)
-        return len(sequence.tokens) - cached * sequence.page_tokens
+            cached = self._snapshots.latest(sequence, cached, fewest=needed)
+        return length - cached * sequence.page_tokens
 
     def _may_admit(self, plan: Plan) -> bool:
         room = plan.tokens < self._settings.max_num_batched_tokens
@@ -173,12 +183,12 @@ class Scheduler:
         A prompt that shares `long`'s beginning is never among them before that part is computed.
         """
         waiting = itertools.islice(self.waiting.values(), LOOKAHEAD * self._may_admit(plan))
+        most, passed = self._left(long) // 2, []
         lengths = {
-            each: self._left(each)
+            each: self._left(each, most)
             for each in (*running, *waiting)
             if self._in_lane(each) and self._priority(each) <= self._priority(long)
         }
-        most, passed = self._left(long) // 2, []
         for each in sorted(lengths, key=lambda each: (self._priority(each), lengths[each])):
             if lengths[each] > most or plan.tokens >= limit:
                 continue
@@ -227,7 +237,9 @@ class Scheduler:
     def _advance(self, sequence: Sequence, plan: Plan, limit: int) -> None:
         """Plans as much of it as keeps the step within `limit` tokens."""
         start, room = sequence.planned, limit - plan.tokens
-        end = min(len(sequence.tokens), start + room, *sequence.stops[:1])
+        end = min(len(sequence.tokens), start + room)
+        if self._snapshots:
+            end = self._snapshots.cut(sequence, end)
         plan.chunks.append(Chunk(sequence, start, end))
         plan.tokens += end - start
         sequence.planned = end

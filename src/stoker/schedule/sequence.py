@@ -23,7 +23,8 @@ class Sequence:
         self.saved_at = 0  # the position of the latest snapshot
         self.anchor = b""  # the key of the last snapshot within its prompt, whoever took it
         self.saved: list[bytes] = []  # the keys of the snapshots that it took in its prompt
-        self.rolling: list[bytes] = []  # and of the last two in its reply
+        self.interim = b""  # of those, one that serves only until the prefill gets further
+        self.rolling: list[bytes] = []  # the keys of the last two in its reply
         # Positions whose logits are still needed to score the prompt's next token.
         wanted = request.params.prompt_logprobs is not None and not self.generated
         self.unscored = range(request.prompt_length - 1 if wanted else 0)

@@ -10,6 +10,7 @@ from stoker.schedule.sequence import Sequence
 WORTHWHILE = 48  # tokens; recomputing this many is cheaper than ending a chunk early to save them
 MARGIN = 16  # a text's last tokens, which the next turn's template or tokeniser may change
 STRIDE = 32  # between snapshots of a reply
+PROMPT_STRIDE = 4096  # between those that let a long prefill go on after an abort or preemption
 
 
 class Snapshots:
@@ -17,11 +18,10 @@ class Snapshots:
         self._pool = pool
         self._size = size  # pages
 
-    def latest(self, sequence: Sequence, pages: int) -> int:
-        """The most of its first `pages` pages that a snapshot follows."""
-        while pages and not self._pool.has_snapshot(sequence.key(pages - 1)):
-            pages -= 1
-        return pages
+    def latest(self, sequence: Sequence, pages: int, fewest: int = 0) -> int:
+        """The most of its first `pages` pages that a snapshot follows, or 0 if under `fewest`."""
+        counts = range(pages, max(0, fewest - 1), -1)
+        return next((n for n in counts if self._pool.has_snapshot(sequence.key(n - 1))), 0)
 
     def resume(self, sequence: Sequence, pages: int) -> list[int]:
         """The pages of the snapshot that follows its first `pages`."""
@@ -40,13 +40,22 @@ class Snapshots:
         if len(sequence.tokens) - last > WORTHWHILE and near_end > last:
             sequence.stops.append(near_end)
 
+    def cut(self, sequence: Sequence, end: int) -> int:
+        """Where a chunk that could reach `end` has to end."""
+        if not sequence.stops or end >= sequence.stops[0]:
+            return min([end, *sequence.stops[:1]])
+        whole = end - end % sequence.page_tokens
+        saving = whole > sequence.planned and whole - sequence.saved_at >= PROMPT_STRIDE
+        return whole if saving else end
+
     def is_due(self, sequence: Sequence) -> bool:
         """Whether to save the state that follows the planned tokens."""
-        end = sequence.planned
+        end, unsaved = sequence.planned, sequence.planned - sequence.saved_at
+        if end % sequence.page_tokens:
+            return False
         if sequence.stops:
-            return end == sequence.stops[0]
-        replying = end >= sequence.request.prompt_length
-        return replying and end % sequence.page_tokens == 0 and end - sequence.saved_at >= STRIDE
+            return end == sequence.stops[0] or unsaved >= PROMPT_STRIDE
+        return end >= sequence.request.prompt_length and unsaved >= STRIDE
 
     def next_in_reply(self, sequence: Sequence) -> int:
         """The first position that will be due, of those from the end of its tokens on."""
@@ -57,7 +66,11 @@ class Snapshots:
         """Pages to save a due state in, unless it is there already or there is no room."""
         key = sequence.key(sequence.planned // sequence.page_tokens - 1)
         rolling = not sequence.stops
-        del sequence.stops[:1]
+        self._pool.disclaim_snapshot(sequence.interim, sequence.request.id)
+        if rolling or sequence.planned == sequence.stops[0]:
+            sequence.stops, sequence.interim = sequence.stops[1:], b""
+        else:
+            sequence.interim = key
         sequence.saved_at = sequence.planned
         # A reply keeps its last two, since a stop string may turn out to have ended it earlier.
         if rolling and len(sequence.rolling) == 2:
