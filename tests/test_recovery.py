@@ -1,5 +1,7 @@
 """Workers that die or hang, requests that kill them, and restarts that do not help."""
 
+import contextlib
+import functools
 import itertools
 import os
 import re
@@ -15,7 +17,8 @@ from stoker import LLM, SamplingParams
 from stoker.engine import replica
 from support import VOCABULARY, copy_model, wait_for, workers, write_hybrid
 
-FLAGS = "--step-timeout", "1", "--max-num-batched-tokens", "64"
+# Only tests of hangs have a short timeout, which a busy machine could trip.
+watched = pytest.mark.parametrize("server", ["dense, watched"], indirect=True)
 LETTERS = {"allowed_token_ids": list(b"abcdefgh ")}
 KINDS = [
     {},
@@ -36,24 +39,26 @@ POISON, POISONED = {"prompt": "a secret, and then: bang!", "stream": False}, "or
 
 
 @pytest.fixture(scope="module")
-def dense(tiny, tmp_path_factory):
-    with serve_faulty(tiny, tmp_path_factory.mktemp("faults"), *FLAGS) as server:
-        server.usual = together(server, BODIES)
-        yield server
+def servers(tiny, tmp_path_factory):
+    """Each starts when it is first needed."""
+    write_hybrid(hybrid := tmp_path_factory.mktemp("hybrid"), "tiny-qwen3-next")
 
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    write_hybrid(folder := tmp_path_factory.mktemp("hybrid"), "tiny-qwen3-next")
-    with serve_faulty(folder, tmp_path_factory.mktemp("faults"), *FLAGS) as server:
+    @functools.cache
+    def start(name):
+        model, folder = hybrid if "hybrid" in name else tiny, tmp_path_factory.mktemp("faults")
+        flags = "--max-num-batched-tokens", "64", *["--step-timeout", "2"] * ("watched" in name)
+        server = running.enter_context(serve_faulty(model, folder, *flags))
         server.usual = together(server, BODIES)
-        yield server
+        return server
+
+    with contextlib.ExitStack() as running:
+        yield start
 
 
 @pytest.fixture
-def server(request):
+def server(request, servers):
     """With `reports`, those of the crashes since the test began."""
-    server = request.getfixturevalue(getattr(request, "param", "dense"))
+    server = servers(getattr(request, "param", "dense"))
     seen, before = len(server.log), restarts(server)
     server.reports = lambda: re.findall(r"Worker crash: (.*\n(?:  .*\n)+)", server.log[seen:])
     yield server
@@ -78,8 +83,11 @@ QUICK = [
 @pytest.mark.parametrize(
     "server, stage, name",
     [
-        pytest.param(*case, marks=[pytest.mark.full] * (case not in QUICK))
-        for case in itertools.product(("dense", "hybrid"), STAGES, CAUSES)
+        pytest.param(
+            *(model + ", watched" * (name == "SIGSTOP"), stage, name),
+            marks=[pytest.mark.full] * ((model, stage, name) not in QUICK),
+        )
+        for model, stage, name in itertools.product(("dense", "hybrid"), STAGES, CAUSES)
     ],
     indirect=["server"],
 )
@@ -114,14 +122,16 @@ def test_health_holds_and_requests_wait_while_a_restart_itself_fails(server):
     assert "none was running" in first and "exited with status 3" in second
 
 
+@watched
 def test_a_step_that_is_slow_but_moving_is_not_killed(server):
-    work = "x = ops.buffer((1, 16))\nfor _ in range(20): ops.clear(x); time.sleep(0.1)"
+    work = "x = ops.buffer((1, 16))\nfor _ in range(30): ops.clear(x); time.sleep(0.1)"
     server.faults.order("True", work, once=True)
     assert complete(server, BODIES[0]) == server.usual[0]
     assert not server.reports()
 
 
 @pytest.mark.full
+@watched
 def test_pausing_the_whole_server_is_no_hang(server):
     front = server.process.pid
     (worker,) = workers(front)
@@ -129,7 +139,7 @@ def test_pausing_the_whole_server_is_no_hang(server):
         reply = pool.submit(complete, server, BODIES[0])
         wait_for(lambda: in_flight(server))
         for pid, number, seconds in [
-            *((worker, signal.SIGSTOP, 0.1), (front, signal.SIGSTOP, 1.2)),
+            *((worker, signal.SIGSTOP, 0.1), (front, signal.SIGSTOP, 2.2)),
             *((front, signal.SIGCONT, 0.3), (worker, signal.SIGCONT, 0)),
         ]:
             os.kill(pid, number)
@@ -137,11 +147,12 @@ def test_pausing_the_whole_server_is_no_hang(server):
     assert reply.result() == server.usual[0] and not server.reports()
 
 
+@watched
 def test_a_busy_hang_is_noticed_even_if_its_client_has_left(server):
     server.faults.order("True", "while True: pass", once=True)
     with server.http.stream("POST", "/v1/completions", json=BODIES[0] | {"stream": True}):
         wait_for(lambda: not server.faults.pending)
-    assert "rank 0 made no progress for 1 s" in wait_for(server.reports)[0]
+    assert "rank 0 made no progress for 2 s" in wait_for(server.reports)[0]
 
 
 def test_an_exception_from_an_op_is_a_crash_with_its_first_cause(server):
