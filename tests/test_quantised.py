@@ -11,6 +11,7 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import pad
 
 import make_model
 from packers import FORMATS, quantise_folder
@@ -20,6 +21,7 @@ from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
+from stoker.models.mtp import mtp_layer
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor, read_headers
 from stoker.weights.schemes import read_schemes
@@ -227,7 +229,7 @@ def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, mo
     began = time.perf_counter()
     config, stored = read_config(tmp_path), read_headers(tmp_path)
     plan = Blueprint(stored, "bfloat16", config.schemes, fp8_cache=True)
-    language_model(plan, config)
+    model = language_model(plan, config)
     assert vision_tower(plan, config, wanted=True)
     plan.check()
     print(f"checked {len(stored)} tensors in {time.perf_counter() - began:.1f} s")
@@ -235,6 +237,12 @@ def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, mo
     kept = sum(tensor.size for name, tensor in stored.items() if ".layers.45." not in name)
     assert kept < plan.weight_bytes < 1.01 * kept
     assert plan.page_bytes == 16 * 11 * (528 + 64)
+
+    drafting = Blueprint(stored, "bfloat16", config.schemes)
+    mtp_layer(drafting, model)
+    drafting.check()
+    unread = {name for name in stored if ".layers.45." in name} - drafting.expected.keys()
+    assert {name.rpartition(".")[2] for name in unread} == {"mcg"}
 
     del stored["model.language_model.layers.44.mlp.experts.287.up_proj.svh"]
     with pytest.raises(StartupError, match=r"missing: \S*44\.mlp\.experts\.287\.up_proj\.svh$"):
@@ -295,6 +303,40 @@ def test_a_faulty_module_is_named_before_loading(tmp_path, name, changes, cause)
     with pytest.raises(StartupError, match=cause):
         Worker(Settings(model=""), folder, told.append)
     assert not told
+
+
+@pytest.mark.parametrize(
+    "symmetric, asymmetric",
+    [
+        (["Linear"], ["re:.*mlp.*"]),
+        (["re:.*self_attn"], ["Linear"]),
+        (["re:.*proj"], [f"model.layers.{n}.mlp.up_proj" for n in range(2)]),
+    ],
+)
+def test_a_missing_zero_point_is_not_taken_for_a_symmetric_group(tmp_path, symmetric, asymmetric):
+    folder, groups = write(tmp_path / "packed", "llama"), {}
+    for name, part, targets in (
+        ("int4", "self_attn", symmetric),
+        ("int4 with zeros", "up_proj", asymmetric),
+    ):
+        shutil.rmtree(quantise_folder(folder, FORMATS[name], re.compile(part).search))
+        groups[name] = FORMATS[name].config["config_groups"]["group_0"] | {"targets": targets}
+    config = FORMATS["int4"].config | {"config_groups": groups}
+    edit_json(folder / "config.json", quantization_config=config)
+    assert len(outputs(folder, [[PROMPT]])) == 6
+    edit_tensors(folder, {f"{UP}.weight_zero_point": None})
+    with pytest.raises(StartupError, match=f"missing: {UP}.weight_zero_point$"):
+        outputs(folder, [[PROMPT]])
+
+
+def test_exl3_biases_may_be_padded(tmp_path):
+    write_model(folder := tmp_path / "packed", **SIZES, attention_bias=True, mlp_bias=True)
+    quantise_folder(folder, FORMATS["exl3"], most_modules)
+    want, stored = outputs(folder, [[PROMPT]]), load_file(folder / "model.safetensors")
+    biases = [name for name in stored if name.replace("bias", "trellis") in stored.keys() - {name}]
+    assert len(biases) == 13
+    edit_tensors(folder, {n: pad(stored[n], (0, -len(stored[n]) % 128), value=9) for n in biases})
+    assert outputs(folder, [[PROMPT]]) == want
 
 
 def test_uneven_groups_are_refused(tmp_path):

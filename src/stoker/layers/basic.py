@@ -8,6 +8,7 @@ import numpy as np
 from stoker.ops.interface import Array, Ops
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.blueprint import Blueprint, Coarsest
+from stoker.weights.formats import bias_size
 from stoker.weights.matrices import Piece
 
 Span = tuple[str, int, int]  # a module, its first output and a number of outputs
@@ -55,10 +56,11 @@ class Linear:
         self.matrix = plan.matrix(shape, [pieces], coarsest)
         self.bias = None
         if bias:
-            tops = dict(zip(modules, np.cumsum([0, *modules.values()]), strict=False))
+            sizes = {name: bias_size(plan.stored, name, rows) for name, rows in modules.items()}
+            tops = dict(zip(sizes, np.cumsum([0, *sizes.values()]), strict=False))
             order = np.concatenate([tops[name] + first + np.arange(n) for name, first, n in spans])
             counted = not columns or columns.start == 0
-            biases = {f"{name}.bias": (rows,) for name, rows in modules.items()}
+            biases = {f"{name}.bias": (size,) for name, size in sizes.items()}
             self.bias = plan.tensor({**biases}, lambda values: values[order] * counted)
 
     def __call__(

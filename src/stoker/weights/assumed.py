@@ -4,8 +4,6 @@ Loading never relies on this, since the config's lists are sometimes wrong. It s
 are no tensors to look at.
 """
 
-import contextlib
-import itertools
 import math
 import re
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor
 from stoker.weights.formats import FORMATS, Stored
-from stoker.weights.schemes import Scheme, read_schemes
+from stoker.weights.schemes import Names, Scheme, read_schemes
 
 _PROJECTION = re.compile(r"model\.layers\.(\d+)\..*proj\w*")  # of the language model
 _EXCEPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
@@ -32,9 +30,9 @@ class Assumed:
         self._only_experts = "routed_experts_only" in str(stated.get("scope"))
         left_out = [each for key in _EXCEPTIONS for each in _listed(stated.get(key))]
         left_out += [f"re:{each[2:]}" for each in stated.get("dynamic") or () if each[:2] == "-:"]
-        self._left_out = _Names(left_out)
+        self._left_out = Names(left_out)
         self._groups = [
-            (_Names(_listed(group.get("targets")) or ["Linear"]), schemes[0])
+            (Names(_listed(group.get("targets")) or ["Linear"]), schemes[0])
             for group in (stated.get("config_groups") or {}).values()
             if group and (schemes := read_schemes(stated | {"config_groups": {"": group}}))
         ]
@@ -90,28 +88,6 @@ class Assumed:
             return head if type(head) is int else 6
         mean, layer = float(self._stated.get("bits") or 4), int(found[1])
         return math.floor(mean * (layer + 1)) - math.floor(mean * layer)
-
-
-class _Names:
-    """Modules as configs list them: by a part of the name, by `re:` and a pattern, or by class."""
-
-    def __init__(self, entries: list[str]) -> None:
-        # Without a checkpoint, the language model is not nested.
-        entries = [re.sub(r"language_model\\?\.", "", entry) for entry in entries]
-        self._names = {entry for entry in entries if not entry.startswith("re:")}
-        self._patterns = []
-        for entry in {*entries} - self._names:
-            with contextlib.suppress(re.error):
-                self._patterns.append(re.compile(entry[3:]))
-
-    def __contains__(self, module: str) -> bool:
-        parts = module.split(".")
-        runs = (".".join(parts[a:b]) for a, b in itertools.combinations(range(len(parts) + 1), 2))
-        return (
-            "Linear" in self._names
-            or any(pattern.match(module) for pattern in self._patterns)
-            or bool(self._names and not self._names.isdisjoint(runs))
-        )
 
 
 def _listed(value: Any) -> list[str]:

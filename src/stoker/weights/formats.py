@@ -23,7 +23,7 @@ from stoker.ops.layouts import (
     read_levels,
 )
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
-from stoker.weights.schemes import Scheme
+from stoker.weights.schemes import Scheme, candidates
 
 MAPPED_BYTES = 32 << 20  # a plain tensor is in this process's memory this much at a time
 
@@ -322,11 +322,18 @@ def is_quantised(stored: Stored, module: str) -> bool:
     return any(f"{module}.{suffix}" in stored for suffix in ("trellis", "weight_packed", "qweight"))
 
 
+def bias_size(stored: Stored, module: str, rows: int) -> int:
+    """EXL3 may pad a bias, as it pads the outputs."""
+    bias, size = stored.get(f"{module}.bias"), padded(rows, RUN)
+    return size if bias and bias.shape == (size,) and f"{module}.trellis" in stored else rows
+
+
 def find_source(
     stored: Stored, schemes: Collection[Scheme], name: str, shape: tuple[int, ...], inputs: int
 ) -> Source:
     """The weight `name` in the format that its tensors fit best."""
     module = name.removesuffix(".weight")
+    schemes = candidates(schemes, module)
     if schemes and len(shape) == 3 and name in stored and stored[name].dtype not in FLOAT_TYPES:
         return Stacked(stored, schemes, name, shape)
     if not schemes or len(shape) != 2 or not is_quantised(stored, module):

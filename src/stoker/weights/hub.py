@@ -1,5 +1,6 @@
 """From a model's name to a folder on this machine."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -27,12 +28,22 @@ SMALL_FILES = [
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights. A lone file wins over an index, as in transformers."""
     extra = [UNINDEXED_FILE] * (folder / UNINDEXED_FILE).exists()
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+    if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE, *extra]
+    if not (folder / SINGLE_FILE).exists():
+        return sorted({*_indexed(folder), *extra})
+    with contextlib.suppress(StartupError):
+        # A quantiser may put the MTP layer in a file of its own, and then index the two.
+        if SINGLE_FILE in (indexed := _indexed(folder)):
+            return sorted(name for name in {*indexed, *extra} if (folder / name).exists())
+    return [SINGLE_FILE, *extra]
+
+
+def _indexed(folder: Path) -> set[str]:
     shards = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
-    return sorted({*shards.values(), *extra})
+    return set(shards.values())
 
 
 def locate(

@@ -1,8 +1,14 @@
 """`quantization_config` of config.json, read into the schemes that its modules may use.
 
 Lists of targets and exceptions are not read: they are sometimes wrong, and the tensors are not.
+The one exception is in `candidates`.
 """
 
+import contextlib
+import itertools
+import re
+from collections.abc import Collection, Iterable
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -21,6 +27,29 @@ class Scheme(NamedTuple):
     zeros: bool = False
     reordered: bool = False
     zero_offset: int = 0  # what to add to a stored zero
+    targets: tuple[str, ...] = ()
+
+
+class Names:
+    """Modules as configs list them: by a part of the name, by `re:` and a pattern, or by class."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        # Configs nest the language model in different ways, so names are compared without that.
+        entries = [re.sub(r"language_model\\?\.", "", entry) for entry in entries]
+        self._names = {entry for entry in entries if not entry.startswith("re:")}
+        self._patterns = []
+        for entry in {*entries} - self._names:
+            with contextlib.suppress(re.error):
+                self._patterns.append(re.compile(entry[3:]))
+
+    def __contains__(self, module: str) -> bool:
+        parts = module.split(".")
+        runs = (".".join(parts[a:b]) for a, b in itertools.combinations(range(len(parts) + 1), 2))
+        return (
+            "Linear" in self._names
+            or any(pattern.match(module) for pattern in self._patterns)
+            or bool(self._names and not self._names.isdisjoint(runs))
+        )
 
 
 class _Weights(msgspec.Struct):
@@ -37,6 +66,7 @@ class _Weights(msgspec.Struct):
 
 class _Group(msgspec.Struct):
     weights: _Weights | None = None
+    targets: Any = None
     format: str = ""
 
 
@@ -67,6 +97,31 @@ def read_schemes(stated: Any) -> tuple[Scheme, ...]:
     except (StartupError, msgspec.ValidationError) as error:
         raise StartupError(f"quantization_config: {error}") from None
     return tuple(dict.fromkeys(schemes))
+
+
+def candidates(schemes: Collection[Scheme], module: str) -> list[Scheme]:
+    """Those that the module may use. One that has lost its zero points looks symmetric, so between
+    schemes that differ only in that, the asymmetric one wins if its targets fit better."""
+    if len({each.zeros for each in schemes}) < 2:
+        return list(schemes)
+    claims: dict[Scheme, int] = {}
+    for each in schemes:
+        kind = each._replace(targets=())
+        claims[kind] = max(claims.get(kind, 0), _claim(each.targets, module))
+    return [each for each in claims if claims.get(each._replace(zeros=True), 0) <= claims[each]]
+
+
+def _claim(targets: tuple[str, ...], module: str) -> int:
+    """As in compressed-tensors, a name outranks a pattern, and a pattern a class."""
+    module = module.replace("language_model.", "")
+    return max((rank for rank, n in enumerate(_ranked(targets), 1) if module in n), default=0)
+
+
+@cache
+def _ranked(targets: tuple[str, ...]) -> tuple[Names, Names, Names]:
+    classes = {"Linear" for each in targets if each.isidentifier() and each[0].isupper()}
+    patterns = {each for each in targets if each.startswith("re:")}
+    return Names(classes), Names(patterns), Names({*targets} - patterns - classes)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -113,7 +168,9 @@ def _schemes(config: _Config) -> list[Scheme]:
     _require(config.sparsity_config.get("format", "dense") == "dense", "sparse storage")
     _require(not config.transform_config, "transform_config")
     return [
-        _compressed(each.weights, (each.format or config.format).lower())
+        _compressed(each.weights, (each.format or config.format).lower())._replace(
+            targets=tuple(map(str, each.targets)) if isinstance(each.targets, list) else ()
+        )
         for each in config.config_groups.values()
         if each.weights
     ]
