@@ -1,16 +1,22 @@
 """Speculation changes no token and no score, whatever the drafts are."""
 
 import json
+import os
 import random
+import signal
 from array import array
 from collections import defaultdict
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from drafting import force_drafts, keep_in_flight, write_with_mtp
+from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Abort, Request, Submit
@@ -21,7 +27,8 @@ from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.drafts.ngram import Lookup
 from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
-from support import copy_model, full, serve, write_model
+from support import copy_model, edit_tensors, full, serve, write_model
+from test_flags import parse
 from test_hybrids import qwen3_5
 from test_plan import facts
 from test_ranks import GLM, QWEN, in_threads, layout
@@ -157,7 +164,7 @@ def advance(worker, heard):
 @pytest.mark.parametrize("seed", [*range(7), *map(full, range(7, 140))])
 def test_random_traffic(models, monkeypatch, seed):
     """Requests come, share prefixes, are preempted and are aborted, with steps in flight."""
-    monkeypatch.setattr(snapshots, "PROMPT_STRIDE", 32, raising=False)
+    monkeypatch.setattr(snapshots, "PROMPT_STRIDE", 32)
     chance, (family, drafter) = random.Random(seed), CASES[seed % len(CASES)]
     numbers = chance.choice([{}, {"quantization": "int8", "kv_cache_dtype": "fp8"}])
     plain = start(models / family, enable_prefix_caching=False, **numbers)
@@ -239,6 +246,34 @@ def test_mtp_matches_a_plain_implementation(models, family, text):
             assert draft[depth] == expected.argmax()
 
 
+def first_guess(folder):
+    worker = start(folder, fixed(None, "mtp"), dtype="float32")
+    logits, compute = [], worker.stage.drafter.logits
+    worker.stage.drafter.logits = lambda rows: logits.append(compute(rows).copy()) or logits[-1]
+    Replies(worker, PROMPTS[2:3], [replace(PARAMS[0], max_tokens=3)])
+    return logits[0]
+
+
+@pytest.mark.parametrize(
+    "family, name", [("glm", "exl3"), ("qwen", "int4 by channel"), full("qwen", "block fp8")]
+)
+def test_a_quantised_mtp_layer_matches_its_twin(models, tmp_path, family, name):
+    folder = copy_model(models / family, tmp_path)
+    twin = quantise_folder(folder, FORMATS[name], lambda n: "mtp." in n or "layers.4." in n)
+    assert first_guess(folder) == pytest.approx(first_guess(twin), abs=1e-3)
+
+
+def test_an_mtp_layer_that_a_quantiser_saved_in_a_file_of_its_own(models, tmp_path):
+    folder = copy_model(models / "qwen", tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    layer = {name: tensor for name, tensor in stored.items() if name.startswith("mtp.")}
+    edit_tensors(folder, dict.fromkeys(layer))
+    save_file(layer, folder / "model_mtp.safetensors")
+    files = {name: f"model{'_mtp' * (name in layer)}.safetensors" for name in stored}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert (first_guess(folder) == first_guess(models / "qwen")).all()
+
+
 @pytest.mark.parametrize("family", ["dense", "qwen", "glm"])
 def test_a_model_that_drafts_for_itself_is_always_right(models, family):
     """So the draft model's cache, states, snapshots and random numbers are all the model's."""
@@ -312,7 +347,7 @@ def test_in_a_pipeline_that_preempts(models, family, drafter, stages):
         *(models / family, prompts, params),
         speculative_config=fixed(models, drafter),
         pipeline_parallel_size=stages,
-        kv_cache_memory_bytes={"qwen": 24 * 16 * 192, "glm": 48000}[family],
+        kv_cache_memory_bytes={"qwen": 24 * 16 * 192, "glm": 24 * 16 * 1200}[family],
     )
     assert got == want and counts.preemptions and counts.accepted < counts.drafted
     assert counts.accepted or drafter == "mtp"
@@ -335,6 +370,32 @@ def test_with_grammars_stop_strings_and_pictures(models):
         got, counts = generated(models / "glm", prompts, params, speculative_config=config)
         assert got == want and counts.drafted
     assert 20 < counts.accepted < counts.drafted
+
+
+def test_a_restart_among_drafts_finds_a_relative_draft_model_from_another_folder(
+    models, monkeypatch
+):
+    params = replace(PARAMS[1], seed=1, prompt_logprobs=1)
+    monkeypatch.chdir(models / ".")
+    config = fixed(models, "qwen") | {"model": Path("qwen")}
+    with LLM(models / "qwen", speculative_config=config) as llm:
+        llm._engine.observer = counts = Counts()
+        want = llm.generate(PROMPTS, params)
+        monkeypatch.chdir("/")
+        pid, stepped = llm._engine.replicas[0]._ranks._processes[0]._process.pid, counts.stepped
+        counts.accepted, counts.restarted = 0, Mock()
+
+        def kill_once(report):
+            stepped(report)
+            if counts.accepted and not counts.restarted.called:
+                os.kill(pid, signal.SIGKILL)
+
+        counts.stepped = kill_once
+        got = llm.generate(PROMPTS, params)
+    counts.restarted.assert_called_once()
+    assert [(r.outputs, r.prompt_logprobs) for r in got] == [
+        (r.outputs, r.prompt_logprobs) for r in want
+    ]
 
 
 def test_the_server_reports_vllms_metrics(tiny):
@@ -379,6 +440,12 @@ def test_vllms_spellings():
     assert read(model="[ngram]").method == read(method="NGRAM_GPU").method == "ngram"
     assert read(model="org/small").method == "draft_model"
     assert read(method="ngram", prompt_lookup_max=4).prompt_lookup_min == 4
+    assert read(method="[ngram]").method == read(model="ngram_gpu").method == "ngram"
+    assert read(method="mtp", rejection_sample_method="standard", parallel_drafting=False)
+    flags = parse("--spec-model", "7", "--spec-tokens", 2, "-sc", '{"quantization": "int8"}')
+    config = read(**flags.speculative_config)
+    assert (config.model, config.num_speculative_tokens, config.quantization) == ("7", 2, "int8")
+    assert read(**parse("--spec_method=mtp").speculative_config).method == "mtp"
 
 
 def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models, tiny, tmp_path):
@@ -388,6 +455,8 @@ def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models,
     assert not told
 
     wider = copy_model(tiny, tmp_path / "wider", vocab_size=300)
+    with pytest.raises(StartupError, match="300 tokens"):  # as `stoker plan` comes to it
+        start(tiny, {"model": str(wider)})
     swapped = copy_model(tiny, tmp_path / "swapped")
     tokenizer = json.loads((swapped / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}

@@ -1,6 +1,7 @@
 """The flags of `stoker serve`. Those that are not given stay None."""
 
 import argparse
+import json
 from argparse import BooleanOptionalAction as Switch
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +13,11 @@ from stoker.contract.settings import Settings, flag
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
+_SPECULATION_KEYS = {
+    "--spec-method": "method",
+    "--spec-model": "model",
+    "--spec-tokens": "num_speculative_tokens",
+}
 
 
 def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
@@ -163,6 +169,15 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         **_JSON,
         help='guess tokens ahead: {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}',
     )
+    for name, key in _SPECULATION_KEYS.items():
+        add(
+            name,
+            dest="speculative_config",
+            action=JsonObject,
+            type=lambda text, key=key: json.dumps({key: text}),
+            metavar="VALUE",
+            help=f'its "{key}"',
+        )
 
     add = parser.add_argument_group("overload and recovery").add_argument
     add("--scheduling-policy", metavar="NAME", help="fcfs (default), or priority: lowest first")

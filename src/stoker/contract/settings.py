@@ -1,5 +1,6 @@
 """The engine's settings, shared by `stoker serve` and `LLM`."""
 
+import os
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -169,7 +170,8 @@ class Settings(msgspec.Struct, kw_only=True):
                 setattr(self, field.name, str(value))  # paths, above all
             elif field.type in (dict[str, Any], list[str]):
                 try:
-                    value = msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=field.type)
+                    data = msgspec.msgpack.encode(value, enc_hook=_path_text)
+                    value = msgspec.msgpack.decode(data, type=field.type)
                 except (TypeError, ValueError, OverflowError) as error:
                     raise StartupError(f"{flag(field.name)} is invalid: {error}") from None
                 setattr(self, field.name, value)
@@ -190,6 +192,12 @@ class Settings(msgspec.Struct, kw_only=True):
             raise StartupError(
                 f"{flag(name)} must be a whole number from {low} to {high}, not {brief(value)}"
             )
+
+
+def _path_text(value: object) -> str:
+    if not isinstance(value, os.PathLike):
+        raise TypeError(f"it cannot hold a {type(value).__name__}")
+    return os.fsdecode(value)
 
 
 def _media_limits(stated: Any) -> dict[str, int]:

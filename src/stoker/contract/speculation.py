@@ -15,6 +15,7 @@ SPEED_KEYS = (
     "code_revision",
     "disable_eagle_block_drop",
     "disable_padded_drafter_batch",
+    "draft_load_config",
     "draft_sample_method",
     "draft_tensor_parallel_size",
     "enforce_eager",
@@ -26,6 +27,12 @@ SPEED_KEYS = (
     "disable_by_batch_size",
     "use_local_argmax_reduction",
 )
+# With these values, these ask for nothing that is not so already.
+USUAL_VALUES = {
+    "parallel_drafting": (False,),
+    "rejection_sample_method": ("standard", "block"),
+    "use_heterogeneous_vocab": (False,),
+}
 
 Length = Annotated[int, msgspec.Meta(ge=1, le=MOST_TOKENS)]
 
@@ -43,7 +50,11 @@ class Speculation(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_speculation(stated: dict[str, Any]) -> Speculation:
     given = {key.lower().replace("-", "_"): each for key, each in stated.items()}
-    given = {key: each for key, each in given.items() if each is not None and key not in SPEED_KEYS}
+    given = {
+        key: each
+        for key, each in given.items()
+        if key not in SPEED_KEYS and each not in (None, *USUAL_VALUES.get(key, ()))
+    }
     method = given["method"] = _method(given)
     given.setdefault("num_speculative_tokens", USUAL_TOKENS[method])
     low, high = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
@@ -62,8 +73,8 @@ def read_speculation(stated: dict[str, Any]) -> Speculation:
 
 def _method(given: dict[str, Any]) -> str:
     model = str(given.get("model", "")).lower()
-    implied = "ngram" if model in ("ngram", "[ngram]") else "draft_model" * bool(model)
-    method = str(given.get("method", implied)).strip().lower().removesuffix("_gpu")
+    implied = model if model in ("ngram", "[ngram]", "ngram_gpu", "") else "draft_model"
+    method = str(given.get("method", implied)).strip(" []").lower().removesuffix("_gpu")
     method = "mtp" if method.endswith("_mtp") else method  # vLLM has a name for each family
     if method not in USUAL_TOKENS:
         raise StartupError(

@@ -24,7 +24,7 @@ from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
 from stoker.engine.fleet import Fleet
-from stoker.engine.folders import Folders
+from stoker.engine.folders import Folders, anchored
 from stoker.engine.prompts import Prompt, PromptChecker
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
@@ -70,7 +70,7 @@ class Engine:
         self._plans: list[Planned] = []
         self._final_pages: list[int] = []
         try:
-            self.fleet = Fleet(settings, self, self._selector)
+            self.fleet = Fleet(anchored(settings), self, self._selector)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
             folders = Folders(settings)

@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from stoker.contract.errors import StartupError
-from stoker.contract.files import read_json
+from stoker.contract.files import read_json, user_path
 from stoker.contract.settings import Settings, merged
-from stoker.models.config import read_config
+from stoker.contract.speculation import Speculation
+from stoker.models.config import check_draft, read_config
+from stoker.models.config.common import ModelConfig
 from stoker.weights.hub import locate, locate_tokenizer
 
 
@@ -23,35 +27,35 @@ class Folders:
         )
 
         def check(folder: Path) -> None:
-            read_config(self._overridden(folder), settings.max_model_len)
+            config = read_config(self._overridden(folder), settings.max_model_len)
             if not ((tokenizer or folder) / "tokenizer.json").exists():
                 raise StartupError(
                     f"{tokenizer or folder} has no tokenizer.json, which is the only tokenizer "
                     "format read"
                 )
+            if (draft := settings.speculation) and draft.method == "draft_model":
+                self._fetch_draft(draft, config, tokenizer or folder)
 
         where, real = (settings.revision, settings.download_dir), settings.load_format != "dummy"
         original = locate(settings.model, check, *where, weights=real)
         self.model = self._overridden(original)
         self.tokenizer = tokenizer or original
-        if (draft := settings.speculation) and draft.method == "draft_model":
-            try:
-                locate(draft.model, self._check_draft, draft.revision, settings.download_dir)
-            except StartupError as error:
-                raise StartupError(f"--speculative-config draft_model: {error}") from None
 
     def close(self) -> None:
         if self._temporary:
             self._temporary.cleanup()
 
-    def _check_draft(self, folder: Path) -> None:
-        """Its context may be shorter than the model's: past that, it only guesses worse."""
-        own, size = (read_config(each, max_model_len=1).vocab_size for each in (folder, self.model))
-        if own != size:
-            raise StartupError(f"its vocabulary has {own} tokens, but the model's has {size}")
-        paths = [each / "tokenizer.json" for each in (folder, self.tokenizer)]
-        if paths[0].exists() and _vocabulary(paths[0]) != _vocabulary(paths[1]):
-            raise StartupError(f"the vocabulary in {paths[0]} is not the model's")
+    def _fetch_draft(self, draft: Speculation, model: ModelConfig, tokenizer: Path) -> None:
+        def check(folder: Path) -> None:
+            check_draft(read_config(folder, max_model_len=1), model)
+            own = folder / "tokenizer.json"
+            if own.exists() and _vocabulary(own) != _vocabulary(tokenizer / "tokenizer.json"):
+                raise StartupError(f"the vocabulary in {own} is not the model's")
+
+        try:
+            locate(draft.model, check, draft.revision, self._settings.download_dir)
+        except StartupError as error:
+            raise StartupError(f"--speculative-config draft_model: {error}") from None
 
     def _overridden(self, folder: Path) -> Path:
         if not (overrides := self._settings.hf_overrides):
@@ -65,6 +69,17 @@ class Folders:
                 (copy / path.name).symlink_to(path)
         (copy / "config.json").write_text(json.dumps(config))
         return copy
+
+
+def anchored(settings: Settings) -> Settings:
+    """With absolute paths for what a worker finds itself. It may start in another folder: on a
+    cluster's node, or after the program has changed its own."""
+    if cache := settings.download_dir:
+        settings = replace(settings, download_dir=str(user_path(cache).absolute()))
+    if (draft := settings.speculation) and draft.model and user_path(draft.model).is_dir():
+        config = asdict(draft) | {"model": str(user_path(draft.model).absolute())}
+        settings = replace(settings, speculative_config=config)
+    return settings
 
 
 def _vocabulary(path: Path) -> Any:

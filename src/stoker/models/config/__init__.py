@@ -44,6 +44,14 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     return config
 
 
+def check_draft(draft: ModelConfig, model: ModelConfig) -> None:
+    """Its context may be shorter than the model's: past that, it only guesses worse."""
+    if draft.vocab_size != model.vocab_size:
+        raise StartupError(
+            f"its vocabulary has {draft.vocab_size} tokens, but the model's has {model.vocab_size}"
+        )
+
+
 def _interpret(raw: dict[str, Any], folder: Path) -> ModelConfig:
     model_type, text_type = _architecture(raw)
     text = raw

@@ -10,7 +10,7 @@ from stoker.contract.settings import Settings
 from stoker.contract.speculation import Speculation
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.base import Model
-from stoker.models.config import read_config
+from stoker.models.config import check_draft, read_config
 from stoker.models.config.common import ModelConfig
 from stoker.models.mtp import mtp_layer
 from stoker.models.vision import Tower
@@ -95,6 +95,7 @@ class Drafting(Assembly):
         try:
             if speculation.method == "draft_model":
                 config, stored = self._read_draft(settings, speculation)
+                check_draft(config, self.model.config)
                 cache = "fp8" if self.plan.fp8_cache else "auto"
                 settings = replace(
                     settings, quantization=speculation.quantization, kv_cache_dtype=cache
