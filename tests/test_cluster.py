@@ -104,7 +104,8 @@ def test_without_ray_the_error_names_the_extra(tiny, tmp_path):
 @pytest.mark.full
 def test_replicas_on_one_host_get_cores_of_their_own(tiny, cluster):
     env, root = cluster
-    with serve(tiny.name, "-dp", "2", *RAY, env=env, cwd=tiny.parent) as server:
+    flags = "-dp", "2", "--spec-model", tiny.name  # the nodes have another working folder
+    with serve(tiny.name, *flags, *RAY, env=env, cwd=tiny.parent) as server:
         server.post("/v1/completions", prompt="a")
         first, second = (os.sched_getaffinity(pid) for (pid,) in workers_by_node(root))
     assert not first & second or len(physical_cores()) == 1

@@ -4,6 +4,7 @@ import argparse
 import json
 from argparse import BooleanOptionalAction as Switch
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from stoker.cli.parser import JsonObject, Parser, amount, amount_or_auto, words_or_json
@@ -174,7 +175,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
             name,
             dest="speculative_config",
             action=JsonObject,
-            type=lambda text, key=key: json.dumps({key: text}),
+            type=partial(_as_object, key),
             metavar="VALUE",
             help=f'its "{key}"',
         )
@@ -216,6 +217,10 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         named: dict[str, Any] = {"metavar": "VALUE"} if values else {}
         add(flag(name), *filter(None, [short]), help=why, **kinds[values], **named)
     parser.rare |= {action.dest for action in parser._actions[earlier:]} - {*shown}
+
+
+def _as_object(key: str, text: str) -> str:
+    return json.dumps({key: text})
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
