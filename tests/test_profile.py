@@ -3,10 +3,10 @@ import re
 import pytest
 
 from stoker import LLM, SamplingParams
-from support import write_hybrid
+from support import full, write_hybrid
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen3-next", "tiny-glm5-next"])
+@pytest.mark.parametrize("name", [full("tiny-qwen3-next"), "tiny-glm5-next"])
 def test_a_profile_accounts_for_the_step_and_changes_no_bit(tmp_path, capfd, name):
     write_hybrid(tmp_path, name, hidden_size=32, moe_intermediate_size=4096)
     params = SamplingParams(seed=1, max_tokens=9, logprobs=1, ignore_eos=True)

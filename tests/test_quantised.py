@@ -219,6 +219,7 @@ def write_sparse_shards(folder, listing, shards=120):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
+@pytest.mark.full
 def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, monkeypatch):
     real = "reference/configs/glm-5.3-flash-exl3-4bpw"
     shutil.copyfile(shared_file(f"{real}.config.json"), tmp_path / "config.json")

@@ -25,6 +25,7 @@ from support import (
     downloaded,
     edit_json,
     errors,
+    full,
     load_oracle,
     serve,
     write_hybrid,
@@ -53,7 +54,7 @@ def glm(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("backend", ["native", full("torch")])
 def test_glm_with_images_matches_transformers(glm, backend):
     # The first is scaled up, and the second has more patches than go through a block at once.
     images = [noise(0, 50, 30), noise(1, 510, 430)]
