@@ -45,3 +45,23 @@ def test_mtp_with_mixed_drafts_gives_natives_tokens(monkeypatch, tmp_path, name)
     assert (generate(worker, wanted) - want).abs().max() < 1e-4
     assert any(run.end - run.start > 1 for run in replayed)
     assert not pretended or {*pretended.compiled} == {*rehearsed[0].variants}
+
+
+@pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
+@pytest.mark.parametrize("method", ["ngram", "mtp", "draft_model"])
+def test_drafts_are_rehearsed_and_share_the_measured_cache(monkeypatch, tiny, tmp_path, method):
+    """Capturing launches every step that speculation has, and here no kernel is run."""
+    write_with_mtp(tmp_path, "tiny-glm5-next", **TWO_LAYERS["tiny-glm5-next"])
+    (tmp_path / "processor_config.json").write_text('{"image_processor": {"max_image_tokens": 20}}')
+    pretended = PretendedCard(monkeypatch, total=2 * GIB)
+    rehearsed, rehearse = [], gpu.rehearse
+    monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+    config = {"method": method, "num_speculative_tokens": 3}
+    config |= {"model": str(tiny)} if method == "draft_model" else {}
+    worker, plan = start(tmp_path, speculative_config=config, max_num_batched_tokens=40)
+
+    assert {*pretended.compiled} == {*rehearsed[0].variants}
+    assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
+    for stage in filter(None, (worker.stage, worker.stage.drafter)):
+        assert {*map(len, stage.states._buffers)} == {worker.scheduler.pool.size} != {plan.pages}

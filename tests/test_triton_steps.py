@@ -13,8 +13,9 @@ from devices import ON_GPU, UNINTERPRETED, triton_ops
 from pretend import GIB, PretendedCard, TorchCalls
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Picture, Request, Seat
+from stoker.contract.messages import Picture, Ready, Request, Seat
 from stoker.contract.settings import Settings
+from stoker.engine.engine import Engine
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.ops.interface import Draw, Ops
@@ -252,6 +253,15 @@ def test_a_card_that_proves_too_full_for_the_context_says_what_fits(monkeypatch,
     costly_steps(monkeypatch, pretended, kept=GIB - UNTRIED_BYTES - (40 << 10), passing=0)
     with pytest.raises(StartupError, match=r"leaves 40.0 KiB .* --max-model-len \d\d,"):
         start(tiny, max_num_batched_tokens=1030, gpu_memory_utilization=1, max_model_len=512)
+
+
+def test_the_front_takes_the_measured_cache_for_its_metrics_and_restarts(monkeypatch, tiny):
+    def loading(engine, message, plain=Engine.loading):
+        plain(engine, Ready(message.seconds, 9) if isinstance(message, Ready) else message)
+
+    monkeypatch.setattr(Engine, "loading", loading)
+    with LLM(tiny, backend="native", max_model_len=64) as llm:
+        assert llm._engine.plan.pages == llm._engine.replicas[0].seat.most_pages == 9
 
 
 @pretending

@@ -25,21 +25,18 @@ def rehearse(
 ) -> Rehearsal:
     """With one page and one state. The plan has to be built again afterwards."""
     device, split = Rehearsal(hardware), assembly.plan.split
-    ops, vocabulary = (
-        RehearsingOps(assembly.plan.dtype, 1, device),
-        assembly.model.config.vocab_size,
-    )
+    ops, config = RehearsingOps(assembly.plan.dtype, 1, device), assembly.model.config
 
     def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
         """A collective holds a copy of what it sends and of what it receives."""
-        ops.buffer((math.prod(x.shape) + max(math.prod(x.shape), math.prod(out.shape)),))
+        ops.buffer((x.numel() + max(x.numel(), out.numel()),))
 
     split.tensor.exchange = split.context.exchange = exchange
     assembly.load(ops, 1, 1, lambda done: None)
-    length = settings.max_model_len or assembly.model.config.context_limit
+    length = settings.max_model_len or config.context_limit
     exercise(ops, assembly, length, tower, tower.sizes() if tower else [])
     if split.rank == 0:
-        logits = ops.buffer((1, vocabulary))
+        logits = ops.buffer((1, vocabulary := config.vocab_size))
         ops.reweigh(logits[0], np.arange(vocabulary), 1.0, np.zeros(vocabulary, np.float32))
         ops.draw(ops.buffer((1,), "int32"), logits, ops.buffer((1, len(Draw._fields))))
     return device

@@ -206,5 +206,5 @@ class Recurrence(DeviceOps):
             )
             self._launch(
                 _scan_chunks, grid, out, *held, *prepared, values, *ragged, VALUE=value_dim,
-                **sizes, OPERAND=self._operand, stages=2,
+                **sizes, OPERAND=self._operand, warps=8, stages=2,
             )  # fmt: skip
