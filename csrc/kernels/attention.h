@@ -8,6 +8,8 @@
 // that is gathered into a few pages of the thread's own.
 #pragma once
 
+#include <utility>
+
 #include "kernels/kv_cache.h"
 #include "kernels/pointwise.h"
 #include "kernels/row_cache.h"
@@ -41,6 +43,12 @@ struct Attention {
 struct QueryBlock {
   int sequence, head, first_row, tokens, segments;
   float* partials = nullptr;  // [segment][query][partial], if threads share the segments
+};
+
+// Some of a block's segments.
+struct Stretch {
+  const QueryBlock* block;
+  int first_segment, end_segment;
 };
 
 inline void clear_partial(float* partial, int size) {
@@ -94,15 +102,14 @@ STOKER_INLINE void soften(typename Format::Operand* weights, float* scores, int 
   stats[1] = sum_of(sums);
 }
 
-// Fills `pages` with the segment's pages and the next one's. Reading keys prefetches their values,
-// and reading values prefetches the next keys, so memory never rests.
+// Fills `pages` with where the keys of a segment's pages are.
 template <class Format>
 void find_pages(const typename Format::Stored** pages, const Attention& args,
                 const QueryBlock& block, int segment) {
   const int32_t* table = args.batch.page_table[block.sequence];
   const int last = args.lasts[block.first_row + block.tokens - 1];
   if (!args.latents) {
-    for (int page = 0; page < 2 * kSegmentPages; ++page) {
+    for (int page = 0; page < kSegmentPages; ++page) {
       int index = std::min(segment * kSegmentPages + page, last / kPageTokens);
       pages[page] = args.cache.keys<Format>(table[index], block.head);
     }
@@ -113,7 +120,7 @@ void find_pages(const typename Format::Stored** pages, const Attention& args,
     const int32_t* selected = args.selected[block.first_row];
     for (int page = 0; page < kGatheredPages; ++page, keys += 2 * half) {
       int first = (segment * kGatheredPages + page) * kPageTokens;
-      pages[page] = pages[kSegmentPages + page] = keys;
+      pages[page] = keys;
       if (first <= last)
         gather_page<Format>(keys, keys + half, *args.latents, table, last + 1 - first,
                             [&](int at) { return selected[first + at]; });
@@ -121,16 +128,29 @@ void find_pages(const typename Format::Stored** pages, const Attention& args,
   }
 }
 
+// Lists a segment's blocks in the order that memory delivers them fastest: whole pages, four at once.
 template <class Format>
-void attend(const Attention& args, const QueryBlock& block, int first_segment, int end_segment) {
+void list_blocks(const void** blocks, const Attention& args, const QueryBlock& block, int segment) {
+  const typename Format::Stored* pages[kSegmentPages];
+  find_pages<Format>(pages, args, block, segment);
+  for (int first = 0; first < kSegmentPages; first += 4)
+    for (size_t at = 0; at < 2 * args.cache.half_size(); at += kBlockSize)
+      UNROLLED_FOR (int page = first; page < first + 4; ++page) *blocks++ = pages[page] + at;
+}
+
+// Reading a segment prefetches the next, which at the end is that of the thread's `next` stretch.
+template <class Format>
+void attend(const Attention& args, const Stretch& stretch, const Stretch& next) {
   using Operand = typename Format::Operand;
+  const QueryBlock& block = *stretch.block;
   const KvCache& cache = args.cache;
   const int group = args.group(), steps = cache.steps(), size = args.partial_size();
   const int segment_pages = args.segment_pages();
   const Tiling tiling{block.tokens * group};
   const size_t half = cache.half_size();
 
-  thread_local Scratch operand_scratch, float_scratch;
+  thread_local Scratch operand_scratch, float_scratch, list_scratch;
+  auto* coming = list_scratch.reserve<const void*>(2 * kSegmentPages * steps);
   Operand* queries = operand_scratch.reserve<Operand>(size_t(tiling.rows) * steps * kSide);
   float* totals = float_scratch.reserve<float>(size_t(tiling.rows + 2 * kTileRows) * size);
   float *fresh = totals + tiling.rows * size, *mixed = fresh + kTileRows * size;
@@ -146,9 +166,15 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       clear_partial(totals + query * size, size);
     }
 
-  for (int segment = first_segment; segment < end_segment; ++segment) {
-    const typename Format::Stored* keys[2 * kSegmentPages];
+  for (int segment = stretch.first_segment; segment < stretch.end_segment; ++segment) {
+    const typename Format::Stored* keys[kSegmentPages];
     find_pages<Format>(keys, args, block, segment);
+    if (args.latents)
+      std::fill_n(coming, 2 * segment_pages * steps, keys[0]);
+    else if (segment + 1 < stretch.end_segment)
+      list_blocks<Format>(coming, args, block, segment + 1);
+    else
+      list_blocks<Format>(coming, args, *next.block, next.first_segment);
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       int first = tiling.first(tile), height = tiling.height(tile);
       auto visible = [&](int at) {
@@ -163,10 +189,10 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       float* partials =
           block.partials ? block.partials + (size_t(segment) * tiling.rows + first) * size : fresh;
 
+      const void** ahead = coming;
       multiply_tile<Format>(scores, queries + first * steps * kSide, height, steps, pages,
-                            [&keys, half](int page, int step) -> Stop<Format> {
-                              const auto* key = keys[page] + step * kBlockSize;
-                              return {key, key + half};
+                            [&keys, &ahead](int page, int step) -> Stop<Format> {
+                              return {keys[page] + step * kBlockSize, *ahead++};
                             });
       for (int at = 0; at < height; ++at)
         soften<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
@@ -175,11 +201,11 @@ void attend(const Attention& args, const QueryBlock& block, int first_segment, i
       // would reach, through weights of zero, an earlier page that other requests may share.
       for (int at = 0, mixed_pages = 0; at < height; ++at) {
         if (visible(at) <= 0) continue;
+        ahead = coming + pages * steps;
         if (pages_of(at) != mixed_pages)
           multiply_tile<Format>(mixed, weights, height, mixed_pages = pages_of(at), steps,
-                                [&keys, half](int step, int page) -> Stop<Format> {
-                                  return {keys[page] + half + step * kBlockSize,
-                                          keys[kSegmentPages + page] + step * kBlockSize};
+                                [&keys, &ahead, half](int step, int page) -> Stop<Format> {
+                                  return {keys[page] + half + step * kBlockSize, *ahead++};
                                 });
         float* partial = partials + at * size;
         for (int step = 0; step < steps; ++step)
@@ -227,39 +253,41 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
 
 inline void attention(Pool& pool, int rows, const Attention& args) {
   constexpr size_t kMostPartialFloats = 8 << 20;
-  constexpr int kTasksPerThread = 16;
-  struct Task {
-    const QueryBlock* block;
-    int first_segment, end_segment;
-  };
   std::vector<QueryBlock> blocks = query_blocks(args, rows);
-  int64_t cost = 0;
-  for (const QueryBlock& block : blocks) cost += block.tokens * block.segments;
-  int64_t task_cost = cost / (kTasksPerThread * pool.threads());
+  int64_t left = 0;  // tokens times segments
+  for (const QueryBlock& block : blocks) left += block.tokens * block.segments;
+  const int64_t least = left / (32 * pool.threads());
 
-  // A block that is too large a share of the step, as a long decode is, is cut by segments.
-  std::vector<Task> tasks;
+  // A task is a run of stretches. Tasks start long, so that memory streams, and shrink, so that the
+  // threads finish together. A block too large for one task, as a long decode is, is cut.
+  std::vector<Stretch> stretches;
+  std::vector<int> firsts;                             // each task's first stretch
   std::vector<std::pair<QueryBlock*, size_t>> shared;  // with its offset among the partials
   size_t floats = 0;
+  int64_t room = 0;  // in the last task
+  auto task_cost = [&] { return std::max(least, left / (2 * pool.threads())); };
   for (QueryBlock& block : blocks) {
     size_t needed = size_t(block.segments) * block.tokens * args.group() * args.partial_size();
-    int span = int(std::clamp<int64_t>(task_cost / block.tokens, 1, block.segments));
-    if (2 * span > block.segments || floats + needed > kMostPartialFloats) {
-      span = block.segments;
-    } else {
-      shared.emplace_back(&block, floats);
-      floats += needed;
+    const bool cut = block.segments > 1 && block.tokens * block.segments > task_cost() &&
+                     floats + needed <= kMostPartialFloats;
+    if (cut) shared.emplace_back(&block, std::exchange(floats, floats + needed));
+    for (int segment = 0, span = block.segments; segment < block.segments; segment += span) {
+      if (room < block.tokens * (cut ? 1 : span))
+        firsts.push_back(int(stretches.size())), room = task_cost();
+      if (cut) span = int(std::clamp<int64_t>(room / block.tokens, 1, block.segments - segment));
+      stretches.push_back({&block, segment, segment + span});
+      room -= block.tokens * span, left -= block.tokens * span;
     }
-    for (int segment = 0; segment < block.segments; segment += span)
-      tasks.push_back({&block, segment, std::min(block.segments, segment + span)});
   }
+  firsts.push_back(int(stretches.size()));
   thread_local Scratch scratch;
   float* partials = scratch.reserve<float>(floats);
   for (auto [block, offset] : shared) block->partials = partials + offset;
 
   with_cache_format(args.cache.dtype, [&]<class Format>(Format) {
-    pool.for_each(int(tasks.size()), [&](int at) {
-      attend<Format>(args, *tasks[at].block, tasks[at].first_segment, tasks[at].end_segment);
+    pool.for_each(int(firsts.size()) - 1, [&](int task) {
+      for (int at = firsts[task], last = firsts[task + 1] - 1; at <= last; ++at)
+        attend<Format>(args, stretches[at], stretches[std::min(at + 1, last)]);
     });
   });
   pool.for_each(int(shared.size()), [&](int at) { fold_shared_block(args, *shared[at].first); });
