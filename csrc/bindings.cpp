@@ -1,6 +1,11 @@
 // The extension module.
 #include "bindings/ops.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
 namespace STOKER_MODULE {
 namespace {
 
@@ -29,6 +34,10 @@ nb::list instruction_sets() {  // best first
     names.append("avx512_bf16");
   if (avx512) names.append("avx512");
   if (avx2) names.append("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+  bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (dot && getauxval(AT_HWCAP2) & HWCAP2_BF16) names.append("neon_bf16");
+  if (dot) names.append("neon_dot");
 #endif
   names.append("portable");
   return names;

@@ -12,12 +12,6 @@
 
 namespace STOKER_MODULE {
 
-// A few neighbouring panels.
-struct Strip {
-  int first_panel, panels;
-  const uint8_t* data;
-};
-
 template <class Format>
 struct FloatDecoder {
   using Operand = typename Format::Operand;
@@ -31,16 +25,19 @@ struct FloatDecoder {
   // Multiplies a tile by plain blocks, [panel][step][block], while fetching what is needed next.
   void multiply_blocks(float* sums, const Operand* operands, int tile, const Strip& strip,
                        const void* blocks) const {
+    using Stored = typename Format::Stored;
+    const bool in_place = blocks == strip.data;
     // The tiles share the fetching of the next strip, so memory is busy for as long as they are.
-    size_t lead = strip.panels * panel_bytes + tile * panel_bytes / tiling.tiles;
+    const uint8_t* ahead = strip.next + tile * panel_bytes / tiling.tiles;
     // A lone tile that reads memory itself is faster than memory, and looks only a little way
     // ahead.
-    if (tiling.tiles == 1 && blocks == strip.data) lead = ceil_div(4, strip.panels) * step_bytes;
+    if (tiling.tiles == 1 && in_place) ahead = strip.data + ceil_div(4, strip.panels) * step_bytes;
     multiply_tile<Format>(sums, operands, tiling.height(tile), steps, strip.panels,
-                          [first = static_cast<const typename Format::Stored*>(blocks),
-                           steps = steps, ahead = strip.data + lead, stride = panel_bytes,
+                          [first = static_cast<const Stored*>(blocks),
+                           apart = in_place ? strip.stride / sizeof(Stored) : steps * kBlockSize,
+                           ahead, stride = strip.stride,
                            advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
-                            return Stop<Format>{first + (panel * steps + step) * kBlockSize,
+                            return Stop<Format>{first + panel * apart + step * kBlockSize,
                                                 ahead + panel * stride + step * advance};
                           });
   }
@@ -71,10 +68,11 @@ struct SqueezedDecoder : FloatDecoder<Bfloat16> {
     if (tiling.rows <= kSqueezedRows) return;
     thread_local Scratch scratch;
     blocks = scratch.reserve<uint16_t>(size_t(strip.panels) * steps * kBlockSize);
-    for (int panel = 0, block = 0; panel < strip.panels; ++panel) {
+    for (int panel = 0; panel < strip.panels; ++panel) {
       Bytes table = high_bytes(matrix.squeeze->windows[strip.first_panel + panel].base);
-      for (int end = block + steps; block < end; ++block)
-        restore_block(blocks + block * kBlockSize, strip.data + block * kSqueezedBytes, table);
+      const uint8_t* from = strip.data + panel * strip.stride;
+      for (int step = 0; step < steps; ++step)
+        restore_block(blocks + (panel * steps + step) * kBlockSize, from + step * kSqueezedBytes, table);
     }
   }
 
@@ -83,7 +81,7 @@ struct SqueezedDecoder : FloatDecoder<Bfloat16> {
     if (blocks)
       multiply_blocks(sums, operands, tile, strip, blocks);
     else
-      multiply_squeezed(sums, operands, height, steps, strip.panels, strip.data,
+      multiply_squeezed(sums, operands, height, steps, strip,
                         &matrix.squeeze->windows[strip.first_panel]);
     for (int panel = 0; panel < strip.panels; ++panel)
       add_outliers(sums + panel * height * kSide, operands, height, *matrix.squeeze,
@@ -144,7 +142,7 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
     multiply_tile<Float32>(sums, operands, tiling.rows, steps, strip.panels,
                            [&](int index, int step) -> Stop<Float32> {
                              ScaledPanel panel = first;
-                             panel.advance(index * panel_bytes);
+                             panel.advance(index * strip.stride);
                              const uint8_t* ahead = panel.levels + (step + 4) * step_bytes;
                              for (size_t at = 0; at < step_bytes; at += 64)
                                __builtin_prefetch(ahead + at);
@@ -157,7 +155,7 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
   float* blocks = nullptr;
 };
 
-// A few rows read the levels in place. More unpack each strip once, to this thread's memory.
+// A lone tile reads the levels in place. Several unpack each strip once, to this thread's memory.
 template <int Bits>
 struct IntegerDecoder {
   using Operand = Span<Bits>;
@@ -171,12 +169,12 @@ struct IntegerDecoder {
 
   PackedLevels<Bits> packed(const Strip& strip, int index) const {
     PackedLevels<Bits> levels = first;
-    levels.panel.advance(strip.data - matrix.data + index * panel_bytes);
+    levels.panel.advance(strip.data - matrix.data + index * strip.stride);
     return levels;
   }
 
   void open(const Strip& strip) {
-    if (tiling.rows <= first.kMostRows) return;
+    if (tiling.tiles == 1) return;
     thread_local Scratch scratch;
     records = scratch.reserve<typename Unpacked::Record>(width * spans);
     for (int at = 0; at < strip.panels; ++at)
@@ -186,11 +184,10 @@ struct IntegerDecoder {
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
     if (!records)
-      return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip.panels,
-                             int(panel_bytes));
+      return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip);
     for (int at = 0; at < strip.panels; ++at, sums += height * kSide) {
       // The tiles share the fetching of the next strip.
-      const uint8_t* ahead = strip.data + (at + width) * panel_bytes + tile * share;
+      const uint8_t* ahead = strip.next + at * strip.stride + tile * share;
       const Unpacked unpacked{records + at * spans, matrix.scaling.has_zeros};
       if (advance > 128)
         multiply_unpacked<Bits + 1>(sums, operands, height, spans, unpacked, ahead, advance);
@@ -202,9 +199,9 @@ struct IntegerDecoder {
   const Matrix& matrix;
   const Tiling tiling;
   const PackedLevels<Bits> first{{matrix, 0}, matrix.scaling.group / kSpan};
-  const size_t panel_bytes = matrix.panel_bytes(), share = panel_bytes / tiling.tiles;
+  const size_t share = matrix.panel_bytes() / tiling.tiles;
   const int spans = matrix.steps() / 2, advance = ceil_div(int(share), spans);
-  const int width = tiling.rows <= first.kMostRows ? kMostPanels : 1 + matrix.gated;
+  const int width = tiling.tiles == 1 ? kMostPanels : 1 + matrix.gated;
   typename Unpacked::Record* records = nullptr;
 };
 

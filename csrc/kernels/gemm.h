@@ -131,8 +131,7 @@ void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
   const Product product = shared;  // a copy, which no store to an output can alias
   alignas(64) float sums[kMostPanels * kTileRows * kSide];
   for (int panel = begin; panel < end; panel += decoder.width) {
-    const Strip strip{panel, std::min(decoder.width, end - panel),
-                      matrix.data + panel * decoder.panel_bytes};
+    const Strip strip = matrix.strip(panel, std::min(decoder.width, end - panel));
     decoder.open(strip);
     for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
       const int first = decoder.tiling.first(tile), height = decoder.tiling.height(tile);
@@ -157,7 +156,7 @@ class Gemm {
       product.out = whole.out.from(0, part.column);
       if (whole.bias) product.bias += part.column + (part.role == Role::kUp) * weights.outputs;
       if (part.role == Role::kGate) product.scale = 1;
-      (part.role == Role::kUp ? later_ : first_).add(product, pool_.threads());
+      (part.role == Role::kUp ? later_ : first_).add(product);
     }
   }
 
@@ -169,15 +168,12 @@ class Gemm {
     std::vector<Band> bands;
     int tasks = 0;
 
-    void add(const Product& product, int threads) {
+    void add(const Product& product) {
       // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it
       // saves.
       constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
       const Matrix& matrix = product.part->matrix;
       const int rows = product.rows;
-      // A few rows read whole strips, for their several streams, if that leaves enough tasks.
-      const bool wide = rows <= 3 && matrix.panels() >= 4 * kMostPanels * threads;
-      const int panels_per_task = matrix.dtype == Dtype::kTrellis ? 8 : wide ? kMostPanels : 2;
       int size = rows;
       if (rows > kFewestRows) {
         int row_bytes = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
@@ -187,14 +183,19 @@ class Gemm {
         size = round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows);
       }
       for (int row = 0; row < rows; row += size) {
-        Product& band = bands.emplace_back(Band{product, tasks, panels_per_task}).product;
+        Product band = product;
         band.rows = std::min(size, rows - row);
         band.out = product.out.from(row);
         if (product.sources)
           band.sources += row;
         else
           band.x = product.x.from(row);
-        tasks += ceil_div(matrix.panels(), panels_per_task);
+        // A task is a strip, or the run of outputs that a trellis rotates together.
+        const int panels = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
+          return matrix.dtype == Dtype::kTrellis ? kRun / kSide : Decoder(matrix, band.rows).width;
+        });
+        bands.push_back({band, tasks, panels});
+        tasks += ceil_div(matrix.panels(), panels);
       }
     }
 

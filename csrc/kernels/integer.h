@@ -50,7 +50,6 @@ STOKER_INLINE void put_spans(Span<Bits>* tile, int height, int row, const float*
 // A panel read in place, one span after another.
 template <int Bits>
 struct PackedLevels {
-  static constexpr int kMostRows = kRegisters == 16 ? 3 : kTileRows;
   ScaledPanel panel;
   int spans_per_group;
   int group = 0, left = spans_per_group;
@@ -98,30 +97,20 @@ struct UnpackedLevels {
   STOKER_INLINE void next() { ++record; }
 };
 
-// Integer sums may be reordered, which the compiler does by computing every product first.
-template <class Sums>
-STOKER_INLINE Sums in_order(Sums sums) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(sums));
-#endif
-  return sums;
-}
-
 // Adds one span's products to out[height][16]. The integer sums are exact, and each output adds its
 // spans in order, so a token's bits do not depend on the tile's height.
 template <int Height, int Bits, class Levels>
-STOKER_INLINE void add_span(float* __restrict out, const Span<Bits>* operands,
+STOKER_INLINE void add_span_at_once(float* __restrict out, const Span<Bits>* operands,
                             const Levels& panel) {
   using Products = Dot<Bits>;
   typename Products::Sums sums[Height][kSideVecs];
   UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
+    if (Height > 3) keep_order();
     Words levels[kSideVecs];
     UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) levels[vec] = panel.levels(turn, vec);
     UNROLLED_FOR (int row = 0; row < Height; ++row)
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec)
-        sums[row][vec] =
-            in_order(Products::add_products(turn ? sums[row][vec] : typename Products::Sums{},
-                                            levels[vec], Words{} + operands[row].operand(turn)));
+        sums[row][vec] = turn ? Products::add(sums[row][vec], levels[vec], Words{} + operands[row].operand(turn)) : Products::first(levels[vec], Words{} + operands[row].operand(turn));
   }
   Vec scales[kSideVecs];
   UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) scales[vec] = panel.scale(vec);
@@ -144,6 +133,14 @@ STOKER_INLINE void add_span(float* __restrict out, const Span<Bits>* operands,
     }
 }
 
+template <int Height, int Bits, class Levels>
+STOKER_INLINE void add_span(float* out, const Span<Bits>* operands, const Levels& panel) {
+  constexpr int kAtOnce = kTileRows * sizeof(Vec) / sizeof(typename Dot<Bits>::Sums);
+  add_span_at_once<std::min(Height, kAtOnce)>(out, operands, panel);
+  if constexpr (Height > kAtOnce)
+    add_span<Height - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, panel);
+}
+
 // out[height][16] = operands[span][height] times one unpacked panel. Each span prefetches `Lines`
 // lines from `ahead`, which then moves on by `advance` bytes.
 template <int Lines, int Height = 1, int Bits>
@@ -160,25 +157,27 @@ void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int he
   }
 }
 
-// out[panel][height][16] for neighbouring panels, read in place. They advance side by side, since a
-// core draws far more bandwidth from several streams than from one.
+// out[panel][height][16] for a strip, whose panels are read in place and side by side.
 template <int Height = 1, int Bits>
 void multiply_packed(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                     const PackedLevels<Bits>& first, int panels, int panel_bytes) {
-  if constexpr (Height < PackedLevels<Bits>::kMostRows)
+                     const PackedLevels<Bits>& first, const Strip& strip) {
+  if constexpr (Height < kTileRows)
     if (height > Height)
-      return multiply_packed<Height + 1>(out, operands, height, spans, first, panels, panel_bytes);
+      return multiply_packed<Height + 1>(out, operands, height, spans, first, strip);
+  const size_t panels = strip.panels, stride = strip.stride;
   std::fill_n(out, panels * Height * kSide, 0.f);
   PackedLevels<Bits> front = first;  // a copy that can live in registers
-  // Prefetches run down each panel, and from its end on into the next strip's scales and levels.
-  const int advance = ceil_div(panel_bytes, spans);
-  int lead = int(first.panel.levels - first.panel.scales) + advance;
-  for (; spans; --spans, front.next(), operands += Height, lead += advance) {
-    const uint8_t* ahead =
-        first.panel.scales + lead + (lead < panel_bytes ? 0 : (panels - 1) * panel_bytes);
+  // Prefetches run down each stream, and so from a panel's end on into the next one's scales.
+  const int advance = Bits * 64 + ceil_div(int(first.panel.levels - first.panel.scales), spans);
+  const uint8_t* ahead = first.panel.levels + advance;
+  for (; spans; --spans, front.next(), operands += Height, ahead += advance) {
     PackedLevels<Bits> levels = front;
-    for (int at = 0; at < panels; ++at, levels.panel.advance(panel_bytes), ahead += panel_bytes) {
-      UNROLLED_FOR (int line = 0; line <= Bits; ++line) __builtin_prefetch(ahead + 64 * line);
+    for (size_t at = 0; at < panels; ++at, levels.panel.advance(stride)) {
+      // They take turns between the streams, line by line, which is a tenth faster than in bursts.
+      UNROLLED_FOR (int line = 0; line < Bits / kStreams; ++line)
+        UNROLLED_FOR (int stream = 0; stream < kStreams; ++stream)
+          __builtin_prefetch(ahead + stream * stride + 64 * (at * (Bits / kStreams) + line));
+      __builtin_prefetch(ahead + at * stride + 64 * Bits);
       add_span<Height>(out + at * Height * kSide, operands, levels);
     }
   }

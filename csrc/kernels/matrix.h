@@ -70,6 +70,18 @@ struct Trellis {
 constexpr int kRun = 128;  // the side of a Hadamard transform
 constexpr int kSpan = 32;  // inputs in a block of integer levels, and under one activation scale
 
+// A core draws far more bandwidth from several long streams than from one, or from short ones. So
+// a matrix's panels are dealt out to this many runs of memory, which a kernel reads side by side.
+constexpr int kStreams = 4;
+
+// A few neighbouring panels, each in another stream.
+struct Strip {
+  int first_panel, panels;
+  const uint8_t* data;
+  size_t stride;        // bytes from one panel to the next
+  const uint8_t* next;  // where the following strip begins
+};
+
 // [outputs, inputs], stored as panels of 16 outputs. A plain panel is [step][block], where a step
 // is 16 inputs; both sides are padded with zeros. A gated matrix has twice the rows: the gate's and
 // the up projection's panels alternate, so one tile yields both halves of a SwiGLU.
@@ -105,9 +117,21 @@ struct Matrix {
   size_t panel_bytes() const { return header_bytes() + size_t(steps()) * step_bytes(); }
   size_t bytes() const { return panels() * panel_bytes(); }
 
+  // A panel's place in memory. The last few, which do not make a whole round, are not dealt out.
+  int place_of(int index) const {
+    const int rounds = panels() / kStreams;
+    return index < rounds * kStreams ? index % kStreams * rounds + index / kStreams : index;
+  }
   template <class T = uint8_t>
   T* panel(int index) const {
-    return reinterpret_cast<T*>(data + index * panel_bytes());
+    return reinterpret_cast<T*>(data + place_of(index) * panel_bytes());
+  }
+
+  // The panels must belong to one round.
+  Strip strip(int first, int count) const {
+    const size_t size = panel_bytes(), place = place_of(first);
+    return {first, count, data + place * size, (place_of(first + 1) - place) * size,
+            data + place_of(first + count) * size};
   }
 };
 

@@ -53,9 +53,10 @@ inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matri
     for (int panel = begin; panel < end; ++panel) {
       const uint8_t base = windows[panel].base;
       Outlier* next = result->outliers.data() + windows[panel].first;
-      for (int step = 0; step < steps; ++step) {
-        const uint16_t* values = plain.panel<uint16_t>(panel) + step * kBlockSize;
-        squeeze_block(blocks + (size_t(panel) * steps + step) * kSqueezedBytes, values, base);
+      const uint16_t* values = plain.panel<uint16_t>(panel);
+      uint8_t* to = blocks + size_t(plain.place_of(panel)) * steps * kSqueezedBytes;
+      for (int step = 0; step < steps; ++step, values += kBlockSize) {
+        squeeze_block(to + step * kSqueezedBytes, values, base);
         if (!count_outliers(values, 1, base)) continue;
         for (int input = 0; input < kSide; ++input)
           for (int output = 0; output < kSide; ++output)
@@ -86,10 +87,9 @@ constexpr int kSqueezedRows = std::min(kTileRows, kSqueezedSums / kSideVecs);
 // `multiply_panels` for squeezed blocks: the same multiply-adds in the same order.
 template <int Height, int Panels>
 STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand* operands,
-                                            int steps, const uint8_t* blocks,
+                                            int steps, const uint8_t* blocks, size_t stride, const uint8_t* next,
                                             const Window* windows) {
   constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide, kLines = kSqueezedBytes / 64;
-  const size_t panel_bytes = size_t(steps) * kSqueezedBytes;
   Bytes tables[Panels];
   UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
     tables[panel] = high_bytes(windows[panel].base);
@@ -97,14 +97,14 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
   // Prefetches run a little way down each panel, and from its end on into the next strip.
   const int lead = std::min(steps, 8 / Panels);
   for (int step = 0; step < steps; ++step, blocks += kSqueezedBytes, operands += Height * kSide) {
-    const uint8_t* ahead =
-        blocks + lead * kSqueezedBytes + (step + lead < steps ? 0 : (Panels - 1) * panel_bytes);
+    const uint8_t* ahead = step + lead < steps ? blocks + lead * kSqueezedBytes
+                                               : next + (step + lead - steps) * kSqueezedBytes;
     UNROLLED_FOR (int unit = 0; unit < kUnits; ++unit) {
       UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
         UNROLLED_FOR (int line = unit * kLines / kUnits; line < (unit + 1) * kLines / kUnits;
                       ++line)
-          __builtin_prefetch(ahead + panel * panel_bytes + 64 * line);
-        Unit restored = restore_unit(blocks + panel * panel_bytes, unit, tables[panel]);
+          __builtin_prefetch(ahead + panel * stride + 64 * line);
+        Unit restored = restore_unit(blocks + panel * stride, unit, tables[panel]);
         UNROLLED_FOR (int part = 0; part < kTurnsPerPair; ++part)
           UNROLLED_FOR (int half = 0; half < 2; ++half) {
             int pair = (2 * unit + half) / kSideVecs,
@@ -122,22 +122,22 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
   store_sums(out, sums);
 }
 
-// out[panel][height][16] for consecutive panels, with stand-ins in place of the outliers.
+// out[panel][height][16] for a strip, with stand-ins in place of the outliers.
 template <int Height = 1, int Panels = kMostPanels>
 void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height, int steps,
-                       int panels, const uint8_t* blocks, const Window* windows) {
+                       Strip strip, const Window* windows) {
   if constexpr (Height < kSqueezedRows && Panels == kMostPanels)
     if (height > Height)
-      return multiply_squeezed<Height + 1>(out, operands, height, steps, panels, blocks, windows);
+      return multiply_squeezed<Height + 1>(out, operands, height, steps, strip, windows);
   if constexpr (Height * Panels * kSideVecs <= kSqueezedSums)
-    for (; panels >= Panels; panels -= Panels) {
-      multiply_squeezed_panels<Height, Panels>(out, operands, steps, blocks, windows);
-      out += Panels * Height * kSide, windows += Panels,
-          blocks += size_t(Panels) * steps * kSqueezedBytes;
+    for (; strip.panels >= Panels; strip.panels -= Panels) {
+      const uint8_t* next = strip.panels > Panels ? strip.data + Panels * strip.stride : strip.next;
+      multiply_squeezed_panels<Height, Panels>(out, operands, steps, strip.data, strip.stride, next, windows);
+      out += Panels * Height * kSide, windows += Panels, strip.data = next;
     }
   if constexpr (Panels > 1)
-    if (panels)
-      multiply_squeezed<Height, Panels / 2>(out, operands, height, steps, panels, blocks, windows);
+    if (strip.panels)
+      multiply_squeezed<Height, Panels / 2>(out, operands, height, steps, strip, windows);
 }
 
 }  // namespace STOKER_MODULE

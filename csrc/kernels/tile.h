@@ -5,7 +5,7 @@
 // not depend on which other tokens share its step.
 #pragma once
 
-#include "simd/formats.h"
+#include "kernels/matrix.h"
 
 namespace STOKER_MODULE {
 
@@ -14,7 +14,7 @@ constexpr int kSumRegisters = kRegisters * 3 / 4;
 // 12 rows on AVX-512, 6 on AVX2 and NEON, 3 on SSE2. A tile is at least two registers wide, so
 // that each broadcast feeds two multiplies.
 constexpr int kTileRows = kSumRegisters / std::max(2, kSideVecs);
-constexpr int kMostPanels = 4;
+constexpr int kMostPanels = kStreams;
 
 // Short tiles take more panels, to keep enough independent sums to hide the multiply's latency.
 constexpr int panels_for(int rows) {

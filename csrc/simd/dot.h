@@ -1,14 +1,14 @@
 // Integer dot products over one span of 32 inputs. Levels are unsigned, and activations are signed
 // and twice as wide: int8 for 4-bit levels, and int16 for 8-bit ones.
 //
-//   Sums, add_products, total   a running sum, with 4 or 2 products a turn in each 32-bit lane
+//   Sums, first, add, total   a running sum, with 4 or 2 products a turn for each 32-bit lane
 #pragma once
 
 #include "simd/vec.h"
 
 namespace STOKER_MODULE {
 
-#if defined(__AVX2__) || defined(__AVX512F__)
+#if defined(__AVX2__) || defined(__AVX512F__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kHasIntegerDot = true;
 #else
 constexpr bool kHasIntegerDot = false;
@@ -21,48 +21,81 @@ struct Dot;
 template <int Bits>
 struct Dot {
   using Sums = Ints;
-  static STOKER_INLINE Sums add_products(Sums sums, Words levels, Words operands) {
-    return Sums(Bits == 4 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
+  static STOKER_INLINE Sums first(Words levels, Words operands) { return add(Sums{}, levels, operands); }
+  static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
+    sums = Sums(Bits == 4 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
                           : _mm512_dpwssd_epi32(__m512i(sums), __m512i(levels), __m512i(operands)));
+#if defined(__AVX2__)
+    asm volatile("" : "+v"(sums));  // or the compiler reorders the turns, and spills
+#endif
+    return sums;
   }
   static STOKER_INLINE Ints total(Sums sums) { return sums; }
 };
 #elif defined(__AVX2__) || defined(__AVX512F__)
-using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
-
 #if defined(__AVX512F__)
-STOKER_INLINE Shorts byte_products(Words levels, Words operands) {
-  return Shorts(_mm512_maddubs_epi16(__m512i(levels), __m512i(operands)));
+STOKER_INLINE Ints byte_products(Words levels, Words operands) {
+  return Ints(_mm512_maddubs_epi16(__m512i(levels), __m512i(operands)));
 }
-STOKER_INLINE Ints short_products(Shorts a, Shorts b) {
+STOKER_INLINE Ints short_products(Words a, Words b) {
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 #else
-STOKER_INLINE Shorts byte_products(Words levels, Words operands) {
-  return Shorts(_mm256_maddubs_epi16(__m256i(levels), __m256i(operands)));
+STOKER_INLINE Ints byte_products(Words levels, Words operands) {
+  return Ints(_mm256_maddubs_epi16(__m256i(levels), __m256i(operands)));
 }
-STOKER_INLINE Ints short_products(Shorts a, Shorts b) {
+STOKER_INLINE Ints short_products(Words a, Words b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 #endif
 
-// A span's 16 products of 15 * 127 just fit 16 bits, so they are widened only once.
+// With 4 bits, a span's 16 products of 15 * 127 just fit 16 bits, so they are widened only once.
+template <int Bits>
+struct Dot {
+  using Sums = Ints;
+  static STOKER_INLINE Sums first(Words levels, Words operands) {
+    return Bits == 4 ? byte_products(levels, operands) : short_products(levels, operands);
+  }
+  // Given plain additions, the compiler computes every product first and then spills them.
+  static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
+    if constexpr (Bits == 4)
+      asm volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
+    else
+      asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
+    return sums;
+  }
+  static STOKER_INLINE Ints total(Sums sums) {
+    return Bits == 4 ? short_products(Words(sums), Words{} + 0x10001) : sums;
+  }
+};
+#elif defined(__ARM_FEATURE_DOTPROD)
 template <>
 struct Dot<4> {
-  using Sums = Shorts;
-  static STOKER_INLINE Sums add_products(Sums sums, Words levels, Words operands) {
-    return sums + byte_products(levels, operands);
-  }
-  static STOKER_INLINE Ints total(Sums sums) { return short_products(sums, Shorts{} + 1); }
-};
-
-template <>
-struct Dot<8> {
   using Sums = Ints;
-  static STOKER_INLINE Sums add_products(Sums sums, Words levels, Words operands) {
-    return sums + short_products(Shorts(levels), Shorts(operands));
+  static STOKER_INLINE Sums first(Words levels, Words operands) { return add(Sums{}, levels, operands); }
+  static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
+    sums = vdotq_s32(sums, int8x16_t(levels), int8x16_t(operands));
+    asm volatile("" : "+w"(sums));
+    return sums;
   }
   static STOKER_INLINE Ints total(Sums sums) { return sums; }
+};
+
+// No instruction adds neighbouring 16-bit products, so they stay apart until the span ends.
+template <>
+struct Dot<8> {
+  struct Sums {
+    int32x4_t low, high;
+  };
+  static STOKER_INLINE Sums first(Words levels, Words operands) { return add({}, levels, operands); }
+  static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
+    const int16x8_t a = int16x8_t(levels), b = int16x8_t(operands);
+    int32x4_t low = vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b));
+    int32x4_t high = vmlal_high_s16(sums.high, a, b);
+    asm volatile("" : "+w"(low), "+w"(high));
+    return {low, high};
+  }
+  static STOKER_INLINE Ints total(Sums sums) { return vpaddq_s32(sums.low, sums.high); }
 };
 #endif
 

@@ -134,13 +134,17 @@ struct Bfloat16Pairs {
   }
 };
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 struct Bfloat16 : Bfloat16Pairs {
   using Operand = uint16_t;
   static constexpr int kTurns = kSide / 2;
   static constexpr float kGain = 1;
   static STOKER_INLINE void store_operand(uint16_t* to, Vec value) {
+#if defined(__AVX512BF16__)
     store(to, _mm512_cvtneps_pbh(value));
+#else
+    store(to, vcvt_bf16_f32(value));
+#endif
   }
   static float operand_value(uint16_t operand) { return decode(operand); }
   static STOKER_INLINE Words widen(Words pairs, int) { return pairs; }
@@ -151,7 +155,11 @@ struct Bfloat16 : Bfloat16Pairs {
     return pairs(block, turn, vec);
   }
   static STOKER_INLINE Vec madd(Words a, Words w, Vec sum) {
+#if defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(a));
+#else
+    return vbfdotq_f32(sum, vreinterpretq_bf16_u32(w), vreinterpretq_bf16_u32(a));
+#endif
   }
 };
 #else
