@@ -86,7 +86,8 @@ class Pool {
     tasks_ = tasks;
     unfinished_.store(tasks, std::memory_order_relaxed);
     for (int share = 0; share < sharers(tasks); ++share)
-      shares_[share].offer.store(int64_t(share_size(share)) << 1 | in_ranges, std::memory_order_release);
+      shares_[share].offer.store(int64_t(share_size(share)) << 1 | in_ranges,
+                                 std::memory_order_release);
     std::atomic_thread_fence(std::memory_order_seq_cst);  // a sleeper sees its offer, or is seen
     if (sleepers_) wake();
     work_on_offers(0);

@@ -128,7 +128,8 @@ void find_pages(const typename Format::Stored** pages, const Attention& args,
   }
 }
 
-// Lists a segment's blocks in the order that memory delivers them fastest: whole pages, four at once.
+// Lists a segment's blocks in the order that memory delivers them fastest: whole pages, four at
+// once.
 template <class Format>
 void list_blocks(const void** blocks, const Attention& args, const QueryBlock& block, int segment) {
   const typename Format::Stored* pages[kSegmentPages];

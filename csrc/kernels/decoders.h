@@ -32,14 +32,14 @@ struct FloatDecoder {
     // A lone tile that reads memory itself is faster than memory, and looks only a little way
     // ahead.
     if (tiling.tiles == 1 && in_place) ahead = strip.data + ceil_div(4, strip.panels) * step_bytes;
-    multiply_tile<Format>(sums, operands, tiling.height(tile), steps, strip.panels,
-                          [first = static_cast<const Stored*>(blocks),
-                           apart = in_place ? strip.stride / sizeof(Stored) : steps * kBlockSize,
-                           ahead, stride = strip.stride,
-                           advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
-                            return Stop<Format>{first + panel * apart + step * kBlockSize,
-                                                ahead + panel * stride + step * advance};
-                          });
+    multiply_tile<Format>(
+        sums, operands, tiling.height(tile), steps, strip.panels,
+        [first = static_cast<const Stored*>(blocks),
+         apart = in_place ? strip.stride / sizeof(Stored) : steps * kBlockSize, ahead,
+         stride = strip.stride, advance = step_bytes / tiling.tiles](size_t panel, size_t step) {
+          return Stop<Format>{first + panel * apart + step * kBlockSize,
+                              ahead + panel * stride + step * advance};
+        });
   }
 
   const Matrix& matrix;
@@ -72,7 +72,8 @@ struct SqueezedDecoder : FloatDecoder<Bfloat16> {
       Bytes table = high_bytes(matrix.squeeze->windows[strip.first_panel + panel].base);
       const uint8_t* from = strip.data + panel * strip.stride;
       for (int step = 0; step < steps; ++step)
-        restore_block(blocks + (panel * steps + step) * kBlockSize, from + step * kSqueezedBytes, table);
+        restore_block(blocks + (panel * steps + step) * kBlockSize, from + step * kSqueezedBytes,
+                      table);
     }
   }
 
@@ -183,8 +184,7 @@ struct IntegerDecoder {
 
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
-    if (!records)
-      return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip);
+    if (!records) return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip);
     for (int at = 0; at < strip.panels; ++at, sums += height * kSide) {
       // The tiles share the fetching of the next strip.
       const uint8_t* ahead = strip.next + at * strip.stride + tile * share;

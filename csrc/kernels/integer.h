@@ -101,7 +101,7 @@ struct UnpackedLevels {
 // spans in order, so a token's bits do not depend on the tile's height.
 template <int Height, int Bits, class Levels>
 STOKER_INLINE void add_span_at_once(float* __restrict out, const Span<Bits>* operands,
-                            const Levels& panel) {
+                                    const Levels& panel) {
   using Products = Dot<Bits>;
   typename Products::Sums sums[Height][kSideVecs];
   UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
@@ -110,7 +110,9 @@ STOKER_INLINE void add_span_at_once(float* __restrict out, const Span<Bits>* ope
     UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) levels[vec] = panel.levels(turn, vec);
     UNROLLED_FOR (int row = 0; row < Height; ++row)
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec)
-        sums[row][vec] = turn ? Products::add(sums[row][vec], levels[vec], Words{} + operands[row].operand(turn)) : Products::first(levels[vec], Words{} + operands[row].operand(turn));
+        sums[row][vec] =
+            turn ? Products::add(sums[row][vec], levels[vec], Words{} + operands[row].operand(turn))
+                 : Products::first(levels[vec], Words{} + operands[row].operand(turn));
   }
   Vec scales[kSideVecs];
   UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) scales[vec] = panel.scale(vec);

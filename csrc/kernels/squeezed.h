@@ -87,8 +87,8 @@ constexpr int kSqueezedRows = std::min(kTileRows, kSqueezedSums / kSideVecs);
 // `multiply_panels` for squeezed blocks: the same multiply-adds in the same order.
 template <int Height, int Panels>
 STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand* operands,
-                                            int steps, const uint8_t* blocks, size_t stride, const uint8_t* next,
-                                            const Window* windows) {
+                                            int steps, const uint8_t* blocks, size_t stride,
+                                            const uint8_t* next, const Window* windows) {
   constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide, kLines = kSqueezedBytes / 64;
   Bytes tables[Panels];
   UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
@@ -132,7 +132,8 @@ void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height
   if constexpr (Height * Panels * kSideVecs <= kSqueezedSums)
     for (; strip.panels >= Panels; strip.panels -= Panels) {
       const uint8_t* next = strip.panels > Panels ? strip.data + Panels * strip.stride : strip.next;
-      multiply_squeezed_panels<Height, Panels>(out, operands, steps, strip.data, strip.stride, next, windows);
+      multiply_squeezed_panels<Height, Panels>(out, operands, steps, strip.data, strip.stride, next,
+                                               windows);
       out += Panels * Height * kSide, windows += Panels, strip.data = next;
     }
   if constexpr (Panels > 1)

@@ -21,7 +21,9 @@ struct Dot;
 template <int Bits>
 struct Dot {
   using Sums = Ints;
-  static STOKER_INLINE Sums first(Words levels, Words operands) { return add(Sums{}, levels, operands); }
+  static STOKER_INLINE Sums first(Words levels, Words operands) {
+    return add(Sums{}, levels, operands);
+  }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
     sums = Sums(Bits == 4 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
                           : _mm512_dpwssd_epi32(__m512i(sums), __m512i(levels), __m512i(operands)));
@@ -72,7 +74,9 @@ struct Dot {
 template <>
 struct Dot<4> {
   using Sums = Ints;
-  static STOKER_INLINE Sums first(Words levels, Words operands) { return add(Sums{}, levels, operands); }
+  static STOKER_INLINE Sums first(Words levels, Words operands) {
+    return add(Sums{}, levels, operands);
+  }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
     sums = vdotq_s32(sums, int8x16_t(levels), int8x16_t(operands));
     asm volatile("" : "+w"(sums));
@@ -87,7 +91,9 @@ struct Dot<8> {
   struct Sums {
     int32x4_t low, high;
   };
-  static STOKER_INLINE Sums first(Words levels, Words operands) { return add({}, levels, operands); }
+  static STOKER_INLINE Sums first(Words levels, Words operands) {
+    return add({}, levels, operands);
+  }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
     const int16x8_t a = int16x8_t(levels), b = int16x8_t(operands);
     int32x4_t low = vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b));

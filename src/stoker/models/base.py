@@ -10,13 +10,17 @@ from stoker.weights.blueprint import Blueprint
 
 
 class Model(ABC):
-    """A step is `embed`, `transform` and, for the rows that need them, `logits`."""
+    """A step is `embed`, `transform` and, for the rows that need them, `logits`.
+
+    Only the head reads what the last layer's MLP adds, so that MLP runs with the head, on its few
+    rows. Under a pipeline the two are on different stages, and it runs with its layer.
+    """
 
     def __init__(
         self, plan: Blueprint, config: ModelConfig, *, streams: int = 1, centred: bool = False
     ) -> None:
         width = config.hidden_size
-        self.config = config
+        self.config, self.last_mlp_waits = config, plan.split.stages == 1
         self.state_width = streams * width  # of the hidden states
         # A checkpoint with a vision tower nests its language model.
         nests = ("model.language_model", "model.text_model")

@@ -26,10 +26,13 @@ class Layer:
         )
         self.mlp = (_experts if config.has_experts(index) else _dense)(plan, config, name)
 
-    def __call__(self, ops: Ops, x: Array, batch: Batch, angles: Array) -> None:
-        normed, scale = self.normed[: x.shape[0]], self.residual_scale
-        self.attention.add_to(ops, x, self.attention_norm(ops, normed, x), scale, batch, angles)
-        self.mlp.add_to(ops, x, self.mlp_norm(ops, normed, x), scale)
+    def attend(self, ops: Ops, x: Array, batch: Batch, angles: Array) -> None:
+        normed = self.attention_norm(ops, self.normed[: x.shape[0]], x)
+        self.attention.add_to(ops, x, normed, self.residual_scale, batch, angles)
+
+    def run_mlp(self, ops: Ops, x: Array) -> None:
+        normed = self.mlp_norm(ops, self.normed[: x.shape[0]], x)
+        self.mlp.add_to(ops, x, normed, self.residual_scale)
 
 
 class Decoder(Model):
@@ -50,7 +53,14 @@ class Decoder(Model):
         angles = self.angles[: x.shape[0]]
         ops.rope_angles(angles, batch.positions, self.frequencies.value, self.amplitude)
         for layer in self.layers:
-            layer(ops, x, batch, angles)
+            layer.attend(ops, x, batch, angles)
+            if layer is not self.layers[-1] or not self.last_mlp_waits:
+                layer.run_mlp(ops, x)
+
+    def output(self, ops: Ops, x: Array) -> Array:
+        if self.last_mlp_waits:
+            self.layers[-1].run_mlp(ops, x)
+        return super().output(ops, x)
 
 
 def _attention(plan: Blueprint, config: DecoderConfig, name: str) -> Attention:

@@ -33,10 +33,12 @@ class Layer:
         self.mlp_norm = RmsNorm(plan, f"{name}.post_attention_layernorm", width, eps)
         self.mlp = mlp(plan, config, f"{name}.mlp", index)
 
-    def __call__(self, ops: Ops, streams: Array, batch: Batch) -> None:
+    def attend(self, ops: Ops, streams: Array, batch: Batch) -> None:
         x, y = self.attention_link.read(ops, streams)
         self.attention.add_to(ops, y, self.attention_norm(ops, x, x), batch)
         self.attention_link.write(ops, streams, y)
+
+    def run_mlp(self, ops: Ops, streams: Array) -> None:
         x, y = self.mlp_link.read(ops, streams)
         self.mlp.add_to(ops, y, self.mlp_norm(ops, x, x))
         self.mlp_link.write(ops, streams, y)
@@ -57,9 +59,13 @@ class Glm(Model):
 
     def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
         for layer in self.layers:
-            layer(ops, x, batch)
+            layer.attend(ops, x, batch)
+            if layer is not self.layers[-1] or not self.last_mlp_waits:
+                layer.run_mlp(ops, x)
 
     def output(self, ops: Ops, x: Array) -> Array:
+        if self.last_mlp_waits:
+            self.layers[-1].run_mlp(ops, x)
         mean = x[:, : self.config.hidden_size]
         ops.read_streams(mean, x)
         return super().output(ops, mean)

@@ -74,7 +74,8 @@ class QwenMtp(Mtp):
     def run_layer(self, ops: Ops, x: Array, batch: Batch) -> None:
         angles = self.angles[: x.shape[0]]
         ops.rope_angles(angles, batch.positions, self.frequencies.value, self.amplitude)
-        self.layer(ops, x, batch, angles)
+        self.layer.attend(ops, x, batch, angles)
+        self.layer.run_mlp(ops, x)
 
 
 class GlmMtp(Mtp):

@@ -83,7 +83,7 @@ class Stage:
             self._picked = ops.buffer((LOGIT_ROWS, model.state_width))
             self._logits = ops.buffer((LOGIT_ROWS, split.tensor.size * model.vocabulary.block))
             self._run_embed = ops.capture(lambda n: model.embed(ops, self._tokens[:n]), rows)
-            self._run_head = ops.capture(self._head, LOGIT_ROWS)
+            self._run_head = ops.capture(self._head, min(rows, LOGIT_ROWS))
 
     def follow(self) -> NoReturn:
         """All that the other ranks do."""
