@@ -7,7 +7,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable \
 	--config-settings=cmake.define.STOKER_THIS_MACHINE_ONLY=ON --editable
 
-.PHONY: run test test-full test-gpu bench-gpu lint soak
+.PHONY: run test test-full test-gpu bench bench-gpu lint soak
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -20,6 +20,9 @@ test-full: lint
 
 test-gpu: .venv/.testing
 	STOKER_TEST_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+bench: .venv/.testing
+	$(BIN)/python -u benchmarks/reproduce.py $(ARGS)
 
 bench-gpu: .venv/.testing
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -253,7 +253,7 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
 }
 
 inline void attention(Pool& pool, int rows, const Attention& args) {
-  constexpr size_t kMostPartialFloats = 8 << 20;
+  constexpr size_t kMostPartialFloats = 4 << 20;
   std::vector<QueryBlock> blocks = query_blocks(args, rows);
   int64_t left = 0;  // tokens times segments
   for (const QueryBlock& block : blocks) left += block.tokens * block.segments;

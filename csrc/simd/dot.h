@@ -92,7 +92,7 @@ struct Dot<8> {
     int32x4_t low, high;
   };
   static STOKER_INLINE Sums first(Words levels, Words operands) {
-    return add({}, levels, operands);
+    return add({Ints{}, Ints{}}, levels, operands);
   }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
     const int16x8_t a = int16x8_t(levels), b = int16x8_t(operands);

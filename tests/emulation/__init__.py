@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 
 import nanobind
 
+from stoker.ops.native import instruction_sets
+
 HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "csrc"
 NAME = "_kernels_emulated_avx512_bf16"
@@ -25,6 +27,8 @@ def emulated_kernels():
         command += ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
         command += ["-ffp-contract=off", "-D__SSE2__", "-D__AVX512F__", "-D__AVX512BF16__"]
         command += ["-D__AVX512VNNI__", f"-DSTOKER_MODULE={NAME}", "-DNB_DOMAIN=emulated"]
+        if "avx2" in instruction_sets():  # which compiles and runs several times faster
+            command += ["-mavx2", "-mfma", "-mf16c", "-U__AVX2__"]
         command += [f"-I{path}" for path in (*includes, sysconfig.get_path("include"))]
         command += [CSRC / "bindings.cpp", package / "src/nb_combined.cpp", "-o", library]
         subprocess.run(command, check=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor
 from stoker.weights.formats import FORMATS, Stored
-from stoker.weights.schemes import Names, Scheme, read_schemes
+from stoker.weights.schemes import Names, Scheme, read_schemes, stated_quantisation
 
 _PROJECTION = re.compile(r"model\.layers\.(\d+)\..*proj\w*")  # of the language model
 _EXCEPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
@@ -21,9 +21,7 @@ class Assumed:
     def __init__(self, config: dict[str, Any]) -> None:
         """`config` is all of a config.json that has been checked."""
         text = config.get("text_config") or {}
-        self._stated = stated = (
-            config.get("quantization_config") or text.get("quantization_config") or {}
-        )
+        self._stated = stated = stated_quantisation(config) or {}
         types = [each.get(key) for each in (config, text) for key in ("dtype", "torch_dtype")]
         self.is_float16 = "float16" in types
         self._schemes = read_schemes(stated)

@@ -24,7 +24,7 @@ ITEM_BYTES = {"F8_E4M3": 1, "I8": 1, "I16": 2, "BF16": 2, "F16": 2, "I32": 4, "F
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -96,9 +96,10 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
                 raise StartupError(f"{path} is not a safetensors file")
             if 8 + length > file_size:
                 raise StartupError(f"{path} is truncated: it ends inside its header")
-            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+        decode = msgspec.json.Decoder(_Entry).decode
+        entries = {name: decode(entry) for name, entry in header.items()}
     except FileNotFoundError:
         raise StartupError(f"the safetensors file {path} is missing") from None
     except OSError as error:

@@ -86,6 +86,13 @@ class _Config(msgspec.Struct):
     transform_config: dict[str, Any] = {}
 
 
+def stated_quantisation(config: dict[str, Any]) -> Any:
+    """From wherever in a config.json it is kept."""
+    text = config.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    return config.get("quantization_config") or nested or config.get("compression_config")
+
+
 def read_schemes(stated: Any) -> tuple[Scheme, ...]:
     if not stated:
         return ()

@@ -14,7 +14,7 @@ from stoker.worker import pictures
 CACHE_SHARE = 0.5  # of the memory that is free once weights and workspace are in place
 STATE_SHARE = 0.3  # of the same, at most, for the recurrent states of running requests
 LOGIT_ROWS = 32  # logits are computed this many rows at a time, however many a step needs
-KERNEL_BYTES = 64 << 20  # the kernels' own scratch: attention's partial results, packed rows
+KERNEL_BYTES = 32 << 20  # the kernels' own scratch: attention's partial results, packed rows
 MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 CARD_SHARE = 0.92  # of a card, as in vLLM
 # What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.

@@ -11,7 +11,7 @@ from stoker.models.config.common import ModelConfig, stated
 from stoker.models.config.decoder import FAMILIES, decoder_config
 from stoker.models.config.glm import glm_config
 from stoker.models.config.vision import vision_config
-from stoker.weights.schemes import read_schemes
+from stoker.weights.schemes import read_schemes, stated_quantisation
 
 # Architecture: its `model_type`, and its language model's if that is nested in `text_config`.
 ARCHITECTURES = {name: (family.model_type, "") for name, family in FAMILIES.items()} | {
@@ -67,8 +67,7 @@ def _interpret(raw: dict[str, Any], folder: Path) -> ModelConfig:
     is_glm = model_type == "glm5_next"
     config = glm_config(text) if is_glm else decoder_config(text, text_type or model_type)
     config.vision = vision_config(raw, model_type, folder, config.hidden_size)
-    stated_schemes = raw.get("quantization_config") or text.get("quantization_config")
-    config.schemes = read_schemes(stated_schemes or raw.get("compression_config"))
+    config.schemes = read_schemes(stated_quantisation(raw))
     return config
 
 
