@@ -17,6 +17,8 @@ from typing import NamedTuple
 from chart import chart
 from race import WORKLOADS, Row, measure, ratios
 
+from stoker.worker.machine import physical_cores
+
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = Path(
     os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"), "data/wikitext-2-valid.txt"
@@ -86,7 +88,7 @@ def servers(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
         slots = shlex.split("-np 16 -kvu -c 16384 --cache-ram 0")
         found["llama.cpp"] = [args.llama_server, "-m", str(args.gguf / f"{name}.gguf"), *slots]
     if args.vllm and not race.int4:
-        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        cores = ",".join(str(core[0]) for core in physical_cores())
         settings = [f"VLLM_CPU_OMP_THREADS_BIND={cores}", "VLLM_CPU_KVCACHE_SPACE=2"]
         settings += ["VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo"]
         settings += [f"PATH={Path(args.vllm).parent}:{os.environ['PATH']}"]

@@ -122,7 +122,7 @@ class Pool {
         if (!relax(spins) || std::chrono::steady_clock::now() < give_up) continue;
         std::unique_lock lock(mutex_);
         ++sleepers_;
-        alarm_.wait(lock, called);
+        if (!called()) alarm_.wait(lock);  // any wake-up ends it, or each small job would wake it
         --sleepers_;
         break;
       }

@@ -1,4 +1,4 @@
-"""The Arm builds under QEMU, against this machine's kernels. docs/architecture.md has the set-up."""
+"""The Arm builds under QEMU, against this machine's kernels. The set-up is in the manual."""
 
 import json
 import os

@@ -54,6 +54,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(ops, 
     want = run(NativeOps(ops.dtype, 1, kernels), 70)
     for size in (1, 2, 3, 4, 5, 7, 12, 13, 70):
         assert np.array_equal(run(ops, size), want)
+    for threads, size in [(2, 1), (5, 13), (9, 70)]:  # fewer and more than there are tasks
+        assert np.array_equal(run(NativeOps(ops.dtype, threads, kernels), size), want)
 
 
 @pytest.mark.parametrize("stored", DTYPES)
