@@ -21,7 +21,7 @@ PREFIX = os.environ.get("STOKER_TEST_ARM_PYTHON", "")
 BUILDS = dict(
     re.findall(r"add_kernels\((portable|neon\w+) ?(.*)\)", (ROOT / "CMakeLists.txt").read_text())
 )
-PROCESSORS = {"portable": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max"}
+PROCESSORS = {"portable": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max,pauth=off"}
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 24, "num_attention_heads": 16}
 PACKED = ["int4 with zeros", "int8 packed with zeros", "gptq reordered", "block fp8", "exl3"]
 
