@@ -53,12 +53,13 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     rows = oracle_logprobs(load_oracle(tmp_path / "unpacked"), tokens[:-1])
     error = (got - rows[range(len(rows)), tokens[1:]]).abs()
     print(
-        f"{name}, {pack.__name__}, {dtype}: mean {error.mean():.1e}, decoded "
-        f"{error[-16:].mean():.1e}, worst {error.max():.1e}"
+        f"{name}, {pack.__name__}, {dtype}: median {error.median():.1e}, "
+        f"mean {error.mean():.1e}, decoded {error[-16:].mean():.1e}, worst {error.max():.1e}"
     )
     # In 16 bits a near tie between experts or pools may fall the other way for a single token.
     bound = 0.19 if dtype == "bfloat16" else 0.02
     assert error.mean() < bound and error[-16:].mean() < bound
+    assert dtype != "float16" or error.median() < 5e-4  # the noise that makes those ties fall
     assert dtype != "float32" or error.max() < 0.02
 
 

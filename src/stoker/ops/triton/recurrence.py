@@ -149,25 +149,25 @@ def _scan_chunks(
     at, inside, column = _slab(
         states, states_stride, state_count, slots + sequence, KEY, VALUE, BLOCK
     )
-    state = tl.load(at, inside, other=0.0)
+    state = tl.trans(tl.load(at, inside, other=0.0))  # on the left, it spills far less
     head, token, channel = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK)
-    own = head * VALUE + column[None, :]
+    own = head * VALUE + column[:, None]
     for low in range(0, length, CHUNK):
-        row, wanted = first + low + token[:, None], low + token[:, None] < length
-        vector = vectors + (row * HEADS + head) * 3 * BLOCK + channel[None, :]
-        square = squares + (row * HEADS + head) * 2 * CHUNK + token[None, :]
-        present = wanted & (column[None, :] < VALUE)
+        row, wanted = first + low + token[None, :], low + token[None, :] < length
+        vector = vectors + (row * HEADS + head) * 3 * BLOCK + channel[:, None]
+        square = squares + (row * HEADS + head) * 2 * CHUNK + token[:, None]
+        present = wanted & (column[:, None] < VALUE)
         errors = tl.load(values + row * values_stride + own, present, other=0.0)
-        errors -= fine_dot(tl.load(vector, wanted, other=0.0), state, None, OPERAND)
-        updates = fine_dot(tl.load(square, wanted, other=0.0), errors, None, OPERAND)
-        y = fine_dot(tl.load(vector + BLOCK, wanted, other=0.0), state, None, OPERAND)
-        y = fine_dot(tl.load(square + CHUNK, wanted, other=0.0), updates, y, OPERAND)
+        errors -= fine_dot(state, tl.load(vector, wanted, other=0.0), None, OPERAND)
+        updates = fine_dot(errors, tl.load(square, wanted, other=0.0), None, OPERAND)
+        y = fine_dot(state, tl.load(vector + BLOCK, wanted, other=0.0), None, OPERAND)
+        y = fine_dot(updates, tl.load(square + CHUNK, wanted, other=0.0), y, OPERAND)
         tl.store(out + row * out_stride + own, y, present)
         chunk = first // CHUNK + sequence + low // CHUNK
-        state *= tl.load(fades + (chunk * HEADS + head) * BLOCK + channel)[:, None]
+        state *= tl.load(fades + (chunk * HEADS + head) * BLOCK + channel)[None, :]
         ends = tl.trans(tl.load(vector + 2 * BLOCK, wanted, other=0.0))
-        state = fine_dot(ends, updates, state, OPERAND)
-    tl.store(at, state, inside)
+        state = fine_dot(updates, ends, state, OPERAND)
+    tl.store(at, tl.trans(state), inside)
 
 
 class Recurrence(DeviceOps):
