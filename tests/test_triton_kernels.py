@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton.language as tl
 from safetensors.torch import save_file
+from triton.backends.compiler import GPUTarget
 
 import test_hybrid_ops
 import test_ops
@@ -210,6 +211,23 @@ def test_selection_from_a_long_context_in_levels_and_waves(ops, monkeypatch):
         return [each.tolist() for each in (*chosen, offers)]
 
     assert case(ops) == case(TorchOps("float32", 1))
+
+
+def test_sparse_attention_in_the_slices_that_amds_cards_take(rounding_ops):
+    if not ON_GPU:
+        device = rounding_ops.device
+        device.hardware = device.hardware._replace(target=GPUTarget("hip", "gfx1201", 32))
+
+    def case(ops):
+        pages = put(ops, np.zeros((2, PAGE_TOKENS * row_bytes(400, ops.dtype, True))), "uint8")
+        cache, out = ops.row_cache(pages, 400, fp8=True), Guarded(ops, np.zeros((1, 1200)))
+        ops.write_rows(cache, put(ops, normal(32, 400)), put(ops, np.arange(32), "int32"))
+        chosen = Selection(put(ops, [range(5, 26)], "int32"), put(ops, [[20]], "int32"))
+        batch = batch_of(ops, [31], [15], [0, 1], [[1, 0]], [0])
+        ops.sparse_attention(out.out, put(ops, normal(1, 1200)), cache, chosen, batch, 0.05)
+        return out.result()
+
+    agree(rounding_ops, case)
 
 
 @pytest.mark.parametrize("fp8", [False, True])

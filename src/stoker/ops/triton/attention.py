@@ -47,6 +47,19 @@ def _absorb(
 
 
 @inline
+def _match(query: tensor, keys: tensor, SLICES: constexpr) -> tensor:
+    """query @ keys'. A warp holds its operands at full width, unless each takes a slice."""
+    if SLICES == 1:
+        scores = dot(query, tl.trans(keys))
+    else:
+        WIDTH: constexpr = query.shape[1] // SLICES
+        left = tl.permute(tl.reshape(query, (query.shape[0], SLICES, WIDTH)), (1, 0, 2))
+        right = tl.permute(tl.reshape(keys, (keys.shape[0], SLICES, WIDTH)), (1, 2, 0))
+        scores = tl.sum(dot(left, right), 0)
+    return scores
+
+
+@inline
 def _conclude(
     out: tensor, out_stride: tensor, log_sums: tensor, log_sums_stride: tensor, row: tensor,
     head: tensor, heads: tensor, wanted: tensor, best: tensor, total: tensor, result: tensor,
@@ -122,6 +135,7 @@ def _attend_sparsely(
     lasts_stride: Count, table: Indices, table_stride: Count, table_width: Count, starts: Indices,
     sequences: Count, live: Indices, rows: Count, heads: Count, scale: Real, POOL: constexpr,
     DIM: constexpr, OPERAND: constexpr, BLOCK: constexpr, LINES: constexpr, KEYS: constexpr,
+    SLICES: constexpr,
 ) -> None:  # fmt: skip
     sequence, _, length, _ = find(starts, sequences, live, rows, tl.program_id(0), 1, 1, 0)
     if length == 0:
@@ -141,7 +155,7 @@ def _attend_sparsely(
         latents = load_rows(
             cache, cache_stride, scales, scales_stride, place, found, DIM, BLOCK, OPERAND
         )
-        scores = tl.where(found[None, :], dot(query, tl.trans(latents)) * scale, -INFINITY)
+        scores = tl.where(found[None, :], _match(query, latents, SLICES) * scale, -INFINITY)
         best, total, result = _absorb(scores, latents, best, total, result)
     _conclude(
         out, out_stride, log_sums, log_sums_stride, row, head, heads, head < heads, best, total,
@@ -243,9 +257,11 @@ class Attention(DeviceOps):
         )
         heads, block = width // dim, whole_power(dim, 16)
         self._check_width("latents", dim, 2048)
-        # At 512 wide, 32 lines spill registers, and with 16 keys warps repeat each other's work.
-        lines, keys = 16, self._fitting(block // 2, 32)
-        tiles = cdiv(heads, lines)
+        # At 512 wide, 32 lines spill registers, and with 16 keys warps repeat each other's work,
+        # unless they slice the width. AMD's cards have to: whole operands fill all their registers.
+        sliced = block > 256 and self.device.hardware.target.backend == "hip"
+        lines, keys = 16, 16 if sliced else self._fitting(block // 2, 32)
+        tiles, warps = cdiv(heads, lines), 8 if lines * block > 4096 else 4
         splits = self._splits(whole_power(rows) * tiles, min(MOST_SPLITS, cdiv(most, 2 * keys)))
         parts = _parts(self.device.scratch(), out, log_sums, rows, splits, dim)
         self._launch(
@@ -253,7 +269,7 @@ class Attention(DeviceOps):
             selection.positions, most, selection.lasts, batch.page_table, batch.page_table.shape[1],
             *sequences_of(self.device, batch), heads, scale, POOL=cache.pool, DIM=dim,
             OPERAND=self._operand, BLOCK=block, LINES=lines, KEYS=keys,
-            warps=8 if lines * block > 4096 else 4, stages=2,
+            SLICES=warps if sliced else 1, warps=warps, stages=2,
         )  # fmt: skip
         if splits > 1:
             self._merge(out, log_sums, *parts, dim)
