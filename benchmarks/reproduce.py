@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
@@ -154,6 +155,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.text.is_file():
         parser.error(f"--text: no file {args.text}; give 30,000 words of prose or more")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # which stops a server too
     args.out.mkdir(parents=True, exist_ok=True)
 
     kept = args.out / "races.json"

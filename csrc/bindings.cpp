@@ -36,7 +36,8 @@ nb::list instruction_sets() {  // best first
   if (avx2) names.append("avx2");
 #elif defined(__aarch64__) && defined(__linux__)
   bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  if (dot && getauxval(AT_HWCAP2) & HWCAP2_BF16) names.append("neon_bf16");
+  constexpr unsigned long kHasBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
+  if (dot && getauxval(AT_HWCAP2) & kHasBf16) names.append("neon_bf16");
   if (dot) names.append("neon_dot");
 #endif
   names.append("portable");

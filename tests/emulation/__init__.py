@@ -23,11 +23,12 @@ def emulated_kernels():
     includes = [HERE, CSRC, package / "include", package / "ext/robin_map/include"]
     with TemporaryDirectory() as folder:
         library = Path(folder, NAME + ".so")
-        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-w", "-Wno-psabi"]
+        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-w", "-Wno-psabi"]
+        command += ["-O1", "-Dalways_inline=", "-D_Pragma(text)="]  # unrolling would take minutes
         command += ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
         command += ["-ffp-contract=off", "-D__SSE2__", "-D__AVX512F__", "-D__AVX512BF16__"]
         command += ["-D__AVX512VNNI__", f"-DSTOKER_MODULE={NAME}", "-DNB_DOMAIN=emulated"]
-        if "avx2" in instruction_sets():  # which compiles and runs several times faster
+        if "avx2" in instruction_sets():  # so that multiply-adds are not library calls
             command += ["-mavx2", "-mfma", "-mf16c", "-U__AVX2__"]
         command += [f"-I{path}" for path in (*includes, sysconfig.get_path("include"))]
         command += [CSRC / "bindings.cpp", package / "src/nb_combined.cpp", "-o", library]

@@ -34,6 +34,8 @@ class Slot:
     value: Any = None
 
     def __getitem__(self, rows: slice) -> Array:
+        # A slice would come out shorter, and a GPU kernel would then write past its end.
+        assert rows.stop <= len(self.value), "more rows than the buffer holds"
         return self.value[rows]
 
 

@@ -41,8 +41,9 @@ class DraftStage(Stage):
         sources = self._sources = ops.buffer((rows,), "int32")
         self._takes = []
         if isinstance(model, Mtp):
+            trunk_rows = len(model.trunk.hidden.value)  # the trunk's buffers have fewer
             self._takes = [
-                ops.capture(lambda n: model.take_trunk(ops, sources[:n]), rows),
+                ops.capture(lambda n: model.take_trunk(ops, sources[:n]), trunk_rows),
                 ops.capture(lambda n: model.take_own(ops, sources[:n]), rows),
             ]
 
