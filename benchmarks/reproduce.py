@@ -18,6 +18,7 @@ from typing import NamedTuple
 from chart import chart
 from race import WORKLOADS, Row, measure, ratios
 
+from stoker.weights.hub import locate
 from stoker.worker.machine import physical_cores
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -97,6 +98,15 @@ def servers(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
     return found
 
 
+def read_weights(server: str, name: str, args: argparse.Namespace) -> None:
+    """Brings them into the page cache, so that no server's start is a measure of the disk."""
+    files = locate(located(RACES[name].model, args), lambda folder: None).glob("*.safetensors")
+    for path in [args.gguf / f"{name}.gguf"] if server == "llama.cpp" else files:
+        with path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
+
+
 def read_limits(folder: Path) -> list[str]:
     """Three reports of roofline.cpp."""
     program, source = folder / "roofline", ROOT / "benchmarks/roofline.cpp"
@@ -130,6 +140,7 @@ def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
     for server, words in servers(name, args).items():
         against_limits = (name, server) == ("smol", "Stoker")
         before = read_limits(args.out) if against_limits else []
+        read_weights(server, name, args)
         command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
         rows[server] = measure(command, text, list(WORKLOADS), args.rounds)
         show(server, rows[server])
