@@ -43,7 +43,8 @@ RACES = {
     "smol": Race("SmolLM2-360M, bf16", SMOL, "640M"),
     "smol-q4": Race("SmolLM2-360M, 4-bit", SMOL, "640M", int4=True),
     "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, "768M"),
-    "slice-q4": Race("Qwen3-Next slice, 4-bit", SLICE, "32M", int4=True),
+    # 32M for the tokens, and room for snapshots of state, which llama.cpp keeps beside its cache.
+    "slice-q4": Race("Qwen3-Next slice, 4-bit", SLICE, "256M", int4=True),
 }
 PERPLEXITY = f"perplexity.py {SMOL} TEXT --chunks 32"
 SCRIPTS = {
