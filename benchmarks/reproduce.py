@@ -47,11 +47,12 @@ RACES = {
     "slice-q4": Race("Qwen3-Next slice, 4-bit", SLICE, "256M", int4=True),
 }
 PERPLEXITY = f"perplexity.py {SMOL} TEXT --chunks 32"
-SCRIPTS = {
+SCRIPTS = {  # arguments for Python, in this folder
     "profile": [
         f"steps.py {SMOL} --profile --shapes decode depth decode-16 prefill",
         f"steps.py {SMOL} --profile --shapes decode prefill-deep --quantization int4",
         f"steps.py {SLICE} --profile --shapes decode prefill --quantization int4",
+        f"steps.py {SLICE} --profile --shapes decode",
     ],
     "perplexity": [
         PERPLEXITY,
@@ -68,14 +69,16 @@ SCRIPTS = {
     "speculation": [f"""speculation.py {SMOL} '{{"method": "ngram"}}'"""],
     "front": [f"front.py {SMOL} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "recovery": [f"recovery.py pause {SMALLER}", f"recovery.py streams {SMALLER}"],
+    "soak": ["../tests/soak.py"],
+    "accuracy": ["-m pytest ../tests -m 'full or not full' -s -k 'prose or fresh_install'"],
 }
 
 
 def located(word: str, args: argparse.Namespace) -> str:
     """A word of a command, with the text's path or a random model's folder in place of its name."""
     if word not in (SLICE, GLM):
-        return str(args.text) if word == "TEXT" else word
-    folder = args.out / word
+        return str(args.text.resolve()) if word == "TEXT" else word
+    folder = args.out.resolve() / word
     if not (folder / "model.safetensors").exists():
         config = ROOT / f"tests/configs/{word}.json"
         subprocess.run([sys.executable, ROOT / "tests/make_model.py", config, folder], check=True)
@@ -175,9 +178,9 @@ def main() -> None:
     for part in args.only:
         print(f"\n## {part}\n")
         for line in SCRIPTS.get(part, ()):
-            script, *words = [located(word, args) for word in shlex.split(line)]
+            words = [located(word, args) for word in shlex.split(line)]
             print("$", line)
-            subprocess.run([sys.executable, ROOT / "benchmarks" / script, *words], check=True)
+            subprocess.run([sys.executable, *words], cwd=ROOT / "benchmarks", check=True)
         if part in RACES:
             races[part] = run_race(part, args)
             kept.write_text(json.dumps(races, indent=1))
