@@ -13,6 +13,7 @@ from stoker.ops.layouts import BLOCK_SIDE, RUN, Floats, Levels, MatrixShape, Par
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
+MOST_AHEAD_BYTES = 32 << 20
 
 
 def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
@@ -31,6 +32,7 @@ class Packer:
         self._round_activations = round_activations
         self._arena = self._staging = zero_pages(0, huge=False)
         self.taken = 0  # bytes
+        self._committed = 0  # bytes at the arena's start that are mapped already
 
     def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
         weights = self._kernels.Weights(*shape)
@@ -57,6 +59,8 @@ class Packer:
         if part.order is not None:
             matrix.reorder(part.order)
 
+        if self._committed < matrix.bytes < 2 * HUGE_PAGE:
+            self._commit_ahead()
         # bfloat16 is packed in passing memory and then squeezed to 12 bits, if its values allow.
         squeezing = layout.kind == "bfloat16"
         ragged = bool(part.outputs % BLOCK_SIDE or inputs % BLOCK_SIDE)
@@ -99,11 +103,21 @@ class Packer:
     def _reserve(self, size: int) -> NDArray[np.uint8]:
         """Matrices share arenas, so that none wastes the rest of a huge page."""
         if size > len(self._arena):
-            self._arena = zero_pages(max(size, ARENA_BYTES), huge=True)
+            self._arena, self._committed = zero_pages(max(size, ARENA_BYTES), huge=True), 0
         return self._arena[:size]
+
+    def _commit_ahead(self) -> None:
+        """Has the threads touch the next few huge pages together. A small matrix, such as an
+        expert's, would leave them all waiting for one page's fault. At most 1/64 is wasted."""
+        ahead = self._arena[self._committed :][: min(self.taken // 64, MOST_AHEAD_BYTES)]
+        if pages := len(ahead) // HUGE_PAGE:
+            floats = ahead[: pages * HUGE_PAGE].view(np.float32).reshape(pages, -1)
+            self._kernels.clear(floats[:, :8192]).run(self._pool)  # as wide as a thread's task
+            self._committed += pages * HUGE_PAGE
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         memory = self._reserve(size)
         self.taken += size
         self._arena = self._arena[padded(size, 64) :]
+        self._committed = max(0, self._committed - padded(size, 64))
         return memory
