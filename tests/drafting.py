@@ -3,11 +3,8 @@
 import json
 import random
 import shutil
-from collections import deque
-from types import SimpleNamespace
 
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from stoker.worker.drafts.pacing import Lead
@@ -86,13 +83,3 @@ def force_drafts(worker, replies, right):
     if network := runner._network:
         guess = network.guess
         network.guess = lambda *arguments: {each: guesses(each) for each in guess(*arguments)}
-
-
-def keep_in_flight(worker, steps):
-    """One rank schedules as a pipeline does, and hands its hidden states round to itself."""
-    under_way = deque()
-    worker.stage._ring = SimpleNamespace(
-        send=lambda x: under_way.append(x.copy()),
-        receive=lambda out: out.__setitem__(slice(None), under_way.popleft()),
-    )
-    worker.scheduler._settings = replace(worker.scheduler._settings, pipeline_parallel_size=steps)

@@ -45,3 +45,9 @@ def test_one_that_crashes_here_and_there_and_gets_no_further_is():
     isolation = Isolation()
     verdicts = [isolation.crashed([(1, 900 - 300 * (n % 3), 9)], {1}) for n in range(STALLS)]
     assert verdicts == [None] * (STALLS - 1) + [1]
+
+
+def test_a_request_in_two_steps_in_flight_counts_once_and_as_alone():
+    isolation = Isolation()
+    steps = [[(1, at, 1), (1, at + 1, 1)] for at in (5, 50, 50, 50)]
+    assert [isolation.crashed(step, {1}) for step in steps] == [None, None, None, 1]

@@ -289,7 +289,8 @@ def test_sample(plain_ops, width):
         for _ in logits
     ]
     twin = TorchOps("float32", 1)
-    assert plain_ops.sample(put(plain_ops, logits), draws) == twin.sample(put(twin, logits), draws)
+    got, want = (ops.read(ops.sample(put(ops, logits), draws))() for ops in (plain_ops, twin))
+    assert got == want
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -297,26 +298,27 @@ def test_a_broken_row_gives_no_token_and_spares_its_neighbours(plain_ops, temper
     logits = np.zeros((4, 37), np.float32)
     logits[0, 36], logits[1, 3], logits[2], logits[3, 9] = np.nan, np.inf, -np.inf, 99
     for ops in (plain_ops, TorchOps("float32", 1)):
-        assert ops.sample(put(ops, logits), [Draw(temperature, 0, 1, 0, 0.5)] * 4) == [
-            -1,
-            -1,
-            -1,
-            9,
-        ]
+        tokens = ops.sample(put(ops, logits), [Draw(temperature, 0, 1, 0, 0.5)] * 4)
+        assert tokens.tolist() == [-1, -1, -1, 9]
 
 
 @pytest.mark.parametrize("width, best", [(1, 1), (7, 0), (263, 20), (50_001, 5)])
 def test_score(plain_ops, width, best):
     def case(ops):
-        scores = ops.score(
-            put(ops, (4 * normal(6, width)).round(1)), [0, width // 2, width - 1] * 2, best
-        )
-        assert [len(ids) for ids, _, _ in scores] == [1 + best] * 6
-        return scores
+        tokens = put(ops, [0, width // 2, width - 1, 0, -1, width], "int32")
+        scores = ops.score(put(ops, (4 * normal(6, width)).round(1)), tokens, best)
+        assert scores.ids.shape == (6, 1 + best) and scores.ids[4:, 0].tolist() == [0, width - 1]
+        return [ops.read(each)() for each in scores]
 
-    for got, want in zip(case(plain_ops), case(TorchOps("float32", 1)), strict=True):
-        assert (got[0], got[2]) == (want[0], want[2])
-        np.testing.assert_allclose(got[1], want[1], rtol=0, atol=1e-5)
+    got, want = case(plain_ops), case(TorchOps("float32", 1))
+    assert (got[0], got[2]) == (want[0], want[2])
+    np.testing.assert_allclose(got[1], want[1], rtol=0, atol=1e-5)
+
+
+def test_reading_gives_what_a_buffer_held_when_it_was_asked(plain_ops):
+    read = plain_ops.read(buffer := put(plain_ops, [1, 2], "int32"))
+    plain_ops.write(buffer, [3, 4])
+    assert read() == [1, 2]
 
 
 def test_reweigh(plain_ops):

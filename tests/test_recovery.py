@@ -185,7 +185,7 @@ def test_a_requests_own_exception_restarts_nothing(server, fields, target, error
 
 @pytest.mark.parametrize("token", [-1, VOCABULARY])
 def test_a_sampled_id_outside_the_vocabulary_ends_one_request(server, token):
-    spoil = f"once(ops, 'sample', lambda tokens: [{token}, *tokens[1:]])"
+    spoil = f"once(ops, 'sample', lambda tokens: tokens.put(0, {token}) or tokens)"
     server.faults.order("len(decodes) == 3", spoil, once=True)
     replies = together(server, [BODIES[0]] * 3)
     assert replies.count(server.usual[0]) == 2 and 500 in [each.get("code") for each in replies]

@@ -4,47 +4,27 @@ import json
 import os
 import random
 import signal
-from array import array
-from collections import defaultdict
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from drafting import force_drafts, keep_in_flight, write_with_mtp
+from drafting import force_drafts, write_with_mtp
 from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Abort, Request, Submit
 from stoker.contract.settings import Settings
-from stoker.engine.engine import Observer
 from stoker.schedule import snapshots
-from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
-from stoker.worker.drafts.ngram import Lookup
-from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
 from support import copy_model, edit_tensors, full, serve, write_model
-from test_flags import parse
 from test_hybrids import qwen3_5
 from test_plan import facts
 from test_ranks import GLM, QWEN, in_threads, layout
 from test_vision import IMAGE, noise, prompt
+from traffic import PARAMS, PROMPTS, Counts, Replies, Traffic, generated, keep_in_flight, start
 
-PROMPTS = [random.Random(n).choices(range(3, 250), k=n) for n in (70, 1, 15, 32)]
-COMMON = {"max_tokens": 75, "logprobs": 2, "logit_bias": dict.fromkeys(range(256, 263), -100)}
-PARAMS = [
-    SamplingParams(**COMMON, **sampling)
-    for sampling in (
-        {"temperature": 0},
-        {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2},
-        {"top_k": 20},
-        {"temperature": 0, "presence_penalty": 1},
-    )
-]
 NEUTRAL = [SamplingParams(max_tokens=75, temperature=heat, logprobs=0) for heat in (0, 1, 0.7, 0)]
 CASES = [
     *((family, "ngram") for family in ("dense", "qwen", "glm")),
@@ -69,34 +49,6 @@ def fixed(models, drafter, tokens=5):
     """Drafts of full length, whether they pay or not."""
     named = {"method": drafter} if drafter in ("ngram", "mtp") else {"model": str(models / drafter)}
     return named | {"num_speculative_tokens": tokens, "enable_adaptive_verification": False}
-
-
-def start(folder, config=None, **settings):
-    settings = Settings(model="", speculative_config=config or {}, max_model_len=256, **settings)
-    return Worker(settings, folder, lambda message: None)
-
-
-class Replies:
-    def __init__(self, worker, prompts=PROMPTS, params=PARAMS, stops=()):
-        self.tokens, self.scores = [[] for _ in prompts], [[] for _ in prompts]
-        self.drafted = self.accepted = self.preemptions = 0
-        self.cached = []
-        for index, (tokens, own) in enumerate(zip(prompts, params, strict=False)):
-            worker.handle(Submit(Request(index, tokens, len(tokens), own, index, list(stops))))
-        while not worker.idle:
-            report = worker.run(worker.scheduler.plan())
-            assert report.tokens <= worker._settings.max_num_batched_tokens
-            self.preemptions += report.preemptions
-            self.cached += [tokens for _, tokens in report.admitted]
-            for output in report.outputs:
-                self.tokens[output.id] += output.tokens
-                self.scores[output.id] += output.scores
-                self.drafted += output.drafted
-                self.accepted += len(output.tokens[1:])
-
-    @property
-    def bits(self):
-        return self.tokens, self.scores
 
 
 @pytest.mark.parametrize("right", [1, 0, 0.7])
@@ -139,28 +91,6 @@ def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter)
     assert Replies(worker, stops=stops).bits == Replies(plain, stops=stops).bits
 
 
-def random_request(chance, index, earlier):
-    """It may go on from an earlier text, and run to the context's end."""
-    known = chance.choice(earlier)[: chance.choice([0, 20, 64, 200])]
-    tokens = known + chance.choices(range(3, 250), k=chance.choice([1, 2, 14, 31, 55]))
-    most = min(256 - len(tokens), chance.choice([0, 1, 2, 9, 40, 70]))
-    params = replace(
-        chance.choice(PARAMS),
-        max_tokens=most,
-        min_tokens=chance.choice([0, most // 2]),
-        prompt_logprobs=chance.choice([None, None, 1]),
-        allowed_token_ids=chance.choice([None, list(range(3, 12))]),
-    )
-    stops = chance.choice([[], [], [3], list(range(9, 30))])
-    return Request(index, tokens, len(tokens), params, index, stops, bad_words=[[4, 5]])
-
-
-def advance(worker, heard):
-    for output in worker.run(worker.scheduler.plan()).outputs:
-        heard[output.id] += [*output.prompt_scores, *zip(output.tokens, output.scores, strict=True)]
-        heard[output.id] += [output.finish_reason] * bool(output.finish_reason)
-
-
 @pytest.mark.parametrize("seed", [*range(7), *map(full, range(7, 140))])
 def test_random_traffic(models, monkeypatch, seed):
     """Requests come, share prefixes, are preempted and are aborted, with steps in flight."""
@@ -168,15 +98,7 @@ def test_random_traffic(models, monkeypatch, seed):
     chance, (family, drafter) = random.Random(seed), CASES[seed % len(CASES)]
     numbers = chance.choice([{}, {"quantization": "int8", "kv_cache_dtype": "fp8"}])
     plain = start(models / family, enable_prefix_caching=False, **numbers)
-    requests, texts, replies, want = [], [[]], [], defaultdict(list)
-    for index in range(12):
-        requests.append(request := random_request(chance, index, texts))
-        plain.handle(Submit(request))
-        while not plain.idle:
-            advance(plain, want)
-        replies.append([each[0] for each in want[index] if isinstance(each, tuple)])
-        texts.append(request.tokens + replies[-1])
-
+    traffic = Traffic(chance, plain)
     worker = start(
         *(models / family, fixed(models, drafter, chance.choice([1, 3, 20, 64]))),
         max_num_batched_tokens=chance.choice([7, 40, 512]),
@@ -186,20 +108,8 @@ def test_random_traffic(models, monkeypatch, seed):
     )
     worker.scheduler.pool.size = chance.choice([16, 24, 400])
     keep_in_flight(worker, chance.randint(1, 4))
-    force_drafts(worker, replies, chance.choice([0.5, 0.9, 1]))
-    got, aborted = defaultdict(list), set()
-    for request in requests:
-        worker.handle(Submit(request))
-        for _ in range(chance.choice([0, 0, 3, 20])):
-            advance(worker, got)
-        if chance.random() < 0.2:
-            aborted.add(victim := chance.choice([*worker.scheduler.running, request.id]))
-            worker.handle(Abort([victim]))
-    while not worker.idle:
-        advance(worker, got)
-    for index, whole in want.items():
-        assert got[index] == whole[: len(got[index]) if index in aborted else None]
-    worker.scheduler.pool.check_idle()
+    force_drafts(worker, traffic.replies, chance.choice([0.5, 0.9, 1]))
+    traffic.check(worker)
 
 
 def test_more_drafts_than_a_slice_of_logits_or_a_journal_holds(models):
@@ -319,21 +229,6 @@ def test_on_the_torch_backend(models, family, drafter):
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
-class Counts(Observer):
-    drafted = accepted = preemptions = 0
-
-    def stepped(self, report):
-        self.preemptions += report.preemptions
-        self.drafted += sum(output.drafted for output in report.outputs)
-        self.accepted += sum(len(output.tokens[1:]) for output in report.outputs)
-
-
-def generated(folder, prompts, params, **settings):
-    with LLM(folder, **settings) as llm:
-        llm._engine.observer = counts = Counts()
-        return [each.outputs for each in llm.generate(prompts, params, use_tqdm=False)], counts
-
-
 @pytest.mark.parametrize(
     "family, drafter, stages",
     [("qwen", "qwen", 2), ("glm", "mtp", 3), ("glm", "glm", 4)],
@@ -414,40 +309,6 @@ def test_the_server_reports_vllms_metrics(tiny):
         assert [server.metric(placed, f'position="{n}"') for n in range(3)] == [3, 2, 2]
 
 
-@pytest.mark.parametrize(
-    "config, words",
-    [
-        ({"method": "eagle3"}, "ngram, mtp, draft_model, not 'eagle3'"),
-        ({"num_speculative_tokens": 3}, 'needs a "method"'),
-        ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
-        ({"method": "ngram", "num_speculative_tokens": 10**6}, "num_speculative_tokens"),
-        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "exceeds"),
-        ({"method": "ngram", "rejection_sample_method": "synthetic"}, "rejection_sample_method"),
-        ({"method": "draft_model"}, 'needs a "model"'),
-        ("ngram", "--speculative-config is invalid"),
-    ],
-)
-def test_a_bad_config_is_refused(config, words):
-    with pytest.raises(StartupError, match=words):
-        Settings(model="", speculative_config=config)
-
-
-def test_vllms_spellings():
-    def read(**config):
-        return Settings(model="", speculative_config=config).speculation
-
-    assert read(method="qwen3_next_mtp", draft_tensor_parallel_size=1).method == "mtp"
-    assert read(model="[ngram]").method == read(method="NGRAM_GPU").method == "ngram"
-    assert read(model="org/small").method == "draft_model"
-    assert read(method="ngram", prompt_lookup_max=4).prompt_lookup_min == 4
-    assert read(method="[ngram]").method == read(model="ngram_gpu").method == "ngram"
-    assert read(method="mtp", rejection_sample_method="standard", parallel_drafting=False)
-    flags = parse("--spec-model", "7", "--spec-tokens", 2, "-sc", '{"quantization": "int8"}')
-    config = read(**flags.speculative_config)
-    assert (config.model, config.num_speculative_tokens, config.quantization) == ("7", 2, "int8")
-    assert read(**parse("--spec_method=mtp").speculative_config).method == "mtp"
-
-
 def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models, tiny, tmp_path):
     told = []
     with pytest.raises(StartupError, match="no multi-token prediction layer"):
@@ -466,54 +327,6 @@ def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models,
         (folder / "model.safetensors").unlink(missing_ok=True)
         with pytest.raises(StartupError, match=f"--speculative-config.*{words}"):
             LLM(tiny, speculative_config={"model": str(folder)})
-
-
-@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40), st.integers(1, 3))
-def test_a_lookup_copies_from_a_longest_match(tokens, shortest):
-    """These tokens' bytes also match where they are not aligned."""
-    config = {"method": "ngram", "prompt_lookup_min": shortest, "prompt_lookup_max": 4}
-    lookup = Lookup(Settings(model="", speculative_config=config).speculation)
-    sequence = Sequence(Request(0, [], 0, SamplingParams(), 0, []))
-    for end in range(1, len(tokens) + 1):
-        sequence.tokens = array("i", known := tokens[:end])
-        followers = {
-            n: {known[at] for at in range(n, end) if known[at - n : at] == known[-n:]}
-            for n in range(shortest, 5)
-        }
-        best, lead = max((n for n in followers if followers[n]), default=0), lookup.lead(sequence)
-        assert (
-            min(lead.level, 4) == best and lead.tokens[0] in followers[best] if best else not lead
-        )
-
-
-def paced(right, row_seconds, requests=1):
-    """The mean draft length on a machine whose steps take 1 s and so much for each row."""
-    chance, costs, odds, lengths = random.Random(0), Costs(), Odds([0.7] * 4), []
-    for _ in range(400):
-        length = worthwhile(odds.chances(0, 8), costs.price(requests))
-        seconds = 1 + row_seconds * requests * (1 + length)
-        costs.stepped(requests, requests * length, seconds * chance.uniform(0.95, 1.05))
-        odds.learn(Lead(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
-        lengths.append(length)
-    return sum(lengths[100:]) / 300
-
-
-def test_the_length_follows_acceptance_cost_and_load():
-    assert paced(0.98, 0.03) > 7
-    assert 2 < paced(0.7, 0.05) < 7
-    assert 0 < paced(0.0, 0.2) < 0.25  # it keeps trying, seldom
-    assert paced(0.5, 2.0) < 0.5
-    assert paced(0.7, 0.05, requests=64) < 0.5
-
-
-def test_one_slow_pass_does_not_stop_drafts_for_ever():
-    costs = Costs()
-    costs.stepped(1, 0, 1.0)
-    costs.guessed(1, 100.0)
-    assert not worthwhile([0.9], costs.price(1))
-    for _ in range(200):
-        costs.stepped(1, 0, 1.0)
-    assert worthwhile([0.9], costs.price(1))
 
 
 def test_plan_counts_what_serve_holds(models):

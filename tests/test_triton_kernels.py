@@ -263,7 +263,8 @@ def test_sampling_over_several_blocks(ops):
     draws = [Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.8), Draw(2, 700, 1, 0, 0.95)]
     draws += [Draw(1, 0, 0.6, 0, 0.7), Draw(3, 900, 0.9, 0.1, 0.6), Draw(1, 5, 1, 0, 1 - 1e-12)]
     draws += [Draw(1, 0, 1, 0, 0.5)]
-    assert ops.sample(put(ops, logits), draws) == twin.sample(put(twin, logits), draws)
+    got, want = (each.sample(put(each, logits), draws).tolist() for each in (ops, twin))
+    assert got == want
 
 
 def touch_every_cache(ops, batch, pages, states):

@@ -181,17 +181,35 @@ def test_enforce_eager_captures_nothing(monkeypatch, tiny):
     assert pretended.compiled and not pretended.pools
 
 
-def test_the_next_decode_is_written_while_this_step_runs(monkeypatch, tiny):
-    worker, _ = start(tiny, backend="native")
-    monkeypatch.setattr(worker.ops, "asynchronous", True)
-    worker.scheduler.add(Sequence(requests(14, tokens=9)[0]))
-    stage, write, counts = worker.stage, worker.ops.write, []
-    monkeypatch.setattr(worker.ops, "write", lambda *a: (written.append(a), write(*a)))
-    monkeypatch.setattr(stage, "_run_embed", lambda rows: counts.append(len(written)))
-    for _ in range(5):
-        written = []
-        worker.run(worker.scheduler.plan())
-    assert counts[1:] == [1, 1, 3, 1]  # the token; on a new page also the table and the slot
+class Queue(Rehearsal):
+    """Counts the steps that are queued behind each result that the host waits for."""
+
+    def __init__(self):
+        super().__init__(Hardware(card.GPUTarget("cuda", 120, 32), 188, 99 << 10))
+        self.steps, self.behind = 0, []
+
+    def end_step(self):
+        self.steps += 1
+
+    def download(self, x):
+        step = self.steps
+        return lambda: (
+            self.behind.append(self.steps - step) or torch.ones_like(x, device="cpu").tolist()
+        )
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, hybrids, name):
+    """The tensors here have no values, so reading one in any other way would raise."""
+    ops = TritonOps("float32", 1, device := Queue(), eager=True)
+    monkeypatch.setattr(gpu, "open_triton", lambda *a: (ops, None))
+    worker, _ = start(hybrids / name, kv_cache_memory_bytes=1 << 20, language_model_only=True)
+    (request,), saves, device.behind = requests(29, tokens=6), [], []
+    request.params.prompt_logprobs, request.params.logprobs, request.bad_words = 1, 2, [[1, 5]]
+    save = worker.stage.states.save
+    monkeypatch.setattr(worker.stage.states, "save", lambda *a: saves.append(save(*a)))
+    assert len(generate(worker, [request])) == 6 and saves
+    assert device.behind == [1] * (3 + 5 * 4) + [0] * 4  # ids and scores; nothing follows the last
 
 
 class Planned(Exception):
@@ -274,6 +292,15 @@ def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypat
     for _ in range(3):
         worker.run(worker.scheduler.plan())
     assert pretended.events == [True, True, False]
+
+
+@pretending
+def test_a_result_is_waited_for_only_when_it_is_read(monkeypatch):
+    pretended = PretendedCard(monkeypatch)
+    device = card.Card(0, 1)
+    first, _ = (device.download(torch.tensor([n])) for n in (1, 2))
+    assert pretended.events == [False, False]
+    assert first() == [1] and pretended.events == [True, False]
 
 
 @pretending

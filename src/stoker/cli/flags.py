@@ -104,6 +104,11 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--load-format", help="auto (default), or dummy: random weights, for timing")
     add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(
+        "--async-scheduling",
+        action=Switch,
+        help="on a GPU, launch the next step while this one runs (default: on)",
+    )
+    add(
         "--generation-config",
         metavar="SOURCE",
         help="sampling defaults: auto (the model's; default), vllm (neutral) or a folder",

@@ -39,7 +39,6 @@ FOREIGN = {
     "mm_encoder_tp_mode": _SPEED,
     "mamba_cache_mode": _SPEED,
     "max_lora_rank": Foreign("it only sizes LoRA buffers"),
-    "async_scheduling": _SPEED_SWITCH,
     "disable_cascade_attn": _SPEED_SWITCH,
     "disable_frontend_multiprocessing": _SPEED_SWITCH,
     "all2all_backend": _KERNEL,

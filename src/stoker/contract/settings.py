@@ -43,6 +43,7 @@ class Settings(msgspec.Struct, kw_only=True):
     max_num_batched_tokens: int = 512
     kv_cache_memory_bytes: int | None = None  # None: a share of the free memory
     enforce_eager: bool = False
+    async_scheduling: bool = True
     enable_prefix_caching: bool = True
     scheduling_policy: str = "fcfs"
     step_timeout: float = 120  # seconds without progress, after which a worker is replaced
@@ -85,6 +86,7 @@ class Settings(msgspec.Struct, kw_only=True):
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         self.backend, self.load_format = str(self.backend).lower(), str(self.load_format).lower()
         self.enforce_eager = bool(self.enforce_eager)
+        self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
         # vLLM names a kernel after the method, as in awq_marlin.
         method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
         self.quantization = "auto" if method == "none" else method

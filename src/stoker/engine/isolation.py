@@ -48,11 +48,14 @@ class Isolation:
         """Returns the id of the request that is to blame, once that is clear."""
         records = self._records = {i: r for i, r in self._records.items() if i in live}
         crash = next(self._numbers)
+        spans: dict[int, tuple[int, int]] = {}  # a request may be in several steps in flight
         for each, start, tokens in step:
-            if each in live:
-                records.setdefault(each, _Record()).note(crash, start, start + tokens)
+            first, end = spans.get(each, (start, start))
+            spans[each] = min(first, start), max(end, start + tokens)
+        for each in spans.keys() & live:
+            records.setdefault(each, _Record()).note(crash, *spans[each])
         again = sorted(i for i, r in records.items() if crash in r.crashes and len(r.crashes) > 1)
-        if len(step) == 1 and again:
+        if len(spans) == 1 and again:
             record = records[again[0]]
             if record.repeats >= REPEATS or record.stalls >= STALLS:
                 self._acquit_others(records.pop(again[0]))

@@ -261,7 +261,8 @@ def _report(cause: str, step: Shape, outcome: str) -> str:
     """It holds counts and positions, and nothing of any prompt."""
     lines = [f"Worker crash: {cause}"]
     if step:
-        lines += [f"step: {sum(size for *_, size in step)} token(s) of {len(step)} request(s)"]
+        requests = len({each for each, _, _ in step})  # one may be in several steps in flight
+        lines += [f"step: {sum(size for *_, size in step)} token(s) of {requests} request(s)"]
         # Of many, the largest chunks and the deepest decodes say the most.
         telling = sorted(step, key=lambda chunk: (-chunk[2], -chunk[1]))
         lines += [

@@ -7,7 +7,7 @@ statement of what each op computes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ KvCache = Any  # one layer's pages of keys and values, in the backend's own layo
 RowCache = Any  # one layer's pages of latents or of pooled keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
 Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh"]
+T = TypeVar("T")
+Later = Callable[[], T]  # calling it waits for the device
 
 FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
@@ -94,6 +96,14 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1): a place on the kept tokens' cumulative mass, in id order
 
 
+class Scores(NamedTuple):
+    """Of equal logits, the lower id ranks first."""
+
+    ids: Array  # [rows, 1 + best]: the row's own token, and then the best ones
+    logprobs: Array  # of the same
+    ranks: Array  # [rows]: of its own token, from 1
+
+
 class Ops(ABC):
     description: str
     dtype: Dtype  # of caches; float32 also keeps activations from being rounded
@@ -106,6 +116,11 @@ class Ops(ABC):
     @abstractmethod
     def write(self, buffer: Array, values: Any) -> None:
         """Copies a list or a NumPy array into the buffer's first rows."""
+
+    def read(self, buffer: Array) -> Later[list[Any]]:
+        """What it holds after the ops so far. Getting that waits for no op that comes later."""
+        values = buffer.tolist()
+        return lambda: values
 
     @abstractmethod
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
@@ -388,11 +403,9 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Array, draws: list[Draw]) -> list[int]:
-        """A token per row, or -1 where the row holds NaN or its largest logit is not finite."""
+    def sample(self, logits: Array, draws: list[Draw]) -> Array:
+        """A new int32 array: a token per row, or -1 if it holds NaN or has no finite largest."""
 
     @abstractmethod
-    def score(
-        self, logits: Array, tokens: list[int], best: int
-    ) -> list[tuple[list[int], list[float], int]]:
-        """Per row: its token and then the `best` ones, their log-probabilities, and its rank."""
+    def score(self, logits: Array, tokens: Array, best: int) -> Scores:
+        """New arrays. `tokens` is int32, and one outside the row counts as the nearest within."""

@@ -24,6 +24,7 @@ from stoker.ops.interface import (
     Matrix,
     Ops,
     RowCache,
+    Scores,
     Selection,
     StreamMixing,
 )
@@ -283,16 +284,14 @@ class NativeOps(Ops):
         old = logits[tokens]
         logits[tokens] = np.where(old > 0, old / penalty, old * penalty) + offsets
 
-    def sample(self, logits: Array, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Array, draws: list[Draw]) -> Array:
         tokens = np.empty(len(draws), np.int32)
         self._kernels.sample(tokens, logits, np.array(draws, np.float64)).run(self._pool)
-        return list(tokens.tolist())
+        return tokens
 
-    def score(
-        self, logits: Array, tokens: list[int], best: int
-    ) -> list[tuple[list[int], list[float], int]]:
+    def score(self, logits: Array, tokens: Array, best: int) -> Scores:
         ids = np.empty((len(tokens), 1 + best), np.int32)
-        ids[:, 0] = tokens
-        logprobs, ranks = np.empty(ids.shape, np.float32), np.empty(len(tokens), np.int32)
-        self._kernels.score(ids, logprobs, ranks, logits).run(self._pool)
-        return list(zip(ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True))
+        ids[:, 0] = tokens.clip(0, logits.shape[1] - 1)
+        scores = Scores(ids, np.empty(ids.shape, np.float32), np.empty(len(tokens), np.int32))
+        self._kernels.score(*scores, logits).run(self._pool)
+        return scores

@@ -20,6 +20,7 @@ from stoker.ops.interface import (
     Decay,
     Draw,
     Ops,
+    Scores,
     Selection,
     StreamMixing,
 )
@@ -359,18 +360,15 @@ class TorchOps(Ops):
         old = logits[ids]
         logits[ids] = torch.where(old > 0, old / penalty, old * penalty) + torch.tensor(offsets)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        tokens = [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)
 
-    def score(
-        self, logits: Tensor, tokens: list[int], best: int
-    ) -> list[tuple[list[int], list[float], int]]:
-        scores = []
-        for row, token in zip(logits, tokens, strict=True):
-            ranking = _ranking(row).tolist()
-            ids = [token, *ranking[:best]]
-            scores.append((ids, row.log_softmax(-1)[ids].tolist(), ranking.index(token) + 1))
-        return scores
+    def score(self, logits: Tensor, tokens: Tensor, best: int) -> Scores:
+        own, ranking = tokens.clamp(0, logits.shape[1] - 1)[:, None], _ranking(logits)
+        ids = torch.cat([own, ranking[:, :best]], dim=1)
+        ranks = (ranking == own).int().argmax(1) + 1
+        return Scores(ids, logits.log_softmax(1).gather(1, ids), ranks)
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:

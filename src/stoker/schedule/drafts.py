@@ -35,10 +35,7 @@ class DraftingScheduler(Scheduler):
     def accept(self, sequence: Sequence) -> list[int] | None:
         """Counts the verified part of a draft as computed. Returns pages if a snapshot is due."""
         start, sequence.planned = sequence.planned, len(sequence.tokens) - 1
-        self._publish(sequence, start)
-        if self._snapshots and self._snapshots.is_due(sequence):
-            return self._snapshots.take(sequence)
-        return None
+        return self._name(sequence, start)
 
     def _fill(self, plan: Plan) -> None:
         """Drafts get only the rows that nothing else wants."""

@@ -33,13 +33,14 @@ class Plan:
         self.restores: list[tuple[int, list[int]]] = []
         self.saves: list[tuple[int, list[int]]] = []
         self.due: dict[Sequence, bytes] = {}  # those that end the step at a snapshot, with its key
+        self.ahead: list[Sequence] = []  # those whose chunk is a token that is still awaited
         self.drafts: dict[Sequence, list[int]] = {}  # the tokens that end these sequences' chunks
 
 
 class Scheduler:
     """Planning moves a sequence forward at once, without waiting for the step to run.
 
-    A sequence whose known tokens are all planned simply sits out until it gains some, however
+    A sequence that is planned up to its goal simply sits out until it gains tokens, however
     many. Steps must run in the order planned, because a page is shared as soon as it is planned.
     """
 
@@ -65,10 +66,14 @@ class Scheduler:
         return not self.running and not self.waiting
 
     @property
+    def has_suspects(self) -> bool:
+        """Requests that are kept apart after a crash. Their steps may not fly together either."""
+        return any(each in self.running or each in self.waiting for each in self.lanes)
+
+    @property
     def steps_in_flight(self) -> int:
-        """The most. Requests that are kept apart after a crash may not fly together either."""
-        apart = any(each in self.running or each in self.waiting for each in self.lanes)
-        return 1 if apart else self._settings.pipeline_parallel_size
+        """The most that are launched and not drawn."""
+        return 1 if self.has_suspects else self._settings.pipeline_parallel_size
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
@@ -76,8 +81,10 @@ class Scheduler:
 
     def remove(self, request_id: int, *, spoiled: bool = False) -> None:
         """Ends a request, if it is still here. A spoiled one leaves nothing in the cache."""
-        self.waiting.pop(request_id, None)
+        if sequence := self.waiting.pop(request_id, None):
+            sequence.ended = True
         if sequence := self.running.pop(request_id, None):
+            sequence.ended = True
             if self._snapshots:
                 self._snapshots.finish(sequence, spoiled=spoiled)
             self._release(sequence, spoiled=spoiled)
@@ -103,17 +110,25 @@ class Scheduler:
                 plan.saves.append((sequence.slot, pages))
         return plan
 
+    def catch_up(self, plan: Plan) -> list[tuple[int, list[int]]]:
+        """Call once the tokens that the latest plan ran ahead of are in. Returns further saves."""
+        saves = []
+        for sequence in plan.ahead:
+            if not sequence.ended and (pages := self._name(sequence, sequence.planned - 1)):
+                saves.append((sequence.slot, pages))
+        return saves
+
     def _fill(self, plan: Plan) -> None:
         budget = self._settings.max_num_batched_tokens
         for sequence in list(self.running.values()):
             if self._is_ready(sequence):
                 self._grow(sequence, plan)
         ready = sorted(filter(self._is_ready, self.running.values()), key=self._priority)
-        prompts = [each for each in ready if len(each.tokens) - each.planned > 1]
+        prompts = [each for each in ready if each.goal - each.planned > 1]
         # Decodes go first. A pipeline spreads them over as many steps as it keeps in flight.
         decodes = min(budget, -(-len(self.running) // self.steps_in_flight))
         for sequence in ready:
-            if len(sequence.tokens) - sequence.planned == 1 and plan.tokens < decodes:
+            if sequence.goal - sequence.planned == 1 and plan.tokens < decodes:
                 self._advance(sequence, plan, budget)
         room = budget - plan.tokens
         if prompts and self._left(prompts[0]) > room:
@@ -130,7 +145,7 @@ class Scheduler:
     def _is_ready(self, sequence: Sequence) -> bool:
         return (
             sequence.request.id in self.running
-            and sequence.planned < len(sequence.tokens)
+            and sequence.planned < sequence.goal
             and self._in_lane(sequence)
         )
 
@@ -237,21 +252,30 @@ class Scheduler:
     def _advance(self, sequence: Sequence, plan: Plan, limit: int) -> None:
         """Plans as much of it as keeps the step within `limit` tokens."""
         start, room = sequence.planned, limit - plan.tokens
-        end = min(len(sequence.tokens), start + room)
+        end = min(sequence.goal, start + room)
         if self._snapshots:
             end = self._snapshots.cut(sequence, end)
         plan.chunks.append(Chunk(sequence, start, end))
         plan.tokens += end - start
         sequence.planned = end
+        if end > len(sequence.tokens):  # pages and snapshots are named after their tokens
+            plan.ahead.append(sequence)
+            return
         self._publish(sequence, start)
         if self._snapshots and self._snapshots.is_due(sequence):
             plan.due[sequence] = sequence.key(end // sequence.page_tokens - 1)
 
+    def _name(self, sequence: Sequence, start: int) -> list[int] | None:
+        """Caches what a launched step computes from `start`. Returns pages if a snapshot is due."""
+        self._publish(sequence, start)
+        if self._snapshots and self._snapshots.is_due(sequence):
+            return self._snapshots.take(sequence)
+        return None
+
     def _publish(self, sequence: Sequence, start: int) -> None:
         if self._settings.enable_prefix_caching:
-            for page in range(
-                start // sequence.page_tokens, sequence.planned // sequence.page_tokens
-            ):
+            end = min(sequence.planned, len(sequence.tokens))
+            for page in range(start // sequence.page_tokens, end // sequence.page_tokens):
                 self.pool.publish(sequence.pages[page], sequence.key(page))
 
     def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
@@ -266,4 +290,4 @@ class Scheduler:
 
 
 def _pages_for(sequence: Sequence) -> int:
-    return -(-len(sequence.tokens) // sequence.page_tokens)
+    return -(-sequence.goal // sequence.page_tokens)

@@ -15,7 +15,8 @@ class Sequence:
         self.pages = array("i")
         self.planned = 0  # tokens that are in the cache once every planned step has run
         self.draft: list[int] = []  # guesses at the next tokens, until they are verified
-        self.started = False
+        self.awaited = False  # its next token is being drawn
+        self.started = self.ended = False
         self.fault = ""  # an exception of its own, which ends it with the current step
         self.overtaken = 0  # by short prompts, while it waited for pages
         self.slot = 0  # of its recurrent state, while it runs
@@ -38,6 +39,16 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.request.prompt_length
+
+    @property
+    def goal(self) -> int:
+        """How far it can be planned. A decode need not wait for its token, unless that is the last.
+
+        If the token then ends the reply, its row was computed in vain.
+        """
+        known = len(self.tokens)
+        goes_on = self.awaited and self.generated + 1 != self.request.params.max_tokens
+        return known + (goes_on and self.planned == known)
 
     @property
     def reusable_pages(self) -> int:

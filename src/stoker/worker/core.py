@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from stoker.contract.channel import Shape
-from stoker.contract.messages import Abort, Loading, Planned, Report, Request, Seat, Submit
+from stoker.contract.messages import Abort, Loading, Output, Planned, Report, Request, Seat, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.models.assemble import dummy_tensors, language_model, vision_tower
@@ -24,6 +24,7 @@ from stoker.worker.drafts.assembly import assemble
 from stoker.worker.precision import blueprint
 from stoker.worker.profile import Profile
 from stoker.worker.sizing import choose_sizes
+from stoker.worker.stage import Save
 
 
 class Worker:
@@ -83,6 +84,7 @@ class Worker:
             self.runner, self.scheduler = assembly.lead(self.stage, tower, *counts)
             self._settings = settings
             self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
+            self._drawing = False  # the oldest
             self._warm_up()
 
     @property
@@ -103,18 +105,22 @@ class Worker:
                 self.scheduler.remove(request_id)
 
     def run(self, plan: Plan) -> Report:
-        """Under a pipeline, the outputs are those of an earlier step, if of any."""
+        """On a GPU or under a pipeline, the outputs are those of an earlier step, if of any."""
         began, outputs = time.perf_counter(), []
         if self.profile:
             self.profile.begin_step()
         if plan.chunks:
             self.runner.launch(plan)
             self._in_flight.append(plan.chunks)
+        if self._drawing:
+            outputs += self._finish()
+            if saves := self.scheduler.catch_up(plan):
+                self.stage.order(Save(saves))
         if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.chunks else 1):
-            outputs = self.runner.finish(self._in_flight.popleft())
-        for output in outputs:
-            if output.finish_reason:
-                self.scheduler.remove(output.id, spoiled=output.finish_reason == "error")
+            self.runner.draw(self._in_flight[0])
+            self._drawing = True
+            if not self._overlaps:
+                outputs += self._finish()
         if self.profile:
             self.profile.end_step(plan.tokens, idle=self.idle)
         return Report(
@@ -126,6 +132,20 @@ class Worker:
             running=len(self.scheduler.running),
             cache_usage=1 - self.scheduler.pool.available / self.scheduler.pool.size,
         )
+
+    @property
+    def _overlaps(self) -> bool:
+        """Whether the next step is planned and launched before this one's tokens are read."""
+        able = self.ops.asynchronous and self.runner.overlaps
+        return able and self._settings.async_scheduling and not self.scheduler.has_suspects
+
+    def _finish(self) -> list[Output]:
+        outputs, self._drawing = self.runner.finish(), False
+        self._in_flight.popleft()
+        for output in outputs:
+            if output.finish_reason:
+                self.scheduler.remove(output.id, spoiled=output.finish_reason == "error")
+        return outputs
 
     def _warm_up(self) -> None:
         """One token through every kernel, in a page that the pool still counts as empty."""

@@ -13,8 +13,8 @@ _HARMLESS = (MemoryError, ValueError, LookupError, TypeError, ArithmeticError)
 
 
 @contextlib.contextmanager
-def own_work(sequence: Sequence, *, on_device: bool) -> Iterator[None]:
-    """Work that only this request needs. An exception in it is noted, and the step goes on.
+def own_work(*sequences: Sequence, on_device: bool) -> Iterator[None]:
+    """Work that only these requests need. An exception in it is noted, and the step goes on.
 
     If the work calls ops, an exception that may have left the device unusable goes through.
     """
@@ -23,7 +23,8 @@ def own_work(sequence: Sequence, *, on_device: bool) -> Iterator[None]:
     except Exception as error:
         if on_device and not isinstance(error, _HARMLESS) and not _is_out_of_memory(error):
             raise
-        sequence.fault = sequence.fault or one_line(error)
+        for sequence in sequences:
+            sequence.fault = sequence.fault or one_line(error)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

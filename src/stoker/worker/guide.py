@@ -114,13 +114,15 @@ class Guide:
         written = self._thoughts - thinking.budget
         return thinking.closing[written] if 0 <= written < len(thinking.closing) else None
 
-    def amended(self, token: int) -> int:
-        """A grammar is owed an answer, so to end the reply while thinking ends only the thought.
+    def amendments(self) -> dict[int, int]:
+        """Tokens that are replaced if they are drawn next.
 
+        A grammar is owed an answer, so to end the reply while thinking ends only the thought.
         A closing of several tokens could not be resumed, so there the end is forbidden instead.
         """
-        ends_early = self._stage == "thinking" and token in self.end_tokens
-        return self._thinking.closing[0] if self._thinking and ends_early else token
+        if not self._thinking or self._stage != "thinking":
+            return {}
+        return dict.fromkeys(self.end_tokens, self._thinking.closing[0])
 
     def allowed(self) -> Mask | None:
         """None if every token is."""
@@ -129,7 +131,7 @@ class Guide:
         lexicon, thinking = self._lexicon, self._thinking
         if thinking and self._stage == "thinking":
             mask = np.ones(len(lexicon.texts), bool)
-            mask[lexicon.end_tokens] = len(thinking.closing) == 1  # see `amended`
+            mask[lexicon.end_tokens] = len(thinking.closing) == 1  # see `amendments`
             for written in range(len(end := thinking.ends[0])):
                 if self._tail.endswith(end[:written]):
                     mask[lexicon.overshooting(end, written)] = False

@@ -38,7 +38,7 @@ def rehearse(
     if split.rank == 0:
         logits = ops.buffer((1, vocabulary := config.vocab_size))
         ops.reweigh(logits[0], np.arange(vocabulary), 1.0, np.zeros(vocabulary, np.float32))
-        ops.draw(ops.buffer((1,), "int32"), logits, ops.buffer((1, len(Draw._fields))))
+        ops.sample(logits, [Draw(1, 0, 1, 0, 0)])
     return device
 
 

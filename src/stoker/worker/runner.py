@@ -1,18 +1,24 @@
-"""Rank 0's side of a planned step: launches it, and later samples and scores."""
+"""Rank 0's side of a planned step: `launch`, later `draw`, and then `finish`.
+
+Only `finish` waits for the device. So the next step may be launched before it, and take its tokens
+from where they were drawn.
+"""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, groupby
 from typing import TypeVar
 
-from stoker.contract.messages import Output
+from stoker.contract.messages import Output, Score
 from stoker.models.vision import Tower
-from stoker.ops.interface import Array
+from stoker.ops.interface import Array, Later
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.faults import own_work
 from stoker.worker.pictures import Pictures, covered
 from stoker.worker.sampler import DEAD_END, Sampler
+from stoker.worker.scores import score, score_among, score_given
 from stoker.worker.sizing import LOGIT_ROWS
 from stoker.worker.stage import Run, Stage, Step
 
@@ -20,25 +26,37 @@ T = TypeVar("T")
 
 
 class Runner:
+    overlaps = True  # whether a step may be planned between another's `draw` and `finish`
+
     def __init__(self, stage: Stage, tower: Tower | None) -> None:
         self._stage = stage
         self._pictures = tower and Pictures(stage.ops, tower, stage.model)
         self._sampler = Sampler(stage.ops, LOGIT_ROWS, stage.model.config.vocab_size)
+        # Of the step that is drawn and not finished:
+        self._outputs: dict[Sequence, Output] = {}
+        self._complete: list[Sequence] = []  # those whose last token it holds
+        self._places: dict[Sequence, int] = {}  # of their next ones, in `Stage.drawn`
+        self._readers: list[Later[None]] = []  # that bring its results into `_outputs`
 
     def run(self, chunks: list[Chunk]) -> list[Output]:
         """A whole step that no scheduler planned."""
         plan = Plan()
         plan.chunks = chunks
         self.launch(plan)
-        return self.finish(chunks)
+        self.draw(chunks)
+        return self.finish()
 
     def launch(self, plan: Plan) -> Step:
         tokens: list[int] = []
+        drawn = []
         shown = []  # pictures' tokens in this step, each with its first row
         for chunk in plan.chunks:
             first = len(tokens) - chunk.start
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
             tokens += plan.drafts.get(chunk.sequence, ())
+            if len(tokens) < first + chunk.end:  # its token is awaited
+                drawn.append((len(tokens), self._places[chunk.sequence]))
+                tokens.append(-1)
             for picture, positions in covered(chunk):
                 tokens[first + positions.start : first + positions.stop] = [-1] * len(positions)
                 shown.append((chunk.sequence, picture, positions, first + positions.start))
@@ -51,38 +69,49 @@ class Runner:
                 assert self._pictures
                 self._pictures.place(*each)
 
-        self._stage.launch(step := Step(tokens, runs, plan.restores, plan.saves), place_pictures)
+        step = Step(tokens, runs, plan.restores, plan.saves, drawn)
+        self._stage.launch(step, place_pictures)
         return step
 
-    def finish(self, chunks: list[Chunk]) -> list[Output]:
-        """Of the oldest step in flight. Appends each new token to its sequence, and returns what
-        the front has to hear."""
+    def draw(self, chunks: list[Chunk]) -> None:
+        """Queues the sampling and scoring of the oldest step in flight."""
         starts = [0, *accumulate(end - start for _, start, end in chunks)]
         self._stage.collect(starts[-1])
-        outputs = {sequence: Output(sequence.request.id) for sequence, _, _ in chunks}
         scored: list[tuple[int, tuple[Sequence, int]]] = []
         sampled: list[tuple[int, Sequence]] = []
-        complete: list[Sequence] = []
         for (sequence, start, end), row in zip(chunks, starts, strict=False):
-            unscored = sequence.unscored
+            if sequence.ended:
+                continue
+            self._outputs[sequence], unscored = Output(sequence.request.id), sequence.unscored
             for position in range(max(start, unscored.start), min(end, unscored.stop)):
                 scored.append((row + position - start, (sequence, sequence.tokens[position + 1])))
             sequence.unscored = range(max(end, unscored.start), unscored.stop)
             if end >= len(sequence.tokens):
-                complete.append(sequence)
+                self._complete.append(sequence)
                 if not sequence.finish_reason():
                     sampled.append((row + len(sequence.tokens) - 1 - start, sequence))
-
         for logits, pairs in self._logit_slices(scored):
-            self._score_prompts(logits, pairs, outputs)
-        self._sample_rows(sampled, outputs)
-        for sequence in complete:
-            output = outputs[sequence]
+            self._score_prompts(logits, pairs)
+        self._sample_rows(sampled)
+
+    def finish(self) -> list[Output]:
+        """Appends each drawn token to its sequence, and returns what the front has to hear."""
+        self._read()
+        for sequence in self._complete:
+            output, sequence.awaited = self._outputs[sequence], False
             output.finish_reason = output.finish_reason or sequence.finish_reason()
-        for sequence, output in outputs.items():
-            if sequence.fault:
-                outputs[sequence] = Output(output.id, finish_reason="error", fault=sequence.fault)
-        return [o for o in outputs.values() if o.tokens or o.prompt_scores or o.finish_reason]
+        outputs = [
+            Output(output.id, finish_reason="error", fault=each.fault) if each.fault else output
+            for each, output in self._outputs.items()
+            if not each.ended
+        ]
+        self._outputs, self._complete, self._places = {}, [], {}
+        return [o for o in outputs if o.tokens or o.prompt_scores or o.finish_reason]
+
+    def _read(self) -> None:
+        for read in self._readers:
+            read()
+        self._readers.clear()
 
     def _logit_slices(self, wanted: list[tuple[int, T]]) -> Iterator[tuple[Array, list[T]]]:
         """The logits of these rows, a bounded number at a time, with what came beside each row."""
@@ -90,38 +119,58 @@ class Runner:
             part = wanted[first : first + LOGIT_ROWS]
             yield self._stage.logits([row for row, _ in part]), [item for _, item in part]
 
-    def _score_prompts(
-        self, logits: Array, pairs: list[tuple[Sequence, int]], outputs: dict[Sequence, Output]
-    ) -> None:
+    def _score_prompts(self, logits: Array, pairs: list[tuple[Sequence, int]]) -> None:
         end = 0
         for sequence, own in groupby(pairs, key=lambda pair: pair[0]):
             tokens = [token for _, token in own]
             start, end = end, end + len(tokens)
             with own_work(sequence, on_device=True):
                 count = sequence.request.params.prompt_logprobs or 0
-                scores = self._sampler.score(logits[start:end], tokens, count)
-                outputs[sequence].prompt_scores += scores
-                if any(math.isnan(score.logprob) for score in scores):
-                    outputs[sequence].finish_reason = "error"
+                scores = score_given(self._stage.ops, logits[start:end], tokens, count)
+                self._readers.append(partial(self._take_prompt_scores, sequence, scores))
 
-    def _sample_rows(
-        self, sampled: list[tuple[int, Sequence]], outputs: dict[Sequence, Output]
-    ) -> None:
+    def _take_prompt_scores(self, sequence: Sequence, read: Later[list[Score]]) -> None:
+        with own_work(sequence, on_device=True):
+            self._outputs[sequence].prompt_scores += (scores := read())
+            if any(math.isnan(each.logprob) for each in scores):
+                self._outputs[sequence].finish_reason = "error"
+
+    def _sample_rows(self, sampled: list[tuple[int, Sequence]]) -> None:
         for logits, sequences in self._logit_slices(sampled):
-            self._sample(logits, sequences, outputs)
+            first = len(self._places)
+            self._stage.drawn[first : first + len(sequences)] = self._sample(logits, sequences)
+            for place, sequence in enumerate(sequences, first):
+                self._places[sequence], sequence.awaited = place, True
 
-    def _sample(
-        self, logits: Array, sequences: list[Sequence], outputs: dict[Sequence, Output]
-    ) -> None:
-        tokens = self._sampler.sample(logits, sequences)
-        for row, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
-            output, params = outputs[sequence], sequence.request.params
+    def _sample(self, logits: Array, sequences: list[Sequence]) -> Array:
+        tokens, read = self._sampler.sample(logits, sequences)
+        self._readers.append(partial(self._take_tokens, sequences, read))
+        end = 0
+        for (count, listed), alike in groupby(sequences, key=_wanted_scores):
+            group = list(alike)
+            start, end = end, end + len(group)
+            if count is not None:
+                with own_work(*group, on_device=True):
+                    rows = self._stage.ops, logits[start:end], tokens[start:end]
+                    scores = score_among(*rows, listed) if listed else score(*rows, count)
+                    self._readers.append(partial(self._take_scores, group, scores))
+        return tokens
+
+    def _take_tokens(self, sequences: list[Sequence], read: Later[list[int]]) -> None:
+        for sequence, token in zip(sequences, read(), strict=True):
+            output = self._outputs[sequence]
             if token < 0:
                 output.finish_reason, output.dead_end = "error", token == DEAD_END
-                continue
-            sequence.tokens.append(token)
-            output.tokens.append(token)
-            if params.logprobs is not None:
-                with own_work(sequence, on_device=True):
-                    score = self._sampler.score_sampled(logits[row : row + 1], token, params)
-                    output.scores.append(score)
+            else:
+                sequence.tokens.append(token)
+                output.tokens.append(token)
+
+    def _take_scores(self, sequences: list[Sequence], read: Later[list[Score]]) -> None:
+        with own_work(*sequences, on_device=True):
+            for sequence, each in zip(sequences, read(), strict=True):
+                output = self._outputs[sequence]
+                output.scores += [each] * (len(output.scores) < len(output.tokens))
+
+
+def _wanted_scores(sequence: Sequence) -> tuple[int | None, list[int] | None]:
+    return sequence.request.params.logprobs, sequence.request.params.logprob_token_ids

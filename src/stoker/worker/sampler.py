@@ -1,4 +1,4 @@
-"""From rows of logits to tokens and scores.
+"""From rows of logits to tokens.
 
 A token depends only on the logits, the request and the tokens before it, so a request that is
 recomputed draws the same tokens again.
@@ -11,9 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.messages import Score
-from stoker.contract.params import SamplingParams
-from stoker.ops.interface import Array, Draw, Ops
+from stoker.ops.interface import Array, Draw, Later, Ops
 from stoker.schedule.sequence import Sequence
 from stoker.worker.faults import own_work
 from stoker.worker.guide import Guide, Mask
@@ -34,10 +32,10 @@ class Sampler:
         self._bans = ops.buffer((vocab_size,))
         self._guides: WeakKeyDictionary[Sequence, Guide] = WeakKeyDictionary()
 
-    def sample(self, logits: Array, sequences: list[Sequence]) -> list[int]:
-        """Each sequence's next token, `DEAD_END`, or -1 if its logits are broken.
+    def sample(self, logits: Array, sequences: list[Sequence]) -> tuple[Array, Later[list[int]]]:
+        """Each sequence's next token, for the device and for the host. `logits` is left as it is.
 
-        `logits` is left as it is.
+        In a token's place the host may get `DEAD_END`, or -1 if the logits are broken.
         """
         masks: list[Mask | None] = [None] * len(sequences)
         changes: list[tuple[int, Change]] = []
@@ -56,32 +54,17 @@ class Sampler:
                 self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
                 logits[row] += self._bans
         tokens = self._ops.sample(logits, [draw(each, self._vocab_size) for each in sequences])
-        for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
-            if tokens[row] < 0 and mask is not None and not mask.any():
-                tokens[row] = DEAD_END
-            elif not 0 <= tokens[row] < self._vocab_size:  # it would index the embeddings next
-                tokens[row] = -1
-            elif guide := self._guides.get(sequence):
-                tokens[row] = guide.amended(tokens[row])
-        return tokens
+        for row, guide in enumerate(map(self._guides.get, sequences)):
+            for drawn, meant in guide.amendments().items() if guide else ():
+                token = tokens[row : row + 1]
+                token += (token == drawn) * (meant - drawn)  # the next step may read it there
+        read = self._ops.read(tokens)
+        return tokens, lambda: list(map(self._checked, read(), masks))
 
-    def score_sampled(self, logits: Array, token: int, params: SamplingParams) -> Score:
-        """`logits` is one row. Listed tokens take the place of the best ones."""
-        listed = params.logprob_token_ids or []
-        (score,) = self.score(logits, [token], 0 if listed else params.logprobs or 0)
-        for each in listed:
-            (other,) = self.score(logits, [each], 0)
-            score.best.append((each, other.logprob))
-            score.ranks.append(other.rank)
-        return score
-
-    def score(self, logits: Array, tokens: list[int], count: int) -> list[Score]:
-        """Scores each row's token, with `count` alternatives."""
-        rows = self._ops.score(logits, tokens, min(count, self._vocab_size))
-        return [
-            Score(logprobs[0], rank, list(zip(ids, logprobs, strict=True))[1:])
-            for ids, logprobs, rank in rows
-        ]
+    def _checked(self, token: int, mask: Mask | None) -> int:
+        if token < 0 and mask is not None and not mask.any():
+            return DEAD_END
+        return token if 0 <= token < self._vocab_size else -1
 
     def _allowed(self, sequence: Sequence) -> Mask | None:
         request, params = sequence.request, sequence.request.params

@@ -3,7 +3,7 @@
 Rank 0 gives the orders. Each goes to the other ranks first, and is then carried out here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import msgspec
@@ -14,7 +14,7 @@ from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.models.base import Model
 from stoker.ops.interface import Array, Batch, Ops
 from stoker.parallel.crew import Crew
-from stoker.weights.blueprint import Blueprint
+from stoker.weights.blueprint import Blueprint, upload
 from stoker.worker.sizing import LOGIT_ROWS
 from stoker.worker.states import States
 
@@ -32,9 +32,16 @@ class Run(NamedTuple):
 
 
 class Step(Message):
-    tokens: list[int]  # -1 where rank 0 puts a picture's embedding
+    tokens: list[int]  # -1 where rank 0 puts a picture's embedding, or a drawn token goes
     runs: list[Run]
     restores: list[tuple[int, list[int]]]  # as in the scheduler's plan
+    saves: list[tuple[int, list[int]]]
+    drawn: Sequence[tuple[int, int]] = ()  # rows, each with its token's place in `Stage.drawn`
+
+
+class Save(Message):
+    """Snapshots that could not be named when the latest step was planned."""
+
     saves: list[tuple[int, list[int]]]
 
 
@@ -51,7 +58,7 @@ class Head(Message):
 
 
 class Stage:
-    ORDERS: Any = Step | Collect | Head
+    ORDERS: Any = Step | Save | Collect | Head
 
     def __init__(
         self,
@@ -79,6 +86,9 @@ class Stage:
         self._written: dict[int | str, object] = {}  # by row of the page table, or by array
         self._run_body = ops.capture(self._body, rows)
         if split.stage == 0:
+            # Collectives carry fp32, and gathering keeps any bits. Rank 0's part comes first.
+            self._all_drawn = ops.buffer((1, split.tensor.size * sequences))
+            self.drawn = self._all_drawn.view(self._tokens.dtype)[0, :sequences]
             self._picked_rows = ops.buffer((LOGIT_ROWS,), "int32")
             self._picked = ops.buffer((LOGIT_ROWS, model.state_width))
             self._logits = ops.buffer((LOGIT_ROWS, split.tensor.size * model.vocabulary.block))
@@ -91,10 +101,16 @@ class Stage:
         while True:
             self.obey(self._crew.hear(orders))
 
+    def order(self, order: Message) -> None:
+        self._crew.tell(order, self._crew.size)
+        self.obey(order)
+
     def obey(self, order: Message) -> None:
         match order:
             case Step() as step:
                 self._forward(step, lambda: None)
+            case Save(saves):
+                self._save(saves)
             case Collect(rows):
                 self._receive(rows)
             case Head(rows):
@@ -126,6 +142,8 @@ class Stage:
         self._write_inputs(step.runs)
         self.ops.write(self._tokens, step.tokens)
         if self._split.stage == 0:
+            if step.drawn:
+                self._take_drawn(step.drawn)
             self._run_embed(rows)
             place_pictures()
         else:
@@ -133,11 +151,19 @@ class Stage:
         self._run_body(rows)
         if self._ring:
             self._ring.send(self.model.hidden[:rows])
-        for slot, pages in step.saves:
+        self._save(step.saves)
+        self.ops.end_step()
+
+    def _take_drawn(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """These tokens go from rank 0's sampler to every rank's table without meeting a host."""
+        if self._split.tensor.size > 1:
+            self._split.tensor.all_gather(self._all_drawn, self._all_drawn[:, : len(self.drawn)])
+        rows, places = upload(np.array(pairs).T, self.ops, "int32")
+        self._tokens[rows] = self.drawn[places]
+
+    def _save(self, saves: list[tuple[int, list[int]]]) -> None:
+        for slot, pages in saves:
             self.states.save(slot, pages)
-        if self.ops.asynchronous:  # the next step usually takes each sequence one token further
-            self._write_inputs([run._replace(start=run.end, end=run.end + 1) for run in step.runs])
-            self.ops.end_step()
 
     def _receive(self, rows: int) -> None:
         assert self._ring

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
-from stoker.ops.interface import BufferType
+from stoker.ops.interface import BufferType, Later
 from stoker.ops.torch import TorchOps
 from stoker.ops.triton.device import Device, Grid
 from stoker.ops.triton.kernel import Kernel
@@ -39,6 +39,9 @@ class DeviceOps(TorchOps):
     def write(self, buffer: Tensor, values: Any) -> None:
         values = np.asarray(values, str(buffer.dtype).removeprefix("torch."))
         self.device.upload(buffer[: len(values)], values)
+
+    def read(self, buffer: Tensor) -> Later[list[Any]]:
+        return self.device.download(buffer)
 
     def _launch(
         self,

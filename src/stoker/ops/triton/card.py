@@ -16,6 +16,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from stoker.contract.errors import StartupError
+from stoker.ops.interface import Later
 from stoker.ops.triton.device import Device, Grid
 from stoker.ops.triton.kernel import Hardware, Kernel, Variant
 
@@ -44,6 +45,13 @@ def check_target(name: str, target: GPUTarget) -> None:
             f"{name} ({'sm_' * nvidia}{target.arch}) is not supported: the kernels need NVIDIA "
             "Ampere, AMD CDNA 2 or RDNA 3, or later; --backend native runs on the CPU"
         )
+
+
+def _mark() -> torch.cuda.Event:
+    """The end of the card's queue, as it is now."""
+    event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+    event.record()
+    return event
 
 
 class Card(Device):
@@ -116,6 +124,17 @@ class Card(Device):
             np.copyto(pinned.numpy(), part)
             out[top : top + rows].copy_(pinned, non_blocking=True)
 
+    def download(self, x: Tensor) -> Later[list[Any]]:
+        pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        pinned.copy_(x, non_blocking=True)
+        copied = _mark()
+
+        def values() -> list[Any]:
+            copied.synchronize()
+            return pinned.tolist()
+
+        return values
+
     def graph(self, run: Callable[[], object]) -> Callable[[], object]:
         run()  # loading a kernel and connecting a collective cannot be captured
         graph = torch.cuda.CUDAGraph()
@@ -132,9 +151,7 @@ class Card(Device):
         return graph.replay
 
     def end_step(self) -> None:
-        earlier = self._latest_step
-        self._latest_step = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self._latest_step.record()
+        earlier, self._latest_step = self._latest_step, _mark()
         if earlier is not None:
             earlier.synchronize()
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.ops.interface import Later
 from stoker.ops.layouts import padded
 from stoker.ops.triton.kernel import Hardware, Kernel
 
@@ -52,6 +53,10 @@ class Device(ABC):
     def upload(self, out: Tensor, values: NDArray[Any]) -> None:
         """Copies in order with the kernels, without waiting for them. The types are the same."""
         out.copy_(torch.from_numpy(np.array(values)))
+
+    def download(self, x: Tensor) -> Later[list[Any]]:
+        """As `Ops.read`."""
+        return x.clone().tolist
 
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
         """Raises the error of any kernel that has failed to compile."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stoker.ops.interface import Draw
+from stoker.ops.interface import Draw, Scores
 from stoker.ops.triton.base import DeviceOps, cdiv
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, inline
 from stoker.ops.triton.numbers import INFINITY
@@ -145,32 +145,16 @@ class Sampling(DeviceOps):
         grid = (cdiv(count, BLOCK.value),)
         self._launch(_reweigh, grid, logits, len(logits), ids, added, count, penalty, warps=16)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        take = self.device.scratch()
-        tokens, table = take(len(draws), dtype=torch.int32), take(len(draws), len(Draw._fields))
-        self.write(table, draws)
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        tokens = self.buffer((len(draws),), "int32")
+        self.write(table := self.device.scratch()(len(draws), len(Draw._fields)), draws)
         self.draw(tokens, logits, table)
-        return tokens.tolist()  # a step's only wait for the card
+        return tokens
 
     def draw(self, tokens: Tensor, logits: Tensor, draws: Tensor) -> None:
         self._launch(_sample, (len(draws),), tokens, logits, logits.shape[1], draws, warps=16)
 
-    def score(
-        self, logits: Tensor, tokens: list[int], best: int
-    ) -> list[tuple[list[int], list[float], int]]:
-        """Plain torch, as the twin is, but on many rows at once."""
-        asked = self.buffer((len(tokens),), "int32")
-        self.write(asked, tokens)
-        scores: list[tuple[list[int], list[float], int]] = []
-        together = cdiv(SORTED_LOGITS, logits.shape[1])
-        for top in range(0, len(tokens), together):
-            rows, own = logits[top : top + together], asked[top : top + together, None]
-            ids, every = own.long(), torch.arange(rows.shape[1], device=rows.device)
-            logit = rows.gather(1, ids)
-            ranks = ((rows > logit) | (rows == logit) & (every < own)).sum(1) + 1
-            if best:
-                ranking = rows.argsort(dim=1, descending=True, stable=True)
-                ids = torch.cat([ids, ranking[:, :best]], dim=1)
-            logprobs = rows.log_softmax(1).gather(1, ids)
-            scores += zip(ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True)
-        return scores
+    def score(self, logits: Tensor, tokens: Tensor, best: int) -> Scores:
+        together, twin = cdiv(SORTED_LOGITS, logits.shape[1]), super().score
+        parts = zip(torch.split(logits, together), torch.split(tokens, together), strict=True)
+        return Scores(*map(torch.cat, zip(*(twin(*part, best) for part in parts), strict=True)))

@@ -47,7 +47,7 @@ class DraftStage(Stage):
                 ops.capture(lambda n: model.take_own(ops, sources[:n]), rows),
             ]
 
-    def order(self, order: DraftStep | DraftHead) -> None:
+    def order(self, order: Message) -> None:
         self._crew.tell(order, self._split.tensor.size)
         self.obey(order)
 
@@ -146,5 +146,5 @@ class Network:
         tokens = []
         for first in range(0, len(live), LOGIT_ROWS):
             logits = self._stage.logits([rows[each] for each in live[first : first + LOGIT_ROWS]])
-            tokens += self._stage.ops.sample(logits, draws[first : first + LOGIT_ROWS])
+            tokens += self._stage.ops.sample(logits, draws[first : first + LOGIT_ROWS]).tolist()
         return tokens

@@ -13,16 +13,17 @@ from stoker.contract.messages import Output
 from stoker.contract.speculation import Speculation
 from stoker.models.vision import Tower
 from stoker.schedule.drafts import MOST_ROWS, DraftingScheduler
-from stoker.schedule.scheduler import Chunk, Plan
+from stoker.schedule.scheduler import Plan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.drafts import network, ngram
 from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
-from stoker.worker.drafts.stage import Guard, Settle, VerifyingStage
+from stoker.worker.drafts.stage import Guard, Rewind, VerifyingStage
 from stoker.worker.runner import Runner
-from stoker.worker.stage import Step
+from stoker.worker.stage import Save, Step
 
 
 class VerifyingRunner(Runner):
+    overlaps = False  # where a sequence goes on from depends on what was sampled
     _stage: VerifyingStage
 
     def __init__(
@@ -51,10 +52,10 @@ class VerifyingRunner(Runner):
         self._flights.append((plan, step, began))
         return step
 
-    def finish(self, chunks: list[Chunk]) -> list[Output]:
-        outputs = super().finish(chunks)
+    def finish(self) -> list[Output]:
+        outputs = super().finish()
         plan, step, began = self._flights.popleft()
-        by_id = {output.id: output for output in outputs if output.tokens}
+        chunks, by_id = plan.chunks, {output.id: output for output in outputs if output.tokens}
         gained = {each: by_id[each.request.id] for each, _, _ in chunks if each.request.id in by_id}
         self._settle(plan, step, gained)
         drafted = sum(map(len, plan.drafts.values()))
@@ -67,14 +68,12 @@ class VerifyingRunner(Runner):
         self._draft(plan, step, self._choose_lengths(going))
         return outputs
 
-    def _sample_rows(
-        self, sampled: list[tuple[int, Sequence]], outputs: dict[Sequence, Output]
-    ) -> None:
+    def _sample_rows(self, sampled: list[tuple[int, Sequence]]) -> None:
         """Depth by depth, since a token's mask and penalties depend on those before it."""
         drafts = self._flights[0][0].drafts
 
         def is_reached(depth: int, sequence: Sequence) -> bool:
-            agrees = outputs[sequence].tokens == drafts.get(sequence, [])[:depth]
+            agrees = self._outputs[sequence].tokens == drafts.get(sequence, [])[:depth]
             return agrees and not sequence.finish_reason() and not (depth and sequence.fault)
 
         wanted = [
@@ -88,11 +87,12 @@ class VerifyingRunner(Runner):
                     rows = list(live)
                     adjacent = rows[-1] - rows[0] < len(rows)
                     own = logits[rows[0] : rows[-1] + 1] if adjacent else logits[rows]
-                    self._sample(own, list(live.values()), outputs)
+                    self._sample(own, list(live.values()))
+                    self._read()
 
     def _settle(self, plan: Plan, step: Step, gained: dict[Sequence, Output]) -> None:
         """Keeps what was accepted of each draft, in the cache and in the state."""
-        order = Settle([], [])
+        replays, saves = [], []
         for (sequence, _, _), run in zip(plan.chunks, step.runs, strict=True):
             if sequence not in plan.drafts or sequence not in gained:
                 continue
@@ -102,12 +102,14 @@ class VerifyingRunner(Runner):
             sequence.draft, pages = [], self._scheduler.accept(sequence)
             if sequence.planned < run.end:
                 sequence.slot = self._stage.twin(run.slot)
-                order.replays.append(run._replace(end=sequence.planned, slot=sequence.slot))
+                replays.append(run._replace(end=sequence.planned, slot=sequence.slot))
             if pages:
-                order.saves.append((sequence.slot, pages))
-        if order.replays or order.saves:
-            self._stage.order(order)
-            step.saves += order.saves  # the network's turn is still to come
+                saves.append((sequence.slot, pages))
+        if replays:
+            self._stage.order(Rewind(replays))
+        if saves:
+            self._stage.order(Save(saves))
+            step.saves += saves  # the network's turn is still to come
 
     def _choose_lengths(self, sequences: list[Sequence]) -> dict[Sequence, int]:
         """Of the next drafts, which then have their pages."""

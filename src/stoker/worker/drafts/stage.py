@@ -26,9 +26,8 @@ class Guard(Message):
     runs: list[tuple[int, int, int]]  # slot, first row and rows
 
 
-class Settle(Message):
-    replays: list[Run]  # the accepted rows of wrong drafts, each with its slot's twin
-    saves: list[tuple[int, list[int]]]
+class Rewind(Message):
+    runs: list[Run]  # the accepted rows of wrong drafts, each with its slot's twin
 
 
 def journal_shape(settings: Settings, plan: Blueprint) -> tuple[int, int, int]:
@@ -40,7 +39,7 @@ def journal_shape(settings: Settings, plan: Blueprint) -> tuple[int, int, int]:
 
 
 class VerifyingStage(Stage):
-    ORDERS = Stage.ORDERS | Guard | Settle | DraftStep | DraftHead
+    ORDERS = Stage.ORDERS | Guard | Rewind | DraftStep | DraftHead
 
     drafter: DraftStage | None = None
 
@@ -65,20 +64,14 @@ class VerifyingStage(Stage):
     def twin(self, slot: int) -> int:
         return (slot + self.slots) % (2 * self.slots)
 
-    def order(self, order: Guard | Settle) -> None:
-        self._crew.tell(order, self._crew.size)
-        self.obey(order)
-
     def obey(self, order: Message) -> None:
         match order:
             case Guard(runs) if self._journals:
                 self._guarded = runs
                 for slot, _, _ in runs:
                     self.states.copy(slot, self.twin(slot))
-            case Settle(replays, saves):
-                self._rewind(replays)
-                for slot, pages in saves:
-                    self.states.save(slot, pages)
+            case Rewind(runs):
+                self._rewind(runs)
             case DraftStep() | DraftHead() if self.drafter:
                 self.drafter.obey(order)
             case _:
@@ -91,7 +84,7 @@ class VerifyingStage(Stage):
         self._guarded = []
 
     def _rewind(self, runs: list[Run]) -> None:
-        if runs and self._run_replay:
+        if self._run_replay:
             starts = [0, *accumulate(run.end - run.start for run in runs)]
             for run, (first, end) in zip(runs, pairwise(starts), strict=True):
                 self._journal[first:end] = self._kept[run.slot % self.slots, : end - first]

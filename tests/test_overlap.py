@@ -1,0 +1,182 @@
+"""A step that is launched before the last one's tokens are read changes no token and no score.
+
+Only a GPU's worker does that. Here `native` is told that it is one, since its bits are repeatable.
+"""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from faults import Faults, complete, restarts, serve_faulty, together
+from stoker import SamplingParams
+from stoker.contract.messages import Request, Submit
+from stoker.schedule import snapshots
+from support import END, copy_model, edit_json, full, write_hybrid, write_model
+from test_flags import parse
+from test_ranks import GLM, QWEN, in_threads, layout
+from test_vision import IMAGE, noise, prompt
+from traffic import PARAMS, PROMPTS, Replies, Traffic, generated, keep_in_flight, start
+
+FAMILIES = ["dense", "qwen", "glm"]
+AS_ON_A_GPU = "from stoker.ops.native import NativeOps; NativeOps.asynchronous = True"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("overlap")
+    write_model(root / "dense", num_key_value_heads=1)
+    write_hybrid(root / "qwen", "tiny-qwen3-next", **QWEN)
+    write_hybrid(root / "glm", "tiny-glm5-next", **GLM)
+    return root
+
+
+def overlapping(worker):
+    worker.ops.asynchronous = True
+    return worker
+
+
+def overlap_in_new_processes(monkeypatch, folder):
+    faults = Faults(folder)
+    faults.at_start(AS_ON_A_GPU)
+    for name, value in faults.environment.items():
+        monkeypatch.setenv(name, value)
+
+
+def steps(worker, *lengths, stops=()):
+    """What each turn launches, and how many tokens it reports, for replies of these lengths."""
+    for index, length in enumerate(lengths):
+        params = SamplingParams(max_tokens=length, allowed_token_ids=[7])
+        worker.handle(Submit(Request(index, [1, 2, 3], 3, params, 0, list(stops))))
+    turns = []
+    while not worker.idle:
+        outputs = worker.run(plan := worker.scheduler.plan()).outputs
+        launched = [(start, end) for _, start, end in plan.chunks]
+        turns.append((launched, sum(len(output.tokens) for output in outputs)))
+    return turns
+
+
+def test_each_decode_is_launched_before_its_token_is_read(tiny):
+    worker = overlapping(start(tiny))
+    assert steps(worker, 3) == [([(0, 3)], 0), ([(3, 4)], 1), ([(4, 5)], 1), ([], 1)]
+    assert steps(worker, 9, stops=[7]) == [([(0, 3)], 0), ([(3, 4)], 1), ([], 0)]
+
+
+def test_a_flag_speculation_or_a_suspect_keeps_to_one_step(tiny):
+    suspicious = start(tiny)
+    suspicious.scheduler.lanes = {0: 1}
+    flagged = start(tiny, async_scheduling=parse("--no-async-scheduling").async_scheduling)
+    for worker in (flagged, start(tiny, {"method": "ngram"}), suspicious):
+        assert steps(overlapping(worker), 2) == [([(0, 3)], 1), ([(3, 4)], 1)]
+    assert steps(overlapping(start(tiny, async_scheduling=None)), 1)[0] == ([(0, 3)], 0)
+
+
+@pytest.mark.parametrize("seed", [*range(9), *map(full, range(9, 150))])
+def test_random_traffic(models, monkeypatch, seed):
+    """Requests come, share prefixes, stop, are preempted and are aborted, also in a pipeline."""
+    monkeypatch.setattr(snapshots, "PROMPT_STRIDE", 32)
+    chance, folder = random.Random(seed), models / FAMILIES[seed % 3]
+    traffic = Traffic(chance, start(folder, enable_prefix_caching=False))
+    worker = start(
+        folder,
+        max_num_batched_tokens=chance.choice([1, 7, 40, 512]),
+        max_num_seqs=chance.choice([1, 3, 12, 12]),
+        enable_prefix_caching=chance.random() < 0.8,
+    )
+    worker.scheduler.pool.size = chance.choice([16, 24, 400])
+    keep_in_flight(worker, chance.choice([1, 1, 2, 3]))
+    if seed % 4 == 3:  # so the overlap stops and starts again
+        worker.scheduler.lanes = {3: 1, 8: 2}
+    traffic.check(overlapping(worker))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_next_turn_resumes_from_the_reply(models, family):
+    """Its pages and snapshots were computed before their last tokens were known."""
+    plain, worker = start(models / family), overlapping(start(models / family))
+    want = Replies(plain)
+    assert Replies(worker).bits == want.bits
+    turns = [old + reply + [7] * 20 for old, reply in zip(PROMPTS, want.tokens, strict=True)]
+    want, got = Replies(plain, turns), Replies(worker, turns)
+    assert got.bits == want.bits and got.cached == want.cached
+    assert all(cached > len(old) + 30 for cached, old in zip(got.cached, PROMPTS, strict=True))
+
+
+def test_more_requests_than_a_slice_of_logits_each_with_its_own_scores(tiny):
+    wishes = [{"logprobs": None}, {}, {}, {"logprobs": 0}, {"logprob_token_ids": [4, 9]}]
+    prompts = [random.Random(n).choices(range(250), k=1 + n % 5) for n in range(70)]
+    params = [replace(PARAMS[n % 4], max_tokens=3 + n % 7, **wishes[n // 2 % 5]) for n in range(70)]
+    alone = Replies(start(tiny, max_num_seqs=1), prompts, params)
+    assert Replies(overlapping(start(tiny)), prompts, params).bits == alone.bits
+
+
+@pytest.mark.parametrize("family, text", [("qwen", "tp=2"), ("glm", "tp=4 ep dcp=2")])
+def test_every_rank_gets_the_drawn_tokens_and_saves_its_state(models, family, text):
+    results = []
+    for prepare in (lambda worker: worker, overlapping):
+        with in_threads(models / family, **layout(text)) as (worker, *_):
+            first = Replies(prepare(worker))
+            turns = [a + b + [7] * 20 for a, b in zip(PROMPTS, first.tokens, strict=True)]
+            second = Replies(worker, turns)
+        results.append((first.bits, second.bits, second.cached))
+    assert results[0] == results[1] and all(second.cached)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("text", ["pp=2", "tp=2 pp=2"])
+def test_in_a_real_pipeline(models, monkeypatch, tmp_path, text):
+    prompts, params = PROMPTS * 2, [replace(each, seed=1) for each in PARAMS * 2]
+    settings = layout(text) | {"kv_cache_memory_bytes": 24 * 16 * 64}
+    want, _ = generated(models / "qwen", prompts, params, **settings)
+    overlap_in_new_processes(monkeypatch, tmp_path)
+    got, counts = generated(models / "qwen", prompts, params, **settings)
+    assert got == want and counts.preemptions
+
+
+def test_with_grammars_stop_strings_and_pictures(models, monkeypatch, tmp_path):
+    base = replace(PARAMS[2], seed=1, logit_bias=dict.fromkeys(range(258, 263), -100))
+    params = [
+        replace(base, structured_outputs={"regex": "[a-z]{9}(, [a-z]{4})+"}),
+        replace(base, structured_outputs={"regex": "(abc){9}d"}, stop=["cd"]),
+        replace(base, allowed_token_ids=[97, 98, 99], bad_words=["abc"], stop=["aab"], n=3),
+        replace(base, prompt_logprobs=1),
+    ]
+    prompts = ["north", "abcabc", "abcabc", prompt(IMAGE, noise(0, 60, 60))]
+    want, _ = generated(models / "glm", prompts, params)
+    overlap_in_new_processes(monkeypatch, tmp_path)
+    assert generated(models / "glm", prompts, params)[0] == want
+
+
+def test_the_next_step_reads_the_token_that_replaces_an_end_of_thought(tiny, monkeypatch, tmp_path):
+    folder = copy_model(tiny, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", additional_special_tokens=["<think>", "</think>"])
+    params = SamplingParams(
+        temperature=0, logprobs=1, logit_bias={END: 100}, structured_outputs={"choice": ["owed"]}
+    )
+    want, _ = generated(folder, "<think>", params, reasoning_parser="glm45")
+    assert want[0][0].text.startswith("</think>")
+    overlap_in_new_processes(monkeypatch, tmp_path)
+    assert generated(folder, "<think>", params, reasoning_parser="glm45")[0] == want
+
+
+def test_faults_with_two_steps_in_flight(tiny, tmp_path):
+    Faults(tmp_path).at_start(AS_ON_A_GPU)
+    usual = {"max_tokens": 12, "temperature": 0, "logprobs": 1, "allowed_token_ids": [*range(90)]}
+    bodies = [usual | {"prompt": [n, 2, 3]} for n in range(4)]
+    with serve_faulty(tiny, tmp_path) as server:
+        want = [complete(server, body) for body in bodies]
+
+        spoil = "once(ops, 'sample', lambda tokens: tokens.put(0, -1) or tokens)"
+        server.faults.order("len(decodes) == 3", spoil, once=True)
+        replies = together(server, bodies[:1] * 3)
+        assert replies.count(want[0]) == 2 and 500 in [each.get("code") for each in replies]
+        assert not restarts(server)
+
+        server.faults.order("decodes == [6]", "segfault()", once=True)
+        assert complete(server, bodies[1]) == want[1] and restarts(server) == 1
+        assert "step: 2 token(s) of 1 request(s)" in server.log
+
+        server.faults.order("200 in tokens", "segfault()")  # which only one request can draw
+        poison = bodies[0] | {"allowed_token_ids": [200]}
+        *replies, error = together(server, [*bodies, poison])
+        assert replies == want and error["code"] == 500
