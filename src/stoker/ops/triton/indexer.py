@@ -18,7 +18,7 @@ from stoker.ops.torch import CachedRows
 from stoker.ops.triton.base import DeviceOps, cdiv, whole_power
 from stoker.ops.triton.caches import load_rows, rows_of
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Size, Values, inline
-from stoker.ops.triton.numbers import dot
+from stoker.ops.triton.numbers import dot, lowest_kept, merit_of
 from stoker.ops.triton.ragged import PAGE, find, locate, sequences_of
 
 SCORE_BYTES = 256 << 20  # rows are scored in waves of at most this much
@@ -57,29 +57,6 @@ def _score_pools(
 
 
 @inline
-def _merits(scores: tensor, order: tensor, valid: tensor) -> tensor:
-    """Distinct integers of 63 bits that rank by score, and then the earlier first; or else -1."""
-    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 equals 0.0
-    rising = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) + 0x80000000
-    return tl.where(valid, (rising << 31) + (0x7FFFFFFF - order), -1)
-
-
-@inline
-def _lowest_kept(merits: tensor, budget: tensor) -> tensor:
-    """A bound that `budget` merits reach, or all if they are fewer. It is found bit by bit."""
-    count = tl.sum((merits >= 0).to(tl.int32))
-    bound, bit = tl.full((), 0, tl.int64), tl.full((), 1 << 62, tl.int64)
-    while (count > budget) & (bit > 0):
-        reach = tl.sum((merits >= bound + bit).to(tl.int32))
-        bound, count = (
-            tl.where(reach >= budget, bound + bit, bound),
-            tl.where(reach >= budget, reach, count),
-        )
-        bit >>= 1
-    return bound
-
-
-@inline
 def _select(
     chosen: tensor, last: tensor, pool: tensor, place: tensor, kept: tensor, count: tensor,
     tail: tensor, tail_length: tensor, POOL: constexpr,
@@ -112,8 +89,8 @@ def _keep_best(
         return
     index = span * SPAN + tl.arange(0, SPAN)
     score = tl.load(scores + item * scores_stride + index, index < count, other=0.0)
-    merits = _merits(score, index, index < count)
-    kept = merits >= _lowest_kept(merits, budget)
+    merits = merit_of(score, index, index < count)
+    kept = merits >= lowest_kept(merits, budget)
     place = tl.cumsum(kept.to(tl.int32), 0) - 1
     earlier = tl.load(pools + item * scores_stride + index, kept & (level > 0))
     pool = tl.where(level > 0, earlier, index)
@@ -149,8 +126,8 @@ def _narrow(
     pool = tl.load(offers + budget, owner < ranks, other=-1.0).to(tl.int32)
     PER_PAGE: constexpr = PAGE // POOL
     order = (pool // PER_PAGE * ranks + owner) * PER_PAGE + pool % PER_PAGE
-    merits = _merits(tl.load(offers, owner < ranks), order, pool >= 0)
-    kept = (merits >= _lowest_kept(merits, budget)) & (owner == rank)
+    merits = merit_of(tl.load(offers, owner < ranks), order, pool >= 0)
+    kept = (merits >= lowest_kept(merits, budget)) & (owner == rank)
     chosen += row * chosen_stride
     length = tl.load(lasts + row * lasts_stride) + 1
     length = tl.maximum(tl.minimum(length, budget * POOL + POOL - 1), 0)

@@ -46,6 +46,30 @@ def round_weights(x: tensor, OPERAND: constexpr, BY_HAND: constexpr) -> tensor:
     return x.to(OPERAND)
 
 
+@inline
+def merit_of(scores: tensor, order: tensor, valid: tensor) -> tensor:
+    """Distinct integers of 63 bits that rank by score, and then the earlier first; or else -1."""
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 equals 0.0
+    bits = tl.where(scores == scores, bits, 0x7FFFFFFF)  # NaN ranks first, as in torch
+    rising = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) + 0x80000000
+    return tl.where(valid, (rising << 31) + (0x7FFFFFFF - order), -1)
+
+
+@inline
+def lowest_kept(merits: tensor, budget: tensor) -> tensor:
+    """A bound that `budget` merits reach, or all if they are fewer. It is found bit by bit."""
+    count = tl.sum((merits >= 0).to(tl.int32))
+    bound, bit = tl.full((), 0, tl.int64), tl.full((), 1 << 62, tl.int64)
+    while (count > budget) & (bit > 0):
+        reach = tl.sum((merits >= bound + bit).to(tl.int32))
+        bound, count = (
+            tl.where(reach >= budget, bound + bit, bound),
+            tl.where(reach >= budget, reach, count),
+        )
+        bit >>= 1
+    return bound
+
+
 # FP8 (e4m3) is converted by hand: cards before Ada cannot, and the interpreter rounds it wrongly.
 
 
