@@ -23,7 +23,10 @@ from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Seat, Submit
 from stoker.contract.settings import Settings
+from stoker.ops.torch import TorchOps
 from stoker.parallel.crew import Crew
+from stoker.parallel.distributed import World
+from stoker.parallel.group import Group
 from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.machine import physical_cores
@@ -377,3 +380,21 @@ def test_the_target_deployments_launch_lines(tmp_path, name, pack, bound):
     error = (torch.tensor(reply["logprobs"]["token_logprobs"][1:]) - want).abs()
     print(f"{name}, {pack.__name__}: mean error {error[:-64].mean():.4f}, {error[-64:].mean():.4f}")
     assert error[:-64].mean() < bound and error[-64:].mean() < bound
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_only_rough_collectives_of_a_backend_that_rounds_are_in_16_bits(
+    monkeypatch, tmp_path, rounds
+):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # so that they are put back
+        monkeypatch.setenv(name, "lo")
+    ops, group, x = TorchOps("bfloat16", 1), Group(0, 1), torch.randn(3, 9)[:, :7]
+    ops.rounds_operands = rounds
+    World(Crew(Seat(0, str(tmp_path / "crew")), 1), ops).connect(group)
+    try:
+        for collective in (Group.all_gather, Group.all_to_all):
+            assert collective(group, torch.empty(3, 7), x).equal(x)
+            rough = collective(group.rough, torch.empty(3, 7), x)
+            assert rough.equal(x.bfloat16().float() if rounds else x)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -63,17 +63,18 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     assert dtype != "float32" or error.max() < 0.02
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
-def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge):
+def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge, dtype):
     if torch.cuda.device_count() == 1:
         pytest.skip("it needs two cards")
-    oracle = write_hybrid(tmp_path, "tiny-glm5-next", **GLM)
+    oracle = write_hybrid(tmp_path, "tiny-glm5-next", dtype=getattr(torch, dtype), **GLM)
     layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     layout |= {"decode_context_parallel_size": 2, "dcp_comm_backend": merge}
-    with LLM(tmp_path, backend="triton", dtype="float32", max_model_len=256, **layout) as llm:
-        error = torch.cat(errors(llm, oracle, PROMPT[:45], 5)).max()
-    print(f"worst error {error:.1e}")
-    assert error < 1e-4
+    with LLM(tmp_path, backend="triton", dtype=dtype, max_model_len=256, **layout) as llm:
+        error = torch.cat(errors(llm, oracle, PROMPT[:45], 5))
+    print(f"median error {error.median():.1e}, worst {error.max():.1e}")
+    assert error.max() < (1e-4 if dtype == "float32" else 0.02)
 
 
 def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):

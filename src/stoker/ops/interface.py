@@ -108,6 +108,7 @@ class Ops(ABC):
     description: str
     dtype: Dtype  # of caches; float32 also keeps activations from being rounded
     asynchronous = False  # whether ops and writes only join a queue, which leaves the host free
+    rounds_operands = False  # whether attention and products take activations in `dtype`
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:

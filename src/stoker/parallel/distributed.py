@@ -40,12 +40,15 @@ class World:
     def connect(self, group: Group) -> None:
         handle, _ = dist.new_subgroups(group.size, timeout=FOREVER)  # type: ignore[no-untyped-call]
 
-        def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
+        def exchange(wire: torch.dtype, out: Array, x: Array, scatter: bool, summed: bool) -> None:
             tensors = torch.as_tensor(out), torch.as_tensor(x)
-            run = partial(self._exchange, handle, group.size, *tensors, scatter, summed)
+            run = partial(self._exchange, handle, group.size, wire, *tensors, scatter, summed)
             self._ops.host_call(run, len(x))
 
-        group.exchange = exchange
+        group.exchange = partial(exchange, torch.float32)
+        if self._ops.rounds_operands:
+            group.rough = Group(group.rank, group.size)
+            group.rough.exchange = partial(exchange, getattr(torch, self._ops.dtype))
 
     def ring(self, width: int) -> "Ring":
         """Each hop is a group of its own, so that under NCCL a send never waits behind another."""
@@ -68,6 +71,7 @@ class World:
         self,
         handle: Any,
         size: int,
+        wire: torch.dtype,
         out: torch.Tensor,
         x: torch.Tensor,
         scatter: bool,
@@ -79,7 +83,8 @@ class World:
             self._wait(partial(dist.all_reduce, group=handle), total := x.contiguous())
             out.copy_(total)
             return
-        sent = (x.view(rows, size, -1).transpose(0, 1) if scatter else x).contiguous()
+        own = x.view(rows, size, -1).transpose(0, 1) if scatter else x
+        sent = own.to(wire, memory_format=torch.contiguous_format).contiguous()
         parts = sent.new_empty((size, rows, sent.shape[-1]))
         if scatter:
             self._wait(partial(dist.all_to_all_single, group=handle), parts, sent)

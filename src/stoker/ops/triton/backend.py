@@ -23,7 +23,7 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 64, *range(128, 1025, 128))
 class TritonOps(
     Pointwise, Experts, Caches, Attention, Indexer, Convolution, Recurrence, Streams, Sampling
 ):
-    asynchronous = True
+    asynchronous = rounds_operands = True
 
     def __init__(self, dtype: Dtype, threads: int, device: Device, *, eager: bool = False) -> None:
         super().__init__(dtype, threads, device)
