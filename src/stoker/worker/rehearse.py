@@ -36,9 +36,9 @@ def rehearse(
     length = settings.max_model_len or config.context_limit
     exercise(ops, assembly, length, tower, tower.sizes() if tower else [])
     if split.rank == 0:
-        logits = ops.buffer((1, vocabulary := config.vocab_size))
+        logits = ops.buffer((LOGIT_ROWS, vocabulary := config.vocab_size))
         ops.reweigh(logits[0], np.arange(vocabulary), 1.0, np.zeros(vocabulary, np.float32))
-        ops.sample(logits, [Draw(1, 0, 1, 0, 0)])
+        ops.score(logits, ops.sample(logits, [Draw(1, 0, 1, 0, 0)] * LOGIT_ROWS), 1)
     return device
 
 

@@ -14,6 +14,7 @@ from stoker.ops.triton.moe import Experts
 from stoker.ops.triton.pointwise import Pointwise
 from stoker.ops.triton.recurrence import Recurrence
 from stoker.ops.triton.sampling import Sampling
+from stoker.ops.triton.scoring import Scoring
 from stoker.ops.triton.streams import Streams
 
 # A step of more rows keeps a card busy for longer than Python takes to launch it.
@@ -21,8 +22,9 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 64, *range(128, 1025, 128))
 
 
 class TritonOps(
-    Pointwise, Experts, Caches, Attention, Indexer, Convolution, Recurrence, Streams, Sampling
-):
+    Pointwise, Experts, Caches, Attention, Indexer, Convolution, Recurrence, Streams, Sampling,
+    Scoring,
+):  # fmt: skip
     asynchronous = rounds_operands = True
 
     def __init__(self, dtype: Dtype, threads: int, device: Device, *, eager: bool = False) -> None:

@@ -1,4 +1,9 @@
-"""Drawing tokens without sorting: each filter becomes a lowest logit, found by bisection."""
+"""Drawing tokens without sorting.
+
+The whole card reads the logits once, and leaves each short run's peak and mass. From those, one
+program a row tells which runs may hold a kept token, and copies out their candidates. Top-k and
+top-p then each become a lowest logit, found by bisection among the candidates.
+"""
 
 from __future__ import annotations
 
@@ -11,115 +16,201 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stoker.ops.interface import Draw, Scores
-from stoker.ops.triton.base import DeviceOps, cdiv
+from stoker.ops.interface import Draw
+from stoker.ops.triton.base import DeviceOps, cdiv, whole_power
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, inline
-from stoker.ops.triton.numbers import INFINITY
+from stoker.ops.triton.numbers import INFINITY, lowest_kept, merit_of
 
+RUN = tl.constexpr(128)  # logits
+SHARE = tl.constexpr(8)  # runs that a program summarises. With few warps, most sums stay in one
 BLOCK = tl.constexpr(4096)
-SORTED_LOGITS = 1 << 20  # at a time, when alternatives are wanted
+LIGHTEST = tl.constexpr(1e-37)  # a lighter token is as good as banned, and its weight may be 0
+FIELDS = tl.constexpr(len(Draw._fields))
+
+
+def run_sizes(width: int) -> tuple[int, int]:
+    """The programs that summarise a row, and RUNS, which is alike for all usual vocabularies."""
+    return cdiv(width, SHARE.value * RUN.value), whole_power(cdiv(width, RUN.value), 2048)
 
 
 @inline
-def _weight(logit: tensor, best: tensor, temperature: tensor, min_p: tensor) -> tensor:
-    weight = tl.exp((logit - best) / temperature)
-    return tl.where(weight < min_p, 0.0, weight)
+def _weight(logit: tensor, top: tensor, temperature: tensor) -> tensor:
+    return tl.exp((logit - top) / tl.where(temperature > 0, temperature, 1.0))
+
+
+@inline
+def summarise(
+    summaries: tensor, logits: tensor, width: tensor, temperature: tensor, RUNS: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """Fills this program's share of a row's [2, RUNS]. Gives its runs, their tokens and logits."""
+    run = tl.program_id(1) * SHARE + tl.arange(0, SHARE)
+    token = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    logit = tl.load(logits + token, token < width, other=-INFINITY)
+    peak = tl.max(logit, 1)
+    weight = _weight(logit, tl.where(peak > -INFINITY, peak, 0.0)[:, None], temperature)
+    tl.store(summaries + run, peak)
+    tl.store(summaries + RUNS + run, tl.sum(weight, 1))
+    return run, token, logit
+
+
+@inline
+def read_summaries(
+    summaries: tensor, width: tensor, temperature: tensor, RUNS: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """The top logit, and the runs' peaks and masses. The top weighs 1; a broken row weighs NaN."""
+    run = tl.arange(0, RUNS)
+    peaks = tl.load(summaries + run, run * RUN < width, other=-INFINITY)
+    masses, top = tl.load(summaries + RUNS + run, run * RUN < width, other=0.0), tl.max(peaks)
+    return top, peaks, masses * _weight(peaks, top, temperature)
+
+
+@Kernel
+def _weigh_runs(
+    summaries: Indices, logits: Indices, logits_stride: Count, width: Count, draws: Indices,
+    RUNS: constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    temperature = tl.load(draws + row * FIELDS)
+    summarise(summaries + row * 2 * RUNS, logits + row * logits_stride, width, temperature, RUNS)
+
+
+@inline
+def _least_weight(heaviest: tensor, masses: tensor, spare: tensor) -> tensor:
+    """A weight such that all lighter tokens together surely weigh no more than `spare`."""
+    least, lighter = 1.0, INFINITY
+    while lighter > spare:
+        least *= 0.5
+        others = tl.minimum(masses - heaviest, least * RUN)
+        lighter = tl.sum(tl.where(heaviest < least, masses, others))
+    return least
+
+
+@inline
+def _gather(
+    ids: tensor, values: tensor, runs: tensor, count: tensor, logits: tensor, width: tensor,
+    floor: tensor, least: tensor, top: tensor, temperature: tensor,
+) -> tensor:  # fmt: skip
+    """Copies out and counts the tokens of `runs` that have the `floor` merit and `least` weight."""
+    length = 0
+    for low in range(0, count * RUN, BLOCK):
+        index = low + tl.arange(0, BLOCK)
+        run = tl.load(runs + index // RUN, index < count * RUN, other=-1)
+        token = run * RUN + index % RUN
+        logit = tl.load(logits + token, (token >= 0) & (token < width), other=-INFINITY)
+        kept = merit_of(logit, run, _weight(logit, top, temperature) >= least) >= floor
+        place = length + tl.cumsum(kept.to(tl.int32), 0) - 1
+        tl.store(ids + place, token, kept)
+        tl.store(values + place, logit, kept)
+        length += tl.sum(kept.to(tl.int32))
+    return length
 
 
 @inline
 def _measure(
-    logits: tensor, width: tensor, bound: tensor, best: tensor, temperature: tensor, min_p: tensor,
-    MASS: constexpr,
-) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """The mass or number of the logits that reach `bound`, their lowest, and the next below."""
-    total, lowest = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), INFINITY, tl.float32)
-    below = -lowest
-    for low in range(0, width, BLOCK):
-        token = low + tl.arange(0, BLOCK)
-        logit = tl.load(logits + token, token < width, other=-INFINITY)
-        reached = logit >= bound
-        total += tl.where(reached, _weight(logit, best, temperature, min_p) if MASS else 1.0, 0.0)
+    values: tensor, length: tensor, bound: tensor, top: tensor, temperature: tensor
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """The number, the mass and the lowest of the logits that reach `bound`, and the next below."""
+    mass, lowest = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), INFINITY, tl.float32)
+    count, below = tl.full((BLOCK,), 0, tl.int32), -lowest
+    for low in range(0, length, BLOCK):
+        index = low + tl.arange(0, BLOCK)
+        logit = tl.load(values + index, index < length, other=-INFINITY)
+        reached = (logit >= bound) & (index < length)
+        count += reached.to(tl.int32)
+        mass += tl.where(reached, _weight(logit, top, temperature), 0.0)
         lowest = tl.minimum(lowest, tl.where(reached, logit, INFINITY))
         below = tl.maximum(below, tl.where(reached, -INFINITY, logit))
-    return tl.sum(total), tl.min(lowest), tl.max(below)
+    return tl.sum(count), tl.sum(mass), tl.min(lowest), tl.max(below)
 
 
 @inline
 def _cut(
-    logits: tensor, width: tensor, limit: tensor, low: tensor, best: tensor, temperature: tensor,
-    min_p: tensor, MASS: constexpr,
-) -> tuple[tensor, tensor]:  # fmt: skip
-    """The logit, from `low` up, at which the measure reaches `limit`, and the measure above it."""
-    high, above = best, 0.0
-    while low < high:  # both are logits of the row, so every pass rules out at least one
+    values: tensor, length: tensor, low: tensor, most: tensor, limit: tensor, top: tensor,
+    temperature: tensor,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """Keeps the best logits until they are `most` or weigh `limit`, which happens by `low`.
+
+    Gives the last of them, how many of its equals are kept, and the mass of all that are kept.
+    """
+    high, count_above, mass_above = top, 0, 0.0
+    while low < high:  # both are among the logits, so every pass rules out at least one
         middle = tl.minimum(low * 0.5 + high * 0.5, high)
         middle = tl.where(middle > low, middle, high)
-        total, lowest, below = _measure(logits, width, middle, best, temperature, min_p, MASS)
-        enough = total >= limit
-        low, high = tl.where(enough, lowest, low), tl.where(enough, high, below)
-        above = tl.where(enough, above, total)
-    return low, above
+        count, mass, lowest, below = _measure(values, length, middle, top, temperature)
+        if (count >= most) | (mass >= limit):
+            low, most = lowest, tl.minimum(most, count)
+        else:
+            high, count_above, mass_above = below, count, mass
+    each = _weight(low, top, temperature)
+    ties = tl.minimum(tl.maximum(tl.ceil((limit - mass_above) / each), 1.0), most - count_above)
+    return low, ties.to(tl.int32), mass_above + ties * each
+
+
+@inline
+def _land(weights: tensor, rest: tensor, names: tensor) -> tuple[tensor, tensor]:
+    """The last of `names` that weighs something and starts by `rest`, or -1; and all the starts.
+
+    Rounding could miss the first that ends after `rest`, but not this one.
+    """
+    starts = tl.cumsum(weights, 0) - weights
+    return tl.max(tl.where((weights > 0) & (starts <= rest), names, -1)), starts
 
 
 @Kernel
 def _sample(
-    tokens: Indices, logits: Indices, logits_stride: Count, width: Count, draws: Indices
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * logits_stride
-    highs, lows = tl.full((BLOCK,), -INFINITY, tl.float32), tl.full((BLOCK,), INFINITY, tl.float32)
-    firsts = tl.full((BLOCK,), 0, tl.int32)
-    for low in range(0, width, BLOCK):
-        token = low + tl.arange(0, BLOCK)
+    tokens: Indices, logits: Indices, logits_stride: Count, width: Count, draws: Indices,
+    summaries: Indices, runs: Indices, ids: Indices, values: Indices, RUNS: constexpr,
+) -> None:  # fmt: skip
+    """`runs` is room to list the runs that are read, and `ids` and `values` for the candidates."""
+    row, run = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)
+    logits, draws, runs = logits + row * logits_stride, draws + row * FIELDS, runs + row * RUNS
+    ids, values = ids + row * width, values + row * width
+    temperature, top_k = tl.load(draws), tl.minimum(tl.load(draws + 1), width).to(tl.int32)
+    top_p, min_p, uniform = tl.load(draws + 2), tl.load(draws + 3), tl.load(draws + 4)
+    top, peaks, masses = read_summaries(summaries + row * 2 * RUNS, width, temperature, RUNS)
+    total, choice = tl.sum(masses), -1  # NaN is not above 0
+    if (total > 0) & (temperature == 0):
+        token = tl.min(tl.where(peaks == top, run, RUNS)) * RUN + tl.arange(0, RUN)
         logit = tl.load(logits + token, token < width, other=-INFINITY)
-        logit = tl.where(logit == logit, logit, INFINITY)
-        firsts, highs = tl.where(logit > highs, token, firsts), tl.maximum(highs, logit)
-        lows = tl.minimum(lows, tl.where(logit > -INFINITY, logit, INFINITY))
-    best = tl.max(highs)
-    sound = tl.abs(best) < INFINITY
-    choice = tl.where(sound, tl.min(tl.where(highs == best, firsts, width)), -1)
-    temperature, top_k = tl.load(draws + 5 * row), tl.load(draws + 5 * row + 1)
-    top_p, min_p = tl.load(draws + 5 * row + 2), tl.load(draws + 5 * row + 3)
-    if sound & (temperature > 0):
-        # Kept are the logits above `edge`, and the first `ties` of those equal to it.
-        edge, ties = tl.min(lows), width.to(tl.float32)
-        if top_k > 0:
-            edge, count = _cut(logits, width, top_k, edge, best, temperature, min_p, False)
-            ties = top_k - count
-        mass = _kept_mass(logits, width, edge, ties, best, temperature, min_p)
+        choice = tl.min(tl.where(logit == top, token, width))
+    elif total > 0:
+        heaviest, least = _weight(peaks, top, temperature), tl.maximum(min_p, LIGHTEST)
+        whole = (top_k == 0) & (min_p == 0)  # so that `total` is the mass that top-p takes from
+        if whole & (top_p < 1):
+            least = tl.maximum(least, _least_weight(heaviest, masses, (1 - top_p) * total))
+        wanted = heaviest >= least
+        if whole & (top_p >= 1):  # what is left is a draw within one run
+            found, starts = _land(tl.where(wanted, masses, 0.0), uniform * total, run)
+            wanted = run == found
+            uniform = tl.sum(tl.where(wanted, (uniform * total - starts) / masses, 0.0))
+        # The best k tokens are no worse than the kth best peak.
+        merits, most = merit_of(peaks, run, wanted), tl.where(top_k > 0, top_k, width)
+        floor = lowest_kept(merits, most)
+        listed = (merits >= floor).to(tl.int32)
+        tl.store(runs + tl.cumsum(listed, 0) - 1, run, listed > 0)
+        tl.debug_barrier()
+        count = tl.sum(listed)
+        length = _gather(ids, values, runs, count, logits, width, floor, least, top, temperature)
+        tl.debug_barrier()
+        # Kept are the candidates above `edge`, and the first `ties` of those equal to it.
+        ties, mass, edge, _ = _measure(values, length, -INFINITY, top, temperature)
+        most, limit = tl.minimum(most, length), tl.full((), INFINITY, tl.float32)
+        if most < length:
+            edge, ties, mass = _cut(values, length, edge, most, limit, top, temperature)
         if top_p < 1:
-            bound, above = _cut(logits, width, top_p * mass, edge, best, temperature, min_p, True)
-            each = tl.maximum(_weight(bound, best, temperature, min_p), 1e-30)
-            needed = tl.maximum(tl.ceil((top_p * mass - above) / each), 1.0)
-            edge, ties = bound, tl.where(bound == edge, tl.minimum(ties, needed), needed)
-            mass = _kept_mass(logits, width, edge, ties, best, temperature, min_p)
-        rest, begin = tl.load(draws + 5 * row + 4) * mass, 0
-        while (begin < width) & (rest >= 0):
-            each_token = begin + tl.arange(0, BLOCK)
-            value = tl.load(logits + each_token, each_token < width, other=-INFINITY)
-            tied = (value == edge).to(tl.float32)
+            limit = top_p * tl.where(whole, total, mass)
+            edge, ties, mass = _cut(values, length, edge, most, limit, top, temperature)
+        rest, low, place = tl.maximum(uniform, 0.0) * mass, 0, -1  # rounding may leave it below 0
+        while (low < length) & (rest >= 0):
+            index = low + tl.arange(0, BLOCK)
+            value = tl.load(values + index, index < length, other=-INFINITY)
+            tied = (value == edge).to(tl.int32)
             kept = (value > edge) | ((value == edge) & (tl.cumsum(tied, 0) <= ties))
-            weights = tl.where(kept, _weight(value, best, temperature, min_p), 0.0)
-            # The last kept token that starts at or before the draw, which rounding cannot miss.
-            started = (weights > 0) & (tl.cumsum(weights, 0) - weights <= rest)
-            latest = tl.max(tl.where(started, each_token, -1))
-            choice = tl.where(latest >= 0, latest, choice)
-            rest, ties, begin = rest - tl.sum(weights), ties - tl.sum(tied), begin + BLOCK
+            weights = tl.where(kept, _weight(value, top, temperature), 0.0)
+            place = tl.maximum(place, _land(weights, rest, index)[0])
+            rest, ties, low = rest - tl.sum(weights), ties - tl.sum(tied), low + BLOCK
+        choice = tl.load(ids + place, place >= 0, other=-1)
     tl.store(tokens + row, choice)
-
-
-@inline
-def _kept_mass(
-    logits: tensor, width: tensor, edge: tensor, ties: tensor, best: tensor, temperature: tensor,
-    min_p: tensor,
-) -> tensor:  # fmt: skip
-    above, tied = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.float32)
-    for low in range(0, width, BLOCK):
-        token = low + tl.arange(0, BLOCK)
-        logit = tl.load(logits + token, token < width, other=-INFINITY)
-        above += tl.where(logit > edge, _weight(logit, best, temperature, min_p), 0.0)
-        tied += (logit == edge).to(tl.float32)
-    return tl.sum(above) + tl.minimum(tl.sum(tied), ties) * _weight(edge, best, temperature, min_p)
 
 
 @Kernel
@@ -146,15 +237,15 @@ class Sampling(DeviceOps):
         self._launch(_reweigh, grid, logits, len(logits), ids, added, count, penalty, warps=16)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
-        tokens = self.buffer((len(draws),), "int32")
-        self.write(table := self.device.scratch()(len(draws), len(Draw._fields)), draws)
+        tokens, table = self.buffer((len(draws),), "int32"), self.buffer((len(draws), FIELDS.value))
+        self.write(table, draws)
         self.draw(tokens, logits, table)
         return tokens
 
     def draw(self, tokens: Tensor, logits: Tensor, draws: Tensor) -> None:
-        self._launch(_sample, (len(draws),), tokens, logits, logits.shape[1], draws, warps=16)
-
-    def score(self, logits: Tensor, tokens: Tensor, best: int) -> Scores:
-        together, twin = cdiv(SORTED_LOGITS, logits.shape[1]), super().score
-        parts = zip(torch.split(logits, together), torch.split(tokens, together), strict=True)
-        return Scores(*map(torch.cat, zip(*(twin(*part, best) for part in parts), strict=True)))
+        rows, width, take = len(draws), logits.shape[1], self.device.scratch()
+        shares, runs = run_sizes(width)
+        summaries, given = take(rows, 2, runs), (logits, width, draws)
+        lists = *(take(rows, n, dtype=torch.int32) for n in (runs, width)), take(rows, width)
+        self._launch(_weigh_runs, (rows, shares), summaries, *given, warps=1, RUNS=runs)
+        self._launch(_sample, (rows,), tokens, *given, summaries, *lists, warps=16, RUNS=runs)
