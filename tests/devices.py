@@ -11,7 +11,7 @@ ON_GPU = bool(os.environ.get("STOKER_TEST_GPU"))
 if not ON_GPU:
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
-TRITON_DTYPES = ["float32", "float16", *["bfloat16"] * ON_GPU]  # the interpreter has no bfloat16
+TRITON_DTYPES = ["float32", "float16", "bfloat16"]
 UNINTERPRETED = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 

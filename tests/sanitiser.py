@@ -41,15 +41,21 @@ class Sanitiser(Interpreter):
         def load(pointers, mask, other, *rest, plain=builder.create_masked_load):
             note(reads, pointers, mask)
             loaded = plain(pointers, mask, other, *rest)
-            if other is None and loaded.data.dtype.kind == "f":  # a card leaves those undefined
-                loaded.data = np.where(mask.data, loaded.data, np.nan)
+            if other is None and loaded.dtype.is_floating():  # a card leaves those undefined
+                nan = np.uint16(0xFFFF) if loaded.dtype.is_bf16() else np.nan
+                loaded.data = np.where(mask.data, loaded.data, nan)
             return loaded
 
         def store(pointers, value, mask, *rest, plain=builder.create_masked_store):
             note(writes, pointers, mask)
             return plain(pointers, value, mask, *rest)
 
-        with mock.patch.multiple(builder, create_masked_load=load, create_masked_store=store):
+        def operate(left, right, operator, plain=builder.binary_op):
+            assert not left.dtype.scalar.is_bf16(), "the interpreter would take it for an integer"
+            return plain(left, right, operator)
+
+        checked = {"create_masked_load": load, "create_masked_store": store, "binary_op": operate}
+        with mock.patch.multiple(builder, **checked):
             super().run(kernel, grid, values, warps, stages)
         assert not _race(reads, writes), f"programs of {kernel.name} race"
 

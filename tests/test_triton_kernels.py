@@ -32,7 +32,7 @@ from stoker.ops.torch import TorchOps
 from stoker.ops.triton import indexer, scoring
 from stoker.ops.triton.device import EVERY_ROW
 from stoker.ops.triton.kernel import Count, Kernel, Values
-from stoker.ops.triton.numbers import round_weights
+from stoker.ops.triton.numbers import dot, round_weights
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
 from stoker.weights.matrices import Piece
@@ -480,6 +480,20 @@ def test_rounding_to_bfloat16_by_hand(ops):
     x, out = put(ops, normal(256) * 10.0 ** np.arange(-8, 8).repeat(16)), ops.buffer((128,))
     ops._launch(_round_by_hand, (1,), out.view(torch.bfloat16), x)
     assert torch.equal(out.view(torch.bfloat16), x.bfloat16())
+
+
+@Kernel
+def _square(out: Values, x: Values) -> None:
+    place = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)
+    rounded = tl.load(x + place).to(tl.bfloat16)
+    tl.store(out + place, dot(rounded, rounded))
+
+
+def test_a_product_in_bfloat16_rounds_to_nearest_even(ops):
+    x, out = put(ops, [1 + 2**-8, 1 + 3 * 2**-8, *normal(254)]), ops.buffer((256,))
+    ops._launch(_square, (1,), out, x)
+    rounded = x.view(16, 16).bfloat16().double()
+    assert (out.view(16, 16) - rounded @ rounded).abs().max() < 1e-5
 
 
 @Kernel

@@ -359,8 +359,6 @@ def test_asking_for_triton_without_a_gpu(tiny):
     command = [sys.executable, "-m", "stoker", "serve", tiny, "--backend", "triton", "--port", "0"]
     done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
     assert done.returncode and "finds no GPU" in done.stderr and "Traceback" not in done.stderr
-    with pytest.raises(StartupError, match="cannot multiply bfloat16"):
-        planned(tiny, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("driver, available", [(True, True), (True, False), (False, True)])

@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from triton import knobs
 
-from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
 from stoker.contract.settings import Settings
 from stoker.models.vision import Tower
@@ -26,11 +25,6 @@ def open_triton(
     if knobs.runtime.interpret:
         from stoker.ops.triton.interpreter import Interpreter
 
-        if plan.dtype == "bfloat16":
-            raise StartupError(
-                "Triton's interpreter (TRITON_INTERPRET) cannot multiply bfloat16; "
-                "--dtype float16 and --dtype float32 work"
-            )
         return TritonOps(plan.dtype, threads, Interpreter(), eager=settings.enforce_eager), None
 
     check_cards(seat.places if seat.on_one_machine else 1)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -24,6 +25,7 @@ class Interpreter(Device):
         hardware = Hardware(GPUTarget("cuda", 120, 32), processors, 99 << 10, stretch)
         super().__init__(torch.device("cpu"), hardware)
         _mend_triton()
+        _mend_bfloat16()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
         with warnings.catch_warnings(action="ignore"):  # a card overflows in silence
@@ -52,3 +54,28 @@ def _mend_triton() -> None:
     builder.create_splat, interpreter._patch_lang = keep_truth, patch_once
     # It redoes all integer arithmetic in 64 bits, for a check that only its debug mode reads.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+@functools.cache
+def _mend_bfloat16() -> None:
+    """It holds bfloat16 as bits, which it multiplies as integers and rounds by cutting off.
+
+    Kernels only load, store, convert and take products of that type.
+    """
+    builder = interpreter.interpreter_builder
+    plain_cast, plain_dot = builder.cast_impl, builder.create_dot
+
+    def widened(x: Any) -> Any:
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        bits = x.data.view(np.uint16).astype(np.uint32) << 16
+        return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+
+    def cast(x: Any, kind: Any) -> Any:
+        if kind.scalar != tl.bfloat16:
+            return plain_cast(widened(x), kind)
+        rounded = torch.from_numpy(x.data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    builder.cast_impl = cast
+    builder.create_dot = lambda a, b, *rest: plain_dot(widened(a), widened(b), *rest)
