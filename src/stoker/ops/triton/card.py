@@ -61,7 +61,7 @@ class Card(Device):
             torch.cuda.set_device(index)
             target = driver.active.get_current_target()
             limits = driver.active.utils.get_device_properties(index)
-        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        except (AssertionError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
             raise StartupError(f"Triton cannot open GPU {index}: {error}") from None
         self.name = torch.cuda.get_device_name(index)
         check_target(self.name, target)

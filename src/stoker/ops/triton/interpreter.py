@@ -49,6 +49,8 @@ def _mend_triton() -> None:
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch_language(function)
+            # Triton 3.6 calls int() on an array of one value, which NumPy 2.4 no longer allows.
+            tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
         return SimpleNamespace(restore=lambda: None)
 
     builder.create_splat, interpreter._patch_lang = keep_truth, patch_once
