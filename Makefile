@@ -4,10 +4,22 @@ ARGS ?=
 
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable \
-	--config-settings=cmake.define.STOKER_THIS_MACHINE_ONLY=ON --editable
+EDITABLE := --config-settings=cmake.define.STOKER_THIS_MACHINE_ONLY=ON --editable
+INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable $(EDITABLE)
 
-.PHONY: run test test-full test-gpu bench bench-gpu lint soak
+# Once `make gpu-wheels` has filled wheels/, the GPU targets need no network: they run in an
+# environment that adds those wheels to the packages of $(PYTHON), torch and Triton among them.
+WHEELS := $(wildcard wheels/*.whl)
+OFFLINE := build/offline
+OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --quiet --no-index --find-links wheels
+GPU_ENV := $(if $(WHEELS),$(OFFLINE),.venv)
+pinned = $(shell grep -o '$(1)==[0-9.]*' pyproject.toml)
+BUILDERS := scikit-build-core nanobind
+# The packer needs torch, which pip must neither fetch nor vet, so its other needs are named here.
+PACKER := --no-deps $(call pinned,compressed-tensors)
+GPU_TESTERS := httpx hypothesis pytest pytest-xdist $(call pinned,transformers) loguru psutil pydantic
+
+.PHONY: run test test-full test-gpu bench bench-gpu gpu-wheels lint soak
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -18,14 +30,22 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -m "full or not full" $(ARGS)
 
-test-gpu: .venv/.testing
-	STOKER_TEST_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+test-gpu: $(GPU_ENV)/.testing
+	STOKER_TEST_GPU=1 $(GPU_ENV)/bin/python -m pytest -m gpu \
+		--numprocesses logical --maxprocesses 8 $(ARGS)
 
 bench: .venv/.testing
 	$(BIN)/python -u benchmarks/reproduce.py $(ARGS)
 
-bench-gpu: .venv/.testing
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+bench-gpu: $(GPU_ENV)/.testing
+	$(GPU_ENV)/bin/python -u benchmarks/gpu.py $(ARGS)
+
+# NumPy is left to the GPU machine, whose other packages were built against its own.
+gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --only-binary :all: --dest wheels $(ARGS)
+gpu-wheels:
+	$(DOWNLOAD) . $(BUILDERS) $(GPU_TESTERS)
+	$(DOWNLOAD) $(PACKER)
+	rm wheels/numpy-*.whl
 
 soak: .venv/.testing
 	$(BIN)/python tests/soak.py $(ARGS)
@@ -46,3 +66,16 @@ $(BIN)/pip:
 .venv/.testing: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) '.[test]'
 	touch $@ .venv/.serving
+
+# --system-site-packages would miss the packages of a $(PYTHON) that is a virtual environment too.
+# The builders are installed afresh, since one finds the other only in the same folder.
+$(OFFLINE)/.testing: $(SOURCES) $(WHEELS)
+	$(PYTHON) -c 'import torch, triton'
+	$(PYTHON) -m venv --without-pip $(OFFLINE)
+	$(PYTHON) -P -c 'import sys; print(*sys.path, sep="\n")' > \
+		"$$($(OFFLINE)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(OFFLINE_INSTALL) --ignore-installed $(BUILDERS)
+	$(OFFLINE_INSTALL) --no-build-isolation --config-settings=build-dir=$(OFFLINE)/build \
+		$(EDITABLE) . $(GPU_TESTERS)
+	$(OFFLINE_INSTALL) $(PACKER)
+	touch $@

@@ -1,16 +1,45 @@
+import fcntl
+from pathlib import Path
+
 import hypothesis
 import pytest
 
-import devices  # noqa: F401
+from devices import ON_GPU
 from emulation import emulated_kernels
 from scripted import write_scripted
 from stoker import LLM
+from stoker.contract.errors import StartupError
 from stoker.ops.native import NativeOps, load_kernels
 from support import serve, write_model
 from twins import BUILDS, DTYPES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if ON_GPU:
+        from stoker.ops.triton.card import check_cards
+
+        try:
+            check_cards(1)
+        except StartupError as error:
+            raise pytest.UsageError(error) from None
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no file without that mark, since a GPU machine may lack its packages."""
+    for_gpu = config.option.markexpr == "gpu" and collection_path.match("test_*.py")
+    return (for_gpu and "mark.gpu" not in collection_path.read_text()) or None
+
+
+@pytest.fixture(autouse=ON_GPU)
+def turn_on_the_card(request):
+    """Tests in several processes share the card, but for those that fill it."""
+    alone = request.node.get_closest_marker("whole_card")
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,6 @@ def triton_ops(dtype):
 
 @functools.cache
 def _card():
-    from stoker.ops.triton.card import Card, check_cards
+    from stoker.ops.triton.card import Card
 
-    check_cards(1)
     return Card(0, 1)

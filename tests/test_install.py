@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from devices import UNINTERPRETED
 from support import ROOT, SMOL, Server, downloaded, serve, wait_for
 
 pytestmark = pytest.mark.full
@@ -59,3 +60,26 @@ def test_the_readmes_commands_work_on_a_fresh_clone(tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     subprocess.run(["make", "test", "ARGS=tests/test_commands.py"], cwd=tmp_path, check=True)
+
+
+def test_the_gpu_targets_need_no_index_once_they_have_their_wheels(tmp_path):
+    """This environment stands for the GPU machine's. The tests above build the C++ kernels."""
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
+    make = ["make", "-C", tmp_path, f"PYTHON={sys.executable}"]
+    subprocess.run([*make, "gpu-wheels"], check=True)
+    assert not [*tmp_path.glob("wheels/torch-*")]
+
+    offline = UNINTERPRETED | {"PIP_NO_INDEX": "1", "SKBUILD_WHEEL_CMAKE": "false"}
+    done = subprocess.run([*make, "bench-gpu"], env=offline, capture_output=True, text=True)
+    assert "finds no GPU" in done.stderr, done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_the_gpus_tests_import_nothing_that_only_other_tests_need():
+    absent = ["anthropic", "jsonschema", "openai", "playwright", "ray", "schemathesis"]
+    script = f"import sys, pytest; sys.modules |= dict.fromkeys({absent}); sys.exit(pytest.main())"
+    words = [sys.executable, "-c", script, "-m", "gpu", "--collect-only", "--quiet"]
+    plain = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(words, cwd=ROOT, env=plain, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "test_graphs_against_eager" in done.stdout

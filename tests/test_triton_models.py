@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import make_model
-from devices import TRITON_DTYPES
+from devices import ON_GPU, TRITON_DTYPES
 from faults import complete, restarts, serve_faulty
 from stoker import LLM
 from support import errors, load_oracle, oracle_logprobs, serve, write_hybrid
@@ -30,6 +30,7 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     write_hybrid(tmp_path, name, dtype=torch.bfloat16)
     make_model.pack_experts(tmp_path, pack)
     flags = "--backend", "triton", "--dtype", dtype, "--max-model-len", "256"
+    flags += "--kv-cache-memory-bytes", str(64 << 20)  # which leaves room on a card for other tests
     with serve(tmp_path, *flags, "--language-model-only") as server:
         assert "triton (" in server.log
         server.http.timeout = 1800
@@ -63,6 +64,15 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     assert dtype != "float32" or error.max() < 0.02
 
 
+@pytest.mark.whole_card
+@pytest.mark.skipif(not ON_GPU, reason="it needs a card")
+def test_a_cache_that_is_sized_by_a_trial_on_the_card(tmp_path):
+    oracle = write_hybrid(tmp_path, "tiny-glm5-next", **GLM)
+    with LLM(tmp_path, backend="triton", dtype="float32", max_model_len=256) as llm:
+        assert torch.cat(errors(llm, oracle, PROMPT[:45], 5)).max() < 1e-4
+
+
+@pytest.mark.whole_card
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
 def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge, dtype):
@@ -77,6 +87,7 @@ def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge,
     assert error.max() < (1e-4 if dtype == "float32" else 0.02)
 
 
+@pytest.mark.whole_card
 def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
     """A card reports a fault when the host next waits for it, which is for the sampled ids."""
     flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager"

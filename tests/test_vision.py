@@ -6,7 +6,6 @@ import json
 from hashlib import blake2b
 
 import numpy as np
-import openai
 import PIL.Image
 import pytest
 import torch
@@ -163,6 +162,8 @@ def test_smolvlm_gives_transformers_answer_about_a_cat(tmp_path, split):
     length = inputs["input_ids"].shape[1]
     made = load_oracle(tmp_path).generate(**inputs, max_new_tokens=24, do_sample=False)[0, length:]
     want = processor.decode(made, skip_special_tokens=True)
+
+    import openai  # the GPU's tests borrow from this file, on machines without it
 
     url = f"data:image/jpeg;base64,{base64.b64encode(CAT.read_bytes()).decode()}"
     with (
