@@ -7,6 +7,7 @@ addresses and numbers that they had when they were captured.
 import contextlib
 import gc
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,6 +50,7 @@ class PretendedCard:
         self.running = False  # start-up's launches are left out, since they are slow and unused
         self.used, self.spike = used, 0  # in bytes; a spike is what torch held and gave back
         self.events = []  # whether each has been waited for
+        self.fault = None  # that asking after an event raises
         self._interpreter, self._capturing = Interpreter(), None
         cuda = SimpleNamespace(
             is_available=lambda: count > 0,
@@ -92,6 +94,7 @@ class PretendedCard:
         place = len(self.events)
         return SimpleNamespace(
             record=lambda: self.events.append(False),
+            query=Mock(side_effect=self.fault),
             synchronize=lambda: self.events.__setitem__(place, True),
         )
 

@@ -4,22 +4,40 @@ Only a GPU's worker does that. Here `native` is told that it is one, since its b
 """
 
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
-from faults import Faults, complete, restarts, serve_faulty, together
+from faults import Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import SamplingParams
-from stoker.contract.messages import Request, Submit
+from stoker.contract.messages import Abort, Picture, Request, Submit
+from stoker.models.vision import GlmTower
 from stoker.schedule import snapshots
-from support import END, copy_model, edit_json, full, write_hybrid, write_model
+from stoker.schedule.scheduler import Plan
+from support import END, children, copy_model, edit_json, full, wait_for, write_hybrid, write_model
 from test_flags import parse
 from test_ranks import GLM, QWEN, in_threads, layout
 from test_vision import IMAGE, noise, prompt
 from traffic import PARAMS, PROMPTS, Replies, Traffic, generated, keep_in_flight, start
 
 FAMILIES = ["dense", "qwen", "glm"]
-AS_ON_A_GPU = "from stoker.ops.native import NativeOps; NativeOps.asynchronous = True"
+# Once `ops.broken` is set, the fault shows as a card's would: when the host asks after that step.
+AS_ON_A_GPU = """
+from stoker.ops.native import NativeOps
+def check(broken):
+    return broken and fail(RuntimeError("illegal memory access"))
+def end_step(ops):
+    check(ops.broken_before)
+    ops.broken_before = ops.broken
+def read(ops, buffer):
+    values, broken = buffer.tolist(), ops.broken
+    return lambda: check(broken) or values
+NativeOps.asynchronous, NativeOps.broken, NativeOps.broken_before = True, False, False
+NativeOps.end_step, NativeOps.read = end_step, read
+NativeOps.check_queue = lambda ops: check(ops.broken)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +128,18 @@ def test_more_requests_than_a_slice_of_logits_each_with_its_own_scores(tiny):
     assert Replies(overlapping(start(tiny)), prompts, params).bits == alone.bits
 
 
+def test_a_failure_to_score_several_requests_ends_only_the_one_to_blame(tiny, monkeypatch):
+    worker, params = start(tiny), [replace(PARAMS[0], max_tokens=1)] * 4
+    want, score = Replies(worker, params=params), worker.ops.score
+    (unlucky,) = want.tokens[2]
+
+    def fail(logits, tokens, best):
+        return Mock(side_effect=MemoryError)() if unlucky in tokens else score(logits, tokens, best)
+
+    monkeypatch.setattr(worker.ops, "score", fail)
+    assert Replies(worker, params=params).scores == [*want.scores[:2], [], want.scores[3]]
+
+
 @pytest.mark.parametrize("family, text", [("qwen", "tp=2"), ("glm", "tp=4 ep dcp=2")])
 def test_every_rank_gets_the_drawn_tokens_and_saves_its_state(models, family, text):
     results = []
@@ -180,3 +210,58 @@ def test_faults_with_two_steps_in_flight(tiny, tmp_path):
         poison = bodies[0] | {"allowed_token_ids": [200]}
         *replies, error = together(server, [*bodies, poison])
         assert replies == want and error["code"] == 500
+
+
+@pytest.mark.parametrize("position", [3, full(70)])
+def test_a_late_fault_in_a_long_prompt_is_not_blamed_on_its_neighbours(tiny, tmp_path, position):
+    Faults(tmp_path).at_start(AS_ON_A_GPU)
+    usual = {"max_tokens": 30, "temperature": 0, "allowed_token_ids": [*range(90)]}
+    prompts = [[1, 2, 3], [4, 2, 3], [5] * position + [200] + [5] * (150 - position)]
+    with serve_faulty(tiny, tmp_path, "--max-num-batched-tokens", "16") as server:
+        server.faults.order("200 in tokens", "ops.broken = True")
+        with ThreadPoolExecutor(3) as pool, server.faults.held():
+            replies = []
+            for tokens in prompts:
+                replies.append(pool.submit(complete, server, usual | {"prompt": tokens}))
+                wait_for(lambda: in_flight(server) == len(replies))
+        assert [each.result().get("code") for each in replies] == [None, None, 500]
+        assert restarts(server) == 3
+
+
+def test_a_fault_on_another_ranks_card_is_found_while_rank_0_waits_for_it(tiny, tmp_path):
+    body = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0, "ignore_eos": True}
+    Faults(tmp_path).at_start(AS_ON_A_GPU)
+    with serve_faulty(tiny, tmp_path, "-tp", "2", "--step-timeout", "30") as server:
+        want, ranks = complete(server, body), children(server.process.pid)
+        stuck = "once(ops, 'sample', lambda _: time.sleep(99))"
+        action = f"ops.broken = os.getpid() == {ranks[1]}; {stuck}"
+        server.faults.order(f"os.getpid() in {ranks} and decodes", action)
+        assert complete(server, body) == want
+        assert "rank 1 failed: RuntimeError: illegal memory access" in server.log
+
+
+@pytest.mark.parametrize("interruption", ["abort", "preemption"])
+def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
+    models, monkeypatch, interruption
+):
+    def submit(index):
+        picture = Picture(1, 16, 112, 112, bytes(112 * 112 * 3), b"picture")
+        worker.handle(Submit(Request(index, [9] * 96, 96, PARAMS[0], 0, [], pictures=[picture])))
+
+    worker = overlapping(start(models / "glm"))
+    scheduler = worker.scheduler
+    with monkeypatch.context() as patch:
+        patch.setattr(GlmTower, "encode", Mock(side_effect=MemoryError))
+        submit(0)
+        worker.run(plan := scheduler.plan())
+    (failed,) = scheduler.running.values()
+    keys = [failed.key(page) for page in range(6)]
+    assert plan.saves and scheduler.pool.find(keys)
+    if interruption == "abort":
+        worker.handle(Abort([0]))
+    else:
+        scheduler._release(scheduler.running.pop(0))
+        scheduler.add(failed)
+    worker.run(Plan())
+    assert worker.idle
+    assert not scheduler.pool.find(keys) and not any(map(scheduler.pool.has_snapshot, keys))

@@ -11,6 +11,7 @@ import tempfile
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -23,10 +24,13 @@ from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Seat, Submit
 from stoker.contract.settings import Settings
+from stoker.layers.context import SharedContext
 from stoker.ops.torch import TorchOps
+from stoker.ops.triton.backend import TritonOps
 from stoker.parallel.crew import Crew
 from stoker.parallel.distributed import World
 from stoker.parallel.group import Group
+from stoker.parallel.split import Split
 from stoker.schedule.sequence import Sequence
 from stoker.worker.core import Worker
 from stoker.worker.machine import physical_cores
@@ -398,3 +402,14 @@ def test_only_rough_collectives_of_a_backend_that_rounds_are_in_16_bits(
             assert rough.equal(x.bfloat16().float() if rounds else x)
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
+def test_a_shared_context_sends_queries_and_answers_roughly_and_log_sums_exactly(merge):
+    split = Split(Settings(model="", **layout(f"tp=2 dcp=2 merge={merge}")))
+    plan = Mock(split=split, scratch=lambda name, width: torch.zeros(1, width))
+    exact, rough = split.context, Group(0, 2)
+    exact.rough, exact.exchange, rough.exchange = rough, Mock(), Mock()
+    SharedContext(plan, heads=3, dim=8)(Mock(), torch.zeros(1, 24), torch.zeros(1, 24), Mock())
+    widths = [[call.args[1].shape[1] for call in g.exchange.mock_calls] for g in (exact, rough)]
+    assert widths == [[6], [24, 48]] and TritonOps.rounds_operands

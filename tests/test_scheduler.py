@@ -339,6 +339,15 @@ def test_a_spoiled_hybrid_request_leaves_no_snapshot():
     assert not any(batch.pool.has_snapshot(spoiled.key(page)) for page in range(6))
 
 
+def test_a_spoiled_request_takes_with_it_the_snapshot_that_it_resumed():
+    batch, first = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100, 1)
+    finish(batch, first)
+    batch.add(sequence(1, [1] * 100 + [2] * 100))
+    assert batch.plan().restores and batch.pool.has_snapshot(first.key(4))
+    batch.remove(1, spoiled=True)
+    assert not batch.pool.has_snapshot(first.key(4))
+
+
 def test_identical_replies_do_not_keep_each_others_snapshots():
     batch = scheduler(10**6, snapshot_pages=50)
     pair = [sequence(n, [1] * 100, 2000) for n in range(2)]

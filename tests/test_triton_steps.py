@@ -291,7 +291,7 @@ def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypat
     worker.scheduler.add(Sequence(requests(40, tokens=1)[0]))
     for _ in range(3):
         worker.run(worker.scheduler.plan())
-    assert pretended.events == [True, True, False]
+    assert pretended.events == [True] * 4 + [False] * 2  # each step's end, and its result
 
 
 @pretending
@@ -301,6 +301,17 @@ def test_a_result_is_waited_for_only_when_it_is_read(monkeypatch):
     first, _ = (device.download(torch.tensor([n])) for n in (1, 2))
     assert pretended.events == [False, False]
     assert first() == [1] and pretended.events == [True, False]
+
+
+@pretending
+def test_a_fault_is_found_without_waiting(monkeypatch):
+    pretended = PretendedCard(monkeypatch)
+    ops = TritonOps("float32", 1, card.Card(0, 1))
+    ops.check_queue()
+    pretended.fault = RuntimeError("illegal memory access")
+    with pytest.raises(RuntimeError, match="illegal"):
+        ops.check_queue()
+    assert not any(pretended.events)
 
 
 @pretending

@@ -133,6 +133,9 @@ class Ops(ABC):
     def end_step(self) -> None:  # noqa: B027
         """A step is queued. Waits for the one before it, so that the queue stays short."""
 
+    def check_queue(self) -> None:  # noqa: B027
+        """Raises any fault of the steps that have been queued, without waiting for them."""
+
     @abstractmethod
     def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
         """Treats [pages, bytes] of uint8, which may hold anything, as keys and values."""

@@ -5,6 +5,7 @@ Only MessagePack crosses it, and only between processes that hold the front's ke
 
 import contextlib
 import time
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
 
 MEETING_SECONDS = 120
+CHECK_SECONDS = 0.5
 T = TypeVar("T")
 
 
@@ -44,8 +46,11 @@ class Crew:
             for line in self._lines[: ranks - 1]:
                 line.send_bytes(data)
 
-    def hear(self, decoder: msgspec.msgpack.Decoder[T]) -> T:
+    def hear(self, decoder: msgspec.msgpack.Decoder[T], check: Callable[[], object] | None) -> T:
+        """`check` is called now and then during a silence."""
         self._resting[0] = 1
+        while check and not self._lines[0].poll(CHECK_SECONDS):
+            check()
         data = self._lines[0].recv_bytes()
         self._resting[0] = 0
         return decoder.decode(data)

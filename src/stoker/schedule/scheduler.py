@@ -81,13 +81,12 @@ class Scheduler:
 
     def remove(self, request_id: int, *, spoiled: bool = False) -> None:
         """Ends a request, if it is still here. A spoiled one leaves nothing in the cache."""
-        if sequence := self.waiting.pop(request_id, None):
-            sequence.ended = True
-        if sequence := self.running.pop(request_id, None):
-            sequence.ended = True
-            if self._snapshots:
+        if sequence := self.running.get(request_id) or self.waiting.pop(request_id, None):
+            sequence.ended, spoiled = True, spoiled or bool(sequence.fault)
+            if self._snapshots and (spoiled or request_id in self.running):
                 self._snapshots.finish(sequence, spoiled=spoiled)
-            self._release(sequence, spoiled=spoiled)
+            if self.running.pop(request_id, None):
+                self._release(sequence, spoiled=spoiled)
         if self.idle:
             self.pool.check_idle()
             if len(self.free_slots) != self._slots:
@@ -280,7 +279,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
         self._publish(sequence, 0)  # another request may have held some of its keys until now
-        for page in sequence.pages if spoiled else ():
+        for page in sequence.pages if spoiled or sequence.fault else ():
             self.pool.retract(page)
         self.free_slots.append(sequence.slot)
         # Last page first: a prefix is worth more than its tail, which is useless without it.

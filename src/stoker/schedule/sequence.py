@@ -23,7 +23,7 @@ class Sequence:
         self.stops: list[int] = []  # positions ahead at which that state is to be saved
         self.saved_at = 0  # the position of the latest snapshot
         self.anchor = b""  # the key of the last snapshot within its prompt, whoever took it
-        self.saved: list[bytes] = []  # the keys of the snapshots that it took in its prompt
+        self.saved: list[bytes] = []  # the keys of snapshots that it resumed, or took in its prompt
         self.interim = b""  # of those, one that serves only until the prefill gets further
         self.rolling: list[bytes] = []  # the keys of the last two in its reply
         # Positions whose logits are still needed to score the prompt's next token.

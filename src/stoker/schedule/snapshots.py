@@ -26,6 +26,7 @@ class Snapshots:
     def resume(self, sequence: Sequence, pages: int) -> list[int]:
         """The pages of the snapshot that follows its first `pages`."""
         key = sequence.key(pages - 1)
+        sequence.saved.append(key)
         if key not in sequence.rolling:
             sequence.anchor = key
         return self._pool.claim_snapshot(key, sequence.request.id)

@@ -36,7 +36,7 @@ class Runner:
         self._outputs: dict[Sequence, Output] = {}
         self._complete: list[Sequence] = []  # those whose last token it holds
         self._places: dict[Sequence, int] = {}  # of their next ones, in `Stage.drawn`
-        self._readers: list[Later[None]] = []  # that bring its results into `_outputs`
+        self._readers: list[Later[object]] = []  # that bring its results into `_outputs`
 
     def run(self, chunks: list[Chunk]) -> list[Output]:
         """A whole step that no scheduler planned."""
@@ -93,6 +93,8 @@ class Runner:
         for logits, pairs in self._logit_slices(scored):
             self._score_prompts(logits, pairs)
         self._sample_rows(sampled)
+        if not self._readers:  # a device's fault has to show while its step counts as in flight
+            self._readers.append(self._stage.ops.read(self._stage.drawn[:1]))
 
     def finish(self) -> list[Output]:
         """Appends each drawn token to its sequence, and returns what the front has to hear."""
@@ -146,15 +148,23 @@ class Runner:
         tokens, read = self._sampler.sample(logits, sequences)
         self._readers.append(partial(self._take_tokens, sequences, read))
         end = 0
-        for (count, listed), alike in groupby(sequences, key=_wanted_scores):
+        for (count, _), alike in groupby(sequences, key=_wanted_scores):
             group = list(alike)
             start, end = end, end + len(group)
             if count is not None:
-                with own_work(*group, on_device=True):
-                    rows = self._stage.ops, logits[start:end], tokens[start:end]
-                    scores = score_among(*rows, listed) if listed else score(*rows, count)
-                    self._readers.append(partial(self._take_scores, group, scores))
+                self._score_sampled(logits[start:end], tokens[start:end], group)
         return tokens
+
+    def _score_sampled(self, logits: Array, tokens: Array, alike: list[Sequence]) -> None:
+        """All at once. If that fails, then one by one, so that only those to blame end."""
+        (count, listed), rows = _wanted_scores(alike[0]), (self._stage.ops, logits, tokens)
+        blamed, retried = (alike, []) if len(alike) == 1 else ([], alike)
+        with own_work(*blamed, on_device=True):
+            scores = score_among(*rows, listed) if listed else score(*rows, count or 0)
+            self._readers.append(partial(self._take_scores, alike, scores))
+            return
+        for row, sequence in enumerate(retried):
+            self._score_sampled(logits[row : row + 1], tokens[row : row + 1], [sequence])
 
     def _take_tokens(self, sequences: list[Sequence], read: Later[list[int]]) -> None:
         for sequence, token in zip(sequences, read(), strict=True):
@@ -168,8 +178,8 @@ class Runner:
     def _take_scores(self, sequences: list[Sequence], read: Later[list[Score]]) -> None:
         with own_work(*sequences, on_device=True):
             for sequence, each in zip(sequences, read(), strict=True):
-                output = self._outputs[sequence]
-                output.scores += [each] * (len(output.scores) < len(output.tokens))
+                if len((output := self._outputs[sequence]).scores) < len(output.tokens):
+                    output.scores.append(each)
 
 
 def _wanted_scores(sequence: Sequence) -> tuple[int | None, list[int] | None]:

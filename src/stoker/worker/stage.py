@@ -98,8 +98,10 @@ class Stage:
     def follow(self) -> NoReturn:
         """All that the other ranks do."""
         orders = msgspec.msgpack.Decoder(self.ORDERS)
+        # After a fault on this rank's card, rank 0 would wait in a collective and order nothing.
+        check = self.ops.check_queue if self.ops.asynchronous else None
         while True:
-            self.obey(self._crew.hear(orders))
+            self.obey(self._crew.hear(orders, check))
 
     def order(self, order: Message) -> None:
         self._crew.tell(order, self._crew.size)

@@ -37,6 +37,9 @@ class TritonOps(
     def end_step(self) -> None:
         self.device.end_step()
 
+    def check_queue(self) -> None:
+        self.device.check_queue()
+
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         if self.eager:
             return forward

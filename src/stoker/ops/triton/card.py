@@ -155,6 +155,9 @@ class Card(Device):
         if earlier is not None:
             earlier.synchronize()
 
+    def check_queue(self) -> None:
+        _mark().query()  # type: ignore[no-untyped-call]
+
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
         variant = kernel.variant(values, warps, stages)
         if (future := self._kernels.get(variant)) is None:

@@ -64,6 +64,9 @@ class Device(ABC):
     def end_step(self) -> None:  # noqa: B027
         """As in `Ops`."""
 
+    def check_queue(self) -> None:  # noqa: B027
+        """As in `Ops`."""
+
     def graph(self, run: Callable[[], object]) -> Callable[[], object]:
         """Something that repeats the launches of `run`. Making it may run them too."""
         return run
