@@ -77,7 +77,9 @@ def steps(worker, *lengths, stops=()):
 def test_each_decode_is_launched_before_its_token_is_read(tiny):
     worker = overlapping(start(tiny))
     assert steps(worker, 3) == [([(0, 3)], 0), ([(3, 4)], 1), ([(4, 5)], 1), ([], 1)]
+    worker.stage.logits = Mock(wraps=worker.stage.logits)
     assert steps(worker, 9, stops=[7]) == [([(0, 3)], 0), ([(3, 4)], 1), ([], 0)]
+    worker.stage.logits.assert_called_once()  # nothing is drawn from the row after the stop token
 
 
 def test_a_flag_speculation_or_a_suspect_keeps_to_one_step(tiny):

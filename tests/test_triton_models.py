@@ -60,7 +60,9 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     # In 16 bits a near tie between experts or pools may fall the other way for a single token.
     bound = 0.19 if dtype == "bfloat16" else 0.02
     assert error.mean() < bound and error[-16:].mean() < bound
-    assert dtype != "float16" or error.median() < 5e-4  # the noise that makes those ties fall
+    assert error.median() < (
+        0.02 if dtype == "bfloat16" else 5e-4
+    )  # the noise that tips those ties
     assert dtype != "float32" or error.max() < 0.02
 
 

@@ -73,7 +73,7 @@ class VerifyingRunner(Runner):
         drafts = self._flights[0][0].drafts
 
         def is_reached(depth: int, sequence: Sequence) -> bool:
-            agrees = self._outputs[sequence].tokens == drafts.get(sequence, [])[:depth]
+            agrees = self._results.outputs[sequence].tokens == drafts.get(sequence, [])[:depth]
             return agrees and not sequence.finish_reason() and not (depth and sequence.fault)
 
         wanted = [
@@ -87,8 +87,8 @@ class VerifyingRunner(Runner):
                     rows = list(live)
                     adjacent = rows[-1] - rows[0] < len(rows)
                     own = logits[rows[0] : rows[-1] + 1] if adjacent else logits[rows]
-                    self._sample(own, list(live.values()))
-                    self._read()
+                    self._results.sample(own, list(live.values()))
+                    self._results.read()
 
     def _settle(self, plan: Plan, step: Step, gained: dict[Sequence, Output]) -> None:
         """Keeps what was accepted of each draft, in the cache and in the state."""
