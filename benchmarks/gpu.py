@@ -84,9 +84,9 @@ def time_kernels(name: str) -> None:
         print_kernels(timed, [seconds(each.run) for each in timed], bandwidth, rate)
 
 
-def time_tokens(name: str, ranks: int, layers: int | None) -> None:
+def time_tokens(name: str, ranks: int, layers: int | None, overlap: bool) -> None:
     alone = {"decode_context_parallel_size": 1} if ranks == 1 else {}
-    settings = deployment(name, tensor_parallel_size=ranks, **alone)
+    settings = deployment(name, tensor_parallel_size=ranks, async_scheduling=overlap, **alone)
     given: dict[str, Any] = msgspec.structs.asdict(settings)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(shutil.copytree(given.pop("model"), Path(temporary, name)))
@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("kernels", "tokens"))
     parser.add_argument("--ranks", type=int, default=max(1, min(2, torch.cuda.device_count())))
     parser.add_argument("--layers", type=int, help="default: all, or else 8 if those do not fit")
+    parser.add_argument("--no-async-scheduling", dest="overlap", action="store_false")
     args = parser.parse_args()
     try:
         check_cards(args.ranks)
@@ -136,10 +137,10 @@ def main() -> None:
                 process.submit(time_kernels, name).result()
         if args.only != "kernels":
             try:
-                time_tokens(name, args.ranks, args.layers)
+                time_tokens(name, args.ranks, args.layers, args.overlap)
             except StartupError as error:
                 print(f"\n{name}: {error}")
-                time_tokens(name, args.ranks, 8)
+                time_tokens(name, args.ranks, 8, args.overlap)
 
 
 if __name__ == "__main__":

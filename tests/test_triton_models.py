@@ -90,6 +90,15 @@ def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge,
 
 
 @pytest.mark.whole_card
+def test_a_pipeline_of_overlapping_steps(tiny_and_oracle):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("it needs two cards")
+    settings = {"backend": "triton", "dtype": "float32", "max_num_batched_tokens": 8}
+    with LLM(tiny_and_oracle[0], max_model_len=64, pipeline_parallel_size=2, **settings) as llm:
+        assert torch.cat(errors(llm, tiny_and_oracle[1], PROMPT[:20], 6)).max() < 1e-4
+
+
+@pytest.mark.whole_card
 def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
     """A card reports a fault when the host next waits for it, which is for the sampled ids."""
     flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager"
