@@ -28,14 +28,10 @@ AS_ON_A_GPU = """
 from stoker.ops.native import NativeOps
 def check(broken):
     return broken and fail(RuntimeError("illegal memory access"))
-def end_step(ops):
-    check(ops.broken_before)
-    ops.broken_before = ops.broken
 def read(ops, buffer):
     values, broken = buffer.tolist(), ops.broken
     return lambda: check(broken) or values
-NativeOps.asynchronous, NativeOps.broken, NativeOps.broken_before = True, False, False
-NativeOps.end_step, NativeOps.read = end_step, read
+NativeOps.asynchronous, NativeOps.broken, NativeOps.read = True, False, read
 NativeOps.check_queue = lambda ops: check(ops.broken)
 """
 

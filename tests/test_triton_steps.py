@@ -188,7 +188,7 @@ class Queue(Rehearsal):
         super().__init__(Hardware(card.GPUTarget("cuda", 120, 32), 188, 99 << 10))
         self.steps, self.behind = 0, []
 
-    def end_step(self):
+    def count_step(self):
         self.steps += 1
 
     def download(self, x):
@@ -206,7 +206,8 @@ def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, h
     worker, _ = start(hybrids / name, kv_cache_memory_bytes=1 << 20, language_model_only=True)
     (request,), saves, device.behind = requests(29, tokens=6), [], []
     request.params.prompt_logprobs, request.params.logprobs, request.bad_words = 1, 2, [[1, 5]]
-    save = worker.stage.states.save
+    save, launch = worker.stage.states.save, worker.stage.launch
+    monkeypatch.setattr(worker.stage, "launch", lambda *a: launch(*a) or device.count_step())
     monkeypatch.setattr(worker.stage.states, "save", lambda *a: saves.append(save(*a)))
     assert len(generate(worker, [request])) == 6 and saves
     assert device.behind == [1] * (3 + 5 * 4) + [0] * 4  # ids and scores; nothing follows the last
@@ -291,7 +292,7 @@ def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypat
     worker.scheduler.add(Sequence(requests(40, tokens=1)[0]))
     for _ in range(3):
         worker.run(worker.scheduler.plan())
-    assert pretended.events == [True] * 4 + [False] * 2  # each step's end, and its result
+    assert pretended.events == [True, True, False]
 
 
 @pretending

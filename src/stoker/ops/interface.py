@@ -130,9 +130,6 @@ class Ops(ABC):
     def loaded(self) -> None:  # noqa: B027
         """The last matrix has been made."""
 
-    def end_step(self) -> None:  # noqa: B027
-        """A step is queued. Waits for the one before it, so that the queue stays short."""
-
     def check_queue(self) -> None:  # noqa: B027
         """Raises any fault of the steps that have been queued, without waiting for them."""
 

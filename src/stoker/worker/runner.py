@@ -87,7 +87,8 @@ class Runner:
         for logits, pairs in self._logit_slices(scored):
             results.score_prompts(logits, pairs)
         self._sample_rows(sampled)
-        if not results.readers:  # a device's fault has to show while its step counts as in flight
+        # Waiting for every step keeps the queue short, and shows a fault while its step is noted.
+        if not results.readers:
             results.readers.append(self._stage.ops.read(self._stage.drawn[:1]))
 
     def finish(self) -> list[Output]:

@@ -154,7 +154,6 @@ class Stage:
         if self._ring:
             self._ring.send(self.model.hidden[:rows])
         self._save(step.saves)
-        self.ops.end_step()
 
     def _take_drawn(self, pairs: Sequence[tuple[int, int]]) -> None:
         """These tokens go from rank 0's sampler to every rank's table without meeting a host."""

@@ -34,9 +34,6 @@ class TritonOps(
     def loaded(self) -> None:
         self.device.check_kernels(wait=True)
 
-    def end_step(self) -> None:
-        self.device.end_step()
-
     def check_queue(self) -> None:
         self.device.check_queue()
 

@@ -72,7 +72,6 @@ class Card(Device):
         self._pool = torch.cuda.graph_pool_handle()
         self._first_graph: torch.cuda.CUDAGraph | None = None
         self._free_at_first, self._total = torch.cuda.mem_get_info()
-        self._latest_step: torch.cuda.Event | None = None
 
     def free_memory(self, share: float) -> int:
         """What was left of this process's share of the card when it was opened."""
@@ -149,11 +148,6 @@ class Card(Device):
         if self._first_graph is None:  # the pool lives only for as long as one of its graphs does
             self._first_graph = graph
         return graph.replay
-
-    def end_step(self) -> None:
-        earlier, self._latest_step = self._latest_step, _mark()
-        if earlier is not None:
-            earlier.synchronize()
 
     def check_queue(self) -> None:
         _mark().query()  # type: ignore[no-untyped-call]

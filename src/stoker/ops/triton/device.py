@@ -61,9 +61,6 @@ class Device(ABC):
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
         """Raises the error of any kernel that has failed to compile."""
 
-    def end_step(self) -> None:  # noqa: B027
-        """As in `Ops`."""
-
     def check_queue(self) -> None:  # noqa: B027
         """As in `Ops`."""
 
