@@ -52,9 +52,10 @@ def faulty(base, folder):
             while (folder / "hold").exists():
                 ops.pulse()
                 time.sleep(0.005)
-            if not (folder / "orders").exists():
+            try:
+                when, action, one_off = json.loads((folder / "orders").read_text())
+            except FileNotFoundError:  # another worker may take them at any moment
                 return
-            when, action, one_off = json.loads((folder / "orders").read_text())
             firsts = [*itertools.takewhile(lambda row: row < rows, batch.starts.tolist()), rows]
             chunks = [(int(batch.positions[a]), b - a) for a, b in itertools.pairwise(firsts)]
             names = globals() | {"ops": ops, "tokens": self.tokens[:rows].tolist()}
