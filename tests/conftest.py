@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 
 from devices import ON_GPU
-from emulation import emulated_kernels
+from emulation import EMULATED, emulated_kernels
 from scripted import write_scripted
 from stoker import LLM
 from stoker.contract.errors import StartupError
@@ -67,7 +67,7 @@ def server(tiny):
 
 @pytest.fixture(params=BUILDS)
 def kernels(request):
-    return emulated_kernels() if request.param == "emulated" else load_kernels(request.param)
+    return (emulated_kernels if request.param in EMULATED else load_kernels)(request.param)
 
 
 @pytest.fixture(params=DTYPES)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from emulation import EMULATED
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import Batch
 from stoker.ops.layouts import Floats, Layout, MatrixShape, Part
@@ -14,7 +15,7 @@ from stoker.ops.native import instruction_sets
 from stoker.ops.torch import TorchOps
 
 DTYPES = ["float32", "bfloat16", "float16"]
-BUILDS = [*instruction_sets(), pytest.param("emulated", marks=pytest.mark.full)]
+BUILDS = [*instruction_sets(), *(pytest.param(each, marks=pytest.mark.full) for each in EMULATED)]
 GUARD = 12345.0
 
 

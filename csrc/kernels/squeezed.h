@@ -90,6 +90,9 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
                                             int steps, const uint8_t* blocks, size_t stride,
                                             const uint8_t* next, const Window* windows) {
   constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide, kLines = kSqueezedBytes / 64;
+  // A unit's two registers lie side by side, unless one spans the panel. Then both feed one sum,
+  // and the second must wait for all the turns of the first.
+  constexpr int kAbreast = std::min(2, kSideVecs);
   Bytes tables[Panels];
   UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
     tables[panel] = high_bytes(windows[panel].base);
@@ -105,11 +108,11 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
                       ++line)
           __builtin_prefetch(ahead + panel * stride + 64 * line);
         Unit restored = restore_unit(blocks + panel * stride, unit, tables[panel]);
-        UNROLLED_FOR (int part = 0; part < kTurnsPerPair; ++part)
-          UNROLLED_FOR (int half = 0; half < 2; ++half) {
-            int pair = (2 * unit + half) / kSideVecs,
-                vec = panel * kSideVecs + (2 * unit + half) % kSideVecs;
-            int turn = pair * kTurnsPerPair + part;
+        UNROLLED_FOR (int part = 0; part < 2 / kAbreast * kTurnsPerPair; ++part)
+          UNROLLED_FOR (int side = 0; side < kAbreast; ++side) {
+            int half = part / kTurnsPerPair + side, place = 2 * unit + half;
+            int vec = panel * kSideVecs + place % kSideVecs;
+            int turn = place / kSideVecs * kTurnsPerPair + part % kTurnsPerPair;
             UNROLLED_FOR (int row = 0; row < Height; ++row)
               sums[row][vec] =
                   Bfloat16::madd(Bfloat16::operand(operands + row * kSide, turn),
