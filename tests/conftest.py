@@ -1,4 +1,5 @@
 import fcntl
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -18,6 +19,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # A script's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if ON_GPU:
         from stoker.ops.triton.card import check_cards
 
