@@ -157,7 +157,7 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
         assert np.array_equal(product(ops, packed, x, 136, size), got)
     integer = "portable" not in ops.description and not ({"fp8", "exl3", "16s"} & {*name.split()})
     if integer:
-        order = np.argsort(stored.get("g_idx", np.arange(192)), stable=True)
+        order = np.argsort(np.asarray(stored.get("g_idx", range(192))), stable=True)
         x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]
     np.testing.assert_allclose(got, x @ weight.T, rtol=0, atol=1e-3)
 
