@@ -4,13 +4,13 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from stoker.api.buckets import buckets
 from stoker.api.speculation import DraftMetrics
 from stoker.contract.messages import FinishReason, Report
 from stoker.engine.choice import Choice
@@ -19,10 +19,25 @@ from stoker.engine.engine import Engine, Observer
 HIT_RATE_REQUESTS = 1000  # the log line's hit rate covers this many recent requests
 
 
-def _buckets(low: int, high: float) -> list[float]:
-    """1, 2, 5, 10, 20 and so on, from 10 ** low until `high` is covered."""
-    bounds = [float(f"{digit}e{power}") for power in range(low, 10) for digit in (1, 2, 5)]
-    return bounds[: 1 + sum(bound < high for bound in bounds)]
+class _CacheConfig(Collector):
+    """The cache's settings as labels. They are read at each scrape, since replicas come and go."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine = self._engine
+        labels = {
+            "engine": "0",
+            "block_size": str(engine.settings.page_tokens),
+            # As in vLLM, this is the sum over the replicas.
+            "num_gpu_blocks": str(sum(replica.pages for replica in engine.replicas)),
+            "cache_dtype": engine.plan.cache_dtype,
+            "enable_prefix_caching": str(engine.settings.enable_prefix_caching),
+        }
+        family = Metric("vllm:cache_config_info", "The cache's settings.", "gauge")
+        family.add_sample(family.name, labels, 1)
+        yield family
 
 
 class _Untyped(Collector):
@@ -60,16 +75,13 @@ class Metrics(Observer):
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", self._cache_usage),
         ):
             self._metric(Gauge, name, about).set_function(read)
-        cache = {
-            "engine": "0",
-            "block_size": engine.settings.page_tokens,
-            "num_gpu_blocks": engine.plan.pages,
-            "cache_dtype": engine.plan.dtype,
-            "enable_prefix_caching": engine.settings.enable_prefix_caching,
-        }
-        Gauge(
-            "vllm:cache_config_info", "The cache's settings.", cache, registry=self.registry
-        ).labels(**cache).set(1)
+        self.registry.register(_CacheConfig(engine))
+        self._own_metric(
+            Gauge, "start_time_seconds", "When this server became ready, in Unix time."
+        ).set_to_current_time()
+        self._own_metric(
+            Gauge, "replicas_serving", "Replicas that are not loading or restarting."
+        ).set_function(self._replicas_serving)
 
         self._counts = {
             name: self._metric(Counter, name, about)
@@ -88,11 +100,9 @@ class Metrics(Observer):
             reason: ended.labels(**self._labels, finished_reason=reason)
             for reason in (*get_args(FinishReason), "repetition")
         }
-        seconds, tokens = _buckets(-3, 5000), _buckets(0, engine.plan.max_model_len)
+        context = engine.plan.max_model_len
         self._histograms = {
-            name: self._metric(
-                Histogram, name, about, buckets=seconds if "second" in name else tokens
-            )
+            name: self._metric(Histogram, name, about, buckets=buckets(name, context))
             for name, about in {
                 "time_to_first_token_seconds": "From arrival to the first token.",
                 "inter_token_latency_seconds": "From one token to the next.",
@@ -114,18 +124,15 @@ class Metrics(Observer):
             "Tokens per step.",
             self._labels,
             registry=None,
-            buckets=tokens,
+            buckets=buckets("iteration_tokens_total", context),
         )
         self._histograms["iteration_tokens_total"] = steps.labels(**self._labels)
         self.registry.register(_Untyped(steps))
         speculation = engine.settings.speculation
         self.drafts = speculation and DraftMetrics(self.registry, self._labels, speculation)
-        self._restarts = Counter(
-            "stoker_worker_restarts",
-            "Times that workers were replaced after a crash or a hang.",
-            self._labels,
-            registry=self.registry,
-        ).labels(**self._labels)
+        self._restarts = self._own_metric(
+            Counter, "worker_restarts", "Times that workers were replaced after a crash or a hang."
+        )
         self._http_requests = Counter(
             "http_requests",
             "HTTP requests.",
@@ -136,7 +143,7 @@ class Metrics(Observer):
             "http_request_duration_seconds",
             "Time to the end of an HTTP reply.",
             ["handler", "method"],
-            buckets=seconds,
+            buckets=buckets("http_request_duration_seconds", context),
             registry=self.registry,
         )
 
@@ -225,10 +232,20 @@ class Metrics(Observer):
         return max(0, len(self._engine.live) - self._running())
 
     def _cache_usage(self) -> float:
-        return fmean(replica.latest.cache_usage for replica in self._engine.replicas)
+        replicas = self._engine.replicas
+        used = sum(replica.latest.cache_usage * replica.pages for replica in replicas)
+        return used / max(1, sum(replica.pages for replica in replicas))
+
+    def _replicas_serving(self) -> int:
+        return sum(replica.stage == "serving" for replica in self._engine.replicas)
 
     def _metric(self, kind: Any, name: str, about: str, **options: Any) -> Any:
         family = kind(f"vllm:{name}", about, self._labels, registry=self.registry, **options)
+        return family.labels(**self._labels)
+
+    def _own_metric(self, kind: Any, name: str, about: str) -> Any:
+        """Makes a metric that vLLM does not have."""
+        family = kind(f"stoker_{name}", about, self._labels, registry=self.registry)
         return family.labels(**self._labels)
 
     def _observe(self, **values: float) -> None:

@@ -123,7 +123,8 @@ class Abort(Message):
 class Planned(Message):
     """The checkpoint and the settings are sound. Loading starts now."""
 
-    dtype: str
+    dtype: str  # a description of the weights' formats, for the log
+    cache_dtype: str  # as --kv-cache-dtype names it, but never "auto"
     backend: str  # a description, for the log
     vocab_size: int
     max_model_len: int
@@ -145,6 +146,13 @@ class Ready(Message):
 
     seconds: dict[str, float]  # that each phase took
     pages: int  # as planned, unless a GPU has been measured since
+
+
+class Scheduled(Message):
+    """Sent before a step that changes the batch, since a prefill's `Report` may be seconds away."""
+
+    running: int
+    cache_usage: float  # from 0 to 1
 
 
 class Working(Message):
@@ -196,4 +204,4 @@ class Report(Message):
 
 
 ToWorker = Start | Vocabulary | Submit | Abort
-ToFront = Planned | Loading | Ready | Working | Failed | Report
+ToFront = Planned | Loading | Ready | Scheduled | Working | Failed | Report

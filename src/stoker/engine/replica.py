@@ -23,6 +23,7 @@ from stoker.contract.messages import (
     Ready,
     Report,
     Request,
+    Scheduled,
     Seat,
     Start,
     Submit,
@@ -46,7 +47,7 @@ PROBE_ID = -1
 REPORTED_CHUNKS = 32
 
 Stage = Literal["loading", "probing", "serving", "dying", "resting", "failed"]
-_NO_REPORT = Report([], [], 0, 0.0, 0, 0, 0.0)
+_IDLE = Scheduled(running=0, cache_usage=0.0)
 
 log = logging.getLogger("stoker")
 
@@ -81,7 +82,8 @@ class Replica:
     ) -> None:
         """Starts the processes, which then wait for `load`. `seat` gives rank 0's at each start."""
         self.live: dict[int, Choice] = {}  # oldest first
-        self.latest = _NO_REPORT
+        self.latest: Scheduled | Report = _IDLE  # the newest word of the batch and the cache
+        self.pages = 0  # in its cache, known once it has been ready
         self.stage: Stage = "loading"
         self.has_served = False  # a first start that fails is not tried again
         self.failure: str | None = None
@@ -138,26 +140,30 @@ class Replica:
             self._hear(message)
         now = time.monotonic()
         if messages:
-            owed = self.live or self.stage != "serving"
+            owed = self.live or self.stage != "serving" or isinstance(messages[-1], Scheduled)
             self._deadline = now + self._patience if owed else math.inf
         elif now - self._listened > ABSENT_SECONDS:  # Ctrl-Z or `docker pause` stopped us both
             self._deadline = max(self._deadline, now + self._patience)
         self._listened = now
         if self._ranks.lost or now > self._deadline:
             self._ranks.kill(round(self._patience, 1))
-            self.stage, self.latest, self._deadline = "dying", _NO_REPORT, now + DYING_SECONDS
+            self.stage, self.latest, self._deadline = "dying", _IDLE, now + DYING_SECONDS
 
     def _hear(self, message: Any) -> None:
         match message:
             case Report() if self.stage == "probing":
                 if any(output.finish_reason for output in message.outputs):
                     self._serve()
+            case Scheduled() if self.stage == "serving":
+                self.latest = message
             case Report():
                 self.latest = message
                 self._fruitless *= not message.outputs
                 self._owner.absorb(message)
             case Planned() | Loading() | Ready() if not self.has_served:
                 self._owner.loading(message)
+        if isinstance(message, Ready):
+            self.pages = message.pages
         if isinstance(message, Planned):  # the next worker must take every prompt that this one did
             self._settings = replace(self._settings, max_model_len=message.max_model_len)
         elif isinstance(message, Ready) and self._probe_first:

@@ -14,7 +14,16 @@ from pathlib import Path
 
 from stoker.contract.channel import Inbox, StepNote, frame
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Failed, Loading, Planned, Ready, Start, ToWorker, Working
+from stoker.contract.messages import (
+    Failed,
+    Loading,
+    Planned,
+    Ready,
+    Scheduled,
+    Start,
+    ToWorker,
+    Working,
+)
 from stoker.parallel.crew import Crew
 from stoker.worker.core import Worker
 from stoker.worker.faults import one_line
@@ -64,6 +73,7 @@ def serve(front: Front, note: StepNote) -> None:
     (start,) = front.inbox.receive(wait=True)
     worker, gate = load(front, start, note), Gate()
     worker.scheduler.lanes = start.lanes
+    reported_running = 0
     while True:
         idle = worker.idle
         messages = gate.admit(front.inbox.receive(wait=idle and not gate.busy), idle=idle)
@@ -74,7 +84,11 @@ def serve(front: Front, note: StepNote) -> None:
             worker.handle(message)
         plan = worker.scheduler.plan()
         note.write(worker.shape(plan))
+        running = len(worker.scheduler.running)
+        if plan.chunks and (plan.admitted or running != reported_running):
+            front.tell(Scheduled(running, worker.cache_usage))
         report = worker.run(plan)
+        reported_running = report.running
         note.write(worker.shape())
         front.tell(report)
 

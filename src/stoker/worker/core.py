@@ -53,9 +53,11 @@ class Worker:
         snapshot_pages = max(crew.gather(assembly.snapshot_pages))
         self.profile = Profile(ops) if settings.enable_step_profile else None
         ring = connect(plan.split, crew, ops)
+        cache_dtype = settings.kv_cache_dtype
         tell(
             Planned(
                 dtype=plan.description,
+                cache_dtype=plan.dtype if cache_dtype == "auto" else cache_dtype,
                 backend=ops.description,
                 vocab_size=config.vocab_size,
                 max_model_len=max_model_len,
@@ -90,6 +92,11 @@ class Worker:
     @property
     def idle(self) -> bool:
         return self.scheduler.idle and not self._in_flight
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of the cache's pages that requests hold, from 0 to 1."""
+        return 1 - self.scheduler.pool.available / self.scheduler.pool.size
 
     def shape(self, plan: Plan | None = None) -> Shape:
         """Of all that is in flight, and of what is about to be."""
@@ -130,7 +137,7 @@ class Worker:
             seconds=time.perf_counter() - began,
             preemptions=plan.preemptions,
             running=len(self.scheduler.running),
-            cache_usage=1 - self.scheduler.pool.available / self.scheduler.pool.size,
+            cache_usage=self.cache_usage,
         )
 
     @property
