@@ -1,5 +1,6 @@
 """Length-prefixed MessagePack over a socket pair, and a note that outlives its writer."""
 
+import ctypes
 import mmap
 import os
 import socket
@@ -9,8 +10,21 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("<I")
+_MFD_CLOEXEC = 1
 
 Shape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
+
+
+def memory_file(name: str) -> int:
+    """Returns the descriptor of a new, empty file that is held in memory and has no path.
+
+    This is `os.memfd_create`, which Pythons built against an old glibc lack, conda's among them.
+    """
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
 
 
 def frame(message: object) -> bytes:
@@ -57,7 +71,7 @@ class Inbox:
 
 
 class StepNote:
-    """The shape of the step in progress, in a file that the front can read after a SIGKILL.
+    """The shape of the step in progress, in a memory file that outlasts a SIGKILL.
 
     Two bytes before it help to tell which rank has hung. `waiting[0]` is 1 while this one waits for
     another's data, and `resting[0]` while it waits for rank 0's orders.

@@ -19,7 +19,7 @@ class Seat(msgspec.Struct):
     """Which rank a worker is, and how it finds the others."""
 
     rank: int = 0
-    address: str | tuple[str, int] = ""  # where rank 0 listens: a private file, or a host and port
+    address: str | tuple[str, int] = ""  # where rank 0 listens: a Unix socket, or a host and port
     key: bytes = b""
     place: int = 0  # among the ranks that share this machine's cores, memory and devices
     places: int = 1

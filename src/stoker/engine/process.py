@@ -8,11 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from typing import Any
 
-from stoker.contract.channel import Inbox, Shape, StepNote, frame
+from stoker.contract.channel import Inbox, Shape, StepNote, frame, memory_file
 from stoker.contract.messages import Failed, ToFront, ToWorker
 
 
@@ -59,9 +58,11 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self.last_words: Failed | None = None
-        self._note_file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._note = StepNote(self._note_file.fileno())
-        self._child = Child("stoker.worker", self._note_file.fileno())
+        with contextlib.ExitStack() as on_failure:
+            self._note_file = on_failure.enter_context(os.fdopen(memory_file("stoker-step"), "rb"))
+            self._note = StepNote(self._note_file.fileno())
+            self._child = Child("stoker.worker", self._note_file.fileno())
+            on_failure.pop_all()
         self._process, self._socket = self._child.process, self._child.socket
         self._inbox = Inbox(self._socket, ToFront)
         self._hung_up = False

@@ -1,9 +1,7 @@
 """The processes of one replica. They start together, and when one is lost they all end."""
 
-import contextlib
 import os
 import selectors
-import tempfile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -37,7 +35,6 @@ class Ranks:
         """`selector` wakes whenever a rank has something to say, until the ranks are killed."""
         self._selector = selector
         self._processes: list[WorkerProcess | RemoteProcess] = []
-        self._cleanup = contextlib.ExitStack()
         self._first = 0  # the rank that was lost, or that hung
         self._hang: str | None = None
         try:
@@ -50,10 +47,8 @@ class Ranks:
             raise
 
     def start(self, message: Start) -> None:
-        address, key = "", os.urandom(32)
-        if len(self._processes) > 1:  # they meet in a folder that only this user can enter
-            folder = tempfile.TemporaryDirectory(prefix="stoker-")
-            address = f"{self._cleanup.enter_context(folder)}/crew"
+        # The leading NUL makes it an abstract Unix socket, which needs no disk and leaves no file.
+        address, key = f"\0stoker-{os.urandom(16).hex()}", os.urandom(32)
         for rank, process in enumerate(self._processes):
             place = message.seat.place + rank
             seat = replace(message.seat, rank=rank, address=address, key=key, place=place)
@@ -93,7 +88,6 @@ class Ranks:
         self._kill_all()
         while self._processes:
             self._processes.pop().close()
-        self._cleanup.close()
 
     def _kill_all(self) -> None:
         for process in self._processes:

@@ -4,10 +4,19 @@ Only MessagePack crosses it, and only between processes that hold the front's ke
 """
 
 import contextlib
+import os
+import socket
+import struct
 import time
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import (
+    Client,
+    Connection,
+    Listener,
+    answer_challenge,
+    deliver_challenge,
+)
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +28,7 @@ from stoker.contract.messages import Seat
 MEETING_SECONDS = 120
 CHECK_SECONDS = 0.5
 T = TypeVar("T")
+_UCRED = struct.Struct("iII")  # a process id, a user id and a group id
 
 
 class Crew:
@@ -31,13 +41,7 @@ class Crew:
             self._lines.append(_dial(seat))
             self._lines[0].send_bytes(b"%d" % seat.rank)
         elif size > 1:
-            lines: dict[int, Connection] = {}
-            with Listener(seat.address, backlog=size, authkey=seat.key) as listener:
-                while len(lines) < size - 1:
-                    with contextlib.suppress(AuthenticationError, EOFError, OSError):
-                        line = listener.accept()
-                        lines[int(line.recv_bytes())] = line
-            self._lines = [lines[rank] for rank in sorted(lines)]
+            self._lines = _accept_ranks(seat, size)
 
     def tell(self, message: object, ranks: int) -> None:
         """From rank 0 to the others among the first `ranks`."""
@@ -67,6 +71,31 @@ class Crew:
     def close(self) -> None:
         for line in self._lines:
             line.close()
+
+
+def _accept_ranks(seat: Seat, size: int) -> list[Connection]:
+    """Waits for ranks 1 and up to connect, and returns their connections in that order."""
+    lines: dict[int, Connection] = {}
+    with Listener(seat.address, backlog=size) as listener:
+        while len(lines) < size - 1:
+            with contextlib.suppress(AuthenticationError, EOFError, OSError):
+                line = listener.accept()
+                # An abstract socket has no file permissions, and a peer that never answered the
+                # challenge would hold up the start.
+                if seat.on_one_machine and _peer_user(line) != os.geteuid():
+                    line.close()
+                    continue
+                deliver_challenge(line, seat.key)
+                answer_challenge(line, seat.key)
+                lines[int(line.recv_bytes())] = line
+    return [lines[rank] for rank in sorted(lines)]
+
+
+def _peer_user(line: Connection) -> int:
+    """Returns the user id of the process at the other end of a Unix socket."""
+    with socket.fromfd(line.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+        credentials = copy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+    return int(_UCRED.unpack(credentials)[1])
 
 
 def _dial(seat: Seat) -> Connection:

@@ -1,9 +1,5 @@
 """Collectives and the pipeline's hops over torch.distributed: Gloo on CPUs, NCCL on GPUs."""
 
-import contextlib
-import fcntl
-import os
-import socket
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,13 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from stoker.ops.interface import Array, Ops
-from stoker.parallel.crew import MEETING_SECONDS, Crew
+from stoker.parallel.crew import Crew
 from stoker.parallel.group import Group
+from stoker.parallel.rendezvous import open_store
 
-GET_ADDRESS = 0x8915  # SIOCGIFADDR
 FOREVER = timedelta(days=7)  # the front decides when a rank has hung
 
 
@@ -31,7 +26,7 @@ class World:
             torch.set_num_threads(1)  # the cores are the kernels'
         dist.init_process_group(
             "nccl" if self._on_gpu else "gloo",
-            store=_store(crew),
+            store=open_store(crew),
             rank=self.rank,
             world_size=self.size,
             timeout=FOREVER,
@@ -118,29 +113,3 @@ class Ring:
 
     def receive(self, out: Array) -> None:
         self._receive(torch.as_tensor(out))
-
-
-def _store(crew: Crew) -> Store:
-    """On one machine, nothing listens beyond loopback."""
-    address, rank, patience = crew.seat.address, crew.seat.rank, timedelta(seconds=MEETING_SECONDS)
-    if isinstance(address, str):
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        return FileStore(f"{address}.store", crew.size)
-    if interface := _interface_towards(address):  # Gloo's own guess is often the loopback
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    first = None
-    if rank == 0:
-        first = TCPStore(address[0], 0, crew.size, True, patience, wait_for_workers=False)
-    port = crew.gather(first and first.port)[0]
-    return first or TCPStore(address[0], port, crew.size, False, patience)
-
-
-def _interface_towards(address: tuple[str, int]) -> str | None:
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect(address)  # looks up the route, and sends nothing
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, GET_ADDRESS, name.encode().ljust(40, b"\0"))
-                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
-                    return name
-    return None

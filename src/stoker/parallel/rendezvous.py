@@ -1,0 +1,55 @@
+"""Opens the key-value store through which torch.distributed's ranks find each other."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from datetime import timedelta
+
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from stoker.contract.channel import memory_file
+from stoker.parallel.crew import MEETING_SECONDS, Crew
+
+SIOCGIFADDR = 0x8915  # the ioctl that reads a network interface's address
+
+
+def open_store(crew: Crew) -> Store:
+    """Every rank must call this at the same point, because they exchange the store's address."""
+    address = crew.seat.address
+    return _local_store(crew) if isinstance(address, str) else _cluster_store(crew, address)
+
+
+def _local_store(crew: Crew) -> Store:
+    """The store is a file in rank 0's memory, so it needs no disk and listens on no port."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    # `FileStore` opens its path at every operation, so the descriptors are never closed.
+    if crew.seat.rank == 0:
+        descriptor = memory_file("stoker-store")
+        crew.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
+    else:
+        descriptor = os.open(crew.gather()[0], os.O_RDWR)
+    return FileStore(f"/proc/self/fd/{descriptor}", crew.size)
+
+
+def _cluster_store(crew: Crew, address: tuple[str, int]) -> Store:
+    """Rank 0 serves the store on a free port of its node."""
+    host, timeout = address[0], timedelta(seconds=MEETING_SECONDS)
+    if interface := _interface_towards(address):  # Gloo's own guess is often the loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if crew.seat.rank == 0:
+        store = TCPStore(host, 0, crew.size, True, timeout, wait_for_workers=False)
+        crew.gather(store.port)
+        return store
+    return TCPStore(host, crew.gather()[0], crew.size, False, timeout)
+
+
+def _interface_towards(address: tuple[str, int]) -> str | None:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # looks up the route, and sends nothing
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
+                    return name
+    return None
