@@ -18,9 +18,8 @@ import numpy as np
 from stoker.contract.messages import Planned, Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.config import read_config
+from stoker.models.resolve import resolve
 from stoker.schedule.sequence import Sequence
-from stoker.weights.hub import locate
 from stoker.worker.core import Worker
 
 PREFILLED = 512
@@ -51,7 +50,7 @@ def main() -> None:
 
     messages: list[object] = []
     settings = Settings(model=args.model, dtype="bfloat16", enable_prefix_caching=False)
-    worker = Worker(settings, locate(args.model, read_config), messages.append)
+    worker = Worker(settings, resolve(settings), messages.append)
     plan = messages[0]
     assert isinstance(plan, Planned)
     tokens = random.Random(0).choices(range(plan.vocab_size), k=max(args.contexts))

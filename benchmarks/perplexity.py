@@ -12,9 +12,9 @@ from pathlib import Path
 
 from stoker import LLM, SamplingParams
 from stoker.contract.files import read_text
-from stoker.models.config import read_config
+from stoker.contract.settings import Settings
+from stoker.models.resolve import resolve
 from stoker.text.tokenizer import Tokenizer
-from stoker.weights.hub import locate
 
 CHUNK = 512
 
@@ -28,7 +28,7 @@ def main() -> None:
         parser.add_argument(flag, default="auto")
     args = parser.parse_args()
 
-    folder = locate(args.model, read_config)
+    folder = resolve(Settings(model=args.model)).folder
     tokens = Tokenizer(folder).encode(read_text(args.text), add_special_tokens=False)
     starts = range(0, len(tokens) - CHUNK + 1, CHUNK)[: args.chunks]
     chunks = [tokens[start : start + CHUNK] for start in starts]

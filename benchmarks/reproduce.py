@@ -18,7 +18,8 @@ from typing import NamedTuple
 from chart import chart
 from race import WORKLOADS, Row, measure, ratios
 
-from stoker.weights.hub import locate
+from stoker.contract.settings import Settings
+from stoker.models.resolve import resolve
 from stoker.worker.machine import physical_cores
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -104,7 +105,8 @@ def servers(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
 
 def read_weights(server: str, name: str, args: argparse.Namespace) -> None:
     """Brings them into the page cache, so that no server's start is a measure of the disk."""
-    files = locate(located(RACES[name].model, args), lambda folder: None).glob("*.safetensors")
+    model = resolve(Settings(model=located(RACES[name].model, args)))
+    files = [model.folder / shard for shard in model.shards]
     for path in [args.gguf / f"{name}.gguf"] if server == "llama.cpp" else files:
         with path.open("rb") as file:
             while file.read(1 << 24):

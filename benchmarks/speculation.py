@@ -14,9 +14,8 @@ from pathlib import Path
 from stoker.contract.messages import Request, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
-from stoker.models.config import read_config
+from stoker.models.resolve import resolve
 from stoker.text.tokenizer import Tokenizer
-from stoker.weights.hub import locate
 from stoker.worker.core import Worker
 
 TURN_TOKENS = 16
@@ -94,7 +93,7 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print the replies")
     args = parser.parse_args()
 
-    folder = locate(args.model, read_config)
+    folder = resolve(Settings(model=args.model)).folder
     common = {"model": args.model, "quantization": args.quantization, "max_model_len": 1024}
     common["kv_cache_memory_bytes"] = 1 << 30
     configs: list[dict[str, object]] = [{}, args.config]

@@ -14,10 +14,9 @@ from collections.abc import Iterator
 from stoker.contract.messages import Planned, Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.config import read_config
+from stoker.models.resolve import resolve
 from stoker.schedule.scheduler import Chunk
 from stoker.schedule.sequence import Sequence
-from stoker.weights.hub import locate
 from stoker.worker.core import Worker
 
 # name: sequences, tokens already cached in each, new tokens in each
@@ -76,7 +75,7 @@ def main() -> None:
     messages: list[object] = []
     formats = {name: getattr(args, name) for name in ("dtype", "quantization", "kv_cache_dtype")}
     settings = Settings(model=args.model, enable_step_profile=args.profile, **formats)
-    worker = Worker(settings, locate(args.model, read_config), messages.append)
+    worker = Worker(settings, resolve(settings), messages.append)
     plan = messages[0]
     assert isinstance(plan, Planned)
     print(f"{plan.backend}, {plan.dtype}\n{'':14}{'median ms':>10}{'best ms':>10}{'tokens/s':>10}")

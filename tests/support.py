@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 
 from stoker import SamplingParams
 from stoker.contract.errors import StartupError
-from stoker.weights.hub import locate
+from stoker.weights.hub import find_snapshot
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"))
@@ -176,7 +176,9 @@ def edit_json(path, **changes):
 
 def downloaded(name):
     try:
-        return locate(name, check=lambda folder: None)
+        snapshot = find_snapshot(name, for_weights=True)
+        snapshot.fetch(snapshot.shards())
+        return snapshot.folder
     except StartupError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
 

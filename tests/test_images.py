@@ -19,6 +19,7 @@ from stoker import SamplingParams
 from stoker.cli import flags
 from stoker.cli.parser import Parser
 from stoker.contract.errors import RequestError, StartupError
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.engine.defaults import end_tokens
 from stoker.engine.prompts import PromptChecker
@@ -320,4 +321,4 @@ def test_the_image_limit_in_every_spelling():
 
 def test_end_tokens_under_text_config(glm):
     edit_json(glm / "config.json", text_config={"eos_token_id": [3, 4]})
-    assert end_tokens(glm) == {3, 4}
+    assert end_tokens(ModelFiles.of(glm)) == {3, 4}

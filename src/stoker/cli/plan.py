@@ -56,12 +56,12 @@ def run(args: argparse.Namespace) -> int:
 def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
-    from stoker.weights.outline import outline
+    from stoker.models.outline import outline
     from stoker.worker.forecast import Forecaster
     from stoker.worker.survey import Survey
 
-    with outline(settings) as model:
-        survey = Survey(settings, model)
+    model = outline(settings)
+    survey = Survey(settings, model)
     forecaster = Forecaster(survey, device_memory)
     formats, ranks, sizes, refusal = forecaster.forecast(settings)
     tokens = 0 if refusal else sizes.pages * settings.page_tokens

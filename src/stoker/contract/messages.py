@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 
@@ -40,7 +41,7 @@ class Start(Message):
     """The front's first message."""
 
     settings: Settings
-    folder: str
+    files: ModelFiles
     lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
     seat: Seat = msgspec.field(default_factory=Seat)
 

@@ -2,7 +2,6 @@
 
 import select
 import socket
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,8 +10,8 @@ import ray
 from stoker.contract.channel import Shape
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Failed, Start, ToFront, ToWorker
-from stoker.engine.folders import Folders
 from stoker.engine.process import WorkerProcess
+from stoker.models.resolve import on_this_node
 
 NEWS_SECONDS = 0.5  # the longest between two reports
 
@@ -42,13 +41,12 @@ class Agent:
 
     def send(self, data: bytes) -> None:
         messages: list[Any] = msgspec.msgpack.decode(data, type=list[ToWorker])
-        if isinstance(start := messages[0], Start) and not Path(start.folder).exists():
+        if isinstance(start := messages[0], Start):
             try:
-                self._folders = Folders(start.settings)  # this node fetches its own copy
+                start.files = on_this_node(start.files)
             except StartupError as error:
                 self._process.last_words = Failed(f"on {self.whereabouts()[0]}, {error}")
                 return
-            start.folder = str(self._folders.model)
         self._process.send(*messages)
 
     def news(self) -> bytes:

@@ -24,11 +24,9 @@ from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.defaults import end_tokens, sampling_defaults
 from stoker.engine.fleet import Fleet
-from stoker.engine.folders import Folders, anchored
 from stoker.engine.prompts import Prompt, PromptChecker
-from stoker.text.template import ChatTemplate
-from stoker.text.tokenizer import Tokenizer
-from stoker.text.vision import Vision
+from stoker.models.resolve import resolve
+from stoker.text.loading import open_text
 
 TICK_SECONDS = 0.25  # between looks at the replicas' deadlines
 
@@ -70,20 +68,15 @@ class Engine:
         self._plans: list[Planned] = []
         self._final_pages: list[int] = []
         try:
-            self.fleet = Fleet(anchored(settings), self, self._selector)
+            self.fleet = Fleet(settings, self, self._selector)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
-            folders = Folders(settings)
-            self._cleanup.callback(folders.close)
-            self.sampling_defaults = sampling_defaults(
-                folders.model, settings.generation_config, settings.override_generation_config
-            )
-            self.fleet.load(str(folders.model.absolute()))
-            self.tokenizer = Tokenizer(folders.tokenizer)
-            self.vision = Vision(folders.model, self.tokenizer, settings)
-            self.template = ChatTemplate(folders.tokenizer, self.tokenizer, self.vision, settings)
+            files = resolve(settings)
+            self.sampling_defaults = sampling_defaults(files, settings)
+            self.fleet.load(files)
+            self.tokenizer, self.vision, self.template = open_text(files, settings)
             self.formats = self.template.formats
-            self._end_tokens = end_tokens(folders.model)
+            self._end_tokens = end_tokens(files)
         except BaseException:
             self.close()
             raise

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Planned, Request, Seat
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import MOST_RANKS, Settings
 from stoker.engine.choice import Choice
 from stoker.engine.replica import Owner, Replica
@@ -51,10 +52,10 @@ class Fleet:
     def resizing(self) -> bool:
         return bool(self._draining) or not all(each.has_served for each in self.replicas)
 
-    def load(self, folder: str) -> None:
-        self._folder = folder
+    def load(self, files: ModelFiles) -> None:
+        self._files = files
         for replica in self.replicas:
-            replica.load(folder)
+            replica.load(files)
 
     def settle(self, plan: Planned) -> None:
         """Once all serve: later workers must take the same prompts, and no more memory."""
@@ -72,7 +73,7 @@ class Fleet:
         except OSError as error:
             self.setback = f"no process could start: {error}"
         for replica in self.replicas[before:]:
-            replica.load(self._folder, self.replicas[0].load_seconds)
+            replica.load(self._files, self.replicas[0].load_seconds)
 
     def submit(self, choices: list[Choice]) -> None:
         """The choices of one prompt."""

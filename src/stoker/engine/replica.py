@@ -29,6 +29,7 @@ from stoker.contract.messages import (
     Submit,
     Vocabulary,
 )
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
@@ -97,9 +98,9 @@ class Replica:
         self._fruitless = 0  # restarts since the last that got anywhere
         self._probe_first = self._vocabulary_sent = False
 
-    def load(self, folder: str, load_seconds: float = math.inf) -> None:
+    def load(self, files: ModelFiles, load_seconds: float = math.inf) -> None:
         """`load_seconds` is the silence that another replica's start has shown to be enough."""
-        self._folder, self.load_seconds = folder, load_seconds
+        self._files, self.load_seconds = files, load_seconds
         self._start()
 
     def submit(self, choices: list[Choice]) -> None:
@@ -241,7 +242,7 @@ class Replica:
 
     def _start(self) -> None:
         lanes = self._isolation.lanes
-        self._ranks.start(Start(self._settings, self._folder, lanes, self._seat(self)))
+        self._ranks.start(Start(self._settings, self._files, lanes, self._seat(self)))
         self.stage = "loading"
         self._deadline = time.monotonic() + self._patience
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stoker.contract.model_files import ModelFiles
 from stoker.models.base import Model
 from stoker.models.config.common import ModelConfig
 from stoker.models.config.decoder import DecoderConfig
@@ -11,6 +12,7 @@ from stoker.models.decoder import Decoder
 from stoker.models.glm import Glm
 from stoker.models.vision import GlmTower, SiglipTower, Tower
 from stoker.weights.blueprint import Blueprint
+from stoker.weights.checkpoint import read_headers
 from stoker.weights.dummy import random_weights
 from stoker.weights.formats import Expected, Stored
 
@@ -36,11 +38,18 @@ def vision_tower(plan: Blueprint, config: ModelConfig, *, wanted: bool) -> Tower
     return tower if first else None
 
 
-def dummy_tensors(config: ModelConfig, folder: Path) -> Stored:
+def stored_tensors(config: ModelConfig, files: ModelFiles) -> Stored:
+    """The checkpoint's tensors, or random ones if the model was resolved without its weights."""
+    if not files.shards:
+        return dummy_tensors(config, files)
+    return read_headers(files.folder, files.shards)
+
+
+def dummy_tensors(config: ModelConfig, model: ModelFiles | Path) -> Stored:
     def declare() -> dict[str, Expected]:
         plan = Blueprint({}, "bfloat16")
         language_model(plan, config)
         vision_tower(plan, config, wanted=True)
         return plan.expected
 
-    return random_weights(folder, declare)
+    return random_weights(ModelFiles.of(model), declare)

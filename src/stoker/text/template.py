@@ -16,6 +16,7 @@ import jinja2.sandbox
 
 from stoker.contract.errors import RequestError, StartupError, brief
 from stoker.contract.files import read_json, read_text, user_path
+from stoker.contract.model_files import read_templates
 from stoker.contract.settings import Settings
 from stoker.text.formats import Formats
 from stoker.text.history import adapt
@@ -72,7 +73,10 @@ class ChatTemplate:
         self._variables |= settings.default_chat_template_kwargs
         self._vision, self._content_format = vision, settings.chat_template_content_format
         stated = settings.chat_template
-        sources = _sources(folder, tokenizer) if stated is None else {"default": _source(stated)}
+        if stated is None:
+            sources = read_templates(folder, tokenizer.config)
+        else:
+            sources = {"default": _source(stated)}
         self.formats = Formats(settings, "\n".join(sources.values()))
         try:
             self._programs = {name: self._compile(text) for name, text in sources.items()}
@@ -219,19 +223,3 @@ def _source(stated: str) -> str:
         raise StartupError(f"--chat-template {path} holds no Jinja, so it would show no message")
     # Blank lines that an editor left after the last statement would end every prompt.
     return source.rstrip() if source.rstrip().endswith("%}") else source
-
-
-def _sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    if (file := folder / "chat_template.jinja").exists():
-        return {"default": read_text(file)}
-    config = read_json(folder / "chat_template.json", optional=True) | tokenizer.config
-    match config.get("chat_template"):
-        case None:
-            return {}
-        case str(source):
-            return {"default": source}
-        case list(entries) if all(
-            isinstance(e, dict) and {"name", "template"} <= {*e} for e in entries
-        ):
-            return {str(entry["name"]): str(entry["template"]) for entry in entries}
-    raise StartupError(f"chat_template in {folder} must be a string or a list of named templates")

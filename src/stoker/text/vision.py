@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import RequestError, brief
-from stoker.contract.files import read_json
 from stoker.contract.messages import Picture
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.text.fetch import Fetcher
 from stoker.text.images import Photo
@@ -30,8 +30,9 @@ class Placed(NamedTuple):
 class Vision:
     """Every model has one. For most, all that it does is refuse."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, settings: Settings) -> None:
-        config = read_json(folder / "config.json", optional=True)
+    def __init__(self, model: ModelFiles | Path, tokenizer: Tokenizer, settings: Settings) -> None:
+        files = ModelFiles.of(model)
+        folder, config = files.folder, files.config
         model_type = str(config.get("model_type")).lower()
         self._tokenizer, self._limit = tokenizer, settings.image_limit
         self._fetcher = Fetcher(settings)

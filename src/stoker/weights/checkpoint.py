@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
 from stoker.ops.layouts import as_floats
-from stoker.weights.hub import shard_names
+from stoker.weights.index import INDEX_FILE, MTP_FILE, shard_names, weight_map
 
 FLOAT_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ITEM_BYTES = {"F8_E4M3": 1, "I8": 1, "I16": 2, "BF16": 2, "F16": 2, "I32": 4, "F32": 4, "I64": 8}
@@ -74,13 +74,34 @@ class StoredTensor(NamedTuple):
         return data.view(f"<i{ITEM_BYTES[self.dtype]}").reshape(self.shape)
 
 
-def read_headers(folder: Path) -> dict[str, StoredTensor]:
+def read_headers(folder: Path, shards: list[str] | None = None) -> dict[str, StoredTensor]:
+    """Every tensor of these files, which by default are the folder's whole checkpoint."""
+    shards = shard_names(folder) if shards is None else shards
+    return combine_shards(folder, {shard: _read_header(folder / shard) for shard in shards})
+
+
+def combine_shards(
+    folder: Path, headers: dict[str, dict[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    """`headers` has each file's tensors. Of a tensor that is stored twice, the index picks one."""
     tensors: dict[str, StoredTensor] = {}
-    for shard in shard_names(folder):
-        for name, tensor in _read_header(folder / shard).items():
-            if name in tensors:
-                raise StartupError(f"{name} is in both {tensors[name].path.name} and {shard}")
-            tensors[name] = tensor
+    holders: dict[str, list[str]] = {}  # the files of each tensor that several have
+    for header in headers.values():
+        for name in header.keys() & tensors.keys():
+            holders[name] = [each for each in headers if name in headers[each]]
+        tensors |= header
+    index = weight_map(folder) if holders and (folder / INDEX_FILE).exists() else {}
+    for name, shards in holders.items():
+        # The MTP layer's file may repeat what that layer shares with the model.
+        main = [shard for shard in shards if shard != MTP_FILE]
+        chosen = main[0] if len(main) == 1 else None
+        if index.get(name) in shards:
+            chosen = index[name]
+        if chosen is None:
+            raise StartupError(
+                f"{name} is in both {shards[0]} and {shards[1]}, and the index names neither"
+            )
+        tensors[name] = headers[chosen][name]
     return tensors
 
 

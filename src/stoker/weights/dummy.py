@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.files import read_json
+from stoker.contract.model_files import CONFIG_FILE, ModelFiles
 from stoker.ops.layouts import as_floats
 from stoker.weights.assumed import Assumed
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor, read_headers
 from stoker.weights.formats import Expected, Stored
-from stoker.weights.hub import shard_names
+from stoker.weights.index import shard_names
 
 POOL_BYTES = 8 << 20  # of random values, which all tensors share
 RANDOM, ONES, UNASSIGNED = map(Path, ("random", "ones", "-1"))  # the last for inputs' groups
@@ -43,12 +43,13 @@ class RandomTensor(StoredTensor):
         return np.array(data.view(f"<i{ITEM_BYTES[self.dtype]}").reshape(self.shape))
 
 
-def random_weights(folder: Path, declare: Callable[[], dict[str, Expected]]) -> Stored:
-    """The tensors of the folder's checkpoint or, if there is none, those that `declare` gives,
+def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]) -> Stored:
+    """The tensors of the model's checkpoint or, if there is none, those that `declare` gives,
     packed as its config says."""
-    if all((folder / name).exists() for name in shard_names(folder)):
+    folder, is_lone_config = files.folder, files.config_name != CONFIG_FILE
+    if not is_lone_config and all((folder / name).exists() for name in shard_names(folder)):
         return {n: _tensor(n, t.shape, t.dtype) for n, t in read_headers(folder).items()}
-    assumed = Assumed(read_json(folder / "config.json"))
+    assumed = Assumed(files.config)
     tensors: Stored = {}
     for name, (shape, dtypes) in declare().items():
         packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}

@@ -1,119 +1,170 @@
-"""From a model's name to a folder on this machine."""
+"""From a model's name to a folder on this machine.
 
-import contextlib
+A cached snapshot is used without the network only if `huggingface_hub` knows it to be whole: that
+library keeps each commit's list of files beside the snapshot.
+"""
+
+import glob
+import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_json, user_path
+from stoker.contract.files import user_path
+from stoker.contract.model_files import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FOLDER
+from stoker.weights.index import INDEX_FILE, shard_names
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-UNINDEXED_FILE = "kpool_aux.safetensors"  # where exllamav3's GLM keeps its indexers' pooling
 SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+    CONFIG_FILE,
+    GENERATION_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    f"{TEMPLATE_FOLDER}/*.jinja",
     "processor_config.json",
     "preprocessor_config.json",
     INDEX_FILE,
 ]
+# This file nearly always repeats tokenizer.json, so its absence does not stop an offline start.
+_DISPENSABLE = ["added_tokens.json"]
+
+log = logging.getLogger("stoker")
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The files that hold the weights. A lone file wins over an index, as in transformers."""
-    extra = [UNINDEXED_FILE] * (folder / UNINDEXED_FILE).exists()
-    if not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE, *extra]
-    if not (folder / SINGLE_FILE).exists():
-        return sorted({*_indexed(folder), *extra})
-    with contextlib.suppress(StartupError):
-        # A quantiser may put the MTP layer in a file of its own, and then index the two.
-        if SINGLE_FILE in (indexed := _indexed(folder)):
-            return sorted(name for name in {*indexed, *extra} if (folder / name).exists())
-    return [SINGLE_FILE, *extra]
+class Snapshot(NamedTuple):
+    """A folder of the user's own, or one commit of a Hub repository in the cache."""
+
+    name: str
+    folder: Path
+    commit: str | None = None
+    cache: str | None = None
+    listing: frozenset[str] | None = None  # the commit's files, if the cache has their list
+
+    def shards(self, *, mtp: bool = False) -> list[str]:
+        """The safetensors files, whether or not they are downloaded."""
+        exists = None if self.listing is None else self.listing.__contains__
+        return shard_names(self.folder, exists, mtp=mtp)
+
+    def holds(self, names: list[str]) -> bool:
+        return all((self.folder / name).exists() for name in names)
+
+    def fetch(self, names: list[str]) -> None:
+        """Downloads, at this commit, those of the files that are absent."""
+        if self.commit is None or self.holds(names):
+            return
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(name) for name in names]
+        try:
+            snapshot_download(
+                self.name, revision=self.commit, cache_dir=self.cache, allow_patterns=patterns
+            )
+        except Exception as error:  # the library lets its HTTP client's many errors through
+            raise _download_error(self.name, error) from None
 
 
-def _indexed(folder: Path) -> set[str]:
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
-    return set(shards.values())
-
-
-def locate(
-    model: str,
-    check: Callable[[Path], object],
+def find_snapshot(
+    name: str,
     revision: str | None = None,
     cache: str | None = None,
     *,
-    weights: bool = True,
-) -> Path:
-    """The model's folder. `check` sees it first, and can refuse it before any weights download."""
-    folder = local(model) or cached(model, revision, cache)
-    shards = shard_names(folder) if folder and weights else []
-    if folder and (folder == local(model) or _holds(folder, "config.json", *shards)):
-        check(folder)
-        return folder
-    folder = download(model, SMALL_FILES, revision, cache)
-    check(folder)
-    if not weights:
-        return folder
-    return download(model, [*shard_names(folder), UNINDEXED_FILE], folder.name, cache)
+    patterns: list[str] = SMALL_FILES,
+    for_weights: bool = False,
+) -> Snapshot:
+    """Resolves the revision, and downloads the files that match `patterns`.
+
+    `for_weights` says that the caller will go on to fetch the weights. A cached commit that lacks
+    them is then not preferred to the Hub's current one.
+    """
+    if folder := local_folder(name):
+        return Snapshot(name, folder.absolute())
+    from huggingface_hub import snapshot_download
+
+    cached = _cached(name, revision, cache, patterns)
+    if cached and cached.listing is not None and (not for_weights or cached.holds(cached.shards())):
+        return cached
+    try:
+        path = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        snapshot = _snapshot(name, Path(path), cache)
+    except Exception as error:  # the library lets its HTTP client's many errors through
+        needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
+        if not (cached := _cached(name, revision, cache, needed)):
+            raise _download_error(name, error) from None
+        snapshot = cached
+    if snapshot.listing is None:
+        log.warning(
+            "The Hub gave no list of the files of %s, so the cached copy is used as it is: %s",
+            brief(name, 200),
+            snapshot.folder,
+        )
+    return snapshot
 
 
-def locate_tokenizer(name: str, revision: str | None, cache: str | None) -> Path:
-    found = local(name) or cached(name, revision, cache)
-    return found or download(name, SMALL_FILES, revision, cache)
-
-
-def local(name: str) -> Path | None:
+def local_folder(name: str) -> Path | None:
     """None for what can only be a Hub id."""
     folder = user_path(name)
     if folder.is_file():
         raise StartupError(f"{folder} is a file; name the folder that holds config.json")
     if folder.is_dir():
         return folder
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if is_path(name):
         raise StartupError(f"there is no folder {brief(name, 200)}")
     return None
 
 
-def cached(model: str, revision: str | None, cache: str | None) -> Path | None:
-    """A copy in the Hub's cache. Using it unasked needs no network and keeps answers fixed.
+def is_path(name: str) -> bool:
+    """Whether the name's form rules out a Hub id."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
-    The cache's layout is documented, and reading it here avoids importing an HTTP client.
-    """
-    from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = user_path(cache or HF_HUB_CACHE) / ("models--" + model.replace("/", "--"))
+def _cached(
+    name: str, revision: str | None, cache: str | None, patterns: list[str]
+) -> Snapshot | None:
+    """The cached snapshot, unless the library knows that it lacks one of these files."""
+    from huggingface_hub import constants, snapshot_download
+
+    # The library would keep the line break that ends a ref which was written by hand.
+    repository = user_path(cache or constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     try:
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
-    except OSError:
+    except (OSError, ValueError):
         commit = revision or "main"
-    folder = repository / "snapshots" / commit
-    return folder if _holds(folder, "tokenizer.json", "tokenizer_config.json") else None
+    folder = repository.absolute() / "snapshots" / commit
+    try:
+        if not folder.is_dir():
+            return None
+        snapshot = _snapshot(name, folder, cache)
+        if snapshot.listing is not None:
+            snapshot_download(
+                name,
+                revision=commit,
+                cache_dir=cache,
+                allow_patterns=patterns,
+                local_files_only=True,
+            )
+    except (OSError, ValueError):  # an incomplete snapshot, or a name that no repository can have
+        return None
+    return snapshot
 
 
-def _holds(folder: Path, *names: str) -> bool:
-    return all((folder / name).exists() for name in names)
-
-
-def download(model: str, names: list[str], revision: str | None, cache: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+def _snapshot(name: str, folder: Path, cache: str | None) -> Snapshot:
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
-        return Path(
-            snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=names)
-        )
-    except Exception as error:  # the library lets its HTTP client's many errors through
-        reason = " ".join(str(error).split())[:300]
-        hint = "" if os.environ.get("HF_TOKEN") else " A private or gated model needs HF_TOKEN."
-        raise StartupError(
-            f"{brief(model, 200)} is not a folder, and downloading it failed: {reason}{hint}"
-        ) from None
+        tree = get_cached_repo_tree(name, revision=folder.name, cache_dir=cache)
+    except CachedRepoTreeNotFoundError:
+        return Snapshot(name, folder, folder.name, cache)
+    return Snapshot(name, folder, folder.name, cache, frozenset(file.path for file in tree))
+
+
+def _download_error(name: str, error: Exception) -> StartupError:
+    reason = " ".join(str(error).split())[:400]
+    hint = "" if os.environ.get("HF_TOKEN") else " A private or gated model needs HF_TOKEN."
+    return StartupError(
+        f"{brief(name, 200)} is not a folder, and downloading it failed: {reason}{hint}"
+    )

@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
 from stoker.contract.channel import Inbox, StepNote, frame
 from stoker.contract.errors import StartupError
@@ -58,7 +57,7 @@ def load(front: Front, start: Start, note: StepNote) -> Worker:
         front.pulse() if start.seat.rank else front.tell(message)
 
     crew = Crew(start.seat, start.settings.ranks, note)
-    worker = Worker(start.settings, Path(start.folder), tell, crew)
+    worker = Worker(start.settings, start.files, tell, crew)
     worker.ops.pulse, front.pulse_seconds = front.pulse, min(1, start.settings.step_timeout / 8)
     if start.seat.rank:
         worker.stage.follow()

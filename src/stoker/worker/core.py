@@ -3,24 +3,26 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.contract.channel import Shape
 from stoker.contract.messages import Abort, Loading, Output, Planned, Report, Request, Seat, Submit
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors, language_model, vision_tower
+from stoker.models.assemble import language_model, stored_tensors, vision_tower
 from stoker.models.config import read_config
-from stoker.models.config.common import ModelConfig
+from stoker.models.resolve import resolve
 from stoker.parallel.crew import Crew
 from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.weights.checkpoint import read_headers
-from stoker.weights.formats import Stored
 from stoker.worker.backends import open_backend
-from stoker.worker.drafts.assembly import assemble
+from stoker.worker.drafts.assembly import assemble, read_draft
 from stoker.worker.precision import blueprint
 from stoker.worker.profile import Profile
 from stoker.worker.sizing import choose_sizes
@@ -33,18 +35,22 @@ class Worker:
     def __init__(
         self,
         settings: Settings,
-        folder: Path,
+        files: ModelFiles | Path,
         tell: Callable[[Planned | Loading], object],
         crew: Crew | None = None,
     ) -> None:
+        """A worker that has no front may be given a folder, which it then resolves itself."""
+        if isinstance(files, Path):
+            files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
+        files.check_unchanged()
         crew = crew or Crew(Seat(), 1)
         seat = crew.seat
-        config = read_config(folder, settings.max_model_len)
-        plan = blueprint(settings, config, _tensors(settings, config, folder), seat.rank)
+        config = read_config(files, settings.max_model_len)
+        plan = blueprint(settings, config, stored_tensors(config, files), seat.rank)
         model = language_model(plan, config)
         tower = vision_tower(plan, config, wanted=not settings.language_model_only)
         plan.check()
-        assembly = assemble(settings, plan, model)
+        assembly = assemble(settings, plan, model, partial(read_draft, files))
         ops, room = open_backend(settings, seat, assembly, tower)
         needs = assembly.needs
         self.ops, sizes = ops, choose_sizes(settings, config, needs, *room)
@@ -73,6 +79,7 @@ class Worker:
         assembly.load(
             ops, 1 if measuring else pages, slots, lambda n: tell(Loading(n, needs.weight_bytes))
         )
+        files.check_unchanged()  # a file may have been replaced while the others were read
         if measuring:
             from stoker.worker.gpu import measure_pages
 
@@ -159,9 +166,3 @@ class Worker:
         sequence = Sequence(Request(0, [0], 1, SamplingParams(logprobs=1), 0, []))
         sequence.pages.append(0)
         self.runner.run([Chunk(sequence, 0, 1)])
-
-
-def _tensors(settings: Settings, config: ModelConfig, folder: Path) -> Stored:
-    return (
-        dummy_tensors(config, folder) if settings.load_format == "dummy" else read_headers(folder)
-    )

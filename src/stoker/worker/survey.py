@@ -9,17 +9,17 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.contract.speculation import Speculation
 from stoker.models.assemble import dummy_tensors, language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.models.config.decoder import DecoderConfig
 from stoker.models.config.glm import GlmConfig
+from stoker.models.outline import Outline, outline
+from stoker.models.resolve import check_draft_files, draft_settings
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.assumed import Assumed
 from stoker.weights.blueprint import Blueprint, Coarsest, Slot
 from stoker.weights.formats import Stored
 from stoker.weights.matrices import Piece
-from stoker.weights.outline import Outline, outline
 from stoker.worker.drafts.assembly import Draft, assemble
 from stoker.worker.precision import blueprint
 
@@ -84,11 +84,12 @@ class Rank(NamedTuple):
 class Survey:
     def __init__(self, settings: Settings, model: Outline) -> None:
         """Refuses what `stoker serve` would refuse, memory apart."""
-        self.config = config = read_config(model.folder, settings.max_model_len)
+        self._files = model.files
+        self.config = config = read_config(model.files, settings.max_model_len)
         assert isinstance(config, GlmConfig | DecoderConfig)
         experts = config.n_routed_experts if isinstance(config, GlmConfig) else config.num_experts
         self.routed_share = config.num_experts_per_tok / experts if experts else 1  # of a token
-        self.assumed = Assumed(model.config) if model.stored is None else None
+        self.assumed = Assumed(model.files.config) if model.stored is None else None
         self._stored = model.stored or {}
         self._experts_are_alike = _are_alike(self._stored, experts)
         self._drawn: dict[str, Rank] = {}
@@ -119,22 +120,18 @@ class Survey:
         plan.split.check()
         if self.assumed and settings.speculation and settings.speculation.method == "mtp":
             raise StartupError("config.json alone does not show an MTP layer; name the checkpoint")
-        assembly = assemble(settings, plan, model, self._read_draft)
+        assembly = assemble(settings, plan, model, lambda: self._read_draft(settings))
         matrices = [held for each in assembly.plans for held in cast(Sketch, each).held()]
         return Rank(assembly.needs, matrices, step_matrices)
 
-    def _read_draft(self, settings: Settings, speculation: Speculation) -> Draft:
+    def _read_draft(self, settings: Settings) -> Draft:
         if self._draft is None:
-            named = Settings(
-                model=speculation.model,
-                revision=speculation.revision,
-                download_dir=settings.download_dir,
-            )
-            with outline(named) as draft:
-                if draft.why_not:
-                    raise StartupError(draft.why_not)
-                config = read_config(draft.folder, max_model_len=1)
-                self._draft = config, draft.stored or dummy_tensors(config, draft.folder)
+            draft = outline(draft_settings(settings))
+            if draft.why_not:
+                raise StartupError(draft.why_not)
+            check_draft_files(draft.files, self._files)
+            config = read_config(draft.files, max_model_len=1)
+            self._draft = config, draft.stored or dummy_tensors(config, draft.files)
         return self._draft
 
 

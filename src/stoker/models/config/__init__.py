@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_json
+from stoker.contract.model_files import ModelFiles
 from stoker.models.config.common import ModelConfig, stated
 from stoker.models.config.decoder import FAMILIES, decoder_config
 from stoker.models.config.glm import glm_config
@@ -22,14 +22,13 @@ ARCHITECTURES = {name: (family.model_type, "") for name, family in FAMILIES.item
 }
 
 
-def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
+def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> ModelConfig:
     """Refuses a model that cannot be served, or not at this length."""
-    path = folder / "config.json"
-    raw = read_json(path)
+    files = ModelFiles.of(model)
     try:
-        config = _interpret(raw, folder)
+        config = _interpret(files)
     except (StartupError, msgspec.ValidationError) as error:
-        raise StartupError(f"{path}: {error}") from None
+        raise StartupError(f"{files.config_path}: {error}") from None
     limit, window = config.context_limit, config.sliding_window
     if window is not None and window < min(limit, max_model_len or limit):
         raise StartupError(
@@ -52,7 +51,8 @@ def check_draft(draft: ModelConfig, model: ModelConfig) -> None:
         )
 
 
-def _interpret(raw: dict[str, Any], folder: Path) -> ModelConfig:
+def _interpret(files: ModelFiles) -> ModelConfig:
+    raw = files.config
     model_type, text_type = _architecture(raw)
     text = raw
     if text_type:
@@ -66,7 +66,7 @@ def _interpret(raw: dict[str, Any], folder: Path) -> ModelConfig:
 
     is_glm = model_type == "glm5_next"
     config = glm_config(text) if is_glm else decoder_config(text, text_type or model_type)
-    config.vision = vision_config(raw, model_type, folder, config.hidden_size)
+    config.vision = vision_config(files, model_type, config.hidden_size)
     config.schemes = read_schemes(stated_quantisation(raw))
     return config
 

@@ -7,6 +7,7 @@ import msgspec
 from stoker.contract.errors import StartupError, brief
 from stoker.layers.rope import Positive, Rope
 from stoker.models.config.common import Count, ModelConfig, check_kinds, stated
+from stoker.models.config.overrides import rope_parameters
 
 
 class DecoderConfig(ModelConfig, kw_only=True):
@@ -46,9 +47,14 @@ class DecoderConfig(ModelConfig, kw_only=True):
 
     @property
     def context_limit(self) -> int:
-        """YaRN is often added to a config without raising the limit that it states."""
-        stretched = self.rope.original_max_position_embeddings * self.rope.factor
-        return max(self.max_position_embeddings, int(stretched) * (self.rope.rope_type == "yarn"))
+        """As in vLLM, linear scaling multiplies the stated limit. YaRN is often added to a config
+        without raising that limit, so it counts from the original one."""
+        positions, rope = self.max_position_embeddings, self.rope
+        if rope.rope_type == "linear":
+            return max(positions, int(positions * rope.factor))
+        if rope.rope_type == "yarn":
+            return max(positions, int(rope.original_max_position_embeddings * rope.factor))
+        return positions
 
     def has_experts(self, layer: int) -> bool:
         sparse = layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
@@ -169,22 +175,15 @@ def decoder_config(raw: dict[str, Any], model_type: str) -> DecoderConfig:
 
 
 def _rope_fields(given: dict[str, Any], positions: int) -> dict[str, Any]:
-    """Older files keep the base at the top level and the rest under `rope_scaling`."""
-    scaling = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    if not isinstance(scaling, dict) or any(isinstance(value, dict) for value in scaling.values()):
-        raise StartupError("RoPE settings must be one object that holds for every layer")
-    scaling = stated(scaling)
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind not in ("default", "linear", "llama3", "yarn"):
-        raise StartupError(f"RoPE scaling of type {brief(kind)} is not implemented")
+    for name in ("rope_scaling", "rope_parameters"):
+        rope = given.get(name) or {}
+        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+            raise StartupError("RoPE settings must be one object that holds for every layer")
     original = "original_max_position_embeddings"
-    # Adding `rope_scaling` to a newer file must not lose the base that it keeps elsewhere.
-    newer = msgspec.convert(given.get("rope_parameters", {}), dict[str, Any])
-    theta = given.get("rope_theta") or newer.get("rope_theta") or 10000.0
-    fields = {"rope_theta": theta} | scaling | {"rope_type": kind}
-    if share := (newer | given | scaling).get("partial_rotary_factor"):
-        fields["partial_rotary_factor"] = share
-    fields[original] = (scaling | given).get(original, positions)
+    defaults = {"rope_type": "default", "rope_theta": 10000.0, original: positions}
+    fields: dict[str, Any] = defaults | rope_parameters(given)
+    if (kind := fields["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
+        raise StartupError(f"RoPE scaling of type {brief(kind)} is not implemented")
     if kind == "yarn" and "factor" not in fields:
         fields["factor"] = positions / msgspec.convert(fields[original], Positive)
     if kind != "default" and "factor" not in fields:

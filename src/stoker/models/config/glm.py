@@ -8,14 +8,9 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.layers.rope import Positive
 from stoker.models.config.common import Count, ModelConfig, check_kinds, stated
+from stoker.models.config.overrides import LINEAR_ATTENTION_FIELDS
 
 _SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")  # all one kind
-_NESTED = {  # in `linear_attn_config`
-    "num_heads": "linear_num_heads",
-    "head_dim": "linear_head_dim",
-    "short_conv_kernel_size": "linear_conv_kernel_dim",
-    "gate_lower_bound": "linear_lower_bound",
-}
 
 
 class GlmConfig(ModelConfig, kw_only=True):
@@ -64,7 +59,7 @@ class GlmConfig(ModelConfig, kw_only=True):
 def glm_config(raw: dict[str, Any]) -> GlmConfig:
     fields = stated(raw) | {"sliding_window": None}
     linear = msgspec.convert(fields.get("linear_attn_config", {}), dict[str, Any])
-    fields |= stated({ours: linear.get(name) for name, ours in _NESTED.items()})
+    fields |= stated({ours: linear.get(name) for ours, name in LINEAR_ATTENTION_FIELDS.items()})
     if linear.get("gate_lower_bound", 0) is None and not linear.get("safe_gate", True):
         fields["linear_lower_bound"] = None
     config = msgspec.convert(fields, GlmConfig, strict=False)

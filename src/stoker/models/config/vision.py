@@ -1,12 +1,11 @@
 """Vision towers: `vision_config`, and how the image processor's files say to normalise pixels."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import read_image_settings
+from stoker.contract.model_files import ModelFiles
 from stoker.layers.rope import Positive
 from stoker.models.config.common import Count, VisionConfig, stated
 
@@ -54,13 +53,12 @@ class _Processor(msgspec.Struct):
     image_seq_len: Count = 169
 
 
-def vision_config(
-    raw: dict[str, Any], model_type: str, folder: Path, text_width: int
-) -> VisionConfig | None:
+def vision_config(files: ModelFiles, model_type: str, text_width: int) -> VisionConfig | None:
     if model_type not in ("glm5_next", "idefics3"):
         return None
+    raw = files.config
     fields = stated(msgspec.convert(raw.get("vision_config") or {}, dict[str, Any]))
-    processor = _read_processor(folder, _CLIP if model_type == "glm5_next" else {})
+    processor = _read_processor(files, _CLIP if model_type == "glm5_next" else {})
     scale = processor.rescale_factor if processor.do_rescale else 1
     spreads = [*zip(processor.image_mean, processor.image_std, strict=True)]
     spreads = spreads if processor.do_normalize else [(0, 1)] * 3
@@ -101,8 +99,8 @@ def _siglip(fields: dict[str, Any], processor: _Processor) -> SiglipConfig:
     return config
 
 
-def _read_processor(folder: Path, defaults: dict[str, Any]) -> _Processor:
+def _read_processor(files: ModelFiles, defaults: dict[str, Any]) -> _Processor:
     try:
-        return msgspec.convert(defaults | read_image_settings(folder), _Processor, strict=False)
+        return msgspec.convert(defaults | files.image_settings(), _Processor, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the image processor's settings beside it: {error}") from None

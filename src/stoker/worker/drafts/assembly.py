@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.contract.speculation import Speculation
-from stoker.models.assemble import language_model, vision_tower
+from stoker.models.assemble import language_model, stored_tensors, vision_tower
 from stoker.models.base import Model
 from stoker.models.config import check_draft, read_config
 from stoker.models.config.common import ModelConfig
@@ -19,9 +20,7 @@ from stoker.parallel.crew import Crew
 from stoker.schedule.drafts import MOST_ROWS, DraftingScheduler
 from stoker.schedule.scheduler import Scheduler
 from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import read_headers
 from stoker.weights.formats import Stored
-from stoker.weights.hub import locate
 from stoker.worker.assembly import Assembly
 from stoker.worker.drafts.network import DraftStage
 from stoker.worker.drafts.runner import VerifyingRunner
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 
 
 Draft = tuple[ModelConfig, Stored]
-DraftReader = Callable[[Settings, Speculation], Draft]
+DraftReader = Callable[[], Draft]
 
 
 class Drafting(Assembly):
@@ -46,7 +45,7 @@ class Drafting(Assembly):
         plan: Blueprint,
         model: Model,
         speculation: Speculation,
-        read_draft: DraftReader,
+        read_draft: DraftReader | None,
     ) -> None:
         super().__init__(settings, plan, model)
         self._speculation, self._read_draft = speculation, read_draft
@@ -94,7 +93,8 @@ class Drafting(Assembly):
         config, stored = self.model.config, self.plan.stored
         try:
             if speculation.method == "draft_model":
-                config, stored = self._read_draft(settings, speculation)
+                assert self._read_draft is not None
+                config, stored = self._read_draft()
                 check_draft(config, self.model.config)
                 cache = "fp8" if self.plan.fp8_cache else "auto"
                 settings = replace(
@@ -114,15 +114,17 @@ class Drafting(Assembly):
         return plan, network
 
 
-def _downloaded(settings: Settings, speculation: Speculation) -> Draft:
-    where = speculation.revision, settings.download_dir
-    folder = locate(speculation.model, lambda folder: None, *where)
-    return read_config(folder, max_model_len=1), read_headers(folder)
+def read_draft(files: ModelFiles) -> Draft:
+    """The draft model that was resolved with this one."""
+    assert files.draft is not None
+    config = read_config(files.draft, max_model_len=1)
+    return config, stored_tensors(config, files.draft)
 
 
 def assemble(
-    settings: Settings, plan: Blueprint, model: Model, read_draft: DraftReader = _downloaded
+    settings: Settings, plan: Blueprint, model: Model, read_draft: DraftReader | None = None
 ) -> Assembly:
+    """`read_draft` is needed only by the method `draft_model`."""
     if speculation := settings.speculation:
         return Drafting(settings, plan, model, speculation, read_draft)
     return Assembly(settings, plan, model)

@@ -1,0 +1,91 @@
+"""`--hf-overrides` and `--rope-scaling`, laid over config.json so that each takes effect.
+
+A config can state one setting in several places, and a plain merge would leave the file's own value
+in the place that is read first.
+"""
+
+from typing import Any
+
+from stoker.contract.settings import merged
+
+# These describe a whole multimodal model. Any other top-level override is its language model's too.
+_OUTER_FIELDS = ("architectures", "model_type", "text_config", "vision_config")
+_ROPE_OBJECTS = ("rope_parameters", "rope_scaling")  # the newer name, and the older
+# These may stand inside a RoPE object or beside it.
+_ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+# These belong to the model and not to its scaling, so they outlast a change of scaling.
+_UNSCALED_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts")
+# GLM states these at the top level, or else under the other name in `linear_attn_config`.
+LINEAR_ATTENTION_FIELDS = {
+    "linear_num_heads": "num_heads",
+    "linear_head_dim": "head_dim",
+    "linear_conv_kernel_dim": "short_conv_kernel_size",
+    "linear_lower_bound": "gate_lower_bound",
+}
+
+
+def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    text, text_overrides = config.get("text_config"), overrides.get("text_config", {})
+    if not text or not isinstance(text, dict) or not isinstance(text_overrides, dict):
+        return _language_model(config, overrides)
+    passed_down = {name: value for name, value in overrides.items() if name not in _OUTER_FIELDS}
+    text = _language_model(_language_model(text, passed_down), text_overrides)
+    return {**merged(config, overrides), "text_config": text}
+
+
+def _language_model(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = merged(config, overrides)
+    if any(name in overrides for name in (*_ROPE_OBJECTS, *_ROPE_FIELDS)):
+        result |= _rope(config, overrides)
+    for name in _EXPERT_COUNTS:
+        if name in overrides:
+            result |= {alias: overrides[name] for alias in _EXPERT_COUNTS if alias in result}
+    if isinstance(linear := result.get("linear_attn_config"), dict):
+        result["linear_attn_config"] = linear | {
+            inner: overrides[outer]
+            for outer, inner in LINEAR_ATTENTION_FIELDS.items()
+            if outer in overrides
+        }
+    return result
+
+
+def _rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """All of the RoPE settings in `rope_parameters`, and null in every other place for them."""
+    objects = [each.get(name) for each in (config, overrides) for name in _ROPE_OBJECTS]
+    if not all(each is None or isinstance(each, dict) for each in objects):
+        return {}  # reading the config refuses it
+    rope = rope_parameters(config)
+    stated = [overrides[name] for name in _ROPE_OBJECTS if name in overrides]
+    changes = {key: value for each in stated for key, value in _typed(each or {}).items()}
+    is_removed = bool(stated) and not changes
+    if is_removed or changes.get("rope_type") not in (None, rope.get("rope_type", "default")):
+        kept = (*_UNSCALED_FIELDS, *(name for name in _ROPE_FIELDS if name in config))
+        rope = {name: rope[name] for name in kept if name in rope}
+    rope |= {name: overrides[name] for name in _ROPE_FIELDS if name in overrides} | changes
+    return {"rope_parameters": rope} | dict.fromkeys(("rope_scaling", *_ROPE_FIELDS))
+
+
+def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """A config's RoPE settings as one object without nulls, wherever it keeps them.
+
+    Older files have the base at the top level and the rest under `rope_scaling`. Adding
+    `rope_scaling` to a newer file must not lose the base that it keeps in `rope_parameters`.
+    """
+    newer = config.get("rope_parameters") or {}
+    scaling = _typed(config.get("rope_scaling") or newer)
+    places = [
+        {name: newer.get(name) for name in _UNSCALED_FIELDS},
+        {name: config.get(name) for name in _ROPE_FIELDS},
+        scaling,
+        # As in transformers, this one's value at the top level wins.
+        {"original_max_position_embeddings": config.get("original_max_position_embeddings")},
+    ]
+    return {name: value for place in places for name, value in place.items() if value is not None}
+
+
+def _typed(rope: dict[str, Any]) -> dict[str, Any]:
+    """With the older `type` as `rope_type`."""
+    rest = {name: value for name, value in rope.items() if name != "type"}
+    kind = rope.get("rope_type") or rope.get("type")
+    return rest | {"rope_type": kind} if kind else rest

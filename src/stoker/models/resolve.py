@@ -1,0 +1,149 @@
+"""Makes the `ModelFiles` that every process reads: one commit, with the overrides applied.
+
+Whatever the small files rule out is refused before any weights download. The front calls this, so
+nothing here may import NumPy.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from stoker.contract.errors import StartupError
+from stoker.contract.files import read_json, user_path
+from stoker.contract.model_files import CONFIG_FILE, ModelFiles, stamp_files
+from stoker.contract.settings import Settings
+from stoker.models.config import check_draft, read_config
+from stoker.models.config.overrides import overridden
+from stoker.weights.hub import Snapshot, find_snapshot
+from stoker.weights.index import INDEX_FILE
+
+
+def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
+    """The model and any draft model, downloaded. Under `--load-format dummy` it has no shards."""
+    has_weights = settings.load_format != "dummy"
+    snapshot = find_model(settings, for_weights=has_weights)
+    files = read_small_files(settings, snapshot)
+    if needs_tokenizer:
+        check_has_tokenizer(files)
+    speculation = settings.speculation
+    if speculation and speculation.method == "draft_model":
+        with blaming_the_draft():
+            found = find_model(draft_settings(settings), for_weights=True)
+            draft = read_small_files(draft_settings(settings), found)
+            check_draft_files(draft, files)
+            files = replace(files, draft=_with_weights(draft, found, mtp=False))
+    return _with_weights(files, snapshot, mtp=needs_mtp(settings)) if has_weights else files
+
+
+def find_model(settings: Settings, *, for_weights: bool) -> Snapshot:
+    cache = download_folder(settings)
+    return find_snapshot(settings.model, settings.revision, cache, for_weights=for_weights)
+
+
+def read_small_files(
+    settings: Settings, snapshot: Snapshot, config_name: str = CONFIG_FILE
+) -> ModelFiles:
+    """All but the weights and the draft model. A config that cannot be served is refused."""
+    config = overridden(read_json(snapshot.folder / config_name), settings.hf_overrides)
+    try:
+        config_text = json.dumps(config)
+    except TypeError as error:
+        raise StartupError(f"--hf-overrides is invalid: {error}") from None
+    files = ModelFiles(
+        name=settings.model,
+        location=str(snapshot.folder),
+        config_text=config_text,
+        config_name=config_name,
+        commit=snapshot.commit,
+        cache=snapshot.cache,
+    )
+    read_config(files, settings.max_model_len)
+    return replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
+
+
+def on_this_node(files: ModelFiles) -> ModelFiles:
+    """A cluster node's copy of the front's files, fetched at the same commit if it is absent."""
+    names, folder = list(files.stamps), files.folder
+    if files.commit and not all((folder / name).exists() for name in (CONFIG_FILE, *names)):
+        snapshot = find_snapshot(files.name, files.commit, files.cache)
+        snapshot.fetch(names)
+        folder = snapshot.folder
+    stamps = stamp_files(folder, names)
+    for name, stamp in stamps.items():
+        if not stamp.has_same_content(files.stamps[name]):
+            raise StartupError(
+                f"{folder / name} differs from the file that the server started with"
+            )
+    draft = on_this_node(files.draft) if files.draft else None
+    return replace(files, location=str(folder), stamps=stamps, draft=draft)
+
+
+def download_folder(settings: Settings) -> str | None:
+    return str(user_path(settings.download_dir).absolute()) if settings.download_dir else None
+
+
+def needs_mtp(settings: Settings) -> bool:
+    return settings.speculation is not None and settings.speculation.method == "mtp"
+
+
+def draft_settings(settings: Settings) -> Settings:
+    """Those that find the draft model. Its context may be of any length."""
+    speculation = settings.speculation
+    assert speculation is not None
+    return Settings(
+        model=speculation.model,
+        revision=speculation.revision,
+        download_dir=settings.download_dir,
+        max_model_len=1,
+    )
+
+
+@contextlib.contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--speculative-config draft_model: {error}") from None
+
+
+def check_has_tokenizer(files: ModelFiles) -> None:
+    folder = files.tokenizer_folder
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(
+            f"{folder} has no tokenizer.json, which is the only tokenizer format read"
+        )
+
+
+def check_draft_files(draft: ModelFiles, model: ModelFiles) -> None:
+    check_draft(read_config(draft, max_model_len=1), read_config(model, max_model_len=1))
+    own, models = (each.tokenizer_folder / "tokenizer.json" for each in (draft, model))
+    if own.exists() and models.exists() and _vocabulary(own) != _vocabulary(models):
+        raise StartupError(f"the vocabulary in {own} is not the model's")
+
+
+def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
+    """As in vLLM, the tokenizer's name and its revision each default to the model's."""
+    name = settings.tokenizer or settings.model
+    revision = settings.tokenizer_revision or settings.revision
+    if (name, revision) == (settings.model, settings.revision):
+        return None
+    if name == settings.model and model.commit is None:  # a folder has no revisions
+        return None
+    return str(find_snapshot(name, revision, download_folder(settings)).folder)
+
+
+def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:
+    shards = snapshot.shards(mtp=mtp)
+    snapshot.fetch(shards)
+    stamped = [*shards, INDEX_FILE] if snapshot.holds([INDEX_FILE]) else shards
+    return replace(files, shards=shards, stamps=stamp_files(snapshot.folder, stamped))
+
+
+def _vocabulary(path: Path) -> Any:
+    """Without the added tokens, which fine-tunes of one model often rename."""
+    model = read_json(path).get("model")
+    return model.get("vocab") if isinstance(model, dict) else None

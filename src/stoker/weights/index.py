@@ -1,0 +1,48 @@
+"""Which safetensors files make up a checkpoint, and which of them holds each tensor."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker.contract.errors import StartupError
+from stoker.contract.files import read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+# exllamav3 leaves these out of the index: the pooling of GLM's indexers, and the MTP layer.
+POOLING_FILE = "kpool_aux.safetensors"
+MTP_FILE = "mtp.safetensors"
+
+
+def shard_names(
+    folder: Path, exists: Callable[[str], bool] | None = None, *, mtp: bool = False
+) -> list[str]:
+    """The files that hold the weights, with those that the index leaves out at the end.
+
+    `exists` answers for a repository that is not downloaded yet. `mtp` asks for the MTP layer.
+    """
+    exists = exists or (lambda name: (folder / name).exists())
+    names = _main_shards(folder, exists)
+    extras = (POOLING_FILE, MTP_FILE) if mtp else (POOLING_FILE,)
+    return names + [name for name in extras if name not in names and exists(name)]
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The index: for each tensor, the file that holds it."""
+    files = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
+    return files
+
+
+def _main_shards(folder: Path, exists: Callable[[str], bool]) -> list[str]:
+    """A lone file wins over an index that does not name it, as in transformers."""
+    if not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    if not exists(SINGLE_FILE):
+        return sorted(set(weight_map(folder).values()))
+    with contextlib.suppress(StartupError):
+        # A quantiser may put the MTP layer in a file of its own, and then index the two.
+        if SINGLE_FILE in (indexed := set(weight_map(folder).values())):
+            return sorted(filter(exists, indexed))
+    return [SINGLE_FILE]
