@@ -91,3 +91,19 @@ def scripted(tmp_path_factory):
     with serve(folder) as running:
         running.says, running.folder = says, folder
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from browsing import chromium  # A GPU machine has no Playwright.
+
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    from browsing import watched_page
+
+    with watched_page(browser) as opened:
+        yield opened
