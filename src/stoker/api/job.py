@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 
+from stoker.api.intake import current_visit
 from stoker.api.service import Service
 from stoker.contract.errors import brief
 from stoker.contract.messages import FinishReason
@@ -64,7 +65,8 @@ class Reader:
     @property
     def behind(self) -> bool:
         unread = self._place < len(self.choice.tokens)
-        return not self.finished and (unread or self.choice.finish_reason is not None)
+        news = unread or self.choice.finish_reason is not None
+        return news and not self.finished and not self.choice.awaits_prompt_scores
 
     def read(self, most: int | None = None) -> Update:
         choice, parser, calls = self.choice, self.parser, self.parser.calls
@@ -96,10 +98,16 @@ class Job:
         prompts: list[Prompt],
         shapes: Sequence[ReplyShape],
         cache_salt: str,
+        *,
+        admitted: bool = False,
     ) -> None:
-        """`shapes` has one for each prompt, or none if the replies are plain text."""
-        n = prompts[0].params.n
-        service.check_room(n * len(prompts))
+        """`shapes` has one for each prompt, or none if the replies are plain text.
+
+        A request that runs as several jobs is `admitted` after the first, and gets no 429.
+        """
+        n, visit = prompts[0].params.n, current_visit()
+        if not admitted:
+            service.check_room(n * len(prompts), prepared=True)
         self._engine, self._silences = service.engine, service.silences
         self._changed = asyncio.Event()
         self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
@@ -107,7 +115,8 @@ class Job:
             Reader(number, choice, shapes[number // n] if shapes else ReplyShape())
             for number, choice in enumerate(self.choices)
         ]
-        self._watcher = None if http is None else asyncio.create_task(self._watch(http))
+        visit.end_preparing()
+        self._end = visit.outlast_reply() if http is None else visit.on_leaving(self.abort)
         if service.options.enable_log_requests:
             _log_request(name, prompts)
 
@@ -152,14 +161,8 @@ class Job:
                 yield
         finally:
             self._silences.forget(self._changed)
-            if self._watcher:
-                self._watcher.cancel()
+            self._end()
             self.abort()
-
-    async def _watch(self, http: Request) -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-        self.abort()
 
 
 def _raise_if_cut_short(choices: list[Choice]) -> None:

@@ -40,12 +40,15 @@ class Body(NamedTuple):
     schemas: tuple[type, ...]  # it has the fields of them all
 
 
+_NO_BODY = Body({}, ())
+
+
 class Route(NamedTuple):
     method: str
     path: str
     handler: Handler
     summary: str
-    body: Body = Body({}, ())
+    body: Body = _NO_BODY
 
 
 _TALK = [{"role": "user", "content": "Hello"}]
@@ -70,7 +73,16 @@ _SCALE = Body({"new_data_parallel_size": 1}, (operations.ScaleRequest,))
 
 def route_table(metrics: Handler) -> list[Route]:
     responses, response = Responses(), "/v1/responses/{response_id}"
-    get, post = partial(Route, "GET"), partial(Route, "POST")
+    get = partial(Route, "GET")
+
+    def post(path: str, handler: Handler, summary: str, body: Body = _NO_BODY) -> Route:
+        """A request that may have a body draws on the server's budgets."""
+
+        async def visit(service: Service, http: Request) -> Response:
+            return await service.intake.serve(partial(handler, service, http))
+
+        return Route("POST", path, visit, summary, body)
+
     return [
         post("/v1/chat/completions", Chat.serve, "Answer a conversation", _CHAT),
         post("/v1/chat/completions/batch", ChatBatch.serve, "Answer many conversations", _BATCH),

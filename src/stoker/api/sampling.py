@@ -5,12 +5,16 @@ from typing import Any
 
 from stoker.api.http import Json
 from stoker.api.schema import CompletionRequest, GenerationRequest, SamplingFields
-from stoker.contract.errors import RequestError
+from stoker.contract.budget import keep
+from stoker.contract.errors import PromptTooLongError, RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LISTED_IDS, SamplingParams
 from stoker.engine.engine import Engine
 from stoker.engine.prompts import Prompt
+from stoker.engine.scores import BYTES_PER_ENTRY
 from stoker.text.formats import Stage
 from stoker.text.images import Photo
+
+_FREE_BYTES = 64 << 10  # that a request may keep without waiting for room
 
 
 def sampling_params(
@@ -68,6 +72,36 @@ def check_fan_out(prompts: int, params: SamplingParams) -> None:
             f"Prompts times listed token ids is over {MAX_LISTED_IDS}; send fewer prompts.",
             "prompt",
         )
+
+
+def refuse_long_ids(engine: Engine, prompt: Any) -> None:
+    """Refuses token ids that are far too many before the checks of their types copy them."""
+    context = engine.plan.max_model_len
+    if isinstance(prompt, list) and prompt:
+        for ids in prompt[:MAX_CHOICES] if isinstance(prompt[0], list) else [prompt]:
+            if isinstance(ids, list) and len(ids) > context and isinstance(ids[0], int):
+                raise PromptTooLongError(len(ids), context)
+
+
+def keep_prompts(prompts: list[Prompt], *, echo: bool) -> None:
+    """Waits for room for what a request multiplies: its prompts, their copies and their tables.
+
+    The first prompt alone is bounded by the context, and is free.
+    """
+    params, tokens = prompts[0].params, sum(len(prompt.tokens) for prompt in prompts)
+    size = 8 * (tokens - len(prompts[0].tokens)) + 4 * tokens * (params.n - 1)
+    if echo:
+        size += params.n * sum(len(prompt.text or "") for prompt in prompts)
+    keep_unless_small(size, "prompts times n", "n")
+    if params.prompt_logprobs is not None:
+        # For several choices, the tables' compressed JSON is kept as well.
+        entries = tokens * (params.prompt_logprobs + 1) * min(params.n, 2)
+        keep_unless_small(entries * BYTES_PER_ENTRY, "prompts' log-probabilities", "prompt")
+
+
+def keep_unless_small(size: int, what: str, param: str) -> None:
+    if size > _FREE_BYTES:
+        keep(size, what, param)
 
 
 def _other_formats(body: GenerationRequest) -> dict[str, Json]:

@@ -2,6 +2,7 @@
 
 import time
 
+from stoker.api.intake import Intake, overloaded
 from stoker.api.options import ServerOptions
 from stoker.api.silence import Silences
 from stoker.contract.errors import RequestError, brief
@@ -13,18 +14,20 @@ class Service:
         self.engine = engine
         self.options = options
         self.names = options.served_model_name
+        self.intake = Intake(options.max_num_queued_reqs, engine.plan.cache_bytes)
         self.silences = Silences()
         self.created = int(time.time())
 
-    def check_room(self, choices: int = 1) -> None:
-        """Routes ask before they tokenise, so that a refusal is cheap, and jobs ask again."""
-        live, limit = len(self.engine.live), self.options.max_num_queued_reqs
-        if live and live + choices > limit:  # an idle server takes any one request
-            raise RequestError(
-                f"The server is overloaded: {live} requests are running or waiting, and its limit "
-                f"is {limit}. Try again shortly.",
-                status=429,
-            )
+    def check_room(self, choices: int = 1, *, prepared: bool = False) -> None:
+        """Routes ask before they prepare a request, so that a refusal is cheap.
+
+        Jobs ask again for all their choices. By then the work is `prepared`, so it does not give
+        way to the requests that have begun theirs since.
+        """
+        others = 0 if prepared else self.intake.others_preparing()
+        load, limit = len(self.engine.live) + others, self.options.max_num_queued_reqs
+        if load and load + choices > limit:  # an idle server takes any one request
+            raise overloaded(load, limit)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -1,5 +1,6 @@
 """What the front process and the worker say to each other."""
 
+import copy
 import time
 from typing import Any, Literal
 
@@ -58,6 +59,7 @@ class Picture(msgspec.Struct, array_like=True):
     width: int
     pixels: bytes  # [height, width, RGB], not normalised
     digest: bytes  # of the size and the pixels
+    compressed: bool = False  # `pixels` has been through zlib
 
 
 class Thinking(msgspec.Struct, array_like=True):
@@ -76,6 +78,7 @@ class Guidance(msgspec.Struct, array_like=True):
     grammar: str | None  # binds the answer, never the reasoning
     thinking: Thinking | None
     prepared: Any = None  # the worker keeps a future of the compiled form here
+    slow: bool = False  # the grammar took long to compile when it was vetted
 
 
 class Vocabulary(Message):
@@ -109,9 +112,11 @@ class Submit(Message):
     def requests(self) -> list[Request]:
         first = self.request
         prompt = first.tokens[: first.prompt_length]
+        params = copy.copy(first.params)
+        params.prompt_logprobs = None  # only the first choice scores the prompt
         return [first] + [
             msgspec.structs.replace(
-                first, id=each, seed=seed, tokens=prompt + made if made else prompt
+                first, id=each, seed=seed, tokens=prompt + made if made else prompt, params=params
             )
             for each, seed, made in self.siblings
         ]

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 
 from stoker.contract.errors import EngineError, RequestError
-from stoker.contract.messages import FinishReason, Output, Request, Score
+from stoker.contract.messages import FinishReason, Output, Request
 from stoker.engine.prompts import Prompt
+from stoker.engine.scores import ScoreList
 from stoker.text.stream import Detokenizer, StopMatcher
 from stoker.text.tokenizer import Tokenizer
 
@@ -17,8 +18,14 @@ class Choice:
     """Readers keep their own place in the per-token lists, so a slow one needs no queue."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, notify: Callable[[], object]
+        self,
+        request: Request,
+        prompt: Prompt,
+        tokenizer: Tokenizer,
+        notify: Callable[[], object],
+        scorer: "Choice | None" = None,
     ) -> None:
+        """`scorer` is another choice of the prompt, whose `prompt_scores` this one shares."""
         params = prompt.params
         self.request = request
         self.prompt = prompt
@@ -26,8 +33,10 @@ class Choice:
         self.tokens: list[int] = []
         self.texts: list[str] = []  # the text that each token released
         self.offsets = [0]  # where in the text each token begins
-        self.scores: list[Score] = []
-        self.prompt_scores: list[Score] = []  # from the prompt's second token
+        self.scores = ScoreList()
+        # They begin with the prompt's second token.
+        self.prompt_scores: ScoreList = scorer.prompt_scores if scorer else ScoreList()
+        self._scorer = scorer
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -51,17 +60,23 @@ class Choice:
     def text(self) -> str:
         return "".join(self.texts)
 
+    @property
+    def awaits_prompt_scores(self) -> bool:
+        """A choice can get ahead of the one that scores its prompt."""
+        scorer = self._scorer
+        return scorer is not None and not (scorer.tokens or scorer.finish_reason)
+
     def rewind(self) -> None:
         """For a new worker, which scores the whole prompt again unless a token has been made."""
-        if not self.tokens:
+        if not self.tokens and not self._scorer:
             self.prompt_scores.clear()
 
     def absorb(self, output: Output) -> None:
         params = self.prompt.params
-        self.prompt_scores += output.prompt_scores
+        self.prompt_scores.extend(output.prompt_scores)
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
-            self.scores += output.scores[index : index + 1]
+            self.scores.extend(output.scores[index : index + 1])
             if token in (params.stop_token_ids or ()):
                 self.stop_reason = token
             hidden = token in self.request.stop_tokens and not params.include_stop_str_in_output

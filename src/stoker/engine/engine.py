@@ -117,13 +117,17 @@ class Engine:
             sent = copy.copy(params)
             sent.stop = None  # stop strings are matched here, on text
             sent.structured_outputs = sent.bad_words = None  # the request has them compiled
+            scorer = None  # the first choice scores the prompt for them all
             for index in range(params.n):
                 request = Request(
                     *(next(self._ids), prompt.tokens, len(prompt.tokens), sent),
                     *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.pictures),
                     *(prompt.guidance, prompt.bad_words, prompt.priority),
                 )
-                choices.append(Choice(request, prompt, self.tokenizer, notify))
+                choices.append(Choice(request, prompt, self.tokenizer, notify, scorer))
+                if sent.prompt_logprobs is not None:
+                    scorer, sent = choices[-1], copy.copy(sent)
+                    sent.prompt_logprobs = None
         self.live |= {choice.request.id: choice for choice in choices}
         for _, siblings in itertools.groupby(choices, key=lambda choice: id(choice.prompt)):
             self.fleet.submit(list(siblings))

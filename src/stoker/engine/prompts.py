@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 
+from stoker.contract.budget import stop_if_client_left
 from stoker.contract.errors import PromptTooLongError, RequestError, brief
 from stoker.contract.messages import Guidance, Picture, Planned
 from stoker.contract.params import SamplingParams, number, token_ids
@@ -16,10 +18,14 @@ from stoker.text.formats import Formats, Stage
 from stoker.text.images import Photo
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.vision import Vision, keep
+from stoker.text.windows import WindowedTokenizer
 
 # A text with fewer characters than this per token of context is simply tokenised.
 _PLAUSIBLE_CHARACTERS = 16
 MAX_TEXT_LENGTH = 2**23  # characters, unless the context is so long that more are plausible
+# Agents shorten a history by the count in the error, so it is exact up to this many contexts.
+_COUNTED_CONTEXTS = 2
+_IDS_AT_ONCE = 1 << 16  # checked in one call, during which no other thread runs
 
 
 class Prompt(NamedTuple):
@@ -52,6 +58,7 @@ class PromptChecker:
         self.max_logprobs = plan.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.end_tokens = {token for token in end_tokens if 0 <= token < plan.vocab_size}
         self.guidance = GuidanceBuilder(tokenizer, formats, plan.vocab_size, self.end_tokens)
+        self.windows = WindowedTokenizer(tokenizer)
         self._bad_words = lru_cache(4)(self._encode_bad_words)  # many prompts may share a list
 
     def check(
@@ -71,22 +78,29 @@ class PromptChecker:
 
         `stage` is where the reply begins, if a parser is going to split off its reasoning.
         """
+        stop_if_client_left()
         room = self._max_model_len - (params.max_tokens != 0)
         text = source if isinstance(source, str) else None
-        if text is None:
-            tokens = token_ids("prompt", source)
-        else:
-            if truncate_to is None and len(text) > _PLAUSIBLE_CHARACTERS * room:
-                self._check_length(len(text) // self._tokenizer.longest_token, room, "at least ")
-            tokens = self.encode(text, add_special_tokens=add_special_tokens)
-        tokens, placed = self._vision.place(tokens, photos, may_be_expanded=text is None)
+        most = None
         if truncate_to is not None:
             most = number("truncate_prompt_tokens", truncate_to, int, -1, self._max_model_len)
             most = room if most == -1 else min(most, room)
-            if len(tokens) > most:
-                start = len(tokens) - most if truncation_side == "left" else 0
-                start, end, placed = keep(placed, start, start + most)
-                tokens, text = tokens[start:end], None
+        if text is not None:
+            must_fit = most is None
+            tokens = self.encode(text, add_special_tokens=add_special_tokens, must_fit=must_fit)
+        elif isinstance(source, list) and len(source) > room and not photos:
+            # A list that cannot fit is not copied. One token too many has it truncated below.
+            if most is None:
+                self._check_length(len(source), room)
+            part = source[-room - 1 :] if truncation_side == "left" else source[: room + 1]
+            tokens = token_ids("prompt", part)
+        else:
+            tokens = token_ids("prompt", source)
+        tokens, placed = self._vision.place(tokens, photos, may_be_expanded=text is None)
+        if most is not None and len(tokens) > most:
+            start = len(tokens) - most if truncation_side == "left" else 0
+            start, end, placed = keep(placed, start, start + most)
+            tokens, text = tokens[start:end], None
         if not tokens:
             raise RequestError("The prompt has no tokens.", "prompt")
         self._check_length(len(tokens), room)
@@ -118,7 +132,11 @@ class PromptChecker:
             priority=number("priority", priority, int, -(2**63), 2**63 - 1),
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
+        """With `must_fit`, a text that is far too long for the context is not read to its end."""
+        context = self._max_model_len
+        if must_fit and len(text) > _PLAUSIBLE_CHARACTERS * context:
+            self._check_length(len(text) // self._tokenizer.longest_token, context, "at least ")
         limit = max(MAX_TEXT_LENGTH, _PLAUSIBLE_CHARACTERS * self._max_model_len)
         if len(text) > limit:
             raise RequestError(
@@ -126,7 +144,17 @@ class PromptChecker:
                 f"prompt's {len(text)} characters are more than the {limit} that are tokenised.",
                 "prompt",
             )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        tokens, numbers = list[int](), dict[int, int]()
+        for part in self.windows.encode(text, add_special_tokens=add_special_tokens):
+            if must_fit and len(tokens) > _COUNTED_CONTEXTS * context:
+                raise PromptTooLongError(len(tokens), context, "at least ")
+            # Equal ids share one object, so that a token takes 8 bytes and not 40.
+            tokens += map(numbers.setdefault, part, part)
+        return tokens
+
+    def check_length(self, tokens: int) -> None:
+        """Refuses a prompt of so many tokens if it leaves no room for a reply."""
+        self._check_length(tokens, self._max_model_len - 1)
 
     def stop_tokens(self, params: SamplingParams) -> list[int]:
         """A grammar that is complete has no other way to end than with an end token."""
@@ -135,13 +163,15 @@ class PromptChecker:
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         """The one range check for every field that carries token ids."""
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(
-                    f"{name} holds the token id {brief(token)}, but the vocabulary runs from 0 to "
-                    f"{self._vocab_size - 1}.",
-                    name,
-                )
+        remaining = iter(ids)
+        while part := list(islice(remaining, _IDS_AT_ONCE)):
+            for token in (min(part), max(part)):
+                if not 0 <= token < self._vocab_size:
+                    raise RequestError(
+                        f"{name} holds the token id {brief(token)}, but the vocabulary runs from "
+                        f"0 to {self._vocab_size - 1}.",
+                        name,
+                    )
 
     def _check_length(self, tokens: int, room: int, bound: str = "") -> None:
         if tokens > room:

@@ -1,14 +1,18 @@
 """POST /v1/completions."""
 
+from array import array
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 from stoker.api.http import Json, convert
 from stoker.api.job import Update
+from stoker.api.lazy import long_list
 from stoker.api.logprobs import finite, label
 from stoker.api.openai.endpoint import Endpoint
-from stoker.api.sampling import check_fan_out, check_prompt, sampling_params
+from stoker.api.sampling import check_fan_out, check_prompt, refuse_long_ids, sampling_params
 from stoker.api.schema import CompletionRequest
+from stoker.api.service import Service
 from stoker.contract.messages import Score
 from stoker.engine.prompts import Prompt
 from stoker.text.stream import Detokenizer
@@ -18,7 +22,14 @@ class Completions(Endpoint[CompletionRequest]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        # Where each token of an echoed prompt begins in its text, by the identity of its tokens.
+        self._starts: dict[int, Sequence[int]] = {}
+
     def prepare(self, fields: Json) -> list[Prompt]:
+        if "truncate_prompt_tokens" not in fields:
+            refuse_long_ids(self.engine, fields.get("prompt"))
         self.body = body = convert(fields, CompletionRequest)
         self.service.check_model(body.model)
         if body.logprob_token_ids:
@@ -30,7 +41,8 @@ class Completions(Endpoint[CompletionRequest]):
         sources: Any = body.prompt if many else [body.prompt]
         check_fan_out(len(sources), params)
         prompts = [check_prompt(self.engine, body, each, params, field) for each in sources]
-        return [self._with_text(prompt) for prompt in prompts] if body.echo else prompts
+        body.prompt = ""  # what truncation has dropped is not held to the end of the reply
+        return [self._echoed(prompt) for prompt in prompts] if body.echo else prompts
 
     def choice(self, update: Update) -> Json:
         echoed = (update.choice.prompt.text or "") if self.body.echo else ""
@@ -40,35 +52,61 @@ class Completions(Endpoint[CompletionRequest]):
             **self.prompt_fields(update),
         }
 
-    def _with_text(self, prompt: Prompt) -> Prompt:
-        if prompt.text is not None:
+    def _echoed(self, prompt: Prompt) -> Prompt:
+        """The prompt with its text, if it came without."""
+        if prompt.text is not None and self.body.logprobs is None:
             return prompt
-        return prompt._replace(text="".join(self._texts(prompt)))
-
-    def _texts(self, prompt: Prompt) -> list[str]:
         detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
-        return [detokenizer.push(token) for token in prompt.tokens]
+        texts = [detokenizer.push(token) for token in prompt.tokens]
+        text = "".join(texts) if prompt.text is None else prompt.text
+        # Counted back from the prompt's end, as its start may hold a BOS that the text lacks.
+        lengths = [len(each) for each in texts]
+        starts = accumulate(lengths[:-1], initial=len(text) - sum(lengths))
+        self._starts[id(prompt.tokens)] = array("i", (max(0, start) for start in starts))
+        return prompt._replace(text=text)
 
     def _logprobs(self, update: Update, echoed: int) -> Json:
+        """Four lists with an item for each token: any echoed ones, and then the update's."""
         choice = update.choice
-        tokens = choice.tokens[update.span]
-        scores: list[Score | None] = [*choice.scores[update.span]]
-        offsets = [echoed + offset for offset in choice.offsets[update.span]]
-        if self.body.echo and update.first:
-            # Counted back from the prompt's end, as its start may hold a BOS that the text lacks.
-            lengths = [len(text) for text in self._texts(choice.prompt)]
-            starts = accumulate(lengths[:-1], initial=echoed - sum(lengths))
-            tokens = choice.prompt.tokens + tokens
-            scores = [None, *choice.prompt_scores, *scores]
-            offsets = [max(0, start) for start in starts] + offsets
+        lead = len(choice.prompt.tokens) if self.body.echo and update.first else 0
+        made = range(len(choice.tokens))[update.span]
+
+        def split(span: slice) -> tuple[slice, slice]:
+            """The span's places in the prompt, and in the reply."""
+            own = made[max(0, span.start - lead) : max(0, span.stop - lead)]
+            return slice(min(span.start, lead), min(span.stop, lead)), slice(own.start, own.stop)
+
+        def tokens(span: slice) -> list[int]:
+            in_prompt, in_reply = split(span)
+            return choice.prompt.tokens[in_prompt] + choice.tokens[in_reply]
+
+        def scores(span: slice) -> list[Score | None]:
+            in_prompt, in_reply = split(span)
+            unscored = [None] if in_prompt.start == 0 < in_prompt.stop else []
+            scored = slice(max(0, in_prompt.start - 1), max(0, in_prompt.stop - 1))
+            return [*unscored, *choice.prompt_scores[scored], *choice.scores[in_reply]]
+
+        def offsets(span: slice) -> list[int]:
+            in_prompt, in_reply = split(span)
+            starts = self._starts[id(choice.prompt.tokens)][in_prompt] if lead else ()
+            return [*starts, *(echoed + offset for offset in choice.offsets[in_reply])]
+
+        def labels(span: slice) -> list[str]:
+            return [self._label(token) for token in tokens(span)]
+
+        def own(span: slice) -> list[float | None]:
+            return [score and finite(score.logprob) for score in scores(span)]
+
+        def best(span: slice) -> list[dict[str, float] | None]:
+            pairs = zip(tokens(span), scores(span), strict=True)
+            return [score and self._best(token, score) for token, score in pairs]
+
+        length, width = lead + len(made), 2 * (1 + (self.body.logprobs or 0))
         return {
-            "tokens": [self._label(token) for token in tokens],
-            "token_logprobs": [score and finite(score.logprob) for score in scores],
-            "top_logprobs": [
-                score and self._best(token, score)
-                for token, score in zip(tokens, scores, strict=True)
-            ],
-            "text_offset": offsets,
+            "tokens": long_list(length, labels),
+            "token_logprobs": long_list(length, own),
+            "top_logprobs": long_list(length, best, width),
+            "text_offset": long_list(length, offsets),
         }
 
     def _best(self, token: int, score: Score) -> dict[str, float]:

@@ -5,20 +5,23 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.api.http import Json, error_body, event_stream, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import Job, Update
-from stoker.api.logprobs import finite
+from stoker.api.lazy import id_list
+from stoker.api.logprobs import prompt_tables
+from stoker.api.sampling import keep_prompts
 from stoker.api.schema import GenerationRequest, StreamOptions, refuse_unsupported
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError, RequestError
 from stoker.engine.choice import Choice
-from stoker.engine.outputs import prompt_logprobs
 from stoker.engine.prompts import Prompt
+from stoker.engine.scores import ScoreList
 from stoker.text.parser import ReplyShape
 
 Body = TypeVar("Body", bound=GenerationRequest)
@@ -37,6 +40,7 @@ class Endpoint(ABC, Generic[Body]):
         self.engine = service.engine
         self.tokenizer = service.engine.tokenizer
         self.shapes: list[ReplyShape] = []  # of each prompt's reply, unless all are plain text
+        self._tables: dict[ScoreList, Any] = {}
 
     @abstractmethod
     def prepare(self, fields: Json) -> list[Prompt]:
@@ -61,7 +65,8 @@ class Endpoint(ABC, Generic[Body]):
     async def answer(self, http: Request, fields: Json) -> Response:
         refuse_unsupported(fields)
         self.service.check_room()
-        prompts = await asyncio.to_thread(self.prepare, fields)
+        prompts = await prepare(self._prepare_to_run, fields)
+        fields.clear()  # the reply may take long, and needs none of them
         name = self.request_name(http)
         envelope = self.envelope(name)
         job = Job(self.service, http, name, prompts, self.shapes, self.body.cache_salt)
@@ -71,6 +76,11 @@ class Endpoint(ABC, Generic[Body]):
         # A reply with many logprobs takes long enough to build that streams would notice.
         reply = await asyncio.to_thread(lambda: self.reply([each.read() for each in job.readers]))
         return json_response(envelope | reply | {"usage": _usage(job.choices)})
+
+    def _prepare_to_run(self, fields: Json) -> list[Prompt]:
+        prompts = self.prepare(fields)
+        keep_prompts(prompts, echo=self.body.echo and not self.shapes)
+        return prompts
 
     def request_name(self, http: Request) -> str:
         return (http.headers.get("x-request-id") or self.body.request_id or uuid.uuid4().hex)[:200]
@@ -86,15 +96,17 @@ class Endpoint(ABC, Generic[Body]):
     def prompt_fields(self, update: Update) -> Json:
         """What a choice's first update says about its prompt."""
         with_ids = update.first and self.body.return_token_ids
-        tables = None
-        if update.first and self.body.prompt_logprobs is not None:
-            tables = prompt_logprobs(self.tokenizer, update.choice)
-            for entry in (entry for table in tables if table for entry in table.values()):
-                entry.logprob = finite(entry.logprob)
+        with_tables = update.first and self.body.prompt_logprobs is not None
         return {
-            "prompt_token_ids": update.choice.prompt.tokens if with_ids else None,
-            "prompt_logprobs": tables,
+            "prompt_token_ids": id_list(update.choice.prompt.tokens) if with_ids else None,
+            "prompt_logprobs": self._prompt_tables(update.choice) if with_tables else None,
         }
+
+    def _prompt_tables(self, choice: Choice) -> Any:
+        """The choices of one prompt share their scores, and so their tables."""
+        if choice.prompt_scores not in self._tables:
+            self._tables[choice.prompt_scores] = prompt_tables(self.tokenizer, choice)
+        return self._tables[choice.prompt_scores]
 
     def reply(self, updates: list[Update]) -> Json:
         choices = [

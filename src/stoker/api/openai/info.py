@@ -1,6 +1,5 @@
 """The routes that run no model: /v1/models, /tokenize and /detokenize."""
 
-import asyncio
 from typing import Any
 
 from starlette.requests import Request
@@ -8,6 +7,9 @@ from starlette.responses import Response
 
 from stoker.api.chat import chat_tokens
 from stoker.api.http import convert, json_response, read_object
+from stoker.api.intake import prepare
+from stoker.api.lazy import id_list, long_list
+from stoker.api.sampling import keep_unless_small
 from stoker.api.schema import (
     DetokenizeRequest,
     TokenizeRequest,
@@ -31,11 +33,11 @@ async def models(service: Service, http: Request) -> Response:
 
 
 async def tokenize(service: Service, http: Request) -> Response:
-    return json_response(await asyncio.to_thread(_tokenize, service, await read_object(http)))
+    return json_response(await prepare(_tokenize, service, await read_object(http)))
 
 
 async def detokenize(service: Service, http: Request) -> Response:
-    return json_response(await asyncio.to_thread(_detokenize, service, await read_object(http)))
+    return json_response(await prepare(_detokenize, service, await read_object(http)))
 
 
 def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
@@ -47,11 +49,16 @@ def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
         tokens = chat_tokens(service, fields, add_special_tokens=bool(special))
     else:
         tokens = engine.prompts.encode(body.prompt, add_special_tokens=special is not False)
+
+    def pieces(span: slice) -> list[str]:
+        return list(map(engine.tokenizer.piece, tokens[span]))
+
+    keep_unless_small(8 * len(tokens), "tokens", "prompt")
     return {
         "count": len(tokens),
         "max_model_len": engine.plan.max_model_len,
-        "tokens": tokens,
-        "token_strs": list(map(engine.tokenizer.piece, tokens)) if body.return_token_strs else None,
+        "tokens": id_list(tokens),
+        "token_strs": long_list(len(tokens), pieces) if body.return_token_strs else None,
     }
 
 
@@ -59,4 +66,4 @@ def _detokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
     body = convert(fields, DetokenizeRequest)
     service.check_model(body.model)
     service.engine.prompts.check_ids("tokens", body.tokens)
-    return {"prompt": service.engine.tokenizer.decode(body.tokens)}
+    return {"prompt": service.engine.prompts.windows.decode(body.tokens)}

@@ -1,6 +1,5 @@
 """The first two stages: a request rendered to a job of token ids, and that job run."""
 
-import asyncio
 import base64
 from typing import Literal
 
@@ -9,14 +8,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.api.http import Json, convert, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import Update
-from stoker.api.logprobs import finite
+from stoker.api.lazy import id_list
+from stoker.api.logprobs import finite, span_list
 from stoker.api.openai.chat import Chat
 from stoker.api.openai.completions import Completions
 from stoker.api.openai.endpoint import Endpoint
-from stoker.api.sampling import check_prompt, sampling_params
+from stoker.api.sampling import check_prompt, refuse_long_ids, sampling_params
 from stoker.api.schema import GenerationRequest, SamplingFields, StreamOptions, refuse_unsupported
 from stoker.api.service import Service
+from stoker.contract.messages import Score
 from stoker.engine.outputs import logprob_table
 from stoker.engine.prompts import Prompt
 from stoker.text.formats import Stage
@@ -46,6 +48,7 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
 
 class Generate(Endpoint[GenerationRequest]):
     def prepare(self, fields: Json) -> list[Prompt]:
+        refuse_long_ids(self.engine, fields.get("token_ids"))
         self._job = job = convert(fields, GenerateRequest)
         self.service.check_model(job.model)
         refuse_unsupported(fields["sampling_params"])
@@ -72,32 +75,36 @@ class Generate(Endpoint[GenerationRequest]):
         return {"request_id": name}
 
     def choice(self, update: Update) -> Json:
-        choice, entries = update.choice, []
-        for token, score in zip(
-            choice.tokens[update.span], choice.scores[update.span], strict=False
-        ):
-            table = logprob_table(self.tokenizer, token, score)
-            own, *best = (
-                {"token_id": each, "logprob": finite(table[each].logprob), "rank": table[each].rank}
-                for each in (token, *(other for other, _ in score.best))
-            )
-            entries.append(own | {"top_logprobs": best})
+        choice = update.choice
+
+        def entries(span: slice) -> list[Json]:
+            return list(map(self._entry, choice.tokens[span], choice.scores[span]))
+
         scored = choice.prompt.params.logprobs is not None
         text = {"text": update.text} if self._job.output_mode == "text" else {}
-        return {"logprobs": {"content": entries} if scored else None} | text
+        logprobs = {"content": span_list(choice, update.span, entries)} if scored else None
+        return {"logprobs": logprobs} | text
+
+    def _entry(self, token: int, score: Score) -> Json:
+        table = logprob_table(self.tokenizer, token, score)
+        own, *best = (
+            {"token_id": each, "logprob": finite(table[each].logprob), "rank": table[each].rank}
+            for each in (token, *(other for other, _ in score.best))
+        )
+        return own | {"top_logprobs": best}
 
     def extras(self, update: Update) -> Json:
         return {"prompt_logprobs": self.prompt_fields(update)["prompt_logprobs"]}
 
 
 async def render_chat(service: Service, http: Request) -> Response:
-    (job,) = await asyncio.to_thread(_render, Chat(service), http, await read_object(http))
+    (job,) = await prepare(_render, Chat(service), http, await read_object(http))
     return json_response(job)
 
 
 async def render_completions(service: Service, http: Request) -> Response:
     endpoint, fields = Completions(service), await read_object(http)
-    return json_response(await asyncio.to_thread(_render, endpoint, http, fields))
+    return json_response(await prepare(_render, endpoint, http, fields))
 
 
 def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[Json]:
@@ -110,7 +117,7 @@ def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[J
         jobs.append(
             {
                 "request_id": name if len(prompts) == 1 else f"{name}-{index}",
-                "token_ids": prompt.tokens,
+                "token_ids": id_list(prompt.tokens),
                 # Every field is spelt out, so that the next server's defaults do not matter.
                 "sampling_params": msgspec.structs.asdict(prompt.params),
                 "model": endpoint.service.names[0],

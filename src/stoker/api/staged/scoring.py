@@ -1,6 +1,5 @@
 """POST /generative_scoring: how likely a label is to follow a query and an item."""
 
-import asyncio
 import math
 import time
 import uuid
@@ -10,13 +9,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.api.http import Json, convert, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import Job
 from stoker.api.logprobs import finite
 from stoker.api.openai.endpoint import usage
+from stoker.api.sampling import keep_unless_small, refuse_long_ids
 from stoker.api.service import Service
+from stoker.api.staged.pairs import Pairs
 from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LOGPROB_TOKEN_IDS, SamplingParams
 from stoker.engine.prompts import Prompt
+
+# The engine holds every prompt in full, so a long query's items go to it a few at a time. The
+# prefix cache keeps the query from one job to the next.
+JOB_TOKENS = 1 << 18
 
 
 class ScoringRequest(msgspec.Struct, kw_only=True):
@@ -32,50 +38,59 @@ class ScoringRequest(msgspec.Struct, kw_only=True):
 
 
 async def score(service: Service, http: Request) -> Response:
+    fields = await read_object(http)
     service.check_room()
-    body, prompts = await asyncio.to_thread(_prepare, service, await read_object(http))
+    body, pairs = await prepare(_prepare, service, fields)
+    fields.clear()
     name = f"generative-scoring-{uuid.uuid4().hex}"
-    job = Job(service, http, name, prompts, (), body.cache_salt)
-    await job.finish()
-    data = []
-    for index, choice in enumerate(job.choices):
-        logprobs = [finite(logprob) for _, logprob in choice.scores[0].best]
-        peak = max(logprobs) if body.apply_softmax else 0
-        shares = [math.exp(logprob - peak) for logprob in logprobs]
-        value = shares[0] / sum(shares) if body.apply_softmax else shares[0]
-        data.append({"index": index, "object": "score", "score": value})
-    cached = sum(choice.cached_tokens for choice in job.choices)
+    service.check_room(len(pairs.rows), prepared=True)
+    data, cached = list[Json](), 0
+    while len(data) < len(pairs.rows):
+        prompts = await prepare(_next_prompts, service, body, pairs, len(data))
+        job = Job(service, http, name, prompts, (), body.cache_salt, admitted=True)
+        await job.finish()
+        for choice in job.choices:
+            logprobs = [finite(logprob) for _, logprob in choice.scores[0].best]
+            peak = max(logprobs) if body.apply_softmax else 0
+            shares = [math.exp(logprob - peak) for logprob in logprobs]
+            value = shares[0] / sum(shares) if body.apply_softmax else shares[0]
+            data.append({"index": len(data), "object": "score", "score": value})
+            cached += choice.cached_tokens
+    counts = usage(sum(row.length for row in pairs.rows), len(data), cached)
     return json_response(
         {"id": name, "object": "list", "created": int(time.time()), "model": service.names[0]}
-        | {"data": data, "usage": usage(sum(len(p.tokens) for p in prompts), len(prompts), cached)}
+        | {"data": data, "usage": counts}
     )
 
 
-def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, list[Prompt]]:
-    body, checker = convert(fields, ScoringRequest), service.engine.prompts
+def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
+    checker = service.engine.prompts
+    refuse_long_ids(service.engine, fields.get("query"))
+    body = convert(fields, ScoringRequest)
     service.check_model(body.model)
     for name, most in (("items", MAX_CHOICES), ("label_token_ids", MAX_LOGPROB_TOKEN_IDS)):
         if not 0 < len(getattr(body, name)) <= most:
             raise RequestError(f"{name} must have from 1 to {most} entries.", name)
     checker.check_ids("label_token_ids", body.label_token_ids)
+    pairs = Pairs(
+        checker,
+        body.query,
+        body.items,
+        item_first=body.item_first,
+        add_special_tokens=body.add_special_tokens,
+    )
+    keep_unless_small(pairs.size, "items", "items")
+    return msgspec.structs.replace(body, query="", items=[]), pairs
+
+
+def _next_prompts(service: Service, body: ScoringRequest, pairs: Pairs, first: int) -> list[Prompt]:
+    """The prompts of one job, from the item `first` on."""
     params = SamplingParams(max_tokens=1, temperature=0, logprob_token_ids=body.label_token_ids)
-
-    def tokens(part: str | list[int], *, leads: bool) -> list[int]:
-        special = leads and body.add_special_tokens
-        return checker.encode(part, add_special_tokens=special) if isinstance(part, str) else part
-
-    def joined(first: str | list[int], second: str | list[int]) -> str | list[int]:
-        if isinstance(first, str) and isinstance(second, str):
-            return first + second  # a token may span the two
-        return tokens(first, leads=True) + tokens(second, leads=False)
-
-    pairs = ((each, body.query) if body.item_first else (body.query, each) for each in body.items)
-    return body, [
-        checker.check(
-            joined(*pair),
-            params,
-            add_special_tokens=body.add_special_tokens,
-            priority=body.priority,
-        )
-        for pair in pairs
-    ]
+    prompts, room = list[Prompt](), JOB_TOKENS
+    for row in pairs.rows[first:]:
+        room -= row.length
+        if room < 0 and prompts:
+            break
+        tokens = pairs.tokens(row)
+        prompts.append(service.engine.prompts.check(tokens, params, priority=body.priority))
+    return prompts
