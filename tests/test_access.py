@@ -9,7 +9,10 @@ import ssl
 import httpx
 import msgspec
 import pytest
+from starlette.datastructures import Headers
 
+from stoker.api.options import ServerOptions
+from stoker.api.origins import Origins
 from stoker.api.routes import OPEN_PATHS
 from stoker.contract.channel import Inbox
 from stoker.contract.messages import ToWorker
@@ -82,6 +85,79 @@ def test_the_logs_name_requests_but_hold_no_text(guarded):
     assert '"POST /v1/chat/completions HTTP/1.1" 200' in guarded.log
     assert "Received request 'one\\nINFO forged'" in guarded.log
     assert not re.search("secret|second|\nINFO forged", guarded.log)
+
+
+def test_the_logs_hold_no_query_string_and_no_control_characters(tiny):
+    with serve(tiny, "--uvicorn-log-level", "trace") as server:
+        server.http.get("/version?api_key=sk-hidden&sk-bare")
+        server.http.get("/load", headers={"X-Forwarded-For": b'a\t\x9b2J\x85 - "forged'})
+        server.http.get("/ping", headers={"X-Forwarded-For": "2001:db8::1"})
+        wait_for(lambda: '2001:db8::1:0 - "GET /ping HTTP/1.1" 200' in server.log)
+        assert '"GET /version HTTP/1.1" 200' in server.log and "Started scope" in server.log
+        assert 'a%09%9B2J%85%20-%20%22forged:0 - "GET /load' in server.log
+        assert not re.search("sk-|[\t\x80-\x9f]", server.log)
+
+
+@pytest.mark.parametrize(
+    "headers, status",
+    [
+        ({}, 200),
+        ({"Origin": "https://app.test"}, 200),
+        ({"Origin": "http://box.test:8000", "Host": "box.test:8000"}, 200),
+        ({"Origin": "https://box.test", "Host": "Box.test:443"}, 200),
+        ({"Origin": "https://proxy.test", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Origin": "https://other.test"}, 403),
+        ({"Origin": "https://app.test.other.test"}, 403),
+        ({"Origin": "http://app.test"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://box.test:9000", "Host": "box.test:8000"}, 403),
+        ({"Origin": "https://www.box.test", "Sec-Fetch-Site": "same-site"}, 403),
+    ],
+)
+def test_only_a_listed_origin_or_the_servers_own_is_served(guarded, headers, status):
+    headers = headers | KEY | {"Content-Type": "text/plain"}
+    body = '{"prompt": "a", "max_tokens": 1}'
+    reply = guarded.http.post("/v1/completions", content=body, headers=headers)
+    assert reply.status_code == status
+    assert ("--allowed-origins" in reply.text) == (status == 403)
+    assert guarded.http.get("/metrics", headers=headers).status_code == status
+    assert "This server has no key" not in guarded.log
+
+
+def test_an_unlisted_origin_is_refused_in_each_dialects_words(guarded):
+    def error_type(path):
+        reply = guarded.http.post(path, headers={"Origin": "https://other.test"})
+        return reply.json()["error"]["type"]
+
+    assert error_type("/v1/messages") == "permission_error"
+    assert error_type("/v1/responses") == "PermissionDeniedError"
+
+
+@pytest.mark.parametrize(
+    "listed, foreign, remedy",
+    [
+        (["*"], {"origin": "https://other.test"}, "--allowed-origins"),
+        (["*"], {"host": "other.test:8000", "origin": "http://other.test:8000"}, "--api-key"),
+        (["HTTPS://App.test/"], {"host": "other.test"}, "--api-key"),
+    ],
+)
+def test_a_keyless_server_warns_once_of_a_foreign_origin_or_host(caplog, listed, foreign, remedy):
+    origins = Origins(ServerOptions(served_model_name=["m"], allowed_origins=listed))
+    for host in ("localhost:8000", "127.0.0.1:8000", "[::1]:8000", "192.0.2.7"):
+        origins.check(Headers({"host": host, "origin": f"http://{host}"}))
+    if listed != ["*"]:
+        origins.check(Headers({"host": "localhost", "origin": "https://app.test"}))
+    assert not caplog.messages
+    for _ in range(2):
+        origins.check(Headers({"host": "localhost"} | foreign))
+    (message,) = caplog.messages
+    assert "other.test" in message and remedy in message
+
+
+def test_by_default_every_origin_is_served_and_the_log_says_so(server):
+    reply = server.http.get("/version", headers={"Origin": "https://other.test"})
+    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
+    assert server.log.count("This server has no key") == 1
 
 
 def test_flags_that_change_replies(guarded):

@@ -1,4 +1,4 @@
-"""The routes, inside what every request passes: metrics, CORS and the key check."""
+"""The routes, inside what every request passes: metrics, CORS, and the checks of origin and key."""
 
 import hmac
 import logging
@@ -14,9 +14,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stoker.api.access_log import redact_request_logs
 from stoker.api.anthropic.routes import error_body as anthropic_error_body
 from stoker.api.http import error_body, json_response
 from stoker.api.metrics import Metrics
+from stoker.api.origins import Origins
 from stoker.api.pages import page_routes
 from stoker.api.playground import is_not_a_poll
 from stoker.api.routes import OPEN_PATHS, Handler, route_table
@@ -31,6 +33,7 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     logging.getLogger("uvicorn.access").addFilter(is_not_a_poll)
+    redact_request_logs()
     routes, options = route_table(scrape), service.options
     handlers: dict[str, dict[str, Handler]] = {}
     for route in routes + page_routes(routes):
@@ -42,15 +45,17 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
         ),
     )
 
+    origins = Origins(options)
+
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if (
-            options.api_key
-            and (_path(scope) or "/") not in OPEN_PATHS
-            and not _has_key(scope, options.api_key)
-        ):
-            refusal = RequestError("Unauthorized: this server needs an API key.", status=401)
+        headers = Headers(scope=scope)
+        needs_key = options.api_key and (_path(scope) or "/") not in OPEN_PATHS
+        try:
+            origins.check(headers)
+            if needs_key and not _has_key(headers, options.api_key):
+                raise RequestError("Unauthorized: this server needs an API key.", status=401)
+        except RequestError as refusal:
             response = await _error(Request(scope), refusal)
-            response.headers["www-authenticate"] = "Bearer"
             await response(scope, receive, send)
         else:
             await router(scope, receive, send)
@@ -99,9 +104,8 @@ def _path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope["root_path"]))
 
 
-def _has_key(scope: Scope, keys: list[str]) -> bool:
+def _has_key(headers: Headers, keys: list[str]) -> bool:
     """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
-    headers = Headers(scope=scope)
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     return any(
@@ -120,6 +124,8 @@ async def _error(http: Request, error: Exception) -> Response:
         return response
     anthropic = _path(http.scope).startswith("/v1/messages")
     response = json_response(*(anthropic_error_body if anthropic else error_body)(error))
+    if response.status_code == 401:
+        response.headers["www-authenticate"] = "Bearer"
     if response.status_code == 429:
         response.headers["retry-after"] = str(RETRY_SECONDS)
     return response

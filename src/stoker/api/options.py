@@ -7,6 +7,7 @@ from stoker.contract.errors import StartupError
 
 class ServerOptions(msgspec.Struct, kw_only=True):
     served_model_name: list[str]  # the first goes in replies and metrics
+    host: str = "127.0.0.1"
     root_path: str = ""
     api_key: list[str] = []
     ssl_certfile: str | None = None
@@ -29,6 +30,8 @@ class ServerOptions(msgspec.Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         self.root_path = ("/" + self.root_path.strip("/")).rstrip("/")
+        # Browsers send an origin in lower case, and with no slash after it.
+        self.allowed_origins = [each.strip().rstrip("/").lower() for each in self.allowed_origins]
         self.api_key = [key.strip() for key in self.api_key]
         if not all(self.api_key):  # an unset shell variable must not leave the server open
             raise StartupError("--api-key must not be empty")

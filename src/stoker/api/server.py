@@ -14,7 +14,9 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from stoker.api.acceptor import Acceptor
 from stoker.api.app import build_app
+from stoker.api.connection import IDLE_SECONDS, Connection, Owner
 from stoker.api.metrics import Metrics
 from stoker.api.options import ServerOptions
 from stoker.api.service import Service
@@ -47,6 +49,7 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
         http="httptools",
         ws="none",
         lifespan="off",
+        timeout_keep_alive=IDLE_SECONDS,
         log_config=None,
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
@@ -65,14 +68,14 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, ARENAS)
     with contextlib.suppress(AttributeError, OSError):  # connections inherit it
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
-    server = _Server(config, engine, options.shutdown_timeout)
+    server = _Server(config, engine, options)
     uvloop.run(server.run_with(listener, None if options.disable_log_stats else metrics))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, engine: Engine, options: ServerOptions) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._engine, self._options = engine, options
         self._signalled = self._failed = False
 
     async def run_with(self, listener: socket.socket, metrics: Metrics | None) -> None:
@@ -93,7 +96,21 @@ class _Server(uvicorn.Server):
         loop.add_reader(self._engine.fileno(), self._pump)
         loop.call_soon(tick)
         loop.call_later(LOG_PERIOD_SECONDS, log_period)
-        await self.serve([listener])
+        self.config.load()
+        self._acceptor = Acceptor(
+            listener,
+            self._make_connection,
+            self.config.ssl,
+            most_requests=self._options.max_num_queued_reqs,
+            most_ranks=self._engine.fleet.most_replicas * self._engine.settings.ranks,
+        )
+        self._acceptor.start()
+        await self.serve(sockets=[])  # uvicorn listens on nothing itself
+
+    def _make_connection(self, owner: Owner, accepted: socket.socket) -> Connection:
+        return Connection(
+            owner, accepted, config=self.config, server_state=self.server_state, app_state={}
+        )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self._on_signal, sig)
@@ -103,7 +120,7 @@ class _Server(uvicorn.Server):
             self._engine.close()
             os._exit(128 + number)  # a normal exit would wait for threads that are fetching images
         self._signalled = True
-        self._drain(self._drain_seconds)
+        self._drain(self._options.shutdown_timeout)
 
     def _pump(self) -> None:
         self._engine.pump()
@@ -115,14 +132,11 @@ class _Server(uvicorn.Server):
         """No new connections. The server exits when the last has had its reply."""
         if live := len(self._engine.live):
             log.info("Finishing %d request(s); a second signal exits at once", live)
+        self._acceptor.close()
         self.should_exit = True
         self._loop.call_later(seconds, self._end_requests)
 
     def _end_requests(self) -> None:
-        def drop_connections() -> None:
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
-
         for choice in list(self._engine.live.values()):
             self._engine.fail(choice, EngineError("The server is shutting down."))
-        self._loop.call_later(LAST_WORDS_SECONDS, drop_connections)
+        self._loop.call_later(LAST_WORDS_SECONDS, self._acceptor.drop_all)
