@@ -214,8 +214,6 @@ JPEG = saved(noise(64, 64), "JPEG")
         ([{"type": "image_url", "image_url": "data:image/png;base64,@@@"}], "base64"),
         ([{"type": "image_url", "image_url": {}}], "needs a URL"),
         ([{"type": "image_pil", "image_pil": 7}], "PIL image"),
-        (["<|image|>"], r"0 image\(s\) but 1"),
-        ([part(JPEG), "<|image|>"], r"1 image\(s\) but 2"),
         ([part(JPEG)] * 3, "At most 2"),
         ([{"type": "video_url", "video_url": {"url": "data:,"}}], "'video_url' parts are not"),
         ([{"type": "input_audio", "input_audio": {}}], "'input_audio' parts are not"),
@@ -235,6 +233,41 @@ def test_sizes_are_refused_from_the_header(glm, monkeypatch, side, cause):
     monkeypatch.setattr(PIL.ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
     with pytest.raises(RequestError, match=cause):
         Front(glm, length=1000).ask(image)
+
+
+def test_text_that_spells_the_placeholder_is_plain_text(glm):
+    front, spelt = Front(glm), list(b"<|image|>")
+    small, wide = part(noise(112, 112)), part(noise(140, 112))
+    assert front.ask("a<|image|>b").tokens == [
+        256,
+        *b"user: a",
+        *spelt,
+        98,
+        257,
+        256,
+        *b"assistant: ",
+    ]
+    assert front.checker.check("<|image|>", SamplingParams()).tokens == spelt
+    prompt = front.ask("<|image|>", small, "<|image|><|image|>", wide, "<|image|>")
+    pictures = [[10, BEGIN, *[IMAGE] * count, END, 10] for count in (16, 20)]
+    assert prompt.tokens[7:-13] == [*spelt, *pictures[0], *spelt, *spelt, *pictures[1], *spelt]
+    assert [picture.width for picture in prompt.pictures] == [112, 140]
+
+
+def test_a_tool_or_a_call_may_spell_the_placeholder(glm):
+    source = shared_file("reference/configs/glm-5.3-flash.chat_template.jinja").read_text()
+    (glm / "chat_template.jinja").write_text(source)
+    call = {"id": "a", "function": {"name": "grep", "arguments": {"for": "<|image|>"}}}
+    talk = [
+        {"role": "assistant", "reasoning": "<|image|>", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": ["<|image|>", part(noise(112, 112))]},
+    ]
+    front = Front(glm)
+    tools = [{"type": "function", "function": {"name": "grep", "description": "<|image|>"}}]
+    text, photos = front.template.render(talk, tools=tools)
+    prompt = front.checker.check(text, SamplingParams(), photos)
+    assert prompt.tokens.count(IMAGE) == 16 and prompt.tokens[prompt.pictures[0].start - 1] == BEGIN
+    assert bytes(token for token in prompt.tokens if token < 256).count(b"<|image|>") == 4
 
 
 def test_token_ids_hold_placeholders_only_for_images(glm):

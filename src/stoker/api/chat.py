@@ -20,6 +20,7 @@ from stoker.text.grammars import answer_grammar, calls_grammar, either
 from stoker.text.parser import ReplyShape
 from stoker.text.schemas import Tool
 from stoker.text.template import Rendered
+from stoker.text.tool_lists import as_function
 from stoker.text.turns import read_turn, turn_text
 
 MAX_TOOL_NAME_LENGTH = 256
@@ -51,7 +52,8 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
         max_tokens=body.max_completion_tokens,
         logprobs=best if body.logprobs else None,
     )
-    shape = _shape(service, body, convert(fields, _Offer).tools, params)
+    offer = convert({"tools": list(map(as_function, conversation.tools or ()))}, _Offer)
+    shape = _shape(service, body, offer.tools, params)
     if shape.calls and shape.bound:
         params.structured_outputs = _with_calls(shape, params, field)
         field = field if shape.bound == "format" else "tools"
@@ -67,8 +69,6 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
 def render(service: Service, conversation: Conversation) -> Rendered:
     opens, continues = conversation.add_generation_prompt, conversation.continue_final_message
     variables: Json = {"documents": conversation.documents} if conversation.documents else {}
-    if effort := conversation.reasoning_effort:
-        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     variables |= conversation.chat_template_kwargs
     smuggled = variables.pop("chat_template", None)
     source = smuggled if conversation.chat_template is None else conversation.chat_template
@@ -84,6 +84,7 @@ def render(service: Service, conversation: Conversation) -> Rendered:
         tools=conversation.tools or None,
         variables=variables,
         source=None if source is None else str(source),
+        effort=conversation.reasoning_effort,
     )
 
 
@@ -149,12 +150,22 @@ def _choice(
             return "auto", offered
         case "none" | "auto" | "required":
             return stated, offered
-        case {"function": {"name": str(name)}}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return "named", [name]
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
-            return mode, [_choice(each, [])[1][0] for each in listed if isinstance(each, dict)]
+            return mode, list(map(_allowed_name, listed))
     raise RequestError(
         'tool_choice must be "none", "auto", "required", a function or allowed_tools.',
+        "tool_choice",
+    )
+
+
+def _allowed_name(entry: Any) -> str:
+    match entry:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+    raise RequestError(
+        f"tool_choice: each of allowed_tools must name one tool, and {brief(entry)} does not.",
         "tool_choice",
     )
 

@@ -18,13 +18,15 @@ from stoker.contract.errors import RequestError, StartupError, brief
 from stoker.contract.files import read_json, read_text, user_path
 from stoker.contract.model_files import read_templates
 from stoker.contract.settings import Settings
+from stoker.text.efforts import Efforts
 from stoker.text.formats import Formats
-from stoker.text.history import adapt
+from stoker.text.history import recasts
 from stoker.text.images import Photo
 from stoker.text.probes import Abilities
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.turns import ImagePart, Turn, read_turn
-from stoker.text.vision import Vision
+from stoker.text.tool_lists import accepted_tools, as_function, with_deferral, with_references
+from stoker.text.turns import ImagePart, ToolReference, Turn, read_turn
+from stoker.text.vision import ChatPhotos, Vision
 
 
 class Rendered(NamedTuple):
@@ -51,10 +53,16 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-class _Program(NamedTuple):
-    template: jinja2.Template
-    abilities: Abilities
-    knows_developer: bool  # most templates drop a role that they do not know
+class _Program:
+    """A compiled template, and what probing it shows."""
+
+    def __init__(self, template: jinja2.Template, source: str, variables: dict[str, Any]) -> None:
+        self.template = template
+        # Most templates drop a role that they do not know, or print a name that the model lacks.
+        self.knows_developer = bool(re.search("[\"']developer[\"']", source))
+        self.with_tools = Abilities(template, variables, with_tools=True)
+        self.without_tools = Abilities(template, variables, with_tools=False)
+        self.efforts = Efforts(source, self.without_tools)
 
 
 class ChatTemplate:
@@ -94,17 +102,21 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
         source: str | None = None,
+        effort: str | None = None,
     ) -> Rendered:
-        """`source` is a template to use in place of the model's."""
-        template = (tools and self._programs.get("tool_use")) or self._programs.get("default")
+        """`source` is a template to use in place of the model's.
+
+        `effort` is a request's reasoning effort. It sets variables, unless `variables` has them.
+        """
+        program = (tools and self._programs.get("tool_use")) or self._programs.get("default")
         if source is not None:
             try:
-                template = self._compile(source)
+                program = self._compile(source)
             except Exception as error:  # Python's own compiler has limits too
                 raise RequestError(
                     f"chat_template is not valid: {brief(str(error), 200)}", "chat_template"
                 ) from None
-        if not template:
+        if not program:
             raise RequestError(
                 "This model has no chat template. Start the server with --chat-template, or send "
                 "a plain prompt."
@@ -116,87 +128,143 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
-        turns = [read_turn(message) for message in messages]
+        abilities = program.with_tools if tools else program.without_tools
+        turns = [read_turn(each, argument_text=abilities.wants_argument_text) for each in messages]
         for turn in turns:
-            if turn["role"] == "developer" and not template.knows_developer:
+            if turn["role"] == "developer" and not program.knows_developer:
                 turn["role"] = "system"
-        turns = adapt(turns, template.abilities, self.formats.forced_tools)
-        images = [part for turn in turns for part in turn["content"] if isinstance(part, ImagePart)]
-        photos = self._vision.open([image.source for image in images])
         # To continue a turn, mark where it ends and cut off what the template puts after that. The
         # mark ends in a space, which shows whether the template trims the turn's own spaces.
-        mark = uuid.uuid4().hex
-        if continue_final_message:
+        mark = uuid.uuid4().hex if continue_final_message else ""
+        if mark:
             turns[-1]["content"] = _extended(turns[-1]["content"], mark + " ")
-        given = {**self._variables, **(variables or {})}
-        given |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = self._run(template, turns, given)
-        if photos:
-            photos = self._in_rendered_order(photos, template, turns, given)
-        if not continue_final_message:
+        given = dict(self._variables)
+        if effort:
+            given["reasoning_effort"] = program.efforts.rounded(effort)
+            given["enable_thinking"] = effort != "none"
+        given |= variables or {}
+        given["tools"] = tools and [with_deferral(as_function(tool), abilities) for tool in tools]
+        given["add_generation_prompt"] = add_generation_prompt
+
+        turns, text = self._first_accepted(program, abilities, turns, given, mark)
+        photos: list[Photo] = []
+        if images := [p for turn in turns for p in turn["content"] if isinstance(p, ImagePart)]:
+            opened = self._vision.open([image.source for image in images])
+            photos = self._in_rendered_order(opened, program, abilities, turns, given)
+        if not mark:
             return Rendered(text, photos)
-        before, found, after = text.rpartition(mark)
-        if not found:
-            raise RequestError(
-                "The chat template drops the final message.", "continue_final_message"
-            )
+        before, _, after = text.rpartition(mark)
         return Rendered(before if after.startswith(" ") else before.rstrip(), photos)
 
     def _compile(self, source: str) -> _Program:
-        template = self._environment.from_string(source)
-        knows_developer = bool(re.search("[\"']developer[\"']", source))
-        return _Program(template, Abilities(template, self._variables), knows_developer)
+        return _Program(self._environment.from_string(source), source, self._variables)
 
-    def _run(self, template: _Program, turns: list[Turn], given: dict[str, Any]) -> str:
-        messages = [turn | {"content": self._content(template.abilities, turn)} for turn in turns]
-        try:
-            return template.template.render(given | {"messages": messages})
-        except Exception as error:  # a template is a program, and odd messages can fail it anyhow
-            raise RequestError(
-                f"The chat template refused these messages: {brief(str(error), 300)}", "messages"
-            ) from None
+    def _first_accepted(
+        self,
+        program: _Program,
+        abilities: Abilities,
+        turns: list[Turn],
+        given: dict[str, Any],
+        mark: str,
+    ) -> tuple[list[Turn], str]:
+        """The most faithful form of the turns that the template takes, and its prompt.
 
-    def _content(self, template: Abilities, turn: Turn) -> Any:
+        The prompt must hold `mark`. If the template refuses the tools, `given` gets recast ones.
+        """
+        refusals: list[RequestError] = []
+        for recast in recasts(turns, abilities, self.formats.forced_tools):
+            form = with_references(recast, given["tools"], abilities)
+            messages = self._messages(abilities, form)
+            text = _run(program, messages, given)
+            if isinstance(text, RequestError) and not refusals:
+                tools = accepted_tools(given["tools"], abilities, given)
+                if tools is not given["tools"]:
+                    given["tools"] = tools
+                    text = _run(program, messages, given)
+            if isinstance(text, RequestError):
+                refusals.append(text)
+            elif mark in text:
+                return form, text
+            else:
+                problem = "The chat template drops the final message."
+                refusals.append(RequestError(problem, "continue_final_message"))
+        raise refusals[0]
+
+    def _messages(self, abilities: Abilities, turns: list[Turn]) -> list[dict[str, Any]]:
+        return [turn | {"content": self._content(abilities, turn)} for turn in turns]
+
+    def _content(self, abilities: Abilities, turn: Turn) -> Any:
         """The content as it came, if the template shows it so, and otherwise in the other form."""
         content, role = turn["content"], turn["role"]
         role = role if role in ("system", "assistant", "tool") else "user"
         form = self._content_format
-        if isinstance(content, str) and form == "auto" and template.takes_strings(role):
+        if isinstance(content, str) and form == "auto" and abilities.takes_strings(role):
             return content
-        takes_lists = template.takes_lists(role) if form == "auto" else form == "openai"
+        takes_lists = abilities.takes_lists(role) if form == "auto" else form == "openai"
         if isinstance(content, str):
             content = [content]
         if any(isinstance(part, ImagePart) for part in content):
             marker = self._vision.tiling.marker
-            if not takes_lists or marker not in template.shown(role, "image"):
-                content = [part if isinstance(part, str) else marker for part in content]
-        if not takes_lists:
-            return "\n".join(content)  # as vLLM joins them
-        return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in content
-        ]
+            if not (takes_lists and abilities.shows_image_as(role, marker)):
+                content = [marker if isinstance(part, ImagePart) else part for part in content]
+        if takes_lists or any(isinstance(part, ToolReference) for part in content):
+            return list(map(_written_part, content))
+        text = "\n".join(content)  # as vLLM joins them
+        if form == "auto" and abilities.takes_one_part_only(role):
+            return [_written_part(text)]
+        return text
 
     def _in_rendered_order(
         self,
         photos: list[Photo],
-        template: _Program,
+        program: _Program,
+        abilities: Abilities,
         turns: list[Turn],
         given: dict[str, Any],
-    ) -> list[Photo]:
-        """A template may reorder turns, as GLM's does tool results. Labels show how it did."""
+    ) -> ChatPhotos:
+        """Renders again with a label for each image, which shows where the template put it.
+
+        A template may reorder turns, as GLM's does tool results. A placeholder that is left beside
+        the labels was spelt out by some text.
+        """
         labels = [uuid.uuid4().hex for _ in photos]
         unused = iter(labels)
-        labelled = [
-            turn | {"content": [p if isinstance(p, str) else next(unused) for p in turn["content"]]}
-            if isinstance(turn["content"], list)
-            else turn
-            for turn in turns
-        ]
-        places = list(map(self._run(template, labelled, given).find, labels))
+        labelled = []
+        for turn in turns:
+            if isinstance(content := turn["content"], list):
+                content = [next(unused) if isinstance(p, ImagePart) else p for p in content]
+            labelled.append(turn | {"content": content})
+        text = _run(program, self._messages(abilities, labelled), given)
+        if isinstance(text, RequestError):
+            raise text
+        places = list(map(text.find, labels))
         if -1 in places:
             raise RequestError("The chat template drops a message with an image.", "messages")
-        return [photo for _, photo in sorted(zip(places, photos, strict=True))]
+        ordered, placeholders, start = ChatPhotos(), 0, 0
+        for place, photo in sorted(zip(places, photos, strict=True)):
+            placeholders += text.count(self._vision.placeholder, start, place)
+            ordered.add(photo, placeholders)
+            placeholders += 1
+            start = place
+        return ordered
+
+
+def _run(
+    program: _Program, messages: list[dict[str, Any]], given: dict[str, Any]
+) -> str | RequestError:
+    """The prompt, or the error to report if no other form of the messages does better."""
+    try:
+        return program.template.render(given | {"messages": messages})
+    except Exception as error:  # a template is a program, and odd messages can fail it anyhow
+        return RequestError(
+            f"The chat template refused these messages: {brief(str(error), 300)}", "messages"
+        )
+
+
+def _written_part(part: str | ImagePart | ToolReference) -> dict[str, str]:
+    if isinstance(part, ToolReference):
+        return {"type": "tool_reference", "name": part.name}
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
 
 
 def _extended(content: Any, text: str) -> Any:

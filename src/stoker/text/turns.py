@@ -1,12 +1,14 @@
 """Messages as callers send them, checked and brought to one form."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stoker.contract.errors import RequestError, brief
 from stoker.text.schemas import parse_arguments
 
-Turn = dict[str, Any]  # a message whose content is a string, or a list of strings and images
+# A message whose content is a string, or a list of strings, images and references to tools.
+Turn = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -15,8 +17,17 @@ class ImagePart(NamedTuple):
     source: Any  # a URL or a PIL image
 
 
-def read_turn(message: Any) -> Turn:
-    """A copy without nulls, with reasoning and tool calls as templates expect them."""
+class ToolReference(NamedTuple):
+    """A tool that a search has found. Some templates show its definition in this place."""
+
+    name: str
+
+
+def read_turn(message: Any, *, argument_text: bool = False) -> Turn:
+    """A copy without nulls, with reasoning and tool calls as templates expect them.
+
+    A call's arguments become a mapping, or with `argument_text` the JSON text of one.
+    """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("Every message must be an object with a role.", "messages")
     turn = {name: value for name, value in message.items() if value is not None}
@@ -25,12 +36,19 @@ def read_turn(message: Any) -> Turn:
     parts = content if isinstance(content, list | tuple) else [content]
     thinking = "".join(_thought(part) or "" for part in parts)
     thought = turn.get("reasoning") or thinking or turn.get("reasoning_content")
-    if isinstance(thought, str):
-        turn |= {"reasoning": thought, "reasoning_content": thought}
-    if (calls := turn.pop("tool_calls", None)) and role == "assistant":
+    if thought is None:
+        thought = turn.get("thinking")
+    if isinstance(thought, str):  # templates read it under any of these names
+        turn |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), thought)
+    calls = turn.pop("tool_calls", None)
+    if not calls and turn.get("function_call"):  # OpenAI's older form of one call
+        calls = [{"id": "call_0", "function": turn["function_call"]}]
+    if role == "function":
+        turn.setdefault("tool_call_id", "call_0")
+    if calls and role == "assistant":
         if not isinstance(calls, list | tuple):
             raise RequestError("tool_calls must be a list.", "messages")
-        turn["tool_calls"] = list(map(_read_call, calls))
+        turn["tool_calls"] = [_read_call(call, argument_text) for call in calls]
     if isinstance(content, str):
         return turn | {"content": content}
     return turn | {"content": [_read_part(part) for part in parts if _thought(part) is None] or ""}
@@ -52,27 +70,31 @@ def _thought(part: Any) -> str | None:
     return None
 
 
-def _read_call(call: Any) -> dict[str, Any]:
+def _read_call(call: Any, argument_text: bool) -> dict[str, Any]:
     """Arguments become a mapping, even those of a call that was cut short."""
     match call:
         case {"function": {"name": str(name)} as function}:
-            arguments = function.get("arguments")
+            given = function.get("arguments")
         case {"custom": {"name": str(name), "input": str(text)}}:
-            arguments = {"input": text}
+            given = {"input": text}
         case _:
             raise RequestError("Every tool call needs a function with a name.", "messages")
-    if isinstance(arguments, str):
-        arguments = parse_arguments(arguments)
+    arguments: Any = parse_arguments(given) if isinstance(given, str) else given
     arguments = {str(k): v for k, v in arguments.items()} if isinstance(arguments, Mapping) else {}
+    if argument_text:
+        as_given = isinstance(given, str) and arguments
+        arguments = given if as_given else json.dumps(arguments, ensure_ascii=False, default=str)
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _read_part(part: Any) -> str | ImagePart:
+def _read_part(part: Any) -> str | ImagePart | ToolReference:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "tool_reference", "name": str(name)}:
+            return ToolReference(name)
         case {"image_url": str(url) | {"url": str(url)}}:
             return ImagePart(url)
         case {"image_pil": image} | {"type": "image", "image": image}:

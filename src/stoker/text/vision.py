@@ -1,5 +1,6 @@
 """Which images a model takes, and where in a prompt their pictures go."""
 
+import re
 import threading
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -27,6 +28,17 @@ class Placed(NamedTuple):
     end: int
 
 
+class ChatPhotos(list[Photo]):
+    """The photos of a rendered conversation, whose text may also spell out the placeholder."""
+
+    def __init__(self) -> None:
+        self.placeholders: set[int] = set()  # those that stand for photos, counted from 0
+
+    def add(self, photo: Photo, placeholder: int) -> None:
+        self.append(photo)
+        self.placeholders.add(placeholder)
+
+
 class Vision:
     """Every model has one. For most, all that it does is refuse."""
 
@@ -50,6 +62,10 @@ class Vision:
             raise RequestError(self._refusal, "messages")
         return self._tiling
 
+    @property
+    def placeholder(self) -> str:
+        return self._tokenizer.piece(self.tiling.token)
+
     def open(self, sources: Sequence[Any]) -> list[Photo]:
         """Reads the headers of a prompt's images, which are URLs or PIL images."""
         if sources and self.tiling and len(sources) > self._limit:
@@ -64,10 +80,18 @@ class Vision:
     def place(
         self, tokens: list[int], photos: Sequence[Photo], *, may_be_expanded: bool = False
     ) -> tuple[list[int], list[Placed]]:
-        """Expands each photo's placeholder. Nothing is decoded, so the length is known cheaply."""
+        """Expands each photo's placeholder. Nothing is decoded, so the length is known cheaply.
+
+        `may_be_expanded` says that the caller sent token ids. In a text, a placeholder that is
+        known to stand for no photo is plain text.
+        """
         if self._tiling is None or not (photos or self._tiling.token in tokens):
             return tokens, []
         placeholder = self._tiling.token
+        if isinstance(photos, ChatPhotos):
+            tokens = self._spelt_out(tokens, photos.placeholders)
+        elif not photos and not may_be_expanded:
+            tokens = self._spelt_out(tokens, set())
         found = tokens.count(placeholder)
         mismatch = RequestError(
             f"The prompt has {len(photos)} image(s) but {found} of the image placeholder "
@@ -113,6 +137,24 @@ class Vision:
                     Picture(first, length, tile.height, tile.width, pixels, digest.digest())
                 )
         return pictures
+
+    def _spelt_out(self, tokens: list[int], kept: set[int]) -> list[int]:
+        """Ordinary tokens take the place of each placeholder whose number is not in `kept`."""
+        placeholder = self.tiling.token
+        # Its words and its punctuation are tokenised apart, so that they do not match it again.
+        spelling = [
+            token
+            for run in re.findall(r"\w+|\W+", self.placeholder)
+            for token in self._tokenizer.encode(run, add_special_tokens=False)
+        ]
+        spelt: list[int] = []
+        start = 0
+        for number in range(tokens.count(placeholder)):
+            place = tokens.index(placeholder, start)
+            spelt += tokens[start:place]
+            spelt += [placeholder] if number in kept else spelling
+            start = place + 1
+        return spelt + tokens[start:]
 
 
 def keep(placed: Sequence[Placed], start: int, end: int) -> tuple[int, int, list[Placed]]:

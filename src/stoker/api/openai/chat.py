@@ -4,11 +4,13 @@ import msgspec
 
 from stoker.api.chat import prepare_chat
 from stoker.api.http import Json, convert
-from stoker.api.job import Update
+from stoker.api.job import Reader, Update
 from stoker.api.logprobs import logprob_entries
+from stoker.api.openai.calls import CallWriter
 from stoker.api.openai.endpoint import Endpoint
 from stoker.api.sampling import check_fan_out
 from stoker.api.schema import ChatRequest
+from stoker.api.service import Service
 from stoker.contract.errors import RequestError
 from stoker.engine.prompts import Prompt
 from stoker.text.turns import read_turn, turn_text
@@ -23,9 +25,18 @@ class Chat(Endpoint[ChatRequest]):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     _echoed: tuple[str, ...] = ()  # for each prompt
 
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._custom_tools: set[str] = set()  # their names
+        self._writers: dict[Reader, CallWriter] = {}
+
     def prepare(self, fields: Json) -> list[Prompt]:
         self.body, prompt, shape = prepare_chat(self.service, fields)
         self.shapes.append(shape)
+        for tool in fields.get("tools") or ():
+            match tool:
+                case {"type": "custom", "custom": {"name": str(name)}}:
+                    self._custom_tools.add(name)
         if self.body.echo:  # in a chat, this repeats an assistant's turn that the reply continues
             last = read_turn(fields["messages"][-1])
             self._echoed += (turn_text(last) if last["role"] == "assistant" else "",)
@@ -61,7 +72,8 @@ class Chat(Endpoint[ChatRequest]):
             choice["logprobs"] = {"content": entries}
         # As in vLLM and OpenAI's own API, a call of the one function named ends with `stop`.
         stated = self.body.tool_choice
-        if update.ends_with_calls and not (isinstance(stated, dict) and "function" in stated):
+        is_named = isinstance(stated, dict) and ("function" in stated or "custom" in stated)
+        if update.ends_with_calls and not is_named:
             choice["finish_reason"] = "tool_calls"
         if self.body.stream:
             return {"delta": message} | choice
@@ -73,21 +85,17 @@ class Chat(Endpoint[ChatRequest]):
             del fields["prompt_token_ids"]  # the opening chunk has them
         return fields
 
+    def usage_details(self, readers: list[Reader]) -> Json:
+        reasoning_tokens = sum(reader.reasoning_tokens for reader in readers)
+        return {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
+
     def _calls(self, update: Update) -> list[Json]:
-        calls: list[Json] = []
-        first = update.earlier_calls
-        for kind, text in update.pieces:
-            if kind == "call":
-                call_id = update.reader.new_call_id("call_")
-                function = {"name": text, "arguments": ""}
-                calls.append({"id": call_id, "type": "function", "function": function})
-            elif kind == "arguments":
-                if not calls:  # they go on from the last chunk
-                    calls, first = [{"function": {}}], first - 1
-                calls[-1]["function"]["arguments"] = text
+        if update.reader not in self._writers:
+            self._writers[update.reader] = CallWriter(self._custom_tools, update)
+        calls = self._writers[update.reader].write(update)
         if not self.body.stream:
-            return calls
-        return [{"index": index} | call for index, call in enumerate(calls, first)]
+            return list(calls.values())
+        return [{"index": index} | call for index, call in calls.items()]
 
 
 class ChatBatch(Chat):
