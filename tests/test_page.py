@@ -3,85 +3,27 @@
 import json
 import os
 import re
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import reading, say, settle, steer
 from support import ROOT, SMOL, children, downloaded, serve, wait_for, write_hybrid
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
 def test_the_page_is_one_document_whose_polls_stay_out_of_the_log(server):
     reply = server.http.get("/")
     assert reply.headers["content-security-policy"].startswith("default-src 'none'")
-    assert not re.search(r"<script[^>]* src|https?://(?!www.w3.org/2000/svg)", reply.text)
+    assert not re.search(r"<script[^>]* src|https?://(?!www.w3.org/2000/svg)[\w\[]", reply.text)
     server.http.get("/metrics?page")
     server.http.get("/metrics?other")
     wait_for(lambda: "/metrics?other" in server.log)
     assert "/metrics?page" not in server.log
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not installed")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    """It must end without a script's error, and without having asked any other host."""
-    page, faults, hosts = browser.new_page(), [], set()
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.on("request", lambda request: hosts.add(request.url.split(":")[1]))
-    yield page
-    page.close()
-    assert not faults and hosts == {"//127.0.0.1"}
-
-
-def say(page, text):
-    """By keyboard alone. Returns the finished reply."""
-    count = page.locator(".assistant").count()
-    expect(page.get_by_label("Message")).to_be_focused()
-    page.keyboard.type(text)
-    page.keyboard.press("Enter")
-    reply = page.locator(".assistant").nth(count)
-    expect(reply.locator("small")).to_contain_text(re.compile(r"^\d+ token"))
-    return reply
-
-
-def settle(page, **settings):
-    page.get_by_text("Settings", exact=True).click()
-    for name, value in settings.items():
-        page.locator(f"[name={name}]").fill(str(value))
-    page.get_by_text("Settings", exact=True).click()
-    page.get_by_label("Message").focus()
-
-
-def steer(page, scripted, script):
-    """Adds to each request the bias that picks a scripted reply, and returns the bodies sent."""
-    bodies = []
-
-    def add_bias(route):
-        bodies.append(route.request.post_data_json)
-        route.continue_(post_data=json.dumps(bodies[-1] | scripted.says[script]))
-
-    page.route("**/v1/chat/completions", add_bias)
-    page.goto(scripted.url)
-    return bodies
-
-
 @pytest.mark.full
 def test_a_real_model_answers_and_the_charts_move(page):
-    def reading(title):
-        return page.locator("figure", has_text=title).locator("b")
-
     with serve(downloaded(SMOL), "--api-key", "secret", "--root-path", "/llm") as server:
         page.goto(server.url + "/llm")
         for key, outcome in (("wrong", "does not know that key"), ("secret", "tokens of context")):
@@ -89,7 +31,7 @@ def test_a_real_model_answers_and_the_charts_move(page):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.locator("body")).to_contain_text(outcome)
-        expect(reading("Output throughput")).to_have_text("0 tokens/s")
+        expect(reading(page, "Output throughput")).to_have_text("0 tokens/s")
         settle(page, temperature=0, max_tokens=400)
         expect(say(page, "What is the capital of France?")).to_contain_text("Paris")
         expect(say(page, "And of Italy?")).to_contain_text(
@@ -97,18 +39,19 @@ def test_a_real_model_answers_and_the_charts_move(page):
         )
 
         page.keyboard.type("Now write a very long story.\n")
-        expect(reading("Queue")).to_have_text("1 running 0 waiting")
+        expect(reading(page, "Queue")).to_have_text("1 running 0 waiting")
         for title in ("Output throughput", "first token", "between tokens", "hit rate"):
-            expect(reading(title)).to_contain_text(re.compile("[1-9]"))
+            expect(reading(page, title)).to_contain_text(re.compile("[1-9]"))
+        expect(page.locator(".assistant").last).not_to_contain_text("Waiting")
         page.keyboard.press("Escape")
         expect(page.locator(".assistant").last).to_contain_text("stopped")
-        expect(reading("Queue")).to_have_text("0 running 0 waiting")
+        expect(reading(page, "Queue")).to_have_text("0 running 0 waiting")
         path = page.locator("figure", has_text="Output throughput").locator("path")
-        assert len(set(path.get_attribute("d").split()[2::2])) > 1
+        assert len(set(path.get_attribute("d").replace("L", " ").split()[1::2])) > 1
 
-        expect(reading("restarts")).to_have_text("0")
+        expect(reading(page, "restarts")).to_have_text("0")
         os.kill(children(server.process.pid)[0], signal.SIGKILL)
-        expect(reading("restarts")).to_have_text("1")
+        expect(reading(page, "restarts")).to_have_text("1")
     expect(page.get_by_role("status")).to_contain_text("no answer")
 
 
@@ -134,6 +77,7 @@ def test_reasoning_calls_and_their_results_on_a_narrow_screen(page, scripted):
     page.keyboard.type("Weather?\n")
     expect(page.get_by_role("alert")).to_contain_text("not valid JSON")
     expect(page.get_by_label("Message")).to_have_value("Weather?")
+    page.get_by_text("Settings", exact=True).click()  # The mistake opened them.
     tools = [{"type": "function", "function": {"name": name}} for name in ("weather", "now")]
     settle(page, tools=json.dumps(tools), system="Be brief.", top_p=0.5, seed=7)
     reply = say(page, "x" * 200)
@@ -163,7 +107,7 @@ def test_a_mistake_is_named_and_nothing_is_sent(page, scripted):
     page.get_by_text("Settings", exact=True).click()
     page.get_by_label("Max tokens").press_sequentially("1e")
     page.get_by_label("Message").press_sequentially("Hello\n")
-    expect(alert).to_have_text("Max tokens in Settings is not a number.")
+    expect(alert.last).to_have_text("Max tokens must be a whole number, 1 or more.")
     page.get_by_label("Max tokens").fill("1")
     page.route("**/v1/chat/completions", lambda route: route.abort())
     page.get_by_label("Message").press("Enter")

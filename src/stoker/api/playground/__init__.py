@@ -1,21 +1,20 @@
 """The page at `/`: a chat playground and live charts, sent as one document."""
 
-import base64
-import hashlib
 import logging
 from functools import cache
-from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
+from stoker.api.document import Document, assemble, read_files
 from stoker.api.service import Service
+
+# These are joined into one module, so each may use the names of those before it.
+_SCRIPTS = ("common", "storage", "server", "markdown", "settings", "turns", "chat", "charts")
 
 
 async def page(service: Service, http: Request) -> Response:
-    html, policy = _document()
-    headers = {"content-security-policy": policy, "cache-control": "no-cache"}
-    return HTMLResponse(html, headers=headers)
+    return _document().response()
 
 
 def is_not_a_poll(record: logging.LogRecord) -> bool:
@@ -24,20 +23,8 @@ def is_not_a_poll(record: logging.LogRecord) -> bool:
 
 
 @cache
-def _document() -> tuple[str, str]:
-    """The HTML, and a policy under which a browser runs no other script and loads nothing."""
-    html, style, *scripts = (
-        (Path(__file__).parent / name).read_text(encoding="utf-8")
-        for name in ("page.html", "page.css", "chat.js", "charts.js")
-    )
-    html = html.replace("<!-- style -->", f"<style>{style}</style>")
-    html += "".join(f'<script type="module">{script}</script>' for script in scripts)
-    return html, (
-        f"default-src 'none'; script-src {' '.join(map(_hash, scripts))}; "
-        f"style-src {_hash(style)}; img-src data:; connect-src 'self'; base-uri 'none'; "
-        "form-action 'none'; frame-ancestors 'self'"
-    )
-
-
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _document() -> Document:
+    library = read_files("playground/vendor/markdown-it.umd.min.js")
+    own = read_files(*(f"playground/{name}.js" for name in _SCRIPTS))
+    style = read_files("playground/theme.css", "playground/page.css")
+    return assemble(read_files("playground/page.html"), style, [library, own])

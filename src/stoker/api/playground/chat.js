@@ -1,192 +1,164 @@
-// The playground. Whatever the model or the server says goes into the page as a text node.
+// The conversation and the message box. Nothing that the user has typed is dropped: a message that
+// gets no reply goes back to the box, and all of it is saved for a reload.
 
-const $ = id => document.getElementById(id);
-let history = [];  // chat messages, without the system prompt
-let images = [];  // data: URLs for the next message
-let running = null;  // the AbortController of the reply being made
+const follower = new Follower($("log"));
+let turns = [];  // The system prompt is not among them.
+let images = [];  // These data: URLs go with the next message.
+let running = null;  // The exchange in progress: its `added` messages, `reply` and `controller`.
+let problemIsTheServers = false;
+let saveTimer = null;
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function showProblem(message, {fromServer = false} = {}) {
+  $("problem").textContent = message;
+  problemIsTheServers = fromServer;
 }
 
-async function request(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = {"Content-Type": "application/json", ...key && {Authorization: `Bearer ${key}`}};
-  const reply = await fetch(path, {...options, headers}).catch(error => {
-    throw error.name === "AbortError" ? error : new Error(`No answer from the server (${error.message}).`);
+// What an earlier server said, or its silence, is no longer news once one answers.
+function forgetServerProblem() {
+  if (problemIsTheServers) showProblem("");
+}
+
+function showError(error) {
+  if (error instanceof KeyError) return;
+  if (Object.hasOwn(SETTING_READERS, error.param)) {
+    showSettingProblem(error.param, error.message);
+    revealSetting(error.param);
+  } else {
+    showProblem(error.message, {fromServer: true});
+  }
+}
+
+// Returns the draft, with any of these unanswered messages that the user wrote put before it.
+function draftWith(unanswered) {
+  const parts = unanswered.filter(message => message.role === "user")
+    .flatMap(({content}) => Array.isArray(content) ? content : [{type: "text", text: content}]);
+  return {
+    text: [...parts.map(part => part.text), $("message").value].filter(Boolean).join("\n\n"),
+    images: [...parts.flatMap(part => part.image_url?.url ?? []), ...images],
+  };
+}
+
+function setDraft(draft) {
+  $("message").value = draft.text;
+  images = draft.images;
+  showImages();
+}
+
+// Saves the chat as it should look after a reload, which would end any reply in progress.
+function save() {
+  clearTimeout(saveTimer);
+  saveTimer = null;
+  const {added = [], reply} = running ?? {};
+  const inProgress = reply?.hasBegun ? [...added.map(message => ({message})), reply.ended("The page was left.")] : [];
+  $("unsaved").textContent = stored.saveChat({
+    turns: [...turns, ...inProgress],
+    draft: draftWith(reply?.hasBegun ? [] : added),
+    settings: settingTexts(),
   });
-  $("unlock").hidden = reply.status !== 401;
-  if (reply.ok) return reply;
-  if (reply.status === 401) {
-    $("key").focus();
-    throw new Error(key ? "The server does not know that key." : "");
-  }
-  const body = await reply.json().catch(() => ({}));
-  throw new Error(body.error?.message ?? `The server answered ${reply.status}.`);
 }
 
-async function* chunks(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done;) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter(each => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection closed before the reply ended.");
+function saveSoon() {
+  saveTimer ??= setTimeout(save, 1000);
 }
 
-function requestBody(added) {
-  const garbled = [...$("settings").elements].find(field => field.validity.badInput);  // it reads as empty
-  if (garbled) throw new Error(`${garbled.labels[0].textContent.trim()} in Settings is not a number.`);
-  const {system, tools, thinking, ...numbers} = Object.fromEntries(new FormData($("settings")));
-  const messages = [...system.trim() ? [{role: "system", content: system}] : [], ...history, ...added];
-  const body = {messages, stream: true, stream_options: {include_usage: true}};
-  for (const [name, value] of Object.entries(numbers)) if (value) body[name] = Number(value);
-  if (thinking) body.chat_template_kwargs = {enable_thinking: thinking === "on"};
-  try {
-    if (tools.trim()) body.tools = [JSON.parse(tools)].flat();
-  } catch (error) {
-    throw new Error(`The tools in Settings are not valid JSON: ${error.message}`);
+function restore({turns: savedTurns, draft, settings}) {
+  turns = savedTurns;
+  for (const turn of turns) {
+    if (turn.message.role === "user") $("log").append(userView(turn.message));
+    if (turn.message.role !== "assistant") continue;
+    const view = new ReplyView(turn);
+    if (turn.results) view.askForResults(sendResults);
+    $("log").append(view.root);
   }
-  return JSON.stringify(body);
+  setDraft(draft);
+  restoreSettings(settings);
+  follower.resume();
 }
 
-// Keeps the log at its end, unless the reader has scrolled back.
-function following(change) {
-  const log = $("log"), atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
-class Reply {
-  message = {role: "assistant", content: ""};
-  calls = [];  // each call's box
-  times = [];  // ms, of the chunks that held tokens
-  began = performance.now();
-  thought = element("div", {className: "text"});
-  reasoning = element("details", {className: "reasoning", open: true, hidden: true},
-    element("summary", {}, "Reasoning"), this.thought);
-  answer = element("div", {className: "text answer"});
-  facts = element("small", {}, "Waiting for the first token…");
-  view = element("article", {className: "assistant"}, this.reasoning, this.answer, this.facts);
-
-  add({choices: [choice], usage}) {
-    this.usage = usage ?? this.usage;
-    if (!choice) return;
-    const {role, content, reasoning, tool_calls: calls = []} = choice.delta;
-    if (!role) this.times.push(performance.now());
-    this.ending = choice.finish_reason;
-    this.facts.textContent = "";
-    if (reasoning) {
-      this.message.reasoning = (this.message.reasoning ?? "") + reasoning;
-      this.reasoning.hidden = false;
-      this.thought.append(reasoning);
-    }
-    if (content) {
-      this.message.content += content;
-      this.answer.append(content);
-    }
-    for (const {index, id, function: {name, arguments: piece = ""}} of calls) {
-      if (name) {
-        (this.message.tool_calls ??= [])[index] = {id, type: "function", function: {name, arguments: ""}};
-        this.calls[index] = element("div", {className: "call"}, element("pre", {}, element("b", {}, name), " "));
-        this.facts.before(this.calls[index]);
-      }
-      this.message.tool_calls[index].function.arguments += piece;
-      this.calls[index].firstChild.append(piece);
-    }
-  }
-
-  finish() {
-    const {times} = this, tokens = this.usage?.completion_tokens ?? times.length;
-    const seconds = (times.at(-1) - times[0]) / 1000;
-    const cached = this.usage?.prompt_tokens_details?.cached_tokens;
-    this.facts.textContent = [
-      `${tokens} token${tokens === 1 ? "" : "s"}`,
-      seconds > 0 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
-      times.length && `first after ${((times[0] - this.began) / 1000).toFixed(2)} s`,
-      cached && `${cached} of ${this.usage.prompt_tokens} prompt tokens cached`,
-      this.ending === "length" && "cut at the token limit",
-      !this.ending && "stopped",
-    ].filter(Boolean).join(" · ");
-    const parts = this.message.content.split(/^```.*\n?/m);  // every second one is fenced code
-    this.answer.replaceChildren(...parts.flatMap((part, n) =>
-      n % 2 ? element("pre", {}, part) : part.replace(/^\n+|\n+$/g, "") || []));
-    if (this.ending === "tool_calls") this.askForResults();
-  }
-
-  // The page runs no tool. The user types what each would have returned.
-  askForResults() {
-    const calls = this.message.tool_calls;
-    const fields = calls.map((call, index) => this.calls[index].appendChild(
-      element("input", {ariaLabel: `Result of ${call.function.name}`, placeholder: "Its result"})));
-    const button = element("button", {className: "results"}, "Send results");
-    const form = element("form", {}, ...this.calls, element("div", {className: "row"}, button));
-    form.onsubmit = event => {
-      event.preventDefault();
-      if (running || history.at(-1) !== this.message) return;
-      converse(calls.map((call, n) => ({role: "tool", tool_call_id: call.id, content: fields[n].value})));
-      $("message").focus();
-    };
-    this.facts.before(form);
-    fields[0].focus();
-  }
-}
-
-// Sends the history and these messages. Says whether they became part of it.
-async function converse(added, ...views) {
-  const reply = new Reply(), mine = history;
-  running = new AbortController();
+// Sends the conversation with these messages added. They join it only if a reply begins.
+async function converse(added, body) {
+  const reply = new Reply(), view = new ReplyView(reply.turn), controller = new AbortController();
+  const views = [...added.filter(message => message.role === "user").map(userView), view.root];
+  const exchange = running = {added, reply, controller};
+  showProblem("");
+  $("log").append(...views);
   showRunning();
-  $("problem").textContent = "";
-  $("log").append(...views, reply.view);
-  $("log").scrollTop = $("log").scrollHeight;
+  follower.resume();
+  let failure, frame = null;
   try {
-    const options = {method: "POST", body: requestBody(added), signal: running.signal};
-    for await (const chunk of chunks(await request("v1/chat/completions", options))) {
-      following(() => reply.add(chunk));
+    for await (const chunk of chatChunks(body, controller.signal)) {
+      reply.add(chunk);
+      // Markdown is rendered once a frame, however many chunks have come.
+      frame ??= requestAnimationFrame(() => {
+        frame = null;
+        follower.keepUp(() => view.update());
+      });
     }
   } catch (error) {
-    if (error.name !== "AbortError") $("problem").textContent = error.message;
+    if (error.name !== "AbortError") failure = error;
   }
+  cancelAnimationFrame(frame);
+  if (running !== exchange) return;  // A new chat has begun meanwhile.
   running = null;
-  showRunning();
-  if (mine !== history) return true;  // a new chat has begun meanwhile
-  if (!reply.times.length) {
-    for (const view of [...views, reply.view]) view.remove();
-    return false;
-  }
-  for (const old of $("log").querySelectorAll("input, .results")) old.disabled = true;
-  history.push(...added, reply.message);
-  following(() => reply.finish());
-  return true;
+  follower.keepUp(() => {
+    if (reply.hasBegun) {
+      Object.assign(reply.turn, reply.ended(failure?.message));
+      turns.push(...added.map(message => ({message})), reply.turn);
+      view.update();
+      if (reply.turn.results) view.askForResults(sendResults);
+    } else {
+      for (const each of views) each.remove();
+      setDraft(draftWith(added));
+    }
+    showRunning();
+  });
+  if (failure && !reply.hasBegun) showError(failure);
+  // The focus does not leave a message that is being typed.
+  if (!$("message").value) view.root.querySelector("input")?.focus();
+  save();
 }
 
+function requestWith(added) {
+  return running ? null : chatRequest([...turns.map(turn => turn.message), ...added]);
+}
+
+function sendResults(results) {
+  const body = requestWith(results);
+  if (!body) return;
+  $("message").focus();
+  converse(results, body);
+}
+
+// Send and Stop each keep a place of their own, so a double click's second half finds a disabled
+// button rather than the opposite one.
 function showRunning() {
   if ([$("send"), $("stop")].includes(document.activeElement)) $("message").focus();
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
-  $("log").ariaBusy = String(Boolean(running));  // a screen reader waits for the whole reply
+  $("send").disabled = Boolean(running);
+  $("stop").disabled = !running;
+  $("log").ariaBusy = String(Boolean(running));  // A screen reader waits for the whole reply.
+  // Only the last reply's calls can still be answered.
+  for (const control of $("log").querySelectorAll("input, .results")) {
+    control.disabled = control.closest("article") !== $("log").lastElementChild;
+  }
 }
 
 function showImages() {
   $("attached").replaceChildren(...images.map((src, index) => element("button", {
     type: "button",
-    onclick() { images.splice(index, 1); showImages(); $("message").focus(); },
+    onclick(event) {
+      if (event.detail > 1) return;  // A double click would also remove the image that moved up.
+      images.splice(index, 1);
+      showImages();
+      $("message").focus();
+    },
   }, element("img", {src, alt: `Image ${index + 1}`}), "Remove")));
+  saveSoon();
 }
 
 async function addImages(files) {
   for (const file of [...files]) {
     if (!file.type.startsWith("image/")) {
-      $("problem").textContent = `${file.name} is not an image.`;
+      showProblem(`${file.name} is not an image.`);
       continue;
     }
     const reader = new FileReader();
@@ -197,32 +169,16 @@ async function addImages(files) {
   showImages();
 }
 
-async function showModel() {
-  try {
-    const {data: [card]} = await (await request("v1/models")).json();
-    $("model").textContent = `${card.id} · ${card.max_model_len.toLocaleString()} tokens of context`;
-    $("problem").textContent = "";
-    $("message").focus();
-  } catch (error) {
-    $("problem").textContent = error.message;
-  }
-}
-
-$("composer").onsubmit = async event => {
+$("composer").onsubmit = event => {
   event.preventDefault();
-  const text = $("message").value, urls = images;
-  if (running || !(text.trim() || urls.length)) return;
-  const parts = urls.map(url => ({type: "image_url", image_url: {url}}));
-  const content = urls.length ? [...parts, {type: "text", text}] : text;
-  const view = element("article", {className: "user"},
-    ...urls.map(src => element("img", {src, alt: "Your image"})), element("div", {className: "text"}, text));
-  $("message").value = "";
-  images = [];
-  showImages();
-  if (await converse([{role: "user", content}], view)) return;
-  $("message").value ||= text;  // nothing came of it, so it is there to be mended
-  images = [...urls, ...images];
-  showImages();
+  const text = $("message").value;
+  if (!text.trim() && !images.length) return;
+  const parts = images.map(url => ({type: "image_url", image_url: {url}}));
+  const added = [{role: "user", content: parts.length ? [...parts, {type: "text", text}] : text}];
+  const body = requestWith(added);
+  if (!body) return;
+  setDraft({text: "", images: []});
+  converse(added, body);
 };
 $("message").onkeydown = event => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -238,19 +194,25 @@ $("chat").ondrop = event => {
 };
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => addImages($("files").files);
-$("stop").onclick = () => running?.abort();
-document.onkeydown = event => { if (event.key === "Escape") running?.abort(); };
+$("stop").onclick = () => running?.controller.abort();
+document.onkeydown = event => {
+  if (event.key === "Escape" && !event.isComposing) running?.controller.abort();
+};
 $("clear").onclick = () => {
-  running?.abort();
-  history = [];
+  running?.controller.abort();
+  running = null;
+  turns = [];
   $("log").replaceChildren();
-  $("problem").textContent = "";
+  showProblem("");
+  showRunning();
   $("message").focus();
+  save();
 };
-$("settings").onsubmit = event => event.preventDefault();
-$("unlock").onsubmit = event => {
-  event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
-  showModel();
-};
-showModel();
+$("chat").addEventListener("input", saveSoon);
+// A phone may discard a hidden tab without any later event.
+document.addEventListener("visibilitychange", save);
+addEventListener("pagehide", save);
+
+const savedChat = stored.chat();
+if (savedChat) restore(savedChat);
+showRunning();
