@@ -133,11 +133,18 @@ def _multiply(
     present = (column >= 0) & (column < outputs)
     share = (width + DEPTH * tl.num_programs(2) - 1) // (DEPTH * tl.num_programs(2)) * DEPTH
     begin = tl.program_id(2) * share
+    # ptxas serialises the wgmmas of a loop that might not run. So a split that lies past the end
+    # takes the first tile, whose weights exist, with an operand of zeros.
+    is_empty = begin >= width
+    end = tl.where(is_empty, DEPTH, tl.minimum(begin + share, width))
+    begin = tl.where(is_empty, 0, begin)
+    tl.assume(begin < end)
+    has_inputs = wanted & (is_empty == 0)
     y = tl.full((COLUMNS, LINES), 0, tl.float32)
     up = y
-    for low in range(begin, tl.minimum(begin + share, width), DEPTH):
+    for low in range(begin, end, DEPTH):
         depth = low + tl.arange(0, DEPTH)[:, None]
-        operand = tl.load(x + depth, wanted & (depth < inputs), other=0.0)
+        operand = tl.load(x + depth, has_inputs & (depth < inputs), other=0.0)
         if TRELLIS:
             weights = decode_trellis(data, top, low, height, KIND, BITS, COLUMNS, DEPTH)
         else:

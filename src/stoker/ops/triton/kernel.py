@@ -17,6 +17,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language import tensor
 
 from stoker.contract.errors import StartupError, size_text
+from stoker.ops.triton.miscompiles import known_fault
 
 # Modules of kernels postpone their annotations, so that these can be told apart by name.
 Values = tensor  # a tensor or None; a variant knows whether all its rows are aligned
@@ -111,7 +112,10 @@ class Variant(NamedTuple):
         return "BLOCK" in self.kernel.jit.arg_names
 
     def compile(self, hardware: Hardware) -> CompiledKernel:
-        """Needs no GPU. Triton keeps the result on disk."""
+        """Returns the most deeply pipelined form that fits the card and has no known fault.
+
+        This needs no GPU. Triton keeps the result on disk.
+        """
         signature, constants, hints = {}, {}, {}
         for index, (kind, detail) in enumerate(self.traits):
             signature[name := self.kernel.jit.arg_names[index]] = kind
@@ -120,15 +124,27 @@ class Variant(NamedTuple):
             elif detail:
                 hints[index,] = [["tt.divisibility", ALIGNMENT]]
         source = _Source(self.kernel.jit, signature, constants, hints)
-        for stages in range(self.stages, 0, -1):  # a shallower pipeline takes less shared memory
+        stages = self.stages
+        while True:
             options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
             compiled = triton.compile(source, hardware.target, options)
-            if (needed := compiled.metadata.shared) <= hardware.shared_bytes:
+            if (needed := compiled.metadata.shared) > hardware.shared_bytes:
+                if stages == 1:
+                    raise StartupError(
+                        f"this model's shape is too wide for this GPU: {self} needs "
+                        f"{size_text(needed)} of shared memory, and there is "
+                        f"{size_text(hardware.shared_bytes)}"
+                    )
+                stages -= 1  # a shallower pipeline takes less shared memory
+            elif fault := known_fault(compiled):
+                if stages == 1:
+                    raise StartupError(
+                        f"Triton {triton.__version__} miscompiles {self} for this GPU: {fault}; "
+                        "Triton 3.9 and later do not"
+                    )
+                stages = 1
+            else:
                 return compiled
-        raise StartupError(
-            f"this model's shape is too wide for this GPU: {self} needs {size_text(needed)} of "
-            f"shared memory, and there is {size_text(hardware.shared_bytes)}"
-        )
 
     def __str__(self) -> str:
         named = zip(self.kernel.jit.arg_names, self.traits, strict=True)
