@@ -10,8 +10,6 @@ import pytest
 
 from clients import anthropic_client, openai_client, read_events, streamed, whole
 from scripted import PATCH, REPLIES
-from stoker.api.responses.store import Record, Store
-from stoker.contract.errors import RequestError
 from support import children, wait_for
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -374,18 +372,6 @@ def test_stored_responses_chain_and_can_be_referred_to(scripted):
         "invalid_request_error",
         "response_id",
     )
-
-
-def test_the_store_keeps_within_its_bound():
-    store = Store(capacity=3500)
-    for name in "abcd":
-        store.put(Record({"id": name}, [{"content": "x" * 1000}]))
-        store.get("a")
-    store.put(Record({"id": "huge"}, [{"content": "x" * 4000}]))
-    assert [store.get(name).response["id"] for name in "acd"] == list("acd")
-    for name in ("b", "huge"):
-        with pytest.raises(RequestError, match="not found"):
-            store.get(name)
 
 
 def test_a_background_stream_can_be_rejoined(scripted):

@@ -60,6 +60,7 @@ _BATCH = Body(_ASK | {"messages": [_TALK, _TALK]}, (Conversations, schema.ChatRe
 _COMPLETION = Body({"prompt": "Hello", "max_tokens": 16}, (schema.CompletionRequest,))
 _EITHER = Body(_ASK, (schema.GenerationRequest,))
 _RESPONSE = Body({"input": "Hello", "max_output_tokens": 32}, (ResponsesRequest,))
+_INPUT = Body({"input": "Hello"}, (ResponsesRequest,))
 _MESSAGE = Body(_ASK, (MessagesRequest,))
 _COUNT = Body({"messages": _TALK}, (CountTokensRequest,))
 _TEXT = Body({"prompt": "Hello"}, (schema.TokenizeRequest,))
@@ -88,7 +89,9 @@ def route_table(metrics: Handler) -> list[Route]:
         post("/v1/chat/completions/batch", ChatBatch.serve, "Answer many conversations", _BATCH),
         post("/v1/completions", Completions.serve, "Continue a text", _COMPLETION),
         post("/v1/responses", responses.create, "Create a response", _RESPONSE),
+        post("/v1/responses/input_tokens", responses.count, "Count an input's tokens", _INPUT),
         get(response, responses.retrieve, "Get a stored response, or rejoin its stream"),
+        get(f"{response}/input_items", responses.input_items, "List a stored response's input"),
         Route("DELETE", response, responses.delete, "Delete a stored response"),
         post(f"{response}/cancel", responses.cancel, "Cancel a background response"),
         post("/v1/messages", anthropic.messages, "Answer in Anthropic's dialect", _MESSAGE),

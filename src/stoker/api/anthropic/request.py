@@ -5,26 +5,21 @@ from typing import Any, Literal
 
 import msgspec
 
+from stoker.api.anthropic.tools import TOOL_CHANGES, Tool, chat_tools
 from stoker.api.http import Json, convert
 from stoker.api.schema import EXTENSIONS, refuse_unsupported
 from stoker.contract.errors import RequestError, brief
 
 # Claude Code begins its system prompt with this line, and changes it in every request.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
-_MEANINGLESS_HERE = re.compile("redacted_thinking|server_tool_use|.*_tool_result|mcp_tool_use")
+_MEANINGLESS_HERE = re.compile(
+    "redacted_thinking|server_tool_use|.*_tool_result|mcp_tool_use|mcp_tool_listing|fallback"
+)
 
 
 class Message(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
-
-
-class Tool(msgspec.Struct):
-    name: str | None = None
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
 
 
 class ToolChoice(msgspec.Struct):
@@ -76,12 +71,13 @@ def chat_fields(fields: Json, *, model_reasons: bool, counting: bool = False) ->
         messages += convert_one(message.content)
     if not body.messages:
         raise RequestError("messages must not be empty.", "messages")
-    last, output = messages[-1] if messages else {}, body.output_config or OutputConfig()
+    messages = messages or _user("")  # they were all system turns with nothing to show
+    last, output = messages[-1], body.output_config or OutputConfig()
+    blocks = [block for message in body.messages for block in _blocks(message.content)]
     chat: Json = {name: fields.get(name) for name in (*EXTENSIONS, "max_tokens")} | {
         "messages": messages,
         "stop": fields.get("stop_sequences"),
-        # Tools without a schema are those that Anthropic's servers run, or its models know.
-        "tools": [_function(tool) for tool in body.tools if tool.type in (None, "custom")],
+        "tools": chat_tools(body.tools, blocks),
         "reasoning_effort": output.effort,
         "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
     }
@@ -92,23 +88,15 @@ def chat_fields(fields: Json, *, model_reasons: bool, counting: bool = False) ->
     if wanted := output.format or body.output_format:
         chat["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
     if thinking := body.thinking:
-        enabled = thinking.type != "disabled"
+        enabled = thinking.type not in ("disabled", "between_tools")
         chat["chat_template_kwargs"] = {"enable_thinking": enabled} | body.chat_template_kwargs
+        off = chat["chat_template_kwargs"]["enable_thinking"] is False
+        if off and not output.effort:
+            chat["reasoning_effort"] = "none"
         if model_reasons and chat["thinking_token_budget"] is None:
             # Some templates cannot turn thinking off, but a budget of nothing can.
-            off = chat["chat_template_kwargs"]["enable_thinking"] is False
             chat["thinking_token_budget"] = 0 if off else thinking.budget_tokens
     return {name: value for name, value in chat.items() if value is not None}
-
-
-def _function(tool: Tool) -> Json:
-    function = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.input_schema,
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
 def _system(content: str | list[Json]) -> list[Json]:
@@ -163,11 +151,15 @@ def _content(parts: list[Any]) -> Any:
 
 def _parts(block: Any) -> list[Any]:
     match block:
-        case {"type": "text", "text": str(text)} | {
-            "type": "tool_reference",
-            "tool_name": str(text),
-        }:
+        case {"type": "text", "text": str(text)}:
             return [text]
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return [{"type": "tool_reference", "name": name}]
+        case {"type": "compaction"}:  # its summary stands for the turns before it, unless it failed
+            return [block["content"]] if isinstance(block.get("content"), str) else []
+        case {"type": "browser_state"}:
+            state = {name: block[name] for name in ("tabs", "state_changes") if block.get(name)}
+            return [msgspec.json.encode(state).decode()]
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return [{"type": "image_url", "image_url": "data:;base64," + data}]
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
@@ -179,7 +171,7 @@ def _parts(block: Any) -> list[Any]:
             "content": held,
         }:
             return [part for each in _blocks(held) for part in _parts(each)]
-        case {"type": str(kind)} if _MEANINGLESS_HERE.fullmatch(kind):
+        case {"type": str(kind)} if kind in TOOL_CHANGES or _MEANINGLESS_HERE.fullmatch(kind):
             return []
         case {"type": str(kind)}:
             raise RequestError(

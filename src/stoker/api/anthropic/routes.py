@@ -10,19 +10,22 @@ from starlette.responses import Response
 from stoker.api.anthropic.request import chat_fields
 from stoker.api.chat import chat_tokens, prepare_chat
 from stoker.api.http import Json, describe, event_stream, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import Job, Update
 from stoker.api.service import Service
 from stoker.contract.errors import EngineError, PromptTooLongError, RequestError
-from stoker.engine.choice import Choice
 from stoker.text.parser import Piece
 from stoker.text.schemas import parse_arguments
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
+    503: "overloaded_error",
 }
 # For each kind of piece: its block's type, its delta's type, and the delta's field.
 _BLOCKS = {
@@ -37,9 +40,10 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block that has none; nothing 
 async def messages(service: Service, http: Request) -> Response:
     fields, reasons = await read_object(http), bool(service.engine.formats.reasoning)
     service.check_room()
-    body, prompt, shape = await asyncio.to_thread(
+    body, prompt, shape = await prepare(
         lambda: prepare_chat(service, chat_fields(fields, model_reasons=reasons))
     )
+    fields.clear()  # the reply may take long, and needs none of them
     message: Json = {
         "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
@@ -47,10 +51,13 @@ async def messages(service: Service, http: Request) -> Response:
         "model": service.names[0],
     }
     job = Job(service, http, message["id"], [prompt], [shape], body.cache_salt)
+    room = service.engine.plan.max_model_len - len(prompt.tokens)
+    at_limit = "model_context_window_exceeded" if room < (body.max_tokens or 0) else "max_tokens"
     if body.stream:
-        return event_stream(_events(job, message), keep_alive={"type": "ping"})
+        return event_stream(_events(job, message, at_limit), keep_alive={"type": "ping"})
     await job.finish()
-    return json_response(message | await asyncio.to_thread(lambda: _whole(job.readers[0].read())))
+    whole = await asyncio.to_thread(lambda: _whole(job.readers[0].read(), at_limit))
+    return json_response(message | whole)
 
 
 async def count(service: Service, http: Request) -> Response:
@@ -59,7 +66,7 @@ async def count(service: Service, http: Request) -> Response:
         service.check_model(chat.get("model"))
         return len(chat_tokens(service, chat))
 
-    tokens = await asyncio.to_thread(counted, await read_object(http))
+    tokens = await prepare(counted, await read_object(http))
     return json_response({"input_tokens": tokens})
 
 
@@ -71,17 +78,17 @@ def error_body(error: Exception) -> tuple[Json, int]:
     return {"type": "error", "error": {"type": kind, "message": message}}, status
 
 
-def _whole(update: Update) -> Json:
+def _whole(update: Update, at_limit: str) -> Json:
     blocks: list[Json] = []
     for piece in update.pieces:
         if piece.kind == "arguments":
             blocks[-1]["input"] = parse_arguments(piece.text)
         else:
             blocks.append(_block(update, piece, piece.text))
-    return {"content": blocks, **_ending(update), "usage": _usage(update.choice)}
+    return {"content": blocks, **_ending(update, at_limit), "usage": _usage(update)}
 
 
-async def _events(job: Job, message: Json) -> AsyncIterator[list[Json]]:
+async def _events(job: Job, message: Json, at_limit: str) -> AsyncIterator[list[Json]]:
     index, current = -1, ""  # of the open block
 
     def close() -> Iterator[Json]:
@@ -95,7 +102,7 @@ async def _events(job: Job, message: Json) -> AsyncIterator[list[Json]]:
         nonlocal index, current
         if update.first:  # not before, as only now is it known how much the cache held
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-            usage = _usage(update.choice) | {"output_tokens": 0}
+            usage = _usage(update) | {"output_tokens": 0, "output_tokens_details": None}
             yield {"type": "message_start", "message": message | empty | {"usage": usage}}
         for piece in update.pieces:
             block_type, delta_type, field = _BLOCKS[piece.kind]
@@ -111,8 +118,8 @@ async def _events(job: Job, message: Json) -> AsyncIterator[list[Json]]:
             yield from close()
             yield {
                 "type": "message_delta",
-                "delta": _ending(update),
-                "usage": _usage(update.choice),
+                "delta": _ending(update, at_limit),
+                "usage": _usage(update),
             }
             yield {"type": "message_stop"}
 
@@ -132,21 +139,24 @@ def _block(update: Update, piece: Piece, text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _ending(update: Update) -> Json:
+def _ending(update: Update, at_limit: str) -> Json:
+    """`at_limit` is the stop reason of a reply that runs to its limit."""
     stop = update.choice.stop_reason
     if update.ends_with_calls:
         return {"stop_reason": "tool_use", "stop_sequence": None}
     if isinstance(stop, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-    reason = "max_tokens" if update.finish_reason == "length" else "end_turn"
+    reason = at_limit if update.finish_reason == "length" else "end_turn"
     return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _usage(choice: Choice) -> Json:
+def _usage(update: Update) -> Json:
     """The three input counts add up to the prompt. Writing to the cache costs nothing extra."""
+    choice = update.choice
     return {
         "input_tokens": len(choice.prompt.tokens) - choice.cached_tokens,
         "cache_read_input_tokens": choice.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": len(choice.tokens),
+        "output_tokens_details": {"thinking_tokens": update.reader.reasoning_tokens},
     }

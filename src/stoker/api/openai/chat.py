@@ -5,7 +5,8 @@ import msgspec
 from stoker.api.chat import prepare_chat
 from stoker.api.http import Json, convert
 from stoker.api.job import Reader, Update
-from stoker.api.logprobs import logprob_entries
+from stoker.api.lazy import id_list
+from stoker.api.logprobs import logprob_entries, span_list
 from stoker.api.openai.calls import CallWriter
 from stoker.api.openai.endpoint import Endpoint
 from stoker.api.sampling import check_fan_out
@@ -44,7 +45,7 @@ class Chat(Endpoint[ChatRequest]):
 
     def opening(self, prompts: list[Prompt]) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
-        ids = prompts[0].tokens if self.body.return_token_ids else None
+        ids = id_list(prompts[0].tokens) if self.body.return_token_ids else None
         return [
             {
                 "choices": [
@@ -68,7 +69,11 @@ class Chat(Endpoint[ChatRequest]):
         choice: Json = {"logprobs": None}
         if self.body.logprobs:
             as_ids = self.body.return_tokens_as_token_ids
-            entries = logprob_entries(self.tokenizer, update.choice, update.span, as_ids)
+            entries = span_list(
+                update.choice,
+                update.span,
+                lambda part: logprob_entries(self.tokenizer, update.choice, part, as_ids),
+            )
             choice["logprobs"] = {"content": entries}
         # As in vLLM and OpenAI's own API, a call of the one function named ends with `stop`.
         stated = self.body.tool_choice

@@ -1,16 +1,16 @@
 """Builds a response from updates. The events that say so are its stream."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from stoker.api.custom import CustomInput
 from stoker.api.http import Json, describe
 from stoker.api.job import Update
 from stoker.api.logprobs import logprob_entries
 from stoker.api.responses.tools import BUILT_IN, Origin
 from stoker.text.parser import Piece
-from stoker.text.schemas import parse_arguments, parse_json
+from stoker.text.schemas import parse_arguments
 from stoker.text.tokenizer import Tokenizer
 
 # For each type of item: the prefix of its id, and the name of its delta and done events.
@@ -20,10 +20,6 @@ _ITEMS = {
     "function_call": ("fc", "function_call_arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
-_INPUT_BEGINS = re.compile(r'\{\s*"input"\s*:\s*"')
-_WHOLE_CHARACTERS = re.compile(
-    r'(?i)(?:[^"\\]|\\["\\/bfnrt]|\\ud[89ab]\w\w\\u\w{4}|\\u(?!d[89ab])\w{4})*+'
-)
 
 
 class ResponseBuilder:
@@ -37,8 +33,7 @@ class ResponseBuilder:
         self._item: Json | None = None  # the open one, without its text
         self._text: list[str] = []  # of the open item
         self._logprobs: list[Json] = []
-        self._unsent = ""  # a custom tool's arguments that have not become input yet
-        self._in_input = False
+        self._input = CustomInput()  # of the open item, if it calls a custom tool
         self._scored = 0  # tokens whose log-probabilities are dealt with
 
     def begin(self) -> list[Json]:
@@ -93,14 +88,14 @@ class ResponseBuilder:
         if piece.kind == "call" or not self._item:
             return
         kind, delta = self._item["type"], piece.text
-        self._text.append(delta)
         more: Json = {}
         if kind == "custom_tool_call":
-            delta = self._input_delta(delta)
+            delta = self._input.feed(delta)
         elif kind == "message":
             span = slice(self._scored, update.span.stop)
             more = {"logprobs": logprob_entries(self._tokenizer, update.choice, span)}
             self._logprobs += more["logprobs"]
+        self._text.append(delta)
         if delta and kind in _ITEMS:
             yield self._item_event(f"{_ITEMS[kind][1]}.delta", delta=delta, **more)
 
@@ -120,7 +115,7 @@ class ResponseBuilder:
         item = {"type": item} if isinstance(item, str) else item
         prefix = _ITEMS.get(item["type"], ("tc",))[0]
         self._item = {"id": f"{prefix}_{self._key}_{len(self.response['output'])}"} | item
-        self._text, self._logprobs, self._unsent, self._in_input = [], [], "", False
+        self._text, self._logprobs, self._input = [], [], CustomInput()
         empty = self._filled("in_progress")
         if "content" not in empty:
             yield self._item_event("output_item.added", item=empty)
@@ -131,15 +126,17 @@ class ResponseBuilder:
     def _close(self, status: str) -> Iterator[Json]:
         if not self._item:
             return
-        item, kind = self._filled(status), self._item["type"]
+        kind = self._item["type"]
+        if kind == "custom_tool_call" and (rest := self._input.finish()):
+            self._text.append(rest)
+            yield self._item_event(f"{_ITEMS[kind][1]}.delta", delta=rest)
+        item = self._filled(status)
         if "content" in item:
             (part,) = item["content"]
             said = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield self._item_event(f"{_ITEMS[kind][1]}.done", **said)
             yield self._item_event("content_part.done", part=part)
         elif kind in _ITEMS:
-            if kind == "custom_tool_call" and item["input"] and not self._in_input:
-                yield self._item_event(f"{_ITEMS[kind][1]}.delta", delta=item["input"])
             said = {name: item[name] for name in ("name", "arguments", "input") if name in item}
             yield self._item_event(f"{_ITEMS[kind][1]}.done", **said)
         yield self._item_event("output_item.done", item=item)
@@ -160,27 +157,9 @@ class ResponseBuilder:
             case "function_call":
                 return item | {"arguments": text}
             case "custom_tool_call":
-                arguments = parse_arguments(text.removesuffix(self._unsent * self._in_input))
-                given = arguments.get("input", next(iter(arguments.values()), ""))
-                return item | {"input": given if isinstance(given, str) else text}
+                return item | {"input": text}
         built_in = BUILT_IN[item["type"].removesuffix("_call")]
         return item | {built_in.field: built_in.defaults | parse_arguments(text)}
-
-    def _input_delta(self, arguments: str) -> str:
-        """A custom tool's input is the one string in its function's arguments."""
-        self._unsent += arguments
-        if not self._in_input:
-            if not (begun := _INPUT_BEGINS.match(self._unsent)):
-                return ""
-            self._in_input, self._unsent = True, self._unsent[begun.end() :]
-        whole = _WHOLE_CHARACTERS.match(self._unsent)
-        assert whole
-        try:
-            text = str(parse_json(f'"{whole[0]}"'))
-        except ValueError:
-            return ""
-        self._unsent = self._unsent[whole.end() :]
-        return text
 
     def _item_event(self, name: str, /, **fields: Any) -> Json:
         assert self._item

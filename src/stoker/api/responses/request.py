@@ -12,7 +12,7 @@ from stoker.contract.errors import RequestError, brief
 from stoker.contract.params import StructuredOutputs
 
 _CLIENT_CALLS = ("function_call", "custom_tool_call", *(f"{name}_call" for name in BUILT_IN))
-_HOSTED_ITEMS = re.compile(r"\w+_call(_output)?|mcp_\w+|compaction\w*")
+_HOSTED_ITEMS = re.compile(r"\w+_call(_output)?|mcp_\w+|compaction\w*|program(_output)?")
 
 
 class Reasoning(msgspec.Struct):
@@ -25,7 +25,7 @@ class Text(msgspec.Struct):
 
 class ResponsesRequest(msgspec.Struct, kw_only=True):
     model: str | None = None
-    input: str | list[Json]
+    input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[Json] = []
@@ -34,6 +34,7 @@ class ResponsesRequest(msgspec.Struct, kw_only=True):
     reasoning: Reasoning | None = None
     text: Text | None = None
     max_output_tokens: int | None = None
+    max_tool_calls: int | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = []
     top_logprobs: int = 0
@@ -43,11 +44,15 @@ class ResponsesRequest(msgspec.Struct, kw_only=True):
     background: bool = False
     temperature: float | None = None
     top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: Json = {}
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
     cache_salt: str = ""
     request_id: str | None = None
 
@@ -72,9 +77,14 @@ def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tupl
         messages.append({"role": "system", "content": body.instructions})
     for item in items:
         _append(messages, item, toolbox)
+    for message in messages:
+        if "reasoning" in message:
+            message["reasoning"] = "\n".join(message["reasoning"])
+    if not (items or messages):
+        raise RequestError("input is needed, unless there is a previous_response_id.", "input")
     chat = {name: fields.get(name) for name in EXTENSIONS} | {
-        "messages": messages,
-        "tools": list(toolbox.functions.values()),
+        "messages": messages or [{"role": "user", "content": ""}],  # every item was ignored
+        "tools": toolbox.chat_tools,
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
         "max_tokens": body.max_output_tokens,
@@ -93,9 +103,11 @@ def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tupl
 
 def _tool_choice(stated: str | Json) -> Any:
     match stated:
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+        case {"type": "allowed_tools", "tools": list(tools)}:
             listed = Toolbox()
             listed.add(tools)
+            if (mode := stated.get("mode") or "auto") == "none":
+                return mode
             return {"allowed_tools": {"mode": mode, "tools": list(listed.functions.values())}}
         case dict():
             return {"type": "function", "function": {"name": flat_name(stated)}}
@@ -103,11 +115,16 @@ def _tool_choice(stated: str | Json) -> Any:
 
 
 def _append(messages: list[Json], item: Json, toolbox: Toolbox) -> None:
-    """The reasoning, text and calls of one reply are separate items, but one turn."""
+    """The reasoning, text and calls of one reply are separate items, but one turn.
+
+    A turn's `reasoning` is left as a list of texts.
+    """
 
     def turn(*later_fields: str) -> Json:
+        """A turn with calls stays open, so that nothing comes between them and their results."""
         last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(name in last for name in later_fields):
+        is_over = "tool_calls" not in last and any(name in last for name in later_fields)
+        if last.get("role") != "assistant" or is_over:
             messages.append({"role": "assistant"})
         return messages[-1]
 
@@ -116,12 +133,17 @@ def _append(messages: list[Json], item: Json, toolbox: Toolbox) -> None:
         raise RequestError("An input item's type must be a string.", "input")
     if kind == "message":
         if item.get("role") == "assistant":
-            turn("content")["content"] = _content(item.get("content"))
+            reply, content = turn("content"), _content(item.get("content"))
+            if not reply.get("content"):
+                reply["content"] = content.copy() if isinstance(content, list) else content
+            else:
+                reply["content"] = _parts(reply["content"])
+                reply["content"] += _parts(content)
         else:
             messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
     elif kind == "reasoning":
         if thought := _texts(item.get("content")) or _texts(item.get("summary")):
-            turn("reasoning", "content", "tool_calls")["reasoning"] = thought
+            turn("reasoning", "content").setdefault("reasoning", []).append(thought)
     elif kind in _CLIENT_CALLS:
         function = {"name": flat_name(item), "arguments": _arguments(kind, item)}
         call = {"id": item.get("call_id"), "type": "function", "function": function}
@@ -129,10 +151,11 @@ def _append(messages: list[Json], item: Json, toolbox: Toolbox) -> None:
     elif kind.removesuffix("_output") in _CLIENT_CALLS or kind == "tool_search_output":
         output = item.get("output")
         if kind == "tool_search_output":
-            toolbox.add(output := item.get("tools") or [])
+            found = toolbox.add_found(item.get("tools") or [])
+            output = [{"type": "tool_reference", "name": name} for name in found] or "[]"
         elif output is None:
             output = item.get("status")
-        if kind in ("shell_call_output", "tool_search_output") or isinstance(output, dict):
+        if kind == "shell_call_output" or isinstance(output, dict):
             output = msgspec.json.encode(output).decode()
         call_id = item.get("call_id") or item.get("id")
         messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
@@ -159,6 +182,10 @@ def _content(content: Any) -> Any:
         case [{"type": "input_text" | "output_text", "text": str(text)}]:
             return text
     return content
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content or ""]
 
 
 def _texts(parts: Any) -> str:

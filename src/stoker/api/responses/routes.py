@@ -1,24 +1,28 @@
 """/v1/responses: creating, and what can be done with a stored response."""
 
 import asyncio
+import contextlib
 import re
-import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from stoker.api.chat import PreparedChat, prepare_chat
+from stoker.api.chat import PreparedChat, chat_tokens, prepare_chat
 from stoker.api.http import Json, convert, event_stream, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import BATCH_TOKENS, Job
+from stoker.api.responses.envelope import envelope
+from stoker.api.responses.items import References, listed_items, page
 from stoker.api.responses.reply import ResponseBuilder
 from stoker.api.responses.request import ResponsesRequest, chat_fields
 from stoker.api.responses.store import Record, Store
 from stoker.api.responses.tools import Origin
 from stoker.api.service import Service
-from stoker.contract.errors import EngineError, RequestError, brief
+from stoker.contract.errors import EngineError, RequestError
 
 MAX_BACKGROUND = 1024  # responses running with no client attached
 _RENAMED = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
@@ -28,9 +32,21 @@ class _Running(NamedTuple):
     """A background response."""
 
     record: Record
+    items: list[bytes]  # the JSON of its input
     job: Job
     task: "asyncio.Task[None]"
     followers: set[asyncio.Event]
+
+
+class _Conversation(NamedTuple):
+    stored: list[bytes]  # the JSON of the previous response's input
+    later: list[Json]  # that response's output, and then this request's input
+
+    def items(self) -> list[Json]:
+        return [*map(msgspec.json.decode, self.stored), *self.later]
+
+    def encoded(self) -> list[bytes]:
+        return [*self.stored, *map(msgspec.json.encode, self.later)]
 
 
 class Responses:
@@ -46,20 +62,23 @@ class Responses:
         if body.background and len(self._running) >= MAX_BACKGROUND:
             raise RequestError("Too many background responses are running.", "background", 429)
         service.check_room()
-        items = self._conversation(body)
-        chat, origins = await asyncio.to_thread(_prepare, service, fields, body, items)
+        chat, origins, items = await prepare(
+            _prepare, service, fields, body, self._conversation(body)
+        )
         # The caller's id is only a part, or one caller could replace another's response.
         label = re.sub(r"[^\w-]", "", http.headers.get("x-request-id") or body.request_id or "")
         key = "-".join(filter(None, [label[:100], uuid.uuid4().hex]))
-        record = Record(_envelope(service, fields, body, chat, key), items)
+        record = Record(envelope(key, service.names[0], fields, body, chat.prompt.params))
+        fields.clear()  # The reply may take long, and needs the input only as `items`.
+        body.input = []
         name, client = record.response["id"], None if body.background else http
         job = Job(service, client, name, [chat.prompt], [chat.shape], body.cache_salt)
         builder = ResponseBuilder(record.response, key, origins, service.engine.tokenizer)
-        keep = (lambda: self._store.put(record)) if body.store else (lambda: None)
+        keep = (lambda: self._store.put(record, items)) if body.store else (lambda: None)
         if body.background:
             events = _events(job, builder, chat, lambda: None)
             task = asyncio.create_task(self._run_in_background(name, events))
-            self._running[name] = _Running(record, job, task, set())
+            self._running[name] = _Running(record, items, job, task, set())
             return event_stream(self._follow(name, -1)) if body.stream else self._show(name)
         if body.stream:
             return event_stream(_events(job, builder, chat, keep))
@@ -70,6 +89,19 @@ class Responses:
         if record.response["status"] == "cancelled":
             raise ClientDisconnect
         return json_response(record.response)
+
+    async def count(self, service: Service, http: Request) -> Response:
+        fields = await read_object(http)
+        body = convert(fields, ResponsesRequest)
+        service.check_model(body.model)
+        tokens = await prepare(_count, service, fields, body, self._conversation(body))
+        return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+    async def input_items(self, service: Service, http: Request) -> Response:
+        name = http.path_params["response_id"]
+        encoded, query = self._items(name), http.query_params
+        listing = await asyncio.to_thread(lambda: page(listed_items(name, encoded), query))
+        return json_response(listing)
 
     async def retrieve(self, service: Service, http: Request) -> Response:
         name, query = http.path_params["response_id"], http.query_params
@@ -99,30 +131,26 @@ class Responses:
     def _find(self, name: str, param: str = "response_id") -> Record:
         return self._running[name].record if name in self._running else self._store.get(name, param)
 
+    def _items(self, name: str, param: str = "response_id") -> list[bytes]:
+        running = self._running.get(name)
+        return running.items if running else self._store.items(name, param)
+
     def _show(self, name: str) -> Response:
         return json_response(self._find(name).response)
 
-    def _conversation(self, body: ResponsesRequest) -> list[Json]:
-        earlier: list[Json] = []
+    def _conversation(self, body: ResponsesRequest) -> _Conversation:
+        stored: list[bytes] = []
+        output: list[Json] = []
         if name := body.previous_response_id:
             if name in self._running:
                 raise RequestError("The previous response has not ended.", "previous_response_id")
-            previous = self._find(name, "previous_response_id")
-            earlier = previous.items + previous.response["output"]
-        outputs: dict[str, Json] = {}  # of the responses that items refer to
-
-        def dereferenced(item: Json) -> Json:
-            if item.get("type") != "item_reference" and {*item} - {"type"} != {"id"}:
-                return item
-            if (wanted := str(item.get("id"))) not in outputs:
-                key = wanted.partition("_")[2].rpartition("_")[0]
-                found = self._find(f"resp_{key}", "input").response["output"]
-                outputs.update({each["id"]: each for each in found})
-            if wanted not in outputs:
-                raise RequestError(f"There is no item {brief(wanted, 100)}.", "input", status=404)
-            return outputs[wanted]
-
-        return earlier + list(map(dereferenced, body.items))
+            output = self._find(name, "previous_response_id").response["output"]
+            stored = self._items(name)
+        references = References(
+            lambda name: self._items(name, "input"),
+            lambda name: self._find(name, "input").response["output"],
+        )
+        return _Conversation(stored, output + list(map(references.resolve, body.items)))
 
     async def _run_in_background(self, name: str, batches: AsyncIterator[list[Json]]) -> None:
         running = self._running[name]
@@ -132,7 +160,8 @@ class Responses:
                 for follower in running.followers:
                     follower.set()
         finally:
-            self._store.put(self._running.pop(name).record)
+            del self._running[name]
+            self._store.put(running.record, running.items)
             for follower in running.followers:
                 follower.set()
 
@@ -165,11 +194,31 @@ class Responses:
 
 
 def _prepare(
-    service: Service, fields: Json, body: ResponsesRequest, items: list[Json]
-) -> tuple[PreparedChat, dict[str, Origin]]:
+    service: Service, fields: Json, body: ResponsesRequest, conversation: _Conversation
+) -> tuple[PreparedChat, dict[str, Origin], list[bytes]]:
+    """Returns the chat request, what its tools stand for, and the input to store."""
+    with _own_field_names():
+        chat, toolbox = chat_fields(fields, body, conversation.items())
+        prepared = prepare_chat(service, chat)
+    return prepared, toolbox.origins, conversation.encoded() if body.store else []
+
+
+def _count(
+    service: Service, fields: Json, body: ResponsesRequest, conversation: _Conversation
+) -> int:
+    with _own_field_names():
+        chat, _ = chat_fields(fields, body, conversation.items())
+        count = len(chat_tokens(service, chat))
+    if body.truncation == "auto":  # a prompt is cut to leave room for one token
+        return min(count, service.engine.plan.max_model_len - 1)
+    return count
+
+
+@contextlib.contextmanager
+def _own_field_names() -> Iterator[None]:
+    """An error about the chat request names the field that the client sent."""
     try:
-        chat, toolbox = chat_fields(fields, body, items)
-        return prepare_chat(service, chat), toolbox.origins
+        yield
     except RequestError as error:
         error.param = _RENAMED.get(error.param or "", error.param)
         raise
@@ -194,24 +243,3 @@ async def _events(
         yield events
     except ClientDisconnect:
         yield builder.cancel()
-
-
-def _envelope(
-    service: Service, fields: Json, body: ResponsesRequest, chat: PreparedChat, key: str
-) -> Json:
-    echoed = """background instructions max_output_tokens metadata parallel_tool_calls
-        previous_response_id store tool_choice tools top_logprobs truncation"""
-    return {
-        "id": f"resp_{key}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": service.names[0],
-        "status": "queued" if body.background else "in_progress",
-        "output": [],
-        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-        **{name: getattr(body, name) for name in echoed.split()},
-        "reasoning": fields.get("reasoning"),
-        "text": {"format": {"type": "text"}} | fields.get("text", {}),
-        "temperature": chat.prompt.params.temperature,
-        "top_p": chat.prompt.params.top_p,
-    }

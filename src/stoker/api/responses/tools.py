@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from stoker.api.http import Json
 from stoker.contract.errors import RequestError, brief
+from stoker.text.tool_lists import free_text_parameters
 
 
 def _object(required: Json, **optional: Json) -> Json:
@@ -69,6 +70,29 @@ class Toolbox:
     def __init__(self) -> None:
         self.functions: dict[str, Json] = {}  # as chat completions takes them
         self.origins: dict[str, Origin] = {}
+        self._deferred: set[str] = set()
+
+    @property
+    def chat_tools(self) -> list[Json]:
+        """A tool is deferred only if the client has a search that could find it."""
+        deferred = self._deferred if "tool_search" in self.functions else set()
+        return [
+            tool | {"defer_loading": True} if name in deferred else tool
+            for name, tool in self.functions.items()
+        ]
+
+    def add_found(self, tools: Any) -> list[str]:
+        """Adds what a search found, and returns the names.
+
+        New tools are deferred. A template that can then shows them in the search's result, and the
+        prompt before that stays the same.
+        """
+        found = Toolbox()
+        found.add(tools)
+        self._deferred.update(name for name in found.functions if name not in self.functions)
+        self.functions |= found.functions
+        self.origins |= found.origins
+        return list(found.functions)
 
     def add(self, tools: Any, namespace: str | None = None) -> None:
         """Leaves out hosted tools, which only OpenAI's servers could run."""
@@ -84,6 +108,8 @@ class Toolbox:
                     raise RequestError(
                         f"tools: a {kind} tool needs a name beside its type.", "tools"
                     )
+                case {"type": "allowed_tools"}:
+                    raise RequestError("allowed_tools cannot be one of the tools.", "tool_choice")
                 case {"type": str(kind)}:
                     if kind in BUILT_IN and _runs_on_client(tool):
                         self._add(Origin(kind, kind), tool)
@@ -98,13 +124,13 @@ class Toolbox:
         for field in ("description", "parameters", "strict"):
             function |= {field: tool[field]} if tool.get(field) is not None else {}
         if origin.type == "custom":
-            text = {"type": "string", "description": "The tool's whole input, as free text."}
-            match tool.get("format"):
-                case {"syntax": str(syntax), "definition": str(definition)}:
-                    text["description"] += f" It must follow this {syntax} grammar:\n{definition}"
-            function["parameters"] = _object({"input": text})
+            function["parameters"] = free_text_parameters(tool.get("format"))
         self.functions[name] = {"type": "function", "function": function}
         self.origins[name] = origin
+        if tool.get("defer_loading"):
+            self._deferred.add(name)
+        else:
+            self._deferred.discard(name)
 
 
 def _runs_on_client(tool: Json) -> bool:
