@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.layers.basic import Linear, Output, RmsNorm, Span, columns, per_head, shares
 from stoker.layers.journal import Journal
-from stoker.ops.interface import Array, Batch, Decay, Ops, delta_state_floats
+from stoker.ops.interface import Activation, Array, Batch, Decay, Ops, delta_state_floats
 from stoker.weights.blueprint import Blueprint, Values
 
 
@@ -81,9 +81,16 @@ class GatedDeltaNet:
     """One decay per head."""
 
     def __init__(
-        self, plan: Blueprint, name: str, width: int, shape: DeltaShape, eps: float
+        self,
+        plan: Blueprint,
+        name: str,
+        width: int,
+        shape: DeltaShape,
+        eps: float,
+        gate_activation: Activation,
     ) -> None:
         own = shape.own(plan)
+        self.gate_activation = gate_activation
         self.widths = own.channels, own.values, own.heads
         widths = {"qkv": shape.fields, "z": [shape.values], "b": [shape.heads], "a": [shape.heads]}
         modules, spans = _divided(plan, {f"{name}.in_proj_{n}": each for n, each in widths.items()})
@@ -105,7 +112,7 @@ class GatedDeltaNet:
         projected = self.input(ops, self.projected[: x.shape[0]], x)
         qkv, gate, strengths, decays = columns(projected, *self.widths)
         mixed = self.rule(ops, qkv, decays, strengths, batch)
-        ops.activate(self.norm(ops, mixed, mixed), "silu", gate)
+        ops.activate(self.norm(ops, mixed, mixed), self.gate_activation, gate)
         self.output.add_to(ops, residual, mixed, scale)
 
 

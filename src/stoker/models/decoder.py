@@ -8,7 +8,7 @@ from stoker.layers.moe import Moe
 from stoker.layers.recurrence import DeltaShape, GatedDeltaNet
 from stoker.models.base import Model
 from stoker.models.config.decoder import DecoderConfig
-from stoker.ops.interface import Array, Batch, Ops
+from stoker.ops.interface import Activation, Array, Batch, Ops
 from stoker.weights.blueprint import Blueprint
 
 
@@ -89,8 +89,9 @@ def _recurrence(plan: Blueprint, config: DecoderConfig, name: str) -> GatedDelta
         value_dim=config.linear_value_head_dim,
         taps=config.linear_conv_kernel_dim,
     )
+    gate: Activation = "sigmoid" if config.output_gate_type == "sigmoid" else "silu"
     return GatedDeltaNet(
-        plan, f"{name}.linear_attn", config.hidden_size, shape, config.rms_norm_eps
+        plan, f"{name}.linear_attn", config.hidden_size, shape, config.rms_norm_eps, gate
     )
 
 

@@ -56,6 +56,8 @@ class Glm(Model):
         drafting = f"{self.root}.layers.{count}"  # the MTP layer follows the last
         if plan.holds(f"{drafting}.eh_proj"):
             plan.skip(re.escape(drafting) + r"\..*")
+        if config.vision is None:  # a text-only export may have kept the tower's tensors
+            plan.skip(r"model\.visual\..*")
 
     def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
         for layer in self.layers:

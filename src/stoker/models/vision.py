@@ -56,6 +56,9 @@ class Tower(ABC):
 
 class GlmTower(Tower):
     ROOT = "model.visual"
+    # Checkpoints state 1e-5. vLLM reports that each block's two norms were trained with this, and
+    # that descriptions of images degrade without it.
+    BLOCK_NORM_EPS = 1e-6
 
     def __init__(self, plan: Blueprint, config: GlmVisionConfig) -> None:
         root, width, out = self.ROOT, config.hidden_size, config.out_hidden_size
@@ -87,11 +90,11 @@ class GlmTower(Tower):
             qkv = {f"{name}.attn.{each}_proj": width for each in "qkv"}
             plan.skip(re.escape(name) + r"\.attn\.qkv\.(weight|bias)")
         return Block(
-            norm(f"{name}.norm1", width),
+            norm(f"{name}.norm1", width, eps=GlmTower.BLOCK_NORM_EPS),
             TowerLinear(plan, qkv, width, bias=bias),
             [norm(f"{name}.attn.{each}_norm", head_dim) for each in "qk"],
             TowerLinear(plan, {f"{name}.attn.proj": width}, width, bias=bias),
-            norm(f"{name}.norm2", width),
+            norm(f"{name}.norm2", width, eps=GlmTower.BLOCK_NORM_EPS),
             gate_up(plan, f"{name}.mlp", width, inner, bias=bias, limit=limit, coarsest="dtype"),
             None,
             TowerLinear(plan, {f"{name}.mlp.down_proj": width}, inner, bias=bias),

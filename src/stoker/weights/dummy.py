@@ -48,13 +48,18 @@ def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]
     packed as its config says."""
     folder, is_lone_config = files.folder, files.config_name != CONFIG_FILE
     if not is_lone_config and all((folder / name).exists() for name in shard_names(folder)):
-        return {n: _tensor(n, t.shape, t.dtype) for n, t in read_headers(folder).items()}
+        return random_like(read_headers(folder))
     assumed = Assumed(files.config)
     tensors: Stored = {}
     for name, (shape, dtypes) in declare().items():
         packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}
         tensors |= packed or {name: _tensor(name, shape, next(iter(dtypes)))}
     return tensors
+
+
+def random_like(stored: Stored) -> Stored:
+    """Random tensors with the names, types and shapes of these, which need only be headers."""
+    return {name: _tensor(name, tensor.shape, tensor.dtype) for name, tensor in stored.items()}
 
 
 def _tensor(name: str, shape: tuple[int, ...], dtype: str) -> StoredTensor:

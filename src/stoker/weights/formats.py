@@ -23,7 +23,7 @@ from stoker.ops.layouts import (
     read_levels,
 )
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
-from stoker.weights.schemes import Scheme, candidates
+from stoker.weights.schemes import Scheme, candidates, is_mixed, target_rank
 
 MAPPED_BYTES = 32 << 20  # a plain tensor is in this process's memory this much at a time
 
@@ -215,11 +215,14 @@ class Transposed(Scaled):
     def _declare(self) -> None:
         bits, rows, inputs = self._scheme.bits, self._rows, self._inputs
         self._awq, self._per_word = self._scheme.format == "awq", 32 // bits
-        self._declare_layout("int4" if bits == 4 else "int8", "scales", zeros=True)
+        self._declare_layout("int4" if bits == 4 else "int8", "scales", zeros=self._scheme.zeros)
         words = -(-rows // self._per_word)
         shape = (inputs, words) if self._awq else (-(-inputs // self._per_word), rows)
         self._expect("qweight", shape, "I32")
-        self._expect("qzeros", (self._groups, words), "I32")
+        if self._scheme.zeros:
+            self._expect("qzeros", (self._groups, words), "I32")
+        else:  # the zero is the middle level, which some quantisers store as 7 and others as 8
+            self.unread = (f"{self._module}.qzeros",)
         self._expect("scales", (self._groups, rows))
         if not self._awq:  # AutoGPTQ stores a bias of zeros where the model has none
             self.idle = (f"{self._module}.bias",)
@@ -228,7 +231,9 @@ class Transposed(Scaled):
         """Where these outputs are in a row of words that is packed along the outputs."""
         return rows // 8 * 8 + rows % 2 * 4 + rows % 8 // 2 if self._awq else rows
 
-    def _zeros(self) -> NDArray[np.uint8]:
+    def _zeros(self) -> NDArray[np.uint8] | None:
+        if not self._scheme.zeros:
+            return None
         bits = self.layout.bits
         zeros = _unpack(self._array("qzeros"), bits)[:, self._fields(np.arange(self._rows))]
         return np.ascontiguousarray((zeros.T + self._scheme.zero_offset) & (1 << bits) - 1)
@@ -244,8 +249,9 @@ class Transposed(Scaled):
             places = self._fields(rows) * bits, inputs * line
         else:
             places = rows * 32, inputs // self._per_word * line + inputs % self._per_word * bits
-        scales = self._array("scales").T[rows]
-        yield Levels(data.reshape(-1), *places, False, scales, self._zeros()[rows])
+        scales, zeros = self._array("scales").T[rows], self._zeros()
+        own_zeros = None if zeros is None else zeros[rows]
+        yield Levels(data.reshape(-1), *places, False, scales, own_zeros)
 
 
 class Exl3(Quantised):
@@ -284,17 +290,18 @@ class Stacked(Source):
         # `name` and those that extend it, such as name_scale, become one module's `weight...`.
         experts, self._rows, inputs = shape
         family = {n.replace(name, "one.weight", 1): t for n, t in stored.items() if name in n}
+        module = name.removesuffix(".weight")
         self._experts = [
-            find_source(
+            _best_fit(
                 {n: tensor.slice(expert) for n, tensor in family.items()},
                 schemes,
-                "one.weight",
-                shape[1:],
-                inputs,
+                "one",
+                (self._rows, inputs),
+                targeted_as=module,
             )
             for expert in range(experts)
         ]
-        first, module = self._experts[0], name.removesuffix(".weight")
+        first = self._experts[0]
         self.layout = first.layout
         self.expected = {
             n.replace("one.weight", name, 1): each._replace(shape=(experts, *each.shape))
@@ -338,10 +345,35 @@ def find_source(
         return Stacked(stored, schemes, name, shape)
     if not schemes or len(shape) != 2 or not is_quantised(stored, module):
         return Plain(stored, name, shape, inputs)
-    sources = [FORMATS[each.format](stored, module, shape[0], inputs, each) for each in schemes]
-    if len(sources) > 1:
-        sources.sort(key=lambda s: sum(not e.matches(stored.get(n)) for n, e in s.expected.items()))
-    return sources[0]
+    return _best_fit(stored, schemes, module, (shape[0], inputs), targeted_as=module)
+
+
+def _best_fit(
+    stored: Stored,
+    schemes: Collection[Scheme],
+    module: str,
+    shape: tuple[int, int],
+    *,
+    targeted_as: str,
+) -> Source:
+    """The module in the scheme that leaves the fewest tensors missing or misshapen.
+
+    A module that has lost its zero point looks symmetric. So where schemes fit alike but for that
+    tensor, a symmetric one wins only if its targets name the module better.
+    """
+    sources = {each: FORMATS[each.format](stored, module, *shape, each) for each in schemes}
+    zero_point = f"{module}.weight_zero_point"
+    in_doubt = is_mixed(schemes) and zero_point not in stored
+
+    def misfit(scheme: Scheme) -> tuple[int, ...]:
+        expected = sources[scheme].expected
+        wrong = {name for name, each in expected.items() if not each.matches(stored.get(name))}
+        if not in_doubt:
+            return (len(wrong),)
+        return len(wrong - {zero_point}), -target_rank(scheme, targeted_as), not scheme.zeros
+
+    best = min(schemes, key=misfit) if len(sources) > 1 else next(iter(schemes))
+    return sources[best]
 
 
 def _unpack(words: NDArray[np.int32], bits: int) -> NDArray[np.uint8]:

@@ -1,7 +1,7 @@
 """`quantization_config` of config.json, read into the schemes that its modules may use.
 
 Lists of targets and exceptions are not read: they are sometimes wrong, and the tensors are not.
-The one exception is in `candidates`.
+They are read only for what tensors cannot show, which is whether a module is symmetric.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class Scheme(NamedTuple):
     zeros: bool = False
     reordered: bool = False
     zero_offset: int = 0  # what to add to a stored zero
-    targets: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()  # as the config lists them; for GPTQ, one `dynamic` pattern
 
 
 class Names:
@@ -78,6 +78,7 @@ class _Config(msgspec.Struct):
     format: str = ""
     checkpoint_format: str = ""
     desc_act: bool = False
+    sym: bool = False  # where it is not stated, the stored zeros are believed
     dynamic: dict[str, dict[str, Any]] = {}
     fmt: str = "e4m3"
     weight_block_size: tuple[Size, Size] | None = None
@@ -107,28 +108,46 @@ def read_schemes(stated: Any) -> tuple[Scheme, ...]:
 
 
 def candidates(schemes: Collection[Scheme], module: str) -> list[Scheme]:
-    """Those that the module may use. One that has lost its zero points looks symmetric, so between
-    schemes that differ only in that, the asymmetric one wins if its targets fit better."""
-    if len({each.zeros for each in schemes}) < 2:
+    """Those that the module may use.
+
+    GPTQ stores zeros whether or not they count. So there, as in vLLM, the first `dynamic` pattern
+    that matches the module says whether it is symmetric.
+    """
+    if not is_mixed(schemes) or any(each.format != "gptq" for each in schemes):
         return list(schemes)
-    claims: dict[Scheme, int] = {}
-    for each in schemes:
-        kind = each._replace(targets=())
-        claims[kind] = max(claims.get(kind, 0), _claim(each.targets, module))
-    return [each for each in claims if claims.get(each._replace(zeros=True), 0) <= claims[each]]
+    usual, *dynamic = schemes
+    spellings = module, module.replace("language_model.", "")
+    matching = (e for e in dynamic if any(re.match(e.targets[0], name) for name in spellings))
+    zeros = next(matching, usual).zeros
+    # The tensors still choose the bits and the group.
+    return list({each._replace(zeros=zeros, targets=()): None for each in schemes})
 
 
-def _claim(targets: tuple[str, ...], module: str) -> int:
-    """As in compressed-tensors, a name outranks a pattern, and a pattern a class."""
+def is_mixed(schemes: Collection[Scheme]) -> bool:
+    """Whether some are symmetric and some are not."""
+    return len({each.zeros for each in schemes}) > 1
+
+
+def target_rank(scheme: Scheme, module: str) -> int:
+    """How well the scheme's targets name the module, from 0 for not at all.
+
+    As in compressed-tensors, a name outranks a pattern, and a pattern a class.
+    """
     module = module.replace("language_model.", "")
-    return max((rank for rank, n in enumerate(_ranked(targets), 1) if module in n), default=0)
+    classes, patterns, names = _split_targets(scheme.targets)
+    if module in names:
+        return 3
+    if module in patterns:
+        return 2
+    is_table = module.endswith("embed_tokens")
+    return int(any(each.endswith("Embedding") == is_table for each in classes))
 
 
 @cache
-def _ranked(targets: tuple[str, ...]) -> tuple[Names, Names, Names]:
-    classes = {"Linear" for each in targets if each.isidentifier() and each[0].isupper()}
+def _split_targets(targets: tuple[str, ...]) -> tuple[set[str], Names, Names]:
+    classes = {each for each in targets if each.isidentifier() and each[0].isupper()}
     patterns = {each for each in targets if each.startswith("re:")}
-    return Names(classes), Names(patterns), Names({*targets} - patterns - classes)
+    return classes, Names(patterns), Names({*targets} - patterns - classes)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -157,16 +176,7 @@ def _schemes(config: _Config) -> list[Scheme]:
         _require(config.bits == 4, f"{config.bits:g}-bit awq")
         return [Scheme(method, "awq", 4, group, zeros=True)]
     if method == "gptq":
-        packing = (config.checkpoint_format or config.format or "gptq").lower()
-        _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {brief(packing)} packing")
-        usual = {"bits": config.bits, "group_size": group}
-        variants = [
-            msgspec.convert({"quant_method": method} | usual | changes, _Config, strict=False)
-            for changes in ({}, *config.dynamic.values())
-        ]
-        plain = Scheme(method, "gptq", zeros=True, reordered=config.desc_act)
-        plain = plain._replace(zero_offset=int(packing == "gptq"))
-        return [plain._replace(bits=int(v.bits), group=max(0, v.group_size)) for v in variants]
+        return _gptq(config)
     if method != "compressed-tensors":
         raise StartupError(
             f"quant_method {brief(method)} is not supported; "
@@ -181,6 +191,43 @@ def _schemes(config: _Config) -> list[Scheme]:
         for each in config.config_groups.values()
         if each.weights
     ]
+
+
+def _gptq(config: _Config) -> list[Scheme]:
+    """The usual scheme, and then one for each `dynamic` entry that does not exclude modules."""
+    packing = (config.checkpoint_format or config.format or "gptq").lower()
+    _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {brief(packing)} packing")
+    usual = {"bits": config.bits, "group_size": config.group_size, "sym": config.sym}
+
+    def scheme(changes: dict[str, Any], targets: tuple[str, ...]) -> Scheme:
+        stated = msgspec.convert({"quant_method": "gptq"} | usual | changes, _Config, strict=False)
+        return Scheme(
+            "gptq",
+            "gptq",
+            int(stated.bits),
+            max(0, stated.group_size),
+            zeros=not stated.sym,
+            reordered=config.desc_act,
+            zero_offset=int(packing == "gptq"),
+            targets=targets,
+        )
+
+    entries = {
+        pattern.removeprefix("+:"): changes
+        for pattern, changes in config.dynamic.items()
+        if not pattern.startswith("-:")
+    }
+    schemes = [scheme({}, ()), *(scheme(each, (pattern,)) for pattern, each in entries.items())]
+    if not is_mixed(schemes):  # then no pattern is read, and equal schemes can merge
+        return [each._replace(targets=()) for each in schemes]
+    for pattern in entries:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise StartupError(
+                f"the dynamic pattern {brief(pattern)} is invalid: {error}"
+            ) from None
+    return schemes
 
 
 def _compressed(weights: _Weights, storage: str) -> Scheme:

@@ -1,24 +1,35 @@
 """config.json, read and checked. The front reads it too, so nothing here may import NumPy."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.model_files import ModelFiles
+from stoker.models.config import unsupported
 from stoker.models.config.common import ModelConfig, stated
 from stoker.models.config.decoder import FAMILIES, decoder_config
 from stoker.models.config.glm import glm_config
 from stoker.models.config.vision import vision_config
 from stoker.weights.schemes import read_schemes, stated_quantisation
 
-# Architecture: its `model_type`, and its language model's if that is nested in `text_config`.
-ARCHITECTURES = {name: (family.model_type, "") for name, family in FAMILIES.items()} | {
-    "Qwen3_5ForConditionalGeneration": ("qwen3_5", "qwen3_5_text"),
-    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", "qwen3_5_moe_text"),
-    "Glm5NextForConditionalGeneration": ("glm5_next", "glm5_next_text"),
-    "Idefics3ForConditionalGeneration": ("idefics3", "llama"),
+
+class Architecture(NamedTuple):
+    model_type: str
+    text_type: str  # the `model_type` of its language model
+    may_nest: bool = False  # whether the language model's fields may be in `text_config`
+
+
+ARCHITECTURES = {
+    name: Architecture(family.model_type, family.model_type, name.startswith("Qwen3_5"))
+    for name, family in FAMILIES.items()
+} | {
+    "Qwen3_5ForConditionalGeneration": Architecture("qwen3_5", "qwen3_5_text", True),
+    "Qwen3_5MoeForConditionalGeneration": Architecture("qwen3_5_moe", "qwen3_5_moe_text", True),
+    "Glm5NextForCausalLM": Architecture("glm5_next_text", "glm5_next_text", True),
+    "Glm5NextForConditionalGeneration": Architecture("glm5_next", "glm5_next_text", True),
+    "Idefics3ForConditionalGeneration": Architecture("idefics3", "llama", True),
 }
 
 
@@ -51,32 +62,40 @@ def check_draft(draft: ModelConfig, model: ModelConfig) -> None:
         )
 
 
+def served_model_type(raw: dict[str, Any]) -> str:
+    """The type that `architectures` selects. A text-only export may still state its source's."""
+    architecture = _architecture(raw)
+    return architecture.model_type if architecture else str(raw.get("model_type")).lower()
+
+
 def _interpret(files: ModelFiles) -> ModelConfig:
     raw = files.config
-    model_type, text_type = _architecture(raw)
+    if not (architecture := _architecture(raw)):
+        raise StartupError(
+            f"the architecture {brief(raw.get('architectures') or raw.get('model_type'))} is not "
+            f"supported; these are: {', '.join(ARCHITECTURES)}"
+        )
+    model_type, text_type, may_nest = architecture
     text = raw
-    if text_type:
+    if may_nest:
         text = msgspec.convert(raw.get("text_config") or raw, dict[str, Any])
         text = text | stated({"tie_word_embeddings": raw.get("tie_word_embeddings")})
     if model_type == "idefics3":
         text_type = str(text.get("model_type", text_type))
-    activation = text.get("hidden_act") or "silu"
-    if str(activation).strip().lower() not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {brief(activation)} is not implemented, only silu")
+    unsupported.check_fields(raw, unsupported.WEIGHTS)
+    unsupported.check_language_model(text, text_type)
 
-    is_glm = model_type == "glm5_next"
-    config = glm_config(text) if is_glm else decoder_config(text, text_type or model_type)
+    config = glm_config(text) if text_type == "glm5_next_text" else decoder_config(text, text_type)
     config.vision = vision_config(files, model_type, config.hidden_size)
     config.schemes = read_schemes(stated_quantisation(raw))
     return config
 
 
-def _architecture(raw: dict[str, Any]) -> tuple[str, str]:
+def _architecture(raw: dict[str, Any]) -> Architecture | None:
+    """`architectures` decides, and `model_type` only where there is no such list."""
     names = raw.get("architectures")
-    for name, types in ARCHITECTURES.items():
-        if name in names if isinstance(names, list) else raw.get("model_type") == types[0]:
-            return types
-    raise StartupError(
-        f"the architecture {brief(names or raw.get('model_type'))} is not supported; "
-        f"these are: {', '.join(ARCHITECTURES)}"
-    )
+    if isinstance(names, list):
+        found = (each for name, each in ARCHITECTURES.items() if name in names)
+    else:
+        found = (e for e in ARCHITECTURES.values() if e.model_type == raw.get("model_type"))
+    return next(found, None)

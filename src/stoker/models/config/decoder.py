@@ -6,6 +6,7 @@ import msgspec
 
 from stoker.contract.errors import StartupError, brief
 from stoker.layers.rope import Positive, Rope
+from stoker.models.config import unsupported
 from stoker.models.config.common import Count, ModelConfig, check_kinds, stated
 from stoker.models.config.overrides import rope_parameters
 
@@ -31,6 +32,7 @@ class DecoderConfig(ModelConfig, kw_only=True):
     linear_key_head_dim: Count = 1
     linear_value_head_dim: Count = 1
     linear_conv_kernel_dim: Count = 1
+    output_gate_type: str = "silu"  # or sigmoid, on the output of the recurrence
 
     attention_multiplier: float | None = None  # None: head_dim ** -0.5
     residual_multiplier: float = 1.0
@@ -87,7 +89,7 @@ _HYBRID = (
     | {"attention_bias": False, "head_dim": 256, "num_key_value_heads": 2}
     | {"partial_rotary_factor": 0.25, "layer_types": [], "full_attention_interval": 4}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
-    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "output_gate_type": "silu"}
 )
 _HYBRID_MOE = (
     _HYBRID
@@ -124,8 +126,8 @@ FAMILIES = {
     ),
     "Qwen3_5MoeForCausalLM": Family(
         "qwen3_5_moe_text",
-        _HYBRID_MOE | {"num_experts": 256, "num_experts_per_tok": 8},
-        _HYBRID_TRAITS | {"norm_topk_prob": True},
+        _HYBRID_MOE | {"num_experts": 256, "num_experts_per_tok": 8, "norm_topk_prob": True},
+        _HYBRID_TRAITS,
     ),
     "GraniteMoeForCausalLM": Family(
         "granitemoe",
@@ -155,10 +157,15 @@ def decoder_config(raw: dict[str, Any], model_type: str) -> DecoderConfig:
         raise StartupError("partial_rotary_factor is not implemented for this architecture")
     fields["partial_rotary_factor"] = share
     fields["sliding_window"] = _sliding_window(raw, family, sizes.num_hidden_layers)
+    if model_type in ("llama", "mistral") and "logit_scale" in given:  # only vLLM reads it
+        fields["logits_scaling"] = 1 / _field(given, "logit_scale", Positive)
     config = msgspec.convert(fields | family.traits, DecoderConfig, strict=False)
+    config.output_gate_type = config.output_gate_type.strip().lower()
 
     if config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
+    if fields["rope"].get("rope_dim") not in (None, 0, config.rotated_dim):
+        raise StartupError("rope_dim is not implemented; state partial_rotary_factor instead")
     if config.rotated_dim % 2 or not config.rotated_dim:
         raise StartupError(f"rotary positions need an even width, not {config.rotated_dim}")
     if config.linear_num_value_heads % config.linear_num_key_heads:
@@ -184,6 +191,7 @@ def _rope_fields(given: dict[str, Any], positions: int) -> dict[str, Any]:
     fields: dict[str, Any] = defaults | rope_parameters(given)
     if (kind := fields["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
         raise StartupError(f"RoPE scaling of type {brief(kind)} is not implemented")
+    unsupported.check_fields(fields, unsupported.ROPE)
     if kind == "yarn" and "factor" not in fields:
         fields["factor"] = positions / msgspec.convert(fields[original], Positive)
     if kind != "default" and "factor" not in fields:
@@ -193,15 +201,23 @@ def _rope_fields(given: dict[str, Any], positions: int) -> dict[str, Any]:
 
 def _sliding_window(raw: dict[str, Any], family: Family, layers: int) -> Any:
     """The window, if any layer really uses it. Most Qwen files state one that is switched off."""
-    if family.model_type == "mistral":
-        return raw.get("sliding_window", 4096)
-    if family.model_type not in ("qwen2", "qwen3", "qwen3_moe") or not raw.get(
-        "use_sliding_window"
-    ):
+    is_qwen = family.model_type.startswith("qwen")
+    if family.traits.get("hybrid") or (is_qwen and not raw.get("use_sliding_window")):
         return None
-    if family.model_type != "qwen3_moe":
-        kinds = msgspec.convert(raw.get("layer_types"), list[str] | None)
-        first = msgspec.convert(raw.get("max_window_layers", 28), int)
-        if "sliding_attention" not in kinds if kinds else first >= layers:
+    if family.model_type != "qwen3_moe":  # whose every layer has the window
+        kinds = _field(raw, "layer_types", list[str] | None)
+        # transformers gives a Mistral with `layer_types` to another class, which reads that list.
+        if kinds and "sliding_attention" not in kinds:
             return None
-    return raw.get("sliding_window", 4096)
+        if is_qwen and not kinds and _field(raw, "max_window_layers", int, 28) >= layers:
+            return None
+    # vLLM applies a stated window to every family, and takes 0 for none.
+    usual = 4096 if is_qwen or family.model_type == "mistral" else None
+    return raw.get("sliding_window", usual) or None
+
+
+def _field(raw: dict[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    try:
+        return msgspec.convert(raw.get(name, default), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{name}: {error}") from None

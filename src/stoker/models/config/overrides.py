@@ -15,7 +15,7 @@ _ROPE_OBJECTS = ("rope_parameters", "rope_scaling")  # the newer name, and the o
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # These belong to the model and not to its scaling, so they outlast a change of scaling.
 _UNSCALED_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # GLM states these at the top level, or else under the other name in `linear_attn_config`.
 LINEAR_ATTENTION_FIELDS = {
     "linear_num_heads": "num_heads",
@@ -31,7 +31,7 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
         return _language_model(config, overrides)
     passed_down = {name: value for name, value in overrides.items() if name not in _OUTER_FIELDS}
     text = _language_model(_language_model(text, passed_down), text_overrides)
-    return {**merged(config, overrides), "text_config": text}
+    return _language_model(config, overrides) | {"text_config": text}
 
 
 def _language_model(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

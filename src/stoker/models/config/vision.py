@@ -69,8 +69,8 @@ def vision_config(files: ModelFiles, model_type: str, text_width: int) -> Vision
         return _siglip(fields | {"merge": raw.get("scale_factor", 2)}, processor)
 
     fields |= stated(msgspec.convert(fields.get("rope_parameters", {}), dict[str, Any]))
-    fields["num_hidden_layers"] = fields.get("depth", 24)
-    fields["num_attention_heads"] = fields.get("num_heads", 16)
+    fields["num_hidden_layers"] = fields.get("num_hidden_layers") or fields.get("depth", 24)
+    fields["num_attention_heads"] = fields.get("num_attention_heads") or fields.get("num_heads", 16)
     fields["merge"] = fields.get("spatial_merge_size", 2)
     config = msgspec.convert(fields, GlmVisionConfig, strict=False)
     if config.hidden_act.lower() not in ("silu", "swish"):
