@@ -4,13 +4,9 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import tokenizers
-
-from stoker.contract.errors import RequestError, StartupError
-from stoker.contract.files import read_json, read_text
+from stoker.contract.errors import RequestError
+from stoker.text.tokenizer_files import load_tokenizer
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,59 +16,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class _AddedToken(msgspec.Struct):
-    content: str
-    special: bool = False
-    normalized: bool = False
-    single_word: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
-
-
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        older = read_json(folder / "special_tokens_map.json", optional=True)
-        self.named_tokens = _named_tokens(older) | _named_tokens(self.config)
-
-        self._add_listed_tokens(folder, older | self.config)
+        self._backend, self.config, self.named_tokens = load_tokenizer(folder)
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token for token, added in self._added.items() if added.special}
         decoder = self._backend.decoder
         steps = json.loads(decoder.__getstate__()) if decoder else {}
         kinds = {step.get("type") for step in steps.get("decoders", [steps])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
-
-    def _add_listed_tokens(self, folder: Path, config: dict[str, Any]) -> None:
-        """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
-        try:
-            listed = msgspec.convert(
-                config.get("added_tokens_decoder") or {}, dict[int, _AddedToken], str_keys=True
-            )
-        except msgspec.ValidationError as error:
-            raise StartupError(
-                f"{folder}/tokenizer_config.json: added_tokens_decoder: {error}"
-            ) from None
-        known = self._backend.get_added_tokens_decoder()
-        fields = [msgspec.structs.asdict(listed[token]) for token in sorted(listed.keys() - known)]
-        if fields:
-            self._backend.add_tokens([tokenizers.AddedToken(**each) for each in fields])
-        known_texts = {added.content for added in self._backend.get_added_tokens_decoder().values()}
-        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-        names = [
-            *self.named_tokens.values(),
-            *map(_content, extra if isinstance(extra, list) else ()),
-        ]
-        if missing := [name for name in names if name and name not in known_texts]:
-            self._backend.add_special_tokens(missing)
 
     @property
     def eos_id(self) -> int | None:
@@ -121,15 +73,3 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def _content(token: Any) -> str:
-    """A special token is stored as a string or as an object. Anything else counts as unset."""
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else ""
-
-
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and the like."""
-    named = {name: _content(value) for name, value in config.items() if name.endswith("_token")}
-    return {name: content for name, content in named.items() if content}
