@@ -2,12 +2,17 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from stoker.contract.errors import StartupError
-from stoker.contract.files import json_fault
+from stoker.contract.files import decode_file, json_fault
+
+_LINE_END = re.compile(r"\r\n?|\n")  # `str.splitlines` would also cut at a U+2028 inside a string
+# Bytes that are not text become half a surrogate pair, which decoding can give in no other way.
+_NOT_TEXT, _MARKING = "\udcff", "stoker-mark"
+codecs.register_error(_MARKING, lambda error: (_NOT_TEXT, cast(UnicodeDecodeError, error).end))
 
 
 class Line(NamedTuple):
@@ -17,20 +22,15 @@ class Line(NamedTuple):
 
 
 def json_lines(path: Path) -> Iterator[Line]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    # As bytes, only CR and LF end a line. As text, so would U+2028 inside a string.
-    for number, line in enumerate(data.splitlines(), 1):
-        try:
-            if not (text := line.decode("utf-8-sig").strip()):
-                continue
-            fields = json.loads(text, strict=False)  # a raw tab in a string is plain enough
-        except UnicodeError:
+    for number, line in enumerate(_LINE_END.split(decode_file(path, _MARKING)), 1):
+        # Files that were joined end to end may each have begun with a byte-order mark.
+        if not (text := line.removeprefix("\ufeff").strip()):
+            continue
+        if _NOT_TEXT in text:
             yield Line(number, {}, "not UTF-8 text")
+            continue
+        try:
+            fields = json.loads(text, strict=False)  # a raw tab in a string is plain enough
         except (ValueError, RecursionError) as error:
             yield Line(number, {}, json_fault(error))
         else:

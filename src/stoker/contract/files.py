@@ -1,6 +1,5 @@
 """Files: their names and text as people really type and save them, and writing them."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -8,6 +7,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from stoker.contract.errors import StartupError
 
@@ -20,14 +21,22 @@ def user_path(text: str | Path) -> Path:
 def read_text(path: Path) -> str:
     """The file without its byte-order mark, and with Unix line ends."""
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        return decode_file(path).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def decode_file(path: Path, errors: str = "strict") -> str:
+    """Every text file of the user's is read here: UTF-8, or UTF-16 with a byte-order mark.
+
+    `errors` names a handler of `codecs` for bytes that are not text.
+    """
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    return str(text)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
