@@ -2,10 +2,16 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.contract.errors import StartupError, brief
+
+# Past `memory.high` the kernel throttles a cgroup nearly to a halt. The last is version 1's name.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# A NUMA node states no MemAvailable. These are its free memory and the caches that give way.
+_NODE_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
 def claim_cores(place: int, places: int) -> int:
@@ -47,14 +53,14 @@ def thread_count(root: Path = Path("/"), places: int = 1) -> int:
 
 
 def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
-    """Bytes that can be committed without swapping or passing a cgroup's limit, and that are at
-    most the share `ceiling` of all there is."""
+    """Bytes that can be committed without swapping, passing a cgroup's limit or filling the NUMA
+    nodes that the process is bound to. They are at most the share `ceiling` of all there is."""
     kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [physical if kibibytes is None else 1024 * kibibytes, int(ceiling * physical)]
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdecimal():
+        stated = (_read(group / name) for name in _MEMORY_LIMITS)
+        if limit := min((int(each) for each in stated if each.isdecimal()), default=0):
             used = int(
                 _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0
             )
@@ -63,17 +69,53 @@ def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
                 stats.get(f"total_{kind}", stats.get(kind, 0))
                 for kind in ("active_file", "inactive_file")
             )
-            limits += int(limit) - used + files, int(ceiling * int(limit))
+            limits += limit - used + files, int(ceiling * limit)
+    if nodes := _bound_nodes(root):
+        available = sum(node.get(name, 0) for node in nodes for name in _NODE_AVAILABLE)
+        limits += available, int(ceiling * sum(node["MemTotal"] for node in nodes))
     return max(0, min(limits))
+
+
+def _bound_nodes(root: Path) -> list[dict[str, int]]:
+    """The memory figures, in bytes, of each NUMA node that the process may allocate on.
+
+    A cpuset can keep a process to some nodes, and so can `numactl --membind`. If neither does, the
+    list is empty.
+    """
+    paths = root.glob("sys/devices/system/node/node[0-9]*/meminfo")
+    nodes = {int(path.parent.name.removeprefix("node")): path for path in paths}
+    if len(nodes) < 2:
+        return []
+    cpuset = re.search(r"^Mems_allowed_list:\s*(\S+)", _read(root / "proc/self/status"), re.M)
+    # Each line is a mapping and its policy. The first is the program, which has the process's own.
+    policy = re.match(r"\w+ bind[^:\s]*:(\S+)", _read(root / "proc/self/numa_maps"))
+    allowed = set(nodes).intersection(*(_numbers(each[1]) for each in (cpuset, policy) if each))
+    if allowed == nodes.keys():
+        return []
+    tables = (re.findall(r"(\S+):\s+(\d+) kB", _read(nodes[node])) for node in allowed)
+    return [{name: 1024 * int(size) for name, size in table} for table in tables if table]
+
+
+def _numbers(ranges: str) -> set[int]:
+    """From the kernel's way of listing them, such as 0-2,5."""
+    bounds = (each.split("-") for each in ranges.split(","))
+    return {number for ends in bounds for number in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The process's own group and all above it, in either version of cgroups."""
+    top = root / "sys/fs/cgroup"
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(name.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / g for g in (group, *group.parents))
+        if not controllers:
+            mounts = [top]
+        elif controller in controllers.split(","):
+            # The folder may list the controllers in another order than the kernel does.
+            mounts = [each for each in top.glob("*") if controller in each.name.split(",")]
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        yield from (mount / each for mount in mounts for each in (group, *group.parents))
 
 
 def _read(path: Path) -> str:
