@@ -59,8 +59,11 @@ def test_glm_with_images_matches_transformers(glm, backend):
     images = [noise(0, 50, 30), noise(1, 510, 430)]
     inputs = transformers.Glm5NextImageProcessorPil()(images, return_tensors="pt")
     asked = prompt(f"Here is one: {IMAGE} and another {IMAGE}. Compare them.", *images)
+    oracle = load_oracle(glm)
+    for block in oracle.model.visual.blocks:  # as they were trained; config.json says 1e-5
+        block.norm1.variance_epsilon = block.norm2.variance_epsilon = 1e-6
     with LLM(glm, dtype="float32", backend=backend, max_num_batched_tokens=100) as llm:
-        assert torch.cat(errors(llm, load_oracle(glm), asked, 20, **inputs)).max() < 1e-4
+        assert torch.cat(errors(llm, oracle, asked, 20, **inputs)).max() < 1e-4
 
 
 def test_a_tiny_smolvlm_matches_transformers(tmp_path):

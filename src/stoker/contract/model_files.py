@@ -17,6 +17,7 @@ from stoker.contract.files import read_image_settings, read_json, read_text
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
 # Hashing whole checkpoints would double the time of a start, so files are sampled.
@@ -46,6 +47,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     location: str  # the folder on this machine
     config_text: str  # JSON, with the overrides applied; MessagePack cannot hold every JSON value
     config_name: str = CONFIG_FILE  # `stoker plan` takes a lone config under any name
+    image_settings_text: str | None = None  # JSON; None if they are still to be read
     commit: str | None = None  # None for a folder of the user's own
     cache: str | None = None  # --download-dir
     tokenizer_location: str | None = None  # None: the model's own folder
@@ -82,10 +84,13 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
 
     def image_settings(self) -> dict[str, Any]:
         """The image processor's. The files beside a lone config belong to no model."""
+        if self.image_settings_text is not None:
+            return dict(json.loads(self.image_settings_text))
         return read_image_settings(self.folder) if self.config_name == CONFIG_FILE else {}
 
     def generation_config(self) -> dict[str, Any]:
-        return read_json(self.folder / GENERATION_FILE, optional=True)
+        is_lone_config = self.config_name != CONFIG_FILE
+        return {} if is_lone_config else read_json(self.folder / GENERATION_FILE, optional=True)
 
     def check_unchanged(self) -> None:
         """Refuses weights that are no longer those that the server started with."""

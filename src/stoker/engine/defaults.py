@@ -64,9 +64,8 @@ def _find_folder(source: str, files: ModelFiles, settings: Settings) -> Path:
     if is_path(source):
         return user_path(source)
     try:
-        return find_snapshot(
-            source, None, download_folder(settings), patterns=[GENERATION_FILE]
-        ).folder
+        cache, wanted = download_folder(settings), GENERATION_FILE
+        return find_snapshot(source, None, cache, required=wanted, patterns=[wanted]).folder
     except StartupError as error:
         raise StartupError(f"--generation-config: {error}") from None
 

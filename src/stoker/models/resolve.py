@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json, user_path
-from stoker.contract.model_files import CONFIG_FILE, ModelFiles, stamp_files
+from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE, ModelFiles, stamp_files
 from stoker.contract.settings import Settings
 from stoker.models.config import check_draft, read_config
 from stoker.models.config.overrides import overridden
@@ -61,7 +61,8 @@ def read_small_files(
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
-    read_config(files, settings.max_model_len)
+    if read_config(files, settings.max_model_len).vision:
+        files = replace(files, image_settings_text=json.dumps(files.image_settings()))
     return replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
 
 
@@ -112,7 +113,7 @@ def blaming_the_draft() -> Iterator[None]:
 
 def check_has_tokenizer(files: ModelFiles) -> None:
     folder = files.tokenizer_folder
-    if not (folder / "tokenizer.json").exists():
+    if not (folder / TOKENIZER_FILE).exists():
         raise StartupError(
             f"{folder} has no tokenizer.json, which is the only tokenizer format read"
         )
@@ -120,7 +121,7 @@ def check_has_tokenizer(files: ModelFiles) -> None:
 
 def check_draft_files(draft: ModelFiles, model: ModelFiles) -> None:
     check_draft(read_config(draft, max_model_len=1), read_config(model, max_model_len=1))
-    own, models = (each.tokenizer_folder / "tokenizer.json" for each in (draft, model))
+    own, models = (each.tokenizer_folder / TOKENIZER_FILE for each in (draft, model))
     if own.exists() and models.exists() and _vocabulary(own) != _vocabulary(models):
         raise StartupError(f"the vocabulary in {own} is not the model's")
 
@@ -133,7 +134,8 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
         return None
     if name == settings.model and model.commit is None:  # a folder has no revisions
         return None
-    return str(find_snapshot(name, revision, download_folder(settings)).folder)
+    cache = download_folder(settings)
+    return str(find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder)
 
 
 def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:

@@ -12,13 +12,18 @@ from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.files import user_path
-from stoker.contract.model_files import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FOLDER
+from stoker.contract.model_files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILE,
+)
 from stoker.weights.index import INDEX_FILE, shard_names
 
 SMALL_FILES = [
     CONFIG_FILE,
     GENERATION_FILE,
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -72,23 +77,30 @@ def find_snapshot(
     revision: str | None = None,
     cache: str | None = None,
     *,
+    required: str = CONFIG_FILE,
     patterns: list[str] = SMALL_FILES,
     for_weights: bool = False,
 ) -> Snapshot:
     """Resolves the revision, and downloads the files that match `patterns`.
+
+    As in transformers, the commit is the one that the `required` file comes from. A mirror may
+    hold an older commit than its API names.
 
     `for_weights` says that the caller will go on to fetch the weights. A cached commit that lacks
     them is then not preferred to the Hub's current one.
     """
     if folder := local_folder(name):
         return Snapshot(name, folder.absolute())
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     cached = _cached(name, revision, cache, patterns)
     if cached and cached.listing is not None and (not for_weights or cached.holds(cached.shards())):
         return cached
     try:
-        path = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        commit = Path(
+            hf_hub_download(name, required, revision=revision, cache_dir=cache)
+        ).parent.name
+        path = snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns)
         snapshot = _snapshot(name, Path(path), cache)
     except Exception as error:  # the library lets its HTTP client's many errors through
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
