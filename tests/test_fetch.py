@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import contextvars
 import http.server
 import socket
 import ssl
@@ -9,6 +10,7 @@ import threading
 
 import pytest
 
+from stoker.contract.budget import Account, Budget, ClientLeftError, current_account
 from stoker.contract.errors import RequestError
 from stoker.contract.settings import Settings
 from stoker.text import fetch
@@ -96,6 +98,27 @@ def test_bytes_and_time_are_capped(mocks, monkeypatch, path, cause):
     monkeypatch.setattr(fetch, "FETCH_SECONDS", 0.3 if path == "drip" else 60)
     with pytest.raises(RequestError, match=cause):
         read(f"http://{mocks[0].host}/{path}", allowed_media_domains=[mocks[0].host])
+
+
+@pytest.mark.parametrize("client_leaves", [False, True])
+def test_a_lookup_that_hangs_ends_with_the_deadline_or_the_client(monkeypatch, client_leaves):
+    account, over, returned = Account(Budget(1)), threading.Event(), []
+
+    def resolve(*_, **__):
+        if client_leaves:
+            account.leave()
+        returned.append(over.wait(60))
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(fetch, "FETCH_SECONDS", 600 if client_leaves else 0.1)
+    context = contextvars.copy_context()
+    context.run(current_account.set, account)
+    expected = (ClientLeftError, None) if client_leaves else (RequestError, "may take 0.1 seconds")
+    with pytest.raises(expected[0], match=expected[1]):
+        context.run(read, "http://pictures.test/a")
+    assert not returned
+    over.set()
 
 
 def test_which_addresses_are_public():

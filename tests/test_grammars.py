@@ -192,11 +192,12 @@ def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkey
         wanted = grammar and Guidance(grammar, None)
         return Submit(Request(number, [0], 1, SamplingParams(), 0, [], guidance=wanted))
 
-    compiled = threading.Event()
-    monkeypatch.setattr(Lexicon, "compile", lambda self, grammar: compiled.wait(60))
+    begun, compiled = threading.Event(), threading.Event()
+    monkeypatch.setattr(Lexicon, "compile", lambda self, grammar: begun.set() or compiled.wait(60))
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
     gate, slow, free = Gate(), submit(1, "slow"), submit(2, None)
     assert gate.admit([Vocabulary([b"a"], [], [0]), slow, free], idle=True) == [free]
+    assert begun.wait(60)
     assert gate.admit([Abort([1])], idle=False) == [Abort([1])] and gate.busy
     compiled.set()
     assert wait_for(lambda: gate.admit([], idle=True)) == [slow, Abort([1])] and not gate.busy

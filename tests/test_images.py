@@ -23,6 +23,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.engine.defaults import end_tokens
 from stoker.engine.prompts import PromptChecker
+from stoker.text import pictures
 from stoker.text.images import Photo, data_url_bytes
 from stoker.text.template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ class Front:
         tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
         self.vision = Vision(folder, tokenizer, given)
         self.template = ChatTemplate(folder, tokenizer, self.vision, given)
-        plan = SimpleNamespace(vocab_size=50_000, max_model_len=length)
+        plan = SimpleNamespace(vocab_size=50_000, max_model_len=length, cache_bytes=0)
         formats = self.template.formats
         self.checker = PromptChecker(tokenizer, self.vision, formats, given, plan, set())
 
@@ -93,7 +94,8 @@ def smolvlm(tmp_path_factory):
 
 def pixels_of(picture):
     """[RGB, height, width]"""
-    array = np.frombuffer(picture.pixels, np.uint8).reshape(picture.height, picture.width, 3)
+    pixels = zlib.decompress(picture.pixels) if picture.compressed else picture.pixels
+    array = np.frombuffer(pixels, np.uint8).reshape(picture.height, picture.width, 3)
     return array.transpose(2, 0, 1)
 
 
@@ -160,6 +162,40 @@ def test_exif_rotation(kind, orientation):
     photo, want = Photo(data), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
     assert (photo.width, photo.height) == want.size
     assert photo.decode().tobytes() == want.tobytes()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_resized_by_colours_equals_one_resized_whole(monkeypatch, orientation, mode):
+    monkeypatch.setattr("stoker.text.images._STRIP_PIXELS", 500)
+    monkeypatch.setattr("stoker.text.images._LARGE_PIXELS", 0)
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(67, 45, mode), exif=exif)
+    upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).convert("RGBA")
+    white = PIL.Image.new("RGBA", upright.size, "white")
+    whole = PIL.Image.alpha_composite(white, upright).convert("RGB")
+    for size, resample in (((20, 13), 3), ((31, 90), 1), ((100, 100), 3), ((9, 9), 0)):
+        want = whole.resize(size, resample).tobytes()
+        assert Photo(data).resized(size, resample).tobytes() == want
+
+
+def test_a_repeated_photo_is_decoded_once_and_plain_ones_are_held_compressed(glm, monkeypatch):
+    decoded, resized = [], Photo.resized
+    monkeypatch.setattr(Photo, "resized", lambda *args: decoded.append(1) or resized(*args))
+    monkeypatch.setattr(pictures, "PLAIN_BYTES", 3 * 280 * 280)
+    red, blue = (PIL.Image.new("RGB", (280, 280), colour) for colour in ("red", "blue"))
+    shown = [red, blue, noise(280, 280), blue, red]
+    made = Front(glm).ask(*map(part, shown)).pictures
+    assert len(decoded) == 3 and made[0].pixels is made[4].pixels
+    assert [each.compressed for each in made] == [False, True, False, True, False]
+    for picture, image in zip(made, shown, strict=True):
+        assert np.array_equal(pixels_of(picture), np.array(image).transpose(2, 0, 1))
+
+
+def test_a_very_long_side_is_refused():
+    with pytest.raises(RequestError, match="a side of 2000000 pixels; the limit is 1048576"):
+        Photo(png_declaring(2_000_000, 1))
 
 
 def palette(colour):

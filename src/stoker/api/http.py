@@ -16,6 +16,13 @@ from stoker.contract.errors import EngineError, RequestError
 
 KEEP_ALIVE_SECONDS = 4  # of silence, after which a stream says that it is alive
 _SMALL_BODY_BYTES = 1 << 14  # parsed sooner than a thread could be asked to
+_ERROR_TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+}
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -57,10 +64,7 @@ def describe(error: Exception) -> tuple[str, int]:
 def error_body(error: Exception) -> tuple[Json, int]:
     """OpenAI's error object, and the HTTP status."""
     (message, status), param = describe(error), getattr(error, "param", None)
-    kinds = {401: "AuthenticationError", 404: "NotFoundError", 500: "InternalServerError"}
-    kind = (kinds | {429: "RateLimitError", 503: "ServiceUnavailableError"}).get(
-        status, "BadRequestError"
-    )
+    kind = _ERROR_TYPES.get(status, "BadRequestError")
     if param in ("response_id", "previous_response_id"):
         kind = "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}, status

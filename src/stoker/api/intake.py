@@ -25,7 +25,6 @@ MAX_BODY_BYTES = 64 << 20
 FREE_BODY_BYTES = 64 << 10  # the connection's buffer holds as much anyway
 LARGE_BODY_BYTES = 2 << 20
 BODIES_BYTES = 64 << 20  # each of the two budgets
-KEPT_BYTES = 128 << 20  # of pictures and tables, or an eighth of the KV cache if that is more
 
 SILENT_SECONDS = 30  # after which an upload counts as stalled
 SILENT_SECONDS_WHEN_FULL = 5  # the same, while other bodies are waiting for room
@@ -51,7 +50,7 @@ class Intake:
         self.most_preparing = most_preparing
         self.preparing: set[Visit] = set()
         self.small_bodies, self.large_bodies = Budget(BODIES_BYTES), Budget(BODIES_BYTES)
-        self.kept = Budget(max(KEPT_BYTES, cache_bytes // 8))
+        self.kept = Budget.beside_cache(cache_bytes)  # for pictures and tables
         self.starting = asyncio.Semaphore(STARTING_AT_ONCE)
         # A thread is made only when none is idle, and the 429 bounds how many are busy.
         self.threads = ThreadPoolExecutor(most_preparing, "stoker-prepare")

@@ -12,6 +12,8 @@ from contextvars import ContextVar
 
 from stoker.contract.errors import RequestError, size_text
 
+LEAST_SHARED_BYTES = 128 << 20
+
 
 class ClientLeftError(Exception):
     """Nobody waits for the result of this work any more."""
@@ -37,6 +39,11 @@ class Budget:
     def of_turns(cls, turns: int) -> "Budget":
         """A budget for holders that take 1 each, of which `turns` hold it at once."""
         return cls(turns - 1)
+
+    @classmethod
+    def beside_cache(cls, cache_bytes: int) -> "Budget":
+        """A budget of bytes that grows with the KV cache, as the number of requests served does."""
+        return cls(max(LEAST_SHARED_BYTES, cache_bytes // 8))
 
     @property
     def contended(self) -> bool:
@@ -88,7 +95,7 @@ class Account:
     """
 
     # One request may keep this many times the capacity of the budget that all of them share.
-    KEPT_FACTOR = 4
+    KEPT_FACTOR = 3
 
     def __init__(self, kept: Budget) -> None:
         self.client_left = False

@@ -103,6 +103,17 @@ class Request(msgspec.Struct, array_like=True):
     priority: int = 0  # lower goes first, under that policy
 
 
+class Pixels(Message):
+    """The pixels of the next `Submit`'s pictures that have this digest, and come without any.
+
+    Encoding a message copies it, so a prompt's pictures travel one at a time.
+    """
+
+    digest: bytes
+    data: bytes
+    compressed: bool
+
+
 class Submit(Message):
     """A request, and the id, seed and output so far of each further choice of the same prompt."""
 
@@ -209,5 +220,5 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-ToWorker = Start | Vocabulary | Submit | Abort
+ToWorker = Start | Vocabulary | Pixels | Submit | Abort
 ToFront = Planned | Loading | Ready | Scheduled | Working | Failed | Report

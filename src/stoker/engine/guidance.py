@@ -1,20 +1,23 @@
 """From a request's structured output and thinking budget to what the worker enforces."""
 
-import select
-import subprocess
 import threading
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-from stoker.contract.channel import Inbox, frame
+from stoker.contract.budget import Budget, borrowed
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import Guidance, Thinking, Vocabulary
 from stoker.contract.params import SamplingParams
-from stoker.engine.process import Child
+from stoker.engine.vetter import Vetter
 from stoker.text.formats import Formats, Stage
 from stoker.text.grammars import answer_grammar, final_grammar
 from stoker.text.tokenizer import Tokenizer
 
 COMPILE_SECONDS = 10
+# A grammar that needs more than this starts again among the slow ones, which take turns. So it
+# keeps an ordinary grammar waiting for no longer.
+QUICK_SECONDS = 0.25
+QUICK_AT_ONCE = 2
+REMEMBERED_GRAMMARS = 64
 MAX_GRAMMAR_LENGTH = 2**20  # characters
 
 
@@ -33,9 +36,10 @@ class GuidanceBuilder:
             for token in tokenizer.special_ids - end_tokens
             if tokenizer.piece(token) in markup
         )
-        self._turn = threading.Lock()
-        self._vetter: Child | None = None
-        self._vet = lru_cache(64)(self._try_out)  # remembers only grammars that passed
+        self._vetter = Vetter(lambda: self.vocabulary)
+        self._quick_turns, self._slow_turn = Budget.of_turns(QUICK_AT_ONCE), Budget.of_turns(1)
+        self._lock = threading.Lock()
+        self._passed: dict[str, bool] = {}  # whether each was slow; least recently used first
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -54,22 +58,20 @@ class GuidanceBuilder:
         if wanted is None and budget is None:
             return None
         thinking = self._thinking(params, tokens, stage)
-        grammar = None
+        grammar, slow = None, False
         if wanted is not None:
             try:
                 if not self._end_tokens:
                     raise ValueError("this model has no end-of-sequence token")
                 grammar = final_grammar(answer_grammar(wanted), after_reasoning=bool(thinking))
-                self._vet(grammar)
+                slow = self._vet(grammar)
             except (ValueError, TypeError, RecursionError) as error:
                 raise unusable(field, error) from None
         _ = self.vocabulary  # made here, and not on the event loop when the request is submitted
-        return Guidance(grammar, thinking) if grammar or thinking else None
+        return Guidance(grammar, thinking, slow=slow) if grammar or thinking else None
 
     def close(self) -> None:
-        if vetter := self._vetter:
-            self._vetter = None
-            vetter.close()
+        self._vetter.close()
 
     def _thinking(
         self, params: SamplingParams, tokens: list[int], stage: Stage | None
@@ -99,33 +101,33 @@ class GuidanceBuilder:
         markers = [end.encode() for end in ends]
         return Thinking(stage == "thinking", form.start.encode(), markers, budget, closing)
 
-    def _try_out(self, grammar: str) -> None:
+    def _vet(self, grammar: str) -> bool:
+        """Returns whether the grammar is slow to compile. Raises `ValueError` if it is unusable."""
         if len(grammar) > MAX_GRAMMAR_LENGTH:
             raise ValueError(f"its grammar is over the limit of {MAX_GRAMMAR_LENGTH} characters")
-        message = frame(grammar)
-        with self._turn:
-            if self._vetter and self._vetter.process.poll() is not None:
-                self.close()
-            try:
-                connection = (self._vetter or self._start_vetter()).socket
-                connection.sendall(message)
-                answered = select.poll()
-                answered.register(connection, select.POLLIN)
-                if not answered.poll(1000 * COMPILE_SECONDS):
-                    self.close()
-                    raise ValueError(f"it takes over {COMPILE_SECONDS} seconds to compile")
-                (fault,) = Inbox(connection, str).receive(wait=True)
-            except (EOFError, ConnectionError):
-                self.close()
-                raise ValueError("it is too large or too deeply nested to compile") from None
-        if fault:  # llguidance goes on to quote the grammar, in numbered lines
-            lines = [line for line in fault.splitlines() if line[:1].strip()]
-            raise ValueError(" ".join(lines).split("): ", fault.startswith("at "))[-1])
+        slow = self._passed.get(grammar)
+        if slow is None:
+            slow = self._try_out(grammar)
+        with self._lock:
+            self._passed.pop(grammar, None)
+            self._passed[grammar] = slow
+            while len(self._passed) > REMEMBERED_GRAMMARS:
+                del self._passed[next(iter(self._passed))]
+        return slow
 
-    def _start_vetter(self) -> Child:
-        self._vetter = Child("stoker.worker.vetting", stderr=subprocess.DEVNULL)
-        self._vetter.socket.sendall(frame(self.vocabulary))
-        return self._vetter
+    def _try_out(self, grammar: str) -> bool:
+        for slow, turns, seconds in (
+            (False, self._quick_turns, min(QUICK_SECONDS, COMPILE_SECONDS)),
+            (True, self._slow_turn, COMPILE_SECONDS),
+        ):
+            with borrowed(turns):
+                if (known := self._passed.get(grammar)) is not None:  # passed during the wait
+                    return known
+                if self._vetter.try_out(grammar, seconds):
+                    with self._lock:  # before the next in turn looks for it
+                        self._passed[grammar] = slow
+                    return slow
+        raise ValueError(f"it takes over {COMPILE_SECONDS} seconds to compile")
 
 
 def unusable(field: str, error: Exception) -> RequestError:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.contract.budget import stop_if_client_left
+from stoker.contract.budget import Budget, stop_if_client_left
 from stoker.contract.errors import PromptTooLongError, RequestError, brief
 from stoker.contract.messages import Guidance, Picture, Planned
 from stoker.contract.params import SamplingParams, number, token_ids
@@ -59,6 +59,7 @@ class PromptChecker:
         self.end_tokens = {token for token in end_tokens if 0 <= token < plan.vocab_size}
         self.guidance = GuidanceBuilder(tokenizer, formats, plan.vocab_size, self.end_tokens)
         self.windows = WindowedTokenizer(tokenizer)
+        self._decoding = Budget.beside_cache(plan.cache_bytes)  # for the photos being decoded
         self._bad_words = lru_cache(4)(self._encode_bad_words)  # many prompts may share a list
 
     def check(
@@ -124,7 +125,7 @@ class PromptChecker:
         guidance = self.guidance.build(fitted, tokens, stage, grammar_field)
         return Prompt(
             *(tokens, text, fitted, stops),
-            pictures=self._vision.pictures(tokens, placed),
+            pictures=self._vision.pictures(tokens, placed, self._decoding),
             photos=[each.photo for each in placed],
             guidance=guidance,
             bad_words=bad_words,

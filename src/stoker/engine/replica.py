@@ -19,6 +19,7 @@ from stoker.contract.errors import EngineError
 from stoker.contract.messages import (
     Abort,
     Loading,
+    Pixels,
     Planned,
     Ready,
     Report,
@@ -192,9 +193,9 @@ class Replica:
         for choice in choices:
             choice.rewind()
         groups = itertools.groupby(choices, key=lambda choice: id(choice.prompt))
-        self._send(*(_submission(*group) for _, group in groups))
+        self._send(*(message for _, group in groups for message in _submission(*group)))
 
-    def _send(self, *messages: Submit | Abort | Vocabulary) -> None:
+    def _send(self, *messages: Pixels | Submit | Abort | Vocabulary) -> None:
         """The worker answers every message, so a silence counts even if the client then leaves."""
         if messages:
             self._ranks.send(*messages)
@@ -251,10 +252,17 @@ class Replica:
         self.stage, self.failure = "failed", reason
 
 
-def _submission(first: Choice, *others: Choice) -> Submit:
-    """The choices of one prompt share a message, so that it and its pictures are sent once."""
-    request = replace(first.request, tokens=first.request.tokens + first.tokens)
-    return Submit(request, [(o.request.id, o.request.seed, list(o.tokens)) for o in others])
+def _submission(first: Choice, *others: Choice) -> list[Pixels | Submit]:
+    """The choices of one prompt share its messages, so that it and its pictures are sent once."""
+    pictures = first.request.pictures
+    pixels = {each.digest: Pixels(each.digest, each.pixels, each.compressed) for each in pictures}
+    request = replace(
+        first.request,
+        tokens=first.request.tokens + first.tokens,
+        pictures=[replace(each, pixels=b"") for each in pictures],
+    )
+    siblings = [(each.request.id, each.request.seed, list(each.tokens)) for each in others]
+    return [*pixels.values(), Submit(request, siblings)]
 
 
 def _probe(max_model_len: int) -> Request:

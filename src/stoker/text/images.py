@@ -1,8 +1,10 @@
 """Reading an image: its size from the header, and its pixels only when they are asked for."""
 
 import base64
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
 
@@ -13,8 +15,11 @@ if TYPE_CHECKING:
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 2**26  # 8,192 squared, which is more than a 64-megapixel camera makes
+MAX_SIDE = 2**20  # pixels; resampling needs memory in proportion to the longer side
 
 _RUN_DIGITS = 1 << 18  # of base64 in one call, during which no stream is served
+_STRIP_PIXELS = 1 << 20
+_LARGE_PIXELS = 1 << 24  # of a photo that is never copied at its full size
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation, the member of `PIL.Image.Transpose` that sets it upright.
 _UPRIGHTING = {
@@ -26,6 +31,9 @@ _UPRIGHTING = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+# The turns that make rows of a file's columns, and those that begin with its last row or column.
+_SIDEWAYS = "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
+_BACKWARDS = "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSVERSE", "ROTATE_90"
 
 
 class Photo:
@@ -42,29 +50,60 @@ class Photo:
             raise _bad(
                 f"An image is {image.width} by {image.height} pixels; the limit is {MAX_PIXELS}."
             )
+        if max(image.size) > MAX_SIDE:
+            raise _bad(f"An image has a side of {max(image.size)} pixels; the limit is {MAX_SIDE}.")
         try:  # PNG's own `getexif` would decode the pixels to look behind them
             self._turn = _UPRIGHTING.get(PIL.Image.Image.getexif(image).get(_ORIENTATION_TAG, 1))
         except Exception:  # damaged metadata is no reason to refuse sound pixels
             self._turn = None
-        sideways = self._turn in ("TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
-        self.width, self.height = image.size[::-1] if sideways else image.size
+        self.width, self.height = image.size[::-1] if self._turn in _SIDEWAYS else image.size
 
     def decode(self) -> "Image":
         """Upright, in 8-bit RGB, on white. Nothing is kept, so many photos cost one's memory."""
+        image = self._load()
+        return image if self._is_ready(image) else self._converted(image)
+
+    def resized(self, size: tuple[int, int], resample: int) -> "Image":
+        """The decoded image at another size. A large one is converted a colour at a time."""
         import PIL.Image
 
+        if self.width * self.height <= _LARGE_PIXELS:
+            return self.decode().resize(size, resample)
+        image = self._load()
+        if self._is_ready(image):
+            return image.resize(size, resample)
+        planes = [self._converted(image, colour).resize(size, resample) for colour in "RGB"]
+        return PIL.Image.merge("RGB", planes)
+
+    def _load(self) -> "Image":
         image = self._open()
-        try:
+        with _as_damage():
             image.load()
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale
-                image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
-            if image.has_transparency_data:
-                white = PIL.Image.new("RGBA", image.size, "white")
-                image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
-            image = image.convert("RGB")
-        except Exception as error:  # each of Pillow's decoders has errors of its own
-            raise _bad(f"An image is damaged or cut short: {brief(str(error), 100)}.") from None
-        return image.transpose(PIL.Image.Transpose[self._turn]) if self._turn else image
+        return image
+
+    def _is_ready(self, image: "Image") -> bool:
+        return image.mode == "RGB" and not image.has_transparency_data and not self._turn
+
+    def _converted(self, image: "Image", colour: str | None = None) -> "Image":
+        """All three colours, or just one. It goes by strips, since each step makes a copy."""
+        import PIL.Image
+
+        result = PIL.Image.new("L" if colour else "RGB", (self.width, self.height))
+        rows = max(1, _STRIP_PIXELS // self.width)
+        for top in range(0, self.height, rows):
+            with _as_damage():
+                strip = _in_rgb(self._upright_rows(image, top, min(top + rows, self.height)))
+            result.paste(strip.getchannel(colour) if colour else strip, (0, top))
+        return result
+
+    def _upright_rows(self, image: "Image", start: int, end: int) -> "Image":
+        import PIL.Image
+
+        if self._turn in _BACKWARDS:
+            start, end = self.height - end, self.height - start
+        sideways = self._turn in _SIDEWAYS
+        strip = image.crop((start, 0, end, self.width) if sideways else (0, start, self.width, end))
+        return strip.transpose(PIL.Image.Transpose[self._turn]) if self._turn else strip
 
     def _open(self) -> "Image":
         import PIL.Image
@@ -78,6 +117,25 @@ class Photo:
             raise _bad(f"An image has too many pixels; the limit is {MAX_PIXELS}.") from None
         except Exception:
             raise _bad(f"An image is damaged, or is not one of {', '.join(FORMATS)}.") from None
+
+
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise _bad(f"An image is damaged or cut short: {brief(str(error), 100)}.") from None
+
+
+def _in_rgb(image: "Image") -> "Image":
+    import PIL.Image
+
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale
+        image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def data_url_bytes(url: str) -> bytes:

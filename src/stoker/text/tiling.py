@@ -13,6 +13,7 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_image_settings
+from stoker.text.images import Photo
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Tiling(Protocol):
     def expand(self, size: Size) -> list[int]:
         """What replaces the placeholder. It has a run of placeholders for each tile."""
 
-    def tiles(self, image: "Image") -> list["Image"]: ...
+    def tiles(self, photo: Photo) -> list["Image"]: ...
 
 
 class _GlmSettings(msgspec.Struct):
@@ -56,13 +57,13 @@ class GlmTiling:
     def expand(self, size: Size) -> list[int]:
         return [self.token] * math.prod(self._grid(size))
 
-    def tiles(self, image: "Image") -> list["Image"]:
-        width, height = (cells * self._cell for cells in self._grid(image.size))
-        scale = min(width / image.width, height / image.height)
-        if image.width * image.height >= self._settings.min_image_tokens * self._cell**2:
+    def tiles(self, photo: Photo) -> list["Image"]:
+        width, height = (cells * self._cell for cells in self._grid((photo.width, photo.height)))
+        scale = min(width / photo.width, height / photo.height)
+        if photo.width * photo.height >= self._settings.min_image_tokens * self._cell**2:
             scale = min(1, scale)
-        content = max(1, int(image.width * scale)), max(1, int(image.height * scale))
-        return [image.resize(content, self._settings.resample).crop((0, 0, width, height))]
+        content = max(1, int(photo.width * scale)), max(1, int(photo.height * scale))
+        return [photo.resized(content, self._settings.resample).crop((0, 0, width, height))]
 
     def _grid(self, size: Size) -> Size:
         """The canvas, in tokens."""
@@ -121,9 +122,9 @@ class IdeficsTiling:
         text += f"{edge}<global-img>{run}{edge}"
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def tiles(self, image: "Image") -> list["Image"]:
+    def tiles(self, photo: Photo) -> list["Image"]:
         side, resample = self._side, self._settings.resample
-        image = image.resize(self._scaled(image.size), resample)
+        image = photo.resized(self._scaled((photo.width, photo.height)), resample)
         columns, rows = self._grid(image.size)
         image = image.resize((columns * side, rows * side), resample)
         if columns * rows == 1:

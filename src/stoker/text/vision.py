@@ -1,23 +1,21 @@
 """Which images a model takes, and where in a prompt their pictures go."""
 
 import re
-import threading
 from collections.abc import Sequence
-from hashlib import blake2b
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stoker.contract.budget import Budget
 from stoker.contract.errors import RequestError, brief
 from stoker.contract.messages import Picture
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.text.fetch import Fetcher
 from stoker.text.images import Photo
+from stoker.text.pictures import PictureMaker
 from stoker.text.tiling import FAMILIES, Tiling
 from stoker.text.tokenizer import Tokenizer
-
-_DECODERS = threading.Semaphore(4)  # a decoded photo can take a gigabyte
 
 
 class Placed(NamedTuple):
@@ -117,9 +115,11 @@ class Vision:
             placed.append(Placed(photo, start, end))
         return tokens, placed
 
-    def pictures(self, tokens: list[int], placed: Sequence[Placed]) -> list[Picture]:
-        """Decodes and resizes the photos."""
-        pictures = []
+    def pictures(self, tokens: list[int], placed: Sequence[Placed], room: Budget) -> list[Picture]:
+        """Decodes and resizes the photos, with working memory that is borrowed from `room`."""
+        if not placed:
+            return []
+        pictures, maker = [], PictureMaker(self.tiling, room)
         for photo, start, end in placed:
             runs, position = [], start
             for token, run in groupby(tokens[start:end]):
@@ -127,15 +127,7 @@ class Vision:
                 if token == self.tiling.token:
                     runs.append((position, length))
                 position += length
-            with _DECODERS:
-                tiles = self.tiling.tiles(photo.decode())
-            for (first, length), tile in zip(runs, tiles, strict=True):
-                pixels = tile.tobytes()
-                digest = blake2b(b"%d %d " % tile.size, digest_size=16)
-                digest.update(pixels)
-                pictures.append(
-                    Picture(first, length, tile.height, tile.width, pixels, digest.digest())
-                )
+            pictures += maker.pictures(photo, runs)
         return pictures
 
     def _spelt_out(self, tokens: list[int], kept: set[int]) -> list[int]:

@@ -1,11 +1,14 @@
-"""Holds a request back while its grammar compiles on another thread, so that steps go on."""
+"""Completes a request before the scheduler sees it: with its pixels, and its compiled grammar.
+
+A grammar compiles on another thread, so that steps go on.
+"""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from stoker.contract.messages import Abort, Guidance, Submit, Vocabulary
+from stoker.contract.messages import Abort, Guidance, Pixels, Submit, Vocabulary
 from stoker.worker.guide import Lexicon
 
 KEPT_GRAMMARS = 32
@@ -13,11 +16,20 @@ KEPT_GRAMMARS = 32
 STACK_BYTES = 64 << 20
 
 
+class _Held(NamedTuple):
+    prepared: Future[Any]
+    submit: Submit
+    aborted: list[int]  # of its choices, since it arrived
+
+
 class Gate:
     def __init__(self) -> None:
         threading.stack_size(STACK_BYTES)
-        self._thread = ThreadPoolExecutor(1, "stoker-grammars")
-        self._held: list[tuple[Future[Any], Submit, set[int]]] = []  # with the ids aborted since
+        # Grammars that are known to be slow have a thread of their own, and delay only each other.
+        self._quick_thread = ThreadPoolExecutor(1, "stoker-grammars")
+        self._slow_thread = ThreadPoolExecutor(1, "stoker-slow-grammars")
+        self._held: list[_Held] = []
+        self._pixels: dict[bytes, Pixels] = {}  # for the next `Submit`, by digest
 
     @property
     def busy(self) -> bool:
@@ -30,20 +42,43 @@ class Gate:
             if isinstance(message, Vocabulary):
                 self._lexicon = Lexicon(message)
                 self._compile = lru_cache(KEPT_GRAMMARS)(self._lexicon.compile)
-            elif isinstance(message, Submit) and (guidance := message.request.guidance):
-                guidance.prepared = self._thread.submit(self._prepare, guidance)
-                self._held.append((guidance.prepared, message, set()))
-            else:
+            elif isinstance(message, Pixels):
+                self._pixels[message.digest] = message
+            elif isinstance(message, Abort):
                 ready.append(message)
-                if isinstance(message, Abort):
-                    for _, _, aborted in self._held:
-                        aborted.update(message.ids)
+                self._abort(message.ids)
+            else:
+                self._add_pixels(message)
+                if guidance := message.request.guidance:
+                    thread = self._slow_thread if guidance.slow else self._quick_thread
+                    guidance.prepared = thread.submit(self._prepare, guidance)
+                    self._held.append(_Held(guidance.prepared, message, []))
+                else:
+                    ready.append(message)
         if self._held and idle and not ready:
-            wait([self._held[0][0]], timeout=0.01)  # briefly, as other requests may arrive
-        while self._held and self._held[0][0].done():
-            _, submit, aborted = self._held.pop(0)
-            ready += [submit, Abort(list(aborted))] if aborted else [submit]
+            # The wait is brief, as other requests may arrive.
+            wait([each.prepared for each in self._held], 0.01, FIRST_COMPLETED)
+        held, self._held = self._held, []
+        for each in held:
+            if not each.prepared.done():
+                self._held.append(each)
+            elif not each.prepared.cancelled():
+                ready += [each.submit, Abort(each.aborted)] if each.aborted else [each.submit]
         return ready
+
+    def _add_pixels(self, submit: Submit) -> None:
+        for picture in submit.request.pictures:
+            pixels = self._pixels[picture.digest]
+            picture.pixels, picture.compressed = pixels.data, pixels.compressed
+        self._pixels.clear()
+
+    def _abort(self, ids: list[int]) -> None:
+        """A grammar that none of its choices needs is not compiled, unless that has begun."""
+        for each in self._held:
+            own = {each.submit.request.id, *(sibling[0] for sibling in each.submit.siblings)}
+            each.aborted.extend(own.intersection(ids))
+            if own <= {*each.aborted}:
+                each.prepared.cancel()
 
     def _prepare(self, guidance: Guidance) -> tuple[Lexicon, Any]:
         return self._lexicon, guidance.grammar and self._compile(guidance.grammar)

@@ -1,8 +1,11 @@
 """Puts pictures' embeddings in place of their placeholder tokens, and keeps recent ones."""
 
 import math
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from stoker.contract.messages import Picture
 from stoker.models.base import Model
@@ -41,6 +44,8 @@ class Pictures:
             room = CACHE_BYTES // (4 * self._model.config.hidden_size) - picture.tokens
             while cached and sum(map(len, cached.values())) > room:
                 cached.popitem(last=False)
+            if picture.compressed:
+                picture = replace(picture, pixels=zlib.decompress(picture.pixels), compressed=False)
             cached[picture.digest] = self._tower.encode(self._ops, picture)
         cached.move_to_end(picture.digest)
         return cached[picture.digest]

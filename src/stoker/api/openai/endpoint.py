@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from stoker.api.http import Json, error_body, event_stream, json_response, read_object
 from stoker.api.intake import prepare
-from stoker.api.job import Job, Update
+from stoker.api.job import Job, Reader, Update
 from stoker.api.lazy import id_list
 from stoker.api.logprobs import prompt_tables
 from stoker.api.sampling import keep_prompts
@@ -58,6 +58,10 @@ class Endpoint(ABC, Generic[Body]):
         """Fields for the top level of the reply or chunk that begins with this update."""
         return {}
 
+    def usage_details(self, readers: list[Reader]) -> Json:
+        """What the dialect adds to `usage`, about the tokens that `readers` have read."""
+        return {}
+
     @classmethod
     async def serve(cls, service: Service, http: Request) -> Response:
         return await cls(service).answer(http, await read_object(http))
@@ -75,7 +79,7 @@ class Endpoint(ABC, Generic[Body]):
         await job.finish()
         # A reply with many logprobs takes long enough to build that streams would notice.
         reply = await asyncio.to_thread(lambda: self.reply([each.read() for each in job.readers]))
-        return json_response(envelope | reply | {"usage": _usage(job.choices)})
+        return json_response(envelope | reply | {"usage": self._usage(job)})
 
     def _prepare_to_run(self, fields: Json) -> list[Prompt]:
         prompts = self.prepare(fields)
@@ -123,6 +127,9 @@ class Endpoint(ABC, Generic[Body]):
         ]
         return {"choices": choices, **(self.extras(updates[0]) if updates else {})}
 
+    def _usage(self, job: Job) -> Json:
+        return _usage(job.choices) | self.usage_details(job.readers)
+
     async def _chunks(
         self, job: Job, envelope: Json, prompts: list[Prompt]
     ) -> AsyncIterator[list[Json]]:
@@ -131,7 +138,7 @@ class Endpoint(ABC, Generic[Body]):
 
         def wrap(chunks: list[Json]) -> list[Json]:
             running = with_usage and options.continuous_usage_stats
-            usage = {"usage": _usage(job.choices) if running else None} if with_usage else {}
+            usage = {"usage": self._usage(job) if running else None} if with_usage else {}
             return [envelope | chunk | usage for chunk in chunks]
 
         # As in vLLM, the opening waits for the first token: clients time that by the first chunk.
@@ -146,7 +153,7 @@ class Endpoint(ABC, Generic[Body]):
             yield [error_body(error)[0]]
             return
         if with_usage:
-            yield [envelope | {"choices": [], "usage": _usage(job.choices)}]
+            yield [envelope | {"choices": [], "usage": self._usage(job)}]
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:

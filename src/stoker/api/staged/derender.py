@@ -3,7 +3,6 @@
 The server keeps nothing between the chunks of a stream. Its state is the ids so far.
 """
 
-import asyncio
 import uuid
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.api.http import Json, convert, json_response, read_object
+from stoker.api.intake import prepare
 from stoker.api.job import Reader, Update
 from stoker.api.openai.chat import Chat
 from stoker.api.openai.completions import Completions
@@ -87,11 +87,11 @@ class CompletionDerenderRequest(DerenderRequest, kw_only=True):
 
 
 async def derender_chat(service: Service, http: Request) -> Response:
-    return json_response(await asyncio.to_thread(_chat, service, await read_object(http)))
+    return json_response(await prepare(_chat, service, await read_object(http)))
 
 
 async def derender_completions(service: Service, http: Request) -> Response:
-    return json_response(await asyncio.to_thread(_completions, service, await read_object(http)))
+    return json_response(await prepare(_completions, service, await read_object(http)))
 
 
 def _chat(service: Service, fields: Json) -> Json:
