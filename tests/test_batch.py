@@ -1,14 +1,15 @@
 """`stoker run-batch`."""
 
 import json
+import shutil
 import signal
 import subprocess
 import threading
 
 import pytest
 
-from commands import ENVIRONMENT, STOKER, stand_in, stoker
-from support import wait_for
+from commands import ENVIRONMENT, STOKER, silent_port, stand_in, stoker
+from support import ROOT, wait_for
 
 TALK = [{"role": "user", "content": "a\u2028b"}]
 
@@ -103,6 +104,74 @@ def test_a_second_run_keeps_what_is_done(files, number):
     assert after[::2] == [before["a"], before["c"]]
     run(files, "./not-even-loaded")
     assert records(files[1]) == after
+
+
+def test_an_answer_stays_until_there_is_a_new_one(files):
+    def picky(body):
+        return (400, {"error": "no"}) if body["prompt"] == "refused" else echo(body)
+
+    def ask(*prompts):
+        files[0].write_text("\n".join(line(f"r{n}", prompt=p) for n, p in enumerate(prompts)))
+
+    with stand_in(picky) as server, silent_port() as port:
+        ask("a", "b")
+        run(files, "--url", server.url)
+        written, first = files[1].read_bytes(), records(files[1])
+
+        ask("refused", "edited")
+        run(files, "./no-such-model", status=1)
+        run(files, "--url", f"127.0.0.1:{port}", status=1)
+        assert files[1].read_bytes() == written
+
+        for _ in range(2):
+            assert "1 failed" in run(files, "--url", server.url).stderr
+            failed, replaced = records(files[1])
+            assert failed["error"]["line"] == 1 and failed["earlier_answer"] == first[0]
+            assert replaced["response"]["body"] == {"said": "edited"}
+            assert "earlier_answer" not in replaced
+
+        ask("a", "edited")
+        run(files, "./not-even-loaded")
+        assert records(files[1]) == [first[0], replaced]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_that_is_cut_short_keeps_the_answers_that_it_has_not_replaced(files, number):
+    released = threading.Event()
+
+    def stalling(body):
+        if body["prompt"] == "new b":
+            released.wait(60)
+        return echo(body)
+
+    def said():
+        return [each["response"]["body"]["said"] for each in records(files[1])]
+
+    with stand_in(stalling) as server:
+        files[0].write_text("\n".join(map(line, "ab")))
+        run(files, "--url", server.url)
+        files[0].write_text("\n".join(line(name, prompt=f"new {name}") for name in "ab"))
+        words = ["run-batch", "-i", files[0], "-o", files[1], "--url", server.url]
+        with subprocess.Popen([*STOKER, *words], env=ENVIRONMENT) as second:
+            wait_for(lambda: "new a" in files[1].read_text())
+            second.send_signal(number)
+        assert said() == (["new a", "b"] if number == signal.SIGINT else ["a", "b", "new a"])
+        released.set()
+        assert "(1 in an earlier run)" in run(files, "--url", server.url).stderr
+    assert said() == ["new a", "new b"]
+
+
+def test_the_output_of_the_first_release_still_opens(files):
+    shutil.copy(ROOT / "tests/vectors/batch-output-1.jsonl", files[1])
+    answered, edited, refused, other = records(files[1])
+    assert refused["error"] and other["custom_id"] == "gone"
+    files[0].write_text("\n".join([line("a"), line("b", prompt="edited"), line("c")]))
+    with stand_in(echo) as server:
+        run(files, "--url", server.url)
+    assert sorted(body["prompt"] for body in server.bodies) == ["c", "edited"]
+    after = records(files[1])
+    assert [each["response"]["body"]["said"] for each in after] == ["a", "edited", "c", "gone"]
+    assert (after[0], after[3]) == (answered, other) and after[1]["id"] != edited["id"]
 
 
 @pytest.mark.full
