@@ -21,6 +21,7 @@ from stoker.cli.terminal import note
 from stoker.cli.threads import concurrently
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.files import user_path, writing
+from stoker.contract.streams import stop_waiting_for_stderr
 
 ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 BUSY_TRIES = 60  # of a request that the server has no room for
@@ -91,6 +92,7 @@ def _answer_all(args: argparse.Namespace, lines: list[Line], journal: Journal, t
         Client(args.url, args.api_key and args.api_key[0])
     )
     with running or private_server(args) as client:
+        stop_waiting_for_stderr()  # this starts threads, so it must follow the server's fork
         client.models()  # a wrong address or key is one error, not one for each line
         with tqdm(desc="Requests", total=total, initial=len(journal.records), unit="req") as bar:
             answer = partial(_answer, client, args.input_file)

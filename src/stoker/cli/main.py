@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from stoker.cli.parser import Parser
 from stoker.contract.errors import EngineError, StartupError, brief, explained
 from stoker.contract.settings import version
+from stoker.contract.streams import open_missing_streams
 
 # Each module has `add_arguments(parser)`, and `run(args)`, which returns the exit status.
 COMMANDS = {
@@ -25,7 +26,27 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    open_missing_streams()
+    try:
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            _flush_stdout()
+    except OSError as error:  # a folder that is not ours to read, a full disk, `| head`
+        quiet = isinstance(error, BrokenPipeError)
+        return 128 + signal.SIGPIPE if quiet else _fail(explained(error))
+
+
+def _flush_stdout() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:  # without this it would fail again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _run(argv: Sequence[str]) -> int:
+    name, *words = argv or [""]
     if name == "help" and words:
         name, words = words[0], ["--help", *words[1:]]
     if name not in COMMANDS:
@@ -44,20 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status: int = command.run(args)
-        sys.stdout.flush()
         return status
     except (StartupError, EngineError) as error:
         message = explained(error)
         named = re.match(r"--[\w-]+", message)
         where = named and getattr(args, "origins", {}).get(named[0])
         return _fail(f"{where}: {message}" if where else message)
-    except OSError as error:  # a folder that is not ours to read, a full disk, `| head`
-        try:
-            sys.stdout.flush()
-        except OSError:  # it would fail again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        quiet = isinstance(error, BrokenPipeError)
-        return 128 + signal.SIGPIPE if quiet else _fail(explained(error))
     except KeyboardInterrupt:
         return 0 if name == "serve" else 128 + signal.SIGINT
 

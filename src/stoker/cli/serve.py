@@ -14,6 +14,7 @@ from stoker.api.options import ServerOptions
 from stoker.cli import flags
 from stoker.cli.parser import Parser
 from stoker.contract.errors import StartupError
+from stoker.contract.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
 
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
     """Until a signal ends it. `announce` gets the URL, once the model is warm."""
+    stop_waiting_for_stderr()
     settings = flags.read_settings(args)
     if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
         args.api_key = [key]

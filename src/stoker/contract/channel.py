@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("<I")
+_ENCODER = msgspec.msgpack.Encoder()
 _MFD_CLOEXEC = 1
 
 Shape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
@@ -27,9 +28,12 @@ def memory_file(name: str) -> int:
     return descriptor
 
 
-def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
+def frame(message: object) -> bytearray:
+    """The message is encoded in place, since a prompt's images can take hundreds of megabytes."""
+    framed = bytearray(_LENGTH.size)
+    _ENCODER.encode_into(message, framed, _LENGTH.size)
+    _LENGTH.pack_into(framed, 0, len(framed) - _LENGTH.size)
+    return framed
 
 
 class Inbox:
@@ -60,7 +64,8 @@ class Inbox:
                 raise EOFError
             self._buffer += data
             while (end := self._first_frame_end()) is not None:
-                messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+                with memoryview(self._buffer)[_LENGTH.size : end] as body:
+                    messages.append(self._decoder.decode(body))
                 del self._buffer[:end]
 
     def _first_frame_end(self) -> int | None:

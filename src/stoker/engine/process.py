@@ -9,10 +9,15 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from stoker.contract.channel import Inbox, Shape, StepNote, frame, memory_file
 from stoker.contract.messages import Failed, ToFront, ToWorker
+from stoker.contract.streams import child_output
+
+_children: "weakref.WeakSet[Child]" = weakref.WeakSet()
 
 
 class Child:
@@ -30,14 +35,16 @@ class Child:
             descriptors = far_ends.enter_context(far_socket).fileno(), *descriptors
             far_pipe, near_pipe = os.pipe()
             far_ends.callback(os.close, far_pipe)
-            near_ends.callback(os.close, near_pipe)
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=far_pipe,
-                stderr=stderr,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads would only spin
-            )
+            near_ends.enter_context(os.fdopen(near_pipe, "wb", buffering=0))
+            with _ending_signals_blocked():
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+                    pass_fds=descriptors,
+                    stdin=far_pipe,
+                    stdout=child_output(),  # ours may be a command's result
+                    stderr=child_output() if stderr is None else stderr,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's would only spin
+                )
             # Nothing is ever written to the child's stdin, so its one event is that our end has
             # closed. Unlike a watching thread, this works on a child that is stopped or stuck, and
             # unlike PR_SET_PDEATHSIG it does not fire when only the thread that started it ends.
@@ -46,11 +53,32 @@ class Child:
                 fcntl.fcntl(far_pipe, fcntl.F_SETOWN, self.process.pid)
                 fcntl.fcntl(far_pipe, fcntl.F_SETFL, os.O_ASYNC)
             self._near_ends = near_ends.pop_all()
+        _children.add(self)
 
     def close(self) -> None:
         self.process.kill()  # it holds nothing worth saving
         self.process.wait()
         self._near_ends.close()
+
+
+@contextlib.contextmanager
+def _ending_signals_blocked() -> Iterator[None]:
+    """A child inherits this mask, so a Ctrl-C for the whole group cannot end it as it starts."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
+def _let_go_of_children() -> None:
+    """A fork's copies of the pipes would keep the children alive after their parent has ended."""
+    for child in list(_children):
+        child._near_ends.close()
+
+
+os.register_at_fork(after_in_child=_let_go_of_children)
 
 
 class WorkerProcess:
