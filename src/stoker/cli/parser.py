@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import difflib
 import json
 import re
 import sys
@@ -14,6 +13,7 @@ from stoker.cli.help import help_text
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.files import user_path
 from stoker.contract.settings import merged
+from stoker.contract.vllm_flags import closest_flag, is_vllm_flag
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,10 +52,14 @@ class Parser(argparse.ArgumentParser):
         return parsed, []
 
     def _parse(self, words: list[str], namespace: Any) -> Any:
+        # This comes first, since argparse would take vLLM's `-dc` as short for `-dcp`.
+        for name in (word.partition("=")[0] for word in words):
+            if is_vllm_flag(name) and name not in self._option_string_actions:
+                self.error(f"the flag {brief(name)} is one of vLLM's, and is not supported")
         parsed, unknown = super().parse_known_args(words, namespace)
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            close = difflib.get_close_matches(flags[0].lower(), self._option_string_actions, 1, 0.7)
-            hint = f"did you mean {close[0]}?" if close else "--help lists the flags"
+            close = closest_flag(flags[0], self._option_string_actions)
+            hint = f"did you mean {close}?" if close else "--help lists the flags"
             self.error(f"the flag {brief(flags[0])} is not supported; {hint}")
         if unknown:
             self.error(f"unexpected argument {brief(unknown[0])}")
