@@ -1,5 +1,7 @@
 """vLLM's command lines: each flag works, gets a notice, or is refused by name."""
 
+import importlib
+import json
 import logging
 import re
 import shlex
@@ -8,11 +10,12 @@ import pytest
 
 from stoker import LLM, SamplingParams
 from stoker.cli import flags
-from stoker.cli.main import main
+from stoker.cli.main import COMMANDS, main
 from stoker.cli.parser import Parser
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json
 from stoker.contract.foreign import review
+from stoker.contract.vllm_flags import VLLM_FLAGS, is_vllm_flag
 from support import copy_model, serve, shared_file
 
 
@@ -76,6 +79,8 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("--task embed", "--task 'embed'"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),
+        ("--max-loras 4", "'--max-loras' is one of vLLM's, and is not supported"),
+        ("--max-num-queued-token 5", "is not supported; --help"),
         ("--zzz", "'--zzz' is not supported; --help"),
         ("extra", "unexpected argument 'extra'"),
         ("--tool-call-parser hermès", "hermes"),
@@ -98,6 +103,74 @@ def test_a_real_launch_line_works(tiny, tmp_path):
 )
 def test_a_refusal_names_the_flag(refusal, line, cause):
     assert cause in refusal(*shlex.split(line))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_real_flag_is_never_taken_for_a_typo(command, capsys):
+    parser = Parser()
+    importlib.import_module(f"stoker.cli.{COMMANDS[command][0]}").add_arguments(parser)
+    names = {*VLLM_FLAGS, "--no-enable-log-outputs"} - {*parser._option_string_actions}
+    assert {"--max-loras", "--max-num-queued-tokens", "--log-level", "-dc"} <= names
+    for name in names:
+        with pytest.raises(SystemExit):
+            parser.parse_args([f"{name}=1"])
+        assert f"'{name}' is one of vLLM's" in capsys.readouterr().err
+
+
+def test_every_flag_of_the_published_launch_lines_is_known_as_vllms():
+    lines = json.loads(shared_file("data/launch-lines.json").read_text())
+    names = {re.split("[=.]", word)[0] for line in lines for word in line if word.startswith("--")}
+    names = {name.replace("_", "-") for name in names}
+    parser = Parser()
+    flags.add_arguments(parser)
+    unknown = {name for name in names if not is_vllm_flag(name)} - {*parser._option_string_actions}
+    # One is an abbreviation, and the other is misspelt.
+    assert unknown == {"--tensor-parallel", "--tool-call-parser-plugin"}
+
+
+def test_the_notes_on_log_and_offloading_flags_say_what_is_so(caplog):
+    args = parse("m", "--max-log-len", 100, "--cpu-offload-gb", 8)
+    with caplog.at_level(logging.INFO, "stoker"):
+        assert flags.read_settings(args).max_model_len is None
+    offloading, logging_note = caplog.messages
+    assert "all weights must fit" in offloading and "never holds a prompt" in logging_note
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"max_model_length": 5}, "no argument 'max_model_length'; did you mean max_model_len?"),
+        ({"zzz": None}, "LLM has no argument 'zzz'"),
+        ({"max_loras": 4}, "does not support vLLM's argument 'max_loras'"),
+        ({"max_num_queued_reqs": 4}, "does not support vLLM's argument 'max_num_queued_reqs'"),
+        ({"model": None}, "model must be a Hub id or a folder, not None"),
+    ],
+)
+def test_a_wrong_argument_of_llm_is_a_value_error_and_a_type_error(arguments, message):
+    with pytest.raises(ValueError) as raised:
+        LLM(**{"model": "./not-even-read"} | arguments)
+    assert isinstance(raised.value, TypeError) and str(raised.value).endswith(message)
+
+
+@pytest.mark.parametrize(
+    "method, arguments, named",
+    [
+        ("generate", [5], "prompts"),
+        ("generate", ["a", {"max_tokens": 1}], "sampling_params"),
+        ("generate", ["a", 5], "sampling_params"),
+        ("chat", [None], "messages"),
+    ],
+)
+def test_a_call_with_a_wrong_type_raises_both_errors_too(llm, method, arguments, named):
+    with pytest.raises(ValueError, match=f"^{named} must be") as raised:
+        getattr(llm, method)(*arguments)
+    assert isinstance(raised.value, TypeError)
+
+
+def test_llm_takes_the_short_forms_of_speculation_and_unset_arguments_of_vllm(tiny):
+    with LLM(tiny, spec_method="ngram", spec_tokens=3, max_model_len=64, hf_token=None) as llm:
+        speculation = llm._engine.settings.speculation
+    assert (speculation.method, speculation.num_speculative_tokens) == ("ngram", 3)
 
 
 def test_a_config_file_as_people_save_it(tmp_path, refusal):

@@ -9,6 +9,12 @@ from stoker.contract.errors import StartupError, brief
 MOST_TOKENS = 64
 USUAL_TOKENS = {"ngram": 8, "mtp": 3, "draft_model": 4}
 USUAL_MATCH = 2, 8
+# These settings each stand for one key.
+SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
 # These only choose how vLLM computes drafts, which cannot change a token.
 SPEED_KEYS = (
     "attention_backend",

@@ -2,23 +2,35 @@
 
 import itertools
 import os
-import threading
 import weakref
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
 from tqdm import tqdm
 
-from stoker.contract.errors import RequestError, brief
+from stoker.contract.errors import RequestError, StartupError, brief
 from stoker.contract.foreign import FOREIGN, review
 from stoker.contract.params import SamplingParams
-from stoker.contract.settings import Settings
+from stoker.contract.settings import Settings, flag, merged
+from stoker.contract.speculation import SHORTHANDS
+from stoker.contract.streams import open_missing_streams
+from stoker.contract.vllm_flags import closest_flag, is_vllm_flag
 from stoker.engine.engine import Engine
 from stoker.engine.outputs import RequestOutput, request_output
 from stoker.engine.prompts import Prompt
+from stoker.engine.thread import Call, EngineThread
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _SettingError(StartupError, TypeError):
+    """Python and vLLM raise `TypeError` for such an argument, and the manual says `ValueError`."""
+
+
+class _ArgumentError(RequestError, TypeError):
+    """An argument of a call has the wrong type."""
 
 
 class LLM:
@@ -29,19 +41,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        known = Settings.__struct_fields__
-        given = {
-            name: value
-            for name, value in settings.items()
-            if (value is not None or name not in known)
-            and name not in (*FOREIGN, "disable_log_stats")
-        }
-        review(settings)
-        self._engine = Engine(Settings(model=os.fspath(model), **given))
-        self._finalizer = weakref.finalize(self, self._engine.close)
-        self._turn = threading.Lock()
+        open_missing_streams()
+        self._engine = engine = Engine(_read_settings(model, settings))
+        self._thread = EngineThread(engine)
         try:
-            self._engine.wait_until_ready()
+            weakref.finalize(self, self._thread.close)
+            self._thread.run(lambda call: engine.wait_until_ready())
         except BaseException:
             self.close()
             raise
@@ -64,6 +69,10 @@ class LLM:
         A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
         `priority` has a number for each prompt, for `scheduling_policy="priority"`.
         """
+        if not isinstance(prompts, Iterable):
+            raise _ArgumentError(
+                f"prompts must be a prompt or a list of them, not {brief(prompts)}."
+            )
         many = not isinstance(prompts, str | Mapping)
         prompts = list(prompts) if many else [prompts]
         if prompts and isinstance(prompts[0], Integral):
@@ -71,13 +80,14 @@ class LLM:
         priority = [0] * len(prompts) if priority is None else priority
         if not isinstance(priority, Sized) or len(priority) != len(prompts):
             raise RequestError(f"priority must have a number for each of {len(prompts)} prompts.")
-        rows = zip(prompts, self._each(sampling_params, len(prompts)), priority, strict=True)
-        check, vision = self._engine.prompts.check, self._engine.vision
-        checked = [
-            check(_source(prompt), params, vision.open(_images(prompt)), priority=rank)
-            for prompt, params, rank in rows
-        ]
-        return self._run(checked, use_tqdm)
+        engine = self._engine
+
+        def prepare(prompt: Any, params: SamplingParams, rank: int) -> Prompt:
+            source, photos = _source(prompt), engine.vision.open(_images(prompt))
+            return engine.prompts.check(source, params, photos, priority=rank)
+
+        rows = list(zip(prompts, self._each(sampling_params, len(prompts)), priority, strict=True))
+        return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
 
     def chat(
         self,
@@ -92,14 +102,15 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output per conversation. `messages` is one conversation, or a list of them."""
+        if not isinstance(messages, Sequence):
+            raise _ArgumentError(f"messages must be a list, not {brief(messages)}.")
         conversations = (
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
         )
-        prompts = []
-        for conversation, params in zip(
-            conversations, self._each(sampling_params, len(conversations)), strict=True
-        ):
-            text, photos = self._engine.template.render(
+        engine = self._engine
+
+        def prepare(conversation: Sequence[Any], params: SamplingParams) -> Prompt:
+            text, photos = engine.template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -107,14 +118,15 @@ class LLM:
                 variables=chat_template_kwargs,
                 source=chat_template,
             )
-            prompts.append(
-                self._engine.prompts.check(text, params, photos, add_special_tokens=False)
-            )
-        return self._run(prompts, use_tqdm)
+            return engine.prompts.check(text, params, photos, add_special_tokens=False)
+
+        each = self._each(sampling_params, len(conversations))
+        rows = list(zip(conversations, each, strict=True))
+        return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
 
     def close(self) -> None:
         """Ends the worker and frees its memory now."""
-        self._finalizer()
+        self._thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,25 +138,68 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         if isinstance(params, SamplingParams):
             return [params.clone()] * count
+        if not isinstance(params, Collection) or not all(
+            isinstance(each, SamplingParams) for each in params
+        ):
+            raise _ArgumentError(
+                f"sampling_params must be a SamplingParams or a list of them, not {brief(params)}."
+            )
         if len(params) != count:
             raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.")
         return [each.clone() for each in params]
 
-    def _run(self, prompts: list[Prompt], show_progress: bool) -> list[RequestOutput]:
-        engine = self._engine
-        total = sum(prompt.params.n for prompt in prompts)
-        with self._turn, tqdm(total=total, desc="Generating", disable=not show_progress) as bar:
-            choices = engine.submit(prompts, notify=lambda: None)
-            try:
-                while engine.live:
-                    engine.pump(wait=True)
-                    bar.update(total - len(engine.live) - bar.n)
-            finally:  # after Ctrl-C, leave the engine fit for the next call
-                engine.abort(choices)
+
+def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
+    if not isinstance(model, str | os.PathLike):
+        raise _SettingError(f"model must be a Hub id or a folder, not {brief(model)}")
+    own = Settings.__struct_fields__
+    accepted = {flag(name): name for name in (*own, *SHORTHANDS, *FOREIGN, "disable_log_stats")}
+    for name, value in arguments.items():
+        if name in accepted.values():
+            continue
+        if not is_vllm_flag(flag(name)):
+            close = closest_flag(flag(name), accepted)
+            hint = f"; did you mean {accepted[close]}?" if close else ""
+            raise _SettingError(f"LLM has no argument {brief(name)}{hint}")
+        if value is not None:
+            raise _SettingError(f"LLM does not support vLLM's argument {brief(name)}")
+    review(arguments)
+    given = {name: arguments[name] for name in own if arguments.get(name) is not None}
+    keys = {key: arguments.get(name) for name, key in SHORTHANDS.items()}
+    if stated := {key: value for key, value in keys.items() if value is not None}:
+        given["speculative_config"] = merged(given.get("speculative_config"), stated)
+    return Settings(model=os.fspath(model), **given)
+
+
+def _answer(
+    engine: Engine,
+    prepare: Callable[..., Prompt],
+    rows: Sequence[tuple[Any, ...]],
+    show_progress: bool,
+    call: Call[list[RequestOutput]],
+) -> list[RequestOutput]:
+    """Runs on the engine's thread. `prepare` makes a prompt from the values in each row."""
+    prompts = []
+    for row in rows:
         engine.raise_if_failed()
-        remaining = iter(choices)
-        groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
-        return [request_output(engine.tokenizer, group) for group in groups]
+        if call.abandoned:
+            return []
+        prompts.append(prepare(*row))
+    total = sum(prompt.params.n for prompt in prompts)
+    with tqdm(total=total, desc="Generating", disable=not show_progress) as bar:
+        try:
+            choices = engine.submit(prompts, notify=lambda: None)
+            while engine.live and not call.abandoned and not engine.failure:
+                engine.pump(wait=True)
+                bar.update(total - len(engine.live) - bar.n)
+        finally:
+            engine.abort(list(engine.live.values()))
+    engine.raise_if_failed()
+    if call.abandoned:
+        return []
+    remaining = iter(choices)
+    groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
+    return [request_output(engine.tokenizer, group) for group in groups]
 
 
 def _source(prompt: Any) -> Any:
