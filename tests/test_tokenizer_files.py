@@ -114,6 +114,7 @@ def listed(**changes):
     "config, others",
     [
         ({"split_special_tokens": True}, {}),
+        ({"add_bos_token": True, "add_eos_token": True}, {}),  # tokenizer.json decides
         ({"extra_special_tokens": {"image_token": "<y>", "audio": "<x>"}}, {}),
         ({"extra_special_tokens": ["<y>"], "pad_token": "<x>"}, {}),
         ({"extra_special_tokens": {}, "additional_special_tokens": ["<y>", "<x>"]}, {}),

@@ -83,7 +83,7 @@ def test_a_tiny_smolvlm_matches_transformers(tmp_path):
     assert torch.cat(found).max() < 1e-4
 
 
-@pytest.mark.parametrize("setting", ["patch_size", "merge_size"])
+@pytest.mark.parametrize("setting", ["patch_size", "merge_size", "patch_expand_factor"])
 def test_a_processor_that_does_not_fit_the_tower_is_refused_at_the_start(glm, tmp_path, setting):
     folder = copy_model(glm, tmp_path)
     (folder / "preprocessor_config.json").write_text(json.dumps({setting: 7}))

@@ -48,6 +48,9 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     backend = apply_class(backend, config, read_json(folder / CONFIG_FILE, optional=True))
     backend.no_truncation()
     backend.no_padding()
+    # The library caches words to save a sixth of the time, at about 10 MiB for each thread.
+    if resize_cache := getattr(backend.model, "_resize_cache", None):
+        resize_cache(0)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     if config.get("sanitize_control_tokens"):
         log.warning(

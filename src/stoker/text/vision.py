@@ -11,6 +11,7 @@ from stoker.contract.errors import RequestError, brief
 from stoker.contract.messages import Picture
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
+from stoker.models.config import served_model_type
 from stoker.text.fetch import Fetcher
 from stoker.text.images import Photo
 from stoker.text.pictures import PictureMaker
@@ -43,7 +44,7 @@ class Vision:
     def __init__(self, model: ModelFiles | Path, tokenizer: Tokenizer, settings: Settings) -> None:
         files = ModelFiles.of(model)
         folder, config = files.folder, files.config
-        model_type = str(config.get("model_type")).lower()
+        model_type = served_model_type(config)
         self._tokenizer, self._limit = tokenizer, settings.image_limit
         self._fetcher = Fetcher(settings)
         self._tiling: Tiling | None = None

@@ -74,6 +74,8 @@ class _Config(msgspec.Struct):
     quant_method: str
     bits: float = 4
     group_size: int = 128
+    w_bit: float | None = None  # AWQ's own names for those two
+    q_group_size: int | None = None
     version: Any = "gemm"
     format: str = ""
     checkpoint_format: str = ""
@@ -173,8 +175,9 @@ def _schemes(config: _Config) -> list[Scheme]:
     if method == "awq":
         version = str(config.format or config.version).lower()
         _require(version.endswith("gemm"), f"AWQ's {brief(version)} packing")
-        _require(config.bits == 4, f"{config.bits:g}-bit awq")
-        return [Scheme(method, "awq", 4, group, zeros=True)]
+        bits = config.w_bit or config.bits
+        _require(bits == 4, f"{bits:g}-bit awq")
+        return [Scheme(method, "awq", 4, max(0, config.q_group_size or group), zeros=True)]
     if method == "gptq":
         return _gptq(config)
     if method != "compressed-tensors":

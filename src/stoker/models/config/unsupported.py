@@ -34,6 +34,8 @@ _BY_MODEL_TYPE: dict[str, Allowed] = {
 ROPE: Allowed = {"use_fope": (False,), "llama_4_scaling_beta": (0,)}
 # This stands at the top level, even where the language model's config is nested.
 WEIGHTS: Allowed = {"transformers_weights": ("model.safetensors", "model.safetensors.index.json")}
+# These stand in the settings of GLM's image processor.
+GLM_IMAGES: Allowed = {"do_resize": (True,), "patch_expand_factor": (1,)}
 
 
 def check_language_model(fields: dict[str, Any], model_type: str) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.model_files import ModelFiles
 from stoker.layers.rope import Positive
+from stoker.models.config import unsupported
 from stoker.models.config.common import Count, VisionConfig, stated
 
 _CLIP = {
@@ -68,6 +69,7 @@ def vision_config(files: ModelFiles, model_type: str, text_width: int) -> Vision
     if model_type == "idefics3":
         return _siglip(fields | {"merge": raw.get("scale_factor", 2)}, processor)
 
+    unsupported.check_fields(files.image_settings(), unsupported.GLM_IMAGES)
     fields |= stated(msgspec.convert(fields.get("rope_parameters", {}), dict[str, Any]))
     fields["num_hidden_layers"] = fields.get("num_hidden_layers") or fields.get("depth", 24)
     fields["num_attention_heads"] = fields.get("num_attention_heads") or fields.get("num_heads", 16)
