@@ -7,6 +7,7 @@ import pytest
 
 from devices import ON_GPU
 from emulation import EMULATED, emulated_kernels
+from faults import serve_faulty
 from scripted import write_scripted
 from stoker import LLM
 from stoker.contract.errors import StartupError
@@ -66,6 +67,12 @@ def llm(tiny):
 def server(tiny):
     with serve(tiny, "--max-model-len", "512") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def faulty_server(tiny, tmp_path_factory):
+    with serve_faulty(tiny, tmp_path_factory.mktemp("faults")) as server:
+        yield server
 
 
 @pytest.fixture(params=BUILDS)

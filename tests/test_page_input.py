@@ -7,19 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from browsing import CHAT, recite, say, settle, steer
-from faults import serve_faulty
 from support import ROOT, serve
-
-pytestmark = pytest.mark.full
 
 # The reply waits after its first token for as long as the test wants.
 PAUSE = "while (folder / 'orders').exists(): ops.pulse(); time.sleep(0.01)"
-
-
-@pytest.fixture(scope="module")
-def faulty_server(tiny, tmp_path_factory):
-    with serve_faulty(tiny, tmp_path_factory.mktemp("faults")) as server:
-        yield server
 
 
 @pytest.fixture

@@ -59,6 +59,11 @@ class Follower {
     this.#look();
   }
 
+  rewind() {
+    this.#box.scrollTop = 0;
+    this.#following = false;
+  }
+
   #look() {
     const {scrollHeight, scrollTop, clientHeight} = this.#box;
     if (scrollHeight - scrollTop - clientHeight < 8) this.#following = true;
