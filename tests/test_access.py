@@ -5,6 +5,7 @@ import pickle
 import re
 import socket
 import ssl
+import tomllib
 
 import httpx
 import msgspec
@@ -14,7 +15,10 @@ from starlette.datastructures import Headers
 from stoker.api.options import ServerOptions
 from stoker.api.origins import Origins
 from stoker.api.routes import OPEN_PATHS
+from stoker.cli.flags import add_arguments, given
+from stoker.cli.parser import Parser
 from stoker.contract.channel import Inbox
+from stoker.contract.errors import RequestError
 from stoker.contract.messages import ToWorker
 from support import ROOT, certify, serve, wait_for
 
@@ -158,6 +162,27 @@ def test_by_default_every_origin_is_served_and_the_log_says_so(server):
     reply = server.http.get("/version", headers={"Origin": "https://other.test"})
     assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
     assert server.log.count("This server has no key") == 1
+
+
+def test_the_manuals_codex_provider_reaches_responses(guarded):
+    manual = (ROOT / "docs/api.md").read_text()
+    config = tomllib.loads(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
+    provider = config["model_providers"][config["model_provider"]]
+    assert provider["wire_api"] == "responses" and config["model_context_window"] > 0
+    path = provider["base_url"].removeprefix("http://127.0.0.1:8000") + "/responses"
+    reply = guarded.http.post(path, json={"input": "a", "max_output_tokens": 1}, headers=KEY)
+    assert reply.json()["object"] == "response"
+    assert not re.search("export OPENAI_BASE_URL.*Codex", manual)
+
+
+def test_an_empty_list_of_origins_leaves_only_the_servers_own():
+    parser = Parser()
+    add_arguments(parser)
+    args = parser.parse_args(["--allowed-origins", "[]", "--served-model-name", "m"])
+    origins = Origins(ServerOptions(**given(args, ServerOptions.__struct_fields__)))
+    origins.check(Headers({"host": "localhost:8000", "origin": "http://localhost:8000"}))
+    with pytest.raises(RequestError, match="not in this server's --allowed-origins"):
+        origins.check(Headers({"host": "localhost:8000", "origin": "https://other.test"}))
 
 
 def test_flags_that_change_replies(guarded):
