@@ -437,3 +437,74 @@ def test_reasoning_may_come_back_as_a_thinking_part(scripted):
     assert (
         tokens(content=parts) == tokens(content="Yes.", reasoning="Hm.") != tokens(content="Yes.")
     )
+
+
+def test_a_custom_tool_in_chat_takes_free_text_and_comes_back_as_history(scripted):
+    tools = [{"type": "custom", "custom": {"name": "patch", "description": "Edits."}}]
+    fields = {"messages": TALK, "tools": tools, **scripted.says["custom"]}
+    named = {"type": "custom", "custom": {"name": "patch"}}
+    cut = whole(scripted, CHAT, **fields, tool_choice=named, max_tokens=18)["choices"][0]["message"]
+    begun = cut["tool_calls"][0]["custom"]["input"]
+    assert begun and PATCH.startswith(begun)
+    message = whole(scripted, CHAT, **fields)["choices"][0]["message"]
+    (call,) = without_ids(message["tool_calls"])
+    assert call == {"type": "custom", "custom": {"name": "patch", "input": PATCH}}
+    chunks = scripted.events(CHAT, **fields)
+    parts = [part for c in chunks for part in c["choices"][0]["delta"].get("tool_calls", [])]
+    assert (parts[0]["type"], parts[0]["custom"]["name"]) == ("custom", "patch")
+    assert "".join(part["custom"]["input"] for part in parts) == PATCH
+    tokens = scripted.post("/tokenize", messages=[*TALK, message], tools=tools)["tokens"]
+    prompt = scripted.post("/detokenize", tokens=tokens)["prompt"]
+    assert '"required": ["input"]' in prompt
+    assert (
+        json.dumps({"name": "patch", "arguments": {"input": PATCH}}, ensure_ascii=False) in prompt
+    )
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_allowed_tools_cannot_be_nested(scripted, path):
+    def allowing(entry):
+        listed = {"mode": "auto", "tools": [entry]}
+        return {"type": "allowed_tools"} | ({"allowed_tools": listed} if path == CHAT else listed)
+
+    fields = ASK[path] | {"tools": TOOLS[path], LIMIT[path]: 1}
+    whole(scripted, path, **fields, tool_choice=allowing(TOOLS[path][0]))
+    nested = allowing(allowing(TOOLS[path][0]))
+    error = scripted.http.post(path, json=fields | {"tool_choice": nested}).json()["error"]
+    assert (error["code"], error["param"]) == (400, "tool_choice")
+
+
+def test_every_dialect_counts_the_tokens_of_reasoning(scripted):
+    def chat_count(reply):
+        return reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+
+    fields = ASK[CHAT] | scripted.says["thought"]
+    reply = whole(scripted, CHAT, **fields, logprobs=True)
+    texts = [entry["token"] for entry in reply["choices"][0]["logprobs"]["content"]]
+    ends = list(itertools.accumulate(texts))
+    # The count runs from the token that completes one marker to the one that completes the other.
+    want = sum("<think>" in end for end in ends) - sum("</think>" in end for end in ends) + 1
+    assert chat_count(reply) == want > 1
+    chunks = streamed(scripted, CHAT, **fields, n=2, stream_options={"include_usage": True})
+    assert chat_count(chunks[-1]) == 2 * want
+    made = scripted.post("/inference/v1/generate", **scripted.post(CHAT + "/render", **fields))
+    derendered = scripted.post(CHAT + "/derender", generate_response=made, chat_request=fields)
+    assert chat_count(derendered) == want
+    assert chat_count(whole(scripted, CHAT, **ASK[CHAT] | scripted.says["plain"])) == 0
+    usage = whole(scripted, RESPONSES, **ASK[RESPONSES] | scripted.says["thought"])["usage"]
+    assert usage["output_tokens_details"] == {"reasoning_tokens": want}
+    usage = whole(scripted, MESSAGES, **ASK[MESSAGES] | scripted.says["thought"])["usage"]
+    assert usage["output_tokens_details"] == {"thinking_tokens": want}
+
+
+@pytest.mark.parametrize(
+    "limit, want", [(4, "max_tokens"), (5, "max_tokens"), (6, "model_context_window_exceeded")]
+)
+def test_messages_tells_a_full_context_from_max_tokens(server, limit, want):
+    """The prompt leaves room for five tokens."""
+    frame = server.post("/tokenize", messages=[{"role": "user", "content": ""}])["count"]
+    messages = [{"role": "user", "content": "a" * (512 - 5 - frame)}]
+    fields = {"messages": messages, "max_tokens": limit, "ignore_eos": True}
+    reply = whole(server, MESSAGES, **fields)
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == (want, min(limit, 5))
+    assert streamed(server, MESSAGES, **fields)[-2]["delta"]["stop_reason"] == want

@@ -11,7 +11,7 @@ from itertools import takewhile
 from stoker.text.formats import ToolFormat
 from stoker.text.probes import Abilities, Verdict
 from stoker.text.schemas import parse_arguments
-from stoker.text.turns import Turn, turn_text
+from stoker.text.turns import Turn, turn_kind, turn_text
 
 _SHORT_ID_LENGTH = 9
 _INSTRUCTING = ("system", "developer")
@@ -35,7 +35,10 @@ def _shown(
     turns: list[Turn], template: Abilities, form: ToolFormat, faults: set[Verdict]
 ) -> list[Turn]:
     """Recasts each kind of turn on which the template's verdict is among `faults`."""
-    turns = turns[:1] + [_with_known_role(turn, template, faults) for turn in turns[1:]]
+    turns = [
+        _with_known_role(turn, template, faults, is_first=place == 0)
+        for place, turn in enumerate(turns)
+    ]
     if any("tool_calls" in turn for turn in turns):
         if template.calls in faults:
             turns = [_with_written_calls(turn, form) for turn in turns]
@@ -44,6 +47,9 @@ def _shown(
                 turns = _one_call_to_a_turn(turns)
             if template.calls_beside_text in faults:
                 turns = [each for turn in turns for each in _text_before_calls(turn)]
+            first = next(turn for turn in turns if turn["role"] not in _INSTRUCTING)
+            if "tool_calls" in first and template.opening_calls in faults:
+                turns = _with_a_question_first(turns, "")
 
     def is_stray(place: int, role: str) -> bool:
         if role == "system":
@@ -69,6 +75,8 @@ def _accepted(turns: list[Turn], template: Abilities, form: ToolFormat) -> list[
     joins = set()
     if not template.takes_repeated_roles:
         joins |= {("user", "user"), ("assistant", "assistant")}
+    if not template.takes_calls_after_answer:
+        joins.add(("assistant", "calling"))
     if not template.takes_question_after_result:
         joins.add(("tool", "user"))
     turns = _with_neighbours_joined(turns, joins)
@@ -91,9 +99,12 @@ def _plain(turns: list[Turn], form: ToolFormat, *, keep_system: bool) -> list[Tu
     return _with_a_question_first(_with_neighbours_joined(plain, joins), "...")
 
 
-def _with_known_role(turn: Turn, template: Abilities, faults: set[Verdict]) -> Turn:
+def _with_known_role(
+    turn: Turn, template: Abilities, faults: set[Verdict], *, is_first: bool
+) -> Turn:
     """Some templates know a developer's turn only at the top, and few know a function's."""
-    if turn["role"] == "developer" and template.late("developer") in faults:
+    verdict_on = template.role if is_first else template.late
+    if turn["role"] == "developer" and verdict_on("developer") in faults:
         return turn | {"role": "system"}
     if turn["role"] == "function" and template.role("function") in faults:
         return turn | {"role": "tool"}
@@ -110,6 +121,8 @@ def _absorbed(turns: list[Turn], strays: list[bool]) -> list[Turn]:
     recast = False  # the last turn became a user's here, so a real one that follows joins it
     for turn, stray in zip(turns, strays, strict=True):
         previous = groups[-1][0]["role"] if groups else None
+        if stray and previous and turn["role"] == "system" and not turn["content"]:
+            continue
         joins_system = previous in _INSTRUCTING and turn["role"] == "system"
         if (stray and (previous in ("user", "tool") or joins_system)) or (
             recast and turn["role"] == "user"
@@ -122,10 +135,10 @@ def _absorbed(turns: list[Turn], strays: list[bool]) -> list[Turn]:
 
 
 def _with_neighbours_joined(turns: list[Turn], joins: set[tuple[str, str]]) -> list[Turn]:
-    """`joins` holds pairs of roles. A turn of the second is added to a turn of the first."""
+    """`joins` holds pairs of `turn_kind`s. A turn of the second is added to a turn of the first."""
     groups: list[list[Turn]] = []
     for turn in turns:
-        if groups and (groups[-1][0]["role"], turn["role"]) in joins:
+        if groups and (turn_kind(groups[-1][0]), turn_kind(turn)) in joins:
             groups[-1].append(turn)
         else:
             groups.append([turn])

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from stoker.text.turns import Turn
+from stoker.text.turns import Turn, with_thought
 
 # These words are in no template.
 _TEXT, _OTHER, _TOOL_NAME, _DEFERRED_NAME = "f0e1d2c3", "b4a59687", "c5d6e7f8", "d9c8b7a6"
@@ -27,7 +27,7 @@ class Abilities:
     """Each probe runs when it is first needed.
 
     Many templates take another path when there are tools, so an instance speaks either for requests
-    that have tools or for those that have none.
+    that have tools or for those that have none. A `role` may also be "calling", as in `turn_kind`.
     """
 
     def __init__(
@@ -67,6 +67,13 @@ class Abilities:
         """The prompt for one user's turn with these variables set, or None if that is refused."""
         return self._try([self._turn("user")], variables)
 
+    def run(self, messages: list[Turn], variables: dict[str, Any]) -> str | None:
+        """The prompt, or None if the template fails."""
+        try:
+            return self._template.render(self._variables | variables | {"messages": messages})
+        except Exception:  # a template is a program, and can fail anyhow
+            return None
+
     @cached_property
     def wants_argument_text(self) -> bool:
         """Whether a call's arguments must be JSON text. Most templates want a mapping."""
@@ -75,6 +82,15 @@ class Abilities:
             self._try([question, self._calling(arguments=arguments)]) for arguments in ({}, "{}")
         )
         return as_mapping is None and as_text is not None
+
+    @cached_property
+    def wants_thoughts(self) -> bool:
+        """Whether every turn of the assistant's must have reasoning, even if that is empty."""
+        turns = [_message(role, ".") for role in ("user", "assistant", "user")]
+        bare, thoughtful = (
+            self.run(each, {"tools": self._tools}) for each in (turns, [*map(with_thought, turns)])
+        )
+        return bare is None and thoughtful is not None
 
     @cached_property
     def calls(self) -> Verdict:
@@ -87,6 +103,11 @@ class Abilities:
     @cached_property
     def parallel_calls(self) -> Verdict:
         return self._calls_verdict(self._call_turn(ids=(_CALL_ID, _SECOND_CALL_ID)), 2)
+
+    @cached_property
+    def opening_calls(self) -> Verdict:
+        """Llama 3's template takes the first turn for the user's, whatever its role."""
+        return self._calls_verdict(self._call_turn(), 1, opening=True)
 
     @cached_property
     def takes_any_call_id(self) -> bool:
@@ -108,6 +129,11 @@ class Abilities:
     def takes_repeated_roles(self) -> bool:
         question, answer = self._turn("user"), self._turn("assistant")
         return self._takes(question, question, answer, answer, question)
+
+    @cached_property
+    def takes_calls_after_answer(self) -> bool:
+        turns = self._turn("user"), self._turn("assistant"), self._call_turn(), self._turn("tool")
+        return self._takes(*turns)
 
     @cached_property
     def takes_question_after_result(self) -> bool:
@@ -147,7 +173,7 @@ class Abilities:
         # A template that is meant for tools alone loops over them unasked.
         for tools in (None, list[dict[str, Any]]()):
             for content in (".", [{"type": "text", "text": "."}]):
-                if self._run([{"role": "user", "content": content}], {"tools": tools}) is not None:
+                if self.run([{"role": "user", "content": content}], {"tools": tools}) is not None:
                     return tools
         return None
 
@@ -168,20 +194,25 @@ class Abilities:
         turn = _message(role, parts.get(form, _TEXT))
         if role == "user":
             return self._try([turn])
-        if role == "system":
+        if role in ("system", "developer"):
             return self._try([turn, self._turn("user")])
         if role == "assistant":
             return self._try([self._turn("user"), turn])
+        if role == "calling":
+            calling = self._call_turn() | {"content": turn["content"]}
+            return self._try([self._turn("user"), calling, self._turn("tool")])
         return self._try([self._turn("user"), self._call_turn(), turn])
 
-    def _calls_verdict(self, calling: Turn, count: int) -> Verdict:
+    def _calls_verdict(self, calling: Turn, count: int, *, opening: bool = False) -> Verdict:
         """The list of tools and the results may name the tool too, so only the increase counts."""
         question = self._turn("user")
-        with_calls = self._try([question, calling])
-        if with_calls is None:
+        turns = [calling, question] if opening else [question, calling]
+        if (ending_there := self._try(turns)) is None:
             return Verdict.REFUSED
-        without_calls = self._try([question]) or ""
-        added = with_calls.count(_TOOL_NAME) - without_calls.count(_TOOL_NAME)
+        # Some templates take a final turn for the start of a reply, and show only its text.
+        going_on = self._try([*turns, self._turn("user", _OTHER)]) or ""
+        shown = max(ending_there.count(_TOOL_NAME), going_on.count(_TOOL_NAME))
+        added = shown - (self._try([question]) or "").count(_TOOL_NAME)
         return Verdict.SHOWN if added >= count else Verdict.DROPPED
 
     def _search(self, found: Any) -> str:
@@ -207,14 +238,17 @@ class Abilities:
 
     def _try(self, messages: list[Turn], variables: dict[str, Any] | None = None) -> str | None:
         """None if the template fails, and empty if it prints a list of parts as data."""
-        text = self._run(messages, {"tools": self._tools} | (variables or {}))
+        if self.wants_thoughts:
+            messages = list(map(with_thought, messages))
+        text = self.run(messages, {"tools": self._tools} | (variables or {}))
         return "" if text and _PRINTED_PART.search(text) else text
 
-    def _run(self, messages: list[Turn], variables: dict[str, Any]) -> str | None:
-        try:
-            return self._template.render(self._variables | variables | {"messages": messages})
-        except Exception:  # a template is a program, and can fail anyhow
-            return None
+
+def needs(template: jinja2.Template, variables: dict[str, Any], more: dict[str, Any]) -> bool:
+    """Whether the template renders a question only when it also gets the variables in `more`."""
+    abilities = Abilities(template, variables, with_tools=True)
+    question = [_message("user", ".")]
+    return abilities.run(question, {}) is None and abilities.run(question, more) is not None
 
 
 def _message(role: str, content: Any) -> Turn:

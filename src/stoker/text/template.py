@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -22,10 +22,10 @@ from stoker.text.efforts import Efforts
 from stoker.text.formats import Formats
 from stoker.text.history import recasts
 from stoker.text.images import Photo
-from stoker.text.probes import Abilities
+from stoker.text.probes import Abilities, needs
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tool_lists import accepted_tools, as_function, with_deferral, with_references
-from stoker.text.turns import ImagePart, ToolReference, Turn, read_turn
+from stoker.text.turns import ImagePart, ToolReference, Turn, read_turn, turn_kind, with_thought
 from stoker.text.vision import ChatPhotos, Vision
 
 
@@ -50,7 +50,15 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, Iterator):  # as `map` returns; llama.cpp's templates count on a list
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _function_variables(tools: list[dict[str, Any]] | None) -> dict[str, str]:
+    """FireFunction's template reads these in place of `tools` and `strftime_now`."""
+    functions = _to_json(tools or [], indent=2, default=str)
+    return {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")}
 
 
 class _Program:
@@ -60,6 +68,11 @@ class _Program:
         self.template = template
         # Most templates drop a role that they do not know, or print a name that the model lacks.
         self.knows_developer = bool(re.search("[\"']developer[\"']", source))
+        self.needs_function_text = "datetime" in source and needs(
+            template, variables, _function_variables(None)
+        )
+        if self.needs_function_text:
+            variables = _function_variables(None) | variables
         self.with_tools = Abilities(template, variables, with_tools=True)
         self.without_tools = Abilities(template, variables, with_tools=False)
         self.efforts = Efforts(source, self.without_tools)
@@ -145,6 +158,8 @@ class ChatTemplate:
         given |= variables or {}
         given["tools"] = tools and [with_deferral(as_function(tool), abilities) for tool in tools]
         given["add_generation_prompt"] = add_generation_prompt
+        if program.needs_function_text:
+            given = _function_variables(given["tools"]) | given
 
         turns, text = self._first_accepted(program, abilities, turns, given, mark)
         photos: list[Photo] = []
@@ -191,12 +206,14 @@ class ChatTemplate:
         raise refusals[0]
 
     def _messages(self, abilities: Abilities, turns: list[Turn]) -> list[dict[str, Any]]:
+        if abilities.wants_thoughts:
+            turns = list(map(with_thought, turns))
         return [turn | {"content": self._content(abilities, turn)} for turn in turns]
 
     def _content(self, abilities: Abilities, turn: Turn) -> Any:
         """The content as it came, if the template shows it so, and otherwise in the other form."""
-        content, role = turn["content"], turn["role"]
-        role = role if role in ("system", "assistant", "tool") else "user"
+        content, role = turn["content"], turn_kind(turn)
+        role = role if role in ("system", "developer", "assistant", "calling", "tool") else "user"
         form = self._content_format
         if isinstance(content, str) and form == "auto" and abilities.takes_strings(role):
             return content

@@ -10,6 +10,8 @@ from stoker.text.schemas import parse_arguments
 # A message whose content is a string, or a list of strings, images and references to tools.
 Turn = dict[str, Any]
 
+# Templates read an assistant's reasoning under any of these names.
+THOUGHT_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -38,8 +40,8 @@ def read_turn(message: Any, *, argument_text: bool = False) -> Turn:
     thought = turn.get("reasoning") or thinking or turn.get("reasoning_content")
     if thought is None:
         thought = turn.get("thinking")
-    if isinstance(thought, str):  # templates read it under any of these names
-        turn |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), thought)
+    if isinstance(thought, str):
+        turn |= dict.fromkeys(THOUGHT_FIELDS, thought)
     calls = turn.pop("tool_calls", None)
     if not calls and turn.get("function_call"):  # OpenAI's older form of one call
         calls = [{"id": "call_0", "function": turn["function_call"]}]
@@ -52,6 +54,16 @@ def read_turn(message: Any, *, argument_text: bool = False) -> Turn:
     if isinstance(content, str):
         return turn | {"content": content}
     return turn | {"content": [_read_part(part) for part in parts if _thought(part) is None] or ""}
+
+
+def turn_kind(turn: Turn) -> str:
+    """Its role, or "calling" if it has calls, since templates treat such turns apart."""
+    return "calling" if "tool_calls" in turn else str(turn["role"])
+
+
+def with_thought(turn: Turn) -> Turn:
+    """An assistant's turn that has no reasoning gets an empty one."""
+    return dict.fromkeys(THOUGHT_FIELDS, "") | turn if turn["role"] == "assistant" else turn
 
 
 def turn_text(turn: Turn) -> str:

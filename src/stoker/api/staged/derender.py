@@ -163,6 +163,7 @@ def _derender(
     counts = usage(
         prompt_tokens, sum(len(u.choice.tokens) for u in updates), min(cached, prompt_tokens)
     )
+    counts |= endpoint.usage_details([update.reader for update in updates])
     return endpoint.envelope(name[:200]) | endpoint.reply(updates) | {"usage": counts}
 
 
