@@ -182,3 +182,8 @@ def test_a_default_penalty_holds_on_every_route_until_a_request_states_its_own(t
         response = server.post("/v1/responses", input=talk, max_output_tokens=60)
         assert message["content"][0]["text"] == chat()
         assert response["output"][0]["content"][0]["text"] == chat()
+
+
+def test_an_infinite_rope_factor_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"rope\.factor"):
+        resolved(tmp_path, LLAMA | {"rope_scaling": {"type": "linear", "factor": float("inf")}})

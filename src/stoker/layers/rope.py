@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Finite = Annotated[float, msgspec.Meta(gt=0, le=1e12)]  # the context limit is a product of these
 
 
 class Rope(msgspec.Struct, kw_only=True):
@@ -13,8 +14,8 @@ class Rope(msgspec.Struct, kw_only=True):
 
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
-    original_max_position_embeddings: Positive
-    factor: Positive = 1.0
+    original_max_position_embeddings: _Finite
+    factor: _Finite = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     beta_fast: Positive = 32.0
