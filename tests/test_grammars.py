@@ -3,19 +3,20 @@
 import json
 import re
 import threading
+from concurrent.futures import Future
 
 import jsonschema
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Abort, Guidance, Request, Submit, Vocabulary
+from stoker.contract.messages import Abort, Guidance, Request, Submit, Thinking, Vocabulary
 from stoker.engine import guidance
 from stoker.text.formats import TOOL_FORMATS
 from stoker.text.grammars import calls_grammar, final_grammar
 from stoker.text.parser import ReplyShape
 from stoker.text.schemas import Tool
 from stoker.worker.gate import Gate
-from stoker.worker.guide import Lexicon
+from stoker.worker.guide import Guide, Lexicon
 from support import END, copy_model, edit_json, wait_for
 from test_parsers import FORMATS, parsed
 
@@ -259,6 +260,31 @@ def test_a_grammar_binds_the_answer_and_leaves_the_reasoning_alone(reasoner):
         assert bytes(bound.token_ids[30:46]) == b" Enough.</think>"
         assert bound.token_ids[:46] == plain.token_ids[:46]
         jsonschema.validate(json.loads(bound.text.partition("</think>")[2]), SCHEMA)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_thinking_budget_ends_at_a_call_but_not_at_a_mention_of_its_tag(name):
+    form = FORMATS[name]
+    opener, call = form.openers[0], form.write([("edit", {"name": "a"})])
+
+    def first_forced(text, budget):
+        """How many tokens, of one byte each, are made before the thought is closed."""
+        pattern = form.call_start_pattern.encode()
+        wanted = Guidance(None, Thinking(True, b"<think>", b"</think>", budget, [0], pattern))
+        wanted.prepared = Future()
+        texts = [bytes([byte]) for byte in range(256)]
+        wanted.prepared.set_result((Lexicon(Vocabulary(texts, [], [])), None))
+        guide = Guide(wanted)
+        for count, token in enumerate(text.encode()):
+            if guide.forced() is not None:
+                return count
+            guide.read(token)
+        return None
+
+    assert first_forced(f"No {opener} is needed for this sum, which is nine.", 40) == 40
+    for budget in (len(opener), len(opener) + 3, 60):
+        assert first_forced(opener + call.removeprefix(opener) + "x" * 99, budget) is None
+    assert first_forced(opener + " " * 400, 30) == 30 + 128
 
 
 def test_guided_replies_are_the_same_batched_preempted_and_resumed(reasoner, monkeypatch):

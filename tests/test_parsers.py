@@ -126,6 +126,24 @@ def test_any_text_parses_alike_however_it_is_cut(name, stage, reasoning, bound, 
     assert parse(shape, *chunks, cut=cut) == whole == parse(shape, *"".join(chunks), cut=cut)
     assert parallel or len(whole[2]) <= 1
     json.dumps(whole, ensure_ascii=False).encode()
+    for _, arguments in whole[2][: -1 if cut else None]:
+        assert isinstance(json.loads(arguments), dict)
+
+
+_TEXTS = st.text(max_size=4) | st.lists(st.sampled_from([*FRAGMENTS, "'", "\n"])).map("".join)
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | _TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TEXTS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(arguments=st.dictionaries(_TEXTS, _JSON, max_size=3), indent=st.sampled_from([None, 1]))
+def test_valid_json_is_passed_on_as_it_was_written(arguments, indent):
+    written = json.dumps(arguments, indent=indent)
+    reply = FORMATS["hermes"].write([("edit", {})]).replace("{}", written)
+    assert parse(shape_of("hermes"), reply) == ("", "", [["edit", written]], False)
 
 
 @settings(max_examples=200)

@@ -67,9 +67,10 @@ class Thinking(msgspec.Struct, array_like=True):
 
     opened: bool  # the prompt ends inside reasoning; otherwise the reply may begin with `start`
     start: bytes
-    ends: list[bytes]
+    end: bytes
     budget: int | None  # tokens
     closing: list[int]  # forced once the budget is spent
+    call_start: bytes = b""  # if a call ends reasoning, `ToolFormat.call_start_pattern`
 
 
 class Guidance(msgspec.Struct, array_like=True):

@@ -92,14 +92,14 @@ class GuidanceBuilder:
                 return None
         if stage == "answer":
             return None
-        ends = [form.end]
+        call_start = b""
         if form.ends_at_call and self._formats.tools and params.structured_outputs is None:
-            ends.append(self._formats.tools.openers[0])
+            call_start = self._formats.tools.call_start_pattern.encode()
         closing = self._tokenizer.encode(form.closing, add_special_tokens=False)
         if max(closing) >= self._vocab_size:
             raise RequestError("The end of reasoning is not in this model's vocabulary.")
-        markers = [end.encode() for end in ends]
-        return Thinking(stage == "thinking", form.start.encode(), markers, budget, closing)
+        start, end = form.start.encode(), form.end.encode()
+        return Thinking(stage == "thinking", start, end, budget, closing, call_start)
 
     def _vet(self, grammar: str) -> bool:
         """Returns whether the grammar is slow to compile. Raises `ValueError` if it is unusable."""

@@ -11,17 +11,22 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from stoker.contract.errors import StartupError, brief
 from stoker.contract.settings import Settings, flag
+from stoker.text.markers import atoms, whole_or_begun
 
 # Where a reply begins: inside reasoning, where the model may yet open it, or in the answer.
 Stage = Literal["thinking", "undecided", "answer"]
 T = TypeVar("T")
+
+NAME = re.compile(r"[\w.:/-]*")  # the characters of a name that no offered tool vouches for
 
 
 class ReasoningFormat(NamedTuple):
     start: str = "<think>"
     end: str = "</think>"
     padding: str = "\n"  # the template puts these characters inside the markers by itself
-    ends_at_call: bool = False  # the model may go straight into a tool call
+    # The model may go straight into a tool call. Otherwise a call in a thought is a draft, unless
+    # the reply ends without the end marker.
+    ends_at_call: bool = False
     closing: str = "</think>"  # written for the model when its budget is spent
 
     def stage_after(self, prompt: str) -> Stage:
@@ -30,6 +35,34 @@ class ReasoningFormat(NamedTuple):
         if tail.endswith(self.end):
             return "answer"
         return "thinking" if tail.endswith(self.start) else "undecided"
+
+
+class Tags(NamedTuple):
+    """The tags of a format that puts each argument between tags, by the part that each plays.
+
+    The parser makes good any one of them that is dropped, doubled or padded with white space.
+    """
+
+    call_starts: tuple[str, ...]  # the name follows the last of these
+    name_end: str  # empty if the name runs up to the next tag
+    key_start: str
+    key_end: str
+    value_start: str  # empty if `key_end` opens the value, and then it is no tag by itself
+    value_end: str
+    call_ends: tuple[str, ...]
+    key_gap: str  # the white space between `key_end` and `value_start`
+    argument_gap: str  # the white space after `value_end`
+    value_on_lines: bool  # a line break stands on each side of a value
+
+    @property
+    def after_value(self) -> tuple[str, ...]:
+        """The tags that may follow `value_end` in a well-formed call."""
+        return (self.key_start, *self.call_ends)
+
+    @property
+    def all(self) -> tuple[str, ...]:
+        inner = (self.key_end, self.value_start) if self.value_start else ()
+        return (*self.call_starts, self.key_start, *inner, self.value_end, *self.call_ends)
 
 
 class ToolFormat(NamedTuple):
@@ -44,6 +77,9 @@ class ToolFormat(NamedTuple):
     bare: str = ""  # an answer that begins with this may be calls without an opener
     name_ends: tuple[str, ...] = ()  # what may follow a name that stands before its JSON
     id_length: int = 0  # if the template insists on ids of so many letters and digits
+    # How a call of an offered tool is told from text when the model has dropped its opener: its
+    # name stands before a tag, its JSON stands before the closing tag, or its list ends the reply.
+    without_opener: Literal["by_name", "before_closer", "at_end"] | None = None
 
     @property
     def call_parts(self) -> list[str]:
@@ -54,6 +90,67 @@ class ToolFormat(NamedTuple):
     def argument_parts(self) -> list[str]:
         """What stands before the key, after it, and after the value."""
         return re.split(r"\{key\}|\{value\}", self.argument)
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """The tags that may end a call: the layout's, and the mirror image of an XML opener."""
+        mirrored = [re.sub("^<", "</", opener) for opener in self.openers]
+        return tuple(dict.fromkeys(re.findall(r"</\w+>", " ".join([self.call, *mirrored]))))
+
+    @property
+    def tags(self) -> Tags:
+        """Only a format with a layout for one `argument` has these."""
+        head, middle, tail = self.call_parts
+        key_start, between, after = self.argument_parts
+        key_end, _, rest = between.partition(">")
+        value_start = rest.strip()
+        return Tags(
+            call_starts=tuple(head.split()),
+            name_end=middle.strip(),
+            key_start=key_start,
+            key_end=key_end + ">",
+            value_start=value_start,
+            value_end=after.strip(),
+            call_ends=tuple(tail.split()),
+            key_gap=rest.removesuffix(value_start) if value_start else "",
+            argument_gap=after.removeprefix(after.rstrip()),
+            value_on_lines=between.endswith("\n"),
+        )
+
+    @property
+    def signs_without_opener(self) -> tuple[str, ...]:
+        """The markers in an answer at which the parser looks for a call that lost its opener."""
+        match self.without_opener:
+            case "by_name":
+                return self.tags.after_value if self.argument else self.name_ends
+            case "before_closer":
+                return ('{"',)
+            case "at_end":
+                return ("[{",)
+        return ()
+
+    @property
+    def call_start_pattern(self) -> str:
+        """A regex for the start of a call, by which the worker tells one from a mere mention.
+
+        It matches from the first opener. It also matches a beginning that reaches the text's end,
+        and the group `call` is then unset.
+        """
+        space, name = r"\s*", r"[^\s<>\[\]{}]+"
+        if self.argument:
+            tags = self.tags
+            head = [atom for tag in tags.call_starts[1:] for atom in (space, *atoms(tag))]
+            head += [space, name, space, *atoms(tags.name_end), space]
+            ways = [[*head, *atoms(tag)] for tag in tags.after_value]
+        else:
+            before_key = [r"[\s\[]*", r"\{", space, '"']
+            keys = ("name", "arguments", "parameters", "type")
+            ways = [[*before_key, *atoms(key), '"', space, ":", space, '["{]'] for key in keys]
+            ways += [[space, name, *atoms(end)] for end in self.name_ends]
+        opener = re.escape(self.openers[0])
+        whole = "|".join("".join(way) for way in ways)
+        begun = "|".join(whole_or_begun(way) for way in ways)
+        return f"{opener}(?:(?P<call>{whole})|{begun})"
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         head, middle, tail = self.call_parts
@@ -83,15 +180,21 @@ TOOL_FORMATS = {
         "<tool_call>{name}{arguments}</tool_call>",
         "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
         between="",
+        without_opener="by_name",
     ),
     "glm45": ToolFormat(
         ("<tool_call>",),
         "<tool_call>{name}\n{arguments}</tool_call>",
         "<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
+        without_opener="by_name",
     ),
     "qwen3_coder": _QWEN_CODER,
     "qwen3_xml": _QWEN_CODER,
-    "hermes": ToolFormat(("<tool_call>",), f"<tool_call>\n{_JSON_CALL}\n</tool_call>"),
+    "hermes": ToolFormat(
+        ("<tool_call>",),
+        f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+        without_opener="before_closer",
+    ),
     "granite": ToolFormat(
         ("<|tool_call|>", "<tool_call>"),
         _JSON_CALL,
@@ -99,6 +202,7 @@ TOOL_FORMATS = {
         between=", ",
         after="]",
         bare="[",
+        without_opener="at_end",
     ),
     "llama3_json": ToolFormat(
         ("<|python_tag|>",), '{"name": "{name}", "parameters": {arguments}}', between="; ", bare="{"
@@ -111,10 +215,15 @@ TOOL_FORMATS = {
         after="]",
         name_ends=("[CALL_ID]", "[ARGS]"),
         id_length=9,
+        without_opener="at_end",
     ),
 }
 _NEWER_MISTRAL = TOOL_FORMATS["mistral"]._replace(
-    call="[TOOL_CALLS]{name}[ARGS]{arguments}", before="", between="", after=""
+    call="[TOOL_CALLS]{name}[ARGS]{arguments}",
+    before="",
+    between="",
+    after="",
+    without_opener="by_name",
 )
 REASONING_FORMATS = {
     "glm45": ReasoningFormat(padding="", ends_at_call=True),
@@ -172,6 +281,11 @@ class Formats:
         tools, reasoning = self.forced_tools, self.reasoning
         markers = [*tools.openers, *tools.name_ends, tools.call, tools.argument]
         return " ".join(markers + ([reasoning.start, reasoning.end] if reasoning else []))
+
+
+def is_name(text: str) -> bool:
+    """Whether this could name a tool or a key, as a placeholder such as `...` could not."""
+    return bool(NAME.fullmatch(text)) and any(map(str.isalnum, text))
 
 
 def _choose(

@@ -138,7 +138,7 @@ def _raw_value(tool: Tool, key: str) -> str | None:
 
 
 def _json_arguments(tool: Tool) -> str:
-    if not tool.strict:
+    if not tool.enforced:
         return _json({"type": "object"}, _LOOSE_JSON)
     schema = checked(tool.parameters, tool.name) | {"type": "object"}
     if schema.keys() <= _FLAT_OBJECT:  # arguments that the tool does not know are of no use
@@ -152,7 +152,7 @@ def _tagged_arguments(form: ToolFormat, tool: Tool) -> str:
     key_start, before, after = form.argument_parts
     end = after.rstrip()
     untagged = f"~({_ANY_TEXT} {_literal(end.strip())} {_ANY_TEXT})"
-    if not tool.strict:
+    if not tool.enforced:
         return _nested(
             f"start: ({_literal(key_start)} KEY VALUE)*\nKEY: /[^<>]+/ {_literal(before)}\n"
             f"VALUE: ({_ANY_TEXT} & {untagged}) {_literal(after)}"

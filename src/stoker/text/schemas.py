@@ -12,6 +12,20 @@ Schema = dict[str, Any]
 
 _TYPE_NAMES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
+_TYPE_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "string": "str text char varchar enum",
+        "integer": "int uint long short unsigned bigint",
+        "number": "float double decimal",
+        "boolean": "bool",
+        "array": "list arr arraylist tuple set sequence",
+        "object": "dict dictionary map hashmap mapping",
+        "null": "none nonetype",
+    }.items()
+    for alias in (name, *aliases.split())
+}
+_TYPE_WORD = re.compile(r"[^a-z]")  # ends the word in `int64`, `list[str]` or `str, optional`
 _HOLDS_ONE = ("items", "additionalProperties", "additionalItems", "contains", "not")
 _HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
@@ -23,11 +37,38 @@ _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".spli
 class Tool(NamedTuple):
     name: str
     parameters: Schema
-    strict: bool = False  # a grammar holds its arguments to `parameters`
+    strict: bool = False  # its arguments must fit `parameters` exactly, or the request is refused
+    forced: bool = False  # the reply must be a call, whose arguments fit as far as is possible
+
+    @property
+    def enforced(self) -> bool:
+        """Whether a grammar holds its arguments to `parameters`."""
+        return self.strict or self.forced
+
+    def listed_keys(self) -> set[str]:
+        """The names of the arguments that the schema lists."""
+        return {key for properties in self._properties() for key in properties}
+
+    def required_keys(self) -> set[str]:
+        schema = resolved(self.parameters, self.parameters)
+        required = _listed(schema.get("required")) if isinstance(schema, dict) else []
+        return {key for key in required if isinstance(key, str)}
+
+    def lists(self, key: str) -> bool:
+        return any(key in properties for properties in self._properties())
+
+    def takes(self, key: str) -> bool:
+        """Whether the schema lists this argument, or lists none, or says that it takes others."""
+        others = self.parameters.get("additionalProperties", not any(self._properties()))
+        return self.lists(key) or others is not False
+
+    def key_for(self, written: str) -> str:
+        """A key as the model wrote it, without any padding that is not part of a listed name."""
+        return written if self.lists(written) else written.strip()
 
     def schema_of(self, key: str) -> Any:
-        for each in _branches(self.parameters, self.parameters):
-            if isinstance(properties := each.get("properties"), dict) and key in properties:
+        for properties in self._properties():
+            if key in properties:
                 return properties[key]
         return self.parameters.get("additionalProperties", True)
 
@@ -36,13 +77,31 @@ class Tool(NamedTuple):
         types: set[str] = set()
         for each in _branches(self.schema_of(key), self.parameters):
             stated = each.get("type")
-            types |= {str(name) for name in _listed(stated)}
+            types |= {json_type for name in _listed(stated) for json_type in json_types(name)}
             if stated is None:
                 values = [each["const"]] if "const" in each else _listed(each.get("enum"))
                 types |= {type_name(value) for value in values}
             elif each.get("nullable") is True:
                 types.add("null")
         return types
+
+    def _properties(self) -> Iterator[Schema]:
+        for each in _branches(self.parameters, self.parameters):
+            if isinstance(properties := each.get("properties"), dict):
+                yield properties
+
+
+def json_types(stated: Any) -> list[str]:
+    """The JSON types that a `type` stands for, also as Python, Java or SQL would write it.
+
+    `any`, and a name that is not known, say nothing about the value and give no type.
+    """
+    name = str(stated).strip().lower().removeprefix("typing.")
+    if optional := re.fullmatch(r"optional\[([^|]*)\]|([^|]*)\| ?none", name):
+        inner = _TYPE_ALIASES.get(_TYPE_WORD.split((optional[1] or optional[2] or "").strip())[0])
+        return [inner, "null"] if inner else []
+    known = _TYPE_ALIASES.get(_TYPE_WORD.split(name)[0])
+    return [known] if known else []
 
 
 def type_name(value: Any) -> str:

@@ -3,15 +3,20 @@
 A guide is a function of the tokens made so far, so a request that is resumed gets the same one.
 """
 
+import re
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.messages import Guidance, Vocabulary
+from stoker.contract.messages import Guidance, Thinking, Vocabulary
 
 Mask = NDArray[np.bool_]  # [vocabulary]: true where a token is allowed
+
+_CALL_START_BYTES = 512  # the longest opener, name and first tag that are known for a call
+# A spent budget waits this many tokens at most to see whether an opener begins a call.
+_GRACE_TOKENS = 128
 
 
 class Lexicon:
@@ -77,6 +82,8 @@ class Guide:
         self._stage = "answer" if not thinking else "thinking" if thinking.opened else "undecided"
         self._tail = b""  # the text in which a marker may have begun
         self._thoughts = 0  # tokens of reasoning
+        self._call_may_follow = False  # the thought ends in what may be the start of a call
+        self._grace = _GRACE_TOKENS
         self._only_thinking_fits = False  # the start of a marker has ruled out the grammar
         self.tokens_read = 0
 
@@ -88,10 +95,7 @@ class Guide:
         self.tokens_read += 1
         thinking = self._thinking
         if thinking and self._stage == "thinking":
-            text = self._tail + self._lexicon.texts[token]
-            self._tail, self._thoughts = text[-max(map(len, thinking.ends)) :], self._thoughts + 1
-            if any(end in text for end in thinking.ends):
-                self._stage = "answer"
+            self._read_thought(thinking, self._lexicon.texts[token])
         elif thinking and self._stage == "undecided":
             self._tail = (self._tail + self._lexicon.texts[token]).lstrip(b"\n")
             if self._tail.startswith(thinking.start):
@@ -106,10 +110,29 @@ class Guide:
         elif self._matcher:
             self._matcher.consume_token(token)
 
+    def _read_thought(self, thinking: Thinking, written: bytes) -> None:
+        if self._closing_waits():
+            self._grace -= 1
+        else:
+            self._thoughts += 1
+        text = self._tail + written
+        self._tail = text[-max(len(thinking.end), _CALL_START_BYTES) :]
+        starts = list(re.finditer(thinking.call_start, text)) if thinking.call_start else []
+        self._call_may_follow = bool(starts)
+        if thinking.end in text or any(start["call"] for start in starts):
+            self._stage = "answer"
+
+    def _closing_waits(self) -> bool:
+        """Whether the budget has just run out, but the closing words might cut a call in two."""
+        assert self._thinking
+        return self._thoughts == self._thinking.budget and self._call_may_follow and self._grace > 0
+
     def forced(self) -> int | None:
         """The next token of the words that end reasoning, once its budget is spent."""
         thinking = self._thinking
         if not thinking or thinking.budget is None or self._stage != "thinking":
+            return None
+        if self._closing_waits():
             return None
         written = self._thoughts - thinking.budget
         return thinking.closing[written] if 0 <= written < len(thinking.closing) else None
@@ -132,7 +155,7 @@ class Guide:
         if thinking and self._stage == "thinking":
             mask = np.ones(len(lexicon.texts), bool)
             mask[lexicon.end_tokens] = len(thinking.closing) == 1  # see `amendments`
-            for written in range(len(end := thinking.ends[0])):
+            for written in range(len(end := thinking.end)):
                 if self._tail.endswith(end[:written]):
                     mask[lexicon.overshooting(end, written)] = False
             return mask
