@@ -19,15 +19,15 @@ BUILDERS := scikit-build-core nanobind
 PACKER := --no-deps $(call pinned,compressed-tensors)
 GPU_TESTERS := httpx hypothesis pytest pytest-xdist $(call pinned,transformers) loguru psutil pydantic
 
-.PHONY: run test test-full test-gpu bench bench-gpu gpu-wheels lint soak
+.PHONY: run test test-full test-gpu bench bench-gpu gpu-wheels lint soak browser
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
-test: lint
+test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-full: lint
+test-full: lint browser
 	$(BIN)/pytest -m "full or not full" $(ARGS)
 
 test-gpu: $(GPU_ENV)/.testing
@@ -49,6 +49,10 @@ gpu-wheels:
 
 soak: .venv/.testing
 	$(BIN)/python tests/soak.py $(ARGS)
+
+browser: .venv/.testing
+	@sh tests/install-chromium.sh $(BIN)/playwright || \
+		echo "Chromium could not be installed, so the browser tests will be skipped."
 
 lint: .venv/.testing
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""Drives the server's pages in a headless Chromium from PATH, as a user would."""
+"""Drives the server's pages in a headless Chromium, as a user would."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ import shutil
 import socket
 import socketserver
 import threading
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -17,10 +18,11 @@ CHAT = "**/v1/chat/completions"
 
 @contextlib.contextmanager
 def chromium():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not installed")
     expect.set_options(timeout=30_000)
     with sync_playwright() as driver:
+        path = shutil.which("chromium") or driver.chromium.executable_path
+        if not Path(path).exists():
+            pytest.skip("Chromium is not installed; `make browser` gets it")
         yield driver.chromium.launch(executable_path=path, args=FLAGS)
 
 

@@ -1,4 +1,4 @@
-"""The page at `/`. All but the first test drive a headless Chromium from PATH."""
+"""The page at `/`. All but the first test drive a headless Chromium."""
 
 import json
 import os
@@ -16,10 +16,10 @@ def test_the_page_is_one_document_whose_polls_stay_out_of_the_log(server):
     reply = server.http.get("/")
     assert reply.headers["content-security-policy"].startswith("default-src 'none'")
     assert not re.search(r"<script[^>]* src|https?://(?!www.w3.org/2000/svg)[\w\[]", reply.text)
-    server.http.get("/metrics?page")
-    server.http.get("/metrics?other")
-    wait_for(lambda: "/metrics?other" in server.log)
-    assert "/metrics?page" not in server.log
+    for path in ("/before-the-polls", "/metrics?page", "/metrics?other", "/after-the-polls"):
+        server.http.get(path)
+    wait_for(lambda: "/after-the-polls" in server.log)
+    assert server.log.partition("/before-the-polls")[2].count("GET /metrics") == 1
 
 
 @pytest.mark.full

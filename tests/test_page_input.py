@@ -93,6 +93,7 @@ def test_a_reload_keeps_the_chat_its_settings_and_all_that_is_unsent(page, scrip
     expect(page.locator("article")).to_have_count(0)
 
 
+@pytest.mark.full
 def test_images_too_large_to_keep_do_not_cost_the_text(page, server):
     recite(page, "A cat.")
     page.goto(server.url)
@@ -104,6 +105,7 @@ def test_images_too_large_to_keep_do_not_cost_the_text(page, server):
     expect(page.locator("article")).to_contain_text(["What is this?", "A cat."])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("saved", ['{"version": 2, "turns": 5}', "{"])
 def test_a_saved_chat_that_the_page_cannot_read_is_passed_over(page, server, saved):
     page.add_init_script(f"sessionStorage.setItem('stoker-chat', {json.dumps(saved)})")

@@ -23,7 +23,6 @@ def test_the_library_is_the_build_that_its_notice_names():
     assert not re.search(rb"(?i)</?script", library)  # It is sent inside a script element.
 
 
-@pytest.mark.full
 def test_headings_emphasis_lists_and_tables(page, server):
     text = "## Title\n**bold** `code`\n\n1. one\n   - inner\n\n| a | b |\n|---|--:|\n| 1 | 2 |"
     shown = answer(page, server, text)
@@ -46,7 +45,6 @@ FENCES = {
 }
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", FENCES)
 def test_a_fence_holds_exactly_its_code(page, server, name):
     text, code = FENCES[name]
@@ -55,7 +53,6 @@ def test_a_fence_holds_exactly_its_code(page, server, name):
     expect(shown.locator("> p").last).to_have_text("After")
 
 
-@pytest.mark.full
 def test_no_line_is_deleted(page, server):
     text = "```ls -l``` lists\n\n[1]: source\n\n```print(1) is the start\nx\n``` is no end\nlast"
     shown = answer(page, server, text)
@@ -63,7 +60,6 @@ def test_no_line_is_deleted(page, server):
         expect(shown).to_contain_text(words)
 
 
-@pytest.mark.full
 def test_copy_takes_a_blocks_code_or_the_whole_reply(page, server):
     text = "**Run**:\n```sh\necho '<a>'\n  done\n```"
     shown, message = answer(page, server, text), page.get_by_label("Message")
@@ -75,7 +71,6 @@ def test_copy_takes_a_blocks_code_or_the_whole_reply(page, server):
         expect(message).to_have_value(copied)
 
 
-@pytest.mark.full
 def test_a_reply_runs_nothing_and_loads_nothing(page, server):
     lines = [
         "<script>alert(1)</script> <img src=x onerror=alert(2)> <iframe src=/health></iframe>",
@@ -94,7 +89,6 @@ def test_a_reply_runs_nothing_and_loads_nothing(page, server):
     assert not [url for url in asked if url.endswith(("/version", "/health", "/x"))]
 
 
-@pytest.mark.full
 def test_wide_code_and_tables_scroll_by_themselves_on_a_phone(page, server):
     page.set_viewport_size({"width": 320, "height": 640})
     answer(page, server, f"```\n{'x' * 200}\n```\n{'| column ' * 20}|\n{'|---' * 20}|")

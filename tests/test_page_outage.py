@@ -4,14 +4,11 @@ import os
 import re
 import signal
 
-import pytest
 from playwright.sync_api import expect
 
 from browsing import chart, reading, say, settle, steady_address
 from faults import KILL, serve_faulty
 from support import begin, serve, workers
-
-pytestmark = pytest.mark.full
 
 HANG = "time.sleep(600)"
 
