@@ -115,7 +115,11 @@ class Comparison:
         has_late_system = any(message["role"] in INSTRUCTING for message in talk.messages[1:])
         moves_text = self.moves_late_system and has_late_system
         may_round_effort = talk.effort and "reasoning_effort" in self.source
-        if not (drops_a_call or drops_text or moves_text or may_round_effort):
+        # Stoker leaves out an empty instruction that the template does not show, and some
+        # templates write the turn before it differently once that is the last.
+        last = talk.messages[-1]
+        ends_in_nothing = has_late_system and last["role"] in INSTRUCTING and not last["content"]
+        if not (drops_a_call or drops_text or moves_text or may_round_effort or ends_in_nothing):
             assert got == want, talk
         return got == want
 

@@ -46,6 +46,10 @@ MADE = {
 SAMPLING = {"max_tokens": 4, "n": 1, "stop": ["x"], "bad_words": ["b"], "logprob_token_ids": [1]}
 SAMPLING |= {"logit_bias": {"1": 1}, "min_tokens": 1, "thinking_token_budget": 2, "seed": 1}
 STRUCTURE = {"begin": "<a>", "schema": SCHEMA, "end": "b"}
+TOOL_CHANGES = [
+    {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "b"}}},
+    {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "a"}},
+]
 SEEDS = [
     (
         CHAT,
@@ -140,6 +144,35 @@ SEEDS = [
             "thinking": {"type": "enabled", "budget_tokens": 2},
             "output_config": {"format": {"type": "json_schema", "schema": {}}},
             "max_tokens": 4,
+        },
+    ),
+    (
+        "/tokenize",
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"custom": {"name": "a", "input": "a"}}]},
+                {"role": "tool", "content": [{"type": "tool_reference", "name": "a"}]},
+            ],
+            "tools": [{"type": "custom", "custom": {"name": "a"}, "defer_loading": True}],
+        },
+    ),
+    (
+        RESPONSES + "/input_tokens",
+        {
+            "input": [
+                {"type": "function_call", "name": "a", "arguments": "{}"},
+                {"role": "assistant", "content": "a"},
+                {"role": "assistant", "content": [{"type": "output_text", "text": "a"}]},
+            ],
+            "tools": [{"type": "tool_search", "execution": "client"}],
+            "tool_choice": {"type": "allowed_tools", "tools": [{"type": "custom", "name": "a"}]},
+        },
+    ),
+    (
+        MESSAGES + "/count_tokens",
+        {
+            "messages": [{"role": "system", "content": TOOL_CHANGES}],
+            "tools": [{"name": "a", "defer_loading": True}],
         },
     ),
     (
