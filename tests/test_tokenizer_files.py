@@ -91,6 +91,9 @@ def test_an_old_sentencepiece_file(tmp_path, legacy, prefix, normalized):
         (byte_level, "Qwen2Tokenizer", "qwen3_next"),
         (byte_level, "Qwen2Tokenizer", "qwen3_5"),
         (byte_level, "Qwen2Tokenizer", "qwen3_5_text"),
+        (byte_level, None, "qwen2"),
+        (byte_level, None, "qwen3"),
+        (byte_level, None, "qwen3_5_text"),
         (byte_level, "TokenizersBackend", "glm5_next"),
     ],
 )

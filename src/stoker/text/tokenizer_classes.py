@@ -32,6 +32,10 @@ _CLASS_OF_MODEL_TYPE = {
     "qwen3_5_moe": "Qwen3_5Tokenizer",
     "qwen3_5_moe_text": "Qwen3_5Tokenizer",
 }
+# These count only where no class is stated.
+_DEFAULT_CLASS = dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer") | {
+    "qwen3_5_text": "Qwen3_5Tokenizer"
+}
 
 
 def apply_class(
@@ -40,14 +44,11 @@ def apply_class(
     """`config` is tokenizer_config.json, and `model_config` the config.json beside it.
 
     A file whose vocabulary is not of its class's kind stays as it is, since the class's steps would
-    then lose text. So does one with no stated class.
+    then lose text.
     """
-    stated = config.get("tokenizer_class") or model_config.get("tokenizer_class")
-    if not isinstance(stated, str) or not isinstance(backend.model, models.BPE):
+    if not isinstance(backend.model, models.BPE):
         return backend
-    name = _CLASS_OF_MODEL_TYPE.get(
-        str(model_config.get("model_type")), stated.removesuffix("Fast")
-    )
+    name = _class_name(config, model_config)
     add_prefix_space = config.get("add_prefix_space")
     steps = _pre_tokenizer_steps(backend)
     byte_level = [step for step in steps if step["type"] == "ByteLevel"]
@@ -59,11 +60,19 @@ def apply_class(
         words = pre_tokenizers.Split(Regex(_QWEN_WORDS[name]), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(bool(add_prefix_space), use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-    elif name == "GPT2Tokenizer" and byte_level:
+    elif name in ("GPT2Tokenizer", "GPTNeoXTokenizer") and byte_level:
         # transformers also drops the file's other steps, such as the one that splits SmolLM's
         # digits. The model was trained with those, so they stay.
         _step(backend, steps.index(byte_level[0])).add_prefix_space = bool(add_prefix_space)
     return backend
+
+
+def _class_name(config: dict[str, Any], model_config: dict[str, Any]) -> str | None:
+    model_type = str(model_config.get("model_type"))
+    if model_type in _CLASS_OF_MODEL_TYPE:
+        return _CLASS_OF_MODEL_TYPE[model_type]
+    stated = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    return str(stated).removesuffix("Fast") if stated else _DEFAULT_CLASS.get(model_type)
 
 
 def _sentencepiece(old: Tokenizer, add_prefix_space: bool, every_piece: bool) -> Tokenizer:
