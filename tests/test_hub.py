@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 from msgspec.structs import replace
 
+from commands import silent_port
 from mock_hub import running_hub
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
@@ -193,3 +194,11 @@ def test_no_weights_download_for_a_plan_for_dummy_weights_or_for_a_refused_confi
     with pytest.raises(StartupError, match="gelu"):
         resolve(Settings(model=OTHER))
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_hub_that_does_not_answer_is_asked_once(hub, monkeypatch, caplog):
+    with silent_port() as port:
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", f"http://127.0.0.1:{port}/")
+        with pytest.raises(StartupError, match=r"downloading it failed: .*refused"):
+            resolve(Settings(model=NAME))
+    assert "Retrying" not in caplog.text

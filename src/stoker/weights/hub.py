@@ -91,17 +91,11 @@ def find_snapshot(
     """
     if folder := local_folder(name):
         return Snapshot(name, folder.absolute())
-    from huggingface_hub import hf_hub_download, snapshot_download
-
     cached = _cached(name, revision, cache, patterns)
     if cached and cached.listing is not None and (not for_weights or cached.holds(cached.shards())):
         return cached
     try:
-        commit = Path(
-            hf_hub_download(name, required, revision=revision, cache_dir=cache)
-        ).parent.name
-        path = snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns)
-        snapshot = _snapshot(name, Path(path), cache)
+        snapshot = _download(name, revision, cache, required, patterns)
     except Exception as error:  # the library lets its HTTP client's many errors through
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
         if not (cached := _cached(name, revision, cache, needed)):
@@ -131,6 +125,20 @@ def local_folder(name: str) -> Path | None:
 def is_path(name: str) -> bool:
     """Whether the name's form rules out a Hub id."""
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
+def _download(
+    name: str, revision: str | None, cache: str | None, required: str, patterns: list[str]
+) -> Snapshot:
+    import huggingface_hub as hub
+
+    # This request fails at once if there is no network, where a download would retry for 23 s.
+    url = hub.hf_hub_url(name, required, revision=revision)
+    commit = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+    path = hub.snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns)
+    # Asking by the revision's name has the cache note which commit that name stands for.
+    hub.hf_hub_download(name, required, revision=revision, cache_dir=cache)
+    return _snapshot(name, Path(path), cache)
 
 
 def _cached(
