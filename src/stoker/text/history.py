@@ -103,9 +103,13 @@ def _with_known_role(
     turn: Turn, template: Abilities, faults: set[Verdict], *, is_first: bool
 ) -> Turn:
     """Some templates know a developer's turn only at the top, and few know a function's."""
-    verdict_on = template.role if is_first else template.late
-    if turn["role"] == "developer" and verdict_on("developer") in faults:
-        return turn | {"role": "system"}
+    if turn["role"] == "developer":
+        if is_first:
+            verdict = template.role("developer")
+            is_unknown = verdict in faults and verdict is not template.role("system")
+        else:
+            is_unknown = template.late("developer") in faults
+        return turn | {"role": "system"} if is_unknown else turn
     if turn["role"] == "function" and template.role("function") in faults:
         return turn | {"role": "tool"}
     return turn
@@ -154,7 +158,8 @@ def _joined(turns: list[Turn]) -> Turn:
     if all(isinstance(content, str) for content in contents):
         joined["content"] = "\n\n".join(contents)
     else:
-        joined["content"] = parts = []
+        parts: list[object] = []
+        joined["content"] = parts
         for content in contents:
             first, *rest = [content] if isinstance(content, str) else content
             parts += ["\n\n" + first if parts and isinstance(first, str) else first, *rest]

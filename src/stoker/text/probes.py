@@ -78,9 +78,8 @@ class Abilities:
     def wants_argument_text(self) -> bool:
         """Whether a call's arguments must be JSON text. Most templates want a mapping."""
         question = self._turn("user")
-        as_mapping, as_text = (
-            self._try([question, self._calling(arguments=arguments)]) for arguments in ({}, "{}")
-        )
+        as_mapping = self._try([question, self._calling({})])
+        as_text = self._try([question, self._calling("{}")])
         return as_mapping is None and as_text is not None
 
     @cached_property

@@ -151,7 +151,7 @@ class ChatTemplate:
         mark = uuid.uuid4().hex if continue_final_message else ""
         if mark:
             turns[-1]["content"] = _extended(turns[-1]["content"], mark + " ")
-        given = dict(self._variables)
+        given: dict[str, Any] = dict(self._variables)
         if effort:
             given["reasoning_effort"] = program.efforts.rounded(effort)
             given["enable_thinking"] = effort != "none"

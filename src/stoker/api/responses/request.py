@@ -103,10 +103,10 @@ def chat_fields(fields: Json, body: ResponsesRequest, items: list[Json]) -> tupl
 
 def _tool_choice(stated: str | Json) -> Any:
     match stated:
-        case {"type": "allowed_tools", "tools": list(tools)}:
+        case {"type": "allowed_tools", "tools": list(tools), **rest}:
             listed = Toolbox()
             listed.add(tools)
-            if (mode := stated.get("mode") or "auto") == "none":
+            if (mode := rest.get("mode") or "auto") == "none":
                 return mode
             return {"allowed_tools": {"mode": mode, "tools": list(listed.functions.values())}}
         case dict():
