@@ -3,11 +3,14 @@
 It signals its whole process group, as a terminal does, so start it in a session of its own.
 """
 
+import contextlib
+import gc
 import itertools
 import os
 import random
 import signal
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -68,10 +71,31 @@ def kill_worker(llm):
     llm._engine.replicas[0]._ranks._processes[0].kill()
 
 
+def live_children():
+    found = []
+    for path in Path("/proc").iterdir():
+        if not path.name.isdecimal():
+            continue
+        with contextlib.suppress(OSError):  # the process has ended since
+            state, parent, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(parent) == os.getpid() and state != b"Z":
+                found.append(path.name)
+    return found
+
+
+def wait_until_nothing_is_left():
+    """The test's time limit ends this if a worker or a thread has leaked."""
+    while live_children() or any(t.name.startswith("stoker-") for t in threading.enumerate()):
+        gc.collect()
+        time.sleep(0.01)
+
+
 def main(model, count):
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGINT))
     chance = random.Random(0)
-    interrupt_after(0.05, lambda: LLM(model).close())
+    for _ in range(count // 5):  # most land while processes and threads are being started
+        interrupt_after(chance.uniform(0, 0.2) * chance.random() ** 3, lambda: LLM(model).close())
+    wait_until_nothing_is_left()
 
     llm = LLM(model, max_model_len=30000)
     known = []
@@ -101,8 +125,7 @@ def main(model, count):
         check(call, usual)
     assert not llm._engine.live
 
-    threads = Path("/proc/self/task").iterdir()
-    print(*(pid for each in threads for pid in (each / "children").read_text().split()))
+    print(*live_children())
     interrupt_after(0.05, lambda: llm.generate("d", ENDLESS))  # and the exit follows at once
 
 

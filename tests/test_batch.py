@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from commands import ENVIRONMENT, STOKER, silent_port, stand_in, stoker
-from support import ROOT, wait_for
+from support import ROOT, full, wait_for
 
 TALK = [{"role": "user", "content": "a\u2028b"}]
 
@@ -25,6 +25,15 @@ def records(path):
 
 def echo(body):
     return 200, {"said": body["prompt"]}
+
+
+def stalling_at(prompt, released):
+    def answer(body):
+        if body["prompt"] == prompt:
+            released.wait(60)
+        return echo(body)
+
+    return answer
 
 
 @pytest.fixture
@@ -78,14 +87,8 @@ def test_bad_lines_get_records_and_the_rest_are_answered_in_order(tiny, server, 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_second_run_keeps_what_is_done(files, number):
     released = threading.Event()
-
-    def stalling(body):
-        if body["prompt"] == "b":
-            released.wait(60)
-        return echo(body)
-
     files[0].write_text("\n".join(map(line, "abcd")), encoding="utf-16")
-    with stand_in(stalling) as server:
+    with stand_in(stalling_at("b", released)) as server:
         words = ["run-batch", "-i", files[0], "-o", files[1], "--url", server.url]
         first = subprocess.Popen([*STOKER, *words], stderr=subprocess.PIPE, env=ENVIRONMENT)
         wait_for(lambda: files[1].exists() and files[1].read_text().count("\n") == 3)
@@ -135,19 +138,14 @@ def test_an_answer_stays_until_there_is_a_new_one(files):
         assert records(files[1]) == [first[0], replaced]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [full(signal.SIGINT), signal.SIGKILL])
 def test_a_run_that_is_cut_short_keeps_the_answers_that_it_has_not_replaced(files, number):
     released = threading.Event()
-
-    def stalling(body):
-        if body["prompt"] == "new b":
-            released.wait(60)
-        return echo(body)
 
     def said():
         return [each["response"]["body"]["said"] for each in records(files[1])]
 
-    with stand_in(stalling) as server:
+    with stand_in(stalling_at("new b", released)) as server:
         files[0].write_text("\n".join(map(line, "ab")))
         run(files, "--url", server.url)
         files[0].write_text("\n".join(line(name, prompt=f"new {name}") for name in "ab"))

@@ -18,7 +18,7 @@ import pytest
 
 from faults import complete, in_flight, serve_faulty
 from stoker.api.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
-from support import certify, serve, wait_for, workers
+from support import certify, full, serve, wait_for, workers
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 UPLOAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
@@ -163,7 +163,7 @@ def test_unfinished_heads_share_a_budget(tiny):
             assert statuses(read_to_end(connection)) == [200]
 
 
-@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("tls", [False, full(True)])
 def test_idle_connections_leave_room_for_a_restart_and_for_new_clients(tiny, tmp_path, tls):
     flags, verify = [], True
     if tls:
@@ -224,6 +224,7 @@ def test_stalled_clients_do_not_hold_up_a_shutdown_but_a_request_does(tiny, tmp_
             assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
+@pytest.mark.full
 def test_a_tls_client_that_never_says_goodbye_does_not_hold_up_a_shutdown(tiny, tmp_path):
     key, certificate = certify(tmp_path)
     flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate]

@@ -32,10 +32,10 @@ def open_missing_streams() -> None:
 
 def stop_waiting_for_stderr() -> None:
     """If stderr is a pipe or a socket, makes sure that a reader who stops cannot stop us too."""
-    mode = os.fstat(2).st_mode
+    mode, encoding = os.fstat(2).st_mode, sys.stderr.encoding
     if sys.stderr is not sys.__stderr__ or not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return
-    sys.stderr = _LossyStderr(sys.stderr.encoding)
+    sys.stderr = _LossyStderr(encoding)
     for handler in logging.root.handlers:
         if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stderr__:
             handler.setStream(sys.stderr)

@@ -96,7 +96,12 @@ class WorkerProcess:
         self._hung_up = False
         # The worker reads only between steps, so a write can block for as long as one lasts.
         self._outbox: queue.SimpleQueue[tuple[ToWorker, ...]] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="stoker-writer", daemon=True)
+        # The thread does not refer to this object. So if a Ctrl-C at the start keeps it from its
+        # owner, it is collected, which closes the child's stdin and so kills the child.
+        weakref.finalize(self, self._outbox.put, ()).atexit = False
+        self._writer = threading.Thread(
+            target=_write, args=(self._outbox, self._socket), name="stoker-writer", daemon=True
+        )
         self._writer.start()
 
     def fileno(self) -> int:
@@ -161,8 +166,9 @@ class WorkerProcess:
         self._child.close()
         self._note_file.close()
 
-    def _write(self) -> None:
-        with contextlib.suppress(ConnectionError):  # the reading side reports a dead worker
-            while messages := self._outbox.get():
-                for message in messages:
-                    self._socket.sendall(frame(message))
+
+def _write(outbox: queue.SimpleQueue[tuple[ToWorker, ...]], connection: socket.socket) -> None:
+    with contextlib.suppress(ConnectionError):  # the reading side reports a dead worker
+        while messages := outbox.get():
+            for message in messages:
+                connection.sendall(frame(message))

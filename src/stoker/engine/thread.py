@@ -41,7 +41,11 @@ class EngineThread:
         self._calls: queue.SimpleQueue[Call[Any] | None] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_ended = False
-        threading.Thread(target=self._serve, name="stoker-engine", daemon=True).start()
+        try:
+            threading.Thread(target=self._serve, name="stoker-engine", daemon=True).start()
+        except BaseException:  # `start` waits for the thread, so a Ctrl-C may find it running
+            self._calls.put(None)
+            raise
 
     def run(self, work: Callable[[Call[T]], T]) -> T:
         """Returns what `work` returns on the thread, or raises what it raises."""
