@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+OUT ?= build/prove-gpu
 
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
@@ -9,17 +10,18 @@ INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable
 
 # Once `make gpu-wheels` has filled wheels/, the GPU targets need no network: they run in an
 # environment that adds those wheels to the packages of $(PYTHON), torch and Triton among them.
+# That environment has no CPU kernels, so nothing is compiled to make it.
 WHEELS := $(wildcard wheels/*.whl)
 OFFLINE := build/offline
-OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --quiet --no-index --find-links wheels
+OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --quiet --no-compile --no-index --find-links wheels
 GPU_ENV := $(if $(WHEELS),$(OFFLINE),.venv)
 pinned = $(shell grep -o '$(1)==[0-9.]*' pyproject.toml)
-BUILDERS := scikit-build-core nanobind
+BUILDER := scikit-build-core
 # The packer needs torch, which pip must neither fetch nor vet, so its other needs are named here.
 PACKER := --no-deps $(call pinned,compressed-tensors)
 GPU_TESTERS := httpx hypothesis pytest pytest-xdist $(call pinned,transformers) loguru psutil pydantic
 
-.PHONY: run test test-full test-gpu bench bench-gpu gpu-wheels lint soak browser
+.PHONY: run test test-full test-gpu prove-gpu bench bench-gpu gpu-wheels lint soak browser
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -34,6 +36,11 @@ test-gpu: $(GPU_ENV)/.testing
 	STOKER_TEST_GPU=1 $(GPU_ENV)/bin/python -m pytest -m gpu \
 		--numprocesses logical --maxprocesses 8 $(ARGS)
 
+# Its time limit counts from the start of make, so that it covers the install.
+prove-gpu: BEGAN := $(shell date +%s)
+prove-gpu: $(GPU_ENV)/.testing
+	$(GPU_ENV)/bin/python -u benchmarks/prove_gpu.py --out "$(OUT)" --began $(BEGAN) $(ARGS)
+
 bench: .venv/.testing
 	$(BIN)/python -u benchmarks/reproduce.py $(ARGS)
 
@@ -43,7 +50,7 @@ bench-gpu: $(GPU_ENV)/.testing
 # NumPy is left to the GPU machine, whose other packages were built against its own.
 gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --only-binary :all: --dest wheels $(ARGS)
 gpu-wheels:
-	$(DOWNLOAD) . $(BUILDERS) $(GPU_TESTERS)
+	$(DOWNLOAD) . $(BUILDER) $(GPU_TESTERS)
 	$(DOWNLOAD) $(PACKER)
 	rm wheels/numpy-*.whl
 
@@ -72,14 +79,13 @@ $(BIN)/pip:
 	touch $@ .venv/.serving
 
 # --system-site-packages would miss the packages of a $(PYTHON) that is a virtual environment too.
-# The builders are installed afresh, since one finds the other only in the same folder.
 $(OFFLINE)/.testing: $(SOURCES) $(WHEELS)
 	$(PYTHON) -c 'import torch, triton'
 	$(PYTHON) -m venv --without-pip $(OFFLINE)
 	$(PYTHON) -P -c 'import sys; print(*sys.path, sep="\n")' > \
 		"$$($(OFFLINE)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
-	$(OFFLINE_INSTALL) --ignore-installed $(BUILDERS)
-	$(OFFLINE_INSTALL) --no-build-isolation --config-settings=build-dir=$(OFFLINE)/build \
-		$(EDITABLE) . $(GPU_TESTERS)
+	$(OFFLINE_INSTALL) $(BUILDER)
+	$(OFFLINE_INSTALL) --no-build-isolation --config-settings=wheel.cmake=false \
+		--editable . $(GPU_TESTERS)
 	$(OFFLINE_INSTALL) $(PACKER)
 	touch $@

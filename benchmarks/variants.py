@@ -1,9 +1,10 @@
-"""Compile every kernel variant that the two real models launch, for each card. Needs no GPU.
+"""Compile every kernel variant that the real models launch, for each card. Needs no GPU.
 
 python benchmarks/variants.py [--cards sm_120] [--one-each]
 
-It fails if a variant does not compile or does not fit the card's shared memory. It prints each
-variant's registers, spills and shared memory, and how much memory each rank would need.
+It fails if a variant does not compile, does not fit the card's shared memory, or has Hopper's
+register race. It prints each variant's registers, spills and shared memory, and how much memory
+each rank would need. Put another Triton on PYTHONPATH to check that one.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import triton
 from deployments import DEPLOYMENTS, deployment
 from triton import knobs
 from triton.backends.compiler import GPUTarget
@@ -22,16 +25,17 @@ from triton.compiler import CompiledKernel
 
 from stoker.contract.errors import size_text
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors, language_model, vision_tower
+from stoker.models.assemble import dummy_tensors
 from stoker.models.config import read_config
 from stoker.ops.triton.kernel import Hardware, Variant
+from stoker.ops.triton.miscompiles import disassemble, register_races
 from stoker.ops.triton.rehearsal import Rehearsal
-from stoker.worker.drafts.assembly import assemble
-from stoker.worker.precision import blueprint
-from stoker.worker.rehearse import rehearse
+from stoker.worker.declaration import declare
+from stoker.worker.gpu import rehearse
 
 CARDS = {
     "sm_90": Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10),  # H100
+    "sm_100": Hardware(GPUTarget("cuda", 100, 32), 148, 227 << 10),  # B200
     "sm_120": Hardware(GPUTarget("cuda", 120, 32), 188, 99 << 10),  # RTX PRO 6000
     "gfx1201": Hardware(GPUTarget("hip", "gfx1201", 32), 32, 64 << 10),  # Radeon AI PRO R9700
 }
@@ -43,10 +47,8 @@ def rehearse_rank(
     config = read_config(folder := Path(settings.model), settings.max_model_len)
     if short:  # still with every kind of layer
         config.num_hidden_layers, config.vision = 4, None
-    plan = blueprint(settings, config, dummy_tensors(config, folder), rank)
-    model, tower = language_model(plan, config), vision_tower(plan, config, wanted=True)
-    plan.check()
-    return [rehearse(settings, assemble(settings, plan, model), tower, card) for card in cards]
+    declaration = declare(settings, config, dummy_tensors(config, folder), rank)
+    return [rehearse(declaration, card) for card in cards]
 
 
 def registers(compiled: CompiledKernel) -> tuple[int, int]:
@@ -62,11 +64,34 @@ def registers(compiled: CompiledKernel) -> tuple[int, int]:
     return used, spilled
 
 
-def describe(card: Hardware, variant: Variant) -> tuple[str, int]:
+class Compiled(NamedTuple):
+    line: str
+    spills: bool
+    races: bool
+    is_serialised: bool
+
+
+def describe(card: Hardware, variant: Variant) -> Compiled:
+    """The machine code is scanned afresh, whatever `Variant.compile` made of it."""
     compiled = variant.compile(card)
     (used, spilled), shared = registers(compiled), compiled.metadata.shared
     assert shared <= card.shared_bytes
-    return f"{used:9}{spilled:8}{shared:8}{compiled.metadata.num_stages:7}  {variant}", spilled
+    races = is_serialised = False
+    if "wgmma" in compiled.asm.get("ptx", ""):
+        races = bool(register_races(disassemble(compiled.asm["cubin"])))
+        is_serialised = serialises_products(compiled)
+    line = f"{used:9}{spilled:8}{shared:8}{compiled.metadata.num_stages:7}  {variant}"
+    notes = " RACES" * races + " serialised" * is_serialised
+    return Compiled(line + notes, spilled > 0, races, is_serialised)
+
+
+def serialises_products(compiled: CompiledKernel) -> bool:
+    """Returns whether ptxas makes each `wgmma` wait for the last, which it says only in its log."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
+        command = [knobs.nvidia.ptxas.path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return "wgmma.mma_async instructions are serialized" in log.stdout + log.stderr
 
 
 def main() -> None:
@@ -87,15 +112,22 @@ def main() -> None:
                 if not args.one_each:
                     count = len(rehearsal.variants)
                     print(f"{name}, rank {rank}, {card}: {count} variants, {size} beside the cache")
+    racing = 0
     for card, found in variants.items():
         chosen = {each.kernel: each for each in found}.values() if args.one_each else found
-        print(f"\n{card}\nregisters spilled  shared stages")
-        spilling = 0
+        print(f"\n{card}, Triton {triton.__version__}\nregisters spilled  shared stages")
+        results = []
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            for line, spilled in pool.map(partial(describe, CARDS[card]), chosen):
-                print(line, flush=True)
-                spilling += spilled > 0
-        print(f"{card}: {len(chosen)} variants compiled and fit; {spilling} spill registers")
+            for result in pool.map(partial(describe, CARDS[card]), chosen):
+                print(result.line, flush=True)
+                results.append(result)
+        _, spills, races, serialised = zip(*results, strict=True)
+        racing += sum(races)
+        print(
+            f"{card}: {len(chosen)} variants compiled and fit; {sum(spills)} spill registers, "
+            f"{sum(serialised)} have serialised products, and {sum(races)} have the register race"
+        )
+    parser.exit(1 if racing else 0)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ addresses and numbers that they had when they were captured.
 
 import contextlib
 import gc
+import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -37,6 +38,7 @@ class TorchCalls(TorchDispatchMode):
 class Graph:
     def __init__(self, pretended):
         self.launches, self._pretended = [], pretended
+        pretended.graphs.add(self)
 
     def replay(self):
         self._pretended.replays += 1
@@ -51,13 +53,16 @@ class PretendedCard:
         self.used, self.spike = used, 0  # in bytes; a spike is what torch held and gave back
         self.events = []  # whether each has been waited for
         self.fault = None  # that asking after an event raises
-        self._interpreter, self._capturing = Interpreter(), None
+        self.is_stuck = False  # so that no event is ever reached
+        self.on_wait = lambda: None
+        self.graph_bytes, self.graphs = 0, weakref.WeakSet()  # each live graph takes that much
+        self._interpreter, self.capturing = Interpreter(), None
         cuda = SimpleNamespace(
             is_available=lambda: count > 0,
             device_count=lambda: count,
             set_device=range(count).index,
             get_device_name=lambda index: "Pretended",
-            mem_get_info=lambda: (total - self.used, total),
+            mem_get_info=lambda: (total - self.used - len(self.graphs) * self.graph_bytes, total),
             memory_reserved=lambda: 0,
             max_memory_reserved=lambda: self.spike,
             reset_peak_memory_stats=lambda: setattr(self, "spike", 0),
@@ -71,6 +76,7 @@ class PretendedCard:
         stand_in = SimpleNamespace(
             cuda=cuda,
             version=SimpleNamespace(cuda="13.0", hip=None),
+            __version__=torch.__version__,
             device=lambda kind, index: torch.device("cpu"),
             empty=lambda shape, dtype, pin_memory: torch.empty(shape, dtype=dtype),
         )
@@ -85,17 +91,17 @@ class PretendedCard:
         monkeypatch.setattr(Variant, "compile", lambda variant, hardware: self._compile(variant))
 
     def run(self, kernel, grid, values):
-        if self._capturing:
-            self._capturing.launches.append((kernel, grid, values))
+        if self.capturing:
+            self.capturing.launches.append((kernel, grid, values))
         elif self.running:
             self._interpreter.run(kernel, grid, values, 0, 0)
 
-    def _event(self):
+    def _event(self, enable_timing):
         place = len(self.events)
         return SimpleNamespace(
             record=lambda: self.events.append(False),
-            query=Mock(side_effect=self.fault),
-            synchronize=lambda: self.events.__setitem__(place, True),
+            query=Mock(side_effect=self.fault or (lambda: not self.is_stuck)),
+            synchronize=lambda: self.on_wait() or self.events.__setitem__(place, True),
         )
 
     def _compile(self, variant):
@@ -112,8 +118,8 @@ class PretendedCard:
     def _capture(self, graph, pool, capture_error_mode):
         assert not gc.isenabled(), "collecting a kernel would unload it, and spoil the capture"
         self.pools.add(pool)
-        self._capturing = graph
+        self.capturing = graph
         with TorchCalls() as calls:
             yield
-        self._capturing = None
+        self.capturing = None
         assert not calls.names, "a step called torch, which this graph would not repeat"

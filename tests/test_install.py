@@ -63,14 +63,14 @@ def test_the_readmes_commands_work_on_a_fresh_clone(tmp_path):
 
 
 def test_the_gpu_targets_need_no_index_once_they_have_their_wheels(tmp_path):
-    """This environment stands for the GPU machine's. The tests above build the C++ kernels."""
+    """This environment stands for the GPU machine's, which needs no C++ compiler."""
     subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
     make = ["make", "-C", tmp_path, f"PYTHON={sys.executable}"]
     subprocess.run([*make, "gpu-wheels"], check=True)
     assert not [*tmp_path.glob("wheels/torch-*")]
 
-    offline = UNINTERPRETED | {"PIP_NO_INDEX": "1", "SKBUILD_WHEEL_CMAKE": "false"}
-    done = subprocess.run([*make, "bench-gpu"], env=offline, capture_output=True, text=True)
+    offline = UNINTERPRETED | {"PIP_NO_INDEX": "1", "CXX": "false"}
+    done = subprocess.run([*make, "prove-gpu"], env=offline, capture_output=True, text=True)
     assert "finds no GPU" in done.stderr, done.stderr
     assert not (tmp_path / ".venv").exists()
 

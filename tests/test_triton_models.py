@@ -7,7 +7,7 @@ import torch
 
 import make_model
 from devices import ON_GPU, TRITON_DTYPES
-from faults import complete, restarts, serve_faulty
+from faults import KILL, complete, restarts, serve_faulty
 from stoker import LLM
 from support import errors, load_oracle, oracle_logprobs, serve, write_hybrid
 from test_ranks import GLM
@@ -31,7 +31,7 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     make_model.pack_experts(tmp_path, pack)
     flags = "--backend", "triton", "--dtype", dtype, "--max-model-len", "256"
     flags += "--kv-cache-memory-bytes", str(64 << 20)  # which leaves room on a card for other tests
-    with serve(tmp_path, *flags, "--language-model-only") as server:
+    with serve(tmp_path, *flags, "--language-model-only", "--skip-kernel-check") as server:
         assert "triton (" in server.log
         server.http.timeout = 1800
         (choice,) = server.post(
@@ -82,6 +82,7 @@ def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge,
         pytest.skip("it needs two cards")
     oracle = write_hybrid(tmp_path, "tiny-glm5-next", dtype=getattr(torch, dtype), **GLM)
     layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    layout["skip_kernel_check"] = not ON_GPU
     layout |= {"decode_context_parallel_size": 2, "dcp_comm_backend": merge}
     with LLM(tmp_path, backend="triton", dtype=dtype, max_model_len=256, **layout) as llm:
         error = torch.cat(errors(llm, oracle, PROMPT[:45], 5))
@@ -94,6 +95,7 @@ def test_a_pipeline_of_overlapping_steps(tiny_and_oracle):
     if torch.cuda.device_count() == 1:
         pytest.skip("it needs two cards")
     settings = {"backend": "triton", "dtype": "float32", "max_num_batched_tokens": 8}
+    settings["skip_kernel_check"] = not ON_GPU
     with LLM(tiny_and_oracle[0], max_model_len=64, pipeline_parallel_size=2, **settings) as llm:
         assert torch.cat(errors(llm, tiny_and_oracle[1], PROMPT[:20], 6)).max() < 1e-4
 
@@ -101,7 +103,7 @@ def test_a_pipeline_of_overlapping_steps(tiny_and_oracle):
 @pytest.mark.whole_card
 def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
     """A card reports a fault when the host next waits for it, which is for the sampled ids."""
-    flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager"
+    flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager", "--skip-kernel-check"
     body = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0, "ignore_eos": True}
     fault = "RuntimeError('CUDA error: an illegal memory access was encountered')"
     with serve_faulty(tiny, tmp_path, *flags) as server:
@@ -111,3 +113,14 @@ def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
         )
         assert complete(server, body) == usual and len(usual[0]["ids"]) == 5
         assert restarts(server) == 1 and "illegal memory access" in server.log
+
+
+def test_a_stream_goes_on_after_its_worker_is_killed(tiny, tmp_path):
+    flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager", "--skip-kernel-check"
+    flags += "--kv-cache-memory-bytes", str(1 << 20)
+    body = {"prompt": [1, 2, 3], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    with serve_faulty(tiny, tmp_path, *flags) as server:
+        usual = complete(server, body)
+        server.faults.order("decodes == [6]", KILL, once=True)
+        assert complete(server, body) == usual and len(usual[0]["ids"]) == 6
+        assert restarts(server) == 1 and "signal 9" in server.log

@@ -1,4 +1,4 @@
-"""Speculation on the Triton backend, with graphs, against `native` with none."""
+"""Speculation on the Triton backend, with graphs, against the twin with none."""
 
 import pytest
 
@@ -22,11 +22,11 @@ TWO_LAYERS = {
 
 
 @pytest.mark.parametrize("name", TWO_LAYERS)
-def test_mtp_with_mixed_drafts_gives_natives_tokens(monkeypatch, tmp_path, name):
+def test_mtp_with_mixed_drafts_gives_the_twins_tokens(monkeypatch, tmp_path, name):
     write_with_mtp(tmp_path, name, **TWO_LAYERS[name])
     sizes = {"max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 20}
     wanted = requests(13, tokens=7)
-    want = generate(start(tmp_path, backend="native", **sizes)[0], wanted)
+    want = generate(start(tmp_path, backend="torch", **sizes)[0], wanted)
 
     pretended = None if ON_GPU else PretendedCard(monkeypatch, total=2 * GIB)
     rehearsed, rehearse = [], gpu.rehearse

@@ -1,15 +1,17 @@
 """Whole steps on the Triton backend: graphs, start-up, memory and compiling."""
 
 import json
-import re
 import subprocess
 import sys
 from array import array
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from devices import ON_GPU, UNINTERPRETED, triton_ops
+from devices import ON_GPU, UNINTERPRETED
 from pretend import GIB, PretendedCard, TorchCalls
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
@@ -21,7 +23,7 @@ from stoker.models.config import read_config
 from stoker.ops.interface import Draw, Ops
 from stoker.ops.torch import TorchOps
 from stoker.ops.triton import card
-from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.backend import TritonOps, buckets
 from stoker.ops.triton.kernel import Hardware
 from stoker.ops.triton.rehearsal import Rehearsal
 from stoker.parallel.crew import Crew
@@ -32,7 +34,7 @@ from stoker.worker.core import Worker
 from stoker.worker.precision import blueprint
 from stoker.worker.sizing import UNSEEN_BYTES, UNTRIED_BYTES
 from stoker.worker.stage import Run, Stage, Step
-from support import CONFIGS, ROOT, copy_model, shared_file, write_hybrid
+from support import ROOT, copy_model, shared_file, write_hybrid
 
 HYBRIDS = ["tiny-qwen3-next", "tiny-glm5-next"]
 pretending = pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
@@ -105,6 +107,7 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
 
 def start(folder, **changes):
     usual = {"backend": "triton", "dtype": "float32", "max_model_len": 64, "max_num_seqs": 3}
+    usual["skip_kernel_check"] = True
     messages = []
     return Worker(Settings(model="", **usual | changes), folder, messages.append), messages[0]
 
@@ -160,16 +163,20 @@ def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not ON_GPU, reason="it needs a card")
+@pytest.mark.full
 @pytest.mark.parametrize("name", HYBRIDS)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"] if ON_GPU else ["bfloat16"])
 def test_graphs_against_eager(hybrids, name, dtype):
-    """Few enough rows that padding leaves every kernel its variant, and so its bits."""
+    """Few enough rows that padding leaves every kernel its variant, and so its bits.
+
+    The interpreter has no graphs, but it pads each step to its bucket as they do.
+    """
+    wanted = requests(45, 2, 14, tokens=15) if ON_GPU else requests(11, 2, tokens=3)
     sizes = {"dtype": dtype, "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 32}
     results = []
     for eager in (False, True):
         worker, _ = start(hybrids / name, enforce_eager=eager, **sizes)
-        results.append(generate(worker, requests(45, 2, 14, tokens=15)))
+        results.append(generate(worker, wanted))
     assert torch.equal(*results)
 
 
@@ -202,7 +209,7 @@ class Queue(Rehearsal):
 def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, hybrids, name):
     """The tensors here have no values, so reading one in any other way would raise."""
     ops = TritonOps("float32", 1, device := Queue(), eager=True)
-    monkeypatch.setattr(gpu, "open_triton", lambda *a: (ops, None))
+    monkeypatch.setattr(gpu, "open_triton", lambda *a: ops)
     worker, _ = start(hybrids / name, kv_cache_memory_bytes=1 << 20, language_model_only=True)
     (request,), saves, device.behind = requests(29, tokens=6), [], []
     request.params.prompt_logprobs, request.params.logprobs, request.bad_words = 1, 2, [[1, 5]]
@@ -224,7 +231,9 @@ def planned(folder, **changes):
         raise Planned(message)
 
     with pytest.raises(Planned) as caught:
-        Worker(Settings(model="", backend="triton", **changes), folder, stop)
+        Worker(
+            Settings(model="", backend="triton", skip_kernel_check=True, **changes), folder, stop
+        )
     return caught.value.args[0]
 
 
@@ -243,12 +252,12 @@ def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
 
 
 def costly_steps(monkeypatch, pretended, *, kept, passing):
-    """A step of 1,030 rows, which no graph holds, takes memory that only the card can report."""
-    body = Stage._body
+    """A step of 1,030 rows takes memory that only the card can report."""
+    body, used = Stage._body, pretended.used
 
     def run(stage, rows):
         if rows == 1030 and stage.ops.device.name == "Pretended":
-            pretended.used, pretended.spike = pretended.used + kept, passing
+            pretended.used, pretended.spike = used + kept, passing
         body(stage, rows)
 
     monkeypatch.setattr(Stage, "_body", run)
@@ -313,6 +322,64 @@ def test_a_fault_is_found_without_waiting(monkeypatch):
     with pytest.raises(RuntimeError, match="illegal"):
         ops.check_queue()
     assert not any(pretended.events)
+
+
+@pretending
+def test_a_rank_shows_that_it_waits_while_its_card_is_stuck(monkeypatch):
+    """The front blames a hang on the ranks that are not waiting, or else on all."""
+    pretended, waiting, seen = PretendedCard(monkeypatch), memoryview(bytearray(1)), []
+    device = card.Card(0, 1, waiting)
+    pretended.on_wait = lambda: seen.append(waiting[0])
+    device.download(torch.tensor([1]))()
+    assert seen == [1] and not waiting[0]
+    for is_stuck in (False, True, False):
+        pretended.is_stuck = is_stuck
+        device.check_queue()
+        assert waiting[0] == is_stuck
+
+
+@pretending
+@pytest.mark.parametrize("hip, pauses", [("7.1", 1), (None, 0)])
+def test_rocm_lets_the_watchdog_drain_between_warming_and_capturing(monkeypatch, hip, pauses):
+    pretended, events = PretendedCard(monkeypatch), []
+    card.torch.version.hip = hip
+    card.torch.distributed = SimpleNamespace(is_initialized=lambda: True)
+    monkeypatch.setattr(card, "time", SimpleNamespace(sleep=lambda _: events.append("pause")))
+    card.Card(0, 1).graphs(
+        [lambda: events.append("capture" if pretended.capturing else "warm")] * 2
+    )
+    assert events == ["warm"] * 2 + ["pause"] * pauses + ["capture"] * 2
+
+
+@pytest.mark.parametrize("most_rows", [1, 3, 512, 1030, 2048, 16384])
+def test_every_step_has_a_graph_that_wastes_little(most_rows):
+    sizes = buckets(most_rows)
+    assert sizes[0] == 1 and sizes[-1] == most_rows and len(sizes) <= 31
+    for smaller, size in pairwise(sizes):
+        assert smaller < size <= smaller * (1.25 if smaller >= 512 else 2)
+
+
+@pretending
+def test_the_trial_holds_every_graph_of_the_default_step_while_it_measures(monkeypatch, tiny):
+    pretended = PretendedCard(monkeypatch, total=2 * GIB)
+    monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
+    pretended.graph_bytes = 1 << 20
+    worker, _ = start(tiny, gpu_memory_utilization=0.5)
+    assert len(worker.stage.model.hidden.value) == 2048
+    graphs = 2 * len(buckets(2048)) + len(buckets(32))  # the embedding, the layers and the head
+    spare = GIB - graphs * pretended.graph_bytes - UNTRIED_BYTES
+    assert sum(each.nbytes for each in worker.stage.states._buffers) == pytest.approx(spare, 1e-4)
+    assert len(start(tiny, backend="native")[0].stage.model.hidden.value) == 512
+
+
+@pretending
+def test_a_driver_that_torch_cannot_use_is_named(monkeypatch):
+    PretendedCard(monkeypatch, count=0)
+    for name in card.VISIBILITY:
+        monkeypatch.delenv(name, raising=False)
+    card.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old\nUpdate it"))
+    with pytest.raises(StartupError, match="can use: The NVIDIA driver is too old; --backend"):
+        card.check_cards(1)
 
 
 @pretending
@@ -411,46 +478,3 @@ def test_the_benchmarks_configs_mean_what_the_published_ones_do(tmp_path, ours, 
     got, want = read_config(ROOT / "benchmarks/configs" / ours), read_config(tmp_path)
     want.schemes = want.schemes or got.schemes  # Qwen's is published unquantised
     assert got == want
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    "name, ops",
-    [(HYBRIDS[0], {"attention"}), (HYBRIDS[1], {"select_tokens", "sparse_attention"})],
-)
-def test_the_benchmark_finds_each_op_of_a_step_and_its_work(monkeypatch, tmp_path, name, ops):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from gpu_ops import recorded_step
-
-    (tmp_path / "config.json").symlink_to(CONFIGS / f"{name}.json")
-    settings = Settings(model=tmp_path, dtype="float16", max_model_len=64, max_num_seqs=2)
-    timed = recorded_step(settings, triton_ops("float16").device)([(40, 1), (30, 1)])
-    for each in timed:
-        each.run()
-    work = {each.label.split()[0]: each for each in timed}
-    assert all(
-        work[op].moved and work[op].operations for op in {"linear", "moe", "delta_rule"} | ops
-    )
-    head = next(each for each in timed if each.label == "linear 256x32 float16")
-    assert (head.moved, head.operations) == (256 * 32 * 2, 2 * 2 * 256 * 32)
-
-
-def compile_variants(*flags):
-    command = [sys.executable, ROOT / "benchmarks/variants.py", *flags]
-    done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_one_variant_of_each_kernel_compiles():
-    report = compile_variants("--cards", "sm_120", "--one-each")
-    sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").glob("*.py"))
-    kernels = set(re.findall(r"@Kernel\ndef _(\w+)", sources))
-    assert kernels - set(re.findall(r"  (\w+)\(", report)) == {"rope"}  # models use the fused one
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("target", ["sm_90", "sm_120", "gfx1201"])
-def test_every_variant_of_the_real_models_compiles_and_fits(target):
-    assert re.search(rf"{target}: \d\d+ variants compiled", compile_variants("--cards", target))

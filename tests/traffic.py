@@ -39,7 +39,7 @@ class Replies:
             worker.handle(Submit(Request(index, tokens, len(tokens), own, index, list(stops))))
         while not worker.idle:
             report = worker.run(worker.scheduler.plan())
-            assert report.tokens <= worker._settings.max_num_batched_tokens
+            assert report.tokens <= worker._settings.token_budget
             self.preemptions += report.preemptions
             self.cached += [tokens for _, tokens in report.admitted]
             for output in report.outputs:

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.cli.parser import JsonObject, Parser, amount, amount_or_auto, words_or_json
 from stoker.contract.errors import StartupError
 from stoker.contract.foreign import FOREIGN, review
-from stoker.contract.settings import Settings, flag
+from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
@@ -104,6 +104,11 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--load-format", help="auto (default), or dummy: random weights, for timing")
     add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(
+        "--skip-kernel-check",
+        action=Switch,
+        help="on a GPU, do not compare new kernels with their twins while the weights load",
+    )
+    add(
         "--async-scheduling",
         action=Switch,
         help="on a GPU, launch the next step while this one runs (default: on)",
@@ -162,7 +167,8 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         "--max-num-batched-tokens",
         type=amount,
         metavar="N",
-        help=f"the most tokens in one step (default: {defaults.max_num_batched_tokens})",
+        help=f"the most tokens in one step (default: {CPU_TOKEN_BUDGET} on a CPU, "
+        f"{GPU_TOKEN_BUDGET} on a GPU)",
     )
     add(
         "--enable-prefix-caching",

@@ -19,6 +19,7 @@ from stoker.contract.streams import open_missing_streams
 COMMANDS = {
     "serve": ("serve", "Serve a model over HTTP"),
     "plan": ("plan", "Show what a model needs and what fits, without its weights"),
+    "doctor": ("doctor", "Check a model's kernels on this machine, without its weights"),
     "chat": ("chat", "Talk to a running server, or to a model"),
     "bench": ("bench.command", "Measure any OpenAI-compatible server under load"),
     "run-batch": ("batch", "Answer a file of requests in OpenAI's batch format"),

@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
     gc.disable()  # it would walk a large checkpoint's 150,000 headers again and again
     logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
     settings = flags.read_settings(args)
+    if args.device_memory and settings.backend == "auto":
+        settings = msgspec.structs.replace(settings, backend="triton")
     facts = _facts(settings, args.device_memory, args.memory_bandwidth)
     print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
     return 0

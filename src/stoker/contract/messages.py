@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from stoker.contract.checkup import AnyFinding, Checkup
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
@@ -45,6 +46,7 @@ class Start(Message):
     files: ModelFiles
     lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
     seat: Seat = msgspec.field(default_factory=Seat)
+    checkup: Checkup | None = None
 
 
 class Picture(msgspec.Struct, array_like=True):
@@ -138,6 +140,19 @@ class Abort(Message):
     ids: list[int]
 
 
+class Phase(Message):
+    """Every rank says what it is doing during a start, as in `Progress.begin`."""
+
+    activity: str
+    advice: str = ""
+
+
+class Found(Message):
+    """Sent only for a `Checkup`."""
+
+    finding: AnyFinding
+
+
 class Planned(Message):
     """The checkpoint and the settings are sound. Loading starts now."""
 
@@ -152,6 +167,7 @@ class Planned(Message):
     pages: int
     slots: int  # the most requests that can run at once
     state_bytes: int  # of recurrent state, for each of them
+    checks_kernels: bool = False  # against their twins, while the weights load
 
 
 class Loading(Message):
@@ -222,4 +238,4 @@ class Report(Message):
 
 
 ToWorker = Start | Vocabulary | Pixels | Submit | Abort
-ToFront = Planned | Loading | Ready | Scheduled | Working | Failed | Report
+ToFront = Phase | Found | Planned | Loading | Ready | Scheduled | Working | Failed | Report

@@ -19,6 +19,10 @@ QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8",
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
 PAGE_TOKENS = 16
+# The default tokens in one step. A CPU is already at its best rate with few, and a short step keeps
+# other streams moving. A GPU needs many, so that each expert's weights serve enough rows.
+CPU_TOKEN_BUDGET = 512
+GPU_TOKEN_BUDGET = 2048
 MOST_RANKS = 128  # along each way of dividing a model
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
 # The first three of these ask for nothing that is not so already.
@@ -40,9 +44,10 @@ class Settings(msgspec.Struct, kw_only=True):
     kv_cache_dtype: str = "auto"
     max_model_len: int | None = None  # None: the longest that the model and the cache allow
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 512
+    max_num_batched_tokens: int | None = None  # None: what suits the backend
     kv_cache_memory_bytes: int | None = None  # None: a share of the free memory
     enforce_eager: bool = False
+    skip_kernel_check: bool = False
     async_scheduling: bool = True
     enable_prefix_caching: bool = True
     scheduling_policy: str = "fcfs"
@@ -86,6 +91,7 @@ class Settings(msgspec.Struct, kw_only=True):
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         self.backend, self.load_format = str(self.backend).lower(), str(self.load_format).lower()
         self.enforce_eager = bool(self.enforce_eager)
+        self.skip_kernel_check = bool(self.skip_kernel_check)
         self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
         # vLLM names a kernel after the method, as in awq_marlin.
         method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
@@ -108,7 +114,8 @@ class Settings(msgspec.Struct, kw_only=True):
                 given = brief(getattr(self, name))
                 raise StartupError(f"{flag(name)} must be one of {', '.join(choices)}, not {given}")
         self._check_integer("max_num_seqs", 1, 2**16)
-        self._check_integer("max_num_batched_tokens", 1, 2**24)
+        if self.max_num_batched_tokens is not None:
+            self._check_integer("max_num_batched_tokens", 1, 2**24)
         self._check_integer("seed", -(2**63), 2**63 - 1)
         if self.max_model_len is not None:
             self._check_integer("max_model_len", 1, 2**30)
@@ -133,6 +140,12 @@ class Settings(msgspec.Struct, kw_only=True):
     @property
     def speculation(self) -> Speculation | None:
         return read_speculation(self.speculative_config) if self.speculative_config else None
+
+    @property
+    def token_budget(self) -> int:
+        """The most tokens in one step. A worker resolves the backend `auto` before it asks."""
+        default = GPU_TOKEN_BUDGET if self.backend == "triton" else CPU_TOKEN_BUDGET
+        return self.max_num_batched_tokens or default
 
     @property
     def ranks(self) -> int:

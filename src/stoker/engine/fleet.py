@@ -32,7 +32,7 @@ class Fleet:
         self.failure: str | None = None
         self.setback: str | None = None  # why the latest resizing fell short
         self._settings, self._owner, self._selector = settings, owner, selector
-        self._cluster = _find_cluster() if settings.distributed_executor_backend == "ray" else None
+        self._cluster = find_cluster(settings)
         self._plan: Planned | None = None
         self._places: dict[Replica, int] = {}
         self._seen: dict[Replica, OrderedDict[int, None]] = {}  # blocks sent there, oldest first
@@ -153,7 +153,9 @@ class Fleet:
             self.submit([choice])
 
 
-def _find_cluster() -> "Cluster | None":
+def find_cluster(settings: Settings) -> "Cluster | None":
+    if settings.distributed_executor_backend != "ray":
+        return None
     try:
         from stoker.engine.cluster import join
     except ModuleNotFoundError as error:

@@ -7,23 +7,33 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from stoker.contract.channel import Shape
-from stoker.contract.messages import Start, ToWorker
+from stoker.contract.messages import Phase, Start, ToWorker
 from stoker.contract.settings import Settings
 from stoker.engine.process import WorkerProcess
 
 if TYPE_CHECKING:
     from stoker.engine.cluster import Cluster, RemoteProcess
 
+FIRST_START_SECONDS = 30  # of silence that a first start is allowed, beyond the step timeout
+DYING_SECONDS = 120  # for killed processes to exit
+ABSENT_SECONDS = 1  # between polls, which show that the front itself was not running
 EXIT_SECONDS = 0.05  # the longest that the caller is kept waiting for a killed process
 
 
 class Death(NamedTuple):
     """The first cause. What the other ranks made of it is left out."""
 
-    rank: int
-    cause: str  # continues a sentence that begins with the rank
+    ranks: list[int]  # several only if they hung alike, as they all do in a collective on a GPU
+    cause: str  # a clause that begins with those ranks
     step: Shape  # empty if none was running
+    phase: Phase  # the last that the first of them began while it started
     refusal: str | None = None  # why the model or the settings cannot be served, if that is all
+
+    @property
+    def failed_start(self) -> str:
+        """The error, if the ranks had not yet been ready."""
+        advice = f"; {self.phase.advice}" if self.phase.advice else ""
+        return self.refusal or f"{self.cause} while {self.phase.activity}{advice}"
 
 
 class Ranks:
@@ -35,7 +45,8 @@ class Ranks:
         """`selector` wakes whenever a rank has something to say, until the ranks are killed."""
         self._selector = selector
         self._processes: list[WorkerProcess | RemoteProcess] = []
-        self._first = 0  # the rank that was lost, or that hung
+        self._phases: dict[int, Phase] = {}  # by rank
+        self._blamed = [0]  # the rank that was lost, or those that hung
         self._hang: str | None = None
         try:
             local = (WorkerProcess() for _ in range(settings.ranks))
@@ -59,7 +70,17 @@ class Ranks:
 
     def receive(self) -> list[Any]:
         """Never waits. Any message is a sign of progress."""
-        return [message for process in self._processes for message in process.receive()]
+        messages = []
+        for rank, process in enumerate(self._processes):
+            for message in process.receive():
+                messages.append(message)
+                if isinstance(message, Phase):
+                    self._phases[rank] = message
+        return messages
+
+    @property
+    def have_all_begun(self) -> bool:
+        return len(self._phases) == len(self._processes)
 
     @property
     def lost(self) -> bool:
@@ -67,9 +88,11 @@ class Ranks:
 
     def kill(self, silence: float) -> None:
         """Call it once a rank is lost, or after `silence` seconds without progress."""
-        processes = self._processes
-        first = max(processes, key=_suspicion)
-        self._first = processes.index(first)
+        suspicions = [_suspicion(process) for process in self._processes]
+        self._blamed = [rank for rank, each in enumerate(suspicions) if each == max(suspicions)]
+        first = self._processes[self._blamed[0]]
+        if first.lost or first.stopped:
+            del self._blamed[1:]
         if not first.lost:
             self._hang = "was stopped, and " * first.stopped + f"made no progress for {silence:g} s"
         self._kill_all()
@@ -78,11 +101,13 @@ class Ranks:
         """None until every killed process has exited, and so has given its memory back."""
         if not all(process.has_exited(EXIT_SECONDS) for process in self._processes):
             return None
-        first = self._processes[self._first]
+        first = self._processes[self._blamed[0]]
         words = first.last_words
         refusal = words.reason if words and not words.crashed else None
-        cause = self._hang or first.cause_of_death()
-        return Death(self._first, cause, first.step() or self._processes[0].step(), refusal)
+        cause = f"{_named(self._blamed)} {self._hang or first.cause_of_death()}"
+        step = first.step() or self._processes[0].step()
+        phase = self._phases.get(self._blamed[0], Phase("starting its process"))
+        return Death(self._blamed, cause, step, phase, refusal)
 
     def close(self) -> None:
         self._kill_all()
@@ -94,6 +119,11 @@ class Ranks:
             process.kill()
             if process in self._selector.get_map():
                 self._selector.unregister(process)
+
+
+def _named(ranks: list[int]) -> str:
+    *others, last = map(str, ranks)
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
 
 def _suspicion(process: "WorkerProcess | RemoteProcess") -> tuple[float, ...]:

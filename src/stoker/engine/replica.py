@@ -35,7 +35,7 @@ from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.isolation import Isolation
-from stoker.engine.ranks import Death, Ranks
+from stoker.engine.ranks import ABSENT_SECONDS, DYING_SECONDS, FIRST_START_SECONDS, Death, Ranks
 
 if TYPE_CHECKING:
     from stoker.engine.cluster import Cluster
@@ -43,8 +43,6 @@ if TYPE_CHECKING:
 # Seconds before each restart in a row that has no result. After the last, recovery has failed.
 BACKOFF = (0, 0, 0.5, 1, 2)
 LOAD_SECONDS = 10  # of silence that a restart is allowed, beyond the timeout and the first's time
-DYING_SECONDS = 120  # for killed processes to exit
-ABSENT_SECONDS = 1  # between polls, which show that the front itself was not running
 PROBE_ID = -1
 REPORTED_CHUNKS = 32
 
@@ -94,14 +92,14 @@ class Replica:
         self._ranks = Ranks(settings, selector, cluster)
         self._isolation = Isolation()
         self._began = self._listened = time.monotonic()  # the latest start, and poll
-        self.load_seconds = math.inf
+        self.load_seconds: float = FIRST_START_SECONDS  # of silence, beyond the step timeout
         self._deadline = math.inf  # for the next message, or else for the end of this stage
         self._fruitless = 0  # restarts since the last that got anywhere
         self._probe_first = self._vocabulary_sent = False
 
-    def load(self, files: ModelFiles, load_seconds: float = math.inf) -> None:
+    def load(self, files: ModelFiles, load_seconds: float | None = None) -> None:
         """`load_seconds` is the silence that another replica's start has shown to be enough."""
-        self._files, self.load_seconds = files, load_seconds
+        self._files, self.load_seconds = files, load_seconds or self.load_seconds
         self._start()
 
     def submit(self, choices: list[Choice]) -> None:
@@ -134,7 +132,11 @@ class Replica:
 
     @property
     def _patience(self) -> float:
-        return self._settings.step_timeout + (self.load_seconds if self.stage == "loading" else 0)
+        if self.stage != "loading":
+            return self._settings.step_timeout
+        if self._cluster and not self.has_served and not self._ranks.have_all_begun:
+            return math.inf  # placing the ranks and downloading to a node have limits of their own
+        return self._settings.step_timeout + self.load_seconds
 
     def _listen(self) -> None:
         messages = self._ranks.receive()
@@ -202,9 +204,9 @@ class Replica:
             self._deadline = min(self._deadline, time.monotonic() + self._patience)
 
     def _recover(self, death: Death) -> None:
-        cause = f"rank {death.rank} {death.cause}"
+        cause = death.cause
         if not self.has_served:
-            self._give_up(death.refusal or f"the worker process of {cause} while loading")
+            self._give_up(death.failed_start)
             return
         suspects = [each for each, _, _ in death.step if each in self.live]
         culprit = self._isolation.crashed(death.step, set(self.live))

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import user_path
 from stoker.contract.model_files import CONFIG_FILE, ModelFiles
 from stoker.contract.settings import Settings
-from stoker.models.resolve import find_model, needs_mtp, read_small_files
+from stoker.models.resolve import needs_mtp, resolve_without_weights
 from stoker.weights.checkpoint import StoredTensor, combine_shards, read_headers
 from stoker.weights.formats import Stored
 from stoker.weights.hub import Snapshot
@@ -27,13 +26,7 @@ class _RemoteTensor(StoredTensor):
 
 def outline(settings: Settings) -> Outline:
     """The model is a Hub id, a folder, or a config file under any name."""
-    path = user_path(settings.model)
-    if path.suffix.lower() == ".json":
-        snapshot = Snapshot(settings.model, path.absolute().parent)
-        files = read_small_files(settings, snapshot, path.name)
-    else:
-        snapshot = find_model(settings, for_weights=False)
-        files = read_small_files(settings, snapshot)
+    snapshot, files = resolve_without_weights(settings)
     if files.config_name != CONFIG_FILE:
         return Outline(files, None)
     try:

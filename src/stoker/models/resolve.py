@@ -39,6 +39,16 @@ def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
     return _with_weights(files, snapshot, mtp=needs_mtp(settings)) if has_weights else files
 
 
+def resolve_without_weights(settings: Settings) -> tuple[Snapshot, ModelFiles]:
+    """The model is a Hub id, a folder, or a config file under any name."""
+    path = user_path(settings.model)
+    if path.suffix.lower() == ".json":
+        snapshot = Snapshot(settings.model, path.absolute().parent)
+        return snapshot, read_small_files(settings, snapshot, path.name)
+    snapshot = find_model(settings, for_weights=False)
+    return snapshot, read_small_files(settings, snapshot)
+
+
 def find_model(settings: Settings, *, for_weights: bool) -> Snapshot:
     cache = download_folder(settings)
     return find_snapshot(settings.model, settings.revision, cache, for_weights=for_weights)

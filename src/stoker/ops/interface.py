@@ -41,6 +41,14 @@ def delta_state_floats(heads: int, key_dim: int, value_dim: int) -> int:
     return heads * key_dim * padded(value_dim, 32)
 
 
+def to_numpy(array: Array) -> NDArray[Any]:
+    """Returns a copy on the host, once the device has finished with the array."""
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    copied: NDArray[Any] = array.to("cpu", copy=True).numpy()
+    return copied
+
+
 class Batch(NamedTuple):
     """Where a step's rows belong. The int32 arrays stay at fixed addresses from step to step."""
 

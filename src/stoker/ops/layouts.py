@@ -117,6 +117,14 @@ def as_floats(data: NDArray[np.uint8], dtype: Dtype) -> NDArray[np.float32]:
     return data.view(dtype).astype(np.float32)
 
 
+def fp8_values(data: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Decodes e4m3 bytes, of which none may be NaN."""
+    codes = np.arange(256)
+    exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
+    sizes = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
+    return np.asarray(np.where(codes & 128, -sizes, sizes), np.float32)[data]
+
+
 def read_levels(data: NDArray[np.uint8], places: NDArray[np.int64], bits: int) -> NDArray[np.uint8]:
     """The 4 or 8 bits at each of these bit places."""
     return np.asarray(data[places >> 3] >> (places & 7) & (1 << bits) - 1, np.uint8)
@@ -131,9 +139,7 @@ def decode(rows: Rows, layout: Layout, order: NDArray[np.int32] | None) -> NDArr
     levels = read_levels(rows.data, rows.row_bits[:, None] + rows.input_bits, layout.bits)
     groups = np.arange(len(rows.input_bits)) // layout.group
     if layout.kind == "float8":
-        exponent, fraction = (levels >> 3 & 15).astype(np.int32), (levels & 7) / 8
-        sizes = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
-        values = np.where(levels & 128, -sizes, sizes)
+        values = fp8_values(levels)
     else:
         zeros = 1 << layout.bits - 1 if rows.zeros is None else rows.zeros[:, groups]
         values = (levels ^ 128 * rows.signed).astype(np.float32) - zeros

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,19 @@ LAUNCHES_PER_PULSE = 16  # a layer or two
 
 
 def instruction_sets() -> list[str]:
-    """The kernel builds that this processor can run, best first."""
+    """The kernel builds that this processor can run, best first. A GPU-only install has none."""
+    if not find_spec("stoker.ops._kernels_portable"):
+        return []
     return list(import_module("stoker.ops._kernels_portable").instruction_sets())
 
 
 def load_kernels(name: str | None = None) -> Any:
     supported = instruction_sets()
+    if not supported:
+        raise StartupError(
+            "Stoker was installed without its CPU kernels, and is not using a GPU; "
+            "--backend triton says why not, and installing without wheel.cmake=false builds them"
+        )
     name = (name or os.environ.get("STOKER_ISA") or supported[0]).lower()
     if name not in supported:
         raise StartupError(
@@ -56,8 +64,8 @@ class NativeOps(Ops):
         self._pool = self._kernels.Pool(threads)
         self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
-        instruction_set = self._kernels.__name__.rpartition("_kernels_")[2]
-        self.description = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        self.instruction_set: str = self._kernels.__name__.rpartition("_kernels_")[2]
+        self.description = f"native ({self.instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize

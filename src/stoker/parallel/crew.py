@@ -37,11 +37,13 @@ class Crew:
         self.waiting = note.waiting if note else memoryview(bytearray(1))
         self._resting = note.resting if note else memoryview(bytearray(1))
         self._lines: list[Connection] = []  # to ranks 1 and up, or else to rank 0
+        self._resting[0] = size > 1
         if seat.rank:
             self._lines.append(_dial(seat))
             self._lines[0].send_bytes(b"%d" % seat.rank)
         elif size > 1:
             self._lines = _accept_ranks(seat, size)
+        self._resting[0] = 0
 
     def tell(self, message: object, ranks: int) -> None:
         """From rank 0 to the others among the first `ranks`."""
@@ -56,16 +58,19 @@ class Crew:
         while check and not self._lines[0].poll(CHECK_SECONDS):
             check()
         data = self._lines[0].recv_bytes()
-        self._resting[0] = 0
+        self._resting[0] = self.waiting[0] = 0  # `check` may have found the device waiting
         return decoder.decode(data)
 
     def gather(self, own: object = None) -> list[Any]:
         """Every rank's value, as plain data."""
+        self._resting[0] = 1
         if self.seat.rank:
             self._lines[0].send_bytes(msgspec.msgpack.encode(own))
-            return list(msgspec.msgpack.decode(self._lines[0].recv_bytes()))
-        values = [own, *(msgspec.msgpack.decode(line.recv_bytes()) for line in self._lines)]
-        self.tell(values, self.size)
+            values = list(msgspec.msgpack.decode(self._lines[0].recv_bytes()))
+        else:
+            values = [own, *(msgspec.msgpack.decode(line.recv_bytes()) for line in self._lines)]
+            self.tell(values, self.size)
+        self._resting[0] = 0
         return values
 
     def close(self) -> None:

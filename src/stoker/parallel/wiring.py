@@ -3,19 +3,23 @@
 import os
 from typing import TYPE_CHECKING
 
+from stoker.contract.channel import memory_file
 from stoker.contract.errors import StartupError
+from stoker.contract.progress import Progress
 from stoker.ops.interface import Ops
 from stoker.ops.native import NativeOps
 from stoker.parallel.crew import Crew
 from stoker.parallel.group import Group
+from stoker.parallel.proof import hang_advice
 from stoker.parallel.split import Split
 
 if TYPE_CHECKING:
     from stoker.parallel.distributed import Ring
 
 
-def connect(split: Split, crew: Crew, ops: Ops) -> "Ring | None":
+def connect(split: Split, crew: Crew, ops: Ops, progress: Progress) -> "Ring | None":
     """Returns the link between stages, if there are several."""
+    progress.begin("connecting the ranks", hang_advice(crew, ops))
     groups = [group for group in (split.tensor, split.context) if group.size > 1]
     if isinstance(ops, NativeOps) and crew.seat.on_one_machine:
         while groups:
@@ -36,7 +40,7 @@ def connect(split: Split, crew: Crew, ops: Ops) -> "Ring | None":
 
 def _share_memory(group: Group, crew: Crew, ops: NativeOps) -> None:
     """The memory has no name, so it cannot outlive the ranks or be opened by another user."""
-    with os.fdopen(os.memfd_create("stoker-exchange"), "rb") as own:
+    with os.fdopen(memory_file("stoker-exchange"), "rb") as own:
         paths = crew.gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")
         descriptor = os.open(paths[crew.seat.rank - group.rank], os.O_RDWR)
         group.exchange = ops.exchanger(descriptor, group.rank, group.size, crew.waiting)

@@ -12,7 +12,7 @@ class DraftingScheduler(Scheduler):
     def spare_rows(self) -> int:
         """About how many the next step will have for drafts."""
         owed = sum(max(1, len(each.tokens) - each.planned) for each in self.running.values())
-        budget = self._settings.max_num_batched_tokens
+        budget = self._settings.token_budget
         return min(budget - owed, MOST_ROWS - len(self.running))
 
     def longest_draft(self, sequence: Sequence) -> int:
@@ -40,7 +40,7 @@ class DraftingScheduler(Scheduler):
     def _fill(self, plan: Plan) -> None:
         """Drafts get only the rows that nothing else wants."""
         super()._fill(plan)
-        budget, row = self._settings.max_num_batched_tokens, 0
+        budget, row = self._settings.token_budget, 0
         for index, (sequence, start, end) in enumerate(plan.chunks):
             row += end - start
             del sequence.draft[max(0, min(budget - plan.tokens, MOST_ROWS - row)) :]

@@ -118,7 +118,7 @@ class Scheduler:
         return saves
 
     def _fill(self, plan: Plan) -> None:
-        budget = self._settings.max_num_batched_tokens
+        budget = self._settings.token_budget
         for sequence in list(self.running.values()):
             if self._is_ready(sequence):
                 self._grow(sequence, plan)
@@ -175,7 +175,7 @@ class Scheduler:
         return length - cached * sequence.page_tokens
 
     def _may_admit(self, plan: Plan) -> bool:
-        room = plan.tokens < self._settings.max_num_batched_tokens
+        room = plan.tokens < self._settings.token_budget
         return room and bool(self.free_slots) and not plan.preemptions
 
     def _admit_in_order(self, plan: Plan, before: float = float("inf")) -> Sequence | None:
@@ -186,7 +186,7 @@ class Scheduler:
                 break
             if not self._admit(sequence, plan):
                 return sequence
-            self._advance(sequence, plan, self._settings.max_num_batched_tokens)
+            self._advance(sequence, plan, self._settings.token_budget)
         return None
 
     def _overtake(

@@ -11,41 +11,14 @@ import socket
 import sys
 import time
 
-from stoker.contract.channel import Inbox, StepNote, frame
+from stoker.contract.channel import StepNote
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import (
-    Failed,
-    Loading,
-    Planned,
-    Ready,
-    Scheduled,
-    Start,
-    ToWorker,
-    Working,
-)
+from stoker.contract.messages import Failed, Loading, Planned, Ready, Scheduled, Start
 from stoker.parallel.crew import Crew
 from stoker.worker.core import Worker
 from stoker.worker.faults import one_line
+from stoker.worker.front import Front
 from stoker.worker.gate import Gate
-
-
-class Front:
-    """The worker's end of the socket."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.inbox = Inbox(connection, ToWorker)
-        self.pulse_seconds = 1.0
-        self._connection = connection
-        self._spoke = time.monotonic()
-
-    def tell(self, message: object) -> None:
-        self._connection.sendall(frame(message))
-        self._spoke = time.monotonic()
-
-    def pulse(self) -> None:
-        """Called as work gets done, so that a long step is not taken for a hung one."""
-        if time.monotonic() - self._spoke > self.pulse_seconds:
-            self.tell(Working())
 
 
 def load(front: Front, start: Start, note: StepNote) -> Worker:
@@ -56,9 +29,9 @@ def load(front: Front, start: Start, note: StepNote) -> Worker:
         ended[type(message)] = time.monotonic()
         front.pulse() if start.seat.rank else front.tell(message)
 
-    crew = Crew(start.seat, start.settings.ranks, note)
-    worker = Worker(start.settings, start.files, tell, crew)
-    worker.ops.pulse, front.pulse_seconds = front.pulse, min(1, start.settings.step_timeout / 8)
+    with front.pulsing_while_paging():
+        crew = Crew(start.seat, start.settings.ranks, note)
+        worker = Worker(start.settings, start.files, tell, crew, front)
     if start.seat.rank:
         worker.stage.follow()
     checked, loaded = ended[Planned], max(ended.values())
@@ -68,8 +41,7 @@ def load(front: Front, start: Start, note: StepNote) -> Worker:
     return worker
 
 
-def serve(front: Front, note: StepNote) -> None:
-    (start,) = front.inbox.receive(wait=True)
+def serve(front: Front, start: Start, note: StepNote) -> None:
     worker, gate = load(front, start, note), Gate()
     worker.scheduler.lanes = start.lanes
     reported_running = 0
@@ -99,7 +71,15 @@ def main() -> None:
     connection, note = map(int, sys.argv[1:])
     front = Front(socket.socket(fileno=connection))
     try:
-        serve(front, StepNote(note))
+        (start,) = front.inbox.receive(wait=True)
+        front.pulse_seconds = min(1, start.settings.step_timeout / 8)
+        front.begin("meeting the other ranks")
+        if start.checkup:
+            from stoker.worker.checkup import run_checkup
+
+            run_checkup(front, start, StepNote(note))
+        else:
+            serve(front, start, StepNote(note))
     except BaseException as error:  # a panic in a Rust library is no `Exception`
         refused = isinstance(error, StartupError)
         with contextlib.suppress(OSError):  # if the front has gone, that was the error

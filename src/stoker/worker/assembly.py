@@ -25,7 +25,7 @@ class Assembly:
         self._settings, self.plan, self.model = settings, plan, model
 
     def load(self, ops: Ops, pages: int, slots: int, progress: Callable[[int], object]) -> None:
-        self.plan.build(ops, self._settings.max_num_batched_tokens, pages, slots, progress)
+        self.plan.build(ops, self._settings.token_budget, pages, slots, progress)
 
     def stage(self, ops: Ops, max_model_len: int, crew: Crew, ring: "Ring | None") -> Stage:
         return Stage(ops, self.model, self.plan, self._settings, max_model_len, crew, ring)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
-from stoker.contract.settings import Settings
-from stoker.models.vision import Tower
+from stoker.contract.progress import Progress
+from stoker.contract.settings import Dtype, Settings
 from stoker.ops.interface import Ops
-from stoker.worker.assembly import Assembly
+from stoker.parallel.crew import Crew
 from stoker.worker.machine import claim_cores, free_memory
 from stoker.worker.sizing import Room
 
@@ -16,11 +16,15 @@ DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and bot
 EXTRAS = {"torch": "torch", "triton": "gpu"}
 
 
+def has_gpu_driver() -> bool:
+    return any(Path(each).exists() for each in DRIVERS)
+
+
 def backend_name(settings: Settings) -> str:
     """A machine with no GPU driver never imports torch to find that out."""
     if settings.backend != "auto":
         return settings.backend
-    if any(Path(each).exists() for each in DRIVERS) and find_spec("torch") and find_spec("triton"):
+    if has_gpu_driver() and find_spec("torch") and find_spec("triton"):
         import torch
 
         if torch.cuda.is_available():
@@ -28,26 +32,33 @@ def backend_name(settings: Settings) -> str:
     return "native"
 
 
-def open_backend(
-    settings: Settings, seat: Seat, assembly: Assembly, tower: Tower | None
-) -> tuple[Ops, Room]:
-    plan = assembly.plan
-    name, threads = backend_name(settings), claim_cores(seat.place, seat.places)
-    ceiling = (settings.gpu_memory_utilization or 1) * seat.starting / seat.places
-    room = Room(free_memory(ceiling=ceiling) // seat.starting)
-    if name == "native":
-        from stoker.ops.native import NativeOps
-
-        return NativeOps(plan.dtype, threads), room
+def open_backend(settings: Settings, dtype: Dtype, crew: Crew, progress: Progress) -> Ops:
+    name, threads = backend_name(settings), claim_cores(crew.seat.place, crew.seat.places)
+    ops: Ops
     try:
-        from stoker.ops.torch import TorchOps
+        if name == "native":
+            from stoker.ops.native import NativeOps
 
-        if name == "torch":
-            return TorchOps(plan.dtype, threads), room
-        from stoker.worker.gpu import open_triton
+            ops = NativeOps(dtype, threads)
+        elif name == "torch":
+            from stoker.ops.torch import TorchOps
+
+            ops = TorchOps(dtype, threads)
+        else:
+            from stoker.worker.gpu import open_triton
+
+            ops = open_triton(settings, dtype, threads, crew, progress)
     except ModuleNotFoundError as error:
+        if name not in EXTRAS:
+            raise
         raise StartupError(
             f"--backend {name} needs {error.name}: pip install 'stoker[{EXTRAS[name]}]'"
         ) from None
-    ops, on_card = open_triton(settings, seat, assembly, tower, threads)
-    return ops, on_card or room
+    ops.pulse = progress.pulse
+    return ops
+
+
+def host_room(settings: Settings, seat: Seat) -> Room:
+    """This rank's share of the machine's free memory."""
+    ceiling = (settings.gpu_memory_utilization or 1) * seat.starting / seat.places
+    return Room(free_memory(ceiling=ceiling) // seat.starting)

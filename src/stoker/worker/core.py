@@ -13,17 +13,19 @@ from stoker.contract.channel import Shape
 from stoker.contract.messages import Abort, Loading, Output, Planned, Report, Request, Seat, Submit
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
+from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
-from stoker.models.assemble import language_model, stored_tensors, vision_tower
+from stoker.models.assemble import stored_tensors
 from stoker.models.config import read_config
 from stoker.models.resolve import resolve
 from stoker.parallel.crew import Crew
+from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.worker.backends import open_backend
-from stoker.worker.drafts.assembly import assemble, read_draft
-from stoker.worker.precision import blueprint
+from stoker.worker.backends import backend_name, host_room, open_backend
+from stoker.worker.declaration import declare
+from stoker.worker.drafts.assembly import read_draft
 from stoker.worker.profile import Profile
 from stoker.worker.sizing import choose_sizes
 from stoker.worker.stage import Save
@@ -38,27 +40,36 @@ class Worker:
         files: ModelFiles | Path,
         tell: Callable[[Planned | Loading], object],
         crew: Crew | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """A worker that has no front may be given a folder, which it then resolves itself."""
+        crew, progress = crew or Crew(Seat(), 1), progress or Progress()
+        seat = crew.seat
+        progress.begin("reading the checkpoint's headers")
         if isinstance(files, Path):
             files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
         files.check_unchanged()
-        crew = crew or Crew(Seat(), 1)
-        seat = crew.seat
+        settings = replace(settings, backend=backend_name(settings))
         config = read_config(files, settings.max_model_len)
-        plan = blueprint(settings, config, stored_tensors(config, files), seat.rank)
-        model = language_model(plan, config)
-        tower = vision_tower(plan, config, wanted=not settings.language_model_only)
-        plan.check()
-        assembly = assemble(settings, plan, model, partial(read_draft, files))
-        ops, room = open_backend(settings, seat, assembly, tower)
+        stored = stored_tensors(config, files)
+        declaration = declare(settings, config, stored, seat.rank, partial(read_draft, files))
+        assembly, plan = declaration.assembly, declaration.assembly.plan
+        room, kernel_check = host_room(settings, seat), None
+        ops = open_backend(settings, plan.dtype, crew, progress)
+        if settings.backend == "triton":
+            from stoker.worker import gpu
+
+            card_room, kernel_check = gpu.prepare_kernels(settings, ops, declaration, progress)
+            room = card_room or room
         needs = assembly.needs
         self.ops, sizes = ops, choose_sizes(settings, config, needs, *room)
         pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
         pages = min(pages, seat.most_pages or pages)
         snapshot_pages = max(crew.gather(assembly.snapshot_pages))
         self.profile = Profile(ops) if settings.enable_step_profile else None
-        ring = connect(plan.split, crew, ops)
+        ring = connect(plan.split, crew, ops, progress)
+        for collective in collectives(plan.split, ring):
+            prove(collective, crew, ops, progress)
         cache_dtype = settings.kv_cache_dtype
         tell(
             Planned(
@@ -73,24 +84,32 @@ class Worker:
                 pages=pages,
                 slots=slots,
                 state_bytes=4 * needs.state_floats,
+                checks_kernels=kernel_check is not None,
             )
         )
         measuring = room.rehearsed and settings.kv_cache_memory_bytes is None
-        assembly.load(
-            ops, 1 if measuring else pages, slots, lambda n: tell(Loading(n, needs.weight_bytes))
-        )
-        files.check_unchanged()  # a file may have been replaced while the others were read
-        if measuring:
-            from stoker.worker.gpu import measure_pages
 
-            pages = min(crew.gather(measure_pages(settings, ops, assembly, tower, max_model_len)))
+        def loaded(done: int) -> None:
+            tell(Loading(done, needs.weight_bytes))
+            if kernel_check:
+                kernel_check.keep_up(needs.weight_bytes - done)
+
+        progress.begin("loading the weights")
+        if kernel_check:
+            kernel_check.start(needs.weight_bytes)
+        assembly.load(ops, 1 if measuring else pages, slots, loaded)
+        files.check_unchanged()  # a file may have been replaced while the others were read
+        progress.begin("running the first steps", hang_advice(crew, ops))
+        if measuring:
+            sized = declaration._replace(context=max_model_len)
+            pages = min(crew.gather(gpu.measure_pages(settings, ops, sized)))
             pages = min(pages, seat.most_pages or pages)
             for each in assembly.plans:
                 each.make_cache(ops, pages)
         self.stage = assembly.stage(ops, max_model_len, crew, ring)
         if seat.rank == 0:
             counts = pages, slots, snapshot_pages
-            self.runner, self.scheduler = assembly.lead(self.stage, tower, *counts)
+            self.runner, self.scheduler = assembly.lead(self.stage, declaration.tower, *counts)
             self._settings = settings
             self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
             self._drawing = False  # the oldest

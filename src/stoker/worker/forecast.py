@@ -91,7 +91,7 @@ class Forecaster:
             yield {"gpu_memory_utilization": 0.98}
         if is_latent and settings.decode_context_parallel_size < settings.tensor_parallel_size:
             yield {"decode_context_parallel_size": settings.tensor_parallel_size}
-        if settings.max_num_batched_tokens > 256:
+        if settings.token_budget > 256:
             yield {"max_num_batched_tokens": 256}
         if settings.dtype == "float32":
             yield {"dtype": "bfloat16"}

@@ -1,57 +1,97 @@
-"""Starting the `triton` backend: the card is checked before weights load, and measured after."""
+"""Starts the `triton` backend: the card is checked before weights load, and measured after."""
 
+import os
 from functools import partial
 
 import torch
 from triton import knobs
 
-from stoker.contract.messages import Seat
-from stoker.contract.settings import Settings
-from stoker.models.vision import Tower
+from stoker.checks.passes import PassRecord
+from stoker.checks.startup import KernelCheck
+from stoker.contract.progress import Progress
+from stoker.contract.settings import Dtype, Settings
 from stoker.ops.interface import Ops
 from stoker.ops.triton.backend import TrialOps, TritonOps
 from stoker.ops.triton.card import Card, check_cards
+from stoker.ops.triton.device import Device
+from stoker.ops.triton.kernel import Hardware
+from stoker.ops.triton.rehearsal import Rehearsal, RehearsingOps
+from stoker.parallel.crew import Crew
 from stoker.worker import pictures
-from stoker.worker.assembly import Assembly
-from stoker.worker.rehearse import exercise, rehearse
+from stoker.worker.declaration import Declaration
+from stoker.worker.dry_run import dry_run, exercise, trace
 from stoker.worker.sizing import CARD_SHARE, Room, card_overhead, revised_pages
 
 
 def open_triton(
-    settings: Settings, seat: Seat, assembly: Assembly, tower: Tower | None, threads: int
-) -> tuple[TritonOps, Room | None]:
-    """The kernels are compiling when this returns. The interpreter has no memory of its own."""
-    plan = assembly.plan
+    settings: Settings, dtype: Dtype, threads: int, crew: Crew, progress: Progress
+) -> TritonOps:
+    device: Device
     if knobs.runtime.interpret:
         from stoker.ops.triton.interpreter import Interpreter
 
-        return TritonOps(plan.dtype, threads, Interpreter(), eager=settings.enforce_eager), None
-
-    check_cards(seat.places if seat.on_one_machine else 1)
-    card = Card(seat.device, threads)
-    free = card.free_memory(settings.gpu_memory_utilization or CARD_SHARE)
-    rehearsal = rehearse(settings, assembly, tower, card.hardware)
-    needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + card_overhead(settings)
-    needed += pictures.CACHE_BYTES * (tower is not None)
-    if needed < free:  # otherwise sizing refuses the model
-        card.reserve_scratch(rehearsal.scratch_bytes)
-        card.prepare(rehearsal.variants)
-    return TritonOps(plan.dtype, threads, card, eager=settings.enforce_eager), Room(free, needed)
+        device = Interpreter()
+    else:
+        progress.begin("opening the GPU")
+        if settings.pipeline_parallel_size > 1:
+            # CUDA loads a kernel at its first launch, and that waits for any send under way.
+            os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+        check_cards(crew.seat.places if crew.seat.on_one_machine else 1)
+        device = Card(crew.seat.device, threads, crew.waiting)
+    device.pulse = progress.pulse
+    return TritonOps(dtype, threads, device, eager=settings.enforce_eager)
 
 
-def measure_pages(
-    settings: Settings, ops: Ops, assembly: Assembly, tower: Tower | None, max_model_len: int
-) -> int:
-    """Runs the largest step and picture on the loaded model, and counts the pages that still fit.
+def prepare_kernels(
+    settings: Settings, ops: Ops, declaration: Declaration, progress: Progress
+) -> tuple[Room | None, KernelCheck | None]:
+    """Rehearses the model, and starts to compile its kernels.
 
-    Every rank does so at once, since a step has collectives.
+    Returns the card's room, of which the interpreter has none, and the check that the kernels need
+    if they have not passed one here before.
     """
+    assert isinstance(ops, TritonOps)
+    device, room = ops.device, None
+    if settings.skip_kernel_check and not isinstance(device, Card):
+        return None, None
+    progress.begin("rehearsing the model's steps")
+    rehearsal = rehearse(declaration, device.hardware, progress)
+    if isinstance(device, Card):
+        needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + card_overhead(settings)
+        needed += pictures.CACHE_BYTES * (declaration.tower is not None)
+        room = Room(device.free_memory(settings.gpu_memory_utilization or CARD_SHARE), needed)
+        if needed >= room.free:  # sizing is about to refuse the model
+            return room, None
+        progress.begin("compiling kernels")
+        device.reserve_scratch(rehearsal.scratch_bytes)
+        device.prepare(rehearsal.variants)
+    record = PassRecord(device, rehearsal.variants)
+    if settings.skip_kernel_check or record.exists():
+        return room, None
+    return room, KernelCheck(ops, trace(ops, declaration), record, progress)
+
+
+def rehearse(
+    declaration: Declaration, hardware: Hardware, progress: Progress | None = None
+) -> Rehearsal:
+    """Returns the variants that the model launches on such a card, and the memory that it takes."""
+    device = Rehearsal(hardware)
+    ops = RehearsingOps(declaration.assembly.plan.dtype, torch.get_num_threads(), device)
+    ops.pulse = (progress or Progress()).pulse
+    dry_run(ops, declaration)
+    return device
+
+
+def measure_pages(settings: Settings, ops: Ops, declaration: Declaration) -> int:
+    """Captures every step of the loaded model and encodes the largest picture, then counts the
+    pages that still fit. Every rank does so at once, since a step has collectives."""
     assert isinstance(ops, TritonOps) and isinstance(ops.device, Card)
-    card = ops.device
+    card, tower = ops.device, declaration.tower
     trial = TrialOps(ops.dtype, torch.get_num_threads(), card, eager=ops.eager)
+    trial.pulse = ops.pulse
     largest = [tower.config.most_tokens] if tower else []
-    taken = card.measure(partial(exercise, trial, assembly, max_model_len, tower, largest))
+    taken = card.measure(partial(exercise, trial, declaration, largest))
     card.release()
     taken += pictures.CACHE_BYTES * (tower is not None)
     spare = card.free_memory(settings.gpu_memory_utilization or CARD_SHARE) - taken
-    return revised_pages(settings, assembly.needs, max_model_len, spare)
+    return revised_pages(settings, declaration.assembly.needs, declaration.context, spare)

@@ -20,7 +20,7 @@ CARD_SHARE = 0.92  # of a card, as in vLLM
 # What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
 UNSEEN_BYTES = 768 << 20
 COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers
-UNTRIED_BYTES = 256 << 20  # what a trial on the card leaves out: the smaller graphs, and scoring
+UNTRIED_BYTES = 256 << 20  # what a trial on the card leaves out: scoring, and fragmentation
 
 
 class Sizes(NamedTuple):
@@ -35,7 +35,7 @@ class Room(NamedTuple):
 
 
 def workspace_bytes(settings: Settings, config: ModelConfig, plan: Blueprint) -> int:
-    workspace = plan.scratch_bytes_per_token * settings.max_num_batched_tokens
+    workspace = plan.scratch_bytes_per_token * settings.token_budget
     workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
     if plan.reserved_bytes:  # a vision tower
         workspace += plan.reserved_bytes + pictures.CACHE_BYTES
@@ -100,7 +100,7 @@ def choose_sizes(
 
 def revised_pages(settings: Settings, plan: Blueprint, max_model_len: int, spare: int) -> int:
     """`spare` is what a card's share had left in a trial. The context is promised by now."""
-    spare -= UNTRIED_BYTES + COLLECTIVE_BYTES * (settings.pipeline_parallel_size > 1)
+    spare -= UNTRIED_BYTES
     pages = min(MAX_PAGES, max(0, spare) // plan.page_bytes)
     if (tokens := pages * settings.page_tokens) < max_model_len:
         raise StartupError(

@@ -70,7 +70,7 @@ class Stage:
         crew: Crew,
         ring: "Ring | None",
     ) -> None:
-        rows, split = settings.max_num_batched_tokens, plan.split
+        rows, split = settings.token_budget, plan.split
         sequences = min(rows, settings.max_num_seqs)
         self.ops, self.model, self.states = ops, model, States(ops, plan)
         self._split, self._crew, self._ring = split, crew, ring

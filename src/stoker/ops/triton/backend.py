@@ -17,8 +17,18 @@ from stoker.ops.triton.sampling import Sampling
 from stoker.ops.triton.scoring import Scoring
 from stoker.ops.triton.streams import Streams
 
-# A step of more rows keeps a card busy for longer than Python takes to launch it.
-BUCKETS = (1, 2, 4, 8, 16, 32, 64, *range(128, 1025, 128))
+
+def buckets(most_rows: int) -> list[int]:
+    """Returns the sizes of step that get a graph, in rising order.
+
+    A step pays for the rows that pad it to its bucket. Above 1,024 rows that is at most a quarter.
+    """
+    sizes = [1]
+    while sizes[-1] < most_rows:
+        last = sizes[-1]
+        octave = 1 << last.bit_length() - 1
+        sizes.append(min(most_rows, last + (last if last < 128 else max(128, octave // 4))))
+    return sizes
 
 
 class TritonOps(
@@ -40,31 +50,32 @@ class TritonOps(
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         if self.eager:
             return forward
-        buckets = sorted({min(size, most_rows) for size in BUCKETS})
+        sizes = buckets(most_rows)
         self.device.live.fill_(0)
-        graphs = {size: self.device.graph(partial(forward, size)) for size in reversed(buckets)}
+        # The largest goes first, so that the others fit in the memory that it leaves in the pool.
+        graphs = self.device.graphs([partial(forward, size) for size in reversed(sizes)])[::-1]
         self.device.live.fill_(EVERY_ROW)
 
         def replay(rows: int) -> None:
-            if rows > buckets[-1]:
-                forward(rows)
-            elif (bucket := buckets[bisect_left(buckets, rows)]) == rows:
-                graphs[bucket]()
+            index = bisect_left(sizes, rows)
+            if sizes[index] == rows:
+                graphs[index]()
             else:
                 self.device.live.fill_(rows)
-                graphs[bucket]()
+                graphs[index]()
                 self.device.live.fill_(EVERY_ROW)
 
         return replay
 
 
 class TrialOps(TritonOps):
-    """Capturing runs only what takes the most memory: the largest graph, and the largest step."""
+    """Runs every size of step while capturing, even with graphs off, so that each kernel is loaded
+    and each collective connected before the card's memory is measured."""
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        self.device.live.fill_(0)
-        if not self.eager:
-            self.device.graph(partial(forward, min(BUCKETS[-1], most_rows)))
-        forward(most_rows)
-        self.device.live.fill_(EVERY_ROW)
-        return forward
+        if self.eager:
+            self.device.live.fill_(0)
+            for size in buckets(most_rows):
+                forward(size)
+            self.device.live.fill_(EVERY_ROW)
+        return super().capture(forward, most_rows)

@@ -2,13 +2,17 @@
 
 import gc
 import os
+import platform
 import subprocess
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
@@ -17,11 +21,14 @@ from triton.runtime import driver
 
 from stoker.contract.errors import StartupError
 from stoker.ops.interface import Later
-from stoker.ops.triton.device import Device, Grid
+from stoker.ops.triton.device import Device, Grid, Run
 from stoker.ops.triton.kernel import Hardware, Kernel, Variant
 
 PINNED_BYTES = 32 << 20  # the most that one copy stages
 CONTEXT_BYTES = 1 << 30  # the most that the driver takes for a process
+FLUSH_BYTES = 256 << 20  # more than the last cache of any card but the MI300, which it equals
+TIMED_RUNS = 5
+WATCHDOG_SECONDS = 0.3  # NCCL's watchdog drops finished collectives every 0.1 s
 VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 AMD_FAMILIES = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with bfloat16 matrix cores
 
@@ -35,6 +42,11 @@ def check_cards(needed: int) -> None:
         raise StartupError(f"{needed} ranks need a GPU each, but torch sees only {found}{why}")
     if not (torch.version.cuda or torch.version.hip):
         why = f", since torch {torch.__version__} is built for CPUs only"
+    elif not hidden:
+        try:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:  # it says whether the driver is absent, too old or mismatched
+            why = f" that torch {torch.__version__} can use: {_first_line(error)}"
     raise StartupError(f"--backend triton finds no GPU{why}; --backend native runs on the CPU")
 
 
@@ -47,31 +59,56 @@ def check_target(name: str, target: GPUTarget) -> None:
         )
 
 
-def _mark() -> torch.cuda.Event:
-    """The end of the card's queue, as it is now."""
-    event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+def driver_version() -> str:
+    """A driver that has no version of its own, as AMD's in-tree one, goes by the kernel's."""
+    path = Path("/sys/module", "amdgpu" if torch.version.hip else "nvidia", "version")
+    return path.read_text().strip() if path.exists() else f"Linux {platform.release()}"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _mark(*, timed: bool = False) -> Any:
+    """Returns an event at the end of the card's queue, as it is now."""
+    event = torch.cuda.Event(enable_timing=timed)  # type: ignore[no-untyped-call]
     event.record()
     return event
 
 
 class Card(Device):
-    def __init__(self, index: int, threads: int) -> None:
-        """`index` counts among the visible devices."""
+    timed_side = 8192
+
+    def __init__(self, index: int, threads: int, waiting: memoryview | None = None) -> None:
+        """`index` counts among the visible devices.
+
+        `waiting[0]` is 1 while the card holds up the host, as a collective that hangs does.
+        """
+        self.driver = driver_version()
         try:
             torch.cuda.set_device(index)
             target = driver.active.get_current_target()
             limits = driver.active.utils.get_device_properties(index)
+            self.name = torch.cuda.get_device_name(index)
+            check_target(self.name, target)
+            hardware = Hardware(target, limits["multiprocessor_count"], limits["max_shared_mem"])
+            super().__init__(torch.device("cuda", index), hardware)  # torch's first kernel runs
         except (AssertionError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
-            raise StartupError(f"Triton cannot open GPU {index}: {error}") from None
-        self.name = torch.cuda.get_device_name(index)
-        check_target(self.name, target)
-        hardware = Hardware(target, limits["multiprocessor_count"], limits["max_shared_mem"])
-        super().__init__(torch.device("cuda", index), hardware)
+            raise StartupError(
+                f"torch and Triton cannot open GPU {index} with driver {self.driver}: "
+                f"{_first_line(error)}"
+            ) from None
+        self._index = index
+        self._waiting = waiting or memoryview(bytearray(1))
+        self._checked_mark: Any = None  # the end of the queue at the latest `check_queue`
         self._compilers = ThreadPoolExecutor(threads, "stoker-compiler")
         self._kernels: dict[Variant, Future[CompiledKernel]] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._first_graph: torch.cuda.CUDAGraph | None = None
         self._free_at_first, self._total = torch.cuda.mem_get_info()
+
+    def enter(self) -> None:
+        torch.cuda.set_device(self._index)
 
     def free_memory(self, share: float) -> int:
         """What was left of this process's share of the card when it was opened."""
@@ -81,14 +118,17 @@ class Card(Device):
     def measure(self, work: Callable[[], object]) -> int:
         """The most of the card that was taken while `work` ran, counting all since it was opened.
 
-        The driver sees code, graphs and libraries, and torch knows the peak of its own part.
+        The driver sees code, graphs and libraries, and torch knows the peak of its own part. What
+        `work` returns is kept until then, because a graph gives its memory back when it is dropped.
         """
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        work()
+        held = work()
         torch.cuda.synchronize()
         given_back = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-        return self._free_at_first - torch.cuda.mem_get_info()[0] + given_back
+        taken = self._free_at_first - torch.cuda.mem_get_info()[0] + given_back
+        del held
+        return taken
 
     def release(self) -> None:
         """Returns to the driver what nothing uses any more."""
@@ -100,7 +140,7 @@ class Card(Device):
         ordered = sorted(variants, key=lambda variant: not variant.follows_the_model)
         for variant in ordered:
             if variant not in self._kernels:
-                self._kernels[variant] = self._compilers.submit(variant.compile, self.hardware)
+                self._kernels[variant] = self._compilers.submit(self._compile, variant)
         try:
             for variant in ordered:
                 if variant.follows_the_model:
@@ -110,9 +150,9 @@ class Card(Device):
             raise
 
     def check_kernels(self, *, wait: bool) -> None:
-        for future in self._kernels.values():
+        for future in list(self._kernels.values()):
             if wait or future.done():
-                future.result()[1, 1, 1]  # asking for a launcher loads the kernel
+                self._load(future.result())
 
     def upload(self, out: Tensor, values: NDArray[Any]) -> None:
         """torch reuses a pinned buffer once the copy from it is done."""
@@ -129,28 +169,47 @@ class Card(Device):
         copied = _mark()
 
         def values() -> list[Any]:
+            self._waiting[0] = 1
             copied.synchronize()
+            self._waiting[0] = 0
             return pinned.tolist()
 
         return values
 
-    def graph(self, run: Callable[[], object]) -> Callable[[], object]:
-        run()  # loading a kernel and connecting a collective cannot be captured
-        graph = torch.cuda.CUDAGraph()
+    def graphs(self, runs: list[Run]) -> list[Run]:
+        for run in runs:
+            run()  # loading a kernel and connecting a collective cannot be captured
+        if torch.version.hip and torch.distributed.is_initialized():
+            # Before ROCm 7.2.1, a capture aborts if NCCL's watchdog queries an earlier collective
+            # meanwhile. Captured collectives never reach the watchdog.
+            torch.cuda.synchronize()
+            time.sleep(WATCHDOG_SECONDS)
         collecting = gc.isenabled()
-        gc.disable()  # nor can unloading a kernel, which collecting an old one would do
+        gc.disable()  # collecting an old kernel would unload it, which cannot be captured either
         try:
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                run()
+            return [self._capture(run) for run in runs]
         finally:
             if collecting:
                 gc.enable()
-        if self._first_graph is None:  # the pool lives only for as long as one of its graphs does
-            self._first_graph = graph
-        return graph.replay
+
+    def seconds(self, run: Run, before: Run = lambda: None) -> float:
+        """Returns the shortest of a few runs, each with nothing of it in the card's caches."""
+        flush, times = self.empty((FLUSH_BYTES // 4,), torch.float32), []
+        for _ in range(TIMED_RUNS):
+            before()
+            flush.sum()  # a write would leave lines for the timed kernel to evict
+            began = _mark(timed=True)
+            run()
+            ended = _mark(timed=True)
+            ended.synchronize()
+            times.append(float(began.elapsed_time(ended)) / 1e3)
+        return min(times)
 
     def check_queue(self) -> None:
-        _mark().query()  # type: ignore[no-untyped-call]
+        """A queue that has not moved on since the last call is waiting for another rank."""
+        earlier, self._checked_mark = self._checked_mark, _mark()
+        self._checked_mark.query()
+        self._waiting[0] = earlier is not None and not earlier.query()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
         variant = kernel.variant(values, warps, stages)
@@ -158,3 +217,25 @@ class Card(Device):
             self.prepare([variant])
             future = self._kernels[variant]
         future.result()[grid](*values)
+
+    def _compile(self, variant: Variant) -> CompiledKernel:
+        compiled = variant.compile(self.hardware)
+        self.pulse()
+        return compiled
+
+    def _capture(self, run: Run) -> Run:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            run()
+        if self._first_graph is None:  # the pool lives only for as long as one of its graphs does
+            self._first_graph = graph
+        return graph.replay
+
+    def _load(self, compiled: CompiledKernel) -> None:
+        try:
+            compiled[1, 1, 1]  # asking for a launcher loads the kernel
+        except RuntimeError as error:
+            raise StartupError(
+                f"driver {self.driver} cannot load a kernel from Triton {triton.__version__}: "
+                f"{_first_line(error)}; a newer driver may"
+            ) from None

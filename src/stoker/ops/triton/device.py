@@ -1,8 +1,9 @@
 """Where kernels run: what a card, Triton's interpreter and a rehearsal have in common."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ from torch import Tensor
 
 from stoker.ops.interface import Later
 from stoker.ops.layouts import padded
-from stoker.ops.triton.kernel import Hardware, Kernel
+from stoker.ops.triton.kernel import Hardware, Kernel, Variant
 
 EVERY_ROW = 2**31 - 1
 Grid = tuple[int, ...]
+Run = Callable[[], object]
 
 
 class Device(ABC):
     name: str
+    driver = "none"  # its version
+    pulse: Run = staticmethod(lambda: None)  # as in `Ops`, for work that is no launch
+    timed_side = 256  # a square matrix of this side is enough to reach the device's limits
 
     def __init__(self, where: torch.device, hardware: Hardware) -> None:
         self.where, self.hardware = where, hardware
@@ -28,6 +33,12 @@ class Device(ABC):
         self.live = torch.full((1,), EVERY_ROW, dtype=torch.int32, device=where)
         self._arenas = [self.empty((0,), torch.uint8)]  # graphs may still point into older ones
         self.scratch_bytes = 0
+
+    def enter(self) -> None:  # noqa: B027
+        """Makes this the device of the calling thread."""
+
+    def prepare(self, variants: Iterable[Variant]) -> None:  # noqa: B027
+        """Starts to compile these, if the device runs compiled code."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.where)
@@ -64,9 +75,16 @@ class Device(ABC):
     def check_queue(self) -> None:  # noqa: B027
         """As in `Ops`."""
 
-    def graph(self, run: Callable[[], object]) -> Callable[[], object]:
-        """Something that repeats the launches of `run`. Making it may run them too."""
-        return run
+    def graphs(self, runs: list[Run]) -> list[Run]:
+        """Returns, for each, something that repeats its launches. Making them may run them too."""
+        return runs
+
+    def seconds(self, run: Run, before: Run = lambda: None) -> float:
+        """Returns the time that the device takes for the launches of `run`, and not `before`."""
+        before()
+        began = time.perf_counter()
+        run()
+        return time.perf_counter() - began
 
     @abstractmethod
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:

@@ -28,6 +28,13 @@ class Interpreter(Device):
         _mend_bfloat16()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
+        builder = interpreter.interpreter_builder
+
+        def begin_program(*place: int) -> None:
+            self.pulse()  # one launch may take minutes here
+            type(builder).set_grid_idx(builder, *place)
+
+        builder.set_grid_idx = begin_program
         with warnings.catch_warnings(action="ignore"):  # a card overflows in silence
             kernel.jit[grid](*values)
 

@@ -28,7 +28,8 @@ MOST_PENDING_GROUPS = 8  # older groups are merged, so that a loop with no wait 
 _PTX_REGISTER_OPERAND = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
 _TTIR_DOT = re.compile(r"(%\S+) = tt\.dot %[^,]+, %[^,]+, (%[^,\s]+)")
 _SASS_LINE = re.compile(
-    r"^(?P<label>\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(?P<guard>@\S+ )?(?P<opcode>[\w.]+)(?P<operands>.*?);",
+    r"^(?P<label>\.L\w+):|"
+    r"/\*[0-9a-f]{4,}\*/\s+(?P<guard>@\S+ )?(?P<opcode>[\w.]+)(?P<operands>.*?);",
     re.MULTILINE,
 )
 _READS_FIRST_OPERAND = ("BAR", "BRX", "NANOSLEEP", "RET", "WARPSYNC")

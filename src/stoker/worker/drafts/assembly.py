@@ -54,7 +54,7 @@ class Drafting(Assembly):
             settings,
             dtype=plan.dtype,
             pipeline_parallel_size=1,
-            max_num_batched_tokens=settings.max_num_batched_tokens + MOST_ROWS // 2,
+            max_num_batched_tokens=settings.token_budget + MOST_ROWS // 2,
         )
         network = self._declare_network()  # every rank checks it
         self._network = network if plan.split.stage == 0 else None
@@ -65,12 +65,12 @@ class Drafting(Assembly):
         rows, run, width = journal_shape(settings, plan)
         needs.state_floats = 2 * needs.state_floats + run * width
         floats = rows * width + LOGIT_ROWS * model.config.vocab_size * len(plans)
-        needs.scratch("speculation", -(-floats // settings.max_num_batched_tokens))
+        needs.scratch("speculation", -(-floats // settings.token_budget))
 
     def load(self, ops: Ops, pages: int, slots: int, progress: Callable[[int], object]) -> None:
         super().load(ops, pages, 2 * slots, progress)
         if self._network:
-            rows, before = self._network_settings.max_num_batched_tokens, self.plan.weight_bytes
+            rows, before = self._network_settings.token_budget, self.plan.weight_bytes
             self._network[0].build(ops, rows, pages, 2 * slots, lambda n: progress(before + n))
 
     def stage(self, ops: Ops, max_model_len: int, crew: Crew, ring: "Ring | None") -> Stage:

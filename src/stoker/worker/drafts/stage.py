@@ -34,7 +34,7 @@ def journal_shape(settings: Settings, plan: Blueprint) -> tuple[int, int, int]:
     """Rows for a step, rows for a sequence, and columns."""
     assert settings.speculation
     run = 1 + settings.speculation.num_speculative_tokens
-    rows = min(MOST_ROWS, settings.max_num_batched_tokens, run * settings.max_num_seqs)
+    rows = min(MOST_ROWS, settings.token_budget, run * settings.max_num_seqs)
     return rows, run, sum(padded(width) for each in plan.journals for width in each.widths)
 
 

@@ -1,0 +1,132 @@
+"""Compares a backend's results with the twin's, and with its own from another run."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checks.calls import CacheSpec, Call, MatrixSpec
+from stoker.checks.cases import CACHE_WRITERS, Case, Inputs
+from stoker.checks.runner import Outcome, Placed, Runner, Weights
+from stoker.checks.weights import random_experts
+from stoker.ops.interface import Ops
+from stoker.ops.native import NativeOps
+
+WRONG = 1.0  # the error of a wrong integer or NaN, and the most that is reported
+OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the tolerance
+
+# Each tolerance is about three times the error that sound kernels show.
+EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
+ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
+ROUNDING_OPS = {"linear", "moe", "attention", "sparse_attention", "delta_rule"}
+
+
+class Comparison(NamedTuple):
+    error: float
+    tolerance: float
+    is_repeatable: bool  # whether every replay gave the same bits
+    inputs: Inputs
+    placed: Placed  # on the backend, ready to run again
+
+    @property
+    def fault(self) -> str | None:
+        """Continues a sentence that begins with the op, if it has failed."""
+        if self.error > self.tolerance:
+            return f"differs from its twin by {self.error:.2g}, where {self.tolerance:g} is allowed"
+        return None if self.is_repeatable else "gives other bits when it runs again"
+
+
+class Comparer:
+    def __init__(self, backend: Runner, reference: Runner, replays: int) -> None:
+        self.backend = backend
+        self._reference = reference
+        self._replays = replays
+        self._weights: Weights = {}
+
+    def compare(self, case: Case) -> Comparison:
+        call, backend, reference = case.call, self.backend, self._reference
+        self._load(
+            {
+                spec: self._weights.get(spec) or random_experts(spec)
+                for spec in call.specs(MatrixSpec)
+            }
+        )
+        inputs = case.make_inputs(backend.ops.dtype)
+        placed = backend.place_for(case, inputs)
+        got = backend.run(call, placed, inputs)
+        is_repeatable = all(
+            _have_same_bits(got, backend.run(call, placed, inputs)) for _ in range(self._replays)
+        )
+        want = reference.run(call, reference.place_for(case, inputs), inputs)
+        error = max(_error(*pair) for pair in zip(got, want, strict=True))
+        return Comparison(error, tolerance(backend.ops, call), is_repeatable, inputs, placed)
+
+    def free_weights(self) -> None:
+        self._load({})
+
+    def _load(self, weights: Weights) -> None:
+        self._weights = weights
+        self.backend.load(weights)
+        self._reference.load(weights)
+
+
+def tolerance(ops: Ops, call: Call) -> float:
+    """Returns the largest error that the roundings in this call explain."""
+    if call.op in CACHE_WRITERS:  # a value near a boundary may be rounded the other way
+        (cache,) = call.specs(CacheSpec)
+        return max(EXACT_TOLERANCE, ROUNDING_TOLERANCES["fp8" if cache.fp8 else ops.dtype])
+    if call.op not in ROUNDING_OPS:
+        return EXACT_TOLERANCE
+    matrices = call.specs(MatrixSpec)
+    rounding = ROUNDING_TOLERANCES[_operand_type(ops, matrices)]
+    # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
+    if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
+        rounding *= 2
+    return max(EXACT_TOLERANCE, rounding)
+
+
+def _operand_type(ops: Ops, matrices: list[MatrixSpec]) -> str:
+    """Returns the coarsest type that the backend rounds activations to in this product."""
+    if not isinstance(ops, NativeOps):
+        return ops.dtype
+    if ops.dtype != "float32" and any(matrix.kinds & {"int4", "int8"} for matrix in matrices):
+        return "int8"
+    return "bfloat16" if ops.dtype == "bfloat16" and "bf16" in ops.instruction_set else "float32"
+
+
+def _error(got: Outcome, want: Outcome) -> float:
+    """Returns the relative RMS error of the elements that either side changed.
+
+    One bad element among millions would vanish in that. So each element's own relative error counts
+    too, divided by `OUTLIER_ALLOWANCE`.
+    """
+    if np.array_equal(got.after, want.after):
+        return 0.0
+    if got.after.shape != want.after.shape or want.after.dtype.kind != "f":
+        return WRONG
+    got_values, want_values = got.after, want.after
+    if want.before is not None:
+        changed = (got_values != want.before) | (want_values != want.before)
+        got_values, want_values = got_values[changed], want_values[changed]
+    finite = np.isfinite(want_values)
+    if not np.array_equal(got_values[~finite], want_values[~finite]):
+        return WRONG
+    with np.errstate(all="ignore"):
+        sizes = np.abs(want_values[finite])
+        differences = np.abs(got_values[finite] - want_values[finite])
+        typical = _rms(sizes)
+        overall = _rms(differences) / typical
+        worst = (differences / (sizes + typical)).max() / OUTLIER_ALLOWANCE
+    error = float(max(overall, worst))
+    return error if error < WRONG else WRONG
+
+
+def _rms(values: NDArray[Any]) -> Any:
+    return np.sqrt(np.square(values).mean(dtype=np.float64)).astype(np.float32)
+
+
+def _have_same_bits(first: list[Outcome], second: list[Outcome]) -> bool:
+    return all(
+        one.after.tobytes() == other.after.tobytes()
+        for one, other in zip(first, second, strict=True)
+    )

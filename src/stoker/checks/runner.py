@@ -1,0 +1,167 @@
+"""Runs a case on one backend: places its arguments there, calls the op, and reads the results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checks import caches
+from stoker.checks.calls import (
+    ArraySpec,
+    BatchSpec,
+    CacheSpec,
+    Call,
+    KvCacheSpec,
+    MatrixSpec,
+    RowCacheSpec,
+    StateSpec,
+    WorkspaceSpec,
+)
+from stoker.checks.cases import CACHE_WRITERS, Buffers, Case, Inputs, buffer_sizes, host_arguments
+from stoker.checks.inputs import erase_undefined
+from stoker.checks.weights import Expert
+from stoker.ops.interface import Array, Batch, Matrix, Ops, to_numpy
+from stoker.ops.layouts import padded
+from stoker.ops.native import NativeOps
+
+Weights = dict[MatrixSpec, list[Expert]]
+
+
+class Outcome(NamedTuple):
+    """An array as an op left it."""
+
+    after: NDArray[Any]
+    before: NDArray[Any] | None  # None for an array that the op returned
+
+
+class Placed(NamedTuple):
+    """A call's arguments in a backend's memory."""
+
+    run: Callable[[], Any]
+    buffers: list[Array]
+    batch: Batch | None
+    pages: Array | None
+    state: Array | None
+
+
+class Runner:
+    """It keeps the matrices of the latest call, since the next case usually has the same ones."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.held_bytes: dict[MatrixSpec, int] = {}
+        self._matrices: dict[MatrixSpec, Matrix] = {}
+
+    def load(self, weights: Weights) -> None:
+        """Packs these matrices, once the others have been freed."""
+        self._matrices = {spec: kept for spec, kept in self._matrices.items() if spec in weights}
+        for spec, experts in weights.items():
+            if spec not in self._matrices:
+                self._matrices[spec] = self._pack(spec, experts)
+
+    def place(self, case: Case, batch: Batch | None, page_count: int) -> Placed:
+        """Allocates the arguments, and leaves them unwritten. `batch` gives only shapes."""
+        call, ops = case.call, self.ops
+        on_host = {array.buffer for array in call.specs(ArraySpec) if array.on_host}
+        buffers = [
+            np.zeros(size, dtype) if number in on_host else ops.buffer((size,), dtype)
+            for number, (size, dtype) in enumerate(buffer_sizes(call))
+        ]
+        own_batch = batch and Batch(*(ops.buffer(array.shape, "int32") for array in batch[:-1]))
+        pages = state = None
+        for cache in call.specs(CacheSpec):
+            pages = ops.buffer((page_count, caches.page_bytes(cache, ops.dtype)), "uint8")
+        for each in call.specs(StateSpec):
+            state = ops.buffer((len(case.mix), padded(each.floats)))[:, : each.floats]
+
+        def replace(spec: Any) -> Any:
+            match spec:
+                case ArraySpec():
+                    return spec.view(buffers[spec.buffer])
+                case MatrixSpec():
+                    return self._matrices[spec]
+                case KvCacheSpec(heads, head_dim, fp8):
+                    return ops.kv_cache(pages, heads, head_dim, fp8)
+                case RowCacheSpec(width, pool, fp8):
+                    return ops.row_cache(pages, width, pool, fp8)
+                case BatchSpec():
+                    return own_batch
+                case StateSpec():
+                    return state
+                case WorkspaceSpec(shape):
+                    return ops.buffer(shape)
+            return spec
+
+        run = partial(getattr(ops, call.op), *call.with_specs_replaced(replace).values())
+        return Placed(run, buffers, own_batch, pages, state)
+
+    def place_for(self, case: Case, inputs: Inputs) -> Placed:
+        page_count = 0 if inputs.pages is None else len(inputs.pages)
+        return self.place(case, inputs.steps[0].batch, page_count)
+
+    def run(self, call: Call, placed: Placed, inputs: Inputs) -> list[Outcome]:
+        """Runs every step from the start, and returns all that the op could have changed."""
+        if placed.state is not None:
+            placed.state[:] = 0
+        if inputs.pages is not None:
+            self.ops.write(placed.pages, self._to_own_layout(call, inputs.pages))
+        outcomes: list[Outcome] = []
+        for step in inputs.steps:
+            for buffer, values in zip(placed.buffers, step.buffers, strict=True):
+                self._write(buffer, values)
+            if placed.batch and step.batch:
+                for array, values in zip(placed.batch[:-1], step.batch, strict=False):
+                    self.ops.write(array, values)
+            returned = placed.run()
+            after: Buffers = [to_numpy(buffer) for buffer in placed.buffers]
+            erase_undefined(call.op, host_arguments(call, after, step.batch))
+            outcomes += map(Outcome, after, step.buffers)
+            if returned is not None:
+                arrays = returned if isinstance(returned, tuple) else (returned,)
+                outcomes += [Outcome(to_numpy(array), None) for array in arrays]
+        if call.op in CACHE_WRITERS:
+            (cache,) = call.specs(CacheSpec)
+            pages = self._from_own_layout(call, to_numpy(placed.pages))
+            values = caches.decode(cache, self.ops.dtype, pages)
+            outcomes.append(Outcome(values, np.zeros_like(values)))
+        return outcomes
+
+    def reset_indices(self, placed: Placed, inputs: Inputs) -> None:
+        """Makes the op safe to run again, since one that works in place may have changed them."""
+        for buffer, values in zip(placed.buffers, inputs.steps[-1].buffers, strict=True):
+            if values.dtype.kind == "i":
+                self._write(buffer, values)
+
+    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Matrix:
+        distinct = {id(expert): expert for expert in experts}
+        parts = {key: [part.repeated() for part in expert] for key, expert in distinct.items()}
+        in_order = [parts[id(expert)] for expert in experts]
+        if not isinstance(self.ops, NativeOps):
+            self.held_bytes[spec] = spec.nbytes
+            return self.ops.matrix(spec.shape, in_order)
+        before = self.ops.packed_bytes  # bfloat16 is usually squeezed to 12 bits
+        matrix = self.ops.matrix(spec.shape, in_order)
+        self.held_bytes[spec] = self.ops.packed_bytes - before
+        return matrix
+
+    def _write(self, buffer: Array, values: NDArray[Any]) -> None:
+        if isinstance(buffer, np.ndarray):
+            buffer[:] = values
+        else:
+            self.ops.write(buffer, values)
+
+    def _page_order(self, call: Call) -> NDArray[Any] | None:
+        (cache,) = call.specs(CacheSpec)
+        if isinstance(cache, KvCacheSpec) and isinstance(self.ops, NativeOps):
+            return caches.native_page_order(cache, self.ops.dtype)
+        return None
+
+    def _to_own_layout(self, call: Call, pages: caches.Pages) -> caches.Pages:
+        order = self._page_order(call)
+        return pages if order is None else caches.reorder(pages, order)
+
+    def _from_own_layout(self, call: Call, pages: caches.Pages) -> caches.Pages:
+        order = self._page_order(call)
+        return pages if order is None else caches.reorder(pages, np.argsort(order))

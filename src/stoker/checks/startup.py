@@ -1,0 +1,73 @@
+"""The check of a first start: each kernel variant against its twin, while the weights load."""
+
+import threading
+from concurrent.futures import Future
+
+import torch
+
+from stoker.checks.calls import Call, MatrixSpec
+from stoker.checks.cases import cases_of
+from stoker.checks.compare import Comparer
+from stoker.checks.passes import PassRecord
+from stoker.checks.runner import Runner
+from stoker.checks.selection import covering
+from stoker.checks.triton import VariantFinder
+from stoker.checks.twin import TwinRunner
+from stoker.contract.errors import StartupError
+from stoker.contract.progress import Progress
+from stoker.ops.triton.backend import TritonOps
+
+CONTEXT_TOKENS = 600  # enough for many pages and for several splits of attention
+ACTIVATION_BYTES = 1 << 30  # the most that a case is taken to need on the card beside its weights
+
+
+class KernelCheck:
+    """It runs on a thread of its own, and uses the memory that the unloaded weights will take.
+
+    Loading launches none of Stoker's kernels, so the two threads share only the card's queue.
+    """
+
+    def __init__(
+        self, ops: TritonOps, calls: list[Call], record: PassRecord, progress: Progress
+    ) -> None:
+        self._ops, self._record, self._progress = ops, record, progress
+        self._calls = covering(calls, VariantFinder(ops).variants_of, [])
+        weights = (sum(each.nbytes for each in call.specs(MatrixSpec)) for call in self._calls)
+        # torch's allocator may still hold the weights of the case before.
+        self._needed_bytes = 2 * max(weights, default=0) + ACTIVATION_BYTES
+        self._outcome: Future[None] = Future()
+
+    def start(self, unloaded_bytes: int) -> None:
+        threading.Thread(target=self._run, name="stoker-kernel-check", daemon=True).start()
+        self.keep_up(unloaded_bytes)
+
+    def keep_up(self, unloaded_bytes: int) -> None:
+        """Raises any failure so far. It waits for the check once loading needs its memory."""
+        if self._outcome.done() or unloaded_bytes < self._needed_bytes:
+            self._outcome.result()
+
+    def _run(self) -> None:
+        try:
+            self._ops.device.enter()
+            self._compare_all()
+            self._record.write()
+            self._progress.begin("loading the weights")
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
+
+    def _compare_all(self) -> None:
+        twin = TwinRunner(self._ops.dtype, torch.get_num_threads())
+        twin.ops.pulse = self._progress.pulse
+        comparer = Comparer(Runner(self._ops), twin, replays=1)
+        for call in self._calls:
+            for case in cases_of(call, CONTEXT_TOKENS):
+                # A card may report this op's fault to the thread that is loading.
+                self._progress.begin(f"checking the op {case} beside loading the weights")
+                if fault := comparer.compare(case).fault:
+                    raise StartupError(
+                        f"the op {case} {fault}, on {self._ops.description}; `stoker doctor` with "
+                        "the same flags gives a report to send, and --skip-kernel-check starts "
+                        "regardless"
+                    )

@@ -1,0 +1,100 @@
+"""What checking needs for the Triton backend alone: each call's variants, and a card's timer."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from stoker.checks.batches import PageTables, Span
+from stoker.checks.calls import BatchSpec, Call, MatrixSpec, halves
+from stoker.checks.cases import cases_of
+from stoker.checks.runner import Runner
+from stoker.checks.timing import Timer
+from stoker.checks.weights import Expert
+from stoker.contract.settings import DTYPE_BYTES
+from stoker.ops.interface import Matrix
+from stoker.ops.layouts import Part, Trellis
+from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.device import Device
+from stoker.ops.triton.kernel import Variant
+from stoker.ops.triton.rehearsal import Rehearsal
+
+# These copy from the host or allocate their results, so a step runs them outside its graph.
+UNCAPTURED_OPS = {"reweigh", "sample", "score"}
+
+
+class VariantFinder(Runner):
+    """Finds a call's variants by placing it as a comparison would, on tensors that hold nothing."""
+
+    def __init__(self, ops: TritonOps) -> None:
+        self.device = Rehearsal(ops.device.hardware)
+        super().__init__(TritonOps(ops.dtype, torch.get_num_threads(), self.device))
+        self.ops.pulse = ops.pulse
+        self._found: dict[Call, list[Variant]] = {}
+
+    def variants_of(self, call: Call) -> list[Variant]:
+        if call not in self._found:
+            for spec in call.specs(MatrixSpec):
+                if spec not in self._matrices:
+                    self._matrices[spec] = self._pack(spec, [])
+            case = cases_of(call, context=0)[0]
+            batch = None
+            for spec in call.specs(BatchSpec):
+                tables = PageTables(np.random.default_rng(0), spec, case.mix)
+                batch = tables.batch([Span(0, tokens) for tokens in case.mix])
+            self.device.variants = {}
+            self.place(case, batch, page_count=1).run()
+            self._found[call] = list(self.device.variants)
+        return self._found[call]
+
+    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Matrix:
+        """A rehearsal reads nothing of the rows but where a trellis starts."""
+        nothing = np.zeros(0, np.float32)
+        order = np.zeros(spec.shape.inputs, np.int32)
+        parts = {
+            part: Part(
+                layout=part.layout,
+                outputs=part.outputs,
+                rows=[Trellis(nothing.view(np.uint8), nothing, nothing, part.skipped, 0)],
+                column=part.column,
+                role=part.role,
+                order=order if part.is_reordered else None,
+            )
+            for part in spec.distinct_parts
+        }
+        return self.ops.matrix(spec.shape, [map(parts.__getitem__, own) for own in spec.experts])
+
+
+class DeviceTimer(Timer):
+    """The limits are what torch reaches: a sum over a block, and a large product in bfloat16."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        side = device.timed_side
+        block = torch.zeros((2 * side, 2 * side), device=device.where)
+        self.bandwidth = block.nbytes / device.seconds(block.sum)
+        square = torch.randn((side, side), device=device.where).bfloat16()
+        self.arithmetic = 2 * side**3 / device.seconds(lambda: square @ square)
+
+    def seconds(self, call: Call, run: Callable[[], object], reset: Callable[[], object]) -> float:
+        if call.op not in UNCAPTURED_OPS:
+            reset()
+            (run,) = self._device.graphs([run])
+        return self._device.seconds(run, reset)
+
+    def library_seconds(self, call: Call) -> float | None:
+        """Times cuBLAS or hipBLAS, through torch, on operands that are in the weights' type."""
+        matrix = call.arguments.get("matrix")
+        if matrix is None or len(matrix.kinds) > 1 or not matrix.kinds <= DTYPE_BYTES.keys():
+            return None
+        (kind,) = matrix.kinds
+        shape = matrix.shape
+        outputs = sum(halves(shape, part) * part.outputs for part in matrix.experts[0])
+        options = {"dtype": getattr(torch, kind), "device": self._device.where}
+        x = torch.randn((shape.experts, call.rows, shape.inputs), **options)
+        weights = torch.randn((shape.experts, outputs, shape.inputs), **options)
+        if shape.experts == 1:
+            x, weights = x[0], weights[0]
+        out = x @ weights.mT
+        (graph,) = self._device.graphs([lambda: torch.matmul(x, weights.mT, out=out)])
+        return self._device.seconds(graph)

@@ -1,0 +1,38 @@
+"""Runs cases on the torch twin, on the CPU, where no fault of a GPU or its compiler can reach."""
+
+import torch
+from torch import Tensor
+
+from stoker.checks.calls import MatrixSpec
+from stoker.checks.runner import Runner
+from stoker.checks.weights import Expert, RandomPart
+from stoker.contract.settings import Dtype
+from stoker.ops.layouts import MatrixShape, Part
+from stoker.ops.torch import TorchOps, Weights
+
+
+class TwinRunner(Runner):
+    """It decodes each repeating run of weights only once, and shares the experts that repeat."""
+
+    def __init__(self, dtype: Dtype, threads: int) -> None:
+        super().__init__(TorchOps(dtype, threads))
+
+    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Weights:
+        distinct = {id(expert): expert for expert in experts}
+        decoded = {
+            key: torch.cat([rows for part in expert for rows in self._decode(spec.shape, part)])
+            for key, expert in distinct.items()
+        }
+        return Weights([decoded[id(expert)] for expert in experts], spec.shape)
+
+    def _decode(self, shape: MatrixShape, part: RandomPart) -> list[Tensor]:
+        """Returns [outputs, inputs] for each half of the part."""
+        halves = []
+        for period in part.periods:
+            alone = Part(part.spec.layout, period.rows, [period], order=part.order)
+            (values,) = self.ops.matrix(MatrixShape(period.rows, shape.inputs), [[alone]]).experts
+            halves.append(
+                values[(part.spec.skipped + torch.arange(part.spec.outputs)) % period.rows]
+            )
+            self.ops.pulse()
+        return halves

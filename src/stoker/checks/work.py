@@ -1,0 +1,53 @@
+"""Counts the least work that a case stands for, to set its time against the machine's limits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.checks import caches
+from stoker.checks.calls import ArraySpec, MatrixSpec
+from stoker.checks.cases import Case, Step, host_arguments
+from stoker.contract.settings import PAGE_TOKENS, Dtype
+
+
+class Work(NamedTuple):
+    moved_bytes: float  # weights, cache and activations count once, and a state twice
+    operations: float  # a multiply-add counts as two
+
+
+def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[MatrixSpec, int]) -> Work:
+    call, rows = case.call, case.call.rows
+    arguments = host_arguments(call, step.buffers, step.batch)
+    arrays = {array for array in call.specs(ArraySpec) if len(array.shape) == 2}
+    moved = sum(4.0 * min(rows, array.shape[0]) * array.shape[1] for array in arrays)
+    operations = 0.0
+    if call.op == "linear":
+        moved += held_bytes[arguments.matrix]
+        operations = rows * arguments.matrix.shape.experts * _row_operations(arguments.matrix)
+    elif call.op == "moe":
+        matrices = arguments.gate_up, arguments.down
+        count = arguments.down.shape.experts
+        choices = arguments.experts - arguments.first
+        own = choices[(choices >= 0) & (choices < count)]
+        moved += sum(held_bytes[matrix] for matrix in matrices) * len(np.unique(own)) / count
+        operations = len(own) * sum(map(_row_operations, matrices))
+    elif call.op in ("attention", "select_tokens", "sparse_attention"):
+        token_bytes = caches.page_bytes(arguments.cache, dtype) / PAGE_TOKENS
+        cached = sum(span.end for span in step.spans)
+        seen = int((arguments.batch.positions + 1).sum())  # pairs of a row and a cached token
+        if call.op == "sparse_attention":
+            seen = int((arguments.selection.lasts + 1).sum())
+        moved += min(cached, seen) * token_bytes
+        # Attention has two products, and the indexer has one for each pool.
+        products = 1 / arguments.cache.pool if call.op == "select_tokens" else 2
+        operations = 2 * products * seen * arguments.queries.shape[1]
+    elif call.op == "delta_rule":
+        moved += 2 * len(step.spans) * 4 * arguments.states.floats
+        operations = 6 * rows * arguments.states.floats
+    return Work(moved, operations)
+
+
+def _row_operations(matrix: MatrixSpec) -> int:
+    """Returns the operations for one row and one expert."""
+    shape = matrix.shape
+    return 2 * shape.outputs * shape.inputs * (2 if shape.gated else 1)

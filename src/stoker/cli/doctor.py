@@ -1,0 +1,189 @@
+"""`stoker doctor`."""
+
+import argparse
+import json
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from stoker.cli import flags
+from stoker.cli.parser import Parser
+from stoker.cli.terminal import harmless
+from stoker.contract.checkup import AnyFinding, CollectiveResult, Machine, OpResult, Setup
+from stoker.contract.errors import StartupError, explained, size_text
+from stoker.contract.settings import Settings
+
+JSON_VERSION = 1
+_SHOWN = """model_tag config backend dtype quantization kv_cache_dtype max_num_seqs
+    max_num_batched_tokens tensor_parallel_size enable_expert_parallel
+    decode_context_parallel_size pipeline_parallel_size"""
+_OP_ROW = "{:<6} {:>4}  {:<16} {:>8} {:>8} {:>10} {:>8} {:>10}  {}"
+_OP_HEADING = ("", "rank", "op", "error", "allowed", "time", "of limit", "library", "case")
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "stoker doctor MODEL [options]"
+    parser.description = (
+        "Check every op that `stoker serve` would run with the same flags, against its twin.\n"
+        "MODEL may also be a config.json alone. No weights are downloaded."
+    )
+    add = parser.add_argument_group("doctor").add_argument
+    flags.add_arguments(parser, shown=_SHOWN.split())
+    add("--rank", type=int, metavar="N", help="check only this rank's ops, on a single device")
+    add("--json", action="store_true", help="print JSON once every check has run")
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
+    logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
+    settings = flags.read_settings(args)
+    if settings.backend == "torch":
+        raise StartupError("--backend torch is the twin itself, so there is nothing to compare")
+    if args.rank is not None and not 0 <= args.rank < settings.ranks:
+        raise StartupError(f"--rank must be from 0 to {settings.ranks - 1}, not {args.rank}")
+    from stoker.engine.checkup import Doctor
+    from stoker.models.resolve import resolve_without_weights
+
+    _, files = resolve_without_weights(settings)
+    report = Report(settings)
+    try:
+        for finding in Doctor(settings, files, args.rank):
+            for line in report.add(finding):
+                if not args.json:
+                    print(harmless(line), flush=True)
+    except StartupError as error:
+        report.error = explained(error)
+        raise
+    finally:
+        if args.json:
+            print(json.dumps(report.as_json(), indent=2))
+        elif report.ops or report.collectives:
+            print(harmless("\n".join(report.verdict())))
+    return 1 if report.faults() else 0
+
+
+class Report:
+    """Gathers the findings. Workers that start again after a crash repeat some of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.machines: dict[int, Machine] = {}  # by rank, as are the setups
+        self.setups: dict[int, Setup] = {}
+        self.collectives: list[CollectiveResult] = []
+        self.ops: list[OpResult] = []
+        self.error: str | None = None  # that ended the checks early
+        self._model = settings.model
+
+    def add(self, finding: AnyFinding) -> list[str]:
+        """Returns the lines that show it."""
+        match finding:
+            case Machine() if finding.rank not in self.machines:
+                shown = [list(_machine_lines(each)) for each in self.machines.values()]
+                self.machines[finding.rank] = finding
+                lines = list(_machine_lines(finding))
+                return [] if lines in shown else [*lines, ""]
+            case Setup() if finding.rank not in self.setups:
+                self.setups[finding.rank] = finding
+                return list(_setup_lines(self._model, finding))
+            case CollectiveResult():
+                self.collectives.append(finding)
+                return [f"{_status(finding):<7}rank {finding.rank}: {finding.collective}"]
+            case OpResult():
+                self.ops.append(finding)
+                heading = ["", _OP_ROW.format(*_OP_HEADING)] if len(self.ops) == 1 else []
+                return [*heading, _op_line(finding)]
+        return []
+
+    def faults(self) -> list[str]:
+        faults = [each.fault for each in self.collectives if each.fault]
+        return faults + [
+            f"on rank {each.rank}, the op {each.op} ({each.case}) {each.fault}"
+            for each in self.ops
+            if each.fault
+        ]
+
+    def verdict(self) -> Iterator[str]:
+        faults, total = self.faults(), len(self.ops) + len(self.collectives)
+        yield ""
+        if faults:
+            yield f"{len(faults)} of {total} checks failed:"
+            yield from (f"  {fault}" for fault in faults)
+        elif self._is_complete:
+            yield f"All {total} checks passed."
+        else:
+            yield f"The first {total} checks passed, and the rest did not run."
+
+    def as_json(self) -> dict[str, Any]:
+        machines = [_fields(self.machines[rank]) for rank in sorted(self.machines)]
+        return {
+            "version": JSON_VERSION,
+            "model": self._model,
+            "ok": self._is_complete and not self.faults(),
+            "error": self.error,
+            "machines": machines,
+            "setups": [_fields(self.setups[rank]) for rank in sorted(self.setups)],
+            "collectives": [_fields(each) | {"ok": not each.fault} for each in self.collectives],
+            "ops": [_fields(each) | {"ok": not each.fault} for each in self.ops],
+        }
+
+    @property
+    def _is_complete(self) -> bool:
+        expected = sum(setup.cases for setup in self.setups.values())
+        return (
+            not self.error and len(self.setups) == len(self.machines) and len(self.ops) == expected
+        )
+
+
+def _fields(finding: AnyFinding) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(finding)
+    del fields["type"]
+    return fields
+
+
+def _machine_lines(machine: Machine) -> Iterator[str]:
+    yield f"System     {machine.system}"
+    yield f"Processor  {machine.processor}, {machine.cores} core(s)"
+    yield f"Kernels    {', '.join(machine.instruction_sets) or 'none for the CPU'}"
+    yield f"Memory     {size_text(machine.memory_bytes)}"
+    for index, card in enumerate(machine.cards):
+        yield f"GPU {index:<7}{card.name} ({card.architecture}), {size_text(card.memory_bytes)}"
+    if not machine.cards:
+        yield "GPU        none that torch can use"
+    if machine.driver:
+        yield f"Driver     {machine.driver}"
+    yield "Libraries  " + ", ".join(f"{name} {each}" for name, each in machine.libraries.items())
+
+
+def _setup_lines(model: str, setup: Setup) -> Iterator[str]:
+    yield f"Rank {setup.rank} of {model}: {setup.weights} weights on {setup.backend}"
+    yield f"  {setup.cases} cases, against {setup.reference}"
+    yield (
+        f"  limits: {setup.bytes_per_second / 1e9:,.1f} GB/s, "
+        f"{setup.operations_per_second / 1e9:,.1f} G operations/s"
+    )
+
+
+def _op_line(result: OpResult) -> str:
+    def cell(value: float | None, form: str) -> str:
+        return "-" if value is None else form.format(value)
+
+    def microseconds(seconds: float | None) -> str:
+        return cell(None if seconds is None else 1e6 * seconds, "{:,.0f} us")
+
+    return _OP_ROW.format(
+        _status(result),
+        result.rank,
+        result.op,
+        cell(result.error, "{:.1e}"),
+        cell(result.tolerance, "{:.1e}"),
+        microseconds(result.seconds),
+        cell(result.share_of_limit, "{:.2f}"),
+        microseconds(result.library_seconds),
+        result.case,
+    )
+
+
+def _status(result: CollectiveResult | OpResult) -> str:
+    return "FAILED" if result.fault else "ok"

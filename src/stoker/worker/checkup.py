@@ -1,0 +1,99 @@
+"""A worker under `stoker doctor`: it checks one rank's collectives and ops, on random weights."""
+
+from msgspec.structs import replace
+
+from stoker.checks.examination import Examination
+from stoker.contract.channel import StepNote
+from stoker.contract.checkup import (
+    AnyFinding,
+    CaseBegun,
+    CollectiveBegun,
+    CollectiveResult,
+    Finished,
+    Setup,
+)
+from stoker.contract.messages import Found, Start
+from stoker.contract.settings import Settings
+from stoker.models.assemble import dummy_tensors
+from stoker.models.config import read_config
+from stoker.models.config.common import ModelConfig
+from stoker.models.outline import outline
+from stoker.models.resolve import draft_settings
+from stoker.parallel.crew import Crew
+from stoker.parallel.proof import collectives, prove
+from stoker.parallel.wiring import connect
+from stoker.weights.dummy import random_like
+from stoker.weights.formats import Stored
+from stoker.worker.backends import backend_name, open_backend
+from stoker.worker.declaration import Declaration, declare
+from stoker.worker.dry_run import trace
+from stoker.worker.front import Front
+from stoker.worker.inventory import describe_machine
+from stoker.worker.machine import thread_count
+
+
+def run_checkup(front: Front, start: Start, note: StepNote) -> None:
+    """It never returns, because the front takes a rank that exits for one that has crashed."""
+    with front.pulsing_while_paging():
+        _check(front, start, note)
+    note.resting[0] = 1
+    front.inbox.receive(wait=True)
+
+
+def declare_without_weights(settings: Settings, rank: int) -> Declaration:
+    config, stored = _random_checkpoint(settings)
+    return declare(
+        settings, config, stored, rank, lambda: _random_checkpoint(draft_settings(settings))
+    )
+
+
+def _check(front: Front, start: Start, note: StepNote) -> None:
+    def report(finding: AnyFinding) -> None:
+        front.tell(Found(finding))
+
+    checkup, seat = start.checkup, start.seat
+    assert checkup is not None
+    rank = seat.rank if checkup.rank is None else checkup.rank
+    crew = Crew(seat, start.settings.ranks if checkup.rank is None else 1, note)
+    front.begin("looking at the machine")
+    settings = replace(start.settings, backend=backend_name(start.settings))
+    settings = replace(settings, revision=start.files.commit or settings.revision)
+    report(describe_machine(rank))
+
+    front.begin("reading the checkpoint's headers")
+    declaration = declare_without_weights(settings, rank)
+    plan = declaration.assembly.plan
+    ops = open_backend(settings, plan.dtype, crew, front)
+    front.begin("rehearsing the model's steps")
+    calls = trace(ops, declaration)
+    if crew.size > 1 and checkup.proves_collectives:
+        crew.gather()  # so that a rank which refuses the model is not taken for a failed collective
+        for collective in collectives(plan.split, connect(plan.split, crew, ops, front)):
+            report(CollectiveBegun(rank=rank, collective=collective.name))
+            prove(collective, crew, ops, front)
+            report(CollectiveResult(rank=rank, collective=collective.name))
+
+    front.begin("compiling kernels and measuring the machine's limits")
+    examination = Examination(ops, calls, settings, thread_count(places=seat.places))
+    examination.prepare()
+    setup = Setup(
+        rank=rank,
+        backend=ops.description,
+        reference=examination.reference,
+        weights=plan.description,
+        cases=len(examination.cases),
+        bytes_per_second=examination.timer.bandwidth,
+        operations_per_second=examination.timer.arithmetic,
+    )
+    report(setup)
+    for case in examination.cases[checkup.cases_done.get(rank, 0) :]:
+        report(CaseBegun(rank=rank, op=case.call.op, case=case.description))
+        report(examination.run(case, rank))
+    report(Finished(rank=rank))
+
+
+def _random_checkpoint(settings: Settings) -> tuple[ModelConfig, Stored]:
+    """The tensors have the checkpoint's formats if it has headers, or else the config's."""
+    files, stored, _ = outline(settings)
+    config = read_config(files, settings.max_model_len)
+    return config, random_like(stored) if stored else dummy_tensors(config, files)
