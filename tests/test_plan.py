@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from commands import stoker
 from make_model import exl3, int4, pack_experts
-from stoker.cli import flags, plan
+from stoker.cli import plan
 from stoker.cli.parser import Parser
 from stoker.contract.errors import StartupError, size_text
 from stoker.weights.assumed import Assumed
@@ -20,11 +20,13 @@ from support import (
     CONFIGS,
     SMOL,
     children,
+    copy_model,
     downloaded,
     edit_tensors,
     serve,
     shared_file,
     write_hybrid,
+    write_tokenizer,
 )
 from test_quantised import write_sparse_shards
 
@@ -37,7 +39,7 @@ def facts(model, line=""):
     parser = Parser()
     plan.add_arguments(parser)
     args = parser.parse_args([str(model), *shlex.split(line)])
-    return plan._facts(flags.read_settings(args), args.device_memory, args.memory_bandwidth)
+    return plan._facts(plan._read_settings(args), args.device_memory, args.memory_bandwidth)
 
 
 def test_the_real_deployments_weights_from_its_config_alone():
@@ -54,6 +56,7 @@ def test_the_real_headers_give_what_was_assumed(tmp_path):
     shutil.copyfile(shared_file(f"{GLM}.config.json"), tmp_path / "config.json")
     assumed = facts(tmp_path, LINE_A)
     write_sparse_shards(tmp_path, json.loads(shared_file(f"{GLM}.tensors.json").read_text()))
+    write_tokenizer(tmp_path)
     read = facts(tmp_path, LINE_A)
     assert assumed["assumed"] and not read["assumed"] and read["ranks"] == assumed["ranks"]
 
@@ -183,7 +186,9 @@ def test_a_hub_model_is_planned_from_its_headers_without_its_weights(tmp_path):
     words = ["plan", SMOL, "-sc.model", SMOL, "--download-dir", tmp_path, "--json"]
     drafting = json.loads(stoker(*words).stdout)
     assert drafting["weight_bytes_per_rank"] == 2 * here["weight_bytes_per_rank"]
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**20
+    files = tmp_path.glob("*/blobs/*")
+    tokenizer = downloaded(SMOL) / "tokenizer.json"  # which the plan checks
+    assert sum(path.stat().st_size for path in files) - tokenizer.stat().st_size < 2**20
 
 
 def test_mistakes_name_the_users_file(tmp_path):
@@ -201,3 +206,46 @@ def test_mistakes_name_the_users_file(tmp_path):
     path.write_text(text.replace(",", "", 1))
     assert re.search(r"mine.json, line \d+: not valid", stoker("plan", path, status=1).stderr)
     assert "add a unit" in stoker("plan", path, "--device-memory", 95, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("--tool-call-parser hermez", "hermez"),
+        ("--reasoning-parser deep", "deep"),
+        ("--chat-template /no/such.jinja", "/no/such.jinja"),
+        ("--chat-template '{% if %}'", "--chat-template, line 1"),
+        ("--generation-config /no/such/folder", "generation_config.json"),
+        ("--override-generation-config.top_p 7", "top_p"),
+        ("--tokenizer /no/such/folder", "no folder"),
+        ("--allowed-local-media-path /no/such/folder", "is not a folder"),
+        ("--ssl-certfile /no/such.pem", "--ssl-certfile"),
+        ("--port 70000", "--port"),
+        ("--backend torch --enable-step-profile", "needs --backend native"),
+    ],
+)
+def test_a_flag_that_serve_refuses_is_refused_even_for_a_config_alone(tiny, line, cause):
+    for model in (tiny, CONFIGS / "tiny-glm5-next.json"):
+        with pytest.raises(StartupError, match=cause):
+            facts(model, line)
+
+
+@pytest.mark.parametrize(
+    "name, content, cause",
+    [
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", "{}", "not a valid tokenizer"),
+        ("generation_config.json", '{"top_p": 7}', "generation_config.json: top_p"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),
+        ("chat_template.jinja", "\n{% if %}", "line 2"),
+    ],
+)
+def test_a_file_that_serve_refuses_is_refused_unless_the_config_is_alone(
+    tiny, tmp_path, name, content, cause
+):
+    folder = copy_model(tiny, tmp_path)
+    (folder / name).write_text(content) if content else (folder / name).unlink()
+    with pytest.raises(StartupError, match=cause):
+        facts(folder)
+    alone = shutil.copyfile(folder / "config.json", folder / "alone.json")
+    assert facts(alone, "--tool-call-parser hermes --chat-template '{{ messages }}'")["fits"]

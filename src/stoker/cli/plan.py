@@ -13,8 +13,9 @@ import msgspec
 
 from stoker.cli import flags
 from stoker.cli.parser import Parser, amount
+from stoker.cli.serve import server_options
 from stoker.cli.terminal import table
-from stoker.contract.errors import size_text
+from stoker.contract.errors import StartupError, size_text
 from stoker.contract.settings import Settings, flag
 
 Json = dict[str, Any]
@@ -47,22 +48,32 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     gc.disable()  # it would walk a large checkpoint's 150,000 headers again and again
     logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
-    settings = flags.read_settings(args)
-    if args.device_memory and settings.backend == "auto":
-        settings = msgspec.structs.replace(settings, backend="triton")
-    facts = _facts(settings, args.device_memory, args.memory_bandwidth)
+    facts = _facts(_read_settings(args), args.device_memory, args.memory_bandwidth)
     print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
     return 0
+
+
+def _read_settings(args: argparse.Namespace) -> Settings:
+    settings = flags.read_settings(args)
+    server_options(args)  # a plan needs none of them, but `serve` would refuse a bad one
+    if args.device_memory and settings.backend == "auto":
+        settings = msgspec.structs.replace(settings, backend="triton")
+    return settings
 
 
 def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
+    from stoker.engine.preflight import check_front
     from stoker.models.outline import outline
     from stoker.worker.forecast import Forecaster
+    from stoker.worker.profile import NEEDS_NATIVE
     from stoker.worker.survey import Survey
 
+    if settings.enable_step_profile and settings.backend not in ("auto", "native"):
+        raise StartupError(NEEDS_NATIVE)
     model = outline(settings)
+    check_front(model.files, settings)
     survey = Survey(settings, model)
     forecaster = Forecaster(survey, device_memory)
     formats, ranks, sizes, refusal = forecaster.forecast(settings)

@@ -47,12 +47,7 @@ def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
     """Until a signal ends it. `announce` gets the URL, once the model is warm."""
     stop_waiting_for_stderr()
     settings = flags.read_settings(args)
-    if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
-        args.api_key = [key]
-    args.served_model_name = args.served_model_name or [args.model]
-    options = ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))
-    if not 0 <= args.port <= 65535:
-        raise StartupError(f"--port must be from 0 to 65535, not {args.port}")
+    options = server_options(args)
     if unread := sorted(n for n in os.environ if n.startswith("VLLM_") and n != "VLLM_API_KEY"):
         log.info("These variables are vLLM's, and change nothing here: %s", ", ".join(unread))
 
@@ -75,6 +70,16 @@ def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
         announce(f"{scheme}://{address}:{port}")
         run_server(engine, options, listener)
         engine.raise_if_failed()
+
+
+def server_options(args: argparse.Namespace) -> ServerOptions:
+    """The HTTP server's flags, checked. Whether the port is free is not asked."""
+    if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
+        args.api_key = [key]
+    args.served_model_name = args.served_model_name or [args.model]
+    if not 0 <= args.port <= 65535:
+        raise StartupError(f"--port must be from 0 to 65535, not {args.port}")
+    return ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from stoker.contract.errors import RequestError
-from stoker.text.tokenizer_files import load_tokenizer
+from stoker.text.tokenizer_files import empty_tokenizer, load_tokenizer
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,8 +17,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._backend, self.config, self.named_tokens = load_tokenizer(folder)
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, the vocabulary is empty."""
+        loaded = load_tokenizer(folder) if folder else empty_tokenizer()
+        self._backend, self.config, self.named_tokens = loaded
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token for token, added in self._added.items() if added.special}
         decoder = self._backend.decoder

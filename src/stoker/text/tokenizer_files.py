@@ -37,6 +37,10 @@ class _AddedToken(msgspec.Struct):
         return tokenizers.AddedToken(**{k: v for k, v in fields.items() if v is not None})
 
 
+def empty_tokenizer() -> LoadedTokenizer:
+    return LoadedTokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), {}, {})
+
+
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
     path = folder / TOKENIZER_FILE
     text = read_text(path)

@@ -18,6 +18,7 @@ from stoker.ops.native import NativeOps
 REPORT_SECONDS = 10
 STORAGE = {"buffer", "write", "matrix", "kv_cache", "row_cache"}  # the rest compute
 OUTSIDE = "outside kernels"
+NEEDS_NATIVE = "--enable-step-profile needs --backend native"
 
 
 class Profile:
@@ -25,7 +26,7 @@ class Profile:
 
     def __init__(self, ops: Ops) -> None:
         if not isinstance(ops, NativeOps):
-            raise StartupError("--enable-step-profile needs --backend native")
+            raise StartupError(NEEDS_NATIVE)
         self.bandwidth = _bandwidth(NativeOps("float32", ops.threads))
         self._ops = ops
         self._bytes: dict[int, float] = {}  # by id: of a matrix's expert, or of a cache's token
