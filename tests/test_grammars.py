@@ -169,7 +169,7 @@ CHAIN = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(50_000)) + 'r
         ({"choice": ["x" * 2**20]}, "over the limit"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"json_object": False}, "exactly one"),
-        ({"structural_tag": {"format": {}}}, "structures and triggers"),
+        ({"structural_tag": {"format": {}}}, "structures and triggers.*`type`"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -3,6 +3,7 @@
 Its fields are those of chat completions.
 """
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -13,8 +14,9 @@ from stoker.api.schema import ChatRequest, Conversation, FunctionTool
 from stoker.api.service import Service
 from stoker.contract.errors import RequestError, brief
 from stoker.contract.params import SamplingParams, StructuredOutputs, number
-from stoker.engine.guidance import unusable
+from stoker.engine.guidance import GuidanceBuilder, unusable
 from stoker.engine.prompts import Prompt
+from stoker.text.calls.fitting import fitted
 from stoker.text.formats import ReasoningFormat, Stage
 from stoker.text.grammars import answer_grammar, calls_grammar, either
 from stoker.text.parser import ReplyShape
@@ -54,12 +56,13 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     )
     offer = convert({"tools": list(map(as_function, conversation.tools or ()))}, _Offer)
     shape = _shape(service, body, offer.tools, params)
-    if shape.calls and shape.bound:
-        params.structured_outputs = _with_calls(shape, params, field)
-        field = field if shape.bound == "format" else "tools"
     text, photos = render(service, conversation)
     if form := engine.formats.reasoning:
         shape = shape._replace(reasoning=form, stage=_stage(form, conversation, text))
+    if shape.calls and shape.bound:
+        shape, calls = _with_grammar(engine.prompts.guidance, shape)
+        params.structured_outputs = _calls_or_format(calls, params, shape, field)
+        field = field if shape.bound == "format" else "tools"
     prompt = check_prompt(engine, body, text, params, field, photos, shape.stage)
     if shape.calls or shape.stage != "answer":
         prompt = prompt._replace(visible=engine.prompts.guidance.marker_tokens)
@@ -125,7 +128,7 @@ def _shape(
             f'tool_choice "auto" needs the server to be started with {missing}.', "tool_choice"
         )
     tools = {
-        name: Tool(name, functions[name].parameters or {}, forced or bool(functions[name].strict))
+        name: Tool(name, functions[name].parameters or {}, bool(functions[name].strict), forced)
         for name in names
     }
     narrowed = len(tools) < len(functions) or any(tool.strict for tool in tools.values())
@@ -170,18 +173,24 @@ def _allowed_name(entry: Any) -> str:
     )
 
 
-def _with_calls(shape: ReplyShape, params: SamplingParams, field: str) -> StructuredOutputs:
-    """The grammar of the calls, or of either them or the answer's format."""
+def _with_grammar(guidance: GuidanceBuilder, shape: ReplyShape) -> tuple[ReplyShape, str]:
+    """The grammar of the calls, and a shape whose tools have the schemas that it enforces."""
     assert shape.calls
+    grammar_of = partial(
+        calls_grammar, shape.calls, parallel=shape.parallel, after_text=shape.bound == "strict"
+    )
+    vet = partial(guidance.vet, stage=shape.stage)
     try:
-        calls = calls_grammar(
-            shape.calls,
-            shape.tools.values(),
-            parallel=shape.parallel,
-            after_text=shape.bound == "strict",
-        )
+        tools, grammar = fitted(shape.calls, list(shape.tools.values()), grammar_of, vet)
     except (ValueError, RecursionError) as error:
         raise unusable("tools", error) from None
+    return shape._replace(tools={tool.name: tool for tool in tools}), grammar
+
+
+def _calls_or_format(
+    calls: str, params: SamplingParams, shape: ReplyShape, field: str
+) -> StructuredOutputs:
+    """The grammar of the calls, or of either them or the answer's format."""
     if shape.bound != "format" or params.structured_outputs is None:
         return StructuredOutputs(grammar=calls)
     try:

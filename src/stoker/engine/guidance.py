@@ -10,6 +10,7 @@ from stoker.contract.params import SamplingParams
 from stoker.engine.vetter import Vetter
 from stoker.text.formats import Formats, Stage
 from stoker.text.grammars import answer_grammar, final_grammar
+from stoker.text.lark import check_length
 from stoker.text.tokenizer import Tokenizer
 
 COMPILE_SECONDS = 10
@@ -18,7 +19,6 @@ COMPILE_SECONDS = 10
 QUICK_SECONDS = 0.25
 QUICK_AT_ONCE = 2
 REMEMBERED_GRAMMARS = 64
-MAX_GRAMMAR_LENGTH = 2**20  # characters
 
 
 class GuidanceBuilder:
@@ -61,14 +61,16 @@ class GuidanceBuilder:
         grammar, slow = None, False
         if wanted is not None:
             try:
-                if not self._end_tokens:
-                    raise ValueError("this model has no end-of-sequence token")
                 grammar = final_grammar(answer_grammar(wanted), after_reasoning=bool(thinking))
                 slow = self._vet(grammar)
             except (ValueError, TypeError, RecursionError) as error:
                 raise unusable(field, error) from None
         _ = self.vocabulary  # made here, and not on the event loop when the request is submitted
         return Guidance(grammar, thinking, slow=slow) if grammar or thinking else None
+
+    def vet(self, grammar: str, stage: Stage) -> None:
+        """Raises `ValueError` if `build` would refuse this grammar for a parsed reply."""
+        self._vet(final_grammar(grammar, after_reasoning=stage != "answer"))
 
     def close(self) -> None:
         self._vetter.close()
@@ -103,8 +105,9 @@ class GuidanceBuilder:
 
     def _vet(self, grammar: str) -> bool:
         """Returns whether the grammar is slow to compile. Raises `ValueError` if it is unusable."""
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
-            raise ValueError(f"its grammar is over the limit of {MAX_GRAMMAR_LENGTH} characters")
+        if not self._end_tokens:
+            raise ValueError("this model has no end-of-sequence token")
+        check_length(len(grammar))
         slow = self._passed.get(grammar)
         if slow is None:
             slow = self._try_out(grammar)

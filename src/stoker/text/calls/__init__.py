@@ -1,1 +1,1 @@
-"""The steps of the reply parser that read tool calls, and recover them when the model slips."""
+"""Tool calls: the parser's steps that read and recover them, and their arguments' grammars."""

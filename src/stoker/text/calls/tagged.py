@@ -7,11 +7,11 @@ the spot. Inside a value a tag may be text, and `outline.py` decides.
 import re
 from collections.abc import Mapping
 
+from stoker.text.calls.grammar import is_raw
 from stoker.text.calls.mender import JsonMender
 from stoker.text.calls.outline import Outline, Value
 from stoker.text.calls.values import converted, quoted
 from stoker.text.formats import ToolFormat, is_name
-from stoker.text.grammars import is_raw
 from stoker.text.markers import markers
 from stoker.text.pieces import Pieces
 from stoker.text.scanner import SPACE, Reading, Scanner, Sink, Trailing, discard
