@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Picture, Request, Submit
@@ -23,6 +24,7 @@ from support import (
     copy_model,
     downloaded,
     edit_json,
+    edit_tensors,
     errors,
     full,
     load_oracle,
@@ -53,15 +55,38 @@ def glm(tmp_path_factory):
     return folder
 
 
+def glm_oracle(folder, epsilon=1e-6):
+    """Each block's two norms were trained with 1e-6, though config.json says 1e-5."""
+    oracle = load_oracle(folder)
+    for block in oracle.model.visual.blocks:
+        block.norm1.variance_epsilon = block.norm2.variance_epsilon = epsilon
+    return oracle
+
+
+def test_the_block_norms_of_glms_tower_have_the_trained_epsilon(glm, tmp_path):
+    """The patches are made so faint that an epsilon matters."""
+    folder = copy_model(glm, tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    edit_tensors(folder, {name: t / 1000 for name, t in stored.items() if "patch_embed" in name})
+    image = noise(0, 112, 112)
+    inputs = transformers.Glm5NextImageProcessorPil()([image], return_tensors="pt")
+    with LLM(folder, dtype="float32") as llm:
+        trained, stated = (
+            torch.cat(
+                errors(llm, glm_oracle(folder, each), prompt(IMAGE, image), 4, **inputs)
+            ).max()
+            for each in (1e-6, 1e-5)
+        )
+    assert trained < 1e-4 and stated > 1e-3
+
+
 @pytest.mark.parametrize("backend", ["native", full("torch")])
 def test_glm_with_images_matches_transformers(glm, backend):
     # The first is scaled up, and the second has more patches than go through a block at once.
     images = [noise(0, 50, 30), noise(1, 510, 430)]
     inputs = transformers.Glm5NextImageProcessorPil()(images, return_tensors="pt")
     asked = prompt(f"Here is one: {IMAGE} and another {IMAGE}. Compare them.", *images)
-    oracle = load_oracle(glm)
-    for block in oracle.model.visual.blocks:  # as they were trained; config.json says 1e-5
-        block.norm1.variance_epsilon = block.norm2.variance_epsilon = 1e-6
+    oracle = glm_oracle(glm)
     with LLM(glm, dtype="float32", backend=backend, max_num_batched_tokens=100) as llm:
         assert torch.cat(errors(llm, oracle, asked, 20, **inputs)).max() < 1e-4
 
