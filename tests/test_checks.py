@@ -7,9 +7,9 @@ import devices  # noqa: F401 (before Triton)
 from stoker.checks.calls import COMPUTING_OPS, FUSABLE_OPS
 from stoker.checks.cases import cases_of
 from stoker.checks.compare import Comparer
-from stoker.checks.examination import Examination
 from stoker.checks.runner import Runner
 from stoker.checks.selection import at_sizes, covering
+from stoker.checks.triton import TritonExamination
 from stoker.checks.twin import TwinRunner
 from stoker.contract.settings import Settings
 from stoker.models.assemble import dummy_tensors
@@ -143,7 +143,7 @@ def test_every_variant_that_a_real_model_launches_is_compared(monkeypatch, name,
         assert len(launched) > 20
 
         calls = trace(ops, declaration)
-        doctor = Examination(ops, calls, settings, threads=1)
+        doctor = TritonExamination(ops, calls, settings, threads=1)
         first_start = covering(calls, doctor.variants_of, [])
         for compared in ([case.call for case in doctor.cases], first_start):
             assert launched == {each for call in compared for each in doctor.variants_of(call)}

@@ -1,9 +1,9 @@
 """The full form of the comparison, for `stoker doctor`: each op at several sizes, and timed."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Hashable
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, cast
+from typing import NamedTuple
 
 from stoker.checks.calls import RAGGED_ROWS, Call
 from stoker.checks.cases import Case, cases_of
@@ -17,51 +17,31 @@ from stoker.contract.settings import Settings
 from stoker.ops.interface import Ops
 from stoker.ops.native import NativeOps, load_kernels
 
-if TYPE_CHECKING:
-    from stoker.ops.triton.backend import TritonOps
-
-CONTEXT_TOKENS = 8192
 MOST_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and would keep the twin for long
-REPLAYS = 3
-# Triton's interpreter is ten thousand times slower than a card, and has no threads to race.
-INTERPRETED_CONTEXT_TOKENS = 200
-INTERPRETED_REPLAYS = 1
+
+
+class Thoroughness(NamedTuple):
+    rows: set[int]  # the sizes of step that every kind of call is tried at
+    context: int  # in tokens
+    replays: int
 
 
 class Examination:
-    """The cases that one rank's calls come to, and the means to run each."""
+    """The cases that one rank's calls come to, and the means to run each on the CPU kernels."""
 
     def __init__(self, ops: Ops, calls: list[Call], settings: Settings, threads: int) -> None:
         self._ops, self._threads = ops, threads
-        self.variants_of: Callable[[Call], list[Any]] = lambda call: []
-        is_interpreted = False
-        if not isinstance(ops, NativeOps):
-            from stoker.checks.triton import VariantFinder
-
-            self.variants_of = VariantFinder(cast("TritonOps", ops)).variants_of
-            is_interpreted = cast("TritonOps", ops).device.where.type == "cpu"
-        sizes, context, self._replays = {1, RAGGED_ROWS}, CONTEXT_TOKENS, REPLAYS
-        if is_interpreted:
-            context, self._replays = INTERPRETED_CONTEXT_TOKENS, INTERPRETED_REPLAYS
-        else:
-            sizes |= {settings.max_num_seqs, min(settings.token_budget, MOST_PROMPT_ROWS)}
-        chosen = covering(calls, self.variants_of, at_sizes(calls, sizes))
+        rows, context, self._replays = self._thoroughness(settings)
+        chosen = covering(calls, self.variants_of, at_sizes(calls, rows))
         self.cases = [case for call in chosen for case in cases_of(call, context)]
 
-    def prepare(self) -> None:
-        """Starts to compile the kernels, opens the twin, and measures the machine's limits."""
-        ops = self._ops
-        self.timer: Timer
-        if isinstance(ops, NativeOps):
-            self.timer = CpuTimer(self._threads)
-        else:
-            from stoker.checks.triton import DeviceTimer
+    def variants_of(self, call: Call) -> Collection[Hashable]:
+        """The CPU kernels are compiled ahead, and have none."""
+        return ()
 
-            device = cast("TritonOps", ops).device
-            device.prepare(
-                {each: None for case in self.cases for each in self.variants_of(case.call)}
-            )
-            self.timer = DeviceTimer(device)
+    def prepare(self) -> None:
+        """Opens the twin, and measures the machine's limits."""
+        ops = self._ops
         if find_spec("torch"):
             from stoker.checks.twin import TwinRunner
 
@@ -72,6 +52,7 @@ class Examination:
             self.reference = "the portable kernels, since torch is not installed"
         reference.ops.pulse = ops.pulse
         self._comparer = Comparer(Runner(ops), reference, self._replays)
+        self.timer = self._make_timer()
 
     def run(self, case: Case, rank: int) -> OpResult:
         call, backend = case.call, self._comparer.backend
@@ -92,3 +73,10 @@ class Examination:
             library_seconds=self.timer.library_seconds(call),
             variants=[str(variant) for variant in self.variants_of(call)],
         )
+
+    def _thoroughness(self, settings: Settings) -> Thoroughness:
+        rows = {1, RAGGED_ROWS, settings.max_num_seqs, min(settings.token_budget, MOST_PROMPT_ROWS)}
+        return Thoroughness(rows, context=8192, replays=3)
+
+    def _make_timer(self) -> Timer:
+        return CpuTimer(self._threads)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from stoker.checks.batches import PageTables, Span
-from stoker.checks.calls import BatchSpec, Call, MatrixSpec, halves
+from stoker.checks.calls import RAGGED_ROWS, BatchSpec, Call, MatrixSpec, halves
 from stoker.checks.cases import cases_of
+from stoker.checks.examination import Examination, Thoroughness
 from stoker.checks.runner import Runner
 from stoker.checks.timing import Timer
 from stoker.checks.weights import Expert
-from stoker.contract.settings import DTYPE_BYTES
+from stoker.contract.settings import DTYPE_BYTES, Settings
 from stoker.ops.interface import Matrix
 from stoker.ops.layouts import Part, Trellis
 from stoker.ops.triton.backend import TritonOps
@@ -98,3 +99,27 @@ class DeviceTimer(Timer):
         out = x @ weights.mT
         (graph,) = self._device.graphs([lambda: torch.matmul(x, weights.mT, out=out)])
         return self._device.seconds(graph)
+
+
+class TritonExamination(Examination):
+    def __init__(self, ops: TritonOps, calls: list[Call], settings: Settings, threads: int) -> None:
+        self._device, self._finder = ops.device, VariantFinder(ops)
+        super().__init__(ops, calls, settings, threads)
+
+    def variants_of(self, call: Call) -> list[Variant]:
+        return self._finder.variants_of(call)
+
+    def prepare(self) -> None:
+        """The kernels go on compiling while the first cases run."""
+        self._device.reserve_scratch(self._finder.device.scratch_bytes)
+        self._device.prepare(each for case in self.cases for each in self.variants_of(case.call))
+        super().prepare()
+
+    def _thoroughness(self, settings: Settings) -> Thoroughness:
+        """The interpreter takes seconds for a launch, and has no threads that could race."""
+        if self._device.where.type == "cpu":
+            return Thoroughness({1, RAGGED_ROWS}, context=200, replays=1)
+        return super()._thoroughness(settings)
+
+    def _make_timer(self) -> Timer:
+        return DeviceTimer(self._device)

@@ -11,14 +11,10 @@ from stoker.cli.parser import JsonObject, Parser, amount, amount_or_auto, words_
 from stoker.contract.errors import StartupError
 from stoker.contract.foreign import FOREIGN, review
 from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
+from stoker.contract.speculation import SHORTHANDS
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
-_SPECULATION_KEYS = {
-    "--spec-method": "method",
-    "--spec-model": "model",
-    "--spec-tokens": "num_speculative_tokens",
-}
 
 
 def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
@@ -181,9 +177,9 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         **_JSON,
         help='guess tokens ahead: {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}',
     )
-    for name, key in _SPECULATION_KEYS.items():
+    for name, key in SHORTHANDS.items():
         add(
-            name,
+            flag(name),
             dest="speculative_config",
             action=JsonObject,
             type=partial(_as_object, key),

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from stoker.checks.calls import Call
 from stoker.checks.examination import Examination
 from stoker.contract.channel import StepNote
 from stoker.contract.checkup import (
@@ -19,6 +20,7 @@ from stoker.models.config import read_config
 from stoker.models.config.common import ModelConfig
 from stoker.models.outline import outline
 from stoker.models.resolve import draft_settings
+from stoker.ops.interface import Ops
 from stoker.parallel.crew import Crew
 from stoker.parallel.proof import collectives, prove
 from stoker.parallel.wiring import connect
@@ -74,7 +76,7 @@ def _check(front: Front, start: Start, note: StepNote) -> None:
             report(CollectiveResult(rank=rank, collective=collective.name))
 
     front.begin("compiling kernels and measuring the machine's limits")
-    examination = Examination(ops, calls, settings, thread_count(places=seat.places))
+    examination = _examination(ops, calls, settings, thread_count(places=seat.places))
     examination.prepare()
     setup = Setup(
         rank=rank,
@@ -90,6 +92,16 @@ def _check(front: Front, start: Start, note: StepNote) -> None:
         report(CaseBegun(rank=rank, op=case.call.op, case=case.description))
         report(examination.run(case, rank))
     report(Finished(rank=rank))
+
+
+def _examination(ops: Ops, calls: list[Call], settings: Settings, threads: int) -> Examination:
+    if settings.backend == "native":
+        return Examination(ops, calls, settings, threads)
+    from stoker.checks.triton import TritonExamination
+    from stoker.ops.triton.backend import TritonOps
+
+    assert isinstance(ops, TritonOps)
+    return TritonExamination(ops, calls, settings, threads)
 
 
 def _random_checkpoint(settings: Settings) -> tuple[ModelConfig, Stored]:
