@@ -82,7 +82,7 @@ def test_a_lone_prefill_is_running_and_its_tokens_are_counted(page, tiny, tmp_pa
     ):
         page.goto(server.url)
         expect(reading(page, "Queue")).to_have_text("1 running 0 waiting")
-        expect(reading(page, "Cache in use")).to_contain_text("112 tokens under 0.1% of")
+        expect(reading(page, "Cache in use")).to_have_text("112 tokens <0.1%")
 
 
 def test_a_worker_that_is_down_is_not_called_serving(page, tiny, tmp_path):

@@ -7,8 +7,7 @@ const POLL_TIMEOUT_MS = 5000;
 const figure = value => value.toLocaleString("en", {maximumFractionDigits: value < 100 ? 1 : 0});
 const rate = value => `${figure(value)} tokens/s`;
 const duration = value => value < 1 ? `${figure(1000 * value)} ms` : `${figure(value)} s`;
-const percent = value => value > 0 && value < 0.001 ? "under 0.1%" : `${figure(100 * value)}%`;
-const compact = value => value.toLocaleString("en", {notation: "compact"});
+const percent = value => value > 0 && value < 0.001 ? "<0.1%" : `${figure(100 * value)}%`;
 
 // `read` gets the metrics now, what each has gained since the last sample, and the seconds since.
 // It gives a value for each line. NaN means that there was nothing to measure.
@@ -25,7 +24,7 @@ const CHARTS = [
     read: now => [now["vllm:num_requests_running"], now["vllm:num_requests_waiting"]]},
   {title: "Cache in use", show: value => `${figure(value)} tokens`,
     read: now => [Math.round(now["vllm:kv_cache_usage_perc"] * now.cacheTokens)],
-    note: now => `${percent(now["vllm:kv_cache_usage_perc"])} of ${compact(now.cacheTokens)}`},
+    note: now => percent(now["vllm:kv_cache_usage_perc"])},
   {title: "Prefix hit rate, since the start", show: percent, least: 1,
     read: now => [now["vllm:prefix_cache_hits_total"] / now["vllm:prefix_cache_queries_total"]]},
   {title: "Worker restarts", show: figure, least: 1,
