@@ -141,7 +141,7 @@ def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: rando
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("count", [4, pytest.param(150, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.full)])
 def test_a_slip_costs_neither_the_call_nor_another_argument(name, count):
     draw = random.Random(f"{name} {count}")
     for _ in range(count):

@@ -309,3 +309,15 @@ def test_a_server_takes_a_format_as_the_response_format(server):
     body = {"messages": [{"role": "user", "content": "Go."}], "response_format": wanted}
     reply = server.http.post("/v1/chat/completions", json=body).json()
     assert reply["choices"][0]["message"]["content"] == "<f>xxx."
+
+
+def test_many_optional_properties_with_many_tokens_that_end_a_value():
+    endings = [f'{letter}", "'.encode() for letter in "abcdefghijklmnopqrstuvwxyz"]
+    endings += [b'",' + b"\n" * count + b'"' for count in range(40)]
+    texts = [bytes([byte]) for byte in range(END)] + [b"end", *endings]
+    schema = {"properties": {f"p{n}": {"type": "string"} for n in range(2000)}}
+    grammar = answer_grammar(StructuredOutputs(json=schema))
+    matcher = Lexicon(Vocabulary(texts, [END], [END])).compile(
+        final_grammar(grammar, after_reasoning=False)
+    )
+    assert admits(matcher, '{"p0": "a", "p1999": "b"}')

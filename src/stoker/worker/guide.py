@@ -17,6 +17,8 @@ Mask = NDArray[np.bool_]  # [vocabulary]: true where a token is allowed
 # An optional property takes three items of a row in llguidance's Earley parser, which by default
 # allows 2,000. This leaves room for the most that a schema may have, in several alternatives.
 _ROW_ITEMS = 20_000
+# One mask makes such a row for each way in which a token can end a value and begin the next key.
+_MASK_ITEMS = 500_000
 _CALL_START_BYTES = 512  # the longest opener, name and first tag that are known for a call
 # A spent budget waits this many tokens at most to see whether an opener begins a call.
 _GRACE_TOKENS = 128
@@ -42,7 +44,9 @@ class Lexicon:
             _Tokens(self._vocabulary),  # type: ignore[arg-type,assignment]
             eos_token=self.end_tokens,
         )
-        limits = llguidance.LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False)
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=_ROW_ITEMS, step_max_items=_MASK_ITEMS, verbose_errors=False
+        )
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)  # type: ignore[arg-type]
 
     def _continuing(self, rest: bytes) -> list[int]:
