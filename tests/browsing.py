@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support import wait_for
+
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 CHAT = "**/v1/chat/completions"
 
@@ -85,6 +87,19 @@ def recite(page, text):
     events = [json.dumps({"choices": [choice], "usage": usage}) for choice in choices]
     body = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
     page.route(CHAT, lambda route: route.fulfill(content_type="text/event-stream", body=body))
+
+
+def hold_chats(page):
+    """Stops chat requests on their way out. Returns a function that waits for the next of them."""
+    held = []
+    page.route(CHAT, lambda route: held.append(route))
+
+    def next_held():
+        # Playwright runs the handler only during one of its own calls.
+        wait_for(lambda: page.wait_for_timeout(0) or held)
+        return held.pop(0)
+
+    return next_held
 
 
 def chart(page, title):

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browsing import CHAT, recite, say, settle, steer
+from browsing import hold_chats, recite, say, settle, steer
 from support import ROOT, serve
 
 # The reply waits after its first token for as long as the test wants.
@@ -168,18 +168,18 @@ def test_a_setting_that_only_the_server_can_judge_is_also_blamed_at_its_field(pa
 
 def test_the_log_follows_when_settings_open_but_not_once_the_reader_scrolls_back(page, server):
     at_end = "log => log.scrollHeight - log.scrollTop - log.clientHeight < 2"
-    log, waiting = page.locator("#log"), []
+    log = page.locator("#log")
     recite(page, "A line\n\n" * 60)
     page.goto(server.url)
     say(page, "One")
-    page.route(CHAT, lambda route: waiting.append(route))
+    next_held = hold_chats(page)
 
     def ask(meanwhile):
         page.get_by_label("Message").fill("More")
-        with page.expect_request(CHAT):
-            page.keyboard.press("Enter")
+        page.keyboard.press("Enter")
+        request = next_held()
         meanwhile()
-        waiting.pop().fallback()
+        request.fallback()
         expect(page.locator(".assistant").last).to_contain_text("tokens")
 
     ask(page.get_by_text("Settings", exact=True).click)

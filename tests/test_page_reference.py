@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browsing import CHAT
+from browsing import hold_chats
 from support import wait_for
 
 
@@ -54,15 +54,15 @@ def test_a_reader_finds_descriptions_message_shapes_and_reply_fields(page, serve
 
 def test_a_form_waits_and_then_shows_only_its_latest_reply_indented(page, server):
     page.goto(server.url + "/docs")
-    chat, held = unfold(page, "POST /v1/chat/completions"), []
+    chat, next_held = unfold(page, "POST /v1/chat/completions"), hold_chats(page)
     talk = [{"role": "user", "content": "Hello"}]
-    page.route(CHAT, lambda route: held.append(route), times=1)
-    with page.expect_request(CHAT):
-        send(chat, messages=talk, max_tokens=2, request_id="first")
+    send(chat, messages=talk, max_tokens=2, request_id="first")
+    next_held()
     expect(chat.get_by_role("status")).to_have_text("Waiting for the reply…")
 
     with page.expect_event("requestfailed"):
         send(chat, messages=talk, max_tokens=2, request_id="second")
+    next_held().continue_()
     expect(chat.get_by_role("status")).to_contain_text("200 OK, after")
     shown = chat.locator("pre").text_content()
     assert json.loads(shown)["id"] == "chatcmpl-second"
@@ -71,7 +71,8 @@ def test_a_form_waits_and_then_shows_only_its_latest_reply_indented(page, server
     assert chat.locator("pre").evaluate("box => box.scrollTop") == 0
 
     send(chat, messages=talk, top_p=2)
-    expect(chat.get_by_role("status")).to_contain_text("400 Bad Request")
+    next_held().continue_()
+    expect(chat.get_by_role("status")).to_contain_text("400 Bad Request, after")
     assert json.loads(chat.locator("pre").text_content())["error"]["param"] == "top_p"
 
 
