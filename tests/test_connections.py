@@ -106,6 +106,38 @@ def test_the_limit_is_for_each_head_and_not_for_bodies(server):
     assert statuses(read_to_end(connect(server, sent))) in ([200] * 3, [200] * 3 + [431])
 
 
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("body_comes_later", [False, True])
+def test_an_offer_to_upgrade_is_ignored(server, protocol, chunked, body_comes_later):
+    """Java's HttpClient sends these headers by default."""
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: %s\r\nHTTP2-Settings: AAEA\r\n"
+    body = b'{"prompt": "ab"}'
+    head = b"POST /tokenize?a=b HTTP/1.1\r\nHost: localhost\r\n" + offer % protocol
+    if chunked:
+        head += b"Transfer-Encoding: chunked\r\n"
+        body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    else:
+        head += b"Content-Length: %d\r\n" % len(body)
+    rest = body + HEALTH + offer % protocol + b"\r\n" + head + b"Connection: close\r\n\r\n" + body
+    if body_comes_later:
+        connection = connect(server, head + b"Expect: 100-continue\r\n\r\n")
+        assert statuses(connection.recv(1 << 16)) == [100]
+        connection.sendall(rest)
+    else:
+        connection = connect(server, head + b"\r\n" + rest)
+    received = read_to_end(connection)
+    assert statuses(received) == [200] * 3 and received.count(b'"tokens":[97,98]') == 2
+
+
+@pytest.mark.parametrize(
+    "sent, status",
+    [(b"CONNECT /health HTTP/1.1\r\nConnection: close\r\n\r\n", 405), (b"\0\1\r\n\r\n", 400)],
+)
+def test_a_tunnel_and_what_is_not_http_are_refused(server, sent, status):
+    assert statuses(read_to_end(connect(server, sent))) == [status]
+
+
 def test_endless_trailers_end_the_connection(server):
     head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
     with connect(server, head + b"2\r\n{}\r\n0\r\nTrailer: ") as connection:

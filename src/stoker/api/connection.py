@@ -11,6 +11,7 @@ import struct
 import time
 from typing import Any, Literal, Protocol
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -54,6 +55,7 @@ class Connection(HttpToolsProtocol):
         self._reading: Literal["nothing", "head", "body", "refused"] = "nothing"
         self._framing_bytes = 0  # parsed since the last end of a head, or the last part of a body
         self._head_bytes = 0  # of the latest complete head
+        self._plain_head = b""  # a head that asked for an upgrade, written again without that
 
     @property
     def is_answering(self) -> bool:
@@ -123,7 +125,7 @@ class Connection(HttpToolsProtocol):
             piece = data[start : start + MAX_HEAD_BYTES - self._framing_bytes]
             start += len(piece)
             self._framing_bytes += len(piece)
-            super().data_received(piece)
+            self._parse(piece)
             if self._framing_bytes >= MAX_HEAD_BYTES:
                 self._refuse(431, f"The request line and headers are over {MAX_HEAD_BYTES} bytes.")
         held = 0
@@ -155,6 +157,9 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self._reading == "refused":
             return
+        if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
+            self._plain_head = self._head_without_upgrade()
+            return
         if len(self.pipeline) == MAX_PIPELINED:
             self._refuse(429, f"Over {MAX_PIPELINED} requests are pipelined.")
             return
@@ -171,7 +176,7 @@ class Connection(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._reading != "refused":
+        if self._reading != "refused" and not self._plain_head:
             super().on_message_complete()
             self._reading, self._framing_bytes = "nothing", 0
             self._set_expiry()
@@ -180,6 +185,32 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         self.active_at = time.monotonic()
         self._set_expiry()
+
+    def _parse(self, data: bytes) -> None:
+        """Ignores a request's offer of another protocol, as HTTP allows.
+
+        Java's client offers `h2c` by default. The parser takes all that follows such a head for the
+        other protocol, so a fresh parser is given the head without the offer, and then the body.
+        """
+        self._unset_keepalive_if_required()
+        while data and self._reading != "refused":
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
+            except httptools.HttpParserError:
+                self.logger.warning("Invalid HTTP request received.")
+                self.send_400_response("Invalid HTTP request received.")
+                return
+
+    def _head_without_upgrade(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (method, self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
 
     def _set_expiry(self) -> None:
         """While a request is being answered, its route keeps the time."""
