@@ -1,7 +1,11 @@
 """Models from the Hub: one commit for every process, and a cache that is trusted only if whole."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from textwrap import dedent
 
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
@@ -109,6 +113,36 @@ def test_a_cache_that_was_filled_file_by_file_is_completed(hub, source, monkeypa
     hub.downloads.clear()
     assert resolve(Settings(model=NAME)).generation_config() == {"temperature": 0.25}
     assert sorted(hub.downloads) == [NAMED_TEMPLATE, "generation_config.json"]
+
+
+def test_a_whole_snapshot_is_used_without_importing_an_http_client(hub, source, tmp_path):
+    """That import would take a large share of a start."""
+    commit = hub.push(NAME, source)
+    resolve(Settings(model=NAME))
+    program = f"""
+        import sys
+        from stoker.contract.settings import Settings
+        from stoker.models.resolve import resolve
+        files = resolve(Settings(model={NAME!r}, download_dir={str(tmp_path / "cache")!r}))
+        print(files.commit, [name for name in sys.modules if name.startswith("httpx")])
+    """
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", dedent(program)], env=environment)
+    assert printed.decode() == f"{commit} []\n"
+
+
+@pytest.mark.parametrize("has_list", [False, True])
+def test_a_cache_that_lacks_a_small_file_stays_at_its_commit(hub, source, has_list):
+    """Earlier versions fetched fewer files, and an upgrade must not change the weights."""
+    commit = hub.push(NAME, source)
+    folder, want = resolve(Settings(model=NAME)).folder, contents(source)
+    (folder / NAMED_TEMPLATE).unlink()
+    if not has_list:
+        shutil.rmtree(folder.parent.parent / "trees")
+    change_weights(source / LAST_SHARD)
+    hub.push(NAME, source)
+    files = resolve(Settings(model=NAME))
+    assert files.commit == commit and contents(files.folder) == want
 
 
 def test_a_node_fetches_the_fronts_commits_after_main_has_moved(hub, source, tmp_path):

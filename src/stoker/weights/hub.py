@@ -1,9 +1,11 @@
 """From a model's name to a folder on this machine.
 
-A cached snapshot is used without the network only if `huggingface_hub` knows it to be whole: that
-library keeps each commit's list of files beside the snapshot.
+A cached snapshot is used without the network only if it is known to be whole, by the list of the
+commit's files that `huggingface_hub` keeps in its cache.
 """
 
+import contextlib
+import fnmatch
 import glob
 import logging
 import os
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, brief
-from stoker.contract.files import user_path
+from stoker.contract.files import read_json, user_path
 from stoker.contract.model_files import (
     CONFIG_FILE,
     GENERATION_FILE,
@@ -57,6 +59,11 @@ class Snapshot(NamedTuple):
     def holds(self, names: list[str]) -> bool:
         return all((self.folder / name).exists() for name in names)
 
+    def lacks(self, patterns: list[str]) -> bool:
+        """Whether the commit is known to have a file that matches a pattern and is absent here."""
+        listed = self.listing or ()
+        return not all(self.holds(fnmatch.filter(listed, pattern)) for pattern in patterns)
+
     def fetch(self, names: list[str]) -> None:
         """Downloads, at this commit, those of the files that are absent."""
         if self.commit is None or self.holds(names):
@@ -87,18 +94,22 @@ def find_snapshot(
     hold an older commit than its API names.
 
     `for_weights` says that the caller will go on to fetch the weights. A cached commit that lacks
-    them is then not preferred to the Hub's current one.
+    them is then not preferred to the Hub's current one. One that lacks only small files is
+    completed, so that answers stay the same and no weights download again.
     """
     if folder := local_folder(name):
         return Snapshot(name, folder.absolute())
-    cached = _cached(name, revision, cache, patterns)
-    if cached and cached.listing is not None and (not for_weights or cached.holds(cached.shards())):
-        return cached
+    cached = _cached(name, revision, cache)
+    if cached and cached.holds([required]) and (not for_weights or cached.holds(cached.shards())):
+        if cached.listing is not None and not cached.lacks(patterns):
+            return cached
+        revision = cached.commit
     try:
         snapshot = _download(name, revision, cache, required, patterns)
     except Exception as error:  # the library lets its HTTP client's many errors through
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
-        if not (cached := _cached(name, revision, cache, needed)):
+        cached = _cached(name, revision, cache)  # the attempt may have added the list of files
+        if not cached or cached.lacks(needed):
             raise _download_error(name, error) from None
         snapshot = cached
     if snapshot.listing is None:
@@ -141,45 +152,44 @@ def _download(
     return _snapshot(name, Path(path), cache)
 
 
-def _cached(
-    name: str, revision: str | None, cache: str | None, patterns: list[str]
-) -> Snapshot | None:
-    """The cached snapshot, unless the library knows that it lacks one of these files."""
-    from huggingface_hub import constants, snapshot_download
+def _cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
+    """The cached snapshot of the revision, whole or not."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    # The library would keep the line break that ends a ref which was written by hand.
-    repository = user_path(cache or constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    try:
+    repository = user_path(cache or HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:  # a ref that was written by hand may end in a line break
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except (OSError, ValueError):
         commit = revision or "main"
     folder = repository.absolute() / "snapshots" / commit
     try:
-        if not folder.is_dir():
-            return None
-        snapshot = _snapshot(name, folder, cache)
-        if snapshot.listing is not None:
-            snapshot_download(
-                name,
-                revision=commit,
-                cache_dir=cache,
-                allow_patterns=patterns,
-                local_files_only=True,
-            )
-    except (OSError, ValueError):  # an incomplete snapshot, or a name that no repository can have
+        return _snapshot(name, folder, cache) if folder.is_dir() else None
+    except (OSError, ValueError):  # a name that no repository can have
         return None
-    return snapshot
 
 
 def _snapshot(name: str, folder: Path, cache: str | None) -> Snapshot:
+    return Snapshot(name, folder, folder.name, cache, _listing(name, folder, cache))
+
+
+def _listing(name: str, folder: Path, cache: str | None) -> frozenset[str] | None:
+    """The commit's files, from the list that `huggingface_hub` keeps beside the snapshots.
+
+    The library's own reader imports its HTTP client, which would add 0.4 s and 24 MiB to every
+    start. So it is asked only if the list is not in the one format that is known here.
+    """
+    with contextlib.suppress(StartupError):
+        match read_json(folder.parent.parent / "trees" / f"{folder.name}.json"):
+            case {"format_version": 1, "files": dict(files)}:
+                return frozenset(files)
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
         tree = get_cached_repo_tree(name, revision=folder.name, cache_dir=cache)
     except CachedRepoTreeNotFoundError:
-        return Snapshot(name, folder, folder.name, cache)
-    return Snapshot(name, folder, folder.name, cache, frozenset(file.path for file in tree))
+        return None
+    return frozenset(file.path for file in tree)
 
 
 def _download_error(name: str, error: Exception) -> StartupError:
