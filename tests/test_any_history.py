@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import transformers
 
-from conversations import DIALECTS, MESSAGES, WORD, Talk, body, prompt_text, random_talk
-from small_templates import SMALL
-from support import full, shared_file, write_tokenizer
+from conversations import DIALECTS, FUNCTIONS, MESSAGES, WORD, Talk, body, prompt_text, random_talk
+from small_templates import ARGUMENT_TEXT, SMALL
+from support import full, serve, shared_file, write_tokenizer
 from test_templates import REAL
 from test_text import template_of
 
@@ -102,6 +102,8 @@ class Comparison:
     def is_the_same(self, talk, dialect):
         """Fails if the prompt is refused, lacks a text, or differs without a reason."""
         got = prompt_text(self.template, dialect, body(talk, dialect))
+        # Without a parser, the default `tool_choice` would get a 400.
+        assert self.template.formats.tools or "tool" not in self.source
         missing = [word for word in self.needed_words(talk) if word not in got]
         assert not missing, talk
         assert not PRINTED_PART.search(got), talk
@@ -161,3 +163,12 @@ def test_a_server_answers_any_conversation(scripted, dialect):
     for seed in range(10):
         reply = scripted.http.post(dialect, json=body(random_talk(seed, dialect), dialect))
         assert reply.status_code == 200, reply.text
+
+
+def test_tools_are_taken_with_a_template_whose_markup_no_parser_reads(scripted):
+    with serve(scripted.folder, "--chat-template", ARGUMENT_TEXT) as server:
+        assert "tool calls hermes, in place of unknown markup" in server.log
+        for dialect in DIALECTS:
+            talk = Talk([{"role": "user", "content": "a"}], FUNCTIONS, None)
+            reply = server.http.post(dialect, json=body(talk, dialect))
+            assert reply.status_code == 200, reply.text

@@ -258,6 +258,9 @@ class Formats:
         )
         if tool_name == "mistral" and "[ARGS]" in template:
             self.tools = _NEWER_MISTRAL
+        if settings.tool_call_parser == "auto" and not self.tools and "tool" in template:
+            # Agents offer tools in every request, so to refuse `auto` would refuse them all.
+            tool_name, self.tools = "hermes, in place of unknown markup", TOOL_FORMATS["hermes"]
         named = settings.reasoning_parser
         reasoning_name, self.reasoning = _choose(
             "reasoning_parser", named, REASONING_FORMATS, _REASONING_SIGNS, template
