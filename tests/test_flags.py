@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shlex
+from functools import partial
 
 import pytest
 
@@ -165,6 +166,13 @@ def test_a_call_with_a_wrong_type_raises_both_errors_too(llm, method, arguments,
     with pytest.raises(ValueError, match=f"^{named} must be") as raised:
         getattr(llm, method)(*arguments)
     assert isinstance(raised.value, TypeError)
+
+
+def test_an_unknown_keyword_raises_both_errors_everywhere(llm):
+    for call in (SamplingParams, partial(llm.generate, "a"), partial(llm.chat, [])):
+        with pytest.raises(ValueError, match="argument 'temprature'") as raised:
+            call(temprature=0)
+        assert isinstance(raised.value, TypeError)
 
 
 def test_llm_takes_the_short_forms_of_speculation_and_unset_arguments_of_vllm(tiny):

@@ -14,6 +14,13 @@ class RequestError(ValueError):
         self.status = status
 
 
+class ArgumentError(RequestError, TypeError):
+    """A Python call has an argument that is unknown or of the wrong type.
+
+    Python and vLLM raise `TypeError` for that, and the manual promises `ValueError`.
+    """
+
+
 class PromptTooLongError(RequestError):
     def __init__(self, tokens: int, limit: int, bound: str = "") -> None:
         # Agents look for "maximum context length is N tokens" before they shorten a history.

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from stoker.contract.errors import RequestError, brief
+from stoker.contract.errors import ArgumentError, RequestError, brief
 
 MAX_CHOICES = 1024  # per HTTP request: prompts times `n`
 MAX_LISTED_IDS = 2**20  # per HTTP request: prompts times the ids in biases and id lists
@@ -51,7 +51,16 @@ class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
     whitespace_pattern: str | None = None
 
 
-class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+class _KnownFieldsOnly(msgspec.StructMeta):
+    """Gives an unknown keyword its error, since a `Struct` cannot have an `__init__` of its own."""
+
+    def __call__(cls, *arguments: Any, **fields: Any) -> Any:
+        for name in fields.keys() - cls.__struct_fields__:
+            raise ArgumentError(f"{cls.__name__} has no argument {brief(name)}.", name)
+        return super().__call__(*arguments, **fields)
+
+
+class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass=_KnownFieldsOnly):
     """Sampling settings, with vLLM's names and defaults. A bad value raises `ValueError`."""
 
     n: int = 1

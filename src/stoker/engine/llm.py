@@ -1,16 +1,17 @@
 """Generation from Python, without a server."""
 
+import inspect
 import itertools
 import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
-from functools import partial
+from functools import partial, wraps
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 from tqdm import tqdm
 
-from stoker.contract.errors import RequestError, StartupError, brief
+from stoker.contract.errors import ArgumentError, RequestError, StartupError, brief
 from stoker.contract.foreign import FOREIGN, review
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings, flag, merged
@@ -23,14 +24,27 @@ from stoker.engine.prompts import Prompt
 from stoker.engine.thread import Call, EngineThread
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _SettingError(StartupError, TypeError):
     """Python and vLLM raise `TypeError` for such an argument, and the manual says `ValueError`."""
 
 
-class _ArgumentError(RequestError, TypeError):
-    """An argument of a call has the wrong type."""
+def _known_arguments_only(method: Callable[P, T]) -> Callable[P, T]:
+    """Makes the `TypeError` for a call that does not fit the signature a `ValueError` too."""
+    signature = inspect.signature(method)
+
+    @wraps(method)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{method.__qualname__}: {error}.") from None
+        return method(*arguments, **keywords)
+
+    return checked
 
 
 class LLM:
@@ -55,6 +69,7 @@ class LLM:
         """The model's own defaults, which apply when a call gives no `sampling_params`."""
         return SamplingParams(**self._engine.sampling_defaults)
 
+    @_known_arguments_only
     def generate(
         self,
         prompts: Any,
@@ -69,8 +84,9 @@ class LLM:
         A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
         `priority` has a number for each prompt, for `scheduling_policy="priority"`.
         """
-        if not isinstance(prompts, Iterable):
-            raise _ArgumentError(
+        # A torch `Dataset` has only `__getitem__`, which is enough to iterate over.
+        if not isinstance(prompts, Iterable) and not hasattr(prompts, "__getitem__"):
+            raise ArgumentError(
                 f"prompts must be a prompt or a list of them, not {brief(prompts)}."
             )
         many = not isinstance(prompts, str | Mapping)
@@ -89,6 +105,7 @@ class LLM:
         rows = list(zip(prompts, self._each(sampling_params, len(prompts)), priority, strict=True))
         return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
 
+    @_known_arguments_only
     def chat(
         self,
         messages: Sequence[Any],
@@ -103,7 +120,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output per conversation. `messages` is one conversation, or a list of them."""
         if not isinstance(messages, Sequence):
-            raise _ArgumentError(f"messages must be a list, not {brief(messages)}.")
+            raise ArgumentError(f"messages must be a list, not {brief(messages)}.")
         conversations = (
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
         )
@@ -141,7 +158,7 @@ class LLM:
         if not isinstance(params, Collection) or not all(
             isinstance(each, SamplingParams) for each in params
         ):
-            raise _ArgumentError(
+            raise ArgumentError(
                 f"sampling_params must be a SamplingParams or a list of them, not {brief(params)}."
             )
         if len(params) != count:
