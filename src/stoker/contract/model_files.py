@@ -93,11 +93,16 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
         return {} if is_lone_config else read_json(self.folder / GENERATION_FILE, optional=True)
 
     def check_unchanged(self) -> None:
-        """Refuses weights that are no longer those that the server started with."""
+        """Refuses weights that may no longer be those that the server started with.
+
+        The samples miss most small edits, so a new time of modification is enough.
+        """
         for name, stamp in stamp_files(self.folder, list(self.stamps)).items():
             if stamp != self.stamps[name]:
+                is_sure = not stamp.has_same_content(self.stamps[name])
+                sign = "" if is_sure else " (by its time of modification)"
                 raise StartupError(
-                    f"{self.folder / name} has changed since the server started, and replies "
+                    f"{self.folder / name} has changed since the server started{sign}, and replies "
                     "cannot go on with other weights; start the server again"
                 )
         if self.draft:

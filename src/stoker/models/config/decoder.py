@@ -34,6 +34,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
     linear_conv_kernel_dim: Count = 1
     output_gate_type: str = "silu"  # or sigmoid, on the output of the recurrence
 
+    window_ends_context: bool = False  # whether a `sliding_window` lowers the context limit
+
     attention_multiplier: float | None = None  # None: head_dim ** -0.5
     residual_multiplier: float = 1.0
 
@@ -49,6 +51,12 @@ class DecoderConfig(ModelConfig, kw_only=True):
 
     @property
     def context_limit(self) -> int:
+        if self.sliding_window and self.window_ends_context:
+            return min(self.sliding_window, self._rope_limit)
+        return self._rope_limit
+
+    @property
+    def _rope_limit(self) -> int:
         """As in vLLM, linear scaling multiplies the stated limit. YaRN is often added to a config
         without raising that limit, so it counts from the original one."""
         positions, rope = self.max_position_embeddings, self.rope
@@ -157,6 +165,9 @@ def decoder_config(raw: dict[str, Any], model_type: str) -> DecoderConfig:
         raise StartupError("partial_rotary_factor is not implemented for this architecture")
     fields["partial_rotary_factor"] = share
     fields["sliding_window"] = _sliding_window(raw, family, sizes.num_hidden_layers)
+    # These families have no window in transformers, but vLLM applies one that the file states. The
+    # two agree inside it, so such a model is served that far.
+    fields["window_ends_context"] = model_type in ("llama", "granitemoe")
     if model_type in ("llama", "mistral") and "logit_scale" in given:  # only vLLM reads it
         fields["logits_scaling"] = 1 / _field(given, "logit_scale", Positive)
     config = msgspec.convert(fields | family.traits, DecoderConfig, strict=False)

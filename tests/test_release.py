@@ -1,0 +1,52 @@
+"""Programs that were written against the first release keep working.
+
+`surface.py` recorded what that release offered. Anything may be added, and nothing taken away.
+`test_batch.py` resumes a batch's output that the release wrote.
+"""
+
+import json
+
+import pytest
+
+import surface
+from stoker.models.config import read_config
+from support import ROOT, SIZES
+
+RELEASE = json.loads((ROOT / "tests/vectors/release-1.json").read_text())
+
+
+def lost(part, offered):
+    """What the release had in this part of its surface, and is now missing."""
+    missing = {name: {*had} - {*offered.get(name, ())} for name, had in RELEASE[part].items()}
+    return {name: sorted(entries) for name, entries in missing.items() if entries}
+
+
+def test_flags_and_config_files(tmp_path):
+    assert lost("flags", surface.flags() | surface.config_values(tmp_path)) == {}
+
+
+def test_python_names_and_arguments(llm):
+    assert lost("python", surface.python_names(llm)) == {}
+
+
+def test_routes_reply_fields_and_metrics(scripted):
+    assert lost("http", surface.replies(scripted) | surface.routes(scripted)) == {}
+    assert lost("metrics", surface.metrics(scripted)) == {}
+
+
+def test_prompts_may_be_anything_that_python_can_iterate_over(llm):
+    class Dataset:
+        def __getitem__(self, index):
+            return ["a", "b"][index]
+
+    assert [result.prompt for result in llm.generate(Dataset(), use_tqdm=False)] == ["a", "b"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_a_stray_sliding_window_only_limits_the_context(tmp_path, model_type):
+    """Llama configs that were converted from Mistral's often keep one."""
+    config = {"model_type": model_type, "sliding_window": 64} | SIZES
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_config(tmp_path).context_limit == 64
+    with pytest.raises(ValueError, match="use --max-model-len 64"):
+        read_config(tmp_path, max_model_len=65)
