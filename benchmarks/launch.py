@@ -10,9 +10,11 @@ import httpx
 
 
 @contextlib.contextmanager
-def launch(model: str, *flags: str) -> Iterator[tuple[httpx.Client, int]]:
-    """A client, and the process id of the server's front."""
-    command = [sys.executable, "-m", "stoker", "serve", model, "--port", "0", *flags]
+def launch(
+    model: str, *flags: str, program: tuple[str, ...] = ("-m", "stoker")
+) -> Iterator[tuple[httpx.Client, int]]:
+    """A client, and the process id of the server's front. `program` is Python's arguments."""
+    command = [sys.executable, *program, "serve", model, "--port", "0", *flags]
     command += ["--disable-uvicorn-access-log", "--disable-log-stats"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

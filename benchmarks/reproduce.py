@@ -69,6 +69,7 @@ SCRIPTS = {  # arguments for Python, in this folder
     ],
     "speculation": [f"""speculation.py {SMOL} '{{"method": "ngram"}}'"""],
     "front": [f"front.py {SMOL} --text TEXT --hf-overrides.max_position_embeddings 131072"],
+    "memory": ["memory.py"],
     "recovery": [f"recovery.py pause {SMALLER}", f"recovery.py streams {SMALLER}"],
     "soak": ["../tests/soak.py"],
     "accuracy": ["-m pytest ../tests -m 'full or not full' -s -k 'prose or fresh_install'"],

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,17 +11,28 @@ from stoker.contract.budget import stop_if_client_left
 from stoker.contract.errors import RequestError
 
 MAX_DEPTH = 100  # of a body's lists and objects
-MAX_PARTS = 2**21  # lists, objects and strings in a body, without the objects' keys
+# Parsed, a few bytes of JSON become tens or hundreds, and no other thread runs meanwhile.
+MAX_PARTS = 2**21  # lists, objects and strings in a body
+MAX_VALUES = 2**22  # of any kind, apart from the token ids in its fields
 
+_FREE_KEYS = 4  # for each object, which are not parts, since the parser shares common keys
 _SLICE_BYTES = 1 << 18  # that are parsed or searched in one call
 _MOST_ROWS = 1 << 12  # lists in a list that are parsed one by one
+_MOST_KEYS = 1 << 12  # in an object that is taken apart, with those of the objects in it
 _SHARED_NUMBERS = 1 << 19  # more than any vocabulary has
 _OBJECT_START = re.compile(rb"\s*\{")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _COMMA = re.compile(rb",")
 _CLOSE = re.compile(rb"\]")
 _FIRST_ROW = re.compile(rb"\[[ \t\r\n]*(?=\[)")
 _NEXT_ROW = re.compile(rb"[ \t\r\n]*,[ \t\r\n]*(?=\[)")
 _LAST_ROW = re.compile(rb"[ \t\r\n]*\]")
+
+
+class _Counts(NamedTuple):
+    parts: int
+    keys: int
+    values: int  # without the first in each list or object
 
 
 def parsed_size(data: bytes) -> int:
@@ -49,33 +60,59 @@ def parse_object(body: bytearray) -> dict[str, Any]:
 
 
 def _parse(body: bytearray) -> Any:
-    if len(body) > 2 * MAX_PARTS and _count_parts(memoryview(body)) > MAX_PARTS:
-        message = f"The body holds over {MAX_PARTS} lists, objects and strings, which is the limit."
-        raise RequestError(message, "body", status=413)
+    counts = _count(memoryview(body)) if len(body) > _SLICE_BYTES else _Counts(0, 0, 0)
+    if counts.parts > MAX_PARTS:
+        raise _too_many(f"{MAX_PARTS} lists, objects and strings")
     try:
-        return _value(memoryview(body), MAX_DEPTH, {})
-    except ValueError:
-        # The standard parser also takes a BOM, NaN and half a surrogate pair, which is what a
-        # client leaves when it cuts a string inside an emoji. That half becomes U+FFFD. NaN goes
-        # on to the check of its own field, whose error can name it.
-        text = json.dumps(json.loads(body), ensure_ascii=False)
-        return _within_depth(json.loads(re.sub("[\ud800-\udfff]", "\ufffd", text)), MAX_DEPTH)
+        return _Parser(counts).value(memoryview(body), MAX_DEPTH)
+    except ValueError as error:
+        if isinstance(error, RequestError) or counts.values > MAX_VALUES:
+            raise
+    # The standard parser also takes a BOM, NaN and half a surrogate pair, which is what a client
+    # leaves when it cuts a string inside an emoji. That half becomes U+FFFD. NaN goes on to the
+    # check of its own field, whose error can name it.
+    return _mended(_within_depth(json.loads(body), MAX_DEPTH))
 
 
-def _value(data: memoryview, depth: int, numbers: dict[int, int]) -> Any:
-    """A large object is taken apart, to find its long lists of token ids.
+class _Parser:
+    """Takes a large object apart, to find its long lists of token ids."""
 
-    `depth` is how deep the value's lists and objects may nest.
-    """
-    if len(data) > _SLICE_BYTES and depth > 1:
-        if _OBJECT_START.match(data):
-            fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-            return {key: _value(memoryview(raw), depth - 1, numbers) for key, raw in fields.items()}
-        if _is_number_list(data):
-            return _number_list(data, numbers)
-        if rows := _number_rows(data):
-            return [_number_list(row, numbers) for row in rows]
-    return _within_depth(msgspec.json.decode(data), depth)
+    def __init__(self, counts: _Counts) -> None:
+        self._counts = counts
+        self._numbers: dict[int, int] = {}
+        self._room = MAX_VALUES
+
+    def value(self, data: memoryview, depth: int) -> Any:
+        """`depth` is how deep the value's lists and objects may nest."""
+        if len(data) > _SLICE_BYTES and depth > 1:
+            if _OBJECT_START.match(data) and self._counts.keys <= _MOST_KEYS:
+                fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+                return {key: self.value(memoryview(raw), depth - 1) for key, raw in fields.items()}
+            if _is_number_list(data):
+                return _number_list(data, self._numbers)
+            if rows := _number_rows(data):
+                return [_number_list(row, self._numbers) for row in rows]
+        if self._counts.values > MAX_VALUES:
+            self._room -= _count(data).values
+            if self._room < 0:
+                raise _too_many(f"{MAX_VALUES} values other than a prompt's token ids")
+        return _within_depth(msgspec.json.decode(data), depth)
+
+
+def _too_many(limit: str) -> RequestError:
+    return RequestError(f"The body holds over {limit}, which is the limit.", "body", status=413)
+
+
+def _mended(value: Any) -> Any:
+    """The value, with U+FFFD for each half of a surrogate pair."""
+    match value:
+        case str():
+            return _SURROGATE.sub("\ufffd", value)
+        case list():
+            return list(map(_mended, value))
+        case dict():
+            return {_mended(key): _mended(item) for key, item in value.items()}
+    return value
 
 
 def _is_number_list(data: memoryview) -> bool:
@@ -114,11 +151,12 @@ def _number_list(data: memoryview, numbers: dict[int, int]) -> list[int]:
     return found
 
 
-def _count_parts(data: memoryview) -> int:
-    return sum(
-        part.count(b"[") + part.count(b"{") + part.count(b'"') - part.count(b":")
-        for part in _outside_strings(data)
-    )
+def _count(data: memoryview) -> _Counts:
+    totals = [0] * 5
+    for part in _outside_strings(data):
+        totals = [total + part.count(mark) for total, mark in zip(totals, b'[{":,', strict=True)]
+    lists, objects, strings, keys, commas = totals
+    return _Counts(lists + objects + strings - min(keys, _FREE_KEYS * objects), keys, commas)
 
 
 def _outside_strings(data: memoryview) -> Iterator[bytes]:

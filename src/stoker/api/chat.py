@@ -23,9 +23,11 @@ from stoker.text.parser import ReplyShape
 from stoker.text.schemas import Tool
 from stoker.text.template import Rendered
 from stoker.text.tool_lists import as_function
-from stoker.text.turns import read_turn, turn_text
+from stoker.text.turns import THOUGHT_FIELDS, read_turn, turn_text
 
 MAX_TOOL_NAME_LENGTH = 256
+
+_UNCOUNTED_FIELDS = {"image_url", "image", *THOUGHT_FIELDS}
 
 
 class PreparedChat(NamedTuple):
@@ -80,6 +82,9 @@ def render(service: Service, conversation: Conversation) -> Rendered:
             "A request may bring a chat_template only under --trust-request-chat-template.",
             "chat_template",
         )
+    # A template copies its text several times, so one that will not be tokenised is refused first.
+    shown = [conversation.messages, conversation.tools, variables]
+    service.engine.prompts.check_characters(_characters(shown))
     return service.engine.template.render(
         conversation.messages,
         add_generation_prompt=not continues if opens is None else opens,
@@ -96,6 +101,15 @@ def chat_tokens(service: Service, fields: Json, *, add_special_tokens: bool = Fa
     text, photos = render(service, convert(fields, Conversation))
     tokens = service.engine.prompts.encode(text, add_special_tokens=add_special_tokens)
     return service.engine.vision.place(tokens, photos)[0]
+
+
+def _characters(value: Any) -> int:
+    """Of its strings, without images' URLs and the reasoning that a template may leave out."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in _UNCOUNTED_FIELDS]
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _stage(form: ReasoningFormat, conversation: Conversation, prompt: str) -> Stage:

@@ -114,8 +114,8 @@ class Visit(Account):
             seconds += time.monotonic() - began
             part, more = message.get("body", b""), message.get("more_body", False)
             if max(declared, len(body) + len(part)) > MAX_BODY_BYTES:
-                limit = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
-                raise RequestError(limit, status=413)
+                fault = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
+                raise RequestError(fault, status=413)
             if len(body) + len(part) > FREE_BODY_BYTES:
                 await self._draw(len(part))
                 parsed_bytes += parsed_size(part)

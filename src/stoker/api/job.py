@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
@@ -116,7 +117,9 @@ class Job:
             for number, choice in enumerate(self.choices)
         ]
         visit.end_preparing()
-        self._end = visit.outlast_reply() if http is None else visit.on_leaving(self.abort)
+        # A bound method would make a cycle, which would keep the choices until a collection.
+        abort = partial(service.engine.abort, self.choices)
+        self._end = visit.outlast_reply() if http is None else visit.on_leaving(abort)
         if service.options.enable_log_requests:
             _log_request(name, prompts)
 

@@ -25,6 +25,9 @@ def sampling_params(
     stated = {
         name: value for name, value in (*given.items(), *overrides.items()) if value is not None
     }
+    for name, value in stated.items():  # before the checks of its type copy it
+        if isinstance(value, list | dict) and len(value) > MAX_LISTED_IDS:
+            raise RequestError(f"{name} has over {MAX_LISTED_IDS} entries.", name)
     length = default_length and max(default_length, stated.get("min_tokens", 0))
     values: Json = engine.sampling_defaults | {"max_tokens": length} | stated
     params, field = SamplingParams(**values), "structured_outputs"

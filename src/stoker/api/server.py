@@ -37,7 +37,10 @@ SWITCH_SECONDS = 0.0005
 GC_THRESHOLDS = 20_000, 1, 2
 # malloc gives threads up to eight arenas for each core, and each keeps the most that it ever held.
 ARENAS = max(1, (os.cpu_count() or 1) // 4)
-_M_ARENA_MAX = -8
+# Blocks of this size go back to the system as soon as they are freed. Left alone, malloc raises the
+# size to 32 MiB, and the holes that bodies and images leave in its heap add up to hundreds.
+MAPPED_BYTES = 4 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 log = logging.getLogger("stoker")
 
@@ -65,7 +68,10 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
     gc.set_threshold(*GC_THRESHOLDS)
     allow_many_files()
     with contextlib.suppress(AttributeError):  # only glibc has arenas
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, ARENAS)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, ARENAS)
+        mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * MAPPED_BYTES)  # as malloc itself would set it
     with contextlib.suppress(AttributeError, OSError):  # connections inherit it
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
     server = _Server(config, engine, options)

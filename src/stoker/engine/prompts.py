@@ -136,15 +136,7 @@ class PromptChecker:
     def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
         """With `must_fit`, a text that is far too long for the context is not read to its end."""
         context = self._max_model_len
-        if must_fit and len(text) > _PLAUSIBLE_CHARACTERS * context:
-            self._check_length(len(text) // self._tokenizer.longest_token, context, "at least ")
-        limit = max(MAX_TEXT_LENGTH, _PLAUSIBLE_CHARACTERS * self._max_model_len)
-        if len(text) > limit:
-            raise RequestError(
-                f"This model's maximum context length is {self._max_model_len} tokens, and the "
-                f"prompt's {len(text)} characters are more than the {limit} that are tokenised.",
-                "prompt",
-            )
+        self.check_characters(len(text), must_fit=must_fit)
         tokens, numbers = list[int](), dict[int, int]()
         for part in self.windows.encode(text, add_special_tokens=add_special_tokens):
             if must_fit and len(tokens) > _COUNTED_CONTEXTS * context:
@@ -152,6 +144,20 @@ class PromptChecker:
             # Equal ids share one object, so that a token takes 8 bytes and not 40.
             tokens += map(numbers.setdefault, part, part)
         return tokens
+
+    def check_characters(self, characters: int, *, must_fit: bool = False) -> None:
+        """Refuses a text by its length alone, if it is over the limit or could never fit."""
+        context = self._max_model_len
+        plausible = _PLAUSIBLE_CHARACTERS * context
+        limit = max(MAX_TEXT_LENGTH, plausible)
+        if characters > (plausible if must_fit else limit):
+            self._check_length(characters // self._tokenizer.longest_token, context, "at least ")
+        if characters > limit:
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and the prompt's "
+                f"{characters} characters are more than the {limit} that are tokenised.",
+                "prompt",
+            )
 
     def check_length(self, tokens: int) -> None:
         """Refuses a prompt of so many tokens if it leaves no room for a reply."""

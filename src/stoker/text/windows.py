@@ -6,8 +6,10 @@ place where both windows agree with the overlap's own tokens.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 
 from stoker.contract.budget import Budget, borrowed, stop_if_client_left
 from stoker.text.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class WindowedTokenizer:
             if seam := self.seam(text[start:end], tokens):
                 length, overlap = seam
                 following = self._encode(text[end - length : further])
-                if (cut := cut_in(tokens, overlap, following)) and cut[0] >= given:
+                if (cut := self.cut(tokens, overlap, following)) and cut[0] >= given:
                     yield tokens[given : cut[0]]
                     start, end, tokens, given = end - length, further, following, cut[1]
                     continue
@@ -59,8 +61,24 @@ class WindowedTokenizer:
             overlap = self._encode(text[-length:])
             if len(overlap) < 4:
                 break
-            if _ends_alike(tokens, overlap):
+            first, _, _ = self._quarters(overlap)
+            if tokens[first - len(overlap) :] == overlap[first:]:
                 return length, overlap
+        return None
+
+    def cut(self, left: list[int], overlap: list[int], right: list[int]) -> tuple[int, int] | None:
+        """Where to end `left` and begin `right`, whose texts share the text of `overlap`.
+
+        The overlap's first tokens lack what comes before them, and its last what follows. Its
+        middle half must be the same in all three, or else there is no answer.
+        """
+        first, middle, last = self._quarters(overlap)
+        if (
+            first < middle < last
+            and left[first - len(overlap) :] == overlap[first:]
+            and right[:last] == overlap[:last]
+        ):
+            return len(left) - len(overlap) + middle, middle
         return None
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -92,31 +110,18 @@ class WindowedTokenizer:
         start = next(n for n in range(len(dressed) + 1) if dressed[n : n + len(bare)] == bare)
         return dressed[:start], dressed[start + len(bare) :]
 
+    def _quarters(self, tokens: list[int]) -> list[int]:
+        """The tokens at a quarter, a half and three quarters of their text, roughly.
+
+        Counting tokens would not do: a run of one character has long tokens, and short ones last.
+        """
+        ends = list(accumulate(len(self._tokenizer.piece(token)) for token in tokens)) or [0]
+        return [bisect_left(ends, ends[-1] * quarter / 4) for quarter in (1, 2, 3)]
+
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         most_bytes = len(text) if text.isascii() else 3 * len(text)
         with borrowed(self._budget, _WORK_PER_BYTE * most_bytes):
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-
-def cut_in(left: list[int], overlap: list[int], right: list[int]) -> tuple[int, int] | None:
-    """Where to end `left` and begin `right`, whose texts share the text of `overlap`.
-
-    The overlap's first tokens lack what comes before them, and its last what follows. Its middle
-    must be the same in all three, or else there is no answer.
-    """
-    margin, middle = len(overlap) // 4, len(overlap) // 2
-    if (
-        margin
-        and _ends_alike(left, overlap)
-        and right[: len(overlap) - margin] == overlap[:-margin]
-    ):
-        return len(left) - len(overlap) + middle, middle
-    return None
-
-
-def _ends_alike(tokens: list[int], overlap: list[int]) -> bool:
-    ending = overlap[len(overlap) // 4 :]
-    return tokens[-len(ending) :] == ending
 
 
 def _window_end(text: str, end: int) -> int:

@@ -95,11 +95,11 @@ class Completions(Endpoint[CompletionRequest]):
             return [self._label(token) for token in tokens(span)]
 
         def own(span: slice) -> list[float | None]:
-            return [score and finite(score.logprob) for score in scores(span)]
+            return [finite(score.logprob) if score else None for score in scores(span)]
 
         def best(span: slice) -> list[dict[str, float] | None]:
             pairs = zip(tokens(span), scores(span), strict=True)
-            return [score and self._best(token, score) for token, score in pairs]
+            return [self._best(token, score) if score else None for token, score in pairs]
 
         length, width = lead + len(made), 2 * (1 + (self.body.logprobs or 0))
         return {

@@ -16,8 +16,10 @@ from stoker.api.job import Reader, Update
 from stoker.api.openai.chat import Chat
 from stoker.api.openai.completions import Completions
 from stoker.api.openai.endpoint import usage
+from stoker.api.sampling import keep_unless_small
 from stoker.api.schema import ChatRequest, CompletionRequest
 from stoker.api.service import Service
+from stoker.contract.budget import stop_if_client_left
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import FinishReason, Output, Score
 from stoker.contract.messages import Request as WorkerRequest
@@ -25,6 +27,8 @@ from stoker.contract.params import MAX_CHOICES, SamplingParams, token_ids
 from stoker.engine.choice import Choice
 from stoker.engine.prompts import Prompt
 from stoker.text.parser import ReplyShape
+
+_BYTES_PER_TOKEN = 200  # about, while it is replayed: its id, its text and its offset
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
@@ -149,6 +153,14 @@ def _derender(
 ) -> Json:
     endpoint.service.check_model(body.model)
     endpoint.body.stream = body.stream
+    replies = [*wholes, body.generate_chunk] if body.generate_chunk else wholes
+    earlier = body.stream_state.token_ids if body.stream_state else {}
+    tokens = sum(
+        len(made.token_ids or ()) + len(earlier.get(str(made.index), ()))
+        for reply in replies
+        for made in reply.choices
+    )
+    keep_unless_small(_BYTES_PER_TOKEN * tokens, "token ids", "token_ids")
     if body.stream:
         return _chunk(endpoint, body, prompts[0])
     if not wholes or not all(whole.choices for whole in wholes):
@@ -201,6 +213,7 @@ def _replay(
         for each in entries
     ]
     prompt_scores = _prompt_scores(prompt, generated)
+    stop_if_client_left()
     scored = [token for score in scores + prompt_scores for token, _ in score.best]
     endpoint.engine.prompts.check_ids("token_ids", earlier + tokens + scored)
     params = prompt.params.clone()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stoker.contract.errors import RequestError
 from stoker.engine.prompts import PromptChecker
-from stoker.text.windows import OVERLAP, cut_in
+from stoker.text.windows import OVERLAP
 
 Part = str | list[int]
 
@@ -80,11 +80,11 @@ class Pairs:
             edge, overlap = self._edge
             if self._item_first:
                 own = self._tokens(item + edge)
-                if cut := cut_in(own, overlap, self._shared):
+                if cut := self._checker.windows.cut(own, overlap, self._shared):
                     return Row(own[: cut[0]], range(cut[1], len(self._shared)), [])
             else:
                 own = self._tokens(edge + item)
-                if cut := cut_in(self._shared, overlap, own):
+                if cut := self._checker.windows.cut(self._shared, overlap, own):
                     return Row([], range(cut[0]), own[cut[1] :])
         return Row(self._tokens(item + query if self._item_first else query + item), range(0), [])
 

@@ -20,9 +20,9 @@ from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LOGPROB_TOKEN_IDS, SamplingParams
 from stoker.engine.prompts import Prompt
 
-# The engine holds every prompt in full, so a long query's items go to it a few at a time. The
-# prefix cache keeps the query from one job to the next.
-JOB_TOKENS = 1 << 18
+# The engine holds every prompt in full and hashes it between two steps, so a long query's items go
+# to it a few at a time. The prefix cache keeps the query from one job to the next.
+JOB_TOKENS = 1 << 16
 
 
 class ScoringRequest(msgspec.Struct, kw_only=True):
