@@ -6,6 +6,7 @@ addresses and numbers that they had when they were captured.
 
 import contextlib
 import gc
+import threading
 import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -56,6 +57,8 @@ class PretendedCard:
         self.is_stuck = False  # so that no event is ever reached
         self.on_wait = lambda: None
         self.graph_bytes, self.graphs = 0, weakref.WeakSet()  # each live graph takes that much
+        self.own_streams = set()  # the threads that have left the default stream
+        self.launcher_threads = set()  # the names of those that have built a launcher
         self._interpreter, self.capturing = Interpreter(), None
         cuda = SimpleNamespace(
             is_available=lambda: count > 0,
@@ -68,6 +71,9 @@ class PretendedCard:
             reset_peak_memory_stats=lambda: setattr(self, "spike", 0),
             empty_cache=lambda: None,
             synchronize=lambda: None,
+            init=Mock(side_effect=RuntimeError("No CUDA GPUs are available")),
+            Stream=object,
+            set_stream=lambda stream: self.own_streams.add(threading.current_thread()),
             Event=self._event,
             graph_pool_handle=object,
             CUDAGraph=lambda: Graph(self),
@@ -77,6 +83,7 @@ class PretendedCard:
             cuda=cuda,
             version=SimpleNamespace(cuda="13.0", hip=None),
             __version__=torch.__version__,
+            float32=torch.float32,
             device=lambda kind, index: torch.device("cpu"),
             empty=lambda shape, dtype, pin_memory: torch.empty(shape, dtype=dtype),
         )
@@ -84,6 +91,7 @@ class PretendedCard:
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget(*target, 32),
             utils=SimpleNamespace(get_device_properties=lambda index: limits),
+            launcher_cls=lambda *_: self.launcher_threads.add(threading.current_thread().name),
         )
         monkeypatch.setattr(card, "torch", stand_in)
         monkeypatch.setattr(card, "driver", SimpleNamespace(active=driver))
@@ -100,6 +108,7 @@ class PretendedCard:
         place = len(self.events)
         return SimpleNamespace(
             record=lambda: self.events.append(False),
+            elapsed_time=lambda later: 1.0,
             query=Mock(side_effect=self.fault or (lambda: not self.is_stuck)),
             synchronize=lambda: self.on_wait() or self.events.__setitem__(place, True),
         )
@@ -109,6 +118,8 @@ class PretendedCard:
         run = self.run
 
         class Compiled:
+            src = metadata = None
+
             def __getitem__(self, grid):
                 return lambda *values: run(variant.kernel, grid, values)
 

@@ -1,5 +1,7 @@
 """The comparison behind `stoker doctor` and a first start: what it covers, and what it notices."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -8,14 +10,17 @@ from stoker.checks.calls import COMPUTING_OPS, FUSABLE_OPS
 from stoker.checks.cases import cases_of
 from stoker.checks.compare import Comparer
 from stoker.checks.runner import Runner
-from stoker.checks.selection import at_sizes, covering
-from stoker.checks.triton import TritonExamination
+from stoker.checks.selection import at_sizes, for_a_first_start
+from stoker.checks.startup import CONTEXT_TOKENS
+from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.checks.twin import TwinRunner
 from stoker.contract.settings import Settings
 from stoker.models.assemble import dummy_tensors
 from stoker.models.config import read_config
 from stoker.ops.native import NativeOps
 from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.card import GPUTarget
+from stoker.ops.triton.kernel import Hardware
 from stoker.ops.triton.rehearsal import Rehearsal
 from stoker.worker.checkup import declare_without_weights
 from stoker.worker.declaration import declare
@@ -107,6 +112,37 @@ def test_a_small_fault_is_noticed(monkeypatch, cases, spoil, fault):
     assert fault in comparer(ops).compare(case).fault
 
 
+def test_a_first_start_notices_wrong_scores_in_an_indexer_of_the_real_budget(monkeypatch, tmp_path):
+    config = json.loads((CONFIGS / "tiny-glm5-next.json").read_text())
+    config["text_config"] |= {"index_topk": 2048, "max_position_embeddings": 32_768}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = SIZES | {"max_model_len": 32_768, "language_model_only": True}
+    ops = NativeOps("float32", 1)
+    calls = trace(ops, declare_without_weights(Settings(model=str(tmp_path), **sizes), 0))
+    (call,) = [call for call in at_sizes(calls, {37}) if call.op == "select_tokens"]
+    (case,) = cases_of(call, CONTEXT_TOKENS)
+    assert comparer(ops).compare(case).fault is None
+
+    def select_tokens(out, queries, weights, *rest):
+        NativeOps.select_tokens(ops, out, queries, -weights, *rest)
+
+    monkeypatch.setattr(ops, "select_tokens", select_tokens)
+    assert "differs from its twin" in comparer(ops).compare(case).fault
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 4])
+def test_a_first_start_tries_both_decodes_and_prompts(max_num_seqs):
+    sizes = SIZES | {"max_num_seqs": max_num_seqs}
+    settings = Settings(model=CONFIGS / "tiny-qwen3-next.json", **sizes)
+    ops = TritonOps("float32", 1, Rehearsal(Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10)))
+    calls = trace(ops, declare_without_weights(settings, 0))
+    chosen = for_a_first_start(calls, VariantFinder(ops).variants_of)
+    for op in ("attention", "delta_rule"):
+        cases = [case for call in chosen if call.op == op for case in cases_of(call, 0)]
+        lengths = [tokens for case in cases for tokens in case.mix]
+        assert min(lengths) == 1 and max(lengths) >= 16, op
+
+
 class EveryGraph(Rehearsal):
     """Launches each bucket's step, as capturing on a card does."""
 
@@ -144,6 +180,6 @@ def test_every_variant_that_a_real_model_launches_is_compared(monkeypatch, name,
 
         calls = trace(ops, declaration)
         doctor = TritonExamination(ops, calls, settings, threads=1)
-        first_start = covering(calls, doctor.variants_of, [])
+        first_start = for_a_first_start(calls, doctor.variants_of)
         for compared in ([case.call for case in doctor.cases], first_start):
             assert launched == {each for call in compared for each in doctor.variants_of(call)}

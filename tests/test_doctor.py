@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ import torch
 import make_model
 from faults import Faults
 from stoker.checks.passes import FOLDER
+from stoker.cli import doctor
+from stoker.cli.parser import Parser
+from stoker.contract.settings import version
+from stoker.engine.checkup import Doctor
 from support import CONFIGS, SMOL, downloaded, full, serve, write_hybrid
 
 STOKER = (sys.executable, "-m", "stoker")
@@ -83,6 +88,7 @@ def test_it_checks_each_ranks_ops_and_the_collectives_from_a_config_alone():
     machine = report["machines"][0]
     assert machine["cores"] >= 1 and machine["instruction_sets"][-1] == "portable"
     assert machine["libraries"]["torch"] == torch.__version__
+    assert machine["libraries"]["stoker"] == version()
 
 
 def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_path):
@@ -183,6 +189,17 @@ def test_the_deadline_of_a_first_start_follows_progress(tiny, tmp_path, pause, o
 def test_what_cannot_be_checked_is_refused(tiny, flags, error):
     done = run("doctor", tiny, *flags)
     assert done.returncode == 1 and error in done.stderr
+
+
+def test_an_interrupted_report_is_not_ok(monkeypatch, capsys):
+    monkeypatch.setattr(Doctor, "__iter__", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(doctor, "logging", Mock())
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    doctor.add_arguments(parser := Parser(prog="stoker doctor"))
+    with pytest.raises(KeyboardInterrupt):
+        doctor.run(parser.parse_args([str(CONFIGS / "tiny-qwen3-next.json"), "--json"]))
+    report = json.loads(capsys.readouterr().out)
+    assert (report["ok"], report["error"]) == (False, "interrupted")
 
 
 @pytest.mark.full

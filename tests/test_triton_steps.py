@@ -1,6 +1,7 @@
 """Whole steps on the Triton backend: graphs, start-up, memory and compiling."""
 
 import json
+import os
 import subprocess
 import sys
 from array import array
@@ -159,6 +160,7 @@ def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
     torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
     assert pretended.replays > 3 * tokens and len(pretended.pools) == 1
     assert {*pretended.compiled} == {*rehearsed[0].variants}
+    assert {name.partition("_")[0] for name in pretended.launcher_threads} == {"stoker-compiler"}
     assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
 
 
@@ -373,10 +375,13 @@ def test_the_trial_holds_every_graph_of_the_default_step_while_it_measures(monke
 
 
 @pretending
-def test_a_driver_that_torch_cannot_use_is_named(monkeypatch):
+@pytest.mark.parametrize("visible", [None, "0"])
+def test_a_driver_that_torch_cannot_use_is_named(monkeypatch, visible):
     PretendedCard(monkeypatch, count=0)
     for name in card.VISIBILITY:
         monkeypatch.delenv(name, raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     card.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old\nUpdate it"))
     with pytest.raises(StartupError, match="can use: The NVIDIA driver is too old; --backend"):
         card.check_cards(1)
@@ -445,6 +450,18 @@ def test_triton_is_the_default_only_with_a_gpu(monkeypatch, tmp_path, driver, av
     monkeypatch.setattr(backends, "DRIVERS", [tmp_path if driver else tmp_path / "absent"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     assert (backends.backend_name(Settings(model="")) == "triton") == (driver and available)
+
+
+@pytest.mark.parametrize("stages, loading", [(1, None), (2, "EAGER")])
+def test_a_pipeline_asks_for_eager_loading_before_the_driver_starts(monkeypatch, stages, loading):
+    seen = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(backends, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "is_available", lambda: seen.append(os.environ.get("CUDA_MODULE_LOADING"))
+    )
+    backends.resolve_backend(Settings(model="", pipeline_parallel_size=stages))
+    assert seen == [loading]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -95,6 +96,14 @@ def test_chained_dots_are_a_fault_only_with_tensor_memory_and_an_older_triton(
         asm={"ptx": "", "ttir": "%1 = tt.dot %a, %b, %acc\n%2 = tt.dot %c, %b, %1\n"},
     )
     assert bool(miscompiles.known_fault(compiled)) == is_faulty
+
+
+def test_a_variant_that_does_not_compile_is_named(monkeypatch):
+    monkeypatch.setattr(kernel, "_Source", lambda *arguments: None)
+    monkeypatch.setattr(kernel.triton, "compile", Mock(side_effect=RuntimeError("a pass failed")))
+    product = SimpleNamespace(name="multiply", jit=SimpleNamespace(arg_names=[]))
+    with pytest.raises(StartupError, match=r"cannot compile multiply\(\) .*: a pass failed"):
+        kernel.Variant(product, (), 4, 3).compile(kernel.Hardware(None, 1, 1))
 
 
 @pytest.mark.parametrize("least_faulty_stages", [2, 1])

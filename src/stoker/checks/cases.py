@@ -33,6 +33,9 @@ CACHE_WRITERS = {"write_cache", "rotate_and_cache", "write_rows", "pool_keys"}
 STATE_STEPS = 2
 WINDOW_STEPS = 5
 WINDOWED_OPS = {"convolve", "pool_keys"}
+# The indexer keeps all of a context that fits its selection, whatever the scores. So its decodes
+# lie this many selections deep, and its prompts a third of that.
+SELECTIONS_DEEP = 6
 
 Buffers = list[NDArray[Any]]  # flat, and indexed by `ArraySpec.buffer`
 
@@ -112,6 +115,8 @@ def cases_of(call: Call, context: int) -> list[Case]:
     if not call.specs(BatchSpec):
         return [Case(call, [], context)]
     (batch,) = call.specs(BatchSpec)
+    if call.op == "select_tokens":
+        context = max(context, SELECTIONS_DEEP * call.arguments["out"].positions.shape[1])
     return [Case(call, mix, context) for mix in sequence_mixes(call.rows, batch.sequences)]
 
 

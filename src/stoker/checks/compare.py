@@ -61,9 +61,6 @@ class Comparer:
         error = max(_error(*pair) for pair in zip(got, want, strict=True))
         return Comparison(error, tolerance(backend.ops, call), is_repeatable, inputs, placed)
 
-    def free_weights(self) -> None:
-        self._load({})
-
     def _load(self, weights: Weights) -> None:
         self._weights = weights
         self.backend.load(weights)

@@ -13,6 +13,7 @@ from stoker.checks.selection import at_sizes, covering
 from stoker.checks.timing import CpuTimer, Timer
 from stoker.checks.work import work_of
 from stoker.contract.checkup import OpResult
+from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.ops.interface import Ops
 from stoker.ops.native import NativeOps, load_kernels
@@ -56,7 +57,11 @@ class Examination:
 
     def run(self, case: Case, rank: int) -> OpResult:
         call, backend = case.call, self._comparer.backend
-        comparison = self._comparer.compare(case)
+        try:
+            comparison = self._comparer.compare(case)
+        except StartupError as error:  # a kernel did not compile, which leaves the device sound
+            fault = f"cannot run: {error}"
+            return OpResult(rank=rank, op=call.op, case=case.description, fault=fault)
         placed, inputs = comparison.placed, comparison.inputs
         reset = partial(backend.reset_indices, placed, inputs)
         seconds = self.timer.seconds(call, placed.run, reset)

@@ -33,6 +33,16 @@ def covering(calls: Iterable[Call], variants_of: VariantsOf, chosen: list[Call])
     return sorted([*chosen, *added], key=lambda call: (places[_kind(call)], call.rows))
 
 
+def for_a_first_start(calls: list[Call], variants_of: VariantsOf) -> list[Call]:
+    """Returns few calls that still give work to every variant.
+
+    A step of one sequence launches the kernels for decodes even if it is a prompt. So where no step
+    can mix the two, a step of one row is added.
+    """
+    unmixed = [call for call in calls if any(b.sequences == 1 for b in call.specs(BatchSpec))]
+    return covering(calls, variants_of, at_sizes(unmixed, {1}))
+
+
 def _nearest(calls: list[Call], rows: int) -> Call:
     return min(calls, key=lambda call: abs(call.rows - rows))
 

@@ -10,7 +10,7 @@ from stoker.checks.cases import cases_of
 from stoker.checks.compare import Comparer
 from stoker.checks.passes import PassRecord
 from stoker.checks.runner import Runner
-from stoker.checks.selection import covering
+from stoker.checks.selection import for_a_first_start
 from stoker.checks.triton import VariantFinder
 from stoker.checks.twin import TwinRunner
 from stoker.contract.errors import StartupError
@@ -24,14 +24,14 @@ ACTIVATION_BYTES = 1 << 30  # the most that a case is taken to need on the card 
 class KernelCheck:
     """It runs on a thread of its own, and uses the memory that the unloaded weights will take.
 
-    Loading launches none of Stoker's kernels, so the two threads share only the card's queue.
+    Loading launches none of Stoker's kernels, so the scratch memory is this thread's alone.
     """
 
     def __init__(
         self, ops: TritonOps, calls: list[Call], record: PassRecord, progress: Progress
     ) -> None:
         self._ops, self._record, self._progress = ops, record, progress
-        self._calls = covering(calls, VariantFinder(ops).variants_of, [])
+        self._calls = for_a_first_start(calls, VariantFinder(ops).variants_of)
         weights = (sum(each.nbytes for each in call.specs(MatrixSpec)) for call in self._calls)
         # torch's allocator may still hold the weights of the case before.
         self._needed_bytes = 2 * max(weights, default=0) + ACTIVATION_BYTES
@@ -48,7 +48,7 @@ class KernelCheck:
 
     def _run(self) -> None:
         try:
-            self._ops.device.enter()
+            self._ops.device.enter_thread()
             self._compare_all()
             self._record.write()
             self._progress.begin("loading the weights")

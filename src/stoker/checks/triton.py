@@ -80,11 +80,15 @@ class DeviceTimer(Timer):
     def seconds(self, call: Call, run: Callable[[], object], reset: Callable[[], object]) -> float:
         if call.op not in UNCAPTURED_OPS:
             reset()
-            (run,) = self._device.graphs([run])
+            run = self._device.graph_of_op(run)
         return self._device.seconds(run, reset)
 
     def library_seconds(self, call: Call) -> float | None:
-        """Times cuBLAS or hipBLAS, through torch, on operands that are in the weights' type."""
+        """Times cuBLAS or hipBLAS, through torch, on operands that are in the weights' type.
+
+        It is not captured, because hipBLASLt's first call on a capturing stream can end the process
+        or hang it. The host queues the launch while the card is still flushing its caches.
+        """
         matrix = call.arguments.get("matrix")
         if matrix is None or len(matrix.kinds) > 1 or not matrix.kinds <= DTYPE_BYTES.keys():
             return None
@@ -97,8 +101,7 @@ class DeviceTimer(Timer):
         if shape.experts == 1:
             x, weights = x[0], weights[0]
         out = x @ weights.mT
-        (graph,) = self._device.graphs([lambda: torch.matmul(x, weights.mT, out=out)])
-        return self._device.seconds(graph)
+        return self._device.seconds(lambda: torch.matmul(x, weights.mT, out=out))
 
 
 class TritonExamination(Examination):

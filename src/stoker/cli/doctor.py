@@ -54,8 +54,12 @@ def run(args: argparse.Namespace) -> int:
             for line in report.add(finding):
                 if not args.json:
                     print(harmless(line), flush=True)
+        report.is_complete = True
     except StartupError as error:
         report.error = explained(error)
+        raise
+    except KeyboardInterrupt:
+        report.error = "interrupted"
         raise
     finally:
         if args.json:
@@ -73,6 +77,7 @@ class Report:
         self.setups: dict[int, Setup] = {}
         self.collectives: list[CollectiveResult] = []
         self.ops: list[OpResult] = []
+        self.is_complete = False  # until every check has run
         self.error: str | None = None  # that ended the checks early
         self._model = settings.model
 
@@ -110,7 +115,7 @@ class Report:
         if faults:
             yield f"{len(faults)} of {total} checks failed:"
             yield from (f"  {fault}" for fault in faults)
-        elif self._is_complete:
+        elif self.is_complete:
             yield f"All {total} checks passed."
         else:
             yield f"The first {total} checks passed, and the rest did not run."
@@ -120,20 +125,13 @@ class Report:
         return {
             "version": JSON_VERSION,
             "model": self._model,
-            "ok": self._is_complete and not self.faults(),
+            "ok": self.is_complete and not self.faults(),
             "error": self.error,
             "machines": machines,
             "setups": [_fields(self.setups[rank]) for rank in sorted(self.setups)],
             "collectives": [_fields(each) | {"ok": not each.fault} for each in self.collectives],
             "ops": [_fields(each) | {"ok": not each.fault} for each in self.ops],
         }
-
-    @property
-    def _is_complete(self) -> bool:
-        expected = sum(setup.cases for setup in self.setups.values())
-        return (
-            not self.error and len(self.setups) == len(self.machines) and len(self.ops) == expected
-        )
 
 
 def _fields(finding: AnyFinding) -> dict[str, Any]:

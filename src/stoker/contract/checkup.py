@@ -63,7 +63,7 @@ class CaseBegun(Finding, kw_only=True):
 
 
 class OpResult(Finding, kw_only=True):
-    """The figures are None if the op crashed or hung."""
+    """The figures are None if the op did not compile, crashed or hung."""
 
     op: str
     case: str  # its shapes, formats and rows

@@ -1,7 +1,10 @@
 """Opening the backend that the settings ask for, and finding what memory it has."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Seat
@@ -18,6 +21,15 @@ EXTRAS = {"torch": "torch", "triton": "gpu"}
 
 def has_gpu_driver() -> bool:
     return any(Path(each).exists() for each in DRIVERS)
+
+
+def resolve_backend(settings: Settings) -> Settings:
+    """Returns the settings with `auto` replaced. A worker calls this before it touches a GPU."""
+    if settings.pipeline_parallel_size > 1:
+        # By default CUDA loads a kernel at its first launch, and that waits for any send under way.
+        # The driver reads this once, as early as the question whether there is a GPU.
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+    return replace(settings, backend=backend_name(settings))
 
 
 def backend_name(settings: Settings) -> str:

@@ -26,7 +26,7 @@ from stoker.parallel.proof import collectives, prove
 from stoker.parallel.wiring import connect
 from stoker.weights.dummy import random_like
 from stoker.weights.formats import Stored
-from stoker.worker.backends import backend_name, open_backend
+from stoker.worker.backends import open_backend, resolve_backend
 from stoker.worker.declaration import Declaration, declare
 from stoker.worker.dry_run import trace
 from stoker.worker.front import Front
@@ -58,7 +58,7 @@ def _check(front: Front, start: Start, note: StepNote) -> None:
     rank = seat.rank if checkup.rank is None else checkup.rank
     crew = Crew(seat, start.settings.ranks if checkup.rank is None else 1, note)
     front.begin("looking at the machine")
-    settings = replace(start.settings, backend=backend_name(start.settings))
+    settings = resolve_backend(start.settings)
     settings = replace(settings, revision=start.files.commit or settings.revision)
     report(describe_machine(rank))
 

@@ -23,7 +23,7 @@ from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.worker.backends import backend_name, host_room, open_backend
+from stoker.worker.backends import host_room, open_backend, resolve_backend
 from stoker.worker.declaration import declare
 from stoker.worker.drafts.assembly import read_draft
 from stoker.worker.profile import Profile
@@ -49,7 +49,7 @@ class Worker:
         if isinstance(files, Path):
             files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
         files.check_unchanged()
-        settings = replace(settings, backend=backend_name(settings))
+        settings = resolve_backend(settings)
         config = read_config(files, settings.max_model_len)
         stored = stored_tensors(config, files)
         declaration = declare(settings, config, stored, seat.rank, partial(read_draft, files))
@@ -91,6 +91,8 @@ class Worker:
 
         def loaded(done: int) -> None:
             tell(Loading(done, needs.weight_bytes))
+            if settings.backend == "triton":
+                gpu.load_compiled_kernels(ops)
             if kernel_check:
                 kernel_check.keep_up(needs.weight_bytes - done)
 

@@ -1,6 +1,5 @@
 """Starts the `triton` backend: the card is checked before weights load, and measured after."""
 
-import os
 from functools import partial
 
 import torch
@@ -33,9 +32,6 @@ def open_triton(
         device = Interpreter()
     else:
         progress.begin("opening the GPU")
-        if settings.pipeline_parallel_size > 1:
-            # CUDA loads a kernel at its first launch, and that waits for any send under way.
-            os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
         check_cards(crew.seat.places if crew.seat.on_one_machine else 1)
         device = Card(crew.seat.device, threads, crew.waiting)
     device.pulse = progress.pulse
@@ -64,11 +60,17 @@ def prepare_kernels(
             return room, None
         progress.begin("compiling kernels")
         device.reserve_scratch(rehearsal.scratch_bytes)
-        device.prepare(rehearsal.variants)
+        device.prepare_to_serve(rehearsal.variants)
     record = PassRecord(device, rehearsal.variants)
     if settings.skip_kernel_check or record.exists():
         return room, None
     return room, KernelCheck(ops, trace(ops, declaration), record, progress)
+
+
+def load_compiled_kernels(ops: Ops) -> None:
+    """Called between weights, so that a kernel which fails to compile stops the start early."""
+    assert isinstance(ops, TritonOps)
+    ops.device.check_kernels(wait=False)
 
 
 def rehearse(

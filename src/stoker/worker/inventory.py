@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stoker.contract.checkup import Card, Machine
+from stoker.contract.settings import version
 from stoker.ops.native import instruction_sets
 from stoker.worker.backends import has_gpu_driver
 from stoker.worker.machine import free_memory, physical_cores
 
-LIBRARIES = ("stoker", "numpy", "torch", "triton")
+LIBRARIES = ("numpy", "torch", "triton")
 
 
 def describe_machine(rank: int) -> Machine:
@@ -26,10 +27,11 @@ def describe_machine(rank: int) -> Machine:
         free_memory_bytes=free_memory(),
         cards=[],
         driver=None,
-        libraries={"python": platform.python_version()},
+        libraries={"stoker": version(), "python": platform.python_version()},
     )
-    for name in LIBRARIES:  # ROCm's Triton is published under other names
-        if distributions := metadata.packages_distributions().get(name):
+    publishers = metadata.packages_distributions()  # ROCm's Triton is published under other names
+    for name in LIBRARIES:
+        if distributions := publishers.get(name):
             machine.libraries[name] = metadata.version(distributions[0])
     if has_gpu_driver() and find_spec("torch") and find_spec("triton"):
         _add_cards(machine)

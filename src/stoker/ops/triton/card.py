@@ -42,11 +42,11 @@ def check_cards(needed: int) -> None:
         raise StartupError(f"{needed} ranks need a GPU each, but torch sees only {found}{why}")
     if not (torch.version.cuda or torch.version.hip):
         why = f", since torch {torch.__version__} is built for CPUs only"
-    elif not hidden:
+    else:
         try:
             torch.cuda.init()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # it says whether the driver is absent, too old or mismatched
-            why = f" that torch {torch.__version__} can use: {_first_line(error)}"
+            why += f" that torch {torch.__version__} can use: {_first_line(error)}"
     raise StartupError(f"--backend triton finds no GPU{why}; --backend native runs on the CPU")
 
 
@@ -107,8 +107,15 @@ class Card(Device):
         self._first_graph: torch.cuda.CUDAGraph | None = None
         self._free_at_first, self._total = torch.cuda.mem_get_info()
 
-    def enter(self) -> None:
+    def enter_thread(self) -> None:
+        """The thread gets a stream of its own, because torch caches freed memory by stream.
+
+        Otherwise weights would settle in the blocks that it has freed, and what they leave of those
+        blocks could never go back to the driver and on to the cache.
+        """
         torch.cuda.set_device(self._index)
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
     def free_memory(self, share: float) -> int:
         """What was left of this process's share of the card when it was opened."""
@@ -136,11 +143,14 @@ class Card(Device):
         torch.cuda.empty_cache()
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        """Starts to compile these. It waits only for those that may prove too wide."""
-        ordered = sorted(variants, key=lambda variant: not variant.follows_the_model)
-        for variant in ordered:
+        for variant in variants:
             if variant not in self._kernels:
                 self._kernels[variant] = self._compilers.submit(self._compile, variant)
+
+    def prepare_to_serve(self, variants: Iterable[Variant]) -> None:
+        """Starts to compile these, and waits for those that may prove too wide for the card."""
+        ordered = sorted(variants, key=lambda variant: not variant.follows_the_model)
+        self.prepare(ordered)
         try:
             for variant in ordered:
                 if variant.follows_the_model:
@@ -184,13 +194,11 @@ class Card(Device):
             # meanwhile. Captured collectives never reach the watchdog.
             torch.cuda.synchronize()
             time.sleep(WATCHDOG_SECONDS)
-        collecting = gc.isenabled()
-        gc.disable()  # collecting an old kernel would unload it, which cannot be captured either
-        try:
-            return [self._capture(run) for run in runs]
-        finally:
-            if collecting:
-                gc.enable()
+        return [self._capture(run) for run in runs]
+
+    def graph_of_op(self, run: Run) -> Run:
+        run()
+        return self._capture(run)
 
     def seconds(self, run: Run, before: Run = lambda: None) -> float:
         """Returns the shortest of a few runs, each with nothing of it in the card's caches."""
@@ -220,13 +228,21 @@ class Card(Device):
 
     def _compile(self, variant: Variant) -> CompiledKernel:
         compiled = variant.compile(self.hardware)
+        # Triton 3.6 runs the C compiler for each signature's launcher, and keeps it on disk.
+        # Left to the kernel's loading, that would happen for one kernel at a time.
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
         self.pulse()
         return compiled
 
     def _capture(self, run: Run) -> Run:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            run()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting an old kernel or graph would free it, which spoils a capture
+        try:
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                run()
+        finally:
+            if was_collecting:
+                gc.enable()
         if self._first_graph is None:  # the pool lives only for as long as one of its graphs does
             self._first_graph = graph
         return graph.replay

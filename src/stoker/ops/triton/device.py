@@ -34,8 +34,8 @@ class Device(ABC):
         self._arenas = [self.empty((0,), torch.uint8)]  # graphs may still point into older ones
         self.scratch_bytes = 0
 
-    def enter(self) -> None:  # noqa: B027
-        """Makes this the device of the calling thread."""
+    def enter_thread(self) -> None:  # noqa: B027
+        """Readies the device for a second thread. Only one thread at a time may launch kernels."""
 
     def prepare(self, variants: Iterable[Variant]) -> None:  # noqa: B027
         """Starts to compile these, if the device runs compiled code."""
@@ -70,7 +70,7 @@ class Device(ABC):
         return x.clone().tolist
 
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
-        """Raises the error of any kernel that has failed to compile."""
+        """Loads the kernels that have compiled, and raises the error of any that has failed to."""
 
     def check_queue(self) -> None:  # noqa: B027
         """As in `Ops`."""
@@ -78,6 +78,10 @@ class Device(ABC):
     def graphs(self, runs: list[Run]) -> list[Run]:
         """Returns, for each, something that repeats its launches. Making them may run them too."""
         return runs
+
+    def graph_of_op(self, run: Run) -> Run:
+        """The same for the launches of one op, which include no collective."""
+        return run
 
     def seconds(self, run: Run, before: Run = lambda: None) -> float:
         """Returns the time that the device takes for the launches of `run`, and not `before`."""

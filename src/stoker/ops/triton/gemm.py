@@ -227,7 +227,6 @@ def block_lines(lines: int, dtype: torch.dtype) -> int:
 
 class Products(DeviceOps):
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
-        self.device.check_kernels(wait=False)
         return pack(self.device, shape, experts)
 
     def embed(self, out: Tensor, tokens: Tensor, table: Any, scale: float, first: int = 0) -> None:

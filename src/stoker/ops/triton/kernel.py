@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.errors import TritonError
 from triton.language import tensor
 
 from stoker.contract.errors import StartupError, size_text
@@ -127,7 +128,13 @@ class Variant(NamedTuple):
         stages = self.stages
         while True:
             options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
-            compiled = triton.compile(source, hardware.target, options)
+            try:
+                compiled = triton.compile(source, hardware.target, options)
+            except (TritonError, RuntimeError) as error:  # its own words do not name the variant
+                cause = " ".join(str(error).split())
+                raise StartupError(
+                    f"Triton {triton.__version__} cannot compile {self} for this GPU: {cause}"
+                ) from error
             if (needed := compiled.metadata.shared) > hardware.shared_bytes:
                 if stages == 1:
                     raise StartupError(
