@@ -106,8 +106,8 @@ def _to_any_route(port: int, number: int, text: bytes) -> Outcome:
 
 
 @cache
-def _log_file(characters: int, ending: str = "") -> bytes:
-    return json.dumps(LOG_LINE * (characters // len(LOG_LINE)) + ending).encode()
+def _log_file(characters: int) -> bytes:
+    return json.dumps(LOG_LINE * (characters // len(LOG_LINE))).encode()
 
 
 def long_text(port: int, number: int) -> Outcome:
@@ -149,8 +149,7 @@ def long_ids(port: int, number: int) -> Outcome:
 
 
 def large_body(port: int, number: int) -> Outcome:
-    """Python holds a text with one emoji in four bytes for every character."""
-    return _to_any_route(port, number, _log_file(60_000_000, "🙂" * (number % 2)))
+    return _to_any_route(port, number, _log_file(60_000_000))
 
 
 def many_parts(port: int, number: int) -> Outcome:
