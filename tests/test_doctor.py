@@ -157,15 +157,15 @@ def test_ranks_that_hang_in_a_gpus_collective_are_all_named_with_the_cures(tiny,
     "pause, outcome",
     [
         ("time.sleep(600)", "rank 0 made no progress for 7 s while loading the weights"),
-        # Touching new memory for longer than the deadline is what a slow disk looks like.
+        # Filling memory for longer than the deadline is what a slow disk looks like.
         (
-            "[(time.sleep(0.1), mmap.mmap(-1, 1 << 20).write(bytes(1 << 20))) for _ in range(90)]",
+            "[(time.sleep(0.1), b'x' * (1 << 20)) for _ in range(90)]",
             "",
         ),
     ],
 )
 def test_the_deadline_of_a_first_start_follows_progress(tiny, tmp_path, pause, outcome):
-    planted = "import mmap; from stoker.ops.native import NativeOps\n"
+    planted = "from stoker.ops.native import NativeOps\n"
     planted += f"NativeOps.loaded = lambda ops: {pause}"
     if outcome:
         words = "serve", tiny, "--port", "0", "--step-timeout", "1"

@@ -445,6 +445,27 @@ def test_asking_for_triton_without_a_gpu(tiny):
     assert done.returncode and "finds no GPU" in done.stderr and "Traceback" not in done.stderr
 
 
+@pretending
+def test_the_default_backend_says_why_it_passes_over_a_gpu(monkeypatch, tiny, tmp_path):
+    assert start(tiny, backend="auto")[1].why_no_gpu is None
+    PretendedCard(monkeypatch, count=0)
+    card.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old"))
+    monkeypatch.setattr(backends, "DRIVERS", [tmp_path])
+    plan = start(tiny, backend="auto")[1]
+    assert plan.backend.startswith("native") and "driver is too old" in plan.why_no_gpu
+    assert start(tiny, backend="native")[1].why_no_gpu is None
+
+
+def test_nvidias_driver_gives_its_version_through_nvml(monkeypatch):
+    nvml = Mock(**{"nvmlInit_v2.return_value": 0})
+    nvml.nvmlSystemGetDriverVersion = lambda text, size: setattr(text, "value", b"580.65.06")
+    monkeypatch.setattr(card.ctypes, "CDLL", lambda name: nvml)
+    monkeypatch.setattr(card.torch.version, "hip", None)
+    assert card.driver_version() == "580.65.06"
+    nvml.nvmlInit_v2.return_value = 18  # the library and the kernel module do not match
+    assert card.driver_version().startswith("Linux ")
+
+
 @pytest.mark.parametrize("driver, available", [(True, True), (True, False), (False, True)])
 def test_triton_is_the_default_only_with_a_gpu(monkeypatch, tmp_path, driver, available):
     monkeypatch.setattr(backends, "DRIVERS", [tmp_path if driver else tmp_path / "absent"])

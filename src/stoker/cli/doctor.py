@@ -148,7 +148,7 @@ def _machine_lines(machine: Machine) -> Iterator[str]:
     for index, card in enumerate(machine.cards):
         yield f"GPU {index:<7}{card.name} ({card.architecture}), {size_text(card.memory_bytes)}"
     if not machine.cards:
-        yield "GPU        none that torch can use"
+        yield f"GPU        {machine.why_no_gpu or 'none'}"
     if machine.driver:
         yield f"Driver     {machine.driver}"
     yield "Libraries  " + ", ".join(f"{name} {each}" for name, each in machine.libraries.items())

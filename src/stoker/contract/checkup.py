@@ -29,6 +29,7 @@ class Machine(Finding, kw_only=True):
     memory_bytes: int
     free_memory_bytes: int
     cards: list[Card]
+    why_no_gpu: str | None  # if there is a driver, and yet no card can be used
     driver: str | None
     libraries: dict[str, str]  # versions
 

@@ -168,6 +168,7 @@ class Planned(Message):
     slots: int  # the most requests that can run at once
     state_bytes: int  # of recurrent state, for each of them
     checks_kernels: bool = False  # against their twins, while the weights load
+    why_no_gpu: str | None = None  # if the backend `auto` has passed over one
 
 
 class Loading(Message):

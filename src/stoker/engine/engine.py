@@ -238,6 +238,8 @@ class Engine:
             fewer = " (all that fit in memory)" * (plan.slots < self.settings.max_num_seqs)
             size = size_text(plan.state_bytes)
             log.info("State: %s for each of %d running requests%s", size, plan.slots, fewer)
+        if plan.why_no_gpu:
+            log.warning("Serving on the CPU, because %s", plan.why_no_gpu)
         if plan.checks_kernels:
             log.info("Kernels: new on this GPU, so each is checked against its twin this once")
         log.info("Parsers: %s", self.formats.summary)

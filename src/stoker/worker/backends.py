@@ -44,6 +44,19 @@ def backend_name(settings: Settings) -> str:
     return "native"
 
 
+def why_no_gpu() -> str | None:
+    """Returns why `auto` passes over a GPU on a machine that has the driver and the packages."""
+    if not (has_gpu_driver() and find_spec("torch") and find_spec("triton")):
+        return None
+    from stoker.ops.triton.card import check_cards
+
+    try:
+        check_cards(1)
+    except StartupError as error:
+        return str(error)
+    return None
+
+
 def open_backend(settings: Settings, dtype: Dtype, crew: Crew, progress: Progress) -> Ops:
     name, threads = backend_name(settings), claim_cores(crew.seat.place, crew.seat.places)
     ops: Ops

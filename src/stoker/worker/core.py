@@ -23,7 +23,7 @@ from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.worker.backends import host_room, open_backend, resolve_backend
+from stoker.worker.backends import host_room, open_backend, resolve_backend, why_no_gpu
 from stoker.worker.declaration import declare
 from stoker.worker.drafts.assembly import read_draft
 from stoker.worker.profile import Profile
@@ -49,6 +49,7 @@ class Worker:
         if isinstance(files, Path):
             files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
         files.check_unchanged()
+        is_auto = settings.backend == "auto"
         settings = resolve_backend(settings)
         config = read_config(files, settings.max_model_len)
         stored = stored_tensors(config, files)
@@ -85,6 +86,7 @@ class Worker:
                 slots=slots,
                 state_bytes=4 * needs.state_floats,
                 checks_kernels=kernel_check is not None,
+                why_no_gpu=why_no_gpu() if is_auto else None,
             )
         )
         measuring = room.rehearsed and settings.kv_cache_memory_bytes is None

@@ -6,12 +6,13 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from stoker.contract.channel import Inbox, frame
 from stoker.contract.messages import Phase, ToWorker, Working
 from stoker.contract.progress import Progress
 
-IDLE_PAGE_FAULTS = 16  # between two pulses, which even a process that only waits may cause
+IDLE_PAGES = 64  # by which the resident size of a process that only waits may change between pulses
 
 
 class Front(Progress):
@@ -38,27 +39,30 @@ class Front(Progress):
 
     @contextlib.contextmanager
     def pulsing_while_paging(self) -> Iterator[None]:
-        """Counts reading from storage and touching new memory as progress.
+        """Counts reading from storage, and taking or freeing memory, as progress.
 
         Importing torch or reading one large tensor from a slow disk can take minutes, and neither
-        calls `pulse`. A rank that hangs does no such thing, even if it spins.
+        calls `pulse`. A rank that hangs does no such thing, even if it spins. Minor page faults do
+        not count, because NUMA balancing causes those in a process that spins.
         """
         has_ended = threading.Event()
 
         def watch() -> None:
-            earlier = resource.getrusage(resource.RUSAGE_SELF)
+            reads, pages = _paging()
             while not has_ended.wait(self.pulse_seconds):
-                usage = resource.getrusage(resource.RUSAGE_SELF)
-                if (
-                    usage.ru_inblock > earlier.ru_inblock
-                    or usage.ru_majflt > earlier.ru_majflt
-                    or usage.ru_minflt > earlier.ru_minflt + IDLE_PAGE_FAULTS
-                ):
+                earlier_reads, earlier_pages = reads, pages
+                reads, pages = _paging()
+                if reads > earlier_reads or abs(pages - earlier_pages) > IDLE_PAGES:
                     self.pulse()
-                earlier = usage
 
         threading.Thread(target=watch, name="stoker-paging", daemon=True).start()
         try:
             yield
         finally:
             has_ended.set()
+
+
+def _paging() -> tuple[int, int]:
+    """Returns a count that rises as this process reads from storage, and its resident pages."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt, int(Path("/proc/self/statm").read_text().split()[1])

@@ -10,7 +10,7 @@ from pathlib import Path
 from stoker.contract.checkup import Card, Machine
 from stoker.contract.settings import version
 from stoker.ops.native import instruction_sets
-from stoker.worker.backends import has_gpu_driver
+from stoker.worker.backends import has_gpu_driver, why_no_gpu
 from stoker.worker.machine import free_memory, physical_cores
 
 LIBRARIES = ("numpy", "torch", "triton")
@@ -26,6 +26,7 @@ def describe_machine(rank: int) -> Machine:
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         free_memory_bytes=free_memory(),
         cards=[],
+        why_no_gpu=why_no_gpu(),
         driver=None,
         libraries={"stoker": version(), "python": platform.python_version()},
     )

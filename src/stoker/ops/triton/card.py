@@ -1,5 +1,7 @@
 """A real GPU, through torch.cuda, which on ROCm stands for AMD's cards."""
 
+import contextlib
+import ctypes
 import gc
 import os
 import platform
@@ -42,11 +44,8 @@ def check_cards(needed: int) -> None:
         raise StartupError(f"{needed} ranks need a GPU each, but torch sees only {found}{why}")
     if not (torch.version.cuda or torch.version.hip):
         why = f", since torch {torch.__version__} is built for CPUs only"
-    else:
-        try:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:  # it says whether the driver is absent, too old or mismatched
-            why += f" that torch {torch.__version__} can use: {_first_line(error)}"
+    elif fault := driver_fault():
+        why += f" that torch {torch.__version__} can use: {fault}"
     raise StartupError(f"--backend triton finds no GPU{why}; --backend native runs on the CPU")
 
 
@@ -61,8 +60,27 @@ def check_target(name: str, target: GPUTarget) -> None:
 
 def driver_version() -> str:
     """A driver that has no version of its own, as AMD's in-tree one, goes by the kernel's."""
-    path = Path("/sys/module", "amdgpu" if torch.version.hip else "nvidia", "version")
-    return path.read_text().strip() if path.exists() else f"Linux {platform.release()}"
+    with contextlib.suppress(OSError):
+        if torch.version.hip:
+            return Path("/sys/module/amdgpu/version").read_text().strip()
+        # NVML also answers under WSL and in sandboxes, where /sys shows no module.
+        nvml, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(version, len(version))
+            nvml.nvmlShutdown()
+            return version.value.decode()
+    return f"Linux {platform.release()}"
+
+
+def driver_fault() -> str | None:
+    """Returns why a GPU build of torch cannot start its runtime: the driver may be absent, too old
+    or mismatched, or there may be no card."""
+    if torch.version.cuda or torch.version.hip:
+        try:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            return _first_line(error)
+    return None
 
 
 def _first_line(error: Exception) -> str:
