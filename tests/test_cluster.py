@@ -12,8 +12,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from faults import IMPATIENT
 from stoker.worker.machine import physical_cores
-from support import ROOT, is_running, serve, wait_for
+from support import ROOT, copy_model, is_running, serve, wait_for
 
 RAY = "--distributed-executor-backend", "ray"
 BODY = {"prompt": "Once", "max_tokens": 300, "seed": 1, "ignore_eos": True}
@@ -70,6 +71,18 @@ def test_two_nodes_serve_one_model_and_killing_a_rank_changes_no_text(tiny, clus
         assert not is_running(first)
         (first,), (second,) = workers_by_node(root)
     wait_for(lambda: not is_running(first) and not is_running(second))
+
+
+@pytest.mark.full
+def test_a_restart_refuses_an_edit_that_the_nodes_samples_miss(tiny, cluster, tmp_path):
+    env, root = cluster
+    folder = copy_model(tiny, tmp_path)
+    with serve(folder, *RAY, env=env, command=IMPATIENT) as server:
+        ((worker,),) = workers_by_node(root)
+        (folder / "model.safetensors").touch()  # the samples cover all of so small a file
+        os.kill(worker, signal.SIGKILL)
+        assert server.process.wait(120) != 0
+        assert "has changed since the server started (by its time of modification)" in server.log
 
 
 @pytest.mark.full

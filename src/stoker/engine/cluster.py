@@ -139,6 +139,7 @@ class RemoteProcess:
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
         self._killed = threading.Event()
+        self._refusal: str | None = None  # why the front did not let this rank start
         self._reader = threading.Thread(target=self._read, name="stoker-reader", daemon=True)
         self._reader.start()
         threading.Thread(target=self._write, name="stoker-writer", daemon=True).start()
@@ -210,6 +211,8 @@ class RemoteProcess:
                     news = News(
                         cause_of_death="was lost with its Ray node or actor", step=news.step
                     )
+                if refusal := self._refusal:
+                    news = News(last_words=Failed(refusal), cause_of_death=f"failed: {refusal}")
                 self._ring(news)
             with contextlib.suppress(RayError):
                 ray.get(placed.agent.end.remote(), timeout=ENDING_SECONDS)
@@ -232,9 +235,14 @@ class RemoteProcess:
             try:
                 while messages := self._outbox.get():
                     if isinstance(start := messages[0], Start):
+                        # A node cannot compare times of modification, which show small edits.
+                        if self._rank == 0:
+                            start.files.check_unchanged()
                         own = {"key": start.seat.key, "most_pages": start.seat.most_pages}
                         start.seat = msgspec.structs.replace(placed.seat, **own)
                     ray.get(placed.agent.send.remote(msgspec.msgpack.encode(messages)))
                     placed.first_has_files.set()
+            except StartupError as error:
+                self._refusal = str(error)
             finally:
                 placed.first_has_files.set()
