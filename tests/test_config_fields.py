@@ -19,6 +19,7 @@ LLAMA = SIZES | {"model_type": "llama"}
 QWEN = json.loads((CONFIGS / "tiny-qwen3-next.json").read_text())
 GLM = json.loads((CONFIGS / "tiny-glm5-next.json").read_text())
 NESTED = qwen3_5("qwen3_5_moe", nested=True)
+EXPORTED = qwen3_5("qwen3_5_moe", nested=False)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
 
@@ -35,14 +36,14 @@ def changed(config, **changes):
     return config | changes
 
 
-@pytest.mark.parametrize("base", [LLAMA, NESTED], ids=["flat", "nested"])
+@pytest.mark.parametrize("base", [LLAMA, EXPORTED, NESTED], ids=["flat", "exported", "nested"])
 @pytest.mark.parametrize("in_file", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize("in_override", ["rope_scaling", "rope_parameters"])
 def test_a_rope_override_wins_wherever_the_file_keeps_its_own(tmp_path, base, in_file, in_override):
     config = changed(base, rope_parameters=None, rope_theta=5e5, max_position_embeddings=1024)
     config = changed(config, **{in_file: {"type": "linear", "factor": 2.0}})
     assert read_config(resolved(tmp_path, config)).context_limit == 2048
-    overrides = [{in_override: YARN}] + [{"text_config": {in_override: YARN}}] * (base is NESTED)
+    overrides = [{in_override: YARN}, {"text_config": {in_override: YARN}}]
     for each in overrides:
         found = read_config(resolved(tmp_path, config, hf_overrides=each))
         assert (found.rope.rope_type, found.rope.factor, found.rope.rope_theta) == ("yarn", 4, 5e5)

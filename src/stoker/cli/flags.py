@@ -112,7 +112,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add(
         "--generation-config",
         metavar="SOURCE",
-        help="sampling defaults: auto (the model's; default), vllm (neutral) or a folder",
+        help="sampling defaults: auto (the model's; default), vllm (none), a folder or a Hub id",
     )
     add(
         "--language-model-only",

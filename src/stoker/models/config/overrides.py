@@ -27,8 +27,11 @@ LINEAR_ATTENTION_FIELDS = {
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     text, text_overrides = config.get("text_config"), overrides.get("text_config", {})
-    if not text or not isinstance(text, dict) or not isinstance(text_overrides, dict):
+    if not isinstance(text or {}, dict) or not isinstance(text_overrides, dict):
         return _language_model(config, overrides)
+    if not text:  # a text-only export takes the overrides that were written for its source
+        outer = {name: value for name, value in overrides.items() if name != "text_config"}
+        return _language_model(_language_model(config, outer), text_overrides)
     passed_down = {name: value for name, value in overrides.items() if name not in _OUTER_FIELDS}
     text = _language_model(_language_model(text, passed_down), text_overrides)
     return _language_model(config, overrides) | {"text_config": text}
