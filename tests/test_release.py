@@ -50,3 +50,19 @@ def test_a_stray_sliding_window_only_limits_the_context(tmp_path, model_type):
     assert read_config(tmp_path).context_limit == 64
     with pytest.raises(ValueError, match="use --max-model-len 64"):
         read_config(tmp_path, max_model_len=65)
+
+
+@pytest.mark.parametrize(
+    "blank", [{"name": None, "arguments": None}, {"name": "", "arguments": ""}]
+)
+def test_a_blank_function_call_in_a_history_is_no_call(scripted, blank):
+    def prompt(**more):
+        messages = [*surface.TALK, {"role": "assistant", "content": "a", **more}, *surface.TALK]
+        return scripted.post("/tokenize", messages=messages)["tokens"]
+
+    assert prompt(function_call=blank) == prompt()
+
+
+def test_a_responses_labels_may_be_numbers(scripted):
+    reply = scripted.post("/v1/responses", input="a", prompt_cache_key=7, safety_identifier=None)
+    assert (reply["prompt_cache_key"], reply["safety_identifier"]) == ("7", None)

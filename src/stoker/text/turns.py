@@ -43,8 +43,10 @@ def read_turn(message: Any, *, argument_text: bool = False) -> Turn:
     if isinstance(thought, str):
         turn |= dict.fromkeys(THOUGHT_FIELDS, thought)
     calls = turn.pop("tool_calls", None)
-    if not calls and turn.get("function_call"):  # OpenAI's older form of one call
-        calls = [{"id": "call_0", "function": turn["function_call"]}]
+    # This is OpenAI's older form of one call. Clients that add up a stream may leave it blank.
+    older = turn.get("function_call")
+    if not calls and isinstance(older, Mapping) and older.get("name"):
+        calls = [{"id": "call_0", "function": older}]
     if role == "function":
         turn.setdefault("tool_call_id", "call_0")
     if calls and role == "assistant":

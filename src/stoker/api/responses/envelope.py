@@ -17,12 +17,11 @@ _REPEATED = (
     "metadata",
     "parallel_tool_calls",
     "previous_response_id",
-    "prompt_cache_key",
-    "safety_identifier",
     "store",
     "top_logprobs",
     "truncation",
 )
+_LABELS = ("prompt_cache_key", "safety_identifier")  # text in a reply, though sent as a number
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
@@ -45,6 +44,7 @@ def envelope(
         "output": [],
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
         **{name: getattr(body, name) for name in _REPEATED},
+        **{name: str(fields[name]) if name in fields else None for name in _LABELS},
         **{name: getattr(params, name) for name in _SAMPLING},
         "service_tier": "default",
         "tools": list(map(_tool, body.tools)),

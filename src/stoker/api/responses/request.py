@@ -51,8 +51,8 @@ class ResponsesRequest(msgspec.Struct, kw_only=True):
     repetition_penalty: float | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: Json = {}
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
+    prompt_cache_key: str | int | None = None
+    safety_identifier: str | int | None = None
     cache_salt: str = ""
     request_id: str | None = None
 
