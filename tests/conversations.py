@@ -241,5 +241,6 @@ def prompt_text(template, dialect, fields):
     elif dialect == RESPONSES:
         request = convert(fields, responses.ResponsesRequest)
         fields, _ = responses.chat_fields(fields, request, request.items)
-    service = SimpleNamespace(engine=SimpleNamespace(template=template))
+    unlimited = SimpleNamespace(check_characters=lambda characters: None)
+    service = SimpleNamespace(engine=SimpleNamespace(template=template, prompts=unlimited))
     return render(service, convert(fields, Conversation)).text
