@@ -76,7 +76,7 @@ def test_the_gpu_targets_need_no_index_once_they_have_their_wheels(tmp_path):
 
 
 def test_the_gpus_tests_import_nothing_that_only_other_tests_need():
-    absent = ["anthropic", "jsonschema", "openai", "playwright", "ray", "schemathesis"]
+    absent = ["anthropic", "jsonschema", "nanobind", "openai", "playwright", "ray", "schemathesis"]
     script = f"import sys, pytest; sys.modules |= dict.fromkeys({absent}); sys.exit(pytest.main())"
     words = [sys.executable, "-c", script, "-m", "gpu", "--collect-only", "--quiet"]
     plain = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import nanobind
-
 from stoker.ops.native import instruction_sets
 
 HERE = Path(__file__).parent
@@ -20,6 +18,8 @@ EMULATED = {"emulated_avx512": [], "emulated_avx512_bf16": ["-D__AVX512BF16__"]}
 
 @cache
 def emulated_kernels(build):
+    import nanobind  # A GPU machine builds no C++, and so lacks it.
+
     name, package = f"_kernels_{build}", Path(nanobind.include_dir()).parent
     includes = [HERE, CSRC, package / "include", package / "ext/robin_map/include"]
     with TemporaryDirectory() as folder:
