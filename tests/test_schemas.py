@@ -1,6 +1,7 @@
 """Schemas as Pydantic and Zod write them, and structural tags: what their grammars let through."""
 
 import enum
+import itertools
 import json
 import random
 import re
@@ -95,6 +96,8 @@ ID = str(uuid.UUID(int=7))
 # A schema, the values that fit it, and values that do not.
 EXACT = {
     "optional": (holding({"anyOf": [{"not": {}}, {"enum": ["n", "s"]}]}), ["n", "s"], ["e", 1]),
+    "never": (holding({"anyOf": [{"not": {"title": "a"}}, {"type": "integer"}]}), [1], [[]]),
+    "long text": (holding({"type": "string", "maxLength": 300}), ["a < b", "é" * 300], ["a" * 301]),
     "not null": (holding({"not": {"type": "null"}}), ["a", 1, [None]], [None]),
     "set": (model_of(set[Side]), [[], ["b", "a"]], [["a", "a"], ["c"]]),
     "keys from a list": (model_of(dict[Side, int]), [{}, {"b": 1}], [{"c": 1}, {"a": "x"}]),
@@ -169,6 +172,28 @@ def test_keywords_at_the_top_of_the_parameters(name):
     call = forced({"oneOf": kinds}, name)
     assert takes(call, {"v": 1}) and takes(call, {"v": 2, "text": "x"})
     assert not takes(call, {"v": 3}) and not takes(call, {})
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47"])
+def test_go_writes_null_for_no_properties_and_for_none_required(name):
+    assert takes(forced({"type": "object", "properties": None, "required": None}, name), {})
+    assert takes(forced(ABC | {"required": None}, name, strict=True), {"b": 1})
+
+
+def test_text_between_tags_holds_anything_but_its_closing_tag():
+    matcher, shape = forced(holding({"type": "string"}), "glm47")
+    draw = random.Random(1)
+    for _ in range(100):
+        text = "".join(draw.choices(["<", "</arg_", "value", ">", "\n", "</arg_value"], k=4))
+        written = shape.calls.write([("f", {"v": text})])
+        assert admits(matcher, written) == ("</arg_value>" not in text), text
+
+
+def test_a_short_ambiguous_grammar_gets_no_more_work_than_llguidance_allows_by_default():
+    words = [bytes(word) for word in itertools.product(b"abc", repeat=7)]
+    lexicon = Lexicon(Vocabulary([b"end", *words], [0], [0]))
+    grammar = final_grammar('start: s\ns: s s | "a" | "b" | "c"', after_reasoning=False)
+    assert "limit 50000;" in fault_of(lexicon, grammar)
 
 
 def test_zods_optional_string_stands_between_tags_without_quotes():
@@ -268,6 +293,7 @@ COMMAND = holding({"type": "string"})
         (part("plus", content=X), ["x", "xxx"], [""]),
         (part("optional", content=X), ["", "x"], ["xx"]),
         (tag("(", TEXT | {"max_chars": 2}, ")"), ["(é)", "(ab)"], ["(abc)"]),
+        (tag("<f>", TEXT | {"max_chars": 300}, "</f>"), ["<f>a</f>"], ["<f>a</f></f>"]),
         (part("dispatch", rules=[["=", SEVEN]], loop=False), ["a", "a=7"], ["=8", "=7a"]),
         (
             part("json_schema", json_schema=COMMAND, style="qwen_xml"),

@@ -13,6 +13,9 @@ LOOSE_JSON = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 # As templates write it, so that a call comes back in the next prompt with the same tokens.
 TIGHT_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+_LONGEST_TAG = 32  # characters; each one nests a group
+_MOST_TAGS = 4  # each is one more expression to intersect
+
 
 def json_value(schema: Schema | bool, layout: Schema, *, lax: bool = False) -> str:
     """JSON that fits a `checked` schema. If `lax`, a keyword that cannot be enforced is ignored."""
@@ -32,8 +35,26 @@ def literal(text: str) -> str:
 
 
 def without(*texts: str) -> str:
-    """A terminal for any text that contains none of these."""
-    return f"~({ANY_TEXT} ({' | '.join(map(literal, texts))}) {ANY_TEXT})"
+    """A terminal for any text that contains none of these.
+
+    Tags are excluded without a complement. To see that a text of limited length has left a
+    complement, llguidance tries every length, and gives up in mid-reply if there are hundreds.
+    """
+    tags = [text for text in texts if 1 < len(text) <= _LONGEST_TAG and text[0] not in text[1:]]
+    terminals = [_without_tag(tag) for tag in tags[:_MOST_TAGS]]
+    if others := [text for text in texts if text not in tags[:_MOST_TAGS]]:
+        terminals.append(f"~({ANY_TEXT} ({' | '.join(map(literal, others))}) {ANY_TEXT})")
+    return " & ".join(terminals)
+
+
+def _without_tag(tag: str) -> str:
+    """The tag's first character must not recur in it."""
+    first, *rest = (rf"\x{{{ord(character):x}}}" for character in tag)
+    # After the first character the text may end, differ, or agree and go on to differ later.
+    later = ""
+    for one in reversed(rest):
+        later = f"([^{first}{one}][^{first}]*" + (f"|{one}{later})?" if later else ")?")
+    return f"/[^{first}]*({first}{later})*/"
 
 
 def regex(pattern: str) -> str:

@@ -34,6 +34,7 @@ _TYPE_WORD = re.compile(r"[^a-z]")  # ends the word in `int64`, `list[str]` or `
 HOLDS_ONE = ("items", "additionalProperties", "additionalItems", "contains", "not", "propertyNames")
 HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_NULL_FOR_EMPTY = ("properties", "required")  # as Go writes an empty map or list
 _PLAIN_OBJECT = {"properties", "required"}
 # The formats that llguidance enforces. It refuses the others, which only annotate.
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
@@ -68,8 +69,9 @@ class Tool(NamedTuple):
         return self.lists(key) or others is not False
 
     def key_for(self, written: str) -> str:
-        """A key as the model wrote it, without any padding that is not part of a listed name."""
-        return written if self.lists(written) else written.strip()
+        """A key as the model wrote it, without padding, or quotes around a listed name."""
+        spellings = (written, written.strip(), written.strip().strip("\"'"))
+        return next(filter(self.lists, spellings), written.strip())
 
     def schema_of(self, key: str) -> Any:
         for properties in self.property_maps():
@@ -162,12 +164,15 @@ def checked(schema: Any, where: str, root: str = "#", *, aliases: bool = False) 
         return schema
     if not isinstance(schema, dict):
         raise ValueError(f"{brief(where, 200)} must be a schema, not {brief(schema)}")
-    if schema.get("not") in ({}, True):  # Zod's way to say that no value fits
-        return False
+    negated = schema.get("not")
+    if negated is True or (isinstance(negated, dict) and negated.keys() <= ANNOTATIONS):
+        return False  # this is Zod's way to say that no value fits
     check = partial(checked, root=root, aliases=aliases)
     copy = {}
     for key, value in schema.items():
         here = f"{where}.{key}"
+        if value is None and key in _NULL_FOR_EMPTY:
+            continue
         if key in HOLDS_LIST or (key == "items" and isinstance(value, list)):
             if not isinstance(value, list):
                 raise ValueError(f"{brief(here, 200)} must be a list of schemas")

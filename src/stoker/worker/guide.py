@@ -14,11 +14,13 @@ from stoker.contract.messages import Guidance, Thinking, Vocabulary
 
 Mask = NDArray[np.bool_]  # [vocabulary]: true where a token is allowed
 
-# An optional property takes three items of a row in llguidance's Earley parser, which by default
-# allows 2,000. This leaves room for the most that a schema may have, in several alternatives.
-_ROW_ITEMS = 20_000
-# One mask makes such a row for each way in which a token can end a value and begin the next key.
-_MASK_ITEMS = 500_000
+# An optional property takes four items of a row in llguidance's Earley parser, and more characters
+# of the grammar than that. So a row may hold an item for each character, between these limits. The
+# least is llguidance's default, which keeps a short, ambiguous grammar from holding up every step.
+_LEAST_ROW_ITEMS = 2_000
+_MOST_ROW_ITEMS = 20_000
+# One mask makes a row for each way in which a token can end a value and begin the next key.
+_MASK_ROWS = 25
 _CALL_START_BYTES = 512  # the longest opener, name and first tag that are known for a call
 # A spent budget waits this many tokens at most to see whether an opener begins a call.
 _GRACE_TOKENS = 128
@@ -44,8 +46,9 @@ class Lexicon:
             _Tokens(self._vocabulary),  # type: ignore[arg-type,assignment]
             eos_token=self.end_tokens,
         )
+        row_items = min(max(len(grammar), _LEAST_ROW_ITEMS), _MOST_ROW_ITEMS)
         limits = llguidance.LLParserLimits(
-            max_items_in_row=_ROW_ITEMS, step_max_items=_MASK_ITEMS, verbose_errors=False
+            max_items_in_row=row_items, step_max_items=_MASK_ROWS * row_items, verbose_errors=False
         )
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)  # type: ignore[arg-type]
 

@@ -57,7 +57,7 @@ def tagged_arguments(form: ToolFormat, tool: Tool) -> str:
             "enforced in this model's markup"
         )
     steps, rules, length = [], [], 0
-    for index, key in enumerate(schema.get("properties", {}) | required):
+    for index, key in enumerate((schema.get("properties") or {}) | required):
         if (raw := _raw_value(tool, key)) is not None:
             rules.append(f"VALUE{index}: (({raw}) & {untagged}) {literal(after)}")
             value = f"VALUE{index}"
@@ -173,7 +173,8 @@ def _checked_parameters(tool: Tool) -> Schema:
 
 
 def _required(tool: Tool, schema: Schema) -> list[str]:
-    required = schema.get("required", [])
+    if (required := schema.get("required")) is None:
+        return []
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
         raise ValueError(f"required must be a list of names, in {brief(tool.name)}")
     return required
