@@ -127,7 +127,12 @@ def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: rando
         del wanted[index]  # with no name and no key to tell the tool by, the call is given as text
         content = re.sub(r"<tool_call>\s*</function>\s*</tool_call>", "", content)
     elif key and kind == "dropped" and tag[0].startswith("<parameter="):
-        del wanted[index][1][key]  # the key has gone with the tag
+        # The key has gone with the tag. If the schema cannot tell it, only that argument is lost.
+        tool, arguments = wanted[index]
+        others = SIGNATURES[tool].keys() - arguments.keys()
+        is_told = key in TOOLS[tool].required_keys() or not others
+        if key not in calls[index][1] and (not is_told or arguments[key] == ""):
+            del arguments[key]
     elif key and kind == "padded" and isinstance(wanted[index][1][key], str):
         # White space on the value's side of a tag is part of the value.
         for _, arguments in (wanted[index], *calls[index : index + 1]):
@@ -187,6 +192,61 @@ def test_several_tags_may_be_wrong_at_once(name, text, calls):
     assert read(name, text) == ("", "", calls)
 
 
+@pytest.mark.parametrize(
+    "name, right, wrong",
+    [
+        ("qwen3_coder", "<parameter=command>\n", ""),
+        ("qwen3_coder", "<parameter=timeout>\n", ""),
+        ("qwen3_coder", "<parameter=command>", '<parameter name="command">'),
+        ("qwen3_coder", "<parameter=timeout>", '<parameter name="timeout">'),
+        ("qwen3_coder", "<parameter=command>", '<parameter="command">'),
+        ("qwen3_coder", "<parameter=command>", "<parameter>command>"),
+        ("qwen3_coder", "</parameter>", "</parameter"),
+        ("qwen3_coder", "</parameter>", "</parameters>"),
+        ("qwen3_coder", "</parameter>", "</parameter=command>"),
+        ("qwen3_coder", "</parameter>", "</parameter>\nand"),
+        ("glm47", "</arg_value>", "</arg_value>,"),
+        ("glm47", "</arg_value>", "<arg_value>"),
+        ("glm47", "<arg_value>", "</arg_value>"),
+        ("glm47", "<arg_key>timeout", "<arg_value>timeout"),
+        ("glm47", "<tool_call>bash", "<tool_call>bash<tool_call>bash"),
+        ("hermes", '"arguments"', "arguments"),
+        ("hermes", '"arguments"', '"args"'),
+        ("hermes", '"arguments":', '"arguments"'),
+        ("hermes", '"arguments": ', ""),
+        ("hermes", '"name"', "name"),
+        ("hermes", '"bash"', '"bash"}'),
+        ("hermes", '"arguments": {"command": "ls", "timeout": 3}', '"command": "ls", "timeout": 3'),
+        ("hermes", '{"command": "ls", "timeout": 3}', '"{"command": "ls", "timeout": 3}"'),
+    ],
+)
+def test_a_misspelt_or_misplaced_part_costs_no_argument(name, right, wrong):
+    calls = [("bash", {"command": "ls", "timeout": 3})]
+    text = FORMATS[name].write(calls)
+    assert right in text
+    assert read(name, text.replace(right, wrong)) == ("", "", calls)
+
+
+def test_a_value_without_a_key_keeps_its_indentation():
+    calls = [("bash", {"command": "  ls\n"})]
+    text = FORMATS["qwen3_coder"].write(calls).replace("<parameter=command>", "")
+    assert read("qwen3_coder", text)[2] == calls
+
+
+def test_a_value_without_a_key_is_left_out_if_two_arguments_fit_it():
+    text = FORMATS["qwen3_coder"].write([("edit", {"path": "a", "new": "b"})])
+    assert read("qwen3_coder", text.replace("<parameter=new>", ""))[2] == [("edit", {"path": "a"})]
+
+
+@pytest.mark.parametrize("name", ["glm47", "qwen3_coder", "hermes"])
+@pytest.mark.parametrize("thought", ["I could use {} but I know it.", "Not `{}`."])
+def test_a_call_quoted_in_a_sentence_of_a_thought_is_not_made(name, thought):
+    call = FORMATS[name].write([LS])
+    thought = thought.format(call)
+    assert read(name, thought + "</think>Nine.", "thinking") == (thought, "Nine.", [])
+    assert read(name, f"I will use {call}</think>", "thinking") == ("I will use ", "", [LS])
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_value_may_quote_markup(name):
     call = FORMATS[name].write([("edit", {"path": "a", "old": "b"})])
@@ -213,6 +273,8 @@ def test_naming_the_call_tag_does_not_end_a_thought(name, reasoning, thought):
         (f"Hm.\n{QWEN_NOW}\n</think>\n", ("Hm.", "", [NOW])),
         (f"Hm.\n{QWEN_NOW}\n</think>\n\n{QWEN_NOW}", ("Hm.", "", [NOW, NOW])),
         ("Hm.</think>Write `</think>` last.", ("Hm.", "Write `</think>` last.", [])),
+        ("Hm.</think>A ` tick\n</think>\nB", ("Hm.", "A ` tick\nB", [])),
+        ("Hm.</think>```\n</think>\n```", ("Hm.", "```\n</think>\n```", [])),
         ("Hm.</think>As in <think>a</think>.", ("Hm.", "As in <think>a</think>.", [])),
     ],
 )
@@ -229,6 +291,13 @@ def test_an_end_of_thought_reaches_the_content_only_as_a_quotation(text, want):
         ("bool", "False", False),
         ("Boolean", "TRUE", True),
         ("str", "12", "12"),
+        ("float", ".5", 0.5),
+        ("int", "1_000", 1000),
+        ("int", "007", 7),
+        ("int", '"3"', 3),
+        ("int", "'three'", "'three'"),
+        ("set", "{'b', 'a'}", ["b", "a"]),
+        ("dict", '"{\\"a\\": 1}"', {"a": 1}),
         ("Optional[int]", "None", None),
         ("list[str]", "['a', \"b\"]", ["a", "b"]),
         ("tuple", "(1, 2)", [1, 2]),
@@ -266,6 +335,7 @@ def test_arguments_that_are_not_json_are_mended(name, written, arguments):
 def test_a_dropped_quote_does_not_put_markup_in_the_value():
     text = '<tool_call>\n{"name": "bash", "arguments": {"command": "ls}}\n</tool_call>'
     assert read("hermes", text) == ("", "", [LS])
+    assert read("hermes", text + "\nDone.") == ("", "Done.", [LS])
     assert read("hermes", text + "\n" + FORMATS["hermes"].write([NOW])) == ("", "", [LS, NOW])
 
 

@@ -16,7 +16,6 @@ class AnswerText:
     """Passes text on, but holds back an ending that may yet be one of `names` in a call."""
 
     def __init__(self, names: Iterable[str], sink: Sink) -> None:
-        self.in_code = False  # an odd number of backticks has been written
         self.is_blank = True  # only white space has been written since the start or the last call
         self.last = ""  # the last two characters
         self._names = sorted(names)
@@ -24,9 +23,20 @@ class AnswerText:
         self._sink = sink
         self._held = ""
         self._before = _LINE_START  # the two characters before what is held
+        self._in_fence = False
+        self._backticks = 0  # on the last line
+
+    @property
+    def in_code(self) -> bool:
+        """Whether the text ends in a fenced block, or in code that began on its last line."""
+        return self._in_fence or self._backticks % 2 == 1
 
     def push(self, text: str) -> None:
-        self.in_code ^= text.count("`") % 2 == 1
+        *ended, rest = text.split("\n")
+        for line in ended:
+            backticks, self._backticks = self._backticks + line.count("`"), 0
+            self._in_fence ^= backticks >= 3 and backticks % 2 == 1
+        self._backticks += rest.count("`")
         self.is_blank = self.is_blank and not text.strip()
         self.last = (self.last + text[-2:])[-2:]
         if not self._names:
@@ -48,7 +58,8 @@ class AnswerText:
 
     def restart(self) -> None:
         """Begins the text after a call."""
-        self.in_code = False
+        self._in_fence = False
+        self._backticks = 0
         self.is_blank = True
         self.last = ""
         self._before = _LINE_START

@@ -60,6 +60,16 @@ class Tags(NamedTuple):
         return (self.key_start, *self.call_ends)
 
     @property
+    def key_start_stem(self) -> str:
+        """What a misspelt `key_start` begins with, as `<parameter name="path">` does."""
+        return self.key_start.removesuffix("=")
+
+    @property
+    def value_end_stem(self) -> str:
+        """What a misspelt `value_end` begins with, as `</parameter=path>` does."""
+        return self.value_end.removesuffix(">")
+
+    @property
     def all(self) -> tuple[str, ...]:
         inner = (self.key_end, self.value_start) if self.value_start else ()
         return (*self.call_starts, self.key_start, *inner, self.value_end, *self.call_ends)

@@ -20,6 +20,7 @@ __all__ = ["Piece", "ReplyParser", "ReplyShape"]
 
 _NEWLINES = re.compile(r"\n*")
 _IN_SENTENCE = re.compile(r"[^\s.!?] ")  # the text before a marker that a sentence names
+_AFTER_WORD = re.compile(r"\w |.?`", re.DOTALL)  # the text before a call that a thought quotes
 
 
 class ReplyShape(NamedTuple):
@@ -135,14 +136,18 @@ class ReplyParser:
         thought = Trailing(form.padding, self._pieces.reasoning)
         while (yield from scan.until(ends, thought.push, stubs)) not in ("", form.end):
             opener_start = scan.marker_start
-            if (yield from self._call_ends_thought(form, opener)):
+            before = scan.since(max(0, opener_start - 2))[: min(2, opener_start)]
+            is_quoted = bool(_AFTER_WORD.fullmatch(before))
+            if (yield from self._call_ends_thought(form, opener, is_quoted=is_quoted)):
                 scan.seek(opener_start)
                 break
             thought.push(scan.since(opener_start))
         self.thinking = False
         yield from scan.run(_NEWLINES)
 
-    def _call_ends_thought(self, form: ReasoningFormat, opener: str) -> Reading[bool]:
+    def _call_ends_thought(
+        self, form: ReasoningFormat, opener: str, *, is_quoted: bool
+    ) -> Reading[bool]:
         """Whether the opener just read begins a call, and is not merely named in the thought."""
         scan = self._scan
         if not scan.may_look_far:
@@ -153,13 +158,18 @@ class ReplyParser:
         stub = not name and (yield from self._ended_in_call(start))
         stub = stub and form.end not in scan.since(start)
         scan.seek(start)
-        if form.ends_at_call and (stub or name in self._shape.tools):
+        is_expected = form.ends_at_call and name in self._shape.tools
+        if (form.ends_at_call and stub) or (is_expected and not is_quoted):
             return True
         self.thinking = True
         if not name:
             return False
         # The model may be drafting a call. It has made one if it never ends the thought.
         ends_later = yield from scan.until(self._markers(form.end), discard)
+        if ends_later and is_expected:  # a call in a sentence also counts if no answer follows
+            yield from scan.run(SPACE)
+            if not (yield from scan.peek()) and not scan.cut:
+                ends_later = ""
         scan.seek(start)
         return not ends_later and (form.ends_at_call or not scan.cut)
 

@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from stoker.text.calls.mender import QUOTES, JsonMender, mended
+from stoker.text.calls.values import quoted
 from stoker.text.formats import NAME, ToolFormat
 from stoker.text.markers import markers
 from stoker.text.pieces import Pieces
@@ -13,7 +14,9 @@ from stoker.text.schemas import Tool, parse_json
 
 _PUNCTUATION = re.compile(r"[\s,;\[]*")  # before a call in a list
 _SEPARATORS = re.compile(r"[\s,;]*")
+_BARE_KEY = re.compile(r"\w*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_MISNAMED_ARGUMENTS = ("args", "params", "input")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 
@@ -139,40 +142,82 @@ class JsonCalls:
         has_arguments = head.arguments is not None
         if head.arguments is not None:
             pieces.arguments(_as_object(head.arguments))
+        tool = self._tools.get(head.name, Tool(head.name, {}))
+        misplaced: list[str] = []  # members that stand beside the name, and are the tool's own
+        misnamed = ""  # arguments under another key
         whole = True
-        while whole and (key := (yield from self._key())) is not None:
-            if has_arguments or key not in _ARGUMENT_KEYS:
-                whole = yield from self._value(discard)
+        while whole:
+            key = yield from self._key()
+            if key is None and not has_arguments:
+                key = yield from self._late_arguments_key()
+            if key is None:
+                break
+            if key in _ARGUMENT_KEYS and not has_arguments:
+                has_arguments = True
+                whole = yield from self._arguments()
                 continue
-            has_arguments = True
-            if (yield from scan.peek()) == "{":
-                whole = yield from self._value(pieces.arguments)
-            else:
-                written: list[str] = []
-                whole = yield from self._value(written.append)
-                pieces.arguments(_as_object("".join(written)))
+            written: list[str] = []
+            whole = yield from self._value(written.append)
+            if tool.lists(key) and key not in _CALL_KEYS:
+                misplaced.append(f"{quoted(key)}: {''.join(written)}")
+            elif key in _MISNAMED_ARGUMENTS:
+                misnamed = "".join(written)
         closed = whole and (yield from scan.accept(markers("}")))
         if not has_arguments:
             if not closed and (yield from scan.was_cut()):
                 return
-            pieces.arguments("{}")
+            pieces.arguments(_as_object(misnamed or "{" + ", ".join(misplaced) + "}"))
         if whole:
             pieces.end_call()
+
+    def _arguments(self) -> Reading[bool]:
+        """Passes on the value of the arguments' key as an object. Says if the value ended."""
+        scan, pieces = self._scan, self._pieces
+        # The object may be in a string whose quotes the model did not escape.
+        if in_quotes := (yield from scan.sees(markers('"{"'))):
+            scan.take(1)
+        if (yield from scan.peek()) == "{":
+            whole = yield from self._value(pieces.arguments)
+            if in_quotes:
+                yield from scan.accept(markers('"'))
+            return whole
+        written: list[str] = []
+        whole = yield from self._value(written.append)
+        pieces.arguments(_as_object("".join(written)))
+        return whole
+
+    def _late_arguments_key(self) -> Reading[str | None]:
+        """Reads up to arguments that lack their key, or follow a brace that came too early."""
+        scan = self._scan
+        if (yield from scan.peek()) == "{":
+            return _ARGUMENT_KEYS[0]
+        start = scan.position
+        closed = yield from scan.accept(markers("}"))
+        if closed and (key := (yield from self._key())) in _ARGUMENT_KEYS:
+            return key
+        scan.seek(start)
+        return None
 
     def _key(self) -> Reading[str | None]:
         """Reads up to the next value of an object, if there is one."""
         scan = self._scan
         yield from scan.skip_all(markers(","))
         yield from scan.run(SPACE)
-        if (yield from scan.peek()) not in QUOTES:
-            return None
-        written: list[str] = []
-        yield from self._value(written.append)
+        if (yield from scan.peek()) in QUOTES:
+            written: list[str] = []
+            yield from self._value(written.append)
+            key = _string("".join(written))
+        else:
+            start = scan.position
+            key = yield from scan.run(_BARE_KEY)
+            if key not in _CALL_KEYS:
+                scan.seek(start)
+                return None
         yield from scan.run(SPACE)
-        if not (yield from scan.accept(markers(":"))):
+        if not (yield from scan.accept(markers(":"))) and (yield from scan.peek()) != "{":
             return None
         yield from scan.run(SPACE)
-        return _string("".join(written)) if (yield from scan.peek()) else None
+        return key if (yield from scan.peek()) else None
 
     def _value(self, sink: Sink) -> Reading[bool]:
         return JsonMender(self._scan, sink, self._form.openers, self._form.closers).read()

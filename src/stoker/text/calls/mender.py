@@ -182,8 +182,10 @@ class JsonMender:
         if not (yield from scan.peek()):
             ends = not scan.cut and bool(closer or "}" in gap)
         else:
-            # Valid JSON has no raw line break in a string, so it never takes this way out.
-            ends = bool(closer and "\n" in space and (yield from scan.sees(self._call_openers)))
+            # Valid JSON has no raw line break in a string, so it never takes these ways out.
+            ends = bool(closer) and "}" in gap and "\n" in gap
+            if closer and "\n" in space and not ends:
+                ends = bool((yield from scan.sees(self._call_openers)))
         scan.seek(start)
         if not ends:
             self._sink(quoted(gap or scan.take(1))[1:-1])

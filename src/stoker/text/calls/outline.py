@@ -15,13 +15,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
 
+from stoker.text.calls.values import as_other_type
 from stoker.text.formats import Tags, is_name
 from stoker.text.markers import markers, padded_atoms
 from stoker.text.scanner import SPACE
 from stoker.text.schemas import Tool
 
 # A head begins a call and a tail ends it. An opening begins a value and a closing ends it.
-# A stray is a key's tag that is part of no opening.
+# A stray is a key's tag that is part of no opening, or a misspelt closing.
 _Kind = Literal["head", "tail", "opening", "closing", "stray"]
 _KINDS: tuple[_Kind, ...] = ("head", "tail", "opening", "closing", "stray")
 
@@ -78,17 +79,26 @@ class Outline:
         first = next(self._from(position), None)
         return set(first.keys) if first else set()
 
+    def before_indent(self, position: int) -> int:
+        """The line break before a position, if only blanks lie between. Otherwise the position."""
+        line_break = self._reply.rfind("\n", 0, position)
+        is_indent = line_break >= 0 and self._reply[line_break:position].isspace()
+        return line_break if is_indent else position
+
     def repeated_opening_end(self, value: Value, position: int, *, lacks_tag: bool) -> int | None:
         """Where the tag that a value begins with ends, if it is the value's own opening again.
 
-        With `lacks_tag` the value had no opening tag, so a key's tag may stand in for that.
+        With `lacks_tag` the value had no opening tag, so another tag may stand in for that.
         """
         tag = next(self._from(position), None)
         if tag is None or tag.start != position or self._quotation_end(tag, placed=True):
             return None
         if tag.kind == "opening":
             return tag.end if tag.word in ("", value.key) else None
-        return tag.end if tag.kind == "stray" and lacks_tag else None
+        stands_in = tag.kind == "stray" or (
+            tag.kind == "closing" and tag.after and tag.after.regular and not tag.touches_next
+        )
+        return tag.end if stands_in and lacks_tag else None
 
     def end_of(self, value: Value, position: int) -> End | None:
         """Where a value ends, given that it reaches `position`. None if it never does."""
@@ -108,7 +118,8 @@ class Outline:
             if self._ends(value, tag, placed=placed, in_quotation=unclosed > 0):
                 end = tag.start if strays_start is None else strays_start
                 return End(end, tag.end if tag.kind == "closing" else end)
-            if tag.kind != "stray" or not tag.touches_next:
+            is_stray = tag.kind == "stray" or (tag.kind == "opening" and not tag.word)
+            if not is_stray or not tag.touches_next:
                 strays_start = None
             elif strays_start is None:
                 strays_start = tag.start
@@ -125,7 +136,7 @@ class Outline:
         if tag.kind == "closing" and placed and not in_quotation:
             if tag.doubled or self._precedes_bare_key(value, tag):
                 return True
-            if self._precedes_keyless_value(value, tag):
+            if self._precedes_keyless_value(value, tag) or self._precedes_remark(value, tag):
                 return True
         after = tag.after
         ends_later = after and after.kind in ("closing", "tail") and not tag.touches_next
@@ -159,7 +170,7 @@ class Outline:
         return not head.next_unmatched or head.next_unmatched.start > closing.start
 
     def _precedes_bare_key(self, value: Value, closing: _Tag) -> bool:
-        """Whether the next key follows without its opening tag."""
+        """Whether the next key follows without its opening tag, or with a wrong one."""
         match = _bare_key(self._form).match(self._reply, closing.end)
         if not match:
             return False
@@ -173,7 +184,20 @@ class Outline:
             return False
         absent = value.tool.listed_keys() - value.given - closing.keys.keys()
         left_empty_line = self._reply.startswith("\n\n", closing.end)
-        return bool(absent if left_empty_line else absent & value.tool.required_keys())
+        if absent if left_empty_line else absent & value.tool.required_keys():
+            return True
+        # Otherwise one text may be quoting the tag, unless the rest has an absent argument's type.
+        rest = self._reply[closing.end : after.start]
+        types = {kind for key in absent for kind in value.tool.types_of(key)}
+        return bool(types and as_other_type(rest, types))
+
+    def _precedes_remark(self, value: Value, closing: _Tag) -> bool:
+        """Whether mere text stands between a closing and the next argument or the call's end."""
+        after = closing.after
+        if after and after.kind == "opening":
+            is_quoted = self._quotation_end(after, placed=True)
+            return not is_quoted and self._begins_argument(value, after)
+        return bool(after and after.kind == "tail" and self._is_never_closed(closing))
 
     def _from(self, position: int) -> Iterator[_Tag]:
         first = bisect_left(self._starts, position)
@@ -239,11 +263,16 @@ def _lexer(form: Tags) -> re.Pattern[str]:
         f"|(?P<tail>{_pattern(*form.call_ends)})"
         f"|(?P<opening>{opening})"
         f"|(?P<closing>{_pattern(form.value_end)})"
-        f"|(?P<stray>{stray})"
+        rf"|(?P<stray>{stray}|{_pattern(form.value_end_stem)}[^<>\s]{{0,256}}>?)"
     )
 
 
 @cache
 def _bare_key(form: Tags) -> re.Pattern[str]:
     value_start = rf"\s*{_pattern(form.value_start)}" if form.value_start else ""
-    return re.compile(rf"\s*(?P<key>[^<>\s][^<>\n]{{0,255}}){_pattern(form.key_end)}{value_start}")
+    wrong_tag = _pattern(form.value_start)
+    if not form.value_start:
+        wrong_tag = rf"{re.escape(form.key_start_stem)}(?: name=|>)"
+    return re.compile(
+        rf"\s*(?:{wrong_tag})?(?P<key>[^<>\s][^<>\n]{{0,255}}){_pattern(form.key_end)}{value_start}"
+    )

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from stoker.text.calls.grammar import is_raw
 from stoker.text.calls.mender import JsonMender
 from stoker.text.calls.outline import Outline, Value
-from stoker.text.calls.values import converted, quoted
+from stoker.text.calls.values import as_other_type, converted, quoted
 from stoker.text.formats import ToolFormat, is_name
 from stoker.text.markers import markers
 from stoker.text.pieces import Pieces
@@ -19,6 +19,8 @@ from stoker.text.schemas import Tool
 
 _NAME = re.compile(r"[^<>\n]*")
 _BLANKS = re.compile(r"[ \t\r]*")
+# What follows `<parameter` where a model writes `<parameter name="path">` or `<parameter>path>`.
+_MISSPELT_KEY = re.compile(r"""\s*(?:name\s*=|:)?\s*["']?([^"']*)["']?\s*""")
 _NULLS = ("null", "None")
 _AROUND_MENTION = (" ", "`")
 
@@ -45,6 +47,9 @@ class TaggedCalls:
         self._value_end = markers(padded=(tags.value_end,))
         self._after_value = markers(padded=tags.after_value)
         self._any_tag = markers(padded=tags.all)
+        self._in_value = markers(
+            padded=tuple(tags.value_end_stem if tag == tags.value_end else tag for tag in tags.all)
+        )
         self._outline: Outline | None = None
         self._slipped = False  # a value's end was recovered, so no grammar held what follows
 
@@ -57,7 +62,7 @@ class TaggedCalls:
         tool = self._tools.get(name, Tool(name, {}))
         given: set[str] = set()
         whole = True
-        while whole and (key := (yield from self._next_key(tool))) is not None:
+        while whole and (key := (yield from self._next_key(tool, given))) is not None:
             lacks_tag = not (yield from self._open_value())
             if (yield from scan.was_cut()) and lacks_tag:
                 return True
@@ -95,7 +100,8 @@ class TaggedCalls:
         after_its_tag = last_start == tags.call_starts[-1]
         if not offered and (not is_name(written) or not after_its_tag or is_padded):
             return ""
-        if tags.name_end:
+        # Where no tag ends the name, a call without arguments may have lost its end instead.
+        if tags.name_end or (offered and self._tools[written].required_keys()):
             yield from self._end_name(written)
         yield from scan.run(SPACE)
         if (yield from scan.sees(self._after_value)):
@@ -145,7 +151,7 @@ class TaggedCalls:
         scan.seek(start)
         return tag in (tags.key_end, tags.value_end)
 
-    def _next_key(self, tool: Tool) -> Reading[str | None]:
+    def _next_key(self, tool: Tool, given: set[str]) -> Reading[str | None]:
         """Reads up to the end of the next key. Returns None at the end of the arguments."""
         scan, tags = self._scan, self._tags
         stops = markers(self._thought_end, padded=tags.all)
@@ -160,7 +166,12 @@ class TaggedCalls:
             if (key := (yield from self._key_without_start(tool))) is not None:
                 return key
             scan.seek(start)
-            tag = yield from scan.until(stops, discard)
+            skipped: list[str] = []
+            tag = yield from scan.until(stops, skipped.append)
+            lacks_key = tag == tags.value_end and not tags.value_start
+            if lacks_key and (key := (yield from self._lost_key(tool, given, "".join(skipped)))):
+                scan.seek((yield from self._outlined()).before_indent(start))
+                return key
             if tag in ("", self._thought_end, *tags.call_starts):
                 scan.seek(start)  # the call's end was dropped, and this is the answer again
                 return None
@@ -168,7 +179,17 @@ class TaggedCalls:
                 scan.seek(scan.marker_start)
                 if tag in tags.call_ends:
                     return None
-            # What remains is a stray tag, or a value whose key is lost. Both are skipped.
+            # What remains is a stray tag, or a value whose key cannot be told. Both are skipped.
+
+    def _lost_key(self, tool: Tool, given: set[str], text: str) -> Reading[str]:
+        """The key of a value whose opening tag was dropped, if just one absent argument fits."""
+        if not text.strip() or self._tags.key_start_stem in text or tool.strict:
+            return ""
+        outline = yield from self._outlined()
+        absent = tool.listed_keys() - given - outline.keys_from(self._scan.marker_start)
+        fitting = {key for key in absent if _may_hold(tool.types_of(key), text)}
+        fitting = fitting & tool.required_keys() or fitting
+        return fitting.pop() if len(fitting) == 1 else ""
 
     def _key(self) -> Reading[str | None]:
         """Reads a key and its closing tag. Returns None if no value can follow."""
@@ -195,10 +216,16 @@ class TaggedCalls:
         return "".join(written) if tag and tag == tags.value_start else None
 
     def _key_without_start(self, tool: Tool) -> Reading[str | None]:
-        scan = self._scan
+        """Reads a key whose opening tag is missing or misspelt."""
+        scan, tags = self._scan, self._tags
+        if not tags.value_start and (yield from scan.accept(markers(tags.key_start_stem))):
+            yield from scan.accept(markers(">"))
+            match = _MISSPELT_KEY.fullmatch((yield from scan.run(_NAME)))
+            closed = yield from scan.accept(self._key_end)
+            return match[1].strip() if match and closed else None
         key = tool.key_for((yield from scan.run(_NAME)))
         closed = yield from scan.accept_after_space(self._key_end)
-        if closed and (tool.lists(key) or (key and self._tags.value_start)):
+        if closed and (tool.lists(key) or (key and tags.value_start)):
             return key
         return key if tool.lists(key) and (yield from scan.sees(self._value_start)) else None
 
@@ -253,7 +280,8 @@ class TaggedCalls:
 
     def _skip_repeated_opening(self, value: Value, lacks_tag: bool) -> Reading[bool]:
         scan, tags = self._scan, self._tags
-        if not (yield from scan.sees(markers(padded=(tags.key_start, tags.value_start)))):
+        openings = (tags.key_start, tags.value_start, tags.value_end if lacks_tag else "")
+        if not (yield from scan.sees(markers(padded=openings))):
             return False
         outline = yield from self._outlined()
         yield from scan.run(SPACE)
@@ -277,10 +305,14 @@ class TaggedCalls:
         scan, tags = self._scan, self._tags
         text = Trailing(" \t\r\n", sink)
         # A grammar has held a strict tool's values to the schema, so they are never reread.
-        stops = self._value_end if value.tool.strict else self._any_tag
+        stops = self._value_end if value.tool.strict else self._in_value
         closed = True
         while tag := (yield from scan.until(stops, text.push, stubs=self._value_end)):
             tag_start = scan.marker_start
+            if tag == tags.value_end_stem:  # it may be the whole tag, or a misspelling of it
+                stem = scan.since(tag_start)
+                scan.seek(tag_start)
+                tag = (yield from scan.accept(self._value_end)) or scan.take(len(stem))
             if tag == tags.value_end and (yield from self._is_followed_regularly()):
                 break
             if value.tool.strict or (yield from self._is_mention(value, tag_start)):
@@ -334,3 +366,7 @@ class TaggedCalls:
             reply = yield from self._scan.whole_reply()
             self._outline = Outline(reply, self._tags, self._tools, cut=self._scan.cut)
         return self._outline
+
+
+def _may_hold(types: set[str], text: str) -> bool:
+    return not types or "string" in types or bool(as_other_type(text, types))
