@@ -196,6 +196,17 @@ def test_a_short_ambiguous_grammar_gets_no_more_work_than_llguidance_allows_by_d
     assert "limit 50000;" in fault_of(lexicon, grammar)
 
 
+def test_look_aheads_beside_a_length_with_tokens_of_many_lengths():
+    words = [bytes(word) for word in itertools.product(b"aA0!", repeat=3)]
+    words = [word[:2] * count + word for word in words for count in range(16)]
+    lexicon = Lexicon(Vocabulary([*LEXICON.texts[:END], b"end", *words], [END], [END]))
+    pattern = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*\W).{8,}$"
+    schema = {"type": "string", "pattern": pattern, "maxLength": 128}
+    grammar = answer_grammar(StructuredOutputs(json=schema))
+    matcher = lexicon.compile(final_grammar(grammar, after_reasoning=False))
+    assert admits(matcher, '"Passw0rd!"') and not admits(matcher, '"Password!"')
+
+
 def test_zods_optional_string_stands_between_tags_without_quotes():
     schema = {"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}
     matcher, shape = forced(holding(schema), "glm47")

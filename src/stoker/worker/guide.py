@@ -21,6 +21,9 @@ _LEAST_ROW_ITEMS = 2_000
 _MOST_ROW_ITEMS = 20_000
 # One mask makes a row for each way in which a token can end a value and begin the next key.
 _MASK_ROWS = 25
+# Look-aheads beside a length become an intersection of patterns, which takes more work for one mask
+# than llguidance's default of 200,000 allows. This much takes about 0.1 s.
+_LEXER_FUEL = 2_000_000
 _CALL_START_BYTES = 512  # the longest opener, name and first tag that are known for a call
 # A spent budget waits this many tokens at most to see whether an opener begins a call.
 _GRACE_TOKENS = 128
@@ -48,7 +51,10 @@ class Lexicon:
         )
         row_items = min(max(len(grammar), _LEAST_ROW_ITEMS), _MOST_ROW_ITEMS)
         limits = llguidance.LLParserLimits(
-            max_items_in_row=row_items, step_max_items=_MASK_ROWS * row_items, verbose_errors=False
+            max_items_in_row=row_items,
+            step_max_items=_MASK_ROWS * row_items,
+            step_lexer_fuel=_LEXER_FUEL,
+            verbose_errors=False,
         )
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)  # type: ignore[arg-type]
 
