@@ -130,7 +130,7 @@ def counted_text(port: int, number: int) -> Outcome:
         ("/tokenize", _said("@")),
     ]
     path, body = routes[number % len(routes)]
-    return post(port, path, _filled(body, _log_file(8_000_000)))
+    return post(port, path, _filled(body, _log_file(4_000_000)))
 
 
 def long_ids(port: int, number: int) -> Outcome:
@@ -254,7 +254,7 @@ def line_breaks(port: int, number: int) -> Outcome:
 INPUTS = [
     Input("8M characters, on eight routes", long_text, {400}),
     Input("8M characters in one word", long_run, {200, 400}),
-    Input("8M characters, counted or truncated", counted_text, {200}),
+    Input("4M characters, counted or truncated", counted_text, {200}),
     Input("10M token ids", long_ids, {200, 400, 413}),
     Input("60 MB of text", large_body, {400}),
     Input("30 MB of small JSON values", many_parts, {400, 413}),

@@ -180,7 +180,7 @@ class Trial:
                 self.faults.append("Fresh words: an unexpected reply")
             sizes.append(mebibytes(self._front))
         listed, step = ", ".join(f"{size:.0f}" for size in sizes), WORD_REQUESTS // WORD_ROUNDS
-        print(f"\nThe front before fresh words, and after each {step:,} requests: {listed} MiB")
+        print(f"The front before fresh words, and after each {step:,} requests: {listed} MiB\n")
         if max(sizes) - sizes[0] > LEVEL_MIB:
             self.faults.append(f"Fresh words: the front grew by over {LEVEL_MIB} MiB")
 
@@ -201,6 +201,8 @@ def main() -> None:
         clients = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
         trial = Trial(client.base_url.port or 0, front, clients)
         print(f"The front at rest: {trial.rest_mib:.0f} MiB\n")
+        if any(word in "fresh" for word in words):
+            trial.measure_fresh_words()  # first, before freed memory could hide any growth
         columns = ["Input", "Replies", "Seconds", "Front's CPU seconds"]
         columns += ["Front's peak (MiB)", "Front afterwards", "All processes' peak"]
         columns += ["`/health` (s)", "Stream (s)", "Short request (s)"]
@@ -208,8 +210,6 @@ def main() -> None:
         for heavy in INPUTS:
             if any(word in heavy.name for word in words):
                 trial.measure(heavy)
-        if any(word in "fresh" for word in words):
-            trial.measure_fresh_words()
     sys.exit("\n".join(trial.faults) or 0)
 
 
