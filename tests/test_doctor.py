@@ -43,6 +43,14 @@ def run(device, kernel, grid, values, *rest):
         values[0][0, 0] += 0.5
 Interpreter.run = run
 """
+STUCK_TRANSPORT = """
+from stoker.parallel.group import Group
+plain = Group.all_reduce
+def all_reduce(group, x):
+    sys.modules["torch.distributed"].all_gather = lambda *arguments, **named: time.sleep(600)
+    plain(group, x)
+Group.all_reduce = all_reduce
+"""
 RANK_1_REPLACES = """
 from stoker.parallel.group import Group
 plain = Group.{kind}
@@ -144,9 +152,8 @@ def test_a_rank_that_skips_a_collective_is_named(tiny, tmp_path, command, kind, 
 
 @pytest.mark.full
 def test_ranks_that_hang_in_a_gpus_collective_are_all_named_with_the_cures(tiny, tmp_path):
-    planted = "import torch.distributed as d; d.all_gather = lambda *a, **k: time.sleep(600)"
     flags = "--port", "0", "-tp", "2", "--step-timeout", "1", *INTERPRETED, "--skip-kernel-check"
-    done = run("serve", tiny, *flags, planted=planted, folder=tmp_path, command=IMPATIENT)
+    done = run("serve", tiny, *flags, planted=STUCK_TRANSPORT, folder=tmp_path, command=IMPATIENT)
     assert done.returncode == 1
     assert "ranks 0 and 1 made no progress for 7 s while proving all_reduce" in done.stderr
     assert "NCCL_P2P_DISABLE=1" in done.stderr and "NCCL_PROTO=Simple" in done.stderr

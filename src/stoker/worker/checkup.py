@@ -66,8 +66,6 @@ def _check(front: Front, start: Start, note: StepNote) -> None:
     declaration = declare_without_weights(settings, rank)
     plan = declaration.assembly.plan
     ops = open_backend(settings, plan.dtype, crew, front)
-    front.begin("rehearsing the model's steps")
-    calls = trace(ops, declaration)
     if crew.size > 1 and checkup.proves_collectives:
         crew.gather()  # so that a rank which refuses the model is not taken for a failed collective
         for collective in collectives(plan.split, connect(plan.split, crew, ops, front)):
@@ -75,6 +73,8 @@ def _check(front: Front, start: Start, note: StepNote) -> None:
             prove(collective, crew, ops, front)
             report(CollectiveResult(rank=rank, collective=collective.name))
 
+    front.begin("rehearsing the model's steps")
+    calls = trace(ops, declaration)
     front.begin("compiling kernels and measuring the machine's limits")
     examination = _examination(ops, calls, settings, thread_count(places=seat.places))
     examination.prepare()

@@ -47,7 +47,8 @@ def dry_run(ops: Ops, declaration: Declaration) -> None:
         sent, received = math.prod(x.shape), math.prod(out.shape)
         ops.buffer((sent + max(sent, received),))
 
-    split.tensor.exchange = split.context.exchange = exchange
+    for group in (split.tensor, split.context):
+        group.exchange = group.rough.exchange = exchange
     assembly.load(ops, 1, 1, lambda done: None)
     stage, sampler = exercise(ops, declaration, tower.sizes() if tower else [])
     if sampler is None:
