@@ -1,9 +1,8 @@
-"""The worker without its socket: check, load, warm up, then step."""
+"""The worker without its socket: it starts, warms up, and then runs step after step."""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,24 +14,17 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
-from stoker.models.assemble import stored_tensors
-from stoker.models.config import read_config
 from stoker.models.resolve import resolve
 from stoker.parallel.crew import Crew
-from stoker.parallel.proof import collectives, hang_advice, prove
-from stoker.parallel.wiring import connect
 from stoker.schedule.scheduler import Chunk, Plan
 from stoker.schedule.sequence import Sequence
-from stoker.worker.backends import host_room, open_backend, resolve_backend, why_no_gpu
-from stoker.worker.declaration import declare
-from stoker.worker.drafts.assembly import read_draft
 from stoker.worker.profile import Profile
-from stoker.worker.sizing import choose_sizes
 from stoker.worker.stage import Save
+from stoker.worker.startup import Startup
 
 
 class Worker:
-    """Every rank is one. The others then only follow their stage, and leave the rest to rank 0."""
+    """Each rank has a worker. Rank 0's schedules and samples, and the others follow its orders."""
 
     def __init__(
         self,
@@ -43,78 +35,21 @@ class Worker:
         progress: Progress | None = None,
     ) -> None:
         """A worker that has no front may be given a folder, which it then resolves itself."""
-        crew, progress = crew or Crew(Seat(), 1), progress or Progress()
-        seat = crew.seat
-        progress.begin("reading the checkpoint's headers")
         if isinstance(files, Path):
             files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
-        files.check_unchanged()
-        is_auto = settings.backend == "auto"
-        settings = resolve_backend(settings)
-        config = read_config(files, settings.max_model_len)
-        stored = stored_tensors(config, files)
-        declaration = declare(settings, config, stored, seat.rank, partial(read_draft, files))
-        assembly, plan = declaration.assembly, declaration.assembly.plan
-        room, kernel_check = host_room(settings, seat), None
-        ops = open_backend(settings, plan.dtype, crew, progress)
-        if settings.backend == "triton":
-            from stoker.worker import gpu
-
-            card_room, kernel_check = gpu.prepare_kernels(settings, ops, declaration, progress)
-            room = card_room or room
-        needs = assembly.needs
-        self.ops, sizes = ops, choose_sizes(settings, config, needs, *room)
-        pages, max_model_len, slots = map(min, zip(*crew.gather(sizes), strict=True))
-        pages = min(pages, seat.most_pages or pages)
-        snapshot_pages = max(crew.gather(assembly.snapshot_pages))
-        self.profile = Profile(ops) if settings.enable_step_profile else None
-        ring = connect(plan.split, crew, ops, progress)
-        for collective in collectives(plan.split, ring):
-            prove(collective, crew, ops, progress)
-        cache_dtype = settings.kv_cache_dtype
-        tell(
-            Planned(
-                dtype=plan.description,
-                cache_dtype=plan.dtype if cache_dtype == "auto" else cache_dtype,
-                backend=ops.description,
-                vocab_size=config.vocab_size,
-                max_model_len=max_model_len,
-                model_limit=config.context_limit,
-                weight_bytes=needs.weight_bytes,
-                cache_bytes=pages * needs.page_bytes,
-                pages=pages,
-                slots=slots,
-                state_bytes=4 * needs.state_floats,
-                checks_kernels=kernel_check is not None,
-                why_no_gpu=why_no_gpu() if is_auto else None,
-            )
-        )
-        measuring = room.rehearsed and settings.kv_cache_memory_bytes is None
-
-        def loaded(done: int) -> None:
-            tell(Loading(done, needs.weight_bytes))
-            if settings.backend == "triton":
-                gpu.load_compiled_kernels(ops)
-            if kernel_check:
-                kernel_check.keep_up(needs.weight_bytes - done)
-
-        progress.begin("loading the weights")
-        if kernel_check:
-            kernel_check.start(needs.weight_bytes)
-        assembly.load(ops, 1 if measuring else pages, slots, loaded)
-        files.check_unchanged()  # a file may have been replaced while the others were read
-        progress.begin("running the first steps", hang_advice(crew, ops))
-        if measuring:
-            sized = declaration._replace(context=max_model_len)
-            pages = min(crew.gather(gpu.measure_pages(settings, ops, sized)))
-            pages = min(pages, seat.most_pages or pages)
-            for each in assembly.plans:
-                each.make_cache(ops, pages)
-        self.stage = assembly.stage(ops, max_model_len, crew, ring)
-        if seat.rank == 0:
-            counts = pages, slots, snapshot_pages
-            self.runner, self.scheduler = assembly.lead(self.stage, declaration.tower, *counts)
-            self._settings = settings
+        crew = crew or Crew(Seat(), 1)
+        startup = Startup(settings, files, crew, progress or Progress())
+        self.ops = startup.ops
+        self.profile = Profile(self.ops) if settings.enable_step_profile else None
+        startup.connect()
+        tell(startup.planned())
+        startup.load(tell)
+        self.stage = startup.capture()
+        if crew.seat.rank == 0:
+            counts = startup.sizes.pages, startup.sizes.slots, startup.snapshot_pages
+            tower = startup.declaration.tower
+            self.runner, self.scheduler = startup.assembly.lead(self.stage, tower, *counts)
+            self._settings = startup.settings
             self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
             self._drawing = False  # the oldest
             self._warm_up()
