@@ -22,6 +22,7 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 SCORING, GENERATE = "/generative_scoring", "/inference/v1/generate"
 LOG_LINE = "09:12:44,123 INFO id=4711 ok\n"
+EMOJI = "🙂"  # with one of these, Python holds every character of a text in four bytes
 LEFT = "left"  # the outcome of a request whose client gave up
 
 # The command `stoker`, but looking up any name under .test hangs, and asks no name server.
@@ -106,12 +107,12 @@ def _to_any_route(port: int, number: int, text: bytes) -> Outcome:
 
 
 @cache
-def _log_file(characters: int) -> bytes:
-    return json.dumps(LOG_LINE * (characters // len(LOG_LINE))).encode()
+def _log_file(characters: int, ending: str = "") -> bytes:
+    return json.dumps(LOG_LINE * (characters // len(LOG_LINE)) + ending).encode()
 
 
 def long_text(port: int, number: int) -> Outcome:
-    return _to_any_route(port, number, _log_file(8_000_000))
+    return _to_any_route(port, number, _log_file(8_000_000, EMOJI))
 
 
 def long_run(port: int, number: int) -> Outcome:
@@ -130,7 +131,7 @@ def counted_text(port: int, number: int) -> Outcome:
         ("/tokenize", _said("@")),
     ]
     path, body = routes[number % len(routes)]
-    return post(port, path, _filled(body, _log_file(4_000_000)))
+    return post(port, path, _filled(body, _log_file(8_000_000, EMOJI)))
 
 
 def long_ids(port: int, number: int) -> Outcome:
@@ -199,7 +200,7 @@ def scored_stream(port: int, number: int) -> Outcome:
 
 
 def scored_items(port: int, number: int) -> Outcome:
-    items = [_ids(2, item) for item in range(200)]
+    items = [_ids(2, item) for item in range(1024)]
     body = {"query": _ids(20_000, number), "items": items, "label_token_ids": [9]}
     return post(port, SCORING, body)
 
@@ -254,9 +255,9 @@ def line_breaks(port: int, number: int) -> Outcome:
 INPUTS = [
     Input("8M characters, on eight routes", long_text, {400}),
     Input("8M characters in one word", long_run, {200, 400}),
-    Input("4M characters, counted or truncated", counted_text, {200}),
+    Input("8M characters, counted or truncated", counted_text, {200}),
     Input("10M token ids", long_ids, {200, 400, 413}),
-    Input("60 MB of text", large_body, {400}),
+    Input("60 MB of ASCII text", large_body, {400}),
     Input("30 MB of small JSON values", many_parts, {400, 413}),
     Input("A 32 MiB header", long_header, {431}),
     Input("An upload that stalls after 59 MB", stalled_upload, {408, LEFT}),
@@ -264,7 +265,7 @@ INPUTS = [
     Input("A slow grammar, whose client leaves", slow_grammar, {LEFT}),
     Input("`prompt_logprobs` of 2,000 tokens, `n` = 32", scored_choices, {200}),
     Input("`prompt_logprobs` of 30,000 tokens, streamed", scored_stream, {200}),
-    Input("Scoring 200 items after 20,000 tokens", scored_items, {200}),
+    Input("Scoring 1,024 items after 20,000 tokens", scored_items, {200}),
     Input("20 images of 6M pixels in 22 kB", twenty_images, {200}),
     Input("An image of 8,192 by 8,192 pixels", largest_image, {200}),
     Input("An image host whose lookup hangs", slow_lookup, {400}),

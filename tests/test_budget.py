@@ -123,6 +123,18 @@ def test_windows_give_the_tokens_and_the_text_of_one_call(folder, monkeypatch, s
     assert windowed.decode(whole) == tokenizer.decode(whole)
 
 
+def test_windows_decode_a_run_of_characters_that_sentencepiece_spells_in_bytes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(windows, "WINDOW", 1001)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    made.decoder = tokenizers.decoders.ByteFallback()
+    made.save(str(tmp_path / "tokenizer.json"))
+    text = "字" * 2000
+    assert windows.WindowedTokenizer(Tokenizer(tmp_path)).decode(list(text.encode())) == text
+
+
 @pytest.mark.parametrize("unit", ["a", "7", "=", "🙂", "ab", "word "])
 def test_a_run_is_never_tokenised_whole(folder, monkeypatch, unit):
     monkeypatch.setattr(windows, "WINDOW", 4096)

@@ -14,6 +14,8 @@ import pytest
 
 from faults import in_flight, serve_faulty
 from stoker.api import lazy
+from stoker.api.responses.request import ResponsesRequest
+from stoker.api.responses.routes import Responses
 from stoker.api.staged.scoring import JOB_TOKENS
 from support import begin, children, is_running, wait_for
 
@@ -23,6 +25,7 @@ from stoker.api import intake
 from stoker.contract import budget
 intake.BODIES_BYTES, intake.LARGE_BODY_BYTES = 1 << 20, 1 << 19
 intake.SILENT_SECONDS, intake.SILENT_SECONDS_WHEN_FULL = 600, 0.5
+intake.UNREAD_SECONDS = 0.5
 budget.LEAST_SHARED_BYTES = 1 << 20
 import stoker.__main__
 """
@@ -92,6 +95,12 @@ def test_products_of_limits_are_bounded(server):
         (COMPLETIONS, {"prompt": [[1] * 2000] * 4, "prompt_logprobs": 20}, "log-probabilities"),
         (COMPLETIONS, {"prompt": [1] * 2000, "n": 1000}, "prompts times n"),
         (f"{COMPLETIONS}/derender", {"generate_responses": made}, "token ids"),
+        # The last prompt is at fault too, but the refusal comes before it has been looked at.
+        (COMPLETIONS, {"prompt": ["a" * 2000] * 200 + [""]}, "prompts"),
+        (f"{COMPLETIONS}/render", {"prompt": ["a" * 2000] * 200}, "prompts"),
+        (f"{CHAT}/batch", {"messages": [said("a" * 1900)["messages"]] * 200 + [[]]}, "prompts"),
+        (SCORE, SCORING | {"query": "a" * 2000, "items": ["b"] * 500 + [[-1]]}, "items"),
+        (f"{COMPLETIONS}/render", {"prompt": ["a"] * 500, "stop": "b" * 4000}, "parameters"),
     ):
         reply = server.http.post(path, json=body)
         assert reply.status_code == 400 and f"{cause}, this request would hold over" in reply.text
@@ -108,6 +117,30 @@ def test_a_stalled_upload_delays_no_small_body_and_gives_way_to_a_large_one(serv
             stalled.recv(1, socket.MSG_DONTWAIT)
         assert server.post(COMPLETIONS, **SHORT, user="a" * 2_000_000)
         assert status_of(stalled) == 408
+
+
+def test_a_reply_that_is_not_read_gives_way_to_a_request_that_waits_for_its_budget(server):
+    # Its tables overdraw their budget, and its reply is more than the sockets hold.
+    large = {"prompt": [1] * 2000, "prompt_logprobs": 20, "max_tokens": 1}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, 60)) as unread:
+        unread.request("POST", COMPLETIONS, json.dumps(large | {"n": 16}))
+        reply = unread.getresponse()
+        assert reply.status == 200
+        assert server.post(COMPLETIONS, **large | {"n": 2})
+        with pytest.raises(http.client.IncompleteRead):
+            reply.read()
+
+
+def test_a_long_input_s_items_are_resolved_over_several_turns_of_the_event_loop():
+    async def resolve():
+        body = ResponsesRequest(input=[{"role": "user", "content": str(n)} for n in range(5000)])
+        task, turns = asyncio.create_task(Responses()._conversation(body)), 0
+        while not task.done():
+            await asyncio.sleep(0)
+            turns += 1
+        assert turns >= 5 and task.result().items() == body.input
+
+    asyncio.run(resolve())
 
 
 def test_preparing_counts_toward_the_429_and_ends_when_its_client_leaves(server):

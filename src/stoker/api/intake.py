@@ -29,6 +29,7 @@ BODIES_BYTES = 64 << 20  # each of the two budgets
 SILENT_SECONDS = 30  # after which an upload counts as stalled
 SILENT_SECONDS_WHEN_FULL = 5  # the same, while other bodies are waiting for room
 SLOWEST_UPLOAD = 8 << 10  # bytes a second, on average, once `SILENT_SECONDS` have passed
+UNREAD_SECONDS = 30  # after which a reply that is not being read gives way to waiting requests
 
 # Few requests begin their preparation at once, since their threads compete with the event loop
 # for the GIL. One that is slow, perhaps waiting for an image or a grammar, soon makes way.
@@ -75,7 +76,7 @@ class Intake:
         finally:
             current_account.reset(token)
         self.preparing.discard(visit)
-        return _Followed(response, visit.end)
+        return _Reply(response, visit)
 
     def trim_soon(self) -> None:
         """malloc keeps the pages that a large request has freed, until it is told not to."""
@@ -148,6 +149,9 @@ class Visit(Account):
         if self._body_cost:
             self._bodies.release(self)
 
+    def budgets_held(self) -> list[Budget]:
+        return [budget for budget in (self._bodies, self._intake.kept) if budget.is_held_by(self)]
+
     def on_leaving(self, action: Callable[[], None]) -> Callable[[], None]:
         """Calls `action` when the client leaves or its reply ends. The result undoes that."""
         if self.client_left:
@@ -210,18 +214,34 @@ class Visit(Account):
         self.leave()
 
 
-class _Followed(Response):
-    """Another response, and an action that follows it however its sending ends."""
+class _Reply(Response):
+    """A handler's response, whose visit ends however its sending ends."""
 
-    def __init__(self, response: Response, action: Callable[[], None]) -> None:
+    def __init__(self, response: Response, visit: Visit) -> None:
         self.status_code, self.raw_headers = response.status_code, response.raw_headers
-        self._response, self._action = response, action
+        self._response, self._visit = response, visit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._visit.budgets_held():
+            send = partial(self._send_or_give_way, send)
         try:
-            await self._response(scope, receive, send)
+            # The server closes the connection of a response that is left unfinished.
+            with contextlib.suppress(ClientLeftError):
+                await self._response(scope, receive, send)
         finally:
-            self._action()
+            self._visit.end()
+
+    async def _send_or_give_way(self, send: Send, message: Message) -> None:
+        """A client that has stopped reading must not keep others waiting for a budget for good."""
+        sending = asyncio.ensure_future(send(message))
+        try:
+            while not sending.done():
+                await asyncio.wait([sending], timeout=UNREAD_SECONDS)
+                if not sending.done() and any(b.contended for b in self._visit.budgets_held()):
+                    raise ClientLeftError
+            sending.result()
+        finally:
+            sending.cancel()
 
 
 def current_visit() -> Visit:

@@ -1,6 +1,6 @@
 """From the fields that all generating requests share to sampling parameters and a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stoker.api.http import Json
@@ -86,13 +86,37 @@ def refuse_long_ids(engine: Engine, prompt: Any) -> None:
                 raise PromptTooLongError(len(ids), context)
 
 
-def keep_prompts(prompts: list[Prompt], *, echo: bool) -> None:
-    """Waits for room for what a request multiplies: its prompts, their copies and their tables.
+class Tally:
+    """What a request keeps of one kind, counted as it is made so that a refusal comes in time."""
 
-    The first prompt alone is bounded by the context, and is free.
+    def __init__(self, what: str, param: str) -> None:
+        self._what, self._param, self._uncounted = what, param, 0
+
+    def add(self, size: int) -> None:
+        self._uncounted += size
+        if self._uncounted > _FREE_BYTES:
+            keep(self._uncounted, self._what, self._param)
+            self._uncounted = 0
+
+
+def collect_prompts(prompts: Iterable[Prompt], param: str) -> list[Prompt]:
+    """Waits for room for each prompt before the next is made.
+
+    The first alone is bounded by the context, and is free.
     """
+    collected, tally = list[Prompt](), Tally("prompts", param)
+    for prompt in prompts:
+        if collected:
+            grammar = prompt.guidance.grammar if prompt.guidance else None
+            tally.add(8 * len(prompt.tokens) + len(prompt.text or "") + len(grammar or ""))
+        collected.append(prompt)
+    return collected
+
+
+def keep_prompts(prompts: list[Prompt], *, echo: bool) -> None:
+    """Waits for room for what running the prompts adds: their copies for `n`, and their tables."""
     params, tokens = prompts[0].params, sum(len(prompt.tokens) for prompt in prompts)
-    size = 8 * (tokens - len(prompts[0].tokens)) + 4 * tokens * (params.n - 1)
+    size = 4 * tokens * (params.n - 1)
     if echo:
         size += params.n * sum(len(prompt.text or "") for prompt in prompts)
     keep_unless_small(size, "prompts times n", "n")

@@ -49,6 +49,10 @@ class Budget:
     def contended(self) -> bool:
         return bool(self._waiting)
 
+    def is_held_by(self, holder: object) -> bool:
+        with self._lock:
+            return holder is self._overdrawn or holder in self._held
+
     def ask(self, holder: object, amount: int) -> Future[None] | None:
         """Returns None if the amount is granted now, and otherwise a future of the grant."""
         with self._lock:

@@ -19,7 +19,8 @@ OVERLAP = 1 << 11  # characters
 TOKENISING_BYTES = 32 << 20  # of working memory, for all the windows that are being tokenised
 
 _WORK_PER_BYTE = 200
-# An overlap must begin in step with a run of one character, whose tokens can be this long.
+# The places that are tried for a window's edge. In a run of one character an overlap must begin
+# where a token does, and such tokens can be this many characters long.
 _SHIFTS = 256
 # How white space is split depends on how its run ends, so a window takes in the rest of a run.
 _SPACES = re.compile(r"\s{0,%d}" % (8 * WINDOW))  # noqa: UP031
@@ -86,10 +87,8 @@ class WindowedTokenizer:
         decode, parts, start = self._tokenizer.decode, [], 0
         while start < len(tokens):
             stop_if_client_left()
-            end = start + WINDOW
-            # A window should not end inside a character, which has up to four tokens.
             for end in range(start + WINDOW, start + WINDOW + _SHIFTS):
-                if end >= len(tokens) or "\ufffd" not in decode(list(tokens[end - 4 : end]))[-1:]:
+                if end >= len(tokens) or self._ends_a_character(tokens, end):
                     break
             lead = start
             while lead > 0 and start - lead < 8:  # likewise, the context starts at a character
@@ -109,6 +108,14 @@ class WindowedTokenizer:
         )
         start = next(n for n in range(len(dressed) + 1) if dressed[n : n + len(bare)] == bare)
         return dressed[:start], dressed[start + len(bare) :]
+
+    def _ends_a_character(self, tokens: Sequence[int], end: int) -> bool:
+        """A character has up to four tokens, and any of the last four may be its first.
+
+        Each is tried, since SentencePiece gives U+FFFD for all of a run of bytes that starts badly.
+        """
+        endings = (self._tokenizer.decode(list(tokens[end - n : end])) for n in range(1, 5))
+        return any(text and text[-1] != "\ufffd" for text in endings)
 
     def _quarters(self, tokens: list[int]) -> list[int]:
         """The tokens at a quarter, a half and three quarters of their text, roughly.

@@ -1,5 +1,7 @@
 """POST /v1/chat/completions and its batch form."""
 
+from collections.abc import Iterator, Sequence
+
 import msgspec
 
 from stoker.api.chat import prepare_chat
@@ -9,7 +11,7 @@ from stoker.api.lazy import id_list
 from stoker.api.logprobs import logprob_entries, span_list
 from stoker.api.openai.calls import CallWriter
 from stoker.api.openai.endpoint import Endpoint
-from stoker.api.sampling import check_fan_out
+from stoker.api.sampling import check_fan_out, collect_prompts
 from stoker.api.schema import ChatRequest
 from stoker.api.service import Service
 from stoker.contract.errors import RequestError
@@ -112,8 +114,10 @@ class ChatBatch(Chat):
                 raise RequestError(f"{name} is not supported in a batch.", name)
         if not conversations:
             raise RequestError("messages must not be empty.", "messages")
-        prompts: list[Prompt] = []
+        return collect_prompts(self._prompts(fields, conversations), "messages")
+
+    def _prompts(self, fields: Json, conversations: Sequence[object]) -> Iterator[Prompt]:
         for messages in conversations:
-            prompts += super().prepare(fields | {"messages": messages})
-            check_fan_out(len(conversations), prompts[0].params)
-        return prompts
+            (prompt,) = super().prepare(fields | {"messages": messages})
+            check_fan_out(len(conversations), prompt.params)
+            yield prompt

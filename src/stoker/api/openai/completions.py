@@ -10,7 +10,13 @@ from stoker.api.job import Update
 from stoker.api.lazy import long_list
 from stoker.api.logprobs import finite, label
 from stoker.api.openai.endpoint import Endpoint
-from stoker.api.sampling import check_fan_out, check_prompt, refuse_long_ids, sampling_params
+from stoker.api.sampling import (
+    check_fan_out,
+    check_prompt,
+    collect_prompts,
+    refuse_long_ids,
+    sampling_params,
+)
 from stoker.api.schema import CompletionRequest
 from stoker.api.service import Service
 from stoker.contract.messages import Score
@@ -40,7 +46,8 @@ class Completions(Endpoint[CompletionRequest]):
         many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         sources: Any = body.prompt if many else [body.prompt]
         check_fan_out(len(sources), params)
-        prompts = [check_prompt(self.engine, body, each, params, field) for each in sources]
+        checked = (check_prompt(self.engine, body, each, params, field) for each in sources)
+        prompts = collect_prompts(checked, "prompt")
         body.prompt = ""  # what truncation has dropped is not held to the end of the reply
         return [self._echoed(prompt) for prompt in prompts] if body.echo else prompts
 

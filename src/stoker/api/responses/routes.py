@@ -25,6 +25,7 @@ from stoker.api.service import Service
 from stoker.contract.errors import EngineError, RequestError
 
 MAX_BACKGROUND = 1024  # responses running with no client attached
+_ITEMS_AT_ONCE = 1024  # resolved in one turn of the event loop, which alone may use the store
 _RENAMED = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 
 
@@ -63,7 +64,7 @@ class Responses:
             raise RequestError("Too many background responses are running.", "background", 429)
         service.check_room()
         chat, origins, items = await prepare(
-            _prepare, service, fields, body, self._conversation(body)
+            _prepare, service, fields, body, await self._conversation(body)
         )
         # The caller's id is only a part, or one caller could replace another's response.
         label = re.sub(r"[^\w-]", "", http.headers.get("x-request-id") or body.request_id or "")
@@ -94,7 +95,7 @@ class Responses:
         fields = await read_object(http)
         body = convert(fields, ResponsesRequest)
         service.check_model(body.model)
-        tokens = await prepare(_count, service, fields, body, self._conversation(body))
+        tokens = await prepare(_count, service, fields, body, await self._conversation(body))
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def input_items(self, service: Service, http: Request) -> Response:
@@ -138,7 +139,7 @@ class Responses:
     def _show(self, name: str) -> Response:
         return json_response(self._find(name).response)
 
-    def _conversation(self, body: ResponsesRequest) -> _Conversation:
+    async def _conversation(self, body: ResponsesRequest) -> _Conversation:
         stored: list[bytes] = []
         output: list[Json] = []
         if name := body.previous_response_id:
@@ -150,7 +151,12 @@ class Responses:
             lambda name: self._items(name, "input"),
             lambda name: self._find(name, "input").response["output"],
         )
-        return _Conversation(stored, output + list(map(references.resolve, body.items)))
+        later = list(output)
+        for count, item in enumerate(body.items, 1):
+            later.append(references.resolve(item))
+            if count % _ITEMS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return _Conversation(stored, later)
 
     async def _run_in_background(self, name: str, batches: AsyncIterator[list[Json]]) -> None:
         running = self._running[name]

@@ -15,7 +15,7 @@ from stoker.api.logprobs import finite, span_list
 from stoker.api.openai.chat import Chat
 from stoker.api.openai.completions import Completions
 from stoker.api.openai.endpoint import Endpoint
-from stoker.api.sampling import check_prompt, refuse_long_ids, sampling_params
+from stoker.api.sampling import check_prompt, keep_unless_small, refuse_long_ids, sampling_params
 from stoker.api.schema import GenerationRequest, SamplingFields, StreamOptions, refuse_unsupported
 from stoker.api.service import Service
 from stoker.contract.messages import Score
@@ -110,6 +110,9 @@ async def render_completions(service: Service, http: Request) -> Response:
 def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[Json]:
     refuse_unsupported(fields)
     prompts, body = endpoint.prepare(fields), endpoint.body
+    # Each further job repeats the parameters, and the reply's JSON is copied twice on its way out.
+    repeated = (len(prompts) - 1) * len(msgspec.json.encode(prompts[0].params))
+    keep_unless_small(3 * repeated, "prompts times sampling parameters", "prompt")
     name, jobs = endpoint.envelope(endpoint.request_name(http))["id"], []
     for index, prompt in enumerate(prompts):
         files = [photo.source for photo in prompt.photos if isinstance(photo.source, bytes)]

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stoker.api.sampling import Tally
 from stoker.contract.errors import RequestError
 from stoker.engine.prompts import PromptChecker
 from stoker.text.windows import OVERLAP
@@ -46,17 +47,15 @@ class Pairs:
             elif seam := checker.windows.seam(query, self._shared):
                 self._edge = query[-seam[0] :], seam[1]
         self.rows: list[Row] = []
+        tally = Tally("items", "items")
+        tally.add(8 * len(self._shared))
         for item in items:
             before, shared, after = self._row(item)
             self.rows.append(Row(array("i", before), shared, array("i", after)))
             if not self.rows[-1].length:
                 raise RequestError("The prompt has no tokens.", "prompt")
             checker.check_length(self.rows[-1].length)
-
-    @property
-    def size(self) -> int:
-        """About how many bytes it holds."""
-        return 8 * len(self._shared) + 4 * sum(row.length - len(row.shared) for row in self.rows)
+            tally.add(4 * (len(before) + len(after)))
 
     def tokens(self, row: Row) -> list[int]:
         return [*row.before, *self._shared[row.shared.start : row.shared.stop], *row.after]

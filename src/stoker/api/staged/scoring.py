@@ -13,7 +13,7 @@ from stoker.api.intake import prepare
 from stoker.api.job import Job
 from stoker.api.logprobs import finite
 from stoker.api.openai.endpoint import usage
-from stoker.api.sampling import keep_unless_small, refuse_long_ids
+from stoker.api.sampling import refuse_long_ids
 from stoker.api.service import Service
 from stoker.api.staged.pairs import Pairs
 from stoker.contract.errors import RequestError
@@ -79,7 +79,6 @@ def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
         item_first=body.item_first,
         add_special_tokens=body.add_special_tokens,
     )
-    keep_unless_small(pairs.size, "items", "items")
     return msgspec.structs.replace(body, query="", items=[]), pairs
 
 
