@@ -241,6 +241,8 @@ def prompt_text(template, dialect, fields):
     elif dialect == RESPONSES:
         request = convert(fields, responses.ResponsesRequest)
         fields, _ = responses.chat_fields(fields, request, request.items)
-    unlimited = SimpleNamespace(check_characters=lambda characters: None)
+    unlimited = SimpleNamespace(
+        check_characters=lambda characters: None, check_messages=lambda count: None
+    )
     service = SimpleNamespace(engine=SimpleNamespace(template=template, prompts=unlimited))
     return render(service, convert(fields, Conversation)).text

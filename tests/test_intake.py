@@ -74,6 +74,17 @@ def test_a_long_text_is_refused_on_every_route(server, characters):
         assert ("prompt is too long" in reply.text) == (path == "/v1/messages")
 
 
+def test_too_many_messages_are_refused_before_they_are_rendered(server):
+    messages = said("a")["messages"] * (2**17 + 1)
+    for path, field in (
+        (CHAT, "messages"),
+        ("/v1/messages", "messages"),
+        ("/v1/responses", "input"),
+    ):
+        reply = server.http.post(path, json={field: messages})
+        assert reply.status_code == 400 and "131073 messages are more than the 131072" in reply.text
+
+
 def test_many_ids_are_refused_truncated_or_decoded(server):
     ids = list(range(97, 123)) * 4000
     for path, body in {

@@ -82,6 +82,7 @@ def render(service: Service, conversation: Conversation) -> Rendered:
             "A request may bring a chat_template only under --trust-request-chat-template.",
             "chat_template",
         )
+    service.engine.prompts.check_messages(len(conversation.messages))
     # A template copies its text several times, so one that will not be tokenised is refused first.
     shown = [conversation.messages, conversation.tools, variables]
     service.engine.prompts.check_characters(_characters(shown))

@@ -23,6 +23,9 @@ from stoker.text.windows import WindowedTokenizer
 # A text with fewer characters than this per token of context is simply tokenised.
 _PLAUSIBLE_CHARACTERS = 16
 MAX_TEXT_LENGTH = 2**23  # characters, unless the context is so long that more are plausible
+# Rendering takes about 1 KiB for each message. A context with room for more raises the limit.
+MAX_MESSAGES = 2**17
+_TOKENS_PER_MESSAGE = 4  # about the fewest, with its role and markers
 # Agents shorten a history by the count in the error, so it is exact up to this many contexts.
 _COUNTED_CONTEXTS = 2
 _IDS_AT_ONCE = 1 << 16  # checked in one call, during which no other thread runs
@@ -157,6 +160,16 @@ class PromptChecker:
                 f"This model's maximum context length is {context} tokens, and the prompt's "
                 f"{characters} characters are more than the {limit} that are tokenised.",
                 "prompt",
+            )
+
+    def check_messages(self, messages: int, param: str = "messages") -> None:
+        """Refuses a conversation by its number of messages, before they are copied."""
+        context = self._max_model_len
+        if messages > (limit := max(MAX_MESSAGES, context // _TOKENS_PER_MESSAGE)):
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and the conversation's "
+                f"{messages} messages are more than the {limit} that are rendered.",
+                param,
             )
 
     def check_length(self, tokens: int) -> None:

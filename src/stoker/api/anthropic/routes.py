@@ -38,7 +38,7 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block that has none; nothing 
 
 
 async def messages(service: Service, http: Request) -> Response:
-    fields, reasons = await read_object(http), bool(service.engine.formats.reasoning)
+    fields, reasons = await _read(service, http), bool(service.engine.formats.reasoning)
     service.check_room()
     body, prompt, shape = await prepare(
         lambda: prepare_chat(service, chat_fields(fields, model_reasons=reasons))
@@ -66,7 +66,7 @@ async def count(service: Service, http: Request) -> Response:
         service.check_model(chat.get("model"))
         return len(chat_tokens(service, chat))
 
-    tokens = await prepare(counted, await read_object(http))
+    tokens = await prepare(counted, await _read(service, http))
     return json_response({"input_tokens": tokens})
 
 
@@ -76,6 +76,14 @@ def error_body(error: Exception) -> tuple[Json, int]:
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {message}"
     kind = _ERROR_TYPES.get(status, "api_error")
     return {"type": "error", "error": {"type": kind, "message": message}}, status
+
+
+async def _read(service: Service, http: Request) -> Json:
+    """The request's fields. Too many messages are refused before their translation copies them."""
+    fields = await read_object(http)
+    if isinstance(turns := fields.get("messages"), list):
+        service.engine.prompts.check_messages(len(turns))
+    return fields
 
 
 def _whole(update: Update, at_limit: str) -> Json:

@@ -56,8 +56,7 @@ class Responses:
         self._running: dict[str, _Running] = {}
 
     async def create(self, service: Service, http: Request) -> Response:
-        fields = await read_object(http)
-        body = convert(fields, ResponsesRequest)
+        fields, body = await _read(service, http)
         if body.background and not body.store:
             raise RequestError("background needs store to be true.", "background")
         if body.background and len(self._running) >= MAX_BACKGROUND:
@@ -92,8 +91,7 @@ class Responses:
         return json_response(record.response)
 
     async def count(self, service: Service, http: Request) -> Response:
-        fields = await read_object(http)
-        body = convert(fields, ResponsesRequest)
+        fields, body = await _read(service, http)
         service.check_model(body.model)
         tokens = await prepare(_count, service, fields, body, await self._conversation(body))
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
@@ -197,6 +195,14 @@ class Responses:
         if running := self._running.get(name):
             running.job.abort()
             await asyncio.shield(running.task)
+
+
+async def _read(service: Service, http: Request) -> tuple[Json, ResponsesRequest]:
+    """Too many items are refused first, since converting them would hold up the event loop."""
+    fields = await read_object(http)
+    if isinstance(items := fields.get("input"), list):
+        service.engine.prompts.check_messages(len(items), "input")
+    return fields, convert(fields, ResponsesRequest)
 
 
 def _prepare(
