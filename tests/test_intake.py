@@ -14,9 +14,12 @@ import pytest
 
 from faults import in_flight, serve_faulty
 from stoker.api import lazy
+from stoker.api.intake import Intake, Visit
 from stoker.api.responses.request import ResponsesRequest
 from stoker.api.responses.routes import Responses
+from stoker.api.responses.store import Record
 from stoker.api.staged.scoring import JOB_TOKENS
+from stoker.contract.budget import current_account
 from support import begin, children, is_running, wait_for
 
 CONTEXT, LIMIT = 2048, 4
@@ -238,3 +241,20 @@ def test_a_long_list_is_made_a_slice_at_a_time_off_the_event_loop():
     sizes, threads = zip(*calls, strict=True)
     assert sum(sizes) == 10_000 and max(sizes) == lazy.SLICE_VALUES // 2
     assert threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("stored_bytes, draws", [(100, False), (100_000, True)])
+def test_a_long_stored_conversation_counts_as_part_of_the_body(stored_bytes, draws):
+    responses = Responses()
+    item = json.dumps({"role": "user", "content": "a" * stored_bytes}).encode()
+    responses._store.put(Record({"id": "earlier", "output": []}), [item])
+    visit = Visit(Intake(most_preparing=1, cache_bytes=0))
+
+    async def continue_it():
+        current_account.set(visit)
+        await responses._conversation(ResponsesRequest(previous_response_id="earlier"))
+
+    asyncio.run(continue_it())
+    assert bool(visit.budgets_held()) == draws
+    visit.end_preparing()
+    assert not visit.budgets_held()

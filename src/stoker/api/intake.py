@@ -130,6 +130,11 @@ class Visit(Account):
             await self._draw(parsed_bytes)
         return body
 
+    async def extend_body(self, size: int) -> None:
+        """Counts stored input as part of this request's body. `size` is its parsed form's."""
+        if size > FREE_BODY_BYTES:
+            await self._draw(size)
+
     async def run(self, work: Callable[[], T]) -> T:
         """If the client leaves, this still waits for the thread, which holds memory to its end."""
         async with self._intake.starting:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from stoker.api.chat import PreparedChat, chat_tokens, prepare_chat
 from stoker.api.http import Json, convert, event_stream, json_response, read_object
-from stoker.api.intake import prepare
+from stoker.api.intake import current_visit, prepare
 from stoker.api.job import BATCH_TOKENS, Job
 from stoker.api.responses.envelope import envelope
 from stoker.api.responses.items import References, listed_items, page
@@ -26,6 +26,7 @@ from stoker.contract.errors import EngineError, RequestError
 
 MAX_BACKGROUND = 1024  # responses running with no client attached
 _ITEMS_AT_ONCE = 1024  # resolved in one turn of the event loop, which alone may use the store
+_PARSED_PER_BYTE = 4  # about what a byte of a stored item takes once it is parsed and rendered
 _RENAMED = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 
 
@@ -145,6 +146,7 @@ class Responses:
                 raise RequestError("The previous response has not ended.", "previous_response_id")
             output = self._find(name, "previous_response_id").response["output"]
             stored = self._items(name)
+            await current_visit().extend_body(_PARSED_PER_BYTE * sum(map(len, stored)))
         references = References(
             lambda name: self._items(name, "input"),
             lambda name: self._find(name, "input").response["output"],

@@ -3,6 +3,7 @@
 The server keeps nothing between the chunks of a stream. Its state is the ids so far.
 """
 
+import contextlib
 import uuid
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ from stoker.api.openai.endpoint import usage
 from stoker.api.sampling import keep_unless_small
 from stoker.api.schema import ChatRequest, CompletionRequest
 from stoker.api.service import Service
-from stoker.contract.budget import stop_if_client_left
+from stoker.contract.budget import Budget, borrowed, stop_if_client_left
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import FinishReason, Output, Score
 from stoker.contract.messages import Request as WorkerRequest
@@ -29,6 +30,10 @@ from stoker.engine.prompts import Prompt
 from stoker.text.parser import ReplyShape
 
 _BYTES_PER_TOKEN = 200  # about, while it is replayed: its id, its text and its offset
+# Replaying is plain Python. Several long replays at once would be no quicker, and the event loop
+# would have to win the GIL from each of them, so they take turns.
+_LONG_REPLAY_TOKENS = 4096
+_LONG_REPLAYS = Budget.of_turns(1)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
@@ -229,13 +234,15 @@ def _replay(
     request = WorkerRequest(0, prompt.tokens, len(prompt.tokens), params, 0, stops)
     choice = Choice(request, prompt._replace(params=params), endpoint.tokenizer, lambda: None)
     reader = Reader(number, choice, endpoint.shapes[0] if endpoint.shapes else ReplyShape())
-    if earlier:
-        choice.absorb(Output(0, earlier, [Score(0, 0, [])] * len(earlier)))
-        reader.read()
-    if not choice.finish_reason:
-        choice.absorb(Output(0, tokens, scores, prompt_scores, made.finish_reason))
-    choice.stop_reason = made.stop_reason if choice.stop_reason is None else choice.stop_reason
-    return reader.read()
+    is_long = len(earlier) + len(tokens) > _LONG_REPLAY_TOKENS
+    with borrowed(_LONG_REPLAYS) if is_long else contextlib.nullcontext():
+        if earlier:
+            choice.absorb(Output(0, earlier, [Score(0, 0, [])] * len(earlier)))
+            reader.read()
+        if not choice.finish_reason:
+            choice.absorb(Output(0, tokens, scores, prompt_scores, made.finish_reason))
+        choice.stop_reason = made.stop_reason if choice.stop_reason is None else choice.stop_reason
+        return reader.read()
 
 
 def _prompt_scores(prompt: Prompt, generated: Generated) -> list[Score]:
