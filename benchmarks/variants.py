@@ -21,6 +21,7 @@ import triton
 from deployments import DEPLOYMENTS, deployment
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import CompiledKernel
 
 from stoker.contract.errors import size_text
@@ -89,7 +90,7 @@ def serialises_products(compiled: CompiledKernel) -> bool:
     """Returns whether ptxas makes each `wgmma` wait for the last, which it says only in its log."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
-        command = [knobs.nvidia.ptxas.path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     return "wgmma.mma_async instructions are serialized" in log.stdout + log.stderr
 
