@@ -17,6 +17,7 @@ from stoker.models.config.vision import GlmVisionConfig, SiglipConfig
 from stoker.ops.interface import Activation, Array, Ops
 from stoker.weights.blueprint import Blueprint, upload
 
+NORMALISED_AT_ONCE = 1 << 14  # values, so that their float64 temporaries stay in the CPU's cache
 TowerLinear = partial(Linear, coarsest="dtype")  # a tower is small, and is not rounded
 
 
@@ -49,9 +50,13 @@ class Tower(ABC):
         grid = pixels.reshape(picture.height // size, size, -1, size, 3).transpose(0, 2, 4, 1, 3)
         patches = self.by_token(grid).reshape(-1, 3, size * size)
         gains, offsets = np.array([self.config.gains, self.config.offsets])[..., None]
+        values = np.empty((min(SLICE_ROWS, len(patches)), 3, frames, size * size), np.float32)
+        run = max(1, NORMALISED_AT_ONCE // (3 * size * size))
         for part, rows in slices(len(patches)):
-            values = np.tile((patches[part] * gains + offsets).astype(np.float32), frames)
-            yield part, upload(values.reshape(rows, -1), ops)
+            for first in range(0, rows, run):
+                normalised = patches[part][first : first + run] * gains + offsets
+                values[first : first + len(normalised)] = normalised[:, :, None]
+            yield part, upload(values[:rows].reshape(rows, -1), ops)
 
 
 class GlmTower(Tower):

@@ -45,7 +45,8 @@ class Pictures:
             while cached and sum(map(len, cached.values())) > room:
                 cached.popitem(last=False)
             if picture.compressed:
-                picture = replace(picture, pixels=zlib.decompress(picture.pixels), compressed=False)
+                pixels = zlib.decompress(picture.pixels, bufsize=3 * picture.height * picture.width)
+                picture = replace(picture, pixels=pixels, compressed=False)
             cached[picture.digest] = self._tower.encode(self._ops, picture)
         cached.move_to_end(picture.digest)
         return cached[picture.digest]
