@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.contract.messages import Planned, Request
+from stoker.contract.messages import Capacity, Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.models.resolve import resolve
 from stoker.schedule.sequence import Sequence
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 
 PREFILLED = 512
 
@@ -52,7 +52,7 @@ def main() -> None:
     settings = Settings(model=args.model, dtype="bfloat16", enable_prefix_caching=False)
     worker = Worker(settings, resolve(settings), messages.append)
     plan = messages[0]
-    assert isinstance(plan, Planned)
+    assert isinstance(plan, Capacity)
     tokens = random.Random(0).choices(range(plan.vocab_size), k=max(args.contexts))
     params = SamplingParams(max_tokens=200)
     print(f"{'context':>8}{'ms/token':>10}{'prefill/s':>11}{'memory MiB':>12}{'peak MiB':>10}")

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from steps import make_chunk, time_step
 
 from stoker.contract.settings import Settings
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 
 INT4 = {"targets": [r"re:.*experts[.].*"], "weights": {"num_bits": 4, "group_size": 32}}
 FORMATS = {

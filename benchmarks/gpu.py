@@ -28,10 +28,10 @@ def count_cards() -> int:
         return 2
     import torch
 
-    from stoker.ops.triton.card import check_cards
+    from stoker.ops.triton.devices.gpu import check_gpus
 
     try:
-        check_cards(1)
+        check_gpus(1)
     except StartupError as error:
         raise SystemExit(error) from None
     return torch.cuda.device_count()

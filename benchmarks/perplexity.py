@@ -14,7 +14,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.files import read_text
 from stoker.contract.settings import Settings
 from stoker.models.resolve import resolve
-from stoker.text.tokenizer import Tokenizer
+from stoker.tokenizer.tokenizer import Tokenizer
 
 CHUNK = 512
 

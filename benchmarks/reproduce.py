@@ -20,7 +20,7 @@ from race import WORKLOADS, Row, measure, ratios
 
 from stoker.contract.settings import Settings
 from stoker.models.resolve import resolve
-from stoker.worker.machine import physical_cores
+from stoker.worker.startup.machine import physical_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = Path(
@@ -187,8 +187,8 @@ def main() -> None:
         if part in RACES:
             races[part] = run_race(part, args)
             kept.write_text(json.dumps(races, indent=1))
-            picture = chart({race.title: races[key] for key, race in RACES.items() if key in races})
-            (args.out / "benchmarks.svg").write_text(picture)
+            tile = chart({race.title: races[key] for key, race in RACES.items() if key in races})
+            (args.out / "benchmarks.svg").write_text(tile)
 
 
 if __name__ == "__main__":

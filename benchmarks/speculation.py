@@ -15,8 +15,8 @@ from stoker.contract.messages import Request, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.models.resolve import resolve
-from stoker.text.tokenizer import Tokenizer
-from stoker.worker.core import Worker
+from stoker.tokenizer.tokenizer import Tokenizer
+from stoker.worker.loop import Worker
 
 TURN_TOKENS = 16
 REST_SECONDS = 0.005  # for the other worker's threads to stop spinning

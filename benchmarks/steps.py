@@ -11,13 +11,13 @@ import time
 from array import array
 from collections.abc import Iterator
 
-from stoker.contract.messages import Planned, Request
+from stoker.contract.messages import Capacity, Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.models.resolve import resolve
 from stoker.schedule.scheduler import Chunk
 from stoker.schedule.sequence import Sequence
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 
 # name: sequences, tokens already cached in each, new tokens in each
 SHAPES = {
@@ -77,7 +77,7 @@ def main() -> None:
     settings = Settings(model=args.model, enable_step_profile=args.profile, **formats)
     worker = Worker(settings, resolve(settings), messages.append)
     plan = messages[0]
-    assert isinstance(plan, Planned)
+    assert isinstance(plan, Capacity)
     print(f"{plan.backend}, {plan.dtype}\n{'':14}{'median ms':>10}{'best ms':>10}{'tokens/s':>10}")
     for name in args.shapes:
         sequences, cached, new = SHAPES[name]

@@ -28,11 +28,11 @@ from stoker.contract.errors import size_text
 from stoker.contract.settings import Settings
 from stoker.models.assemble import dummy_tensors
 from stoker.models.config import read_config
+from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware, Variant
 from stoker.ops.triton.miscompiles import disassemble, register_races
-from stoker.ops.triton.rehearsal import Rehearsal
-from stoker.worker.declaration import declare
-from stoker.worker.gpu import rehearse
+from stoker.worker.startup.declaration import declare
+from stoker.worker.startup.gpu import rehearse
 
 CARDS = {
     "sm_90": Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10),  # H100
@@ -44,7 +44,7 @@ CARDS = {
 
 def rehearse_rank(
     settings: Settings, rank: int, cards: list[Hardware], *, short: bool = False
-) -> list[Rehearsal]:
+) -> list[DryRunDevice]:
     config = read_config(folder := Path(settings.model), settings.max_model_len)
     if short:  # still with every kind of layer
         config.num_hidden_layers, config.vision = 4, None

@@ -83,6 +83,7 @@ void bind_module(nb::module_& module) {
   define(module, "rms_norm", ops::rms_norm);
   define(module, "layer_norm", ops::layer_norm);
   define(module, "activate", ops::activate);
+  define(module, "add", ops::add);
   define(module, "clear", ops::clear);
   define(module, "gather", ops::gather);
   define(module, "rope_angles", ops::rope_angles);

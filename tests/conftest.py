@@ -23,10 +23,10 @@ def pytest_configure():
     # A script's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if ON_GPU:
-        from stoker.ops.triton.card import check_cards
+        from stoker.ops.triton.devices.gpu import check_gpus
 
         try:
-            check_cards(1)
+            check_gpus(1)
         except StartupError as error:
             raise pytest.UsageError(error) from None
 

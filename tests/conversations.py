@@ -10,11 +10,11 @@ import re
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from stoker.api.anthropic import request as anthropic
-from stoker.api.chat import render
-from stoker.api.http import convert
-from stoker.api.responses import request as responses
-from stoker.api.schema import Conversation
+from stoker.api.dialects.anthropic import request as anthropic
+from stoker.api.dialects.responses import request as responses
+from stoker.api.generate.chat_request import render
+from stoker.api.generate.schema import Conversation
+from stoker.api.web.http import convert
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 DIALECTS = (CHAT, RESPONSES, MESSAGES)

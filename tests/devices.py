@@ -27,6 +27,6 @@ def triton_ops(dtype):
 
 @functools.cache
 def _card():
-    from stoker.ops.triton.card import Card
+    from stoker.ops.triton.devices.gpu import Gpu
 
-    return Card(0, 1)
+    return Gpu(0, 1)

@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file
 
-from stoker.worker.drafts.pacing import Lead
+from stoker.worker.speculation.pacing import Draft
 from support import CONFIGS, edit_tensors, write_hybrid
 
 
@@ -79,7 +79,7 @@ def force_drafts(worker, replies, right):
         true = replies[sequence.request.id][sequence.generated :][:64]
         return [token if chance.random() < right else (token + 1) % 256 for token in true]
 
-    runner._lookup.lead = lambda sequence: Lead(0, guesses(sequence))
+    runner._lookup.lead = lambda sequence: Draft(0, guesses(sequence))
     if network := runner._network:
         guess = network.guess
         network.guess = lambda *arguments: {each: guesses(each) for each in guess(*arguments)}

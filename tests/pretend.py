@@ -1,4 +1,4 @@
-"""A stand-in for torch.cuda and Triton's driver, so that `Card` itself runs without a GPU.
+"""A stand-in for torch.cuda and Triton's driver, so that `Gpu` itself runs without a GPU.
 
 Kernels are interpreted. A graph is what it is on a card: a fixed list of launches, with the
 addresses and numbers that they had when they were captured.
@@ -15,10 +15,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from stoker.ops.triton import card
-from stoker.ops.triton.interpreter import Interpreter
+from stoker.ops.triton.devices import gpu as card
+from stoker.ops.triton.devices.interpreter import Interpreter
 from stoker.ops.triton.kernel import Variant
-from stoker.worker import gpu
+from stoker.worker.startup import gpu
 
 GIB = 1 << 30
 

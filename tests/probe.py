@@ -12,7 +12,7 @@ from pathlib import Path
 from stoker.contract.messages import Request, Submit
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 
 TOKENS = random.Random(0).choices(range(3, 256), k=45)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from stoker.ops.triton.interpreter import Interpreter
+from stoker.ops.triton.devices.interpreter import Interpreter
 
 
 class Sanitiser(Interpreter):

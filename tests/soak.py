@@ -41,7 +41,7 @@ HEAVY_KEPT_MIB = 100  # that the front may hold after all the heavy inputs
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = PATHS = (
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
 )
-WORDS = "coal steam valve gauge piston boiler ash shovel".split()  # noqa: SIM905
+WORDS = "coal steam valve gauge piston boiler ash shovel".split()
 OPTIONS = [
     {},
     {"temperature": 0},

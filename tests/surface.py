@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 import stoker
-from stoker.cli.main import COMMANDS
-from stoker.cli.parser import Parser
+from stoker.__main__ import COMMANDS
+from stoker.cli.args.parser import Parser
 from stoker.contract.settings import Settings
 
 TALK = [{"role": "user", "content": "Hello"}]
@@ -35,7 +35,7 @@ trust-remote-code: true
 
 def command_parser(name):
     parser = Parser(prog=f"stoker {name}")
-    importlib.import_module(f"stoker.cli.{COMMANDS[name][0]}").add_arguments(parser)
+    importlib.import_module(COMMANDS[name][0]).add_arguments(parser)
     return parser
 
 

@@ -12,11 +12,11 @@ import msgspec
 import pytest
 from starlette.datastructures import Headers
 
-from stoker.api.options import ServerOptions
-from stoker.api.origins import Origins
 from stoker.api.routes import OPEN_PATHS
-from stoker.cli.flags import add_arguments, given
-from stoker.cli.parser import Parser
+from stoker.api.server.origins import Origins
+from stoker.api.web.options import ServerOptions
+from stoker.cli.args.flags import add_arguments, given
+from stoker.cli.args.parser import Parser
 from stoker.contract.channel import Inbox
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import ToWorker

@@ -15,20 +15,20 @@ import pytest
 import tokenizers
 
 from stoker import SamplingParams
-from stoker.api import bodies
-from stoker.api.staged.pairs import Pairs
+from stoker.api.dialects.tokens.pairs import Pairs
+from stoker.api.web import bodies
 from stoker.contract.budget import Account, Budget, ClientLeftError, current_account
 from stoker.contract.errors import PromptTooLongError, RequestError
-from stoker.contract.messages import Abort, Guidance, Request, Score, Submit, Vocabulary
+from stoker.contract.messages import Abort, ConstraintSpec, GrammarVocab, Request, Score, Submit
 from stoker.contract.settings import Settings
-from stoker.engine import guidance
-from stoker.engine.prompts import PromptChecker
+from stoker.engine.prepare import constraints
+from stoker.engine.prepare.grammar_check import Vetter
+from stoker.engine.prepare.prompts import PromptChecker
 from stoker.engine.scores import ScoreList
-from stoker.engine.vetter import Vetter
-from stoker.text import windows
-from stoker.text.tokenizer import Tokenizer
-from stoker.worker.gate import Gate
-from stoker.worker.guide import Lexicon
+from stoker.tokenizer import windows
+from stoker.tokenizer.tokenizer import Tokenizer
+from stoker.worker.sampling.constraints import GrammarCompiler
+from stoker.worker.sampling.grammar_queue import GrammarQueue
 from support import ROOT, wait_for
 
 PROSE = (ROOT / "docs/architecture.md").read_text()
@@ -41,7 +41,7 @@ def folder(request, tmp_path_factory):
     """A tokenizer of either kind, which puts a token on each side of a text."""
     made, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
     if request.param == "bytes":
-        words = steps.Split(tokenizers.Regex(SPLIT), "isolated")
+        words = steps.Sharding(tokenizers.Regex(SPLIT), "isolated")
         made.pre_tokenizer = steps.Sequence([words, steps.ByteLevel(False, use_regex=False)])
         made.decoder, alphabet = tokenizers.decoders.ByteLevel(), steps.ByteLevel.alphabet()
     else:
@@ -176,7 +176,7 @@ def test_threads_keep_no_words(folder):
     """In a process of its own, where freed memory cannot hide the growth."""
     program = """
 import random, resource, sys, threading, pathlib
-from stoker.text.tokenizer import Tokenizer
+from stoker.tokenizer.tokenizer import Tokenizer
 tokenizer = Tokenizer(pathlib.Path(sys.argv[1]))
 def work(rng):
     for _ in range(3000):
@@ -245,7 +245,7 @@ def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatc
     tried, finish = [], threading.Event()
 
     def try_out(self, grammar, seconds):
-        if "slow" in grammar and seconds == guidance.COMPILE_SECONDS:
+        if "slow" in grammar and seconds == constraints.COMPILE_SECONDS:
             tried.append(grammar)
             return finish.wait(60)
         return "slow" not in grammar
@@ -255,7 +255,7 @@ def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatc
         return builder.build(params, [0], None, "structured_outputs")
 
     monkeypatch.setattr(Vetter, "try_out", try_out)
-    builder = checker(Tokenizer(folder), 100).guidance
+    builder = checker(Tokenizer(folder), 100).constraints
     first, second, third = (Account(Budget(1)) for _ in range(3))
     with ThreadPoolExecutor(2) as pool:
         running = pool.submit(as_request, first, build, "slow1")
@@ -270,18 +270,21 @@ def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatc
 
 def test_in_the_worker_a_slow_grammar_delays_no_other_and_is_dropped_with_its_request(monkeypatch):
     def submit(number, grammar):
-        wanted = Guidance(grammar, None, slow=grammar != "quick")
-        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], guidance=wanted))
+        wanted = ConstraintSpec(grammar, None, slow=grammar != "quick")
+        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], constraint=wanted))
 
     def compile_grammar(self, grammar):
         compiled.append(grammar)
         return grammar == "quick" or finish.wait(60)
 
     compiled, finish = [], threading.Event()
-    monkeypatch.setattr(Lexicon, "compile", compile_grammar)
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_grammar)
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
-    gate, (slow, dropped, quick) = Gate(), map(submit, range(3), ["slow", "dropped", "quick"])
-    ready = gate.admit([Vocabulary([b"a"], [], [0]), slow, dropped, quick], idle=True)
+    gate, (slow, dropped, quick) = (
+        GrammarQueue(),
+        map(submit, range(3), ["slow", "dropped", "quick"]),
+    )
+    ready = gate.admit([GrammarVocab([b"a"], [], [0]), slow, dropped, quick], idle=True)
     assert (ready or wait_for(lambda: gate.admit([], idle=True))) == [quick]
     assert gate.admit([Abort([1])], idle=True) == [Abort([1])]
     finish.set()

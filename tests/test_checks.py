@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import devices  # noqa: F401 (before Triton)
-from stoker.checks.calls import COMPUTING_OPS, FUSABLE_OPS
-from stoker.checks.cases import cases_of
+from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS
+from stoker.checks.cases.case import cases_of
+from stoker.checks.cases.selection import at_sizes, for_a_first_start
 from stoker.checks.compare import Comparer
 from stoker.checks.runner import Runner
-from stoker.checks.selection import at_sizes, for_a_first_start
 from stoker.checks.startup import CONTEXT_TOKENS
 from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.checks.twin import TwinRunner
@@ -19,12 +19,12 @@ from stoker.models.assemble import dummy_tensors
 from stoker.models.config import read_config
 from stoker.ops.native import NativeOps
 from stoker.ops.triton.backend import TritonOps
-from stoker.ops.triton.card import GPUTarget
+from stoker.ops.triton.devices.gpu import GPUTarget
+from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware
-from stoker.ops.triton.rehearsal import Rehearsal
-from stoker.worker.checkup import declare_without_weights
-from stoker.worker.declaration import declare
-from stoker.worker.dry_run import dry_run, trace
+from stoker.worker.doctor.run import declare_without_weights
+from stoker.worker.startup.declaration import declare
+from stoker.worker.startup.dry_run import dry_run, trace
 from support import CONFIGS, ROOT, full
 
 SIZES = {"max_model_len": 400, "max_num_seqs": 4, "max_num_batched_tokens": 40}
@@ -134,7 +134,7 @@ def test_a_first_start_notices_wrong_scores_in_an_indexer_of_the_real_budget(mon
 def test_a_first_start_tries_both_decodes_and_prompts(max_num_seqs):
     sizes = SIZES | {"max_num_seqs": max_num_seqs}
     settings = Settings(model=CONFIGS / "tiny-qwen3-next.json", **sizes)
-    ops = TritonOps("float32", 1, Rehearsal(Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10)))
+    ops = TritonOps("float32", 1, DryRunDevice(Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10)))
     calls = trace(ops, declare_without_weights(settings, 0))
     chosen = for_a_first_start(calls, VariantFinder(ops).variants_of)
     for op in ("attention", "delta_rule"):
@@ -143,7 +143,7 @@ def test_a_first_start_tries_both_decodes_and_prompts(max_num_seqs):
         assert min(lengths) == 1 and max(lengths) >= 16, op
 
 
-class EveryGraph(Rehearsal):
+class EveryGraph(DryRunDevice):
     """Launches each bucket's step, as capturing on a card does."""
 
     def graphs(self, runs):

@@ -1,4 +1,4 @@
-"""`doctor`'s cases and a first start's check, through `Card` and a stand-in for torch.cuda."""
+"""`doctor`'s cases and a first start's check, through `Gpu` and a stand-in for torch.cuda."""
 
 import threading
 from types import SimpleNamespace
@@ -12,11 +12,11 @@ from stoker.checks.passes import FOLDER
 from stoker.checks.triton import TritonExamination
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.ops.triton import card
 from stoker.ops.triton.backend import TritonOps
-from stoker.worker.checkup import declare_without_weights
-from stoker.worker.core import Worker
-from stoker.worker.dry_run import trace
+from stoker.ops.triton.devices import gpu as card
+from stoker.worker.doctor.run import declare_without_weights
+from stoker.worker.loop import Worker
+from stoker.worker.startup.dry_run import trace
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
 
@@ -26,14 +26,14 @@ SMALL = {"backend": "triton", "dtype": "float32", "max_model_len": 32, "max_num_
 @pytest.fixture
 def pretended(monkeypatch):
     monkeypatch.setattr(card, "FLUSH_BYTES", 64)
-    monkeypatch.setattr(card.Card, "timed_side", 16)
+    monkeypatch.setattr(card.Gpu, "timed_side", 16)
     return PretendedCard(monkeypatch)
 
 
 def examine(pretended, folder, op_names):
     """Returns the result of each op's first case. The stand-in refuses torch's calls in a graph."""
     settings = Settings(model=str(folder), **SMALL)
-    ops = TritonOps("float32", 1, card.Card(0, 1))
+    ops = TritonOps("float32", 1, card.Gpu(0, 1))
     examination = TritonExamination(
         ops, trace(ops, declare_without_weights(settings, 0)), settings, threads=1
     )

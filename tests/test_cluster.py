@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from faults import IMPATIENT
-from stoker.worker.machine import physical_cores
+from stoker.worker.startup.machine import physical_cores
 from support import ROOT, copy_model, is_running, serve, wait_for
 
 RAY = "--distributed-executor-backend", "ray"
@@ -102,7 +102,7 @@ def test_an_unreachable_cluster(tiny, no_cluster):
 
 
 def test_with_no_cluster_the_ranks_run_here(monkeypatch, caplog):
-    from stoker.engine import cluster
+    from stoker.engine.replicas import ray_cluster as cluster
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(cluster.ray, "init", Mock(side_effect=ConnectionError))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from commands import silent_port, stoker
-from stoker.cli.main import COMMANDS, main
+from stoker.__main__ import COMMANDS, main
 from support import CONFIGS, serve, wait_for
 
 
@@ -65,7 +65,7 @@ def test_a_mistake_gets_one_line(tmp_path, line, status, cause):
 
 
 def test_a_full_disk_gets_one_line():
-    with open("/dev/full", "w") as full:  # noqa: PTH123
+    with open("/dev/full", "w") as full:
         streams = {"capture_output": False, "stdout": full, "stderr": subprocess.PIPE}
         done = stoker("plan", CONFIGS / "tiny-qwen3-next.json", status=1, **streams)
     assert done.stderr == "stoker: error: No space left on device\n"
@@ -91,5 +91,11 @@ def test_serve_imports_nothing_of_the_other_commands(tiny):
     with serve(tiny, command=(sys.executable, "-X", "importtime", "-m", "stoker")) as server:
         imported = set(re.findall(r"\| +(\S+)$", server.log, re.MULTILINE))
     own = {name.removeprefix("stoker.cli.") for name in imported if name.startswith("stoker.cli.")}
-    assert "flags" in own and own <= {"main", "parser", "help", "flags", "serve"}
+    assert "args.flags" in own and own <= {
+        "args",
+        "args.parser",
+        "args.help",
+        "args.flags",
+        "serve",
+    }
     assert not imported & {"numpy", "yaml", "readline"}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.engine.defaults import sampling_defaults
+from stoker.engine.prepare.defaults import sampling_defaults
 from stoker.models.config import ARCHITECTURES, read_config
 from stoker.models.resolve import resolve
 from support import CONFIGS, SIZES, copy_model, serve, write_hybrid
@@ -127,7 +127,11 @@ def test_a_sigmoid_output_gate_and_unnormalised_experts(tmp_path):
 # What transformers' configs declare and the forward pass does not depend on.
 FOR_TRAINING = {"attention_dropout", "initializer_range", "pretraining_tp", "use_cache"}
 FOR_TRAINING |= {"output_router_logits", "router_aux_loss_coef"}
-TOKEN_IDS = {"bos_token_id", "pad_token_id", "eos_token_id"}  # `engine/defaults.py` reads the last
+TOKEN_IDS = {
+    "bos_token_id",
+    "pad_token_id",
+    "eos_token_id",
+}  # `engine/prepare/defaults.py` reads the last
 DERIVED_IN_GLM = {"head_dim", "qk_head_dim", "num_key_value_heads"}
 
 

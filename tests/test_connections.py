@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 from faults import complete, in_flight, serve_faulty
-from stoker.api.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
+from stoker.api.server.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 from support import certify, full, serve, wait_for, workers
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"

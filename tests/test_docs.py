@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from commands import ENVIRONMENT, STOKER
-from stoker.cli import flags
-from stoker.cli.parser import Parser
-from stoker.contract.foreign import FOREIGN
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
 from stoker.contract.settings import flag
+from stoker.contract.vllm.flags import FOREIGN
 from support import ROOT, SMOL, downloaded, serve
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

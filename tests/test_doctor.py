@@ -14,9 +14,9 @@ import make_model
 from faults import Faults
 from stoker.checks.passes import FOLDER
 from stoker.cli import doctor
-from stoker.cli.parser import Parser
+from stoker.cli.args.parser import Parser
 from stoker.contract.settings import version
-from stoker.engine.checkup import Doctor
+from stoker.engine.doctor import Doctor
 from support import CONFIGS, SMOL, downloaded, full, serve, write_hybrid
 
 STOKER = (sys.executable, "-m", "stoker")
@@ -35,7 +35,7 @@ NativeOps.rope = lambda ops, x, angles, head_dim: rope(ops, x, angles * 1.01, he
 NativeOps.rope_angles = lambda *arguments: segfault()
 """
 WRONG_TRITON_KERNEL = """
-from stoker.ops.triton.interpreter import Interpreter
+from stoker.ops.triton.devices.interpreter import Interpreter
 launch = Interpreter.run
 def run(device, kernel, grid, values, *rest):
     launch(device, kernel, grid, values, *rest)

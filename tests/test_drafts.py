@@ -12,8 +12,8 @@ from stoker.contract.errors import StartupError
 from stoker.contract.messages import Request
 from stoker.contract.settings import Settings
 from stoker.schedule.sequence import Sequence
-from stoker.worker.drafts.ngram import Lookup
-from stoker.worker.drafts.pacing import Costs, Lead, Odds, worthwhile
+from stoker.worker.speculation.ngram import Lookup
+from stoker.worker.speculation.pacing import AcceptanceRate, Costs, Draft, worthwhile
 from test_flags import parse
 
 
@@ -71,12 +71,12 @@ def test_a_lookup_copies_from_a_longest_match(tokens, shortest):
 
 def paced(right, row_seconds, requests=1):
     """The mean draft length on a machine whose steps take 1 s and so much for each row."""
-    chance, costs, odds, lengths = random.Random(0), Costs(), Odds([0.7] * 4), []
+    chance, costs, odds, lengths = random.Random(0), Costs(), AcceptanceRate([0.7] * 4), []
     for _ in range(400):
         length = worthwhile(odds.chances(0, 8), costs.price(requests))
         seconds = 1 + row_seconds * requests * (1 + length)
         costs.stepped(requests, requests * length, seconds * chance.uniform(0.95, 1.05))
-        odds.learn(Lead(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
+        odds.learn(Draft(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
         lengths.append(length)
     return sum(lengths[100:]) / 300
 

@@ -13,7 +13,7 @@ import pytest
 from stoker.contract.budget import Account, Budget, ClientLeftError, current_account
 from stoker.contract.errors import RequestError
 from stoker.contract.settings import Settings
-from stoker.text import fetch
+from stoker.media import fetch
 from support import ROOT, certify, serve, write_hybrid
 
 CAT = (ROOT / "tests/vectors/cat.jpg").read_bytes()

@@ -10,13 +10,13 @@ from functools import partial
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.cli import flags
-from stoker.cli.main import COMMANDS, main
-from stoker.cli.parser import Parser
+from stoker.__main__ import COMMANDS, main
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json
-from stoker.contract.foreign import review
-from stoker.contract.vllm_flags import VLLM_FLAGS, is_vllm_flag
+from stoker.contract.vllm.flag_names import VLLM_FLAGS, is_vllm_flag
+from stoker.contract.vllm.flags import review
 from support import copy_model, serve, shared_file
 
 
@@ -109,7 +109,7 @@ def test_a_refusal_names_the_flag(refusal, line, cause):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_real_flag_is_never_taken_for_a_typo(command, capsys):
     parser = Parser()
-    importlib.import_module(f"stoker.cli.{COMMANDS[command][0]}").add_arguments(parser)
+    importlib.import_module(COMMANDS[command][0]).add_arguments(parser)
     names = {*VLLM_FLAGS, "--no-enable-log-outputs"} - {*parser._option_string_actions}
     assert {"--max-loras", "--max-num-queued-tokens", "--log-level", "-dc"} <= names
     for name in names:

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from packers import FORMATS
-from stoker.ops.layouts import SPAN, Layout, MatrixShape, Part, Trellis, decode
+from stoker.ops.interface import Glu
+from stoker.ops.layouts import SPAN, Layout, MatrixShape
 from stoker.ops.native import NativeOps
+from stoker.ops.rows import Part, Trellis, decode
 from stoker.ops.torch import TorchOps
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
@@ -180,10 +182,12 @@ def test_pieces_in_different_layouts_make_one_matrix(plain_ops, tmp_path, first,
     if mixed:
         b, other = {"weight": values[1]}, values[1]
     pieces = [Piece("a.weight", (200, 64), 110, 37), Piece("b.weight", (200, 64), 3, 37)]
-    shape, x = MatrixShape(74 // (1 + gated), 64, gated=gated, limit=1.0), normal(9, 64)
+    shape, x = MatrixShape(74 // (1 + gated), 64, gated=gated), normal(9, 64)
     packed = load(plain_ops, tmp_path, form.config, {"a": a, "b": b}, shape, pieces)
     out, bias = Guarded(plain_ops, np.zeros((9, shape.outputs))), normal(74)
-    plain_ops.linear(out.out, put(plain_ops, x), packed, put(plain_ops, bias), 0.5)
+    plain_ops.linear(
+        out.out, put(plain_ops, x), packed, put(plain_ops, bias), 0.5, glu=Glu(limit=1)
+    )
     want = torch.tensor(x) @ torch.cat([one[110:147], other[3:40]]).T + torch.tensor(bias)
     if gated:
         want = torch.nn.functional.silu(want[:, :37].clamp(max=1)) * want[:, 37:].clamp(-1, 1)

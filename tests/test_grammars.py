@@ -9,14 +9,14 @@ import jsonschema
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Abort, Guidance, Request, Submit, Thinking, Vocabulary
-from stoker.engine import guidance
+from stoker.contract.messages import Abort, ConstraintSpec, GrammarVocab, Request, Submit, Thinking
+from stoker.engine.prepare import constraints
 from stoker.text.formats import TOOL_FORMATS
-from stoker.text.grammars import calls_grammar, final_grammar
-from stoker.text.parser import ReplyShape
+from stoker.text.grammar.grammars import calls_grammar, final_grammar
+from stoker.text.replies.parser import ReplyShape
 from stoker.text.schemas import Tool
-from stoker.worker.gate import Gate
-from stoker.worker.guide import Guide, Lexicon
+from stoker.worker.sampling.constraints import ConstraintState, GrammarCompiler
+from stoker.worker.sampling.grammar_queue import GrammarQueue
 from support import END, copy_model, edit_json, wait_for
 from test_parsers import FORMATS, parsed
 
@@ -121,7 +121,9 @@ def test_a_forced_call_always_fits_its_schema(llm, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_way_into_a_strict_call_is_bound(name):
     form = FORMATS[name]
-    lexicon = Lexicon(Vocabulary([bytes([byte]) for byte in range(256)] + [b"end"], [256], [256]))
+    lexicon = GrammarCompiler(
+        GrammarVocab([bytes([byte]) for byte in range(256)] + [b"end"], [256], [256])
+    )
     tools = [Tool("edit", SCHEMA, strict=True), Tool("lax", SCHEMA)]
     grammar = calls_grammar(form, tools, parallel=True, after_text=True)
 
@@ -183,21 +185,23 @@ def test_a_bad_grammar_is_refused_with_its_fault(llm, wanted, cause):
 def test_compiling_has_a_time_limit(llm, monkeypatch):
     slow = {"properties": {f"a{n}": {} for n in range(500)}}
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="over 0 seconds"):
-        patch.setattr(guidance, "COMPILE_SECONDS", 0)
+        patch.setattr(constraints, "COMPILE_SECONDS", 0)
         replies(llm, {"json": slow})
     assert texts(llm, {"regex": "after"}, n=1) == ["after"]
 
 
 def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkeypatch):
     def submit(number, grammar):
-        wanted = grammar and Guidance(grammar, None)
-        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], guidance=wanted))
+        wanted = grammar and ConstraintSpec(grammar, None)
+        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], constraint=wanted))
 
     begun, compiled = threading.Event(), threading.Event()
-    monkeypatch.setattr(Lexicon, "compile", lambda self, grammar: begun.set() or compiled.wait(60))
+    monkeypatch.setattr(
+        GrammarCompiler, "compile", lambda self, grammar: begun.set() or compiled.wait(60)
+    )
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
-    gate, slow, free = Gate(), submit(1, "slow"), submit(2, None)
-    assert gate.admit([Vocabulary([b"a"], [], [0]), slow, free], idle=True) == [free]
+    gate, slow, free = GrammarQueue(), submit(1, "slow"), submit(2, None)
+    assert gate.admit([GrammarVocab([b"a"], [], [0]), slow, free], idle=True) == [free]
     assert begun.wait(60)
     assert gate.admit([Abort([1])], idle=False) == [Abort([1])] and gate.busy
     compiled.set()
@@ -270,11 +274,11 @@ def test_a_thinking_budget_ends_at_a_call_but_not_at_a_mention_of_its_tag(name):
     def first_forced(text, budget):
         """How many tokens, of one byte each, are made before the thought is closed."""
         pattern = form.call_start_pattern.encode()
-        wanted = Guidance(None, Thinking(True, b"<think>", b"</think>", budget, [0], pattern))
+        wanted = ConstraintSpec(None, Thinking(True, b"<think>", b"</think>", budget, [0], pattern))
         wanted.prepared = Future()
         texts = [bytes([byte]) for byte in range(256)]
-        wanted.prepared.set_result((Lexicon(Vocabulary(texts, [], [])), None))
-        guide = Guide(wanted)
+        wanted.prepared.set_result((GrammarCompiler(GrammarVocab(texts, [], [])), None))
+        guide = ConstraintState(wanted)
         for count, token in enumerate(text.encode()):
             if guide.forced() is not None:
                 return count

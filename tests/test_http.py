@@ -10,7 +10,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from stoker.api.http import event_stream
+from stoker.api.web.http import event_stream
 from support import END, SMOL, VOCABULARY, copy_model, downloaded, edit_json, serve, shared_file
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -324,7 +324,7 @@ def test_events_after_a_keep_alive_reach_a_client_that_strips_each_read(monkeypa
     async def writes():
         return [each async for each in event_stream(batches()).body_iterator]
 
-    monkeypatch.setattr("stoker.api.http.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("stoker.api.web.http.KEEP_ALIVE_SECONDS", 0)
     *earlier, last = asyncio.run(writes())
     assert b"".join(map(bytes.strip, earlier)).split(b"\n\n")[1:] == [b'data: {"a":1}']
     assert last == b'data: {"a":2}\n\n'

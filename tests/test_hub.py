@@ -16,11 +16,11 @@ from mock_hub import running_hub
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.engine.defaults import sampling_defaults
-from stoker.models.outline import outline
+from stoker.engine.prepare.defaults import sampling_defaults
 from stoker.models.resolve import on_this_node, resolve
 from stoker.weights.checkpoint import read_headers
 from stoker.weights.index import INDEX_FILE
+from stoker.worker.startup.checkpoint_info import outline
 from support import edit_json, write_model
 
 NAME, OTHER = "owner/model", "owner/other"

@@ -99,7 +99,7 @@ def attend_sparsely(ops, heads, rank, chunk, *, fp8=False):
             chosen = np.random.default_rng(position).permutation(position + 1)[:budget]
             positions[row, : len(chosen)] = np.sort(chosen)
         selection = Selection(put(ops, positions, "int32"), put(ops, lasts[:, None], "int32"))
-        ops.write_rows(cache, put(ops, latents[index]), batch.slots)
+        ops.write_rows(cache, put(ops, latents[index]), batch.slot_mapping)
         ops.sparse_attention(out, put(ops, queries[index]), cache, selection, batch, rank**-0.5)
 
     return traffic.run(ops, chunk, heads * rank, step)
@@ -180,7 +180,7 @@ def test_pages_beyond_4_gib(ops, monkeypatch):
         cache, x = ops.kv_cache(pages, 2, 24), traffic.inputs(48)
 
         def step(out, batch, index):
-            ops.write_cache(cache, x[index], x[index], batch.slots)
+            ops.write_cache(cache, x[index], x[index], batch.slot_mapping)
             ops.attention(out, x[index], cache, batch, 0.2)
 
         return traffic.run(ops, 50, 48, step)
@@ -213,7 +213,7 @@ def test_experts_and_rows_beyond_4_gib(plain_ops, kernels):
         memory, packed = iter(sparse_mapping(6, spacing)), []
         for gated, values in zip((True, False), weights, strict=True):
             outputs, inputs = values.shape[1] // (1 + gated), values.shape[2]
-            packed.append(kernels.Weights(outputs, inputs, 3, gated, np.inf))
+            packed.append(kernels.Weights(outputs, inputs, 3, gated))
             for expert, rows in enumerate(values):
                 matrix = kernels.Matrix(dtype, outputs, inputs, gated)
                 matrix.place(next(memory))
@@ -229,7 +229,7 @@ def test_experts_and_rows_beyond_4_gib(plain_ops, kernels):
 
     rows, line = 2**20 + 5, normal(1, 4096)
     table, matrix = (
-        kernels.Weights(rows, 4096, 1, False, 0),
+        kernels.Weights(rows, 4096, 1, False),
         kernels.Matrix(dtype, rows, 4096, False),
     )
     matrix.place(sparse_mapping(1, matrix.bytes)[0])

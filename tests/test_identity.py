@@ -10,7 +10,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 from support import SMOL, downloaded, full, write_hybrid, write_model
 
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "num_attention_heads": 6}

@@ -16,18 +16,18 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from stoker import SamplingParams
-from stoker.cli import flags
-from stoker.cli.parser import Parser
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
 from stoker.contract.errors import RequestError, StartupError
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
-from stoker.engine.defaults import end_tokens
-from stoker.engine.prompts import PromptChecker
-from stoker.text import pictures
-from stoker.text.images import Photo, data_url_bytes
-from stoker.text.template import ChatTemplate
-from stoker.text.tokenizer import Tokenizer
-from stoker.text.vision import Vision
+from stoker.engine.prepare.defaults import end_tokens
+from stoker.engine.prepare.prompts import PromptChecker
+from stoker.media import tiles
+from stoker.media.images import SourceImage, data_url_bytes
+from stoker.media.processor import Vision
+from stoker.text.chat.template import ChatTemplate
+from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.weights.hub import SMALL_FILES
 from support import edit_json, shared_file, write_tokenizer
 
@@ -92,10 +92,10 @@ def smolvlm(tmp_path_factory):
     return folder
 
 
-def pixels_of(picture):
+def pixels_of(tile):
     """[RGB, height, width]"""
-    pixels = zlib.decompress(picture.pixels) if picture.compressed else picture.pixels
-    array = np.frombuffer(pixels, np.uint8).reshape(picture.height, picture.width, 3)
+    pixels = zlib.decompress(tile.pixels) if tile.compressed else tile.pixels
+    array = np.frombuffer(pixels, np.uint8).reshape(tile.height, tile.width, 3)
     return array.transpose(2, 0, 1)
 
 
@@ -107,14 +107,14 @@ def test_glm_pictures_equal_transformers(glm, size, budget):
     (glm / "processor_config.json").write_text(json.dumps({"image_processor": budget}))
     image = noise(*size)
     prompt = Front(glm).ask(part(image), "What?")
-    (picture,) = prompt.pictures
+    (tile,) = prompt.image_tiles
     oracle = transformers.Glm5NextImageProcessorPil(**budget)
     want = oracle(image, do_rescale=False, do_normalize=False)
-    patches, rows, columns = oracle.patchify(pixels_of(picture), 14, 2, 2)
+    patches, rows, columns = oracle.patchify(pixels_of(tile), 14, 2, 2)
     assert [1, rows, columns] == list(want["image_grid_thw"][0])
     assert np.array_equal(patches, want["pixel_values"])
-    assert (picture.start, picture.tokens) == (8, rows * columns // 4)
-    assert prompt.tokens[7:-13] == [BEGIN, *[IMAGE] * picture.tokens, END, *b"\nWhat?"]
+    assert (tile.start, tile.tokens) == (8, rows * columns // 4)
+    assert prompt.tokens[7:-13] == [BEGIN, *[IMAGE] * tile.tokens, END, *b"\nWhat?"]
 
 
 @pytest.mark.parametrize("size, tokens", [((1920, 1080), 2691), ((4000, 3000), 7931)])
@@ -148,8 +148,8 @@ def test_smolvlm_tokens_and_tiles_equal_transformers(smolvlm, tmp_path, sizes, c
         text=text, images=images, do_rescale=False, do_normalize=False
     )
     assert prompt.tokens == list(want["input_ids"][0])
-    assert np.array_equal([pixels_of(each) for each in prompt.pictures], want["pixel_values"][0])
-    filled = [each.start + offset for each in prompt.pictures for offset in range(each.tokens)]
+    assert np.array_equal([pixels_of(each) for each in prompt.image_tiles], want["pixel_values"][0])
+    filled = [each.start + offset for each in prompt.image_tiles for offset in range(each.tokens)]
     assert filled == [place for place, token in enumerate(prompt.tokens) if token == 49190]
 
 
@@ -159,7 +159,7 @@ def test_exif_rotation(kind, orientation):
     exif = PIL.Image.Exif()
     exif[0x0112] = orientation
     data = saved(noise(30, 20), kind, exif=exif)
-    photo, want = Photo(data), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    photo, want = SourceImage(data), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
     assert (photo.width, photo.height) == want.size
     assert photo.decode().tobytes() == want.tobytes()
 
@@ -167,8 +167,8 @@ def test_exif_rotation(kind, orientation):
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_photo_resized_by_colours_equals_one_resized_whole(monkeypatch, orientation, mode):
-    monkeypatch.setattr("stoker.text.images._STRIP_PIXELS", 500)
-    monkeypatch.setattr("stoker.text.images._LARGE_PIXELS", 0)
+    monkeypatch.setattr("stoker.media.images._STRIP_PIXELS", 500)
+    monkeypatch.setattr("stoker.media.images._LARGE_PIXELS", 0)
     exif = PIL.Image.Exif()
     exif[0x0112] = orientation
     data = saved(noise(67, 45, mode), exif=exif)
@@ -177,25 +177,25 @@ def test_a_photo_resized_by_colours_equals_one_resized_whole(monkeypatch, orient
     whole = PIL.Image.alpha_composite(white, upright).convert("RGB")
     for size, resample in (((20, 13), 3), ((31, 90), 1), ((100, 100), 3), ((9, 9), 0)):
         want = whole.resize(size, resample).tobytes()
-        assert Photo(data).resized(size, resample).tobytes() == want
+        assert SourceImage(data).resized(size, resample).tobytes() == want
 
 
 def test_a_repeated_photo_is_decoded_once_and_plain_ones_are_held_compressed(glm, monkeypatch):
-    decoded, resized = [], Photo.resized
-    monkeypatch.setattr(Photo, "resized", lambda *args: decoded.append(1) or resized(*args))
-    monkeypatch.setattr(pictures, "PLAIN_BYTES", 3 * 280 * 280)
+    decoded, resized = [], SourceImage.resized
+    monkeypatch.setattr(SourceImage, "resized", lambda *args: decoded.append(1) or resized(*args))
+    monkeypatch.setattr(tiles, "PLAIN_BYTES", 3 * 280 * 280)
     red, blue = (PIL.Image.new("RGB", (280, 280), colour) for colour in ("red", "blue"))
     shown = [red, blue, noise(280, 280), blue, red]
-    made = Front(glm).ask(*map(part, shown)).pictures
+    made = Front(glm).ask(*map(part, shown)).image_tiles
     assert len(decoded) == 3 and made[0].pixels is made[4].pixels
     assert [each.compressed for each in made] == [False, True, False, True, False]
-    for picture, image in zip(made, shown, strict=True):
-        assert np.array_equal(pixels_of(picture), np.array(image).transpose(2, 0, 1))
+    for tile, image in zip(made, shown, strict=True):
+        assert np.array_equal(pixels_of(tile), np.array(image).transpose(2, 0, 1))
 
 
 def test_a_very_long_side_is_refused():
     with pytest.raises(RequestError, match="a side of 2000000 pixels; the limit is 1048576"):
-        Photo(png_declaring(2_000_000, 1))
+        SourceImage(png_declaring(2_000_000, 1))
 
 
 def palette(colour):
@@ -221,7 +221,7 @@ def palette(colour):
     ids=lambda value: str(value)[:16],
 )
 def test_every_kind_of_image_becomes_rgb_on_white(data, colour):
-    assert Photo(data).decode().getcolors() == [(64, colour)]
+    assert SourceImage(data).decode().getcolors() == [(64, colour)]
 
 
 def test_data_urls_as_clients_write_them():
@@ -285,9 +285,16 @@ def test_text_that_spells_the_placeholder_is_plain_text(glm):
     ]
     assert front.checker.check("<|image|>", SamplingParams()).tokens == spelt
     prompt = front.ask("<|image|>", small, "<|image|><|image|>", wide, "<|image|>")
-    pictures = [[10, BEGIN, *[IMAGE] * count, END, 10] for count in (16, 20)]
-    assert prompt.tokens[7:-13] == [*spelt, *pictures[0], *spelt, *spelt, *pictures[1], *spelt]
-    assert [picture.width for picture in prompt.pictures] == [112, 140]
+    image_tiles = [[10, BEGIN, *[IMAGE] * count, END, 10] for count in (16, 20)]
+    assert prompt.tokens[7:-13] == [
+        *spelt,
+        *image_tiles[0],
+        *spelt,
+        *spelt,
+        *image_tiles[1],
+        *spelt,
+    ]
+    assert [tile.width for tile in prompt.image_tiles] == [112, 140]
 
 
 def test_a_tool_or_a_call_may_spell_the_placeholder(glm):
@@ -302,7 +309,9 @@ def test_a_tool_or_a_call_may_spell_the_placeholder(glm):
     tools = [{"type": "function", "function": {"name": "grep", "description": "<|image|>"}}]
     text, photos = front.template.render(talk, tools=tools)
     prompt = front.checker.check(text, SamplingParams(), photos)
-    assert prompt.tokens.count(IMAGE) == 16 and prompt.tokens[prompt.pictures[0].start - 1] == BEGIN
+    assert (
+        prompt.tokens.count(IMAGE) == 16 and prompt.tokens[prompt.image_tiles[0].start - 1] == BEGIN
+    )
     assert bytes(token for token in prompt.tokens if token < 256).count(b"<|image|>") == 4
 
 
@@ -311,7 +320,7 @@ def test_token_ids_hold_placeholders_only_for_images(glm):
     photos = front.vision.open([noise(112, 112)])
     for tokens in ([1, IMAGE, 2], [1, *[IMAGE] * 16, 2]):
         prompt = front.checker.check(tokens, SamplingParams(), photos)
-        assert prompt.tokens == [1, *[IMAGE] * 16, 2] and prompt.pictures[0].start == 1
+        assert prompt.tokens == [1, *[IMAGE] * 16, 2] and prompt.image_tiles[0].start == 1
         with pytest.raises(RequestError, match="placeholder"):
             front.checker.check(tokens, SamplingParams())
     with pytest.raises(RequestError, match="placeholder"):
@@ -322,13 +331,13 @@ def test_token_ids_hold_placeholders_only_for_images(glm):
 def test_truncation_keeps_whole_pictures_in_their_places(glm, side):
     front, parts = Front(glm), [part(noise(112, 112)), "and", part(noise(140, 112))]
     whole, counts = front.ask(*parts), set()
-    by_digest = {picture.digest: picture.tokens for picture in whole.pictures}
+    by_digest = {tile.digest: tile.tokens for tile in whole.image_tiles}
     for most in range(1, len(whole.tokens) + 1):
         prompt = front.ask(*parts, truncate_to=most, truncation_side=side)
-        filled = [p.start + n for p in prompt.pictures for n in range(by_digest[p.digest])]
+        filled = [p.start + n for p in prompt.image_tiles for n in range(by_digest[p.digest])]
         assert filled == [place for place, token in enumerate(prompt.tokens) if token == IMAGE]
         assert most - 20 < len(prompt.tokens) <= most
-        counts.add(len(prompt.pictures))
+        counts.add(len(prompt.image_tiles))
     assert counts == {0, 1, 2}
 
 
@@ -336,7 +345,7 @@ def test_digests_follow_size_and_pixels_and_not_the_file(glm):
     image, blacks = noise(112, 112), [PIL.Image.new("RGB", s) for s in ((112, 140), (140, 112))]
     pil = {"type": "image_pil", "image_pil": image}
     parts = [part(image), part(saved(image)), pil, part(image.rotate(90)), *map(part, blacks)]
-    digests = [picture.digest for picture in Front(glm).ask(*parts).pictures]
+    digests = [tile.digest for tile in Front(glm).ask(*parts).image_tiles]
     assert len({*digests[:3]}) == 1 and len({*digests}) == 4
 
 
@@ -353,7 +362,7 @@ def test_pictures_follow_tool_results_that_the_template_reorders(glm):
         ]
     )
     assert "See<|begin_of_image|><|image|><|end_of_image|>this." in prompt.text
-    assert [picture.width for picture in prompt.pictures] == [112, 140, 168]
+    assert [tile.width for tile in prompt.image_tiles] == [112, 140, 168]
 
 
 def test_a_template_that_only_loops_gets_lists(glm):

@@ -13,12 +13,12 @@ import httpx
 import pytest
 
 from faults import in_flight, serve_faulty
-from stoker.api import lazy
-from stoker.api.intake import Intake, Visit
-from stoker.api.responses.request import ResponsesRequest
-from stoker.api.responses.routes import Responses
-from stoker.api.responses.store import Record
-from stoker.api.staged.scoring import JOB_TOKENS
+from stoker.api.dialects.responses.request import ResponsesRequest
+from stoker.api.dialects.responses.routes import Responses
+from stoker.api.dialects.responses.store import Record
+from stoker.api.dialects.tokens.scoring import JOB_TOKENS
+from stoker.api.web import lazy_json as lazy
+from stoker.api.web.intake import Intake, Visit
 from stoker.contract.budget import current_account
 from support import begin, children, is_running, wait_for
 

@@ -3,7 +3,7 @@
 import hypothesis.strategies as st
 from hypothesis import given
 
-from stoker.engine.isolation import STALLS, Isolation
+from stoker.engine.replicas.isolation import STALLS, Isolation
 
 
 def search(count, crashes):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stoker.worker import machine
-from stoker.worker.machine import free_memory, thread_count
+from stoker.worker.startup import machine
+from stoker.worker.startup.machine import free_memory, thread_count
 
 KIB = 1024
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.ops.interface import Draw, kv_bytes_per_token
+from stoker.ops.backend import Draw
+from stoker.ops.interface import Glu, kv_bytes_per_token
 from stoker.ops.native import NativeOps
 from stoker.ops.torch import TorchOps
 from twins import (
@@ -138,6 +139,26 @@ def test_activate(plain_ops, kind, gate):
     agree(plain_ops, case)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("rows, outputs", [(1, 7), (13, 70), (40, 1536)])
+def test_one_gated_matrix_takes_any_activation(ops, activation, rows, outputs):
+    def case(ops):
+        packed = matrix(ops, normal(1, 2 * outputs, 48) / 4, gated=True)
+        out = Guarded(ops, np.zeros((rows, outputs)))
+        ops.linear(out.out, put(ops, normal(rows, 48)), packed, glu=Glu(activation, 1.5))
+        return out.result()
+
+    agree(ops, case)
+
+
+@pytest.mark.parametrize("rows, width", [(1, 1), (3, 13), (37, 2048)])
+def test_add(plain_ops, rows, width):
+    x, y = normal(rows, width), normal(rows, width, seed=1)
+    total = Guarded(plain_ops, x)
+    plain_ops.add(total.out, put(plain_ops, y))
+    np.testing.assert_array_equal(total.result(), x + y)
+
+
 def test_clear(plain_ops):
     x = Guarded(plain_ops, np.full((3, 13), np.nan))
     plain_ops.clear(x.out)
@@ -169,7 +190,7 @@ def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=(), fp8=False)
     v[:, list(nan_at)] = np.nan
 
     def step(out, batch, index):
-        ops.write_cache(cache, put(ops, k[index]), put(ops, v[index]), batch.slots)
+        ops.write_cache(cache, put(ops, k[index]), put(ops, v[index]), batch.slot_mapping)
         queries = put(ops, q[index])
         ops.attention(out[:, :width], queries, cache, batch, head_dim**-0.5, out[:, width:])
 
@@ -191,7 +212,7 @@ def test_an_fp8_cache_rounds_as_torch_does_and_saturates(plain_ops):
     cache, x = plain_ops.kv_cache(pages, 6, 169, fp8=True), put(plain_ops, values)
 
     def step(out, batch, index):
-        plain_ops.write_cache(cache, x, x, batch.slots)
+        plain_ops.write_cache(cache, x, x, batch.slot_mapping)
         plain_ops.attention(out, x, cache, batch, 0.0)
 
     want = torch.tensor(x.tolist()).clamp(-448, 448).to(torch.float8_e4m3fn).float()
@@ -206,7 +227,7 @@ def test_attention_without_a_mask(ops):
         q, k, v = (put(ops, normal(301, 24, seed=seed)) for seed in range(3))
 
         def step(out, batch, index):
-            ops.write_cache(cache, k, v, batch.slots)
+            ops.write_cache(cache, k, v, batch.slot_mapping)
             ops.attention(
                 out, q, cache, batch._replace(positions=put(ops, [300] * 301, "int32")), 1
             )
@@ -260,19 +281,19 @@ def test_routing_nan_still_names_real_experts(plain_ops):
 
 @pytest.mark.parametrize("rows", [1, 5, 60])
 @pytest.mark.parametrize("width, inner", [(12, 8), (40, 24), (96, 64)])
-@pytest.mark.parametrize("first", [0, 3])
-def test_moe(ops, rows, width, inner, first):
+@pytest.mark.parametrize("first, activation", [(0, "silu"), (3, "silu"), (0, "gelu_tanh")])
+def test_moe(ops, rows, width, inner, first, activation):
     rng = np.random.default_rng(0)
     chosen = np.array([rng.permutation([0, 2, 3, 4, 6])[:3] for _ in range(rows)])  # two are idle
 
     def case(ops):
         out = Guarded(ops, normal(rows, width))
-        gate_up = matrix(ops, weights_with_outliers(7, 2 * inner, width), gated=True, limit=1.5)
+        gate_up = matrix(ops, weights_with_outliers(7, 2 * inner, width), gated=True)
         down = matrix(ops, weights_with_outliers(7, width, inner))
         routing = put(ops, chosen, "int32"), put(ops, normal(rows, 3))
         workspace = ops.buffer((rows, 3 * (inner + width)))
         x = put(ops, normal(rows, width, seed=1))
-        ops.moe(out.out, x, *routing, gate_up, down, workspace, 0.3, first)
+        ops.moe(out.out, x, *routing, gate_up, down, workspace, 0.3, first, Glu(activation, 1.5))
         return out.result()
 
     agree(ops, case)

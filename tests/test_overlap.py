@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from faults import Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import SamplingParams
-from stoker.contract.messages import Abort, Picture, Request, Submit
+from stoker.contract.messages import Abort, ImageTile, Request, Submit
 from stoker.models.vision import GlmTower
 from stoker.schedule import snapshots
-from stoker.schedule.scheduler import Plan
+from stoker.schedule.scheduler import StepPlan
 from support import END, children, copy_model, edit_json, full, wait_for, write_hybrid, write_model
 from test_flags import parse
 from test_ranks import GLM, QWEN, in_threads, layout
@@ -243,8 +243,8 @@ def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
     models, monkeypatch, interruption
 ):
     def submit(index):
-        picture = Picture(1, 16, 112, 112, bytes(112 * 112 * 3), b"picture")
-        worker.handle(Submit(Request(index, [9] * 96, 96, PARAMS[0], 0, [], pictures=[picture])))
+        tile = ImageTile(1, 16, 112, 112, bytes(112 * 112 * 3), b"picture")
+        worker.handle(Submit(Request(index, [9] * 96, 96, PARAMS[0], 0, [], image_tiles=[tile])))
 
     worker = overlapping(start(models / "glm"))
     scheduler = worker.scheduler
@@ -260,6 +260,6 @@ def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
     else:
         scheduler._release(scheduler.running.pop(0))
         scheduler.add(failed)
-    worker.run(Plan())
+    worker.run(StepPlan())
     assert worker.idle
     assert not scheduler.pool.find(keys) and not any(map(scheduler.pool.has_snapshot, keys))

@@ -10,7 +10,7 @@ from clients import read_events
 from faults import complete, in_flight, serve_faulty
 from soak import mebibytes, soak
 from stoker import LLM, SamplingParams
-from stoker.api.job import BATCH_TOKENS
+from stoker.api.generate.job import BATCH_TOKENS
 from stoker.contract.settings import Settings
 from support import begin, wait_for, workers, write_hybrid, write_model
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pytest
 
 from stoker.text.formats import REASONING_FORMATS
-from stoker.text.parser import ReplyParser, ReplyShape
-from stoker.text.scanner import Scanner
+from stoker.text.replies.parser import ReplyParser, ReplyShape
+from stoker.text.replies.scanner import Scanner
 from stoker.text.schemas import Tool
 from test_parsers import FORMATS, parse
 

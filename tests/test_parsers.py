@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS, Formats
-from stoker.text.parser import ReplyParser, ReplyShape
+from stoker.text.replies.parser import ReplyParser, ReplyShape
 from stoker.text.schemas import Tool
 
 NEWER_MISTRAL = Formats(Settings(model=""), "[TOOL_CALLS][ARGS]").tools
@@ -104,7 +104,7 @@ FRAGMENTS = """<think> </think> <tool_call> </tool_call> <|tool_call|> <|python_
     <parameter= </parameter>
     {"name": "name" "edit" "now" "arguments": "parameters": {"name":"edit", "\\ud83d"
     <tool_call>edit<arg_key>text</arg_key><arg_value> <function=edit><parameter=count> NaN 1e999
-    edit now text count maybe null < > { } [ ] , ; : " \\ 7 é""".split()  # noqa: SIM905
+    edit now text count maybe null < > { } [ ] , ; : " \\ 7 é""".split()
 
 
 @settings(max_examples=1500)

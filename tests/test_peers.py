@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from commands import ENVIRONMENT, silent_port, stoker
-from stoker.api.http import KEEP_ALIVE_SECONDS
+from stoker.api.web.http import KEEP_ALIVE_SECONDS
 from support import SMOL, children, downloaded, serve, wait_for
 
 pytestmark = pytest.mark.full

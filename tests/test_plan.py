@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 from commands import stoker
 from make_model import exl3, int4, pack_experts
-from stoker.cli import plan
-from stoker.cli.parser import Parser
+from stoker.cli.args.parser import Parser
 from stoker.contract.errors import StartupError, size_text
-from stoker.weights.assumed import Assumed
+from stoker.planner import command as plan
+from stoker.weights.inferred import InferredQuantisation
 from support import (
     CONFIGS,
     SMOL,
@@ -172,7 +172,7 @@ def test_the_decode_ceiling_counts_what_a_token_reads(tmp_path):
     ],
 )
 def test_which_modules_are_assumed_to_be_packed(stated, packed):
-    layer, assumed = "model.layers.1.", Assumed({"quantization_config": stated})
+    layer, assumed = "model.layers.1.", InferredQuantisation({"quantization_config": stated})
     names = {"q": f"{layer}self_attn.q_proj", "up": f"{layer}mlp.up_proj", "head": "lm_head"}
     names |= {"router": f"{layer}mlp.gate", "tower": "model.visual.blocks.0.mlp.up_proj"}
     assert [k for k, n in names.items() if assumed.packed(f"{n}.weight", (128, 128))] == packed

@@ -25,7 +25,7 @@ from stoker.models.mtp import mtp_layer
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor, read_headers
 from stoker.weights.schemes import read_schemes
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 from support import (
     CONFIGS,
     SMOL,

@@ -22,18 +22,18 @@ import make_model
 from faults import complete, serve_faulty
 from packers import FORMATS, quantise_folder
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Request, Seat, Submit
+from stoker.contract.messages import RankInfo, Request, Submit
 from stoker.contract.settings import Settings
 from stoker.layers.context import SharedContext
 from stoker.ops.torch import TorchOps
 from stoker.ops.triton.backend import TritonOps
-from stoker.parallel.crew import Crew
+from stoker.parallel.control import ControlChannel
 from stoker.parallel.distributed import World
 from stoker.parallel.group import Group
-from stoker.parallel.split import Split
+from stoker.parallel.sharding import Sharding
 from stoker.schedule.sequence import Sequence
-from stoker.worker.core import Worker
-from stoker.worker.machine import physical_cores
+from stoker.worker.loop import Worker
+from stoker.worker.startup.machine import physical_cores
 from support import (
     CONFIGS,
     SMOL,
@@ -100,7 +100,7 @@ def in_threads(folder, **changes):
     with tempfile.TemporaryDirectory() as private, ThreadPoolExecutor(settings.ranks) as threads:
 
         def start(rank):
-            crew = Crew(Seat(rank, f"{private}/crew", b"key"), settings.ranks)
+            crew = ControlChannel(RankInfo(rank, f"{private}/crew", b"key"), settings.ranks)
             worker = Worker(settings, folder, lambda message: None, crew)
             if rank:
                 threads.submit(worker.stage.follow)
@@ -394,22 +394,24 @@ def test_only_rough_collectives_of_a_backend_that_rounds_are_in_16_bits(
         monkeypatch.setenv(name, "lo")
     ops, group, x = TorchOps("bfloat16", 1), Group(0, 1), torch.randn(3, 9)[:, :7]
     ops.rounds_operands = rounds
-    World(Crew(Seat(0, str(tmp_path / "crew")), 1), ops).connect(group)
+    World(ControlChannel(RankInfo(0, str(tmp_path / "crew")), 1), ops).connect(group)
     try:
         for collective in (Group.all_gather, Group.all_to_all):
             assert collective(group, torch.empty(3, 7), x).equal(x)
-            rough = collective(group.rough, torch.empty(3, 7), x)
-            assert rough.equal(x.bfloat16().float() if rounds else x)
+            low_precision = collective(group.low_precision, torch.empty(3, 7), x)
+            assert low_precision.equal(x.bfloat16().float() if rounds else x)
     finally:
         torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
 def test_a_shared_context_sends_queries_and_answers_roughly_and_log_sums_exactly(merge):
-    split = Split(Settings(model="", **layout(f"tp=2 dcp=2 merge={merge}")))
+    split = Sharding(Settings(model="", **layout(f"tp=2 dcp=2 merge={merge}")))
     plan = Mock(split=split, scratch=lambda name, width: torch.zeros(1, width))
-    exact, rough = split.context, Group(0, 2)
-    exact.rough, exact.exchange, rough.exchange = rough, Mock(), Mock()
+    exact, low_precision = split.context, Group(0, 2)
+    exact.low_precision, exact.exchange, low_precision.exchange = low_precision, Mock(), Mock()
     SharedContext(plan, heads=3, dim=8)(Mock(), torch.zeros(1, 24), torch.zeros(1, 24), Mock())
-    widths = [[call.args[1].shape[1] for call in g.exchange.mock_calls] for g in (exact, rough)]
+    widths = [
+        [call.args[1].shape[1] for call in g.exchange.mock_calls] for g in (exact, low_precision)
+    ]
     assert widths == [[6], [24, 48]] and TritonOps.rounds_operands

@@ -14,7 +14,7 @@ import pytest
 
 from faults import IMPATIENT, KILL, Faults, complete, in_flight, restarts, serve_faulty, together
 from stoker import LLM, SamplingParams
-from stoker.engine import replica
+from stoker.engine.replicas import replica
 from support import VOCABULARY, copy_model, wait_for, workers, write_hybrid
 
 # Only tests of hangs have a short timeout, which a busy machine could trip.

@@ -33,8 +33,11 @@ def test_prompts_go_where_their_prefix_is_and_a_crowd_spreads(tiny):
         llm._engine.observer.stepped = lambda report: held.append([len(r.live) for r in replicas])
         llm.generate(prompts, one)
         assert held[0] == [2, 2]
-        seats = map(llm._engine.fleet.seat, replicas)
-        assert [(s.place, s.places, s.starting) for s in seats] == [(0, 2, 1), (1, 2, 1)]
+        seats = map(llm._engine.fleet.rank_info, replicas)
+        assert [(s.local_rank, s.num_local_ranks, s.starting) for s in seats] == [
+            (0, 2, 1),
+            (1, 2, 1),
+        ]
         for each in prompts:
             assert llm.generate([[*each, 1]], one)[0].num_cached_tokens == 400
         held.clear()

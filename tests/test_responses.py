@@ -9,9 +9,9 @@ import jsonschema
 import pytest
 
 from clients import openai_client, streamed, whole
-from stoker.api.intake import MAX_BODY_BYTES
-from stoker.api.responses.items import References
-from stoker.api.responses.store import Record, Store
+from stoker.api.dialects.responses.items import References
+from stoker.api.dialects.responses.store import Record, Store
+from stoker.api.web.intake import MAX_BODY_BYTES
 from stoker.contract.errors import RequestError
 from test_dialects import RESPONSES, TALK, TOOLS
 

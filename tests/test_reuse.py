@@ -12,7 +12,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.schedule.sequence import Sequence
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 from support import full, write_hybrid
 
 PARAMS = SamplingParams(seed=3, max_tokens=8, ignore_eos=True, logprobs=2, logit_bias={258: -100})

@@ -77,10 +77,10 @@ class Traffic(RuleBasedStateMachine):
             self.scheduler.lanes[self.arrivals] = lane
         self.scheduler.add(self.live[self.arrivals])
 
-    @rule(back=st.integers(0, 6), spoiled=st.booleans())
-    def abort(self, back, spoiled):
+    @rule(back=st.integers(0, 6), failed=st.booleans())
+    def abort(self, back, failed):
         self.live.pop(self.arrivals - back, None)
-        self.scheduler.remove(self.arrivals - back, spoiled=spoiled)
+        self.scheduler.remove(self.arrivals - back, failed=failed)
 
     @rule(steps=st.integers(1, 20), gain=st.integers(1, 3))
     def run(self, steps, gain):
@@ -228,10 +228,10 @@ def test_an_urgent_prompt_takes_the_budget_and_is_preempted_last():
     assert step(batch) == [(1, 96, 97)] and [*batch.waiting] == [0]
 
 
-def cached_tokens(batch, tokens, *, spoiled=False):
+def cached_tokens(batch, tokens, *, failed=False):
     batch.add(sequence(0, tokens))
     ((_, cached),) = batch.plan().admitted
-    batch.remove(0, spoiled=spoiled)
+    batch.remove(0, failed=failed)
     return cached
 
 
@@ -246,7 +246,7 @@ def test_eviction_takes_the_oldest_prompt_and_its_tail_first():
 
 def test_a_spoiled_request_leaves_nothing_cached():
     batch = scheduler(7)
-    cached_tokens(batch, [1] * 40, spoiled=True)
+    cached_tokens(batch, [1] * 40, failed=True)
     assert cached_tokens(batch, [1] * 40) == 0
 
 
@@ -302,18 +302,18 @@ def test_a_long_reply_keeps_only_its_latest_snapshots():
 
 @pytest.mark.parametrize("budget", [7, 511, 2047])
 @pytest.mark.parametrize("spoiled", [False, True])
-def test_a_long_prefill_that_is_aborted_goes_on_from_near_where_it_was(budget, spoiled):
+def test_a_long_prefill_that_is_aborted_goes_on_from_near_where_it_was(budget, failed):
     batch = scheduler(10**6, snapshot_pages=500, max_num_batched_tokens=budget)
     batch.add(long := sequence(0, [1] * 30_000))
     steps = 0
     while long.planned < 25_000:
         steps += len(step(batch))
     reached = long.planned
-    batch.remove(0, spoiled=spoiled)
+    batch.remove(0, failed=failed)
     assert steps <= 1.01 * reached / budget + 1
     assert batch.pool._untouched <= 30_000 // PAGE_TOKENS + 500  # one snapshot at a time
     cached = finish(batch, sequence(1, [1] * 30_000))
-    assert cached == 0 if spoiled else reached - 4096 - budget < cached <= reached
+    assert cached == 0 if failed else reached - 4096 - budget < cached <= reached
 
 
 @pytest.mark.parametrize("snapshot_pages", [0, 3])
@@ -332,11 +332,11 @@ def test_prompts_that_cannot_overtake_cost_a_lookup_each(snapshot_pages):
 
 
 def test_a_spoiled_hybrid_request_leaves_no_snapshot():
-    batch, spoiled = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100)
-    batch.add(spoiled)
+    batch, failed = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100)
+    batch.add(failed)
     assert batch.plan().saves
-    batch.remove(0, spoiled=True)
-    assert not any(batch.pool.has_snapshot(spoiled.key(page)) for page in range(6))
+    batch.remove(0, failed=True)
+    assert not any(batch.pool.has_snapshot(failed.key(page)) for page in range(6))
 
 
 def test_a_spoiled_request_takes_with_it_the_snapshot_that_it_resumed():
@@ -344,7 +344,7 @@ def test_a_spoiled_request_takes_with_it_the_snapshot_that_it_resumed():
     finish(batch, first)
     batch.add(sequence(1, [1] * 100 + [2] * 100))
     assert batch.plan().restores and batch.pool.has_snapshot(first.key(4))
-    batch.remove(1, spoiled=True)
+    batch.remove(1, failed=True)
     assert not batch.pool.has_snapshot(first.key(4))
 
 

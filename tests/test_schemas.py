@@ -14,19 +14,21 @@ import numpy as np
 import pydantic
 import pytest
 
-from stoker.contract.messages import Vocabulary
+from stoker.contract.messages import GrammarVocab
 from stoker.contract.params import StructuredOutputs
-from stoker.text.calls.fitting import fitted
-from stoker.text.grammars import answer_grammar, calls_grammar, final_grammar
-from stoker.text.parser import ReplyShape
-from stoker.text.patterns import plain_patterns
+from stoker.text.grammar.fitting import fitted
+from stoker.text.grammar.grammars import answer_grammar, calls_grammar, final_grammar
+from stoker.text.grammar.patterns import plain_patterns
+from stoker.text.replies.parser import ReplyShape
 from stoker.text.schemas import Tool
-from stoker.worker.guide import Lexicon
-from stoker.worker.vetting import fault_of
+from stoker.worker.sampling.constraints import GrammarCompiler
+from stoker.worker.sampling.grammar_check import fault_of
 from test_parsers import FORMATS, parsed
 
 END = 256
-LEXICON = Lexicon(Vocabulary([bytes([byte]) for byte in range(END)] + [b"end"], [END], [END]))
+LEXICON = GrammarCompiler(
+    GrammarVocab([bytes([byte]) for byte in range(END)] + [b"end"], [END], [END])
+)
 
 
 def compiled(grammar):
@@ -191,7 +193,7 @@ def test_text_between_tags_holds_anything_but_its_closing_tag():
 
 def test_a_short_ambiguous_grammar_gets_no_more_work_than_llguidance_allows_by_default():
     words = [bytes(word) for word in itertools.product(b"abc", repeat=7)]
-    lexicon = Lexicon(Vocabulary([b"end", *words], [0], [0]))
+    lexicon = GrammarCompiler(GrammarVocab([b"end", *words], [0], [0]))
     grammar = final_grammar('start: s\ns: s s | "a" | "b" | "c"', after_reasoning=False)
     assert "limit 50000;" in fault_of(lexicon, grammar)
 
@@ -199,7 +201,7 @@ def test_a_short_ambiguous_grammar_gets_no_more_work_than_llguidance_allows_by_d
 def test_look_aheads_beside_a_length_with_tokens_of_many_lengths():
     words = [bytes(word) for word in itertools.product(b"aA0!", repeat=3)]
     words = [word[:2] * count + word for word in words for count in range(16)]
-    lexicon = Lexicon(Vocabulary([*LEXICON.texts[:END], b"end", *words], [END], [END]))
+    lexicon = GrammarCompiler(GrammarVocab([*LEXICON.texts[:END], b"end", *words], [END], [END]))
     pattern = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*\W).{8,}$"
     schema = {"type": "string", "pattern": pattern, "maxLength": 128}
     grammar = answer_grammar(StructuredOutputs(json=schema))
@@ -354,7 +356,7 @@ def test_many_optional_properties_with_many_tokens_that_end_a_value():
     texts = [bytes([byte]) for byte in range(END)] + [b"end", *endings]
     schema = {"properties": {f"p{n}": {"type": "string"} for n in range(2000)}}
     grammar = answer_grammar(StructuredOutputs(json=schema))
-    matcher = Lexicon(Vocabulary(texts, [END], [END])).compile(
+    matcher = GrammarCompiler(GrammarVocab(texts, [END], [END])).compile(
         final_grammar(grammar, after_reasoning=False)
     )
     assert admits(matcher, '{"p0": "a", "p1999": "b"}')

@@ -19,7 +19,9 @@ def held(ops, traffic, index, batch, rank, ranks):
     lasts = np.searchsorted(own, positions, "right") - 1
     slots = traffic.table[owners, lasts // PAGE_TOKENS] * PAGE_TOKENS + lasts % PAGE_TOKENS
     slots[own[lasts] != positions] = -1
-    return batch._replace(positions=put(ops, lasts, "int32"), slots=put(ops, slots, "int32")), own
+    return batch._replace(
+        positions=put(ops, lasts, "int32"), slot_mapping=put(ops, slots, "int32")
+    ), own
 
 
 def selections(ops, ranks, pool, budget, lengths, chunk):
@@ -93,10 +95,10 @@ def attend(ops, ranks, *, sparse, one_by_one=False):
             if sparse:
                 every = put(ops, np.tile(np.arange(700), (len(out), 1)), "int32")
                 selection = Selection(every, local.positions.reshape(-1, 1))
-                ops.write_rows(cache, k, local.slots)
+                ops.write_rows(cache, k, local.slot_mapping)
                 ops.sparse_attention(part, q, cache, selection, local, 0.3, log_sums)
             else:
-                ops.write_cache(cache, k, v, local.slots)
+                ops.write_cache(cache, k, v, local.slot_mapping)
                 ops.attention(part, q, cache, local, 0.3, log_sums)
         if not one_by_one:
             return ops.merge_attention(out, parts, sums, heads)

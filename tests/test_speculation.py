@@ -17,7 +17,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.schedule import snapshots
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 from support import copy_model, edit_tensors, full, serve, write_model
 from test_hybrids import qwen3_5
 from test_plan import facts

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
-from stoker.cli.parser import amount
+from stoker.cli.args.parser import amount
 from stoker.cli.serve import _bind
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
@@ -22,8 +22,8 @@ from stoker.models.config import read_config
 from stoker.models.decoder import Decoder
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
-from stoker.worker.machine import free_memory, thread_count
-from stoker.worker.sizing import choose_sizes
+from stoker.worker.startup.machine import free_memory, thread_count
+from stoker.worker.startup.sizing import choose_sizes
 from support import TEMPLATE, copy_model, edit_tensors, serve, write_model
 
 PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, keys and values, heads, padded width, bf16

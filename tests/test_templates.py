@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from stoker.contract.errors import StartupError
-from stoker.text.parser import ReplyShape
+from stoker.text.replies.parser import ReplyShape
 from support import shared_file, write_tokenizer
 from test_parsers import ARGUMENTS, CALLS, SCHEMA, TOOLS, parsed
 from test_text import template_of

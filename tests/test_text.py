@@ -10,10 +10,10 @@ from hypothesis import given
 
 from stoker.contract.errors import RequestError
 from stoker.contract.settings import Settings
-from stoker.text.stream import Detokenizer, StopMatcher
-from stoker.text.template import ChatTemplate
-from stoker.text.tokenizer import Tokenizer
-from stoker.text.vision import Vision
+from stoker.media.processor import Vision
+from stoker.text.chat.template import ChatTemplate
+from stoker.tokenizer.detokenizer import Detokenizer, StopMatcher
+from stoker.tokenizer.tokenizer import Tokenizer
 from support import SMOL, downloaded, edit_json, shared_file, write_tokenizer
 
 TEXT = "naïve  café 한국어 🙂👩‍👩‍👧 \n\t end"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.cli.lines import Line, json_lines
+from stoker.cli.client.jsonl import Line, json_lines
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_text
 

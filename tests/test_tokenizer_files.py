@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from stoker.contract.errors import StartupError
 from stoker.contract.model_files import read_templates
-from stoker.text.tokenizer import Tokenizer
+from stoker.tokenizer.tokenizer import Tokenizer
 from support import SMOL, downloaded
 
 SPECIAL = ["<s>", "</s>", "<unk>", "<|endoftext|>"]

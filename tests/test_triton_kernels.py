@@ -20,6 +20,7 @@ from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import (
     Batch,
     Decay,
+    Glu,
     Selection,
     StreamMixing,
     delta_state_floats,
@@ -28,9 +29,9 @@ from stoker.ops.interface import (
 )
 from stoker.ops.layouts import MatrixShape
 from stoker.ops.torch import TorchOps
-from stoker.ops.triton import indexer
-from stoker.ops.triton.device import EVERY_ROW
+from stoker.ops.triton.devices.base import EVERY_ROW
 from stoker.ops.triton.kernel import Count, Kernel, Values
+from stoker.ops.triton.mixers import indexer
 from stoker.ops.triton.numbers import dot, round_weights
 from stoker.weights.blueprint import Blueprint
 from stoker.weights.checkpoint import read_headers
@@ -60,6 +61,8 @@ def rounding_ops(request):
         (test_ops.test_layer_norm, (12,)),
         (test_ops.test_rope, (24, 6)),
         (test_ops.test_activate, ("silu", 37)),
+        (test_ops.test_add, (3, 13)),
+        (test_ops.test_one_gated_matrix_takes_any_activation, ("gelu_tanh", 13, 70)),
         (test_ops.test_clear, ()),
         (test_ops.test_gather, ()),
         (test_ops.test_embedding_returns_every_weight_exactly, ("bfloat16", (37, 21))),
@@ -79,9 +82,9 @@ def test_a_small_case_of_the_conformance_suite(ops, case, arguments):
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_with_each_tile_and_split_sums(rounding_ops, rows, gated):
     def case(ops):
-        packed = matrix(ops, normal(1, 70 * (1 + gated), 1030) / 30, gated=gated, limit=1.5)
+        packed = matrix(ops, normal(1, 70 * (1 + gated), 1030) / 30, gated=gated)
         out, bias = Guarded(ops, normal(rows, 70)), put(ops, normal(70 * (1 + gated)))
-        ops.linear(out.out, put(ops, normal(rows, 1030)), packed, bias, 0.5, True)
+        ops.linear(out.out, put(ops, normal(rows, 1030)), packed, bias, 0.5, True, Glu(limit=1.5))
         return out.result()
 
     agree(rounding_ops, case, products=rounding_ops.dtype == "bfloat16")  # float16 loses nothing
@@ -106,7 +109,7 @@ def experts_in(ops, folder, names, width, inner):
             for expert in range(len(names))
         ]
 
-    gate_up = plan.matrix(MatrixShape(inner, width, len(names), True, 1.5), pieces("gate", "up"))
+    gate_up = plan.matrix(MatrixShape(inner, width, len(names), True), pieces("gate", "up"))
     down = plan.matrix(MatrixShape(width, inner, len(names)), pieces("down"))
     plan.build(ops, 1, 1, 1, lambda done: None)
     return gate_up.value, down.value
@@ -129,7 +132,16 @@ def test_experts_in_every_layout_beside_a_plain_one(rounding_ops, tmp_path, name
         out, x = Guarded(ops, normal(rows, width)), put(ops, normal(rows, width, seed=1))
         routing = put(ops, chosen, "int32"), put(ops, normal(rows, 3))
         matrices = experts_in(ops, tmp_path, [name, None, name], width, 64)
-        ops.moe(out.out, x, *routing, *matrices, ops.buffer((rows, 3 * (64 + width))), 0.7, 1)
+        ops.moe(
+            out.out,
+            x,
+            *routing,
+            *matrices,
+            ops.buffer((rows, 3 * (64 + width))),
+            0.7,
+            1,
+            glu=Glu(limit=1.5),
+        )
         return out.result()
 
     agree(rounding_ops, case)
@@ -151,7 +163,9 @@ def test_fused_norm_rope_and_cache_write(ops, normed, pairs):
 
         def step(out, batch, index):
             values = put(ops, normal(9, 40))
-            ops.rotate_and_cache(cache, heads.out, values, batch.slots, 20, angles, norms, 0.1)
+            ops.rotate_and_cache(
+                cache, heads.out, values, batch.slot_mapping, 20, angles, norms, 0.1
+            )
             ops.attention(out, heads.out[:, :80], cache, batch, 0.2)
 
         return np.hstack([traffic.run(ops, 9, 80, step)[0], heads.result()[:, :80]])
@@ -268,12 +282,12 @@ def touch_every_cache(ops, batch, pages, states):
         return results[-1]
 
     cache = ops.kv_cache(pages(PAGE_TOKENS * kv_bytes_per_token(1, 8, "float32")), 1, 8)
-    ops.write_cache(cache, x(8), x(8), batch.slots)
+    ops.write_cache(cache, x(8), x(8), batch.slot_mapping)
     ops.attention(out(16), x(16), cache, batch, 0.3)
     latents = ops.row_cache(pages(PAGE_TOKENS * row_bytes(8, "float32")), 8)
     pools = ops.row_cache(pages(PAGE_TOKENS // 4 * row_bytes(8, "float32")), 8, 4)
     chosen = Selection(*(put(ops, np.full((rows, width), 10**9), "int32") for width in (7, 1)))
-    ops.write_rows(latents, x(8), batch.slots)
+    ops.write_rows(latents, x(8), batch.slot_mapping)
     ops.pool_keys(pools, x(8), x(8), put(ops, normal(4, 8)), states(64), batch)
     ops.select_tokens(chosen, x(16), x(2), pools, batch)
     ops.sparse_attention(out(16), x(16), latents, chosen, batch, 0.3)

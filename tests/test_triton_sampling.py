@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from devices import triton_ops
-from stoker.ops.interface import Draw
+from stoker.ops.backend import Draw
 from stoker.ops.torch import TorchOps
-from stoker.ops.triton import scoring
+from stoker.ops.triton.logits import scoring
 from twins import normal, put
 
 pytestmark = pytest.mark.gpu

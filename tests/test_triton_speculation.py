@@ -5,8 +5,8 @@ import pytest
 from devices import ON_GPU
 from drafting import force_drafts, write_with_mtp
 from pretend import GIB, PretendedCard
-from stoker.worker import gpu
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
+from stoker.worker.startup import gpu
 from test_triton_steps import generate, requests, start
 
 pytestmark = [pytest.mark.full, pytest.mark.gpu]

@@ -16,25 +16,25 @@ from devices import ON_GPU, UNINTERPRETED
 from pretend import GIB, PretendedCard, TorchCalls
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Picture, Ready, Request, Seat
+from stoker.contract.messages import ImageTile, RankInfo, Ready, Request
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
 from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
-from stoker.ops.interface import Draw, Ops
+from stoker.ops.backend import Backend, Draw
 from stoker.ops.torch import TorchOps
-from stoker.ops.triton import card
 from stoker.ops.triton.backend import TritonOps, buckets
+from stoker.ops.triton.devices import gpu as card
+from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware
-from stoker.ops.triton.rehearsal import Rehearsal
-from stoker.parallel.crew import Crew
+from stoker.parallel.control import ControlChannel
 from stoker.schedule.sequence import Sequence
 from stoker.weights.checkpoint import StoredTensor, read_headers
-from stoker.worker import backends, gpu
-from stoker.worker.core import Worker
-from stoker.worker.precision import blueprint
-from stoker.worker.sizing import UNSEEN_BYTES, UNTRIED_BYTES
-from stoker.worker.stage import Run, Stage, Step
+from stoker.worker.loop import Worker
+from stoker.worker.startup import backends, gpu
+from stoker.worker.startup.precision import blueprint
+from stoker.worker.startup.sizing import UNSEEN_BYTES, UNTRIED_BYTES
+from stoker.worker.step.model_runner import Run, Stage, Step
 from support import ROOT, copy_model, shared_file, write_hybrid
 
 HYBRIDS = ["tiny-qwen3-next", "tiny-glm5-next"]
@@ -51,12 +51,12 @@ def hybrids(tmp_path_factory):
 
 def test_no_op_falls_to_its_twin():
     """Those that are left only make views."""
-    ops = {*Ops.__abstractmethods__, "rotate_and_cache", "enter_streams"}
+    ops = {*Backend.__abstractmethods__, "rotate_and_cache", "enter_streams"}
     left = {name for name in ops if getattr(TritonOps, name) is getattr(TorchOps, name)}
     assert left == {"kv_cache", "row_cache"}
 
 
-class Trace(Rehearsal):
+class Trace(DryRunDevice):
     """Notes all that a graph would fix: each launch's grid, numbers, addresses and shapes."""
 
     def __init__(self):
@@ -81,7 +81,7 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
     ops = TritonOps(plan.dtype, 1, device := Trace())
     device.reserve_scratch(1 << 26)
     plan.build(ops, 64, 100, 8, lambda done: None)
-    stage = Stage(ops, model, plan, settings, 512, Crew(Seat(), 1), None)
+    stage = Stage(ops, model, plan, settings, 512, ControlChannel(RankInfo(), 1), None)
 
     chosen, draws = ops.buffer((3,), "int32"), ops.buffer((3, len(Draw._fields)))
 
@@ -132,7 +132,7 @@ def requests(*lengths, tokens):
 
 def pictured():
     (request,) = requests(9, tokens=1)
-    request.pictures = [Picture(2, 6, 56, 84, bytes(range(168)) * 84, b"picture")]
+    request.image_tiles = [ImageTile(2, 6, 56, 84, bytes(range(168)) * 84, b"picture")]
     return request
 
 
@@ -190,7 +190,7 @@ def test_enforce_eager_captures_nothing(monkeypatch, tiny):
     assert pretended.compiled and not pretended.pools
 
 
-class Queue(Rehearsal):
+class Queue(DryRunDevice):
     """Counts the steps that are queued behind each result that the host waits for."""
 
     def __init__(self):
@@ -222,7 +222,7 @@ def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, h
     assert device.behind == [1] * (3 + 5 * 4) + [0] * 4  # ids and scores; nothing follows the last
 
 
-class Planned(Exception):
+class StopAtCapacity(Exception):
     pass
 
 
@@ -230,9 +230,9 @@ def planned(folder, **changes):
     """The worker's first message, which comes before it reads a weight."""
 
     def stop(message):
-        raise Planned(message)
+        raise StopAtCapacity(message)
 
-    with pytest.raises(Planned) as caught:
+    with pytest.raises(StopAtCapacity) as caught:
         Worker(
             Settings(model="", backend="triton", skip_kernel_check=True, **changes), folder, stop
         )
@@ -309,7 +309,7 @@ def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypat
 @pretending
 def test_a_result_is_waited_for_only_when_it_is_read(monkeypatch):
     pretended = PretendedCard(monkeypatch)
-    device = card.Card(0, 1)
+    device = card.Gpu(0, 1)
     first, _ = (device.download(torch.tensor([n])) for n in (1, 2))
     assert pretended.events == [False, False]
     assert first() == [1] and pretended.events == [True, False]
@@ -318,7 +318,7 @@ def test_a_result_is_waited_for_only_when_it_is_read(monkeypatch):
 @pretending
 def test_a_fault_is_found_without_waiting(monkeypatch):
     pretended = PretendedCard(monkeypatch)
-    ops = TritonOps("float32", 1, card.Card(0, 1))
+    ops = TritonOps("float32", 1, card.Gpu(0, 1))
     ops.check_queue()
     pretended.fault = RuntimeError("illegal memory access")
     with pytest.raises(RuntimeError, match="illegal"):
@@ -330,7 +330,7 @@ def test_a_fault_is_found_without_waiting(monkeypatch):
 def test_a_rank_shows_that_it_waits_while_its_card_is_stuck(monkeypatch):
     """The front blames a hang on the ranks that are not waiting, or else on all."""
     pretended, waiting, seen = PretendedCard(monkeypatch), memoryview(bytearray(1)), []
-    device = card.Card(0, 1, waiting)
+    device = card.Gpu(0, 1, waiting)
     pretended.on_wait = lambda: seen.append(waiting[0])
     device.download(torch.tensor([1]))()
     assert seen == [1] and not waiting[0]
@@ -347,9 +347,7 @@ def test_rocm_lets_the_watchdog_drain_between_warming_and_capturing(monkeypatch,
     card.torch.version.hip = hip
     card.torch.distributed = SimpleNamespace(is_initialized=lambda: True)
     monkeypatch.setattr(card, "time", SimpleNamespace(sleep=lambda _: events.append("pause")))
-    card.Card(0, 1).graphs(
-        [lambda: events.append("capture" if pretended.capturing else "warm")] * 2
-    )
+    card.Gpu(0, 1).graphs([lambda: events.append("capture" if pretended.capturing else "warm")] * 2)
     assert events == ["warm"] * 2 + ["pause"] * pauses + ["capture"] * 2
 
 
@@ -384,7 +382,7 @@ def test_a_driver_that_torch_cannot_use_is_named(monkeypatch, visible):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     card.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old\nUpdate it"))
     with pytest.raises(StartupError, match="can use: The NVIDIA driver is too old; --backend"):
-        card.check_cards(1)
+        card.check_gpus(1)
 
 
 @pretending
@@ -434,7 +432,7 @@ def test_a_kernel_that_does_not_fit_stops_the_start(monkeypatch, tiny, kernel, b
 def test_each_rank_needs_a_card(monkeypatch):
     PretendedCard(monkeypatch)
     with pytest.raises(StartupError, match="2 ranks need a GPU each, but torch sees only 1"):
-        card.check_cards(2)
+        card.check_gpus(2)
 
 
 @pretending

@@ -13,11 +13,11 @@ import transformers
 from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import Picture, Request, Submit
+from stoker.contract.messages import ImageTile, Request, Submit
 from stoker.contract.settings import Settings
 from stoker.models.vision import GlmTower
-from stoker.worker import pictures
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
+from stoker.worker.step import images
 from support import (
     ROOT,
     SIZES,
@@ -134,17 +134,17 @@ def test_a_picture_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_an
 def test_encoder_outputs_are_cached_by_content_within_a_bound(glm, monkeypatch):
     encoded, encode = [], GlmTower.encode
 
-    def counting(tower, ops, picture):
-        encoded.append(picture.pixels[0])
-        return encode(tower, ops, picture)
+    def counting(tower, ops, tile):
+        encoded.append(tile.pixels[0])
+        return encode(tower, ops, tile)
 
     monkeypatch.setattr(GlmTower, "encode", counting)
-    monkeypatch.setattr(pictures, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two pictures
+    monkeypatch.setattr(images, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two pictures
     worker = Worker(Settings(model="", max_num_batched_tokens=5), glm, lambda message: None)
     for index, shade in enumerate([1, 2, 1, 3, 1, 2]):
         pixels = bytes([shade]) * (112 * 112 * 3)
-        picture = Picture(index + 1, 16, 112, 112, pixels, blake2b(pixels).digest())
-        worker.handle(Submit(Request(0, [9] * 30, 30, GREEDY, 0, [], pictures=[picture])))
+        tile = ImageTile(index + 1, 16, 112, 112, pixels, blake2b(pixels).digest())
+        worker.handle(Submit(Request(0, [9] * 30, 30, GREEDY, 0, [], image_tiles=[tile])))
         while not worker.scheduler.idle:
             worker.run(worker.scheduler.plan())
     assert encoded == [1, 2, 3, 2]

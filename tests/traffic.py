@@ -10,7 +10,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.messages import Abort, Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
-from stoker.worker.core import Worker
+from stoker.worker.loop import Worker
 
 PROMPTS = [random.Random(n).choices(range(3, 250), k=n) for n in (70, 1, 15, 32)]
 COMMON = {"max_tokens": 75, "logprobs": 2, "logit_bias": dict.fromkeys(range(256, 263), -100)}

@@ -10,8 +10,9 @@ import torch
 from emulation import EMULATED
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import Batch
-from stoker.ops.layouts import Floats, Layout, MatrixShape, Part
+from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import instruction_sets
+from stoker.ops.rows import Floats, Part
 from stoker.ops.torch import TorchOps
 
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -51,14 +52,14 @@ def stored_bytes(values, dtype):
     return torch.tensor(values).to(getattr(torch, dtype)).view(torch.uint8).numpy()
 
 
-def matrix(ops, weights, *, gated=False, stored="float32", layout=None, limit=math.inf):
+def matrix(ops, weights, *, gated=False, stored="float32", layout=None):
     """`weights` is [experts, rows, inputs]. Each half is packed in two uneven runs."""
     experts, rows, inputs = weights.shape
     outputs = rows // (1 + gated)
     cuts = list(itertools.pairwise(sorted({0, outputs // 3, outputs, rows - outputs // 2, rows})))
     runs = [[Floats(stored_bytes(each[a:b], stored), stored) for a, b in cuts] for each in weights]
     parts = [[Part(layout or Layout.plain(ops.dtype), outputs, each)] for each in runs]
-    return ops.matrix(MatrixShape(outputs, inputs, experts, gated, limit), parts)
+    return ops.matrix(MatrixShape(outputs, inputs, experts, gated), parts)
 
 
 def agree(ops, case, *, products=True):

@@ -27,8 +27,15 @@ Launch embed(Out out, Ids tokens, Packed table, float scale, int first) {
           }};
 }
 
+Glu make_glu(Activation activation, float limit) {
+  require(activation == Activation::kSilu || activation == Activation::kGeluTanh,
+          "a gate takes silu or gelu_tanh");
+  return {activation, limit};
+}
+
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,
-              bool accumulate) {
+              bool accumulate, Activation activation, float limit) {
+  const Glu glu = make_glu(activation, limit);
   const int heads = int(weights->experts.size());
   require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
   require(!bias || int(bias->size()) == weights->outputs << weights->gated);
@@ -37,7 +44,7 @@ Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float s
   return {fewest_rows(out, x), [=](Pool& pool, int rows) {
             linear(pool, *weights,
                    {view(out), view(x), rows, nullptr, bias ? bias->data() : nullptr, scale,
-                    accumulate});
+                    accumulate, glu});
           }};
 }
 
@@ -55,7 +62,8 @@ Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise,
 }
 
 Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up, Packed down,
-           DenseTable<float> workspace, float scale, int first) {
+           DenseTable<float> workspace, float scale, int first, Activation activation, float limit) {
+  const Glu glu = make_glu(activation, limit);
   require(width(x) == gate_up->inputs && gate_up->outputs == down->inputs &&
           down->outputs == width(out));
   require(gate_up->experts.size() == down->experts.size() && width(weights) == width(experts));
@@ -63,7 +71,7 @@ Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_
   return {fewest_rows(out, x, experts, weights, workspace), [=](Pool& pool, int rows) {
             moe(pool, rows,
                 {view(out), view(x), view(experts), view(weights), *gate_up, *down, scale,
-                 workspace.data(), first});
+                 workspace.data(), first, glu});
           }};
 }
 
@@ -85,6 +93,11 @@ Launch activate(Out x, Activation kind, std::optional<In> gate) {
   require(!gate || width(*gate) == 1 || width(*gate) == width(x));
   return {gate ? fewest_rows(x, *gate) : fewest_rows(x),
           [=](Pool& pool, int rows) { activate(pool, rows, view(x), kind, view(gate)); }};
+}
+
+Launch add(Out x, In y) {
+  require(width(x) == width(y));
+  return {fewest_rows(x, y), [=](Pool& pool, int rows) { add(pool, rows, view(x), view(y)); }};
 }
 
 Launch clear(Out x) {

@@ -149,8 +149,8 @@ inline void bind_matrices(nb::module_& module) {
       .def("squeeze_into", &PackedMatrix::squeeze_into);
   nb::class_<PackedWeights>(module, "Weights")
       .def("__init__",
-           [](PackedWeights* self, int outputs, int inputs, int experts, bool gated, float limit) {
-             new (self) PackedWeights{{outputs, inputs, gated, limit, {}}};
+           [](PackedWeights* self, int outputs, int inputs, int experts, bool gated) {
+             new (self) PackedWeights{{outputs, inputs, gated, {}}};
              self->experts.resize(experts);
            })
       .def("add", &PackedWeights::add);

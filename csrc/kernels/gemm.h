@@ -3,10 +3,23 @@
 #pragma once
 
 #include "kernels/decoders.h"
+#include "kernels/pointwise.h"
 
 namespace STOKER_MODULE {
 
-// out = scale * (x @ matrix.T + bias), or a SwiGLU of that for a gated matrix.
+// A gated linear unit: activation(min(gate, limit)) * clamp(up, -limit, limit).
+struct Glu {
+  Activation activation = Activation::kSilu;  // or kGeluTanh
+  float limit = kInfinity;
+
+  STOKER_INLINE Vec operator()(Vec gate, Vec up) const {
+    gate = min(splat(limit), gate);
+    gate = activation == Activation::kSilu ? silu(gate) : gelu_tanh(gate);
+    return gate * max(splat(-limit), min(splat(limit), up));
+  }
+};
+
+// out = scale * (x @ matrix.T + bias). For a gated matrix, `glu` joins the two halves first.
 struct Product {
   Rows<float> out;
   Rows<const float> x;
@@ -15,6 +28,7 @@ struct Product {
   const float* bias = nullptr;
   float scale = 1;
   bool accumulate = false;  // add to `out` instead of replacing it
+  Glu glu = {};
 
   // Set by `Gemm::add`.
   const Weights* weights = nullptr;
@@ -26,10 +40,6 @@ struct Band {
   int first_task, panels_per_task;
 };
 
-STOKER_INLINE Vec swiglu(Vec gate, Vec up, float limit) {
-  return silu(min(splat(limit), gate)) * max(splat(-limit), min(splat(limit), up));
-}
-
 // Turns sums into the outputs from `column` on. `up` counts only if the matrix is gated.
 STOKER_INLINE void finish(const Product& product, int row, int column, int count, Vec sum, Vec up) {
   const Weights::Part& part = *product.part;
@@ -39,8 +49,8 @@ STOKER_INLINE void finish(const Product& product, int row, int column, int count
     if (part.matrix.gated)
       up += load_first(product.bias + product.weights->outputs + column, count);
   }
-  if (part.matrix.gated) sum = swiglu(sum, up, product.weights->limit);
-  if (part.role == Role::kUp) sum = swiglu(load_first(to, count), sum, product.weights->limit);
+  if (part.matrix.gated) sum = product.glu(sum, up);
+  if (part.role == Role::kUp) sum = product.glu(load_first(to, count), sum);
   sum *= product.scale;
   store_first(to, product.accumulate ? sum + load_first(to, count) : sum, count);
 }

@@ -147,7 +147,6 @@ struct Weights {
   };
   int outputs, inputs;
   bool gated;
-  float limit;  // of a clamped SwiGLU
   std::vector<std::vector<Part>> experts;
 };
 

@@ -59,6 +59,7 @@ struct Moe {
   float scale;
   float* workspace;  // rows * top_k * (gate_up.outputs + down.outputs)
   int first;         // the id of the matrices' first expert
+  Glu glu;
 };
 
 inline void moe(Pool& pool, int rows, const Moe& args) {
@@ -81,7 +82,11 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
     int row = starts[expert], count = starts[expert + 1] - row;
     if (!count) continue;
     first.add(args.gate_up, expert,
-              {.out = hidden.from(row), .x = args.x, .rows = count, .sources = &sources[row]});
+              {.out = hidden.from(row),
+               .x = args.x,
+               .rows = count,
+               .sources = &sources[row],
+               .glu = args.glu});
     second.add(args.down, expert, {.out = results.from(row), .x = hidden.from(row), .rows = count});
   }
   first.run();

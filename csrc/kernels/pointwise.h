@@ -50,11 +50,15 @@ inline void layer_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> 
 
 enum class Activation { kSigmoid, kSilu, kGelu, kGeluTanh };
 
+// (1 + tanh y) / 2 is sigmoid(2 y).
+STOKER_INLINE Vec gelu_tanh(Vec x) {
+  return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
+
 STOKER_INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::kSigmoid) return sigmoid(x);
   if (kind == Activation::kSilu) return silu(x);
-  if (kind == Activation::kGeluTanh)  // (1 + tanh y) / 2 is sigmoid(2 y)
-    return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+  if (kind == Activation::kGeluTanh) return gelu_tanh(x);
   for (int lane = 0; lane < kLanes; ++lane) x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
   return x;
 }
@@ -72,6 +76,12 @@ inline void activate(Pool& pool, int rows, Rows<float> x, Activation kind, Rows<
         value *= gate.width == 1 ? shared : activated(load_first(gate[row] + at, left), kind);
       store_first(x[row] + at, value, left);
     }
+  });
+}
+
+inline void add(Pool& pool, int rows, Rows<float> x, Rows<const float> y) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < x.width; ++at) x[row][at] += y[row][at];
   });
 }
 

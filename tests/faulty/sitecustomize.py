@@ -56,7 +56,10 @@ def faulty(base, folder):
                 when, action, one_off = json.loads((folder / "orders").read_text())
             except FileNotFoundError:  # another worker may take them at any moment
                 return
-            firsts = [*itertools.takewhile(lambda row: row < rows, batch.starts.tolist()), rows]
+            firsts = [
+                *itertools.takewhile(lambda row: row < rows, batch.query_starts.tolist()),
+                rows,
+            ]
             chunks = [(int(batch.positions[a]), b - a) for a, b in itertools.pairwise(firsts)]
             names = globals() | {"ops": ops, "tokens": self.tokens[:rows].tolist()}
             names["prefills"] = [start for start, size in chunks if size > 1]
@@ -71,7 +74,8 @@ def faulty(base, folder):
 
 if "stoker.worker" in sys.orig_argv:
     from stoker.models import assemble, vision  # noqa: F401
-    from stoker.worker import gate, guide  # noqa: F401
+    from stoker.worker.sampling import constraints as guide  # noqa: F401
+    from stoker.worker.sampling import grammar_queue as gate  # noqa: F401
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folder = Path(os.environ["FAULTS"])

@@ -7,24 +7,31 @@ from typing import NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api import operations, playground, schema
-from stoker.api.anthropic import routes as anthropic
-from stoker.api.anthropic.request import CountTokensRequest, MessagesRequest
-from stoker.api.http import Json
-from stoker.api.openai import info
-from stoker.api.openai.chat import Chat, ChatBatch, Conversations
-from stoker.api.openai.completions import Completions
-from stoker.api.responses.request import ResponsesRequest
-from stoker.api.responses.routes import Responses
-from stoker.api.service import Service
-from stoker.api.staged.derender import (
+from stoker.api import playground
+from stoker.api.dialects.anthropic import routes as anthropic
+from stoker.api.dialects.anthropic.request import CountTokensRequest, MessagesRequest
+from stoker.api.dialects.openai import info
+from stoker.api.dialects.openai.chat import Chat, ChatBatch, Conversations
+from stoker.api.dialects.openai.completions import Completions
+from stoker.api.dialects.responses.request import ResponsesRequest
+from stoker.api.dialects.responses.routes import Responses
+from stoker.api.dialects.tokens.derender import (
     ChatDerenderRequest,
     CompletionDerenderRequest,
     derender_chat,
     derender_completions,
 )
-from stoker.api.staged.generate import Generate, GenerateRequest, render_chat, render_completions
-from stoker.api.staged.scoring import ScoringRequest, score
+from stoker.api.dialects.tokens.generate import (
+    Generate,
+    GenerateRequest,
+    render_chat,
+    render_completions,
+)
+from stoker.api.dialects.tokens.scoring import ScoringRequest, score
+from stoker.api.generate import schema
+from stoker.api.observe import operations
+from stoker.api.web.http import Json
+from stoker.api.web.service import Service
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checks.calls import CacheSpec, Call, MatrixSpec
-from stoker.checks.cases import CACHE_WRITERS, Case, Inputs
+from stoker.checks.cases.calls import CacheSpec, Call, MatrixSpec
+from stoker.checks.cases.case import CACHE_WRITERS, Case, Inputs
+from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
-from stoker.checks.weights import random_experts
-from stoker.ops.interface import Ops
+from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps
 
 WRONG = 1.0  # the error of a wrong integer or NaN, and the most that is reported
@@ -67,7 +67,7 @@ class Comparer:
         self._reference.load(weights)
 
 
-def tolerance(ops: Ops, call: Call) -> float:
+def tolerance(ops: Backend, call: Call) -> float:
     """Returns the largest error that the roundings in this call explain."""
     if call.op in CACHE_WRITERS:  # a value near a boundary may be rounded the other way
         (cache,) = call.specs(CacheSpec)
@@ -82,7 +82,7 @@ def tolerance(ops: Ops, call: Call) -> float:
     return max(EXACT_TOLERANCE, rounding)
 
 
-def _operand_type(ops: Ops, matrices: list[MatrixSpec]) -> str:
+def _operand_type(ops: Backend, matrices: list[MatrixSpec]) -> str:
     """Returns the coarsest type that the backend rounds activations to in this product."""
     if not isinstance(ops, NativeOps):
         return ops.dtype

@@ -5,17 +5,17 @@ from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from stoker.checks.calls import RAGGED_ROWS, Call
-from stoker.checks.cases import Case, cases_of
+from stoker.checks.cases.calls import RAGGED_ROWS, Call
+from stoker.checks.cases.case import Case, cases_of
+from stoker.checks.cases.selection import at_sizes, covering
 from stoker.checks.compare import Comparer
 from stoker.checks.runner import Runner
-from stoker.checks.selection import at_sizes, covering
 from stoker.checks.timing import CpuTimer, Timer
 from stoker.checks.work import work_of
-from stoker.contract.checkup import OpResult
+from stoker.contract.doctor import OpResult
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.ops.interface import Ops
+from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps, load_kernels
 
 MOST_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and would keep the twin for long
@@ -30,7 +30,7 @@ class Thoroughness(NamedTuple):
 class Examination:
     """The cases that one rank's calls come to, and the means to run each on the CPU kernels."""
 
-    def __init__(self, ops: Ops, calls: list[Call], settings: Settings, threads: int) -> None:
+    def __init__(self, ops: Backend, calls: list[Call], settings: Settings, threads: int) -> None:
         self._ops, self._threads = ops, threads
         rows, context, self._replays = self._thoroughness(settings)
         chosen = covering(calls, self.variants_of, at_sizes(calls, rows))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checks import caches
-from stoker.checks.calls import (
+from stoker.checks.cases import caches
+from stoker.checks.cases.calls import (
     ArraySpec,
     BatchSpec,
     CacheSpec,
@@ -19,10 +19,18 @@ from stoker.checks.calls import (
     StateSpec,
     WorkspaceSpec,
 )
-from stoker.checks.cases import CACHE_WRITERS, Buffers, Case, Inputs, buffer_sizes, host_arguments
-from stoker.checks.inputs import erase_undefined
-from stoker.checks.weights import Expert
-from stoker.ops.interface import Array, Batch, Matrix, Ops, to_numpy
+from stoker.checks.cases.case import (
+    CACHE_WRITERS,
+    Buffers,
+    Case,
+    Inputs,
+    buffer_sizes,
+    host_arguments,
+)
+from stoker.checks.cases.inputs import erase_undefined
+from stoker.checks.cases.weights import Expert
+from stoker.ops.backend import Backend, to_numpy
+from stoker.ops.interface import Array, Batch, Matrix
 from stoker.ops.layouts import padded
 from stoker.ops.native import NativeOps
 
@@ -49,7 +57,7 @@ class Placed(NamedTuple):
 class Runner:
     """It keeps the matrices of the latest call, since the next case usually has the same ones."""
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Backend) -> None:
         self.ops = ops
         self.held_bytes: dict[MatrixSpec, int] = {}
         self._matrices: dict[MatrixSpec, Matrix] = {}

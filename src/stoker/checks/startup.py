@@ -5,12 +5,12 @@ from concurrent.futures import Future
 
 import torch
 
-from stoker.checks.calls import Call, MatrixSpec
-from stoker.checks.cases import cases_of
+from stoker.checks.cases.calls import Call, MatrixSpec
+from stoker.checks.cases.case import cases_of
+from stoker.checks.cases.selection import for_a_first_start
 from stoker.checks.compare import Comparer
 from stoker.checks.passes import PassRecord
 from stoker.checks.runner import Runner
-from stoker.checks.selection import for_a_first_start
 from stoker.checks.triton import VariantFinder
 from stoker.checks.twin import TwinRunner
 from stoker.contract.errors import StartupError

@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from stoker.checks.calls import Call
-from stoker.checks.values import normal, to_stored
+from stoker.checks.cases.calls import Call
+from stoker.checks.cases.values import normal, to_stored
 from stoker.checks.work import Work
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import SPAN, Floats, Layout, MatrixShape, Part
+from stoker.ops.layouts import SPAN, Layout, MatrixShape
 from stoker.ops.native import NativeOps
+from stoker.ops.rows import Floats, Part
 
 CPU_REPEATS = 2
 # Reading this much pushes an op's data out of a CPU's caches. It grows with the threads, as the

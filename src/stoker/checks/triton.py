@@ -5,20 +5,20 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from stoker.checks.batches import PageTables, Span
-from stoker.checks.calls import RAGGED_ROWS, BatchSpec, Call, MatrixSpec, halves
-from stoker.checks.cases import cases_of
+from stoker.checks.cases.batches import PageTables, Span
+from stoker.checks.cases.calls import RAGGED_ROWS, BatchSpec, Call, MatrixSpec, halves
+from stoker.checks.cases.case import cases_of
+from stoker.checks.cases.weights import Expert
 from stoker.checks.examination import Examination, Thoroughness
 from stoker.checks.runner import Runner
 from stoker.checks.timing import Timer
-from stoker.checks.weights import Expert
 from stoker.contract.settings import DTYPE_BYTES, Settings
 from stoker.ops.interface import Matrix
-from stoker.ops.layouts import Part, Trellis
+from stoker.ops.rows import Part, Trellis
 from stoker.ops.triton.backend import TritonOps
-from stoker.ops.triton.device import Device
+from stoker.ops.triton.devices.base import Device
+from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Variant
-from stoker.ops.triton.rehearsal import Rehearsal
 
 # These copy from the host or allocate their results, so a step runs them outside its graph.
 UNCAPTURED_OPS = {"reweigh", "sample", "score"}
@@ -28,7 +28,7 @@ class VariantFinder(Runner):
     """Finds a call's variants by placing it as a comparison would, on tensors that hold nothing."""
 
     def __init__(self, ops: TritonOps) -> None:
-        self.device = Rehearsal(ops.device.hardware)
+        self.device = DryRunDevice(ops.device.hardware)
         super().__init__(TritonOps(ops.dtype, torch.get_num_threads(), self.device))
         self.ops.pulse = ops.pulse
         self._found: dict[Call, list[Variant]] = {}

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from stoker.checks.calls import MatrixSpec
+from stoker.checks.cases.calls import MatrixSpec
+from stoker.checks.cases.weights import Expert, RandomPart
 from stoker.checks.runner import Runner
-from stoker.checks.weights import Expert, RandomPart
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import MatrixShape, Part
+from stoker.ops.layouts import MatrixShape
+from stoker.ops.rows import Part
 from stoker.ops.torch import TorchOps, Weights
 
 

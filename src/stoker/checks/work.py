@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.checks import caches
-from stoker.checks.calls import ArraySpec, MatrixSpec
-from stoker.checks.cases import Case, Step, host_arguments
+from stoker.checks.cases import caches
+from stoker.checks.cases.calls import ArraySpec, MatrixSpec
+from stoker.checks.cases.case import Case, Step, host_arguments
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 
 

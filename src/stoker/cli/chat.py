@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from stoker.cli import flags
-from stoker.cli.client import CHAT, Client, Json, ServerError, UnreachableError, address
-from stoker.cli.parser import Parser
-from stoker.cli.private import private_server
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
+from stoker.cli.client.http import CHAT, Client, Json, ServerError, UnreachableError, address
+from stoker.cli.client.temp_server import private_server
 from stoker.cli.terminal import dim, harmless, note
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 
 KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."
 
@@ -79,7 +79,9 @@ def _server(args: argparse.Namespace) -> Iterator[tuple[Client, str]]:
             yield client, client.models()[0]
         return
     if (name := args.model_name or model or names[0]) not in names:
-        raise StartupError(f"{client.url} serves {brief(names, 200)}, but not {brief(name, 200)}")
+        raise StartupError(
+            f"{client.url} serves {short_repr(names, 200)}, but not {short_repr(name, 200)}"
+        )
     if may_start:
         note(f"{client.url} is serving this model already, with its own settings.")
     yield client, name

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from stoker.cli import flags
-from stoker.cli.parser import Parser
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
 from stoker.cli.terminal import harmless
-from stoker.contract.checkup import AnyFinding, CollectiveResult, Machine, OpResult, Setup
+from stoker.contract.doctor import AnyFinding, CollectiveResult, Machine, OpResult, Setup
 from stoker.contract.errors import StartupError, explained, size_text
 from stoker.contract.settings import Settings
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--backend torch is the twin itself, so there is nothing to compare")
     if args.rank is not None and not 0 <= args.rank < settings.ranks:
         raise StartupError(f"--rank must be from 0 to {settings.ranks - 1}, not {args.rank}")
-    from stoker.engine.checkup import Doctor
+    from stoker.engine.doctor import Doctor
     from stoker.models.resolve import resolve_without_weights
 
     _, files = resolve_without_weights(settings)

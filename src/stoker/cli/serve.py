@@ -10,9 +10,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from stoker.api.options import ServerOptions
-from stoker.cli import flags
-from stoker.cli.parser import Parser
+from stoker.api.web.options import ServerOptions
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
 from stoker.contract.errors import StartupError
 from stoker.contract.streams import stop_waiting_for_stderr
 
@@ -58,7 +58,7 @@ def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
     from stoker.engine.engine import Engine
 
     with listener, contextlib.closing(Engine(settings)) as engine:
-        from stoker.api.server import run_server
+        from stoker.api.server.run import run_server
 
         engine.wait_until_ready()
         with _network_errors(args):

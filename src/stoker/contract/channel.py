@@ -13,7 +13,7 @@ _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()
 _MFD_CLOEXEC = 1
 
-Shape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
+StepShape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
 
 
 def memory_file(name: str) -> int:
@@ -90,15 +90,15 @@ class StepNote:
         flags = memoryview(mmap.mmap(descriptor, self._FLAGS))
         self.waiting, self.resting = flags[:1], flags[1:]
 
-    def write(self, shape: Shape) -> None:
+    def write(self, shape: StepShape) -> None:
         os.pwrite(self._descriptor, frame(shape), self._FLAGS)
 
-    def read(self) -> Shape:
+    def read(self) -> StepShape:
         header = os.pread(self._descriptor, _LENGTH.size, self._FLAGS)
         if not header:
             return []
         body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], self._FLAGS + _LENGTH.size)
         try:
-            return msgspec.msgpack.decode(body, type=Shape)
+            return msgspec.msgpack.decode(body, type=StepShape)
         except msgspec.DecodeError:  # the writer was killed halfway
             return []

@@ -39,11 +39,11 @@ class EngineError(RuntimeError):
 def explained(error: Exception) -> str:
     """One line for a terminal."""
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror + f": {brief(error.filename, 200)}" * bool(error.filename)
+        return error.strerror + f": {short_repr(error.filename, 200)}" * bool(error.filename)
     return " ".join(str(error).splitlines())
 
 
-def brief(value: object, limit: int = 60) -> str:
+def short_repr(value: object, limit: int = 60) -> str:
     """A user's value as one short, escaped line, fit for an error or a log."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[:limit] + "..."

@@ -15,7 +15,7 @@ from stoker.contract.errors import StartupError
 
 def user_path(text: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` raises on `~models`, which is only a wrong name."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return Path(os.path.expanduser(text))
 
 
 def read_text(path: Path) -> str:

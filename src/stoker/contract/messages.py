@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from stoker.contract.checkup import AnyFinding, Checkup
+from stoker.contract.doctor import AnyFinding, DoctorRequest
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
@@ -18,14 +18,14 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Seat(msgspec.Struct):
+class RankInfo(msgspec.Struct):
     """Which rank a worker is, and how it finds the others."""
 
     rank: int = 0
     address: str | tuple[str, int] = ""  # where rank 0 listens: a Unix socket, or a host and port
     key: bytes = b""
-    place: int = 0  # among the ranks that share this machine's cores, memory and devices
-    places: int = 1
+    local_rank: int = 0  # among the ranks that share this machine's cores, memory and devices
+    num_local_ranks: int = 1
     starting: int = 1  # of those, how many start together and so divide the free memory
     most_pages: int | None = None  # what the first start got
 
@@ -36,7 +36,7 @@ class Seat(msgspec.Struct):
     @property
     def device(self) -> int:
         """Ray shows a rank only its own."""
-        return self.place if self.on_one_machine else 0
+        return self.local_rank if self.on_one_machine else 0
 
 
 class Start(Message):
@@ -45,11 +45,11 @@ class Start(Message):
     settings: Settings
     files: ModelFiles
     lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
-    seat: Seat = msgspec.field(default_factory=Seat)
-    checkup: Checkup | None = None
+    rank_info: RankInfo = msgspec.field(default_factory=RankInfo)
+    checkup: DoctorRequest | None = None
 
 
-class Picture(msgspec.Struct, array_like=True):
+class ImageTile(msgspec.Struct, array_like=True):
     """One input of the vision tower, already resized, and the run of prompt tokens that it fills.
 
     An image that its model cuts into tiles makes a picture of each tile.
@@ -75,8 +75,8 @@ class Thinking(msgspec.Struct, array_like=True):
     call_start: bytes = b""  # if a call ends reasoning, `ToolFormat.call_start_pattern`
 
 
-class Guidance(msgspec.Struct, array_like=True):
-    """A request with this may be sent only after the `Vocabulary`."""
+class ConstraintSpec(msgspec.Struct, array_like=True):
+    """A request with this may be sent only after the `GrammarVocab`."""
 
     grammar: str | None  # binds the answer, never the reasoning
     thinking: Thinking | None
@@ -84,7 +84,7 @@ class Guidance(msgspec.Struct, array_like=True):
     slow: bool = False  # the grammar took long to compile when it was vetted
 
 
-class Vocabulary(Message):
+class GrammarVocab(Message):
     texts: list[bytes]  # one for each logit
     special_tokens: list[int]  # no text in a grammar matches these
     end_tokens: list[int]
@@ -100,8 +100,8 @@ class Request(msgspec.Struct, array_like=True):
     seed: int
     stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
     cache_salt: bytes = b""
-    pictures: list[Picture] = []  # in prompt order
-    guidance: Guidance | None = None
+    image_tiles: list[ImageTile] = []  # in prompt order
+    constraint: ConstraintSpec | None = None
     bad_words: list[list[int]] = []  # runs of tokens that the output may not hold
     priority: int = 0  # lower goes first, under that policy
 
@@ -148,12 +148,12 @@ class Phase(Message):
 
 
 class Found(Message):
-    """Sent only for a `Checkup`."""
+    """Sent only for a `DoctorRequest`."""
 
     finding: AnyFinding
 
 
-class Planned(Message):
+class Capacity(Message):
     """The checkpoint and the settings are sound. Loading starts now."""
 
     dtype: str  # a description of the weights' formats, for the log
@@ -211,7 +211,7 @@ class Score(msgspec.Struct, array_like=True):
     ranks: list[int] = []  # of listed tokens
 
 
-class Output(msgspec.Struct, array_like=True):
+class StepOutput(msgspec.Struct, array_like=True):
     """What one request gained in one step."""
 
     id: int
@@ -227,7 +227,7 @@ class Output(msgspec.Struct, array_like=True):
 class Report(Message):
     """Sent after every step, and after an abort that leaves nothing to run."""
 
-    outputs: list[Output]
+    outputs: list[StepOutput]
     admitted: list[
         tuple[int, int]
     ]  # each request that ran for the first time, and its cached tokens
@@ -238,5 +238,5 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-ToWorker = Start | Vocabulary | Pixels | Submit | Abort
-ToFront = Phase | Found | Planned | Loading | Ready | Scheduled | Working | Failed | Report
+ToWorker = Start | GrammarVocab | Pixels | Submit | Abort
+ToFront = Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report

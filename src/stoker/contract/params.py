@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from stoker.contract.errors import ArgumentError, RequestError, brief
+from stoker.contract.errors import ArgumentError, RequestError, short_repr
 
 MAX_CHOICES = 1024  # per HTTP request: prompts times `n`
 MAX_LISTED_IDS = 2**20  # per HTTP request: prompts times the ids in biases and id lists
@@ -56,7 +56,7 @@ class _KnownFieldsOnly(msgspec.StructMeta):
 
     def __call__(cls, *arguments: Any, **fields: Any) -> Any:
         for name in fields.keys() - cls.__struct_fields__:
-            raise ArgumentError(f"{cls.__name__} has no argument {brief(name)}.", name)
+            raise ArgumentError(f"{cls.__name__} has no argument {short_repr(name)}.", name)
         return super().__call__(*arguments, **fields)
 
 
@@ -140,7 +140,9 @@ def number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     """The value as a plain int or float, if it is one within the bounds."""
     if not _is_kind(type(value), kind) or not low <= value <= high:
         noun = "a whole number" if kind is int else "a number"
-        raise RequestError(f"{name} must be {noun} from {low} to {high}, not {brief(value)}.", name)
+        raise RequestError(
+            f"{name} must be {noun} from {low} to {high}, not {short_repr(value)}.", name
+        )
     return kind(value)
 
 
@@ -195,9 +197,11 @@ def _logit_bias(biases: Any) -> dict[int, float]:
             token = int(key) if isinstance(key, str) else token_ids("logit_bias", [key])[0]
         except ValueError:
             raise RequestError(
-                f"logit_bias has the key {brief(key)}, which is not a token id.", "logit_bias"
+                f"logit_bias has the key {short_repr(key)}, which is not a token id.", "logit_bias"
             ) from None
         if not _is_kind(type(bias), float) or not abs(bias) < math.inf:
-            raise RequestError(f"logit_bias needs finite numbers, not {brief(bias)}.", "logit_bias")
+            raise RequestError(
+                f"logit_bias needs finite numbers, not {short_repr(bias)}.", "logit_bias"
+            )
         clipped[token] = float(min(100, max(-100, bias)))
     return clipped

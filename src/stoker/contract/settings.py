@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.speculation import Speculation, read_speculation
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -111,7 +111,7 @@ class Settings(msgspec.Struct, kw_only=True):
             ("scheduling_policy", ("fcfs", "priority")),
         ):
             if getattr(self, name) not in choices:
-                given = brief(getattr(self, name))
+                given = short_repr(getattr(self, name))
                 raise StartupError(f"{flag(name)} must be one of {', '.join(choices)}, not {given}")
         self._check_integer("max_num_seqs", 1, 2**16)
         if self.max_num_batched_tokens is not None:
@@ -125,7 +125,7 @@ class Settings(msgspec.Struct, kw_only=True):
         if type(self.step_timeout) not in (int, float) or not 0 < self.step_timeout <= 10**9:
             raise StartupError(
                 f"--step-timeout must be above 0 and at most {10**9} seconds, "
-                f"not {brief(self.step_timeout)}"
+                f"not {short_repr(self.step_timeout)}"
             )
         self._read_layout()
         self._read_front_settings()
@@ -170,7 +170,7 @@ class Settings(msgspec.Struct, kw_only=True):
         share = self.gpu_memory_utilization
         if share is not None and (type(share) not in (int, float) or not 0 < share <= 1):
             raise StartupError(
-                f"--gpu-memory-utilization must be above 0 and at most 1, not {brief(share)}"
+                f"--gpu-memory-utilization must be above 0 and at most 1, not {short_repr(share)}"
             )
         if self.tensor_parallel_size % (sharers := self.decode_context_parallel_size):
             raise StartupError(
@@ -193,7 +193,9 @@ class Settings(msgspec.Struct, kw_only=True):
         structured = self.structured_outputs_config
         for name, value in structured.items():
             if value and name not in _STRUCTURED_OUTPUTS_KEYS:
-                raise StartupError(f"--structured-outputs-config: {brief(name)} is not supported")
+                raise StartupError(
+                    f"--structured-outputs-config: {short_repr(name)} is not supported"
+                )
         if self.reasoning_parser == "auto":
             self.reasoning_parser = structured.get("reasoning_parser") or "auto"
         for name in ("tool_call_parser", "reasoning_parser", "chat_template_content_format"):
@@ -205,7 +207,7 @@ class Settings(msgspec.Struct, kw_only=True):
         value = getattr(self, name)
         if type(value) is not int or not low <= value <= high:
             raise StartupError(
-                f"{flag(name)} must be a whole number from {low} to {high}, not {brief(value)}"
+                f"{flag(name)} must be a whole number from {low} to {high}, not {short_repr(value)}"
             )
 
 
@@ -225,7 +227,7 @@ def _media_limits(stated: Any) -> dict[str, int]:
         if all(type(count) is int and 0 <= count < 2**31 for count in limits.values()):
             return limits
     raise StartupError(
-        f'--limit-mm-per-prompt takes counts like {{"image": 8, "video": 0}}, not {brief(stated)}'
+        f'--limit-mm-per-prompt takes counts like {{"image": 8, "video": 0}}, not {short_repr(stated)}'
     )
 
 

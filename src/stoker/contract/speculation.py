@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 
 MOST_TOKENS = 64
 USUAL_TOKENS = {"ngram": 8, "mtp": 3, "draft_model": 4}
@@ -85,6 +85,6 @@ def _method(given: dict[str, Any]) -> str:
     if method not in USUAL_TOKENS:
         raise StartupError(
             f'--speculative-config needs a "method" of {", ".join(USUAL_TOKENS)}'
-            + f", not {brief(method)}" * bool(method)
+            + f", not {short_repr(method)}" * bool(method)
         )
     return method

@@ -27,7 +27,7 @@ def open_missing_streams() -> None:
         except OSError:  # opening takes the lowest free descriptor, which is this one
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))  # noqa: SIM115, PTH123
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))
 
 
 def stop_waiting_for_stderr() -> None:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from stoker.contract.errors import EngineError, RequestError
-from stoker.contract.messages import FinishReason, Output, Request
-from stoker.engine.prompts import Prompt
+from stoker.contract.messages import FinishReason, Request, StepOutput
+from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.scores import ScoreList
-from stoker.text.stream import Detokenizer, StopMatcher
-from stoker.text.tokenizer import Tokenizer
+from stoker.tokenizer.detokenizer import Detokenizer, StopMatcher
+from stoker.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger("stoker")
 
@@ -71,7 +71,7 @@ class Choice:
         if not self.tokens and not self._scorer:
             self.prompt_scores.clear()
 
-    def absorb(self, output: Output) -> None:
+    def absorb(self, output: StepOutput) -> None:
         params = self.prompt.params
         self.prompt_scores.extend(output.prompt_scores)
         for index, token in enumerate(output.tokens):

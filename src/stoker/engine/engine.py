@@ -19,12 +19,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from stoker.contract.errors import EngineError, StartupError, size_text
-from stoker.contract.messages import Loading, Planned, Ready, Report, Request, Vocabulary
+from stoker.contract.messages import Capacity, GrammarVocab, Loading, Ready, Report, Request
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
-from stoker.engine.defaults import end_tokens, sampling_defaults
-from stoker.engine.fleet import Fleet
-from stoker.engine.prompts import Prompt, PromptChecker
+from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
+from stoker.engine.prepare.prompts import Prompt, PromptChecker
+from stoker.engine.replicas.fleet import Fleet
 from stoker.models.resolve import resolve
 from stoker.text.loading import open_text
 
@@ -49,7 +49,7 @@ class Observer:
 
 
 class Engine:
-    plan: Planned  # set by `wait_until_ready`, as are the next
+    plan: Capacity  # set by `wait_until_ready`, as are the next
     prompts: PromptChecker
     phases: dict[str, float]  # the seconds that each part of the worker's start took
 
@@ -65,7 +65,7 @@ class Engine:
         self._bar: Any = None
         self._cleanup = contextlib.ExitStack()
         self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
-        self._plans: list[Planned] = []
+        self._plans: list[Capacity] = []
         self._final_pages: list[int] = []
         try:
             self.fleet = Fleet(settings, self, self._selector)
@@ -121,8 +121,8 @@ class Engine:
             for index in range(params.n):
                 request = Request(
                     *(next(self._ids), prompt.tokens, len(prompt.tokens), sent),
-                    *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.pictures),
-                    *(prompt.guidance, prompt.bad_words, prompt.priority),
+                    *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.image_tiles),
+                    *(prompt.constraint, prompt.bad_words, prompt.priority),
                 )
                 choices.append(Choice(request, prompt, self.tokenizer, notify, scorer))
                 if sent.prompt_logprobs is not None:
@@ -165,14 +165,14 @@ class Engine:
     # The next five are for the replicas.
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        return self.prompts.guidance.vocabulary
+    def vocabulary(self) -> GrammarVocab:
+        return self.prompts.constraints.vocabulary
 
-    def loading(self, message: Planned | Loading | Ready) -> None:
+    def loading(self, message: Capacity | Loading | Ready) -> None:
         from tqdm import tqdm
 
         match message:
-            case Planned() if self._bar is None:
+            case Capacity() if self._bar is None:
                 self._plans.append(message)
                 if len(self._plans) < len(self.replicas):
                     return
@@ -218,14 +218,14 @@ class Engine:
     def restarted(self) -> None:
         self.observer.restarted()
 
-    def _accept(self, plan: Planned) -> None:
+    def _accept(self, plan: Capacity) -> None:
         self.plan = plan
         eos = self.tokenizer.eos_id
         ends = self._end_tokens if eos is None else self._end_tokens | {eos}
         self.prompts = PromptChecker(
             self.tokenizer, self.vision, self.formats, self.settings, plan, ends
         )
-        self._cleanup.callback(self.prompts.guidance.close)
+        self._cleanup.callback(self.prompts.constraints.close)
         log.info(
             "Model: %s, %s of %s weights, on %s",
             *(self.settings.model, size_text(plan.weight_bytes), plan.dtype, plan.backend),

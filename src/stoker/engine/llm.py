@@ -11,16 +11,16 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from tqdm import tqdm
 
-from stoker.contract.errors import ArgumentError, RequestError, StartupError, brief
-from stoker.contract.foreign import FOREIGN, review
+from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings, flag, merged
 from stoker.contract.speculation import SHORTHANDS
 from stoker.contract.streams import open_missing_streams
-from stoker.contract.vllm_flags import closest_flag, is_vllm_flag
+from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
+from stoker.contract.vllm.flags import FOREIGN, review
 from stoker.engine.engine import Engine
 from stoker.engine.outputs import RequestOutput, request_output
-from stoker.engine.prompts import Prompt
+from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.thread import Call, EngineThread
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -87,7 +87,7 @@ class LLM:
         # A torch `Dataset` has only `__getitem__`, which is enough to iterate over.
         if not isinstance(prompts, Iterable) and not hasattr(prompts, "__getitem__"):
             raise ArgumentError(
-                f"prompts must be a prompt or a list of them, not {brief(prompts)}."
+                f"prompts must be a prompt or a list of them, not {short_repr(prompts)}."
             )
         many = not isinstance(prompts, str | Mapping)
         prompts = list(prompts) if many else [prompts]
@@ -120,7 +120,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output per conversation. `messages` is one conversation, or a list of them."""
         if not isinstance(messages, Sequence):
-            raise ArgumentError(f"messages must be a list, not {brief(messages)}.")
+            raise ArgumentError(f"messages must be a list, not {short_repr(messages)}.")
         conversations = (
             messages if messages and isinstance(messages[0], list | tuple) else [messages]
         )
@@ -159,7 +159,7 @@ class LLM:
             isinstance(each, SamplingParams) for each in params
         ):
             raise ArgumentError(
-                f"sampling_params must be a SamplingParams or a list of them, not {brief(params)}."
+                f"sampling_params must be a SamplingParams or a list of them, not {short_repr(params)}."
             )
         if len(params) != count:
             raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.")
@@ -168,7 +168,7 @@ class LLM:
 
 def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
     if not isinstance(model, str | os.PathLike):
-        raise _SettingError(f"model must be a Hub id or a folder, not {brief(model)}")
+        raise _SettingError(f"model must be a Hub id or a folder, not {short_repr(model)}")
     own = Settings.__struct_fields__
     accepted = {flag(name): name for name in (*own, *SHORTHANDS, *FOREIGN, "disable_log_stats")}
     for name, value in arguments.items():
@@ -177,9 +177,9 @@ def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
         if not is_vllm_flag(flag(name)):
             close = closest_flag(flag(name), accepted)
             hint = f"; did you mean {accepted[close]}?" if close else ""
-            raise _SettingError(f"LLM has no argument {brief(name)}{hint}")
+            raise _SettingError(f"LLM has no argument {short_repr(name)}{hint}")
         if value is not None:
-            raise _SettingError(f"LLM does not support vLLM's argument {brief(name)}")
+            raise _SettingError(f"LLM does not support vLLM's argument {short_repr(name)}")
     review(arguments)
     given = {name: arguments[name] for name in own if arguments.get(name) is not None}
     keys = {key: arguments.get(name) for name, key in SHORTHANDS.items()}
@@ -236,6 +236,6 @@ def _images(prompt: Any) -> list[Any]:
     if not isinstance(media, Mapping):
         raise RequestError('multi_modal_data must be a dict such as {"image": ...}.')
     if others := {*media} - {"image"}:
-        raise RequestError(f"multi_modal_data may hold images, but not {brief(others.pop())}.")
+        raise RequestError(f"multi_modal_data may hold images, but not {short_repr(others.pop())}.")
     images = media.get("image")
     return [] if images is None else [*images] if isinstance(images, list | tuple) else [images]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker.contract.messages import Score
 from stoker.engine.choice import Choice
-from stoker.text.tokenizer import Tokenizer
+from stoker.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass

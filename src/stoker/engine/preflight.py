@@ -2,7 +2,7 @@
 
 from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE, ModelFiles
 from stoker.contract.settings import Settings
-from stoker.engine.defaults import end_tokens, sampling_defaults
+from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.models.resolve import check_has_tokenizer
 from stoker.text.loading import check_text_settings, open_text
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.contract.channel import Inbox, Shape, StepNote, frame, memory_file
+from stoker.contract.channel import Inbox, StepNote, StepShape, frame, memory_file
 from stoker.contract.messages import Failed, ToFront, ToWorker
 from stoker.contract.streams import child_output
 
@@ -154,7 +154,7 @@ class WorkerProcess:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
 
-    def step(self) -> Shape:
+    def step(self) -> StepShape:
         return self._note.read()
 
     def close(self) -> None:

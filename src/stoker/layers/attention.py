@@ -1,6 +1,14 @@
 """Grouped-query attention with rotary positions, over the paged cache."""
 
-from stoker.layers.basic import Linear, Output, RmsNorm, columns, norm_weights, per_head, shares
+from stoker.layers.basic import (
+    Linear,
+    RmsNorm,
+    RowParallelLinear,
+    columns,
+    norm_weights,
+    per_head,
+    shares,
+)
 from stoker.layers.context import SharedContext
 from stoker.ops.interface import Array, Batch, Ops, kv_bytes_per_token
 from stoker.weights.blueprint import Blueprint
@@ -32,7 +40,9 @@ class Attention:
         pairs = [(each, own_kv.start * head_dim, self.kv_width) for each in (k, v)]
         spans = [*queries[: len(own)], *pairs, *queries[len(own) :]]
         self.qkv = Linear(plan, modules, width, spans=spans, bias=qkv_bias, sensitive=v)
-        self.output = Output(plan, f"{name}.o_proj", width, heads * head_dim, bias=output_bias)
+        self.output = RowParallelLinear(
+            plan, f"{name}.o_proj", width, heads * head_dim, bias=output_bias
+        )
         self.context = SharedContext(plan, len(own), head_dim)
         self.head_norms = [
             RmsNorm(plan, f"{name}.{norm}", head_dim, head_norm_eps, centred=centred_norms)
@@ -52,7 +62,9 @@ class Attention:
         qkv, mixed = self.qkv(ops, self.projected[: x.shape[0]], x), self.mixed[: x.shape[0]]
         qk, v, gate = columns(qkv, self.q_width + self.kv_width, self.kv_width)
         norms = norm_weights(self.head_norms)
-        ops.rotate_and_cache(self.cache.value, qk, v, batch.slots, self.head_dim, angles, *norms)
+        ops.rotate_and_cache(
+            self.cache.value, qk, v, batch.slot_mapping, self.head_dim, angles, *norms
+        )
 
         def attend(out: Array, queries: Array, log_sums: Array) -> None:
             ops.attention(out, queries, self.cache.value, batch.local(), self.scale, log_sums)

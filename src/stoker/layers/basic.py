@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.ops.interface import Array, Ops
+from stoker.ops.interface import Array, Glu, Ops
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.blueprint import Blueprint, Coarsest
 from stoker.weights.formats import bias_size
@@ -51,10 +51,11 @@ class Linear:
             for name, top, rows in spans
         ]
         shape = MatrixShape(
-            self.outputs, len(columns) if columns else math.prod(inputs), gated=gated, limit=limit
+            self.outputs, len(columns) if columns else math.prod(inputs), gated=gated
         )
         self.matrix = plan.matrix(shape, [pieces], coarsest)
         self.bias = None
+        self.glu = Glu(limit=limit)
         if bias:
             sizes = {name: bias_size(plan.stored, name, rows) for name, rows in modules.items()}
             tops = dict(zip(sizes, np.cumsum([0, *sizes.values()]), strict=False))
@@ -66,11 +67,13 @@ class Linear:
     def __call__(
         self, ops: Ops, out: Array, x: Array, scale: float = 1.0, *, accumulate: bool = False
     ) -> Array:
-        ops.linear(out, x, self.matrix.value, self.bias and self.bias.value, scale, accumulate)
+        ops.linear(
+            out, x, self.matrix.value, self.bias and self.bias.value, scale, accumulate, self.glu
+        )
         return out
 
 
-class Output:
+class RowParallelLinear:
     """A sublayer's last map, which adds to the residual. Each rank has a share of its inputs.
 
     Inputs that are sorted by quantisation group cannot be divided so. Then the ranks gather all
@@ -162,7 +165,7 @@ class Mlp:
     ) -> None:
         own = plan.split.share(inner, "MLP channels")
         self.gate_up = gate_up(plan, name, width, inner, own=own, bias=bias, limit=limit)
-        self.down = Output(plan, f"{name}.down_proj", width, inner, bias=bias)
+        self.down = RowParallelLinear(plan, f"{name}.down_proj", width, inner, bias=bias)
         self.hidden = plan.scratch("mlp", len(own))
 
     def add_to(

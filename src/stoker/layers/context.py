@@ -26,12 +26,12 @@ class SharedContext:
         if group.size == 1:
             return attend(out, queries, None)
         answers, log_sums = self.answers[:rows], self.log_sums[:rows]
-        attend(answers, group.rough.all_gather(self.queries[:rows], queries), log_sums)
+        attend(answers, group.low_precision.all_gather(self.queries[:rows], queries), log_sums)
         if self.all_to_all:
-            group.rough.all_to_all(answers, answers)
+            group.low_precision.all_to_all(answers, answers)
             ops.merge_attention(out, answers, group.all_to_all(log_sums, log_sums), self.heads)
         else:
             everyone = group.all_gather(self.all_log_sums[:rows], log_sums)
             ops.merge_attention(answers, answers, everyone, group.size * self.heads, group.rank)
-            group.rough.reduce_scatter(out, answers)
+            group.low_precision.reduce_scatter(out, answers)
         return None

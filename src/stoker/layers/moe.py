@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from stoker.layers.basic import Linear, Mlp, columns
-from stoker.ops.interface import Array, Ops
+from stoker.ops.interface import Array, Glu, Ops
 from stoker.ops.layouts import MatrixShape
 from stoker.weights.blueprint import Blueprint, Slot
 from stoker.weights.matrices import Piece
@@ -28,6 +28,7 @@ class Moe:
         shared_gate: bool = False,
     ) -> None:
         self.experts, self.renormalise, self.routed_scale = experts, renormalise, routed_scale
+        self.glu = Glu(limit=limit)
         self.shared, self.shared_gate = shared, shared_gate
         routers = [f"{name}.router.layer", f"{name}.router", f"{name}.gate"]
         router = next(filter(plan.holds, routers), routers[-1])
@@ -44,7 +45,7 @@ class Moe:
         def matrices(ids: Sequence[int]) -> tuple[Slot, Slot]:
             gate_up, down = _expert_pieces(plan, name, (experts, inner, width), ids, channels)
             return (
-                plan.matrix(MatrixShape(len(channels), width, len(ids), True, limit), gate_up),
+                plan.matrix(MatrixShape(len(channels), width, len(ids), True), gate_up),
                 plan.matrix(MatrixShape(width, len(channels), len(ids)), down),
             )
 
@@ -64,7 +65,14 @@ class Moe:
         experts = self.gate_up.value, self.down.value, workspace
         with self.group.summing(ops, residual):
             ops.moe(
-                residual, x, chosen, weights, *experts, scale * self.routed_scale, self.own.start
+                residual,
+                x,
+                chosen,
+                weights,
+                *experts,
+                scale * self.routed_scale,
+                self.own.start,
+                self.glu,
             )
             if self.shared:
                 self.shared.add_to(ops, residual, x, scale, gate if self.shared_gate else None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.layers.basic import Linear, Output, RmsNorm, Span, columns, per_head, shares
+from stoker.layers.basic import Linear, RmsNorm, RowParallelLinear, Span, columns, per_head, shares
 from stoker.layers.journal import Journal
 from stoker.ops.interface import Activation, Array, Batch, Decay, Ops, delta_state_floats
 from stoker.weights.blueprint import Blueprint, Values
@@ -103,7 +103,7 @@ class GatedDeltaNet:
         self.input = Linear(plan, modules, width, spans=spans)
         self.rule = DeltaRule(plan, name, shape, shape.heads, floor=0.0)
         self.norm = RmsNorm(plan, f"{name}.norm", shape.value_dim, eps)
-        self.output = Output(plan, f"{name}.out_proj", width, shape.values)
+        self.output = RowParallelLinear(plan, f"{name}.out_proj", width, shape.values)
         self.projected = plan.scratch("qkv", self.input.outputs)
 
     def add_to(
@@ -139,7 +139,7 @@ class Kda:
         )
         self.rule = DeltaRule(plan, name, shape, shape.values, floor)
         self.norm = RmsNorm(plan, f"{name}.o_norm", shape.value_dim, eps)
-        self.output = Output(plan, f"{name}.o_proj", width, shape.values)
+        self.output = RowParallelLinear(plan, f"{name}.o_proj", width, shape.values)
         self.projected = plan.scratch("qkv", self.input.outputs)
         self.widened = plan.scratch("gates", own.values)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stoker.layers.basic import LayerNorm, Linear, Output, RmsNorm, columns, shares
+from stoker.layers.basic import LayerNorm, Linear, RmsNorm, RowParallelLinear, columns, shares
 from stoker.layers.context import SharedContext
 from stoker.layers.journal import Journal
 from stoker.ops.interface import Array, Batch, Ops, Selection, row_bytes
@@ -106,7 +106,9 @@ class SparseAttention:
             [[Piece(*stored, top + key_dim, value_dim)] for top in tops],
             "int8",
         )
-        self.output = Output(plan, f"{name}.o_proj", width, shape.heads * value_dim, bias=bias)
+        self.output = RowParallelLinear(
+            plan, f"{name}.o_proj", width, shape.heads * value_dim, bias=bias
+        )
         self.context = SharedContext(plan, heads, rank)
         self.cache = plan.cache(
             row_bytes(rank, plan.dtype, plan.fp8_cache),
@@ -124,7 +126,7 @@ class SparseAttention:
         rows, cache = x.shape[0], self.cache.value
         narrow, latent = columns(self.input(ops, self.projected[:rows], x), self.query_rank)
         self.query_norm(ops, narrow, narrow)
-        ops.write_rows(cache, self.latent_norm(ops, latent, latent), batch.slots)
+        ops.write_rows(cache, self.latent_norm(ops, latent, latent), batch.slot_mapping)
         selection = Selection(self.positions[:rows], self.lasts[:rows])
         if self.indexer:
             self.indexer(ops, selection, x, narrow, batch.local())

@@ -9,7 +9,7 @@ from stoker.weights.formats import is_quantised
 HEAD = "lm_head"
 
 
-class Vocabulary:
+class VocabParallelEmbedding:
     def __init__(self, plan: Blueprint, table: str, size: int, width: int, *, tied: bool) -> None:
         tied = tied and _one_table(plan, table)
         if tied and not plan.holds(table) and plan.holds(HEAD):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from stoker.layers.basic import RmsNorm
-from stoker.layers.vocabulary import Vocabulary
+from stoker.layers.vocabulary import VocabParallelEmbedding
 from stoker.models.config.common import ModelConfig
 from stoker.ops.interface import Array, Batch, Ops
 from stoker.weights.blueprint import Blueprint
@@ -27,7 +27,9 @@ class Model(ABC):
         self.root = next((nest for nest in nests if f"{nest}.norm.weight" in plan.stored), "model")
         with plan.held_if(plan.split.stage == 0):  # a pipeline is a ring, and ends where it began
             table, tied = f"{self.root}.embed_tokens", config.tie_word_embeddings
-            self.vocabulary = Vocabulary(plan, table, config.vocab_size, width, tied=tied)
+            self.vocabulary = VocabParallelEmbedding(
+                plan, table, config.vocab_size, width, tied=tied
+            )
             eps = config.rms_norm_eps
             self.norm = RmsNorm(plan, f"{self.root}.norm", width, eps, centred=centred)
         self.hidden = plan.scratch("residual", self.state_width)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.messages import Picture
+from stoker.contract.messages import ImageTile
 from stoker.layers.basic import LayerNorm, Linear, RmsNorm, gate_up
 from stoker.layers.encoder import SLICE_ROWS, Block, Encoder, slices
 from stoker.models.config.common import VisionConfig
@@ -30,7 +30,7 @@ class Tower(ABC):
         )
 
     @abstractmethod
-    def encode(self, ops: Ops, picture: Picture) -> Array:
+    def encode(self, ops: Ops, tile: ImageTile) -> Array:
         """[picture.tokens, the language model's width]."""
 
     def sizes(self) -> list[int]:
@@ -43,11 +43,11 @@ class Tower(ABC):
         squares = grid.reshape(len(grid) // side, side, -1, side, *grid.shape[2:])
         return squares.swapaxes(1, 2).reshape(-1, *grid.shape[2:])
 
-    def patches(self, ops: Ops, picture: Picture, frames: int = 1) -> Iterator[tuple[slice, Array]]:
+    def patches(self, ops: Ops, tile: ImageTile, frames: int = 1) -> Iterator[tuple[slice, Array]]:
         """Slices of normalised patches, each ordered (channel, frame, y, x)."""
         size = self.config.patch_size
-        pixels = np.frombuffer(picture.pixels, np.uint8)
-        grid = pixels.reshape(picture.height // size, size, -1, size, 3).transpose(0, 2, 4, 1, 3)
+        pixels = np.frombuffer(tile.pixels, np.uint8)
+        grid = pixels.reshape(tile.height // size, size, -1, size, 3).transpose(0, 2, 4, 1, 3)
         patches = self.by_token(grid).reshape(-1, 3, size * size)
         gains, offsets = np.array([self.config.gains, self.config.offsets])[..., None]
         values = np.empty((min(SLICE_ROWS, len(patches)), 3, frames, size * size), np.float32)
@@ -108,20 +108,20 @@ class GlmTower(Tower):
     def sizes(self) -> list[int]:
         return [1 << power for power in range(SLICE_ROWS.bit_length())] + super().sizes()
 
-    def encode(self, ops: Ops, picture: Picture) -> Array:
+    def encode(self, ops: Ops, tile: ImageTile) -> Array:
         size, width = self.config.patch_size, self.config.hidden_size
-        grid = np.indices((picture.height // size, picture.width // size), np.float32)
+        grid = np.indices((tile.height // size, tile.width // size), np.float32)
         places = self.by_token(grid.transpose(1, 2, 0))
         angles = (places[..., None] * self.frequencies).reshape(len(places), -1)
         x = ops.buffer((len(places), width))
-        for part, patches in self.patches(ops, picture, self.frames):
+        for part, patches in self.patches(ops, tile, self.frames):
             self.embed(ops, x[part], patches)
         self.encoder(ops, x, upload(np.hstack([np.cos(angles), np.sin(angles)]), ops))
 
-        squares = self.norm(ops, x, x).reshape(picture.tokens, -1, width)
-        out = ops.buffer((picture.tokens, self.down.outputs))
+        squares = self.norm(ops, x, x).reshape(tile.tokens, -1, width)
+        out = ops.buffer((tile.tokens, self.down.outputs))
         buffers = [ops.buffer((SLICE_ROWS, each)) for each in self.merger_widths]
-        for part, rows in slices(picture.tokens):
+        for part, rows in slices(tile.tokens):
             square, merged, hidden = (buffer[:rows] for buffer in buffers)
             square.reshape(rows, width, -1)[:] = squares[part].swapaxes(1, 2)
             self.project(ops, merged, self.merge(ops, out[part], square))
@@ -164,11 +164,11 @@ class SiglipTower(Tower):
             linear({f"{name}.mlp.fc2": width}, inner),
         )
 
-    def encode(self, ops: Ops, picture: Picture) -> Array:
+    def encode(self, ops: Ops, tile: ImageTile) -> Array:
         x = ops.buffer(self.positions.value.shape)
         x[:] = self.positions.value
-        for part, patches in self.patches(ops, picture):
+        for part, patches in self.patches(ops, tile):
             self.embed(ops, x[part], patches, accumulate=True)
         self.encoder(ops, x)
-        out = ops.buffer((picture.tokens, self.project.outputs))
-        return self.project(ops, out, self.norm(ops, x, x).reshape(picture.tokens, -1))
+        out = ops.buffer((tile.tokens, self.project.outputs))
+        return self.project(ops, out, self.norm(ops, x, x).reshape(tile.tokens, -1))

@@ -5,15 +5,13 @@ Activations are 2-D and may be column slices of a wider buffer. `ops/torch.py` i
 statement of what each op computes.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from stoker.contract.settings import DTYPE_BYTES, Dtype
-from stoker.ops.layouts import MatrixShape, Part, padded
+from stoker.ops.layouts import padded
 
 Array = Any  # a NumPy array or a torch tensor
 Matrix = Any  # weights in the backend's own layout
@@ -21,8 +19,6 @@ KvCache = Any  # one layer's pages of keys and values, in the backend's own layo
 RowCache = Any  # one layer's pages of latents or of pooled keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
 Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh"]
-T = TypeVar("T")
-Later = Callable[[], T]  # calling it waits for the device
 
 FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
@@ -41,29 +37,23 @@ def delta_state_floats(heads: int, key_dim: int, value_dim: int) -> int:
     return heads * key_dim * padded(value_dim, 32)
 
 
-def to_numpy(array: Array) -> NDArray[Any]:
-    """Returns a copy on the host, once the device has finished with the array."""
-    if isinstance(array, np.ndarray):
-        return array.copy()
-    copied: NDArray[Any] = array.to("cpu", copy=True).numpy()
-    return copied
-
-
 class Batch(NamedTuple):
     """Where a step's rows belong. The int32 arrays stay at fixed addresses from step to step."""
 
     positions: Array  # [rows]; a sequence's rows are adjacent and its positions consecutive
-    slots: Array  # [rows]: page * PAGE_TOKENS + place in the page, or -1 if another rank holds it
-    starts: Array  # each sequence's first row, and then the number of rows
+    # [rows]: page * PAGE_TOKENS + the offset in the page, or -1 if another rank holds the token.
+    slot_mapping: Array
+    query_starts: Array  # each sequence's first row, and then the number of rows
     page_table: Array  # [sequences, pages]
     state_slots: Array  # [sequences]: a row of every state, which is all zeros at position 0
-    held: Array = (
-        None  # [rows], if ranks share the cache: the last index that a row sees here, or -1
-    )
+    # [rows], under context parallelism: the last of this rank's tokens that a row sees, or -1.
+    local_positions: Array = None
 
     def local(self) -> "Batch":
-        """For the ops that read the cache: with positions counted among this rank's tokens."""
-        return self if self.held is None else self._replace(positions=self.held)
+        """Returns the batch with its positions counted among the tokens that this rank caches."""
+        if self.local_positions is None:
+            return self
+        return self._replace(positions=self.local_positions)
 
 
 class Decay(NamedTuple):
@@ -94,29 +84,18 @@ class Selection(NamedTuple):
     lasts: Array  # [rows, 1]: the index of a row's last position, or -1
 
 
-class Draw(NamedTuple):
-    """How to pick one token. The filters apply in the order min-p, top-k, top-p."""
+class Glu(NamedTuple):
+    """Joins a gated matrix's halves: activation(min(gate, limit)) * clamp(up, -limit, limit)."""
 
-    temperature: float  # 0 picks the best token
-    top_k: int  # 0 keeps all
-    top_p: float
-    min_p: float
-    uniform: float  # in [0, 1): a place on the kept tokens' cumulative mass, in id order
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    limit: float = math.inf
 
 
-class Scores(NamedTuple):
-    """Of equal logits, the lower id ranks first."""
-
-    ids: Array  # [rows, 1 + best]: the row's own token, and then the best ones
-    logprobs: Array  # of the same
-    ranks: Array  # [rows]: of its own token, from 1
+SWIGLU = Glu()
 
 
 class Ops(ABC):
-    description: str
-    dtype: Dtype  # of caches; float32 also keeps activations from being rounded
-    asynchronous = False  # whether ops and writes only join a queue, which leaves the host free
-    rounds_operands = False  # whether attention and products take activations in `dtype`
+    """All that a forward pass may call. The front imports it, so it must not need NumPy."""
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
@@ -126,21 +105,6 @@ class Ops(ABC):
     def write(self, buffer: Array, values: Any) -> None:
         """Copies a list or a NumPy array into the buffer's first rows."""
 
-    def read(self, buffer: Array) -> Later[list[Any]]:
-        """What it holds after the ops so far. Getting that waits for no op that comes later."""
-        values = buffer.tolist()
-        return lambda: values
-
-    @abstractmethod
-    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
-        """Packs each expert's parts, reading their rows one run at a time."""
-
-    def loaded(self) -> None:  # noqa: B027
-        """The last matrix has been made."""
-
-    def check_queue(self) -> None:  # noqa: B027
-        """Raises any fault of the steps that have been queued, without waiting for them."""
-
     @abstractmethod
     def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
         """Treats [pages, bytes] of uint8, which may hold anything, as keys and values."""
@@ -148,16 +112,6 @@ class Ops(ABC):
     @abstractmethod
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
         """The same for plain rows, one for every `pool` tokens."""
-
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        """Something that does what `forward(rows)` does, perhaps without running its Python.
-
-        `forward` must only call ops, and pass each the first `rows` rows of fixed buffers.
-        """
-        return forward
-
-    pulse: Callable[[], object] = staticmethod(lambda: None)
-    """The worker's sign of life. A backend calls it between launches, and never while waiting."""
 
     def host_call(self, function: Callable[[int], object], rows: int) -> None:
         """Calls `function(rows)` between ops, also each time that a capture is replayed.
@@ -195,6 +149,10 @@ class Ops(ABC):
         """x = f(x), or x *= f(gate). A gate of one column holds for its whole row."""
 
     @abstractmethod
+    def add(self, x: Array, y: Array) -> None:
+        """x += y."""
+
+    @abstractmethod
     def clear(self, x: Array) -> None:
         """x = 0."""
 
@@ -207,8 +165,9 @@ class Ops(ABC):
         bias: Array | None = None,
         scale: float = 1.0,
         accumulate: bool = False,
+        glu: Glu = SWIGLU,
     ) -> None:
-        """Sets or adds scale * (x @ matrix.T + bias). A gated matrix sets silu(gate) * up.
+        """Sets or adds scale * (x @ matrix.T + bias). `glu` joins the halves of a gated matrix.
 
         A matrix of several experts is block diagonal: each has its own run of columns.
         """
@@ -395,26 +354,10 @@ class Ops(ABC):
         workspace: Array,
         scale: float,
         first: int = 0,
+        glu: Glu = SWIGLU,
     ) -> None:
         """Adds scale * the weighted sum of the chosen experts' outputs.
 
         `workspace` has top_k * (expert width + model width) columns. The matrices hold the experts
         from `first` on, and a choice of any other adds nothing.
         """
-
-    @abstractmethod
-    def reweigh(
-        self, logits: Array, tokens: NDArray[Any], penalty: float, offsets: NDArray[np.float32]
-    ) -> None:
-        """In one row, shrinks these distinct tokens' logits by `penalty`, then adds `offsets`.
-
-        To shrink is to divide a positive logit and to multiply a negative one.
-        """
-
-    @abstractmethod
-    def sample(self, logits: Array, draws: list[Draw]) -> Array:
-        """A new int32 array: a token per row, or -1 if it holds NaN or has no finite largest."""
-
-    @abstractmethod
-    def score(self, logits: Array, tokens: Array, best: int) -> Scores:
-        """New arrays. `tokens` is int32, and one outside the row counts as the nearest within."""

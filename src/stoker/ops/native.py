@@ -12,25 +12,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
+from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
+    SWIGLU,
     Activation,
     Array,
     Batch,
     BufferType,
     Decay,
-    Draw,
+    Glu,
     KvCache,
     Matrix,
-    Ops,
     RowCache,
-    Scores,
     Selection,
     StreamMixing,
 )
-from stoker.ops.layouts import MatrixShape, Part
+from stoker.ops.layouts import MatrixShape
 from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
+from stoker.ops.rows import Part
 
 LAUNCHES_PER_PULSE = 16  # a layer or two
 
@@ -52,12 +53,12 @@ def load_kernels(name: str | None = None) -> Any:
     name = (name or os.environ.get("STOKER_ISA") or supported[0]).lower()
     if name not in supported:
         raise StartupError(
-            f"STOKER_ISA is {brief(name)}, but this processor runs only: {', '.join(supported)}"
+            f"STOKER_ISA is {short_repr(name)}, but this processor runs only: {', '.join(supported)}"
         )
     return import_module(f"stoker.ops._kernels_{name}")
 
 
-class NativeOps(Ops):
+class NativeOps(Backend):
     def __init__(self, dtype: Dtype, threads: int, kernels: Any = None) -> None:
         self.dtype, self.threads = dtype, threads
         self._kernels = kernels or load_kernels()
@@ -140,8 +141,11 @@ class NativeOps(Ops):
             self._recording.append(launch)
 
     def _where(self, batch: Batch) -> Any:
-        arrays = batch.positions, batch.starts, batch.page_table, batch.state_slots
+        arrays = batch.positions, batch.query_starts, batch.page_table, batch.state_slots
         return self._kernels.Batch(*arrays)
+
+    def _glu(self, glu: Glu) -> tuple[Any, float]:
+        return self._kernels.Activation[glu.activation], glu.limit
 
     def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
         self._issue(self._kernels.embed(out, tokens, table, scale, first))
@@ -158,6 +162,9 @@ class NativeOps(Ops):
     def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
         self._issue(self._kernels.activate(x, self._kernels.Activation[kind], gate))
 
+    def add(self, x: Array, y: Array) -> None:
+        self._issue(self._kernels.add(x, y))
+
     def clear(self, x: Array) -> None:
         self._issue(self._kernels.clear(x))
 
@@ -169,8 +176,9 @@ class NativeOps(Ops):
         bias: Array | None = None,
         scale: float = 1.0,
         accumulate: bool = False,
+        glu: Glu = SWIGLU,
     ) -> None:
-        self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate))
+        self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate, *self._glu(glu)))
 
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))
@@ -204,7 +212,7 @@ class NativeOps(Ops):
     def pool_keys(
         self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
     ) -> None:
-        where = self._where(batch), batch.slots
+        where = self._where(batch), batch.slot_mapping
         self._issue(self._kernels.pool_keys(cache, keys, gates, biases, tails, *where))
 
     def select_tokens(
@@ -282,9 +290,12 @@ class NativeOps(Ops):
         workspace: Array,
         scale: float,
         first: int = 0,
+        glu: Glu = SWIGLU,
     ) -> None:
-        choices = experts, weights
-        self._issue(self._kernels.moe(out, x, *choices, gate_up, down, workspace, scale, first))
+        launch = self._kernels.moe(
+            out, x, experts, weights, gate_up, down, workspace, scale, first, *self._glu(glu)
+        )
+        self._issue(launch)
 
     def reweigh(
         self, logits: Array, tokens: NDArray[Any], penalty: float, offsets: NDArray[np.float32]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.ops.layouts import BLOCK_SIDE, RUN, Floats, Levels, MatrixShape, Part, Trellis, padded
+from stoker.ops.layouts import BLOCK_SIDE, RUN, MatrixShape, padded
+from stoker.ops.rows import Floats, Levels, Part, Trellis
 
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30

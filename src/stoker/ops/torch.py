@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from stoker.contract.settings import PAGE_TOKENS, Dtype
+from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
     FP8_SCALED,
+    SWIGLU,
     Activation,
     Batch,
     BufferType,
     Decay,
-    Draw,
-    Ops,
-    Scores,
+    Glu,
     Selection,
     StreamMixing,
 )
-from stoker.ops.layouts import SPAN, Floats, Layout, MatrixShape, Part, decode, padded
+from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
+from stoker.ops.rows import Floats, Part, decode
 
 FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -39,12 +40,15 @@ class Weights(NamedTuple):
     experts: list[Tensor]  # [rows, inputs]; quantised weights are held decoded
     shape: MatrixShape
 
-    def apply(self, x: Tensor, expert: int = 0, bias: Tensor | None = None) -> Tensor:
+    def apply(
+        self, x: Tensor, expert: int = 0, bias: Tensor | None = None, glu: Glu = SWIGLU
+    ) -> Tensor:
         y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
         if not self.shape.gated:
             return y
-        (gate, up), limit = y.chunk(2, dim=-1), self.shape.limit
-        return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        gate, up = y.chunk(2, dim=-1)
+        activation = ACTIVATIONS[glu.activation]
+        return activation(gate.clamp(max=glu.limit)) * up.clamp(-glu.limit, glu.limit)
 
 
 class CachedRows(NamedTuple):
@@ -71,7 +75,7 @@ class CachedRows(NamedTuple):
         self.values[places] = x.to(self.values.dtype)
 
 
-class TorchOps(Ops):
+class TorchOps(Backend):
     def __init__(self, dtype: Dtype, threads: int) -> None:
         torch.set_num_threads(threads)
         self.dtype = dtype
@@ -124,6 +128,9 @@ class TorchOps(Ops):
     def activate(self, x: Tensor, kind: Activation, gate: Tensor | None = None) -> None:
         x[:] = ACTIVATIONS[kind](x) if gate is None else x * ACTIVATIONS[kind](gate)
 
+    def add(self, x: Tensor, y: Tensor) -> None:
+        x += y
+
     def clear(self, x: Tensor) -> None:
         x[:] = 0
 
@@ -135,9 +142,10 @@ class TorchOps(Ops):
         bias: Tensor | None = None,
         scale: float = 1.0,
         accumulate: bool = False,
+        glu: Glu = SWIGLU,
     ) -> None:
         heads = enumerate(x.chunk(matrix.shape.experts, dim=1))
-        y = torch.cat([matrix.apply(own, head, bias) for head, own in heads], dim=1) * scale
+        y = torch.cat([matrix.apply(own, head, bias, glu) for head, own in heads], dim=1) * scale
         out[:] = out + y if accumulate else y
         self.pulse()
 
@@ -202,7 +210,7 @@ class TorchOps(Ops):
         batch: Batch,
     ) -> None:
         for sequence, row, position in _tokens(batch):
-            if batch.slots[row] < 0:
+            if batch.slot_mapping[row] < 0:
                 continue
             held_keys, held_gates = tails[int(batch.state_slots[sequence])].view(2, *biases.shape)
             index, place = divmod(position, cache.pool)
@@ -347,10 +355,11 @@ class TorchOps(Ops):
         workspace: Tensor,
         scale: float,
         first: int = 0,
+        glu: Glu = SWIGLU,
     ) -> None:
         for expert in set((experts - first).flatten().tolist()) & set(range(down.shape.experts)):
             rows, choices = torch.where(experts - first == expert)
-            y = down.apply(gate_up.apply(x[rows], expert), expert)
+            y = down.apply(gate_up.apply(x[rows], expert, glu=glu), expert)
             out[rows] += y * weights[rows, choices, None] * scale
 
     def reweigh(
@@ -373,9 +382,9 @@ class TorchOps(Ops):
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
     for sequence in range(len(batch.page_table)):
-        if batch.starts[sequence] == len(batch.positions):
+        if batch.query_starts[sequence] == len(batch.positions):
             return
-        yield sequence, slice(*batch.starts[sequence : sequence + 2].tolist())
+        yield sequence, slice(*batch.query_starts[sequence : sequence + 2].tolist())
 
 
 def _tokens(batch: Batch) -> Iterator[tuple[int, int, int]]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stoker.ops.interface import Array, Ops
-from stoker.parallel.crew import Crew
+from stoker.ops.backend import Backend
+from stoker.ops.interface import Array
+from stoker.parallel.control import ControlChannel
 from stoker.parallel.group import Group
 from stoker.parallel.rendezvous import open_store
 
@@ -18,15 +19,15 @@ FOREVER = timedelta(days=7)  # the front decides when a rank has hung
 
 
 class World:
-    def __init__(self, crew: Crew, ops: Ops) -> None:
-        self.rank, self.size = crew.seat.rank, crew.size
-        self._ops, self._waiting = ops, crew.waiting
+    def __init__(self, control: ControlChannel, ops: Backend) -> None:
+        self.rank, self.size = control.rank_info.rank, control.size
+        self._ops, self._waiting = ops, control.waiting
         self._on_gpu = torch.as_tensor(sample := ops.buffer((1,))).is_cuda
         if not isinstance(sample, torch.Tensor):
             torch.set_num_threads(1)  # the cores are the kernels'
         dist.init_process_group(
             "nccl" if self._on_gpu else "gloo",
-            store=open_store(crew),
+            store=open_store(control),
             rank=self.rank,
             world_size=self.size,
             timeout=FOREVER,
@@ -42,8 +43,8 @@ class World:
 
         group.exchange = partial(exchange, torch.float32)
         if self._ops.rounds_operands:
-            group.rough = Group(group.rank, group.size)
-            group.rough.exchange = partial(exchange, getattr(torch, self._ops.dtype))
+            group.low_precision = Group(group.rank, group.size)
+            group.low_precision.exchange = partial(exchange, getattr(torch, self._ops.dtype))
 
     def ring(self, width: int) -> "Ring":
         """Each hop is a group of its own, so that under NCCL a send never waits behind another."""

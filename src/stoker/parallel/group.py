@@ -18,7 +18,9 @@ class Group:
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.rough = self  # the same ranks, for values that products are about to round anyway
+        self.low_precision = (
+            self  # the same ranks, for values that products are about to round anyway
+        )
         self._summing = False
 
     def all_gather(self, out: Array, x: Array) -> Array:

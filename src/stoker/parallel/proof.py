@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError, size_text
 from stoker.contract.progress import Progress
-from stoker.ops.interface import Array, Ops, to_numpy
-from stoker.parallel.crew import Crew
+from stoker.ops.backend import Backend, to_numpy
+from stoker.ops.interface import Array
+from stoker.parallel.control import ControlChannel
 from stoker.parallel.group import Group
-from stoker.parallel.split import Split
+from stoker.parallel.sharding import Sharding
 
 if TYPE_CHECKING:
     from stoker.parallel.distributed import Ring
@@ -45,10 +46,10 @@ class Trial(NamedTuple):
 
 class Collective(NamedTuple):
     name: str
-    prepare: Callable[[Ops], Trial]
+    prepare: Callable[[Backend], Trial]
 
 
-def collectives(split: Split, ring: "Ring | None") -> list[Collective]:
+def collectives(split: Sharding, ring: "Ring | None") -> list[Collective]:
     """Returns only those that the model calls, since another might fail to no purpose."""
     used: list[tuple[str, Group, str]] = []
     if split.tensor.size > 1:
@@ -56,8 +57,10 @@ def collectives(split: Split, ring: "Ring | None") -> list[Collective]:
     if (context := split.context).size > 1:
         kinds = ["all_gather", "all_to_all" if split.all_to_all else "reduce_scatter"]
         used += [(kind, context, "context-parallel ranks") for kind in kinds]
-        if context.rough is not context:
-            used += [(kind, context.rough, "context-parallel ranks, rounded") for kind in kinds]
+        if context.low_precision is not context:
+            used += [
+                (kind, context.low_precision, "context-parallel ranks, rounded") for kind in kinds
+            ]
     found = [
         Collective(f"{kind} among {who}", partial(_group_trial, kind, group, split.rank))
         for kind, group, who in used
@@ -67,9 +70,11 @@ def collectives(split: Split, ring: "Ring | None") -> list[Collective]:
     return found
 
 
-def prove(collective: Collective, crew: Crew, ops: Ops, progress: Progress) -> None:
+def prove(
+    collective: Collective, control: ControlChannel, ops: Backend, progress: Progress
+) -> None:
     """Every rank must call this at the same point. It returns once all have the right values."""
-    advice = hang_advice(crew, ops)
+    advice = hang_advice(control, ops)
     progress.begin(f"proving {collective.name}", advice)
     trial = collective.prepare(ops)
     for rows in ROWS:
@@ -79,18 +84,18 @@ def prove(collective: Collective, crew: Crew, ops: Ops, progress: Progress) -> N
         ops.read(trial.received[0, :1])()  # this wait tells the front whom the rank is waiting for
         if not np.array_equal(to_numpy(trial.received[:rows]), trial.expected[:rows]):
             raise StartupError(
-                f"{collective.name} gave rank {crew.seat.rank} wrong values for a message of "
+                f"{collective.name} gave rank {control.rank_info.rank} wrong values for a message of "
                 f"{size_text(trial.own[:rows].nbytes)}" + (f"; {advice}" if advice else "")
             )
-    crew.gather()
+    control.gather()
 
 
-def hang_advice(crew: Crew, ops: Ops) -> str:
+def hang_advice(control: ControlChannel, ops: Backend) -> str:
     """Returns the settings that are known to cure a collective that hangs among these ranks."""
     cures = []
-    if crew.size > 1 and ops.asynchronous:
+    if control.size > 1 and ops.asynchronous:
         cures.append(NCCL_CURES)
-    if crew.size > 1 and not crew.seat.on_one_machine:
+    if control.size > 1 and not control.rank_info.on_one_machine:
         cures.append(NETWORK_CURES)
     return "; ".join(cures)
 
@@ -103,7 +108,7 @@ def _values(rank: int, columns: int) -> Values:
     return np.random.default_rng(rank).integers(1, 128, (ROWS[-1], columns), np.int8).astype("f4")
 
 
-def _group_trial(kind: str, group: Group, rank: int, ops: Ops) -> Trial:
+def _group_trial(kind: str, group: Group, rank: int, ops: Backend) -> Trial:
     block = ROW_FLOATS // group.size
     first = rank - group.rank  # a group is a run of neighbouring ranks
     parts = [_values(first + member, block * group.size) for member in range(group.size)]
@@ -124,7 +129,7 @@ def _group_trial(kind: str, group: Group, rank: int, ops: Ops) -> Trial:
     return Trial(sent, received, ops.capture(forward, ROWS[-1]), own, expected)
 
 
-def _ring_trial(ring: "Ring", split: Split, ops: Ops) -> Trial:
+def _ring_trial(ring: "Ring", split: Sharding, ops: Backend) -> Trial:
     width = split.tensor.size
     sender = (split.rank - width) % (width * split.stages)
     own, expected = _values(split.rank, ROW_FLOATS), _values(sender, ROW_FLOATS)

@@ -9,39 +9,39 @@ from datetime import timedelta
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from stoker.contract.channel import memory_file
-from stoker.parallel.crew import MEETING_SECONDS, Crew
+from stoker.parallel.control import MEETING_SECONDS, ControlChannel
 
 SIOCGIFADDR = 0x8915  # the ioctl that reads a network interface's address
 
 
-def open_store(crew: Crew) -> Store:
+def open_store(control: ControlChannel) -> Store:
     """Every rank must call this at the same point, because they exchange the store's address."""
-    address = crew.seat.address
-    return _local_store(crew) if isinstance(address, str) else _cluster_store(crew, address)
+    address = control.rank_info.address
+    return _local_store(control) if isinstance(address, str) else _cluster_store(control, address)
 
 
-def _local_store(crew: Crew) -> Store:
+def _local_store(control: ControlChannel) -> Store:
     """The store is a file in rank 0's memory, so it needs no disk and listens on no port."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     # `FileStore` opens its path at every operation, so the descriptors are never closed.
-    if crew.seat.rank == 0:
+    if control.rank_info.rank == 0:
         descriptor = memory_file("stoker-store")
-        crew.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
+        control.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
     else:
-        descriptor = os.open(crew.gather()[0], os.O_RDWR)
-    return FileStore(f"/proc/self/fd/{descriptor}", crew.size)
+        descriptor = os.open(control.gather()[0], os.O_RDWR)
+    return FileStore(f"/proc/self/fd/{descriptor}", control.size)
 
 
-def _cluster_store(crew: Crew, address: tuple[str, int]) -> Store:
+def _cluster_store(control: ControlChannel, address: tuple[str, int]) -> Store:
     """Rank 0 serves the store on a free port of its node."""
     host, timeout = address[0], timedelta(seconds=MEETING_SECONDS)
     if interface := _interface_towards(address):  # Gloo's own guess is often the loopback
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if crew.seat.rank == 0:
-        store = TCPStore(host, 0, crew.size, True, timeout, wait_for_workers=False)
-        crew.gather(store.port)
+    if control.rank_info.rank == 0:
+        store = TCPStore(host, 0, control.size, True, timeout, wait_for_workers=False)
+        control.gather(store.port)
         return store
-    return TCPStore(host, crew.gather()[0], crew.size, False, timeout)
+    return TCPStore(host, control.gather()[0], control.size, False, timeout)
 
 
 def _interface_towards(address: tuple[str, int]) -> str | None:

@@ -6,24 +6,26 @@ from typing import TYPE_CHECKING
 from stoker.contract.channel import memory_file
 from stoker.contract.errors import StartupError
 from stoker.contract.progress import Progress
-from stoker.ops.interface import Ops
+from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps
-from stoker.parallel.crew import Crew
+from stoker.parallel.control import ControlChannel
 from stoker.parallel.group import Group
 from stoker.parallel.proof import hang_advice
-from stoker.parallel.split import Split
+from stoker.parallel.sharding import Sharding
 
 if TYPE_CHECKING:
     from stoker.parallel.distributed import Ring
 
 
-def connect(split: Split, crew: Crew, ops: Ops, progress: Progress) -> "Ring | None":
+def connect(
+    split: Sharding, control: ControlChannel, ops: Backend, progress: Progress
+) -> "Ring | None":
     """Returns the link between stages, if there are several."""
-    progress.begin("connecting the ranks", hang_advice(crew, ops))
+    progress.begin("connecting the ranks", hang_advice(control, ops))
     groups = [group for group in (split.tensor, split.context) if group.size > 1]
-    if isinstance(ops, NativeOps) and crew.seat.on_one_machine:
+    if isinstance(ops, NativeOps) and control.rank_info.on_one_machine:
         while groups:
-            _share_memory(groups.pop(), crew, ops)
+            _share_memory(groups.pop(), control, ops)
     if not groups and split.stages == 1:
         return None
     try:
@@ -32,17 +34,17 @@ def connect(split: Split, crew: Crew, ops: Ops, progress: Progress) -> "Ring | N
         raise StartupError(
             f"this layout of ranks needs {error.name}: pip install 'stoker[distributed]'"
         ) from None
-    world = World(crew, ops)
+    world = World(control, ops)
     for group in groups:
         world.connect(group)
     return world.ring(split.tensor.size) if split.stages > 1 else None
 
 
-def _share_memory(group: Group, crew: Crew, ops: NativeOps) -> None:
+def _share_memory(group: Group, control: ControlChannel, ops: NativeOps) -> None:
     """The memory has no name, so it cannot outlive the ranks or be opened by another user."""
     with os.fdopen(memory_file("stoker-exchange"), "rb") as own:
-        paths = crew.gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")
-        descriptor = os.open(paths[crew.seat.rank - group.rank], os.O_RDWR)
-        group.exchange = ops.exchanger(descriptor, group.rank, group.size, crew.waiting)
+        paths = control.gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")
+        descriptor = os.open(paths[control.rank_info.rank - group.rank], os.O_RDWR)
+        group.exchange = ops.exchanger(descriptor, group.rank, group.size, control.waiting)
         os.close(descriptor)
-        crew.gather()  # until everyone has opened it
+        control.gather()  # until everyone has opened it

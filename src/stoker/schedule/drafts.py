@@ -1,6 +1,6 @@
 """Scheduling for speculation: a decode's chunk may run on past its tokens, into a draft."""
 
-from stoker.schedule.scheduler import Chunk, Plan, Scheduler
+from stoker.schedule.scheduler import Chunk, Scheduler, StepPlan
 from stoker.schedule.sequence import Sequence
 
 MOST_ROWS = 128  # drafts end within this many of a step's first rows
@@ -37,7 +37,7 @@ class DraftingScheduler(Scheduler):
         start, sequence.planned = sequence.planned, len(sequence.tokens) - 1
         return self._name(sequence, start)
 
-    def _fill(self, plan: Plan) -> None:
+    def _fill(self, plan: StepPlan) -> None:
         """Drafts get only the rows that nothing else wants."""
         super()._fill(plan)
         budget, row = self._settings.token_budget, 0

@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     end: int
 
 
-class Plan:
+class StepPlan:
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
         self.tokens = 0
@@ -79,21 +79,21 @@ class Scheduler:
         self.waiting[sequence.request.id] = sequence
         self._unsorted = self._by_priority
 
-    def remove(self, request_id: int, *, spoiled: bool = False) -> None:
+    def remove(self, request_id: int, *, failed: bool = False) -> None:
         """Ends a request, if it is still here. A spoiled one leaves nothing in the cache."""
         if sequence := self.running.get(request_id) or self.waiting.pop(request_id, None):
-            sequence.ended, spoiled = True, spoiled or bool(sequence.fault)
-            if self._snapshots and (spoiled or request_id in self.running):
-                self._snapshots.finish(sequence, spoiled=spoiled)
+            sequence.ended, failed = True, failed or bool(sequence.fault)
+            if self._snapshots and (failed or request_id in self.running):
+                self._snapshots.finish(sequence, failed=failed)
             if self.running.pop(request_id, None):
-                self._release(sequence, spoiled=spoiled)
+                self._release(sequence, failed=failed)
         if self.idle:
             self.pool.check_idle()
             if len(self.free_slots) != self._slots:
                 raise AssertionError("state slots leaked")
 
-    def plan(self) -> Plan:
-        plan = Plan()
+    def plan(self) -> StepPlan:
+        plan = StepPlan()
         if self._unsorted:
             ranked = sorted(self.waiting.items(), key=lambda item: self._priority(item[1]))
             self.waiting, self._unsorted = OrderedDict(ranked), False
@@ -109,7 +109,7 @@ class Scheduler:
                 plan.saves.append((sequence.slot, pages))
         return plan
 
-    def catch_up(self, plan: Plan) -> list[tuple[int, list[int]]]:
+    def catch_up(self, plan: StepPlan) -> list[tuple[int, list[int]]]:
         """Call once the tokens that the latest plan ran ahead of are in. Returns further saves."""
         saves = []
         for sequence in plan.ahead:
@@ -117,7 +117,7 @@ class Scheduler:
                 saves.append((sequence.slot, pages))
         return saves
 
-    def _fill(self, plan: Plan) -> None:
+    def _fill(self, plan: StepPlan) -> None:
         budget = self._settings.token_budget
         for sequence in list(self.running.values()):
             if self._is_ready(sequence):
@@ -174,11 +174,11 @@ class Scheduler:
             cached = self._snapshots.latest(sequence, cached, fewest=needed)
         return length - cached * sequence.page_tokens
 
-    def _may_admit(self, plan: Plan) -> bool:
+    def _may_admit(self, plan: StepPlan) -> bool:
         room = plan.tokens < self._settings.token_budget
         return room and bool(self.free_slots) and not plan.preemptions
 
-    def _admit_in_order(self, plan: Plan, before: float = float("inf")) -> Sequence | None:
+    def _admit_in_order(self, plan: StepPlan, before: float = float("inf")) -> Sequence | None:
         """Those with a priority below `before`. Returns the one that did not fit, if any."""
         while self.waiting and self._may_admit(plan):
             sequence = next(iter(self.waiting.values()))
@@ -190,7 +190,7 @@ class Scheduler:
         return None
 
     def _overtake(
-        self, long: Sequence, running: list[Sequence], plan: Plan, limit: int
+        self, long: Sequence, running: list[Sequence], plan: StepPlan, limit: int
     ) -> list[Sequence]:
         """Fills the step to `limit` tokens with prompts of at most half of `long`, shortest first.
 
@@ -211,7 +211,7 @@ class Scheduler:
                 passed.append(each)
         return passed
 
-    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Takes pages for the whole prompt, so that no prefill starts that cannot finish."""
         shared = matched = self.pool.find(map(sequence.key, range(sequence.reusable_pages)))
         snapshot = None
@@ -236,7 +236,7 @@ class Scheduler:
             plan.admitted.append((sequence.request.id, sequence.planned))
         return True
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> None:
+    def _grow(self, sequence: Sequence, plan: StepPlan) -> None:
         """Finds pages for its new tokens, preempting the newest least urgent, perhaps itself."""
         while (pages := self.pool.acquire([], _pages_for(sequence) - len(sequence.pages))) is None:
             victim = max(reversed(self.running.values()), key=self._priority)
@@ -248,7 +248,7 @@ class Scheduler:
                 return
         sequence.pages.extend(pages)
 
-    def _advance(self, sequence: Sequence, plan: Plan, limit: int) -> None:
+    def _advance(self, sequence: Sequence, plan: StepPlan, limit: int) -> None:
         """Plans as much of it as keeps the step within `limit` tokens."""
         start, room = sequence.planned, limit - plan.tokens
         end = min(sequence.goal, start + room)
@@ -277,9 +277,9 @@ class Scheduler:
             for page in range(start // sequence.page_tokens, end // sequence.page_tokens):
                 self.pool.publish(sequence.pages[page], sequence.key(page))
 
-    def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+    def _release(self, sequence: Sequence, *, failed: bool = False) -> None:
         self._publish(sequence, 0)  # another request may have held some of its keys until now
-        for page in sequence.pages if spoiled or sequence.fault else ():
+        for page in sequence.pages if failed or sequence.fault else ():
             self.pool.retract(page)
         self.free_slots.append(sequence.slot)
         # Last page first: a prefix is worth more than its tail, which is useless without it.

@@ -32,9 +32,9 @@ class Sequence:
         self._keys = [blake2b(request.cache_salt, digest_size=16, person=b"salt").digest()]
         # A picture enters the key of the page where it starts, and so those of all later ones.
         self._pictures: dict[int, bytes] = {}
-        for picture in request.pictures:
-            page, label = picture.start // self.page_tokens, f"picture {picture.start} ".encode()
-            self._pictures[page] = self._pictures.get(page, b"") + label + picture.digest
+        for tile in request.image_tiles:
+            page, label = tile.start // self.page_tokens, f"picture {tile.start} ".encode()
+            self._pictures[page] = self._pictures.get(page, b"") + label + tile.digest
 
     @property
     def generated(self) -> int:

@@ -87,8 +87,8 @@ class Snapshots:
             sequence.saved += [key] * (pages is not None)
         return pages
 
-    def finish(self, sequence: Sequence, *, spoiled: bool) -> None:
-        if spoiled:
+    def finish(self, sequence: Sequence, *, failed: bool) -> None:
+        if failed:
             for key in sequence.saved + sequence.rolling:
                 self._pool.forget_snapshot(key)
             return

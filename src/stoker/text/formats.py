@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Settings, flag
 from stoker.text.markers import atoms, whole_or_begun
 
@@ -308,7 +308,7 @@ def _choose(
         name = next((each for each, sign in signs.items() if re.search(sign, template)), "none")
     if name != "none" and name not in formats:
         raise StartupError(
-            f"{flag(setting)} must be auto, none or one of {', '.join(formats)}, not {brief(name)}"
+            f"{flag(setting)} must be auto, none or one of {', '.join(formats)}, not {short_repr(name)}"
         )
     return name, formats.get(name)
 

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
+from stoker.media.processor import Vision
+from stoker.text.chat.template import ChatTemplate
 from stoker.text.formats import Formats
-from stoker.text.template import ChatTemplate
-from stoker.text.tokenizer import Tokenizer
-from stoker.text.vision import Vision
+from stoker.tokenizer.tokenizer import Tokenizer
 
 
 def open_text(files: ModelFiles, settings: Settings) -> tuple[Tokenizer, Vision, ChatTemplate]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from stoker.contract.errors import brief
+from stoker.contract.errors import short_repr
 
 Schema = dict[str, Any]
 
@@ -37,7 +37,7 @@ HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _NULL_FOR_EMPTY = ("properties", "required")  # as Go writes an empty map or list
 _PLAIN_OBJECT = {"properties", "required"}
 # The formats that llguidance enforces. It refuses the others, which only annotate.
-_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
+_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()
 
 
 class Tool(NamedTuple):
@@ -163,7 +163,7 @@ def checked(schema: Any, where: str, root: str = "#", *, aliases: bool = False) 
     if isinstance(schema, bool):
         return schema
     if not isinstance(schema, dict):
-        raise ValueError(f"{brief(where, 200)} must be a schema, not {brief(schema)}")
+        raise ValueError(f"{short_repr(where, 200)} must be a schema, not {short_repr(schema)}")
     negated = schema.get("not")
     if negated is True or (isinstance(negated, dict) and negated.keys() <= ANNOTATIONS):
         return False  # this is Zod's way to say that no value fits
@@ -175,13 +175,13 @@ def checked(schema: Any, where: str, root: str = "#", *, aliases: bool = False) 
             continue
         if key in HOLDS_LIST or (key == "items" and isinstance(value, list)):
             if not isinstance(value, list):
-                raise ValueError(f"{brief(here, 200)} must be a list of schemas")
+                raise ValueError(f"{short_repr(here, 200)} must be a list of schemas")
             value = [check(each, f"{here}[{index}]") for index, each in enumerate(value)]
         elif key in HOLDS_ONE:
             value = check(value, here)
         elif key in HOLDS_NAMED:
             if not isinstance(value, dict):
-                raise ValueError(f"{brief(here, 200)} must map names to schemas")
+                raise ValueError(f"{short_repr(here, 200)} must map names to schemas")
             value = {name: check(each, f"{here}.{name}") for name, each in value.items()}
         elif key == "$ref" and isinstance(value, str) and re.match("#(/|$)", value):
             value = root + value[1:]
@@ -197,7 +197,7 @@ def checked(schema: Any, where: str, root: str = "#", *, aliases: bool = False) 
     optional = len(copy.get("properties", ())) - len(listed(copy.get("required")))
     if optional > MAX_OPTIONAL_PROPERTIES:
         raise ValueError(
-            f"{brief(where, 150)} has over {MAX_OPTIONAL_PROPERTIES} optional properties"
+            f"{short_repr(where, 150)} has over {MAX_OPTIONAL_PROPERTIES} optional properties"
         )
     return copy
 

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.interface import Array, BufferType, Ops
+from stoker.ops.backend import Backend
+from stoker.ops.interface import Array, BufferType
 from stoker.ops.layouts import RUN, SPAN, Layout, MatrixShape, padded
-from stoker.parallel.split import Split
+from stoker.parallel.sharding import Sharding
 from stoker.weights.formats import Expected, Source, Stored, find_source, is_quantised
 from stoker.weights.matrices import Piece, Reader, parts
 from stoker.weights.schemes import Scheme
@@ -48,10 +49,10 @@ class Blueprint:
         *,
         round_to: str | None = None,  # int4 or int8, for the weights that are stored as floats
         fp8_cache: bool = False,
-        split: Split | None = None,
+        split: Sharding | None = None,
     ) -> None:
         self.stored = stored
-        self.split = split or Split()
+        self.split = split or Sharding()
         self.reordered = any(scheme.reordered for scheme in schemes)  # inputs sorted by group
         self.dtype = dtype
         self.fp8_cache = fp8_cache
@@ -66,9 +67,11 @@ class Blueprint:
         self.expected: dict[str, Expected] = {}
         self._unread: set[str] = set()
         self._skipped: list[str] = []
-        self._weights: list[tuple[Slot, int, Callable[[Ops], Any]]] = []  # with bytes and loader
+        self._weights: list[
+            tuple[Slot, int, Callable[[Backend], Any]]
+        ] = []  # with bytes and loader
         self._scratch: dict[tuple[str, int, BufferType], Slot] = {}
-        self._caches: list[tuple[Slot, int, Callable[[Ops, Array], Any]]] = []
+        self._caches: list[tuple[Slot, int, Callable[[Backend, Array], Any]]] = []
         self._states: list[tuple[Slot, slice]] = []
 
     @staticmethod
@@ -131,7 +134,7 @@ class Blueprint:
         """These small stored tensors end to end, in fp32, after `change`."""
         self.expected |= {name: Expected(shape) for name, shape in shapes.items()}
 
-        def load(ops: Ops) -> Array:
+        def load(ops: Backend) -> Array:
             return upload(change(np.concatenate([self.stored[n].array() for n in shapes])), ops)
 
         return self._weight(4 * sum(map(math.prod, shapes.values())), load)
@@ -147,7 +150,7 @@ class Blueprint:
         """A buffer with a row per token. Layers that ask for the same one share it."""
         return self._scratch.setdefault((name, width, dtype), Slot())
 
-    def cache(self, bytes_per_token: int, view: Callable[[Ops, Array], Any]) -> Slot:
+    def cache(self, bytes_per_token: int, view: Callable[[Backend, Array], Any]) -> Slot:
         """A share of every page. `view` gives meaning to its [pages, bytes] of uint8."""
         self._caches.append((Slot(), bytes_per_token, view))
         return self._caches[-1][0]
@@ -205,7 +208,7 @@ class Blueprint:
             raise StartupError(f"the tensors do not match config.json; {'; '.join(found)}")
 
     def build(
-        self, ops: Ops, rows: int, pages: int, slots: int, progress: Callable[[int], object]
+        self, ops: Backend, rows: int, pages: int, slots: int, progress: Callable[[int], object]
     ) -> None:
         """Fills every slot. `progress` hears how many of `weight_bytes` are done."""
         idle = {name for source in self._sources.values() for name in source.idle}
@@ -224,14 +227,14 @@ class Blueprint:
             progress(done := done + size)
         ops.loaded()
 
-    def make_cache(self, ops: Ops, pages: int) -> None:
+    def make_cache(self, ops: Backend, pages: int) -> None:
         """In the place of any earlier one. Steps have to be captured afterwards."""
         self.page_buffers = []
         for slot, size, view in self._caches:
             self.page_buffers.append(ops.buffer((pages, PAGE_TOKENS * size), "uint8"))
             slot.value = view(ops, self.page_buffers[-1])
 
-    def _weight(self, size: int, load: Callable[[Ops], Any]) -> Slot:
+    def _weight(self, size: int, load: Callable[[Backend], Any]) -> Slot:
         self.weight_bytes += size
         self._weights.append((Slot(), size, load))
         return self._weights[-1][0]
@@ -255,7 +258,7 @@ class Blueprint:
         return Reader(piece, self._sources[name], layout)
 
 
-def upload(values: NDArray[Any], ops: Ops, dtype: BufferType = "float32") -> Array:
+def upload(values: NDArray[Any], ops: Any, dtype: BufferType = "float32") -> Array:
     buffer = ops.buffer(values.shape, dtype)
     ops.write(buffer, values)
     return buffer

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import as_floats
+from stoker.ops.rows import as_floats
 from stoker.weights.index import INDEX_FILE, MTP_FILE, shard_names, weight_map
 from stoker.weights.names import with_usual_names
 

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.model_files import CONFIG_FILE, ModelFiles
-from stoker.ops.layouts import as_floats
-from stoker.weights.assumed import Assumed
+from stoker.ops.rows import as_floats
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor, read_headers
 from stoker.weights.formats import Expected, Stored
 from stoker.weights.index import shard_names
+from stoker.weights.inferred import InferredQuantisation
 
 POOL_BYTES = 8 << 20  # of random values, which all tensors share
 RANDOM, ONES, UNASSIGNED = map(Path, ("random", "ones", "-1"))  # the last for inputs' groups
@@ -49,7 +49,7 @@ def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]
     folder, is_lone_config = files.folder, files.config_name != CONFIG_FILE
     if not is_lone_config and all((folder / name).exists() for name in shard_names(folder)):
         return random_like(read_headers(folder))
-    assumed = Assumed(files.config)
+    assumed = InferredQuantisation(files.config)
     tensors: Stored = {}
     for name, (shape, dtypes) in declare().items():
         packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}

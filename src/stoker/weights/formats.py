@@ -9,19 +9,8 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import (
-    RUN,
-    SPAN,
-    Codebook,
-    Floats,
-    Kind,
-    Layout,
-    Levels,
-    Rows,
-    Trellis,
-    padded,
-    read_levels,
-)
+from stoker.ops.layouts import RUN, SPAN, Codebook, Kind, Layout, padded
+from stoker.ops.rows import Floats, Levels, Rows, Trellis, read_levels
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
 from stoker.weights.schemes import Scheme, candidates, is_mixed, target_rank
 

@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import read_json, user_path
 from stoker.contract.model_files import (
     CONFIG_FILE,
@@ -115,7 +115,7 @@ def find_snapshot(
     if snapshot.listing is None:
         log.warning(
             "The Hub gave no list of the files of %s, so the cached copy is used as it is: %s",
-            brief(name, 200),
+            short_repr(name, 200),
             snapshot.folder,
         )
     return snapshot
@@ -129,7 +129,7 @@ def local_folder(name: str) -> Path | None:
     if folder.is_dir():
         return folder
     if is_path(name):
-        raise StartupError(f"there is no folder {brief(name, 200)}")
+        raise StartupError(f"there is no folder {short_repr(name, 200)}")
     return None
 
 
@@ -196,5 +196,5 @@ def _download_error(name: str, error: Exception) -> StartupError:
     reason = " ".join(str(error).split())[:400]
     hint = "" if os.environ.get("HF_TOKEN") else " A private or gated model needs HF_TOKEN."
     return StartupError(
-        f"{brief(name, 200)} is not a folder, and downloading it failed: {reason}{hint}"
+        f"{short_repr(name, 200)} is not a folder, and downloading it failed: {reason}{hint}"
     )

@@ -8,18 +8,8 @@ import numpy as np
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import DTYPE_BYTES
-from stoker.ops.layouts import (
-    BLOCK_SIDE,
-    SPAN,
-    Floats,
-    Layout,
-    MatrixShape,
-    Part,
-    Rows,
-    Trellis,
-    decode,
-    padded,
-)
+from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
+from stoker.ops.rows import Floats, Part, Rows, Trellis, decode
 from stoker.weights.formats import Order, Source
 
 

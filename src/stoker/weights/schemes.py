@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -169,12 +169,12 @@ def _schemes(config: _Config) -> list[Scheme]:
     if method == "exl3":
         return [Scheme(method, "exl3")]
     if method == "fp8":
-        _require(config.fmt.lower().startswith("e4m3"), f"FP8 as {brief(config.fmt)}")
+        _require(config.fmt.lower().startswith("e4m3"), f"FP8 as {short_repr(config.fmt)}")
         rows, inputs = config.weight_block_size or (0, 0)
         return [Scheme(method, "float8", 8, inputs, rows)]
     if method == "awq":
         version = str(config.format or config.version).lower()
-        _require(version.endswith("gemm"), f"AWQ's {brief(version)} packing")
+        _require(version.endswith("gemm"), f"AWQ's {short_repr(version)} packing")
         bits = config.w_bit or config.bits
         _require(bits == 4, f"{bits:g}-bit awq")
         return [Scheme(method, "awq", 4, max(0, config.q_group_size or group), zeros=True)]
@@ -182,7 +182,7 @@ def _schemes(config: _Config) -> list[Scheme]:
         return _gptq(config)
     if method != "compressed-tensors":
         raise StartupError(
-            f"quant_method {brief(method)} is not supported; "
+            f"quant_method {short_repr(method)} is not supported; "
             "these are: compressed-tensors, awq, gptq, fp8, exl3"
         )
     _require(config.sparsity_config.get("format", "dense") == "dense", "sparse storage")
@@ -199,7 +199,7 @@ def _schemes(config: _Config) -> list[Scheme]:
 def _gptq(config: _Config) -> list[Scheme]:
     """The usual scheme, and then one for each `dynamic` entry that does not exclude modules."""
     packing = (config.checkpoint_format or config.format or "gptq").lower()
-    _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {brief(packing)} packing")
+    _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {short_repr(packing)} packing")
     usual = {"bits": config.bits, "group_size": config.group_size, "sym": config.sym}
 
     def scheme(changes: dict[str, Any], targets: tuple[str, ...]) -> Scheme:
@@ -228,16 +228,18 @@ def _gptq(config: _Config) -> list[Scheme]:
             re.compile(pattern)
         except re.error as error:
             raise StartupError(
-                f"the dynamic pattern {brief(pattern)} is invalid: {error}"
+                f"the dynamic pattern {short_repr(pattern)} is invalid: {error}"
             ) from None
     return schemes
 
 
 def _compressed(weights: _Weights, storage: str) -> Scheme:
     known = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-    _require(storage in (*known, "mixed-precision", "dense", ""), f"the format {brief(storage)}")
+    _require(
+        storage in (*known, "mixed-precision", "dense", ""), f"the format {short_repr(storage)}"
+    )
     kind, bits, group = weights.type.lower(), weights.num_bits, weights.group_size
-    _require(kind == "int" or (kind, bits) == ("float", 8), f"{bits}-bit {brief(kind)}")
+    _require(kind == "int" or (kind, bits) == ("float", 8), f"{bits}-bit {short_repr(kind)}")
     implied = "tensor" if group is None else "group" if group > 0 else "channel"
     strategy = (weights.strategy or implied).lower()
     blocks = {
@@ -246,7 +248,7 @@ def _compressed(weights: _Weights, storage: str) -> Scheme:
         "group": (1, max(0, group or 0)),
         "block": weights.block_structure or (128, 128),
     }
-    _require(strategy in blocks, f"the strategy {brief(strategy)}")
+    _require(strategy in blocks, f"the strategy {short_repr(strategy)}")
     return Scheme(
         "compressed-tensors",
         "int" if kind == "int" else "float8",

@@ -13,36 +13,36 @@ import time
 
 from stoker.contract.channel import StepNote
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Failed, Loading, Planned, Ready, Scheduled, Start
-from stoker.parallel.crew import Crew
-from stoker.worker.core import Worker
+from stoker.contract.messages import Capacity, Failed, Loading, Ready, Scheduled, Start
+from stoker.parallel.control import ControlChannel
 from stoker.worker.faults import one_line
-from stoker.worker.front import Front
-from stoker.worker.gate import Gate
+from stoker.worker.front_link import FrontLink
+from stoker.worker.loop import Worker
+from stoker.worker.sampling.grammar_queue import GrammarQueue
 
 
-def load(front: Front, start: Start, note: StepNote) -> Worker:
+def load(front: FrontLink, start: Start, note: StepNote) -> Worker:
     began = time.monotonic()
     ended: dict[type, float] = {}
 
-    def tell(message: Planned | Loading) -> None:
+    def tell(message: Capacity | Loading) -> None:
         ended[type(message)] = time.monotonic()
-        front.pulse() if start.seat.rank else front.tell(message)
+        front.pulse() if start.rank_info.rank else front.tell(message)
 
     with front.pulsing_while_paging():
-        crew = Crew(start.seat, start.settings.ranks, note)
-        worker = Worker(start.settings, start.files, tell, crew, front)
-    if start.seat.rank:
+        control = ControlChannel(start.rank_info, start.settings.ranks, note)
+        worker = Worker(start.settings, start.files, tell, control, front)
+    if start.rank_info.rank:
         worker.stage.follow()
-    checked, loaded = ended[Planned], max(ended.values())
+    checked, loaded = ended[Capacity], max(ended.values())
     seconds = checked - began, loaded - checked, time.monotonic() - loaded
     phases = dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))
     front.tell(Ready(phases, worker.scheduler.pool.size))
     return worker
 
 
-def serve(front: Front, start: Start, note: StepNote) -> None:
-    worker, gate = load(front, start, note), Gate()
+def serve(front: FrontLink, start: Start, note: StepNote) -> None:
+    worker, gate = load(front, start, note), GrammarQueue()
     worker.scheduler.lanes = start.lanes
     reported_running = 0
     while True:
@@ -69,13 +69,13 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection, note = map(int, sys.argv[1:])
-    front = Front(socket.socket(fileno=connection))
+    front = FrontLink(socket.socket(fileno=connection))
     try:
         (start,) = front.inbox.receive(wait=True)
         front.pulse_seconds = min(1, start.settings.step_timeout / 8)
         front.begin("meeting the other ranks")
         if start.checkup:
-            from stoker.worker.checkup import run_checkup
+            from stoker.worker.doctor.run import run_checkup
 
             run_checkup(front, start, StepNote(note))
         else:

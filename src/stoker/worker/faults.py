@@ -13,7 +13,7 @@ _HARMLESS = (MemoryError, ValueError, LookupError, TypeError, ArithmeticError)
 
 
 @contextlib.contextmanager
-def own_work(*sequences: Sequence, on_device: bool) -> Iterator[None]:
+def fail_only(*sequences: Sequence, on_device: bool) -> Iterator[None]:
     """Work that only these requests need. An exception in it is noted, and the step goes on.
 
     If the work calls ops, an exception that may have left the device unusable goes through.

@@ -6,8 +6,8 @@ from functools import cache
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.document import Document, assemble, read_files
-from stoker.api.service import Service
+from stoker.api.web.document import Document, assemble, read_files
+from stoker.api.web.service import Service
 
 # These are joined into one module, so each may use the names of those before it.
 _SCRIPTS = ("common", "storage", "server", "markdown", "settings", "turns", "chat", "charts")

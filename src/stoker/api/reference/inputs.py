@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stoker.api.http import Json
+from stoker.api.web.http import Json
 
 
 class Typed(Struct, tag_field="type", kw_only=True):

@@ -7,15 +7,15 @@ from typing import Any, get_args, get_type_hints
 
 import msgspec
 
-from stoker.api.anthropic.request import MessagesRequest
-from stoker.api.document import read_files
-from stoker.api.http import Json
-from stoker.api.options import ServerOptions
+from stoker.api.dialects.anthropic.request import MessagesRequest
+from stoker.api.dialects.responses.request import ResponsesRequest
+from stoker.api.generate.schema import EXTENSIONS, ChatRequest, Conversation
 from stoker.api.reference.inputs import FIELD_TYPES, MessageItem
 from stoker.api.reference.operations import OPERATIONS, Operation
-from stoker.api.responses.request import ResponsesRequest
 from stoker.api.routes import OPEN_PATHS, Route
-from stoker.api.schema import EXTENSIONS, ChatRequest, Conversation
+from stoker.api.web.document import read_files
+from stoker.api.web.http import Json
+from stoker.api.web.options import ServerOptions
 from stoker.contract.settings import version
 
 _WORDS = tomllib.loads(read_files("reference/descriptions.toml"))

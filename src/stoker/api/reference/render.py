@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-from stoker.api.document import Document, assemble, read_files
-from stoker.api.http import Json
+from stoker.api.web.document import Document, assemble, read_files
+from stoker.api.web.http import Json
 
 _KEY_BOX = (
     '<label>API key, if the server has one <input id="key" type="password" autocomplete="off">'

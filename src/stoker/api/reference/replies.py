@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from stoker.api.http import Json
+from stoker.api.dialects.tokens.derender import StreamState
+from stoker.api.dialects.tokens.generate import GenerateRequest
 from stoker.api.reference import inputs
-from stoker.api.staged.derender import StreamState
-from stoker.api.staged.generate import GenerateRequest
+from stoker.api.web.http import Json
 
 # Chat completions and completions
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stoker.cli.args.parser import JsonObject, Parser, amount, positive
 from stoker.cli.bench import report
 from stoker.cli.bench.load import Target, run_load
 from stoker.cli.bench.plot import plot
 from stoker.cli.bench.prompts import DATASETS, Prompts
-from stoker.cli.client import Client, Json, address
-from stoker.cli.parser import JsonObject, Parser, amount, positive
+from stoker.cli.client.http import Client, Json, address
 from stoker.cli.terminal import note
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path, writing
 
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}
@@ -142,7 +142,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.mode != "serve":
         raise StartupError(
-            f"bench does not take {brief(args.mode)}; it measures a server that is running, "
+            f"bench does not take {short_repr(args.mode)}; it measures a server that is running, "
             "which --url names, and --model picks among that server's models"
         )
     args.dataset_name = args.dataset_name or ("custom" if args.dataset_path else "random")
@@ -184,7 +184,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _target(args: argparse.Namespace) -> Target:
     if malformed := [each for each in args.header if "=" not in each]:
-        raise StartupError(f"--header takes NAME=VALUE, not {brief(malformed[0])}")
+        raise StartupError(f"--header takes NAME=VALUE, not {short_repr(malformed[0])}")
     headers = dict(each.split("=", 1) for each in args.header)
     client = Client(args.base_url or address(args.host, args.port), args.api_key, headers)
     chat = args.backend == "openai-chat"
@@ -232,14 +232,14 @@ def _dataset(text: str) -> str:
     spellings = {each.replace("_", "-"): each for each in DATASETS}
     spellings |= {"shared-prefix": "prefix_repetition", "jsonl": "custom"}
     if name not in spellings:
-        raise argparse.ArgumentTypeError(f"{brief(text)} is not one of {', '.join(DATASETS)}")
+        raise argparse.ArgumentTypeError(f"{short_repr(text)} is not one of {', '.join(DATASETS)}")
     return spellings[name]
 
 
 def _number(low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= float(text) <= high:
-            raise argparse.ArgumentTypeError(f"{brief(text)} is not from {low:g} to {high:g}")
+            raise argparse.ArgumentTypeError(f"{short_repr(text)} is not from {low:g} to {high:g}")
         return float(text)
 
     return number

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from stoker.cli.bench.prompts import Conversation, Turn
-from stoker.cli.client import CHAT, COMPLETIONS, Client, Json, ServerError
-from stoker.cli.threads import concurrently
+from stoker.cli.client.http import CHAT, COMPLETIONS, Client, Json, ServerError
+from stoker.cli.client.threads import concurrently
 
 
 class Timing(NamedTuple):

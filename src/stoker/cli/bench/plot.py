@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from stoker.cli.bench.report import LATENCIES, label, statistic_names
-from stoker.cli.client import Json
+from stoker.cli.client.http import Json
 
 _COLOURS = ("#1f6feb", "#d9730d", "#b3261e", "#6e40c9")
 _LEFT, _TOP, _WIDTH, _HEIGHT, _PANEL = 64, 84, 290, 220, 380  # pixels

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.cli.client import Json
-from stoker.cli.lines import json_lines
+from stoker.cli.client.http import Json
+from stoker.cli.client.jsonl import json_lines
 from stoker.contract.errors import StartupError
 
 DATASETS = ("random", "prefix_repetition", "multi-turn", "custom")
@@ -27,7 +27,7 @@ _WORDS = """
     note open page park part past path plan play pull race rain read real rest rich ring rise road
     rock role room rule safe salt seat ship shop show side sign size slow snow soft song star step
     stop sure take talk team tell test time town tree true turn type unit view walk wall warm wave
-    week west wide wind wood word work year""".split()  # noqa: SIM905
+    week west wide wind wood word work year""".split()
 
 
 class Turn(NamedTuple):

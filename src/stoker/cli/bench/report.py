@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from stoker.cli.bench.load import Outcome
-from stoker.cli.client import Json
+from stoker.cli.client.http import Json
 from stoker.cli.terminal import table
 
 LATENCIES = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.model_files import ModelFiles
 from stoker.models.config import unsupported
 from stoker.models.config.common import ModelConfig, stated
@@ -72,7 +72,7 @@ def _interpret(files: ModelFiles) -> ModelConfig:
     raw = files.config
     if not (architecture := _architecture(raw)):
         raise StartupError(
-            f"the architecture {brief(raw.get('architectures') or raw.get('model_type'))} is not "
+            f"the architecture {short_repr(raw.get('architectures') or raw.get('model_type'))} is not "
             f"supported; these are: {', '.join(ARCHITECTURES)}"
         )
     model_type, text_type, may_nest = architecture

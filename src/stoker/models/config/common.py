@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.weights.schemes import Scheme
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -62,4 +62,4 @@ def check_kinds(field: str, kinds: tuple[str, ...], layers: int, known: Collecti
         raise StartupError(f"{field} has {len(kinds)} entries for {layers} layers")
     for kind in kinds[:layers]:
         if kind not in known:
-            raise StartupError(f"{field} holds {brief(kind)}, which is not implemented")
+            raise StartupError(f"{field} holds {short_repr(kind)}, which is not implemented")

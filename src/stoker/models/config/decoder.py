@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.layers.rope import Positive, Rope
 from stoker.models.config import unsupported
 from stoker.models.config.common import Count, ModelConfig, check_kinds, stated
@@ -150,7 +150,7 @@ FAMILIES = {
 def decoder_config(raw: dict[str, Any], model_type: str) -> DecoderConfig:
     family = next((each for each in FAMILIES.values() if each.model_type == model_type), None)
     if family is None:
-        raise StartupError(f"a language model of type {brief(model_type)} is not supported")
+        raise StartupError(f"a language model of type {short_repr(model_type)} is not supported")
     given = stated(raw)
     if "num_local_experts" in given:
         given["num_experts"] = given["num_local_experts"]
@@ -201,7 +201,7 @@ def _rope_fields(given: dict[str, Any], positions: int) -> dict[str, Any]:
     defaults = {"rope_type": "default", "rope_theta": 10000.0, original: positions}
     fields: dict[str, Any] = defaults | rope_parameters(given)
     if (kind := fields["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
-        raise StartupError(f"RoPE scaling of type {brief(kind)} is not implemented")
+        raise StartupError(f"RoPE scaling of type {short_repr(kind)} is not implemented")
     unsupported.check_fields(fields, unsupported.ROPE)
     if kind == "yarn" and "factor" not in fields:
         fields["factor"] = positions / msgspec.convert(fields[original], Positive)

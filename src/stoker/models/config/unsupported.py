@@ -6,7 +6,7 @@ checkpoint's tensors refuses it.
 
 from typing import Any
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 
 # For each field, the values that ask for what Stoker computes. Null always does.
 Allowed = dict[str, tuple[Any, ...]]
@@ -48,4 +48,4 @@ def check_fields(fields: dict[str, Any], allowed: Allowed) -> None:
         value = given.strip().lower() if isinstance(given, str) else given
         if value not in (None, "", *values):
             choices = f", only {' or '.join(map(str, values))}" if values else ""
-            raise StartupError(f"{name} {brief(given)} is not implemented{choices}")
+            raise StartupError(f"{name} {short_repr(given)} is not implemented{choices}")

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from stoker.contract.errors import StartupError, brief
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.model_files import ModelFiles
 from stoker.layers.rope import Positive
 from stoker.models.config import unsupported
@@ -76,7 +76,7 @@ def vision_config(files: ModelFiles, model_type: str, text_width: int) -> Vision
     fields["merge"] = fields.get("spatial_merge_size", 2)
     config = msgspec.convert(fields, GlmVisionConfig, strict=False)
     if config.hidden_act.lower() not in ("silu", "swish"):
-        raise StartupError(f"the vision tower's {brief(config.hidden_act)} is not implemented")
+        raise StartupError(f"the vision tower's {short_repr(config.hidden_act)} is not implemented")
     if config.hidden_size % (4 * config.num_attention_heads):
         raise StartupError("the vision tower's heads must be a multiple of 4 wide")
     if config.out_hidden_size != text_width:
@@ -91,7 +91,7 @@ def _siglip(fields: dict[str, Any], processor: _Processor) -> SiglipConfig:
     tokens, left_over = divmod(config.image_size, config.patch_size * config.merge)
     config.most_tokens = tokens**2
     if config.hidden_act.lower() not in ("gelu_pytorch_tanh", "gelu"):
-        raise StartupError(f"the vision tower's {brief(config.hidden_act)} is not implemented")
+        raise StartupError(f"the vision tower's {short_repr(config.hidden_act)} is not implemented")
     if left_over or config.hidden_size % config.num_attention_heads:
         raise StartupError("the vision tower's image_size or hidden_size does not divide evenly")
     if processor.max_image_size.get("longest_edge", 364) != config.image_size:

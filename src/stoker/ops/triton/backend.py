@@ -5,16 +5,16 @@ from collections.abc import Callable
 from functools import partial
 
 from stoker.contract.settings import Dtype
-from stoker.ops.triton.attention import Attention
-from stoker.ops.triton.caches import Caches
-from stoker.ops.triton.convolution import Convolution
-from stoker.ops.triton.device import EVERY_ROW, Device
-from stoker.ops.triton.indexer import Indexer
-from stoker.ops.triton.moe import Experts
+from stoker.ops.triton.devices.base import EVERY_ROW, Device
+from stoker.ops.triton.logits.sampling import Sampling
+from stoker.ops.triton.logits.scoring import Scoring
+from stoker.ops.triton.matmul.moe import Experts
+from stoker.ops.triton.mixers.attention import Attention
+from stoker.ops.triton.mixers.caches import Caches
+from stoker.ops.triton.mixers.convolution import Convolution
+from stoker.ops.triton.mixers.indexer import Indexer
+from stoker.ops.triton.mixers.recurrence import Recurrence
 from stoker.ops.triton.pointwise import Pointwise
-from stoker.ops.triton.recurrence import Recurrence
-from stoker.ops.triton.sampling import Sampling
-from stoker.ops.triton.scoring import Scoring
 from stoker.ops.triton.streams import Streams
 
 

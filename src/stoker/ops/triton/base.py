@@ -9,9 +9,10 @@ from torch import Tensor
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
-from stoker.ops.interface import BufferType, Later
+from stoker.ops.backend import Later
+from stoker.ops.interface import BufferType
 from stoker.ops.torch import TorchOps
-from stoker.ops.triton.device import Device, Grid
+from stoker.ops.triton.devices.base import Device, Grid
 from stoker.ops.triton.kernel import Kernel
 
 TILE = 2048  # values that a program of a pointwise kernel takes at once

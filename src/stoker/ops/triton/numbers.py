@@ -33,6 +33,12 @@ def sigmoid(x: tensor) -> tensor:
 
 
 @inline
+def gelu_tanh_gate(x: tensor) -> tensor:
+    """Returns the factor by which the tanh form of GELU multiplies `x`."""
+    return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@inline
 def clamp(x: tensor, limit: tensor) -> tensor:
     """Keeps NaN, which `tl.minimum` would drop."""
     return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))

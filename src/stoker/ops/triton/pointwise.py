@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import Activation
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, whole_power
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import sigmoid
+from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid
 
 STRIP = tl.constexpr(256)  # columns of a tile
 BAND = tl.constexpr(TILE // 256)  # and its rows
@@ -67,8 +67,16 @@ def _activate(
     elif KIND == "gelu":
         z *= 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
     else:
-        z *= sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
+        z *= gelu_tanh_gate(z)
     tl.store(x + row * x_stride + column, z if gate is None else y * z, inside)
+
+
+@Kernel
+def _add(x: Values, x_stride: Size, y: Values, y_stride: Size, rows: Count, width: Size) -> None:
+    row, column, inside = tile(rows, width)
+    total = tl.load(x + row * x_stride + column, inside)
+    total += tl.load(y + row * y_stride + column, inside)
+    tl.store(x + row * x_stride + column, total, inside)
 
 
 @Kernel
@@ -124,6 +132,9 @@ class Pointwise(DeviceOps):
     def copy(self, out: Tensor, x: Tensor) -> None:
         rows, width = min(len(out), len(x)), x.shape[1]
         self._launch(_gather, tiles(rows, width), out, x, None, rows, 0, width)
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        self._launch(_add, tiles(*x.shape), x, y, *x.shape)
 
     def clear(self, x: Tensor) -> None:
         self._launch(_gather, tiles(*x.shape), x, None, None, len(x), 0, x.shape[1])

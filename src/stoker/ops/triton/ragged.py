@@ -9,19 +9,19 @@ from triton.language import constexpr, tensor
 
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import Batch
-from stoker.ops.triton.device import Device
+from stoker.ops.triton.devices.base import Device
 from stoker.ops.triton.kernel import inline
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
 
 def most_sequences(batch: Batch) -> int:
-    return min(len(batch.positions), len(batch.starts) - 1)
+    return min(len(batch.positions), len(batch.query_starts) - 1)
 
 
 def sequences_of(device: Device, batch: Batch) -> tuple[Any, ...]:
     """The first four arguments of `find`."""
-    return batch.starts, most_sequences(batch), device.live, len(batch.positions)
+    return batch.query_starts, most_sequences(batch), device.live, len(batch.positions)
 
 
 @inline

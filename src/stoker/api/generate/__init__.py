@@ -1,0 +1,1 @@
+"""What all dialects share between a parsed request and the engine."""

@@ -1,0 +1,1 @@
+"""Metrics, and the routes that orchestrators and routers call."""

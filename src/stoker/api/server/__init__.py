@@ -1,0 +1,1 @@
+"""The listening socket, its connections, and the middleware round the routes."""

@@ -1,0 +1,1 @@
+"""Records the calls that a model makes, and makes inputs to run them on."""

@@ -1,0 +1,83 @@
+"""The contents of a cache as bytes, so that reading and writing it can be checked apart.
+
+Pages are [pages, bytes] in the twin's layout, which the Triton backend shares. The native backend
+orders a page of keys and values differently, as `native_page_order` states.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checks.cases.calls import CacheSpec, KvCacheSpec
+from stoker.checks.cases.values import FP8_BELOW_TWO, Floats32, to_stored
+from stoker.contract.settings import PAGE_TOKENS, Dtype
+from stoker.ops.interface import FP8_SCALED, kv_bytes_per_token, row_bytes
+from stoker.ops.layouts import BLOCK_SIDE, padded
+from stoker.ops.rows import as_floats, fp8_values
+
+Pages = NDArray[np.uint8]
+
+
+def page_bytes(cache: CacheSpec, dtype: Dtype) -> int:
+    if isinstance(cache, KvCacheSpec):
+        return PAGE_TOKENS * kv_bytes_per_token(cache.heads, cache.head_dim, dtype, cache.fp8)
+    return PAGE_TOKENS // cache.pool * row_bytes(cache.width, dtype, cache.fp8)
+
+
+def value_shape(cache: CacheSpec, pages: int) -> tuple[int, int]:
+    """Returns the shape of so many pages' values, with a row for each key, value or latent."""
+    if isinstance(cache, KvCacheSpec):
+        return pages * PAGE_TOKENS * 2 * cache.heads, cache.head_dim
+    return pages * PAGE_TOKENS // cache.pool, cache.width
+
+
+def encode(cache: CacheSpec, dtype: Dtype, values: Floats32) -> Pages:
+    """Returns pages that hold these values, or for FP8 arbitrary ones made from their bits."""
+    rows, width = values.shape
+    stored: NDArray[Any]
+    if cache.fp8:
+        stored = values.view(np.uint32).astype(np.uint8) & FP8_BELOW_TWO
+    else:
+        stored = to_stored(values, dtype)
+    stored = np.pad(stored, [(0, 0), (0, padded(width) - width)]).view(np.uint8)
+    if cache.fp8 and not isinstance(cache, KvCacheSpec):
+        scales = np.resize(np.array([1, 2, 0.5], np.float32), (rows, -(-width // FP8_SCALED)))
+        stored = np.hstack([stored, scales.view(np.uint8)])
+    return stored.reshape(-1, page_bytes(cache, dtype))
+
+
+def decode(cache: CacheSpec, dtype: Dtype, pages: Pages) -> Floats32:
+    rows, width = value_shape(cache, len(pages))
+    stored = pages.reshape(rows, -1)
+    if not cache.fp8:
+        return as_floats(stored, dtype)[:, :width]
+    values = fp8_values(stored[:, :width])
+    if not isinstance(cache, KvCacheSpec):
+        scales = stored[:, padded(width) :].copy().view(np.float32)
+        values *= scales.repeat(FP8_SCALED, axis=1)[:, :width]
+    return values
+
+
+def native_page_order(cache: KvCacheSpec, dtype: Dtype) -> NDArray[Any]:
+    """Returns, for each element of a native page, its place in a page of the twin.
+
+    A native page is [head, key or value, 16 dimensions, block], as in `csrc/kernels/kv_cache.h`. A
+    block is [input, output]: a key's inputs are dimensions, and a value's are tokens.
+    """
+    steps = padded(cache.head_dim) // BLOCK_SIDE
+    shape = (PAGE_TOKENS, 2, cache.heads, steps, BLOCK_SIDE)
+    places = np.arange(np.prod(shape)).reshape(shape)
+    keys = places[:, 0].transpose(1, 2, 3, 0)
+    values = places[:, 1].transpose(1, 2, 0, 3)
+    blocks = np.stack([keys, values], axis=1)
+    if dtype == "bfloat16" and not cache.fp8:  # each two inputs lie side by side
+        blocks = blocks.reshape(-1, 2, BLOCK_SIDE).transpose(0, 2, 1)
+    return blocks.reshape(-1)
+
+
+def reorder(pages: Pages, order: NDArray[Any]) -> Pages:
+    """Returns the pages with the elements of each in this order."""
+    element_bytes = pages.shape[1] // len(order)
+    elements = pages.view(f"u{element_bytes}")
+    return np.take(elements, order, axis=1).view(np.uint8)

@@ -1,0 +1,281 @@
+"""Records every distinct call that a model makes to its ops, without computing anything.
+
+A call is kept as plain descriptions of its arguments. They hold all that a kernel or its variant
+can depend on: shapes, strides, alignment, which arguments share memory, and weight layouts.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.ops.backend import Backend
+from stoker.ops.interface import Batch, BufferType
+from stoker.ops.layouts import RUN, Layout, MatrixShape
+from stoker.ops.rows import Part, Trellis
+
+STORAGE_OPS = {"buffer", "write", "matrix", "kv_cache", "row_cache"}
+# `Backend` states these in terms of other ops, and a backend may give them a kernel of their own.
+FUSABLE_OPS = {"copy", "rotate_and_cache", "enter_streams"}
+COMPUTING_OPS = (Backend.__abstractmethods__ - STORAGE_OPS) | FUSABLE_OPS
+
+RAGGED_ROWS = 37  # a step of this size fills no tile, and has two whole chunks of a recurrence
+GUARD = 64  # elements before and after the arrays of a buffer, which no op may write
+_STATE_ARGUMENTS = ("states", "history", "tails")
+
+
+class ArraySpec(NamedTuple):
+    """A vector, or a table whose rows are contiguous. Offsets and strides count elements."""
+
+    buffer: int  # arguments of one call that share memory have the same number
+    dtype: BufferType
+    offset: int
+    shape: tuple[int, ...]
+    row_stride: int
+    on_host: bool = False  # the op takes a NumPy array here on every backend
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.shape[0] * self.row_stride
+
+    def view(self, buffer: Any) -> Any:
+        """Returns this array within a flat NumPy array or torch tensor."""
+        flat = buffer[self.offset : self.end]
+        if len(self.shape) == 1:
+            return flat
+        return flat.reshape(self.shape[0], self.row_stride)[:, : self.shape[1]]
+
+
+class PartSpec(NamedTuple):
+    """A `Part` without its values."""
+
+    layout: Layout
+    outputs: int
+    column: int
+    role: Literal["whole", "gate", "up"]
+    is_reordered: bool
+    skipped: int  # the rows of a trellis's first run that come before its first output
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixSpec:
+    """The tracer makes one of each, so that it is compared by identity and not expert by expert."""
+
+    shape: MatrixShape
+    experts: tuple[tuple[PartSpec, ...], ...]
+    nbytes: int
+    distinct_parts: frozenset[PartSpec]
+
+    @property
+    def kinds(self) -> set[str]:
+        return {part.layout.kind for part in self.distinct_parts}
+
+
+@dataclass(frozen=True)
+class KvCacheSpec:
+    heads: int
+    head_dim: int
+    fp8: bool
+
+
+@dataclass(frozen=True)
+class RowCacheSpec:
+    width: int
+    pool: int
+    fp8: bool
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    sequences: int  # the most that a step can hold
+    table_width: int  # in pages
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent state. Each backend orders its floats in its own way."""
+
+    floats: int
+
+
+@dataclass(frozen=True)
+class WorkspaceSpec:
+    shape: tuple[int, ...]
+
+
+CacheSpec = KvCacheSpec | RowCacheSpec
+
+
+class Call(NamedTuple):
+    op: str
+    named_arguments: tuple[tuple[str, Any], ...]  # in the op's order, with specs for arrays
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.named_arguments)
+
+    @property
+    def rows(self) -> int:
+        first = self.specs(ArraySpec)[0]
+        return int(first.shape[0]) if len(first.shape) == 2 else 1
+
+    def specs(self, kind: Any) -> list[Any]:
+        """Returns the specs of this type among the arguments, nested ones included."""
+        leaves = (leaf for _, value in self.named_arguments for leaf in _leaves(value))
+        return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+    def with_specs_replaced(self, replace: Callable[[Any], Any]) -> dict[str, Any]:
+        """Returns the arguments after `replace` has been applied to each spec and plain value."""
+        return {name: _map_leaves(replace, value) for name, value in self.named_arguments}
+
+
+class Tracer:
+    """Stands in for the ops of `backend`. Its buffers are NumPy arrays that no op ever touches."""
+
+    asynchronous = False
+
+    def __init__(self, backend: Backend) -> None:
+        self.calls: dict[Call, None] = {}  # in the order of their first use
+        self.dtype = backend.dtype
+        self._backend = backend
+        self._matrices: dict[object, MatrixSpec] = {}
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        is_inherited = getattr(type(self._backend), name) is getattr(Backend, name)
+        if name in COMPUTING_OPS and not is_inherited:
+            return partial(self._record, name)
+        return partial(getattr(Backend, name), self)
+
+    def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> NDArray[Any]:
+        return np.zeros(shape, dtype)
+
+    def write(self, buffer: NDArray[Any], values: Any) -> None:
+        pass
+
+    def host_call(self, function: Callable[[int], object], rows: int) -> None:
+        pass
+
+    def pulse(self) -> None:
+        self._backend.pulse()
+
+    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> MatrixSpec:
+        specs = tuple(tuple(map(_describe_part, parts)) for parts in experts)
+        if (shape, specs) not in self._matrices:
+            every_part = [part for parts in specs for part in parts]
+            nbytes = sum(
+                part.layout.size(halves(shape, part) * part.outputs, shape.inputs)
+                for part in every_part
+            )
+            self._matrices[shape, specs] = MatrixSpec(shape, specs, nbytes, frozenset(every_part))
+        self.pulse()
+        return self._matrices[shape, specs]
+
+    def kv_cache(self, pages: Any, heads: int, head_dim: int, fp8: bool = False) -> KvCacheSpec:
+        return KvCacheSpec(heads, head_dim, fp8)
+
+    def row_cache(self, pages: Any, width: int, pool: int = 1, fp8: bool = False) -> RowCacheSpec:
+        return RowCacheSpec(width, pool, fp8)
+
+    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+        """Kernels choose their variants by the power of two that holds the rows."""
+        powers = (1 << power for power in range(most_rows.bit_length()))
+        for rows in sorted({*powers, min(RAGGED_ROWS, most_rows), most_rows}):
+            forward(rows)
+        return forward
+
+    def _record(self, op: str, *arguments: Any, **named: Any) -> NDArray[np.int32]:
+        """Returns what `sample` would. No other result is read before the model is loaded."""
+        bound = _signature(op).bind(self, *arguments, **named)
+        bound.apply_defaults()
+        del bound.arguments["self"]
+        call = _describe_call(op, bound.arguments)
+        self.calls[call] = None
+        self.pulse()
+        return np.zeros(call.rows, np.int32)
+
+
+def halves(shape: MatrixShape, part: PartSpec) -> int:
+    """Returns 2 for a part that holds both gate rows and up rows, and otherwise 1."""
+    return 2 if shape.gated and part.role == "whole" else 1
+
+
+@cache
+def _signature(op: str) -> inspect.Signature:
+    return inspect.signature(getattr(Backend, op))
+
+
+def _describe_part(part: Part) -> PartSpec:
+    skipped = 0
+    if part.layout.kind == "trellis":
+        (trellis,) = part.rows
+        assert isinstance(trellis, Trellis)
+        skipped = trellis.first % RUN
+    is_reordered = part.order is not None
+    return PartSpec(part.layout, part.outputs, part.column, part.role, is_reordered, skipped)
+
+
+def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
+    described = {name: _describe_opaque(name, value) for name, value in arguments.items()}
+    lowest_offsets: dict[int, int] = {}  # by the id of each buffer, in the order of first use
+    for leaf in _leaves(tuple(described.values())):
+        if isinstance(leaf, np.ndarray):
+            owner, offset = _locate(leaf)
+            lowest_offsets[owner] = min(offset, lowest_offsets.get(owner, offset))
+
+    def describe_array(on_host: bool, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        owner, offset = _locate(leaf)
+        # Only the alignment of the lowest offset matters, so slices of rows are all one call.
+        offset += GUARD - lowest_offsets[owner] // GUARD * GUARD
+        row_stride = leaf.strides[0] // leaf.itemsize if leaf.ndim == 2 else 1
+        number = list(lowest_offsets).index(owner)
+        dtype: Any = leaf.dtype.name
+        return ArraySpec(number, dtype, offset, leaf.shape, row_stride, on_host)
+
+    named = []
+    for name, value in described.items():
+        on_host = op == "reweigh" and name != "logits"
+        named.append((name, _map_leaves(partial(describe_array, on_host), value)))
+    return Call(op, tuple(named))
+
+
+def _describe_opaque(name: str, value: Any) -> Any:
+    """Describes the arguments that a case makes afresh, whatever memory the model gave them."""
+    if isinstance(value, Batch):
+        return BatchSpec(len(value.query_starts) - 1, value.page_table.shape[1])
+    if name in _STATE_ARGUMENTS:
+        return StateSpec(value.shape[1])
+    if name == "workspace":
+        return WorkspaceSpec(value.shape)
+    return value
+
+
+def _locate(array: NDArray[Any]) -> tuple[int, int]:
+    """Returns the id of the buffer that an array is a view of, and its offset there."""
+    owner = array if array.base is None else array.base
+    return id(owner), (array.ctypes.data - owner.ctypes.data) // array.itemsize
+
+
+def _is_group(value: Any) -> bool:
+    """Arguments such as `Selection` and a list of norms hold further arguments."""
+    return isinstance(value, tuple | list) and not isinstance(value, ArraySpec)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if _is_group(value):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if not _is_group(value):
+        return function(value)
+    items = [_map_leaves(function, item) for item in value]
+    return value._make(items) if hasattr(value, "_make") else tuple(items)

@@ -1,0 +1,161 @@
+"""A case is a recorded call with inputs to run it on. The inputs are the same in every run."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checks.cases import caches, inputs
+from stoker.checks.cases.batches import (
+    PageTables,
+    Span,
+    describe_mix,
+    sequence_mixes,
+    spans_in_context,
+)
+from stoker.checks.cases.calls import (
+    GUARD,
+    ArraySpec,
+    BatchSpec,
+    CacheSpec,
+    Call,
+    KvCacheSpec,
+    MatrixSpec,
+    StateSpec,
+)
+from stoker.checks.cases.values import Random, normal
+from stoker.contract.settings import PAGE_TOKENS, Dtype
+from stoker.ops.interface import Batch, BufferType
+
+CACHE_WRITERS = {"write_cache", "rotate_and_cache", "write_rows", "pool_keys"}
+# A state is checked through the steps that follow it. Windows of tokens take a few to fill.
+STATE_STEPS = 2
+WINDOW_STEPS = 5
+WINDOWED_OPS = {"convolve", "pool_keys"}
+# The indexer keeps all of a context that fits its selection, whatever the scores. So its decodes
+# lie this many selections deep, and its prompts a third of that.
+SELECTIONS_DEEP = 6
+
+Buffers = list[NDArray[Any]]  # flat, and indexed by `ArraySpec.buffer`
+
+
+class Step(NamedTuple):
+    """The inputs of one run of the op."""
+
+    buffers: Buffers
+    spans: list[Span]
+    batch: Batch | None
+
+
+class Inputs(NamedTuple):
+    steps: list[Step]  # caches and states carry over from each to the next
+    pages: caches.Pages | None  # the cache before the first step
+
+
+class Case(NamedTuple):
+    call: Call
+    mix: list[int]  # each sequence's tokens, if the op takes a batch
+    context: int  # how many tokens deep its decodes are
+
+    def __str__(self) -> str:
+        return f"{self.call.op} ({self.description})"
+
+    @property
+    def description(self) -> str:
+        rows = self.call.rows
+        parts = [_describe_operands(self.call), "1 row" if rows == 1 else f"{rows} rows"]
+        if rows > 1 and self.mix:
+            parts.append(describe_mix(self.mix))
+        return ", ".join(parts)
+
+    def make_inputs(self, dtype: Dtype) -> Inputs:
+        call = self.call
+        random = np.random.default_rng(zlib.crc32(str(self).encode()))
+        if self.mix:
+            (batch,) = call.specs(BatchSpec)
+            schedule = self._spans_by_step(batch)
+            tables = PageTables(random, batch, [span.end for span in schedule[-1]])
+            steps = [self._make_step(random, spans, tables.batch(spans)) for spans in schedule]
+            page_count = tables.pages
+            if call.op == "pool_keys":  # a state may hold gates that already have their biases
+                first, *later = (host_arguments(call, step.buffers, None) for step in steps)
+                for arguments in later:
+                    arguments.biases[:] = first.biases
+        else:
+            steps = [self._make_step(random, [], None)]
+            page_count = -(-call.rows // PAGE_TOKENS)
+        if not call.specs(CacheSpec):
+            return Inputs(steps, None)
+        (cache,) = call.specs(CacheSpec)
+        if call.op in CACHE_WRITERS:
+            return Inputs(steps, np.zeros((page_count, caches.page_bytes(cache, dtype)), np.uint8))
+        values = normal(random, caches.value_shape(cache, page_count))
+        if call.op == "select_tokens":
+            values = inputs.whole_numbers(values)
+        return Inputs(steps, caches.encode(cache, dtype, values))
+
+    def _spans_by_step(self, batch: BatchSpec) -> list[list[Span]]:
+        if not self.call.specs(StateSpec):
+            return [spans_in_context(self.mix, batch, self.context)]
+        fills_slowly = self.call.op in WINDOWED_OPS and max(self.mix) < WINDOW_STEPS
+        steps = range(WINDOW_STEPS if fills_slowly else STATE_STEPS)
+        return [[Span(step * tokens, tokens) for tokens in self.mix] for step in steps]
+
+    def _make_step(self, random: Random, spans: list[Span], batch: Batch | None) -> Step:
+        buffers = [
+            normal(random, (size,)) if dtype == "float32" else np.zeros(size, dtype)
+            for size, dtype in buffer_sizes(self.call)
+        ]
+        inputs.prepare(self.call.op, random, host_arguments(self.call, buffers, batch))
+        return Step(buffers, spans, batch)
+
+
+def cases_of(call: Call, context: int) -> list[Case]:
+    if not call.specs(BatchSpec):
+        return [Case(call, [], context)]
+    (batch,) = call.specs(BatchSpec)
+    if call.op == "select_tokens":
+        context = max(context, SELECTIONS_DEEP * call.arguments["out"].positions.shape[1])
+    return [Case(call, mix, context) for mix in sequence_mixes(call.rows, batch.sequences)]
+
+
+def buffer_sizes(call: Call) -> list[tuple[int, BufferType]]:
+    """Returns the elements and the type of each buffer that the call's arrays lie in."""
+    sizes: dict[int, tuple[int, BufferType]] = {}
+    for array in sorted(call.specs(ArraySpec), key=lambda array: (array.buffer, array.end)):
+        sizes[array.buffer] = array.end + GUARD, array.dtype
+    return list(sizes.values())
+
+
+def host_arguments(call: Call, buffers: Buffers, batch: Batch | None) -> inputs.Arguments:
+    def replace(spec: Any) -> Any:
+        if isinstance(spec, ArraySpec):
+            return spec.view(buffers[spec.buffer])
+        return batch if isinstance(spec, BatchSpec) else spec
+
+    return inputs.Arguments(**call.with_specs_replaced(replace))
+
+
+def _describe_operands(call: Call) -> str:
+    if matrices := call.specs(MatrixSpec):
+        return " and ".join(map(_describe_matrix, matrices))
+    widest = max(array.shape[-1] for array in call.specs(ArraySpec)[:2])
+    words = [f"width {widest}"]
+    for cache in call.specs(CacheSpec):
+        if isinstance(cache, KvCacheSpec):
+            words.append(f"{cache.heads}x{cache.head_dim} KV")
+        if cache.fp8:
+            words.append("fp8")
+    if call.op == "activate":
+        words.append(call.arguments["kind"])
+    return ", ".join(words)
+
+
+def _describe_matrix(matrix: MatrixSpec) -> str:
+    shape = matrix.shape
+    sizes = [shape.outputs, shape.inputs]
+    if shape.experts > 1:
+        sizes.insert(0, shape.experts)
+    text = f"{'x'.join(map(str, sizes))} {'+'.join(sorted(matrix.kinds))}"
+    return f"{text} gated" if shape.gated else text

@@ -1,0 +1,166 @@
+"""What each op needs of its inputs, beyond the normal noise that every float array starts with.
+
+Indices must be valid. Where an op chooses among values, no two may be so close that rounding could
+change the choice, or a sound kernel would differ from its twin.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checks.cases.values import Random
+from stoker.contract.settings import PAGE_TOKENS
+
+# An op's arguments by name. Arrays are NumPy views, and matrices and caches are their specs.
+Arguments = SimpleNamespace
+
+LARGEST_POSITION = 300_000
+LIKELY_TOKENS = 12
+
+
+def prepare(op: str, random: Random, arguments: Arguments) -> None:
+    """Overwrites the arrays that cannot be noise."""
+    if op in _PREPARERS:
+        _PREPARERS[op](random, arguments)
+
+
+def erase_undefined(op: str, arguments: Arguments) -> None:
+    """Zeroes what the op may leave in any state, so that results can be compared whole."""
+    if op == "rotate_and_cache":
+        arguments.heads[:, -arguments.values.shape[1] :] = 0
+    elif op in ("select_tokens", "narrow_selection"):
+        positions, lasts = arguments.out if op == "select_tokens" else arguments.own
+        positions[np.arange(positions.shape[1]) > lasts] = 0
+
+
+def whole_numbers(values: NDArray[Any]) -> NDArray[Any]:
+    """Products of small integers are exact in every type, so their ranking is too."""
+    return np.asarray(np.rint(values) + 0.0)  # the sum turns -0.0 into 0.0
+
+
+def _shuffled_rows(random: Random, values: NDArray[Any], rows: int) -> NDArray[Any]:
+    return random.permuted(np.tile(values, (rows, 1)), axis=1)
+
+
+def _embed(random: Random, arguments: Arguments) -> None:
+    """Under tensor parallelism some tokens are another rank's, so the last few here are too."""
+    tokens, height = arguments.tokens, arguments.table.shape.outputs
+    tokens[:] = arguments.first + random.integers(0, height + height // 8, len(tokens))
+    tokens[0] = arguments.first + height - 1
+
+
+def _gather(random: Random, arguments: Arguments) -> None:
+    arguments.sources[:] = random.integers(0, len(arguments.x), len(arguments.sources))
+
+
+def _rope_angles(random: Random, arguments: Arguments) -> None:
+    arguments.positions[:] = random.integers(0, LARGEST_POSITION, len(arguments.positions))
+    arguments.frequencies[:] = np.geomspace(1, 1e-6, len(arguments.frequencies))
+
+
+def _slots(random: Random, arguments: Arguments) -> None:
+    """The rows are a prompt in shuffled pages, the second of which another rank holds."""
+    rows = np.arange(len(arguments.slots))
+    pages = random.permutation(-(-len(rows) // PAGE_TOKENS))
+    arguments.slots[:] = pages[rows // PAGE_TOKENS] * PAGE_TOKENS + rows % PAGE_TOKENS
+    arguments.slots[PAGE_TOKENS : 2 * PAGE_TOKENS] = -1
+
+
+def _select_tokens(random: Random, arguments: Arguments) -> None:
+    arguments.queries[:] = whole_numbers(arguments.queries)
+    arguments.weights[:] = whole_numbers(2 * arguments.weights)
+
+
+def _narrow_selection(random: Random, arguments: Arguments) -> None:
+    """Each rank offers its best pools, and this rank's selection holds its own offer."""
+    positions, lasts = arguments.own
+    pool = arguments.pool
+    budget = positions.shape[1] // pool
+    for row, candidates in enumerate(arguments.candidates):
+        for rank, (scores, indices) in enumerate(candidates.reshape(-1, 2, budget)):
+            count = budget if row % 4 < 3 else int(random.integers(budget + 1))
+            pools = np.cumsum(random.integers(1, 4, count))
+            scores[:count] = random.integers(0, budget, count)
+            indices[:count] = pools
+            scores[count:] = indices[count:] = -1
+            if rank == arguments.rank:
+                whole = (pools[:, None] * pool + np.arange(pool)).reshape(-1)
+                unfinished = 4 * budget * pool + np.arange(row % pool)
+                tokens = np.concatenate([whole, unfinished])
+                positions[row, : len(tokens)] = tokens
+                lasts[row] = len(tokens) - 1
+
+
+def _sparse_attention(random: Random, arguments: Arguments) -> None:
+    """Each row selects as many tokens as it may, spread evenly over its context."""
+    positions, lasts = arguments.selection
+    seen = arguments.batch.positions[:, None].astype(np.int64) + 1
+    counts = np.minimum(seen, positions.shape[1])
+    places = np.arange(positions.shape[1])
+    positions[:] = np.where(places < counts, places * seen // counts, 0)
+    lasts[:] = counts - 1
+
+
+def _delta_rule(random: Random, arguments: Arguments) -> None:
+    """The decay is slow, so that an error in the state still shows many tokens later."""
+    rates, biases, _ = arguments.decay
+    rates[:] = random.uniform(0.5, 2, len(rates))
+    biases -= 4
+
+
+def _route(random: Random, arguments: Arguments) -> None:
+    """The experts' merits are evenly spaced, in a new order for each row."""
+    rows, experts = arguments.logits.shape
+    if arguments.bias is None:
+        arguments.logits[:] = _shuffled_rows(random, np.linspace(-3, 3, experts), rows)
+        return
+    arguments.bias[:] = random.uniform(-0.2, 0.2, experts)
+    weights = _shuffled_rows(random, np.linspace(0.3, 0.7, experts), rows) - arguments.bias
+    arguments.logits[:] = np.log(weights / (1 - weights))
+
+
+def _moe(random: Random, arguments: Arguments) -> None:
+    """Under expert parallelism some choices are another rank's, so a few here are too."""
+    rows, top_k = arguments.experts.shape
+    own = arguments.down.shape.experts
+    candidates = arguments.first + np.arange(max(top_k, own + own // 8))
+    arguments.experts[:] = _shuffled_rows(random, candidates, rows)[:, :top_k]
+    if not (arguments.experts[0] < arguments.first + own).any():
+        arguments.experts[0, 0] = arguments.first
+    arguments.weights[:] = random.uniform(0.3, 1, (rows, top_k))
+
+
+def _reweigh(random: Random, arguments: Arguments) -> None:
+    arguments.tokens[:] = random.permutation(len(arguments.logits))[: len(arguments.tokens)]
+
+
+def _sample(random: Random, arguments: Arguments) -> None:
+    """A few tokens hold nearly all the mass, so that a draw is unlikely to fall on a boundary."""
+    for logits in arguments.logits:
+        logits[random.integers(0, len(logits), LIKELY_TOKENS)] += 30
+
+
+def _score(random: Random, arguments: Arguments) -> None:
+    arguments.tokens[:] = random.integers(0, arguments.logits.shape[1], len(arguments.tokens))
+
+
+_PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
+    "embed": _embed,
+    "gather": _gather,
+    "rope_angles": _rope_angles,
+    "write_cache": _slots,
+    "rotate_and_cache": _slots,
+    "write_rows": _slots,
+    "select_tokens": _select_tokens,
+    "narrow_selection": _narrow_selection,
+    "sparse_attention": _sparse_attention,
+    "delta_rule": _delta_rule,
+    "route": _route,
+    "moe": _moe,
+    "reweigh": _reweigh,
+    "sample": _sample,
+    "score": _score,
+}

@@ -1,0 +1,75 @@
+"""Chooses which of a model's recorded calls to run. They number in the hundreds or thousands."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any
+
+from stoker.checks.cases.calls import RAGGED_ROWS, ArraySpec, BatchSpec, Call, MatrixSpec
+
+QUICK_ROWS = 64  # the twin takes little time for a step of up to this many
+
+VariantsOf = Callable[[Call], Collection[Hashable]]
+
+
+def at_sizes(calls: Iterable[Call], sizes: Collection[int]) -> list[Call]:
+    """Returns each kind of call at these numbers of rows, or at the nearest that it has."""
+    by_kind: dict[Hashable, list[Call]] = defaultdict(list)
+    for call in calls:
+        by_kind[_kind(call)].append(call)
+    chosen = [_nearest(alike, rows) for alike in by_kind.values() for rows in sorted(sizes)]
+    return list(dict.fromkeys(chosen))
+
+
+def covering(calls: Iterable[Call], variants_of: VariantsOf, chosen: list[Call]) -> list[Call]:
+    """Returns `chosen` with as many cheap calls as it takes to launch every variant."""
+    covered = {variant for call in chosen for variant in variants_of(call)}
+    added = []
+    for call in sorted(calls, key=_preference):
+        if not covered.issuperset(variants := variants_of(call)):
+            covered.update(variants)
+            added.append(call)
+    # Calls of one kind stay together, so that their weights are made once.
+    places = {kind: place for place, kind in enumerate(dict.fromkeys(map(_kind, calls)))}
+    return sorted([*chosen, *added], key=lambda call: (places[_kind(call)], call.rows))
+
+
+def for_a_first_start(calls: list[Call], variants_of: VariantsOf) -> list[Call]:
+    """Returns few calls that still give work to every variant.
+
+    A step of one sequence launches the kernels for decodes even if it is a prompt. So where no step
+    can mix the two, a step of one row is added.
+    """
+    unmixed = [call for call in calls if any(b.sequences == 1 for b in call.specs(BatchSpec))]
+    return covering(calls, variants_of, at_sizes(unmixed, {1}))
+
+
+def _nearest(calls: list[Call], rows: int) -> Call:
+    return min(calls, key=lambda call: abs(call.rows - rows))
+
+
+def _preference(call: Call) -> tuple[int, int]:
+    """A ragged step of a few tiles tells the most for its cost, and a small matrix is cheapest."""
+    rows = call.rows
+    distance = abs(rows - RAGGED_ROWS) if rows <= QUICK_ROWS else rows
+    return distance, sum(matrix.nbytes for matrix in call.specs(MatrixSpec))
+
+
+def _kind(call: Call) -> Hashable:
+    """Returns what a call has in common with the same call in a step of another size."""
+
+    def without_rows(spec: Any) -> Any:
+        match spec:
+            case ArraySpec(shape=(length,)):
+                return spec._replace(shape=(0 if spec.dtype == "int32" else length,))
+            case ArraySpec(shape=(_, width)):
+                return spec._replace(shape=(0, width))
+            case MatrixSpec():
+                return spec.shape, spec.distinct_parts
+            case BatchSpec():
+                return spec.sequences
+        return spec
+
+    arguments = call.with_specs_replaced(without_rows)
+    for varying in ("workspace", "draws"):
+        arguments.pop(varying, None)
+    return call.op, *arguments.values()

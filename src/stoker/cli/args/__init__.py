@@ -1,0 +1,1 @@
+"""Parses command lines and `--config` files."""

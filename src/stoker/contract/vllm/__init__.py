@@ -1,0 +1,1 @@
+"""What Stoker knows about the flags of vLLM that it does not have."""

@@ -1,0 +1,79 @@
+"""vLLM's settings that Stoker has no use for: each is let through, noted or refused by name."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.settings import flag
+
+log = logging.getLogger("stoker")
+
+
+class Foreign(NamedTuple):
+    why: str
+    harmless: tuple[str, ...] | None = None  # any other value is refused; None: all are harmless
+    values: int | str = 1  # argparse's `nargs`; 0 makes a switch
+    short: str = ""
+
+
+_KERNEL = Foreign("it picks one of vLLM's kernels")
+_SPEED = Foreign("it only tunes vLLM's speed")
+_SPEED_SWITCH = _SPEED._replace(values=0)
+_ALWAYS = Foreign("that is always on", values=0)
+_LORA = Foreign("LoRA adapters are not supported; merge the adapter into the model", ("false",))
+
+FOREIGN = {
+    "trust_remote_code": Foreign("a checkpoint's code is never run", values=0),
+    "attention_backend": _KERNEL,
+    "moe_backend": _KERNEL,
+    "disable_custom_all_reduce": _KERNEL._replace(values=0),
+    "guided_decoding_backend": Foreign("grammars always run on llguidance"),
+    "block_size": Foreign("the size of a page is fixed"),
+    "compilation_config": _SPEED._replace(short="-cc"),
+    "optimization_level": _SPEED._replace(short="-O"),
+    "cpu_offload_gb": Foreign("nothing is offloaded, so all weights must fit on the device"),
+    "swap_space": Foreign("nothing is swapped out; a preempted request is computed again"),
+    "max_log_len": Foreign("the log never holds a prompt"),
+    "mm_processor_cache_gb": _SPEED,
+    "mm_encoder_tp_mode": _SPEED,
+    "mamba_cache_mode": _SPEED,
+    "max_lora_rank": Foreign("it only sizes LoRA buffers"),
+    "disable_cascade_attn": _SPEED_SWITCH,
+    "disable_frontend_multiprocessing": _SPEED_SWITCH,
+    "all2all_backend": _KERNEL,
+    "api_server_count": _SPEED,
+    "cudagraph_capture_sizes": _SPEED._replace(values="+"),
+    "max_cudagraph_capture_size": _SPEED,
+    "max_seq_len_to_capture": _SPEED,
+    "num_scheduler_steps": _SPEED,
+    "long_prefill_token_threshold": _SPEED,
+    "mm_processor_cache_type": _SPEED,
+    "prefix_caching_hash_algo": _SPEED,
+    "safetensors_load_strategy": _SPEED,
+    "stream_interval": _SPEED,
+    "enable_chunked_prefill": _ALWAYS,
+    "enable_prompt_tokens_details": _ALWAYS,
+    "enable_server_load_tracking": _ALWAYS,
+    "enable_scale_out": _ALWAYS,
+    "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
+    "task": Foreign("text generation is the only task", ("auto", "generate")),
+    "runner": Foreign("text generation is the only task", ("auto", "generate")),
+    "kv_transfer_config": Foreign("the cache is not shared between servers", ()),
+    "enable_lora": _LORA._replace(values=0),
+    "lora_modules": _LORA._replace(values="+"),
+}
+
+
+def review(given: Mapping[str, Any]) -> None:
+    """Refuses the first that would change answers or access, or else notes each in the log."""
+    stated = {name: given[name] for name in FOREIGN if given.get(name) is not None}
+    for name, value in stated.items():
+        why, harmless, values, _ = FOREIGN[name]
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        if harmless is not None and text.lower() not in harmless:
+            shown = f" {short_repr(value)}" if values else ""
+            raise StartupError(f"{flag(name)}{shown} is not supported: {why}")
+    for name in stated:
+        log.info("%s is accepted and changes nothing: %s.", flag(name), FOREIGN[name].why)

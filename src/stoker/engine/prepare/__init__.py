@@ -1,0 +1,1 @@
+"""Turns what a caller sent into a request that the worker can trust."""

@@ -1,0 +1,1 @@
+"""Starts the workers, routes requests among them, and replaces those that fail."""

@@ -1,0 +1,161 @@
+"""Which images a model takes, and where in a prompt their pictures go."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker.contract.budget import Budget
+from stoker.contract.errors import RequestError, short_repr
+from stoker.contract.messages import ImageTile
+from stoker.contract.model_files import ModelFiles
+from stoker.contract.settings import Settings
+from stoker.media.fetch import Fetcher
+from stoker.media.images import SourceImage
+from stoker.media.tiles import PictureMaker
+from stoker.media.tiling import FAMILIES, Tiling
+from stoker.models.config import served_model_type
+from stoker.tokenizer.tokenizer import Tokenizer
+
+
+class Placed(NamedTuple):
+    """A photo, and the prompt positions that stand for it, separators included."""
+
+    photo: SourceImage
+    start: int
+    end: int
+
+
+class ChatPhotos(list[SourceImage]):
+    """The photos of a rendered conversation, whose text may also spell out the placeholder."""
+
+    def __init__(self) -> None:
+        self.placeholders: set[int] = set()  # those that stand for photos, counted from 0
+
+    def add(self, photo: SourceImage, placeholder: int) -> None:
+        self.append(photo)
+        self.placeholders.add(placeholder)
+
+
+class Vision:
+    """Every model has one. For most, all that it does is refuse."""
+
+    def __init__(self, model: ModelFiles | Path, tokenizer: Tokenizer, settings: Settings) -> None:
+        files = ModelFiles.of(model)
+        folder, config = files.folder, files.config
+        model_type = served_model_type(config)
+        self._tokenizer, self._limit = tokenizer, settings.image_limit
+        self._fetcher = Fetcher(settings)
+        self._tiling: Tiling | None = None
+        if model_type not in FAMILIES:
+            self._refusal = f"Images are not supported for {short_repr(model_type)} models."
+        elif settings.language_model_only:
+            self._refusal = "Images are turned off: the model was loaded without its vision tower."
+        else:
+            self._tiling = FAMILIES[model_type](folder, config, tokenizer)
+
+    @property
+    def tiling(self) -> Tiling:
+        if self._tiling is None:
+            raise RequestError(self._refusal, "messages")
+        return self._tiling
+
+    @property
+    def placeholder(self) -> str:
+        return self._tokenizer.piece(self.tiling.token)
+
+    def open(self, sources: Sequence[Any]) -> list[SourceImage]:
+        """Reads the headers of a prompt's images, which are URLs or PIL images."""
+        if sources and self.tiling and len(sources) > self._limit:
+            raise RequestError(
+                f"At most {self._limit} image(s) may be provided in one prompt, not "
+                f"{len(sources)}. --limit-mm-per-prompt sets the limit.",
+                "messages",
+            )
+        files = self._fetcher.read_all([each for each in sources if isinstance(each, str)])
+        return [SourceImage(files[each] if isinstance(each, str) else each) for each in sources]
+
+    def place(
+        self, tokens: list[int], photos: Sequence[SourceImage], *, may_be_expanded: bool = False
+    ) -> tuple[list[int], list[Placed]]:
+        """Expands each photo's placeholder. Nothing is decoded, so the length is known cheaply.
+
+        `may_be_expanded` says that the caller sent token ids. In a text, a placeholder that is
+        known to stand for no photo is plain text.
+        """
+        if self._tiling is None or not (photos or self._tiling.token in tokens):
+            return tokens, []
+        placeholder = self._tiling.token
+        if isinstance(photos, ChatPhotos):
+            tokens = self._spelt_out(tokens, photos.placeholders)
+        elif not photos and not may_be_expanded:
+            tokens = self._spelt_out(tokens, set())
+        found = tokens.count(placeholder)
+        mismatch = RequestError(
+            f"The prompt has {len(photos)} image(s) but {found} of the image placeholder "
+            f"{short_repr(self._tokenizer.piece(placeholder))}, which may only stand for an image.",
+            "prompt",
+        )
+        expansions = [self._tiling.expand((photo.width, photo.height)) for photo in photos]
+        expanded = found != len(photos)
+        if expanded and not (
+            may_be_expanded and found == sum(each.count(placeholder) for each in expansions)
+        ):
+            raise mismatch
+        tokens, placed, end = list(tokens), [], 0
+        for photo, expansion in zip(photos, expansions, strict=True):
+            start = tokens.index(placeholder, end)
+            if expanded:
+                start -= expansion.index(placeholder)
+                if start < end or tokens[start : start + len(expansion)] != expansion:
+                    raise mismatch
+            else:
+                tokens[start : start + 1] = expansion
+            end = start + len(expansion)
+            placed.append(Placed(photo, start, end))
+        return tokens, placed
+
+    def image_tiles(
+        self, tokens: list[int], placed: Sequence[Placed], room: Budget
+    ) -> list[ImageTile]:
+        """Decodes and resizes the photos, with working memory that is borrowed from `room`."""
+        if not placed:
+            return []
+        image_tiles, maker = [], PictureMaker(self.tiling, room)
+        for photo, start, end in placed:
+            runs, position = [], start
+            for token, run in groupby(tokens[start:end]):
+                length = len(list(run))
+                if token == self.tiling.token:
+                    runs.append((position, length))
+                position += length
+            image_tiles += maker.image_tiles(photo, runs)
+        return image_tiles
+
+    def _spelt_out(self, tokens: list[int], kept: set[int]) -> list[int]:
+        """Ordinary tokens take the place of each placeholder whose number is not in `kept`."""
+        placeholder = self.tiling.token
+        # Its words and its punctuation are tokenised apart, so that they do not match it again.
+        spelling = [
+            token
+            for run in re.findall(r"\w+|\W+", self.placeholder)
+            for token in self._tokenizer.encode(run, add_special_tokens=False)
+        ]
+        spelt: list[int] = []
+        start = 0
+        for number in range(tokens.count(placeholder)):
+            place = tokens.index(placeholder, start)
+            spelt += tokens[start:place]
+            spelt += [placeholder] if number in kept else spelling
+            start = place + 1
+        return spelt + tokens[start:]
+
+
+def keep(placed: Sequence[Placed], start: int, end: int) -> tuple[int, int, list[Placed]]:
+    """Narrows the positions `start` to `end` until no photo is cut, and says what is left."""
+    for each in placed:
+        start = each.end if each.start < start < each.end else start
+        end = each.start if each.start < end < each.end else end
+    inside = [each for each in placed if start <= each.start and each.end <= end]
+    return start, end, [Placed(photo, low - start, high - start) for photo, low, high in inside]

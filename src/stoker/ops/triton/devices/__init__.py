@@ -1,0 +1,1 @@
+"""Where kernels run: on a GPU, or in Triton's interpreter."""

@@ -1,0 +1,1 @@
+"""The kernels that sample and score tokens."""

@@ -1,0 +1,1 @@
+"""Matrix products in every weight layout, for dense layers and for experts."""

@@ -1,0 +1,1 @@
+"""The kernels that mix a sequence's tokens: attention and recurrences."""

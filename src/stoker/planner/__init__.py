@@ -1,0 +1,1 @@
+"""`stoker plan`, which declares a model without its weights and forecasts its memory."""

@@ -1,0 +1,167 @@
+"""`stoker plan`."""
+
+import argparse
+import gc
+import json
+import logging
+import os
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser, amount
+from stoker.cli.serve import server_options
+from stoker.cli.terminal import table
+from stoker.contract.errors import StartupError, size_text
+from stoker.contract.settings import Settings, flag
+
+Json = dict[str, Any]
+
+_SHOWN = """model_tag config dtype quantization kv_cache_dtype max_model_len max_num_seqs
+    gpu_memory_utilization tensor_parallel_size enable_expert_parallel
+    decode_context_parallel_size pipeline_parallel_size"""
+_COLUMNS = ("resident_weights", "state", "cache", "workspace", "total", "available")
+EXAMPLE_BANDWIDTH = {"cpu": 50 * 10**9, "gpu": 10**12}  # bytes/s, if none is given
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "stoker plan MODEL [options]"
+    parser.description = (
+        "Show the memory that `stoker serve` would use with the same flags, and what would fit.\n"
+        "MODEL may also be a config.json alone. No weights are downloaded."
+    )
+    add = parser.add_argument_group("plan").add_argument
+    flags.add_arguments(parser, shown=_SHOWN.split())
+    add(
+        "--device-memory",
+        type=_size,
+        metavar="BYTES",
+        help="of each GPU, such as 95GiB (default: this machine's free RAM, and no GPU)",
+    )
+    add("--memory-bandwidth", type=_size, metavar="RATE", help="of each GPU, or of RAM: 1.8TB/s")
+    add("--json", action="store_true", help="print JSON, with sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> int:
+    gc.disable()  # it would walk a large checkpoint's 150,000 headers again and again
+    logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
+    facts = _facts(_read_settings(args), args.device_memory, args.memory_bandwidth)
+    print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
+    return 0
+
+
+def _read_settings(args: argparse.Namespace) -> Settings:
+    settings = flags.read_settings(args)
+    server_options(args)  # a plan needs none of them, but `serve` would refuse a bad one
+    if args.device_memory and settings.backend == "auto":
+        settings = msgspec.structs.replace(settings, backend="triton")
+    return settings
+
+
+def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
+    from stoker.engine.preflight import check_front
+    from stoker.planner.forecast import Forecaster
+    from stoker.planner.memory_model import Survey
+    from stoker.worker.startup.checkpoint_info import outline
+    from stoker.worker.step.profile import NEEDS_NATIVE
+
+    if settings.enable_step_profile and settings.backend not in ("auto", "native"):
+        raise StartupError(NEEDS_NATIVE)
+    model = outline(settings)
+    check_front(model.files, settings)
+    survey = Survey(settings, model)
+    forecaster = Forecaster(survey, device_memory)
+    formats, ranks, sizes, refusal = forecaster.forecast(settings)
+    tokens = 0 if refusal else sizes.pages * settings.page_tokens
+    # GPUs read side by side, and stages one after another. CPU ranks share one memory.
+    reads, width = [rank.read_per_token for rank in ranks], settings.tensor_parallel_size
+    stages = [reads[first : first + width] for first in range(0, len(reads), width)]
+    read = sum(map(max if device_memory else sum, stages))
+    bandwidth = bandwidth or EXAMPLE_BANDWIDTH["gpu" if device_memory else "cpu"]
+    why_not = f" ({model.why_not})" if model.why_not else ""
+    return {
+        "model": settings.model,
+        "formats": formats,
+        "assumed": survey.assumed and survey.assumed.description + why_not,
+        "device_memory_bytes": device_memory,
+        "gpu_memory_utilization": forecaster.share(settings),
+        "replicas": settings.data_parallel_size,
+        "fits": not refusal,
+        "refusal": refusal or None,
+        "settings_that_fit": list(map(_words, forecaster.remedies(settings))) if refusal else [],
+        "weight_bytes_per_rank": max(rank.weights for rank in ranks),
+        "resident_weight_bytes_per_rank": max(rank.resident_weights for rank in ranks),
+        "ranks": list(map(msgspec.structs.asdict, ranks)),
+        "cache_tokens": tokens,
+        "max_model_len": sizes.max_model_len,
+        "model_context_limit": survey.config.context_limit,
+        "full_length_requests": min(tokens // sizes.max_model_len, sizes.slots),
+        "max_running_requests": 0 if refusal else sizes.slots,
+        "bytes_read_per_token": read,
+        "memory_bandwidth": bandwidth,
+        "decode_tokens_per_second": bandwidth / read,
+    }
+
+
+def _lines(facts: Json) -> Iterator[str]:
+    ranks, device = facts["ranks"], facts["device_memory_bytes"]
+    count = len(ranks) * facts["replicas"]
+    yield f"{facts['model']}: {facts['formats']} weights"
+    if device:
+        share = f"--gpu-memory-utilization {facts['gpu_memory_utilization']:g}"
+        yield f"On {count} GPU{'s' * (count > 1)} of {size_text(device)}, at {share}."
+    else:
+        yield "On the CPU of this machine; --device-memory plans for GPUs."
+    if facts["replicas"] > 1:
+        yield f"The figures are for each of {facts['replicas']} replicas."
+    if facts["assumed"]:
+        yield textwrap.fill(f"From the config alone, assuming that {facts['assumed']}.", 100)
+    rows = [["rank", "weights", *_COLUMNS[1:]]]
+    rows += [[str(n), *(_cell(rank[name]) for name in _COLUMNS)] for n, rank in enumerate(ranks)]
+    yield f"\n{table(rows)}\n"
+    logged, resident = facts["weight_bytes_per_rank"], facts["resident_weight_bytes_per_rank"]
+    if resident != logged:
+        yield f"Weights   {_cell(resident)} in memory, as the CPU kernels hold bfloat16 in 12 bits"
+        yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
+    if facts["fits"]:
+        length, limit = facts["max_model_len"], facts["model_context_limit"]
+        allowed = f" (the model allows {limit:,})" * (length < limit)
+        yield f"Cache     {facts['cache_tokens']:,} tokens"
+        yield (
+            f"Requests  {facts['full_length_requests']:,} at the full {length:,} tokens{allowed}, "
+            f"and up to {facts['max_running_requests']:,} at once"
+        )
+    yield (
+        f"Decode    at most {facts['decode_tokens_per_second']:,.1f} tokens/s for one short stream"
+        f", at --memory-bandwidth {facts['memory_bandwidth'] / 1e9:g}GB/s"
+    )
+    if not facts["fits"]:
+        yield "\n" + textwrap.fill(f"It does not fit: {facts['refusal'].partition(';')[0]}.", 100)
+        yield "Any one of these would:" if facts["settings_that_fit"] else "No setting would help."
+        yield from (f"  {words}" for words in facts["settings_that_fit"])
+
+
+def _cell(size: int) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:,.2f} GiB"
+    return size_text(size) if size else "-"
+
+
+def _words(changes: Json) -> str:
+    return " ".join(
+        f"(without {flag(name)})"
+        if value is None
+        else flag(name) + f" {value}" * (value is not True)
+        for name, value in changes.items()
+    )
+
+
+def _size(text: str) -> int:
+    if (size := amount(text.strip().removesuffix("/s"))) < 10**6:
+        raise argparse.ArgumentTypeError(f"{text!r} would be {size} bytes; add a unit, such as GiB")
+    return size

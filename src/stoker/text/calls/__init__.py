@@ -1,1 +1,0 @@
-"""Tool calls: the parser's steps that read and recover them, and their arguments' grammars."""

@@ -1,0 +1,1 @@
+"""Parses a reply into reasoning, text and tool calls as it arrives."""

@@ -1,0 +1,1 @@
+"""What a worker does under `stoker doctor`."""

@@ -1,0 +1,68 @@
+"""The worker's end of its socket to the front."""
+
+import contextlib
+import resource
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.contract.channel import Inbox, frame
+from stoker.contract.messages import Phase, ToWorker, Working
+from stoker.contract.progress import Progress
+
+IDLE_PAGES = 64  # by which the resident size of a process that only waits may change between pulses
+
+
+class FrontLink(Progress):
+    """Any thread may speak."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.inbox = Inbox(connection, ToWorker)
+        self.pulse_seconds = 1.0
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._spoke = time.monotonic()
+
+    def tell(self, message: object) -> None:
+        with self._sending:
+            self._connection.sendall(frame(message))
+        self._spoke = time.monotonic()
+
+    def pulse(self) -> None:
+        if time.monotonic() - self._spoke > self.pulse_seconds:
+            self.tell(Working())
+
+    def begin(self, activity: str, advice: str = "") -> None:
+        self.tell(Phase(activity, advice))
+
+    @contextlib.contextmanager
+    def pulsing_while_paging(self) -> Iterator[None]:
+        """Counts reading from storage, and taking or freeing memory, as progress.
+
+        Importing torch or reading one large tensor from a slow disk can take minutes, and neither
+        calls `pulse`. A rank that hangs does no such thing, even if it spins. Minor page faults do
+        not count, because NUMA balancing causes those in a process that spins.
+        """
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            reads, pages = _paging()
+            while not has_ended.wait(self.pulse_seconds):
+                earlier_reads, earlier_pages = reads, pages
+                reads, pages = _paging()
+                if reads > earlier_reads or abs(pages - earlier_pages) > IDLE_PAGES:
+                    self.pulse()
+
+        threading.Thread(target=watch, name="stoker-paging", daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+
+
+def _paging() -> tuple[int, int]:
+    """Returns a count that rises as this process reads from storage, and its resident pages."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt, int(Path("/proc/self/statm").read_text().split()[1])

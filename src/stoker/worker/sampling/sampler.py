@@ -1,0 +1,153 @@
+"""From rows of logits to tokens.
+
+A token depends only on the logits, the request and the tokens before it, so a request that is
+recomputed draws the same tokens again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.ops.backend import Backend, Draw, Later
+from stoker.ops.interface import Array
+from stoker.schedule.sequence import Sequence
+from stoker.worker.faults import fail_only
+from stoker.worker.sampling.constraints import ConstraintState, Mask
+
+GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
+DEAD_END = -2  # in place of a token, when a request's constraints allow none
+_MASK = 2**64 - 1
+_MINUS_INFINITY = np.float32(-np.inf).view(np.uint32)  # its bits; times 0, they are those of 0.0
+
+Change = tuple[NDArray[Any], float, NDArray[np.float32]]  # the arguments of `Backend.reweigh`
+
+
+class Sampler:
+    def __init__(self, ops: Backend, most_rows: int, vocab_size: int) -> None:
+        self._ops = ops
+        self._vocab_size = vocab_size
+        self._changed = ops.buffer((most_rows, vocab_size))
+        self._bans = ops.buffer((vocab_size,))
+        self._guides: WeakKeyDictionary[Sequence, ConstraintState] = WeakKeyDictionary()
+
+    def sample(self, logits: Array, sequences: list[Sequence]) -> tuple[Array, Later[list[int]]]:
+        """Each sequence's next token, for the device and for the host. `logits` is left as it is.
+
+        In a token's place the host may get `DEAD_END`, or -1 if the logits are broken.
+        """
+        masks: list[Mask | None] = [None] * len(sequences)
+        changes: list[tuple[int, Change]] = []
+        for row, sequence in enumerate(sequences):
+            with fail_only(sequence, on_device=False):
+                masks[row] = self._allowed(sequence)
+                changes += [(row, change) for change in self._changes(sequence)]
+        if changes or any(mask is not None for mask in masks):
+            self._changed[: len(sequences)] = logits
+            logits = self._changed[: len(sequences)]
+        for row, change in changes:
+            self._ops.reweigh(logits[row], *change)
+        for row, mask in enumerate(masks):
+            if mask is not None:
+                # Adding is several times faster than assigning to the banned places.
+                self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
+                logits[row] += self._bans
+        tokens = self._ops.sample(logits, [draw(each, self._vocab_size) for each in sequences])
+        for row, guide in enumerate(map(self._guides.get, sequences)):
+            for drawn, meant in guide.amendments().items() if guide else ():
+                token = tokens[row : row + 1]
+                token += (token == drawn) * (meant - drawn)  # the next step may read it there
+        read = self._ops.read(tokens)
+        return tokens, lambda: list(map(self._checked, read(), masks))
+
+    def _checked(self, token: int, mask: Mask | None) -> int:
+        if token < 0 and mask is not None and not mask.any():
+            return DEAD_END
+        return token if 0 <= token < self._vocab_size else -1
+
+    def _allowed(self, sequence: Sequence) -> Mask | None:
+        request, params = sequence.request, sequence.request.params
+        guide = self._guide(sequence)
+        if guide and (forced := guide.forced()) is not None:
+            return self._only([forced])
+        mask, ends = (guide.allowed(), guide.end_tokens) if guide else (None, [])
+        may_end = mask is not None and mask[ends].any()
+        banned = [word[-1] for word in request.bad_words if _has_begun(sequence, word)]
+        banned += request.stop_tokens if sequence.generated < params.min_tokens else []
+        banned += ends if params.ignore_eos else []
+        if params.allowed_token_ids:
+            listed = self._only(params.allowed_token_ids)
+            mask = listed if mask is None else mask & listed
+        if banned:
+            mask = np.ones(self._vocab_size, bool) if mask is None else mask
+            mask[banned] = False
+        # A grammar that is satisfied and cannot go on ends the reply, whatever else says not to.
+        return self._only(ends) if may_end and mask is not None and not mask.any() else mask
+
+    def _only(self, tokens: list[int]) -> Mask:
+        mask = np.zeros(self._vocab_size, bool)
+        mask[tokens] = True
+        return mask
+
+    def _guide(self, sequence: Sequence) -> ConstraintState | None:
+        request = sequence.request
+        if request.constraint is None:
+            return None
+        if (guide := self._guides.get(sequence)) is None:
+            guide = self._guides[sequence] = ConstraintState(request.constraint)
+        for token in sequence.tokens[request.prompt_length + guide.tokens_read :]:
+            guide.read(token)
+        return guide
+
+    def _changes(self, sequence: Sequence) -> Iterator[Change]:
+        """Biases and penalties, in the order that vLLM applies them."""
+        request, params = sequence.request, sequence.request.params
+        if params.logit_bias:
+            yield _offset(list(params.logit_bias), list(params.logit_bias.values()))
+        if params.repetition_penalty != 1:
+            seen = np.flatnonzero(np.bincount(sequence.tokens))
+            yield seen, params.repetition_penalty, np.zeros(len(seen), np.float32)
+        if (params.frequency_penalty or params.presence_penalty) and sequence.generated:
+            counts = np.bincount(sequence.tokens[request.prompt_length :])
+            made = np.flatnonzero(counts)
+            yield _offset(made, -params.frequency_penalty * counts[made] - params.presence_penalty)
+
+
+def draw(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
+    """For its next token, or for one further ahead."""
+    params = sequence.request.params
+    return Draw(
+        temperature=0 if params.temperature < GREEDY_BELOW else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        uniform=uniform(sequence.request.seed, len(sequence.tokens) + ahead),
+    )
+
+
+def _has_begun(sequence: Sequence, word: list[int]) -> bool:
+    """Whether the output ends with all of the word but its last token."""
+    count = len(word) - 1
+    return not count or (
+        count <= sequence.generated
+        and sequence.tokens[-1] == word[-2]
+        and sequence.tokens[-count:].tolist() == word[:-1]
+    )
+
+
+def _offset(tokens: Any, offsets: Any) -> Change:
+    return np.asarray(tokens), 1.0, np.full(len(tokens), offsets, np.float32)
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else: SplitMix64, indexed by the position."""
+    return (_mix(_mix(seed) + (position + 1) * 0x9E3779B97F4A7C15) >> 11) / 2**53
+
+
+def _mix(state: int) -> int:
+    state &= _MASK
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    return state ^ state >> 31

@@ -1,0 +1,1 @@
+"""Takes one rank from a checkpoint's headers to a model that is ready to run."""

@@ -1,0 +1,63 @@
+"""All that can be known of a model without downloading its weights."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.model_files import CONFIG_FILE, ModelFiles
+from stoker.contract.settings import Settings
+from stoker.models.resolve import needs_mtp, resolve_without_weights
+from stoker.weights.checkpoint import StoredTensor, combine_shards, read_headers
+from stoker.weights.formats import Stored
+from stoker.weights.hub import Snapshot
+
+
+class Outline(NamedTuple):
+    files: ModelFiles  # with no shards, and no draft model
+    stored: Stored | None  # the tensors' names, types and shapes; None if there are no headers
+    why_not: str = ""  # if there are safetensors files whose headers could not be read
+
+
+class _RemoteTensor(StoredTensor):
+    def equals(self, other: StoredTensor) -> bool:
+        """Asked only of a tied table and head, which nearly always are."""
+        return (self.dtype, self.shape) == (other.dtype, other.shape)
+
+
+def outline(settings: Settings) -> Outline:
+    """The model is a Hub id, a folder, or a config file under any name."""
+    snapshot, files = resolve_without_weights(settings)
+    if files.config_name != CONFIG_FILE:
+        return Outline(files, None)
+    try:
+        shards = snapshot.shards(mtp=needs_mtp(settings))
+        if snapshot.commit is None or snapshot.holds(shards):
+            return Outline(files, read_headers(snapshot.folder, shards))
+    except StartupError as error:
+        has_any = any(snapshot.folder.glob("*.safetensors"))
+        return Outline(files, None, str(error) if has_any else "")
+    try:
+        headers = _remote_headers(snapshot, shards)
+    except Exception as error:  # the library lets its HTTP client's many errors through
+        return Outline(files, None, f"the Hub gave no headers: {short_repr(str(error), 100)}")
+    return Outline(files, combine_shards(snapshot.folder, headers))
+
+
+def _remote_headers(snapshot: Snapshot, shards: list[str]) -> dict[str, Stored]:
+    """Each shard's tensors. Range requests fetch only the start of each file."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    def read(shard: str) -> Stored:
+        header = parse_safetensors_file_metadata(
+            snapshot.name, shard, revision=snapshot.commit, timeout=30
+        )
+        return {
+            name: _RemoteTensor(Path(shard), 0, end - begin, tensor.dtype, tuple(tensor.shape))
+            for name, tensor in header.tensors.items()
+            for begin, end in [tensor.data_offsets]
+        }
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(shards, threads.map(read, shards), strict=True))
