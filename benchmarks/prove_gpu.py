@@ -31,11 +31,11 @@ CORES = len(os.sched_getaffinity(0))
 SPARE_SECONDS = 10  # for ending the last processes
 TIMING_SHARE = 0.3  # of the time limit, kept for counting tokens with the card to itself
 TESTS = [
-    "test_triton_steps.py::test_graphs_against_eager[bfloat16-tiny-glm5-next]",
-    "test_triton_steps.py::test_graphs_against_eager[bfloat16-tiny-qwen3-next]",
-    "test_triton_models.py::test_a_stream_goes_on_after_its_worker_is_killed",
+    "worker/step/test_graphs.py::test_graphs_against_eager[bfloat16-tiny-glm5-next]",
+    "worker/step/test_graphs.py::test_graphs_against_eager[bfloat16-tiny-qwen3-next]",
+    "e2e/test_models_on_triton.py::test_a_stream_goes_on_after_its_worker_is_killed",
     *(
-        f"test_triton_models.py::test_a_small_quantised_hybrid_is_close_to_transformers[{case}]"
+        f"e2e/test_models_on_triton.py::test_a_small_quantised_hybrid_is_close_to_transformers[{case}]"
         for case in (
             "small-glm5-next-exl3-bfloat16",
             "small-qwen3-next-int4-bfloat16",

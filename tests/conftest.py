@@ -1,3 +1,10 @@
+"""The fixtures that tests in several folders use, and the rules for sharing a GPU."""
+
+# This comes first, since Triton reads the variables that it sets while being imported.
+from support.kernels.triton_backend import ON_GPU
+
+# isort: split
+
 import fcntl
 import signal
 from pathlib import Path
@@ -5,15 +12,14 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from devices import ON_GPU
-from emulation import EMULATED, emulated_kernels
-from faults import serve_faulty
-from scripted import write_scripted
 from stoker import LLM
 from stoker.contract.errors import StartupError
-from stoker.ops.native import NativeOps, load_kernels
-from support import serve, write_model
-from twins import BUILDS, DTYPES
+from stoker.ops.native import NativeOps
+from support.checkpoints.scripted import write_scripted
+from support.checkpoints.tiny import write_model
+from support.faults.injection import serve_faulty
+from support.http.server import serve
+from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernels
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -33,13 +39,17 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports no file without that mark, since a GPU machine may lack its packages."""
-    for_gpu = config.option.markexpr == "gpu" and collection_path.match("test_*.py")
-    return (for_gpu and "mark.gpu" not in collection_path.read_text()) or None
+    if config.option.markexpr != "gpu" or not collection_path.match("test_*.py"):
+        return None
+    # The conformance tests get the mark from their fixtures.
+    if collection_path.parent.name == "conformance" or "mark.gpu" in collection_path.read_text():
+        return None
+    return True
 
 
 @pytest.fixture(autouse=ON_GPU)
-def turn_on_the_card(request):
-    """Tests in several processes share the card, but for those that fill it."""
+def share_the_gpu(request):
+    """Tests in several processes share the GPU, except for those that fill it."""
     alone = request.node.get_closest_marker("whole_card")
     with Path(__file__).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
@@ -77,17 +87,18 @@ def faulty_server(tiny, tmp_path_factory):
 
 @pytest.fixture(params=BUILDS)
 def kernels(request):
-    return (emulated_kernels if request.param in EMULATED else load_kernels)(request.param)
+    """Each build of the C++ kernels that this machine can run or emulate."""
+    return build_kernels(request.param)
 
 
 @pytest.fixture(params=DTYPES)
-def ops(request, kernels):
-    return NativeOps(request.param, 3, kernels)
+def native_ops(request, kernels):
+    return NativeOps(request.param, NUM_THREADS, kernels)
 
 
 @pytest.fixture
-def plain_ops(kernels):
-    return NativeOps("float32", 3, kernels)
+def plain_native_ops(kernels):
+    return NativeOps("float32", NUM_THREADS, kernels)
 
 
 @pytest.fixture(scope="session")
@@ -102,7 +113,7 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    from browsing import chromium  # A GPU machine has no Playwright.
+    from support.http.browser import chromium  # A GPU machine has no Playwright.
 
     with chromium() as running:
         yield running
@@ -110,7 +121,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    from browsing import watched_page
+    from support.http.browser import watched_page
 
     with watched_page(browser) as opened:
         yield opened

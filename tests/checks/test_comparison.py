@@ -1,0 +1,185 @@
+"""The comparison behind `stoker doctor` and a first start: what it covers, and what it notices."""
+
+import json
+
+import numpy as np
+import pytest
+
+from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS
+from stoker.checks.cases.case import cases_of
+from stoker.checks.cases.selection import at_sizes, for_a_first_start
+from stoker.checks.compare import Comparer
+from stoker.checks.runner import Runner
+from stoker.checks.startup import CONTEXT_TOKENS
+from stoker.checks.triton import TritonExamination, VariantFinder
+from stoker.checks.twin import TwinRunner
+from stoker.contract.settings import Settings
+from stoker.models.assemble import dummy_tensors
+from stoker.models.config import read_config
+from stoker.ops.native import NativeOps
+from stoker.ops.triton.backend import TritonOps
+from stoker.ops.triton.devices.gpu import GPUTarget
+from stoker.ops.triton.dry_run import DryRunDevice
+from stoker.ops.triton.kernel import Hardware
+from stoker.worker.doctor.run import declare_without_weights
+from stoker.worker.startup.declaration import declare
+from stoker.worker.startup.dry_run import dry_run, trace
+from support.files import CONFIGS, ROOT
+from support.marks import full
+
+SIZES = {"max_model_len": 400, "max_num_seqs": 4, "max_num_batched_tokens": 40}
+SHARED_CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+MODELS = [
+    ("tiny-glm5-next", SHARED_CONTEXT | {"enable_expert_parallel": True}),
+    ("tiny-glm5-next", {"kv_cache_dtype": "fp8_ds_mla", "language_model_only": True}),
+    ("tiny-qwen3-next", {"kv_cache_dtype": "fp8", "quantization": "int4"}),
+]
+
+
+def ragged_cases(ops):
+    cases = []
+    for name, changes in MODELS:
+        settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
+        calls = trace(ops, declare_without_weights(settings, settings.ranks - 1))
+        calls += trace(ops, declare_without_weights(settings, 0))
+        cases += [case for call in at_sizes(calls, {37}) for case in cases_of(call, 300)]
+    return cases
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return ragged_cases(NativeOps("float32", 1))
+
+
+def comparer(ops):
+    return Comparer(Runner(ops), TwinRunner(ops.dtype, 1), replays=1)
+
+
+@pytest.mark.full
+def test_every_build_passes_in_every_type(native_ops):
+    compare, cases = comparer(native_ops).compare, ragged_cases(native_ops)
+    assert not {str(case): fault for case in cases if (fault := compare(case).fault)}
+
+
+def test_every_op_is_found_out_if_it_does_nothing(monkeypatch, cases):
+    """Inputs that left an op with no work would pass any kernel."""
+    ops = NativeOps("float32", 1)
+    assert {case.call.op for case in cases} == COMPUTING_OPS - FUSABLE_OPS
+    monkeypatch.setattr(ops, "_issue", lambda launch: None)
+    monkeypatch.setattr(ops, "reweigh", lambda *arguments: None)
+    monkeypatch.setattr(ops, "sample", lambda logits, draws: np.zeros(len(draws), np.int32))
+    score = ops.score
+    monkeypatch.setattr(ops, "score", lambda logits, *rest: score(0 * logits, *rest))
+    compare = comparer(ops).compare
+    assert not [str(case) for case in cases if not compare(case).fault]
+
+
+def spoil_one_value(out, runs):
+    out[-1, -1] += 0.05
+
+
+def write_past_the_end(out, runs):
+    np.lib.stride_tricks.as_strided(out, (len(out) + 1, 1), out.strides)[-1] = 0
+
+
+def give_nan(out, runs):
+    out[0, 0] = np.nan
+
+
+def vary_the_last_bit(out, runs):
+    out.view(np.int32)[0, 0] ^= runs % 2
+
+
+@pytest.mark.parametrize(
+    "spoil, fault",
+    [
+        (spoil_one_value, "differs from its twin"),
+        (write_past_the_end, "differs from its twin"),
+        (give_nan, "differs from its twin"),
+        (vary_the_last_bit, "other bits"),
+    ],
+)
+def test_a_small_fault_is_noticed(monkeypatch, cases, spoil, fault):
+    ops, runs = NativeOps("float32", 1), []
+    case = next(case for case in cases if case.call.op == "linear")
+    assert comparer(ops).compare(case).fault is None
+
+    def linear(out, *rest):
+        NativeOps.linear(ops, out, *rest)
+        runs.append(spoil(out, len(runs)))
+
+    monkeypatch.setattr(ops, "linear", linear)
+    assert fault in comparer(ops).compare(case).fault
+
+
+def test_a_first_start_notices_wrong_scores_in_an_indexer_of_the_real_budget(monkeypatch, tmp_path):
+    config = json.loads((CONFIGS / "tiny-glm5-next.json").read_text())
+    config["text_config"] |= {"index_topk": 2048, "max_position_embeddings": 32_768}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = SIZES | {"max_model_len": 32_768, "language_model_only": True}
+    ops = NativeOps("float32", 1)
+    calls = trace(ops, declare_without_weights(Settings(model=str(tmp_path), **sizes), 0))
+    (call,) = [call for call in at_sizes(calls, {37}) if call.op == "select_tokens"]
+    (case,) = cases_of(call, CONTEXT_TOKENS)
+    assert comparer(ops).compare(case).fault is None
+
+    def select_tokens(out, queries, weights, *rest):
+        NativeOps.select_tokens(ops, out, queries, -weights, *rest)
+
+    monkeypatch.setattr(ops, "select_tokens", select_tokens)
+    assert "differs from its twin" in comparer(ops).compare(case).fault
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 4])
+def test_a_first_start_tries_both_decodes_and_prompts(max_num_seqs):
+    sizes = SIZES | {"max_num_seqs": max_num_seqs}
+    settings = Settings(model=CONFIGS / "tiny-qwen3-next.json", **sizes)
+    ops = TritonOps("float32", 1, DryRunDevice(Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10)))
+    calls = trace(ops, declare_without_weights(settings, 0))
+    chosen = for_a_first_start(calls, VariantFinder(ops).variants_of)
+    for op in ("attention", "delta_rule"):
+        cases = [case for call in chosen if call.op == op for case in cases_of(call, 0)]
+        lengths = [tokens for case in cases for tokens in case.mix]
+        assert min(lengths) == 1 and max(lengths) >= 16, op
+
+
+class EveryGraph(DryRunDevice):
+    """Launches each bucket's step, as capturing on a card does."""
+
+    def graphs(self, runs):
+        for run in runs:
+            run()
+        return runs
+
+
+@pytest.mark.parametrize(
+    "name, card, layers",
+    [("dense-8b", "sm_90", 1)]
+    + [
+        full(name, card, None)
+        for name in ("glm-5.3-flash", "qwen3-next-80b", "dense-8b")
+        for card in ("sm_90", "sm_120", "gfx1201")
+    ],
+)
+def test_every_variant_that_a_real_model_launches_is_compared(monkeypatch, name, card, layers):
+    """The model's side comes from a server's own capture, and the other from placing each case."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from deployments import deployment
+    from variants import CARDS
+
+    settings = deployment(name)
+    config = read_config(folder := ROOT / "benchmarks/configs" / name, settings.max_model_len)
+    config.num_hidden_layers = layers or config.num_hidden_layers
+    stored = dummy_tensors(config, folder)
+    for rank in range(settings.ranks):
+        declaration = declare(settings, config, stored, rank)
+        ops = TritonOps("bfloat16", 1, device := EveryGraph(CARDS[card]))
+        dry_run(ops, declaration)
+        launched = set(device.variants)
+        assert len(launched) > 20
+
+        calls = trace(ops, declaration)
+        doctor = TritonExamination(ops, calls, settings, threads=1)
+        first_start = for_a_first_start(calls, doctor.variants_of)
+        for compared in ([case.call for case in doctor.cases], first_start):
+            assert launched == {each for call in compared for each in doctor.variants_of(call)}

@@ -1,0 +1,109 @@
+"""The manual's examples run, its links lead somewhere, and it names every flag."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from stoker.cli.args import flags
+from stoker.cli.args.parser import Parser
+from stoker.contract.settings import flag
+from stoker.contract.vllm.flags import FOREIGN
+from support.commands import ENVIRONMENT, STOKER
+from support.files import ROOT, SMOL, downloaded
+from support.http.server import serve
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+# Their examples need other servers, outside files or GPUs.
+NOT_RUN = ("benchmarks.md", "gpu.md")
+
+
+def examples(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def parsed(words):
+    parser = Parser()
+    flags.add_arguments(parser)
+    return parser, parser.parse_args(words)
+
+
+@pytest.fixture(scope="module")
+def first_server():
+    """The one that the quick start tells the reader to start, but for its port."""
+    downloaded(SMOL)
+    (line,) = (text for _, text in examples("quickstart.md") if text.startswith("stoker serve"))
+    model, *words = shlex.split(line)[2:]
+    with serve(model, *words, "--served-model-name", model) as server:
+        yield server
+
+
+def run(kind, text, server, folder):
+    """With `stoker` and port 8000 standing for this checkout and the test's own server."""
+    text = text.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
+    command = f'stoker() {{ {shlex.join(STOKER)} "$@" --port {server.port}; }}\n{text}'
+    command = command.replace("curl ", "curl --fail-with-body ")
+    words = [sys.executable, "-c", text] if kind == "python" else ["bash", "-ec", command]
+    options = {"cwd": folder, "env": ENVIRONMENT | {"no_proxy": "*"}, "timeout": 600}
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, text + done.stdout + done.stderr
+    return done.stdout
+
+
+def serves_an_answer(model, *words):
+    downloaded(model)
+    talk = [{"role": "user", "content": "What is the capital of France?"}]
+    with serve(model, *words) as server:
+        reply = server.post("/v1/chat/completions", messages=talk, temperature=0, max_tokens=12)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page == "README.md" else pytest.mark.full)
+        for page in sorted(PAGES)
+        if examples(page) and page not in NOT_RUN
+    ],
+)
+def test_the_examples_run(first_server, tmp_path, page):
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+    printed = ""
+    for kind, text in examples(page):
+        if text.startswith("# needs"):  # hardware; its flags at least must be sound
+            flags.read_settings(parsed(shlex.split(text.replace("\\\n", ""), True)[2:])[1])
+        elif text.startswith("stoker serve"):
+            if page != "quickstart.md":  # that is `first_server`
+                for line in text.replace("\\\n", "").splitlines():
+                    serves_an_answer(*shlex.split(line)[2:])
+        elif not text.startswith("make "):  # test_install.py runs those
+            printed += (said := run(kind, text, first_server, tmp_path))
+            assert "Paris" in said or kind == "sh"
+    if page == "deployments.md":
+        for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL):
+            assert shown in printed
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = folder / (target or page)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"]
+
+
+def test_every_flag_is_documented():
+    def named(text):
+        return set(re.findall(r"`--(?:\[no-\])?([a-z][a-z0-9-]+)", text))
+
+    real = set(
+        re.findall(r"--(?:no-)?([a-z0-9-]+)", " ".join(parsed([])[0]._option_string_actions))
+    )
+    assert named(PAGES["usage.md"] + PAGES["parallelism.md"] + PAGES["vllm.md"]) == real - {"help"}
+    assert {flag(name)[2:] for name in FOREIGN} <= named(PAGES["vllm.md"])

@@ -1,0 +1,156 @@
+"""Each field of a model's files that changes answers is honoured or refused, and so is each
+override."""
+
+import json
+
+import pytest
+import transformers
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
+from stoker.models.config import ARCHITECTURES, read_config
+from stoker.models.resolve import resolve
+from support.checkpoints.tiny import SIZES, qwen3_5
+from support.files import CONFIGS, ROOT, outside_file
+
+LLAMA = SIZES | {"model_type": "llama"}
+QWEN = json.loads((CONFIGS / "tiny-qwen3-next.json").read_text())
+GLM = json.loads((CONFIGS / "tiny-glm5-next.json").read_text())
+NESTED = qwen3_5("qwen3_5_moe", nested=True)
+EXPORTED = qwen3_5("qwen3_5_moe", nested=False)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+
+
+def resolved(folder, config, **settings):
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = Settings(model=str(folder), load_format="dummy", **settings)
+    return resolve(settings, needs_tokenizer=False)
+
+
+def changed(config, **changes):
+    """With these fields of its language model."""
+    if "text_config" in config:
+        return config | {"text_config": config["text_config"] | changes}
+    return config | changes
+
+
+@pytest.mark.parametrize("base", [LLAMA, EXPORTED, NESTED], ids=["flat", "exported", "nested"])
+@pytest.mark.parametrize("in_file", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("in_override", ["rope_scaling", "rope_parameters"])
+def test_a_rope_override_wins_wherever_the_file_keeps_its_own(tmp_path, base, in_file, in_override):
+    config = changed(base, rope_parameters=None, rope_theta=5e5, max_position_embeddings=1024)
+    config = changed(config, **{in_file: {"type": "linear", "factor": 2.0}})
+    assert read_config(resolved(tmp_path, config)).context_limit == 2048
+    overrides = [{in_override: YARN}, {"text_config": {in_override: YARN}}]
+    for each in overrides:
+        found = read_config(resolved(tmp_path, config, hf_overrides=each))
+        assert (found.rope.rope_type, found.rope.factor, found.rope.rope_theta) == ("yarn", 4, 5e5)
+        assert found.context_limit == 4096
+    removed = read_config(resolved(tmp_path, config, hf_overrides={in_override: None}))
+    assert (removed.rope.rope_type, removed.rope.rope_theta) == ("default", 5e5)
+
+
+@pytest.mark.parametrize(
+    "config, overrides, read",
+    [
+        (NESTED, {"rope_theta": 7}, lambda found: found.rope.rope_theta),
+        (NESTED, {"max_position_embeddings": 7}, lambda found: found.context_limit),
+        (QWEN | {"num_local_experts": 8}, {"num_experts": 7}, lambda found: found.num_experts),
+        (GLM, {"linear_num_heads": 7}, lambda found: found.linear_num_heads),
+        (GLM, {"text_config": {"routed_scaling_factor": 7}}, lambda c: c.routed_scaling_factor),
+    ],
+)
+def test_an_override_takes_effect_under_any_of_its_names(tmp_path, config, overrides, read):
+    assert read(read_config(resolved(tmp_path, config))) != 7
+    assert read(read_config(resolved(tmp_path, config, hf_overrides=overrides))) == 7
+
+
+@pytest.mark.parametrize(
+    "config, changes",
+    [
+        (LLAMA, {"is_causal": False}),
+        (LLAMA, {"per_layer_config": {"1": {"rope_theta": 10}}}),
+        (LLAMA, {"transformers_weights": "other.safetensors"}),
+        (LLAMA | {"model_type": "qwen3"}, {"qk_norm": False}),
+        (LLAMA | {"model_type": "mistral"}, {"llama_4_scaling": {"beta": 0.1}}),
+        (QWEN, {"output_gate_type": "gelu"}),
+        (QWEN, {"attn_output_gate": False}),
+        (NESTED, {"linear_allow_neg_eigval": True}),
+        (GLM, {"scoring_func": "softmax"}),
+        (GLM, {"topk_method": "greedy"}),
+        (GLM, {"hidden_act": "gelu"}),
+        (GLM, {"mhc": False}),
+    ],
+    ids=lambda value: next(iter(value)) if len(value) == 1 else value["model_type"],
+)
+def test_a_field_that_is_not_implemented_is_refused_by_name(tmp_path, config, changes):
+    resolved(tmp_path, config)
+    with pytest.raises(StartupError, match=f"{next(iter(changes))} .* is not implemented"):
+        resolved(tmp_path, changed(config, **changes))
+
+
+@pytest.mark.parametrize(
+    "config, changes, field, value",
+    [
+        (LLAMA, {"logit_scale": 0.25}, "logits_scaling", 4),
+        (GLM, {"swiglu_limit": None}, "swiglu_limit", float("inf")),
+        (
+            GLM,
+            {"indexer_types": None, "index_topk_pattern": "FFSF"},
+            "indexer_types",
+            ("full", "full", "shared", "full"),
+        ),
+    ],
+)
+def test_a_field_with_another_spelling(tmp_path, config, changes, field, value):
+    assert getattr(read_config(resolved(tmp_path, changed(config, **changes))), field) == value
+
+
+# What transformers' configs declare and the forward pass does not depend on.
+FOR_TRAINING = {"attention_dropout", "initializer_range", "pretraining_tp", "use_cache"}
+FOR_TRAINING |= {"output_router_logits", "router_aux_loss_coef"}
+TOKEN_IDS = {
+    "bos_token_id",
+    "pad_token_id",
+    "eos_token_id",
+}  # `engine/prepare/defaults.py` reads the last
+DERIVED_IN_GLM = {"head_dim", "qk_head_dim", "num_key_value_heads"}
+
+
+@pytest.mark.parametrize("model_type", sorted({each.text_type for each in ARCHITECTURES.values()}))
+def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
+    """A field counts as read if a value of the wrong kind is refused."""
+    config = transformers.AutoConfig.for_model(model_type)
+    declared = config.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
+    stated = config.to_dict() | {"use_sliding_window": True, "max_window_layers": 0}
+    if model_type in ("qwen2", "qwen3"):
+        stated["layer_types"] = None  # the list would decide in place of `max_window_layers`
+    resolved(tmp_path, stated, max_model_len=16)
+    unread = set()
+    for name in declared - FOR_TRAINING - TOKEN_IDS - {"use_sliding_window"}:
+        try:
+            resolved(tmp_path, stated | {name: {"wrong": {}}}, max_model_len=16)
+        except StartupError:
+            continue
+        unread.add(name)
+    assert unread == (DERIVED_IN_GLM if "glm" in model_type else set())
+
+
+def test_an_infinite_rope_factor_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"rope\.factor"):
+        resolved(tmp_path, LLAMA | {"rope_scaling": {"type": "linear", "factor": float("inf")}})
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        ("glm-5.3-flash", "glm-5.3-flash-exl3-4bpw"),
+        ("qwen3-next-80b", "qwen3-next-80b-a3b-instruct"),
+    ],
+)
+def test_the_benchmarks_configs_mean_what_the_published_ones_do(tmp_path, ours, theirs):
+    published = outside_file(f"reference/configs/{theirs}.config.json")
+    (tmp_path / "config.json").symlink_to(published)
+    got, want = read_config(ROOT / "benchmarks/configs" / ours), read_config(tmp_path)
+    want.schemes = want.schemes or got.schemes  # Qwen's is published unquantised
+    assert got == want

@@ -1,0 +1,117 @@
+"""Every attention-only family against transformers, on prompt tokens and on decoded ones."""
+
+import json
+import random
+
+import pytest
+import torch
+import transformers
+
+from stoker import LLM
+from support.checkpoints.editing import edit_json
+from support.checkpoints.oracle import logprob_errors, prose_tokens
+from support.checkpoints.tiny import VOCABULARY, write_model
+from support.files import GRANITE, SMOL, downloaded
+from support.marks import full
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 8}
+GRANITE_MOE = {
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+
+
+def rope(scaling, **more):
+    base = {"rope_theta": 5000.0, "original_max_position_embeddings": 256}
+    return {"rope_parameters": base | scaling | more}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama, tied, sharded": (
+        "llama",
+        {"tie_word_embeddings": True, "save": {"max_shard_size": "40KB"}},
+    ),
+    "llama stored in bf16": ("llama", {"dtype": torch.bfloat16}),
+    "llama stored in fp16": ("llama", {"dtype": torch.float16}),
+    "llama of odd widths": ("llama", {"hidden_size": 24, "intermediate_size": 12, "head_dim": 6}),
+    "llama3 rope": ("llama", rope(LLAMA3)),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 4}),
+    "qwen2 yarn": ("qwen2", rope(YARN)),
+    "qwen3": ("qwen3", {"head_dim": 24, "attention_bias": True}),
+    "qwen3 tuned yarn": (
+        "qwen3",
+        {"head_dim": 32} | rope(YARN, beta_fast=8, truncate=False, mscale=1.0, mscale_all_dim=0.5),
+    ),
+    "qwen3 moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3 moe with dense layers": (
+        "qwen3_moe",
+        QWEN_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "qwen3 moe, stacked": ("qwen3_moe", QWEN_MOE | {"save": {"save_original_format": False}}),
+    "granite moe": ("granitemoe", GRANITE_MOE | {"tie_word_embeddings": True}),
+    "granite moe, stacked": ("granitemoe", GRANITE_MOE | {"save": {"save_original_format": False}}),
+}
+
+
+def random_prompt():
+    return random.Random(0).choices(range(VOCABULARY), k=290)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_family_matches_transformers_in_fp32(tmp_path, name):
+    model_type, settings = CASES[name]
+    oracle = write_model(tmp_path, model_type, **settings)
+    with LLM(tmp_path, dtype="float32", max_num_batched_tokens=100) as llm:
+        assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [full("qwen3"), "granite moe"])
+def test_torch_backend_matches_transformers(tmp_path, name):
+    oracle = write_model(tmp_path, CASES[name][0], **CASES[name][1])
+    with LLM(tmp_path, dtype="float32", backend="torch", max_num_batched_tokens=100) as llm:
+        assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype, bound", [(torch.bfloat16, 0.03), (torch.float16, 0.003)])
+def test_auto_dtype_keeps_a_16_bit_checkpoint(tmp_path, dtype, bound):
+    oracle = write_model(tmp_path, dtype=dtype)
+    with LLM(tmp_path) as llm:
+        assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).mean() < bound
+
+
+def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
+    oracle = write_model(tmp_path, "qwen2", **rope(YARN))
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit_json(
+        tmp_path / "config.json",
+        rope_parameters=None,
+        rope_theta=5000,
+        rope_scaling=scaling,
+        max_position_embeddings=256,  # as Qwen's instructions leave it
+        sliding_window=64,  # stated, but switched off
+    )
+    assert json.loads((tmp_path / "config.json").read_text())["use_sliding_window"] is False
+    with LLM(tmp_path, dtype="float32") as llm:
+        assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [SMOL, full(GRANITE)])
+def test_real_model_is_close_to_transformers_on_prose(name):
+    folder = downloaded(name)
+    prompt = prose_tokens(folder)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with LLM(folder) as llm:
+        in_prompt, decoded = logprob_errors(llm, oracle, prompt, 64, alternatives=0)
+    print(f"{name}: mean error {in_prompt.mean():.4f} on prose, {decoded.mean():.4f} decoded")
+    assert len(in_prompt) == 400
+    assert in_prompt.mean() < 0.06 and decoded.mean() < 0.06

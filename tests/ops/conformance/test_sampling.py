@@ -1,0 +1,52 @@
+"""Sampling and scoring against the torch twin."""
+
+import numpy as np
+import pytest
+
+from stoker.ops.backend import Draw
+from stoker.ops.torch import TorchOps
+from support.kernels.comparison import normal, put
+
+
+@pytest.mark.parametrize("width", [1, 7, 263, 5001])
+def test_sample(plain_ops, width):
+    rng = np.random.default_rng(width)
+    logits = (3 * normal(300, width)).round(1)  # with ties
+    logits[:, 1::5] = -np.inf
+    options = ([0, 0.3, 1, 50], [0, 0, 1, 3, 40], [1, 1, 1e-6, 0.31, 0.93], [0, 0, 0.05, 1])
+    draws = [
+        Draw(*(values[rng.integers(len(values))] for values in options), rng.random())
+        for _ in logits
+    ]
+    twin = TorchOps("float32", 1)
+    got, want = (ops.read(ops.sample(put(ops, logits), draws))() for ops in (plain_ops, twin))
+    assert got == want
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_broken_row_gives_no_token_and_spares_its_neighbours(plain_ops, temperature):
+    logits = np.zeros((4, 37), np.float32)
+    logits[0, 36], logits[1, 3], logits[2], logits[3, 9] = np.nan, np.inf, -np.inf, 99
+    for ops in (plain_ops, TorchOps("float32", 1)):
+        tokens = ops.sample(put(ops, logits), [Draw(temperature, 0, 1, 0, 0.5)] * 4)
+        assert tokens.tolist() == [-1, -1, -1, 9]
+
+
+@pytest.mark.parametrize("width, best", [(1, 1), (7, 0), (263, 20), (50_001, 5)])
+def test_score(plain_ops, width, best):
+    def case(ops):
+        tokens = put(ops, [0, width // 2, width - 1, 0, -1, width], "int32")
+        scores = ops.score(put(ops, (4 * normal(6, width)).round(1)), tokens, best)
+        assert scores.ids.shape == (6, 1 + best) and scores.ids[4:, 0].tolist() == [0, width - 1]
+        return [ops.read(each)() for each in scores]
+
+    got, want = case(plain_ops), case(TorchOps("float32", 1))
+    assert (got[0], got[2]) == (want[0], want[2])
+    np.testing.assert_allclose(got[1], want[1], rtol=0, atol=1e-5)
+
+
+def test_reweigh(plain_ops):
+    for ops in (plain_ops, TorchOps("float32", 1)):
+        logits = put(ops, [4, -4, 1, 8])
+        ops.reweigh(logits, np.array([0, 1, 3]), 2.0, np.array([1, 0, -np.inf], np.float32))
+        assert logits.tolist() == [3, -8, 1, -np.inf]

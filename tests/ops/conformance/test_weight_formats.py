@@ -1,0 +1,213 @@
+"""Every weight format, from its stored tensors through each backend, against its oracle."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stoker.ops.interface import Glu
+from stoker.ops.layouts import SPAN, Layout, MatrixShape
+from stoker.ops.native import NativeOps
+from stoker.ops.rows import Part, Trellis, decode
+from stoker.ops.torch import TorchOps
+from stoker.weights.blueprint import Blueprint
+from stoker.weights.checkpoint import read_headers
+from stoker.weights.matrices import Piece
+from stoker.weights.schemes import read_schemes
+from support.checkpoints.quantised import FORMATS
+from support.files import ROOT, outside_file
+from support.kernels.comparison import Guarded, matrix, normal, put
+
+HADAMARD = np.eye(1)
+for _ in range(7):
+    HADAMARD = np.kron([[1, 1], [1, -1]], HADAMARD) / 2**0.5
+
+
+def load(ops, folder, config, modules, shape, pieces):
+    tensors = {
+        f"{m}.{key}": t.contiguous() for m, each in modules.items() for key, t in each.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    plan = Blueprint(read_headers(folder), ops.dtype, read_schemes(config))
+    slot = plan.matrix(shape, [pieces])
+    plan.check()
+    plan.build(ops, 1, 1, 1, lambda done: None)
+    return slot.value
+
+
+def product(ops, packed, x, outputs, size):
+    """`size` rows at a time."""
+    out, x = Guarded(ops, np.zeros((len(x), outputs))), put(ops, x)
+    for row in range(0, len(x), size):
+        ops.linear(out.out[row : row + size], x[row : row + size], packed)
+    return out.result()
+
+
+def assert_decodes(ops, folder, config, stored, want, tolerance=0.0):
+    """The identity reads each weight back through the GEMM, by one row and by many."""
+    rows, inputs = want.shape
+    for backend in (ops, TorchOps("float32", 1)):
+        whole = [Piece("m.weight", (rows, inputs), 0, rows)]
+        packed = load(backend, folder, config, {"m": stored}, MatrixShape(rows, inputs), whole)
+        for size in (15 if "interpreted" in backend.description else 1, inputs):
+            got = product(backend, packed, np.eye(inputs), rows, size)
+            np.testing.assert_allclose(got.T, want.float(), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float32])
+def test_a_format_decodes_as_its_oracle_does(plain_ops, tmp_path, name, stored_as):
+    stored, want = FORMATS[name].pack(torch.tensor(normal(40, 160)).to(stored_as))
+    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, 1e-5 * (name == "exl3"))
+
+
+@pytest.mark.parametrize("name", ["int4 by channel", "int8", "fp8 by tensor", "block fp8", "exl3"])
+def test_ragged_sizes_decode(plain_ops, tmp_path, name):
+    stored, want = FORMATS[name].pack(torch.tensor(normal(131, 77)))
+    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, 1e-5 * (name == "exl3"))
+
+
+GPTQ = {"quant_method": "gptq", "group_size": 32}
+LIBRARY_CASES = {
+    "awq": {"quant_method": "awq", "group_size": 32, "version": "GEMM"},
+    "gptq4": GPTQ,
+    "gptq4 by channel": GPTQ | {"group_size": -1},
+    "gptq4 reordered": GPTQ | {"desc_act": True},
+    "gptq8": GPTQ | {"dynamic": {"+:.*m": {"bits": 8}}},
+    "gptq8 reordered": GPTQ | {"bits": 8},  # the tensors decide, whatever desc_act says
+    "compressed reordered": FORMATS["int4"].config,
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_CASES)
+def test_stored_answers_of_the_formats_own_libraries(plain_ops, tmp_path, name):
+    vectors = load_file(ROOT / "tests/vectors/vectors.safetensors")
+    stored = {key.split(".")[1]: t for key, t in vectors.items() if key.startswith(f"{name}.")}
+    assert_decodes(plain_ops, tmp_path, LIBRARY_CASES[name], stored, stored.pop("decoded"))
+
+
+@pytest.fixture(scope="module")
+def exl3_vectors():
+    return load_file(outside_file("reference/configs/exl3-vectors.safetensors"))
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("codebook", ["3inst", "mcg", "mul1"])
+def test_exl3_tiles(plain_ops, tmp_path, exl3_vectors, bits, codebook):
+    stored = {"trellis": exl3_vectors[f"tile.k{bits}.trellis"].expand(8, 8, -1)}
+    stored |= {"suh": torch.ones(128).half(), "svh": torch.ones(128).half()}
+    stored |= {} if codebook == "3inst" else {codebook: torch.zeros((), dtype=torch.int32)}
+    tiles = exl3_vectors[f"tile.k{bits}.{codebook}"].double().numpy()
+    want = torch.tensor(HADAMARD @ np.tile(tiles, (8, 8)) @ HADAMARD).T  # values reach 200
+    assert_decodes(plain_ops, tmp_path, {"quant_method": "exl3"}, stored, want, 5e-5)
+
+
+def test_exl3_linear(plain_ops, tmp_path, exl3_vectors):
+    stored = {key: exl3_vectors[f"linear.{key}"] for key in ("trellis", "suh", "svh", "mcg")}
+    want = exl3_vectors["linear.expected_in_by_out"].T
+    assert_decodes(plain_ops, tmp_path, {"quant_method": "exl3"}, stored, want, 1e-4)
+
+
+def test_exl3_signs_of_older_files(plain_ops, tmp_path):
+    stored, want = FORMATS["exl3"].pack(torch.tensor(normal(128, 256)))
+    for side in ("su", "sv"):
+        scales = stored.pop(f"{side}h")
+        want = want / (scales.abs() if side == "su" else scales.abs()[:, None])
+        stored[side] = ((scales < 0).view(-1, 16) << torch.arange(16)).sum(1).short()
+    assert_decodes(plain_ops, tmp_path, {"quant_method": "exl3"}, stored, want, 2e-5)
+
+
+@pytest.mark.parametrize("codebook", ["3inst", "mcg", "mul1"])
+def test_exl3_rounds_nearly_every_state_as_float16_does(plain_ops, codebook):
+    """One value rounded the other way would be off by 1e-4 or more."""
+    data, ones = (
+        np.random.default_rng(0).integers(0, 256, (8, 256 * 256), "u1"),
+        np.ones(4096, "f4"),
+    )
+    rows, layout = Trellis(data, ones[:128], ones, 0, 4096), Layout("trellis", 8, codebook=codebook)
+    packed = plain_ops.matrix(MatrixShape(4096, 128), [[Part(layout, 4096, [rows])]])
+    got, want = (
+        product(plain_ops, packed, HADAMARD, 4096, 128),
+        HADAMARD @ decode(rows, layout, None).T,
+    )
+    assert np.abs((got - want).reshape(-1, 128) @ HADAMARD).max() < 2e-5
+
+
+def rounded(x, largest):
+    spans = np.pad(x, [(0, 0), (0, -x.shape[1] % SPAN)]).reshape(len(x), -1, SPAN)
+    top = np.maximum(np.abs(spans).max(-1, keepdims=True), np.float32(1e-30))
+    return ((spans * (largest / top).astype(float)).round() * top / largest).reshape(len(x), -1)[
+        :, : x.shape[1]
+    ]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_path, name):
+    ops, form, x = NativeOps("bfloat16", 3, kernels), FORMATS[name], normal(61, 192)
+    x[3, :70], x[4], x[5] = 0, 5, -5  # empty spans, and the largest sums
+    stored, weight = form.pack(torch.tensor(normal(136, 192)))
+    packed = load(
+        ops,
+        tmp_path,
+        form.config,
+        {"m": stored},
+        MatrixShape(136, 192),
+        [Piece("m.weight", (136, 192), 0, 136)],
+    )
+    got, weight = product(ops, packed, x, 136, 61), weight.numpy()
+    for size in (1, 2, 3, 5, 7, 13):
+        assert np.array_equal(product(ops, packed, x, 136, size), got)
+    integer = "portable" not in ops.description and not ({"fp8", "exl3", "16s"} & {*name.split()})
+    if integer:
+        order = np.argsort(np.asarray(stored.get("g_idx", range(192))), stable=True)
+        x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]
+    np.testing.assert_allclose(got, x @ weight.T, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_broken_activation_is_not_rounded_away(kernels, name, poison):
+    ops, x = NativeOps("bfloat16", 1, kernels), normal(3, 70)
+    x[1, 40] = poison
+    packed = matrix(ops, normal(1, 20, 70), layout=Layout(name, int(name[-1]), SPAN, "bfloat16"))
+    assert np.isfinite(product(ops, packed, x, 20, 3)).sum(1).tolist() == [20, 0, 20]
+
+
+@pytest.mark.parametrize("first", ["int4", "gptq reordered", "exl3", "block fp8"])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_pieces_in_different_layouts_make_one_matrix(plain_ops, tmp_path, first, gated, mixed):
+    form, values = FORMATS[first], torch.tensor(normal(2, 200, 64)) / 8
+    (a, one), (b, other) = form.pack(values[0]), form.pack(values[1])
+    if mixed:
+        b, other = {"weight": values[1]}, values[1]
+    pieces = [Piece("a.weight", (200, 64), 110, 37), Piece("b.weight", (200, 64), 3, 37)]
+    shape, x = MatrixShape(74 // (1 + gated), 64, gated=gated), normal(9, 64)
+    packed = load(plain_ops, tmp_path, form.config, {"a": a, "b": b}, shape, pieces)
+    out, bias = Guarded(plain_ops, np.zeros((9, shape.outputs))), normal(74)
+    plain_ops.linear(
+        out.out, put(plain_ops, x), packed, put(plain_ops, bias), 0.5, glu=Glu(limit=1)
+    )
+    want = torch.tensor(x) @ torch.cat([one[110:147], other[3:40]]).T + torch.tensor(bias)
+    if gated:
+        want = torch.nn.functional.silu(want[:, :37].clamp(max=1)) * want[:, 37:].clamp(-1, 1)
+    np.testing.assert_allclose(out.result(), want / 2, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("bits, error", [(4, 0.084), (8, 0.006)])
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_rounding_at_load_matches_the_twin(plain_ops, bits, error, stored):
+    weights = normal(1, 101, 333)
+    weights[0, 7], weights[0, 9, :32] = 0, 1e-42
+
+    def rows(ops):
+        packed = matrix(
+            ops, weights, stored=stored, layout=Layout(f"int{bits}", bits, SPAN, "bfloat16")
+        )
+        out = Guarded(ops, np.zeros((101, 333)))
+        ops.embed(out.out, put(ops, np.arange(101), "int32"), packed, 1.0)
+        return out.result()
+
+    got = rows(plain_ops)
+    assert (got == rows(TorchOps("float32", 1))).mean() > 0.995  # two fits may tie but for rounding
+    assert np.sqrt(np.mean((got - weights[0]) ** 2)) < error

@@ -1,0 +1,1 @@
+"""Random checkpoints in every layout and format, and transformers as their oracle."""

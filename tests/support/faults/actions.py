@@ -1,0 +1,272 @@
+"""What goes wrong in a worker. Each action takes a `Context`, and keywords that JSON can hold.
+
+The worker imports this module as it starts, so torch and Triton are imported only where needed.
+"""
+
+import builtins
+import ctypes
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.models.vision import GlmTower
+from stoker.ops.backend import Backend
+from stoker.ops.native import NativeOps
+from stoker.parallel.group import Group
+from stoker.worker.sampling.constraints import ConstraintState
+from stoker.worker.sampling.grammar_queue import GrammarQueue
+from support.faults import conditions
+from support.faults.orders import Call, Order
+
+FOR_EVER = 600  # seconds; longer than any test waits
+
+
+class Context(NamedTuple):
+    order_path: Path  # the file that ordered this action
+    ops: Backend | None  # None as the process starts
+
+
+def _patch(owner, name, replacement):
+    """Unlike an assignment, this fails if Stoker has no such attribute."""
+    getattr(owner, name)
+    setattr(owner, name, replacement)
+
+
+def _after_next_call(owner, name, change):
+    """The next call of the method runs as usual, and then returns `change(result)`."""
+    method = getattr(owner, name)
+
+    def first_call(*arguments):
+        setattr(owner, name, method)
+        return change(method(*arguments))
+
+    setattr(owner, name, first_call)
+
+
+def _fail_next_call(owner, name, error, arguments):
+    """`error` is the name of a built-in exception."""
+
+    def fail(result):
+        raise getattr(builtins, error)(*arguments)
+
+    _after_next_call(owner, name, fail)
+
+
+# Crashes
+
+
+def send_signal(context, *, name):
+    os.kill(os.getpid(), signal.Signals[name])
+
+
+def kill(context):
+    send_signal(context, name="SIGKILL")
+
+
+def kill_now_and_in_a_later_decode(context, *, at_least):
+    """The next worker dies too, once it decodes that many sequences in one step."""
+    condition = Call(conditions.decoding.__name__, {"at_least": at_least})
+    Order(Call.of(kill), condition, once=True).write(context.order_path)
+    kill(context)
+
+
+def segfault(context):
+    ctypes.string_at(8)
+
+
+def exit_with(context, *, status, after_seconds=0):
+    time.sleep(after_seconds)
+    os._exit(status)
+
+
+def raise_and_fail_to_clean_up(context, *, message):
+    try:
+        raise RuntimeError(message)
+    finally:
+        raise OSError
+
+
+# Delays
+
+
+def sleep(context, *, seconds):
+    time.sleep(seconds)
+
+
+def hang(context):
+    time.sleep(FOR_EVER)
+
+
+def touch(context, *, path):
+    Path(path).touch()
+
+
+def touch_and_hang(context, *, path):
+    touch(context, path=path)
+    hang(context)
+
+
+def spin(context):
+    while True:
+        pass
+
+
+def wait_until_cleared(context):
+    """Waits for `Faults.clear()`. In a step, the worker shows meanwhile that it is not hung."""
+    while context.order_path.exists():
+        if context.ops is not None:
+            context.ops.pulse()
+        time.sleep(0.01)
+
+
+def compute_slowly(context, *, seconds):
+    """Launches a kernel every tenth of a second."""
+    buffer = context.ops.buffer((1, 16))
+    for _ in range(10 * seconds):
+        context.ops.clear(buffer)
+        time.sleep(0.1)
+
+
+def hang_while_loading(context):
+    _patch(NativeOps, "loaded", lambda ops: hang(context))
+
+
+def load_slowly(context, *, seconds):
+    """Keeps filling memory, which is what reading from a slow disk looks like."""
+
+    def loaded(ops):
+        filled = []
+        for _ in range(10 * seconds):
+            time.sleep(0.1)
+            filled.append(b"x" * (1 << 20))
+
+    _patch(NativeOps, "loaded", loaded)
+
+
+# Errors in one request's own work
+
+
+def fail_next_op(context, *, op, error, arguments):
+    _fail_next_call(context.ops, op, error, arguments)
+
+
+def fail_next_token_mask(context, *, error, arguments):
+    _fail_next_call(ConstraintState, "allowed", error, arguments)
+
+
+def fail_next_grammar(context, *, error, arguments):
+    _fail_next_call(GrammarQueue, "_prepare", error, arguments)
+
+
+def fail_next_image_tile(context, *, error, arguments):
+    _fail_next_call(GlmTower, "encode", error, arguments)
+
+
+def replace_next_sampled_token(context, *, token):
+    """Affects the step's first sequence."""
+
+    def replace(tokens):
+        tokens[0] = token
+        return tokens
+
+    _after_next_call(context.ops, "sample", replace)
+
+
+# A GPU's ways, on the native backend
+
+
+def behave_like_a_gpu(context):
+    """The worker overlaps its steps, and a fault shows only when the host asks after that step."""
+
+    def check(is_broken):
+        if is_broken:
+            raise RuntimeError("illegal memory access")
+
+    def read(ops, buffer):
+        values = buffer.tolist()
+        was_broken = ops.is_broken
+
+        def wait():
+            check(was_broken)
+            return values
+
+        return wait
+
+    NativeOps.is_broken = False
+    _patch(NativeOps, "asynchronous", True)
+    _patch(NativeOps, "read", read)
+    _patch(NativeOps, "check_queue", lambda ops: check(ops.is_broken))
+
+
+def break_the_gpu(context):
+    """Needs `behave_like_a_gpu` at the start."""
+    context.ops.is_broken = True
+
+
+def break_one_gpu_and_hang_in_sampling(context, *, broken_pid):
+    if os.getpid() == broken_pid:
+        break_the_gpu(context)
+    _after_next_call(context.ops, "sample", lambda tokens: hang(context))
+
+
+# Wrong kernels and collectives
+
+
+def spoil_native_rope(context):
+    """`rope` turns by 1% too much, and `rope_angles` crashes."""
+    rope = NativeOps.rope
+    _patch(NativeOps, "rope", lambda ops, x, angles, width: rope(ops, x, angles * 1.01, width))
+    _patch(NativeOps, "rope_angles", lambda *arguments: segfault(context))
+
+
+def spoil_triton_rope_angles(context):
+    from stoker.ops.triton.devices.interpreter import Interpreter
+
+    run = Interpreter.run
+
+    def run_and_spoil(device, kernel, grid, values, *rest):
+        run(device, kernel, grid, values, *rest)
+        if kernel.name == "rope_angles":
+            values[0][0, 0] += 0.5
+
+    _patch(Interpreter, "run", run_and_spoil)
+
+
+def skip_collective_on_rank_1(context, *, collective, hangs):
+    usual = getattr(Group, collective)
+
+    def skip_on_rank_1(group, *arrays):
+        if group.rank == 0:
+            return usual(group, *arrays)
+        if hangs:
+            hang(context)
+        return None
+
+    _patch(Group, collective, skip_on_rank_1)
+
+
+def hang_in_torch_distributed(context):
+    """Every rank hangs inside the library, from the first all-reduce on."""
+    all_reduce = Group.all_reduce
+
+    def hanging_all_reduce(group, x):
+        import torch.distributed
+
+        _patch(torch.distributed, "all_gather", lambda *arguments, **keywords: hang(context))
+        all_reduce(group, x)
+
+    _patch(Group, "all_reduce", hanging_all_reduce)
+
+
+# The process's surroundings
+
+
+def hide_torch(context):
+    sys.modules["torch"] = None
+
+
+def flood_stderr(context, *, num_lines):
+    os.write(2, b"chatter\n" * num_lines)

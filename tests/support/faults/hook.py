@@ -1,0 +1,70 @@
+"""The worker's side of fault injection: reads the test's orders, and carries them out."""
+
+import itertools
+import os
+import resource
+import time
+from pathlib import Path
+
+from stoker.models.decoder import Decoder
+from stoker.models.glm import Glm
+from support.faults import actions, conditions
+from support.faults.orders import AT_START, FOLDER_VARIABLE, HOLD, ON_STEP, Order
+
+
+def call_before_each_step(callback):
+    """Has every model call `callback(ops, step)`. Nothing else here knows how a model runs.
+
+    A forward pass runs once, to be recorded, so the callback has to be a host call in it.
+    """
+    for model_class in (Decoder, Glm):
+        _hook_into(model_class, callback)
+
+
+def _hook_into(model_class, callback):
+    embed, transform = model_class.embed, model_class.transform
+
+    def keep_tokens_and_embed(model, ops, tokens):
+        model.step_tokens = tokens
+        embed(model, ops, tokens)
+
+    def call_back_and_transform(model, ops, x, batch, *rest):
+        def call_back(num_rows):
+            step = conditions.Step(
+                lambda: model.step_tokens, batch.positions, batch.query_starts, num_rows
+            )
+            callback(ops, step)
+
+        ops.host_call(call_back, len(x))
+        transform(model, ops, x, batch, *rest)
+
+    model_class.embed = keep_tokens_and_embed
+    model_class.transform = call_back_and_transform
+
+
+def install():
+    folder = Path(os.environ[FOLDER_VARIABLE])
+    step_numbers = itertools.count()
+
+    def before_step(ops, step):
+        if next(step_numbers) == 0:  # the warm-up
+            return
+        while (folder / HOLD).exists():
+            ops.pulse()
+            time.sleep(0.005)
+        _carry_out(folder / ON_STEP, ops, step)
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    call_before_each_step(before_step)
+    _carry_out(folder / AT_START, ops=None, step=None)
+
+
+def _carry_out(path, ops, step):
+    order = Order.read(path)
+    if order is None or (order.pids is not None and os.getpid() not in order.pids):
+        return
+    if order.condition and not order.condition.find_in(conditions)(step):
+        return
+    if order.once:
+        path.unlink()
+    order.action.find_in(actions)(actions.Context(path, ops))

@@ -1,0 +1,1 @@
+"""A running server, its clients, a browser, and mocks of other servers."""

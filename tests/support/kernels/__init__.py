@@ -1,0 +1,1 @@
+"""Compares a backend's ops with their torch twins, and fakes a GPU."""

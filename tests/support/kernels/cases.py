@@ -1,0 +1,116 @@
+"""Runs the ops that keep a cache or a state over whole sequences, `chunk` tokens at a time.
+
+Each function returns the op's outputs as [sequence, position, width]. `kind` is the class that
+lays the sequences out in memory.
+"""
+
+import mmap
+
+import numpy as np
+
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.ops.interface import Decay, Selection, delta_state_floats, kv_bytes_per_token, row_bytes
+from support.kernels.comparison import normal, put
+from support.kernels.sequences import PagedSequences
+
+LENGTHS = [1, 6, 75]
+
+
+def convolve(ops, width, length, chunk, *, lengths=LENGTHS, kind=PagedSequences):
+    traffic = kind(lengths)
+    x, taps = traffic.inputs(width), put(ops, normal(length, width))
+    history = traffic.states(ops, length * width)
+
+    def step(out, batch, index):
+        ops.write(out, x[index])
+        ops.convolve(out, taps, history, batch)
+
+    return traffic.run(ops, chunk, width, step)
+
+
+def recur(
+    ops,
+    key_heads,
+    heads,
+    key_dim,
+    value_dim,
+    per_channel,
+    floor,
+    chunk,
+    *,
+    lengths=LENGTHS,
+    kind=PagedSequences,
+):
+    traffic = kind(lengths)
+    decays = heads * (key_dim if per_channel else 1)
+    widths = 2 * key_heads * key_dim + heads * value_dim, decays, heads
+    inputs = [traffic.inputs(width, seed) for seed, width in enumerate(widths)]
+    rates = np.geomspace(0.01, 30, heads)  # from nearly no forgetting to all of it
+    decay = Decay(put(ops, rates), put(ops, normal(decays)), floor)
+    states = traffic.states(ops, delta_state_floats(heads, key_dim, value_dim))
+
+    def step(out, batch, index):
+        ops.delta_rule(out, *(put(ops, x[index]) for x in inputs), decay, key_dim, states, batch)
+
+    return traffic.run(ops, chunk, heads * value_dim, step)
+
+
+def select(ops, heads, dim, pool, budget, lengths, chunk, *, kind=PagedSequences):
+    """Small whole numbers make scores exact, and full of ties. Unused places hold zero."""
+    traffic = kind(lengths)
+    pages = traffic.pages(ops, PAGE_TOKENS // pool * row_bytes(dim, ops.dtype))
+    cache, tails = ops.row_cache(pages, dim, pool), traffic.states(ops, 2 * pool * dim)
+    widths = dim, heads * dim, heads
+    keys, queries, weights = (traffic.inputs(n, seed).round() for seed, n in enumerate(widths))
+    gates, biases = put(ops, np.zeros((len(lengths) * chunk, dim))), put(ops, np.zeros((pool, dim)))
+
+    def step(out, batch, index):
+        rows = len(out)
+        shapes = (rows, budget + pool - 1), (rows, 1)
+        chosen = Selection(*(put(ops, np.zeros(shape), "int32") for shape in shapes))
+        ops.pool_keys(cache, put(ops, keys[index]), gates[:rows], biases, tails, batch)
+        ops.select_tokens(chosen, put(ops, queries[index]), put(ops, weights[index]), cache, batch)
+        out[:, :-1], out[:, -1:] = chosen
+
+    return traffic.run(ops, chunk, budget + pool, step)
+
+
+def attend_sparsely(ops, heads, rank, chunk, *, fp8=False, kind=PagedSequences):
+    traffic = kind([1, 19, 230])
+    budget = 150
+    pages = traffic.pages(ops, PAGE_TOKENS * row_bytes(rank, ops.dtype, fp8))
+    cache = ops.row_cache(pages, rank, fp8=fp8)
+    latents, queries = traffic.inputs(rank), traffic.inputs(heads * rank, 1)
+    latents[..., 128:] *= 1e-3
+
+    def step(out, batch, index):
+        positions, lasts = np.full((len(out), budget), 10**9), np.minimum(index[1], budget - 1)
+        for row, position in enumerate(index[1]):
+            chosen = np.random.default_rng(position).permutation(position + 1)[:budget]
+            positions[row, : len(chosen)] = np.sort(chosen)
+        selection = Selection(put(ops, positions, "int32"), put(ops, lasts[:, None], "int32"))
+        ops.write_rows(cache, put(ops, latents[index]), batch.slot_mapping)
+        ops.sparse_attention(out, put(ops, queries[index]), cache, selection, batch, rank**-0.5)
+
+    return traffic.run(ops, chunk, heads * rank, step)
+
+
+def sparse_mapping(rows, size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    return np.frombuffer(mmap.mmap(-1, rows * size, flags=flags), np.uint8).reshape(rows, size)
+
+
+def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=(), fp8=False):
+    """Returns outputs and log-sums for every token."""
+    traffic, width = PagedSequences(lengths), heads * head_dim
+    page_bytes = PAGE_TOKENS * kv_bytes_per_token(kv_heads, head_dim, ops.dtype, fp8)
+    cache = ops.kv_cache(traffic.pages(ops, page_bytes), kv_heads, head_dim, fp8)
+    q, k, v = (traffic.inputs(n * head_dim, i) for i, n in enumerate((heads, kv_heads, kv_heads)))
+    v[:, list(nan_at)] = np.nan
+
+    def step(out, batch, index):
+        ops.write_cache(cache, put(ops, k[index]), put(ops, v[index]), batch.slot_mapping)
+        queries = put(ops, q[index])
+        ops.attention(out[:, :width], queries, cache, batch, head_dim**-0.5, out[:, width:])
+
+    return traffic.run(ops, chunk, width + heads, step)

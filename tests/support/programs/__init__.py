@@ -1,0 +1,1 @@
+"""Scripts that tests run by path, in a process of their own. They import nothing from `support`."""

@@ -1,0 +1,1 @@
+"""Conversations, chat templates, tokenizers and replies to parse."""

@@ -1,0 +1,1 @@
+"""Drives a worker inside the test's own process."""

@@ -1,0 +1,232 @@
+"""Reasoning and tool calls out of text: every format, cut everywhere."""
+
+import json
+
+import hypothesis.strategies as st
+import pytest
+from hypothesis import given, settings
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
+from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS, Formats
+from stoker.text.replies.parser import ReplyParser, ReplyShape
+from support.text.parsing import CALLS, FORMATS, TOOLS, parse, parsed
+
+TAGGED = ["glm47", "glm45", "qwen3_coder"]
+
+
+def shape_of(name, stage="answer", reasoning="qwen3", **more):
+    return ReplyShape(REASONING_FORMATS[reasoning], stage, FORMATS[name], TOOLS, **more)
+
+
+def reply_in(name):
+    lead = "" if name == "llama3_json" else "Let me <look>."
+    return f"<think>\nHm, 1 < 2.\n</think>\n\n{lead}\n" + FORMATS[name].write(CALLS), lead
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
+    shape, (reply, lead) = shape_of(name, "undecided"), reply_in(name)
+    assert parsed(shape, reply) == ("Hm, 1 < 2.", lead, CALLS)
+    whole = parse(shape, reply)
+    assert parse(shape, *reply) == whole
+    for at in range(len(reply)):
+        assert parse(shape, reply[:at], reply[at:]) == whole
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("bound", [None, "calls"])
+def test_a_reply_that_a_limit_ends_anywhere_leaks_no_markup(name, bound):
+    shape, (reply, lead) = shape_of(name, "undecided", bound=bound), reply_in(name)
+    if bound:
+        reply, lead = reply.replace(lead + "\n", "") if lead else reply, ""
+    _, _, all_calls, _ = parse(shape, reply)
+    for at in range(len(reply)):
+        reasoning, text, calls, unfinished = parse(shape, reply[:at], cut=True)
+        assert (reasoning, text, calls, unfinished) == parse(shape, *reply[:at], cut=True)
+        assert "Hm, 1 < 2.".startswith(reasoning.removesuffix("<").rstrip())
+        if not (name == "llama3_json" and not bound and not calls):  # it may be plain JSON
+            assert lead.startswith(text.strip("<[\n")), reply[:at]
+        for (called, arguments), (want, whole) in zip(calls, all_calls, strict=False):
+            assert called == want
+            assert whole.startswith(arguments) or unfinished
+
+
+FRAGMENTS_TEXT = """<think> </think> <tool_call> </tool_call> <|tool_call|> <|python_tag|>
+    [TOOL_CALLS] [ARGS] [CALL_ID] <arg_key> </arg_key> <arg_value> </arg_value>
+    <function= </function> <parameter= </parameter>
+    {"name": "name" "edit" "now" "arguments": "parameters": {"name":"edit", "\\ud83d"
+    <tool_call>edit<arg_key>text</arg_key><arg_value> <function=edit><parameter=count> NaN 1e999
+    edit now text count maybe null < > { } [ ] , ; : " \\ 7 é"""
+FRAGMENTS = FRAGMENTS_TEXT.split()
+
+
+@settings(max_examples=1500)
+@given(
+    name=st.sampled_from(list(FORMATS)),
+    stage=st.sampled_from(["thinking", "undecided", "answer"]),
+    reasoning=st.sampled_from(list(REASONING_FORMATS)),
+    bound=st.sampled_from([None, None, "calls", "format", "strict"]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    kept=st.integers(0, 400),
+    noise=st.lists(st.sampled_from([*FRAGMENTS, " ", "\n"]) | st.text(max_size=2), max_size=25),
+)
+def test_any_text_parses_alike_however_it_is_cut(name, stage, reasoning, bound, flags, kept, noise):
+    cut, parallel, strict = flags
+    tools = {key: tool._replace(strict=strict) for key, tool in TOOLS.items()}
+    shape = shape_of(name, stage, reasoning, bound=bound, parallel=parallel)._replace(tools=tools)
+    chunks = [FORMATS[name].write(CALLS)[: kept % 300 * (kept < 300)], *noise]
+    whole = parse(shape, "".join(chunks), cut=cut)
+    assert parse(shape, *chunks, cut=cut) == whole == parse(shape, *"".join(chunks), cut=cut)
+    assert parallel or len(whole[2]) <= 1
+    json.dumps(whole, ensure_ascii=False).encode()
+    for _, arguments in whole[2][: -1 if cut else None]:
+        assert isinstance(json.loads(arguments), dict)
+
+
+_TEXTS = st.text(max_size=4) | st.lists(st.sampled_from([*FRAGMENTS, "'", "\n"])).map("".join)
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | _TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TEXTS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(arguments=st.dictionaries(_TEXTS, _JSON, max_size=3), indent=st.sampled_from([None, 1]))
+def test_valid_json_is_passed_on_as_it_was_written(arguments, indent):
+    written = json.dumps(arguments, indent=indent)
+    reply = FORMATS["hermes"].write([("edit", {})]).replace("{}", written)
+    assert parse(shape_of("hermes"), reply) == ("", "", [["edit", written]], False)
+
+
+@settings(max_examples=200)
+@given(name=st.sampled_from(list(FORMATS)), text=st.text() | st.text(' \n"\\<>/null0'))
+def test_strings_are_kept_exactly(name, text):
+    calls = [("edit", {"text": text, "count": 1})]
+    assert parsed(shape_of(name), FORMATS[name].write(calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize(
+    "key, written, value",
+    [
+        ("text", "00420", "00420"),
+        ("text", "false", "false"),
+        ("text", '"quoted"', '"quoted"'),
+        ("text", "null", "null"),
+        ("text", "", ""),
+        ("count", " 12 ", 12),
+        ("count", "soon", "soon"),
+        ("count", "1.5", "1.5"),
+        ("ratio", "3", 3),
+        ("ratio", "NaN", "NaN"),
+        ("on", "True", True),
+        ("items", "[1,", "[1,"),
+        ("maybe", "12", "12"),
+        ("maybe", "None", None),
+        ("mode", "true", "true"),
+        ("unlisted", '{"a": 1}', {"a": 1}),
+        ("unlisted", "word", "word"),
+    ],
+)
+def test_the_schema_decides_a_values_type(name, key, written, value):
+    ((_, got),) = parsed(shape_of(name), FORMATS[name].write([("edit", {key: written})]))[2]
+    assert got == {key: value} and type(got[key]) is type(value)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_long_argument_streams_as_it_is_made(name):
+    reply = FORMATS[name].write([("edit", {"text": "x" * 5000})])
+    parser, made, seen = ReplyParser(shape_of(name)), 0, 0
+    for char in reply:
+        parser.feed(char)
+        seen += sum(text.count("x") for kind, text in parser.take() if kind == "arguments")
+        made += char == "x"
+        assert made - seen <= 1  # the x of "text" may be waiting for the end of its key
+    assert seen == 5001
+
+
+NOW = [("now", {})]
+
+
+@pytest.mark.parametrize(
+    "name, reply, text, calls",
+    [
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "x"}', "", [("x", {"a": 1})]),
+        ("hermes", '<tool_call>{"name": "now"}</tool_call> Done.', "Done.", NOW),
+        ("hermes", '<tool_call>{"name": "now", "arguments": null}</tool_call>', "", NOW),
+        ("hermes", '<tool_call>[{"name": "now", "arguments": {}}]</tool_call>', "", NOW),
+        ("hermes", r'<tool_call>{"name": "x", "arguments": "{\"a\": 1}"}', "", [("x", {"a": 1})]),
+        (
+            "hermes",
+            '<tool_call>{"name":"x","arguments":{"a":"\n"</tool_call>',
+            "",
+            [("x", {"a": "\n"})],
+        ),
+        ("hermes", "Write <tool_call> and then JSON. <", "Write <tool_call> and then JSON. <", []),
+        ("hermes", "  plain \n", "  plain \n", []),
+        ("glm47", "The <tool_call> tag opens it.", "The <tool_call> tag opens it.", []),
+        ("glm47", "<tool_call>now\n</tool_call>", "", NOW),
+        ("qwen3_coder", "<function=now>\n</function>", "", NOW),
+        ("granite", '<tool_call>[{"name": "now", "arguments": {}}]', "", NOW),
+        ("granite", ' [{"name": "now", "arguments": {}}]', "", NOW),
+        ("granite", '[{"name": "Ada"}]', '[{"name": "Ada"}]', []),
+        ("granite", "[1] A note.", "[1] A note.", []),
+        (
+            "llama3_json",
+            '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}',
+            "",
+            NOW,
+        ),
+        ("llama3_json", '{"city": "Oslo", "name": "now"}', '{"city": "Oslo", "name": "now"}', []),
+        ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}, "id": "abcdefghi"}]', "", NOW),
+        ("mistral", "[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]now{}", "", NOW * 2),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_what_models_really_write(name, reply, text, calls):
+    assert parsed(shape_of(name), reply) == ("", text, calls)
+    assert parse(shape_of(name), *reply) == parse(shape_of(name), reply)
+
+
+@pytest.mark.parametrize(
+    "stage, reasoning, reply, want",
+    [
+        ("thinking", "glm45", "Hm.\n</think>Yes", ("Hm.\n", "Yes", [])),
+        ("thinking", "glm45", "Hm.<tool_call>now</tool_call>", ("Hm.", "", NOW)),
+        (
+            "thinking",
+            "deepseek_r1",
+            "<think>\nA <tool_call>now</think>\n\nB",
+            ("A <tool_call>now", "B", []),
+        ),
+        ("thinking", "qwen3", "No end", ("No end", "", [])),
+        ("undecided", "glm45", "\n<think>A</think>\nB", ("A", "B", [])),
+        ("undecided", "qwen3", "\n<thin> A <think>", ("", "\n<thin> A <think>", [])),
+        ("answer", "qwen3", "<think>A</think>", ("", "<think>A</think>", [])),
+    ],
+)
+def test_reasoning_begins_where_the_prompt_left_off(stage, reasoning, reply, want):
+    assert parsed(shape_of("glm47", stage, reasoning), reply) == want
+
+
+def test_one_call_is_whole_whatever_becomes_of_those_that_are_dropped():
+    reply = FORMATS["glm47"].write(NOW) + "<tool_call>edit<arg_key>te"
+    assert parsed(shape_of("glm47", parallel=False), reply) == ("", "", NOW)
+
+
+def test_an_answer_in_a_format_may_quote_markers():
+    reply = '{"how": "<tool_call>now</tool_call>"}'
+    shape = shape_of("glm47", "thinking", bound="format")
+    assert parsed(shape, f"<tool_call>now</think>{reply}") == ("<tool_call>now", reply, [])
+
+
+def test_flags_name_formats_and_markers():
+    config = {"reasoning_start_str": "[THINK]", "reasoning_end_str": "[/THINK]"}
+    formats = Formats(Settings(model="", tool_call_parser="HERMES", reasoning_config=config), "")
+    assert parsed(ReplyShape(formats.reasoning, "undecided"), "[THINK]a[/THINK]b") == ("a", "b", [])
+    assert formats.tools == TOOL_FORMATS["hermes"]
+    assert Formats(Settings(model="", tool_call_parser="none"), "<tool_call>").tools is None
+    with pytest.raises(StartupError, match=r"--reasoning-parser.*qwen3.*'qwen4'"):
+        Formats(Settings(model="", reasoning_parser="qwen4"), "")

@@ -1,0 +1,51 @@
+"""A request waits in the worker while its grammar compiles, and no other waits with it."""
+
+import threading
+
+from stoker import SamplingParams
+from stoker.contract.messages import Abort, ConstraintSpec, GrammarVocab, Request, Submit
+from stoker.worker.sampling.constraints import GrammarCompiler
+from stoker.worker.sampling.grammar_queue import GrammarQueue
+from support.processes import wait_for
+
+
+def test_in_the_worker_a_slow_grammar_delays_no_other_and_is_dropped_with_its_request(monkeypatch):
+    def submit(number, grammar):
+        wanted = ConstraintSpec(grammar, None, slow=grammar != "quick")
+        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], constraint=wanted))
+
+    def compile_grammar(self, grammar):
+        compiled.append(grammar)
+        return grammar == "quick" or finish.wait(60)
+
+    compiled, finish = [], threading.Event()
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_grammar)
+    monkeypatch.setattr(threading, "stack_size", lambda size: None)
+    gate, (slow, dropped, quick) = (
+        GrammarQueue(),
+        map(submit, range(3), ["slow", "dropped", "quick"]),
+    )
+    ready = gate.admit([GrammarVocab([b"a"], [], [0]), slow, dropped, quick], idle=True)
+    assert (ready or wait_for(lambda: gate.admit([], idle=True))) == [quick]
+    assert gate.admit([Abort([1])], idle=True) == [Abort([1])]
+    finish.set()
+    assert wait_for(lambda: gate.admit([], idle=True)) == [slow] and not gate.busy
+    assert sorted(compiled) == ["quick", "slow"]
+
+
+def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkeypatch):
+    def submit(number, grammar):
+        wanted = grammar and ConstraintSpec(grammar, None)
+        return Submit(Request(number, [0], 1, SamplingParams(), 0, [], constraint=wanted))
+
+    begun, compiled = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        GrammarCompiler, "compile", lambda self, grammar: begun.set() or compiled.wait(60)
+    )
+    monkeypatch.setattr(threading, "stack_size", lambda size: None)
+    gate, slow, free = GrammarQueue(), submit(1, "slow"), submit(2, None)
+    assert gate.admit([GrammarVocab([b"a"], [], [0]), slow, free], idle=True) == [free]
+    assert begun.wait(60)
+    assert gate.admit([Abort([1])], idle=False) == [Abort([1])] and gate.busy
+    compiled.set()
+    assert wait_for(lambda: gate.admit([], idle=True)) == [slow, Abort([1])] and not gate.busy
