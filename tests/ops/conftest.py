@@ -10,8 +10,33 @@ from support.kernels.triton_backend import triton_ops
 BACKENDS = [
     *instruction_sets(),
     *(pytest.param(build, marks=pytest.mark.full) for build in EMULATED),
-    pytest.param("triton", marks=[pytest.mark.full, pytest.mark.gpu]),
+    pytest.param("triton", marks=pytest.mark.gpu),
 ]
+# Triton's interpreter is slow, so `make test` gives it only these of the conformance cases.
+QUICK_ON_TRITON = {
+    "test_rms_norm[triton-36-12]",
+    "test_layer_norm[triton-12]",
+    "test_rope[triton-24-6]",
+    "test_activate[triton-37-silu]",
+    "test_add[triton-3-13]",
+    "test_one_gated_matrix_takes_any_activation[float32-triton-13-70-gelu_tanh]",
+    "test_clear[triton]",
+    "test_gather[triton]",
+    "test_embedding_returns_every_weight_exactly[float32-triton-shape0-bfloat16]",
+    "test_route[triton-True-True-5-2]",
+    "test_reweigh[triton]",
+    "test_score[triton-263-20]",
+    "test_an_fp8_cache_rounds_as_torch_does_and_saturates[triton]",
+    "test_streams[triton-3-21-2]",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_conformance = item.path.parent.name == "conformance"
+        if is_conformance and item.get_closest_marker("gpu") and item.name not in QUICK_ON_TRITON:
+            item.add_marker(pytest.mark.full)
 
 
 def make_ops(backend, dtype):
