@@ -140,6 +140,24 @@ class Abort(Message):
     ids: list[int]
 
 
+class Call(Message):
+    """The base of the messages that the worker answers, between two steps, with one `Reply`."""
+
+    call_id: int
+
+
+class ResetPrefixCache(Call):
+    """Empties the prefix cache. The result is false if running requests hold pages."""
+
+
+class Reply(Message):
+    """The worker's answer to the `Call` that has this id."""
+
+    call_id: int
+    result: Any = None
+    error: str | None = None  # why the call failed, if it did
+
+
 class Phase(Message):
     """Every rank says what it is doing during a start, as in `Progress.begin`."""
 
@@ -238,5 +256,6 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-ToWorker = Start | GrammarVocab | Pixels | Submit | Abort
-ToFront = Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report
+AnyCall = ResetPrefixCache  # the union of the concrete calls
+ToWorker = Start | GrammarVocab | Pixels | Submit | Abort | AnyCall
+ToFront = Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | Reply

@@ -13,13 +13,22 @@ import selectors
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any
 
 from msgspec.structs import replace
 
 from stoker.contract.errors import EngineError, StartupError, size_text
-from stoker.contract.messages import Capacity, GrammarVocab, Loading, Ready, Report, Request
+from stoker.contract.messages import (
+    AnyCall,
+    Capacity,
+    GrammarVocab,
+    Loading,
+    Ready,
+    Report,
+    Request,
+)
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
@@ -61,6 +70,7 @@ class Engine:
         self.live: dict[int, Choice] = {}
         self.failure: str | None = None
         self._ids = itertools.count()
+        self._call_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
         self._bar: Any = None
         self._cleanup = contextlib.ExitStack()
@@ -140,6 +150,21 @@ class Engine:
             choice.finish_reason = choice.finish_reason or "abort"
         self._retire(ended, abort=True)
 
+    def start_call(self, make_call: Callable[[int], AnyCall]) -> Future[list[Any]]:
+        """Sends a call to every replica, and returns a future of their results.
+
+        `make_call` builds the message from its id. The future completes inside `pump`, and raises
+        `EngineError` if a worker refuses the call, crashes twice on it, or cannot be restarted.
+        """
+        self.raise_if_failed()
+        return self.fleet.send_call(make_call(next(self._call_ids))).future
+
+    async def call(self, make_call: Callable[[int], AnyCall]) -> list[Any]:
+        """Awaits `start_call`, on the event loop that pumps this engine."""
+        import asyncio  # importing it at the top would delay the start of the workers
+
+        return await asyncio.wrap_future(self.start_call(make_call))
+
     def pump(self, *, wait: bool = False) -> None:
         """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
         if wait and not self.failure:
@@ -153,6 +178,7 @@ class Engine:
         self.failure = self.failure or reason
         for choice in list(self.live.values()):
             self.fail(choice, EngineError(f"The engine has stopped: {self.failure}."))
+        self.fleet.fail_calls(EngineError(f"The engine has stopped: {self.failure}."))
 
     def raise_if_failed(self) -> None:
         if self.failure:

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from tqdm import tqdm
 
 from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
+from stoker.contract.messages import AnyCall, ResetPrefixCache
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings, flag, merged
 from stoker.contract.speculation import SHORTHANDS
@@ -21,7 +22,7 @@ from stoker.contract.vllm.flags import FOREIGN, review
 from stoker.engine.engine import Engine
 from stoker.engine.outputs import RequestOutput, request_output
 from stoker.engine.prepare.prompts import Prompt
-from stoker.engine.thread import Call, EngineThread
+from stoker.engine.thread import EngineThread, Task
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 P = ParamSpec("P")
@@ -141,6 +142,17 @@ class LLM:
         rows = list(zip(conversations, each, strict=True))
         return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
 
+    @_known_arguments_only
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empties the prefix cache of every replica, and returns whether all were emptied.
+
+        The arguments are vLLM's and change nothing: calls to an `LLM` run one after another, so no
+        request is running, and there is no KV connector.
+        """
+        return all(self._thread.run(partial(_call_workers, self._engine, ResetPrefixCache)))
+
     def close(self) -> None:
         """Ends the worker and frees its memory now."""
         self._thread.close()
@@ -159,7 +171,8 @@ class LLM:
             isinstance(each, SamplingParams) for each in params
         ):
             raise ArgumentError(
-                f"sampling_params must be a SamplingParams or a list of them, not {short_repr(params)}."
+                "sampling_params must be a SamplingParams or a list of them, "
+                f"not {short_repr(params)}."
             )
         if len(params) != count:
             raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.")
@@ -193,7 +206,7 @@ def _answer(
     prepare: Callable[..., Prompt],
     rows: Sequence[tuple[Any, ...]],
     show_progress: bool,
-    call: Call[list[RequestOutput]],
+    call: Task[list[RequestOutput]],
 ) -> list[RequestOutput]:
     """Runs on the engine's thread. `prepare` makes a prompt from the values in each row."""
     prompts = []
@@ -217,6 +230,22 @@ def _answer(
     remaining = iter(choices)
     groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
     return [request_output(engine.tokenizer, group) for group in groups]
+
+
+def _call_workers(
+    engine: Engine, make_call: Callable[[int], AnyCall], task: Task[list[Any]]
+) -> list[Any]:
+    """Runs on the engine's thread, and returns each replica's result."""
+    results = engine.start_call(make_call)
+    try:
+        while not results.done():
+            engine.raise_if_failed()
+            if task.abandoned:
+                return []
+            engine.pump(wait=True)
+        return results.result()
+    finally:
+        results.cancel()
 
 
 def _source(prompt: Any) -> Any:

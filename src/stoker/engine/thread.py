@@ -21,10 +21,10 @@ WAKE_SECONDS = 0.1
 T = TypeVar("T")
 
 
-class Call(Generic[T]):
+class Task(Generic[T]):
     """One piece of work. It should return soon after `abandoned` becomes true."""
 
-    def __init__(self, work: Callable[["Call[T]"], T]) -> None:
+    def __init__(self, work: Callable[["Task[T]"], T]) -> None:
         self.abandoned = False
         self.work = work
         # A list of the one result, or the exception. Unlike `Event` and `Future`, this queue is
@@ -38,7 +38,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pid = os.getpid()
-        self._calls: queue.SimpleQueue[Call[Any] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_ended = False
         try:
@@ -47,13 +47,13 @@ class EngineThread:
             self._calls.put(None)
             raise
 
-    def run(self, work: Callable[[Call[T]], T]) -> T:
+    def run(self, work: Callable[[Task[T]], T]) -> T:
         """Returns what `work` returns on the thread, or raises what it raises."""
         if os.getpid() != self._pid:
             raise EngineError(
                 "This LLM belongs to the process that made it, and cannot be used after a fork."
             )
-        call = Call(work)
+        call = Task(work)
         try:
             self._calls.put(call)
             outcome = self._wait_for(call)
@@ -77,7 +77,7 @@ class EngineThread:
             with contextlib.suppress(queue.Empty):
                 self._ended.get(timeout=WAKE_SECONDS)
 
-    def _wait_for(self, call: Call[T]) -> list[T] | BaseException:
+    def _wait_for(self, call: Task[T]) -> list[T] | BaseException:
         while not (self._has_ended and call.outcome.empty()):
             with contextlib.suppress(queue.Empty):
                 return call.outcome.get(timeout=WAKE_SECONDS)

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stoker.contract.errors import StartupError
-from stoker.contract.messages import Capacity, RankInfo, Request
+from stoker.contract.errors import EngineError, StartupError
+from stoker.contract.messages import AnyCall, Capacity, RankInfo, Request, ResetPrefixCache
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import MOST_RANKS, Settings
 from stoker.engine.choice import Choice
+from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.replica import Owner, Replica
 
 if TYPE_CHECKING:
@@ -82,6 +83,21 @@ class Fleet:
             ready = [self._route(choices[0].request, ready)]
         (ready or self.replicas)[0].submit(choices)
 
+    def send_call(self, message: AnyCall) -> PendingCall:
+        """Sends the call to every replica."""
+        if isinstance(message, ResetPrefixCache):  # prompts routed from now on arrive after it
+            for seen in self._seen.values():
+                seen.clear()
+        call = PendingCall(message, self.replicas)
+        for replica in self.replicas:
+            replica.send_call(call)
+        return call
+
+    def fail_calls(self, error: EngineError) -> None:
+        for replica in self.replicas:
+            for call in list(replica.calls.values()):
+                call.fail(error)
+
     def poll(self) -> None:
         for replica in list(self.replicas):
             replica.poll()
@@ -92,6 +108,7 @@ class Fleet:
                 self._drop(replica)
 
     def close(self) -> None:
+        self.fail_calls(EngineError("The engine has stopped: it was shut down."))
         for replica in self.replicas:
             replica.close()
 
@@ -151,6 +168,8 @@ class Fleet:
         self._draining.pop(replica, None)
         del self._places[replica], self._seen[replica]
         replica.close()
+        for call in list(replica.calls.values()):
+            call.remove_replica(replica)
         for choice in replica.live.values():
             self.submit([choice])
 

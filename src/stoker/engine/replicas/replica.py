@@ -24,16 +24,19 @@ from stoker.contract.messages import (
     Pixels,
     RankInfo,
     Ready,
+    Reply,
     Report,
     Request,
     Scheduled,
     Start,
     Submit,
+    ToWorker,
 )
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.choice import Choice
+from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.isolation import Isolation
 from stoker.engine.replicas.ranks import (
     ABSENT_SECONDS,
@@ -86,8 +89,10 @@ class Replica:
         cluster: "Cluster | None",
         rank_info: Callable[["Replica"], RankInfo],
     ) -> None:
-        """Starts the processes, which then wait for `load`. `rank_info` gives rank 0's at each start."""
+        """Starts the processes, which then wait for `load`."""
         self.live: dict[int, Choice] = {}  # oldest first
+        self.calls: dict[int, PendingCall] = {}  # by id, until this replica has replied
+        self._owed_replies: set[int] = set()  # ids of the calls that the current worker was sent
         self.latest: Scheduled | Report = _IDLE  # the newest word of the batch and the cache
         self.pages = 0  # in its cache, known once it has been ready
         self.stage: Stage = "loading"
@@ -120,6 +125,14 @@ class Replica:
         if held and abort and self.stage == "serving":
             self._send(Abort(held))
 
+    def send_call(self, call: PendingCall) -> None:
+        """Sends the call to the worker, or holds it until a worker that is starting is ready."""
+        call_id = call.message.call_id
+        self.calls[call_id] = call
+        call.future.add_done_callback(lambda _: self.calls.pop(call_id, None))
+        if self.stage == "serving":
+            self._send_call(call)
+
     def poll(self) -> None:
         if self.stage in ("loading", "probing", "serving"):
             self._listen()
@@ -151,7 +164,7 @@ class Replica:
         now = time.monotonic()
         if messages:
             owed = self.live or self.stage != "serving" or isinstance(messages[-1], Scheduled)
-            self._deadline = now + self._patience if owed else math.inf
+            self._deadline = now + self._patience if owed or self._owed_replies else math.inf
         elif now - self._listened > ABSENT_SECONDS:  # Ctrl-Z or `docker pause` stopped us both
             self._deadline = max(self._deadline, now + self._patience)
         self._listened = now
@@ -170,6 +183,10 @@ class Replica:
                 self.latest = message
                 self._fruitless *= not message.outputs
                 self._owner.absorb(message)
+            case Reply():
+                self._owed_replies.discard(message.call_id)
+                if call := self.calls.pop(message.call_id, None):
+                    call.add_reply(self, message)
             case Capacity() | Loading() | Ready() if not self.has_served:
                 self._owner.loading(message)
         if isinstance(message, Ready):
@@ -193,6 +210,8 @@ class Replica:
         self.stage, self.has_served = "serving", True
         self._probe_first = self._vocabulary_sent = False
         self._fruitless *= bool(self.live)
+        for call in self.calls.values():
+            self._send_call(call)
         # Streams that were under way go first.
         self._resume(sorted(self.live.values(), key=lambda choice: choice.started_at is None))
 
@@ -205,7 +224,11 @@ class Replica:
         groups = itertools.groupby(choices, key=lambda choice: id(choice.prompt))
         self._send(*(message for _, group in groups for message in _submission(*group)))
 
-    def _send(self, *messages: Pixels | Submit | Abort | GrammarVocab) -> None:
+    def _send_call(self, call: PendingCall) -> None:
+        self._owed_replies.add(call.message.call_id)
+        self._send(call.message)
+
+    def _send(self, *messages: ToWorker) -> None:
         """The worker answers every message, so a silence counts even if the client then leaves."""
         if messages:
             self._ranks.send(*messages)
@@ -216,6 +239,10 @@ class Replica:
         if not self.has_served:
             self._give_up(death.failed_start)
             return
+        for call_id in self._owed_replies:
+            if call := self.calls.get(call_id):
+                call.record_crash(self, cause)
+        self._owed_replies.clear()
         suspects = [each for each, _, _ in death.step if each in self.live]
         culprit = self._isolation.crashed(death.step, set(self.live))
         if culprit is not None:
