@@ -110,6 +110,18 @@ class PagePool:
             del self._idle[page], self._snapshot_in[page]
             self._empty.append(page)
 
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached page and snapshot. Returns false instead if a page is held."""
+        if self._holders:
+            return False
+        for key in list(self._snapshots):
+            self.forget_snapshot(key)
+        for page in self._idle:
+            self.retract(page)
+            self._empty.append(page)
+        self._idle.clear()
+        return True
+
     def check_idle(self) -> None:
         """With no sequence running, every page that was ever used is empty or cached."""
         if self._holders or len(self._empty) + len(self._idle) != self._untouched:

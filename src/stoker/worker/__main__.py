@@ -13,7 +13,7 @@ import time
 
 from stoker.contract.channel import StepNote
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Capacity, Failed, Loading, Ready, Scheduled, Start
+from stoker.contract.messages import Call, Capacity, Failed, Loading, Ready, Scheduled, Start
 from stoker.parallel.control import ControlChannel
 from stoker.worker.faults import one_line
 from stoker.worker.front_link import FrontLink
@@ -52,7 +52,10 @@ def serve(front: FrontLink, start: Start, note: StepNote) -> None:
             front.pulse()  # a grammar is compiling
             continue
         for message in messages:
-            worker.handle(message)
+            if isinstance(message, Call):
+                front.tell(worker.answer(message))
+            else:
+                worker.handle(message)
         plan = worker.scheduler.plan()
         note.write(worker.shape(plan))
         running = len(worker.scheduler.running)

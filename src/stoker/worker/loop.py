@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from stoker.contract.channel import StepShape
 from stoker.contract.messages import (
     Abort,
+    Call,
     Capacity,
     Loading,
     RankInfo,
+    Reply,
     Report,
     Request,
     StepOutput,
@@ -84,6 +86,10 @@ class Worker:
         else:
             for request_id in message.ids:
                 self.scheduler.remove(request_id)
+
+    def answer(self, call: Call) -> Reply:
+        """Runs a `ResetPrefixCache`, which is the only call so far."""
+        return Reply(call.call_id, result=self.scheduler.pool.reset_prefix_cache())
 
     def run(self, plan: StepPlan) -> Report:
         """On a GPU or under a pipeline, the outputs are those of an earlier step, if of any."""

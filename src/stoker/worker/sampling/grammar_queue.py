@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stoker.contract.messages import Abort, ConstraintSpec, GrammarVocab, Pixels, Submit
+from stoker.contract.messages import Abort, Call, ConstraintSpec, GrammarVocab, Pixels, Submit
 from stoker.worker.sampling.constraints import GrammarCompiler
 
 KEPT_GRAMMARS = 32
@@ -35,15 +35,17 @@ class GrammarQueue:
     def busy(self) -> bool:
         return bool(self._held)
 
-    def admit(self, messages: list[Any], *, idle: bool) -> list[Submit | Abort]:
+    def admit(self, messages: list[Any], *, idle: bool) -> list[Submit | Abort | Call]:
         """The messages that the scheduler can take now, of these and of those held."""
-        ready: list[Submit | Abort] = []
+        ready: list[Submit | Abort | Call] = []
         for message in messages:
             if isinstance(message, GrammarVocab):
                 self._lexicon = GrammarCompiler(message)
                 self._compile = lru_cache(KEPT_GRAMMARS)(self._lexicon.compile)
             elif isinstance(message, Pixels):
                 self._pixels[message.digest] = message
+            elif isinstance(message, Call):
+                ready.append(message)
             elif isinstance(message, Abort):
                 ready.append(message)
                 self._abort(message.ids)
