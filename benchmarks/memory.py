@@ -30,7 +30,7 @@ from heavy import CHAT, COMPLETIONS, INPUTS, WITH_SLOW_RESOLVER, Input, Outcome
 from heavy_model import FLAGS, write_model
 from launch import launch
 
-from stoker.contract.files import allow_many_files
+from stoker.system.limits import allow_many_files
 
 AT_ONCE = 8
 CAP_MIB, PEAK_MIB, KEPT_MIB, LONGEST_WAIT = 2048, 600, 100, 0.5

@@ -29,7 +29,7 @@ def mebibytes(pids: set[int], field: str) -> float:
 
 
 def rate(llm: LLM, prompt_tokens: int, new_tokens: int) -> float:
-    prompt = random.choices(range(llm._engine.plan.vocab_size), k=prompt_tokens)
+    prompt = random.choices(range(llm._engine.capacity.vocab_size), k=prompt_tokens)
     began = time.perf_counter()
     llm.generate([prompt], SamplingParams(max_tokens=new_tokens, ignore_eos=True), use_tqdm=False)
     return max(prompt_tokens, new_tokens) / (time.perf_counter() - began)
@@ -54,7 +54,7 @@ def main() -> None:
                 args.model, quantization=args.quantization, kv_cache_memory_bytes=1 << 28, **sizes
             )
             running[layout] = cleanup.enter_context(llm)
-            plan, ranks = llm._engine.plan, workers() - before
+            plan, ranks = llm._engine.capacity, workers() - before
             rows[layout] = [plan.weight_bytes / 2**20, mebibytes(ranks, "VmRSS")]
             rows[layout] += mebibytes(ranks, "VmHWM"), plan.pages * llm._engine.settings.page_tokens
         for shape in ((1, NEW_TOKENS), (PROMPT_TOKENS, 1)) * bool(args.rounds):

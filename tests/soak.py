@@ -17,7 +17,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from stoker.contract.files import allow_many_files
+from stoker.system.limits import allow_many_files
 from support.checkpoints.tiny import write_hybrid
 from support.files import ROOT
 from support.http.server import in_flight, restarts, serve

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from stoker.cli.args.parser import Parser
 from stoker.contract.errors import EngineError, StartupError, explained, short_repr
 from stoker.contract.settings import version
-from stoker.contract.streams import open_missing_streams
+from stoker.system.streams import open_missing_streams
 
 # Each module has `add_arguments(parser)`, and `run(args)`, which returns the exit status.
 COMMANDS = {

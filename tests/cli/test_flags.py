@@ -13,7 +13,7 @@ from stoker.__main__ import COMMANDS, main
 from stoker.cli.args import flags
 from stoker.cli.args.parser import Parser, amount
 from stoker.contract.vllm.flag_names import VLLM_FLAGS, is_vllm_flag
-from stoker.contract.vllm.flags import review
+from stoker.contract.vllm.flags import check_vllm_flags
 from support.commands import parse_flags
 from support.files import outside_file
 from support.http.server import serve
@@ -201,7 +201,9 @@ def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
 
 def test_harmless_values_get_one_line_each(caplog):
     with caplog.at_level(logging.INFO, "stoker"):
-        review({"tokenizer_mode": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"})
+        check_vllm_flags(
+            {"tokenizer_mode": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"}
+        )
     assert len(caplog.messages) == 3
 
 

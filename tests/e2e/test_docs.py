@@ -10,7 +10,7 @@ import pytest
 from stoker.cli.args import flags
 from stoker.cli.args.parser import Parser
 from stoker.contract.settings import flag
-from stoker.contract.vllm.flags import FOREIGN
+from stoker.contract.vllm.flags import UNUSED_FLAGS
 from support.commands import ENVIRONMENT, STOKER
 from support.files import ROOT, SMOL, downloaded
 from support.http.server import serve
@@ -106,4 +106,4 @@ def test_every_flag_is_documented():
         re.findall(r"--(?:no-)?([a-z0-9-]+)", " ".join(parsed([])[0]._option_string_actions))
     )
     assert named(PAGES["usage.md"] + PAGES["parallelism.md"] + PAGES["vllm.md"]) == real - {"help"}
-    assert {flag(name)[2:] for name in FOREIGN} <= named(PAGES["vllm.md"])
+    assert {flag(name)[2:] for name in UNUSED_FLAGS} <= named(PAGES["vllm.md"])

@@ -95,7 +95,7 @@ def test_from_the_prefix_cache(settings, alone):
     with LLM(**settings) as llm:
         cold, warm = generate(llm), generate(llm)
     reused = [[result.num_cached_tokens for result in results] for results in (cold, warm)]
-    if llm._engine.plan.state_bytes:
+    if llm._engine.capacity.state_bytes:
         assert reused == [[0, 0, 0, 0], [272, 64, 0, 0]]
     else:
         assert reused == [[0, 64, 0, 0], [288, 80, 16, 0]]
@@ -124,7 +124,7 @@ class Preemptions(Observer):
 @pytest.mark.parametrize("caching", [False, True])
 def test_after_preemption(settings, alone, caching):
     with LLM(**settings) as llm:
-        page_bytes = llm._engine.plan.cache_bytes // llm._engine.plan.pages
+        page_bytes = llm._engine.capacity.cache_bytes // llm._engine.capacity.pages
     scoring = [replace(params, prompt_logprobs=1) for params in PARAMS]
     with LLM(
         **settings, kv_cache_memory_bytes=28 * page_bytes, enable_prefix_caching=caching

@@ -16,7 +16,7 @@ from functools import partial
 import httpx
 import pytest
 
-from stoker.contract.streams import BACKLOG_BYTES
+from stoker.system.streams import BACKLOG_BYTES
 from support.commands import STOKER
 from support.faults import actions
 from support.faults.injection import Faults

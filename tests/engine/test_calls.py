@@ -29,7 +29,7 @@ def worker_pid(engine):
 
 
 def pump_until(engine, condition):
-    wait_for(lambda: engine.pump() or condition())
+    wait_for(lambda: engine.poll() or condition())
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_a_reset_is_refused_while_a_request_runs(tiny):
 
 def test_an_awaited_call_gives_its_results_and_a_cancelled_one_leaves_nothing(engine):
     async def scenario():
-        asyncio.get_running_loop().add_reader(engine.fileno(), engine.pump)
+        asyncio.get_running_loop().add_reader(engine.fileno(), engine.poll)
         os.kill(worker_pid(engine), signal.SIGSTOP)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(engine.call(ResetPrefixCache), 0.05)

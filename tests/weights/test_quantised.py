@@ -168,7 +168,9 @@ def test_rounding_a_real_model_while_it_loads(kind, size, bound):
         in_prompt, _ = logprob_errors(
             llm, load_oracle(folder), prose_tokens(folder), 1, alternatives=0
         )
-        assert llm._engine.plan.weight_bytes < size * (folder / "model.safetensors").stat().st_size
+        assert (
+            llm._engine.capacity.weight_bytes < size * (folder / "model.safetensors").stat().st_size
+        )
     assert in_prompt.mean() < bound
 
 

@@ -14,7 +14,7 @@ from stoker.api.web.options import ServerOptions
 from stoker.cli.args import flags
 from stoker.cli.args.parser import Parser
 from stoker.contract.errors import StartupError
-from stoker.contract.streams import stop_waiting_for_stderr
+from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
 

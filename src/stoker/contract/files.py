@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,13 +68,6 @@ def read_image_settings(folder: Path) -> dict[str, Any]:
     if not isinstance(stated, dict):
         stated = read_json(folder / "preprocessor_config.json", optional=True)
     return {name: value for name, value in (processor | stated).items() if value is not None}
-
-
-def allow_many_files() -> None:
-    """Each request in flight holds a socket, and a thousand pass the usual soft limit."""
-    with contextlib.suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Tracks every live choice: gives it to a replica, and turns that replica's reports into text.
 
-The engine does no waiting of its own. The HTTP server calls `pump` when the engine's descriptor is
+The engine does no waiting of its own. The HTTP server calls `poll` when the engine's descriptor is
 readable and every `TICK_SECONDS`, and `LLM` calls it in a loop.
 """
 
@@ -30,10 +30,10 @@ from stoker.contract.messages import (
     Request,
 )
 from stoker.contract.settings import Settings
-from stoker.engine.choice import Choice
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
 from stoker.engine.replicas.fleet import Fleet
+from stoker.engine.request_state import RequestState
 from stoker.models.resolve import resolve
 from stoker.text.loading import open_text
 
@@ -47,18 +47,18 @@ class Observer:
 
     def stepped(self, report: Report) -> None: ...
 
-    def started(self, choice: Choice) -> None: ...
+    def started(self, choice: RequestState) -> None: ...
 
-    def gained(self, choice: Choice, tokens: int, now: float) -> None:
+    def gained(self, choice: RequestState, tokens: int, now: float) -> None:
         """Called while `choice.last_token_at` still refers to the tokens before these."""
 
-    def finished(self, choice: Choice) -> None: ...
+    def finished(self, choice: RequestState) -> None: ...
 
     def restarted(self) -> None: ...
 
 
 class Engine:
-    plan: Capacity  # set by `wait_until_ready`, as are the next
+    capacity: Capacity  # set by `wait_until_ready`, as are the next
     prompts: PromptChecker
     phases: dict[str, float]  # the seconds that each part of the worker's start took
 
@@ -67,7 +67,7 @@ class Engine:
         self.settings = settings
         self._began = time.monotonic()
         self.observer = Observer()
-        self.live: dict[int, Choice] = {}
+        self.live: dict[int, RequestState] = {}
         self.failure: str | None = None
         self._ids = itertools.count()
         self._call_ids = itertools.count()
@@ -92,31 +92,31 @@ class Engine:
             raise
 
     def fileno(self) -> int:
-        """Readable when `pump` has something to do."""
+        """Readable when `poll` has something to do."""
         return self._selector.fileno()
 
     def wait_until_ready(self) -> None:
         try:
             while self.fleet.resizing:
-                self.pump(wait=True)
+                self.poll(wait=True)
                 if self.failure:
                     raise StartupError(self.failure)
         finally:
             if self._bar is not None:
                 self._bar.close()
-        if (pages := min(self._final_pages)) != self.plan.pages:
-            size = self.plan.cache_bytes // self.plan.pages * pages
-            self.plan = replace(self.plan, pages=pages, cache_bytes=size)
+        if (pages := min(self._final_pages)) != self.capacity.pages:
+            size = self.capacity.cache_bytes // self.capacity.pages * pages
+            self.capacity = replace(self.capacity, pages=pages, cache_bytes=size)
             tokens = pages * self.settings.page_tokens
             log.info("Cache: %s for %d tokens, as measured on the GPU", size_text(size), tokens)
-        self.fleet.settle(self.plan)
+        self.fleet.settle(self.capacity)
         rest = max(0, time.monotonic() - self._began - sum(self.phases.values()))
         phases = {"imports and downloads": rest} | self.phases
         log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in phases.items()))
 
     def submit(
         self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""
-    ) -> list[Choice]:
+    ) -> list[RequestState]:
         """`n` choices for each prompt, in order. `notify` is called whenever one changes."""
         self.raise_if_failed()
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
@@ -134,7 +134,7 @@ class Engine:
                     *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.image_tiles),
                     *(prompt.constraint, prompt.bad_words, prompt.priority),
                 )
-                choices.append(Choice(request, prompt, self.tokenizer, notify, scorer))
+                choices.append(RequestState(request, prompt, self.tokenizer, notify, scorer))
                 if sent.prompt_logprobs is not None:
                     scorer, sent = choices[-1], copy.copy(sent)
                     sent.prompt_logprobs = None
@@ -143,7 +143,7 @@ class Engine:
             self.fleet.submit(list(siblings))
         return choices
 
-    def abort(self, choices: Iterable[Choice]) -> None:
+    def abort(self, choices: Iterable[RequestState]) -> None:
         """Ends those that are still live."""
         ended = [choice for choice in choices if choice.request.id in self.live]
         for choice in ended:
@@ -153,7 +153,7 @@ class Engine:
     def start_call(self, make_call: Callable[[int], AnyCall]) -> Future[list[Any]]:
         """Sends a call to every replica, and returns a future of their results.
 
-        `make_call` builds the message from its id. The future completes inside `pump`, and raises
+        `make_call` builds the message from its id. The future completes inside `poll`, and raises
         `EngineError` if a worker refuses the call, crashes twice on it, or cannot be restarted.
         """
         self.raise_if_failed()
@@ -165,7 +165,7 @@ class Engine:
 
         return await asyncio.wrap_future(self.start_call(make_call))
 
-    def pump(self, *, wait: bool = False) -> None:
+    def poll(self, *, wait: bool = False) -> None:
         """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
         if wait and not self.failure:
             self._selector.select(TICK_SECONDS)
@@ -228,7 +228,7 @@ class Engine:
             if not (choice := self.live.get(output.id)):
                 continue
             before = len(choice.tokens)
-            choice.absorb(output)
+            choice.add_output(output)
             if len(choice.tokens) > before:
                 self.observer.gained(choice, len(choice.tokens) - before, now)
                 choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
@@ -237,7 +237,7 @@ class Engine:
             else:
                 choice.notify()
 
-    def fail(self, choice: Choice, error: EngineError) -> None:
+    def fail(self, choice: RequestState, error: EngineError) -> None:
         choice.finish_reason, choice.error = "error", error
         self._retire([choice], abort=True)
 
@@ -245,7 +245,7 @@ class Engine:
         self.observer.restarted()
 
     def _accept(self, plan: Capacity) -> None:
-        self.plan = plan
+        self.capacity = plan
         eos = self.tokenizer.eos_id
         ends = self._end_tokens if eos is None else self._end_tokens | {eos}
         self.prompts = PromptChecker(
@@ -280,7 +280,7 @@ class Engine:
                 *(plan.max_model_len, plan.model_limit),
             )
 
-    def _retire(self, choices: list[Choice], *, abort: bool) -> None:
+    def _retire(self, choices: list[RequestState], *, abort: bool) -> None:
         for replica in self.replicas:
             replica.remove((choice.request.id for choice in choices), abort=abort)
         for choice in choices:

@@ -16,13 +16,13 @@ from stoker.contract.messages import AnyCall, ResetPrefixCache
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings, flag, merged
 from stoker.contract.speculation import SHORTHANDS
-from stoker.contract.streams import open_missing_streams
 from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
-from stoker.contract.vllm.flags import FOREIGN, review
+from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
 from stoker.engine.engine import Engine
 from stoker.engine.outputs import RequestOutput, request_output
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.thread import EngineThread, Task
+from stoker.system.streams import open_missing_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 P = ParamSpec("P")
@@ -183,7 +183,9 @@ def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
     if not isinstance(model, str | os.PathLike):
         raise _SettingError(f"model must be a Hub id or a folder, not {short_repr(model)}")
     own = Settings.__struct_fields__
-    accepted = {flag(name): name for name in (*own, *SHORTHANDS, *FOREIGN, "disable_log_stats")}
+    accepted = {
+        flag(name): name for name in (*own, *SHORTHANDS, *UNUSED_FLAGS, "disable_log_stats")
+    }
     for name, value in arguments.items():
         if name in accepted.values():
             continue
@@ -193,7 +195,7 @@ def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
             raise _SettingError(f"LLM has no argument {short_repr(name)}{hint}")
         if value is not None:
             raise _SettingError(f"LLM does not support vLLM's argument {short_repr(name)}")
-    review(arguments)
+    check_vllm_flags(arguments)
     given = {name: arguments[name] for name in own if arguments.get(name) is not None}
     keys = {key: arguments.get(name) for name, key in SHORTHANDS.items()}
     if stated := {key: value for key, value in keys.items() if value is not None}:
@@ -220,7 +222,7 @@ def _answer(
         try:
             choices = engine.submit(prompts, notify=lambda: None)
             while engine.live and not call.abandoned and not engine.failure:
-                engine.pump(wait=True)
+                engine.poll(wait=True)
                 bar.update(total - len(engine.live) - bar.n)
         finally:
             engine.abort(list(engine.live.values()))
@@ -242,7 +244,7 @@ def _call_workers(
             engine.raise_if_failed()
             if task.abandoned:
                 return []
-            engine.pump(wait=True)
+            engine.poll(wait=True)
         return results.result()
     finally:
         results.cancel()

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from stoker.contract.messages import Score
-from stoker.engine.choice import Choice
+from stoker.engine.request_state import RequestState
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
@@ -48,12 +48,12 @@ def logprob_table(tokenizer: Tokenizer, token: int, score: Score) -> dict[int, L
     return {key: Logprob(*entry, tokenizer.token_text(key)) for key, entry in entries.items()}
 
 
-def prompt_logprobs(tokenizer: Tokenizer, choice: Choice) -> list[dict[int, Logprob] | None]:
+def prompt_logprobs(tokenizer: Tokenizer, choice: RequestState) -> list[dict[int, Logprob] | None]:
     pairs = zip(choice.prompt.tokens[1:], choice.prompt_scores, strict=False)
     return [None, *(logprob_table(tokenizer, token, score) for token, score in pairs)]
 
 
-def request_output(tokenizer: Tokenizer, choices: list[Choice]) -> RequestOutput:
+def request_output(tokenizer: Tokenizer, choices: list[RequestState]) -> RequestOutput:
     """For the finished choices of one prompt."""
     first = choices[0]
     params = first.prompt.params

@@ -15,7 +15,7 @@ from typing import Any
 
 from stoker.contract.channel import Inbox, StepNote, StepShape, frame, memory_file
 from stoker.contract.messages import Failed, ToFront, ToWorker
-from stoker.contract.streams import child_output
+from stoker.system.streams import child_output
 
 _children: "weakref.WeakSet[Child]" = weakref.WeakSet()
 

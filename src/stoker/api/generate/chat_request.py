@@ -14,7 +14,7 @@ from stoker.api.web.http import Json, convert
 from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError, short_repr
 from stoker.contract.params import SamplingParams, StructuredOutputs, number
-from stoker.engine.prepare.constraints import ConstraintBuilder, unusable
+from stoker.engine.prepare.constraints import ConstraintBuilder, grammar_error
 from stoker.engine.prepare.prompts import Prompt
 from stoker.text.chat.template import Rendered
 from stoker.text.chat.tool_lists import as_function
@@ -194,11 +194,11 @@ def _with_grammar(constraint: ConstraintBuilder, shape: ReplyShape) -> tuple[Rep
     grammar_of = partial(
         calls_grammar, shape.calls, parallel=shape.parallel, after_text=shape.bound == "strict"
     )
-    vet = partial(constraint.vet, stage=shape.stage)
+    vet = partial(constraint.check_grammar, stage=shape.stage)
     try:
         tools, grammar = fitted(shape.calls, list(shape.tools.values()), grammar_of, vet)
     except (ValueError, RecursionError) as error:
-        raise unusable("tools", error) from None
+        raise grammar_error("tools", error) from None
     return shape._replace(tools={tool.name: tool for tool in tools}), grammar
 
 
@@ -211,4 +211,4 @@ def _calls_or_format(
     try:
         return StructuredOutputs(grammar=either(answer_grammar(params.structured_outputs), calls))
     except (ValueError, RecursionError) as error:
-        raise unusable(field, error) from None
+        raise grammar_error(field, error) from None

@@ -13,8 +13,8 @@ from stoker.api.web.intake import current_visit
 from stoker.api.web.service import Service
 from stoker.contract.errors import short_repr
 from stoker.contract.messages import FinishReason
-from stoker.engine.choice import Choice
 from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.request_state import RequestState
 from stoker.text.replies.parser import Piece, ReplyParser, ReplyShape
 
 # The most that a stream is given at once, so that one that has fallen behind catches up in pieces
@@ -34,7 +34,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> RequestState:
         return self.reader.choice
 
     @property
@@ -55,7 +55,7 @@ class Update(NamedTuple):
 class Reader:
     """Keeps a place in one choice, and parses what it passes."""
 
-    def __init__(self, number: int, choice: Choice, shape: ReplyShape) -> None:
+    def __init__(self, number: int, choice: RequestState, shape: ReplyShape) -> None:
         self.number = number  # the choice's index in the reply
         self.choice, self.shape = choice, shape
         self.parser = ReplyParser(shape)
@@ -168,7 +168,7 @@ class Job:
             self.abort()
 
 
-def _raise_if_cut_short(choices: list[Choice]) -> None:
+def _raise_if_cut_short(choices: list[RequestState]) -> None:
     for choice in choices:
         if choice.error:
             raise choice.error

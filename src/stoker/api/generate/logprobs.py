@@ -5,8 +5,8 @@ from typing import Any
 
 from stoker.api.web.http import Json
 from stoker.api.web.lazy_json import long_list
-from stoker.engine.choice import Choice
 from stoker.engine.outputs import Logprob, logprob_table
+from stoker.engine.request_state import RequestState
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
@@ -20,7 +20,7 @@ def label(tokenizer: Tokenizer, token: int, as_id: bool) -> str:
 
 
 def logprob_entries(
-    tokenizer: Tokenizer, choice: Choice, span: slice, as_ids: bool = False
+    tokenizer: Tokenizer, choice: RequestState, span: slice, as_ids: bool = False
 ) -> list[Json]:
     """The list is empty if the request asked for no log-probabilities."""
 
@@ -37,7 +37,7 @@ def logprob_entries(
     ]
 
 
-def span_list(choice: Choice, span: slice, make: Callable[[slice], list[Any]]) -> Any:
+def span_list(choice: RequestState, span: slice, make: Callable[[slice], list[Any]]) -> Any:
     """A `long_list` with an item for each scored token of a span. `make` gets parts of the span."""
     places, params = range(len(choice.scores))[span], choice.prompt.params
     alternatives = len(params.logprob_token_ids or ()) or params.logprobs or 0
@@ -48,7 +48,7 @@ def span_list(choice: Choice, span: slice, make: Callable[[slice], list[Any]]) -
     return long_list(len(places), part, 4 * (1 + alternatives))
 
 
-def prompt_tables(tokenizer: Tokenizer, choice: Choice) -> Any:
+def prompt_tables(tokenizer: Tokenizer, choice: RequestState) -> Any:
     """A `long_list` of vLLM's `prompt_logprobs`. The first token has no table."""
     tokens, scores, params = choice.prompt.tokens, choice.prompt_scores, choice.prompt.params
 

@@ -79,7 +79,7 @@ def check_fan_out(prompts: int, params: SamplingParams) -> None:
 
 def refuse_long_ids(engine: Engine, prompt: Any) -> None:
     """Refuses token ids that are far too many before the checks of their types copy them."""
-    context = engine.plan.max_model_len
+    context = engine.capacity.max_model_len
     if isinstance(prompt, list) and prompt:
         for ids in prompt[:MAX_CHOICES] if isinstance(prompt[0], list) else [prompt]:
             if isinstance(ids, list) and len(ids) > context and isinstance(ids[0], int):

@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from stoker.api.observe.buckets import buckets
 from stoker.api.observe.speculation import DraftMetrics
 from stoker.contract.messages import FinishReason, Report
-from stoker.engine.choice import Choice
 from stoker.engine.engine import Engine, Observer
+from stoker.engine.request_state import RequestState
 
 HIT_RATE_REQUESTS = 1000  # the log line's hit rate covers this many recent requests
 
@@ -31,8 +31,8 @@ class _CacheConfig(Collector):
             "engine": "0",
             "block_size": str(engine.settings.page_tokens),
             # As in vLLM, this is the sum over the replicas.
-            "num_gpu_blocks": str(sum(replica.pages for replica in engine.replicas)),
-            "cache_dtype": engine.plan.cache_dtype,
+            "num_gpu_blocks": str(sum(replica.num_pages for replica in engine.replicas)),
+            "cache_dtype": engine.capacity.cache_dtype,
             "enable_prefix_caching": str(engine.settings.enable_prefix_caching),
         }
         family = Metric("vllm:cache_config_info", "The cache's settings.", "gauge")
@@ -100,7 +100,7 @@ class Metrics(Observer):
             reason: ended.labels(**self._labels, finished_reason=reason)
             for reason in (*get_args(FinishReason), "repetition")
         }
-        context = engine.plan.max_model_len
+        context = engine.capacity.max_model_len
         self._histograms = {
             name: self._metric(Histogram, name, about, buckets=buckets(name, context))
             for name, about in {
@@ -155,7 +155,7 @@ class Metrics(Observer):
         if report.tokens:
             self._observe(iteration_tokens_total=report.tokens)
 
-    def started(self, choice: Choice) -> None:
+    def started(self, choice: RequestState) -> None:
         tokens, cached = len(choice.prompt.tokens), choice.cached_tokens
         self._prompt_tokens += tokens - cached
         self._counts["prompt_tokens"].inc(tokens)
@@ -165,7 +165,7 @@ class Metrics(Observer):
             self._counts["prefix_cache_queries"].inc(tokens)
             self._counts["prefix_cache_hits"].inc(cached)
 
-    def gained(self, choice: Choice, tokens: int, now: float) -> None:
+    def gained(self, choice: RequestState, tokens: int, now: float) -> None:
         self._generated_tokens += tokens
         self._counts["generation_tokens"].inc(tokens)
         if choice.last_token_at is None:
@@ -173,7 +173,7 @@ class Metrics(Observer):
         else:
             self._observe(inter_token_latency_seconds=now - choice.last_token_at)
 
-    def finished(self, choice: Choice) -> None:
+    def finished(self, choice: RequestState) -> None:
         now, made = time.monotonic(), len(choice.tokens)
         started = choice.started_at or now
         first, last = choice.first_token_at or now, choice.last_token_at or now
@@ -226,18 +226,18 @@ class Metrics(Observer):
         self._prompt_tokens = self._generated_tokens = self._preemptions = 0
 
     def _running(self) -> int:
-        return sum(replica.latest.running for replica in self._engine.replicas)
+        return sum(replica.stats.running for replica in self._engine.replicas)
 
     def _waiting(self) -> int:
         return max(0, len(self._engine.live) - self._running())
 
     def _cache_usage(self) -> float:
         replicas = self._engine.replicas
-        used = sum(replica.latest.cache_usage * replica.pages for replica in replicas)
-        return used / max(1, sum(replica.pages for replica in replicas))
+        used = sum(replica.stats.cache_usage * replica.num_pages for replica in replicas)
+        return used / max(1, sum(replica.num_pages for replica in replicas))
 
     def _replicas_serving(self) -> int:
-        return sum(replica.stage == "serving" for replica in self._engine.replicas)
+        return sum(replica.status == "serving" for replica in self._engine.replicas)
 
     def _metric(self, kind: Any, name: str, about: str, **options: Any) -> Any:
         family = kind(f"vllm:{name}", about, self._labels, registry=self.registry, **options)

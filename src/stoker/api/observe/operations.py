@@ -56,6 +56,6 @@ async def scale(service: Service, http: Request) -> Response:
     while fleet.resizing:
         await asyncio.sleep(0.05)
         service.engine.raise_if_failed()
-    if fleet.setback:
-        raise EngineError(f"{len(fleet.replicas)} replica(s) serve, since {fleet.setback}.")
+    if fleet.resize_error:
+        raise EngineError(f"{len(fleet.replicas)} replica(s) serve, since {fleet.resize_error}.")
     return json_response({"message": f"Scaled to {len(fleet.replicas)} data parallel engines"})

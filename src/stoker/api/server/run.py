@@ -21,8 +21,8 @@ from stoker.api.server.connection import IDLE_SECONDS, Connection, Owner
 from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError
-from stoker.contract.files import allow_many_files
 from stoker.engine.engine import TICK_SECONDS, Engine
+from stoker.system.limits import allow_many_files
 
 LOG_PERIOD_SECONDS = 10
 FAILED_SECONDS = 2  # for which /health says 503 before the server exits
@@ -129,7 +129,7 @@ class _Server(uvicorn.Server):
         self._drain(self._options.shutdown_timeout)
 
     def _pump(self) -> None:
-        self._engine.pump()
+        self._engine.poll()
         if self._engine.failure and not self._failed:
             self._failed = True
             self._loop.call_later(FAILED_SECONDS, self._drain, 0)

@@ -14,7 +14,7 @@ class Service:
         self.engine = engine
         self.options = options
         self.names = options.served_model_name
-        self.intake = Intake(options.max_num_queued_reqs, engine.plan.cache_bytes)
+        self.intake = Intake(options.max_num_queued_reqs, engine.capacity.cache_bytes)
         self.silences = Silences()
         self.created = int(time.time())
 

@@ -11,7 +11,7 @@ from stoker.cli.args.parser import JsonObject, Parser, amount, amount_or_auto, w
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
 from stoker.contract.speculation import SHORTHANDS
-from stoker.contract.vllm.flags import FOREIGN, review
+from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
@@ -219,7 +219,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--distributed-executor-backend", metavar="NAME", help="mp (default), or ray for a cluster")
 
     add = parser.add_argument_group("vLLM's, which change nothing or are refused").add_argument
-    for name, (why, _, values, short) in FOREIGN.items():
+    for name, (why, _, values, short) in UNUSED_FLAGS.items():
         kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
         named: dict[str, Any] = {"metavar": "VALUE"} if values else {}
         add(flag(name), *filter(None, [short]), help=why, **kinds[values], **named)
@@ -240,7 +240,7 @@ def read_settings(args: argparse.Namespace) -> Settings:
     if args.rope_scaling:
         args.hf_overrides = (args.hf_overrides or {}) | {"rope_scaling": args.rope_scaling}
     settings = Settings(**given(args, Settings.__struct_fields__))
-    review(vars(args))
+    check_vllm_flags(vars(args))
     return settings
 
 

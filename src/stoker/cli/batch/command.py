@@ -21,7 +21,7 @@ from stoker.cli.client.threads import concurrently
 from stoker.cli.terminal import note
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path, writing
-from stoker.contract.streams import stop_waiting_for_stderr
+from stoker.system.streams import stop_waiting_for_stderr
 
 ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 BUSY_TRIES = 60  # of a request that the server has no room for

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from stoker.contract.files import allow_many_files
+from stoker.system.limits import allow_many_files
 
 T = TypeVar("T")
 R = TypeVar("R")

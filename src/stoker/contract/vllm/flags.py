@@ -24,7 +24,7 @@ _SPEED_SWITCH = _SPEED._replace(values=0)
 _ALWAYS = Foreign("that is always on", values=0)
 _LORA = Foreign("LoRA adapters are not supported; merge the adapter into the model", ("false",))
 
-FOREIGN = {
+UNUSED_FLAGS = {
     "trust_remote_code": Foreign("a checkpoint's code is never run", values=0),
     "attention_backend": _KERNEL,
     "moe_backend": _KERNEL,
@@ -66,14 +66,14 @@ FOREIGN = {
 }
 
 
-def review(given: Mapping[str, Any]) -> None:
+def check_vllm_flags(given: Mapping[str, Any]) -> None:
     """Refuses the first that would change answers or access, or else notes each in the log."""
-    stated = {name: given[name] for name in FOREIGN if given.get(name) is not None}
+    stated = {name: given[name] for name in UNUSED_FLAGS if given.get(name) is not None}
     for name, value in stated.items():
-        why, harmless, values, _ = FOREIGN[name]
+        why, harmless, values, _ = UNUSED_FLAGS[name]
         text = value if isinstance(value, str) else json.dumps(value, default=str)
         if harmless is not None and text.lower() not in harmless:
             shown = f" {short_repr(value)}" if values else ""
             raise StartupError(f"{flag(name)}{shown} is not supported: {why}")
     for name in stated:
-        log.info("%s is accepted and changes nothing: %s.", flag(name), FOREIGN[name].why)
+        log.info("%s is accepted and changes nothing: %s.", flag(name), UNUSED_FLAGS[name].why)

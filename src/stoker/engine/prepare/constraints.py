@@ -64,11 +64,11 @@ class ConstraintBuilder:
                 grammar = final_grammar(answer_grammar(wanted), after_reasoning=bool(thinking))
                 slow = self._vet(grammar)
             except (ValueError, TypeError, RecursionError) as error:
-                raise unusable(field, error) from None
+                raise grammar_error(field, error) from None
         _ = self.vocabulary  # made here, and not on the event loop when the request is submitted
         return ConstraintSpec(grammar, thinking, slow=slow) if grammar or thinking else None
 
-    def vet(self, grammar: str, stage: Stage) -> None:
+    def check_grammar(self, grammar: str, stage: Stage) -> None:
         """Raises `ValueError` if `build` would refuse this grammar for a parsed reply."""
         self._vet(final_grammar(grammar, after_reasoning=stage != "answer"))
 
@@ -133,5 +133,5 @@ class ConstraintBuilder:
         raise ValueError(f"it takes over {COMPILE_SECONDS} seconds to compile")
 
 
-def unusable(field: str, error: Exception) -> RequestError:
+def grammar_error(field: str, error: Exception) -> RequestError:
     return RequestError(f"{field} cannot be enforced: {str(error)[:240]}", field)

@@ -37,7 +37,7 @@ class Prompt(NamedTuple):
     params: SamplingParams  # with `max_tokens` set to fit the context
     stop_tokens: list[int]
     image_tiles: list[ImageTile] = []  # noqa: RUF012
-    photos: Sequence[SourceImage] = ()  # what the pictures were made from
+    images: Sequence[SourceImage] = ()  # what the pictures were made from
     constraint: ConstraintSpec | None = None
     bad_words: list[list[int]] = []  # noqa: RUF012
     visible: frozenset[int] = frozenset()  # special tokens that the reply's text keeps
@@ -129,7 +129,7 @@ class PromptChecker:
         return Prompt(
             *(tokens, text, fitted, stops),
             image_tiles=self._vision.image_tiles(tokens, placed, self._decoding),
-            photos=[each.photo for each in placed],
+            images=[each.photo for each in placed],
             constraint=constraint,
             bad_words=bad_words,
             visible=self.constraints.marker_tokens if constraint else frozenset(),

@@ -14,9 +14,9 @@ from stoker.contract.errors import EngineError, StartupError
 from stoker.contract.messages import AnyCall, Capacity, RankInfo, Request, ResetPrefixCache
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import MOST_RANKS, Settings
-from stoker.engine.choice import Choice
 from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.replica import Owner, Replica
+from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
@@ -31,7 +31,7 @@ class Fleet:
     def __init__(self, settings: Settings, owner: Owner, selector: selectors.BaseSelector) -> None:
         self.replicas: list[Replica] = []
         self.failure: str | None = None
-        self.setback: str | None = None  # why the latest resizing fell short
+        self.resize_error: str | None = None  # why the latest resizing fell short
         self._settings, self._owner, self._selector = settings, owner, selector
         self._cluster = find_cluster(settings)
         self._plan: Capacity | None = None
@@ -65,18 +65,18 @@ class Fleet:
 
     def resize(self, size: int, drain_seconds: float) -> None:
         """Returns at once. What still runs on a leaving replica after the drain moves to others."""
-        self.setback, before = None, len(self.replicas)
+        self.resize_error, before = None, len(self.replicas)
         log.info("Scaling from %d to %d replica(s)", before, size)
         for replica in self.replicas[size:]:
             self._draining[replica] = time.monotonic() + drain_seconds
         try:
             self._add(size - before)
         except OSError as error:
-            self.setback = f"no process could start: {error}"
+            self.resize_error = f"no process could start: {error}"
         for replica in self.replicas[before:]:
             replica.load(self._files, self.replicas[0].load_seconds)
 
-    def submit(self, choices: list[Choice]) -> None:
+    def submit(self, choices: list[RequestState]) -> None:
         """The choices of one prompt."""
         ready = [each for each in self.replicas if each.has_served and each not in self._draining]
         if len(ready) > 1:
@@ -140,7 +140,7 @@ class Fleet:
             seen = self._seen[replica]
             cached = sum(block in seen for block in blocks)
             work = LOAD_TOKENS * len(replica.live) - BLOCK_TOKENS * cached
-            return replica.stage != "serving", work, len(seen)
+            return replica.status != "serving", work, len(seen)
 
         chosen = min(replicas, key=cost)
         if self._plan and self._settings.enable_prefix_caching:
@@ -158,7 +158,7 @@ class Fleet:
             return
         log.error("A replica is given up, and %d serve(s) on: %s", len(others), reason)
         if not replica.has_served:
-            self.setback = reason
+            self.resize_error = reason
         if all(each in self._draining for each in others):
             self._draining.pop(others[0])
         self._drop(replica)

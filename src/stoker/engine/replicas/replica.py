@@ -35,7 +35,6 @@ from stoker.contract.messages import (
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
-from stoker.engine.choice import Choice
 from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.isolation import Isolation
 from stoker.engine.replicas.ranks import (
@@ -45,6 +44,7 @@ from stoker.engine.replicas.ranks import (
     Death,
     Ranks,
 )
+from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
@@ -73,7 +73,7 @@ class Owner(Protocol):
     def absorb(self, report: Report) -> None:
         """The owner calls `remove` for each choice that ends, here and in `fail`."""
 
-    def fail(self, choice: Choice, error: EngineError) -> None: ...
+    def fail(self, choice: RequestState, error: EngineError) -> None: ...
 
     def restarted(self) -> None: ...
 
@@ -90,12 +90,12 @@ class Replica:
         rank_info: Callable[["Replica"], RankInfo],
     ) -> None:
         """Starts the processes, which then wait for `load`."""
-        self.live: dict[int, Choice] = {}  # oldest first
+        self.live: dict[int, RequestState] = {}  # oldest first
         self.calls: dict[int, PendingCall] = {}  # by id, until this replica has replied
         self._owed_replies: set[int] = set()  # ids of the calls that the current worker was sent
-        self.latest: Scheduled | Report = _IDLE  # the newest word of the batch and the cache
-        self.pages = 0  # in its cache, known once it has been ready
-        self.stage: Stage = "loading"
+        self.stats: Scheduled | Report = _IDLE  # the newest word of the batch and the cache
+        self.num_pages = 0  # in its cache, known once it has been ready
+        self.status: Stage = "loading"
         self.has_served = False  # a first start that fails is not tried again
         self.failure: str | None = None
         self._settings, self._owner, self._selector = settings, owner, selector
@@ -113,16 +113,16 @@ class Replica:
         self._files, self.load_seconds = files, load_seconds or self.load_seconds
         self._start()
 
-    def submit(self, choices: list[Choice]) -> None:
+    def submit(self, choices: list[RequestState]) -> None:
         """They may have tokens already. During a restart, they wait."""
         self.live |= {choice.request.id: choice for choice in choices}
-        if self.stage == "serving":
+        if self.status == "serving":
             self._resume(choices)
 
     def remove(self, ids: Iterable[int], *, abort: bool) -> None:
         """Passes over ids that are not here. `abort` is for those that the worker has not ended."""
         held = [each for each in ids if self.live.pop(each, None)]
-        if held and abort and self.stage == "serving":
+        if held and abort and self.status == "serving":
             self._send(Abort(held))
 
     def send_call(self, call: PendingCall) -> None:
@@ -130,28 +130,28 @@ class Replica:
         call_id = call.message.call_id
         self.calls[call_id] = call
         call.future.add_done_callback(lambda _: self.calls.pop(call_id, None))
-        if self.stage == "serving":
+        if self.status == "serving":
             self._send_call(call)
 
     def poll(self) -> None:
-        if self.stage in ("loading", "probing", "serving"):
+        if self.status in ("loading", "probing", "serving"):
             self._listen()
-        if self.stage == "dying":
+        if self.status == "dying":
             if death := self._ranks.death():
                 self._ranks.close()
                 self._recover(death)
             elif time.monotonic() > self._deadline:
                 self._give_up(f"a killed worker has not exited after {DYING_SECONDS} s")
-        if self.stage == "resting" and time.monotonic() >= self._deadline:
+        if self.status == "resting" and time.monotonic() >= self._deadline:
             self._restart()
 
     def close(self) -> None:
-        self.stage, self.failure = "failed", self.failure or "it was shut down"
+        self.status, self.failure = "failed", self.failure or "it was shut down"
         self._ranks.close()
 
     @property
     def _patience(self) -> float:
-        if self.stage != "loading":
+        if self.status != "loading":
             return self._settings.step_timeout
         if self._cluster and not self.has_served and not self._ranks.have_all_begun:
             return math.inf  # placing the ranks and downloading to a node have limits of their own
@@ -163,24 +163,24 @@ class Replica:
             self._hear(message)
         now = time.monotonic()
         if messages:
-            owed = self.live or self.stage != "serving" or isinstance(messages[-1], Scheduled)
+            owed = self.live or self.status != "serving" or isinstance(messages[-1], Scheduled)
             self._deadline = now + self._patience if owed or self._owed_replies else math.inf
         elif now - self._listened > ABSENT_SECONDS:  # Ctrl-Z or `docker pause` stopped us both
             self._deadline = max(self._deadline, now + self._patience)
         self._listened = now
         if self._ranks.lost or now > self._deadline:
             self._ranks.kill(round(self._patience, 1))
-            self.stage, self.latest, self._deadline = "dying", _IDLE, now + DYING_SECONDS
+            self.status, self.stats, self._deadline = "dying", _IDLE, now + DYING_SECONDS
 
     def _hear(self, message: Any) -> None:
         match message:
-            case Report() if self.stage == "probing":
+            case Report() if self.status == "probing":
                 if any(output.finish_reason for output in message.outputs):
                     self._serve()
-            case Scheduled() if self.stage == "serving":
-                self.latest = message
+            case Scheduled() if self.status == "serving":
+                self.stats = message
             case Report():
-                self.latest = message
+                self.stats = message
                 self._fruitless *= not message.outputs
                 self._owner.absorb(message)
             case Reply():
@@ -190,13 +190,13 @@ class Replica:
             case Capacity() | Loading() | Ready() if not self.has_served:
                 self._owner.loading(message)
         if isinstance(message, Ready):
-            self.pages = message.pages
+            self.num_pages = message.pages
         if isinstance(
             message, Capacity
         ):  # the next worker must take every prompt that this one did
             self._settings = replace(self._settings, max_model_len=message.max_model_len)
         elif isinstance(message, Ready) and self._probe_first:
-            self.stage = "probing"
+            self.status = "probing"
             self._ranks.send(Submit(_probe(self._settings.max_model_len or 1)))
         elif isinstance(message, Ready):
             self._serve()
@@ -207,7 +207,7 @@ class Replica:
             log.info("Restarted in %.1f s; resuming %d request(s)", seconds, len(self.live))
         else:
             self.load_seconds = LOAD_SECONDS + seconds
-        self.stage, self.has_served = "serving", True
+        self.status, self.has_served = "serving", True
         self._probe_first = self._vocabulary_sent = False
         self._fruitless *= bool(self.live)
         for call in self.calls.values():
@@ -215,7 +215,7 @@ class Replica:
         # Streams that were under way go first.
         self._resume(sorted(self.live.values(), key=lambda choice: choice.started_at is None))
 
-    def _resume(self, choices: list[Choice]) -> None:
+    def _resume(self, choices: list[RequestState]) -> None:
         if not self._vocabulary_sent and any(choice.request.constraint for choice in choices):
             self._send(self._owner.vocabulary)
             self._vocabulary_sent = True
@@ -264,7 +264,7 @@ class Replica:
         if hopeless:
             self._give_up(f"{len(BACKOFF)} restarts did not help; in the last, {cause}")
             return
-        self.stage = "resting"
+        self.status = "resting"
         self._deadline = time.monotonic() + (BACKOFF[self._fruitless] if fruitless else 0)
         self._fruitless += fruitless
 
@@ -281,15 +281,15 @@ class Replica:
     def _start(self) -> None:
         lanes = self._isolation.lanes
         self._ranks.start(Start(self._settings, self._files, lanes, self._seat(self)))
-        self.stage = "loading"
+        self.status = "loading"
         self._deadline = time.monotonic() + self._patience
 
     def _give_up(self, reason: str) -> None:
         """The choices stay in `live`, for the owner to end or to give to another replica."""
-        self.stage, self.failure = "failed", reason
+        self.status, self.failure = "failed", reason
 
 
-def _submission(first: Choice, *others: Choice) -> list[Pixels | Submit]:
+def _submission(first: RequestState, *others: RequestState) -> list[Pixels | Submit]:
     """The choices of one prompt share its messages, so that it and its pictures are sent once."""
     image_tiles = first.request.image_tiles
     pixels = {

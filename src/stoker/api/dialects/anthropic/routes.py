@@ -51,7 +51,7 @@ async def messages(service: Service, http: Request) -> Response:
         "model": service.names[0],
     }
     job = Job(service, http, message["id"], [prompt], [shape], body.cache_salt)
-    room = service.engine.plan.max_model_len - len(prompt.tokens)
+    room = service.engine.capacity.max_model_len - len(prompt.tokens)
     at_limit = "model_context_window_exceeded" if room < (body.max_tokens or 0) else "max_tokens"
     if body.stream:
         return event_stream(_events(job, message, at_limit), keep_alive={"type": "ping"})

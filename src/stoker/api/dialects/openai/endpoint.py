@@ -19,8 +19,8 @@ from stoker.api.web.intake import prepare
 from stoker.api.web.lazy_json import id_list
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, RequestError
-from stoker.engine.choice import Choice
 from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.request_state import RequestState
 from stoker.engine.scores import ScoreList
 from stoker.text.replies.parser import ReplyShape
 
@@ -106,7 +106,7 @@ class Endpoint(ABC, Generic[Body]):
             "prompt_logprobs": self._prompt_tables(update.choice) if with_tables else None,
         }
 
-    def _prompt_tables(self, choice: Choice) -> Any:
+    def _prompt_tables(self, choice: RequestState) -> Any:
         """The choices of one prompt share their scores, and so their tables."""
         if choice.prompt_scores not in self._tables:
             self._tables[choice.prompt_scores] = prompt_tables(self.tokenizer, choice)
@@ -165,7 +165,7 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
     }
 
 
-def _usage(choices: list[Choice]) -> Json:
+def _usage(choices: list[RequestState]) -> Json:
     """A prompt counts once, however many choices it has."""
     firsts = choices[:: choices[0].prompt.params.n]
     return usage(

@@ -25,7 +25,7 @@ async def models(service: Service, http: Request) -> Response:
         "owned_by": "stoker",
         "root": service.engine.settings.model,
         "parent": None,
-        "max_model_len": service.engine.plan.max_model_len,
+        "max_model_len": service.engine.capacity.max_model_len,
     }
     return json_response(
         {"object": "list", "data": [{"id": name} | card for name in service.names]}
@@ -56,7 +56,7 @@ def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
     keep_unless_small(8 * len(tokens), "tokens", "prompt")
     return {
         "count": len(tokens),
-        "max_model_len": engine.plan.max_model_len,
+        "max_model_len": engine.capacity.max_model_len,
         "tokens": id_list(tokens),
         "token_strs": long_list(len(tokens), pieces) if body.return_token_strs else None,
     }

@@ -224,7 +224,7 @@ def _count(
         chat, _ = chat_fields(fields, body, conversation.items())
         count = len(chat_tokens(service, chat))
     if body.truncation == "auto":  # a prompt is cut to leave room for one token
-        return min(count, service.engine.plan.max_model_len - 1)
+        return min(count, service.engine.capacity.max_model_len - 1)
     return count
 
 

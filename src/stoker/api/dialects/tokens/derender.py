@@ -25,8 +25,8 @@ from stoker.contract.errors import RequestError
 from stoker.contract.messages import FinishReason, Score, StepOutput
 from stoker.contract.messages import Request as WorkerRequest
 from stoker.contract.params import MAX_CHOICES, SamplingParams, token_ids
-from stoker.engine.choice import Choice
 from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.request_state import RequestState
 from stoker.text.replies.parser import ReplyShape
 
 _BYTES_PER_TOKEN = 200  # about, while it is replayed: its id, its text and its offset
@@ -232,15 +232,15 @@ def _replay(
         params.stop = [made.stop_reason]
     stops = prompt.stop_tokens + ([made.stop_reason] if isinstance(made.stop_reason, int) else [])
     request = WorkerRequest(0, prompt.tokens, len(prompt.tokens), params, 0, stops)
-    choice = Choice(request, prompt._replace(params=params), endpoint.tokenizer, lambda: None)
+    choice = RequestState(request, prompt._replace(params=params), endpoint.tokenizer, lambda: None)
     reader = Reader(number, choice, endpoint.shapes[0] if endpoint.shapes else ReplyShape())
     is_long = len(earlier) + len(tokens) > _LONG_REPLAY_TOKENS
     with borrowed(_LONG_REPLAYS) if is_long else contextlib.nullcontext():
         if earlier:
-            choice.absorb(StepOutput(0, earlier, [Score(0, 0, [])] * len(earlier)))
+            choice.add_output(StepOutput(0, earlier, [Score(0, 0, [])] * len(earlier)))
             reader.read()
         if not choice.finish_reason:
-            choice.absorb(StepOutput(0, tokens, scores, prompt_scores, made.finish_reason))
+            choice.add_output(StepOutput(0, tokens, scores, prompt_scores, made.finish_reason))
         choice.stop_reason = made.stop_reason if choice.stop_reason is None else choice.stop_reason
         return reader.read()
 

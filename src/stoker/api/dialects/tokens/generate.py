@@ -125,7 +125,7 @@ def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[J
     keep_unless_small(3 * repeated, "prompts times sampling parameters", "prompt")
     name, jobs = endpoint.envelope(endpoint.request_name(http))["id"], []
     for index, prompt in enumerate(prompts):
-        files = [photo.source for photo in prompt.photos if isinstance(photo.source, bytes)]
+        files = [photo.source for photo in prompt.images if isinstance(photo.source, bytes)]
         images = ["data:;base64," + base64.b64encode(file).decode() for file in files]
         jobs.append(
             {

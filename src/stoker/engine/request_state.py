@@ -14,7 +14,7 @@ from stoker.tokenizer.tokenizer import Tokenizer
 log = logging.getLogger("stoker")
 
 
-class Choice:
+class RequestState:
     """Readers keep their own place in the per-token lists, so a slow one needs no queue."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Choice:
         prompt: Prompt,
         tokenizer: Tokenizer,
         notify: Callable[[], object],
-        scorer: "Choice | None" = None,
+        scorer: "RequestState | None" = None,
     ) -> None:
         """`scorer` is another choice of the prompt, whose `prompt_scores` this one shares."""
         params = prompt.params
@@ -71,7 +71,7 @@ class Choice:
         if not self.tokens and not self._scorer:
             self.prompt_scores.clear()
 
-    def absorb(self, output: StepOutput) -> None:
+    def add_output(self, output: StepOutput) -> None:
         params = self.prompt.params
         self.prompt_scores.extend(output.prompt_scores)
         for index, token in enumerate(output.tokens):
