@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checks.cases.calls import CacheSpec, Call, MatrixSpec
+from stoker.checks.cases.calls import Call, TracedCache, TracedMatrix
 from stoker.checks.cases.case import CACHE_WRITERS, Case, Inputs
 from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
@@ -47,8 +47,8 @@ class Comparer:
         call, backend, reference = case.call, self.backend, self._reference
         self._load(
             {
-                spec: self._weights.get(spec) or random_experts(spec)
-                for spec in call.specs(MatrixSpec)
+                traced: self._weights.get(traced) or random_experts(traced)
+                for traced in call.arguments_of(TracedMatrix)
             }
         )
         inputs = case.make_inputs(backend.ops.dtype)
@@ -70,11 +70,11 @@ class Comparer:
 def tolerance(ops: Backend, call: Call) -> float:
     """Returns the largest error that the roundings in this call explain."""
     if call.op in CACHE_WRITERS:  # a value near a boundary may be rounded the other way
-        (cache,) = call.specs(CacheSpec)
+        (cache,) = call.arguments_of(TracedCache)
         return max(EXACT_TOLERANCE, ROUNDING_TOLERANCES["fp8" if cache.fp8 else ops.dtype])
     if call.op not in ROUNDING_OPS:
         return EXACT_TOLERANCE
-    matrices = call.specs(MatrixSpec)
+    matrices = call.arguments_of(TracedMatrix)
     rounding = ROUNDING_TOLERANCES[_operand_type(ops, matrices)]
     # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
     if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
@@ -82,7 +82,7 @@ def tolerance(ops: Backend, call: Call) -> float:
     return max(EXACT_TOLERANCE, rounding)
 
 
-def _operand_type(ops: Backend, matrices: list[MatrixSpec]) -> str:
+def _operand_type(ops: Backend, matrices: list[TracedMatrix]) -> str:
     """Returns the coarsest type that the backend rounds activations to in this product."""
     if not isinstance(ops, NativeOps):
         return ops.dtype

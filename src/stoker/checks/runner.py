@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from stoker.checks.cases import caches
 from stoker.checks.cases.calls import (
-    ArraySpec,
-    BatchSpec,
-    CacheSpec,
     Call,
-    KvCacheSpec,
-    MatrixSpec,
-    RowCacheSpec,
-    StateSpec,
-    WorkspaceSpec,
+    TracedArray,
+    TracedBatch,
+    TracedCache,
+    TracedKvCache,
+    TracedMatrix,
+    TracedRowCache,
+    TracedState,
+    TracedWorkspace,
 )
 from stoker.checks.cases.case import (
     CACHE_WRITERS,
@@ -34,7 +34,7 @@ from stoker.ops.interface import Array, Batch, Matrix
 from stoker.ops.layouts import padded
 from stoker.ops.native import NativeOps
 
-Weights = dict[MatrixSpec, list[Expert]]
+Weights = dict[TracedMatrix, list[Expert]]
 
 
 class Outcome(NamedTuple):
@@ -59,50 +59,52 @@ class Runner:
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
-        self.held_bytes: dict[MatrixSpec, int] = {}
-        self._matrices: dict[MatrixSpec, Matrix] = {}
+        self.held_bytes: dict[TracedMatrix, int] = {}
+        self._matrices: dict[TracedMatrix, Matrix] = {}
 
     def load(self, weights: Weights) -> None:
         """Packs these matrices, once the others have been freed."""
-        self._matrices = {spec: kept for spec, kept in self._matrices.items() if spec in weights}
-        for spec, experts in weights.items():
-            if spec not in self._matrices:
-                self._matrices[spec] = self._pack(spec, experts)
+        self._matrices = {
+            traced: kept for traced, kept in self._matrices.items() if traced in weights
+        }
+        for traced, experts in weights.items():
+            if traced not in self._matrices:
+                self._matrices[traced] = self._pack(traced, experts)
 
     def place(self, case: Case, batch: Batch | None, page_count: int) -> Placed:
         """Allocates the arguments, and leaves them unwritten. `batch` gives only shapes."""
         call, ops = case.call, self.ops
-        on_host = {array.buffer for array in call.specs(ArraySpec) if array.on_host}
+        on_host = {array.buffer for array in call.arguments_of(TracedArray) if array.on_host}
         buffers = [
             np.zeros(size, dtype) if number in on_host else ops.buffer((size,), dtype)
             for number, (size, dtype) in enumerate(buffer_sizes(call))
         ]
         own_batch = batch and Batch(*(ops.buffer(array.shape, "int32") for array in batch[:-1]))
         pages = state = None
-        for cache in call.specs(CacheSpec):
+        for cache in call.arguments_of(TracedCache):
             pages = ops.buffer((page_count, caches.page_bytes(cache, ops.dtype)), "uint8")
-        for each in call.specs(StateSpec):
+        for each in call.arguments_of(TracedState):
             state = ops.buffer((len(case.mix), padded(each.floats)))[:, : each.floats]
 
-        def replace(spec: Any) -> Any:
-            match spec:
-                case ArraySpec():
-                    return spec.view(buffers[spec.buffer])
-                case MatrixSpec():
-                    return self._matrices[spec]
-                case KvCacheSpec(heads, head_dim, fp8):
+        def replace(traced: Any) -> Any:
+            match traced:
+                case TracedArray():
+                    return traced.view(buffers[traced.buffer])
+                case TracedMatrix():
+                    return self._matrices[traced]
+                case TracedKvCache(heads, head_dim, fp8):
                     return ops.kv_cache(pages, heads, head_dim, fp8)
-                case RowCacheSpec(width, pool, fp8):
+                case TracedRowCache(width, pool, fp8):
                     return ops.row_cache(pages, width, pool, fp8)
-                case BatchSpec():
+                case TracedBatch():
                     return own_batch
-                case StateSpec():
+                case TracedState():
                     return state
-                case WorkspaceSpec(shape):
+                case TracedWorkspace(shape):
                     return ops.buffer(shape)
-            return spec
+            return traced
 
-        run = partial(getattr(ops, call.op), *call.with_specs_replaced(replace).values())
+        run = partial(getattr(ops, call.op), *call.map_arguments(replace).values())
         return Placed(run, buffers, own_batch, pages, state)
 
     def place_for(self, case: Case, inputs: Inputs) -> Placed:
@@ -130,7 +132,7 @@ class Runner:
                 arrays = returned if isinstance(returned, tuple) else (returned,)
                 outcomes += [Outcome(to_numpy(array), None) for array in arrays]
         if call.op in CACHE_WRITERS:
-            (cache,) = call.specs(CacheSpec)
+            (cache,) = call.arguments_of(TracedCache)
             pages = self._from_own_layout(call, to_numpy(placed.pages))
             values = caches.decode(cache, self.ops.dtype, pages)
             outcomes.append(Outcome(values, np.zeros_like(values)))
@@ -142,16 +144,16 @@ class Runner:
             if values.dtype.kind == "i":
                 self._write(buffer, values)
 
-    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Matrix:
+    def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Matrix:
         distinct = {id(expert): expert for expert in experts}
         parts = {key: [part.repeated() for part in expert] for key, expert in distinct.items()}
         in_order = [parts[id(expert)] for expert in experts]
         if not isinstance(self.ops, NativeOps):
-            self.held_bytes[spec] = spec.nbytes
-            return self.ops.matrix(spec.shape, in_order)
+            self.held_bytes[traced] = traced.nbytes
+            return self.ops.matrix(traced.shape, in_order)
         before = self.ops.packed_bytes  # bfloat16 is usually squeezed to 12 bits
-        matrix = self.ops.matrix(spec.shape, in_order)
-        self.held_bytes[spec] = self.ops.packed_bytes - before
+        matrix = self.ops.matrix(traced.shape, in_order)
+        self.held_bytes[traced] = self.ops.packed_bytes - before
         return matrix
 
     def _write(self, buffer: Array, values: NDArray[Any]) -> None:
@@ -161,8 +163,8 @@ class Runner:
             self.ops.write(buffer, values)
 
     def _page_order(self, call: Call) -> NDArray[Any] | None:
-        (cache,) = call.specs(CacheSpec)
-        if isinstance(cache, KvCacheSpec) and isinstance(self.ops, NativeOps):
+        (cache,) = call.arguments_of(TracedCache)
+        if isinstance(cache, TracedKvCache) and isinstance(self.ops, NativeOps):
             return caches.native_page_order(cache, self.ops.dtype)
         return None
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from stoker.checks.cases.calls import Call, MatrixSpec
+from stoker.checks.cases.calls import Call, TracedMatrix
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.selection import for_a_first_start
 from stoker.checks.compare import Comparer
@@ -32,7 +32,9 @@ class KernelCheck:
     ) -> None:
         self._ops, self._record, self._progress = ops, record, progress
         self._calls = for_a_first_start(calls, VariantFinder(ops).variants_of)
-        weights = (sum(each.nbytes for each in call.specs(MatrixSpec)) for call in self._calls)
+        weights = (
+            sum(each.nbytes for each in call.arguments_of(TracedMatrix)) for call in self._calls
+        )
         # torch's allocator may still hold the weights of the case before.
         self._needed_bytes = 2 * max(weights, default=0) + ACTIVATION_BYTES
         self._outcome: Future[None] = Future()

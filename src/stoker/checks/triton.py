@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from stoker.checks.cases.batches import PageTables, Span
-from stoker.checks.cases.calls import RAGGED_ROWS, BatchSpec, Call, MatrixSpec, halves
+from stoker.checks.cases.calls import RAGGED_ROWS, Call, TracedBatch, TracedMatrix, halves
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.weights import Expert
 from stoker.checks.examination import Examination, Thoroughness
@@ -35,23 +35,23 @@ class VariantFinder(Runner):
 
     def variants_of(self, call: Call) -> list[Variant]:
         if call not in self._found:
-            for spec in call.specs(MatrixSpec):
-                if spec not in self._matrices:
-                    self._matrices[spec] = self._pack(spec, [])
+            for traced in call.arguments_of(TracedMatrix):
+                if traced not in self._matrices:
+                    self._matrices[traced] = self._pack(traced, [])
             case = cases_of(call, context=0)[0]
             batch = None
-            for spec in call.specs(BatchSpec):
-                tables = PageTables(np.random.default_rng(0), spec, case.mix)
+            for traced in call.arguments_of(TracedBatch):
+                tables = PageTables(np.random.default_rng(0), traced, case.mix)
                 batch = tables.batch([Span(0, tokens) for tokens in case.mix])
             self.device.variants = {}
             self.place(case, batch, page_count=1).run()
             self._found[call] = list(self.device.variants)
         return self._found[call]
 
-    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Matrix:
+    def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Matrix:
         """A rehearsal reads nothing of the rows but where a trellis starts."""
         nothing = np.zeros(0, np.float32)
-        order = np.zeros(spec.shape.inputs, np.int32)
+        order = np.zeros(traced.shape.inputs, np.int32)
         parts = {
             part: Part(
                 layout=part.layout,
@@ -61,9 +61,11 @@ class VariantFinder(Runner):
                 role=part.role,
                 order=order if part.is_reordered else None,
             )
-            for part in spec.distinct_parts
+            for part in traced.distinct_parts
         }
-        return self.ops.matrix(spec.shape, [map(parts.__getitem__, own) for own in spec.experts])
+        return self.ops.matrix(
+            traced.shape, [map(parts.__getitem__, own) for own in traced.experts]
+        )
 
 
 class DeviceTimer(Timer):

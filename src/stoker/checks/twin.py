@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stoker.checks.cases.calls import MatrixSpec
+from stoker.checks.cases.calls import TracedMatrix
 from stoker.checks.cases.weights import Expert, RandomPart
 from stoker.checks.runner import Runner
 from stoker.contract.settings import Dtype
@@ -18,22 +18,22 @@ class TwinRunner(Runner):
     def __init__(self, dtype: Dtype, threads: int) -> None:
         super().__init__(TorchOps(dtype, threads))
 
-    def _pack(self, spec: MatrixSpec, experts: list[Expert]) -> Weights:
+    def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Weights:
         distinct = {id(expert): expert for expert in experts}
         decoded = {
-            key: torch.cat([rows for part in expert for rows in self._decode(spec.shape, part)])
+            key: torch.cat([rows for part in expert for rows in self._decode(traced.shape, part)])
             for key, expert in distinct.items()
         }
-        return Weights([decoded[id(expert)] for expert in experts], spec.shape)
+        return Weights([decoded[id(expert)] for expert in experts], traced.shape)
 
     def _decode(self, shape: MatrixShape, part: RandomPart) -> list[Tensor]:
         """Returns [outputs, inputs] for each half of the part."""
         halves = []
         for period in part.periods:
-            alone = Part(part.spec.layout, period.rows, [period], order=part.order)
+            alone = Part(part.traced.layout, period.rows, [period], order=part.order)
             (values,) = self.ops.matrix(MatrixShape(period.rows, shape.inputs), [[alone]]).experts
             halves.append(
-                values[(part.spec.skipped + torch.arange(part.spec.outputs)) % period.rows]
+                values[(part.traced.skipped + torch.arange(part.traced.outputs)) % period.rows]
             )
             self.ops.pulse()
         return halves

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.checks.cases import caches
-from stoker.checks.cases.calls import ArraySpec, MatrixSpec
+from stoker.checks.cases.calls import TracedArray, TracedMatrix
 from stoker.checks.cases.case import Case, Step, host_arguments
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 
@@ -15,10 +15,10 @@ class Work(NamedTuple):
     operations: float  # a multiply-add counts as two
 
 
-def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[MatrixSpec, int]) -> Work:
+def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix, int]) -> Work:
     call, rows = case.call, case.call.rows
     arguments = host_arguments(call, step.buffers, step.batch)
-    arrays = {array for array in call.specs(ArraySpec) if len(array.shape) == 2}
+    arrays = {array for array in call.arguments_of(TracedArray) if len(array.shape) == 2}
     moved = sum(4.0 * min(rows, array.shape[0]) * array.shape[1] for array in arrays)
     operations = 0.0
     if call.op == "linear":
@@ -47,7 +47,7 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[MatrixSpec, i
     return Work(moved, operations)
 
 
-def _row_operations(matrix: MatrixSpec) -> int:
+def _row_operations(matrix: TracedMatrix) -> int:
     """Returns the operations for one row and one expert."""
     shape = matrix.shape
     return 2 * shape.outputs * shape.inputs * (2 if shape.gated else 1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.checks.cases.calls import BatchSpec
+from stoker.checks.cases.calls import TracedBatch
 from stoker.checks.cases.values import Random
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import Batch
@@ -48,7 +48,7 @@ def describe_mix(mix: list[int]) -> str:
     return "prompt" if len(mix) == 1 else "mixed"
 
 
-def spans_in_context(mix: list[int], batch: BatchSpec, context: int) -> list[Span]:
+def spans_in_context(mix: list[int], batch: TracedBatch, context: int) -> list[Span]:
     """Places decodes about `context` tokens deep, each at its own position, and prompts at a third
     of that. The twin's memory grows with a prompt's tokens times its depth."""
     capacity = batch.table_width * PAGE_TOKENS
@@ -63,7 +63,7 @@ def spans_in_context(mix: list[int], batch: BatchSpec, context: int) -> list[Spa
 class PageTables:
     """Gives each sequence shuffled pages for `lengths[sequence]` tokens, and a state slot."""
 
-    def __init__(self, random: Random, batch: BatchSpec, lengths: list[int]) -> None:
+    def __init__(self, random: Random, batch: TracedBatch, lengths: list[int]) -> None:
         counts = [-(-length // PAGE_TOKENS) for length in lengths]
         self.pages = sum(counts)
         # A step may have more rows than the context limit lets one sequence hold.

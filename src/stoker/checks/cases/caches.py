@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checks.cases.calls import CacheSpec, KvCacheSpec
+from stoker.checks.cases.calls import TracedCache, TracedKvCache
 from stoker.checks.cases.values import FP8_BELOW_TWO, Floats32, to_stored
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 from stoker.ops.interface import FP8_SCALED, kv_bytes_per_token, row_bytes
@@ -19,20 +19,20 @@ from stoker.ops.rows import as_floats, fp8_values
 Pages = NDArray[np.uint8]
 
 
-def page_bytes(cache: CacheSpec, dtype: Dtype) -> int:
-    if isinstance(cache, KvCacheSpec):
+def page_bytes(cache: TracedCache, dtype: Dtype) -> int:
+    if isinstance(cache, TracedKvCache):
         return PAGE_TOKENS * kv_bytes_per_token(cache.heads, cache.head_dim, dtype, cache.fp8)
     return PAGE_TOKENS // cache.pool * row_bytes(cache.width, dtype, cache.fp8)
 
 
-def value_shape(cache: CacheSpec, pages: int) -> tuple[int, int]:
+def value_shape(cache: TracedCache, pages: int) -> tuple[int, int]:
     """Returns the shape of so many pages' values, with a row for each key, value or latent."""
-    if isinstance(cache, KvCacheSpec):
+    if isinstance(cache, TracedKvCache):
         return pages * PAGE_TOKENS * 2 * cache.heads, cache.head_dim
     return pages * PAGE_TOKENS // cache.pool, cache.width
 
 
-def encode(cache: CacheSpec, dtype: Dtype, values: Floats32) -> Pages:
+def encode(cache: TracedCache, dtype: Dtype, values: Floats32) -> Pages:
     """Returns pages that hold these values, or for FP8 arbitrary ones made from their bits."""
     rows, width = values.shape
     stored: NDArray[Any]
@@ -41,25 +41,25 @@ def encode(cache: CacheSpec, dtype: Dtype, values: Floats32) -> Pages:
     else:
         stored = to_stored(values, dtype)
     stored = np.pad(stored, [(0, 0), (0, padded(width) - width)]).view(np.uint8)
-    if cache.fp8 and not isinstance(cache, KvCacheSpec):
+    if cache.fp8 and not isinstance(cache, TracedKvCache):
         scales = np.resize(np.array([1, 2, 0.5], np.float32), (rows, -(-width // FP8_SCALED)))
         stored = np.hstack([stored, scales.view(np.uint8)])
     return stored.reshape(-1, page_bytes(cache, dtype))
 
 
-def decode(cache: CacheSpec, dtype: Dtype, pages: Pages) -> Floats32:
+def decode(cache: TracedCache, dtype: Dtype, pages: Pages) -> Floats32:
     rows, width = value_shape(cache, len(pages))
     stored = pages.reshape(rows, -1)
     if not cache.fp8:
         return as_floats(stored, dtype)[:, :width]
     values = fp8_values(stored[:, :width])
-    if not isinstance(cache, KvCacheSpec):
+    if not isinstance(cache, TracedKvCache):
         scales = stored[:, padded(width) :].copy().view(np.float32)
         values *= scales.repeat(FP8_SCALED, axis=1)[:, :width]
     return values
 
 
-def native_page_order(cache: KvCacheSpec, dtype: Dtype) -> NDArray[Any]:
+def native_page_order(cache: TracedKvCache, dtype: Dtype) -> NDArray[Any]:
     """Returns, for each element of a native page, its place in a page of the twin.
 
     A native page is [head, key or value, 16 dimensions, block], as in `csrc/kernels/kv_cache.h`. A

@@ -28,7 +28,7 @@ GUARD = 64  # elements before and after the arrays of a buffer, which no op may 
 _STATE_ARGUMENTS = ("states", "history", "tails")
 
 
-class ArraySpec(NamedTuple):
+class TracedArray(NamedTuple):
     """A vector, or a table whose rows are contiguous. Offsets and strides count elements."""
 
     buffer: int  # arguments of one call that share memory have the same number
@@ -50,7 +50,7 @@ class ArraySpec(NamedTuple):
         return flat.reshape(self.shape[0], self.row_stride)[:, : self.shape[1]]
 
 
-class PartSpec(NamedTuple):
+class TracedPart(NamedTuple):
     """A `Part` without its values."""
 
     layout: Layout
@@ -62,13 +62,13 @@ class PartSpec(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class MatrixSpec:
+class TracedMatrix:
     """The tracer makes one of each, so that it is compared by identity and not expert by expert."""
 
     shape: MatrixShape
-    experts: tuple[tuple[PartSpec, ...], ...]
+    experts: tuple[tuple[TracedPart, ...], ...]
     nbytes: int
-    distinct_parts: frozenset[PartSpec]
+    distinct_parts: frozenset[TracedPart]
 
     @property
     def kinds(self) -> set[str]:
@@ -76,38 +76,38 @@ class MatrixSpec:
 
 
 @dataclass(frozen=True)
-class KvCacheSpec:
+class TracedKvCache:
     heads: int
     head_dim: int
     fp8: bool
 
 
 @dataclass(frozen=True)
-class RowCacheSpec:
+class TracedRowCache:
     width: int
     pool: int
     fp8: bool
 
 
 @dataclass(frozen=True)
-class BatchSpec:
+class TracedBatch:
     sequences: int  # the most that a step can hold
     table_width: int  # in pages
 
 
 @dataclass(frozen=True)
-class StateSpec:
+class TracedState:
     """A recurrent state. Each backend orders its floats in its own way."""
 
     floats: int
 
 
 @dataclass(frozen=True)
-class WorkspaceSpec:
+class TracedWorkspace:
     shape: tuple[int, ...]
 
 
-CacheSpec = KvCacheSpec | RowCacheSpec
+TracedCache = TracedKvCache | TracedRowCache
 
 
 class Call(NamedTuple):
@@ -120,16 +120,16 @@ class Call(NamedTuple):
 
     @property
     def rows(self) -> int:
-        first = self.specs(ArraySpec)[0]
+        first = self.arguments_of(TracedArray)[0]
         return int(first.shape[0]) if len(first.shape) == 2 else 1
 
-    def specs(self, kind: Any) -> list[Any]:
+    def arguments_of(self, kind: Any) -> list[Any]:
         """Returns the specs of this type among the arguments, nested ones included."""
         leaves = (leaf for _, value in self.named_arguments for leaf in _leaves(value))
         return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
-    def with_specs_replaced(self, replace: Callable[[Any], Any]) -> dict[str, Any]:
-        """Returns the arguments after `replace` has been applied to each spec and plain value."""
+    def map_arguments(self, replace: Callable[[Any], Any]) -> dict[str, Any]:
+        """Returns the arguments after `replace` has been applied to each traced and plain value."""
         return {name: _map_leaves(replace, value) for name, value in self.named_arguments}
 
 
@@ -142,7 +142,7 @@ class Tracer:
         self.calls: dict[Call, None] = {}  # in the order of their first use
         self.dtype = backend.dtype
         self._backend = backend
-        self._matrices: dict[object, MatrixSpec] = {}
+        self._matrices: dict[object, TracedMatrix] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         is_inherited = getattr(type(self._backend), name) is getattr(Backend, name)
@@ -162,7 +162,7 @@ class Tracer:
     def pulse(self) -> None:
         self._backend.pulse()
 
-    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> MatrixSpec:
+    def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> TracedMatrix:
         specs = tuple(tuple(map(_describe_part, parts)) for parts in experts)
         if (shape, specs) not in self._matrices:
             every_part = [part for parts in specs for part in parts]
@@ -170,15 +170,15 @@ class Tracer:
                 part.layout.size(halves(shape, part) * part.outputs, shape.inputs)
                 for part in every_part
             )
-            self._matrices[shape, specs] = MatrixSpec(shape, specs, nbytes, frozenset(every_part))
+            self._matrices[shape, specs] = TracedMatrix(shape, specs, nbytes, frozenset(every_part))
         self.pulse()
         return self._matrices[shape, specs]
 
-    def kv_cache(self, pages: Any, heads: int, head_dim: int, fp8: bool = False) -> KvCacheSpec:
-        return KvCacheSpec(heads, head_dim, fp8)
+    def kv_cache(self, pages: Any, heads: int, head_dim: int, fp8: bool = False) -> TracedKvCache:
+        return TracedKvCache(heads, head_dim, fp8)
 
-    def row_cache(self, pages: Any, width: int, pool: int = 1, fp8: bool = False) -> RowCacheSpec:
-        return RowCacheSpec(width, pool, fp8)
+    def row_cache(self, pages: Any, width: int, pool: int = 1, fp8: bool = False) -> TracedRowCache:
+        return TracedRowCache(width, pool, fp8)
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         """Kernels choose their variants by the power of two that holds the rows."""
@@ -198,7 +198,7 @@ class Tracer:
         return np.zeros(call.rows, np.int32)
 
 
-def halves(shape: MatrixShape, part: PartSpec) -> int:
+def halves(shape: MatrixShape, part: TracedPart) -> int:
     """Returns 2 for a part that holds both gate rows and up rows, and otherwise 1."""
     return 2 if shape.gated and part.role == "whole" else 1
 
@@ -208,14 +208,14 @@ def _signature(op: str) -> inspect.Signature:
     return inspect.signature(getattr(Backend, op))
 
 
-def _describe_part(part: Part) -> PartSpec:
+def _describe_part(part: Part) -> TracedPart:
     skipped = 0
     if part.layout.kind == "trellis":
         (trellis,) = part.rows
         assert isinstance(trellis, Trellis)
         skipped = trellis.first % RUN
     is_reordered = part.order is not None
-    return PartSpec(part.layout, part.outputs, part.column, part.role, is_reordered, skipped)
+    return TracedPart(part.layout, part.outputs, part.column, part.role, is_reordered, skipped)
 
 
 def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
@@ -235,7 +235,7 @@ def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
         row_stride = leaf.strides[0] // leaf.itemsize if leaf.ndim == 2 else 1
         number = list(lowest_offsets).index(owner)
         dtype: Any = leaf.dtype.name
-        return ArraySpec(number, dtype, offset, leaf.shape, row_stride, on_host)
+        return TracedArray(number, dtype, offset, leaf.shape, row_stride, on_host)
 
     named = []
     for name, value in described.items():
@@ -247,11 +247,11 @@ def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
 def _describe_opaque(name: str, value: Any) -> Any:
     """Describes the arguments that a case makes afresh, whatever memory the model gave them."""
     if isinstance(value, Batch):
-        return BatchSpec(len(value.query_starts) - 1, value.page_table.shape[1])
+        return TracedBatch(len(value.query_starts) - 1, value.page_table.shape[1])
     if name in _STATE_ARGUMENTS:
-        return StateSpec(value.shape[1])
+        return TracedState(value.shape[1])
     if name == "workspace":
-        return WorkspaceSpec(value.shape)
+        return TracedWorkspace(value.shape)
     return value
 
 
@@ -263,7 +263,7 @@ def _locate(array: NDArray[Any]) -> tuple[int, int]:
 
 def _is_group(value: Any) -> bool:
     """Arguments such as `Selection` and a list of norms hold further arguments."""
-    return isinstance(value, tuple | list) and not isinstance(value, ArraySpec)
+    return isinstance(value, tuple | list) and not isinstance(value, TracedArray)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -16,13 +16,13 @@ from stoker.checks.cases.batches import (
 )
 from stoker.checks.cases.calls import (
     GUARD,
-    ArraySpec,
-    BatchSpec,
-    CacheSpec,
     Call,
-    KvCacheSpec,
-    MatrixSpec,
-    StateSpec,
+    TracedArray,
+    TracedBatch,
+    TracedCache,
+    TracedKvCache,
+    TracedMatrix,
+    TracedState,
 )
 from stoker.checks.cases.values import Random, normal
 from stoker.contract.settings import PAGE_TOKENS, Dtype
@@ -37,7 +37,7 @@ WINDOWED_OPS = {"convolve", "pool_keys"}
 # lie this many selections deep, and its prompts a third of that.
 SELECTIONS_DEEP = 6
 
-Buffers = list[NDArray[Any]]  # flat, and indexed by `ArraySpec.buffer`
+Buffers = list[NDArray[Any]]  # flat, and indexed by `TracedArray.buffer`
 
 
 class Step(NamedTuple):
@@ -73,7 +73,7 @@ class Case(NamedTuple):
         call = self.call
         random = np.random.default_rng(zlib.crc32(str(self).encode()))
         if self.mix:
-            (batch,) = call.specs(BatchSpec)
+            (batch,) = call.arguments_of(TracedBatch)
             schedule = self._spans_by_step(batch)
             tables = PageTables(random, batch, [span.end for span in schedule[-1]])
             steps = [self._make_step(random, spans, tables.batch(spans)) for spans in schedule]
@@ -85,9 +85,9 @@ class Case(NamedTuple):
         else:
             steps = [self._make_step(random, [], None)]
             page_count = -(-call.rows // PAGE_TOKENS)
-        if not call.specs(CacheSpec):
+        if not call.arguments_of(TracedCache):
             return Inputs(steps, None)
-        (cache,) = call.specs(CacheSpec)
+        (cache,) = call.arguments_of(TracedCache)
         if call.op in CACHE_WRITERS:
             return Inputs(steps, np.zeros((page_count, caches.page_bytes(cache, dtype)), np.uint8))
         values = normal(random, caches.value_shape(cache, page_count))
@@ -95,8 +95,8 @@ class Case(NamedTuple):
             values = inputs.whole_numbers(values)
         return Inputs(steps, caches.encode(cache, dtype, values))
 
-    def _spans_by_step(self, batch: BatchSpec) -> list[list[Span]]:
-        if not self.call.specs(StateSpec):
+    def _spans_by_step(self, batch: TracedBatch) -> list[list[Span]]:
+        if not self.call.arguments_of(TracedState):
             return [spans_in_context(self.mix, batch, self.context)]
         fills_slowly = self.call.op in WINDOWED_OPS and max(self.mix) < WINDOW_STEPS
         steps = range(WINDOW_STEPS if fills_slowly else STATE_STEPS)
@@ -112,9 +112,9 @@ class Case(NamedTuple):
 
 
 def cases_of(call: Call, context: int) -> list[Case]:
-    if not call.specs(BatchSpec):
+    if not call.arguments_of(TracedBatch):
         return [Case(call, [], context)]
-    (batch,) = call.specs(BatchSpec)
+    (batch,) = call.arguments_of(TracedBatch)
     if call.op == "select_tokens":
         context = max(context, SELECTIONS_DEEP * call.arguments["out"].positions.shape[1])
     return [Case(call, mix, context) for mix in sequence_mixes(call.rows, batch.sequences)]
@@ -123,27 +123,29 @@ def cases_of(call: Call, context: int) -> list[Case]:
 def buffer_sizes(call: Call) -> list[tuple[int, BufferType]]:
     """Returns the elements and the type of each buffer that the call's arrays lie in."""
     sizes: dict[int, tuple[int, BufferType]] = {}
-    for array in sorted(call.specs(ArraySpec), key=lambda array: (array.buffer, array.end)):
+    for array in sorted(
+        call.arguments_of(TracedArray), key=lambda array: (array.buffer, array.end)
+    ):
         sizes[array.buffer] = array.end + GUARD, array.dtype
     return list(sizes.values())
 
 
 def host_arguments(call: Call, buffers: Buffers, batch: Batch | None) -> inputs.Arguments:
-    def replace(spec: Any) -> Any:
-        if isinstance(spec, ArraySpec):
-            return spec.view(buffers[spec.buffer])
-        return batch if isinstance(spec, BatchSpec) else spec
+    def replace(traced: Any) -> Any:
+        if isinstance(traced, TracedArray):
+            return traced.view(buffers[traced.buffer])
+        return batch if isinstance(traced, TracedBatch) else traced
 
-    return inputs.Arguments(**call.with_specs_replaced(replace))
+    return inputs.Arguments(**call.map_arguments(replace))
 
 
 def _describe_operands(call: Call) -> str:
-    if matrices := call.specs(MatrixSpec):
+    if matrices := call.arguments_of(TracedMatrix):
         return " and ".join(map(_describe_matrix, matrices))
-    widest = max(array.shape[-1] for array in call.specs(ArraySpec)[:2])
+    widest = max(array.shape[-1] for array in call.arguments_of(TracedArray)[:2])
     words = [f"width {widest}"]
-    for cache in call.specs(CacheSpec):
-        if isinstance(cache, KvCacheSpec):
+    for cache in call.arguments_of(TracedCache):
+        if isinstance(cache, TracedKvCache):
             words.append(f"{cache.heads}x{cache.head_dim} KV")
         if cache.fp8:
             words.append("fp8")
@@ -152,7 +154,7 @@ def _describe_operands(call: Call) -> str:
     return ", ".join(words)
 
 
-def _describe_matrix(matrix: MatrixSpec) -> str:
+def _describe_matrix(matrix: TracedMatrix) -> str:
     shape = matrix.shape
     sizes = [shape.outputs, shape.inputs]
     if shape.experts > 1:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
-from stoker.checks.cases.calls import RAGGED_ROWS, ArraySpec, BatchSpec, Call, MatrixSpec
+from stoker.checks.cases.calls import RAGGED_ROWS, Call, TracedArray, TracedBatch, TracedMatrix
 
 QUICK_ROWS = 64  # the twin takes little time for a step of up to this many
 
@@ -39,7 +39,9 @@ def for_a_first_start(calls: list[Call], variants_of: VariantsOf) -> list[Call]:
     A step of one sequence launches the kernels for decodes even if it is a prompt. So where no step
     can mix the two, a step of one row is added.
     """
-    unmixed = [call for call in calls if any(b.sequences == 1 for b in call.specs(BatchSpec))]
+    unmixed = [
+        call for call in calls if any(b.sequences == 1 for b in call.arguments_of(TracedBatch))
+    ]
     return covering(calls, variants_of, at_sizes(unmixed, {1}))
 
 
@@ -51,25 +53,25 @@ def _preference(call: Call) -> tuple[int, int]:
     """A ragged step of a few tiles tells the most for its cost, and a small matrix is cheapest."""
     rows = call.rows
     distance = abs(rows - RAGGED_ROWS) if rows <= QUICK_ROWS else rows
-    return distance, sum(matrix.nbytes for matrix in call.specs(MatrixSpec))
+    return distance, sum(matrix.nbytes for matrix in call.arguments_of(TracedMatrix))
 
 
 def _kind(call: Call) -> Hashable:
     """Returns what a call has in common with the same call in a step of another size."""
 
-    def without_rows(spec: Any) -> Any:
-        match spec:
-            case ArraySpec(shape=(length,)):
-                return spec._replace(shape=(0 if spec.dtype == "int32" else length,))
-            case ArraySpec(shape=(_, width)):
-                return spec._replace(shape=(0, width))
-            case MatrixSpec():
-                return spec.shape, spec.distinct_parts
-            case BatchSpec():
-                return spec.sequences
-        return spec
+    def without_rows(traced: Any) -> Any:
+        match traced:
+            case TracedArray(shape=(length,)):
+                return traced._replace(shape=(0 if traced.dtype == "int32" else length,))
+            case TracedArray(shape=(_, width)):
+                return traced._replace(shape=(0, width))
+            case TracedMatrix():
+                return traced.shape, traced.distinct_parts
+            case TracedBatch():
+                return traced.sequences
+        return traced
 
-    arguments = call.with_specs_replaced(without_rows)
+    arguments = call.map_arguments(without_rows)
     for varying in ("workspace", "draws"):
         arguments.pop(varying, None)
     return call.op, *arguments.values()

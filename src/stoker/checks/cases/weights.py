@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checks.cases.calls import MatrixSpec, PartSpec, halves
+from stoker.checks.cases.calls import TracedMatrix, TracedPart, halves
 from stoker.checks.cases.values import FP8_BELOW_TWO, Random, normal, to_stored
 from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, padded
 from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, as_floats
@@ -23,21 +23,21 @@ LEVEL_SPREAD = {"int4": 4.6, "int8": 74.0, "float8": 0.55}  # the RMS of uniform
 
 
 class RandomPart(NamedTuple):
-    spec: PartSpec
+    traced: TracedPart
     periods: list[Rows]  # the rows that repeat: the gate's and then the up's, or only one kind
     order: NDArray[np.int32] | None
 
     def repeated(self) -> Part:
         """Returns the part at its full height."""
-        spec = self.spec
-        rows = [run for period in self.periods for run in _repeat(period, spec)]
-        return Part(spec.layout, spec.outputs, rows, spec.column, spec.role, self.order)
+        traced = self.traced
+        rows = [run for period in self.periods for run in _repeat(period, traced)]
+        return Part(traced.layout, traced.outputs, rows, traced.column, traced.role, self.order)
 
 
 Expert = tuple[RandomPart, ...]
 
 
-def random_experts(matrix: MatrixSpec) -> list[Expert]:
+def random_experts(matrix: TracedMatrix) -> list[Expert]:
     """Returns each expert's parts. Experts that repeat are the same object."""
     random = np.random.default_rng([matrix.shape.outputs, matrix.shape.inputs])
     distinct: dict[object, Expert] = {}
@@ -50,23 +50,23 @@ def random_experts(matrix: MatrixSpec) -> list[Expert]:
     return experts
 
 
-def _random_part(random: Random, matrix: MatrixSpec, spec: PartSpec) -> RandomPart:
+def _random_part(random: Random, matrix: TracedMatrix, traced: TracedPart) -> RandomPart:
     """The weights are scaled so that a product's outputs are about as large as its inputs."""
     inputs = matrix.shape.inputs
     periods: list[Rows] = []
-    for _ in range(halves(matrix.shape, spec)):
-        if spec.layout.kind == "trellis":
-            rows = min(TRELLIS_PERIOD_ROWS, padded(spec.skipped + spec.outputs, RUN))
-            periods.append(_random_trellis(random, spec.layout, rows, inputs))
-        elif spec.layout.kind in ("int4", "int8", "float8"):
-            rows = min(PERIOD_ROWS, spec.outputs)
-            periods.append(_random_levels(random, spec.layout, rows, inputs))
+    for _ in range(halves(matrix.shape, traced)):
+        if traced.layout.kind == "trellis":
+            rows = min(TRELLIS_PERIOD_ROWS, padded(traced.skipped + traced.outputs, RUN))
+            periods.append(_random_trellis(random, traced.layout, rows, inputs))
+        elif traced.layout.kind in ("int4", "int8", "float8"):
+            rows = min(PERIOD_ROWS, traced.outputs)
+            periods.append(_random_levels(random, traced.layout, rows, inputs))
         else:
-            values = normal(random, (min(PERIOD_ROWS, spec.outputs), inputs)) / math.sqrt(inputs)
-            stored = to_stored(values, spec.layout.kind)
-            periods.append(Floats(stored.view(np.uint8), spec.layout.kind))
-    order = random.permutation(inputs).astype(np.int32) if spec.is_reordered else None
-    return RandomPart(spec, periods, order)
+            values = normal(random, (min(PERIOD_ROWS, traced.outputs), inputs)) / math.sqrt(inputs)
+            stored = to_stored(values, traced.layout.kind)
+            periods.append(Floats(stored.view(np.uint8), traced.layout.kind))
+    order = random.permutation(inputs).astype(np.int32) if traced.is_reordered else None
+    return RandomPart(traced, periods, order)
 
 
 def _random_levels(random: Random, layout: Layout, rows: int, inputs: int) -> Levels:
@@ -104,14 +104,14 @@ def _random_trellis(random: Random, layout: Layout, rows: int, inputs: int) -> T
     )
 
 
-def _repeat(period: Rows, spec: PartSpec) -> list[Rows]:
+def _repeat(period: Rows, traced: TracedPart) -> list[Rows]:
     if isinstance(period, Trellis):  # a trellis is always given whole
-        height = padded(spec.skipped + spec.outputs, RUN)
+        height = padded(traced.skipped + traced.outputs, RUN)
         row_bytes = period.data.shape[1] * height // period.rows
         data = np.tile(period.data, -(-height // period.rows))[:, :row_bytes].copy()
         output_scales = np.resize(period.output_scales, height)
-        return [Trellis(data, period.input_scales, output_scales, spec.skipped, spec.outputs)]
-    whole_periods, rest = divmod(spec.outputs, period.rows)
+        return [Trellis(data, period.input_scales, output_scales, traced.skipped, traced.outputs)]
+    whole_periods, rest = divmod(traced.outputs, period.rows)
     runs: list[Rows] = [period] * whole_periods
     if rest and isinstance(period, Floats):
         runs.append(period._replace(data=period.data[:rest]))
