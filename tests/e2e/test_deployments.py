@@ -32,7 +32,7 @@ LINES = {
     [
         ("glm5-next", real_layout.int4, 0.19),
         ("glm5-next", real_layout.exl3, 0.19),
-        ("qwen3-next", real_layout.int4, 0.12),
+        ("qwen3-next", real_layout.int4, 0.1),
     ],
 )
 def test_the_target_deployments_launch_lines(tmp_path, name, pack, bound):

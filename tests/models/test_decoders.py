@@ -9,7 +9,7 @@ import transformers
 
 from stoker import LLM
 from support.checkpoints.editing import edit_json
-from support.checkpoints.oracle import logprob_errors, prose_tokens
+from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose
 from support.checkpoints.tiny import VOCABULARY, write_model
 from support.files import GRANITE, SMOL, downloaded
 from support.marks import full
@@ -32,6 +32,7 @@ def rope(scaling, **more):
     return {"rope_parameters": base | scaling | more}
 
 
+# Tiny random checkpoints: each has a `model_type`, and what its config changes in `tiny.SIZES`.
 CASES = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -61,6 +62,11 @@ CASES = {
     "granite moe": ("granitemoe", GRANITE_MOE | {"tie_word_embeddings": True}),
     "granite moe, stacked": ("granitemoe", GRANITE_MOE | {"save": {"save_original_format": False}}),
 }
+# Published checkpoints, each with a bound on the mean error of its log-probabilities, in nats.
+REAL_MODELS = [
+    (SMOL, by_cpu(exact=0.008, rounded=0.02)),
+    full(GRANITE, by_cpu(exact=0.03, rounded=0.045)),
+]
 
 
 def random_prompt():
@@ -82,11 +88,15 @@ def test_torch_backend_matches_transformers(tmp_path, name):
         assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
 
 
-@pytest.mark.parametrize("dtype, bound", [(torch.bfloat16, 0.03), (torch.float16, 0.003)])
+@pytest.mark.parametrize(
+    "dtype, bound", [(torch.bfloat16, by_cpu(exact=0.005, rounded=0.011)), (torch.float16, 0.0006)]
+)
 def test_auto_dtype_keeps_a_16_bit_checkpoint(tmp_path, dtype, bound):
     oracle = write_model(tmp_path, dtype=dtype)
     with LLM(tmp_path) as llm:
-        assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).mean() < bound
+        error = torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).mean()
+    print(f"{dtype}: mean error {error:.5f}")
+    assert error < bound
 
 
 def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
@@ -105,13 +115,9 @@ def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
         assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", [SMOL, full(GRANITE)])
-def test_real_model_is_close_to_transformers_on_prose(name):
+@pytest.mark.parametrize("name, bound", REAL_MODELS)
+def test_real_model_is_close_to_transformers_on_prose(name, bound):
     folder = downloaded(name)
-    prompt = prose_tokens(folder)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with LLM(folder) as llm:
-        in_prompt, decoded = logprob_errors(llm, oracle, prompt, 64, alternatives=0)
-    print(f"{name}: mean error {in_prompt.mean():.4f} on prose, {decoded.mean():.4f} decoded")
-    assert len(in_prompt) == 400
-    assert in_prompt.mean() < 0.06 and decoded.mean() < 0.06
+        assert mean_error_on_prose(llm, oracle, folder, name) < bound

@@ -13,7 +13,7 @@ from stoker.contract.errors import StartupError
 from stoker.models.config import read_config
 from support.checkpoints import real_layout
 from support.checkpoints.editing import edit_json, edit_tensors
-from support.checkpoints.oracle import logprob_errors, prose_tokens
+from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose
 from support.checkpoints.tiny import load_oracle, qwen3_5, write_hybrid
 from support.files import CONFIGS, SMOL, downloaded, outside_file
 from support.marks import full
@@ -77,17 +77,19 @@ def test_torch_backend_matches_transformers(tmp_path, name, length, new_tokens):
     assert worst_error(tmp_path, oracle, PROMPT[:length], new_tokens, backend="torch") < 1e-4
 
 
-@pytest.mark.parametrize("name, bound", [("small-qwen3-next", 0.12), full("small-glm5-next", 0.19)])
+@pytest.mark.parametrize(
+    "name, bound",
+    [
+        ("small-qwen3-next", by_cpu(exact=0.01, rounded=0.075)),
+        full("small-glm5-next", by_cpu(exact=0.11, rounded=0.19)),
+    ],
+)
 def test_small_hybrid_in_bf16_is_close_to_transformers(tmp_path, name, bound):
     downloaded(SMOL)
     torch.manual_seed(0)
     real_layout.build(CONFIGS / f"{name}.json", tmp_path)
     with LLM(tmp_path) as llm:
-        in_prompt, decoded = logprob_errors(
-            llm, load_oracle(tmp_path), prose_tokens(tmp_path), 64, alternatives=0
-        )
-    print(f"{name}: mean error {in_prompt.mean():.4f} on prose, {decoded.mean():.4f} decoded")
-    assert len(in_prompt) == 400 and in_prompt.mean() < bound and decoded.mean() < bound
+        assert mean_error_on_prose(llm, load_oracle(tmp_path), tmp_path, name) < bound
 
 
 def copied_layer(folder, layer, new_name):

@@ -24,7 +24,7 @@ from stoker.weights.schemes import read_schemes
 from stoker.worker.loop import Worker
 from support.checkpoints import real_layout
 from support.checkpoints.editing import edit_json, edit_tensors
-from support.checkpoints.oracle import logprob_errors, prose_tokens
+from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose, prose_tokens
 from support.checkpoints.quantised import (
     FORMATS,
     QUANTISABLE_SIZES,
@@ -125,11 +125,7 @@ def test_a_real_model_packed_by_compressed_tensors_serves_and_matches_its_twin(t
     oracle = load_oracle(twin)
     for dtype, bound in (("float32", 1e-4), ("auto", 0.06)):
         with LLM(folder, dtype=dtype) as llm:
-            in_prompt, decoded = logprob_errors(
-                llm, oracle, prose_tokens(folder), 32, alternatives=0
-            )
-        print(f"packed SmolLM2, {dtype}: mean error {in_prompt.mean():.5f}, {decoded.mean():.5f}")
-        assert in_prompt.mean() < bound and decoded.mean() < bound
+            assert mean_error_on_prose(llm, oracle, folder, f"packed SmolLM2, {dtype}") < bound
     with serve(folder) as server:
         asked = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.post("/v1/chat/completions", messages=asked, temperature=0, max_tokens=16)
@@ -139,8 +135,8 @@ def test_a_real_model_packed_by_compressed_tensors_serves_and_matches_its_twin(t
 @pytest.mark.parametrize(
     "name, pack, bound, caches",
     [
-        full("small-qwen3-next", real_layout.int4, 0.12, ["auto", "fp8"]),
-        full("small-glm5-next", real_layout.int4, 0.19, ["auto"]),
+        full("small-qwen3-next", real_layout.int4, 0.09, ["auto", "fp8"]),
+        full("small-glm5-next", real_layout.int4, by_cpu(exact=0.12, rounded=0.19), ["auto"]),
         ("small-glm5-next", real_layout.exl3, 0.19, ["auto", "fp8_ds_mla"]),
     ],
 )
@@ -150,27 +146,23 @@ def test_small_quantised_hybrids_are_close_to_transformers(tmp_path, name, pack,
     real_layout.build(CONFIGS / f"{name}.json", tmp_path)
     real_layout.pack_experts(tmp_path, pack)
     oracle = load_oracle(tmp_path / "unpacked")
-    runs = [({"kv_cache_dtype": cache}, bound) for cache in caches] + [({"dtype": "float32"}, 0.02)]
+    runs = [({"kv_cache_dtype": cache}, bound) for cache in caches] + [({"dtype": "float32"}, 1e-4)]
     for settings, most in runs:
         with LLM(tmp_path, **settings) as llm:
-            in_prompt, decoded = logprob_errors(
-                llm, oracle, prose_tokens(tmp_path), 64, alternatives=0
-            )
-        means = f"{in_prompt.mean():.5f} on prose, {decoded.mean():.5f} decoded"
-        print(f"{name}, {pack.__name__}, {settings}: mean error {means}")
-        assert in_prompt.mean() < most and decoded.mean() < most
+            label = f"{name}, {pack.__name__}, {settings}"
+            assert mean_error_on_prose(llm, oracle, tmp_path, label) < most
 
 
-@pytest.mark.parametrize("kind, size, bound", [full("int8", 0.56, 0.06), ("int4", 0.37, 0.6)])
+@pytest.mark.parametrize("kind, size, bound", [full("int8", 0.56, 0.06), ("int4", 0.37, 0.5)])
 def test_rounding_a_real_model_while_it_loads(kind, size, bound):
     folder = downloaded(SMOL)
     with LLM(folder, quantization=kind) as llm:
         in_prompt, _ = logprob_errors(
             llm, load_oracle(folder), prose_tokens(folder), 1, alternatives=0
         )
-        assert (
-            llm._engine.capacity.weight_bytes < size * (folder / "model.safetensors").stat().st_size
-        )
+        weight_bytes = llm._engine.capacity.weight_bytes
+    assert weight_bytes < size * (folder / "model.safetensors").stat().st_size
+    print(f"SmolLM2 rounded to {kind}: mean error {in_prompt.mean():.5f} on prose")
     assert in_prompt.mean() < bound
 
 

@@ -1,13 +1,26 @@
 """Measures how far Stoker's log-probabilities are from those of transformers, the oracle."""
 
+import os
 from itertools import chain
 
 import torch
 import transformers
 
 from stoker import SamplingParams
+from stoker.ops.native import instruction_sets
 from support.checkpoints.tiny import MARKERS
 from support.files import PROSE_FILE
+
+
+def by_cpu(exact, rounded):
+    """Returns the one of two bounds that holds for a bf16 model on this CPU.
+
+    With BF16 instructions, activations are `rounded` to bf16 as they enter a product, which
+    multiplies the error. Other CPUs keep them `exact`. A bound is at most about twice the measured
+    error.
+    """
+    build = os.environ.get("STOKER_ISA") or instruction_sets()[0]
+    return rounded if "bf16" in build else exact
 
 
 def oracle_logprobs(model, tokens, **inputs):
@@ -46,3 +59,12 @@ def prose_tokens(folder, tokens=401):
     return transformers.AutoTokenizer.from_pretrained(folder)(PROSE_FILE.read_text()).input_ids[
         :tokens
     ]
+
+
+def mean_error_on_prose(llm, oracle, folder, label, new_tokens=64):
+    """Prints the mean errors of the prompt and of the decoded tokens, and returns the larger."""
+    prompt = prose_tokens(folder)
+    in_prompt, decoded = logprob_errors(llm, oracle, prompt, new_tokens, alternatives=0)
+    print(f"{label}: mean error {in_prompt.mean():.5f} on prose, {decoded.mean():.5f} decoded")
+    assert len(in_prompt) == 400
+    return torch.maximum(in_prompt.mean(), decoded.mean())

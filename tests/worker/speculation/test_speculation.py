@@ -41,7 +41,8 @@ NEUTRAL = [SamplingParams(max_tokens=75, temperature=heat, logprobs=0) for heat 
 CASES = [
     *((family, "ngram") for family in ("dense", "qwen", "glm")),
     *((family, "mtp") for family in ("qwen", "glm")),
-    *(("dense", "qwen"), ("glm", "dense")),  # a draft model
+    ("dense", "qwen"),  # These two have a draft model.
+    ("glm", "dense"),
 ]
 
 
@@ -63,6 +64,10 @@ def fixed(models, drafter, tokens=5):
     return named | {"num_speculative_tokens": tokens, "enable_adaptive_verification": False}
 
 
+def next_turns(replies):
+    return [old + reply + [7] * 20 for old, reply in zip(PROMPTS, replies.tokens, strict=True)]
+
+
 @pytest.mark.parametrize("right", [1, 0, 0.7])
 @pytest.mark.parametrize("family, drafter", CASES)
 def test_forced_drafts_change_no_bit_and_leave_a_true_cache(models, family, drafter, right):
@@ -79,13 +84,16 @@ def test_forced_drafts_change_no_bit_and_leave_a_true_cache(models, family, draf
     assert low <= got.accepted / got.drafted <= high
 
     # The next turn resumes from pages and snapshots that were made among drafts.
-    turns = [old + reply + [7] * 20 for old, reply in zip(PROMPTS, want.tokens, strict=True)]
+    turns = next_turns(want)
     want = Replies(plain, turns)
     force_drafts(worker, want.tokens, right)
     got = Replies(worker, turns)
     assert got.bits == want.bits
     assert all(cached > len(old) + 30 for cached, old in zip(got.cached, PROMPTS, strict=True))
-    assert drafter == "qwen" or got.cached == want.cached
+    if drafter == "qwen":  # A hybrid draft model resumes only where it has a snapshot.
+        hybrid = start_worker(models / "qwen")
+        want = Replies(hybrid, next_turns(Replies(hybrid)))
+    assert got.cached == want.cached
 
 
 @pytest.mark.parametrize(
@@ -117,7 +125,8 @@ def test_random_traffic(models, monkeypatch, seed):
     plain = start_worker(models / family, enable_prefix_caching=False, **numbers)
     traffic = RandomRequests(chance, plain)
     worker = start_worker(
-        *(models / family, fixed(models, drafter, chance.choice([1, 3, 20, 64]))),
+        models / family,
+        fixed(models, drafter, chance.choice([1, 3, 20, 64])),
         max_num_batched_tokens=chance.choice([7, 40, 512]),
         max_num_seqs=chance.choice([1, 3, 12, 12]),
         enable_prefix_caching=chance.random() < 0.8,
@@ -258,19 +267,24 @@ def test_on_the_torch_backend(models, family, drafter):
 @pytest.mark.full
 def test_in_a_pipeline_that_preempts(models, family, drafter, stages):
     """The drafts know nothing of penalties, so some are wrong."""
-    prompts, params = PROMPTS * 2, [replace(each, seed=1) for each in PARAMS * 2]
+    # At this temperature the shared random numbers decide, so even a random MTP layer is right.
+    hot = SamplingParams(max_tokens=75, temperature=1e4, logprobs=0)
+    prompts = [*PROMPTS, *PROMPTS, PROMPTS[1]]
+    params = [replace(each, seed=1) for each in [*PARAMS, *PARAMS, hot]]
     want, _ = generate_and_count(models / family, prompts, params)
     got, counts = generate_and_count(
-        *(models / family, prompts, params),
+        models / family,
+        prompts,
+        params,
         speculative_config=fixed(models, drafter),
         pipeline_parallel_size=stages,
         kv_cache_memory_bytes={"qwen": 24 * 16 * 192, "glm": 24 * 16 * 1200}[family],
     )
-    assert got == want and counts.preemptions and counts.accepted < counts.drafted
-    assert counts.accepted or drafter == "mtp"
+    assert got == want and counts.preemptions
+    assert 0 < counts.accepted < counts.drafted
 
 
-def test_with_grammars_stop_strings_and_pictures(models):
+def test_with_grammars_stop_strings_and_images(models):
     schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 9}
     base = replace(PARAMS[2], seed=1, logit_bias=dict.fromkeys(range(258, 263), -100))
     params = [

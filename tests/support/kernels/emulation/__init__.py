@@ -9,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stoker.ops.native import instruction_sets
+from support.files import ROOT
 
 HERE = Path(__file__).parent
-CSRC = HERE.parent.parent / "csrc"
+CSRC = ROOT / "csrc"
 # Both have VNNI, since the integer products without it are in assembly.
 EMULATED = {"emulated_avx512": [], "emulated_avx512_bf16": ["-D__AVX512BF16__"]}
 
