@@ -9,11 +9,12 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "SamplingParams"]
 
-# Imported on first use, since the worker process has no need of the tokenizer behind `LLM`.
-_HOMES = {"LLM": "stoker.engine.llm", "SamplingParams": "stoker.contract.params"}
+# These are imported on first use. A worker process also imports this package, and it has no need
+# of the tokenizer and the engine that `LLM` brings in.
+_MODULE_OF = {"LLM": "stoker.engine.llm", "SamplingParams": "stoker.contract.params"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_OF[name]), name)

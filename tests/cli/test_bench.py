@@ -84,7 +84,7 @@ def test_another_vendors_server_and_a_file_of_prompts(tmp_path):
         line = "--num-prompts 6 --max-concurrency 2 --header X-Team=a --dataset-path"
         result = bench(server, line, path)
         assert result["total_output_tokens"] == 24  # counted from chunks, since there is no usage
-        assert result["median_ttft_ms"] >= 50 and max(most) == 2
+        assert 50 <= result["median_ttft_ms"] < 1000 * result["duration"] and max(most) == 2
         assert sum(body["messages"] == talk for body in server.bodies) == 3
         assert server.calls[-1][1]["X-Team"] == "a" and "ignore_eos" not in server.bodies[-1]
         path.write_text('{"prompt": "a"}\n\n{"text": "b"}')
@@ -114,6 +114,14 @@ def test_arrivals_keep_their_rate(server):
         gaps = [_gap(chance, 4, burstiness) for _ in range(20000)]
         spread = 0.25 / burstiness**0.5
         assert [np.mean(gaps), np.std(gaps)] == pytest.approx([0.25, spread], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "seconds, cpu_seconds, expected", [(10, 9, True), (10, 5, False), (0.1, 0.1, False)]
+)
+def test_only_a_long_and_busy_run_is_blamed_on_the_client(seconds, cpu_seconds, expected):
+    outcome = Outcome(seconds, [], [], interrupted=False, cpu_seconds=cpu_seconds)
+    assert outcome.is_client_bound == expected
 
 
 def test_percentiles_are_numpys():

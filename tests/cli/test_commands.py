@@ -102,4 +102,11 @@ def test_serve_imports_nothing_of_the_other_commands(tiny):
         "args.flags",
         "serve",
     }
-    assert not imported & {"numpy", "yaml", "readline"}
+    assert not imported & {"numpy", "yaml", "readline", "httpx2"}
+
+
+@pytest.mark.parametrize("line", ["--help", "serve --help"])
+def test_help_does_not_import_the_http_client(line):
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", *line.split()]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "stoker.cli.args.parser" in log and "httpx" not in log

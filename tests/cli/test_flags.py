@@ -39,7 +39,7 @@ def test_every_flag_in_the_reference_is_known():
     parser = Parser()
     flags.add_arguments(parser)
     named = set(re.findall(r"`(--[a-z][a-z-]+)", listed)) - {"--no-"}
-    assert len(named) > 60 and named - {*parser._option_string_actions} == set()
+    assert len(named) > 60 and named - {*parser.actions_by_flag} == set()
 
 
 def test_a_real_launch_line_works(tiny, tmp_path):
@@ -103,7 +103,7 @@ def test_a_refusal_names_the_flag(refusal, line, cause):
 def test_a_real_flag_is_never_taken_for_a_typo(command, capsys):
     parser = Parser()
     importlib.import_module(COMMANDS[command][0]).add_arguments(parser)
-    names = {*VLLM_FLAGS, "--no-enable-log-outputs"} - {*parser._option_string_actions}
+    names = {*VLLM_FLAGS, "--no-enable-log-outputs"} - {*parser.actions_by_flag}
     assert {"--max-loras", "--max-num-queued-tokens", "--log-level", "-dc"} <= names
     for name in names:
         with pytest.raises(SystemExit):
@@ -117,7 +117,7 @@ def test_every_flag_of_the_published_launch_lines_is_known_as_vllms():
     names = {name.replace("_", "-") for name in names}
     parser = Parser()
     flags.add_arguments(parser)
-    unknown = {name for name in names if not is_vllm_flag(name)} - {*parser._option_string_actions}
+    unknown = {name for name in names if not is_vllm_flag(name)} - {*parser.actions_by_flag}
     # One is an abbreviation, and the other is misspelt.
     assert unknown == {"--tensor-parallel", "--tool-call-parser-plugin"}
 

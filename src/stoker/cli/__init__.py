@@ -1,1 +1,1 @@
-"""The `stoker` command."""
+"""The subcommands of `stoker`. `stoker.__main__` chooses among them."""

@@ -1,4 +1,4 @@
-"""`stoker doctor`."""
+"""`stoker doctor`: has the workers compare each op with its reference, and prints the findings."""
 
 import argparse
 import json
@@ -11,13 +11,13 @@ import msgspec
 
 from stoker.cli.args import flags
 from stoker.cli.args.parser import Parser
-from stoker.cli.terminal import harmless
+from stoker.cli.terminal import strip_control_characters
 from stoker.contract.doctor import AnyFinding, CollectiveResult, Machine, OpResult, Setup
 from stoker.contract.errors import StartupError, explained, size_text
 from stoker.contract.settings import Settings
 
 JSON_VERSION = 1
-_SHOWN = """model_tag config backend dtype quantization kv_cache_dtype max_num_seqs
+_SHORT_HELP = """model_tag config backend dtype quantization kv_cache_dtype max_num_seqs
     max_num_batched_tokens tensor_parallel_size enable_expert_parallel
     decode_context_parallel_size pipeline_parallel_size"""
 _OP_ROW = "{:<6} {:>4}  {:<16} {:>8} {:>8} {:>10} {:>8} {:>10}  {}"
@@ -27,23 +27,24 @@ _OP_HEADING = ("", "rank", "op", "error", "allowed", "time", "of limit", "librar
 def add_arguments(parser: Parser) -> None:
     parser.usage = "stoker doctor MODEL [options]"
     parser.description = (
-        "Check every op that `stoker serve` would run with the same flags, against its twin.\n"
+        "Compare each op that `stoker serve` would run, given the same flags, with its reference.\n"
         "MODEL may also be a config.json alone. No weights are downloaded."
     )
     add = parser.add_argument_group("doctor").add_argument
-    flags.add_arguments(parser, shown=_SHOWN.split())
+    flags.add_arguments(parser, shown=_SHORT_HELP.split())
     add("--rank", type=int, metavar="N", help="check only this rank's ops, on a single device")
     add("--json", action="store_true", help="print JSON once every check has run")
 
 
 def run(args: argparse.Namespace) -> int:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
-    logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Only small files are fetched.
+    logging.getLogger("stoker").setLevel(logging.WARNING)  # This hides the notes on unused flags.
     settings = flags.read_settings(args)
     if settings.backend == "torch":
         raise StartupError("--backend torch is the twin itself, so there is nothing to compare")
     if args.rank is not None and not 0 <= args.rank < settings.ranks:
         raise StartupError(f"--rank must be from 0 to {settings.ranks - 1}, not {args.rank}")
+    # These imports are late so that `--help` is quick.
     from stoker.engine.doctor import Doctor
     from stoker.models.resolve import resolve_without_weights
 
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         for finding in Doctor(settings, files, args.rank):
             for line in report.add(finding):
                 if not args.json:
-                    print(harmless(line), flush=True)
+                    print(strip_control_characters(line), flush=True)
         report.is_complete = True
     except StartupError as error:
         report.error = explained(error)
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(report.as_json(), indent=2))
         elif report.ops or report.collectives:
-            print(harmless("\n".join(report.verdict())))
+            print(strip_control_characters("\n".join(report.verdict())))
     return 1 if report.faults() else 0
 
 
@@ -73,22 +74,23 @@ class Report:
     """Gathers the findings. Workers that start again after a crash repeat some of them."""
 
     def __init__(self, settings: Settings) -> None:
-        self.machines: dict[int, Machine] = {}  # by rank, as are the setups
-        self.setups: dict[int, Setup] = {}
+        self.machines: dict[int, Machine] = {}  # by rank
+        self.setups: dict[int, Setup] = {}  # by rank
         self.collectives: list[CollectiveResult] = []
         self.ops: list[OpResult] = []
-        self.is_complete = False  # until every check has run
-        self.error: str | None = None  # that ended the checks early
+        self.is_complete = False  # whether every check has run
+        self.error: str | None = None  # why the checks ended early, if they did
         self._model = settings.model
 
     def add(self, finding: AnyFinding) -> list[str]:
-        """Returns the lines that show it."""
+        """Records a finding, and returns the lines to print for it."""
         match finding:
             case Machine() if finding.rank not in self.machines:
-                shown = [list(_machine_lines(each)) for each in self.machines.values()]
+                # Ranks on identical machines are described only once.
+                printed = [list(_machine_lines(each)) for each in self.machines.values()]
                 self.machines[finding.rank] = finding
                 lines = list(_machine_lines(finding))
-                return [] if lines in shown else [*lines, ""]
+                return [] if lines in printed else [*lines, ""]
             case Setup() if finding.rank not in self.setups:
                 self.setups[finding.rank] = finding
                 return list(_setup_lines(self._model, finding))
@@ -102,41 +104,43 @@ class Report:
         return []
 
     def faults(self) -> list[str]:
-        faults = [each.fault for each in self.collectives if each.fault]
-        return faults + [
-            f"on rank {each.rank}, the op {each.op} ({each.case}) {each.fault}"
-            for each in self.ops
-            if each.fault
-        ]
+        """Returns a sentence for each check that failed."""
+        faults = [result.fault for result in self.collectives if result.fault]
+        for result in self.ops:
+            if result.fault:
+                op = f"{result.op} ({result.case})"
+                faults.append(f"on rank {result.rank}, the op {op} {result.fault}")
+        return faults
 
     def verdict(self) -> Iterator[str]:
-        faults, total = self.faults(), len(self.ops) + len(self.collectives)
+        """Yields the closing lines of the printed report."""
+        faults = self.faults()
+        num_checks = len(self.ops) + len(self.collectives)
         yield ""
         if faults:
-            yield f"{len(faults)} of {total} checks failed:"
+            yield f"{len(faults)} of {num_checks} checks failed:"
             yield from (f"  {fault}" for fault in faults)
         elif self.is_complete:
-            yield f"All {total} checks passed."
+            yield f"All {num_checks} checks passed."
         else:
-            yield f"The first {total} checks passed, and the rest did not run."
+            yield f"The first {num_checks} checks passed, and the rest did not run."
 
     def as_json(self) -> dict[str, Any]:
-        machines = [_fields(self.machines[rank]) for rank in sorted(self.machines)]
         return {
             "version": JSON_VERSION,
             "model": self._model,
             "ok": self.is_complete and not self.faults(),
             "error": self.error,
-            "machines": machines,
-            "setups": [_fields(self.setups[rank]) for rank in sorted(self.setups)],
-            "collectives": [_fields(each) | {"ok": not each.fault} for each in self.collectives],
-            "ops": [_fields(each) | {"ok": not each.fault} for each in self.ops],
+            "machines": [_to_json(self.machines[rank]) for rank in sorted(self.machines)],
+            "setups": [_to_json(self.setups[rank]) for rank in sorted(self.setups)],
+            "collectives": [_to_json(each) | {"ok": not each.fault} for each in self.collectives],
+            "ops": [_to_json(each) | {"ok": not each.fault} for each in self.ops],
         }
 
 
-def _fields(finding: AnyFinding) -> dict[str, Any]:
+def _to_json(finding: AnyFinding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    del fields["type"]
+    del fields["type"]  # msgspec's tag
     return fields
 
 
@@ -145,13 +149,14 @@ def _machine_lines(machine: Machine) -> Iterator[str]:
     yield f"Processor  {machine.processor}, {machine.cores} core(s)"
     yield f"Kernels    {', '.join(machine.instruction_sets) or 'none for the CPU'}"
     yield f"Memory     {size_text(machine.memory_bytes)}"
-    for index, card in enumerate(machine.cards):
-        yield f"GPU {index:<7}{card.name} ({card.architecture}), {size_text(card.memory_bytes)}"
+    for index, gpu in enumerate(machine.cards):
+        yield f"GPU {index:<7}{gpu.name} ({gpu.architecture}), {size_text(gpu.memory_bytes)}"
     if not machine.cards:
         yield f"GPU        {machine.why_no_gpu or 'none'}"
     if machine.driver:
         yield f"Driver     {machine.driver}"
-    yield "Libraries  " + ", ".join(f"{name} {each}" for name, each in machine.libraries.items())
+    libraries = [f"{name} {version}" for name, version in machine.libraries.items()]
+    yield f"Libraries  {', '.join(libraries)}"
 
 
 def _setup_lines(model: str, setup: Setup) -> Iterator[str]:
@@ -164,8 +169,8 @@ def _setup_lines(model: str, setup: Setup) -> Iterator[str]:
 
 
 def _op_line(result: OpResult) -> str:
-    def cell(value: float | None, form: str) -> str:
-        return "-" if value is None else form.format(value)
+    def cell(value: float | None, template: str) -> str:
+        return "-" if value is None else template.format(value)
 
     def microseconds(seconds: float | None) -> str:
         return cell(None if seconds is None else 1e6 * seconds, "{:,.0f} us")

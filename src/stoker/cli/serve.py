@@ -1,4 +1,4 @@
-"""`stoker serve`."""
+"""`stoker serve`: binds the port, starts the engine, and runs the HTTP server."""
 
 import argparse
 import contextlib
@@ -18,43 +18,43 @@ from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
 
-# The flags of the short help.
-_COMMON = """model_tag config host port served_model_name api_key chat_template tool_call_parser
-    reasoning_parser dtype quantization kv_cache_dtype max_model_len kv_cache_memory_bytes
-    gpu_memory_utilization max_num_seqs tensor_parallel_size"""
+_SHORT_HELP = """model_tag config host port served_model_name api_key chat_template
+    tool_call_parser reasoning_parser dtype quantization kv_cache_dtype max_model_len
+    kv_cache_memory_bytes gpu_memory_utilization max_num_seqs tensor_parallel_size"""
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "stoker serve MODEL [options]"
-    flags.add_arguments(parser, shown=_COMMON.split())
+    flags.add_arguments(parser, shown=_SHORT_HELP.split())
 
 
 def run(args: argparse.Namespace) -> int:
+    start_time = time.monotonic()
+
     def announce(url: str) -> None:
-        log.info("Ready in %.1f s at %s", time.monotonic() - began, url)
+        log.info("Ready in %.1f s at %s", time.monotonic() - start_time, url)
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-        key = ' -H "Authorization: Bearer $API_KEY"' if args.api_key else ""
+        header = ' -H "Authorization: Bearer $API_KEY"' if args.api_key else ""
         body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
         log.info("Open %s/ to chat and watch, or try:", url)
-        print(f"curl {url}/v1/chat/completions{key} -d '{body}'", file=sys.stderr, flush=True)
+        print(f"curl {url}/v1/chat/completions{header} -d '{body}'", file=sys.stderr, flush=True)
 
-    began = time.monotonic()
-    serve(args, announce)
+    serve(args, on_ready=announce)
     return 0
 
 
-def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
-    """Until a signal ends it. `announce` gets the URL, once the model is warm."""
+def serve(args: argparse.Namespace, on_ready: Callable[[str], None]) -> None:
+    """Serves until a signal ends it. `on_ready` gets the URL once the model has warmed up."""
     stop_waiting_for_stderr()
     settings = flags.read_settings(args)
     options = server_options(args)
-    if unread := sorted(n for n in os.environ if n.startswith("VLLM_") and n != "VLLM_API_KEY"):
-        log.info("These variables are vLLM's, and change nothing here: %s", ", ".join(unread))
+    _log_ignored_variables()
 
-    # The port is claimed first but accepts nobody until the model is warm.
+    # The port is bound first, so that a clash shows before the model loads. Connections to it are
+    # refused until `listen` is called.
     with _network_errors(args):
         listener = _bind(args.host, args.port)
-    # These imports are late so that `--help` is quick, and the second overlaps with loading.
+    # These imports are late so that `--help` is quick. The second runs while the workers load.
     from stoker.engine.engine import Engine
 
     with listener, contextlib.closing(Engine(settings)) as engine:
@@ -62,18 +62,19 @@ def serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
 
         engine.wait_until_ready()
         with _network_errors(args):
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server
+            # This lets the next server bind the port while our connections are in TIME_WAIT.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.listen(socket.SOMAXCONN)
         host, port = listener.getsockname()[:2]
-        address = f"[{host}]" if ":" in host else host
+        url_host = f"[{host}]" if ":" in host else host
         scheme = "https" if options.ssl_certfile else "http"
-        announce(f"{scheme}://{address}:{port}")
+        on_ready(f"{scheme}://{url_host}:{port}")
         run_server(engine, options, listener)
         engine.raise_if_failed()
 
 
 def server_options(args: argparse.Namespace) -> ServerOptions:
-    """The HTTP server's flags, checked. Whether the port is free is not asked."""
+    """Checks the HTTP server's flags, and fills in their defaults. It does not try the port."""
     if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
         args.api_key = [key]
     args.served_model_name = args.served_model_name or [args.model]
@@ -82,12 +83,21 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
     return ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))
 
 
+def _log_ignored_variables() -> None:
+    names = sorted({name for name in os.environ if name.startswith("VLLM_")} - {"VLLM_API_KEY"})
+    if names:
+        log.info("These variables are vLLM's, and change nothing here: %s", ", ".join(names))
+
+
 def _bind(host: str, port: int) -> socket.socket:
-    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+    """Returns a socket that is bound but not yet listening. It prefers IPv4 to IPv6."""
+    candidates = socket.getaddrinfo(
+        host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+    )
+    family, kind, protocol, _, address = min(candidates, key=lambda candidate: candidate[0])
     listener = socket.socket(family, kind, protocol)
-    # Without SO_REUSEADDR the port is ours alone even before we listen. With it, the connections
-    # that an earlier server left closing are no obstacle.
+    # Binding without SO_REUSEADDR keeps another server off the port while this one loads. That
+    # fails if an earlier server left connections in TIME_WAIT, and only then is the option set.
     try:
         listener.bind(address)
     except OSError:
@@ -98,10 +108,11 @@ def _bind(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def _network_errors(args: argparse.Namespace) -> Iterator[None]:
+    """Turns a failure to bind or listen into an error that names the host and the port."""
     try:
         yield
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             message = f"port {args.port} is already in use on {args.host}; choose another --port"
         else:
             message = f"cannot listen on {args.host}, port {args.port}: {error}"

@@ -1,4 +1,4 @@
-"""Writing for a person at a terminal, in a way that also reads well in a pipe."""
+"""Formats text for a terminal, in a way that also reads well in a pipe."""
 
 import os
 import re
@@ -6,29 +6,35 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
-def harmless(text: str) -> str:
-    """Text from a model or a server, without the characters that give a terminal orders."""
-    return _CONTROLS.sub("", text)
+def strip_control_characters(text: str) -> str:
+    """Makes text from a model or a server safe to print, by breaking its escape sequences."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def dim(text: str, stream: TextIO) -> str:
-    styled = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return f"\x1b[2m{text}\x1b[0m" if styled else text
+    """Returns the text in a faint style, if `stream` is a terminal that shows styles."""
+    if not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[2m{text}\x1b[0m"
 
 
 def note(text: str) -> None:
-    """Something beside the command's result."""
-    print(dim(harmless(text), sys.stderr), file=sys.stderr, flush=True)
+    """Prints a remark to stderr, so that stdout holds only the command's result."""
+    print(dim(strip_control_characters(text), sys.stderr), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], align: str = "<") -> str:
-    """`align` has a `<` or `>` for the first columns. The others are set to the right."""
+    """Returns the rows with their cells padded into columns.
+
+    `align` has a `<` (left) or `>` (right) for each leading column. The rest are right-aligned.
+    """
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = "  ".join(
-        f"{{:{side}{width}}}"
-        for side, width in zip(align.ljust(len(widths), ">"), widths, strict=True)
-    )
-    return "\n".join(layout.format(*row).rstrip() for row in rows)
+    sides = align.ljust(len(widths), ">")
+    lines = []
+    for row in rows:
+        cells = zip(row, sides, widths, strict=True)
+        lines.append("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+    return "\n".join(lines)

@@ -1,4 +1,8 @@
-"""The flags of `stoker serve`. Those that are not given stay None."""
+"""The flags of `stoker serve`, which every command that names a model shares.
+
+Most have no default here. A flag that is not given stays None, and the default of `Settings` or
+`ServerOptions` applies.
+"""
 
 import argparse
 import json
@@ -7,7 +11,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from stoker.cli.args.parser import JsonObject, Parser, amount, amount_or_auto, words_or_json
+from stoker.cli.args.parser import JsonObject, Parser, amount, amount_or_auto, string_list
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
 from stoker.contract.speculation import SHORTHANDS
@@ -18,14 +22,28 @@ _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
 
 
 def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
-    """The short help lists only those whose `dest` is in `shown`."""
-    defaults, earlier = Settings(model=""), len(parser._actions)
+    """Adds all the flags. Plain `--help` lists only those whose `dest` is in `shown`."""
+    earlier_actions = set(parser.group_titles)
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a Hub id or a folder")
-    parser.add_argument("--model", help="the same, as a flag")
+    parser.add_argument("--model", help="the same as MODEL")
     parser.add_argument(
         "--config", metavar="FILE", help="a YAML file of flags; the command line wins"
     )
+    defaults = Settings(model="")
+    _add_server_flags(parser)
+    _add_access_flags(parser)
+    _add_log_flags(parser)
+    _add_chat_flags(parser)
+    _add_model_flags(parser, defaults)
+    _add_batching_flags(parser, defaults)
+    _add_overload_flags(parser, defaults)
+    _add_parallelism_flags(parser)
+    _add_unused_vllm_flags(parser)
+    added = {action.dest for action in parser.group_titles if action not in earlier_actions}
+    parser.long_help_only |= added - set(shown)
 
+
+def _add_server_flags(parser: Parser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
@@ -33,16 +51,18 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add("--root-path", metavar="PATH", help="the prefix under which a proxy shows the server")
     add("--enable-force-include-usage", action=Switch, help="end every stream with its usage")
 
+
+def _add_access_flags(parser: Parser) -> None:
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", metavar="KEY", help="keys, one of which a request must carry")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
-    add("--ssl-keyfile", metavar="FILE", help="its key, if that is in another file")
-    add("--ssl-ca-certs", metavar="FILE", help="authorities that clients' certificates may have")
+    add("--ssl-keyfile", metavar="FILE", help="the certificate's key, if it is a separate file")
+    add("--ssl-ca-certs", metavar="FILE", help="the CAs that may sign a client's certificate")
     add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="2 demands a client's certificate")
     for name in ("origins", "methods", "headers"):
         add(
             f"--allowed-{name}",
-            type=words_or_json,
+            type=string_list,
             metavar="JSON",
             help=f'the {name} that CORS allows (default: ["*"])',
         )
@@ -54,14 +74,16 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         metavar="HOST",
         help="fetch images only from these, even if they are private (default: any public host)",
     )
-    add("--trust-request-chat-template", action=Switch, help="let a request bring a template")
+    add("--trust-request-chat-template", action=Switch, help="accept a request's own template")
 
+
+def _add_log_flags(parser: Parser) -> None:
     add = parser.add_argument_group("logs").add_argument
     add("--enable-log-requests", action=Switch, help="log each request's settings, but no text")
-    add("--disable-log-requests", action=Switch, help="the default")
-    add("--enable-step-profile", action=Switch, help="print each op's time and bytes, now and then")
-    add("--disable-log-stats", action=Switch, help="leave out the periodic line")
-    add("--disable-uvicorn-access-log", action=Switch, help="leave out the line per request")
+    add("--disable-log-requests", action=Switch, help="do not log requests (the default)")
+    add("--enable-step-profile", action=Switch, help="periodically print each op's time and bytes")
+    add("--disable-log-stats", action=Switch, help="do not log throughput periodically")
+    add("--disable-uvicorn-access-log", action=Switch, help="do not log each HTTP request")
     add(
         "--uvicorn-log-level",
         type=str.lower,
@@ -69,6 +91,8 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         help="the HTTP server's level; above info, there is no access log",
     )
 
+
+def _add_chat_flags(parser: Parser) -> None:
     add = parser.add_argument_group("chat").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja file or string, in place of the model's")
     add("--chat-template-content-format", metavar="FORM", help="auto (default), string or openai")
@@ -78,18 +102,20 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         add(
             f"--{name}-parser",
             metavar="NAME",
-            help=f"{', '.join(formats)} or none (default: what the chat template shows)",
+            help=f"{', '.join(formats)} or none (default: detected from the chat template)",
         )
     add("--reasoning-config", **_JSON, help="reasoning_start_str and reasoning_end_str")
     add("--structured-outputs-config", **_JSON, help="disable_any_whitespace, for every request")
 
+
+def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--dtype", metavar="TYPE", help="auto (default), bfloat16, float16 or float32")
     add(
         "--quantization",
         "-q",
         metavar="TYPE",
-        help="int8 or int4 rounds a 16-bit checkpoint while it loads",
+        help="int8 or int4 quantises a 16-bit checkpoint while it loads",
     )
     add(
         "--kv-cache-dtype",
@@ -102,7 +128,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add(
         "--skip-kernel-check",
         action=Switch,
-        help="on a GPU, do not compare new kernels with their twins while the weights load",
+        help="on a GPU, skip comparing new kernels with the reference ops at start-up",
     )
     add(
         "--async-scheduling",
@@ -124,16 +150,18 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         **_JSON,
         help=f'the most images in a prompt (default: {{"image": {defaults.image_limit}}})',
     )
-    add("--override-generation-config", **_JSON, help="sampling defaults that win over those")
+    add("--override-generation-config", **_JSON, help="changes to the sampling defaults")
     add("--revision", help="the Hub's branch, tag or commit")
-    add("--download-dir", metavar="FOLDER", help="in place of the Hub's cache")
+    add("--download-dir", metavar="FOLDER", help="where to download, in place of the Hub's cache")
     add("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
-    add("--tokenizer-revision", metavar="REVISION", help="its branch, tag or commit")
+    add("--tokenizer-revision", metavar="REVISION", help="the tokenizer's branch, tag or commit")
     add("--hf-overrides", **_JSON, help="changes to config.json")
     add("--rope-scaling", **_JSON, help="the same as --hf-overrides.rope_scaling")
-    add("--max-logprobs", type=int, metavar="N", help="the most alternatives (default: 20)")
+    add("--max-logprobs", type=int, metavar="N", help="the most logprobs per token (default: 20)")
     add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
 
+
+def _add_batching_flags(parser: Parser, defaults: Settings) -> None:
     add = parser.add_argument_group("memory and batching").add_argument
     add(
         "--max-model-len",
@@ -145,13 +173,13 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         "--kv-cache-memory-bytes",
         type=amount,
         metavar="BYTES",
-        help="the cache's size, such as 4G (default: half of the free RAM, or a GPU's rest)",
+        help="the KV cache's size, such as 4G (default: half the free RAM, or the rest of a GPU)",
     )
     add(
         "--gpu-memory-utilization",
         type=float,
         metavar="SHARE",
-        help="of each GPU, to fill (default: 0.92); on a CPU, a ceiling",
+        help="the share of each GPU to fill (default: 0.92); on a CPU, an upper limit",
     )
     add(
         "--max-num-seqs",
@@ -169,24 +197,26 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     add(
         "--enable-prefix-caching",
         action=Switch,
-        help="reuse the cache for prompts that begin alike (default: on)",
+        help="reuse the KV cache for prompts with a common prefix (default: on)",
     )
     add(
         "--speculative-config",
         "-sc",
         **_JSON,
-        help='guess tokens ahead: {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}',
+        help='speculative decoding: {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}',
     )
     for name, key in SHORTHANDS.items():
         add(
             flag(name),
             dest="speculative_config",
             action=JsonObject,
-            type=partial(_as_object, key),
+            type=partial(_as_json_object, key),
             metavar="VALUE",
-            help=f'its "{key}"',
+            help=f'sets "{key}" in --speculative-config',
         )
 
+
+def _add_overload_flags(parser: Parser, defaults: Settings) -> None:
     add = parser.add_argument_group("overload and recovery").add_argument
     add("--scheduling-policy", metavar="NAME", help="fcfs (default), or priority: lowest first")
     add(
@@ -208,30 +238,49 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
         help="how long requests may go on after SIGTERM (default: 600)",
     )
 
-    add = parser.add_argument_group("several ranks").add_argument
+
+def _add_parallelism_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("parallelism across ranks").add_argument
     size: dict[str, Any] = {"type": int, "metavar": "N"}
-    add("--tensor-parallel-size", "-tp", **size, help="ranks that share each layer")
-    add("--enable-expert-parallel", "-ep", action=Switch, help="give those ranks whole experts")
-    add("--decode-context-parallel-size", "-dcp", **size, help="of those, ranks that share a cache")
-    add("--dcp-comm-backend", metavar="NAME", help="how they merge results: a2a (default) or ag_rs")
-    add("--pipeline-parallel-size", "-pp", **size, help="stages, each with a run of the layers")
-    add("--data-parallel-size", "-dp", **size, help="replicas, each with all of those ranks")
+    add("--tensor-parallel-size", "-tp", **size, help="ranks that split each layer")
+    add("--enable-expert-parallel", "-ep", action=Switch, help="give each rank whole experts")
+    add(
+        "--decode-context-parallel-size",
+        "-dcp",
+        **size,
+        help="tensor-parallel ranks that split a request's KV cache",
+    )
+    add(
+        "--dcp-comm-backend", metavar="NAME", help="how -dcp merges results: a2a (default) or ag_rs"
+    )
+    add(
+        "--pipeline-parallel-size",
+        "-pp",
+        **size,
+        help="pipeline stages, each with consecutive layers",
+    )
+    add("--data-parallel-size", "-dp", **size, help="replicas, each with its own ranks")
     add("--distributed-executor-backend", metavar="NAME", help="mp (default), or ray for a cluster")
 
-    add = parser.add_argument_group("vLLM's, which change nothing or are refused").add_argument
-    for name, (why, _, values, short) in UNUSED_FLAGS.items():
-        kinds: dict[int | str, Any] = {0: {"action": Switch}, 1: {}, "+": {"nargs": "+"}}
-        named: dict[str, Any] = {"metavar": "VALUE"} if values else {}
-        add(flag(name), *filter(None, [short]), help=why, **kinds[values], **named)
-    parser.rare |= {action.dest for action in parser._actions[earlier:]} - {*shown}
+
+def _add_unused_vllm_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("vLLM flags that are ignored or refused").add_argument
+    for name, unused in UNUSED_FLAGS.items():
+        spellings = [flag(name), unused.short] if unused.short else [flag(name)]
+        if unused.values == 0:
+            add(*spellings, action=Switch, help=unused.why)
+        elif unused.values == 1:
+            add(*spellings, metavar="VALUE", help=unused.why)
+        else:
+            add(*spellings, nargs=unused.values, metavar="VALUE", help=unused.why)
 
 
-def _as_object(key: str, text: str) -> str:
+def _as_json_object(key: str, text: str) -> str:
     return json.dumps({key: text})
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    """The engine's settings. vLLM's other flags are noted in the log, or refused."""
+    """Returns the engine's settings. Each unused flag of vLLM's is logged, or refused."""
     args.model = args.model_tag or args.model
     if not args.model:
         raise StartupError(
@@ -245,4 +294,5 @@ def read_settings(args: argparse.Namespace) -> Settings:
 
 
 def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    """Returns the values of those flags among `names` that were given."""
     return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -1,4 +1,4 @@
-"""argparse with vLLM's spellings."""
+"""An argparse parser that accepts vLLM's spellings, and the types of its flags' values."""
 
 import argparse
 import copy
@@ -9,74 +9,120 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from stoker.cli.args.help import help_text
+from stoker.cli.args.help import make_formatter, print_help
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path
 from stoker.contract.settings import merged
 from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
 
+_AMOUNT = re.compile(
+    r"(?P<digits>\d+(?:_\d+)*(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<unit>i?b)?)?", re.IGNORECASE
+)
+_PREFIX_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+
 
 class Parser(argparse.ArgumentParser):
-    """Underscores stand for dashes in flags, and a mistake gets one line."""
+    """Accepts `--a_b` for `--a-b`, dotted JSON keys and `--config`. Each error is one line."""
 
     def __init__(self, **options: Any) -> None:
+        # argparse has no public list of a parser's arguments, so they are recorded here.
+        self.actions_by_flag: dict[str, argparse.Action] = {}
+        self.group_titles: dict[argparse.Action, str] = {}  # "" for an argument in no group
+        self.long_help_only: set[str] = set()  # the `dest` of each flag that plain --help omits
+        self._error_prefix = ""  # the file and line, while an entry of `--config` is parsed
         # An abbreviation that works today would stop working when a flag is added.
-        super().__init__(allow_abbrev=False, add_help=False, **options)
+        super().__init__(
+            allow_abbrev=False, add_help=False, formatter_class=make_formatter, **options
+        )
         self.add_argument("-h", "--help", nargs="?", action=_Help, default=argparse.SUPPRESS)
-        self.rare: set[str] = set()  # the `dest` of each flag that the short help leaves out
-        self._where = ""  # the file and line of the words being parsed
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        return self._record(super().add_argument(*names, **options), group_title="")
+
+    def add_argument_group(self, title: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Returns a group whose arguments are recorded too."""
+        group: Any = super().add_argument_group(title, *args, **kwargs)
+        add_to_group = group.add_argument
+
+        def add_and_record(*names: str, **options: Any) -> argparse.Action:
+            return self._record(add_to_group(*names, **options), group_title=title or "")
+
+        group.add_argument = add_and_record
+        return group
+
+    def _record(self, action: argparse.Action, group_title: str) -> argparse.Action:
+        self.group_titles[action] = group_title
+        for flag in action.option_strings:
+            self.actions_by_flag[flag] = action
+        return action
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        """Nothing unknown is let through. The command line wins over a `--config` file."""
-        words = list(_respelt(iter(sys.argv[1:] if args is None else args)))
-        parsed = self._parse(words, copy.copy(namespace))
-        if "--config" not in self._option_string_actions or parsed.config is None:
-            return parsed, []
-        from stoker.cli.args.config import read_flags
-
-        try:
-            entries = list(read_flags(user_path(parsed.config), self._option_string_actions))
-        except StartupError as error:
-            self.error(str(error))
-        for where, _, saved in entries:
-            self._where = f"{where}: "
-            namespace = self._parse(list(_respelt(iter(saved))), namespace)
-        self._where = ""
-        typed = {self._option_string_actions.get(word.partition("=")[0]) for word in words}
-        parsed = self._parse(words, namespace)
-        parsed.origins = {  # for the errors that come once the values are put to use
-            flag: where
-            for where, flag, _ in entries
-            if self._option_string_actions[flag] not in typed
-        }
+        """Refuses unknown arguments, unlike argparse's method, so none is ever returned."""
+        words = list(_normalise(sys.argv[1:] if args is None else args))
+        parsed = self._parse_strictly(words, copy.copy(namespace))
+        if "--config" in self.actions_by_flag and parsed.config is not None:
+            parsed = self._parse_with_config(parsed.config, words, namespace)
         return parsed, []
 
-    def _parse(self, words: list[str], namespace: Any) -> Any:
-        # This comes first, since argparse would take vLLM's `-dc` as short for `-dcp`.
-        for name in (word.partition("=")[0] for word in words):
-            if is_vllm_flag(name) and name not in self._option_string_actions:
+    def _parse_with_config(self, path: str, words: list[str], namespace: Any) -> Any:
+        """Parses the file's entries and then the command line, which therefore wins.
+
+        The result's `origins` maps each flag whose value came from the file to its file and line.
+        An error that is raised later, when the value is used, can then point there.
+        """
+        from stoker.cli.args.config import read_config_file  # PyYAML is slow to import.
+
+        try:
+            entries = read_config_file(user_path(path), self.actions_by_flag)
+        except StartupError as error:
+            self.error(str(error))
+        for entry in entries:
+            self._error_prefix = f"{entry.origin}: "
+            namespace = self._parse_strictly(list(_normalise(entry.words)), namespace)
+        self._error_prefix = ""
+        parsed = self._parse_strictly(words, namespace)
+
+        on_command_line = {self.actions_by_flag.get(_flag_name(word)) for word in words}
+        parsed.origins = {
+            entry.flag: entry.origin
+            for entry in entries
+            if self.actions_by_flag[entry.flag] not in on_command_line
+        }
+        return parsed
+
+    def _parse_strictly(self, words: list[str], namespace: Any) -> Any:
+        # This check comes first, since argparse would take vLLM's `-dc` as short for `-dcp`.
+        for name in map(_flag_name, words):
+            if is_vllm_flag(name) and name not in self.actions_by_flag:
                 self.error(f"the flag {short_repr(name)} is one of vLLM's, and is not supported")
         parsed, unknown = super().parse_known_args(words, namespace)
-        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            close = closest_flag(flags[0], self._option_string_actions)
-            hint = f"did you mean {close}?" if close else "--help lists the flags"
-            self.error(f"the flag {short_repr(flags[0])} is not supported; {hint}")
+        for word in unknown:
+            if word.startswith("-"):
+                name = _flag_name(word)
+                suggestion = closest_flag(name, self.actions_by_flag)
+                hint = f"did you mean {suggestion}?" if suggestion else "--help lists the flags"
+                self.error(f"the flag {short_repr(name)} is not supported; {hint}")
         if unknown:
             self.error(f"unexpected argument {short_repr(unknown[0])}")
         return parsed
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"stoker: error: {self._where}{message}\n")
+        self.exit(2, f"stoker: error: {self._error_prefix}{message}\n")
 
 
 class _Help(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, topic: Any, option_string: Any = None) -> None:
-        parser._print_message(help_text(parser, parser.rare, topic), sys.stdout)
+        print_help(
+            parser,
+            group_titles=parser.group_titles,
+            long_help_only=parser.long_help_only,
+            topic=topic,
+        )
         parser.exit()
 
 
 class JsonObject(argparse.Action):
-    """A flag whose value is a JSON object. Repeats are merged, which makes dotted forms add up."""
+    """Stores a JSON object. Repeats are merged, so `--flag.a 1 --flag.b 2` sets both keys."""
 
     def __call__(self, parser: Any, namespace: Any, text: Any, option_string: Any = None) -> None:
         value = _json_or_text(text)
@@ -85,46 +131,61 @@ class JsonObject(argparse.Action):
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), value))
 
 
-def words_or_json(text: str) -> list[str]:
-    """vLLM takes some lists as one word of JSON."""
-    value = _json_or_text(text)
-    return [str(each) for each in value] if isinstance(value, list) else [text]
+def _flag_name(word: str) -> str:
+    return word.partition("=")[0]
+
+
+def _normalise(words: Iterable[str]) -> Iterator[str]:
+    """Rewrites vLLM's spellings for argparse: `--a_b.c 1` becomes `--a-b={"c": 1}`."""
+    remaining = iter(words)
+    for word in remaining:
+        # Only long flags, and short ones with a dotted key such as `-sc.method`, can change.
+        if not re.match(r"--|-[a-z]+\.", word):
+            yield word
+            continue
+        dotted_name, equals, text = word.partition("=")
+        flag, *keys = dotted_name.split(".")
+        flag = flag.replace("_", "-")
+        if not keys:
+            yield flag + equals + text
+            continue
+        value = _json_or_text(text if equals else next(remaining, ""))
+        for key in reversed(keys):
+            value = {key: value}
+        yield f"{flag}={json.dumps(value)}"
 
 
 def _json_or_text(text: str) -> Any:
+    """Reads a value as vLLM does: `1` and `[1]` are JSON, and `ngram` is a string as it stands."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
 
 
-def _respelt(words: Iterator[str]) -> Iterator[str]:
-    """`--a_b.c 1` becomes `--a-b={"c": 1}`."""
-    for word in words:
-        if not re.match(r"--|-[a-z]+\.", word):
-            yield word
-            continue
-        path, equals, text = word.partition("=")
-        flag, *keys = path.split(".")
-        if keys:
-            value = _json_or_text(text if equals else next(words, ""))
-            for key in reversed(keys):
-                value = {key: value}
-            equals, text = "=", json.dumps(value)
-        yield flag.replace("_", "-") + equals + text
+# The functions below are given to argparse as a flag's `type`.
+
+
+def string_list(text: str) -> list[str]:
+    """Parses a JSON list, as vLLM takes for the CORS flags. Other text is a list of one item."""
+    value = _json_or_text(text)
+    return [str(item) for item in value] if isinstance(value, list) else [text]
 
 
 def amount(text: str) -> int:
-    """A count as vLLM reads it, where `32k` is 32,000 and `32K` is 32,768; also `4GiB`, `4GB`."""
-    pattern = r"(\d+(?:_\d+)*(?:\.\d+)?) ?(?:([kmgt])(i?b)?)?"
-    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
-    if not match or ("." in match[1] and not match[2]):
+    """Parses a count as vLLM does, where `32k` is 32,000 and `32K` is 32,768.
+
+    With a unit, the unit decides: `4GB` is decimal and `4GiB` is binary.
+    """
+    match = _AMOUNT.fullmatch(text.strip())
+    if not match or ("." in match["digits"] and not match["prefix"]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 4096, 32k or 4G")
     digits, prefix, unit = match.groups()
     if not prefix:
         return int(digits)
-    binary = unit.lower() == "ib" if unit else prefix.isupper()
-    return int(Decimal(digits) * (1024 if binary else 1000) ** (1 + "kmgt".index(prefix.lower())))
+    is_binary = unit.lower() == "ib" if unit else prefix.isupper()
+    base = 1024 if is_binary else 1000
+    return int(Decimal(digits) * base ** _PREFIX_POWERS[prefix.lower()])
 
 
 def amount_or_auto(text: str) -> int | None:
@@ -132,6 +193,8 @@ def amount_or_auto(text: str) -> int | None:
 
 
 def positive(text: str) -> int:
-    if not (count := amount(text)):
+    """Parses an `amount` that must not be zero."""
+    count = amount(text)
+    if count == 0:
         raise argparse.ArgumentTypeError("it must be at least 1")
     return count

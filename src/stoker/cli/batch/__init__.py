@@ -1,1 +1,1 @@
-"""`stoker run-batch`."""
+"""`stoker run-batch`: the command, and the output file from which it resumes."""

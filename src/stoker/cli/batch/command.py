@@ -1,11 +1,9 @@
-"""`stoker run-batch`."""
+"""`stoker run-batch`: sends a file of requests in OpenAI's batch format to a server."""
 
 import argparse
+import asyncio
 import contextlib
-import time
 import uuid
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,22 @@ from tqdm import tqdm
 
 from stoker.cli.args import flags
 from stoker.cli.args.parser import Parser, positive
-from stoker.cli.batch.output_file import Journal, make_record
+from stoker.cli.batch.output_file import OutputFile, is_custom_id, make_record
+from stoker.cli.client.event_loop import run_async
 from stoker.cli.client.http import CHAT, COMPLETIONS, Client, Json, error_message
 from stoker.cli.client.jsonl import Line, json_lines
-from stoker.cli.client.temp_server import private_server
-from stoker.cli.client.threads import concurrently
+from stoker.cli.client.temp_server import temporary_server
 from stoker.cli.terminal import note
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path, writing
 from stoker.system.streams import stop_waiting_for_stderr
 
 ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
-BUSY_TRIES = 60  # of a request that the server has no room for
+MAX_ATTEMPTS = 60  # for a request that the server keeps answering with 429
+MAX_RETRY_SECONDS = 60
+MAX_ERRORS_SHOWN = 5
+# A record holds one complete reply, so these fields are removed from each request.
+_DROPPED_FIELDS = ("stream", "stream_options", "background")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -36,7 +38,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument_group("batch").add_argument
     flags.add_arguments(parser, shown=("model_tag", "config"))
     add("--input-file", "-i", type=user_path, metavar="FILE", help="a request on each line")
-    add("--output-file", "-o", type=user_path, metavar="FILE", help="a record for each of those")
+    add("--output-file", "-o", type=user_path, metavar="FILE", help="a record for each request")
     add("--url", help="a running server to use, in place of MODEL")
     add(
         "--max-concurrency",
@@ -48,90 +50,137 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source, target = args.input_file, args.output_file
-    if not source or not target:
+    input_path = args.input_file
+    output_path = args.output_file
+    if not input_path or not output_path:
         raise StartupError("name both files: stoker run-batch MODEL -i IN.jsonl -o OUT.jsonl")
-    if not (lines := list(_checked(json_lines(source)))):
-        raise StartupError(f"{source} holds no requests")
-    with writing(target):
-        if target.exists() and target.samefile(source):
-            raise StartupError(f"{target} is the input; the output needs a file of its own")
-        journal = Journal(target, lines)
-    waiting = [line for line in lines if line.number not in journal.records]
-    kept = len(lines) - len(waiting)
+    lines = _read_requests(input_path)
+    if not lines:
+        raise StartupError(f"{input_path} holds no requests")
+    with writing(output_path):
+        if output_path.exists() and output_path.samefile(input_path):
+            raise StartupError(f"{output_path} is the input; the output needs a file of its own")
+        output = OutputFile(output_path, lines)
+
+    pending = [line for line in lines if line.number not in output.records]
     try:
-        for line in waiting:
-            if line.fault:
-                journal.add(
-                    line, make_record(line, None, f"{source}, line {line.number}: {line.fault}")
-                )
-        if sound := [line for line in waiting if not line.fault]:
-            _answer_all(args, sound, journal, len(lines))
+        for line in pending:
+            if line.error:
+                message = f"{input_path}, line {line.number}: {line.error}"
+                output.add(line, make_record(line, response=None, error=message))
+        if valid_lines := [line for line in pending if not line.error]:
+            with _find_or_start_server(args, valid_lines) as client:
+                stop_waiting_for_stderr()  # This starts threads, so it must follow the fork.
+                run_async(_send_all(client, valid_lines, output, args))
     except KeyboardInterrupt:
-        note(f"Stopped at {len(journal.records)} of {len(lines)}. Run it again to go on.")
+        note(f"Stopped at {len(output.records)} of {len(lines)}. Run it again to go on.")
         raise
     finally:
-        journal.close()
-    errors = [record["error"] for _, record in sorted(journal.records.items()) if record["error"]]
-    for error in errors[:5]:
-        note(error["message"])
-    if journal.others:
-        note(f"{len(journal.others)} earlier answer(s) to other requests are kept at the end.")
-    earlier = f" ({kept} in an earlier run)" * bool(kept)
-    note(f"{target}: {len(lines) - len(errors)} answered{earlier}, {len(errors)} failed.")
+        output.close()
+    _print_summary(output, num_resumed=len(lines) - len(pending))
     return 0
 
 
-def _answer_all(args: argparse.Namespace, lines: list[Line], journal: Journal, total: int) -> None:
-    if not (args.url or args.model_tag or args.model):  # the requests may agree on one
-        named = {str(line.fields["body"].get("model") or "") for line in lines} - {""}
-        if len(named) != 1:
-            raise StartupError("name a model, or a server with --url: stoker run-batch MODEL ...")
-        args.model = named.pop()
-    running = args.url and contextlib.nullcontext(
-        Client(args.url, args.api_key and args.api_key[0])
-    )
-    with running or private_server(args) as client:
-        stop_waiting_for_stderr()  # this starts threads, so it must follow the server's fork
-        client.models()  # a wrong address or key is one error, not one for each line
-        with tqdm(desc="Requests", total=total, initial=len(journal.records), unit="req") as bar:
-            answer = partial(_answer, client, args.input_file)
-            for line, record in concurrently(answer, lines, args.max_concurrency):
-                journal.add(line, record)
-                bar.update()
-
-
-def _checked(lines: Iterator[Line]) -> Iterator[Line]:
-    first_use: dict[str, int] = {}
-    for line in lines:
-        name, method, url, body = map(line.fields.get, ("custom_id", "method", "url", "body"))
-        if line.fault:
-            fault = line.fault
-        elif type(name) not in (str, int):
-            fault = "custom_id must be a string"
-        elif (earlier := first_use.setdefault(repr(name), line.number)) != line.number:
-            fault = f"line {earlier} has the custom_id {short_repr(name)} already"
-        elif str(method or "POST").strip().upper() != "POST":
-            fault = f"method must be POST, not {short_repr(method)}"
-        elif _route(url) not in ROUTES:
-            fault = f"url must be one of {', '.join(ROUTES)}, not {short_repr(url)}"
+def _read_requests(path: Path) -> list[Line]:
+    """Returns the file's lines, with `error` set on each that is not a valid request."""
+    first_uses: dict[str | int, int] = {}  # the number of the first line with each custom_id
+    lines = []
+    for line in json_lines(path):
+        custom_id = line.fields.get("custom_id")
+        if line.error:
+            error = line.error
+        elif not is_custom_id(custom_id):
+            error = "custom_id must be a string"
+        elif custom_id in first_uses:
+            first_use = first_uses[custom_id]
+            error = f"line {first_use} has the custom_id {short_repr(custom_id)} already"
         else:
-            fault = "" if isinstance(body, dict) else "body must be a JSON object"
-        yield line._replace(fault=fault)
+            first_uses[custom_id] = line.number
+            error = _request_error(line.fields)
+        lines.append(line._replace(error=error))
+    return lines
 
 
-def _route(url: Any) -> str:
+def _request_error(request: Json) -> str:
+    """Returns what is wrong with the request's method, URL or body, or "" if nothing is."""
+    method = request.get("method")
+    if str(method or "POST").strip().upper() != "POST":
+        return f"method must be POST, not {short_repr(method)}"
+    url = request.get("url")
+    if _normalise_route(url) not in ROUTES:
+        return f"url must be one of {', '.join(ROUTES)}, not {short_repr(url)}"
+    if not isinstance(request.get("body"), dict):
+        return "body must be a JSON object"
+    return ""
+
+
+def _normalise_route(url: Any) -> str:
     return "/" + str(url).strip().strip("/").lower()
 
 
-def _answer(client: Client, source: Path, line: Line) -> tuple[Line, Json]:
-    whole = ("stream", "stream_options", "background")
-    body = {name: value for name, value in line.fields["body"].items() if name not in whole}
-    for _ in range(BUSY_TRIES):
-        status, reply, wait = client.post(_route(line.fields["url"]), body)
-        if status != 429:
+def _find_or_start_server(
+    args: argparse.Namespace, lines: list[Line]
+) -> contextlib.AbstractContextManager[Client]:
+    """Without a URL or a model in `args`, this serves the one model that the requests name."""
+    if args.url:
+        api_key = args.api_key[0] if args.api_key else None
+        return contextlib.nullcontext(Client(args.url, api_key))
+    if not (args.model_tag or args.model):
+        bodies = [line.fields["body"] for line in lines]
+        models = {str(body["model"]) for body in bodies if body.get("model")}
+        if len(models) != 1:
+            raise StartupError("name a model, or a server with --url: stoker run-batch MODEL ...")
+        args.model = models.pop()
+    return temporary_server(args)
+
+
+async def _send_all(
+    client: Client, lines: list[Line], output: OutputFile, args: argparse.Namespace
+) -> None:
+    """Adds each line's record to the output as its reply arrives."""
+    await client.list_models()  # A wrong address or key is then one error, not one for each line.
+    unsent = iter(lines)  # shared by all the senders
+
+    async def send_until_done() -> None:
+        for line in unsent:
+            output.add(line, await _send(client, line, args.input_file))
+            progress.update()
+
+    num_done = len(output.records)
+    num_senders = min(args.max_concurrency, len(lines))
+    total = num_done + len(lines)
+    with tqdm(desc="Requests", total=total, initial=num_done, unit="req") as progress:
+        await asyncio.gather(*(send_until_done() for _ in range(num_senders)))
+
+
+async def _send(client: Client, line: Line, input_path: Path) -> Json:
+    """Returns the line's record. While the server is overloaded, this waits and tries again."""
+    route = _normalise_route(line.fields["url"])
+    body = {key: value for key, value in line.fields["body"].items() if key not in _DROPPED_FIELDS}
+    for _ in range(MAX_ATTEMPTS):
+        reply = await client.post(route, body)
+        if reply.status != 429:
             break
-        time.sleep(min(60, int(wait)) if wait.isdecimal() else 1)
-    response = {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": reply}
-    fault = "" if status == 200 else f"{source}, line {line.number}: {error_message(reply)}"
-    return line, make_record(line, response, fault)
+        seconds = int(reply.retry_after) if reply.retry_after.isdecimal() else 1
+        await asyncio.sleep(min(seconds, MAX_RETRY_SECONDS))
+    response = {
+        "status_code": reply.status,
+        "request_id": f"req_{uuid.uuid4().hex}",
+        "body": reply.body,
+    }
+    if reply.status == 200:
+        return make_record(line, response=response)
+    message = f"{input_path}, line {line.number}: {error_message(reply.body)}"
+    return make_record(line, response=response, error=message)
+
+
+def _print_summary(output: OutputFile, num_resumed: int) -> None:
+    errors = [record["error"] for _, record in sorted(output.records.items()) if record["error"]]
+    for error in errors[:MAX_ERRORS_SHOWN]:
+        note(error["message"])
+    if output.orphans:
+        note(f"{len(output.orphans)} earlier answer(s) to other requests are kept at the end.")
+    answered = f"{len(output.records) - len(errors)} answered"
+    if num_resumed:
+        answered += f" ({num_resumed} in an earlier run)"
+    note(f"{output.path}: {answered}, {len(errors)} failed.")

@@ -1,1 +1,1 @@
-"""`stoker bench`: prompts, the load that sends them, and the report."""
+"""`stoker bench`: makes prompts, sends them on a schedule, and reports throughput and latency."""

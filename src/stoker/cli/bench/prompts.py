@@ -1,23 +1,29 @@
-"""What a benchmark sends. Made-up prompts need no tokenizer: the server says what a word costs."""
+"""The prompts of a benchmark, read from a file or made up of random words.
+
+Made-up prompts need no tokenizer, because the server's usage tells how many tokens a word takes.
+"""
 
 import argparse
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from stoker.cli.client.http import Json
-from stoker.cli.client.jsonl import json_lines
+from stoker.cli.client.jsonl import Line, json_lines
 from stoker.contract.errors import StartupError
 
 DATASETS = ("random", "prefix_repetition", "multi-turn", "custom")
-DEFAULT_PROMPTS = 32
-MOST_WORDS = 10**8  # in all the prompts of one run
-_LENGTH_FIELDS = ("output_tokens", "max_completion_tokens", "max_tokens")  # of a file's line
+DEFAULT_NUM_PROMPTS = 32
+DEFAULT_OUTPUT_LEN = 128
+MAX_TOTAL_TOKENS = 10**8  # in all the prompts of one run
+# A line of a file may give its reply's length in any of these fields. The first one wins.
+_LENGTH_FIELDS = ("output_tokens", "max_completion_tokens", "max_tokens")
 
-# Each is one token in nearly every vocabulary, and all cost the same in one of bytes.
-_WORDS = """
+# Each word is one token in nearly every vocabulary. All have four letters, so that they are also
+# equally long for a tokenizer that has only single bytes.
+_WORD_LIST = """
     able also area away back ball bank base bear best bill bird blue boat body book both call
     card care case city club cold come cost dark data deal deep door down draw drop each east easy
     edge even face fact fall farm fast feel file film find fine fire fish five food foot form four
@@ -27,78 +33,129 @@ _WORDS = """
     note open page park part past path plan play pull race rain read real rest rich ring rise road
     rock role room rule safe salt seat ship shop show side sign size slow snow soft song star step
     stop sure take talk team tell test time town tree true turn type unit view walk wall warm wave
-    week west wide wind wood word work year""".split()
+    week west wide wind wood word work year"""
+_WORDS = _WORD_LIST.split()
 
 
 class Turn(NamedTuple):
-    content: str | list[Json]  # a text, or whole messages
+    content: str | list[Json]  # a plain prompt, or a list of chat messages
     max_tokens: int
 
+    def messages(self) -> list[Json]:
+        if isinstance(self.content, str):
+            return [{"role": "user", "content": self.content}]
+        return self.content
 
-Conversation = list[Turn]  # each turn is sent after the replies to those before it
+
+Conversation = list[Turn]  # Each turn is sent once the one before it has been answered.
 
 
-class Prompts:
-    def __init__(self, args: argparse.Namespace, chance: random.Random) -> None:
-        """Finds the mistakes in a file before any request is sent."""
-        self._args, self._chance, self._kind = args, chance, args.dataset_name
-        self._output = args.output_len or 128
-        self._tokens_per_word, self._overhead = 1.0, 0.0
-        if (self._kind == "custom") != bool(args.dataset_path):
+class Dataset:
+    """Makes the conversations that the flags in `args` describe."""
+
+    def __init__(self, args: argparse.Namespace, rng: random.Random) -> None:
+        """Reads `--dataset-path` now, so that its mistakes show before any request is sent."""
+        if (args.dataset_name == "custom") != bool(args.dataset_path):
             raise StartupError("--dataset-name custom and --dataset-path go together")
-        self._saved = list(self._read(args.dataset_path)) if args.dataset_path else []
-        if args.dataset_path and not self._saved:
-            raise StartupError(f"{args.dataset_path} holds no prompts")
+        self._args = args
+        self._rng = rng
+        self._tokens_per_word = 1.0
+        self._template_tokens = 0.0  # what the chat template and special tokens add to a prompt
+        self._file_turns: list[Turn] = []
+        if args.dataset_path:
+            self._file_turns = _read_turns(args.dataset_path, args.output_len)
 
-    def calibrate(self, prompt_tokens: Callable[[str], int | None]) -> None:
-        """Two short requests tell what a word costs, and what the template adds."""
-        few = prompt_tokens(self._words(4))
-        if few and not self._saved and (more := prompt_tokens(self._words(24))) and more > few:
-            self._tokens_per_word = (more - few) / 20
-            self._overhead = few - 4 * self._tokens_per_word
+    def calibrate(self, count_tokens: Callable[[str], int | None]) -> None:
+        """Finds the tokens per word and the template's length, from two short requests.
 
-    def make(self, count: int | None) -> list[Conversation]:
-        args, kind = self._args, self._kind
-        if self._saved:
-            lines = itertools.islice(itertools.cycle(self._saved), count or len(self._saved))
-            return [[turn] for turn in lines]
-        count, turns = count or DEFAULT_PROMPTS, args.num_turns if kind == "multi-turn" else 1
-        new = args.input_len or (1024 if kind == "random" else 256)
-        shared = 256 * (kind == "prefix_repetition") if args.prefix_len is None else args.prefix_len
-        if count * (turns * new + shared) > MOST_WORDS:
-            raise StartupError(f"the prompts would add up to over {MOST_WORDS} tokens")
-        groups = args.prefix_repetition_num_prefixes if kind == "prefix_repetition" else 1
-        prefixes = [self._text(shared) if shared else "" for _ in range(min(count, groups))]
-        return [
-            [
-                self._turn(prefix * (turn == 0), new - self._overhead * (turn == 0))
-                for turn in range(turns)
-            ]
-            for prefix in itertools.islice(itertools.cycle(prefixes), count)
+        The first is sent even for a file of prompts, to check that the server answers.
+        """
+        short_words, long_words = 4, 24
+        short_tokens = count_tokens(self._random_words(short_words))
+        if not short_tokens or self._file_turns:
+            return
+        long_tokens = count_tokens(self._random_words(long_words))
+        if long_tokens and long_tokens > short_tokens:
+            self._tokens_per_word = (long_tokens - short_tokens) / (long_words - short_words)
+            self._template_tokens = short_tokens - short_words * self._tokens_per_word
+
+    def sample(self, num_prompts: int | None) -> list[Conversation]:
+        """Returns new random conversations, or the file's lines, repeated if there are too few."""
+        if not self._file_turns:
+            return self._random_conversations(num_prompts or DEFAULT_NUM_PROMPTS)
+        repeated = itertools.cycle(self._file_turns)
+        return [[next(repeated)] for _ in range(num_prompts or len(self._file_turns))]
+
+    def _random_conversations(self, num_prompts: int) -> list[Conversation]:
+        args = self._args
+        num_turns = args.num_turns if args.dataset_name == "multi-turn" else 1
+        input_len = args.input_len or (1024 if args.dataset_name == "random" else 256)
+        if args.dataset_name == "prefix_repetition":
+            prefix_len = 256 if args.prefix_len is None else args.prefix_len
+            num_prefixes = min(num_prompts, args.prefix_repetition_num_prefixes)
+        else:
+            prefix_len = args.prefix_len or 0
+            num_prefixes = 1
+        if num_prompts * (num_turns * input_len + prefix_len) > MAX_TOTAL_TOKENS:
+            raise StartupError(f"the prompts would add up to over {MAX_TOTAL_TOKENS} tokens")
+
+        prefixes = [
+            self._random_text(prefix_len) if prefix_len else "" for _ in range(num_prefixes)
         ]
+        conversations = []
+        for prefix in itertools.islice(itertools.cycle(prefixes), num_prompts):
+            first_turn = self._random_turn(input_len - self._template_tokens, prefix)
+            later_turns = [self._random_turn(input_len) for _ in range(num_turns - 1)]
+            conversations.append([first_turn, *later_turns])
+        return conversations
 
-    def _turn(self, prefix: str, tokens: float) -> Turn:
-        spread = self._args.random_range_ratio
-        more, longer = (self._chance.uniform(1 - spread, 1 + spread) for _ in range(2))
-        return Turn(prefix + self._text(tokens * more), max(1, round(self._output * longer)))
+    def _random_turn(self, input_len: float, prefix: str = "") -> Turn:
+        ratio = self._args.random_range_ratio
+        input_scale = self._rng.uniform(1 - ratio, 1 + ratio)
+        output_scale = self._rng.uniform(1 - ratio, 1 + ratio)
+        output_len = self._args.output_len or DEFAULT_OUTPUT_LEN
+        return Turn(
+            content=prefix + self._random_text(input_len * input_scale),
+            max_tokens=max(1, round(output_len * output_scale)),
+        )
 
-    def _text(self, tokens: float) -> str:
-        return self._words(max(1, round(tokens / self._tokens_per_word)))
+    def _random_text(self, num_tokens: float) -> str:
+        return self._random_words(max(1, round(num_tokens / self._tokens_per_word)))
 
-    def _words(self, count: int) -> str:
-        return " " + " ".join(self._chance.choices(_WORDS, k=count))
+    def _random_words(self, num_words: int) -> str:
+        return " " + " ".join(self._rng.choices(_WORDS, k=num_words))
 
-    def _read(self, path: Path) -> Iterator[Turn]:
-        """A line of a batch file will do, too."""
-        for number, fields, fault in json_lines(path):
-            fields = fields["body"] if isinstance(fields.get("body"), dict) else fields
-            content = fields.get("messages") or fields.get("prompt")
-            own = next(filter(None, map(fields.get, _LENGTH_FIELDS)), self._output)
-            length = str(self._args.output_len or own).removesuffix(".0")
-            if not fault and not isinstance(content, list if fields.get("messages") else str):
-                fault = "it needs `prompt`, a string, or `messages`, a list"
-            if not fault and not (length.isdecimal() and len(length) < 10):
-                fault = f"{', '.join(_LENGTH_FIELDS)} must be whole numbers"
-            if fault or not content:
-                raise StartupError(f"{path}, line {number}: {fault or 'the prompt is empty'}")
-            yield Turn(content, int(length))
+
+def _read_turns(path: Path, output_len: int | None) -> list[Turn]:
+    """Returns a turn for each line. If `output_len` is given, it overrides the lines' lengths."""
+    turns = []
+    for line in json_lines(path):
+        try:
+            turns.append(_parse_turn(line, output_len))
+        except ValueError as error:
+            raise StartupError(f"{path}, line {line.number}: {error}") from None
+    if not turns:
+        raise StartupError(f"{path} holds no prompts")
+    return turns
+
+
+def _parse_turn(line: Line, output_len: int | None) -> Turn:
+    if line.error:
+        raise ValueError(line.error)
+    fields = line.fields
+    if isinstance(fields.get("body"), dict):  # This is a line of a `run-batch` input.
+        fields = fields["body"]
+
+    content = fields.get("messages") or fields.get("prompt")
+    expected_type = list if fields.get("messages") else str
+    if not isinstance(content, expected_type):
+        raise ValueError("it needs `prompt`, a string, or `messages`, a list")
+
+    stated_lengths = (fields[name] for name in _LENGTH_FIELDS if fields.get(name))
+    length = output_len or next(stated_lengths, DEFAULT_OUTPUT_LEN)
+    digits = str(length).removesuffix(".0")  # Exported tables also write 128 as 128.0 or "128".
+    if not digits.isdecimal() or len(digits) > 9:
+        raise ValueError(f"{', '.join(_LENGTH_FIELDS)} must be whole numbers")
+    if not content:
+        raise ValueError("the prompt is empty")
+    return Turn(content, max_tokens=int(digits))

@@ -1,76 +1,94 @@
-"""A run's figures, under the names that `vllm bench serve` gives them in JSON, and as tables."""
+"""Computes a run's figures under the JSON keys of `vllm bench serve`, and shows them as a table."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 
-from stoker.cli.bench.load import Outcome
+from stoker.cli.bench.load import Outcome, Timing
 from stoker.cli.client.http import Json
 from stoker.cli.terminal import table
 
-LATENCIES = {
+LATENCY_TITLES = {
     "ttft": "Time to first token",
     "itl": "Time between tokens",
     "tpot": "A reply's time per token",
     "e2el": "Time to a reply's end",
 }
+MAX_ERRORS_KEPT = 10
 
 
 def summary(outcome: Outcome, percentiles: Sequence[float]) -> Json:
-    timings, seconds = outcome.timings, outcome.seconds
-    read = sum(each.prompt_tokens or 0 for each in timings)
-    made = sum(each.output_tokens for each in timings)
+    """Returns the figures of one run. A latency of which there is no sample is None."""
+    timings = outcome.timings
+    num_input_tokens = sum(timing.num_prompt_tokens or 0 for timing in timings)
+    num_output_tokens = sum(timing.num_output_tokens for timing in timings)
+    distinct_errors = list(dict.fromkeys(outcome.errors))
     figures: Json = {
-        "duration": seconds,
+        "duration": outcome.seconds,
         "completed": len(timings),
         "failed": len(outcome.errors),
-        "errors": list(dict.fromkeys(outcome.errors))[:10],
-        "total_input_tokens": read,
-        "total_cached_tokens": sum(each.cached_tokens for each in timings),
-        "total_output_tokens": made,
-        "request_throughput": len(timings) / seconds,
-        "output_throughput": made / seconds,
-        "total_token_throughput": (read + made) / seconds,
+        "errors": distinct_errors[:MAX_ERRORS_KEPT],
+        "total_input_tokens": num_input_tokens,
+        "total_cached_tokens": sum(timing.num_cached_tokens for timing in timings),
+        "total_output_tokens": num_output_tokens,
+        "request_throughput": len(timings) / outcome.seconds,
+        "output_throughput": num_output_tokens / outcome.seconds,
+        "total_token_throughput": (num_input_tokens + num_output_tokens) / outcome.seconds,
     }
-    samples = {
-        "ttft": [each.times[0] for each in timings],
-        "itl": [b - a for each in timings for a, b in itertools.pairwise(each.times)],
-        "tpot": [
-            (each.times[-1] - each.times[0]) / (each.output_tokens - 1)
-            for each in timings
-            if each.output_tokens > 1
-        ],
-        "e2el": [each.times[-1] for each in timings],
-    }
-    for metric, values in samples.items():
-        ranked = sorted(1000 * value for value in values)
-        figures[f"mean_{metric}_ms"] = statistics.fmean(ranked) if ranked else None
-        for name, percent in statistic_names(percentiles).items():
-            figures[f"{name}_{metric}_ms"] = _percentile(ranked, percent) if ranked else None
+    for metric, seconds in _latency_samples(timings).items():
+        sorted_ms = sorted(1000 * sample for sample in seconds)
+        figures[f"mean_{metric}_ms"] = statistics.fmean(sorted_ms) if seconds else None
+        for name, percent in named_percentiles(percentiles).items():
+            figures[f"{name}_{metric}_ms"] = _percentile(sorted_ms, percent) if seconds else None
     return figures
 
 
-def statistic_names(percentiles: Sequence[float]) -> dict[str, float]:
+def _latency_samples(timings: list[Timing]) -> dict[str, list[float]]:
+    """Returns the samples of each latency, in seconds."""
+    samples: dict[str, list[float]] = {metric: [] for metric in LATENCY_TITLES}
+    for timing in timings:
+        times = timing.chunk_times
+        samples["ttft"].append(times[0])
+        samples["itl"] += [later - earlier for earlier, later in itertools.pairwise(times)]
+        if timing.num_output_tokens > 1:
+            samples["tpot"].append((times[-1] - times[0]) / (timing.num_output_tokens - 1))
+        samples["e2el"].append(times[-1])
+    return samples
+
+
+def _percentile(sorted_values: list[float], percent: float) -> float:
+    """Interpolates between the two nearest values, as `numpy.percentile` does."""
+    position = (len(sorted_values) - 1) * percent / 100
+    below = sorted_values[math.floor(position)]
+    above = sorted_values[math.ceil(position)]
+    return below + (position % 1) * (above - below)
+
+
+def named_percentiles(percentiles: Sequence[float]) -> dict[str, float]:
+    """Returns the median and the percentiles by their names, as in {"median": 50, "p99": 99}."""
     return {"median": 50} | {f"p{percent:g}": percent for percent in sorted(percentiles)}
 
 
-def label(load: Json) -> str:
-    rate, limit = load["request_rate"], load["max_concurrency"]
-    parts = [f"{rate:g}/s" if rate != "inf" else "", f"{limit} at once" if limit else ""]
-    return ", ".join(filter(None, parts)) or "all at once"
+def load_label(result: Json) -> str:
+    """Describes a result's request rate and concurrency, as in "2/s, 8 at once"."""
+    parts = []
+    if result["request_rate"] != "inf":
+        parts.append(f"{result['request_rate']:g}/s")
+    if result["max_concurrency"]:
+        parts.append(f"{result['max_concurrency']} at once")
+    return ", ".join(parts) or "all at once"
 
 
-def tables(results: list[Json], percentiles: Sequence[float]) -> str:
-    """A column for each load."""
+def format_table(results: list[Json], percentiles: Sequence[float]) -> str:
+    """Returns a table with a row for each figure and a column for each result."""
 
-    def row(title: str, key: str, layout: str = ",.1f") -> list[str]:
-        return [
-            title,
-            *("-" if each[key] is None else format(each[key], layout) for each in results),
-        ]
+    def row(title: str, key: str, number_format: str = ",.1f") -> list[str]:
+        values = [result[key] for result in results]
+        return [title, *("-" if value is None else f"{value:{number_format}}" for value in values)]
 
     rows = [
-        ["", *map(label, results)],
+        ["", *map(load_label, results)],
         row("Requests answered", "completed", ","),
         row("Requests failed", "failed", ","),
         row("Duration (s)", "duration", ",.2f"),
@@ -81,14 +99,8 @@ def tables(results: list[Json], percentiles: Sequence[float]) -> str:
         row("Output tokens/s", "output_throughput"),
         row("All tokens/s", "total_token_throughput"),
     ]
-    for metric, title in LATENCIES.items():
-        rows.append([f"{title} (ms)", *[""] * len(results)])
-        rows += [row(f"  {n}", f"{n}_{metric}_ms") for n in ("mean", *statistic_names(percentiles))]
+    for metric, title in LATENCY_TITLES.items():
+        rows.append([f"{title} (ms)", *("" for _ in results)])
+        for statistic in ("mean", *named_percentiles(percentiles)):
+            rows.append(row(f"  {statistic}", f"{statistic}_{metric}_ms"))
     return table(rows)
-
-
-def _percentile(ranked: list[float], percent: float) -> float:
-    """Between the two nearest values, as NumPy's is."""
-    index, share = divmod((len(ranked) - 1) * percent / 100, 1)
-    low, high = ranked[int(index)], ranked[min(int(index) + 1, len(ranked) - 1)]
-    return low + share * (high - low)

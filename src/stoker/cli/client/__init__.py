@@ -1,1 +1,1 @@
-"""What the commands that talk to a server share."""
+"""Code shared by `chat`, `bench` and `run-batch`, the commands that are clients of a server."""

@@ -1,26 +1,33 @@
-"""A client of an OpenAI-compatible server. It dials directly, and is safe on any thread."""
+"""An asynchronous client for an OpenAI-compatible server, built on httpx2."""
 
 import contextlib
-import http.client
 import json
 import os
 import re
+import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from stoker.cli.terminal import harmless
+import httpx2
+
+from stoker.cli.terminal import strip_control_characters
 from stoker.contract.errors import EngineError, StartupError, short_repr
 
-CONNECT_SECONDS = 10
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MAX_ERROR_CHARACTERS = 400
+
+_GET_TIMEOUT = httpx2.Timeout(10)
+# A request may wait long in the server's queue, so only its connection has a time limit.
+_POST_TIMEOUT = httpx2.Timeout(None, connect=10)
 
 Json = dict[str, Any]
 
 
 class ServerError(EngineError):
-    """The server refused a request, or its answer was of no use."""
+    """The server refused a request, or sent a reply that cannot be used."""
 
 
 class UnreachableError(ServerError):
@@ -29,116 +36,176 @@ class UnreachableError(ServerError):
 
 class Reply(NamedTuple):
     status: int
-    body: Any
-    retry_after: str
+    body: Any  # the parsed JSON, or the text of a body that is not JSON
+    retry_after: str  # the Retry-After header, or "" if there is none
 
 
 class Client:
-    def __init__(
-        self, url: str, key: str | None = None, headers: Mapping[str, str] | None = None
-    ) -> None:
-        """`url` may end in /v1, or in a route. Without a key, it takes the environment's."""
-        whole = url.strip() if "://" in url else f"http://{url.strip()}"
-        self.url = re.sub("(/v1(/chat/completions|/completions|/models)?)?/*$", "", whole)
-        try:
-            parts = urlsplit(self.url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError
-            self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-            self._address = parts.hostname, parts.port or (443 if self._tls else 80)
-        except ValueError:
-            raise StartupError(
-                f"{short_repr(url)} is not a URL like http://127.0.0.1:8000"
-            ) from None
-        self._prefix = parts.path
-        key = key or os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY")
-        self._headers = {"Content-Type": "application/json", **(headers or {})}
-        if key:
-            self._headers.setdefault("Authorization", f"Bearer {key.strip()}")
-        if not all((name + value).isprintable() for name, value in self._headers.items()):
-            raise StartupError("an API key or a header holds a line break or a control character")
+    """Holds a server's address and credentials. It keeps no connection, and needs no closing."""
 
-    def models(self) -> list[str]:
-        """The names that the server answers to."""
-        with self._open("/v1/models", None) as response:
-            self._check(response)
-            match _decoded(response.read()):
-                case {"data": [{"id": str()}, *_] as cards}:
-                    return [str(card.get("id")) for card in cards if isinstance(card, dict)]
+    def __init__(
+        self, url: str, api_key: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """`url` may end in /v1 or in a route. The default `api_key` comes from the environment."""
+        self.url = _root_url(url)
+        self._headers = _request_headers(api_key, headers or {})
+        self._ssl_context = ssl.create_default_context()  # too slow to make for each request
+
+    async def list_models(self) -> list[str]:
+        """Returns the model names that the server accepts. There is at least one."""
+        async with self._request("GET", "/v1/models") as response:
+            await self._raise_for_status(response)
+            match _json_or_text(await response.aread()):
+                case {"data": [{"id": str()}, *_] as models}:
+                    return [str(model.get("id")) for model in models if isinstance(model, dict)]
         raise ServerError(f"{self.url}/v1/models lists no model")
 
-    def post(self, path: str, body: Json) -> Reply:
-        """The reply, whatever its status."""
-        with self._open(path, body) as response:
-            wait = response.getheader("Retry-After", "")
-            return Reply(response.status, _decoded(response.read()), wait)
+    async def post(self, path: str, body: Json) -> Reply:
+        """Returns the whole reply, even if its status is an error."""
+        async with self._request("POST", path, body) as response:
+            return Reply(
+                status=response.status_code,
+                body=_json_or_text(await response.aread()),
+                retry_after=response.headers.get("Retry-After", ""),
+            )
 
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
-        """The reply's chunks, with usage. Closing the iterator ends the request."""
-        streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        ended = False
-        with self._open(path, body | streamed) as response:
-            self._check(response)
-            for line in response:
-                if not line.startswith(b"data:"):
-                    continue
-                if line[5:].strip() == b"[DONE]":
+    async def stream(
+        self, path: str, body: Json, *, on_send: Callable[[], None] | None = None
+    ) -> AsyncGenerator[Json]:
+        """Yields the chunks of a streamed completion. Closing the generator aborts the request.
+
+        `on_send` is called once the connection is open, just before the request is written.
+        """
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        has_finish_reason = False
+        async with self._request("POST", path, body, on_send) as response:
+            await self._raise_for_status(response)
+            # `EventSource` insists on this type, which not every server or gateway states.
+            response.headers["Content-Type"] = "text/event-stream"
+            async for event in httpx2.EventSource(response, max_event_size=None):
+                data = event.data.strip()
+                if data == "[DONE]":
                     return
-                chunk = _decoded(line[5:])
+                if not data:
+                    continue
+                chunk = _json_or_text(data)
                 if not isinstance(chunk, dict) or chunk.get("error"):
                     raise ServerError(error_message(chunk))
-                ended |= any(each.get("finish_reason") for each in chunk.get("choices") or ())
+                if any(choice.get("finish_reason") for choice in chunk.get("choices") or ()):
+                    has_finish_reason = True
                 yield chunk
-        if not ended:
+        if not has_finish_reason:
             raise ServerError(f"the stream from {self.url} ended before the reply did")
 
-    def _check(self, response: http.client.HTTPResponse) -> None:
-        if response.status == 401:
+    async def _raise_for_status(self, response: httpx2.Response) -> None:
+        if response.status_code == 401:
             raise ServerError(f"{self.url} wants an API key that it knows; give one with --api-key")
-        if response.status != 200:
-            cause = error_message(_decoded(response.read()))
-            raise ServerError(f"{self.url} answered {response.status}: {cause}")
+        if response.status_code != 200:
+            cause = error_message(_json_or_text(await response.aread()))
+            raise ServerError(f"{self.url} answered {response.status_code}: {cause}")
 
-    @contextlib.contextmanager
-    def _open(self, path: str, body: Json | None) -> Iterator[http.client.HTTPResponse]:
+    @contextlib.asynccontextmanager
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        on_send: Callable[[], None] | None = None,
+    ) -> AsyncIterator[httpx2.Response]:
+        """Sends a request, and yields the response before its body has been read."""
+
+        async def trace(event: str, details: Json) -> None:
+            if on_send and event == "http11.send_request_headers.started":
+                on_send()
+
+        # Each request has its own connection pool. A shared pool visits all of its connections
+        # whenever a request starts or ends, which would show in the latencies of `bench`.
+        # `trust_env=False` ignores HTTP_PROXY, so that no proxy sees a local server's traffic.
+        http = httpx2.AsyncClient(headers=self._headers, verify=self._ssl_context, trust_env=False)
+        request = http.stream(
+            method,
+            self.url + path,
+            # `json=` would refuse NaN and lone surrogates, which are for the server to judge.
+            content=None if body is None else json.dumps(body),
+            timeout=_GET_TIMEOUT if method == "GET" else _POST_TIMEOUT,
+            extensions={"trace": trace},
+        )
         try:
-            with contextlib.closing(
-                http.client.HTTPSConnection(
-                    *self._address, timeout=CONNECT_SECONDS, context=self._tls
-                )
-                if self._tls
-                else http.client.HTTPConnection(*self._address, timeout=CONNECT_SECONDS)
-            ) as connection:
-                connection.connect()
-                method, data = "GET", None
-                if body is not None:
-                    method, data = "POST", json.dumps(body).encode()
-                    connection.sock.settimeout(None)  # a queue and a long reply take their time
-                with contextlib.suppress(BrokenPipeError):  # a refusal may come before the end
-                    connection.request(method, self._prefix + path, data, self._headers)
-                with connection.getresponse() as response:
-                    yield response
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "strerror", None) or short_repr(str(error), 100)
-            raise UnreachableError(f"no answer from {self.url}: {cause}") from None
+            async with http, request as response:
+                yield response
+        except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError) as error:
+            raise UnreachableError(f"no answer from {self.url}: {_cause(error)}") from None
 
 
-def address(host: str, port: int) -> str:
-    """The URL at which a server with this `--host` and `--port` is found."""
-    host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+def server_url(host: str, port: int) -> str:
+    """Returns the URL at which a server that was given this `--host` and `--port` is reached."""
+    loopback_of_wildcard = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
+    host = loopback_of_wildcard.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def error_message(body: Any) -> str:
+    """Returns the message of an error reply, in any usual format, as one line for a terminal."""
     match body:
         case {"error": {"message": text}} | {"error": text} | {"message": text} | {"detail": text}:
-            body = text
-    return harmless(" ".join(str(body).split()))[:400]
+            message = str(text)
+        case _:
+            message = str(body)
+    one_line = " ".join(message.split())
+    return strip_control_characters(one_line)[:MAX_ERROR_CHARACTERS]
 
 
-def _decoded(data: bytes) -> Any:
-    """JSON, or else the text."""
+def _root_url(url: str) -> str:
+    """Returns the scheme, host, port and path prefix, to which a route such as /v1/models joins."""
+    with_scheme = url.strip() if "://" in url else f"http://{url.strip()}"
+    without_route = re.sub("(/v1(/chat/completions|/completions|/models)?)?/*$", "", with_scheme)
+    with contextlib.suppress(ValueError):  # `parts.port` raises this if the port is out of range
+        parts = urlsplit(without_route)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            # A user name in the URL would make httpx2 replace the API key by basic authentication.
+            host_and_port = parts.netloc.rpartition("@")[2]
+            return f"{parts.scheme}://{host_and_port}{parts.path}"
+    raise StartupError(f"{short_repr(url)} is not a URL like http://127.0.0.1:8000")
+
+
+def _request_headers(api_key: str | None, extra: Mapping[str, str]) -> httpx2.Headers:
+    # A compressed stream could be buffered on its way, which would distort the tokens' timing.
+    defaults = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    api_key = api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY")
+    if api_key:
+        defaults["Authorization"] = f"Bearer {api_key.strip()}"
+    headers = httpx2.Headers(encoding="utf-8")
+    for name, value in (defaults | dict(extra)).items():
+        if not (name + value).isprintable():
+            raise StartupError("an API key or a header holds a line break or a control character")
+        headers[name] = value.strip()
+    return headers
+
+
+def _json_or_text(body: bytes | str) -> Any:
+    """Parses JSON, but keeps any other body as text, since a gateway's error page names a cause."""
     try:
-        return json.loads(data)
+        return json.loads(body)
     except (ValueError, RecursionError):
-        return data.decode(errors="replace")
+        return body if isinstance(body, str) else body.decode(errors="replace")
+
+
+def _cause(error: Exception) -> str:
+    """Returns the system's reason for a failed request, such as "Connection refused".
+
+    The error of httpx2 only says that all attempts failed. The reason is further down its chain.
+    """
+    if isinstance(error, httpx2.TimeoutException):
+        return "timed out"
+    link: BaseException | None = error
+    while link is not None:
+        match link:
+            case ssl.SSLError(strerror=str(reason)) | socket.gaierror(strerror=str(reason)):
+                return reason
+            case OSError(errno=int(number)):
+                return os.strerror(number)
+            case BaseExceptionGroup():  # one error for each of the host's addresses
+                link = link.exceptions[0]
+            case _:
+                link = link.__cause__ or link.__context__
+    return short_repr(str(error), 100)
