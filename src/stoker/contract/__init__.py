@@ -1,1 +1,1 @@
-"""What every part agrees on: settings, requests, messages and errors."""
+"""The types that the front and the workers share: settings, requests, messages and errors."""

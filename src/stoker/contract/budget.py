@@ -1,4 +1,4 @@
-"""Bounds that the server's requests share, and the account of what one request holds.
+"""Limits the memory and work that the server's requests take in the front, together and singly.
 
 The server gives each request an `Account`, which code on any thread finds through a context
 variable. Outside a server there is no account: one caller works at a time, and nothing waits.
@@ -12,41 +12,42 @@ from contextvars import ContextVar
 
 from stoker.contract.errors import RequestError, size_text
 
-LEAST_SHARED_BYTES = 128 << 20
+LEAST_SHARED_BYTES = 128 << 20  # the smallest budget that `Budget.beside_cache` makes
 
 
 class ClientLeftError(Exception):
-    """Nobody waits for the result of this work any more."""
+    """The client has disconnected, so nobody waits for the result of this work."""
 
 
 class Budget:
-    """An amount, usually of bytes, that holders take in steps and give back at once.
+    """An amount, usually of bytes, that holders take bit by bit and give back all at once.
 
-    One holder at a time may go past the capacity, by any amount. So holders that each need more
-    cannot block one another for good, and one that needs more than the capacity still gets a turn.
+    One holder at a time may overdraw it, by any amount. So holders that each need more cannot
+    deadlock, and one that needs more than the capacity still gets a turn.
     The total held is at most the capacity plus what one holder needs.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._lock = threading.Lock()
-        self._held: dict[object, int] = {}  # by every holder but the overdrawn one
-        self._used = 0
+        self._held: dict[object, int] = {}  # the amount of each holder but the overdrawn one
+        self._used = 0  # the sum of those amounts
         self._overdrawn: object | None = None
         self._waiting: dict[object, tuple[int, Future[None]]] = {}  # oldest first
 
     @classmethod
     def of_turns(cls, turns: int) -> "Budget":
-        """A budget for holders that take 1 each, of which `turns` hold it at once."""
-        return cls(turns - 1)
+        """Returns a semaphore: holders take 1 each, and `turns` of them may hold it at once."""
+        return cls(turns - 1)  # the last turn is the overdraft
 
     @classmethod
     def beside_cache(cls, cache_bytes: int) -> "Budget":
-        """A budget of bytes that grows with the KV cache, as the number of requests served does."""
+        """Returns a budget of bytes that grows with the KV cache, as concurrency does."""
         return cls(max(LEAST_SHARED_BYTES, cache_bytes // 8))
 
     @property
     def contended(self) -> bool:
+        """Whether any holder is waiting."""
         return bool(self._waiting)
 
     def is_held_by(self, holder: object) -> bool:
@@ -95,10 +96,10 @@ class Budget:
 class Account:
     """One request's share of the budgets, and whether its client is still there.
 
-    `kept` is the budget for what a request keeps until its reply has been sent.
+    `kept` is the budget for the memory that requests keep until their replies have been sent.
     """
 
-    # One request may keep this many times the capacity of the budget that all of them share.
+    # A single request may keep at most this many times the capacity of the shared budget.
     KEPT_FACTOR = 3
 
     def __init__(self, kept: Budget) -> None:
@@ -108,14 +109,15 @@ class Account:
         self._awaited: Future[None] | None = None
 
     def leave(self) -> None:
-        """Ends the work that is being done for the client, at its next check or in its wait."""
+        """Records that the client has gone. Its work ends at its next check, or in its wait."""
         self.client_left = True
         if awaited := self._awaited:
             awaited.cancel()
 
     def ask(self, budget: Budget, amount: int) -> Future[None] | None:
-        """As `Budget.ask`, but the future is cancelled if the client leaves."""
-        self._awaited = granted = budget.ask(self, amount)
+        """Works like `Budget.ask`, but the future is cancelled if the client leaves."""
+        granted = budget.ask(self, amount)
+        self._awaited = granted
         if self.client_left:
             raise ClientLeftError
         return granted
@@ -129,6 +131,7 @@ class Account:
                 raise ClientLeftError from None
 
     def keep(self, size: int, what: str, param: str) -> None:
+        """Takes from the `kept` budget, or refuses a request that would keep too much."""
         self.kept_bytes += size
         if self.kept_bytes > (limit := self.KEPT_FACTOR * self._kept.capacity):
             raise RequestError(
@@ -143,7 +146,7 @@ current_account = ContextVar[Account | None]("current_account", default=None)
 
 
 def stop_if_client_left() -> None:
-    """Long work calls this between its parts."""
+    """Raises `ClientLeftError` if the client has gone. Long work calls this between its parts."""
     if (account := current_account.get()) and account.client_left:
         raise ClientLeftError
 
@@ -159,7 +162,7 @@ def keep(size: int, what: str, param: str) -> None:
 
 @contextlib.contextmanager
 def borrowed(budget: Budget, amount: int = 1) -> Iterator[None]:
-    """Waits for the amount, and holds it during the block, which must not wait for a budget."""
+    """Waits for the amount and holds it during the block, which must not wait for any budget."""
     if (account := current_account.get()) is None:
         yield
         return

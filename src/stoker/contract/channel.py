@@ -1,4 +1,8 @@
-"""Length-prefixed MessagePack over a socket pair, and a note that outlives its writer."""
+"""How the front and a worker communicate.
+
+Messages go over a socket pair, as MessagePack with a length prefix. The step in progress is also
+noted in shared memory, where the front can still read it after the worker has crashed.
+"""
 
 import ctypes
 import mmap
@@ -12,8 +16,10 @@ import msgspec
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()
 _MFD_CLOEXEC = 1
+_READ_BYTES = 1 << 16
 
-StepShape = list[tuple[int, int, int]]  # of a step: each request's id, first position and tokens
+# Each entry is one request's chunk in a step: its id, first position and number of tokens.
+StepShape = list[tuple[int, int, int]]
 
 
 def memory_file(name: str) -> int:
@@ -23,13 +29,16 @@ def memory_file(name: str) -> int:
     """
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        errno = ctypes.get_errno()
+        raise OSError(errno, os.strerror(errno))
     return descriptor
 
 
 def frame(message: object) -> bytearray:
-    """The message is encoded in place, since a prompt's images can take hundreds of megabytes."""
+    """Returns the message's length and encoding, ready to send.
+
+    It is encoded straight into the result, since a prompt's images can take hundreds of megabytes.
+    """
     framed = bytearray(_LENGTH.size)
     _ENCODER.encode_into(message, framed, _LENGTH.size)
     _LENGTH.pack_into(framed, 0, len(framed) - _LENGTH.size)
@@ -37,15 +46,15 @@ def frame(message: object) -> bytearray:
 
 
 class Inbox:
-    """The receiving side of a socket. Only messages of type `kind` decode."""
+    """The receiving side of a socket, which decodes messages of the given type or union."""
 
-    def __init__(self, connection: socket.socket, kind: Any) -> None:
+    def __init__(self, connection: socket.socket, message_type: Any) -> None:
         self._connection = connection
-        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._decoder = msgspec.msgpack.Decoder(message_type)
         self._buffer = bytearray()
 
     def receive(self, *, wait: bool) -> list[Any]:
-        """The whole messages that have arrived; at least one if `wait`.
+        """Returns the whole messages that have arrived. With `wait`, it waits for at least one.
 
         Raises `EOFError` once the other side has gone and nothing is left to return.
         """
@@ -53,7 +62,7 @@ class Inbox:
         while True:
             flags = 0 if wait and not messages else socket.MSG_DONTWAIT
             try:
-                data = self._connection.recv(1 << 16, flags)
+                data = self._connection.recv(_READ_BYTES, flags)
             except BlockingIOError:
                 return messages
             except ConnectionError:
@@ -78,26 +87,30 @@ class Inbox:
 class StepNote:
     """The shape of the step in progress, in a memory file that outlasts a SIGKILL.
 
-    Two bytes before it help to tell which rank has hung. `waiting[0]` is 1 while this one waits for
-    another's data, and `resting[0]` while it waits for rank 0's orders.
+    The file begins with two flags, from which the front tells which rank caused a hang.
+    `waiting[0]` is 1 while this rank waits in a collective for another's data, and `resting[0]` is
+    1 while it waits for rank 0's next command.
     """
 
-    _FLAGS = 2
+    _FLAG_BYTES = 2
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        os.posix_fallocate(descriptor, 0, self._FLAGS)
-        flags = memoryview(mmap.mmap(descriptor, self._FLAGS))
-        self.waiting, self.resting = flags[:1], flags[1:]
+        os.posix_fallocate(descriptor, 0, self._FLAG_BYTES)
+        flags = memoryview(mmap.mmap(descriptor, self._FLAG_BYTES))
+        self.waiting = flags[:1]
+        self.resting = flags[1:]
 
     def write(self, shape: StepShape) -> None:
-        os.pwrite(self._descriptor, frame(shape), self._FLAGS)
+        os.pwrite(self._descriptor, frame(shape), self._FLAG_BYTES)
 
     def read(self) -> StepShape:
-        header = os.pread(self._descriptor, _LENGTH.size, self._FLAGS)
+        """Returns the latest shape, which is empty if none has been written whole."""
+        header = os.pread(self._descriptor, _LENGTH.size, self._FLAG_BYTES)
         if not header:
             return []
-        body = os.pread(self._descriptor, _LENGTH.unpack(header)[0], self._FLAGS + _LENGTH.size)
+        (length,) = _LENGTH.unpack(header)
+        body = os.pread(self._descriptor, length, self._FLAG_BYTES + _LENGTH.size)
         try:
             return msgspec.msgpack.decode(body, type=StepShape)
         except msgspec.DecodeError:  # the writer was killed halfway

@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, and is all they need to see."""
+"""Errors that are shown to the user without a traceback, and helpers for wording them."""
 
 
 class StartupError(ValueError):
@@ -22,14 +22,16 @@ class ArgumentError(RequestError, TypeError):
 
 
 class PromptTooLongError(RequestError):
-    def __init__(self, tokens: int, limit: int, bound: str = "") -> None:
+    def __init__(self, tokens: int, limit: int, *, is_lower_bound: bool = False) -> None:
+        count = f"at least {tokens}" if is_lower_bound else str(tokens)
         # Agents look for "maximum context length is N tokens" before they shorten a history.
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, your prompt has "
-            f"{bound}{tokens} tokens, which leaves no room for a reply.",
+            f"{count} tokens, which leaves no room for a reply.",
             "prompt",
         )
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
 
 class EngineError(RuntimeError):
@@ -37,19 +39,22 @@ class EngineError(RuntimeError):
 
 
 def explained(error: Exception) -> str:
-    """One line for a terminal."""
+    """Returns the error as one line for a terminal."""
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror + f": {short_repr(error.filename, 200)}" * bool(error.filename)
+        if error.filename:
+            return f"{error.strerror}: {short_repr(error.filename, 200)}"
+        return error.strerror
     return " ".join(str(error).splitlines())
 
 
 def short_repr(value: object, limit: int = 60) -> str:
-    """A user's value as one short, escaped line, fit for an error or a log."""
+    """Returns a user's value as one short, escaped line, fit for an error or a log."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def size_text(size: float) -> str:
+    """Returns a number of bytes as text, such as "1.5 GiB"."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""Files: their names and text as people really type and save them, and writing them."""
+"""Reads and writes the user's files, and turns each failure into a `StartupError`."""
 
 import contextlib
 import json
@@ -13,12 +13,12 @@ from stoker.contract.errors import StartupError
 
 
 def user_path(text: str | Path) -> Path:
-    """With `~` expanded. `Path.expanduser` raises on `~models`, which is only a wrong name."""
-    return Path(os.path.expanduser(text))
+    """Expands `~`. Unlike `Path.expanduser`, it does not raise for an unknown `~user`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
-    """The file without its byte-order mark, and with Unix line ends."""
+    """Returns the file's text without a byte-order mark, and with Unix line ends."""
     try:
         return decode_file(path).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
@@ -27,9 +27,9 @@ def read_text(path: Path) -> str:
 
 
 def decode_file(path: Path, errors: str = "strict") -> str:
-    """Every text file of the user's is read here: UTF-8, or UTF-16 with a byte-order mark.
+    """Returns the text of a file in UTF-8, or in UTF-16 with a byte-order mark.
 
-    `errors` names a handler of `codecs` for bytes that are not text.
+    Every text file of the user's is decoded here. `errors` names the `codecs` error handler.
     """
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors)
@@ -39,7 +39,7 @@ def decode_file(path: Path, errors: str = "strict") -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The file's JSON object. An optional file that is absent reads as an empty one."""
+    """Returns the file's JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
     text = read_text(path)
@@ -55,24 +55,24 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def json_fault(error: ValueError | RecursionError) -> str:
-    """Why `json.loads` refused a text."""
+    """Returns a short explanation of why `json.loads` refused a text."""
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return "its JSON is nested too deeply, or holds a giant number"
 
 
 def read_image_settings(folder: Path) -> dict[str, Any]:
-    """Without nulls. Newer checkpoints nest them in the processor's file."""
+    """Returns the image processor's settings that are not null."""
     processor = read_json(folder / "processor_config.json", optional=True)
-    stated = processor.get("image_processor")
-    if not isinstance(stated, dict):
-        stated = read_json(folder / "preprocessor_config.json", optional=True)
-    return {name: value for name, value in (processor | stated).items() if value is not None}
+    settings = processor.get("image_processor")  # newer checkpoints nest them here
+    if not isinstance(settings, dict):
+        settings = read_json(folder / "preprocessor_config.json", optional=True)
+    return {name: value for name, value in (processor | settings).items() if value is not None}
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write the file into one line."""
+    """Turns an `OSError` in the block into a `StartupError` that names the file."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,9 @@
-"""What the front process and the worker say to each other."""
+"""The messages between the front process and a worker.
+
+The front sends every rank one `Start`. The ranks send `Phase` as they start, and rank 0 also sends
+`Capacity`, `Loading` and `Ready`. From then on the front talks only to rank 0. It sends `Submit`
+and `Abort`, and gets a `Report` for each step. It may also send a `Call`, which gets one `Reply`.
+"""
 
 import copy
 import time
@@ -15,7 +20,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """The base of all messages. The class name is sent as a tag, and then the fields in order."""
 
 
 class RankInfo(msgspec.Struct):
@@ -23,11 +28,11 @@ class RankInfo(msgspec.Struct):
 
     rank: int = 0
     address: str | tuple[str, int] = ""  # where rank 0 listens: a Unix socket, or a host and port
-    key: bytes = b""
-    local_rank: int = 0  # among the ranks that share this machine's cores, memory and devices
+    key: bytes = b""  # the secret with which the ranks of one replica recognise one another
+    local_rank: int = 0  # its index among the ranks of all replicas on this machine
     num_local_ranks: int = 1
-    starting: int = 1  # of those, how many start together and so divide the free memory
-    most_pages: int | None = None  # what the first start got
+    starting: int = 1  # the number of local ranks that start together and divide the free memory
+    most_pages: int | None = None  # the first start's number of pages, which caps later ones
 
     @property
     def on_one_machine(self) -> bool:
@@ -35,81 +40,85 @@ class RankInfo(msgspec.Struct):
 
     @property
     def device(self) -> int:
-        """Ray shows a rank only its own."""
+        """The index of this rank's GPU. Under Ray it is 0, since a rank sees only its own GPU."""
         return self.local_rank if self.on_one_machine else 0
 
 
 class Start(Message):
-    """The front's first message."""
+    """The front's first message, which tells a worker what to load."""
 
     settings: Settings
     files: ModelFiles
-    lanes: dict[int, int] = {}  # by request id, where not 0; a step holds one lane's requests only
+    # This maps the ids of requests that are suspected of a crash to their lanes. All others are in
+    # lane 0, and a step never mixes lanes. See `engine/replicas/isolation.py`.
+    lanes: dict[int, int] = {}
     rank_info: RankInfo = msgspec.field(default_factory=RankInfo)
-    checkup: DoctorRequest | None = None
+    checkup: DoctorRequest | None = None  # set by `stoker doctor`
 
 
 class ImageTile(msgspec.Struct, array_like=True):
     """One input of the vision tower, already resized, and the run of prompt tokens that it fills.
 
-    An image that its model cuts into tiles makes a picture of each tile.
+    A model that does not cut images into tiles has one tile for each image.
     """
 
     start: int  # the position of its first placeholder token
-    tokens: int
+    tokens: int  # the number of placeholder tokens
     height: int
     width: int
     pixels: bytes  # [height, width, RGB], not normalised
-    digest: bytes  # of the size and the pixels
-    compressed: bool = False  # `pixels` has been through zlib
+    digest: bytes  # a hash of the size and the pixels
+    compressed: bool = False  # whether `pixels` is compressed with zlib
 
 
 class Thinking(msgspec.Struct, array_like=True):
-    """How to tell a reply's reasoning from its answer, by its text."""
+    """The markers by which the worker tells a reply's reasoning from its answer."""
 
-    opened: bool  # the prompt ends inside reasoning; otherwise the reply may begin with `start`
+    opened: bool  # whether the prompt ends inside reasoning; if not, `start` may still open it
     start: bytes
     end: bytes
-    budget: int | None  # tokens
-    closing: list[int]  # forced once the budget is spent
-    call_start: bytes = b""  # if a call ends reasoning, `ToolFormat.call_start_pattern`
+    budget: int | None  # the most tokens of reasoning
+    closing: list[int]  # the tokens that are forced once the budget is spent
+    call_start: bytes = b""  # a regex for the start of a tool call, if that too ends reasoning
 
 
 class ConstraintSpec(msgspec.Struct, array_like=True):
-    """A request with this may be sent only after the `GrammarVocab`."""
+    """A request's grammar and thinking budget. The worker must have had a `GrammarVocab` first."""
 
-    grammar: str | None  # binds the answer, never the reasoning
+    grammar: str | None  # llguidance's grammar for the answer, which never binds the reasoning
     thinking: Thinking | None
-    prepared: Any = None  # the worker keeps a future of the compiled form here
-    slow: bool = False  # the grammar took long to compile when it was vetted
+    prepared: Any = None  # never sent; the worker keeps a future of the compiled grammar here
+    slow: bool = False  # whether the grammar was slow to compile when the front checked it
 
 
 class GrammarVocab(Message):
-    texts: list[bytes]  # one for each logit
+    """The vocabulary for compiling grammars, sent once before the first request that has one."""
+
+    texts: list[bytes]  # the bytes of each token, with an entry for every logit
     special_tokens: list[int]  # no text in a grammar matches these
-    end_tokens: list[int]
+    end_tokens: list[int]  # the EOS ids
 
 
 class Request(msgspec.Struct, array_like=True):
-    """One choice to generate. It holds all that is needed to produce the same tokens again."""
+    """One sequence to generate, with all that is needed to produce the same tokens again."""
 
     id: int
     tokens: list[int]  # the prompt, then any output made already
     prompt_length: int
     params: SamplingParams  # with `max_tokens` set to fit the context
     seed: int
-    stop_tokens: list[int]  # end-of-sequence ids included, unless they are ignored
+    stop_tokens: list[int]  # including the EOS ids, unless they are ignored
     cache_salt: bytes = b""
     image_tiles: list[ImageTile] = []  # in prompt order
     constraint: ConstraintSpec | None = None
-    bad_words: list[list[int]] = []  # runs of tokens that the output may not hold
-    priority: int = 0  # lower goes first, under that policy
+    bad_words: list[list[int]] = []  # token sequences that the output may not contain
+    priority: int = 0  # lower goes first, if the scheduling policy is "priority"
 
 
 class Pixels(Message):
-    """The pixels of the next `Submit`'s pictures that have this digest, and come without any.
+    """The pixels for the tiles with this digest in the next `Submit`, which is sent without any.
 
-    Encoding a message copies it, so a prompt's pictures travel one at a time.
+    Encoding a message copies it, so a prompt's tiles are sent one at a time.
     """
 
     digest: bytes
@@ -118,25 +127,31 @@ class Pixels(Message):
 
 
 class Submit(Message):
-    """A request, and the id, seed and output so far of each further choice of the same prompt."""
+    """Adds the requests for one prompt's `n` choices, while sending the prompt only once."""
 
     request: Request
-    siblings: list[tuple[int, int, list[int]]] = []
+    siblings: list[tuple[int, int, list[int]]] = []  # each other one's id, seed and output so far
 
     def requests(self) -> list[Request]:
+        """Returns a whole request for each choice."""
         first = self.request
         prompt = first.tokens[: first.prompt_length]
         params = copy.copy(first.params)
         params.prompt_logprobs = None  # only the first choice scores the prompt
-        return [first] + [
-            msgspec.structs.replace(
-                first, id=each, seed=seed, tokens=prompt + made if made else prompt, params=params
+        requests = [first]
+        for request_id, seed, output in self.siblings:
+            tokens = prompt + output if output else prompt  # siblings share one list if they can
+            requests.append(
+                msgspec.structs.replace(
+                    first, id=request_id, seed=seed, tokens=tokens, params=params
+                )
             )
-            for each, seed, made in self.siblings
-        ]
+        return requests
 
 
 class Abort(Message):
+    """Ends these requests. The worker ignores the ids of any that have ended already."""
+
     ids: list[int]
 
 
@@ -159,20 +174,20 @@ class Reply(Message):
 
 
 class Phase(Message):
-    """Every rank says what it is doing during a start, as in `Progress.begin`."""
+    """Says what a rank has begun to do during its start. See `Progress.begin`."""
 
     activity: str
     advice: str = ""
 
 
 class Found(Message):
-    """Sent only for a `DoctorRequest`."""
+    """Carries one finding of a worker that was started with a `DoctorRequest`."""
 
     finding: AnyFinding
 
 
 class Capacity(Message):
-    """The checkpoint and the settings are sound. Loading starts now."""
+    """Says what the worker can serve. It is sent after the checks and before the weights load."""
 
     dtype: str  # a description of the weights' formats, for the log
     cache_dtype: str  # as --kv-cache-dtype names it, but never "auto"
@@ -182,51 +197,53 @@ class Capacity(Message):
     model_limit: int  # the length that the model itself supports
     weight_bytes: int
     cache_bytes: int
-    pages: int
+    pages: int  # the number of pages in the KV cache
     slots: int  # the most requests that can run at once
-    state_bytes: int  # of recurrent state, for each of them
-    checks_kernels: bool = False  # against their twins, while the weights load
-    why_no_gpu: str | None = None  # if the backend `auto` has passed over one
+    state_bytes: int  # the recurrent state of one running request
+    checks_kernels: bool = False  # whether kernels are checked against their twins at this start
+    why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
 
 
 class Loading(Message):
-    done: int  # bytes
+    """Gives the progress of loading the weights, in bytes."""
+
+    done: int
     total: int
 
 
 class Ready(Message):
-    """The weights are loaded and a first step has run."""
+    """Says that the weights are loaded and a first step has run."""
 
-    seconds: dict[str, float]  # that each phase took
-    pages: int  # as planned, unless a GPU has been measured since
+    seconds: dict[str, float]  # the duration of each phase of the start, by name
+    pages: int  # as in `Capacity`, unless measuring the GPU's free memory has changed it
 
 
 class Scheduled(Message):
-    """Sent before a step that changes the batch, since a prefill's `Report` may be seconds away."""
+    """Announces a step that changes the batch, since a prefill's `Report` may be seconds away."""
 
-    running: int
+    running: int  # the number of running requests
     cache_usage: float  # from 0 to 1
 
 
 class Working(Message):
-    """A long step is still moving."""
+    """A heartbeat, which shows that a long step or start is still making progress."""
 
 
 class Failed(Message):
-    """The worker's last words."""
+    """Says why the worker is about to exit."""
 
     reason: str
-    crashed: bool = False  # otherwise the model, the settings or the machine rule out serving
-    when: float = msgspec.field(default_factory=time.time)
+    crashed: bool = False  # false for a `StartupError`, whose reason is meant for the user
+    when: float = msgspec.field(default_factory=time.time)  # shows which rank failed first
 
 
 class Score(msgspec.Struct, array_like=True):
-    """A token's log-probability under the unmodified logits, and the best alternatives."""
+    """A token's logprob under the unmodified logits, and those of its top alternatives."""
 
     logprob: float
-    rank: int
-    best: list[tuple[int, float]]  # or else the tokens that `logprob_token_ids` lists
-    ranks: list[int] = []  # of listed tokens
+    rank: int  # 1 for the most likely token
+    best: list[tuple[int, float]]  # ids and logprobs of the top tokens, or of `logprob_token_ids`
+    ranks: list[int] = []  # the ranks of `best`, given only for `logprob_token_ids`
 
 
 class StepOutput(msgspec.Struct, array_like=True):
@@ -234,25 +251,24 @@ class StepOutput(msgspec.Struct, array_like=True):
 
     id: int
     tokens: list[int] = []
-    scores: list[Score] = []
-    prompt_scores: list[Score] = []  # continuing from the prompt's second token
+    scores: list[Score] = []  # one for each token, if logprobs were asked for
+    prompt_scores: list[Score] = []  # the next of the prompt's, which begin at its second token
     finish_reason: FinishReason | None = None
-    dead_end: bool = False  # the error is the request's own: its constraints allow no token
-    fault: str = ""  # the error is this exception; with neither, the logits were broken
-    drafted: int = 0  # tokens that were guessed; all but the last of `tokens` were among them
+    # The next two explain the finish reason "error". With neither, the logits were not finite.
+    dead_end: bool = False  # whether the request's own constraints allow no token
+    fault: str = ""  # the exception that the request's own work raised
+    drafted: int = 0  # the number of draft tokens; all of `tokens` but the last are accepted ones
 
 
 class Report(Message):
-    """Sent after every step, and after an abort that leaves nothing to run."""
+    """Gives the results of one step. It also follows an abort that leaves nothing to run."""
 
     outputs: list[StepOutput]
-    admitted: list[
-        tuple[int, int]
-    ]  # each request that ran for the first time, and its cached tokens
-    tokens: int
+    admitted: list[tuple[int, int]]  # the id and cached tokens of each request in its first step
+    tokens: int  # the number of tokens that the step computed
     seconds: float
     preemptions: int
-    running: int
+    running: int  # the number of running requests after the step
     cache_usage: float  # from 0 to 1
 
 

@@ -1,4 +1,4 @@
-"""One reading of a model's files, which the front makes and every other process is sent.
+"""The record of a model's files, which the front makes once and sends to every worker.
 
 `models/resolve.py` makes it. Nothing here touches the network or imports NumPy.
 """
@@ -27,10 +27,10 @@ FEWEST_SAMPLES_PER_FILE = 8
 
 
 class Stamp(msgspec.Struct, frozen=True, array_like=True):
-    """What tells one version of a file from another."""
+    """A fingerprint that tells one version of a file from another."""
 
     size: int
-    digest: bytes  # of evenly spaced samples, the first and the last bytes among them
+    digest: bytes  # a hash of evenly spaced samples, which include the first and last bytes
     modified_ns: int  # comparable only within one file system
 
     def has_same_content(self, other: "Stamp") -> bool:
@@ -49,15 +49,15 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     config_name: str = CONFIG_FILE  # `stoker plan` takes a lone config under any name
     image_settings_text: str | None = None  # JSON; None if they are still to be read
     commit: str | None = None  # None for a folder of the user's own
-    cache: str | None = None  # --download-dir
+    cache: str | None = None  # the Hub cache that `--download-dir` names
     tokenizer_location: str | None = None  # None: the model's own folder
     shards: list[str] = []  # the safetensors files; empty if the weights were not asked for
-    stamps: dict[str, Stamp] = {}  # of the shards and their index
-    draft: "ModelFiles | None" = None
+    stamps: dict[str, Stamp] = {}  # for the shards and their index, by file name
+    draft: "ModelFiles | None" = None  # the draft model for speculative decoding
 
     @classmethod
     def of(cls, source: "Path | Self") -> Self:
-        """A bare folder stands for its own small files, with no overrides."""
+        """Returns the record itself, or makes one for a folder, without overrides or weights."""
         if not isinstance(source, Path):
             return source
         config = json.dumps(read_json(source / CONFIG_FILE, optional=True))
@@ -74,7 +74,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
 
     @property
     def config_path(self) -> Path:
-        """The file that errors name. Read `config` instead, which has the overrides."""
+        """The path to name in errors. For the content use `config`, which has the overrides."""
         return self.folder / self.config_name
 
     @cached_property
@@ -83,44 +83,51 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
         return config
 
     def image_settings(self) -> dict[str, Any]:
-        """The image processor's. The files beside a lone config belong to no model."""
+        """Returns the image processor's settings."""
         if self.image_settings_text is not None:
             return dict(json.loads(self.image_settings_text))
-        return read_image_settings(self.folder) if self.config_name == CONFIG_FILE else {}
+        return {} if self._is_lone_config else read_image_settings(self.folder)
 
     def generation_config(self) -> dict[str, Any]:
-        is_lone_config = self.config_name != CONFIG_FILE
-        return {} if is_lone_config else read_json(self.folder / GENERATION_FILE, optional=True)
+        if self._is_lone_config:
+            return {}
+        return read_json(self.folder / GENERATION_FILE, optional=True)
 
     def check_unchanged(self) -> None:
         """Refuses weights that may no longer be those that the server started with.
 
-        The samples miss most small edits, so a new time of modification is enough.
+        The samples miss most small edits, so a new modification time also counts as a change.
         """
         for name, stamp in stamp_files(self.folder, list(self.stamps)).items():
             if stamp != self.stamps[name]:
-                is_sure = not stamp.has_same_content(self.stamps[name])
-                sign = "" if is_sure else " (by its time of modification)"
+                only_time_differs = stamp.has_same_content(self.stamps[name])
+                evidence = " (by its time of modification)" if only_time_differs else ""
                 raise StartupError(
-                    f"{self.folder / name} has changed since the server started{sign}, and replies "
-                    "cannot go on with other weights; start the server again"
+                    f"{self.folder / name} has changed since the server started{evidence}, and "
+                    "replies cannot go on with other weights; start the server again"
                 )
         if self.draft:
             self.draft.check_unchanged()
 
+    @property
+    def _is_lone_config(self) -> bool:
+        """Whether the user named a config file, so that the files beside it are not the model's."""
+        return self.config_name != CONFIG_FILE
+
 
 def stamp_files(folder: Path, names: list[str]) -> dict[str, Stamp]:
-    samples = max(FEWEST_SAMPLES_PER_FILE, SAMPLES_PER_CHECKPOINT // max(1, len(names)))
-    return {name: _stamp(folder / name, samples) for name in names}
+    num_samples = max(FEWEST_SAMPLES_PER_FILE, SAMPLES_PER_CHECKPOINT // max(1, len(names)))
+    return {name: _stamp(folder / name, num_samples) for name in names}
 
 
-def _stamp(path: Path, samples: int) -> Stamp:
+def _stamp(path: Path, num_samples: int) -> Stamp:
     digest = hashlib.sha256()
     try:
         with path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
-            last = max(0, status.st_size - SAMPLE_BYTES)
-            for offset in sorted({last * index // (samples - 1) for index in range(samples)}):
+            last_offset = max(0, status.st_size - SAMPLE_BYTES)
+            offsets = {last_offset * index // (num_samples - 1) for index in range(num_samples)}
+            for offset in sorted(offsets):
                 digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
     except FileNotFoundError:
         raise StartupError(f"the safetensors file {path} is missing") from None
@@ -130,7 +137,7 @@ def _stamp(path: Path, samples: int) -> Stamp:
 
 
 def read_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """A tokenizer's chat templates by name, in transformers' order of loading.
+    """Returns a tokenizer's chat templates by name, in transformers' order of loading.
 
     `.jinja` files replace the templates in JSON files. Where they include no default, transformers
     refuses a plain chat, and this takes the default from the JSON.
@@ -141,10 +148,12 @@ def read_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, 
     templates = {name: read_text(path) for name, path in paths.items()}
     if "default" in templates:
         return templates
-    older = _templates_in_json(folder, tokenizer_config)
+    json_templates = _templates_in_json(folder, tokenizer_config)
     if not templates:
-        return older
-    return {"default": older["default"]} | templates if "default" in older else templates
+        return json_templates
+    if "default" in json_templates:
+        return {"default": json_templates["default"]} | templates
+    return templates
 
 
 def _templates_in_json(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How one request is sampled, and when it ends."""
+"""The sampling parameters of a request, and their validation."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -17,29 +17,32 @@ MAX_BAD_WORD_LENGTH = 256  # characters
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096  # characters
 
-_INT64 = 2**63 - 1
+_INT64_MAX = 2**63 - 1
+_MAX_BIAS = 100
+# Each numeric field has a type, and inclusive lower and upper bounds.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_CHOICES),
     "temperature": (float, 0, 10**6),
     "top_p": (float, 0, 1),
-    "top_k": (int, -1, _INT64),
+    "top_k": (int, -1, _INT64_MAX),
     "min_p": (float, 0, 1),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 1e-3, 1000),
-    "seed": (int, -_INT64 - 1, _INT64),
-    "max_tokens": (int, 0, _INT64),
-    "min_tokens": (int, 0, _INT64),
-    "logprobs": (int, 0, _INT64),  # the engine applies --max-logprobs
-    "prompt_logprobs": (int, 0, _INT64),
-    "thinking_token_budget": (int, -1, _INT64),
+    "seed": (int, -_INT64_MAX - 1, _INT64_MAX),
+    "max_tokens": (int, 0, _INT64_MAX),
+    "min_tokens": (int, 0, _INT64_MAX),
+    "logprobs": (int, 0, _INT64_MAX),  # the engine applies --max-logprobs
+    "prompt_logprobs": (int, 0, _INT64_MAX),
+    "thinking_token_budget": (int, -1, _INT64_MAX),
 }
 _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
 _SWITCHES = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+_CONSTRAINT_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What the answer must match: exactly one of the first six fields."""
+    """What the answer must match. Exactly one of the fields in `_CONSTRAINT_KINDS` is set."""
 
     json: str | dict[str, Any] | bool | None = None
     regex: str | None = None
@@ -52,7 +55,7 @@ class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class _KnownFieldsOnly(msgspec.StructMeta):
-    """Gives an unknown keyword its error, since a `Struct` cannot have an `__init__` of its own."""
+    """Refuses unknown keywords. It is a metaclass because a `Struct` cannot define `__init__`."""
 
     def __call__(cls, *arguments: Any, **fields: Any) -> Any:
         for name in fields.keys() - cls.__struct_fields__:
@@ -89,13 +92,30 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass
     structured_outputs: StructuredOutputs | None = None  # or a dict of its fields
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
-            if getattr(self, name) is not None or name not in _OPTIONAL:
-                setattr(self, name, number(name, getattr(self, name), kind, low, high))
+        self._normalise_numbers()
         for name in _SWITCHES:
             setattr(self, name, bool(getattr(self, name)))
+        self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_LENGTH)
+        self._normalise_token_ids()
+        if self.bad_words is not None:
+            self.bad_words = _strings(
+                "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH
+            )
+        self.structured_outputs = _structured_outputs(self.structured_outputs)
+
+    def clone(self) -> Self:
+        """Returns a copy that is validated again, since callers may have assigned to fields."""
+        return type(self)(**msgspec.structs.asdict(self))
+
+    def _normalise_numbers(self) -> None:
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                setattr(self, name, number(name, value, kind, low, high))
         if self.seed == -1:  # vLLM's spelling of "no seed"
             self.seed = None
+        if self.thinking_token_budget == -1:  # vLLM's spelling of "no limit"
+            self.thinking_token_budget = None
         if self.top_p == 0:
             raise RequestError("top_p must be above 0.", "top_p")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -103,41 +123,32 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).",
                 "min_tokens",
             )
-        self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_LENGTH)
+
+    def _normalise_token_ids(self) -> None:
         if self.stop_token_ids is not None:
-            self.stop_token_ids = sorted({*token_ids("stop_token_ids", self.stop_token_ids)})
+            self.stop_token_ids = sorted(set(token_ids("stop_token_ids", self.stop_token_ids)))
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = sorted(
-                {*token_ids("allowed_token_ids", self.allowed_token_ids)}
-            )
-            if not self.allowed_token_ids:
+            allowed = token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not allowed:
                 raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+            self.allowed_token_ids = sorted(set(allowed))
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
         if self.logprob_token_ids is not None:
-            ids = [*dict.fromkeys(token_ids("logprob_token_ids", self.logprob_token_ids))]
-            if len(ids) > MAX_LOGPROB_TOKEN_IDS:
+            listed = token_ids("logprob_token_ids", self.logprob_token_ids)
+            unique = list(dict.fromkeys(listed))  # keeps their order
+            if len(unique) > MAX_LOGPROB_TOKEN_IDS:
                 raise RequestError(
                     f"logprob_token_ids takes up to {MAX_LOGPROB_TOKEN_IDS} ids.",
                     "logprob_token_ids",
                 )
-            self.logprob_token_ids = ids or None
-            self.logprobs = (self.logprobs or 0) if ids else self.logprobs
-        if self.bad_words is not None:
-            self.bad_words = _strings(
-                "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH
-            )
-        if self.thinking_token_budget == -1:  # vLLM's spelling of "no limit"
-            self.thinking_token_budget = None
-        self.structured_outputs = _structured_outputs(self.structured_outputs)
-
-    def clone(self) -> Self:
-        """A copy, checked afresh, since callers may assign to fields."""
-        return type(self)(**msgspec.structs.asdict(self))
+            self.logprob_token_ids = unique or None
+            if unique and self.logprobs is None:  # listing tokens asks for logprobs
+                self.logprobs = 0
 
 
 def number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    """The value as a plain int or float, if it is one within the bounds."""
+    """Returns the value as a plain `kind`, which is int or float. Raises if it is out of range."""
     if not _is_kind(type(value), kind) or not low <= value <= high:
         noun = "a whole number" if kind is int else "a number"
         raise RequestError(
@@ -147,10 +158,10 @@ def number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
 
 
 def token_ids(name: str, values: Any) -> list[int]:
-    """Checks types only. The engine, which knows the vocabulary, checks the range."""
+    """Returns the values as plain ints. The engine knows the vocabulary, and checks their range."""
     if isinstance(values, Iterable) and not isinstance(values, str | bytes):
         ids = list(values)
-        if all(_is_kind(each, int) for each in set(map(type, ids))):
+        if all(_is_kind(id_type, int) for id_type in set(map(type, ids))):
             return list(map(int, ids))
     raise RequestError(f"{name} must be a list of token ids.", name)
 
@@ -160,40 +171,46 @@ def _is_kind(actual: type, kind: type) -> bool:
     return actual is not bool and issubclass(actual, Integral if kind is int else Real)
 
 
-def _strings(name: str, given: Any, most: int, longest: int) -> list[str]:
-    strings = [] if given is None else [given] if isinstance(given, str) else given
+def _strings(name: str, given: Any, max_count: int, max_length: int) -> list[str]:
+    """Returns a list of strings, given None, one string or several."""
+    if given is None:
+        return []
+    strings = [given] if isinstance(given, str) else given
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) for text in strings):
         raise RequestError(f"{name} must be a string or a list of strings.", name)
-    if len(strings) > most or not all(0 < len(text) <= longest for text in strings):
-        raise RequestError(f"{name} takes up to {most} strings of 1 to {longest} characters.", name)
+    if len(strings) > max_count or not all(0 < len(text) <= max_length for text in strings):
+        raise RequestError(
+            f"{name} takes up to {max_count} strings of 1 to {max_length} characters.", name
+        )
     return list(strings)
 
 
 def _structured_outputs(given: Any) -> StructuredOutputs | None:
-    name, kinds = "structured_outputs", StructuredOutputs.__struct_fields__[:6]
+    """Returns a checked copy of a `StructuredOutputs` or a dict, or None if it sets nothing."""
+    name = "structured_outputs"
     fields = msgspec.structs.asdict(given) if isinstance(given, StructuredOutputs) else given
     if fields is None:
         return None
     try:
-        wanted = msgspec.convert(fields, StructuredOutputs)
+        structured = msgspec.convert(fields, StructuredOutputs)
     except msgspec.ValidationError as error:
         raise RequestError(f"{name} is invalid: {str(error)[-200:]}", name) from None
-    wanted.json_object = wanted.json_object or None
-    stated = [kind for kind in kinds if getattr(wanted, kind) is not None]
-    if not any(value is not None for value in fields.values()):
+    if all(value is None for value in fields.values()):
         return None
-    if len(stated) != 1:
-        raise RequestError(f"{name} must hold exactly one of {', '.join(kinds)}.", name)
-    return wanted
+    structured.json_object = structured.json_object or None  # false asks for nothing
+    kinds = [kind for kind in _CONSTRAINT_KINDS if getattr(structured, kind) is not None]
+    if len(kinds) != 1:
+        raise RequestError(f"{name} must hold exactly one of {', '.join(_CONSTRAINT_KINDS)}.", name)
+    return structured
 
 
 def _logit_bias(biases: Any) -> dict[int, float]:
-    """JSON keys are strings. Biases are clipped to OpenAI's range, as vLLM clips them."""
+    """Returns the biases by int id, clipped to OpenAI's range as vLLM clips them."""
     if not isinstance(biases, Mapping):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
     clipped = {}
     for key, bias in biases.items():
-        try:
+        try:  # the keys of a JSON object are strings
             token = int(key) if isinstance(key, str) else token_ids("logit_bias", [key])[0]
         except ValueError:
             raise RequestError(
@@ -203,5 +220,5 @@ def _logit_bias(biases: Any) -> dict[int, float]:
             raise RequestError(
                 f"logit_bias needs finite numbers, not {short_repr(bias)}.", "logit_bias"
             )
-        clipped[token] = float(min(100, max(-100, bias)))
+        clipped[token] = float(min(_MAX_BIAS, max(-_MAX_BIAS, bias)))
     return clipped

@@ -1,11 +1,11 @@
-"""How the parts of a worker show the front that a start is still moving."""
+"""The interface by which a worker's parts show the front that they are making progress."""
 
 
 class Progress:
-    """This one tells nobody, which suits a worker that has no front."""
+    """Does nothing, which suits a worker without a front. `FrontLink` sends the messages."""
 
     def pulse(self) -> None:
-        """Called as work gets done, and never while waiting, so that a hang shows as silence."""
+        """Gives a heartbeat. Call it as work gets done and never in a wait, so a hang is silent."""
 
     def begin(self, activity: str, advice: str = "") -> None:
         """Names what this rank does from now on, for the error that a crash or a hang would give.

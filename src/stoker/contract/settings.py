@@ -12,20 +12,20 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACKENDS = ("auto", "native", "triton", "torch")
-# All but the last mean the same: weights are mapped from safetensors files.
+# All but "dummy" mean the same: weights are mapped from safetensors files.
 LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
 ROUNDINGS = ("int8", "int4")  # what `quantization` can do to 16-bit weights
 QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8", "exl3")
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 
-PAGE_TOKENS = 16
-# The default tokens in one step. A CPU is already at its best rate with few, and a short step keeps
-# other streams moving. A GPU needs many, so that each expert's weights serve enough rows.
+PAGE_TOKENS = 16  # the tokens in one page of the KV cache, which is vLLM's block size
+# These are the defaults of `max_num_batched_tokens`. A CPU reaches its best rate with few tokens,
+# and a short step keeps other streams moving. A GPU needs many, to give each expert enough rows.
 CPU_TOKEN_BUDGET = 512
 GPU_TOKEN_BUDGET = 2048
-MOST_RANKS = 128  # along each way of dividing a model
+MAX_PARALLEL_SIZE = 128  # for each kind of parallelism
 DEFAULT_IMAGE_LIMIT = 999  # per prompt, as in vLLM
-# The first three of these ask for nothing that is not so already.
+# `--structured-outputs-config` may set these keys, of which the first three change nothing.
 _STRUCTURED_OUTPUTS_KEYS = (
     "backend",
     "disable_fallback",
@@ -33,9 +33,45 @@ _STRUCTURED_OUTPUTS_KEYS = (
     "disable_any_whitespace",
     "reasoning_parser",
 )
+_MEDIA_KINDS = {"image", "video", "audio"}
+
+# The tables below stand in for `Literal` and `msgspec.Meta`. msgspec applies those only when it
+# decodes, and its errors name neither the flag nor the values that are allowed.
+_CHOICES: dict[str, tuple[str, ...]] = {
+    "dtype": ("auto", *get_args(Dtype)),
+    "backend": BACKENDS,
+    "load_format": LOAD_FORMATS,
+    "quantization": QUANTIZATIONS,
+    "kv_cache_dtype": CACHE_DTYPES,
+    "scheduling_policy": ("fcfs", "priority"),
+}
+_INTEGER_RANGES = {
+    "max_num_seqs": (1, 2**16),
+    "max_num_batched_tokens": (1, 2**24),
+    "seed": (-(2**63), 2**63 - 1),
+    "max_model_len": (1, 2**30),
+    "kv_cache_memory_bytes": (1, 2**60),
+    "max_logprobs": (-1, 2**31),
+    "tensor_parallel_size": (1, MAX_PARALLEL_SIZE),
+    "decode_context_parallel_size": (1, MAX_PARALLEL_SIZE),
+    "pipeline_parallel_size": (1, MAX_PARALLEL_SIZE),
+    "data_parallel_size": (1, MAX_PARALLEL_SIZE),
+}
+_OPTIONAL_INTEGERS = ("max_num_batched_tokens", "max_model_len", "kv_cache_memory_bytes")
+_MAX_STEP_TIMEOUT = 10**9  # seconds
+_CASE_INSENSITIVE = (*_CHOICES, "dcp_comm_backend", "distributed_executor_backend")
+_SWITCHES = (
+    "enforce_eager",
+    "skip_kernel_check",
+    "enable_prefix_caching",
+    "enable_expert_parallel",
+    "language_model_only",
+)
 
 
 class Settings(msgspec.Struct, kw_only=True):
+    """Each field is the flag of the same name. A bad value raises `StartupError`."""
+
     model: str
     dtype: str = "auto"
     backend: str = "auto"  # triton if there is a GPU, and otherwise native
@@ -66,7 +102,7 @@ class Settings(msgspec.Struct, kw_only=True):
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     distributed_executor_backend: str = "mp"
-    gpu_memory_utilization: float | None = None  # of a device's memory, or on a CPU the machine's
+    gpu_memory_utilization: float | None = None  # a share of the GPU's memory, or of the host's
 
     # The rest concern only the front process.
     revision: str | None = None
@@ -87,51 +123,16 @@ class Settings(msgspec.Struct, kw_only=True):
     allowed_media_domains: list[str] = []
 
     def __post_init__(self) -> None:
-        dtype = str(self.dtype).lower().removeprefix("torch.")
-        self.dtype = DTYPE_ALIASES.get(dtype, dtype)
-        self.backend, self.load_format = str(self.backend).lower(), str(self.load_format).lower()
-        self.enforce_eager = bool(self.enforce_eager)
-        self.skip_kernel_check = bool(self.skip_kernel_check)
-        self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
-        # vLLM names a kernel after the method, as in awq_marlin.
-        method = str(self.quantization).lower().removesuffix("_marlin").replace("_", "-")
-        self.quantization = "auto" if method == "none" else method
-        self.kv_cache_dtype = str(self.kv_cache_dtype).lower()
-        self.scheduling_policy = str(self.scheduling_policy).lower()
-        self.enable_prefix_caching = bool(self.enable_prefix_caching)
-        self.model, self.generation_config = str(self.model), str(self.generation_config)
-        if self.max_model_len == -1:  # vLLM's spelling of "auto"
-            self.max_model_len = None
-        for name, choices in (
-            ("dtype", ("auto", *get_args(Dtype))),
-            ("backend", BACKENDS),
-            ("load_format", LOAD_FORMATS),
-            ("quantization", QUANTIZATIONS),
-            ("kv_cache_dtype", CACHE_DTYPES),
-            ("scheduling_policy", ("fcfs", "priority")),
-        ):
-            if getattr(self, name) not in choices:
-                given = short_repr(getattr(self, name))
-                raise StartupError(f"{flag(name)} must be one of {', '.join(choices)}, not {given}")
-        self._check_integer("max_num_seqs", 1, 2**16)
-        if self.max_num_batched_tokens is not None:
-            self._check_integer("max_num_batched_tokens", 1, 2**24)
-        self._check_integer("seed", -(2**63), 2**63 - 1)
-        if self.max_model_len is not None:
-            self._check_integer("max_model_len", 1, 2**30)
-        if self.kv_cache_memory_bytes is not None:
-            self._check_integer("kv_cache_memory_bytes", 1, 2**60)
-        self._check_integer("max_logprobs", -1, 2**31)
-        if type(self.step_timeout) not in (int, float) or not 0 < self.step_timeout <= 10**9:
-            raise StartupError(
-                f"--step-timeout must be above 0 and at most {10**9} seconds, "
-                f"not {short_repr(self.step_timeout)}"
-            )
-        self._read_layout()
-        self._read_front_settings()
-        _ = self.speculation  # refuses a bad one
+        self._normalise_spellings()
+        self._check_choices()
+        self._check_numbers()
+        self._check_parallelism()
+        self._normalise_paths_and_containers()
+        self._read_parser_settings()
+        _ = self.speculation  # raises for a bad `speculative_config`
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
-        self.language_model_only = bool(self.language_model_only) or self.image_limit == 0
+        if self.image_limit == 0:
+            self.language_model_only = True
 
     @property
     def image_limit(self) -> int:
@@ -149,47 +150,85 @@ class Settings(msgspec.Struct, kw_only=True):
 
     @property
     def ranks(self) -> int:
-        """Of one replica."""
+        """The number of ranks in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def page_tokens(self) -> int:
-        """As the scheduler counts them: each rank that shares the context has a part of a page."""
+        """The tokens in a scheduler's page, which spans one page of each context-parallel rank."""
         return PAGE_TOKENS * self.decode_context_parallel_size
 
-    def _read_layout(self) -> None:
-        for name in ("tensor", "decode_context", "pipeline", "data"):
-            self._check_integer(f"{name}_parallel_size", 1, MOST_RANKS)
-        self.enable_expert_parallel = bool(self.enable_expert_parallel)
-        self.dcp_comm_backend = str(self.dcp_comm_backend).lower()
-        if self.dcp_comm_backend not in ("a2a", "ag_rs"):
-            raise StartupError("--dcp-comm-backend must be a2a or ag_rs")
-        self.distributed_executor_backend = str(self.distributed_executor_backend).lower()
-        if self.distributed_executor_backend not in ("mp", "uni", "ray"):
-            raise StartupError("--distributed-executor-backend must be mp or ray")
+    def _normalise_spellings(self) -> None:
+        """Reduces the many forms that vLLM accepts for a value to one."""
+        for name in _CASE_INSENSITIVE:
+            setattr(self, name, str(getattr(self, name)).lower())
+        for name in _SWITCHES:
+            setattr(self, name, bool(getattr(self, name)))
+        self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
+        self.model = str(self.model)
+        self.generation_config = str(self.generation_config)
+        dtype = self.dtype.removeprefix("torch.")
+        self.dtype = DTYPE_ALIASES.get(dtype, dtype)
+        # vLLM may name a kernel after the method, as in awq_marlin.
+        method = self.quantization.removesuffix("_marlin").replace("_", "-")
+        self.quantization = "auto" if method == "none" else method
+        if self.max_model_len == -1:  # vLLM's spelling of "auto"
+            self.max_model_len = None
+
+    def _check_choices(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise StartupError(
+                    f"{flag(name)} must be one of {', '.join(choices)}, not {short_repr(value)}"
+                )
+
+    def _check_numbers(self) -> None:
+        for name, (low, high) in _INTEGER_RANGES.items():
+            value = getattr(self, name)
+            if value is None and name in _OPTIONAL_INTEGERS:
+                continue
+            if type(value) is not int or not low <= value <= high:
+                raise StartupError(
+                    f"{flag(name)} must be a whole number from {low} to {high}, "
+                    f"not {short_repr(value)}"
+                )
+        if not _is_positive_number(self.step_timeout, at_most=_MAX_STEP_TIMEOUT):
+            raise StartupError(
+                f"--step-timeout must be above 0 and at most {_MAX_STEP_TIMEOUT} seconds, "
+                f"not {short_repr(self.step_timeout)}"
+            )
         share = self.gpu_memory_utilization
-        if share is not None and (type(share) not in (int, float) or not 0 < share <= 1):
+        if share is not None and not _is_positive_number(share, at_most=1):
             raise StartupError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {short_repr(share)}"
             )
-        if self.tensor_parallel_size % (sharers := self.decode_context_parallel_size):
+
+    def _check_parallelism(self) -> None:
+        if self.dcp_comm_backend not in ("a2a", "ag_rs"):
+            raise StartupError("--dcp-comm-backend must be a2a or ag_rs")
+        if self.distributed_executor_backend not in ("mp", "uni", "ray"):  # "uni" is taken as "mp"
+            raise StartupError("--distributed-executor-backend must be mp or ray")
+        if self.tensor_parallel_size % self.decode_context_parallel_size:
             raise StartupError(
-                f"--decode-context-parallel-size {sharers} must divide --tensor-parallel-size, "
-                f"which is {self.tensor_parallel_size}"
+                f"--decode-context-parallel-size {self.decode_context_parallel_size} must divide "
+                f"--tensor-parallel-size, which is {self.tensor_parallel_size}"
             )
 
-    def _read_front_settings(self) -> None:
+    def _normalise_paths_and_containers(self) -> None:
+        """Turns paths into strings, and refuses a dict or list that a worker could not be sent."""
         for field in msgspec.structs.fields(self):
             value = getattr(self, field.name)
             if field.type == str | None and value is not None:
-                setattr(self, field.name, str(value))  # paths, above all
+                setattr(self, field.name, str(value))
             elif field.type in (dict[str, Any], list[str]):
                 try:
-                    data = msgspec.msgpack.encode(value, enc_hook=_path_text)
+                    data = msgspec.msgpack.encode(value, enc_hook=_encode_path)
                     value = msgspec.msgpack.decode(data, type=field.type)
                 except (TypeError, ValueError, OverflowError) as error:
                     raise StartupError(f"{flag(field.name)} is invalid: {error}") from None
                 setattr(self, field.name, value)
+
+    def _read_parser_settings(self) -> None:
         structured = self.structured_outputs_config
         for name, value in structured.items():
             if value and name not in _STRUCTURED_OUTPUTS_KEYS:
@@ -203,46 +242,46 @@ class Settings(msgspec.Struct, kw_only=True):
         if self.chat_template_content_format not in ("auto", "string", "openai"):
             raise StartupError("--chat-template-content-format must be auto, string or openai")
 
-    def _check_integer(self, name: str, low: int, high: int) -> None:
-        value = getattr(self, name)
-        if type(value) is not int or not low <= value <= high:
-            raise StartupError(
-                f"{flag(name)} must be a whole number from {low} to {high}, not {short_repr(value)}"
-            )
+
+def _is_positive_number(value: Any, *, at_most: float) -> bool:
+    return type(value) in (int, float) and 0 < value <= at_most
 
 
-def _path_text(value: object) -> str:
+def _encode_path(value: object) -> str:
     if not isinstance(value, os.PathLike):
         raise TypeError(f"it cannot hold a {type(value).__name__}")
     return os.fsdecode(value)
 
 
-def _media_limits(stated: Any) -> dict[str, int]:
-    """A limit is a count, or an object with a `count` beside vLLM's hints for profiling."""
-    if isinstance(stated, dict) and {str(k).lower() for k in stated} <= {"image", "video", "audio"}:
-        limits = {
-            kind.lower(): each.get("count", DEFAULT_IMAGE_LIMIT) if isinstance(each, dict) else each
-            for kind, each in stated.items()
-        }
-        if all(type(count) is int and 0 <= count < 2**31 for count in limits.values()):
-            return limits
-    raise StartupError(
-        f'--limit-mm-per-prompt takes counts like {{"image": 8, "video": 0}}, not {short_repr(stated)}'
-    )
+def _media_limits(given: dict[str, Any]) -> dict[str, int]:
+    """Returns the most items of each kind of media that one prompt may hold."""
+    limits = {}
+    for kind, limit in given.items():
+        # vLLM also takes an object, with the count beside hints for its memory profiling.
+        count = limit.get("count", DEFAULT_IMAGE_LIMIT) if isinstance(limit, dict) else limit
+        if kind.lower() not in _MEDIA_KINDS or type(count) is not int or not 0 <= count < 2**31:
+            raise StartupError(
+                '--limit-mm-per-prompt takes counts like {"image": 8, "video": 0}, '
+                f"not {short_repr(given)}"
+            )
+        limits[kind.lower()] = count
+    return limits
 
 
 def merged(old: Any, new: Any) -> Any:
-    """`new` laid over `old`, object within object."""
+    """Returns `old` updated with `new`, and does the same for the dicts nested in both."""
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
     return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
 
 def flag(name: str) -> str:
+    """Returns the command-line spelling of a setting's name."""
     return "--" + name.replace("_", "-")
 
 
 def version() -> str:
+    """Returns the installed version of Stoker."""
     from importlib import metadata  # too slow to import on every start
 
     return metadata.version("stoker")

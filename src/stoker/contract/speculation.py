@@ -1,4 +1,4 @@
-"""What `--speculative-config` asks for, under vLLM's key names."""
+"""Reads `--speculative-config`, which has vLLM's key names."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,17 +6,18 @@ import msgspec
 
 from stoker.contract.errors import StartupError, short_repr
 
-MOST_TOKENS = 64
-USUAL_TOKENS = {"ngram": 8, "mtp": 3, "draft_model": 4}
-USUAL_MATCH = 2, 8
-# These settings each stand for one key.
+MAX_DRAFT_TOKENS = 64
+DEFAULT_DRAFT_TOKENS = {"ngram": 8, "mtp": 3, "draft_model": 4}  # by method
+DEFAULT_PROMPT_LOOKUP_MIN = 2
+DEFAULT_PROMPT_LOOKUP_MAX = 8
+# Each of these flags is short for one key of the config.
 SHORTHANDS = {
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
 }
-# These only choose how vLLM computes drafts, which cannot change a token.
-SPEED_KEYS = (
+# These keys only choose how vLLM computes drafts, which cannot change a token.
+IGNORED_KEYS = (
     "attention_backend",
     "code_revision",
     "disable_eagle_block_drop",
@@ -33,14 +34,14 @@ SPEED_KEYS = (
     "disable_by_batch_size",
     "use_local_argmax_reduction",
 )
-# With these values, these ask for nothing that is not so already.
-USUAL_VALUES = {
+# These values ask for what Stoker does anyway. Any other value of these keys is refused.
+IGNORED_VALUES = {
     "parallel_drafting": (False,),
     "rejection_sample_method": ("standard", "block"),
     "use_heterogeneous_vocab": (False,),
 }
 
-Length = Annotated[int, msgspec.Meta(ge=1, le=MOST_TOKENS)]
+Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFT_TOKENS)]
 
 
 class Speculation(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,18 +55,18 @@ class Speculation(msgspec.Struct, forbid_unknown_fields=True):
     enable_adaptive_verification: bool = True
 
 
-def read_speculation(stated: dict[str, Any]) -> Speculation:
-    given = {key.lower().replace("-", "_"): each for key, each in stated.items()}
-    given = {
-        key: each
-        for key, each in given.items()
-        if key not in SPEED_KEYS and each not in (None, *USUAL_VALUES.get(key, ()))
-    }
-    method = given["method"] = _method(given)
-    given.setdefault("num_speculative_tokens", USUAL_TOKENS[method])
-    low, high = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
-    given.setdefault("prompt_lookup_min", USUAL_MATCH[0] if high is None else high)
-    given.setdefault("prompt_lookup_max", USUAL_MATCH[1] if low is None else low)
+def read_speculation(config: dict[str, Any]) -> Speculation:
+    """Returns the config with its defaults filled in, or raises `StartupError`."""
+    normalised = {key.lower().replace("-", "_"): value for key, value in config.items()}
+    given = {key: value for key, value in normalised.items() if not _is_ignored(key, value)}
+    method = _read_method(given)
+    given["method"] = method
+    given.setdefault("num_speculative_tokens", DEFAULT_DRAFT_TOKENS[method])
+    # If only one bound of the n-gram's length is given, the other is the same.
+    lookup_min = given.get("prompt_lookup_max", DEFAULT_PROMPT_LOOKUP_MIN)
+    lookup_max = given.get("prompt_lookup_min", DEFAULT_PROMPT_LOOKUP_MAX)
+    given.setdefault("prompt_lookup_min", lookup_min)
+    given.setdefault("prompt_lookup_max", lookup_max)
     try:
         speculation = msgspec.convert(given, Speculation, strict=False)
     except msgspec.ValidationError as error:
@@ -77,14 +78,18 @@ def read_speculation(stated: dict[str, Any]) -> Speculation:
     return speculation
 
 
-def _method(given: dict[str, Any]) -> str:
+def _is_ignored(key: str, value: Any) -> bool:
+    return value is None or key in IGNORED_KEYS or value in IGNORED_VALUES.get(key, ())
+
+
+def _read_method(given: dict[str, Any]) -> str:
+    """Returns the method under any of vLLM's spellings. Without one, `model` implies it."""
     model = str(given.get("model", "")).lower()
     implied = model if model in ("ngram", "[ngram]", "ngram_gpu", "") else "draft_model"
     method = str(given.get("method", implied)).strip(" []").lower().removesuffix("_gpu")
-    method = "mtp" if method.endswith("_mtp") else method  # vLLM has a name for each family
-    if method not in USUAL_TOKENS:
-        raise StartupError(
-            f'--speculative-config needs a "method" of {", ".join(USUAL_TOKENS)}'
-            + f", not {short_repr(method)}" * bool(method)
-        )
+    if method.endswith("_mtp"):  # vLLM has such a name for each model family
+        return "mtp"
+    if method not in DEFAULT_DRAFT_TOKENS:
+        message = f'--speculative-config needs a "method" of {", ".join(DEFAULT_DRAFT_TOKENS)}'
+        raise StartupError(f"{message}, not {short_repr(method)}" if method else message)
     return method

@@ -1,1 +1,1 @@
-"""The front process's view of generation: the worker, live requests and the `LLM` class."""
+"""The front's side of generation. `engine.py` describes the way to the workers and back."""

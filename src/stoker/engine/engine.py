@@ -1,16 +1,26 @@
-"""Tracks every live choice: gives it to a replica, and turns that replica's reports into text.
+"""Tracks every live request: sends it to a replica, and turns the replica's reports into text.
 
-The engine does no waiting of its own. The HTTP server calls `poll` when the engine's descriptor is
-readable and every `TICK_SECONDS`, and `LLM` calls it in a loop.
+A request goes down through one object at each level:
+
+    Engine.submit        gives each of a prompt's `n` choices an id, a seed and a `RequestState`
+    Fleet.submit         picks one of the data-parallel replicas
+    Replica.submit       makes the `Submit` message, and keeps the request in case of a crash
+    Ranks.send           passes the message to rank 0
+    WorkerProcess.send   queues it for the thread that writes to the worker's socket
+
+The worker sends one `Report` for each step, which comes back up as the return value of `receive` in
+`WorkerProcess`, `Ranks` and `Replica`. `Engine.poll` then adds the new tokens to each
+`RequestState`, and notifies whoever reads it.
+
+The engine has no thread of its own, and is not thread-safe. The HTTP server calls `poll` when the
+engine's descriptor is readable and every `TICK_SECONDS`, and `LLM` calls it in a loop.
 """
 
 import contextlib
 import copy
 import itertools
-import logging
 import random
 import selectors
-import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -19,7 +29,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stoker.contract.errors import EngineError, StartupError, size_text
+from stoker.contract.errors import EngineError, StartupError
 from stoker.contract.messages import (
     AnyCall,
     Capacity,
@@ -33,52 +43,55 @@ from stoker.contract.settings import Settings
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
 from stoker.engine.replicas.fleet import Fleet
+from stoker.engine.replicas.replica import Replica, RequestBlamed, WorkerRestarted
 from stoker.engine.request_state import RequestState
+from stoker.engine.startup_log import StartupLog
 from stoker.models.resolve import resolve
 from stoker.text.loading import open_text
 
-TICK_SECONDS = 0.25  # between looks at the replicas' deadlines
-
-log = logging.getLogger("stoker")
+TICK_SECONDS = 0.25  # the longest time between two checks of the replicas' deadlines
 
 
 class Observer:
-    """Hears what the engine does. The server's metrics are one."""
+    """Is told of the engine's events. This one ignores them, and the server's metrics extend it."""
 
-    def stepped(self, report: Report) -> None: ...
+    def stepped(self, report: Report) -> None:
+        """Is called for each step, before its tokens are added to the requests."""
 
-    def started(self, choice: RequestState) -> None: ...
+    def started(self, state: RequestState) -> None:
+        """Is called when a request is scheduled for the first time."""
 
-    def gained(self, choice: RequestState, tokens: int, now: float) -> None:
-        """Called while `choice.last_token_at` still refers to the tokens before these."""
+    def gained(self, state: RequestState, num_tokens: int, now: float) -> None:
+        """Is called for new tokens, while `state.last_token_at` still refers to earlier ones."""
 
-    def finished(self, choice: RequestState) -> None: ...
+    def finished(self, state: RequestState) -> None:
+        """Is called when a request ends, for whatever reason."""
 
-    def restarted(self) -> None: ...
+    def restarted(self) -> None:
+        """Is called when a replica starts new workers after a crash."""
 
 
 class Engine:
-    capacity: Capacity  # set by `wait_until_ready`, as are the next
+    # These two exist once `wait_until_ready` has returned.
+    capacity: Capacity  # that of the replica with the smallest KV cache
     prompts: PromptChecker
-    phases: dict[str, float]  # the seconds that each part of the worker's start took
 
     def __init__(self, settings: Settings) -> None:
-        """Returns while the worker is still loading, so that the caller can get ready meanwhile."""
+        """Returns while the workers are still loading, so that the caller can prepare meanwhile."""
         self.settings = settings
-        self._began = time.monotonic()
         self.observer = Observer()
-        self.live: dict[int, RequestState] = {}
-        self.failure: str | None = None
-        self._ids = itertools.count()
+        self.live: dict[int, RequestState] = {}  # the unfinished requests, by id
+        self.failure: str | None = None  # why the engine has stopped, if it has
+        self._request_ids = itertools.count()
         self._call_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
-        self._bar: Any = None
+        self._startup_log = StartupLog(settings)
+        self._planned_capacities: list[Capacity] = []  # one from each replica
         self._cleanup = contextlib.ExitStack()
         self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
-        self._plans: list[Capacity] = []
-        self._final_pages: list[int] = []
         try:
-            self.fleet = Fleet(settings, self, self._selector)
+            # The workers start first, so that their imports overlap with reading the model's files.
+            self.fleet = Fleet(settings, self._selector, self._grammar_vocab)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
             files = resolve(settings)
@@ -86,69 +99,59 @@ class Engine:
             self.fleet.load(files)
             self.tokenizer, self.vision, self.template = open_text(files, settings)
             self.formats = self.template.formats
-            self._end_tokens = end_tokens(files)
+            self._config_eos_ids = end_tokens(files)
         except BaseException:
             self.close()
             raise
 
-    def fileno(self) -> int:
-        """Readable when `poll` has something to do."""
-        return self._selector.fileno()
-
     def wait_until_ready(self) -> None:
+        """Blocks until every replica serves. Raises `StartupError` if one cannot."""
         try:
             while self.fleet.resizing:
                 self.poll(wait=True)
                 if self.failure:
                     raise StartupError(self.failure)
         finally:
-            if self._bar is not None:
-                self._bar.close()
-        if (pages := min(self._final_pages)) != self.capacity.pages:
-            size = self.capacity.cache_bytes // self.capacity.pages * pages
-            self.capacity = replace(self.capacity, pages=pages, cache_bytes=size)
-            tokens = pages * self.settings.page_tokens
-            log.info("Cache: %s for %d tokens, as measured on the GPU", size_text(size), tokens)
-        self.fleet.settle(self.capacity)
-        rest = max(0, time.monotonic() - self._began - sum(self.phases.values()))
-        phases = {"imports and downloads": rest} | self.phases
-        log.info("Start: %s", ", ".join(f"{name} {s:.2f} s" for name, s in phases.items()))
+            self._startup_log.close_progress_bar()
+        # A GPU's free memory is measured after the warm-up, which can change the planned size.
+        num_pages = min(replica.num_pages for replica in self.replicas)
+        if num_pages != self.capacity.pages:
+            page_bytes = self.capacity.cache_bytes // self.capacity.pages
+            cache_bytes = page_bytes * num_pages
+            self.capacity = replace(self.capacity, pages=num_pages, cache_bytes=cache_bytes)
+            self._startup_log.log_measured_cache(self.capacity)
+        self.fleet.fix_capacity(self.capacity)
+        self._startup_log.log_phases()
 
     def submit(
         self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""
     ) -> list[RequestState]:
-        """`n` choices for each prompt, in order. `notify` is called whenever one changes."""
+        """Starts `n` requests for each prompt, and returns their states in order.
+
+        `notify` is called whenever one of them gains tokens or ends.
+        """
         self.raise_if_failed()
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
-        choices = []
+        states = []
         for prompt in prompts:
-            params = prompt.params
-            seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-            sent = copy.copy(params)
-            sent.stop = None  # stop strings are matched here, on text
-            sent.structured_outputs = sent.bad_words = None  # the request has them compiled
-            scorer = None  # the first choice scores the prompt for them all
-            for index in range(params.n):
-                request = Request(
-                    *(next(self._ids), prompt.tokens, len(prompt.tokens), sent),
-                    *(_choice_seed(seed, index), prompt.stop_tokens, salt, prompt.image_tiles),
-                    *(prompt.constraint, prompt.bad_words, prompt.priority),
-                )
-                choices.append(RequestState(request, prompt, self.tokenizer, notify, scorer))
-                if sent.prompt_logprobs is not None:
-                    scorer, sent = choices[-1], copy.copy(sent)
-                    sent.prompt_logprobs = None
-        self.live |= {choice.request.id: choice for choice in choices}
-        for _, siblings in itertools.groupby(choices, key=lambda choice: id(choice.prompt)):
+            states += self._make_requests(prompt, notify, salt)
+        self.live |= {state.request.id: state for state in states}
+        for _, siblings in itertools.groupby(states, key=lambda state: id(state.prompt)):
             self.fleet.submit(list(siblings))
-        return choices
+        return states
 
-    def abort(self, choices: Iterable[RequestState]) -> None:
-        """Ends those that are still live."""
-        ended = [choice for choice in choices if choice.request.id in self.live]
-        for choice in ended:
-            choice.finish_reason = choice.finish_reason or "abort"
-        self._retire(ended, abort=True)
+    def abort(self, states: Iterable[RequestState]) -> None:
+        """Ends these requests. Any that have finished already are left as they are."""
+        unfinished = [state for state in states if state.request.id in self.live]
+        for state in unfinished:
+            state.finish_reason = state.finish_reason or "abort"
+        self._finish(unfinished, abort_in_worker=True)
+
+    def fail(self, state: RequestState, error: EngineError) -> None:
+        """Ends one live request with an error."""
+        state.finish_reason = "error"
+        state.error = error
+        self._finish([state], abort_in_worker=True)
 
     def start_call(self, make_call: Callable[[int], AnyCall]) -> Future[list[Any]]:
         """Sends a call to every replica, and returns a future of their results.
@@ -160,135 +163,164 @@ class Engine:
         return self.fleet.send_call(make_call(next(self._call_ids))).future
 
     async def call(self, make_call: Callable[[int], AnyCall]) -> list[Any]:
-        """Awaits `start_call`, on the event loop that pumps this engine."""
+        """Awaits `start_call`, on the event loop that polls this engine."""
         import asyncio  # importing it at the top would delay the start of the workers
 
         return await asyncio.wrap_future(self.start_call(make_call))
 
+    def fileno(self) -> int:
+        """Returns a descriptor that is readable when `poll` has something to do."""
+        return self._selector.fileno()
+
     def poll(self, *, wait: bool = False) -> None:
-        """Takes in reports and replaces lost workers. `wait` waits for a tick at most."""
+        """Processes the workers' messages, and replaces workers that have died or hung.
+
+        With `wait`, it first waits up to `TICK_SECONDS` for a message.
+        """
         if wait and not self.failure:
             self._selector.select(TICK_SECONDS)
-        self.fleet.poll()
+        for replica in self.replicas:
+            self._poll_replica(replica)
+        self.fleet.remove_failed_and_drained()
         if self.fleet.failure:
-            self.stop(self.fleet.failure)
-
-    def stop(self, reason: str) -> None:
-        """Every live choice, and every later one, ends with an error."""
-        self.failure = self.failure or reason
-        for choice in list(self.live.values()):
-            self.fail(choice, EngineError(f"The engine has stopped: {self.failure}."))
-        self.fleet.fail_calls(EngineError(f"The engine has stopped: {self.failure}."))
+            self._stop(self.fleet.failure)
 
     def raise_if_failed(self) -> None:
         if self.failure:
-            raise EngineError(f"The engine has stopped: {self.failure}.")
+            raise self.stopped_error()
+
+    def stopped_error(self) -> EngineError:
+        return EngineError(f"The engine has stopped: {self.failure}.")
 
     def close(self) -> None:
         self.failure = self.failure or "it was shut down"
         self._cleanup.close()
 
-    # The next five are for the replicas.
+    def _make_requests(
+        self, prompt: Prompt, notify: Callable[[], object], cache_salt: bytes
+    ) -> list[RequestState]:
+        """Returns one request for each of the prompt's `n` choices."""
+        seed = self._seeds.getrandbits(63) if prompt.params.seed is None else prompt.params.seed
+        worker_params = copy.copy(prompt.params)
+        worker_params.stop = None  # the front matches stop strings, on text
+        worker_params.structured_outputs = None  # `constraint` holds the grammar
+        worker_params.bad_words = None  # `bad_words` holds their tokens
+        states = []
+        prompt_scorer = None
+        for index in range(prompt.params.n):
+            request = Request(
+                id=next(self._request_ids),
+                tokens=prompt.tokens,
+                prompt_length=len(prompt.tokens),
+                params=worker_params,
+                seed=_choice_seed(seed, index),
+                stop_tokens=prompt.stop_tokens,
+                cache_salt=cache_salt,
+                image_tiles=prompt.image_tiles,
+                constraint=prompt.constraint,
+                bad_words=prompt.bad_words,
+                priority=prompt.priority,
+            )
+            state = RequestState(request, prompt, self.tokenizer, notify, prompt_scorer)
+            states.append(state)
+            if worker_params.prompt_logprobs is not None:
+                # The first choice computes the prompt's logprobs, and the others share them.
+                prompt_scorer = state
+                worker_params = copy.copy(worker_params)
+                worker_params.prompt_logprobs = None
+        return states
 
-    @property
-    def vocabulary(self) -> GrammarVocab:
-        return self.prompts.constraints.vocabulary
+    def _poll_replica(self, replica: Replica) -> None:
+        for message in replica.receive():
+            if isinstance(message, Report):
+                self._process_report(message)
+            else:
+                self._process_startup_message(message)
+        # The reports come first, so that a request which has just finished is not resumed.
+        for event in replica.supervise():
+            match event:
+                case RequestBlamed(state, error):
+                    self.fail(state, error)
+                case WorkerRestarted():
+                    self.observer.restarted()
 
-    def loading(self, message: Capacity | Loading | Ready) -> None:
-        from tqdm import tqdm
-
-        match message:
-            case Capacity() if self._bar is None:
-                self._plans.append(message)
-                if len(self._plans) < len(self.replicas):
-                    return
-                self._accept(min(self._plans, key=lambda plan: plan.pages))
-                size = message.weight_bytes
-                # A terminal's bar makes way for the next line, and a log file gets few copies.
-                pace: Any = {"leave": False} if sys.stderr.isatty() else {"mininterval": 10}
-                self._bar = tqdm(
-                    desc="Loading weights", total=size, unit="B", unit_scale=True, **pace
-                )
-            case Loading() if self._bar is not None:
-                self._bar.update(max(0, message.done - self._bar.n))
-            case Ready():
-                self.phases = message.seconds
-                self._final_pages.append(message.pages)
-
-    def absorb(self, report: Report) -> None:
+    def _process_report(self, report: Report) -> None:
         now = time.monotonic()
         self.observer.stepped(report)
-        # A report may still speak of a choice that was aborted while its step ran.
-        for request_id, cached_tokens in report.admitted:
-            if (choice := self.live.get(request_id)) and choice.started_at is None:  # not resumed
-                choice.cached_tokens = cached_tokens
-                choice.started_at = max(choice.arrived_at, now - report.seconds)
-                self.observer.started(choice)
+        # A report may name a request that was aborted while its step ran, and so is not live.
+        for request_id, num_cached_tokens in report.admitted:
+            state = self.live.get(request_id)
+            if state and state.started_at is None:  # a restarted worker admits a request again
+                state.cached_tokens = num_cached_tokens
+                state.started_at = max(state.arrived_at, now - report.seconds)
+                self.observer.started(state)
         for output in report.outputs:
-            if not (choice := self.live.get(output.id)):
+            state = self.live.get(output.id)
+            if state is None:
                 continue
-            before = len(choice.tokens)
-            choice.add_output(output)
-            if len(choice.tokens) > before:
-                self.observer.gained(choice, len(choice.tokens) - before, now)
-                choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
-            if choice.finish_reason:  # the worker does not see a stop string
-                self._retire([choice], abort=not output.finish_reason)
+            num_earlier_tokens = len(state.tokens)
+            state.add_output(output)
+            if num_new_tokens := len(state.tokens) - num_earlier_tokens:
+                self.observer.gained(state, num_new_tokens, now)
+                state.first_token_at = state.first_token_at or now
+                state.last_token_at = now
+            if state.finish_reason:
+                # Only the front sees a stop string, so the worker may still be generating.
+                self._finish([state], abort_in_worker=not output.finish_reason)
             else:
-                choice.notify()
+                state.notify()
 
-    def fail(self, choice: RequestState, error: EngineError) -> None:
-        choice.finish_reason, choice.error = "error", error
-        self._retire([choice], abort=True)
+    def _finish(self, states: list[RequestState], *, abort_in_worker: bool) -> None:
+        request_ids = [state.request.id for state in states]
+        for replica in self.replicas:
+            replica.remove(request_ids, abort_in_worker=abort_in_worker)
+        for state in states:
+            del self.live[state.request.id]
+            self.observer.finished(state)
+            state.notify()
 
-    def restarted(self) -> None:
-        self.observer.restarted()
+    def _stop(self, reason: str) -> None:
+        """Ends every live request and pending call with an error, which later ones get too."""
+        self.failure = self.failure or reason
+        for state in list(self.live.values()):
+            self.fail(state, self.stopped_error())
+        self.fleet.fail_calls(self.stopped_error())
 
-    def _accept(self, plan: Capacity) -> None:
-        self.capacity = plan
-        eos = self.tokenizer.eos_id
-        ends = self._end_tokens if eos is None else self._end_tokens | {eos}
+    def _process_startup_message(self, message: Capacity | Loading | Ready) -> None:
+        match message:
+            case Capacity():
+                self._planned_capacities.append(message)
+                # Replicas that are added later pass this count, and change nothing.
+                if len(self._planned_capacities) == self.settings.data_parallel_size:
+                    smallest = min(self._planned_capacities, key=lambda capacity: capacity.pages)
+                    self._set_capacity(smallest)
+            case Loading():
+                self._startup_log.show_progress(message)
+            case Ready():
+                self._startup_log.worker_phases = message.seconds
+
+    def _set_capacity(self, capacity: Capacity) -> None:
+        """Makes the prompt checker, which needs the context length and the vocabulary's size."""
+        self.capacity = capacity
+        eos_ids = set(self._config_eos_ids)
+        if self.tokenizer.eos_id is not None:
+            eos_ids.add(self.tokenizer.eos_id)
         self.prompts = PromptChecker(
-            self.tokenizer, self.vision, self.formats, self.settings, plan, ends
+            tokenizer=self.tokenizer,
+            vision=self.vision,
+            formats=self.formats,
+            settings=self.settings,
+            capacity=capacity,
+            end_tokens=eos_ids,
         )
         self._cleanup.callback(self.prompts.constraints.close)
-        log.info(
-            "Model: %s, %s of %s weights, on %s",
-            *(self.settings.model, size_text(plan.weight_bytes), plan.dtype, plan.backend),
-        )
-        log.info(
-            "Cache: up to %s for %d tokens, committed as it is used",
-            *(size_text(plan.cache_bytes), plan.pages * self.settings.page_tokens),
-        )
-        if plan.state_bytes:
-            fewer = " (all that fit in memory)" * (plan.slots < self.settings.max_num_seqs)
-            size = size_text(plan.state_bytes)
-            log.info("State: %s for each of %d running requests%s", size, plan.slots, fewer)
-        if plan.why_no_gpu:
-            log.warning("Serving on the CPU, because %s", plan.why_no_gpu)
-        if plan.checks_kernels:
-            log.info("Kernels: new on this GPU, so each is checked against its twin this once")
-        log.info("Parsers: %s", self.formats.summary)
-        if self.settings.max_model_len is not None:
-            log.info("Context: %d tokens", plan.max_model_len)
-        elif plan.max_model_len == plan.model_limit:
-            log.info("Context: max_model_len is %d, the model's own limit", plan.max_model_len)
-        else:
-            log.warning(
-                "Context: max_model_len is %d, the most that fits the cache; the model allows %d. "
-                "A larger --kv-cache-memory-bytes raises it.",
-                *(plan.max_model_len, plan.model_limit),
-            )
+        self._startup_log.log_capacity(capacity, parsers=self.formats.summary)
+        self._startup_log.open_progress_bar(capacity.weight_bytes)
 
-    def _retire(self, choices: list[RequestState], *, abort: bool) -> None:
-        for replica in self.replicas:
-            replica.remove((choice.request.id for choice in choices), abort=abort)
-        for choice in choices:
-            del self.live[choice.request.id]
-            self.observer.finished(choice)
-            choice.notify()
+    def _grammar_vocab(self) -> GrammarVocab:
+        return self.prompts.constraints.vocabulary
 
 
 def _choice_seed(seed: int, index: int) -> int:
-    """Hashed, so that the second choice of seed 7 is not the first of seed 8."""
+    """Hashes the two, so that the second choice of seed 7 differs from the first of seed 8."""
     return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest())

@@ -1,51 +1,32 @@
 """Generation from Python, without a server."""
 
-import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
-from functools import partial, wraps
-from numbers import Integral
-from typing import Any, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Sequence, Sized
+from functools import partial
+from typing import Any, Self
 
 from tqdm import tqdm
 
-from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
+from stoker.contract.errors import ArgumentError, RequestError, short_repr
 from stoker.contract.messages import AnyCall, ResetPrefixCache
 from stoker.contract.params import SamplingParams
-from stoker.contract.settings import Settings, flag, merged
-from stoker.contract.speculation import SHORTHANDS
-from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
-from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
 from stoker.engine.engine import Engine
+from stoker.engine.llm_arguments import (
+    as_prompt_list,
+    known_arguments_only,
+    params_for_each_prompt,
+    prompt_images,
+    read_settings,
+    text_or_token_ids,
+)
 from stoker.engine.outputs import RequestOutput, request_output
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.thread import EngineThread, Task
 from stoker.system.streams import open_missing_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-class _SettingError(StartupError, TypeError):
-    """Python and vLLM raise `TypeError` for such an argument, and the manual says `ValueError`."""
-
-
-def _known_arguments_only(method: Callable[P, T]) -> Callable[P, T]:
-    """Makes the `TypeError` for a call that does not fit the signature a `ValueError` too."""
-    signature = inspect.signature(method)
-
-    @wraps(method)
-    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
-        try:
-            signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            raise ArgumentError(f"{method.__qualname__}: {error}.") from None
-        return method(*arguments, **keywords)
-
-    return checked
 
 
 class LLM:
@@ -57,20 +38,21 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         open_missing_streams()
-        self._engine = engine = Engine(_read_settings(model, settings))
+        engine = Engine(read_settings(model, settings))
+        self._engine = engine
         self._thread = EngineThread(engine)
         try:
             weakref.finalize(self, self._thread.close)
-            self._thread.run(lambda call: engine.wait_until_ready())
+            self._thread.run(lambda task: engine.wait_until_ready())
         except BaseException:
             self.close()
             raise
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The model's own defaults, which apply when a call gives no `sampling_params`."""
+        """Returns the model's own defaults, which apply to a call without `sampling_params`."""
         return SamplingParams(**self._engine.sampling_defaults)
 
-    @_known_arguments_only
+    @known_arguments_only
     def generate(
         self,
         prompts: Any,
@@ -79,34 +61,28 @@ class LLM:
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. Pass all prompts in one call, so that they batch.
+        """Returns one output per prompt, in order. The prompts of one call are batched.
 
         A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
         A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
         `priority` has a number for each prompt, for `scheduling_policy="priority"`.
         """
-        # A torch `Dataset` has only `__getitem__`, which is enough to iterate over.
-        if not isinstance(prompts, Iterable) and not hasattr(prompts, "__getitem__"):
-            raise ArgumentError(
-                f"prompts must be a prompt or a list of them, not {short_repr(prompts)}."
-            )
-        many = not isinstance(prompts, str | Mapping)
-        prompts = list(prompts) if many else [prompts]
-        if prompts and isinstance(prompts[0], Integral):
-            prompts = [prompts]
-        priority = [0] * len(prompts) if priority is None else priority
-        if not isinstance(priority, Sized) or len(priority) != len(prompts):
+        prompts = as_prompt_list(prompts)
+        priorities = [0] * len(prompts) if priority is None else priority
+        if not isinstance(priorities, Sized) or len(priorities) != len(prompts):
             raise RequestError(f"priority must have a number for each of {len(prompts)} prompts.")
         engine = self._engine
 
-        def prepare(prompt: Any, params: SamplingParams, rank: int) -> Prompt:
-            source, photos = _source(prompt), engine.vision.open(_images(prompt))
-            return engine.prompts.check(source, params, photos, priority=rank)
+        def prepare(prompt: Any, params: SamplingParams, priority: int) -> Prompt:
+            source = text_or_token_ids(prompt)
+            images = engine.vision.open(prompt_images(prompt))
+            return engine.prompts.check(source, params, images, priority=priority)
 
-        rows = list(zip(prompts, self._each(sampling_params, len(prompts)), priority, strict=True))
-        return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
+        all_params = self._params_for_each(sampling_params, len(prompts))
+        inputs = list(zip(prompts, all_params, priorities, strict=True))
+        return self._thread.run(partial(_generate, engine, prepare, inputs, use_tqdm=use_tqdm))
 
-    @_known_arguments_only
+    @known_arguments_only
     def chat(
         self,
         messages: Sequence[Any],
@@ -119,16 +95,15 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output per conversation. `messages` is one conversation, or a list of them."""
+        """Returns one output per conversation. `messages` is a conversation or a list of them."""
         if not isinstance(messages, Sequence):
             raise ArgumentError(f"messages must be a list, not {short_repr(messages)}.")
-        conversations = (
-            messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        )
+        is_batch = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations = messages if is_batch else [messages]
         engine = self._engine
 
         def prepare(conversation: Sequence[Any], params: SamplingParams) -> Prompt:
-            text, photos = engine.template.render(
+            text, images = engine.template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -136,13 +111,13 @@ class LLM:
                 variables=chat_template_kwargs,
                 source=chat_template,
             )
-            return engine.prompts.check(text, params, photos, add_special_tokens=False)
+            return engine.prompts.check(text, params, images, add_special_tokens=False)
 
-        each = self._each(sampling_params, len(conversations))
-        rows = list(zip(conversations, each, strict=True))
-        return self._thread.run(partial(_answer, engine, prepare, rows, use_tqdm))
+        all_params = self._params_for_each(sampling_params, len(conversations))
+        inputs = list(zip(conversations, all_params, strict=True))
+        return self._thread.run(partial(_generate, engine, prepare, inputs, use_tqdm=use_tqdm))
 
-    @_known_arguments_only
+    @known_arguments_only
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
@@ -163,73 +138,41 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _each(self, params: Params, count: int) -> list[SamplingParams]:
-        params = self.get_default_sampling_params() if params is None else params
-        if isinstance(params, SamplingParams):
-            return [params.clone()] * count
-        if not isinstance(params, Collection) or not all(
-            isinstance(each, SamplingParams) for each in params
-        ):
-            raise ArgumentError(
-                "sampling_params must be a SamplingParams or a list of them, "
-                f"not {short_repr(params)}."
-            )
-        if len(params) != count:
-            raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.")
-        return [each.clone() for each in params]
+    def _params_for_each(self, params: Params, num_prompts: int) -> list[SamplingParams]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        return params_for_each_prompt(params, num_prompts)
 
 
-def _read_settings(model: object, arguments: dict[str, Any]) -> Settings:
-    if not isinstance(model, str | os.PathLike):
-        raise _SettingError(f"model must be a Hub id or a folder, not {short_repr(model)}")
-    own = Settings.__struct_fields__
-    accepted = {
-        flag(name): name for name in (*own, *SHORTHANDS, *UNUSED_FLAGS, "disable_log_stats")
-    }
-    for name, value in arguments.items():
-        if name in accepted.values():
-            continue
-        if not is_vllm_flag(flag(name)):
-            close = closest_flag(flag(name), accepted)
-            hint = f"; did you mean {accepted[close]}?" if close else ""
-            raise _SettingError(f"LLM has no argument {short_repr(name)}{hint}")
-        if value is not None:
-            raise _SettingError(f"LLM does not support vLLM's argument {short_repr(name)}")
-    check_vllm_flags(arguments)
-    given = {name: arguments[name] for name in own if arguments.get(name) is not None}
-    keys = {key: arguments.get(name) for name, key in SHORTHANDS.items()}
-    if stated := {key: value for key, value in keys.items() if value is not None}:
-        given["speculative_config"] = merged(given.get("speculative_config"), stated)
-    return Settings(model=os.fspath(model), **given)
-
-
-def _answer(
+def _generate(
     engine: Engine,
     prepare: Callable[..., Prompt],
-    rows: Sequence[tuple[Any, ...]],
-    show_progress: bool,
-    call: Task[list[RequestOutput]],
+    inputs: Sequence[tuple[Any, ...]],
+    task: Task[list[RequestOutput]],
+    *,
+    use_tqdm: bool,
 ) -> list[RequestOutput]:
-    """Runs on the engine's thread. `prepare` makes a prompt from the values in each row."""
+    """Runs on the engine's thread. Each of `inputs` holds the arguments of one `prepare` call."""
     prompts = []
-    for row in rows:
+    for arguments in inputs:
         engine.raise_if_failed()
-        if call.abandoned:
+        if task.cancelled:
             return []
-        prompts.append(prepare(*row))
-    total = sum(prompt.params.n for prompt in prompts)
-    with tqdm(total=total, desc="Generating", disable=not show_progress) as bar:
+        prompts.append(prepare(*arguments))
+    num_requests = sum(prompt.params.n for prompt in prompts)
+    with tqdm(total=num_requests, desc="Generating", disable=not use_tqdm) as progress_bar:
         try:
-            choices = engine.submit(prompts, notify=lambda: None)
-            while engine.live and not call.abandoned and not engine.failure:
+            states = engine.submit(prompts, notify=lambda: None)
+            while engine.live and not task.cancelled and not engine.failure:
                 engine.poll(wait=True)
-                bar.update(total - len(engine.live) - bar.n)
+                num_finished = num_requests - len(engine.live)
+                progress_bar.update(num_finished - progress_bar.n)
         finally:
             engine.abort(list(engine.live.values()))
     engine.raise_if_failed()
-    if call.abandoned:
+    if task.cancelled:
         return []
-    remaining = iter(choices)
+    remaining = iter(states)
     groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
     return [request_output(engine.tokenizer, group) for group in groups]
 
@@ -242,31 +185,9 @@ def _call_workers(
     try:
         while not results.done():
             engine.raise_if_failed()
-            if task.abandoned:
+            if task.cancelled:
                 return []
             engine.poll(wait=True)
         return results.result()
     finally:
         results.cancel()
-
-
-def _source(prompt: Any) -> Any:
-    if not isinstance(prompt, Mapping):
-        return prompt
-    fields = {*prompt} - {"multi_modal_data"}
-    if not fields or fields - {"prompt", "prompt_token_ids"}:
-        raise RequestError(
-            'A prompt given as a dict holds "prompt" or "prompt_token_ids", and may hold '
-            '"multi_modal_data".'
-        )
-    return prompt.get("prompt_token_ids", prompt.get("prompt"))
-
-
-def _images(prompt: Any) -> list[Any]:
-    media = (prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None) or {}
-    if not isinstance(media, Mapping):
-        raise RequestError('multi_modal_data must be a dict such as {"image": ...}.')
-    if others := {*media} - {"image"}:
-        raise RequestError(f"multi_modal_data may hold images, but not {short_repr(others.pop())}.")
-    images = media.get("image")
-    return [] if images is None else [*images] if isinstance(images, list | tuple) else [images]

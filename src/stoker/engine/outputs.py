@@ -1,6 +1,7 @@
-"""What `LLM` returns, under vLLM's names."""
+"""The results that `LLM` returns, under vLLM's names."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stoker.contract.messages import Score
@@ -41,49 +42,54 @@ class RequestOutput:
 
 
 def logprob_table(tokenizer: Tokenizer, token: int, score: Score) -> dict[int, Logprob]:
-    """The token itself first, then the best alternatives."""
+    """Returns one position's logprobs by token id: the token itself, then its alternatives."""
     entries = {token: (score.logprob, score.rank)}
-    ranked = zip(score.best, score.ranks or itertools.count(1), strict=False)
-    entries |= {other: (logprob, rank) for (other, logprob), rank in ranked}
-    return {key: Logprob(*entry, tokenizer.token_text(key)) for key, entry in entries.items()}
+    ranks = score.ranks or itertools.count(1)  # the top alternatives come in order of rank
+    for (alternative, logprob), rank in zip(score.best, ranks, strict=False):
+        entries[alternative] = (logprob, rank)
+    return {
+        token_id: Logprob(logprob, rank, tokenizer.token_text(token_id))
+        for token_id, (logprob, rank) in entries.items()
+    }
 
 
-def prompt_logprobs(tokenizer: Tokenizer, choice: RequestState) -> list[dict[int, Logprob] | None]:
-    pairs = zip(choice.prompt.tokens[1:], choice.prompt_scores, strict=False)
-    return [None, *(logprob_table(tokenizer, token, score) for token, score in pairs)]
-
-
-def request_output(tokenizer: Tokenizer, choices: list[RequestState]) -> RequestOutput:
-    """For the finished choices of one prompt."""
-    first = choices[0]
-    params = first.prompt.params
-    outputs = []
-    for index, choice in enumerate(choices):
-        tables = [
-            logprob_table(tokenizer, *p) for p in zip(choice.tokens, choice.scores, strict=False)
-        ]
-        scored = params.logprobs is not None
-        outputs.append(
-            CompletionOutput(
-                index=index,
-                text=choice.text,
-                token_ids=choice.tokens,
-                cumulative_logprob=sum(score.logprob for score in choice.scores)
-                if scored
-                else None,
-                logprobs=tables if scored else None,
-                finish_reason=choice.finish_reason,
-                stop_reason=choice.stop_reason,
-            )
-        )
+def request_output(tokenizer: Tokenizer, states: list[RequestState]) -> RequestOutput:
+    """Returns the result for one prompt, given the finished requests of its `n` choices."""
+    first = states[0]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    if first.prompt.params.prompt_logprobs is not None:
+        tables = _logprob_tables(tokenizer, first.prompt.tokens[1:], first.prompt_scores)
+        prompt_logprobs = [None, *tables]  # nothing predicts the first token
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=first.prompt.text,
         prompt_token_ids=first.prompt.tokens,
-        prompt_logprobs=None
-        if params.prompt_logprobs is None
-        else prompt_logprobs(tokenizer, first),
-        outputs=outputs,
+        prompt_logprobs=prompt_logprobs,
+        outputs=[_completion_output(tokenizer, index, state) for index, state in enumerate(states)],
         finished=True,
         num_cached_tokens=first.cached_tokens,
     )
+
+
+def _completion_output(tokenizer: Tokenizer, index: int, state: RequestState) -> CompletionOutput:
+    cumulative_logprob = None
+    logprobs = None
+    if state.prompt.params.logprobs is not None:
+        cumulative_logprob = sum(score.logprob for score in state.scores)
+        logprobs = _logprob_tables(tokenizer, state.tokens, state.scores)
+    return CompletionOutput(
+        index=index,
+        text=state.text,
+        token_ids=state.tokens,
+        cumulative_logprob=cumulative_logprob,
+        logprobs=logprobs,
+        finish_reason=state.finish_reason,
+        stop_reason=state.stop_reason,
+    )
+
+
+def _logprob_tables(
+    tokenizer: Tokenizer, tokens: list[int], scores: Iterable[Score]
+) -> list[dict[int, Logprob]]:
+    pairs = zip(tokens, scores, strict=False)  # a request that failed may lack some scores
+    return [logprob_table(tokenizer, token, score) for token, score in pairs]

@@ -8,19 +8,21 @@ from stoker.text.loading import check_text_settings, open_text
 
 
 def check_front(files: ModelFiles, settings: Settings) -> None:
-    """A config alone has no tokenizer to check, unless `--tokenizer` names one."""
+    """Raises the `StartupError` that a server's front would raise for this model, if any."""
     sampling_defaults(files, settings)
     end_tokens(files)
-    if files.tokenizer_location or not _is_config_alone(files):
+    # A config by itself has no tokenizer to check, unless `--tokenizer` names one.
+    if files.tokenizer_location or not _is_config_only(files):
         check_has_tokenizer(files)
         open_text(files, settings)
     else:
         check_text_settings(files, settings)
 
 
-def _is_config_alone(files: ModelFiles) -> bool:
-    """A file under another name is, and so is a folder with neither weights nor a tokenizer."""
+def _is_config_only(files: ModelFiles) -> bool:
+    """Returns whether the model is a lone config file, or a local folder with little else."""
     if files.config_name != CONFIG_FILE:
         return True
-    has_more = (files.folder / TOKENIZER_FILE).exists() or any(files.folder.glob("*.safetensors"))
-    return files.commit is None and not has_more
+    has_tokenizer = (files.folder / TOKENIZER_FILE).exists()
+    has_weights = any(files.folder.glob("*.safetensors"))
+    return files.commit is None and not has_tokenizer and not has_weights

@@ -1,4 +1,4 @@
-"""The front's record of one reply as it grows. With its request, it is enough to resume from."""
+"""The front's record of one request: its tokens, text and logprobs so far."""
 
 import logging
 import time
@@ -15,7 +15,12 @@ log = logging.getLogger("stoker")
 
 
 class RequestState:
-    """Readers keep their own place in the per-token lists, so a slow one needs no queue."""
+    """The output of one request, which becomes one of the `choices` in an OpenAI reply.
+
+    A prompt with `n` choices has `n` requests. The per-token lists only grow, and each reader keeps
+    its own position in them, so a slow reader needs no queue. `request` and `tokens` are all that a
+    new worker needs to resume after a crash.
+    """
 
     def __init__(
         self,
@@ -23,38 +28,42 @@ class RequestState:
         prompt: Prompt,
         tokenizer: Tokenizer,
         notify: Callable[[], object],
-        scorer: "RequestState | None" = None,
+        prompt_scorer: "RequestState | None" = None,
     ) -> None:
-        """`scorer` is another choice of the prompt, whose `prompt_scores` this one shares."""
+        """`prompt_scorer` is another request of the prompt, which computes its logprobs."""
         params = prompt.params
         self.request = request
         self.prompt = prompt
-        self.notify = notify
-        self.tokens: list[int] = []
+        self.notify = notify  # called by the engine after each change
+        self.tokens: list[int] = []  # the output only
         self.texts: list[str] = []  # the text that each token released
-        self.offsets = [0]  # where in the text each token begins
+        self.offsets = [0]  # the position in the text at which each token begins
         self.scores = ScoreList()
-        # They begin with the prompt's second token.
-        self.prompt_scores: ScoreList = scorer.prompt_scores if scorer else ScoreList()
-        self._scorer = scorer
-        self.cached_tokens = 0
+        # The prompt's first token has no logprob, so these begin with its second.
+        self.prompt_scores: ScoreList = (
+            prompt_scorer.prompt_scores if prompt_scorer else ScoreList()
+        )
+        self.cached_tokens = 0  # the number of prompt tokens that came from the prefix cache
         self.finish_reason: FinishReason | None = None
-        self.stop_reason: int | str | None = None
+        self.stop_reason: int | str | None = None  # the stop token or stop string that matched
         self.error: EngineError | RequestError | None = None
 
-        # time.monotonic() of each stage
+        # These are readings of `time.monotonic()`.
         self.arrived_at = time.monotonic()
-        self.started_at: float | None = None
+        self.started_at: float | None = None  # when it was first scheduled
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
 
+        self._prompt_scorer = prompt_scorer
         self._detokenizer = Detokenizer(
             tokenizer,
             skip_special_tokens=params.skip_special_tokens,
             after=prompt.tokens,
             visible=prompt.visible,
         )
-        self._stops = StopMatcher(params.stop or (), keep_match=params.include_stop_str_in_output)
+        self._stop_matcher = StopMatcher(
+            params.stop or (), keep_match=params.include_stop_str_in_output
+        )
 
     @property
     def text(self) -> str:
@@ -62,30 +71,33 @@ class RequestState:
 
     @property
     def awaits_prompt_scores(self) -> bool:
-        """A choice can get ahead of the one that scores its prompt."""
-        scorer = self._scorer
+        """Whether another request is still computing the prompt logprobs that this one shares."""
+        scorer = self._prompt_scorer
         return scorer is not None and not (scorer.tokens or scorer.finish_reason)
 
-    def rewind(self) -> None:
-        """For a new worker, which scores the whole prompt again unless a token has been made."""
-        if not self.tokens and not self._scorer:
+    def discard_partial_prompt_scores(self) -> None:
+        """Prepares for a new worker, which scores the whole prompt unless there is output."""
+        if not self.tokens and not self._prompt_scorer:
             self.prompt_scores.clear()
 
     def add_output(self, output: StepOutput) -> None:
+        """Appends and detokenises one step's tokens. Those after a stop string are dropped."""
         params = self.prompt.params
         self.prompt_scores.extend(output.prompt_scores)
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
-            self.scores.extend(output.scores[index : index + 1])
+            self.scores.extend(output.scores[index : index + 1])  # empty without logprobs
             if token in (params.stop_token_ids or ()):
                 self.stop_reason = token
-            hidden = token in self.request.stop_tokens and not params.include_stop_str_in_output
-            text = "" if hidden else self._detokenizer.push(token)
+            is_hidden = token in self.request.stop_tokens and not params.include_stop_str_in_output
+            text = "" if is_hidden else self._detokenizer.push(token)
             self.offsets.append(self.offsets[-1] + len(text))
-            text, stop = self._stops.push(text, may_stop=len(self.tokens) >= params.min_tokens)
-            self.texts.append(text)
-            if stop is not None:
-                self.finish_reason, self.stop_reason = "stop", stop
+            may_stop = len(self.tokens) >= params.min_tokens
+            released_text, stop_string = self._stop_matcher.push(text, may_stop=may_stop)
+            self.texts.append(released_text)
+            if stop_string is not None:
+                self.finish_reason = "stop"
+                self.stop_reason = stop_string
                 return
         if output.dead_end:
             self.error = RequestError(
@@ -98,5 +110,6 @@ class RequestState:
             self.error = EngineError(f"This request failed: {cause}.")
             log.error("Request %d failed, and the others go on: %s", output.id, cause)
         elif output.finish_reason and self.texts:
-            self.texts[-1] += self._stops.flush()
+            # Text that was held back as the possible start of a stop string is output after all.
+            self.texts[-1] += self._stop_matcher.flush()
         self.finish_reason = output.finish_reason

@@ -1,4 +1,4 @@
-"""A choice's log-probabilities, held compactly."""
+"""A compact list of a request's logprobs."""
 
 import marshal
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,22 +8,26 @@ from msgspec.structs import astuple
 
 from stoker.contract.messages import Score
 
-BYTES_PER_ENTRY = 20  # about, for each token and each of its alternatives; as objects, over 100
+# A token, or one of its top alternatives, takes about this much. As objects it takes over 100.
+BYTES_PER_ENTRY = 20
 
-_BLOCK = 64  # scores that are packed together
+_BLOCK_SCORES = 64  # the number of scores that are serialised together
 
 
 class ScoreList(Sequence[Score]):
-    """One thread may extend it while others read the scores that it had before."""
+    """Stores scores in serialised blocks, apart from the last block, which is still growing.
+
+    One thread may extend the list while others read the scores that it had before.
+    """
 
     def __init__(self) -> None:
-        self._blocks: list[bytes | list[Score]] = []  # all but the last are packed
+        self._blocks: list[bytes | list[Score]] = []
         self._length = 0
 
     def extend(self, scores: Iterable[Score]) -> None:
         for score in scores:
             last = self._blocks[-1] if self._blocks else None
-            if isinstance(last, list) and len(last) < _BLOCK:
+            if isinstance(last, list) and len(last) < _BLOCK_SCORES:
                 last.append(score)
             else:
                 if isinstance(last, list):
@@ -32,29 +36,36 @@ class ScoreList(Sequence[Score]):
             self._length += 1
 
     def clear(self) -> None:
-        self._blocks, self._length = [], 0
+        self._blocks = []
+        self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Score]:
-        for index in range(len(self._blocks)):
-            yield from self._block(index)
+        for block_index in range(len(self._blocks)):
+            yield from self._read_block(block_index)
 
     @overload
-    def __getitem__(self, place: int) -> Score: ...
+    def __getitem__(self, index: int) -> Score: ...
 
     @overload
-    def __getitem__(self, place: slice) -> list[Score]: ...
+    def __getitem__(self, index: slice) -> list[Score]: ...
 
-    def __getitem__(self, place: int | slice) -> Score | list[Score]:
-        if isinstance(place, int):
-            block, offset = divmod(range(self._length)[place], _BLOCK)
-            return self._block(block)[offset]
-        places = range(self._length)[place]
-        blocks = {block: self._block(block) for block in {each // _BLOCK for each in places}}
-        return [blocks[each // _BLOCK][each % _BLOCK] for each in places]
+    def __getitem__(self, index: int | slice) -> Score | list[Score]:
+        # Indexing a range resolves negative indices and checks bounds, as a list would.
+        if isinstance(index, int):
+            block_index, offset = divmod(range(self._length)[index], _BLOCK_SCORES)
+            return self._read_block(block_index)[offset]
+        positions = range(self._length)[index]
+        block_indices = {position // _BLOCK_SCORES for position in positions}
+        blocks = {block_index: self._read_block(block_index) for block_index in block_indices}
+        return [
+            blocks[position // _BLOCK_SCORES][position % _BLOCK_SCORES] for position in positions
+        ]
 
-    def _block(self, index: int) -> list[Score]:
-        block = self._blocks[index]
-        return block if isinstance(block, list) else [Score(*each) for each in marshal.loads(block)]
+    def _read_block(self, block_index: int) -> list[Score]:
+        block = self._blocks[block_index]
+        if isinstance(block, list):
+            return block
+        return [Score(*fields) for fields in marshal.loads(block)]

@@ -1,4 +1,4 @@
-"""The standard streams, when they are closed or nobody reads them."""
+"""Keeps the process working when its standard streams are closed or nobody reads them."""
 
 import atexit
 import fcntl
@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 
-BACKLOG_BYTES = 1 << 20  # of log that waits for a slow reader; what comes on top is dropped
-FLUSH_SECONDS = 1  # for which an exit waits for that reader
+BACKLOG_BYTES = 1 << 20  # the most log that is queued for a slow reader; more is dropped
+FLUSH_SECONDS = 1  # the longest that an exit waits for that reader
 
 
 def open_missing_streams() -> None:
@@ -27,12 +27,14 @@ def open_missing_streams() -> None:
         except OSError:  # opening takes the lowest free descriptor, which is this one
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))
+            null = open(os.devnull, mode, encoding="utf-8", errors="replace")  # noqa: PTH123, SIM115
+            setattr(sys, name, null)
 
 
 def stop_waiting_for_stderr() -> None:
-    """If stderr is a pipe or a socket, makes sure that a reader who stops cannot stop us too."""
-    mode, encoding = os.fstat(2).st_mode, sys.stderr.encoding
+    """If stderr is a pipe or a socket, keeps a stalled reader from blocking this process."""
+    mode = os.fstat(2).st_mode
+    encoding = sys.stderr.encoding
     if sys.stderr is not sys.__stderr__ or not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return
     sys.stderr = _LossyStderr(encoding)
@@ -42,7 +44,7 @@ def stop_waiting_for_stderr() -> None:
 
 
 def child_output() -> int:
-    """Returns the descriptor to which a child process should write what it has to say."""
+    """Returns the descriptor to which a child process should write its output."""
     return sys.stderr.child_pipe if isinstance(sys.stderr, _LossyStderr) else 2
 
 
@@ -57,7 +59,8 @@ class _LossyStderr(io.TextIOBase):
         self._encoding = encoding
         self._lock = threading.RLock()  # a signal handler may write in the middle of a write
         self._backlog: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._backlog_bytes = self._dropped_bytes = 0
+        self._backlog_bytes = 0
+        self._dropped_bytes = 0
         self._from_children, self.child_pipe = os.pipe()
         for work in (self._write_backlog, self._relay_children):
             threading.Thread(target=work, name="stoker-log", daemon=True).start()
@@ -98,7 +101,8 @@ class _LossyStderr(io.TextIOBase):
             with self._lock:
                 self._backlog_bytes -= len(data)
                 if self._dropped_bytes and not self._backlog_bytes:
-                    lost, self._dropped_bytes = self._dropped_bytes, 0
+                    lost = self._dropped_bytes
+                    self._dropped_bytes = 0
                     self.write(f"WARNING {lost} bytes of log were dropped: stderr was not read.\n")
 
     def _relay_children(self) -> None:
@@ -112,12 +116,14 @@ class _LossyStderr(io.TextIOBase):
 
 
 def _write_while_room(data: bytes, *, wait: bool) -> bytes:
-    """Returns what is left. A pipe that polls as writable takes `PIPE_BUF` bytes at once."""
+    """Writes to stderr and returns what is left. Without `wait`, it stops when the pipe is full."""
     room = select.poll()
     room.register(2, select.POLLOUT)
     while data and room.poll(None if wait else 0):
         try:
-            data = data[os.write(2, data[: select.PIPE_BUF]) :]
+            # A pipe that polls as writable has room for `PIPE_BUF` bytes.
+            num_written = os.write(2, data[: select.PIPE_BUF])
+            data = data[num_written:]
         except BlockingIOError:  # another process took the room
             continue
         except OSError:  # the reader has gone for good

@@ -13,7 +13,7 @@ from stoker.contract.budget import Account, Budget, ClientLeftError, current_acc
 from stoker.contract.errors import PromptTooLongError
 from stoker.contract.settings import Settings
 from stoker.engine.prepare import constraints
-from stoker.engine.prepare.grammar_check import Vetter
+from stoker.engine.prepare.grammar_check import GrammarChecker
 from stoker.engine.prepare.prompts import PromptChecker
 from stoker.tokenizer.tokenizer import Tokenizer
 from support.processes import wait_for
@@ -67,7 +67,7 @@ def test_scoring_tokenises_its_query_once_and_gets_each_pair_s_tokens(folder, it
 def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatch):
     tried, finish = [], threading.Event()
 
-    def try_out(self, grammar, seconds):
+    def compiles_within(self, grammar, seconds):
         if "slow" in grammar and seconds == constraints.COMPILE_SECONDS:
             tried.append(grammar)
             return finish.wait(60)
@@ -77,7 +77,7 @@ def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatc
         params = SamplingParams(structured_outputs={"regex": regex})
         return builder.build(params, [0], None, "structured_outputs")
 
-    monkeypatch.setattr(Vetter, "try_out", try_out)
+    monkeypatch.setattr(GrammarChecker, "compiles_within", compiles_within)
     builder = checker(Tokenizer(folder), 100).constraints
     first, second, third = (Account(Budget(1)) for _ in range(3))
     with ThreadPoolExecutor(2) as pool:

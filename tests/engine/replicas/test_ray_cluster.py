@@ -109,7 +109,7 @@ def test_with_no_cluster_the_ranks_run_here(monkeypatch, caplog):
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(cluster.ray, "init", Mock(side_effect=ConnectionError))
-    assert cluster.join() is None and "No Ray cluster is running" in caplog.text
+    assert cluster.connect() is None and "No Ray cluster is running" in caplog.text
 
 
 def test_without_ray_the_error_names_the_extra(tiny, tmp_path):

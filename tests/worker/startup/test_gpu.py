@@ -117,7 +117,7 @@ def test_the_front_takes_the_measured_cache_for_its_metrics_and_restarts(monkeyp
     monkeypatch.setattr(Engine, "loading", loading)
     with LLM(tiny, backend="native", max_model_len=64) as llm:
         (replica,) = llm._engine.replicas
-        assert llm._engine.capacity.pages == replica._seat(replica).most_pages == 9
+        assert llm._engine.capacity.pages == llm._engine.fleet.rank_info(replica).most_pages == 9
 
 
 @needs_fake_gpu

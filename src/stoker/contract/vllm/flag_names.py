@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-# Those of `vllm serve` in 0.36, and the arguments of `vllm.LLM` spelt as flags.
+# These are the flags of `vllm serve` in 0.36, and the arguments of `vllm.LLM` spelt as flags.
 _SERVE = """
     --additional-config --aggregate-engine-logging --all2all-backend --all2all-timeout-seconds
     --allow-credentials --allow-deprecated-quantization --allowed-headers --allowed-local-media-path
@@ -100,7 +100,7 @@ _SERVE = """
     --worker-cls --worker-extension-cls -ac -asc -cc -dc -dcp -dp -dpa -dpb -dpe -dph -dpl -dpm -dpn
     -dpp -dpr -ep -n -pcp -pp -q -r -sc -tp
 """
-# Those that only `vllm run-batch`, `vllm chat` and `vllm bench serve` have.
+# Only `vllm run-batch`, `vllm chat` and `vllm bench serve` have these.
 _OTHER_COMMANDS = """
     --append-result --asr-max-audio-len-sec --asr-min-audio-len-sec --backend --base-url
     --bfcl-categories --blazedit-max-distance --blazedit-min-distance --burstiness
@@ -140,7 +140,7 @@ VLLM_FLAGS = frozenset((_SERVE + _OTHER_COMMANDS + _EARLIER).split())
 
 
 def is_vllm_flag(name: str) -> bool:
-    """`name` has its dashes, and may be a switch's negation."""
+    """Returns whether vLLM has the flag, which is spelt with dashes and may begin with `--no-`."""
     return name in VLLM_FLAGS or name.replace("--no-", "--", 1) in VLLM_FLAGS
 
 
@@ -149,5 +149,5 @@ def closest_flag(name: str, supported: Collection[str]) -> str | None:
 
     A name that is closer to an unsupported flag gets no suggestion, because that would mislead.
     """
-    close = difflib.get_close_matches(name.lower(), {*supported, *VLLM_FLAGS}, 1, 0.7)
+    close = difflib.get_close_matches(name.lower(), {*supported, *VLLM_FLAGS}, n=1, cutoff=0.7)
     return close[0] if close and close[0] in supported else None

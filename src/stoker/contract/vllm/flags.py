@@ -1,4 +1,7 @@
-"""vLLM's settings that Stoker has no use for: each is let through, noted or refused by name."""
+"""The vLLM flags that Stoker recognises but does not use.
+
+A value that would change nothing is accepted, with a line in the log. Any other is refused by name.
+"""
 
 import json
 import logging
@@ -11,35 +14,35 @@ from stoker.contract.settings import flag
 log = logging.getLogger("stoker")
 
 
-class Foreign(NamedTuple):
-    why: str
-    harmless: tuple[str, ...] | None = None  # any other value is refused; None: all are harmless
+class UnusedFlag(NamedTuple):
+    why: str  # the reason that is given to the user
+    harmless: tuple[str, ...] | None = None  # the values that are accepted; None accepts any
     values: int | str = 1  # argparse's `nargs`; 0 makes a switch
-    short: str = ""
+    short: str = ""  # the flag's short form, if it has one
 
 
-_KERNEL = Foreign("it picks one of vLLM's kernels")
-_SPEED = Foreign("it only tunes vLLM's speed")
+_KERNEL = UnusedFlag("it picks one of vLLM's kernels")
+_SPEED = UnusedFlag("it only tunes vLLM's speed")
 _SPEED_SWITCH = _SPEED._replace(values=0)
-_ALWAYS = Foreign("that is always on", values=0)
-_LORA = Foreign("LoRA adapters are not supported; merge the adapter into the model", ("false",))
+_ALWAYS = UnusedFlag("that is always on", values=0)
+_LORA = UnusedFlag("LoRA adapters are not supported; merge the adapter into the model", ("false",))
 
 UNUSED_FLAGS = {
-    "trust_remote_code": Foreign("a checkpoint's code is never run", values=0),
+    "trust_remote_code": UnusedFlag("a checkpoint's code is never run", values=0),
     "attention_backend": _KERNEL,
     "moe_backend": _KERNEL,
     "disable_custom_all_reduce": _KERNEL._replace(values=0),
-    "guided_decoding_backend": Foreign("grammars always run on llguidance"),
-    "block_size": Foreign("the size of a page is fixed"),
+    "guided_decoding_backend": UnusedFlag("grammars always run on llguidance"),
+    "block_size": UnusedFlag("the size of a page is fixed"),
     "compilation_config": _SPEED._replace(short="-cc"),
     "optimization_level": _SPEED._replace(short="-O"),
-    "cpu_offload_gb": Foreign("nothing is offloaded, so all weights must fit on the device"),
-    "swap_space": Foreign("nothing is swapped out; a preempted request is computed again"),
-    "max_log_len": Foreign("the log never holds a prompt"),
+    "cpu_offload_gb": UnusedFlag("nothing is offloaded, so all weights must fit on the device"),
+    "swap_space": UnusedFlag("nothing is swapped out; a preempted request is computed again"),
+    "max_log_len": UnusedFlag("the log never holds a prompt"),
     "mm_processor_cache_gb": _SPEED,
     "mm_encoder_tp_mode": _SPEED,
     "mamba_cache_mode": _SPEED,
-    "max_lora_rank": Foreign("it only sizes LoRA buffers"),
+    "max_lora_rank": UnusedFlag("it only sizes LoRA buffers"),
     "disable_cascade_attn": _SPEED_SWITCH,
     "disable_frontend_multiprocessing": _SPEED_SWITCH,
     "all2all_backend": _KERNEL,
@@ -57,23 +60,23 @@ UNUSED_FLAGS = {
     "enable_prompt_tokens_details": _ALWAYS,
     "enable_server_load_tracking": _ALWAYS,
     "enable_scale_out": _ALWAYS,
-    "tokenizer_mode": Foreign("tokenizer.json is always used", ("auto", "hf", "slow")),
-    "task": Foreign("text generation is the only task", ("auto", "generate")),
-    "runner": Foreign("text generation is the only task", ("auto", "generate")),
-    "kv_transfer_config": Foreign("the cache is not shared between servers", ()),
+    "tokenizer_mode": UnusedFlag("tokenizer.json is always used", ("auto", "hf", "slow")),
+    "task": UnusedFlag("text generation is the only task", ("auto", "generate")),
+    "runner": UnusedFlag("text generation is the only task", ("auto", "generate")),
+    "kv_transfer_config": UnusedFlag("the cache is not shared between servers", ()),
     "enable_lora": _LORA._replace(values=0),
     "lora_modules": _LORA._replace(values="+"),
 }
 
 
 def check_vllm_flags(given: Mapping[str, Any]) -> None:
-    """Refuses the first that would change answers or access, or else notes each in the log."""
-    stated = {name: given[name] for name in UNUSED_FLAGS if given.get(name) is not None}
-    for name, value in stated.items():
-        why, harmless, values, _ = UNUSED_FLAGS[name]
+    """Raises for the first unused flag whose value would matter, and otherwise logs each one."""
+    present = {name: given[name] for name in UNUSED_FLAGS if given.get(name) is not None}
+    for name, value in present.items():
+        unused = UNUSED_FLAGS[name]
         text = value if isinstance(value, str) else json.dumps(value, default=str)
-        if harmless is not None and text.lower() not in harmless:
-            shown = f" {short_repr(value)}" if values else ""
-            raise StartupError(f"{flag(name)}{shown} is not supported: {why}")
-    for name in stated:
+        if unused.harmless is not None and text.lower() not in unused.harmless:
+            shown = f" {short_repr(value)}" if unused.values else ""
+            raise StartupError(f"{flag(name)}{shown} is not supported: {unused.why}")
+    for name in present:
         log.info("%s is accepted and changes nothing: %s.", flag(name), UNUSED_FLAGS[name].why)

@@ -1,4 +1,4 @@
-"""What a model's generation_config.json says about sampling and stopping."""
+"""Reads a model's default sampling parameters and its EOS ids from generation_config.json."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from stoker.contract.settings import Settings
 from stoker.models.resolve import download_folder
 from stoker.weights.hub import find_snapshot, is_path
 
-# The fields that vLLM takes as defaults, with their names in `SamplingParams`.
+# vLLM takes these keys as defaults. Each maps to its name in `SamplingParams`.
 _FIELDS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -26,30 +26,33 @@ _FIELDS = {
 
 
 def sampling_defaults(files: ModelFiles, settings: Settings) -> dict[str, Any]:
-    """Fields of `SamplingParams`, from `--generation-config` and then from its overrides."""
+    """Returns fields of `SamplingParams`, from `--generation-config` and its overrides."""
     source = settings.generation_config
     if source == "vllm":
         defaults = {}
     elif source == "auto":
-        defaults = _checked(files.generation_config(), str(files.folder / GENERATION_FILE))
+        defaults = _read_defaults(files.generation_config(), str(files.folder / GENERATION_FILE))
     else:
         path = _find_folder(source, files, settings) / GENERATION_FILE
-        defaults = _checked(read_json(path), str(path))
-    name, overrides = "--override-generation-config", settings.override_generation_config
+        defaults = _read_defaults(read_json(path), str(path))
+    flag_name = "--override-generation-config"
+    overrides = settings.override_generation_config
     if unknown := overrides.keys() - _FIELDS.keys():
-        raise StartupError(f"{name} takes {', '.join(_FIELDS)}, not {short_repr(min(unknown))}")
-    return defaults | _checked(overrides, name)
+        raise StartupError(
+            f"{flag_name} takes {', '.join(_FIELDS)}, not {short_repr(min(unknown))}"
+        )
+    return defaults | _read_defaults(overrides, flag_name)
 
 
 def end_tokens(files: ModelFiles) -> set[int]:
-    """The model's own end-of-sequence ids, wherever the sampling defaults come from."""
-    places = [
+    """Returns the model's own EOS ids, whatever `--generation-config` says."""
+    candidates = [
         (files.folder / GENERATION_FILE, files.generation_config()),
         (files.config_path, files.config),
         (files.config_path, files.config.get("text_config")),
     ]
-    for path, stated in places:
-        if isinstance(stated, dict) and (ids := stated.get("eos_token_id")) is not None:
+    for path, config in candidates:
+        if isinstance(config, dict) and (ids := config.get("eos_token_id")) is not None:
             try:
                 return set(token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
             except RequestError:
@@ -58,20 +61,22 @@ def end_tokens(files: ModelFiles) -> set[int]:
 
 
 def _find_folder(source: str, files: ModelFiles, settings: Settings) -> Path:
-    """`source` is a folder or a Hub id. The model's own id stands for the commit that is served."""
+    """Resolves a folder or a Hub id. The model's own id means the commit that is served."""
     if source == files.name:
         return files.folder
     if is_path(source):
         return user_path(source)
     try:
-        cache, wanted = download_folder(settings), GENERATION_FILE
+        cache = download_folder(settings)
+        wanted = GENERATION_FILE
         return find_snapshot(source, None, cache, required=wanted, patterns=[wanted]).folder
     except StartupError as error:
         raise StartupError(f"--generation-config: {error}") from None
 
 
-def _checked(stated: dict[str, Any], origin: str) -> dict[str, Any]:
-    values = {ours: stated[name] for name, ours in _FIELDS.items() if stated.get(name) is not None}
+def _read_defaults(config: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Returns the defaults in a config. `origin` names the file or flag, for an error."""
+    values = {field: config[key] for key, field in _FIELDS.items() if config.get(key) is not None}
     try:
         SamplingParams(**values)
     except RequestError as error:

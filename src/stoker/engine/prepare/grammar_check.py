@@ -1,4 +1,8 @@
-"""The front's side of `worker/sampling/grammar_check.py`, which compiles grammars in disposable processes."""
+"""Test-compiles grammars in disposable processes, so that a bad one cannot harm the worker.
+
+The other end is `worker/sampling/grammar_check.py`: a helper process that holds the vocabulary, and
+forks a child for each socket that it is sent.
+"""
 
 import select
 import socket
@@ -10,66 +14,81 @@ from collections.abc import Callable
 from stoker.contract.budget import stop_if_client_left
 from stoker.contract.channel import Inbox, frame
 from stoker.contract.messages import GrammarVocab
-from stoker.engine.process import Child
+from stoker.engine.process import ChildProcess
 
-_LOOK_MILLISECONDS = 50  # between looks at whether the client is still there
+_POLL_MILLISECONDS = 50  # between two checks that the client is still there
 
 
-class Vetter:
-    """Safe to use from any thread. Its process starts with the first grammar."""
+class GrammarChecker:
+    """Any thread may use it. The helper process starts with the first grammar."""
 
-    def __init__(self, vocabulary: Callable[[], GrammarVocab]) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, get_vocabulary: Callable[[], GrammarVocab]) -> None:
+        self._get_vocabulary = get_vocabulary
         self._lock = threading.Lock()
-        self._child: Child | None = None
+        self._helper: ChildProcess | None = None
 
-    def try_out(self, grammar: str, seconds: float) -> bool:
-        """Whether the grammar compiled in time. Raises `ValueError` if it is unusable."""
+    def compiles_within(self, grammar: str, seconds: float) -> bool:
+        """Returns whether the grammar compiled in time. Raises `ValueError` if it is unusable."""
         try:
             with self._connect() as connection:
                 connection.sendall(frame(grammar))
-                deadline, answered = time.monotonic() + seconds, select.poll()
-                answered.register(connection, select.POLLIN)
-                while time.monotonic() < deadline:
-                    stop_if_client_left()
-                    if answered.poll(_LOOK_MILLISECONDS):
-                        (fault,) = Inbox(connection, str).receive(wait=True)
-                        break
-                else:
+                if not _wait_until_readable(connection, seconds):
                     return False
-        except (EOFError, ConnectionError):
+                (error_text,) = Inbox(connection, str).receive(wait=True)
+        except (EOFError, ConnectionError):  # the compiler ran out of memory or stack
             raise ValueError("it is too large or too deeply nested to compile") from None
-        if fault:  # llguidance goes on to quote the grammar, in numbered lines
-            lines = [line for line in fault.splitlines() if line[:1].strip()]
-            raise ValueError(" ".join(lines).split("): ", fault.startswith("at "))[-1])
+        if error_text:
+            raise ValueError(_summarise_compile_error(error_text))
         return True
 
     def close(self) -> None:
-        if child := self._child:
-            self._child = None
-            child.close()
+        if helper := self._helper:
+            self._helper = None
+            helper.close()
 
     def _connect(self) -> socket.socket:
-        """A socket to a new process, which ends when the socket is closed."""
+        """Returns a socket to a new child of the helper, which ends when the socket is closed."""
         with self._lock:
-            if self._child and self._child.process.poll() is not None:
+            if self._helper and self._helper.process.poll() is not None:
                 self.close()
-            control = (self._child or self._start()).socket
-            near, far = socket.socketpair()
-            with near, far:
-                for end in (near, far):
-                    end.setblocking(True)  # whatever `socket.setdefaulttimeout` was told
-                socket.send_fds(control, [b"."], [far.fileno()])
-                return near.dup()
+            helper = self._helper or self._start_helper()
+            own_end, child_end = socket.socketpair()
+            with own_end, child_end:
+                for end in (own_end, child_end):
+                    end.setblocking(True)  # overrides any `socket.setdefaulttimeout`
+                socket.send_fds(helper.socket, [b"."], [child_end.fileno()])
+                return own_end.dup()
 
-    def _start(self) -> Child:
-        self._child = child = Child(
-            "stoker.worker.sampling.grammar_check", stderr=subprocess.DEVNULL
-        )
+    def _start_helper(self) -> ChildProcess:
+        helper = ChildProcess("stoker.worker.sampling.grammar_check", stderr=subprocess.DEVNULL)
+        self._helper = helper
         try:
-            child.socket.sendall(frame(self._vocabulary()))
-            Inbox(child.socket, str).receive(wait=True)
+            helper.socket.sendall(frame(self._get_vocabulary()))
+            Inbox(helper.socket, str).receive(wait=True)  # it answers once it is ready
         except BaseException:
             self.close()
             raise
-        return child
+        return helper
+
+
+def _wait_until_readable(connection: socket.socket, seconds: float) -> bool:
+    """Returns false after the timeout, and raises `ClientLeftError` if the client disconnects."""
+    deadline = time.monotonic() + seconds
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    while time.monotonic() < deadline:
+        stop_if_client_left()
+        if poller.poll(_POLL_MILLISECONDS):
+            return True
+    return False
+
+
+def _summarise_compile_error(text: str) -> str:
+    """Drops what llguidance says about the Lark text, which the user did not write.
+
+    That is an indented excerpt of the grammar, and a leading position such as "at 1(8): ".
+    """
+    summary = " ".join(line for line in text.splitlines() if line[:1].strip())
+    if text.startswith("at "):
+        return summary.split("): ", 1)[-1]
+    return summary

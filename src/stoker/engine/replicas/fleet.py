@@ -1,96 +1,100 @@
-"""The replicas behind one front: which gets a prompt, and adding and draining them."""
+"""The data-parallel replicas behind one front, and how they are added, drained and removed."""
 
 import logging
-import math
 import os
 import selectors
 import time
-from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stoker.contract.errors import EngineError, StartupError
-from stoker.contract.messages import AnyCall, Capacity, RankInfo, Request, ResetPrefixCache
+from stoker.contract.messages import AnyCall, Capacity, GrammarVocab, RankInfo, ResetPrefixCache
 from stoker.contract.model_files import ModelFiles
-from stoker.contract.settings import MOST_RANKS, Settings
+from stoker.contract.settings import MAX_PARALLEL_SIZE, Settings
 from stoker.engine.replicas.calls import PendingCall
-from stoker.engine.replicas.replica import Owner, Replica
+from stoker.engine.replicas.replica import Replica
+from stoker.engine.replicas.router import Router
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
 
-BLOCK_TOKENS = 64  # prefixes are remembered in blocks of this many
-LOAD_TOKENS = 256  # a live request weighs as much as this many uncached tokens of a new one
-
 log = logging.getLogger("stoker")
 
 
 class Fleet:
-    def __init__(self, settings: Settings, owner: Owner, selector: selectors.BaseSelector) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        selector: selectors.BaseSelector,
+        get_grammar_vocab: Callable[[], GrammarVocab],
+    ) -> None:
+        """Starts the processes of `data_parallel_size` replicas, which then wait for `load`."""
         self.replicas: list[Replica] = []
-        self.failure: str | None = None
-        self.resize_error: str | None = None  # why the latest resizing fell short
-        self._settings, self._owner, self._selector = settings, owner, selector
+        self.failure: str | None = None  # why no replica can serve
+        self.resize_error: str | None = None  # why the latest `resize` fell short
+        self._settings = settings
+        self._selector = selector
+        self._get_grammar_vocab = get_grammar_vocab
         self._cluster = find_cluster(settings)
-        self._plan: Capacity | None = None
-        self._places: dict[Replica, int] = {}
-        self._seen: dict[Replica, OrderedDict[int, None]] = {}  # blocks sent there, oldest first
-        self._draining: dict[Replica, float] = {}  # with the time at which its requests move
+        self._router = Router()
+        self._capacity: Capacity | None = None  # None until the first replicas all serve
+        self._dp_ranks: dict[Replica, int] = {}  # decides which GPUs or cores each one takes
+        self._drain_deadlines: dict[Replica, float] = {}  # for the replicas that are leaving
         try:
-            self._add(settings.data_parallel_size)
+            self._add_replicas(settings.data_parallel_size)
         except BaseException:
             self.close()
             raise
 
     @property
     def most_replicas(self) -> int:
-        local = max(2, (os.cpu_count() or 1) // self._settings.ranks)
-        return max(self._settings.data_parallel_size, MOST_RANKS if self._cluster else local)
+        """The largest size that `resize` may be given."""
+        if self._cluster:
+            return MAX_PARALLEL_SIZE
+        num_that_fit = (os.cpu_count() or 1) // self._settings.ranks
+        return max(2, num_that_fit, self._settings.data_parallel_size)
 
     @property
     def resizing(self) -> bool:
-        return bool(self._draining) or not all(each.has_served for each in self.replicas)
+        """Whether a replica is being drained, or is starting for the first time."""
+        is_starting = not all(replica.has_served for replica in self.replicas)
+        return is_starting or bool(self._drain_deadlines)
 
     def load(self, files: ModelFiles) -> None:
         self._files = files
         for replica in self.replicas:
             replica.load(files)
 
-    def settle(self, plan: Capacity) -> None:
-        """Once all serve: later workers must take the same prompts, and no more memory."""
-        self._plan = plan
-        self._settings = replace(self._settings, max_model_len=plan.max_model_len)
+    def fix_capacity(self, capacity: Capacity) -> None:
+        """Holds later workers to the first ones' context length, and to no more pages."""
+        self._capacity = capacity
+        self._settings = replace(self._settings, max_model_len=capacity.max_model_len)
+        if self._settings.enable_prefix_caching:
+            self._router.cache_tokens = capacity.pages * self._settings.page_tokens
 
-    def resize(self, size: int, drain_seconds: float) -> None:
-        """Returns at once. What still runs on a leaving replica after the drain moves to others."""
-        self.resize_error, before = None, len(self.replicas)
-        log.info("Scaling from %d to %d replica(s)", before, size)
-        for replica in self.replicas[size:]:
-            self._draining[replica] = time.monotonic() + drain_seconds
-        try:
-            self._add(size - before)
-        except OSError as error:
-            self.resize_error = f"no process could start: {error}"
-        for replica in self.replicas[before:]:
-            replica.load(self._files, self.replicas[0].load_seconds)
-
-    def submit(self, choices: list[RequestState]) -> None:
-        """The choices of one prompt."""
-        ready = [each for each in self.replicas if each.has_served and each not in self._draining]
-        if len(ready) > 1:
-            ready = [self._route(choices[0].request, ready)]
-        (ready or self.replicas)[0].submit(choices)
+    def submit(self, states: list[RequestState]) -> None:
+        """Gives the requests of one prompt to one replica."""
+        candidates = [
+            replica
+            for replica in self.replicas
+            if replica.has_served and replica not in self._drain_deadlines
+        ]
+        if len(candidates) > 1:
+            chosen = self._router.route(states[0].request, candidates)
+        else:
+            chosen = (candidates or self.replicas)[0]
+        chosen.submit(states)
 
     def send_call(self, message: AnyCall) -> PendingCall:
         """Sends the call to every replica."""
-        if isinstance(message, ResetPrefixCache):  # prompts routed from now on arrive after it
-            for seen in self._seen.values():
-                seen.clear()
         call = PendingCall(message, self.replicas)
         for replica in self.replicas:
             replica.send_call(call)
+            if isinstance(message, ResetPrefixCache):  # prompts routed from now on arrive after it
+                self._router.forget(replica)
         return call
 
     def fail_calls(self, error: EngineError) -> None:
@@ -98,89 +102,102 @@ class Fleet:
             for call in list(replica.calls.values()):
                 call.fail(error)
 
-    def poll(self) -> None:
+    def resize(self, size: int, drain_seconds: float) -> None:
+        """Begins to add or drain replicas, and returns at once.
+
+        Requests that a leaving replica still has after `drain_seconds` move to the others.
+        """
+        self.resize_error = None
+        old_size = len(self.replicas)
+        log.info("Scaling from %d to %d replica(s)", old_size, size)
+        for replica in self.replicas[size:]:
+            self._drain_deadlines[replica] = time.monotonic() + drain_seconds
+        try:
+            self._add_replicas(size - old_size)
+        except OSError as error:
+            self.resize_error = f"no process could start: {error}"
+        for replica in self.replicas[old_size:]:
+            replica.load(self._files, self.replicas[0].load_seconds)
+
+    def remove_failed_and_drained(self) -> None:
+        """Removes such replicas, or sets `failure` if no other replica could take over."""
         for replica in list(self.replicas):
-            replica.poll()
-            deadline = self._draining.get(replica, math.inf)
             if replica.failure:
-                self._lose(replica, replica.failure)
-            elif deadline < math.inf and (not replica.live or time.monotonic() > deadline):
-                self._drop(replica)
+                self._handle_failure(replica, replica.failure)
+            elif self._is_drained(replica):
+                self._remove(replica)
+
+    def rank_info(self, replica: Replica) -> RankInfo:
+        """Returns the `RankInfo` for the replica's rank 0.
+
+        Replicas that start together for the first time divide the free memory between them. One
+        that restarts has it to itself.
+        """
+        ranks_per_replica = self._settings.ranks
+        num_starting = sum(not other.has_served for other in self.replicas)
+        return RankInfo(
+            local_rank=ranks_per_replica * self._dp_ranks[replica],
+            num_local_ranks=ranks_per_replica * (1 + max(self._dp_ranks.values())),
+            starting=ranks_per_replica * max(1, num_starting),
+            most_pages=self._capacity.pages if self._capacity else None,
+        )
 
     def close(self) -> None:
         self.fail_calls(EngineError("The engine has stopped: it was shut down."))
         for replica in self.replicas:
             replica.close()
 
-    def rank_info(self, replica: Replica) -> RankInfo:
-        """Replicas that join together divide the free memory. Otherwise one starts alone."""
-        ranks, joining = self._settings.ranks, sum(not each.has_served for each in self.replicas)
-        return RankInfo(
-            local_rank=ranks * self._places[replica],
-            num_local_ranks=ranks * (1 + max(self._places.values())),
-            starting=ranks * max(1, joining),
-            most_pages=self._plan.pages if self._plan else None,
-        )
-
-    def _add(self, count: int) -> None:
+    def _add_replicas(self, count: int) -> None:
         for _ in range(count):
             replica = Replica(
-                self._settings, self._owner, self._selector, self._cluster, self.rank_info
+                settings=self._settings,
+                selector=self._selector,
+                cluster=self._cluster,
+                get_rank_info=self.rank_info,
+                get_grammar_vocab=self._get_grammar_vocab,
             )
-            self._places[replica] = min({*range(MOST_RANKS)} - {*self._places.values()})
-            self._seen[replica] = OrderedDict()
+            free_dp_ranks = set(range(MAX_PARALLEL_SIZE)) - set(self._dp_ranks.values())
+            self._dp_ranks[replica] = min(free_dp_ranks)
             self.replicas.append(replica)
 
-    def _route(self, request: Request, replicas: list[Replica]) -> Replica:
-        blocks, key, tokens = [], hash(request.cache_salt), request.tokens
-        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-            blocks.append(key := hash((key, *tokens[end - BLOCK_TOKENS : end])))
+    def _is_drained(self, replica: Replica) -> bool:
+        deadline = self._drain_deadlines.get(replica)
+        return deadline is not None and (not replica.live or time.monotonic() > deadline)
 
-        def cost(replica: Replica) -> tuple[bool, int, int]:
-            seen = self._seen[replica]
-            cached = sum(block in seen for block in blocks)
-            work = LOAD_TOKENS * len(replica.live) - BLOCK_TOKENS * cached
-            return replica.status != "serving", work, len(seen)
-
-        chosen = min(replicas, key=cost)
-        if self._plan and self._settings.enable_prefix_caching:
-            seen = self._seen[chosen]
-            for block in reversed(blocks):  # as in the cache, a prefix outlasts its tail
-                seen[block] = seen.pop(block, None)
-            while len(seen) * BLOCK_TOKENS > self._plan.pages * self._settings.page_tokens:
-                seen.popitem(last=False)
-        return chosen
-
-    def _lose(self, replica: Replica, reason: str) -> None:
-        others = [each for each in self.replicas if each.has_served and not each.failure]
-        if not self._plan or not others:
+    def _handle_failure(self, replica: Replica, reason: str) -> None:
+        survivors = [other for other in self.replicas if other.has_served and not other.failure]
+        is_first_start = self._capacity is None
+        if is_first_start or not survivors:
             self.failure = self.failure or reason
             return
-        log.error("A replica is given up, and %d serve(s) on: %s", len(others), reason)
+        log.error("A replica is given up, and %d serve(s) on: %s", len(survivors), reason)
         if not replica.has_served:
             self.resize_error = reason
-        if all(each in self._draining for each in others):
-            self._draining.pop(others[0])
-        self._drop(replica)
+        if all(other in self._drain_deadlines for other in survivors):
+            del self._drain_deadlines[survivors[0]]  # one replica has to stay
+        self._remove(replica)
 
-    def _drop(self, replica: Replica) -> None:
+    def _remove(self, replica: Replica) -> None:
+        """Closes the replica, and moves its requests to the others."""
         self.replicas.remove(replica)
-        self._draining.pop(replica, None)
-        del self._places[replica], self._seen[replica]
+        self._drain_deadlines.pop(replica, None)
+        del self._dp_ranks[replica]
+        self._router.forget(replica)
         replica.close()
         for call in list(replica.calls.values()):
             call.remove_replica(replica)
-        for choice in replica.live.values():
-            self.submit([choice])
+        for state in replica.live.values():
+            self.submit([state])
 
 
 def find_cluster(settings: Settings) -> "Cluster | None":
+    """Returns the Ray cluster that the ranks are to run on, or None for this machine."""
     if settings.distributed_executor_backend != "ray":
         return None
     try:
-        from stoker.engine.replicas.ray_cluster import join
+        from stoker.engine.replicas.ray_cluster import connect
     except ModuleNotFoundError as error:
         raise StartupError(
             f"--distributed-executor-backend ray needs {error.name}: pip install 'stoker[ray]'"
         ) from None
-    return join()
+    return connect()

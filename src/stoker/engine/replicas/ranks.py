@@ -1,4 +1,4 @@
-"""The processes of one replica. They start together, and when one is lost they all end."""
+"""The worker processes of one replica. They start together, and when one is lost they all end."""
 
 import os
 import selectors
@@ -9,48 +9,54 @@ from msgspec.structs import replace
 from stoker.contract.channel import StepShape
 from stoker.contract.messages import Phase, Start, ToWorker
 from stoker.contract.settings import Settings
-from stoker.engine.process import WorkerProcess
+from stoker.engine.replicas.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
-    from stoker.engine.replicas.ray_cluster import Cluster, RemoteProcess
+    from stoker.engine.replicas.ray_cluster import Cluster
+    from stoker.engine.replicas.ray_process import RemoteProcess
 
-FIRST_START_SECONDS = 30  # of silence that a first start is allowed, beyond the step timeout
-DYING_SECONDS = 120  # for killed processes to exit
-ABSENT_SECONDS = 1  # between polls, which show that the front itself was not running
-EXIT_SECONDS = 0.05  # the longest that the caller is kept waiting for a killed process
+# A first start may be silent for this long, on top of the step timeout.
+FIRST_START_SECONDS = 30
+# Killed processes get this long to exit.
+EXIT_TIMEOUT_SECONDS = 120
+# A longer gap between two polls shows that the front itself was not running.
+FRONT_PAUSE_SECONDS = 1
+# `poll_crash` waits at most this long for a killed process.
+EXIT_POLL_SECONDS = 0.05
 
 
-class Death(NamedTuple):
-    """The first cause. What the other ranks made of it is left out."""
+class Crash(NamedTuple):
+    """The first cause of a replica's death or hang, without the errors that followed from it."""
 
-    ranks: list[int]  # several only if they hung alike, as they all do in a collective on a GPU
-    cause: str  # a clause that begins with those ranks
-    step: StepShape  # empty if none was running
-    phase: Phase  # the last that the first of them began while it started
-    refusal: str | None = None  # why the model or the settings cannot be served, if that is all
+    ranks: list[int]  # several only if they hung in the same way, as in a collective on GPUs
+    cause: str  # a clause such as "rank 1 was ended by signal 9 (Killed)"
+    step: StepShape  # empty if no step was running
+    phase: Phase  # the last start-up phase that the first of those ranks began
+    refusal: str | None = None  # set if the worker did not crash, but refused the model or settings
 
     @property
-    def failed_start(self) -> str:
-        """The error, if the ranks had not yet been ready."""
+    def startup_error(self) -> str:
+        """The message to show if the ranks had never been ready."""
         advice = f"; {self.phase.advice}" if self.phase.advice else ""
         return self.refusal or f"{self.cause} while {self.phase.activity}{advice}"
 
 
 class Ranks:
-    """Rank 0 takes the requests and sends the reports."""
+    """One process for each rank. Rank 0 takes the requests and sends the reports."""
 
     def __init__(
         self, settings: Settings, selector: selectors.BaseSelector, cluster: "Cluster | None"
     ) -> None:
-        """`selector` wakes whenever a rank has something to say, until the ranks are killed."""
+        """Starts the processes, and registers them with `selector` until they are killed."""
         self._selector = selector
         self._processes: list[WorkerProcess | RemoteProcess] = []
-        self._phases: dict[int, Phase] = {}  # by rank
-        self._blamed = [0]  # the rank that was lost, or those that hung
-        self._hang: str | None = None
+        self._phases: dict[int, Phase] = {}  # the latest of each rank
+        self._blamed_ranks = [0]  # the rank that was lost, or those that hung
+        self._hang_reason: str | None = None
         try:
-            local = (WorkerProcess() for _ in range(settings.ranks))
-            for process in cluster.launch(settings) if cluster else local:
+            # They start one at a time, so that `close` finds the earlier ones if one cannot start.
+            local_processes = (WorkerProcess() for _ in range(settings.ranks))
+            for process in cluster.launch(settings) if cluster else local_processes:
                 self._processes.append(process)
                 selector.register(process, selectors.EVENT_READ)
         except BaseException:
@@ -58,12 +64,17 @@ class Ranks:
             raise
 
     def start(self, message: Start) -> None:
+        """Sends each rank a copy of rank 0's message, with its own `RankInfo`."""
         # The leading NUL makes it an abstract Unix socket, which needs no disk and leaves no file.
-        address, key = f"\0stoker-{os.urandom(16).hex()}", os.urandom(32)
+        address = f"\0stoker-{os.urandom(16).hex()}"
+        key = os.urandom(32)
         for rank, process in enumerate(self._processes):
-            place = message.rank_info.local_rank + rank
             rank_info = replace(
-                message.rank_info, rank=rank, address=address, key=key, local_rank=place
+                message.rank_info,
+                rank=rank,
+                address=address,
+                key=key,
+                local_rank=message.rank_info.local_rank + rank,
             )
             process.send(replace(message, rank_info=rank_info))
 
@@ -71,7 +82,7 @@ class Ranks:
         self._processes[0].send(*messages)
 
     def receive(self) -> list[Any]:
-        """Never waits. Any message is a sign of progress."""
+        """Returns the messages that have arrived from any rank, without waiting."""
         messages = []
         for rank, process in enumerate(self._processes):
             for message in process.receive():
@@ -82,34 +93,43 @@ class Ranks:
 
     @property
     def have_all_begun(self) -> bool:
+        """Whether every rank has received its `Start`."""
         return len(self._phases) == len(self._processes)
 
     @property
-    def lost(self) -> bool:
-        return any(process.lost for process in self._processes)
+    def is_any_lost(self) -> bool:
+        return any(process.is_lost for process in self._processes)
 
-    def kill(self, silence: float) -> None:
-        """Call it once a rank is lost, or after `silence` seconds without progress."""
-        suspicions = [_suspicion(process) for process in self._processes]
-        self._blamed = [rank for rank, each in enumerate(suspicions) if each == max(suspicions)]
-        first = self._processes[self._blamed[0]]
-        if first.lost or first.stopped:
-            del self._blamed[1:]
-        if not first.lost:
-            self._hang = "was stopped, and " * first.stopped + f"made no progress for {silence:g} s"
+    def kill(self, timeout: float) -> None:
+        """Decides which ranks are to blame, and kills them all.
+
+        Call it once a rank is lost, or after `timeout` seconds without a message.
+        """
+        scores = [_blame_score(process) for process in self._processes]
+        self._blamed_ranks = [rank for rank, score in enumerate(scores) if score == max(scores)]
+        first = self._processes[self._blamed_ranks[0]]
+        if first.is_lost or first.is_stopped:
+            del self._blamed_ranks[1:]
+        if not first.is_lost:
+            self._hang_reason = f"made no progress for {round(timeout, 1):g} s"
+            if first.is_stopped:
+                self._hang_reason = f"was stopped, and {self._hang_reason}"
         self._kill_all()
 
-    def death(self) -> Death | None:
-        """None until every killed process has exited, and so has given its memory back."""
-        if not all(process.has_exited(EXIT_SECONDS) for process in self._processes):
+    def poll_crash(self) -> Crash | None:
+        """Returns None until every killed process has exited, and so has freed its memory."""
+        if not all(process.has_exited(EXIT_POLL_SECONDS) for process in self._processes):
             return None
-        first = self._processes[self._blamed[0]]
-        words = first.last_words
-        refusal = words.reason if words and not words.crashed else None
-        cause = f"{_named(self._blamed)} {self._hang or first.cause_of_death()}"
-        step = first.step() or self._processes[0].step()
-        phase = self._phases.get(self._blamed[0], Phase("starting its process"))
-        return Death(self._blamed, cause, step, phase, refusal)
+        first_rank = self._blamed_ranks[0]
+        first = self._processes[first_rank]
+        failure = first.failure
+        return Crash(
+            ranks=self._blamed_ranks,
+            cause=f"{_name_ranks(self._blamed_ranks)} {self._hang_reason or first.exit_reason()}",
+            step=first.current_step() or self._processes[0].current_step(),
+            phase=self._phases.get(first_rank, Phase("starting its process")),
+            refusal=failure.reason if failure and not failure.crashed else None,
+        )
 
     def close(self) -> None:
         self._kill_all()
@@ -123,14 +143,20 @@ class Ranks:
                 self._selector.unregister(process)
 
 
-def _named(ranks: list[int]) -> str:
+def _name_ranks(ranks: list[int]) -> str:
     *others, last = map(str, ranks)
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
 
-def _suspicion(process: "WorkerProcess | RemoteProcess") -> tuple[float, ...]:
-    """A rank that could still say what went wrong may only have noticed another's end."""
-    words = process.last_words
-    if process.lost:
-        return 2, -words.when if words else 0
-    return process.stopped, -process.passivity
+def _blame_score(process: "WorkerProcess | RemoteProcess") -> tuple[int, float]:
+    """Returns a key that is highest for the rank that most likely caused a crash or a hang.
+
+    A rank that died without a message comes first, because one that reported an error may only have
+    noticed that death. Next comes the earliest error, then a suspended rank, and then the rank that
+    is not waiting for another.
+    """
+    if process.is_lost:
+        return (2, -process.failure.when) if process.failure else (3, 0)
+    if process.is_stopped:
+        return 1, -process.wait_state
+    return 0, -process.wait_state

@@ -1,7 +1,7 @@
-"""Keeps one copy of the model serving: replaces its ranks when they fail, and resumes its choices.
+"""Keeps one copy of the model serving: replaces its workers after a crash, and resumes requests.
 
-Recovery is preemption. A choice's prompt, seed and tokens so far are all that the next worker
-needs, so nothing is saved from the one that died.
+Recovery works like preemption. A request's prompt, seed and tokens so far are all that the next
+worker needs, so nothing has to be saved from the one that died.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import math
 import selectors
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,22 +26,21 @@ from stoker.contract.messages import (
     Ready,
     Reply,
     Report,
-    Request,
     Scheduled,
     Start,
     Submit,
     ToWorker,
 )
 from stoker.contract.model_files import ModelFiles
-from stoker.contract.params import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.engine.replicas.calls import PendingCall
-from stoker.engine.replicas.isolation import Isolation
+from stoker.engine.replicas.crash_report import crash_report
+from stoker.engine.replicas.isolation import Isolation, probe_request
 from stoker.engine.replicas.ranks import (
-    ABSENT_SECONDS,
-    DYING_SECONDS,
+    EXIT_TIMEOUT_SECONDS,
     FIRST_START_SECONDS,
-    Death,
+    FRONT_PAUSE_SECONDS,
+    Crash,
     Ranks,
 )
 from stoker.engine.request_state import RequestState
@@ -49,81 +48,105 @@ from stoker.engine.request_state import RequestState
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
 
-# Seconds before each restart in a row that has no result. After the last, recovery has failed.
+# The seconds to wait before each restart in a row that does not help. After the last, it gives up.
 BACKOFF = (0, 0, 0.5, 1, 2)
-LOAD_SECONDS = 10  # of silence that a restart is allowed, beyond the timeout and the first's time
-PROBE_ID = -1
-REPORTED_CHUNKS = 32
+# A restart may be silent for the step timeout, plus the time that the first start took, plus this.
+LOAD_SECONDS = 10
 
-Stage = Literal["loading", "probing", "serving", "dying", "resting", "failed"]
-_IDLE = Scheduled(running=0, cache_usage=0.0)
+ReplicaStatus = Literal[
+    "loading",  # the workers are starting
+    "probing",  # they run a harmless request, because a user's was blamed for the last crash
+    "serving",
+    "exiting",  # they have been killed, and may still hold their memory
+    "backing_off",  # there are no workers until the next restart
+    "failed",  # the replica has been given up or closed
+]
+_RUNNING_STATUSES = ("loading", "probing", "serving")
+_IDLE_STATS = Scheduled(running=0, cache_usage=0.0)
 
 log = logging.getLogger("stoker")
 
 
-class Owner(Protocol):
-    """What a replica needs from the engine."""
+class RequestBlamed(NamedTuple):
+    """A request crashes the worker even when it runs alone, so the engine must end it."""
 
-    @property
-    def vocabulary(self) -> GrammarVocab: ...
+    state: RequestState
+    error: EngineError
 
-    def loading(self, message: Capacity | Loading | Ready) -> None:
-        """How the first start is going."""
 
-    def absorb(self, report: Report) -> None:
-        """The owner calls `remove` for each choice that ends, here and in `fail`."""
-
-    def fail(self, choice: RequestState, error: EngineError) -> None: ...
-
-    def restarted(self) -> None: ...
+class WorkerRestarted:
+    """The replica has begun to start new workers."""
 
 
 class Replica:
-    """Nothing here waits. Call `poll` when the selector wakes, and a few times a second."""
+    """One data-parallel copy of the model.
+
+    No method blocks. Call `receive` and then `supervise` whenever the selector wakes, and a few
+    times a second besides.
+    """
 
     def __init__(
         self,
+        *,
         settings: Settings,
-        owner: Owner,
         selector: selectors.BaseSelector,
         cluster: "Cluster | None",
-        rank_info: Callable[["Replica"], RankInfo],
+        get_rank_info: Callable[["Replica"], RankInfo],
+        get_grammar_vocab: Callable[[], GrammarVocab],
     ) -> None:
-        """Starts the processes, which then wait for `load`."""
-        self.live: dict[int, RequestState] = {}  # oldest first
-        self.calls: dict[int, PendingCall] = {}  # by id, until this replica has replied
-        self._owed_replies: set[int] = set()  # ids of the calls that the current worker was sent
-        self.stats: Scheduled | Report = _IDLE  # the newest word of the batch and the cache
-        self.num_pages = 0  # in its cache, known once it has been ready
-        self.status: Stage = "loading"
+        """Starts the processes, which then wait for `load`.
+
+        `get_rank_info` is called at each start, and returns the `RankInfo` of rank 0.
+        """
+        self.status: ReplicaStatus = "loading"
         self.has_served = False  # a first start that fails is not tried again
-        self.failure: str | None = None
-        self._settings, self._owner, self._selector = settings, owner, selector
-        self._cluster, self._seat = cluster, rank_info
+        self.failure: str | None = None  # why the status is "failed"
+        self.live: dict[int, RequestState] = {}  # the unfinished requests by id, oldest first
+        self.calls: dict[int, PendingCall] = {}  # the unanswered calls by id
+        self.stats: Scheduled | Report = _IDLE_STATS  # the latest batch size and cache usage
+        self.num_pages = 0  # the size of the KV cache, known once a worker has been ready
+        self.load_seconds: float = FIRST_START_SECONDS  # the extra timeout during a start
+
+        self._settings = settings
+        self._selector = selector
+        self._cluster = cluster
+        self._get_rank_info = get_rank_info
+        self._get_grammar_vocab = get_grammar_vocab
+
+        # These describe the current workers.
         self._ranks = Ranks(settings, selector, cluster)
+        self._started_at = time.monotonic()
+        self._has_grammar_vocab = False
+        self._owed_replies: set[int] = set()  # ids of the calls sent, including cancelled ones
+
+        # A running worker must send a message by the deadline. Without one, the status ends then.
+        self._deadline = math.inf
+        self._supervised_at = time.monotonic()
+        self._newest_message: Any = None  # of those received since then
+
         self._isolation = Isolation()
-        self._began = self._listened = time.monotonic()  # the latest start, and poll
-        self.load_seconds: float = FIRST_START_SECONDS  # of silence, beyond the step timeout
-        self._deadline = math.inf  # for the next message, or else for the end of this stage
-        self._fruitless = 0  # restarts since the last that got anywhere
-        self._probe_first = self._vocabulary_sent = False
+        self._num_failed_restarts = 0  # since a worker last did useful work
+        self._needs_probe = False
+
+    # Sending to the worker
 
     def load(self, files: ModelFiles, load_seconds: float | None = None) -> None:
-        """`load_seconds` is the silence that another replica's start has shown to be enough."""
-        self._files, self.load_seconds = files, load_seconds or self.load_seconds
-        self._start()
+        """Has the workers load the model. `load_seconds` may be taken from another replica."""
+        self._files = files
+        self.load_seconds = load_seconds or self.load_seconds
+        self._send_start()
 
-    def submit(self, choices: list[RequestState]) -> None:
-        """They may have tokens already. During a restart, they wait."""
-        self.live |= {choice.request.id: choice for choice in choices}
+    def submit(self, states: list[RequestState]) -> None:
+        """Sends requests, which may have output already. During a restart they are held back."""
+        self.live |= {state.request.id: state for state in states}
         if self.status == "serving":
-            self._resume(choices)
+            self._send_requests(states)
 
-    def remove(self, ids: Iterable[int], *, abort: bool) -> None:
-        """Passes over ids that are not here. `abort` is for those that the worker has not ended."""
-        held = [each for each in ids if self.live.pop(each, None)]
-        if held and abort and self.status == "serving":
-            self._send(Abort(held))
+    def remove(self, request_ids: Iterable[int], *, abort_in_worker: bool) -> None:
+        """Forgets finished requests. The ids of other replicas' requests are ignored."""
+        removed = [request_id for request_id in request_ids if self.live.pop(request_id, None)]
+        if removed and abort_in_worker and self.status == "serving":
+            self._send(Abort(removed))
 
     def send_call(self, call: PendingCall) -> None:
         """Sends the call to the worker, or holds it until a worker that is starting is ready."""
@@ -133,199 +156,222 @@ class Replica:
         if self.status == "serving":
             self._send_call(call)
 
-    def poll(self) -> None:
-        if self.status in ("loading", "probing", "serving"):
-            self._listen()
-        if self.status == "dying":
-            if death := self._ranks.death():
-                self._ranks.close()
-                self._recover(death)
-            elif time.monotonic() > self._deadline:
-                self._give_up(f"a killed worker has not exited after {DYING_SECONDS} s")
-        if self.status == "resting" and time.monotonic() >= self._deadline:
-            self._restart()
-
     def close(self) -> None:
-        self.status, self.failure = "failed", self.failure or "it was shut down"
+        self._give_up(self.failure or "it was shut down")
         self._ranks.close()
 
-    @property
-    def _patience(self) -> float:
-        if self.status != "loading":
-            return self._settings.step_timeout
-        if self._cluster and not self.has_served and not self._ranks.have_all_begun:
-            return math.inf  # placing the ranks and downloading to a node have limits of their own
-        return self._settings.step_timeout + self.load_seconds
+    def _send_start(self) -> None:
+        start = Start(
+            settings=self._settings,
+            files=self._files,
+            lanes=self._isolation.lanes,
+            rank_info=self._get_rank_info(self),
+        )
+        self._ranks.start(start)
+        self.status = "loading"
+        self._deadline = time.monotonic() + self._timeout
 
-    def _listen(self) -> None:
-        messages = self._ranks.receive()
-        for message in messages:
-            self._hear(message)
-        now = time.monotonic()
-        if messages:
-            owed = self.live or self.status != "serving" or isinstance(messages[-1], Scheduled)
-            self._deadline = now + self._patience if owed or self._owed_replies else math.inf
-        elif now - self._listened > ABSENT_SECONDS:  # Ctrl-Z or `docker pause` stopped us both
-            self._deadline = max(self._deadline, now + self._patience)
-        self._listened = now
-        if self._ranks.lost or now > self._deadline:
-            self._ranks.kill(round(self._patience, 1))
-            self.status, self.stats, self._deadline = "dying", _IDLE, now + DYING_SECONDS
-
-    def _hear(self, message: Any) -> None:
-        match message:
-            case Report() if self.status == "probing":
-                if any(output.finish_reason for output in message.outputs):
-                    self._serve()
-            case Scheduled() if self.status == "serving":
-                self.stats = message
-            case Report():
-                self.stats = message
-                self._fruitless *= not message.outputs
-                self._owner.absorb(message)
-            case Reply():
-                self._owed_replies.discard(message.call_id)
-                if call := self.calls.pop(message.call_id, None):
-                    call.add_reply(self, message)
-            case Capacity() | Loading() | Ready() if not self.has_served:
-                self._owner.loading(message)
-        if isinstance(message, Ready):
-            self.num_pages = message.pages
-        if isinstance(
-            message, Capacity
-        ):  # the next worker must take every prompt that this one did
-            self._settings = replace(self._settings, max_model_len=message.max_model_len)
-        elif isinstance(message, Ready) and self._probe_first:
-            self.status = "probing"
-            self._ranks.send(Submit(_probe(self._settings.max_model_len or 1)))
-        elif isinstance(message, Ready):
-            self._serve()
-
-    def _serve(self) -> None:
-        seconds = time.monotonic() - self._began
-        if self.has_served:
-            log.info("Restarted in %.1f s; resuming %d request(s)", seconds, len(self.live))
-        else:
-            self.load_seconds = LOAD_SECONDS + seconds
-        self.status, self.has_served = "serving", True
-        self._probe_first = self._vocabulary_sent = False
-        self._fruitless *= bool(self.live)
-        for call in self.calls.values():
-            self._send_call(call)
-        # Streams that were under way go first.
-        self._resume(sorted(self.live.values(), key=lambda choice: choice.started_at is None))
-
-    def _resume(self, choices: list[RequestState]) -> None:
-        if not self._vocabulary_sent and any(choice.request.constraint for choice in choices):
-            self._send(self._owner.vocabulary)
-            self._vocabulary_sent = True
-        for choice in choices:
-            choice.rewind()
-        groups = itertools.groupby(choices, key=lambda choice: id(choice.prompt))
-        self._send(*(message for _, group in groups for message in _submission(*group)))
+    def _send_requests(self, states: list[RequestState]) -> None:
+        if not self._has_grammar_vocab and any(state.request.constraint for state in states):
+            self._send(self._get_grammar_vocab())
+            self._has_grammar_vocab = True
+        for state in states:
+            state.discard_partial_prompt_scores()
+        messages: list[ToWorker] = []
+        for _, siblings in itertools.groupby(states, key=lambda state: id(state.prompt)):
+            messages += _submit_messages(list(siblings))
+        self._send(*messages)
 
     def _send_call(self, call: PendingCall) -> None:
         self._owed_replies.add(call.message.call_id)
         self._send(call.message)
 
     def _send(self, *messages: ToWorker) -> None:
-        """The worker answers every message, so a silence counts even if the client then leaves."""
+        """Starts the timeout too, so that a hang is noticed even if the client then leaves."""
         if messages:
             self._ranks.send(*messages)
-            self._deadline = min(self._deadline, time.monotonic() + self._patience)
+            self._deadline = min(self._deadline, time.monotonic() + self._timeout)
 
-    def _recover(self, death: Death) -> None:
-        cause = death.cause
+    # Receiving from the worker
+
+    def receive(self) -> list[Report | Capacity | Loading | Ready]:
+        """Reads the workers' messages, and returns those that concern the engine.
+
+        They are the reports of steps, and the progress of this replica's first start. The engine
+        calls `remove` for each request that a report ends.
+        """
+        if self.status not in _RUNNING_STATUSES:
+            return []
+        for_engine: list[Report | Capacity | Loading | Ready] = []
+        for message in self._ranks.receive():
+            self._newest_message = message
+            match message:
+                case Report() if self.status == "probing":
+                    if any(output.finish_reason for output in message.outputs):
+                        self._begin_serving()
+                case Report():
+                    self.stats = message
+                    if message.outputs:
+                        self._num_failed_restarts = 0
+                    for_engine.append(message)
+                case Scheduled() if self.status == "serving":
+                    self.stats = message
+                case Reply():
+                    self._owed_replies.discard(message.call_id)
+                    if call := self.calls.pop(message.call_id, None):
+                        call.add_reply(self, message)
+                case Capacity() | Loading() | Ready():
+                    if not self.has_served:
+                        for_engine.append(message)
+                    self._track_start(message)
+        return for_engine
+
+    def _track_start(self, message: Capacity | Loading | Ready) -> None:
+        if isinstance(message, Capacity):
+            # A later worker must accept every prompt that this one did.
+            self._settings = replace(self._settings, max_model_len=message.max_model_len)
+        elif isinstance(message, Ready):
+            self.num_pages = message.pages
+            if self._needs_probe:
+                self.status = "probing"
+                self._ranks.send(Submit(probe_request(self._settings.max_model_len or 1)))
+            else:
+                self._begin_serving()
+
+    def _begin_serving(self) -> None:
+        """Sends a worker that has become ready all the calls and requests that wait for it."""
+        seconds = time.monotonic() - self._started_at
+        if self.has_served:
+            log.info("Restarted in %.1f s; resuming %d request(s)", seconds, len(self.live))
+        else:
+            self.load_seconds = LOAD_SECONDS + seconds
+        self.status = "serving"
+        self.has_served = True
+        self._needs_probe = False
+        self._has_grammar_vocab = False
+        if not self.live:  # with nothing to resume, being ready is all that a restart can achieve
+            self._num_failed_restarts = 0
+        for call in self.calls.values():
+            self._send_call(call)
+        # Requests that had been scheduled before go ahead of those that were still waiting.
+        self._send_requests(sorted(self.live.values(), key=lambda state: state.started_at is None))
+
+    # Replacing workers that have died or hung
+
+    def supervise(self) -> list[RequestBlamed | WorkerRestarted]:
+        """Moves recovery on as far as it can without waiting, and returns what happened."""
+        events: list[RequestBlamed | WorkerRestarted] = []
+        if self.status in _RUNNING_STATUSES:
+            self._kill_if_lost_or_hung()
+        if self.status == "exiting":
+            if crash := self._ranks.poll_crash():
+                self._ranks.close()
+                if blamed := self._handle_crash(crash):
+                    events.append(blamed)
+            elif time.monotonic() > self._deadline:
+                self._give_up(f"a killed worker has not exited after {EXIT_TIMEOUT_SECONDS} s")
+        if self.status == "backing_off" and time.monotonic() >= self._deadline:
+            events.append(WorkerRestarted())
+            self._restart()
+        return events
+
+    @property
+    def _timeout(self) -> float:
+        """The seconds of silence after which busy workers count as hung."""
+        if self.status != "loading":
+            return self._settings.step_timeout
+        if self._cluster and not self.has_served and not self._ranks.have_all_begun:
+            return math.inf  # placing the ranks and downloading to a node have limits of their own
+        return self._settings.step_timeout + self.load_seconds
+
+    def _kill_if_lost_or_hung(self) -> None:
+        now = time.monotonic()
+        if self._newest_message is not None:
+            is_busy = (
+                self.live
+                or self._owed_replies
+                or self.status != "serving"
+                or isinstance(self._newest_message, Scheduled)  # the step's report is still to come
+            )
+            self._deadline = now + self._timeout if is_busy else math.inf
+        elif now - self._supervised_at > FRONT_PAUSE_SECONDS:
+            # Ctrl-Z or `docker pause` suspends the workers along with the front, and is not a hang.
+            self._deadline = max(self._deadline, now + self._timeout)
+        self._supervised_at = now
+        self._newest_message = None
+        if self._ranks.is_any_lost or now > self._deadline:
+            self._ranks.kill(self._timeout)
+            self.status = "exiting"
+            self.stats = _IDLE_STATS
+            self._deadline = now + EXIT_TIMEOUT_SECONDS
+
+    def _handle_crash(self, crash: Crash) -> RequestBlamed | None:
+        """Schedules a restart or gives up. Returns the request at fault, once that is clear."""
         if not self.has_served:
-            self._give_up(death.failed_start)
-            return
+            self._give_up(crash.startup_error)
+            return None
         for call_id in self._owed_replies:
             if call := self.calls.get(call_id):
-                call.record_crash(self, cause)
+                call.record_crash(self, crash.cause)
         self._owed_replies.clear()
-        suspects = [each for each, _, _ in death.step if each in self.live]
-        culprit = self._isolation.crashed(death.step, set(self.live))
-        if culprit is not None:
-            outcome = f"request {culprit} does this even alone, so it fails; restarting"
-        elif apart := len(self._isolation.lanes):
-            outcome = f"restarting, with {apart} suspect request(s) kept in separate steps"
-        else:
-            outcome = "restarting"
-        # A crash with suspects narrows the search, so there cannot be an endless run of those.
-        self._rest(cause, death.step, outcome, fruitless=not suspects)
-        if culprit is not None:
-            self._probe_first = True
-            error = EngineError(f"This request crashed the model's worker repeatedly: {cause}.")
-            self._owner.fail(self.live[culprit], error)
 
-    def _rest(self, cause: str, step: StepShape, outcome: str, *, fruitless: bool) -> None:
-        hopeless = fruitless and self._fruitless == len(BACKOFF)
-        log.error("%s", _report(cause, step, "giving up" if hopeless else outcome))
-        if hopeless:
+        culprit = self._isolation.record_crash(crash.step, set(self.live))
+        if culprit is not None:
+            next_action = f"request {culprit} does this even alone, so it fails; restarting"
+        elif num_apart := len(self._isolation.lanes):
+            next_action = f"restarting, with {num_apart} suspect request(s) kept in separate steps"
+        else:
+            next_action = "restarting"
+        # A crash in a step with live requests narrows the search for a culprit. There cannot be an
+        # endless run of those, so they do not count towards giving up.
+        has_suspects = any(request_id in self.live for request_id, _, _ in crash.step)
+        self._schedule_restart(crash.cause, crash.step, next_action, back_off=not has_suspects)
+        if culprit is None:
+            return None
+        self._needs_probe = True
+        error = EngineError(f"This request crashed the model's worker repeatedly: {crash.cause}.")
+        return RequestBlamed(self.live[culprit], error)
+
+    def _schedule_restart(
+        self, cause: str, step: StepShape, next_action: str, *, back_off: bool
+    ) -> None:
+        """Logs the crash. With `back_off` the restart uses up one entry of `BACKOFF`."""
+        if back_off and self._num_failed_restarts == len(BACKOFF):
+            log.error("%s", crash_report(cause, step, "giving up"))
             self._give_up(f"{len(BACKOFF)} restarts did not help; in the last, {cause}")
             return
-        self.status = "resting"
-        self._deadline = time.monotonic() + (BACKOFF[self._fruitless] if fruitless else 0)
-        self._fruitless += fruitless
+        log.error("%s", crash_report(cause, step, next_action))
+        self.status = "backing_off"
+        self._deadline = time.monotonic()
+        if back_off:
+            self._deadline += BACKOFF[self._num_failed_restarts]
+            self._num_failed_restarts += 1
 
     def _restart(self) -> None:
-        self._owner.restarted()
-        self._began = time.monotonic()
+        self._started_at = time.monotonic()
         try:
             self._ranks = Ranks(self._settings, self._selector, self._cluster)
-        except OSError as error:  # out of memory, processes or descriptors
-            self._rest(f"no process could start: {error}", [], "trying again", fruitless=True)
+        except OSError as error:  # the machine is out of memory, processes or descriptors
+            cause = f"no process could start: {error}"
+            self._schedule_restart(cause, step=[], next_action="trying again", back_off=True)
             return
-        self._start()
-
-    def _start(self) -> None:
-        lanes = self._isolation.lanes
-        self._ranks.start(Start(self._settings, self._files, lanes, self._seat(self)))
-        self.status = "loading"
-        self._deadline = time.monotonic() + self._patience
+        self._send_start()
 
     def _give_up(self, reason: str) -> None:
-        """The choices stay in `live`, for the owner to end or to give to another replica."""
-        self.status, self.failure = "failed", reason
+        """Leaves the requests in `live`, to be moved to another replica or ended."""
+        self.status = "failed"
+        self.failure = reason
 
 
-def _submission(first: RequestState, *others: RequestState) -> list[Pixels | Submit]:
-    """The choices of one prompt share its messages, so that it and its pictures are sent once."""
-    image_tiles = first.request.image_tiles
-    pixels = {
-        each.digest: Pixels(each.digest, each.pixels, each.compressed) for each in image_tiles
-    }
+def _submit_messages(states: list[RequestState]) -> list[ToWorker]:
+    """Returns the messages for the requests of one prompt, in which the prompt is sent once."""
+    first, *others = states
+    tiles = first.request.image_tiles
+    pixels = {tile.digest: Pixels(tile.digest, tile.pixels, tile.compressed) for tile in tiles}
     request = replace(
         first.request,
         tokens=first.request.tokens + first.tokens,
-        image_tiles=[replace(each, pixels=b"") for each in image_tiles],
+        image_tiles=[replace(tile, pixels=b"") for tile in tiles],
     )
-    siblings = [(each.request.id, each.request.seed, list(each.tokens)) for each in others]
+    siblings = [(state.request.id, state.request.seed, list(state.tokens)) for state in others]
     return [*pixels.values(), Submit(request, siblings)]
-
-
-def _probe(max_model_len: int) -> Request:
-    """A harmless prefill and decode. If they crash too, no request was ever to blame."""
-    length = max(1, min(8, max_model_len - 2))
-    params = SamplingParams(max_tokens=min(2, max_model_len - length), allowed_token_ids=[0])
-    return Request(PROBE_ID, [0] * length, length, params, 0, [])
-
-
-def _report(cause: str, step: StepShape, outcome: str) -> str:
-    """It holds counts and positions, and nothing of any prompt."""
-    lines = [f"Worker crash: {cause}"]
-    if step:
-        requests = len({each for each, _, _ in step})  # one may be in several steps in flight
-        lines += [f"step: {sum(size for *_, size in step)} token(s) of {requests} request(s)"]
-        # Of many, the largest chunks and the deepest decodes say the most.
-        telling = sorted(step, key=lambda chunk: (-chunk[2], -chunk[1]))
-        lines += [
-            f"  {'probe' if each == PROBE_ID else f'request {each}'}: "
-            f"{tokens} token(s) at position {start}"
-            for each, start, tokens in telling[:REPORTED_CHUNKS]
-        ]
-        if rest := telling[REPORTED_CHUNKS:]:
-            lines += ["  others, as tokens@position: " + " ".join(f"{n}@{p}" for _, p, n in rest)]
-    else:
-        lines += ["step: none was running"]
-    return "\n  ".join([*lines, f"next: {outcome}"])
