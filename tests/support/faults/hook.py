@@ -4,15 +4,21 @@ import itertools
 import os
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from stoker.models.decoder import Decoder
 from stoker.models.glm import Glm
+from stoker.ops.backend import Backend
+from stoker.ops.interface import Array, Batch
 from support.faults import actions, conditions
 from support.faults.orders import AT_START, FOLDER_VARIABLE, HOLD, ON_STEP, Order
 
+Callback = Callable[[Backend, conditions.Step], None]
 
-def call_before_each_step(callback):
+
+def call_before_each_step(callback: Callback) -> None:
     """Has every model call `callback(ops, step)`. Nothing else here knows how a model runs.
 
     A forward pass runs once, to be recorded, so the callback has to be a host call in it.
@@ -21,15 +27,17 @@ def call_before_each_step(callback):
         _hook_into(model_class, callback)
 
 
-def _hook_into(model_class, callback):
+def _hook_into(model_class: Any, callback: Callback) -> None:
     embed, transform = model_class.embed, model_class.transform
 
-    def keep_tokens_and_embed(model, ops, tokens):
+    def keep_tokens_and_embed(model: Any, ops: Backend, tokens: Array) -> None:
         model.step_tokens = tokens
         embed(model, ops, tokens)
 
-    def call_back_and_transform(model, ops, x, batch, *rest):
-        def call_back(num_rows):
+    def call_back_and_transform(
+        model: Any, ops: Backend, x: Array, batch: Batch, *rest: Any
+    ) -> None:
+        def call_back(num_rows: int) -> None:
             step = conditions.Step(
                 lambda: model.step_tokens, batch.positions, batch.query_starts, num_rows
             )
@@ -42,11 +50,11 @@ def _hook_into(model_class, callback):
     model_class.transform = call_back_and_transform
 
 
-def install():
+def install() -> None:
     folder = Path(os.environ[FOLDER_VARIABLE])
     step_numbers = itertools.count()
 
-    def before_step(ops, step):
+    def before_step(ops: Backend, step: conditions.Step) -> None:
         if next(step_numbers) == 0:  # the warm-up
             return
         while (folder / HOLD).exists():
@@ -59,7 +67,7 @@ def install():
     _carry_out(folder / AT_START, ops=None, step=None)
 
 
-def _carry_out(path, ops, step):
+def _carry_out(path: Path, ops: Backend | None, step: conditions.Step | None) -> None:
     order = Order.read(path)
     if order is None or (order.pids is not None and os.getpid() not in order.pids):
         return
