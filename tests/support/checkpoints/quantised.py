@@ -19,8 +19,8 @@ from torch.nn.functional import pad
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from stoker.weights.checkpoint import ITEM_BYTES
-from support.checkpoints import real_layout
 from support.checkpoints.editing import edit_json, edit_tensors
+from support.checkpoints.exl3 import random_matrix
 from support.checkpoints.tiny import write_hybrid, write_model
 
 QUANTISABLE_SIZES = {"hidden_size": 64, "intermediate_size": 96}
@@ -106,10 +106,10 @@ def gptq(bits, group, reordered=False, packing="gptq"):
     return Format(config | {"checkpoint_format": packing}, pack)
 
 
-def exl3(weight):
+def exl3(weight, **options):
     """A random trellis with the weight's spread, padded as EXL3 pads it."""
     whole = torch.randn([-(-side // 128) * 128 for side in weight.shape]) * weight.float().std()
-    stored, decoded = real_layout.exl3(whole.nan_to_num(0.1))
+    stored, decoded = random_matrix(whole.nan_to_num(0.1), **options)
     return stored, decoded[: len(weight), : weight.shape[1]]
 
 

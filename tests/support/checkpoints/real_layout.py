@@ -10,6 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from support.checkpoints.exl3 import random_matrix
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MARKERS = {  # config field: (SmolLM2's unused token, GLM's name for it)
     "image_token_id": ("<jupyter_start>", "<|image|>"),
@@ -20,7 +22,6 @@ MARKERS = {  # config field: (SmolLM2's unused token, GLM's name for it)
     "video_end_token_id": ("<empty_output>", "<|end_of_video|>"),
 }
 GROUP = 32
-MCG = 0xCBAC1FED
 
 
 def build(source, out):
@@ -66,46 +67,8 @@ def int4(weight):
 
 
 def exl3(weight):
-    """As int4, but only the weight's shape and spread are kept."""
-    outputs, inputs = weight.shape
-
-    def signed(count, size):
-        return (size * (0.5 + torch.rand(count)) * torch.randn(count).sign()).half()
-
-    trellis = torch.randint(-(2**15), 2**15, (inputs // 16, outputs // 16, 64), dtype=torch.int16)
-    suh, svh = signed(inputs, weight.float().std() / 1.35), signed(outputs, 1)
-    stored = {
-        "trellis": trellis,
-        "suh": suh,
-        "svh": svh,
-        "mcg": torch.tensor([MCG - 2**32], dtype=torch.int32),
-    }
-    return stored, decode_exl3(trellis, suh, svh).T.contiguous()
-
-
-def decode_exl3(trellis, suh, svh):
-    """The [in, out] weight of a 4-bit mcg trellis."""
-    nibbles = (
-        (trellis.view(torch.int32).long()[..., None] >> torch.arange(28, -1, -4)) & 15
-    ).flatten(2)
-    states = sum(nibbles.roll(back, -1) << 4 * back for back in range(4))
-    halves = (
-        ((states * MCG & 0x8FFF8FFF) ^ 0x3B603B60).int().view(torch.half).unflatten(-1, (256, 2))
-    )
-    t, j = torch.arange(256) // 8, torch.arange(256) % 8
-    tiles = torch.empty(*trellis.shape[:2], 16, 16)
-    tiles[..., 2 * (t % 4) + j % 2 + 8 * (j // 2 % 2), t // 4 + 8 * (j // 4)] = (
-        halves[..., 0] + halves[..., 1]
-    ).float()
-    hadamard = torch.ones(1, 1)
-    for _ in range(7):
-        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, hadamard)
-    blocks = tiles.transpose(1, 2).reshape(len(suh) // 128, 128, len(svh) // 128, 128)
-    return (
-        suh[:, None]
-        * torch.einsum("ij,ajbk,kl->aibl", hadamard, blocks, hadamard).reshape(len(suh), -1)
-        * svh
-    )
+    """As `int4`, with GLM's width and codebook. Only the weight's shape and spread are kept."""
+    return random_matrix(weight, bits=4, codebook="mcg")
 
 
 INT4_WEIGHTS = {
