@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it names every flag."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -18,6 +19,18 @@ from support.http.server import serve
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # Their examples need other servers, outside files or GPUs.
 NOT_RUN = ("benchmarks.md", "gpu.md")
+# What a shell example must print, by the first of these phrases that it contains. A new kind of
+# example fails until it has a line here.
+PRINTED_BY = {
+    "capital of France": r"Paris",
+    "Is Paris in France?": r'answer\\": *(true|false)',
+    "/scale_elastic_ep": r"Scaled to 2 data parallel engines",
+    "stoker plan": r"\nCache +[1-9][\d,]* tokens",
+    "stoker chat": r"[A-Za-z]{4}",
+    "stoker bench": r"TTFT",
+    "stoker run-batch": r"\A\Z",  # it writes a file, which is checked instead
+    "export ": r"\A\Z",
+}
 
 
 def examples(page):
@@ -52,6 +65,21 @@ def run(kind, text, server, folder):
     return done.stdout
 
 
+def check_example(kind, text, said, folder):
+    if kind == "python":
+        assert "Paris" in said
+        return
+    patterns = [pattern for phrase, pattern in PRINTED_BY.items() if phrase in text]
+    assert patterns, f"PRINTED_BY does not say what this prints:\n{text}"
+    assert re.search(patterns[0], said), text + said
+    if plot := re.search(r"--plot (\S+)", text):
+        assert "<svg" in (folder / plot[1]).read_text()
+    if batch := re.search(r"run-batch .* -o (\S+)", text):
+        lines = (folder / batch[1]).read_text().splitlines()
+        statuses = [json.loads(line)["response"]["status_code"] for line in lines]
+        assert statuses == [200] * text.count("custom_id")
+
+
 def serves_an_answer(model, *words):
     downloaded(model)
     talk = [{"role": "user", "content": "What is the capital of France?"}]
@@ -79,8 +107,9 @@ def test_the_examples_run(first_server, tmp_path, page):
                 for line in text.replace("\\\n", "").splitlines():
                     serves_an_answer(*shlex.split(line)[2:])
         elif not text.startswith("make "):  # test_install.py runs those
-            printed += (said := run(kind, text, first_server, tmp_path))
-            assert "Paris" in said or kind == "sh"
+            said = run(kind, text, first_server, tmp_path)
+            check_example(kind, text, said, tmp_path)
+            printed += said
     if page == "deployments.md":
         for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL):
             assert shown in printed
@@ -95,7 +124,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"]
+
+
+def test_the_readme_links_to_every_page():
+    for path in ROOT.glob("docs/*.md"):
+        assert f"(docs/{path.name})" in PAGES["README.md"]
 
 
 def test_every_flag_is_documented():
