@@ -50,7 +50,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(autouse=ON_GPU)
 def share_the_gpu(request):
     """Tests in several processes share the GPU, except for those that fill it."""
-    alone = request.node.get_closest_marker("whole_card")
+    alone = request.node.get_closest_marker("whole_gpu")
     with Path(__file__).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield

@@ -1,6 +1,6 @@
-"""Records a release's public surface for `e2e/test_release.py`. Run it with that release's Python:
+"""Records this checkout's public surface, for `e2e/test_release.py`. Run it at a release:
 
-RELEASE/.venv/bin/python tests/record_release.py > tests/vectors/release-1.json
+.venv/bin/python tests/record_release.py > tests/vectors/release-N.json
 """
 
 import json
@@ -9,13 +9,12 @@ import tempfile
 from pathlib import Path
 
 import stoker
+from support.checkpoints.scripted import write_scripted
+from support.http.server import serve
 from support.public_surface import config_values, flags, metrics, python_names, replies, routes
 
 
 def record():
-    from support.checkpoints.scripted import write_scripted
-    from support.http.server import serve
-
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         says = write_scripted(folder)

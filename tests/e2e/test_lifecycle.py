@@ -89,7 +89,7 @@ def test_no_child_outlives_a_killed_front(tiny, tmp_path, stage):
         else:
             server = Server(front, log)
             with contextlib.closing(server.http):
-                server.post("/v1/completions", prompt="a", guided_choice=["starts the vetter"])
+                server.post("/v1/completions", prompt="a", guided_choice=["starts a checker"])
         started = children(front.pid)
         for child in started if stage == "stopped" else ():
             os.kill(child, signal.SIGSTOP)
@@ -138,7 +138,7 @@ def test_a_signal_drains_even_through_a_crash(tiny, tmp_path, number):
     "ending", ["second signal", pytest.param("timeout", marks=pytest.mark.full)]
 )
 def test_draining_can_be_cut_short(tiny, tmp_path, ending):
-    flags = ["--shutdown-timeout", "0.1"] * (ending == "timeout")
+    flags = ["--shutdown-timeout", "0.1"] if ending == "timeout" else []
     with serve_faulty(tiny, tmp_path, *flags) as server, server.faults.held():
         (worker,) = children(server.process.pid)
         with send_without_reading(server, prompt="a", stream=True) as connection:

@@ -34,7 +34,7 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     write_hybrid(tmp_path, name, dtype=torch.bfloat16)
     real_layout.pack_experts(tmp_path, pack)
     flags = "--backend", "triton", "--dtype", dtype, "--max-model-len", "256"
-    flags += "--kv-cache-memory-bytes", str(64 << 20)  # which leaves room on a card for other tests
+    flags += "--kv-cache-memory-bytes", str(64 << 20)  # which leaves room on a GPU for other tests
     with serve(tmp_path, *flags, "--language-model-only", "--skip-kernel-check") as server:
         assert "triton (" in server.log
         server.http.timeout = 1800
@@ -64,26 +64,26 @@ def test_a_small_quantised_hybrid_is_close_to_transformers(tmp_path, name, pack,
     # In 16 bits a near tie between experts or pools may fall the other way for a single token.
     bound = 0.19 if dtype == "bfloat16" else 0.02
     assert error.mean() < bound and error[-16:].mean() < bound
-    assert error.median() < (
-        0.02 if dtype == "bfloat16" else 5e-4
-    )  # the noise that tips those ties
-    assert dtype != "float32" or error.max() < 0.02
+    noise = 0.02 if dtype == "bfloat16" else 5e-4  # which tips those ties
+    assert error.median() < noise
+    if dtype == "float32":
+        assert error.max() < 0.02
 
 
-@pytest.mark.whole_card
-@pytest.mark.skipif(not ON_GPU, reason="it needs a card")
-def test_a_cache_that_is_sized_by_a_trial_on_the_card(tmp_path):
+@pytest.mark.whole_gpu
+@pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
+def test_a_cache_that_is_sized_by_a_trial_on_the_gpu(tmp_path):
     oracle = write_hybrid(tmp_path, "tiny-glm5-next", **DIVISIBLE_GLM)
     with LLM(tmp_path, backend="triton", dtype="float32", max_model_len=256) as llm:
         assert torch.cat(logprob_errors(llm, oracle, PROMPT[:45], 5)).max() < 1e-4
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
 def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge, dtype):
     if torch.cuda.device_count() == 1:
-        pytest.skip("it needs two cards")
+        pytest.skip("it needs two GPUs")
     oracle = write_hybrid(tmp_path, "tiny-glm5-next", dtype=getattr(torch, dtype), **DIVISIBLE_GLM)
     layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     layout["skip_kernel_check"] = not ON_GPU
@@ -94,19 +94,19 @@ def test_a_tiny_glm_under_tensor_expert_and_context_parallelism(tmp_path, merge,
     assert error.max() < (1e-4 if dtype == "float32" else 0.02)
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 def test_a_pipeline_of_overlapping_steps(tiny_and_oracle):
     if torch.cuda.device_count() == 1:
-        pytest.skip("it needs two cards")
+        pytest.skip("it needs two GPUs")
     settings = {"backend": "triton", "dtype": "float32", "max_num_batched_tokens": 8}
     settings["skip_kernel_check"] = not ON_GPU
     with LLM(tiny_and_oracle[0], max_model_len=64, pipeline_parallel_size=2, **settings) as llm:
         assert torch.cat(logprob_errors(llm, tiny_and_oracle[1], PROMPT[:20], 6)).max() < 1e-4
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 def test_a_device_fault_costs_only_a_restart(tiny, tmp_path):
-    """A card reports a fault when the host next waits for it, which is for the sampled ids."""
+    """A GPU reports a fault when the host next waits for it, which is for the sampled ids."""
     flags = "--backend", "triton", "--dtype", "float32", "--enforce-eager", "--skip-kernel-check"
     body = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0, "ignore_eos": True}
     message = "CUDA error: an illegal memory access was encountered"

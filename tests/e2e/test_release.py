@@ -1,7 +1,7 @@
 """Programs that were written against the first release keep working.
 
-`surface.py` recorded what that release offered. Anything may be added, and nothing taken away.
-`test_batch.py` resumes a batch's output that the release wrote.
+`record_release.py` recorded what that release offered. Names may be added, and none removed.
+`cli/test_batch.py` resumes a batch's output that the release wrote.
 """
 
 import json

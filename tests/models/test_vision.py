@@ -1,4 +1,4 @@
-"""Images end to end: the towers against transformers, and the caches that pictures pass through."""
+"""Images end to end: the towers against transformers, and the caches that images pass through."""
 
 import base64
 import io
@@ -101,7 +101,7 @@ def test_a_processor_that_does_not_fit_the_tower_is_refused_at_the_start(glm, tm
         LLM(folder)
 
 
-def test_a_picture_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_another(glm):
+def test_an_image_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_another(glm):
     text = f"{'Look. ' * 20}{IMAGE_MARKERS}{' And now?' * 10}"
     same_size = noise_image(0, 280, 140), noise_image(1, 280, 140), noise_image(0, 140, 280)
     prompts = [image_prompt(text, image) for image in same_size]
@@ -124,7 +124,7 @@ def test_encoder_outputs_are_cached_by_content_within_a_bound(glm, monkeypatch):
         return encode(tower, ops, tile)
 
     monkeypatch.setattr(GlmTower, "encode", counting)
-    monkeypatch.setattr(images, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two pictures
+    monkeypatch.setattr(images, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two images
     worker = Worker(Settings(model="", max_num_batched_tokens=5), glm, lambda message: None)
     for index, shade in enumerate([1, 2, 1, 3, 1, 2]):
         pixels = bytes([shade]) * (112 * 112 * 3)

@@ -169,7 +169,8 @@ def step(batch):
     """Plans a step and pretends to run it."""
     plan = batch.plan()
     for each, _, end in plan.chunks:
-        each.tokens.extend([9] * (end == len(each.tokens)))
+        if end == len(each.tokens):
+            each.tokens.append(9)
         if each.finish_reason():
             batch.remove(each.request.id)
     return shapes(plan)

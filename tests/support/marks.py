@@ -4,7 +4,7 @@ import pytest
 
 from support.kernels.triton_backend import ON_GPU
 
-needs_fake_gpu = pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
+needs_fake_gpu = pytest.mark.skipif(ON_GPU, reason="it stands in for a GPU")
 
 
 def full(*values):

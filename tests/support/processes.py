@@ -20,7 +20,7 @@ def children(pid):
 
 
 def worker_pids(pid):
-    """Its children, without the one that vets grammars."""
+    """Returns the children of a front, except the one that checks grammars."""
     return [
         n for n in children(pid) if b"stoker.worker\0" in Path(f"/proc/{n}/cmdline").read_bytes()
     ]

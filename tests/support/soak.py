@@ -24,9 +24,11 @@ CONTEXT = 256
 PAGES = 40  # two and a half contexts
 ROOMY_BYTES = 1 << 28
 GROWTH_MIB = 8  # that still counts as flat
-COMPLETIONS, CHAT, RESPONSES, MESSAGES = PATHS = (
-    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
-)
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+PATHS = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
 WORDS = ["coal", "steam", "valve", "gauge", "piston", "boiler", "ash", "shovel"]
 OPTIONS = [
     {},

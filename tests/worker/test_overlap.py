@@ -166,7 +166,7 @@ def test_in_a_real_pipeline(models, monkeypatch, tmp_path, text):
     assert got == want and counts.preemptions
 
 
-def test_with_grammars_stop_strings_and_pictures(models, monkeypatch, tmp_path):
+def test_with_grammars_stop_strings_and_images(models, monkeypatch, tmp_path):
     base = replace(PARAMS[2], seed=1, logit_bias=dict.fromkeys(range(258, 263), -100))
     params = [
         replace(base, structured_outputs={"regex": "[a-z]{9}(, [a-z]{4})+"}),
@@ -236,7 +236,7 @@ def test_a_late_fault_in_a_long_prompt_is_not_blamed_on_its_neighbours(tiny, tmp
         assert restarts(server) == 3
 
 
-def test_a_fault_on_another_ranks_card_is_found_while_rank_0_waits_for_it(tiny, tmp_path):
+def test_a_fault_on_another_ranks_gpu_is_found_while_rank_0_waits_for_it(tiny, tmp_path):
     body = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0, "ignore_eos": True}
     Faults(tmp_path).at_start(actions.behave_like_a_gpu)
     with serve_faulty(tiny, tmp_path, "-tp", "2", "--step-timeout", "30") as server:
@@ -252,7 +252,7 @@ def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
     models, monkeypatch, interruption
 ):
     def submit(index):
-        tile = ImageTile(1, 16, 112, 112, bytes(112 * 112 * 3), b"picture")
+        tile = ImageTile(1, 16, 112, 112, bytes(112 * 112 * 3), b"image")
         worker.handle(Submit(Request(index, [9] * 96, 96, PARAMS[0], 0, [], image_tiles=[tile])))
 
     worker = overlapping(start_worker(models / "glm"))

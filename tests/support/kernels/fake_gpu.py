@@ -1,6 +1,6 @@
 """A stand-in for torch.cuda and Triton's driver, so that `Gpu` itself runs without a GPU.
 
-Kernels are interpreted. A graph is what it is on a card: a fixed list of launches, with the
+Kernels are interpreted. A graph is what it is on a GPU: a fixed list of launches, with the
 addresses and numbers that they had when they were captured.
 """
 
@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from stoker.ops.triton.devices import gpu as card
+from stoker.ops.triton.devices import gpu as gpu_device
 from stoker.ops.triton.devices.interpreter import Interpreter
 from stoker.ops.triton.kernel import Variant
 from stoker.worker.startup import gpu
@@ -37,14 +37,14 @@ class TorchCalls(TorchDispatchMode):
 
 
 class Graph:
-    def __init__(self, pretended):
-        self.launches, self._pretended = [], pretended
-        pretended.graphs.add(self)
+    def __init__(self, fake_gpu):
+        self.launches, self._fake_gpu = [], fake_gpu
+        fake_gpu.graphs.add(self)
 
     def replay(self):
-        self._pretended.replays += 1
+        self._fake_gpu.replays += 1
         for launch in self.launches:
-            self._pretended.run(*launch)
+            self._fake_gpu.run(*launch)
 
 
 class FakeGpu:
@@ -93,8 +93,8 @@ class FakeGpu:
             utils=SimpleNamespace(get_device_properties=lambda index: limits),
             launcher_cls=lambda *_: self.launcher_threads.add(threading.current_thread().name),
         )
-        monkeypatch.setattr(card, "torch", stand_in)
-        monkeypatch.setattr(card, "driver", SimpleNamespace(active=driver))
+        monkeypatch.setattr(gpu_device, "torch", stand_in)
+        monkeypatch.setattr(gpu_device, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(gpu, "knobs", SimpleNamespace(runtime=SimpleNamespace(interpret=False)))
         monkeypatch.setattr(Variant, "compile", lambda variant, hardware: self._compile(variant))
 

@@ -27,7 +27,8 @@ def random_request(chance, index, earlier):
 def advance(worker, heard):
     for output in worker.run(worker.scheduler.plan()).outputs:
         heard[output.id] += [*output.prompt_scores, *zip(output.tokens, output.scores, strict=True)]
-        heard[output.id] += [output.finish_reason] * bool(output.finish_reason)
+        if output.finish_reason:
+            heard[output.id].append(output.finish_reason)
 
 
 class RandomRequests:

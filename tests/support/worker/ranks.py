@@ -34,11 +34,11 @@ def ranks_in_threads(folder, **changes):
     with tempfile.TemporaryDirectory() as private, ThreadPoolExecutor(settings.ranks) as threads:
 
         def start(rank):
-            crew = ControlChannel(RankInfo(rank, f"{private}/crew", b"key"), settings.ranks)
-            worker = Worker(settings, folder, lambda message: None, crew)
+            control = ControlChannel(RankInfo(rank, f"{private}/control", b"key"), settings.ranks)
+            worker = Worker(settings, folder, lambda message: None, control)
             if rank:
                 threads.submit(worker.stage.follow)
-            return worker, crew
+            return worker, control
 
         started = list(threads.map(start, range(settings.ranks)))
         try:

@@ -29,14 +29,14 @@ def test_mtp_with_mixed_drafts_gives_the_twins_tokens(monkeypatch, tmp_path, nam
     wanted = requests(13, tokens=7)
     want = generate(start_on_triton(tmp_path, backend="torch", **sizes)[0], wanted)
 
-    pretended = None if ON_GPU else FakeGpu(monkeypatch, total=2 * GIB)
+    fake_gpu = None if ON_GPU else FakeGpu(monkeypatch, total=2 * GIB)
     rehearsed, rehearse = [], gpu.rehearse
     monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     config = {"method": "mtp", "num_speculative_tokens": 3, "enable_adaptive_verification": False}
     worker, _ = start_on_triton(tmp_path, speculative_config=config, **sizes)
-    if pretended:
-        pretended.running = True
+    if fake_gpu:
+        fake_gpu.running = True
     tokens = want[:, 0].int().tolist()
     tokens[2] += 1  # so the first draft is right, then wrong
     force_drafts(worker, {13: tokens}, 1)
@@ -45,16 +45,17 @@ def test_mtp_with_mixed_drafts_gives_the_twins_tokens(monkeypatch, tmp_path, nam
 
     assert (generate(worker, wanted) - want).abs().max() < 1e-4
     assert any(run.end - run.start > 1 for run in replayed)
-    assert not pretended or {*pretended.compiled} == {*rehearsed[0].variants}
+    if fake_gpu:
+        assert {*fake_gpu.compiled} == {*rehearsed[0].variants}
 
 
-@pytest.mark.skipif(ON_GPU, reason="it stands in for a card")
+@pytest.mark.skipif(ON_GPU, reason="it stands in for a GPU")
 @pytest.mark.parametrize("method", ["ngram", "mtp", "draft_model"])
 def test_drafts_are_rehearsed_and_share_the_measured_cache(monkeypatch, tiny, tmp_path, method):
     """Capturing launches every step that speculation has, and here no kernel is run."""
     write_with_mtp(tmp_path, "tiny-glm5-next", **TWO_LAYERS["tiny-glm5-next"])
     (tmp_path / "processor_config.json").write_text('{"image_processor": {"max_image_tokens": 20}}')
-    pretended = FakeGpu(monkeypatch, total=2 * GIB)
+    fake_gpu = FakeGpu(monkeypatch, total=2 * GIB)
     rehearsed, rehearse = [], gpu.rehearse
     monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
@@ -62,7 +63,7 @@ def test_drafts_are_rehearsed_and_share_the_measured_cache(monkeypatch, tiny, tm
     config |= {"model": str(tiny)} if method == "draft_model" else {}
     worker, plan = start_on_triton(tmp_path, speculative_config=config, max_num_batched_tokens=40)
 
-    assert {*pretended.compiled} == {*rehearsed[0].variants}
+    assert {*fake_gpu.compiled} == {*rehearsed[0].variants}
     assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
     for stage in filter(None, (worker.stage, worker.stage.drafter)):
         assert {*map(len, stage.states._buffers)} == {worker.scheduler.pool.size} != {plan.pages}

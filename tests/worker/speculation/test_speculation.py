@@ -205,7 +205,8 @@ def test_an_mtp_layer_that_a_quantiser_saved_in_a_file_of_its_own(models, tmp_pa
     layer = {name: tensor for name, tensor in stored.items() if name.startswith("mtp.")}
     edit_tensors(folder, dict.fromkeys(layer))
     save_file(layer, folder / "model_mtp.safetensors")
-    files = {name: f"model{'_mtp' * (name in layer)}.safetensors" for name in stored}
+    files = dict.fromkeys(stored, "model.safetensors")
+    files |= dict.fromkeys(layer, "model_mtp.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     assert (first_guess(folder) == first_guess(models / "qwen")).all()
 

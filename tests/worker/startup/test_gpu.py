@@ -15,7 +15,7 @@ from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
 from stoker.models.config import read_config
 from stoker.ops.triton.backend import buckets
-from stoker.ops.triton.devices import gpu as card
+from stoker.ops.triton.devices import gpu as gpu_device
 from stoker.weights.checkpoint import StoredTensor
 from stoker.worker.loop import Worker
 from stoker.worker.startup import backends
@@ -39,10 +39,10 @@ def hybrids(tmp_path_factory):
 
 @needs_fake_gpu
 def test_enforce_eager_captures_nothing(monkeypatch, tiny):
-    pretended = FakeGpu(monkeypatch)
+    fake_gpu = FakeGpu(monkeypatch)
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     start_on_triton(tiny, enforce_eager=True, kv_cache_memory_bytes=1 << 20)
-    assert pretended.compiled and not pretended.pools
+    assert fake_gpu.compiled and not fake_gpu.pools
 
 
 class StopAtCapacity(Exception):
@@ -63,7 +63,7 @@ def planned(folder, **changes):
 
 
 @needs_fake_gpu
-def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
+def test_the_cache_fills_the_stated_share_of_the_gpu(monkeypatch, hybrids):
     FakeGpu(monkeypatch, total=10 * GIB, used=GIB // 2)
     folder, sizes = hybrids / "tiny-glm5-next", {"max_num_batched_tokens": 2}
     (folder / "processor_config.json").write_text('{"image_processor": {"max_image_tokens": 2000}}')
@@ -76,13 +76,13 @@ def test_the_cache_fills_the_stated_share_of_the_card(monkeypatch, hybrids):
     assert usual.cache_bytes - planned(folder, **sizes).cache_bytes > (256 << 20) + 8 * patches
 
 
-def costly_steps(monkeypatch, pretended, *, kept, passing):
-    """A step of 1,030 rows takes memory that only the card can report."""
-    body, used = Stage._body, pretended.used
+def costly_steps(monkeypatch, fake_gpu, *, kept, passing):
+    """A step of 1,030 rows takes memory that only the GPU can report."""
+    body, used = Stage._body, fake_gpu.used
 
     def run(stage, rows):
         if rows == 1030 and stage.ops.device.name == "Pretended":
-            pretended.used, pretended.spike = used + kept, passing
+            fake_gpu.used, fake_gpu.spike = used + kept, passing
         body(stage, rows)
 
     monkeypatch.setattr(Stage, "_body", run)
@@ -90,9 +90,9 @@ def costly_steps(monkeypatch, pretended, *, kept, passing):
 
 
 @needs_fake_gpu
-def test_the_cache_gets_what_the_card_reports_after_the_largest_step(monkeypatch, tiny):
-    pretended = FakeGpu(monkeypatch, total=2 * GIB, used=GIB // 8)
-    costly_steps(monkeypatch, pretended, kept=GIB // 4, passing=GIB // 16)
+def test_the_cache_gets_what_the_gpu_reports_after_the_largest_step(monkeypatch, tiny):
+    fake_gpu = FakeGpu(monkeypatch, total=2 * GIB, used=GIB // 8)
+    costly_steps(monkeypatch, fake_gpu, kept=GIB // 4, passing=GIB // 16)
     worker, plan = start_on_triton(tiny, max_num_batched_tokens=1030, gpu_memory_utilization=0.5)
     held = worker.stage.states._buffers
     spare = GIB - GIB // 8 - GIB // 4 - GIB // 16 - UNTRIED_BYTES
@@ -101,9 +101,9 @@ def test_the_cache_gets_what_the_card_reports_after_the_largest_step(monkeypatch
 
 
 @needs_fake_gpu
-def test_a_card_that_proves_too_full_for_the_context_says_what_fits(monkeypatch, tiny):
-    pretended = FakeGpu(monkeypatch)
-    costly_steps(monkeypatch, pretended, kept=GIB - UNTRIED_BYTES - (40 << 10), passing=0)
+def test_a_gpu_that_proves_too_full_for_the_context_says_what_fits(monkeypatch, tiny):
+    fake_gpu = FakeGpu(monkeypatch)
+    costly_steps(monkeypatch, fake_gpu, kept=GIB - UNTRIED_BYTES - (40 << 10), passing=0)
     with pytest.raises(StartupError, match=r"leaves 40.0 KiB .* --max-model-len \d\d,"):
         start_on_triton(
             tiny, max_num_batched_tokens=1030, gpu_memory_utilization=1, max_model_len=512
@@ -122,13 +122,13 @@ def test_the_front_takes_the_measured_cache_for_its_metrics_and_restarts(monkeyp
 
 @needs_fake_gpu
 def test_the_trial_holds_every_graph_of_the_default_step_while_it_measures(monkeypatch, tiny):
-    pretended = FakeGpu(monkeypatch, total=2 * GIB)
+    fake_gpu = FakeGpu(monkeypatch, total=2 * GIB)
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
-    pretended.graph_bytes = 1 << 20
+    fake_gpu.graph_bytes = 1 << 20
     worker, _ = start_on_triton(tiny, gpu_memory_utilization=0.5)
     assert len(worker.stage.model.hidden.value) == 2048
     graphs = 2 * len(buckets(2048)) + len(buckets(32))  # the embedding, the layers and the head
-    spare = GIB - graphs * pretended.graph_bytes - UNTRIED_BYTES
+    spare = GIB - graphs * fake_gpu.graph_bytes - UNTRIED_BYTES
     assert sum(each.nbytes for each in worker.stage.states._buffers) == pytest.approx(spare, 1e-4)
     assert len(start_on_triton(tiny, backend="native")[0].stage.model.hidden.value) == 512
 
@@ -168,10 +168,10 @@ def test_a_kernel_that_does_not_fit_stops_the_start(monkeypatch, tiny, kernel, b
     def refuse(variant, hardware):
         if variant.kernel.name == kernel:
             raise StartupError(f"{variant} needs more shared memory")
-        return pretended._compile(variant)
+        return fake_gpu._compile(variant)
 
-    pretended = FakeGpu(monkeypatch)
-    monkeypatch.setattr(card.Variant, "compile", refuse)
+    fake_gpu = FakeGpu(monkeypatch)
+    monkeypatch.setattr(gpu_device.Variant, "compile", refuse)
     with pytest.raises(StartupError, match="needs more shared memory"):
         begin(tiny, max_num_batched_tokens=1, kv_cache_memory_bytes=1 << 20)
 
@@ -188,7 +188,7 @@ def test_asking_for_triton_without_a_gpu(tiny):
 def test_the_default_backend_says_why_it_passes_over_a_gpu(monkeypatch, tiny, tmp_path):
     assert start_on_triton(tiny, backend="auto")[1].why_no_gpu is None
     FakeGpu(monkeypatch, count=0)
-    card.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old"))
+    gpu_device.torch.cuda.init = Mock(side_effect=RuntimeError("The NVIDIA driver is too old"))
     monkeypatch.setattr(backends, "DRIVERS", [tmp_path])
     plan = start_on_triton(tiny, backend="auto")[1]
     assert plan.backend.startswith("native") and "driver is too old" in plan.why_no_gpu

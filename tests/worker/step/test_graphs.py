@@ -11,7 +11,7 @@ from stoker.models.assemble import language_model, vision_tower
 from stoker.models.config import read_config
 from stoker.ops.backend import Draw
 from stoker.ops.triton.backend import TritonOps
-from stoker.ops.triton.devices import gpu as card
+from stoker.ops.triton.devices import gpu as gpu_device
 from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware
 from stoker.parallel.control import ControlChannel
@@ -40,7 +40,7 @@ class Trace(DryRunDevice):
     """Notes all that a graph would fix: each launch's grid, numbers, addresses and shapes."""
 
     def __init__(self):
-        super().__init__(Hardware(card.GPUTarget("cuda", 120, 32), 188, 99 << 10))
+        super().__init__(Hardware(gpu_device.GPUTarget("cuda", 120, 32), 188, 99 << 10))
         self.launches = []
 
     def run(self, kernel, grid, values, warps, stages):
@@ -86,9 +86,9 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
     assert launches((300, 301), (32, 50)) == launches((0, 32))
 
 
-def pictured():
+def image_request():
     (request,) = requests(9, tokens=1)
-    request.image_tiles = [ImageTile(2, 6, 56, 84, bytes(range(168)) * 84, b"picture")]
+    request.image_tiles = [ImageTile(2, 6, 56, 84, bytes(range(168)) * 84, b"image")]
     return request
 
 
@@ -101,22 +101,23 @@ def pictured():
 def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
     monkeypatch, tiny, hybrids, name, lengths, tokens
 ):
-    pretended, folder = FakeGpu(monkeypatch, total=2 * GIB), hybrids / name if name else tiny
-    monkeypatch.setattr(card, "PINNED_BYTES", 1000)
+    fake_gpu, folder = FakeGpu(monkeypatch, total=2 * GIB), hybrids / name if name else tiny
+    monkeypatch.setattr(gpu_device, "PINNED_BYTES", 1000)
     rehearsed, rehearse = [], gpu.rehearse
     monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     sizes = {"max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
     worker, _ = start_on_triton(folder, **sizes)
-    pretended.running, wanted = True, requests(*lengths, tokens=tokens)
-    wanted += [pictured()] * (name == "tiny-glm5-next")
+    fake_gpu.running, wanted = True, requests(*lengths, tokens=tokens)
+    if name == "tiny-glm5-next":
+        wanted.append(image_request())
 
     got = generate(worker, wanted)
     want = generate(start_on_triton(folder, backend="native", **sizes)[0], wanted)
     torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
-    assert pretended.replays > 3 * tokens and len(pretended.pools) == 1
-    assert {*pretended.compiled} == {*rehearsed[0].variants}
-    assert {name.partition("_")[0] for name in pretended.launcher_threads} == {"stoker-compiler"}
+    assert fake_gpu.replays > 3 * tokens and len(fake_gpu.pools) == 1
+    assert {*fake_gpu.compiled} == {*rehearsed[0].variants}
+    assert {name.partition("_")[0] for name in fake_gpu.launcher_threads} == {"stoker-compiler"}
     assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
 
 
@@ -142,7 +143,7 @@ class Queue(DryRunDevice):
     """Counts the steps that are queued behind each result that the host waits for."""
 
     def __init__(self):
-        super().__init__(Hardware(card.GPUTarget("cuda", 120, 32), 188, 99 << 10))
+        super().__init__(Hardware(gpu_device.GPUTarget("cuda", 120, 32), 188, 99 << 10))
         self.steps, self.behind = 0, []
 
     def count_step(self):
@@ -173,11 +174,11 @@ def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, h
 
 
 @needs_fake_gpu
-def test_the_host_stays_within_a_step_of_the_card_during_a_long_prompt(monkeypatch, tiny):
-    pretended = FakeGpu(monkeypatch)
+def test_the_host_stays_within_a_step_of_the_gpu_during_a_long_prompt(monkeypatch, tiny):
+    fake_gpu = FakeGpu(monkeypatch)
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     worker, _ = start_on_triton(tiny, max_num_batched_tokens=4, kv_cache_memory_bytes=1 << 20)
     worker.scheduler.add(Sequence(requests(40, tokens=1)[0]))
     for _ in range(3):
         worker.run(worker.scheduler.plan())
-    assert pretended.events == [True, True, False]
+    assert fake_gpu.events == [True, True, False]
