@@ -22,7 +22,8 @@ from stoker.contract.settings import Settings
 from stoker.engine.prepare.defaults import end_tokens
 from stoker.engine.prepare.prompts import PromptChecker
 from stoker.media import tiles
-from stoker.media.images import SourceImage, data_url_bytes
+from stoker.media.fetch import data_url_bytes
+from stoker.media.images import SourceImage
 from stoker.media.processor import Vision
 from stoker.text.chat.template import ChatTemplate
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -183,7 +184,7 @@ def test_a_photo_resized_by_colours_equals_one_resized_whole(monkeypatch, orient
 def test_a_repeated_photo_is_decoded_once_and_plain_ones_are_held_compressed(glm, monkeypatch):
     decoded, resized = [], SourceImage.resized
     monkeypatch.setattr(SourceImage, "resized", lambda *args: decoded.append(1) or resized(*args))
-    monkeypatch.setattr(tiles, "PLAIN_BYTES", 3 * 280 * 280)
+    monkeypatch.setattr(tiles, "MAX_UNCOMPRESSED_BYTES", 3 * 280 * 280)
     red, blue = (PIL.Image.new("RGB", (280, 280), colour) for colour in ("red", "blue"))
     shown = [red, blue, noise(280, 280), blue, red]
     made = Front(glm).ask(*map(part, shown)).image_tiles

@@ -1,4 +1,4 @@
-"""Turns a prompt's photos into inputs of the vision tower, within the server's budgets."""
+"""Decodes a prompt's images into tiles for the vision tower, within the server's memory budgets."""
 
 import zlib
 from hashlib import blake2b
@@ -14,50 +14,68 @@ from stoker.media.tiling import Tiling
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# A small file can stand for a large, plain image. So past this many bytes of pixels, a prompt's
-# further pictures are kept compressed, and the worker expands one at a time.
-PLAIN_BYTES = 16 << 20
+# A small file can decode to a large image of one colour. So once a prompt has this many bytes of
+# pixels, its further tiles are kept compressed, and the worker expands one at a time.
+MAX_UNCOMPRESSED_BYTES = 16 << 20
 
-_WORK_PER_PIXEL = 12  # bytes: the decoded image, its RGB form and the resized one
-_LEAST_WORK_BYTES = 32 << 20  # since some models enlarge a small photo
+_WORK_BYTES_PER_PIXEL = 12  # for the decoded image, its RGB form and the resized one
+_MIN_WORK_BYTES = 32 << 20  # since some models enlarge a small image
 _SAMPLE_BYTES = 1 << 18
 
 
 class PictureMaker:
-    """Serves one prompt. A file that the prompt shows again is decoded and held only once."""
+    """Makes the tiles of one prompt. An image that it shows twice is decoded and held only once.
 
-    def __init__(self, tiling: Tiling, room: Budget) -> None:
-        self._tiling, self._room = tiling, room
-        self._made: dict[bytes | int, list[ImageTile]] = {}
+    The working memory for decoding is borrowed from `budget`.
+    """
+
+    def __init__(self, tiling: Tiling, budget: Budget) -> None:
+        self._tiling = tiling
+        self._budget = budget
+        self._tiles_by_source: dict[bytes | int, list[ImageTile]] = {}
         self._kept_bytes = 0
 
-    def image_tiles(self, photo: SourceImage, runs: list[tuple[int, int]]) -> list[ImageTile]:
-        """`runs` has the first position and the length of each tile's placeholders."""
-        key = photo.source if isinstance(photo.source, bytes) else id(photo.source)
-        if key not in self._made:
-            work = max(_LEAST_WORK_BYTES, _WORK_PER_PIXEL * photo.width * photo.height)
-            with borrowed(self._room, work):
-                self._made[key] = [self._unplaced(tile) for tile in self._tiling.tiles(photo)]
-            size = sum(len(each.pixels) for each in self._made[key])
-            self._kept_bytes += size
-            keep(size, "images", "messages")
+    def image_tiles(self, image: SourceImage, runs: list[tuple[int, int]]) -> list[ImageTile]:
+        """Returns the image's tiles. `runs` has the start and length of each one's placeholders."""
+        key = image.source if isinstance(image.source, bytes) else id(image.source)
+        if key not in self._tiles_by_source:
+            self._tiles_by_source[key] = self._decode(image)
         return [
             replace(tile, start=start, tokens=length)
-            for (start, length), tile in zip(runs, self._made[key], strict=True)
+            for (start, length), tile in zip(runs, self._tiles_by_source[key], strict=True)
         ]
 
-    def _unplaced(self, image: "Image") -> ImageTile:
-        pixels = image.tobytes()
-        digest = blake2b(b"%d %d " % image.size, digest_size=16)
+    def _decode(self, image: SourceImage) -> list[ImageTile]:
+        work_bytes = max(_MIN_WORK_BYTES, _WORK_BYTES_PER_PIXEL * image.width * image.height)
+        with borrowed(self._budget, work_bytes):
+            tiles = [self._to_tile(part) for part in self._tiling.tiles(image)]
+        num_bytes = sum(len(tile.pixels) for tile in tiles)
+        self._kept_bytes += num_bytes
+        keep(num_bytes, "images", "messages")
+        return tiles
+
+    def _to_tile(self, part: "Image") -> ImageTile:
+        """Returns a tile that has no place in the prompt yet."""
+        pixels = part.tobytes()
+        digest = blake2b(b"%d %d " % part.size, digest_size=16)
         digest.update(pixels)
-        tile = ImageTile(0, 0, image.height, image.width, pixels, digest.digest())
-        return _compressed(tile) if self._kept_bytes + len(pixels) > PLAIN_BYTES else tile
+        tile = ImageTile(
+            start=0,
+            tokens=0,
+            height=part.height,
+            width=part.width,
+            pixels=pixels,
+            digest=digest.digest(),
+        )
+        if self._kept_bytes + len(pixels) > MAX_UNCOMPRESSED_BYTES:
+            return _compress_if_worthwhile(tile)
+        return tile
 
 
-def _compressed(tile: ImageTile) -> ImageTile:
-    """A photograph gains too little for the time, which a sample of its middle shows."""
+def _compress_if_worthwhile(tile: ImageTile) -> ImageTile:
+    """Compresses the tile if that halves a sample of it. A camera's image would gain too little."""
     middle = len(tile.pixels) // 2
     sample = tile.pixels[middle : middle + _SAMPLE_BYTES]
-    if len(zlib.compress(sample, 1)) > len(sample) // 2:
+    if len(zlib.compress(sample, level=1)) > len(sample) // 2:
         return tile
-    return replace(tile, pixels=zlib.compress(tile.pixels, 1), compressed=True)
+    return replace(tile, pixels=zlib.compress(tile.pixels, level=1), compressed=True)

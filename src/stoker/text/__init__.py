@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Chat templates, grammars and reply parsers, and the tool and reasoning formats they share."""

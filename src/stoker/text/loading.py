@@ -1,4 +1,4 @@
-"""Opens the parts of a model that the front owns."""
+"""Opens the parts of a model that the front owns: tokenizer, image processor and chat template."""
 
 from msgspec.structs import replace
 
@@ -6,22 +6,22 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.media.processor import Vision
 from stoker.text.chat.template import ChatTemplate
-from stoker.text.formats import Formats
+from stoker.text.format_selection import Formats
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
 def open_text(files: ModelFiles, settings: Settings) -> tuple[Tokenizer, Vision, ChatTemplate]:
-    """Refuses a broken file, a broken template and an unknown parser."""
+    """Raises `StartupError` for a broken file, a broken template or an unknown parser."""
     tokenizer = Tokenizer(files.tokenizer_folder)
     vision = Vision(files, tokenizer, settings)
     return tokenizer, vision, ChatTemplate(files.tokenizer_folder, tokenizer, vision, settings)
 
 
 def check_text_settings(files: ModelFiles, settings: Settings) -> None:
-    """What `open_text` would refuse in the settings, for a config that has no tokenizer with it."""
+    """Raises what `open_text` would for the settings, for a model that has only its config."""
     tokenizer = Tokenizer(None)
     vision = Vision(files, tokenizer, replace(settings, language_model_only=True))
     if settings.chat_template is None:
-        Formats(settings, "")
+        Formats(settings, template="")
     else:
         ChatTemplate(files.folder, tokenizer, vision, settings)

@@ -1,289 +1,182 @@
-"""What the parser and the grammars need to know about JSON and its schemas."""
+"""Reads JSON schemas: their types, their subschemas and their local references.
 
-import json
+Schemas come from requests, so a value that should be a schema may be anything, and is typed `Any`.
+"""
+
 import re
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 from urllib.parse import unquote
 
 from stoker.contract.errors import short_repr
 
 Schema = dict[str, Any]
 
-# The time that llguidance takes over one token grows with the square of this.
-MAX_OPTIONAL_PROPERTIES = 2000
+# These keywords describe a value and do not restrict it.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+COMBINATORS = ("anyOf", "oneOf", "allOf")
+# The values of these keywords are a mapping of names to schemas, a list of schemas, and a schema.
+SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LIST_KEYWORDS = (*COMBINATORS, "prefixItems")
+_SCHEMA_KEYWORDS = (
+    "items",
+    "additionalProperties",
+    "additionalItems",
+    "contains",
+    "not",
+    "propertyNames",
+)
 
-_TYPE_NAMES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
-_TYPE_ALIASES = {
-    alias: name
-    for name, aliases in {
-        "string": "str text char varchar enum",
-        "integer": "int uint long short unsigned bigint",
-        "number": "float double decimal",
-        "boolean": "bool",
-        "array": "list arr arraylist tuple set sequence",
-        "object": "dict dictionary map hashmap mapping",
-        "null": "none nonetype",
-    }.items()
-    for alias in (name, *aliases.split())
+# A schema that has no other keywords than these means the same as the one that it refers to.
+_PURE_REFERENCE = {"$ref", "$defs", "definitions", "$schema", "title", "description", "default"}
+_MAX_REFERENCE_HOPS = 32  # references may form a loop
+_LOCAL_REFERENCE = re.compile("#(/|$)")
+
+_JSON_TYPE_OF_CLASS: dict[type, str] = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
 }
-_TYPE_WORD = re.compile(r"[^a-z]")  # ends the word in `int64`, `list[str]` or `str, optional`
-HOLDS_ONE = ("items", "additionalProperties", "additionalItems", "contains", "not", "propertyNames")
-HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
-HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_NULL_FOR_EMPTY = ("properties", "required")  # as Go writes an empty map or list
-_PLAIN_OBJECT = {"properties", "required"}
-# The formats that llguidance enforces. It refuses the others, which only annotate.
-_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()
+_ALIASES_OF_JSON_TYPE = {
+    "string": ("str", "text", "char", "varchar", "enum"),
+    "integer": ("int", "uint", "long", "short", "unsigned", "bigint"),
+    "number": ("float", "double", "decimal"),
+    "boolean": ("bool",),
+    "array": ("list", "arr", "arraylist", "tuple", "set", "sequence"),
+    "object": ("dict", "dictionary", "map", "hashmap", "mapping"),
+    "null": ("none", "nonetype"),
+}
+_JSON_TYPE_OF_ALIAS = {
+    alias: name for name, aliases in _ALIASES_OF_JSON_TYPE.items() for alias in (name, *aliases)
+}
+_OPTIONAL_TYPE = re.compile(r"optional\[([^|]*)\]|([^|]*)\| ?none")
+_NOT_A_LETTER = re.compile(r"[^a-z]")
 
 
-class Tool(NamedTuple):
-    name: str
-    parameters: Schema
-    strict: bool = False  # its arguments must fit `parameters` exactly, or the request is refused
-    forced: bool = False  # the reply must be a call, whose arguments fit as far as is possible
-
-    @property
-    def enforced(self) -> bool:
-        """Whether a grammar holds its arguments to `parameters`."""
-        return self.strict or self.forced
-
-    def listed_keys(self) -> set[str]:
-        """The names of the arguments that the schema lists."""
-        return {key for properties in self.property_maps() for key in properties}
-
-    def required_keys(self) -> set[str]:
-        schema = resolved(self.parameters, self.parameters)
-        required = listed(schema.get("required")) if isinstance(schema, dict) else []
-        return {key for key in required if isinstance(key, str)}
-
-    def lists(self, key: str) -> bool:
-        return any(key in properties for properties in self.property_maps())
-
-    def takes(self, key: str) -> bool:
-        """Whether the schema lists this argument, or lists none, or says that it takes others."""
-        others = self.parameters.get("additionalProperties", not any(self.property_maps()))
-        return self.lists(key) or others is not False
-
-    def key_for(self, written: str) -> str:
-        """A key as the model wrote it, without padding, or quotes around a listed name."""
-        spellings = (written, written.strip(), written.strip().strip("\"'"))
-        return next(filter(self.lists, spellings), written.strip())
-
-    def schema_of(self, key: str) -> Any:
-        for properties in self.property_maps():
-            if key in properties:
-                return properties[key]
-        return self.parameters.get("additionalProperties", True)
-
-    def types_of(self, key: str) -> set[str]:
-        """The JSON types that an argument may have; none if the schema does not say."""
-        types: set[str] = set()
-        for each in _branches(self.schema_of(key), self.parameters):
-            stated = each.get("type")
-            types |= {json_type for name in listed(stated) for json_type in json_types(name)}
-            if stated is None:
-                values = [each["const"]] if "const" in each else listed(each.get("enum"))
-                types |= {type_name(value) for value in values}
-            elif each.get("nullable") is True:
-                types.add("null")
-        return types
-
-    def property_maps(self) -> Iterator[Schema]:
-        """The `properties` of the parameters, and of each schema that they combine."""
-        for each in _branches(self.parameters, self.parameters):
-            if isinstance(properties := each.get("properties"), dict):
-                yield properties
+def as_list(value: Any) -> list[Any]:
+    """Returns the values of a keyword that may be absent, a single value or a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def json_types(stated: Any) -> list[str]:
-    """The JSON types that a `type` stands for, also as Python, Java or SQL would write it.
+def required_names(schema: Schema) -> list[str]:
+    """Returns the names in the schema's own `required`, ignoring entries that are not strings."""
+    return [name for name in as_list(schema.get("required")) if isinstance(name, str)]
 
-    `any`, and a name that is not known, say nothing about the value and give no type.
+
+def json_type_of(value: Any) -> str:
+    return _JSON_TYPE_OF_CLASS[type(value)]
+
+
+def json_types_named(type_name: Any) -> list[str]:
+    """Returns the JSON types that a `type` stands for, also as Python, Java or SQL would write it.
+
+    `any` and unknown names say nothing about the value, and give an empty list.
     """
-    name = str(stated).strip().lower().removeprefix("typing.")
-    if optional := re.fullmatch(r"optional\[([^|]*)\]|([^|]*)\| ?none", name):
-        inner = _TYPE_ALIASES.get(_TYPE_WORD.split((optional[1] or optional[2] or "").strip())[0])
-        return [inner, "null"] if inner else []
-    known = _TYPE_ALIASES.get(_TYPE_WORD.split(name)[0])
-    return [known] if known else []
+    name = str(type_name).strip().lower().removeprefix("typing.")
+    optional = _OPTIONAL_TYPE.fullmatch(name)
+    if optional:
+        name = (optional[1] or optional[2] or "").strip()
+    # Only the first word counts, as in `int64`, `list[str]` or `str, optional`.
+    json_type = _JSON_TYPE_OF_ALIAS.get(_NOT_A_LETTER.split(name)[0])
+    if json_type is None:
+        return []
+    return [json_type, "null"] if optional else [json_type]
 
 
-def type_name(value: Any) -> str:
-    return _TYPE_NAMES[type(value)]
+def map_subschemas(schema: Schema, convert: Callable[[Any, str], Any], path: str = "") -> Schema:
+    """Returns a copy in which each direct subschema is `convert(subschema, its path)`.
+
+    `path` names the schema in errors. Raises `ValueError` if a keyword that should hold a list or a
+    mapping of schemas does not.
+    """
+    copy = {}
+    for keyword, value in schema.items():
+        here = f"{path}.{keyword}"
+        # Older drafts of JSON Schema give `items` a list, where newer ones have `prefixItems`.
+        if keyword in _SCHEMA_LIST_KEYWORDS or (keyword == "items" and isinstance(value, list)):
+            if not isinstance(value, list):
+                raise ValueError(f"{short_repr(here, 200)} must be a list of schemas")
+            value = [convert(item, f"{here}[{index}]") for index, item in enumerate(value)]
+        elif keyword in _SCHEMA_KEYWORDS:
+            value = convert(value, here)
+        elif keyword in SCHEMA_MAP_KEYWORDS:
+            if not isinstance(value, dict):
+                raise ValueError(f"{short_repr(here, 200)} must map names to schemas")
+            value = {name: convert(item, f"{here}.{name}") for name, item in value.items()}
+        copy[keyword] = value
+    return copy
 
 
-def parse_json(text: str) -> Any:
-    """Strict JSON that can be sent on: no NaN, and no half of a surrogate pair. Or `ValueError`."""
-    try:
-        written = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
-        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", written))
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+def nested_schemas(schema: Schema) -> list[Schema]:
+    """Returns the schema and its subschemas at every depth, apart from `true` and `false`."""
+    found = [schema]
+
+    def collect(subschema: Any, path: str) -> None:
+        if isinstance(subschema, dict):
+            found.append(subschema)
+
+    for parent in found:  # the list grows during the loop
+        map_subschemas(parent, collect)
+    return found
 
 
-def parse_arguments(text: str) -> dict[str, Any]:
-    """As much of a call's arguments as is an object, even if the call was cut short."""
-    for ending in ("", "}", '"}'):
-        try:
-            value = parse_json(text + ending)
-        except ValueError:
-            continue
-        return value if isinstance(value, dict) else {}
-    return {}
+def branches(schema: Any, root: Schema) -> Iterator[Schema]:
+    """Yields the schema and all that it refers to or combines. They all describe the same value."""
+    pending = [schema]
+    seen = set()
+    while pending:
+        branch = pending.pop()
+        if isinstance(branch, dict) and id(branch) not in seen:
+            seen.add(id(branch))
+            yield branch
+            pending.append(reference_target(branch, root))
+            for keyword in COMBINATORS:
+                pending += as_list(branch.get(keyword))
 
 
-def resolved(schema: Any, root: Schema) -> Any:
-    """What a schema that is only a local reference points to."""
-    for _ in range(32):  # references may form a loop
-        if not isinstance(schema, dict) or (target := target_of(schema, root)) is None:
+def is_local_reference(reference: Any) -> bool:
+    """Returns whether the value of a `$ref` points into the same document."""
+    return isinstance(reference, str) and bool(_LOCAL_REFERENCE.match(reference))
+
+
+def reference_path(schema: Schema) -> list[str] | None:
+    """Returns the keys from the root to the target of the schema's local `$ref`, if it has one."""
+    if not is_local_reference(schema.get("$ref")):
+        return None
+    keys = unquote(schema["$ref"]).split("/")[1:]
+    return [key.replace("~1", "/").replace("~0", "~") for key in keys]  # JSON Pointer's escapes
+
+
+def reference_target(schema: Schema, root: Schema) -> Any:
+    """Returns what the schema's local `$ref` points to, or None."""
+    path = reference_path(schema)
+    if path is None:
+        return None
+    target: Any = root
+    for key in path:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def dereference(schema: Any, root: Schema) -> Any:
+    """Follows local references for as long as the schema is nothing but a reference."""
+    for _ in range(_MAX_REFERENCE_HOPS):
+        if not isinstance(schema, dict) or not schema.keys() <= _PURE_REFERENCE:
             break
-        if {*schema} - {
-            "$ref",
-            "$defs",
-            "definitions",
-            "$schema",
-            "title",
-            "description",
-            "default",
-        }:
+        target = reference_target(schema, root)
+        if target is None:
             break
         schema = target
     return schema
 
 
-def checked(schema: Any, where: str, root: str = "#", *, aliases: bool = False) -> Any:
-    """A copy fit for llguidance, whose local references begin at `root`. Or `ValueError`.
-
-    With `aliases`, a type may have another language's name, as in tools' parameters.
-    """
-    if isinstance(schema, bool):
-        return schema
-    if not isinstance(schema, dict):
-        raise ValueError(f"{short_repr(where, 200)} must be a schema, not {short_repr(schema)}")
-    negated = schema.get("not")
-    if negated is True or (isinstance(negated, dict) and negated.keys() <= ANNOTATIONS):
-        return False  # this is Zod's way to say that no value fits
-    check = partial(checked, root=root, aliases=aliases)
-    copy = {}
-    for key, value in schema.items():
-        here = f"{where}.{key}"
-        if value is None and key in _NULL_FOR_EMPTY:
-            continue
-        if key in HOLDS_LIST or (key == "items" and isinstance(value, list)):
-            if not isinstance(value, list):
-                raise ValueError(f"{short_repr(here, 200)} must be a list of schemas")
-            value = [check(each, f"{here}[{index}]") for index, each in enumerate(value)]
-        elif key in HOLDS_ONE:
-            value = check(value, here)
-        elif key in HOLDS_NAMED:
-            if not isinstance(value, dict):
-                raise ValueError(f"{short_repr(here, 200)} must map names to schemas")
-            value = {name: check(each, f"{here}.{name}") for name, each in value.items()}
-        elif key == "$ref" and isinstance(value, str) and re.match("#(/|$)", value):
-            value = root + value[1:]
-        elif key == "type" and aliases:
-            if any(str(name).lower() == "any" for name in listed(value)):
-                continue
-            names = [each for name in listed(value) for each in json_types(name) or [name]]
-            value = names[0] if len(names) == 1 else names
-        elif _says_nothing(key, value) or (key == "$id" and root != "#"):
-            continue
-        # A discriminator says that the branches exclude one another, which llguidance can't prove.
-        copy["anyOf" if key == "oneOf" and "discriminator" in schema else key] = value
-    optional = len(copy.get("properties", ())) - len(listed(copy.get("required")))
-    if optional > MAX_OPTIONAL_PROPERTIES:
-        raise ValueError(
-            f"{short_repr(where, 150)} has over {MAX_OPTIONAL_PROPERTIES} optional properties"
-        )
-    return copy
-
-
-def referred_to(schema: Any, root: Schema) -> Schema:
-    """The named subschemas of `root` that a schema needs, or all of `root` if it needs more."""
-    needed: Schema = {}
-    waiting = [schema]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list):
-            waiting += value
-        elif isinstance(value, dict):
-            waiting += value.values()
-            match _steps(value):
-                case None:
-                    pass
-                case [holder, name, *_] if holder in HOLDS_NAMED and name in root.get(holder, ()):
-                    if name not in needed.setdefault(holder, {}):
-                        needed[holder][name] = root[holder][name]
-                        waiting.append(root[holder][name])
-                case _:
-                    return root
-    return needed
-
-
-def close_objects(schema: Schema) -> None:
-    """Keeps each object of a `checked` schema to the properties that it lists, unless it says
-    otherwise. Models invent more without end, and vLLM's default engine forbids them too.
-    """
-    found, merges = [schema], False
-    for each in found:
-        held = [each.get(key) for key in (*HOLDS_ONE, *HOLDS_LIST)]
-        held += [list(each.get(key, {}).values()) for key in HOLDS_NAMED]
-        found += [inner for value in held for inner in listed(value) if isinstance(inner, dict)]
-        parts = each.keys() & {"properties", "required", "$ref", "anyOf", "oneOf", "allOf"}
-        merges |= len(each.get("allOf", ())) > 1 or (len(parts) > 1 and parts != _PLAIN_OBJECT)
-    for each in () if merges else found:  # one part of a merge would forbid another's properties
-        properties, required = each.get("properties", {}), listed(each.get("required"))
-        plain = properties and not each.keys() & {"patternProperties", "minProperties"}
-        if plain and all(isinstance(name, str) and name in properties for name in required):
-            each.setdefault("additionalProperties", False)
-
-
-def _says_nothing(key: str, value: Any) -> bool:
-    """Whether this is a keyword that restricts no value, but that llguidance might refuse."""
-    return (
-        key in ("$schema", "discriminator")
-        or (key == "format" and value not in _FORMATS)
-        or (key, value) == ("uniqueItems", False)
-    )
-
-
-def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    """The schema, and all that it refers to or combines."""
-    waiting, seen = [schema], set()
-    while waiting:
-        if isinstance(each := waiting.pop(), dict) and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            waiting.append(target_of(each, root))
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += listed(each.get(keyword))
-
-
-def _steps(schema: Schema) -> list[str] | None:
-    """The names that lead from the root to a local reference's target."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or not re.match("#(/|$)", reference):
-        return None
-    return [
-        step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]
-    ]
-
-
-def target_of(schema: Schema, root: Schema) -> Any:
-    """What a schema's local reference points to, or None."""
-    if (steps := _steps(schema)) is None:
-        return None
-    target: Any = root
-    for name in steps:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        target = target.get(name) if isinstance(target, dict) else None
-    return target
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def without_annotations(schema: Schema) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if keyword not in ANNOTATIONS}

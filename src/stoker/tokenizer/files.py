@@ -25,23 +25,29 @@ class LoadedTokenizer(NamedTuple):
 
 
 class _AddedToken(msgspec.Struct):
+    """An added token as the JSON files describe it."""
+
     content: str
     special: bool = False
-    normalized: bool | None = None  # None: the library's default, which is true unless special
+    normalized: bool | None = None  # None leaves the library's default: true unless it is special
     single_word: bool = False
     lstrip: bool = False
     rstrip: bool = False
 
-    def make(self) -> tokenizers.AddedToken:
+    def to_backend(self) -> tokenizers.AddedToken:
         fields = msgspec.structs.asdict(self)
-        return tokenizers.AddedToken(**{k: v for k, v in fields.items() if v is not None})
+        if self.normalized is None:
+            del fields["normalized"]
+        return tokenizers.AddedToken(**fields)
 
 
 def empty_tokenizer() -> LoadedTokenizer:
-    return LoadedTokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), {}, {})
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    return LoadedTokenizer(backend, config={}, named_tokens={})
 
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
+    """Raises `StartupError` if one of the files is malformed."""
     path = folder / TOKENIZER_FILE
     text = read_text(path)
     try:
@@ -52,7 +58,7 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     backend = apply_class(backend, config, read_json(folder / CONFIG_FILE, optional=True))
     backend.no_truncation()
     backend.no_padding()
-    # The library caches words to save a sixth of the time, at about 10 MiB for each thread.
+    # The library's cache of words saves a sixth of the time, but takes about 10 MiB in each thread.
     if resize_cache := getattr(backend.model, "_resize_cache", None):
         resize_cache(0)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
@@ -62,7 +68,7 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
             "in vLLM, a special token that a message spells is that token."
         )
     try:
-        return LoadedTokenizer(backend, config, _add_tokens(backend, folder, config))
+        return LoadedTokenizer(backend, config, named_tokens=_add_tokens(backend, folder, config))
     except msgspec.ValidationError as error:
         raise StartupError(f"the added tokens of the tokenizer in {folder}: {error}") from None
 
@@ -70,70 +76,77 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
 def _add_tokens(
     backend: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
 ) -> dict[str, str]:
-    """Adds the tokens that only the files beside tokenizer.json list. Returns the named ones."""
-    is_older = "added_tokens_decoder" not in config
-    # Two older files count only where tokenizer_config.json has no such list, and then they win.
-    older = read_json(folder / "special_tokens_map.json", optional=True) if is_older else {}
-    named, unnamed = _special_tokens(config, older)
+    """Adds the tokens that only the files beside tokenizer.json list. Returns the named ones.
+
+    Two legacy files, special_tokens_map.json and added_tokens.json, count only if
+    tokenizer_config.json has no `added_tokens_decoder`. They then override that file.
+    """
+    is_legacy = "added_tokens_decoder" not in config
+    legacy_map = read_json(folder / "special_tokens_map.json", optional=True) if is_legacy else {}
+    named, unnamed = _special_tokens(config, legacy_map)
     special = [*named.values(), *unnamed]
-    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    if is_older:
-        contents = {token.content for token in special}
-        ids = msgspec.convert(
-            read_json(folder / "added_tokens.json", optional=True), dict[str, int]
-        )
+    existing = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    if is_legacy:
+        special_contents = {token.content for token in special}
+        added_ids = read_json(folder / "added_tokens.json", optional=True)
         listed = {
-            n: _AddedToken(text, text in contents) for text, n in ids.items() if text not in known
+            token_id: _AddedToken(content, special=content in special_contents)
+            for content, token_id in msgspec.convert(added_ids, dict[str, int]).items()
+            if content not in existing
         }
     else:
-        listed = _listed_tokens(folder, config)
-    names = {token.content for token in named.values()}
+        listed = _read_added_tokens_decoder(folder, config)
+
+    named_contents = {token.content for token in named.values()}
     for token in listed.values():
-        if token.content in names and not token.special:
+        if token.content in named_contents and not token.special:
+            # A named token is always special, but keeps the default of an ordinary one here.
             token.normalized = token.normalized is not False
             token.special = True
-    # A token that is there already keeps its id, and takes the flags that are listed.
-    wanted = [listed[token_id].make() for token_id in sorted(listed)]
-    changed = [token for token in wanted if _flags(token) != _flags(known.get(token.content))]
-    present = known.keys() | {token.content for token in wanted}
+
+    # A token that exists already keeps its id, and takes the flags that are listed.
+    wanted = [listed[token_id].to_backend() for token_id in sorted(listed)]
+    to_add = [token for token in wanted if _flags(token) != _flags(existing.get(token.content))]
+    present = existing.keys() | {token.content for token in wanted}
     missing = {token.content: token for token in special if token.content not in present}
-    if added := changed + [token.make() for token in missing.values()]:
-        backend.add_tokens(added)
+    to_add += [token.to_backend() for token in missing.values()]
+    if to_add:
+        backend.add_tokens(to_add)
     return {name: token.content for name, token in named.items()}
 
 
-def _listed_tokens(folder: Path, config: dict[str, Any]) -> dict[int, _AddedToken]:
+def _read_added_tokens_decoder(folder: Path, config: dict[str, Any]) -> dict[int, _AddedToken]:
     try:
-        stated = config["added_tokens_decoder"] or {}
-        return msgspec.convert(stated, dict[int, _AddedToken], str_keys=True)
+        entries = config["added_tokens_decoder"] or {}
+        return msgspec.convert(entries, dict[int, _AddedToken], str_keys=True)
     except msgspec.ValidationError as error:
         path = folder / "tokenizer_config.json"
         raise StartupError(f"{path}: added_tokens_decoder: {error}") from None
 
 
 def _special_tokens(
-    config: dict[str, Any], older: dict[str, Any]
+    config: dict[str, Any], legacy_map: dict[str, Any]
 ) -> tuple[dict[str, _AddedToken], list[_AddedToken]]:
-    """Those with names, and the rest. `extra_special_tokens` may be a list or a mapping."""
-    stated = dict.fromkeys(_USUAL_NAMES) | config | older
-    named = {name: value for name, value in stated.items() if name.endswith("_token")}
+    """Returns the special tokens that have names, such as `eos_token`, and those that have none."""
+    fields = dict.fromkeys(_USUAL_NAMES) | config | legacy_map
+    named = {name: value for name, value in fields.items() if name.endswith("_token")}
     unnamed: list[Any] = []
-    for fields in (config, older):
-        extra = fields.get("extra_special_tokens") or fields.get("additional_special_tokens")
+    for source in (config, legacy_map):
+        extra = source.get("extra_special_tokens") or source.get("additional_special_tokens")
         if isinstance(extra, dict):
             named |= extra
         elif isinstance(extra, list):
             unnamed += extra
-    tokens = {name: _special_token(value) for name, value in named.items()}
+    named_tokens = {name: _read_special_token(value) for name, value in named.items()}
     return (
-        {name: token for name, token in tokens.items() if token},
-        [token for token in map(_special_token, unnamed) if token],
+        {name: token for name, token in named_tokens.items() if token},
+        [token for token in map(_read_special_token, unnamed) if token],
     )
 
 
-def _special_token(stated: Any) -> _AddedToken | None:
-    """It is stored as a string or as an object. Anything else counts as unset."""
-    fields = stated if isinstance(stated, dict) else {"content": stated}
+def _read_special_token(value: Any) -> _AddedToken | None:
+    """Reads a token that is stored as a string or as an object. Anything else counts as unset."""
+    fields = value if isinstance(value, dict) else {"content": value}
     if not isinstance(fields.get("content"), str) or not fields["content"]:
         return None
     return msgspec.convert(fields | {"special": True}, _AddedToken)

@@ -3,9 +3,10 @@
 import json
 
 from stoker.contract.settings import Settings
-from stoker.text.formats import TOOL_FORMATS, Formats
+from stoker.text.format_selection import Formats
+from stoker.text.formats import TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser
-from stoker.text.schemas import Tool
+from stoker.text.tools import Tool
 
 NEWER_MISTRAL = Formats(Settings(model=""), "[TOOL_CALLS][ARGS]").tools
 FORMATS = {name: TOOL_FORMATS[name] for name in TOOL_FORMATS if name != "qwen3_xml"}
@@ -38,7 +39,7 @@ def parse(shape, *chunks, cut=False):
     for chunk in chunks:
         parser.feed(chunk)
         pieces += parser.take()
-    parser.finish(cut=cut)
+    parser.finish(truncated=cut)
     found, calls = {"reasoning": "", "text": ""}, []
     for kind, text in pieces + parser.take():
         if kind == "call":

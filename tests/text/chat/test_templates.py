@@ -81,8 +81,8 @@ def test_a_templates_own_rendering_of_a_call_parses_back(folder, name):
     prompt = template.render(ASKED, **options).text
     turn = template.render([*ASKED, CALLING], add_generation_prompt=False, **options).text
     assert turn.startswith(prompt) and turn.endswith(end)
-    stage = formats.reasoning.stage_after(prompt) if reasoning else "answer"
-    shape = ReplyShape(formats.reasoning, stage, formats.tools, TOOLS)
+    phase = formats.reasoning.phase_after(prompt) if reasoning else "answer"
+    shape = ReplyShape(formats.reasoning, phase, formats.tools, TOOLS)
     reply = turn.removeprefix(prompt).removesuffix(end)
     assert parsed(shape, reply) == ("Hm, 1 < 2." if reasoning else "", "On it.", CALLS)
 

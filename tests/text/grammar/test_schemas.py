@@ -16,11 +16,11 @@ import pytest
 
 from stoker.contract.messages import GrammarVocab
 from stoker.contract.params import StructuredOutputs
-from stoker.text.grammar.fitting import fitted
 from stoker.text.grammar.grammars import answer_grammar, calls_grammar, final_grammar
 from stoker.text.grammar.patterns import plain_patterns
+from stoker.text.grammar.relaxation import relax_tools
 from stoker.text.replies.parser import ReplyShape
-from stoker.text.schemas import Tool
+from stoker.text.tools import Tool
 from stoker.worker.sampling.constraints import GrammarCompiler
 from stoker.worker.sampling.grammar_check import fault_of
 from support.text.parsing import FORMATS, parsed
@@ -59,8 +59,10 @@ def forced(parameters, name="hermes", *, strict=False):
     """The matcher of a forced call of `f`, which is offered after another tool, and its shape."""
     form = FORMATS[name]
     tools = [Tool("other", {}, forced=True), Tool("f", parameters, strict, forced=True)]
-    tools, grammar = fitted(form, tools, partial(calls_grammar, form, parallel=False), vet)
-    shape = ReplyShape(calls=form, tools={tool.name: tool for tool in tools}, bound="calls")
+    tools, grammar = relax_tools(form, tools, partial(calls_grammar, form, parallel=False), vet)
+    shape = ReplyShape(
+        tool_format=form, tools={tool.name: tool for tool in tools}, constraint="calls"
+    )
     return compiled(grammar), shape
 
 
@@ -68,7 +70,7 @@ def takes(call, arguments):
     """Whether the grammar admits these arguments, and the parser gives them back."""
     matcher, shape = call
     spellings = [arguments, {key: json.dumps(value) for key, value in arguments.items()}]
-    texts = [shape.calls.write([("f", each)]) for each in spellings]
+    texts = [shape.tool_format.write([("f", each)]) for each in spellings]
     return any(
         admits(matcher, text) and parsed(shape, text)[2] == [("f", arguments)] for text in texts
     )
@@ -187,7 +189,7 @@ def test_text_between_tags_holds_anything_but_its_closing_tag():
     draw = random.Random(1)
     for _ in range(100):
         text = "".join(draw.choices(["<", "</arg_", "value", ">", "\n", "</arg_value"], k=4))
-        written = shape.calls.write([("f", {"v": text})])
+        written = shape.tool_format.write([("f", {"v": text})])
         assert admits(matcher, written) == ("</arg_value>" not in text), text
 
 
@@ -212,7 +214,7 @@ def test_look_aheads_beside_a_length_with_tokens_of_many_lengths():
 def test_zods_optional_string_stands_between_tags_without_quotes():
     schema = {"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}
     matcher, shape = forced(holding(schema), "glm47")
-    assert admits(matcher, shape.calls.write([("f", {"v": "ls -l"})]))
+    assert admits(matcher, shape.tool_format.write([("f", {"v": "ls -l"})]))
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,9 @@ def test_zods_optional_string_stands_between_tags_without_quotes():
     ],
 )
 def test_look_aheads_are_rewritten_exactly(pattern):
-    assert not any("(?=" in each or "(?!" in each for each in plain_patterns(pattern, lax=False))
+    assert not any(
+        "(?=" in each or "(?!" in each for each in plain_patterns(pattern, lenient=False)
+    )
     matcher = compiled(
         answer_grammar(StructuredOutputs(json={"type": "string", "pattern": pattern}))
     )

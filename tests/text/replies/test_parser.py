@@ -8,15 +8,16 @@ from hypothesis import given, settings
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS, Formats
+from stoker.text.format_selection import Formats
+from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
 from support.text.parsing import CALLS, FORMATS, TOOLS, parse, parsed
 
 TAGGED = ["glm47", "glm45", "qwen3_coder"]
 
 
-def shape_of(name, stage="answer", reasoning="qwen3", **more):
-    return ReplyShape(REASONING_FORMATS[reasoning], stage, FORMATS[name], TOOLS, **more)
+def shape_of(name, phase="answer", reasoning="qwen3", **more):
+    return ReplyShape(REASONING_FORMATS[reasoning], phase, FORMATS[name], TOOLS, **more)
 
 
 def reply_in(name):
@@ -35,17 +36,17 @@ def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("bound", [None, "calls"])
-def test_a_reply_that_a_limit_ends_anywhere_leaks_no_markup(name, bound):
-    shape, (reply, lead) = shape_of(name, "undecided", bound=bound), reply_in(name)
-    if bound:
+@pytest.mark.parametrize("constraint", [None, "calls"])
+def test_a_reply_that_a_limit_ends_anywhere_leaks_no_markup(name, constraint):
+    shape, (reply, lead) = shape_of(name, "undecided", constraint=constraint), reply_in(name)
+    if constraint:
         reply, lead = reply.replace(lead + "\n", "") if lead else reply, ""
     _, _, all_calls, _ = parse(shape, reply)
     for at in range(len(reply)):
         reasoning, text, calls, unfinished = parse(shape, reply[:at], cut=True)
         assert (reasoning, text, calls, unfinished) == parse(shape, *reply[:at], cut=True)
         assert "Hm, 1 < 2.".startswith(reasoning.removesuffix("<").rstrip())
-        if not (name == "llama3_json" and not bound and not calls):  # it may be plain JSON
+        if not (name == "llama3_json" and not constraint and not calls):  # it may be plain JSON
             assert lead.startswith(text.strip("<[\n")), reply[:at]
         for (called, arguments), (want, whole) in zip(calls, all_calls, strict=False):
             assert called == want
@@ -64,17 +65,21 @@ FRAGMENTS = FRAGMENTS_TEXT.split()
 @settings(max_examples=1500)
 @given(
     name=st.sampled_from(list(FORMATS)),
-    stage=st.sampled_from(["thinking", "undecided", "answer"]),
+    phase=st.sampled_from(["thinking", "undecided", "answer"]),
     reasoning=st.sampled_from(list(REASONING_FORMATS)),
-    bound=st.sampled_from([None, None, "calls", "format", "strict"]),
+    constraint=st.sampled_from([None, None, "calls", "format", "strict"]),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     kept=st.integers(0, 400),
     noise=st.lists(st.sampled_from([*FRAGMENTS, " ", "\n"]) | st.text(max_size=2), max_size=25),
 )
-def test_any_text_parses_alike_however_it_is_cut(name, stage, reasoning, bound, flags, kept, noise):
+def test_any_text_parses_alike_however_it_is_cut(
+    name, phase, reasoning, constraint, flags, kept, noise
+):
     cut, parallel, strict = flags
     tools = {key: tool._replace(strict=strict) for key, tool in TOOLS.items()}
-    shape = shape_of(name, stage, reasoning, bound=bound, parallel=parallel)._replace(tools=tools)
+    shape = shape_of(name, phase, reasoning, constraint=constraint, parallel=parallel)._replace(
+        tools=tools
+    )
     chunks = [FORMATS[name].write(CALLS)[: kept % 300 * (kept < 300)], *noise]
     whole = parse(shape, "".join(chunks), cut=cut)
     assert parse(shape, *chunks, cut=cut) == whole == parse(shape, *"".join(chunks), cut=cut)
@@ -191,7 +196,7 @@ def test_what_models_really_write(name, reply, text, calls):
 
 
 @pytest.mark.parametrize(
-    "stage, reasoning, reply, want",
+    "phase, reasoning, reply, want",
     [
         ("thinking", "glm45", "Hm.\n</think>Yes", ("Hm.\n", "Yes", [])),
         ("thinking", "glm45", "Hm.<tool_call>now</tool_call>", ("Hm.", "", NOW)),
@@ -207,8 +212,8 @@ def test_what_models_really_write(name, reply, text, calls):
         ("answer", "qwen3", "<think>A</think>", ("", "<think>A</think>", [])),
     ],
 )
-def test_reasoning_begins_where_the_prompt_left_off(stage, reasoning, reply, want):
-    assert parsed(shape_of("glm47", stage, reasoning), reply) == want
+def test_reasoning_begins_where_the_prompt_left_off(phase, reasoning, reply, want):
+    assert parsed(shape_of("glm47", phase, reasoning), reply) == want
 
 
 def test_one_call_is_whole_whatever_becomes_of_those_that_are_dropped():
@@ -218,7 +223,7 @@ def test_one_call_is_whole_whatever_becomes_of_those_that_are_dropped():
 
 def test_an_answer_in_a_format_may_quote_markers():
     reply = '{"how": "<tool_call>now</tool_call>"}'
-    shape = shape_of("glm47", "thinking", bound="format")
+    shape = shape_of("glm47", "thinking", constraint="format")
     assert parsed(shape, f"<tool_call>now</think>{reply}") == ("<tool_call>now", reply, [])
 
 

@@ -12,7 +12,7 @@ import pytest
 from stoker.text.formats import REASONING_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
 from stoker.text.replies.scanner import Scanner
-from stoker.text.schemas import Tool
+from stoker.text.tools import Tool
 from support.text.parsing import FORMATS, parse
 
 TAG = re.compile(
@@ -73,15 +73,15 @@ def well_formed(name: str, draw: random.Random) -> Reply:
         keys = [key for n, key in enumerate(signature) if not n or draw.random() < 0.7]
         draw.shuffle(keys)
         calls.append((tool, {key: draw.choice(VALUES[signature[key]]) for key in keys}))
-    stage = draw.choice(["answer", "thinking", "undecided"])
+    phase = draw.choice(["answer", "thinking", "undecided"])
     thought = {"answer": "", "thinking": f"{THOUGHT}\n</think>\n\n"}.get(
-        stage, f"<think>\n{THOUGHT}\n</think>\n\n"
+        phase, f"<think>\n{THOUGHT}\n</think>\n\n"
     )
     lead = draw.choice(["", LEAD, LEAD + " ", LEAD + "\n\n"]) if name != "llama3_json" else ""
     # Llama may leave its opener out. After a thought it is kept, or one slip would leave no tag.
     opener = "<|python_tag|>" if name == "llama3_json" and (thought or draw.random() < 0.5) else ""
     reasoning = REASONING_FORMATS[draw.choice(list(REASONING_FORMATS))]
-    shape = ReplyShape(reasoning, stage, FORMATS[name], TOOLS)
+    shape = ReplyShape(reasoning, phase, FORMATS[name], TOOLS)
     return Reply(thought + lead + opener + FORMATS[name].write(calls), shape, calls)
 
 
@@ -100,8 +100,8 @@ def slips(tag: str) -> Iterator[tuple[str, str]]:
 
 def owner(reply: Reply, position: int) -> tuple[int, str | None]:
     """The index of the call, and the key of the argument, that the tag at a position belongs to."""
-    form, before = reply.shape.calls, reply.text[: position + 1]
-    if not form.argument:
+    form, before = reply.shape.tool_format, reply.text[: position + 1]
+    if not form.has_tagged_arguments:
         return -1, None
     index = sum(match.start() <= position for match in re.finditer("<tool_call>", reply.text)) - 1
     starts = re.finditer(re.escape(form.tags.key_start), reply.text)
@@ -141,7 +141,7 @@ def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: rando
     if kind == "dropped" and "think" in tag[0]:  # nothing tells the thought from the answer now
         assert re.sub(r"\s", "", reasoning + content) in THOUGHT_AND_LEAD, text
     else:
-        assert reasoning.strip() == ("" if reply.shape.stage == "answer" else THOUGHT), text
+        assert reasoning.strip() == ("" if reply.shape.phase == "answer" else THOUGHT), text
         assert content.strip() == (LEAD if LEAD in text else ""), text
 
 
@@ -156,9 +156,9 @@ def test_a_slip_costs_neither_the_call_nor_another_argument(name, count):
                 check(reply, tag, kind, written, draw)
 
 
-def read(name, text, stage="answer", reasoning="qwen3", tools=TOOLS, **more):
+def read(name, text, phase="answer", reasoning="qwen3", tools=TOOLS, **more):
     """Parses a finished reply whole and a character at a time, which have to agree."""
-    shape = ReplyShape(REASONING_FORMATS[reasoning], stage, FORMATS[name], tools, **more)
+    shape = ReplyShape(REASONING_FORMATS[reasoning], phase, FORMATS[name], tools, **more)
     thought, content, calls, _ = whole = parse(shape, text)
     assert parse(shape, *text) == whole
     return thought, content, [(called, json.loads(arguments)) for called, arguments in calls]
@@ -343,8 +343,8 @@ def test_a_dropped_quote_does_not_put_markup_in_the_value():
 def test_a_call_that_escaped_its_grammar_is_not_a_strict_tools_call(name):
     text = FORMATS[name].write([LS]).removeprefix(FORMATS[name].openers[0])
     strict = {"bash": TOOLS["bash"]._replace(strict=True)}
-    assert read(name, text, tools=strict, bound="strict") == ("", text, [])
-    assert read(name, text, bound="strict") == ("", "", [LS])
+    assert read(name, text, tools=strict, constraint="strict") == ("", text, [])
+    assert read(name, text, constraint="strict") == ("", "", [LS])
 
 
 @pytest.mark.parametrize("run", ["<tool_call>", "<tool_call>bash", '{"', "<parameter="])

@@ -13,7 +13,7 @@ from stoker.engine.prepare import constraints
 from stoker.text.formats import TOOL_FORMATS
 from stoker.text.grammar.grammars import calls_grammar, final_grammar
 from stoker.text.replies.parser import ReplyShape
-from stoker.text.schemas import Tool
+from stoker.text.tools import Tool
 from stoker.worker.sampling.constraints import ConstraintState, GrammarCompiler
 from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.tiny import END
@@ -106,7 +106,7 @@ def test_a_forced_call_always_fits_its_schema(llm, name):
     tools = {"edit": Tool("edit", SCHEMA, strict=True), "e": Tool("e", {}, strict=True)}
     form, seen = FORMATS[name], set()
     grammar = calls_grammar(form, tools.values(), parallel=True)
-    shape = ReplyShape(calls=form, tools=tools, bound="calls")
+    shape = ReplyShape(tool_format=form, tools=tools, constraint="calls")
     for output in replies(llm, {"grammar": grammar}, n=24, logit_bias={END: 8, ord("]"): 8}):
         if output.finish_reason == "stop":
             _, text, calls = parsed(shape, output.text)
@@ -138,7 +138,7 @@ def test_every_way_into_a_strict_call_is_bound(name):
         written = form.write([("edit", {"name": "a", "mode": "1", "count": count})])
         rest = written.removeprefix(form.openers[0])
         ways = [each + (rest.partition(each)[2] or rest) for each in form.openers]
-        for way in [*ways, *("Text. " + way for way in ways), *([rest] if form.bare else [])]:
+        for way in [*ways, *("Text. " + way for way in ways), *([rest] if form.bare_start else [])]:
             assert fits(way) == good, way
 
 

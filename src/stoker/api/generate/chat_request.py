@@ -18,16 +18,16 @@ from stoker.engine.prepare.constraints import ConstraintBuilder, grammar_error
 from stoker.engine.prepare.prompts import Prompt
 from stoker.text.chat.template import Rendered
 from stoker.text.chat.tool_lists import as_function
-from stoker.text.chat.turns import THOUGHT_FIELDS, read_turn, turn_text
-from stoker.text.formats import ReasoningFormat, Stage
-from stoker.text.grammar.fitting import fitted
+from stoker.text.chat.turns import REASONING_FIELDS, read_turn, turn_text
+from stoker.text.formats import ReasoningFormat, ReasoningPhase
 from stoker.text.grammar.grammars import answer_grammar, calls_grammar, either
+from stoker.text.grammar.relaxation import relax_tools
 from stoker.text.replies.parser import ReplyShape
-from stoker.text.schemas import Tool
+from stoker.text.tools import Tool
 
 MAX_TOOL_NAME_LENGTH = 256
 
-_UNCOUNTED_FIELDS = {"image_url", "image", *THOUGHT_FIELDS}
+_UNCOUNTED_FIELDS = {"image_url", "image", *REASONING_FIELDS}
 
 
 class PreparedChat(NamedTuple):
@@ -60,13 +60,13 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     shape = _shape(service, body, offer.tools, params)
     text, photos = render(service, conversation)
     if form := engine.formats.reasoning:
-        shape = shape._replace(reasoning=form, stage=_stage(form, conversation, text))
-    if shape.calls and shape.bound:
+        shape = shape._replace(reasoning=form, phase=_stage(form, conversation, text))
+    if shape.tool_format and shape.constraint:
         shape, calls = _with_grammar(engine.prompts.constraints, shape)
         params.structured_outputs = _calls_or_format(calls, params, shape, field)
-        field = field if shape.bound == "format" else "tools"
-    prompt = check_prompt(engine, body, text, params, field, photos, shape.stage)
-    if shape.calls or shape.stage != "answer":
+        field = field if shape.constraint == "format" else "tools"
+    prompt = check_prompt(engine, body, text, params, field, photos, shape.phase)
+    if shape.tool_format or shape.phase != "answer":
         prompt = prompt._replace(visible=engine.prompts.constraints.marker_tokens)
     return PreparedChat(body, prompt, shape)
 
@@ -113,9 +113,9 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _stage(form: ReasoningFormat, conversation: Conversation, prompt: str) -> Stage:
+def _stage(form: ReasoningFormat, conversation: Conversation, prompt: str) -> ReasoningPhase:
     if not conversation.continue_final_message:
-        return form.stage_after(prompt)
+        return form.phase_after(prompt)
     begun = turn_text(read_turn(conversation.messages[-1]))
     return "thinking" if begun.rfind(form.start) > begun.rfind(form.end) else "answer"
 
@@ -130,7 +130,7 @@ def _shape(
     mode, names = _choice(body.tool_choice, list(functions))
     formatted = params.structured_outputs is not None
     if mode == "none" or (mode == "auto" and not names):
-        return ReplyShape(bound="format" if formatted else None)
+        return ReplyShape(constraint="format" if formatted else None)
     if unknown := [name for name in names if name not in functions]:
         message = f"tool_choice names {short_repr(unknown[0])}, which is not among the tools."
         raise RequestError(message, "tool_choice")
@@ -148,10 +148,10 @@ def _shape(
     }
     narrowed = len(tools) < len(functions) or any(tool.strict for tool in tools.values())
     return ReplyShape(
-        calls=formats.forced_tools,
+        tool_format=formats.forced_tools,
         tools=tools,
         parallel=body.parallel_tool_calls and mode != "named",
-        bound="calls" if forced else "format" if formatted else "strict" if narrowed else None,
+        constraint="calls" if forced else "format" if formatted else "strict" if narrowed else None,
     )
 
 
@@ -190,13 +190,16 @@ def _allowed_name(entry: Any) -> str:
 
 def _with_grammar(constraint: ConstraintBuilder, shape: ReplyShape) -> tuple[ReplyShape, str]:
     """The grammar of the calls, and a shape whose tools have the schemas that it enforces."""
-    assert shape.calls
+    assert shape.tool_format
     grammar_of = partial(
-        calls_grammar, shape.calls, parallel=shape.parallel, after_text=shape.bound == "strict"
+        calls_grammar,
+        shape.tool_format,
+        parallel=shape.parallel,
+        after_text=shape.constraint == "strict",
     )
-    vet = partial(constraint.check_grammar, stage=shape.stage)
+    vet = partial(constraint.check_grammar, phase=shape.phase)
     try:
-        tools, grammar = fitted(shape.calls, list(shape.tools.values()), grammar_of, vet)
+        tools, grammar = relax_tools(shape.tool_format, list(shape.tools.values()), grammar_of, vet)
     except (ValueError, RecursionError) as error:
         raise grammar_error("tools", error) from None
     return shape._replace(tools={tool.name: tool for tool in tools}), grammar
@@ -206,7 +209,7 @@ def _calls_or_format(
     calls: str, params: SamplingParams, shape: ReplyShape, field: str
 ) -> StructuredOutputs:
     """The grammar of the calls, or of either them or the answer's format."""
-    if shape.bound != "format" or params.structured_outputs is None:
+    if shape.constraint != "format" or params.structured_outputs is None:
         return StructuredOutputs(grammar=calls)
     try:
         return StructuredOutputs(grammar=either(answer_grammar(params.structured_outputs), calls))

@@ -2,7 +2,7 @@
 
 import re
 
-from stoker.text.schemas import parse_arguments, parse_json
+from stoker.text.json_text import parse_arguments, parse_json
 
 _INPUT_BEGINS = re.compile(r'\{\s*"input"\s*:\s*"')
 _WHOLE_CHARACTERS = re.compile(

@@ -15,7 +15,7 @@ from stoker.contract.errors import short_repr
 from stoker.contract.messages import FinishReason
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.request_state import RequestState
-from stoker.text.replies.parser import Piece, ReplyParser, ReplyShape
+from stoker.text.replies.parser import ReplyDelta, ReplyParser, ReplyShape
 
 # The most that a stream is given at once, so that one that has fallen behind catches up in pieces
 # of bounded size, between which the others are served.
@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
     reader: "Reader"
     span: slice
-    pieces: list[Piece]  # neighbours are of different kinds, unless they are calls
+    pieces: list[ReplyDelta]  # neighbours are of different kinds, unless they are calls
     earlier_calls: int
     finish_reason: FinishReason | None
 
@@ -49,7 +49,7 @@ class Update(NamedTuple):
     def ends_with_calls(self) -> bool:
         """A call that was cut short is not one that the client should run."""
         parser = self.reader.parser
-        return self.finish_reason == "stop" and parser.calls > 0 and not parser.call_is_open
+        return self.finish_reason == "stop" and parser.num_calls > 0 and not parser.call_is_open
 
 
 class Reader:
@@ -70,7 +70,7 @@ class Reader:
         return news and not self.finished and not self.choice.awaits_prompt_scores
 
     def read(self, most: int | None = None) -> Update:
-        choice, parser, calls = self.choice, self.parser, self.parser.calls
+        choice, parser, calls = self.choice, self.parser, self.parser.num_calls
         start, made = self._place, len(choice.tokens)
         self._place = end = made if most is None else min(made, start + most)
         reason = choice.finish_reason if end == made else None
@@ -79,12 +79,12 @@ class Reader:
             parser.feed(text)
             self.reasoning_tokens += was_thinking or parser.thinking
         if reason:
-            parser.finish(cut=reason == "length")
+            parser.finish(truncated=reason == "length")
             self.finished = True
         return Update(self, slice(start, end), parser.take(), calls, reason)
 
     def new_call_id(self, prefix: str) -> str:
-        length = self.shape.calls.id_length if self.shape.calls else 0
+        length = self.shape.tool_format.id_length if self.shape.tool_format else 0
         return uuid.uuid4().hex[:length] if length else prefix + uuid.uuid4().hex[:24]
 
 

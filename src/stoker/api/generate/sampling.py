@@ -12,7 +12,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.scores import BYTES_PER_ENTRY
 from stoker.media.images import SourceImage
-from stoker.text.formats import Stage
+from stoker.text.formats import ReasoningPhase
 
 _FREE_BYTES = 64 << 10  # that a request may keep without waiting for room
 
@@ -47,7 +47,7 @@ def check_prompt(
     params: SamplingParams,
     grammar_field: str,
     photos: Sequence[SourceImage] = (),
-    stage: Stage | None = None,
+    phase: ReasoningPhase | None = None,
 ) -> Prompt:
     stated = body.add_special_tokens  # a chat template writes its own
     return engine.prompts.check(
@@ -57,7 +57,7 @@ def check_prompt(
         add_special_tokens=isinstance(body, CompletionRequest) if stated is None else stated,
         truncate_to=body.truncate_prompt_tokens,
         truncation_side=body.truncation_side,
-        stage=stage,
+        phase=phase,
         grammar_field=grammar_field,
         priority=body.priority,
     )

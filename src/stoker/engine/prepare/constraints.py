@@ -8,7 +8,8 @@ from stoker.contract.errors import RequestError
 from stoker.contract.messages import ConstraintSpec, GrammarVocab, Thinking
 from stoker.contract.params import SamplingParams
 from stoker.engine.prepare.grammar_check import GrammarChecker
-from stoker.text.formats import Formats, Stage
+from stoker.text.format_selection import Formats
+from stoker.text.formats import ReasoningPhase
 from stoker.text.grammar.grammars import answer_grammar, final_grammar
 from stoker.text.grammar.lark import check_length
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -56,17 +57,17 @@ class ConstraintBuilder:
         )
 
     def build(
-        self, params: SamplingParams, tokens: list[int], stage: Stage | None, field: str
+        self, params: SamplingParams, tokens: list[int], phase: ReasoningPhase | None, field: str
     ) -> ConstraintSpec | None:
         """Returns None if nothing constrains the request, whose prompt is `tokens`.
 
-        `stage` is the part of the reply that comes first, or None if no parser reads the reply.
+        `phase` is the part of the reply that comes first, or None if no parser reads the reply.
         `field` is the request's field that an error about the grammar names.
         """
         structured = params.structured_outputs
         if structured is None and params.thinking_token_budget is None:
             return None
-        thinking = self._thinking(params, tokens, stage)
+        thinking = self._thinking(params, tokens, phase)
         grammar = None
         is_slow = False
         if structured is not None:
@@ -80,15 +81,15 @@ class ConstraintBuilder:
             return None
         return ConstraintSpec(grammar=grammar, thinking=thinking, slow=is_slow)
 
-    def check_grammar(self, grammar: str, stage: Stage) -> None:
+    def check_grammar(self, grammar: str, phase: ReasoningPhase) -> None:
         """Raises `ValueError` if `build` would refuse this grammar for a parsed reply."""
-        self._check_final_grammar(final_grammar(grammar, after_reasoning=stage != "answer"))
+        self._check_final_grammar(final_grammar(grammar, after_reasoning=phase != "answer"))
 
     def close(self) -> None:
         self._checker.close()
 
     def _thinking(
-        self, params: SamplingParams, tokens: list[int], stage: Stage | None
+        self, params: SamplingParams, tokens: list[int], phase: ReasoningPhase | None
     ) -> Thinking | None:
         """Returns how the worker can recognise reasoning, or None if the reply has none."""
         reasoning_format = self._formats.reasoning
@@ -101,14 +102,14 @@ class ConstraintBuilder:
                     "thinking_token_budget",
                 )
             return None
-        if stage is None:
+        if phase is None:
             # Raw text must fit its grammar from the first token, unless reasoning was asked for.
-            stage = reasoning_format.stage_after(
+            phase = reasoning_format.phase_after(
                 self._tokenizer.decode(tokens[-PROMPT_TAIL_TOKENS:])
             )
-            if budget is None and not (stage == "thinking" and self._formats.reasoning_is_named):
+            if budget is None and not (phase == "thinking" and self._formats.reasoning_is_named):
                 return None
-        if stage == "answer":
+        if phase == "answer":
             return None
         call_start = b""
         if (
@@ -121,7 +122,7 @@ class ConstraintBuilder:
         if max(closing) >= self._vocab_size:
             raise RequestError("The end of reasoning is not in this model's vocabulary.")
         return Thinking(
-            opened=stage == "thinking",
+            opened=phase == "thinking",
             start=reasoning_format.start.encode(),
             end=reasoning_format.end.encode(),
             budget=budget,

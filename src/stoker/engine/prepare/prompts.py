@@ -16,7 +16,8 @@ from stoker.contract.settings import Settings
 from stoker.engine.prepare.constraints import ConstraintBuilder
 from stoker.media.images import SourceImage
 from stoker.media.processor import Vision, keep
-from stoker.text.formats import Formats, Stage
+from stoker.text.format_selection import Formats
+from stoker.text.formats import ReasoningPhase
 from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.tokenizer.windows import WindowedTokenizer
 
@@ -81,13 +82,13 @@ class PromptChecker:
         add_special_tokens: bool = True,
         truncate_to: int | None = None,
         truncation_side: str = "left",
-        stage: Stage | None = None,
+        phase: ReasoningPhase | None = None,
         grammar_field: str = "structured_outputs",
         priority: int = 0,
     ) -> Prompt:
         """Returns the prompt for `source`, which is text or token ids, or raises `RequestError`.
 
-        A `truncate_to` of -1 means as many tokens as fit. `stage` is the part of the reply that
+        A `truncate_to` of -1 means as many tokens as fit. `phase` is the part of the reply that
         comes first, if a parser is going to split off its reasoning.
         """
         stop_if_client_left()
@@ -125,7 +126,7 @@ class PromptChecker:
         bad_words = self._bad_words(tuple(params.bad_words or ()))
         self._check_some_token_is_allowed(params, stop_tokens, bad_words)
         params = self._fit_params(params, len(tokens))
-        constraint = self.constraints.build(params, tokens, stage, grammar_field)
+        constraint = self.constraints.build(params, tokens, phase, grammar_field)
         return Prompt(
             tokens=tokens,
             text=text,

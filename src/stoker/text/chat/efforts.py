@@ -3,44 +3,51 @@
 import re
 from functools import cache
 
-from stoker.text.chat.probes import Abilities
+from stoker.text.chat.probes import TemplateProbes
 
-# The levels of OpenAI's and Anthropic's dialects, from the lowest.
+# These are the levels of OpenAI's and Anthropic's APIs, from the lowest.
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_NO_LEVEL = "e3f4a5b6"
+
+_UNKNOWN_LEVEL = "e3f4a5b6"  # a word that is in no template
 
 
-class Efforts:
-    def __init__(self, source: str, abilities: Abilities) -> None:
+class EffortLevels:
+    """The values of `reasoning_effort` that one template tells apart."""
+
+    def __init__(self, source: str, probes: TemplateProbes) -> None:
         self._source = source
-        self._abilities = abilities
-        self._known = cache(self._find_levels)
+        self._probes = probes
+        self._known_levels = cache(self._find_known_levels)
 
-    def rounded(self, effort: str) -> str:
-        """The nearest known level, or the higher of two. A word that is no level is kept."""
+    def nearest(self, effort: str) -> str:
+        """Returns the nearest known level, or the higher of two. Other words are kept as given."""
         if effort not in LEVELS or "reasoning_effort" not in self._source:
             return effort
-        wanted = LEVELS.index(effort)
-        highest_first = reversed(self._known(thinking=effort != "none"))
-        return min(highest_first, key=lambda each: abs(LEVELS.index(each) - wanted), default=effort)
 
-    def _find_levels(self, *, thinking: bool) -> list[str]:
-        """The levels that the template knows. The list is empty if it takes any word as meant."""
+        def distance(level: str) -> int:
+            return abs(LEVELS.index(level) - LEVELS.index(effort))
+
+        highest_first = reversed(self._known_levels(thinking=effort != "none"))
+        return min(highest_first, key=distance, default=effort)
+
+    def _find_known_levels(self, *, thinking: bool) -> list[str]:
+        """Returns the levels that the template knows, or none if it passes any word through."""
         prompts = {
-            level: self._abilities.render_question(
+            level: self._probes.render_user_turn(
                 {"reasoning_effort": level, "enable_thinking": thinking}
             )
-            for level in (*LEVELS, _NO_LEVEL)
+            for level in (*LEVELS, _UNKNOWN_LEVEL)
         }
-        fallback = prompts.pop(_NO_LEVEL)
+        default_prompt = prompts.pop(_UNKNOWN_LEVEL)
         accepted = [level for level, prompt in prompts.items() if prompt is not None]
-        if fallback is None:
+        if default_prompt is None:
             return accepted
         # The template treats every unknown word as its default level. It knows the levels that
         # change the prompt, and the default itself, whose name is in the prompt or in the source.
-        alike = [level for level in accepted if prompts[level] == fallback]
-        quoted = [level for level in alike if re.search(f"[\"']{level}[\"']", self._source)]
-        printed = [level for level in quoted if re.search(rf"(?i)\b{level}\b", fallback)]
-        if not (default := printed or quoted):
+        ignored = [level for level in accepted if prompts[level] == default_prompt]
+        in_source = [level for level in ignored if re.search(f"[\"']{level}[\"']", self._source)]
+        in_prompt = [level for level in in_source if re.search(rf"(?i)\b{level}\b", default_prompt)]
+        defaults = in_prompt or in_source
+        if not defaults:
             return []
-        return [level for level in accepted if level in default or level not in alike]
+        return [level for level in accepted if level in defaults or level not in ignored]

@@ -1,264 +1,307 @@
-"""Recasts the turns of a conversation that a template would refuse or leave out.
+"""Adapts the turns of a conversation that a chat template would refuse or leave out.
 
-A recast turn's form depends only on its neighbours, so an earlier prompt stays a prefix of the next
-one, up to its last turn.
+An adapted turn depends only on its neighbours. So an earlier prompt stays a prefix of the next one,
+up to its last turn, and the prefix cache still works.
 """
 
 from collections.abc import Iterator
 from hashlib import blake2b
-from itertools import takewhile
 
-from stoker.text.chat.probes import Abilities, Verdict
+from stoker.text.chat.probes import Support, TemplateProbes
 from stoker.text.chat.turns import Turn, turn_kind, turn_text
 from stoker.text.formats import ToolFormat
-from stoker.text.schemas import parse_arguments
+from stoker.text.json_text import parse_arguments
 
 _SHORT_ID_LENGTH = 9
-_INSTRUCTING = ("system", "developer")
+_INSTRUCTION_ROLES = ("system", "developer")
 
 
-def recasts(turns: list[Turn], template: Abilities, calls: ToolFormat) -> Iterator[list[Turn]]:
-    """Yields forms of a conversation to try, from the most faithful to the most widely accepted.
+def candidate_histories(
+    turns: list[Turn], probes: TemplateProbes, tool_format: ToolFormat
+) -> Iterator[list[Turn]]:
+    """Yields versions of a conversation to try, from the most faithful to the most widely accepted.
 
-    The first mends only what the template would silently drop, so it is otherwise what transformers
-    would be given. The second also mends what the template is known to refuse. The last has nothing
-    but questions and answers, in turn.
+    The first changes only what the template would silently drop, so it is otherwise what
+    transformers would be given. The second also changes what the template is known to refuse. In
+    the last, the user and the assistant simply alternate.
     """
-    if calls.id_length:
-        turns = [_with_short_ids(turn, calls.id_length) for turn in turns]
-    yield _shown(turns, template, calls, {Verdict.DROPPED})
-    yield _accepted(turns, template, calls)
-    yield _plain(turns, calls, keep_system=template.role("system") is Verdict.SHOWN)
+    if tool_format.id_length:
+        turns = [_shorten_call_ids(turn, tool_format.id_length) for turn in turns]
+    yield _adapt_turn_kinds(turns, probes, tool_format, unsupported={Support.DROPPED})
+    yield _adapt_all_refusals(turns, probes, tool_format)
+    keep_system = probes.role_support("system") is Support.SHOWN
+    yield _reduce_to_alternation(turns, tool_format, keep_system=keep_system)
 
 
-def _shown(
-    turns: list[Turn], template: Abilities, form: ToolFormat, faults: set[Verdict]
+def _adapt_turn_kinds(
+    turns: list[Turn], probes: TemplateProbes, tool_format: ToolFormat, *, unsupported: set[Support]
 ) -> list[Turn]:
-    """Recasts each kind of turn on which the template's verdict is among `faults`."""
+    """Adapts each kind of turn for which the template's support is among `unsupported`."""
     turns = [
-        _with_known_role(turn, template, faults, is_first=place == 0)
-        for place, turn in enumerate(turns)
+        _replace_unknown_role(turn, probes, unsupported, is_first=index == 0)
+        for index, turn in enumerate(turns)
     ]
     if any("tool_calls" in turn for turn in turns):
-        if template.calls in faults:
-            turns = [_with_written_calls(turn, form) for turn in turns]
+        if probes.call_support in unsupported:
+            turns = [_write_calls_as_text(turn, tool_format) for turn in turns]
         else:
-            if template.parallel_calls in faults:
-                turns = _one_call_to_a_turn(turns)
-            if template.calls_beside_text in faults:
-                turns = [each for turn in turns for each in _text_before_calls(turn)]
-            first = next(turn for turn in turns if turn["role"] not in _INSTRUCTING)
-            if "tool_calls" in first and template.opening_calls in faults:
-                turns = _with_a_question_first(turns, "")
+            if probes.parallel_call_support in unsupported:
+                turns = _split_parallel_calls(turns)
+            if probes.call_with_text_support in unsupported:
+                turns = [part for turn in turns for part in _split_text_from_calls(turn)]
+            first = next(turn for turn in turns if turn["role"] not in _INSTRUCTION_ROLES)
+            if "tool_calls" in first and probes.leading_call_support in unsupported:
+                turns = _ensure_user_first(turns, filler="")
 
-    def is_stray(place: int, role: str) -> bool:
+    def is_unsupported(index: int, role: str) -> bool:
         if role == "system":
-            return place > 0 and template.late(role) in faults
-        return role == "tool" and template.role(role) in faults
+            return index > 0 and probes.late_role_support(role) in unsupported
+        return role == "tool" and probes.role_support(role) in unsupported
 
-    return _absorbed(turns, [is_stray(place, turn["role"]) for place, turn in enumerate(turns)])
+    to_fold = {index for index, turn in enumerate(turns) if is_unsupported(index, turn["role"])}
+    return _fold_turns(turns, to_fold)
 
 
-def _accepted(turns: list[Turn], template: Abilities, form: ToolFormat) -> list[Turn]:
-    """Recasts what the template drops, and every kind and order of turns that it refuses."""
-    if not template.takes_any_call_id:
-        turns = [_with_short_ids(turn, _SHORT_ID_LENGTH) for turn in turns]
-    if not template.takes_nameless_results:
-        turns = _with_named_results(turns)
-    if not template.takes_empty_answers:
-        turns = [turn for turn in turns if not _is_empty_answer(turn)]
-    turns = _shown(turns, template, form, {Verdict.DROPPED, Verdict.REFUSED})
-    if turns and turns[0]["role"] == "system" and template.role("system") is Verdict.REFUSED:
-        turns = _absorbed(turns, [place == 0 for place in range(len(turns))])
-    if not template.takes_unpaired_calls:
-        turns = _with_calls_paired(turns, form)
-    joins = set()
-    if not template.takes_repeated_roles:
-        joins |= {("user", "user"), ("assistant", "assistant")}
-    if not template.takes_calls_after_answer:
-        joins.add(("assistant", "calling"))
-    if not template.takes_question_after_result:
-        joins.add(("tool", "user"))
-    turns = _with_neighbours_joined(turns, joins)
-    if template.takes_no_question:
+def _adapt_all_refusals(
+    turns: list[Turn], probes: TemplateProbes, tool_format: ToolFormat
+) -> list[Turn]:
+    """Adapts what the template drops, and every kind and order of turns that it refuses."""
+    if not probes.accepts_any_call_id:
+        turns = [_shorten_call_ids(turn, _SHORT_ID_LENGTH) for turn in turns]
+    if not probes.accepts_nameless_results:
+        turns = _name_results(turns)
+    if not probes.accepts_empty_assistant_turns:
+        turns = [turn for turn in turns if turn_kind(turn) != "assistant" or turn["content"]]
+    unsupported = {Support.DROPPED, Support.REFUSED}
+    turns = _adapt_turn_kinds(turns, probes, tool_format, unsupported=unsupported)
+    if turns and turns[0]["role"] == "system" and probes.role_support("system") is Support.REFUSED:
+        turns = _fold_turns(turns, {0})
+    if not probes.accepts_unpaired_calls:
+        turns = _unpaired_calls_to_text(turns, tool_format)
+    pairs = set()
+    if not probes.accepts_repeated_roles:
+        pairs |= {("user", "user"), ("assistant", "assistant")}
+    if not probes.accepts_call_after_assistant:
+        pairs.add(("assistant", "calling"))
+    if not probes.accepts_user_after_result:
+        pairs.add(("tool", "user"))
+    turns = _merge_neighbours(turns, pairs)
+    if probes.accepts_no_user_turn:
         return turns
-    return _with_a_question_first(turns, "")
+    return _ensure_user_first(turns, filler="")
 
 
-def _plain(turns: list[Turn], form: ToolFormat, *, keep_system: bool) -> list[Turn]:
-    plain: list[Turn] = []
+def _reduce_to_alternation(
+    turns: list[Turn], tool_format: ToolFormat, *, keep_system: bool
+) -> list[Turn]:
+    """Leaves only user and assistant turns, and with `keep_system` a system turn before them."""
+    reduced: list[Turn] = []
     for turn in turns:
         role = turn["role"]
-        if role in _INSTRUCTING and keep_system and (not plain or plain[-1]["role"] == "system"):
+        is_at_top = not reduced or reduced[-1]["role"] == "system"
+        if role in _INSTRUCTION_ROLES and keep_system and is_at_top:
             role = "system"
-        elif role in (*_INSTRUCTING, "tool", "function"):
+        elif role in (*_INSTRUCTION_ROLES, "tool", "function"):
             role = "user"
-        if content := _with_written_calls(turn, form)["content"]:
-            plain.append({"role": role, "content": content})
-    joins = {(role, role) for role in ("system", "user", "assistant")}
-    return _with_a_question_first(_with_neighbours_joined(plain, joins), "...")
+        if content := _write_calls_as_text(turn, tool_format)["content"]:
+            reduced.append({"role": role, "content": content})
+    pairs = {(role, role) for role in ("system", "user", "assistant")}
+    return _ensure_user_first(_merge_neighbours(reduced, pairs), filler="...")
 
 
-def _with_known_role(
-    turn: Turn, template: Abilities, faults: set[Verdict], *, is_first: bool
+def _replace_unknown_role(
+    turn: Turn, probes: TemplateProbes, unsupported: set[Support], *, is_first: bool
 ) -> Turn:
-    """Some templates know a developer's turn only at the top, and few know a function's."""
+    """Turns "developer" into "system" and "function" into "tool", where the template needs it.
+
+    Some templates know a developer turn only at the top, and few know a function turn.
+    """
     if turn["role"] == "developer":
         if is_first:
-            verdict = template.role("developer")
-            is_unknown = verdict in faults and verdict is not template.role("system")
+            support = probes.role_support("developer")
+            is_unknown = support in unsupported and support is not probes.role_support("system")
         else:
-            is_unknown = template.late("developer") in faults
+            is_unknown = probes.late_role_support("developer") in unsupported
         return turn | {"role": "system"} if is_unknown else turn
-    if turn["role"] == "function" and template.role("function") in faults:
+    if turn["role"] == "function" and probes.role_support("function") in unsupported:
         return turn | {"role": "tool"}
     return turn
 
 
-def _absorbed(turns: list[Turn], strays: list[bool]) -> list[Turn]:
-    """Each stray turn joins the one before it, or after an assistant's becomes a user's turn.
+def _fold_turns(turns: list[Turn], indexes: set[int]) -> list[Turn]:
+    """Merges each turn at these indexes into the one before it, or else makes it a user turn.
 
-    To join a tool's result, and not open a user's turn, keeps templates from dropping the reasoning
-    of the turns before, as they do at each new question.
+    Templates drop earlier reasoning at each new user turn. To merge into a tool's result, and not
+    to open a user turn, keeps that reasoning.
     """
     groups: list[list[Turn]] = []
-    recast = False  # the last turn became a user's here, so a real one that follows joins it
-    for turn, stray in zip(turns, strays, strict=True):
-        previous = groups[-1][0]["role"] if groups else None
-        if stray and previous and turn["role"] == "system" and not turn["content"]:
+    last_became_user = False  # a real user turn that follows such a turn is merged into it
+    for index, turn in enumerate(turns):
+        role = turn["role"]
+        previous_role = groups[-1][0]["role"] if groups else None
+        if index not in indexes:
+            if last_became_user and role == "user":
+                groups[-1].append(turn)
+            else:
+                groups.append([turn])
+                last_became_user = False
+        elif role == "system" and previous_role and not turn["content"]:
             continue
-        joins_system = previous in _INSTRUCTING and turn["role"] == "system"
-        if (stray and (previous in ("user", "tool") or joins_system)) or (
-            recast and turn["role"] == "user"
+        elif previous_role in ("user", "tool") or (
+            role == "system" and previous_role in _INSTRUCTION_ROLES
         ):
             groups[-1].append(turn)
         else:
-            groups.append([{"role": "user", "content": turn["content"]} if stray else turn])
-            recast = stray
-    return list(map(_joined, groups))
+            groups.append([{"role": "user", "content": turn["content"]}])
+            last_became_user = True
+    return list(map(_merge, groups))
 
 
-def _with_neighbours_joined(turns: list[Turn], joins: set[tuple[str, str]]) -> list[Turn]:
-    """`joins` holds pairs of `turn_kind`s. A turn of the second is added to a turn of the first."""
+def _merge_neighbours(turns: list[Turn], pairs: set[tuple[str, str]]) -> list[Turn]:
+    """Merges each turn into the one before it, if their two `turn_kind`s are among `pairs`."""
     groups: list[list[Turn]] = []
     for turn in turns:
-        if groups and (turn_kind(groups[-1][0]), turn_kind(turn)) in joins:
+        if groups and (turn_kind(groups[-1][0]), turn_kind(turn)) in pairs:
             groups[-1].append(turn)
         else:
             groups.append([turn])
-    return list(map(_joined, groups))
+    return list(map(_merge, groups))
 
 
-def _joined(turns: list[Turn]) -> Turn:
-    """One turn in the first one's role, with a blank line between the contents."""
+def _merge(turns: list[Turn]) -> Turn:
+    """Returns one turn in the first one's role, with a blank line between the contents."""
     if len(turns) == 1:
         return turns[0]
     contents = [turn["content"] for turn in turns if turn["content"]]
-    joined = dict(turns[0])
+    merged = dict(turns[0])
     if all(isinstance(content, str) for content in contents):
-        joined["content"] = "\n\n".join(contents)
+        merged["content"] = "\n\n".join(contents)
     else:
         parts: list[object] = []
-        joined["content"] = parts
         for content in contents:
             first, *rest = [content] if isinstance(content, str) else content
-            parts += ["\n\n" + first if parts and isinstance(first, str) else first, *rest]
+            if parts and isinstance(first, str):
+                first = "\n\n" + first
+            parts += [first, *rest]
+        merged["content"] = parts
     if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
-        joined["tool_calls"] = calls
-    return joined
+        merged["tool_calls"] = calls
+    return merged
 
 
-def _with_a_question_first(turns: list[Turn], question: str) -> list[Turn]:
-    """Qwen's templates do not count a user's turn that holds only a tool's result."""
-    start = len(list(takewhile(lambda turn: turn["role"] in _INSTRUCTING, turns)))
+def _ensure_user_first(turns: list[Turn], *, filler: str) -> list[Turn]:
+    """Inserts a user turn that says `filler` after the instructions, unless one is there."""
+    start = 0
+    while start < len(turns) and turns[start]["role"] in _INSTRUCTION_ROLES:
+        start += 1
     if start < len(turns) and turns[start]["role"] == "user":
+        # Some templates do not count a user turn that holds only a tool's result.
         text = turn_text(turns[start]).strip()
         if not (text.startswith("<tool_response>") and text.endswith("</tool_response>")):
             return turns
-    return [*turns[:start], {"role": "user", "content": question}, *turns[start:]]
+    return [*turns[:start], {"role": "user", "content": filler}, *turns[start:]]
 
 
-def _is_empty_answer(turn: Turn) -> bool:
-    return turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
+def _unpaired_calls_to_text(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]:
+    """Turns calls that no result follows into text, and likewise results that follow no call."""
+    adapted = []
+    orphan_results = set()
+    expects_results = False
+    for index, turn in enumerate(turns):
+        if index + 1 < len(turns) and turns[index + 1]["role"] != "tool":
+            turn = _write_calls_as_text(turn, tool_format)
+        adapted.append(turn)
+        if turn["role"] != "tool":
+            expects_results = "tool_calls" in turn
+        elif not expects_results:
+            orphan_results.add(index)
+    return _fold_turns(adapted, orphan_results)
 
 
-def _with_calls_paired(turns: list[Turn], form: ToolFormat) -> list[Turn]:
-    """Calls that no result follows become text, and so do results that follow no call."""
-    paired, strays, awaited = [], [], False
-    for place, turn in enumerate(turns):
-        is_result = turn["role"] == "tool"
-        if place + 1 < len(turns) and turns[place + 1]["role"] != "tool":
-            turn = _with_written_calls(turn, form)
-        paired.append(turn)
-        strays.append(is_result and not awaited)
-        awaited = awaited if is_result else "tool_calls" in turn
-    return _absorbed(paired, strays)
-
-
-def _one_call_to_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its own result, as if the model had made them one at a time."""
-    split: list[Turn] = []
-    place = 0
-    while place < len(turns):
-        turn = turns[place]
-        place += 1
-        calls = turn.get("tool_calls", ())
-        if len(calls) < 2:
-            split.append(turn)
+def _split_parallel_calls(turns: list[Turn]) -> list[Turn]:
+    """Puts each call before its own result, as if the model had made them one at a time."""
+    adapted: list[Turn] = []
+    index = 0
+    while index < len(turns):
+        turn = turns[index]
+        index += 1
+        if len(turn.get("tool_calls", ())) < 2:
+            adapted.append(turn)
             continue
-        steps = [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls]
-        steps[0][0] = turn | {"tool_calls": calls[:1]}
-        by_id = {str(call.get("id")): step for call, step in zip(calls, steps, strict=True)}
-        if len(by_id) < len(calls):  # the ids tell nothing, so results go by their order
-            by_id = {}
-        first_result = place
-        while place < len(turns) and turns[place]["role"] == "tool":
-            in_order = steps[min(place - first_result, len(steps) - 1)]
-            by_id.get(str(turns[place].get("tool_call_id")), in_order).append(turns[place])
-            place += 1
-        split += [each for step in steps for each in step]
-    return split
+        first_result = index
+        while index < len(turns) and turns[index]["role"] == "tool":
+            index += 1
+        adapted += _interleave(turn, turns[first_result:index])
+    return adapted
 
 
-def _text_before_calls(turn: Turn) -> list[Turn]:
+def _interleave(calling: Turn, results: list[Turn]) -> list[Turn]:
+    """Returns one turn for each call, followed by its results. The first keeps the turn's text."""
+    calls = calling["tool_calls"]
+    exchanges = [[calling | {"tool_calls": calls[:1]}]]
+    exchanges += [[_calls_only_turn([call])] for call in calls[1:]]
+    by_id = {str(call.get("id")): exchange for call, exchange in zip(calls, exchanges, strict=True)}
+    if len(by_id) < len(calls):  # the ids are not unique, so the results go by their order
+        by_id = {}
+    for index, result in enumerate(results):
+        by_order = exchanges[min(index, len(exchanges) - 1)]
+        by_id.get(str(result.get("tool_call_id")), by_order).append(result)
+    return [turn for exchange in exchanges for turn in exchange]
+
+
+def _split_text_from_calls(turn: Turn) -> list[Turn]:
     if not (turn["content"] and "tool_calls" in turn):
         return [turn]
-    said = {name: value for name, value in turn.items() if name != "tool_calls"}
-    return [said, {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}]
+    return [_without_calls(turn), _calls_only_turn(turn["tool_calls"])]
 
 
-def _with_written_calls(turn: Turn, form: ToolFormat) -> Turn:
-    """The calls become text in the markup that the model is asked to write."""
+def _write_calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
+    """Moves the calls into the turn's text, in the markup that the model is asked to write."""
     if "tool_calls" not in turn:
         return turn
     calls = []
     for call in turn["tool_calls"]:
-        name, given = call["function"]["name"], call["function"]["arguments"]
-        calls.append((name, parse_arguments(given) if isinstance(given, str) else given))
-    rest = {name: value for name, value in turn.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [turn_text(turn), form.write(calls)]))}
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, str):
+            arguments = parse_arguments(arguments)
+        calls.append((call["function"]["name"], arguments))
+    texts = [turn_text(turn), tool_format.write(calls)]
+    return _without_calls(turn) | {"content": "\n".join(filter(None, texts))}
 
 
-def _with_named_results(turns: list[Turn]) -> list[Turn]:
-    names: dict[str, str] = {}
+def _without_calls(turn: Turn) -> Turn:
+    return {name: value for name, value in turn.items() if name != "tool_calls"}
+
+
+def _calls_only_turn(calls: list[object]) -> Turn:
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _name_results(turns: list[Turn]) -> list[Turn]:
+    """Gives each tool result that has no `name` the name of its call."""
+    name_of_id: dict[str, str] = {}
     named = []
     for turn in turns:
         for call in turn.get("tool_calls", ()):
-            names[str(call.get("id"))] = call["function"]["name"]
+            name_of_id[str(call.get("id"))] = call["function"]["name"]
         if turn["role"] == "tool":
-            turn = {"name": names.get(str(turn.get("tool_call_id")), "tool")} | turn
+            turn = {"name": name_of_id.get(str(turn.get("tool_call_id")), "tool")} | turn
         named.append(turn)
     return named
 
 
-def _with_short_ids(turn: Turn, length: int) -> Turn:
-    def short(call_id: object) -> str:
-        if len(text := str(call_id)) == length:
+def _shorten_call_ids(turn: Turn, length: int) -> Turn:
+    """Replaces each id of another length by its hash, so that calls and results still match."""
+
+    def shorten(call_id: object) -> str:
+        text = str(call_id)
+        if len(text) == length:
             return text
         return blake2b(text.encode(errors="replace")).hexdigest()[:length]
 
     if turn["role"] in ("tool", "function"):
-        return turn | {"tool_call_id": short(turn.get("tool_call_id"))}
+        return turn | {"tool_call_id": shorten(turn.get("tool_call_id"))}
     if "tool_calls" in turn:
-        return turn | {"tool_calls": [c | {"id": short(c.get("id"))} for c in turn["tool_calls"]]}
+        calls = [call | {"id": shorten(call.get("id"))} for call in turn["tool_calls"]]
+        return turn | {"tool_calls": calls}
     return turn

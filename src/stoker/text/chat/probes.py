@@ -1,21 +1,33 @@
-"""What a chat template can show, found by trying it. Its source alone does not tell."""
+"""Finds out what a chat template supports by rendering small test conversations.
+
+A template is a program, so its source alone does not tell. Each probe puts marker words into a few
+turns, and looks at whether the template raises and whether the words reach the prompt.
+"""
 
 import re
 from enum import Enum
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
-from stoker.text.chat.turns import Turn, with_thought
+from stoker.text.chat.turns import Turn, with_reasoning_fields
 
-# These words are in no template.
-_TEXT, _OTHER, _TOOL_NAME, _DEFERRED_NAME = "f0e1d2c3", "b4a59687", "c5d6e7f8", "d9c8b7a6"
-_CALL_ID, _SECOND_CALL_ID = "a1b2c3d4e", "e4d3c2b1a"  # Mistral's templates want nine characters
+# These marker words are in no template.
+_TEXT = "f0e1d2c3"
+_OTHER_TEXT = "b4a59687"
+_TOOL_NAME = "c5d6e7f8"
+_DEFERRED_TOOL_NAME = "d9c8b7a6"
+# Some templates insist on call ids of nine characters.
+_CALL_ID = "a1b2c3d4e"
+_SECOND_CALL_ID = "e4d3c2b1a"
+# This shows that a template printed a list of content parts as data, and not their text.
 _PRINTED_PART = re.compile(r"""["']type["']: ["'](text|image|tool_reference)""")
 
+_ContentForm = Literal["string", "text_parts", "image_part"]
 
-class Verdict(Enum):
+
+class Support(Enum):
     """What a template does with one kind of turn, or one order of turns."""
 
     SHOWN = "shown"
@@ -23,8 +35,8 @@ class Verdict(Enum):
     REFUSED = "refused"  # it raises an error
 
 
-class Abilities:
-    """Each probe runs when it is first needed.
+class TemplateProbes:
+    """What one template supports. Each probe runs when it is first needed, and is then cached.
 
     Many templates take another path when there are tools, so an instance speaks either for requests
     that have tools or for those that have none. A `role` may also be "calling", as in `turn_kind`.
@@ -36,218 +48,250 @@ class Abilities:
         self._template = template
         self._variables = variables | {"add_generation_prompt": True}
         self._with_tools = with_tools
-        self._render_role = cache(self._render_one_turn)
-        self.late = cache(self._late)
+        # These caches belong to the instance, so that a request's own template can be freed.
+        self._render_role = cache(self._render_role_uncached)
+        self.late_role_support = cache(self._late_role_support)
 
-    def takes_lists(self, role: str) -> bool:
-        """Some templates show only the first part of a list, which does not count."""
-        text = self._render_role(role, "text") or ""
-        return _TEXT in text and _OTHER in text
+    def accepts_part_lists(self, role: str) -> bool:
+        """Returns whether the template shows every text part of a list, and not just the first."""
+        prompt = self._render_role(role, "text_parts") or ""
+        return _TEXT in prompt and _OTHER_TEXT in prompt
 
-    def takes_strings(self, role: str) -> bool:
+    def accepts_strings(self, role: str) -> bool:
         return _TEXT in (self._render_role(role, "string") or "")
 
-    def takes_one_part_only(self, role: str) -> bool:
-        """Whether it shows neither a string nor a whole list, but only a list's first part."""
-        return not self.takes_strings(role) and _TEXT in (self._render_role(role, "text") or "")
+    def accepts_only_parts(self, role: str) -> bool:
+        """Returns whether the template shows a list's first part, but not a plain string."""
+        return not self.accepts_strings(role) and self._shows_first_part(role)
 
     def shows_image_as(self, role: str, marker: str) -> bool:
-        return marker in (self._render_role(role, "image") or "")
+        """Returns whether the template itself writes `marker` for an image part."""
+        return marker in (self._render_role(role, "image_part") or "")
 
-    def role(self, role: str) -> Verdict:
-        """The verdict on a turn of this role in its usual place."""
-        if self.takes_strings(role) or _TEXT in (self._render_role(role, "text") or ""):
-            return Verdict.SHOWN
-        return Verdict.REFUSED if self._render_role(role, "string") is None else Verdict.DROPPED
+    def role_support(self, role: str) -> Support:
+        """Returns the support for a turn of this role in its usual place."""
+        if self.accepts_strings(role) or self._shows_first_part(role):
+            return Support.SHOWN
+        return Support.REFUSED if self._render_role(role, "string") is None else Support.DROPPED
 
-    def takes_tools(self, tools: list[dict[str, Any]] | None, variables: dict[str, Any]) -> bool:
-        return self.render_question(variables | {"tools": tools}) is not None
+    def accepts_tools(self, tools: list[dict[str, Any]] | None, variables: dict[str, Any]) -> bool:
+        return self.render_user_turn(variables | {"tools": tools}) is not None
 
-    def render_question(self, variables: dict[str, Any]) -> str | None:
-        """The prompt for one user's turn with these variables set, or None if that is refused."""
-        return self._try([self._turn("user")], variables)
+    def render_user_turn(self, variables: dict[str, Any]) -> str | None:
+        """Returns the prompt for one user turn with these variables, or None if it is refused."""
+        return self._probe([self._turn("user")], variables)
 
-    def run(self, messages: list[Turn], variables: dict[str, Any]) -> str | None:
-        """The prompt, or None if the template fails."""
+    def try_render(self, messages: list[Turn], variables: dict[str, Any]) -> str | None:
+        """Returns the prompt, or None if the template raises."""
         try:
             return self._template.render(self._variables | variables | {"messages": messages})
-        except Exception:  # a template is a program, and can fail anyhow
+        except Exception:  # a template is a program, and can raise anything
             return None
 
     @cached_property
-    def wants_argument_text(self) -> bool:
-        """Whether a call's arguments must be JSON text. Most templates want a mapping."""
-        question = self._turn("user")
-        as_mapping = self._try([question, self._calling({})])
-        as_text = self._try([question, self._calling("{}")])
+    def needs_arguments_as_text(self) -> bool:
+        """Returns whether a call's arguments must be JSON text. Most templates want a mapping."""
+        user = self._turn("user")
+        as_mapping = self._probe([user, self._call_turn_with({})])
+        as_text = self._probe([user, self._call_turn_with("{}")])
         return as_mapping is None and as_text is not None
 
     @cached_property
-    def wants_thoughts(self) -> bool:
-        """Whether every turn of the assistant's must have reasoning, even if that is empty."""
+    def needs_reasoning_fields(self) -> bool:
+        """Returns whether every assistant turn must have reasoning, even if that is empty."""
         turns = [_message(role, ".") for role in ("user", "assistant", "user")]
-        bare, thoughtful = (
-            self.run(each, {"tools": self._tools}) for each in (turns, [*map(with_thought, turns)])
-        )
-        return bare is None and thoughtful is not None
+        variables = {"tools": self._tools}
+        without_fields = self.try_render(turns, variables)
+        with_fields = self.try_render(list(map(with_reasoning_fields, turns)), variables)
+        return without_fields is None and with_fields is not None
 
     @cached_property
-    def calls(self) -> Verdict:
-        return self._calls_verdict(self._call_turn(), 1)
+    def call_support(self) -> Support:
+        return self._support_for_calls(self._call_turn())
 
     @cached_property
-    def calls_beside_text(self) -> Verdict:
-        return self._calls_verdict(self._call_turn(text="."), 1)
+    def call_with_text_support(self) -> Support:
+        """Returns the support for a turn that has both text and a call."""
+        return self._support_for_calls(self._call_turn(text="."))
 
     @cached_property
-    def parallel_calls(self) -> Verdict:
-        return self._calls_verdict(self._call_turn(ids=(_CALL_ID, _SECOND_CALL_ID)), 2)
+    def parallel_call_support(self) -> Support:
+        return self._support_for_calls(self._call_turn(ids=(_CALL_ID, _SECOND_CALL_ID)))
 
     @cached_property
-    def opening_calls(self) -> Verdict:
-        """Llama 3's template takes the first turn for the user's, whatever its role."""
-        return self._calls_verdict(self._call_turn(), 1, opening=True)
+    def leading_call_support(self) -> Support:
+        """Returns the support for a call before any user turn.
+
+        Llama 3's template takes the first turn for the user's, whatever its role.
+        """
+        return self._support_for_calls(self._call_turn(), leading=True)
 
     @cached_property
-    def takes_any_call_id(self) -> bool:
-        call_id = "call_" + 3 * _CALL_ID
+    def accepts_any_call_id(self) -> bool:
+        call_id = f"call_{_CALL_ID}{_CALL_ID}{_CALL_ID}"
         result = self._turn("tool") | {"tool_call_id": call_id}
-        return self._takes(self._turn("user"), self._call_turn(ids=(call_id,)), result)
+        return self._accepts([self._turn("user"), self._call_turn(ids=(call_id,)), result])
 
     @cached_property
-    def takes_nameless_results(self) -> bool:
+    def accepts_nameless_results(self) -> bool:
         result = self._turn("tool")
         del result["name"]
-        return self._takes(self._turn("user"), self._call_turn(), result)
+        return self._accepts([self._turn("user"), self._call_turn(), result])
 
     @cached_property
-    def takes_empty_answers(self) -> bool:
-        return self._takes(self._turn("user"), self._turn("assistant", ""), self._turn("user"))
+    def accepts_empty_assistant_turns(self) -> bool:
+        return self._accepts([self._turn("user"), self._turn("assistant", ""), self._turn("user")])
 
     @cached_property
-    def takes_repeated_roles(self) -> bool:
-        question, answer = self._turn("user"), self._turn("assistant")
-        return self._takes(question, question, answer, answer, question)
+    def accepts_repeated_roles(self) -> bool:
+        return self._accepts_kinds("user", "user", "assistant", "assistant", "user")
 
     @cached_property
-    def takes_calls_after_answer(self) -> bool:
-        turns = self._turn("user"), self._turn("assistant"), self._call_turn(), self._turn("tool")
-        return self._takes(*turns)
+    def accepts_call_after_assistant(self) -> bool:
+        return self._accepts_kinds("user", "assistant", "calling", "tool")
 
     @cached_property
-    def takes_question_after_result(self) -> bool:
-        question = self._turn("user")
-        return self._takes(question, self._call_turn(), self._turn("tool"), question)
+    def accepts_user_after_result(self) -> bool:
+        return self._accepts_kinds("user", "calling", "tool", "user")
 
     @cached_property
-    def takes_unpaired_calls(self) -> bool:
-        """Whether a call may lack its result, and a result its call."""
-        question, answer, result = map(self._turn, ("user", "assistant", "tool"))
-        return self._takes(question, self._call_turn(), question, answer, result, answer)
+    def accepts_unpaired_calls(self) -> bool:
+        """Returns whether a call may lack its result, and a result its call."""
+        return self._accepts_kinds("user", "calling", "user", "assistant", "tool", "assistant")
 
     @cached_property
-    def takes_no_question(self) -> bool:
-        """Whether a conversation may lack a user's turn, or begin with the assistant's."""
-        system = self._turn("system")
-        return self._takes(system) and self._takes(system, self._turn("assistant"))
+    def accepts_no_user_turn(self) -> bool:
+        """Returns whether a conversation may lack a user turn, or begin with the assistant's."""
+        return self._accepts_kinds("system") and self._accepts_kinds("system", "assistant")
 
     @cached_property
     def defers_tools(self) -> bool:
-        """Whether a tool with `defer_loading` is hidden until a result refers to it."""
-        reference = {"type": "tool_reference", "name": _DEFERRED_NAME}
-        before, after = self._search("."), self._search([reference])
-        return bool(before) and _DEFERRED_NAME not in before and _DEFERRED_NAME in after
+        """Returns whether a tool with `defer_loading` is hidden until a result refers to it."""
+        reference = {"type": "tool_reference", "name": _DEFERRED_TOOL_NAME}
+        before = self._render_tool_search(".")
+        after = self._render_tool_search([reference])
+        return bool(before) and _DEFERRED_TOOL_NAME not in before and _DEFERRED_TOOL_NAME in after
 
     @cached_property
     def shows_text_beside_references(self) -> bool:
-        text = {"type": "text", "text": _TEXT}
-        reference = {"type": "tool_reference", "name": _DEFERRED_NAME}
-        shown = self._search([text, reference, text])
-        return _TEXT in shown and _DEFERRED_NAME in shown
+        text = _text_part(_TEXT)
+        reference = {"type": "tool_reference", "name": _DEFERRED_TOOL_NAME}
+        prompt = self._render_tool_search([text, reference, text])
+        return _TEXT in prompt and _DEFERRED_TOOL_NAME in prompt
 
     @cached_property
     def _tools(self) -> list[dict[str, Any]] | None:
+        """Returns the value of `tools` in probes."""
         if self._with_tools:
             return [_tool(_TOOL_NAME)]
-        # A template that is meant for tools alone loops over them unasked.
-        for tools in (None, list[dict[str, Any]]()):
-            for content in (".", [{"type": "text", "text": "."}]):
-                if self.run([{"role": "user", "content": content}], {"tools": tools}) is not None:
+        # A template that is meant only for tool use loops over `tools`, and needs an empty list.
+        candidates: list[list[dict[str, Any]] | None] = [None, []]
+        for tools in candidates:
+            for content in (".", [_text_part(".")]):
+                if self.try_render([_message("user", content)], {"tools": tools}) is not None:
                     return tools
         return None
 
-    def _late(self, role: str) -> Verdict:
-        """A system turn must be shown in its place. To hoist it would spoil the cached prefix."""
-        turns = [("user", _OTHER), ("assistant", "."), (role, _TEXT), ("user", ".")]
-        text = self._try([self._turn(*each) for each in turns])
-        if text is None:
-            return Verdict.REFUSED
-        return Verdict.SHOWN if 0 <= text.find(_OTHER) < text.find(_TEXT) else Verdict.DROPPED
+    def _shows_first_part(self, role: str) -> bool:
+        return _TEXT in (self._render_role(role, "text_parts") or "")
 
-    def _render_one_turn(self, role: str, form: str) -> str | None:
-        """The prompt for one message of a role, whose content is a string, text or an image."""
-        parts = {
-            "text": [{"type": "text", "text": _TEXT}, {"type": "text", "text": _OTHER}],
-            "image": [{"type": "image"}],
+    def _late_role_support(self, role: str) -> Support:
+        """Returns the support for a system or developer turn in the middle of a conversation.
+
+        It must be shown in its place. A template that moves it to the top spoils the prefix cache.
+        """
+        turns = [
+            self._turn("user", _OTHER_TEXT),
+            self._turn("assistant"),
+            self._turn(role, _TEXT),
+            self._turn("user"),
+        ]
+        prompt = self._probe(turns)
+        if prompt is None:
+            return Support.REFUSED
+        is_in_place = 0 <= prompt.find(_OTHER_TEXT) < prompt.find(_TEXT)
+        return Support.SHOWN if is_in_place else Support.DROPPED
+
+    def _render_role_uncached(self, role: str, form: _ContentForm) -> str | None:
+        """Returns the prompt of a short conversation with a turn of this role and content form."""
+        contents = {
+            "string": _TEXT,
+            "text_parts": [_text_part(_TEXT), _text_part(_OTHER_TEXT)],
+            "image_part": [{"type": "image"}],
         }
-        turn = _message(role, parts.get(form, _TEXT))
+        turn = _message(role, contents[form])
         if role == "user":
-            return self._try([turn])
+            return self._probe([turn])
         if role in ("system", "developer"):
-            return self._try([turn, self._turn("user")])
+            return self._probe([turn, self._turn("user")])
         if role == "assistant":
-            return self._try([self._turn("user"), turn])
+            return self._probe([self._turn("user"), turn])
         if role == "calling":
             calling = self._call_turn() | {"content": turn["content"]}
-            return self._try([self._turn("user"), calling, self._turn("tool")])
-        return self._try([self._turn("user"), self._call_turn(), turn])
+            return self._probe([self._turn("user"), calling, self._turn("tool")])
+        return self._probe([self._turn("user"), self._call_turn(), turn])
 
-    def _calls_verdict(self, calling: Turn, count: int, *, opening: bool = False) -> Verdict:
-        """The list of tools and the results may name the tool too, so only the increase counts."""
-        question = self._turn("user")
-        turns = [calling, question] if opening else [question, calling]
-        if (ending_there := self._try(turns)) is None:
-            return Verdict.REFUSED
+    def _support_for_calls(self, calling: Turn, *, leading: bool = False) -> Support:
+        """Looks for the tool's name once for each call in the turn.
+
+        The list of tools names the tool too, so only the increase over a plain prompt counts.
+        """
+        user = self._turn("user")
+        turns = [calling, user] if leading else [user, calling]
+        prompt = self._probe(turns)
+        if prompt is None:
+            return Support.REFUSED
         # Some templates take a final turn for the start of a reply, and show only its text.
-        going_on = self._try([*turns, self._turn("user", _OTHER)]) or ""
-        shown = max(ending_there.count(_TOOL_NAME), going_on.count(_TOOL_NAME))
-        added = shown - (self._try([question]) or "").count(_TOOL_NAME)
-        return Verdict.SHOWN if added >= count else Verdict.DROPPED
+        longer_prompt = self._probe([*turns, self._turn("user", _OTHER_TEXT)]) or ""
+        plain_prompt = self._probe([user]) or ""
+        num_names = max(prompt.count(_TOOL_NAME), longer_prompt.count(_TOOL_NAME))
+        num_shown = num_names - plain_prompt.count(_TOOL_NAME)
+        return Support.SHOWN if num_shown >= len(calling["tool_calls"]) else Support.DROPPED
 
-    def _search(self, found: Any) -> str:
-        """The prompt after a call whose result is `found`, with a deferred tool on offer."""
-        tools = [_tool(_TOOL_NAME), _tool(_DEFERRED_NAME, defer_loading=True)]
-        turns = [self._turn("user"), self._call_turn(), _message("tool", found)]
-        return self._try(turns, {"tools": tools}) or ""
+    def _render_tool_search(self, result: Any) -> str:
+        """Returns the prompt after a call with this result, when one of the tools is deferred."""
+        tools = [_tool(_TOOL_NAME), _tool(_DEFERRED_TOOL_NAME, defer_loading=True)]
+        turns = [self._turn("user"), self._call_turn(), _message("tool", result)]
+        return self._probe(turns, {"tools": tools}) or ""
 
     def _turn(self, role: str, text: str = ".") -> Turn:
-        as_string = self.takes_strings("user")
-        return _message(role, text if as_string else [{"type": "text", "text": text}])
+        """Returns a turn whose content is in the form that the template accepts."""
+        return _message(role, text if self.accepts_strings("user") else [_text_part(text)])
 
     def _call_turn(self, text: str = "", ids: tuple[str, ...] = (_CALL_ID,)) -> Turn:
-        return self._calling("{}" if self.wants_argument_text else {}, text, ids)
+        """Returns a turn with one call for each id, in the form that the template accepts."""
+        return self._call_turn_with("{}" if self.needs_arguments_as_text else {}, text, ids)
 
-    def _calling(self, arguments: Any, text: str = "", ids: tuple[str, ...] = (_CALL_ID,)) -> Turn:
+    def _call_turn_with(
+        self, arguments: Any, text: str = "", ids: tuple[str, ...] = (_CALL_ID,)
+    ) -> Turn:
         function = {"name": _TOOL_NAME, "arguments": arguments}
-        calls = [{"id": each, "type": "function", "function": function} for each in ids]
+        calls = [{"id": call_id, "type": "function", "function": function} for call_id in ids]
         return self._turn("assistant", text) | {"tool_calls": calls}
 
-    def _takes(self, *messages: Turn) -> bool:
-        return self._try(list(messages)) is not None
+    def _accepts_kinds(self, *kinds: str) -> bool:
+        """Returns whether the template accepts turns of these kinds in this order."""
+        turns = [self._call_turn() if kind == "calling" else self._turn(kind) for kind in kinds]
+        return self._accepts(turns)
 
-    def _try(self, messages: list[Turn], variables: dict[str, Any] | None = None) -> str | None:
-        """None if the template fails, and empty if it prints a list of parts as data."""
-        if self.wants_thoughts:
-            messages = list(map(with_thought, messages))
-        text = self.run(messages, {"tools": self._tools} | (variables or {}))
-        return "" if text and _PRINTED_PART.search(text) else text
+    def _accepts(self, turns: list[Turn]) -> bool:
+        return self._probe(turns) is not None
+
+    def _probe(self, turns: list[Turn], variables: dict[str, Any] | None = None) -> str | None:
+        """Returns the prompt, None if the template raises, or "" if it prints parts as data."""
+        if self.needs_reasoning_fields:
+            turns = list(map(with_reasoning_fields, turns))
+        prompt = self.try_render(turns, {"tools": self._tools} | (variables or {}))
+        return "" if prompt and _PRINTED_PART.search(prompt) else prompt
 
 
-def needs(template: jinja2.Template, variables: dict[str, Any], more: dict[str, Any]) -> bool:
-    """Whether the template renders a question only when it also gets the variables in `more`."""
-    abilities = Abilities(template, variables, with_tools=True)
-    question = [_message("user", ".")]
-    return abilities.run(question, {}) is None and abilities.run(question, more) is not None
+def needs_variables(
+    template: jinja2.Template, variables: dict[str, Any], extra: dict[str, Any]
+) -> bool:
+    """Returns whether the template renders a user turn only if it also gets those in `extra`."""
+    probes = TemplateProbes(template, variables, with_tools=True)
+    turns = [_message("user", ".")]
+    return probes.try_render(turns, {}) is None and probes.try_render(turns, extra) is not None
 
 
 def _message(role: str, content: Any) -> Turn:
@@ -256,8 +300,12 @@ def _message(role: str, content: Any) -> Turn:
     return {"role": role, "content": content}
 
 
-def _tool(name: str, **more: Any) -> dict[str, Any]:
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _tool(name: str, **extra_fields: Any) -> dict[str, Any]:
     properties = {"a": {"type": "string", "description": "."}}
     parameters = {"type": "object", "properties": properties, "required": []}
-    function = {"name": name, "description": ".", "parameters": parameters, **more}
+    function = {"name": name, "description": ".", "parameters": parameters, **extra_fields}
     return {"type": "function", "function": function}

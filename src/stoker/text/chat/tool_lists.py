@@ -1,10 +1,10 @@
-"""The tools that a request offers, and references to them, in forms that a template takes."""
+"""Adapts a request's tool definitions, and references to them, to what a chat template accepts."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.text.chat.probes import Abilities
+from stoker.text.chat.probes import TemplateProbes
 from stoker.text.chat.turns import ToolReference, Turn
 
 Json = dict[str, Any]
@@ -13,7 +13,7 @@ _SIMPLE_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 def as_function(tool: Json) -> Json:
-    """A chat tool of type `custom` takes free text, so the model sees a function of one string."""
+    """Turns a tool of type `custom`, which takes free text, into a function of one string."""
     match tool:
         case {"type": "custom", "custom": {"name": str(name)} as custom}:
             function: Json = {"name": name}
@@ -26,7 +26,7 @@ def as_function(tool: Json) -> Json:
 
 
 def free_text_parameters(text_format: Any) -> Json:
-    """`text_format` is a custom tool's `format`, as Responses or chat states it."""
+    """Returns the schema of a custom tool, given its `format` from the Responses or chat API."""
     description = "The tool's whole input, as free text."
     match text_format:
         case {"syntax": str(syntax), "definition": str(definition)} | {
@@ -37,111 +37,119 @@ def free_text_parameters(text_format: Any) -> Json:
     return {"type": "object", "properties": properties, "required": ["input"]}
 
 
-def with_deferral(tool: Json, template: Abilities) -> Json:
-    """A `defer_loading` beside the function moves into it, if the template acts on it there."""
+def adapt_defer_loading(tool: Json, probes: TemplateProbes) -> Json:
+    """Moves `defer_loading` into the function if the template acts on it, and else drops it."""
     match tool:
         case {"defer_loading": deferred, "function": Mapping() as function}:
             rest = {key: value for key, value in tool.items() if key != "defer_loading"}
-            if deferred and template.defers_tools:
+            if deferred and probes.defers_tools:
                 rest["function"] = {**function, "defer_loading": True}
             return rest
     return tool
 
 
-def with_references(turns: list[Turn], tools: list[Json] | None, template: Abilities) -> list[Turn]:
-    """A reference that the template would not expand to its tool becomes the tool's name."""
-    if not any(isinstance(part, ToolReference) for turn in turns for part in _parts(turn)):
+def adapt_references(
+    turns: list[Turn], tools: list[Json] | None, probes: TemplateProbes
+) -> list[Turn]:
+    """Replaces each tool reference that the template would not expand by the tool's name."""
+    if not any(isinstance(part, ToolReference) for turn in turns for part in _parts_of(turn)):
         return turns
-    expanded = set()
-    if tools and template.defers_tools:
-        expanded = {str(_function(tool).get("name")) for tool in tools}
-    recast = []
+    tool_names = set()
+    if tools and probes.defers_tools:
+        tool_names = {str(_function_of(tool).get("name")) for tool in tools}
+    adapted = []
     for turn in turns:
-        known = expanded if turn["role"] == "tool" else set()
+        expandable = tool_names if turn["role"] == "tool" else set()
         parts = [
-            part.name if isinstance(part, ToolReference) and part.name not in known else part
-            for part in _parts(turn)
+            part.name if isinstance(part, ToolReference) and part.name not in expandable else part
+            for part in _parts_of(turn)
         ]
         references = [part for part in parts if isinstance(part, ToolReference)]
         others = [part for part in parts if not isinstance(part, ToolReference)]
-        if references and others and not template.shows_text_beside_references:
-            recast += [turn | {"content": references}, turn | {"content": others}]
+        if references and others and not probes.shows_text_beside_references:
+            adapted += [turn | {"content": references}, turn | {"content": others}]
         else:
-            recast.append(turn | {"content": parts} if parts else turn)
-    return recast
+            adapted.append(turn | {"content": parts} if parts else turn)
+    return adapted
 
 
-def accepted_tools(
-    tools: list[Json] | None, template: Abilities, variables: Json
+def adapt_tools(
+    tools: list[Json] | None, probes: TemplateProbes, variables: Json
 ) -> list[Json] | None:
-    """The tools as they are if the template takes them. Otherwise it recasts those that fail.
+    """Returns a list in which the tools that the template refuses are simplified.
 
-    Templates that write out signatures, as Hermes' do, fail on a missing description or on a type
-    that they do not know. Only the prompt changes: a grammar still enforces the real schema.
+    Returns `tools` itself if nothing needs to change, or if no change would help. Templates that
+    write out function signatures fail on a missing description or on a type that they do not know.
+    Only the prompt changes: a grammar still enforces the real schema.
     """
-    if template.takes_tools(tools, variables):
+    if probes.accepts_tools(tools, variables):
         return tools
     if not tools:
         return []
-    if not template.takes_tools([_simplified(tools[0])], variables):
-        return tools  # the fault lies elsewhere
+    if not probes.accepts_tools([_simplify(tools[0])], variables):
+        return tools  # the template fails for some other reason
 
-    def accepted(tool: Json) -> Json:
-        for form in (tool, _completed(tool)):
-            if template.takes_tools([form], variables):
-                return form
-        return _simplified(tool)
+    def adapt(tool: Json) -> Json:
+        for candidate in (tool, _fill_optional_fields(tool)):
+            if probes.accepts_tools([candidate], variables):
+                return candidate
+        return _simplify(tool)
 
-    return list(map(accepted, tools))
+    return list(map(adapt, tools))
 
 
-def _parts(turn: Turn) -> list[Any]:
+def _parts_of(turn: Turn) -> list[Any]:
     content = turn["content"]
     return content if isinstance(content, list) else []
 
 
-def _function(tool: Any) -> Json:
+def _function_of(tool: Any) -> Json:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    return dict(function) if isinstance(function, Mapping) else {}
+    return _copy_if_mapping(function)
 
 
-def _completed(tool: Json) -> Json:
-    """The tool with every optional field that templates take for granted."""
-    function = {key: value for key, value in _function(tool).items() if value is not None}
+def _copy_if_mapping(value: Any) -> Json:
+    return dict(value) if isinstance(value, Mapping) else {}
+
+
+def _fill_optional_fields(tool: Json) -> Json:
+    """Returns the tool with every optional field that templates take for granted."""
+    function = {key: value for key, value in _function_of(tool).items() if value is not None}
     function.setdefault("description", "")
-    stated = function.get("parameters")
-    parameters = dict(stated) if isinstance(stated, Mapping) else {}
+    parameters = _copy_if_mapping(function.get("parameters"))
     function["parameters"] = {"type": "object", "properties": {}, "required": []} | parameters
     return {"type": "function", "function": function}
 
 
-def _simplified(tool: Json) -> Json:
-    """Each parameter gets one simple type. The rest of the schema goes into descriptions."""
-    function = _completed(tool)["function"]
-    parameters = dict(function["parameters"])
-    properties, required = parameters.pop("properties"), parameters.pop("required")
-    del parameters["type"]
-    named = properties.items() if isinstance(properties, Mapping) else ()
-    function["description"] = _described(function["description"], parameters)
+def _simplify(tool: Json) -> Json:
+    """Gives each parameter one simple type, and moves the rest of the schema into descriptions."""
+    function = _fill_optional_fields(tool)["function"]
+    other_keywords = dict(function["parameters"])
+    properties = _copy_if_mapping(other_keywords.pop("properties"))
+    required = other_keywords.pop("required")
+    del other_keywords["type"]
+    function["description"] = _describe(function["description"], other_keywords)
     function["parameters"] = {
         "type": "object",
-        "properties": {name: _simple_property(schema) for name, schema in named},
+        "properties": {name: _simplify_property(schema) for name, schema in properties.items()},
         "required": required if isinstance(required, list) else [],
     }
     return {"type": "function", "function": function}
 
 
-def _simple_property(schema: Any) -> Json:
-    rest = dict(schema) if isinstance(schema, Mapping) else {}
-    description, stated = rest.pop("description", ""), rest.get("type")
-    if stated in _SIMPLE_TYPES:
-        del rest["type"]
-    types = stated if isinstance(stated, list) else [stated]
-    kind = next((each for each in types if each in _SIMPLE_TYPES), "string")
-    return {"type": kind, "description": _described(description, rest)}
+def _simplify_property(schema: Any) -> Json:
+    keywords = _copy_if_mapping(schema)
+    description = keywords.pop("description", "")
+    declared = keywords.get("type")
+    if declared in _SIMPLE_TYPES:
+        del keywords["type"]
+    types = declared if isinstance(declared, list) else [declared]
+    simple_type = next((name for name in types if name in _SIMPLE_TYPES), "string")
+    return {"type": simple_type, "description": _describe(description, keywords)}
 
 
-def _described(description: Any, keywords: Json) -> str:
+def _describe(description: Any, keywords: Json) -> str:
+    """Appends schema keywords to a description, where the model can still read them."""
     if not keywords:
         return str(description)
     schema = json.dumps(keywords, ensure_ascii=False, default=str)

@@ -1,4 +1,7 @@
-"""The grammar of one tool's arguments, as a JSON object or with each between tags."""
+"""Writes the grammar of one tool's arguments, as a JSON object or with each between tags.
+
+Between tags, a string is usually written raw, without quotes or escapes. Any other value is JSON.
+"""
 
 import re
 from typing import Any
@@ -7,173 +10,236 @@ from stoker.contract.errors import short_repr
 from stoker.text.formats import ToolFormat
 from stoker.text.grammar import lark
 from stoker.text.grammar.lark import ANY_TEXT, LOOSE_JSON, TIGHT_JSON, literal
+from stoker.text.grammar.normalise import normalise_schema, referenced_parts
 from stoker.text.schemas import (
     ANNOTATIONS,
+    COMBINATORS,
     Schema,
-    Tool,
-    checked,
-    listed,
-    referred_to,
-    resolved,
-    target_of,
+    as_list,
+    dereference,
+    reference_target,
+    required_names,
+    without_annotations,
 )
+from stoker.text.tools import Tool
 
-_FLAT_OBJECT = {"type", "properties", "required", "additionalProperties", "strict"}
-_FLAT_OBJECT |= {"$schema", "$id", "$defs", "definitions", *ANNOTATIONS}
-_ROOT = "#/$defs/root"  # where a tool's parameters are put, in the schema of one argument
+# A schema with only these keywords is a plain list of properties, each independent of the others.
+_FLAT_OBJECT_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "strict",
+    "$schema",
+    "$id",
+    "$defs",
+    "definitions",
+    *ANNOTATIONS,
+}
+# The schema of one argument embeds the tool's parameters here, so that its references still work.
+_EMBEDDED_ROOT = "#/$defs/root"
 
 
 def json_arguments(tool: Tool) -> str:
+    """Returns the grammar of the arguments as one JSON object."""
     if not tool.enforced:
         return lark.json_value({"type": "object"}, LOOSE_JSON)
-    schema: Schema = _checked_parameters(tool) | {"type": "object"}
-    if schema.keys() <= _FLAT_OBJECT:  # arguments that the tool does not know are of no use
-        known = dict.fromkeys(_required(tool, schema), True) | schema.get("properties", {})
-        schema = {"additionalProperties": False} | schema | {"properties": known}
-    return lark.json_value(schema, TIGHT_JSON, lax=not tool.strict)
+    schema: Schema = _normalise_parameters(tool) | {"type": "object"}
+    if schema.keys() <= _FLAT_OBJECT_KEYWORDS:
+        # Arguments that the tool does not know are of no use, so they are forbidden by default.
+        properties = dict.fromkeys(_check_required(tool, schema), True)
+        properties |= schema.get("properties", {})
+        schema = {"additionalProperties": False} | schema | {"properties": properties}
+    return lark.json_value(schema, TIGHT_JSON, lenient=not tool.strict)
 
 
-def tagged_arguments(form: ToolFormat, tool: Tool) -> str:
-    key_start, before, after = form.argument_parts
-    untagged = lark.without(after.strip())
+def tagged_arguments(tool_format: ToolFormat, tool: Tool) -> str:
+    """Returns the grammar of the arguments between tags, in the order of their schema."""
+    before_key, after_key, after_value = tool_format.argument_parts
+    without_end_tag = lark.text_without(after_value.strip())
     if not tool.enforced:
         return lark.nested(
-            f"start: ({literal(key_start)} KEY VALUE)*\nKEY: /[^<>]+/ {literal(before)}\n"
-            f"VALUE: ({ANY_TEXT} & {untagged}) {literal(after)}"
+            f"start: ({literal(before_key)} KEY VALUE)*\n"
+            f"KEY: /[^<>]+/ {literal(after_key)}\n"
+            f"VALUE: ({ANY_TEXT} & {without_end_tag}) {literal(after_value)}"
         )
-    _checked_parameters(tool)
-    schema = resolved(tool.parameters, tool.parameters)
+    _normalise_parameters(tool)  # only to raise for a malformed schema
+    schema = dereference(tool.parameters, tool.parameters)
     if not isinstance(schema, dict):
         raise ValueError(f"the parameters of {short_repr(tool.name)} are not an object")
-    required = dict.fromkeys(_required(tool, schema))
-    unknown = {word for word in schema.keys() - _FLAT_OBJECT if not word.startswith("x-")}
-    least = schema.get("minProperties")
-    needs_one = least == 1 and not required and bool(schema.get("properties"))
-    if needs_one or (isinstance(least, int) and least <= len(required)):
-        unknown.discard("minProperties")
-    if unknown and tool.strict:
-        raise ValueError(
-            f"{short_repr(min(unknown))} at the top of the parameters of {short_repr(tool.name)} cannot be "
-            "enforced in this model's markup"
-        )
-    steps, rules, length = [], [], 0
-    for index, key in enumerate((schema.get("properties") or {}) | required):
-        if (raw := _raw_value(tool, key)) is not None:
-            rules.append(f"VALUE{index}: (({raw}) & {untagged}) {literal(after)}")
+    required = dict.fromkeys(_check_required(tool, schema))
+    properties = schema.get("properties") or {}
+    minimum = schema.get("minProperties")
+    needs_any_argument = minimum == 1 and not required and bool(properties)
+    meets_minimum = needs_any_argument or (isinstance(minimum, int) and minimum <= len(required))
+    if tool.strict:
+        _check_top_level(tool, schema, enforces_min_properties=meets_minimum)
+
+    arguments = []  # the names of their rules, with a `?` on the optional ones
+    rules = []
+    length = 0
+    for index, key in enumerate(properties | required):
+        raw = _raw_value(tool, key)
+        if raw is not None:
+            rules.append(f"VALUE{index}: (({raw}) & {without_end_tag}) {literal(after_value)}")
             value = f"VALUE{index}"
-        elif (written := _json_value(tool, key, is_required=key in required)) is not None:
-            value = f"{written} {literal(after)}"
+        elif (as_json := _json_value(tool, key, is_required=key in required)) is not None:
+            value = f"{as_json} {literal(after_value)}"
         else:
             continue
-        rules.append(f"argument{index}: {literal(key_start + key + before)} {value}")
-        steps.append(f"argument{index}" if key in required else f"argument{index}?")
+        rules.append(f"argument{index}: {literal(before_key + key + after_key)} {value}")
+        arguments.append(f"argument{index}" if key in required else f"argument{index}?")
         length += len(raw or value)
         lark.check_length(length)
-    start = _at_least_one(steps) if needs_one else [f'start: "" {" ".join(steps)}']
-    return lark.nested("\n".join([*start, *rules]))
+    if needs_any_argument:
+        start_rules = _at_least_one(arguments)
+    else:
+        start_rules = [f'start: "" {" ".join(arguments)}']
+    return lark.nested("\n".join(start_rules + rules))
 
 
-def flattened(tool: Tool) -> Tool:
-    """Lists at the top of a tool's parameters the arguments of all the schemas that they combine.
+def flatten_parameters(tool: Tool) -> Tool:
+    """Returns the tool with the arguments of all the schemas that it combines at the top level.
 
-    Between tags each argument is enforced by itself, so it may then fit any of its schemas.
+    Between tags each argument is enforced by itself, so it may then match any of its schemas.
     """
     parameters = tool.parameters
-    top = resolved(parameters, parameters)
-    if not isinstance(top, dict) or not top.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
+    top = dereference(parameters, parameters)
+    if not isinstance(top, dict) or not top.keys() & {"$ref", *COMBINATORS}:
         return tool
-    _checked_parameters(tool)
-    options: dict[str, list[Any]] = {}
-    for named in tool.property_maps():
-        for key, schema in named.items():
-            options.setdefault(key, []).append(schema)
+    _normalise_parameters(tool)  # only to raise for a malformed schema
+    schemas_by_key: dict[str, list[Any]] = {}
+    for property_map in tool.property_maps():
+        for key, schema in property_map.items():
+            schemas_by_key.setdefault(key, []).append(schema)
     properties = {
-        key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in options.items()
+        key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+        for key, schemas in schemas_by_key.items()
     }
-    if isinstance(own := top.get("properties"), dict):
-        properties |= own
-    required = _always_required(top, parameters, set())
+    if isinstance(top.get("properties"), dict):
+        properties |= top["properties"]
+    required = _always_required(top, parameters, seen=set())
     flat = {"properties": properties, "required": [key for key in properties if key in required]}
     return tool._replace(parameters=parameters | flat)
 
 
 def is_raw(tool: Tool, key: str) -> bool:
-    """Whether an enforced argument stands between its tags as plain text, and not as JSON."""
+    """Returns whether the grammar has this argument between its tags as raw text, not as JSON."""
     return _raw_value(tool, key) is not None
 
 
+def _check_top_level(tool: Tool, schema: Schema, *, enforces_min_properties: bool) -> None:
+    """Raises for a keyword that relates arguments to one another, which tags cannot enforce."""
+    unenforced = {key for key in schema.keys() - _FLAT_OBJECT_KEYWORDS if not key.startswith("x-")}
+    if enforces_min_properties:
+        unenforced.discard("minProperties")
+    if unenforced:
+        raise ValueError(
+            f"{short_repr(min(unenforced))} at the top of the parameters of "
+            f"{short_repr(tool.name)} cannot be enforced in this model's markup"
+        )
+
+
 def _always_required(schema: Any, root: Schema, seen: set[int]) -> set[str]:
-    """The arguments that a schema requires whichever of its alternatives applies."""
+    """Returns the keys that a schema requires whichever of its alternatives applies."""
     if not isinstance(schema, dict) or id(schema) in seen:
         return set()
     seen.add(id(schema))
-    found = {key for key in listed(schema.get("required")) if isinstance(key, str)}
-    for part in (target_of(schema, root), *listed(schema.get("allOf"))):
-        found |= _always_required(part, root, seen)
+    required = set(required_names(schema))
+    for part in (reference_target(schema, root), *as_list(schema.get("allOf"))):
+        required |= _always_required(part, root, seen)
     for keyword in ("anyOf", "oneOf"):
-        if options := [_always_required(each, root, seen) for each in listed(schema.get(keyword))]:
-            found |= set.intersection(*options)
-    return found
+        by_branch = [_always_required(part, root, seen) for part in as_list(schema.get(keyword))]
+        if by_branch:
+            required |= set.intersection(*by_branch)
+    return required
 
 
-def _at_least_one(steps: list[str]) -> list[str]:
-    """Rules for optional arguments in their order, of which not all may be left out."""
-    starts = [f"{step.removesuffix('?')} after{n}" for n, step in enumerate(steps)]
-    rests = [f"after{n}: {step} after{n + 1}" for n, step in enumerate(steps[1:])]
-    return [f"start: {' | '.join(starts)}", *rests, f'after{len(rests)}: ""']
+def _at_least_one(arguments: list[str]) -> list[str]:
+    """Returns start rules for optional arguments in their order, of which one must be present.
+
+    Any argument may be the first. The rule `afterN` holds all that may follow argument N.
+    """
+    firsts = [f"{name.removesuffix('?')} after{index}" for index, name in enumerate(arguments)]
+    rests = [f"after{index}: {name} after{index + 1}" for index, name in enumerate(arguments[1:])]
+    return [f"start: {' | '.join(firsts)}", *rests, f'after{len(rests)}: ""']
 
 
 def _json_value(tool: Tool, key: str, *, is_required: bool) -> str | None:
-    """The grammar of an argument that is written as JSON. None if it can only be left out."""
-    stated = tool.schema_of(key)
-    own = checked(stated, f"{tool.name}.{key}", _ROOT, aliases=True)
+    """Returns the grammar of an argument written as JSON, or None if it can only be left out."""
+    original = tool.schema_of(key)
+    own = normalise_schema(original, f"{tool.name}.{key}", root=_EMBEDDED_ROOT, type_aliases=True)
     if own is False and not is_required:
         return None
-    whole: Schema = {"allOf": [own]}
-    if needed := referred_to(stated, tool.parameters):
-        whole["$defs"] = {"root": checked(needed, tool.name, _ROOT, aliases=True)}
-    return lark.json_value(whole, TIGHT_JSON, lax=not tool.strict)
+    schema: Schema = {"allOf": [own]}
+    if referenced := referenced_parts(original, tool.parameters):
+        root = normalise_schema(referenced, tool.name, root=_EMBEDDED_ROOT, type_aliases=True)
+        schema["$defs"] = {"root": root}
+    return lark.json_value(schema, TIGHT_JSON, lenient=not tool.strict)
 
 
 def _raw_value(tool: Tool, key: str) -> str | None:
-    """A terminal for a string that only its length or a list restricts. Null is spelt out."""
-    schema = resolved(tool.schema_of(key), tool.parameters)
-    if not isinstance(schema, dict) or tool.types_of(key) - {"null"} != {"string"}:
+    """Returns a terminal for a string that only its length or an `enum` restricts.
+
+    Null is written as the word `null`. Returns None for any other argument, which must be JSON.
+    """
+    schema = dereference(tool.schema_of(key), tool.parameters)
+    if not isinstance(schema, dict):
         return None
-    is_nullable = False
-    for _ in range(2):  # Zod wraps a value once to make it optional, and once to allow null
-        match {name: value for name, value in schema.items() if name not in ANNOTATIONS}:
-            case {"anyOf": [inner, {"type": "null"}], **others} if not others:
-                is_nullable = True
-            case {"anyOf": [{"not": nothing}, inner], **others} if nothing == {} and not others:
-                pass
-            case _:
-                break
-        if not isinstance(schema := resolved(inner, tool.parameters), dict):
-            return None
-    null = ' | "null"' if "null" in tool.types_of(key) else ""
+    types = tool.types_of(key)
+    if types - {"null"} != {"string"}:
+        return None
+    schema, has_null_branch = _unwrap_optional(schema, tool.parameters)
+    if not isinstance(schema, dict):
+        return None
     keywords = schema.keys() - {"type", "nullable", *ANNOTATIONS}
     if keywords in ({"enum"}, {"const"}):
         values = schema["enum"] if "enum" in schema else [schema["const"]]
-        if not isinstance(values, list) or (null and ("null" in values or "None" in values)):
+        if not isinstance(values, list) or not values:
             return None
-        words = [literal("null" if value is None else str(value)) for value in values]
-        return " | ".join(words) + (null if is_nullable else "") if words else None
-    low, high = schema.get("minLength", 0), schema.get("maxLength", "")
-    if keywords <= {"minLength", "maxLength"} and re.fullmatch(r"\d+,\d*", f"{low},{high}"):
-        return f"/(?s:.{{{low},{high}}})/{null}"
+        if "null" in types and ("null" in values or "None" in values):
+            return None  # without quotes, the parser could not tell this string from null
+        if has_null_branch and "null" in types:
+            values = [*values, None]
+        return " | ".join(literal("null" if value is None else str(value)) for value in values)
+    bounds = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+    if keywords <= {"minLength", "maxLength"} and re.fullmatch(r"\d+,\d*", bounds):
+        text = f"/(?s:.{{{bounds}}})/"
+        return f'{text} | "null"' if "null" in types else text
     return None
 
 
-def _checked_parameters(tool: Tool) -> Schema:
-    schema = checked(tool.parameters, tool.name, aliases=True)
+def _unwrap_optional(schema: Any, root: Schema) -> tuple[Any, bool]:
+    """Returns the schema inside wrappers that only make it optional, and whether one allows null.
+
+    Zod wraps a value in `anyOf` once to make it optional, and once more to allow null.
+    """
+    has_null_branch = False
+    for _ in range(2):
+        if not isinstance(schema, dict):
+            break
+        match without_annotations(schema):
+            case {"anyOf": [inner, {"type": "null"}], **others} if not others:
+                has_null_branch = True
+            case {"anyOf": [{"not": negated}, inner], **others} if negated == {} and not others:
+                pass
+            case _:
+                break
+        schema = dereference(inner, root)
+    return schema, has_null_branch
+
+
+def _normalise_parameters(tool: Tool) -> Schema:
+    schema = normalise_schema(tool.parameters, tool.name, type_aliases=True)
     if not isinstance(schema, dict):
         raise ValueError(f"no arguments fit the parameters of {short_repr(tool.name)}")
     return schema
 
 
-def _required(tool: Tool, schema: Schema) -> list[str]:
-    if (required := schema.get("required")) is None:
+def _check_required(tool: Tool, schema: Schema) -> list[str]:
+    """Returns the schema's `required`, or raises if that is not a list of names."""
+    required = schema.get("required")
+    if required is None:
         return []
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
         raise ValueError(f"required must be a list of names, in {short_repr(tool.name)}")

@@ -1,230 +1,255 @@
-"""Reads calls whose arguments are a JSON object."""
+"""Parses tool calls whose arguments are a JSON object.
+
+A call is either one object, as in `{"name": "f", "arguments": {...}}`, or a name before its
+arguments, as in `f[ARGS]{...}`.
+"""
 
 import re
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from stoker.text.formats import NAME, ToolFormat
+from stoker.text.formats import NAME_CHARACTERS, ToolFormat
+from stoker.text.json_text import json_string, parse_json
 from stoker.text.markers import markers
-from stoker.text.replies.json_repair import QUOTES, JsonMender, mended
-from stoker.text.replies.pieces import Pieces
-from stoker.text.replies.scanner import SPACE, Reading, Scanner, Sink, discard
-from stoker.text.replies.values import quoted
-from stoker.text.schemas import Tool, parse_json
+from stoker.text.replies.deltas import DeltaBuffer
+from stoker.text.replies.json_repair import QUOTES, JsonRepairer, repair_json
+from stoker.text.replies.scanner import SPACE, Parsing, Scanner, Sink, discard
+from stoker.text.tools import Tool
 
-_PUNCTUATION = re.compile(r"[\s,;\[]*")  # before a call in a list
-_SEPARATORS = re.compile(r"[\s,;]*")
-_BARE_KEY = re.compile(r"\w*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_MISNAMED_ARGUMENTS = ("args", "params", "input")
-_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_BEFORE_FIRST_CALL = re.compile(r"[\s,;\[]*")
+_BETWEEN_CALLS = re.compile(r"[\s,;]*")
+_UNQUOTED_KEY = re.compile(r"\w*")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_WRONG_ARGUMENTS_KEYS = ("args", "params", "input")  # these count only if the right key is absent
+_CALL_KEYS = ("name", "type", "id", *_ARGUMENTS_KEYS)
 
 
-class _Head(NamedTuple):
-    """A call as far as its name."""
+class _Header(NamedTuple):
+    """The part of a call up to the end of its name."""
 
     name: str
     in_object: bool = True  # the name is a member of an object, and does not stand before one
-    arguments: str | None = None  # if they came before the name
+    arguments: str | None = None  # their JSON, if they came before the name
 
 
-class JsonCalls:
+class JsonCallParser:
+    """Where a method takes `names`, a call must have one of them. None allows any name."""
+
     def __init__(
-        self, scan: Scanner, pieces: Pieces, form: ToolFormat, tools: Mapping[str, Tool]
+        self,
+        scanner: Scanner,
+        deltas: DeltaBuffer,
+        tool_format: ToolFormat,
+        *,
+        tools: Mapping[str, Tool],
     ) -> None:
-        self._scan = scan
-        self._pieces = pieces
-        self._form = form
+        self._scanner = scanner
+        self._deltas = deltas
+        self._format = tool_format
         self._tools = tools
 
-    def read_name(self, opener: str) -> Reading[str]:
-        """Reads as far as the name of the call that follows an opener, if one does."""
-        head = yield from self._first_head(None)
-        return head.name if head else ""
+    def read_name(self, opener: str) -> Parsing[str]:
+        """Reads and returns the name of the call after an opener, or "" if no call follows."""
+        header = yield from self._read_first_header(names=None)
+        return header.name if header else ""
 
-    def read(self, opener: str) -> Reading[bool]:
-        """Reads one call or a list of them, and says whether there was any.
+    def read(self, opener: str) -> Parsing[bool]:
+        """Reads one call or a list of them, and returns whether there was any.
 
-        Without an opener, only a tool that was offered makes a call out of what may be text.
+        If `opener` is empty the JSON may be mere text, so only the request's tools make a call.
         """
-        scan = self._scan
+        scanner = self._scanner
         names = None if opener else self._tools
-        if not (head := (yield from self._first_head(names))):
+        header = yield from self._read_first_header(names)
+        if not header:
             return False
-        self._pieces.begin_call(head.name)
-        if not head.in_object:
-            if (yield from self._value(self._pieces.arguments)):
-                self._pieces.end_call()
+        self._deltas.begin_call(header.name)
+        if not header.in_object:
+            if (yield from self._read_value(self._deltas.add_arguments)):
+                self._deltas.end_call()
             return True
-        yield from self._rest_of_object(head)
+        yield from self._read_rest_of_object(header)
         while True:
-            yield from scan.run(_SEPARATORS)
-            start = scan.position
-            if (yield from scan.peek()) != "{":
+            yield from scanner.read_while(_BETWEEN_CALLS)
+            start = scanner.position
+            if (yield from scanner.peek()) != "{":
                 break
-            if not (head := (yield from self._object_head(names))):
-                if not (yield from scan.was_cut()) and scan.may_look_far:
-                    scan.seek(start)
+            header = yield from self._read_object_header(names)
+            if not header:
+                if not (yield from scanner.is_truncated_here()) and scanner.may_look_far_ahead:
+                    scanner.seek(start)
                 break
-            self._pieces.begin_call(head.name)
-            yield from self._rest_of_object(head)
-        closers = markers("]", "}", padded=self._form.closers)
-        yield from scan.skip_all(closers)
-        yield from scan.run(SPACE)
-        scan.drop_stub(closers)
+            self._deltas.begin_call(header.name)
+            yield from self._read_rest_of_object(header)
+        closers = markers("]", "}", padded=self._format.closers)
+        yield from scanner.skip_all(closers)
+        yield from scanner.read_while(SPACE)
+        scanner.drop_partial_marker(closers)
         return True
 
-    def lost_its_opener(self, names: Container[str]) -> Reading[bool]:
-        """Reads JSON in the answer, and says whether it is a call of one of these tools."""
-        scan = self._scan
-        start = scan.position
-        if not (yield from self._first_head(names)):
+    def is_call_without_opener(self, names: Container[str]) -> Parsing[bool]:
+        """Reads JSON in the answer, and returns whether it is a call whose opener was dropped."""
+        scanner = self._scanner
+        start = scanner.position
+        if not (yield from self._read_first_header(names)):
             return False
-        scan.seek(start)
-        if not (yield from self._value(discard)):
+        scanner.seek(start)
+        if not (yield from self._read_value(discard)):
             return False
-        if self._form.without_opener == "before_closer":
-            return bool((yield from scan.sees(markers(padded=self._form.closers))))
-        written = scan.since(start)
-        yield from scan.run(SPACE)
-        has_arguments = any(f'"{key}"' in written for key in _ARGUMENT_KEYS)
-        return has_arguments and not (yield from scan.peek()) and not scan.cut
+        if self._format.without_opener == "before_closer":
+            return bool((yield from scanner.peek_marker(markers(padded=self._format.closers))))
+        written = scanner.text_since(start)
+        yield from scanner.read_while(SPACE)
+        has_arguments = any(f'"{key}"' in written for key in _ARGUMENTS_KEYS)
+        return has_arguments and not (yield from scanner.peek()) and not scanner.truncated
 
-    def _first_head(self, names: Container[str] | None) -> Reading[_Head | None]:
-        scan, form = self._scan, self._form
-        yield from scan.skip_all(markers(padded=form.openers))
-        yield from scan.run(_PUNCTUATION)
-        if form.name_ends and (yield from scan.peek()) != "{":
-            head = yield from self._name_before_object()
-            return head if head and (names is None or head.name in names) else None
-        return (yield from self._object_head(names))
+    def _read_first_header(self, names: Container[str] | None) -> Parsing[_Header | None]:
+        scanner = self._scanner
+        yield from scanner.skip_all(markers(padded=self._format.openers))
+        yield from scanner.read_while(_BEFORE_FIRST_CALL)
+        if self._format.name_ends and (yield from scanner.peek()) != "{":
+            header = yield from self._read_name_before_object()
+            return header if header and (names is None or header.name in names) else None
+        return (yield from self._read_object_header(names))
 
-    def _name_before_object(self) -> Reading[_Head | None]:
-        """Reads a name, and perhaps an id, up to the arguments."""
-        scan, form = self._scan, self._form
-        name = yield from scan.run(NAME)
-        if name not in self._tools and name[: -form.id_length] in self._tools:
-            joined_id = name[-form.id_length :]
-            if joined_id.isalnum() and not joined_id.isalpha():  # the id's marker was dropped
-                name = name.removesuffix(joined_id)
-        while (yield from scan.accept_after_space(markers(padded=form.name_ends))):
-            yield from scan.run(SPACE)
-            yield from scan.run(NAME)
-        yield from scan.run(SPACE)
-        scan.drop_stub(markers(*form.name_ends))
-        return _Head(name, in_object=False) if name and (yield from scan.peek()) == "{" else None
+    def _read_name_before_object(self) -> Parsing[_Header | None]:
+        """Reads a name, and perhaps a call id, up to the arguments."""
+        scanner = self._scanner
+        name_ends = self._format.name_ends
+        id_length = self._format.id_length
+        name = yield from scanner.read_while(NAME_CHARACTERS)
+        if name not in self._tools and name[:-id_length] in self._tools:
+            call_id = name[-id_length:]
+            if call_id.isalnum() and not call_id.isalpha():  # the marker before the id was dropped
+                name = name.removesuffix(call_id)
+        while (yield from scanner.accept_after_space(markers(padded=name_ends))):
+            yield from scanner.read_while(SPACE)
+            yield from scanner.read_while(NAME_CHARACTERS)
+        yield from scanner.read_while(SPACE)
+        scanner.drop_partial_marker(markers(*name_ends))
+        if name and (yield from scanner.peek()) == "{":
+            return _Header(name, in_object=False)
+        return None
 
-    def _object_head(self, names: Container[str] | None) -> Reading[_Head | None]:
-        """Reads an object as far as its name, which has to be among `names` if they are given."""
-        if not (yield from self._scan.accept(markers("{"))):
+    def _read_object_header(self, names: Container[str] | None) -> Parsing[_Header | None]:
+        """Reads an object as far as the value of its `name`."""
+        if not (yield from self._scanner.accept(markers("{"))):
             return None
         if names is None:
-            yield from self._scan.skip_all(markers("{"))
+            yield from self._scanner.skip_all(markers("{"))
         arguments = None
-        while (key := (yield from self._key())) is not None:
+        while (key := (yield from self._read_key())) is not None:
             if names is not None and key not in _CALL_KEYS:
                 return None
-            written: list[str] = []
-            whole = yield from self._value(written.append)
-            if not whole:
+            value, is_complete = yield from self._collect_value()
+            if not is_complete:
                 return None
             if key == "name":
-                name = _string("".join(written))
-                known = names is None or name in names
-                return _Head(name, arguments=arguments) if name and known else None
-            if key in _ARGUMENT_KEYS and arguments is None:
-                arguments = "".join(written)
+                name = _string_value(value)
+                is_allowed = names is None or name in names
+                return _Header(name, arguments=arguments) if name and is_allowed else None
+            if key in _ARGUMENTS_KEYS and arguments is None:
+                arguments = value
         return None
 
-    def _rest_of_object(self, head: _Head) -> Reading[None]:
-        """Reads what follows the name. Arguments that come now are passed on as they arrive."""
-        scan, pieces = self._scan, self._pieces
-        has_arguments = head.arguments is not None
-        if head.arguments is not None:
-            pieces.arguments(_as_object(head.arguments))
-        tool = self._tools.get(head.name, Tool(head.name, {}))
-        misplaced: list[str] = []  # members that stand beside the name, and are the tool's own
-        misnamed = ""  # arguments under another key
-        whole = True
-        while whole:
-            key = yield from self._key()
+    def _read_rest_of_object(self, header: _Header) -> Parsing[None]:
+        """Reads the members after the name. Arguments among them are streamed as they arrive."""
+        deltas = self._deltas
+        has_arguments = header.arguments is not None
+        if header.arguments is not None:
+            deltas.add_arguments(_as_object(header.arguments))
+        tool = self._tools.get(header.name, Tool(header.name, {}))
+        misplaced: list[str] = []  # arguments of the tool that stand directly beside the name
+        under_wrong_key = ""
+        is_complete = True
+        while is_complete:
+            key = yield from self._read_key()
             if key is None and not has_arguments:
-                key = yield from self._late_arguments_key()
+                key = yield from self._recover_arguments_key()
             if key is None:
                 break
-            if key in _ARGUMENT_KEYS and not has_arguments:
+            if key in _ARGUMENTS_KEYS and not has_arguments:
                 has_arguments = True
-                whole = yield from self._arguments()
+                is_complete = yield from self._read_arguments()
                 continue
-            written: list[str] = []
-            whole = yield from self._value(written.append)
-            if tool.lists(key) and key not in _CALL_KEYS:
-                misplaced.append(f"{quoted(key)}: {''.join(written)}")
-            elif key in _MISNAMED_ARGUMENTS:
-                misnamed = "".join(written)
-        closed = whole and (yield from scan.accept(markers("}")))
+            value, is_complete = yield from self._collect_value()
+            if tool.declares(key) and key not in _CALL_KEYS:
+                misplaced.append(f"{json_string(key)}: {value}")
+            elif key in _WRONG_ARGUMENTS_KEYS:
+                under_wrong_key = value
+        is_closed = is_complete and (yield from self._scanner.accept(markers("}")))
         if not has_arguments:
-            if not closed and (yield from scan.was_cut()):
+            if not is_closed and (yield from self._scanner.is_truncated_here()):
                 return
-            pieces.arguments(_as_object(misnamed or "{" + ", ".join(misplaced) + "}"))
-        if whole:
-            pieces.end_call()
+            deltas.add_arguments(_as_object(under_wrong_key or "{" + ", ".join(misplaced) + "}"))
+        if is_complete:
+            deltas.end_call()
 
-    def _arguments(self) -> Reading[bool]:
-        """Passes on the value of the arguments' key as an object. Says if the value ended."""
-        scan, pieces = self._scan, self._pieces
+    def _read_arguments(self) -> Parsing[bool]:
+        """Emits the value of the arguments' key as an object. Returns whether the value ended."""
+        scanner = self._scanner
         # The object may be in a string whose quotes the model did not escape.
-        if in_quotes := (yield from scan.sees(markers('"{"'))):
-            scan.take(1)
-        if (yield from scan.peek()) == "{":
-            whole = yield from self._value(pieces.arguments)
+        in_quotes = yield from scanner.peek_marker(markers('"{"'))
+        if in_quotes:
+            scanner.take(1)
+        if (yield from scanner.peek()) == "{":
+            is_complete = yield from self._read_value(self._deltas.add_arguments)
             if in_quotes:
-                yield from scan.accept(markers('"'))
-            return whole
-        written: list[str] = []
-        whole = yield from self._value(written.append)
-        pieces.arguments(_as_object("".join(written)))
-        return whole
+                yield from scanner.accept(markers('"'))
+            return is_complete
+        value, is_complete = yield from self._collect_value()
+        self._deltas.add_arguments(_as_object(value))
+        return is_complete
 
-    def _late_arguments_key(self) -> Reading[str | None]:
+    def _recover_arguments_key(self) -> Parsing[str | None]:
         """Reads up to arguments that lack their key, or follow a brace that came too early."""
-        scan = self._scan
-        if (yield from scan.peek()) == "{":
-            return _ARGUMENT_KEYS[0]
-        start = scan.position
-        closed = yield from scan.accept(markers("}"))
-        if closed and (key := (yield from self._key())) in _ARGUMENT_KEYS:
-            return key
-        scan.seek(start)
+        scanner = self._scanner
+        if (yield from scanner.peek()) == "{":
+            return _ARGUMENTS_KEYS[0]
+        start = scanner.position
+        if (yield from scanner.accept(markers("}"))):
+            key = yield from self._read_key()
+            if key in _ARGUMENTS_KEYS:
+                return key
+        scanner.seek(start)
         return None
 
-    def _key(self) -> Reading[str | None]:
-        """Reads up to the next value of an object, if there is one."""
-        scan = self._scan
-        yield from scan.skip_all(markers(","))
-        yield from scan.run(SPACE)
-        if (yield from scan.peek()) in QUOTES:
-            written: list[str] = []
-            yield from self._value(written.append)
-            key = _string("".join(written))
+    def _read_key(self) -> Parsing[str | None]:
+        """Reads up to an object's next value, and returns its key. Returns None if none follows."""
+        scanner = self._scanner
+        yield from scanner.skip_all(markers(","))
+        yield from scanner.read_while(SPACE)
+        if (yield from scanner.peek()) in QUOTES:
+            written, _ = yield from self._collect_value()
+            key = _string_value(written)
         else:
-            start = scan.position
-            key = yield from scan.run(_BARE_KEY)
+            start = scanner.position
+            key = yield from scanner.read_while(_UNQUOTED_KEY)
             if key not in _CALL_KEYS:
-                scan.seek(start)
+                scanner.seek(start)
                 return None
-        yield from scan.run(SPACE)
-        if not (yield from scan.accept(markers(":"))) and (yield from scan.peek()) != "{":
+        yield from scanner.read_while(SPACE)
+        if not (yield from scanner.accept(markers(":"))) and (yield from scanner.peek()) != "{":
             return None
-        yield from scan.run(SPACE)
-        return key if (yield from scan.peek()) else None
+        yield from scanner.read_while(SPACE)
+        return key if (yield from scanner.peek()) else None
 
-    def _value(self, sink: Sink) -> Reading[bool]:
-        return JsonMender(self._scan, sink, self._form.openers, self._form.closers).read()
+    def _read_value(self, sink: Sink) -> Parsing[bool]:
+        """Streams one value to the sink as repaired JSON. Returns whether the value ended."""
+        repairer = JsonRepairer(
+            self._scanner, sink, openers=self._format.openers, closers=self._format.closers
+        )
+        return repairer.read()
+
+    def _collect_value(self) -> Parsing[tuple[str, bool]]:
+        """Reads one value, and returns its repaired JSON and whether it ended."""
+        chunks: list[str] = []
+        is_complete = yield from self._read_value(chunks.append)
+        return "".join(chunks), is_complete
 
 
-def _string(written: str) -> str:
-    """The JSON string's value, or nothing for any other value."""
+def _string_value(written: str) -> str:
+    """Returns the value of a JSON string, or "" for any other JSON."""
     try:
         return str(parse_json(written)) if written.startswith('"') else ""
     except ValueError:
@@ -232,8 +257,8 @@ def _string(written: str) -> str:
 
 
 def _as_object(written: str) -> str:
-    """Some models put the object of arguments in a string, or write null for none."""
-    inner = _string(written).lstrip()
+    """Returns arguments as a JSON object. Some models put that in a string, or write null."""
+    inner = _string_value(written).lstrip()
     if inner.startswith("{"):
-        return mended(inner)
+        return repair_json(inner)
     return written if written.startswith("{") else "{}"

@@ -1,245 +1,271 @@
-"""Passes on a JSON value as it arrives, and mends it so that what comes out is always JSON.
+"""Streams a JSON value as it is generated, and repairs it so that what comes out is always JSON.
 
-Valid JSON comes out unchanged. Only a value that a limit cuts short is left unfinished.
+Valid JSON comes out unchanged. Only a value that a length limit truncates is left unfinished.
 """
 
 import re
 from typing import Literal
 
+from stoker.text.json_text import json_string
 from stoker.text.markers import markers
-from stoker.text.replies.scanner import SPACE, Reading, Scanner, Sink, discard
-from stoker.text.replies.values import PYTHON_WORDS, quoted
+from stoker.text.replies.scanner import SPACE, Parsing, Scanner, Sink, discard
+from stoker.text.replies.values import PYTHON_WORDS
 
-# What has to come next. A `value` follows a colon, and an `element` is in a list.
+# What has to come next. A "value" follows a colon, and an "element" is in a list.
 _Expected = Literal["key", "colon", "value", "element", "comma"]
 
 QUOTES = ('"', "'")
-_CLOSERS = {"{": "}", "[": "]", "(": "]"}
-_MISSING = {"colon": ": null", "value": "null"}  # completes a member that stops short
+
+_CLOSING_BRACKET = {"{": "}", "[": "]", "(": "]"}  # a Python tuple becomes a list
+# This text completes a member that stops where a colon or a value is expected.
+_MEMBER_COMPLETION = {"colon": ": null", "value": "null"}
+# This text goes before an item that comes where a separator is expected.
+_MISSING_SEPARATOR = {"comma": ", ", "colon": ": "}
+
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_BARE_KEY = re.compile(r"""[^\s:,{}\[\]<"']*""")
-_BARE_WORD = re.compile(r'[^\s,}\])<\["]*')
-_BARE_TEXT = re.compile(r"[^\n,}\]<\[]*")
-_IN_STRING = re.compile(r"""[^"'\\\x00-\x1f}\]<]*""")
-_IN_KEY = re.compile(r"""[^"'\\]*""")
+_UNQUOTED_KEY = re.compile(r"""[^\s:,{}\[\]<"']*""")
+_UNQUOTED_WORD = re.compile(r'[^\s,}\])<\["]*')
+_UNQUOTED_TEXT = re.compile(r"[^\n,}\]<\[]*")
+_PLAIN_IN_STRING = re.compile(r"""[^"'\\\x00-\x1f}\]<]*""")
+_PLAIN_IN_KEY = re.compile(r"""[^"'\\]*""")
 _BRACKETS_AND_SPACE = re.compile(r"[}\]\s]*")
 _NOT_JSON_SPACE = re.compile(r"[^ \t\r\n]")
-_LINE = re.compile(r"[^\n]*")
+_REST_OF_LINE = re.compile(r"[^\n]*")
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
 
 
-class JsonMender:
-    """Reads one value. `openers` begin the next call, and `closers` are the tags that end one."""
+class JsonRepairer:
+    """Reads one value into a sink.
+
+    `openers` begin the next call and `closers` end this one, so either shows that a value is over.
+    """
 
     def __init__(
         self,
-        scan: Scanner,
+        scanner: Scanner,
         sink: Sink,
+        *,
         openers: tuple[str, ...] = (),
         closers: tuple[str, ...] = (),
     ) -> None:
-        self._scan = scan
+        self._scanner = scanner
         self._sink = sink
         self._call_openers = markers(*openers)
         self._call_closers = markers(padded=closers)
-        self._markup = markers(*openers, padded=closers)
-        self._brackets: list[str] = []  # the closing brackets that are owed, innermost last
+        self._call_markers = markers(*openers, padded=closers)
+        self._owed_brackets: list[str] = []  # closing brackets, with the innermost last
         self._expected: _Expected = "value"
-        self._held: list[str] = []  # a comma and the space after it, dropped if nothing follows
-        self._whole = True
+        self._held_comma: list[str] = []  # a comma and the space after it, dropped if it trails
+        self._is_complete = True
 
-    def read(self) -> Reading[bool]:
-        """Says whether the model finished the value, if not all of its brackets."""
-        scan = self._scan
-        while self._brackets or self._expected != "comma":
-            space = yield from scan.run(SPACE)
-            (self._held.append if self._held else self._sink)(_NOT_JSON_SPACE.sub("", space))
-            char = yield from scan.peek()
-            if not char and scan.cut:
-                self._sink("".join(self._held))
-                return False
-            if char in ("", "<") or (char == "[" and (yield from scan.sees(self._call_openers))):
-                self._close(len(self._brackets))
-            elif char in "}]),:":
-                self._punctuation(char)
-            elif char in _CLOSERS and self._next_is_key():
-                scan.take(1)  # a doubled bracket
-            elif char == "/" and self._expected != "value" and (yield from self._is_comment()):
-                yield from scan.run(_LINE, discard)
+    def read(self) -> Parsing[bool]:
+        """Returns whether the model finished the value. Missing closing brackets are forgiven."""
+        scanner = self._scanner
+        while self._owed_brackets or self._expected != "comma":
+            space = _NOT_JSON_SPACE.sub("", (yield from scanner.read_while(SPACE)))
+            if self._held_comma:
+                self._held_comma.append(space)
             else:
-                yield from self._item(char)
-        return self._whole
+                self._sink(space)
+            char = yield from scanner.peek()
+            if not char and scanner.truncated:
+                self._sink("".join(self._held_comma))
+                return False
+            if char in ("", "<") or (
+                char == "[" and (yield from scanner.peek_marker(self._call_openers))
+            ):
+                self._close_brackets(len(self._owed_brackets))
+            elif char in "}]),:":
+                self._read_punctuation(char)
+            elif char in _CLOSING_BRACKET and self._next_is_key():
+                scanner.take(1)  # the bracket was doubled
+            elif char == "/" and self._expected != "value" and (yield from self._accept_comment()):
+                yield from scanner.read_while(_REST_OF_LINE, discard)
+            else:
+                yield from self._read_item(char)
+        return self._is_complete
 
-    def _punctuation(self, char: str) -> None:
-        if not self._brackets:
-            self._close(0)
+    def _read_punctuation(self, char: str) -> None:
+        if not self._owed_brackets:  # the value is missing, and the character is the caller's
+            self._close_brackets(0)
             return
-        self._scan.take(1)
+        self._scanner.take(1)
         if char == ":":
             if self._expected == "colon":
                 self._sink(":")
                 self._expected = "value"
         elif char != ",":
-            self._close(1)
+            self._close_brackets(1)
         elif self._expected not in ("key", "element"):
-            self._sink(_MISSING.get(self._expected, ""))
-            self._held = [","]
-            self._begin_member()
+            self._sink(_MEMBER_COMPLETION.get(self._expected, ""))
+            self._held_comma = [","]
+            self._expect_member()
 
-    def _close(self, count: int) -> None:
-        self._sink(_MISSING.get(self._expected, ""))
-        self._sink("".join(self._brackets.pop() for _ in range(count)))
-        self._held = []
+    def _close_brackets(self, count: int) -> None:
+        """Completes the current member, and writes the innermost `count` closing brackets."""
+        self._sink(_MEMBER_COMPLETION.get(self._expected, ""))
+        self._sink("".join(self._owed_brackets.pop() for _ in range(count)))
+        self._held_comma = []
         self._expected = "comma"
 
-    def _begin_member(self) -> None:
-        self._expected = "key" if self._brackets[-1] == "}" else "element"
+    def _expect_member(self) -> None:
+        self._expected = "key" if self._owed_brackets[-1] == "}" else "element"
 
     def _next_is_key(self) -> bool:
-        return self._expected == "key" or (self._expected == "comma" and self._brackets[-1] == "}")
+        if self._expected == "comma":
+            return self._owed_brackets[-1] == "}"
+        return self._expected == "key"
 
-    def _is_comment(self) -> Reading[bool]:
-        return bool((yield from self._scan.accept(markers("//"))))
+    def _accept_comment(self) -> Parsing[bool]:
+        return bool((yield from self._scanner.accept(markers("//"))))
 
-    def _item(self, char: str) -> Reading[None]:
-        """Reads a key, a scalar or an opening bracket, after any separator that it lacks."""
+    def _read_item(self, char: str) -> Parsing[None]:
+        """Reads a key, a scalar or an opening bracket, and first writes the separator before it."""
         is_key = self._next_is_key()
-        self._sink({"comma": ", ", "colon": ": "}.get(self._expected, "".join(self._held)))
-        self._held = []
-        if char in _CLOSERS:
-            self._scan.take(1)
+        self._sink(_MISSING_SEPARATOR.get(self._expected, "".join(self._held_comma)))
+        self._held_comma = []
+        if char in _CLOSING_BRACKET:
+            self._scanner.take(1)
             self._sink("{" if char == "{" else "[")
-            self._brackets.append(_CLOSERS[char])
-            self._begin_member()
+            self._owed_brackets.append(_CLOSING_BRACKET[char])
+            self._expect_member()
             return
         if char in QUOTES:
-            yield from self._string(is_key=is_key)
+            yield from self._read_string(is_key=is_key)
         elif is_key:
-            self._sink(quoted((yield from self._scan.run(_BARE_KEY))))
+            self._sink(json_string((yield from self._scanner.read_while(_UNQUOTED_KEY))))
         else:
-            yield from self._bare_value()
+            yield from self._read_unquoted_value()
         self._expected = "colon" if is_key else "comma"
 
-    def _bare_value(self) -> Reading[None]:
-        word = yield from self._scan.run(_BARE_WORD)
+    def _read_unquoted_value(self) -> Parsing[None]:
+        scanner = self._scanner
+        word = yield from scanner.read_while(_UNQUOTED_WORD)
         word = PYTHON_WORDS.get(word, word)
-        if (yield from self._scan.was_cut()):
-            self._whole = False
+        if (yield from scanner.is_truncated_here()):
+            self._is_complete = False
             self._sink(word)
         elif _SCALAR.fullmatch(word):
             self._sink(word)
         else:
-            self._sink(quoted((word + (yield from self._scan.run(_BARE_TEXT))).rstrip()))
+            text = word + (yield from scanner.read_while(_UNQUOTED_TEXT))
+            self._sink(json_string(text.rstrip()))
 
-    def _string(self, *, is_key: bool) -> Reading[None]:
-        scan = self._scan
-        quote = scan.take(1)
+    def _read_string(self, *, is_key: bool) -> Parsing[None]:
+        scanner = self._scanner
+        quote = scanner.take(1)
         self._sink('"')
         while True:
-            yield from scan.run(_IN_STRING, self._sink)
-            char = yield from scan.peek()
+            yield from scanner.read_while(_PLAIN_IN_STRING, self._sink)
+            char = yield from scanner.peek()
             if not char:
-                self._whole = False
-                if scan.cut:
+                self._is_complete = False
+                if scanner.truncated:
                     return
                 break
             if char == "\\":
-                yield from self._escape()
+                yield from self._read_escape()
             elif char in "}]<\n":
-                if (yield from self._brackets_in_string()):
+                if (yield from self._read_brackets_in_string()):
                     break
             else:
-                scan.take(1)
+                scanner.take(1)
                 if char == quote and (is_key or (yield from self._quote_ends_string())):
                     break
-                self._sink(quoted(char)[1:-1])
+                self._sink(json_string(char)[1:-1])
         self._sink('"')
 
-    def _escape(self) -> Reading[None]:
-        """A backslash that JSON does not allow is kept as a character, as in the regex `\\d`."""
-        scan = self._scan
-        scan.take(1)
-        char = yield from scan.peek()
+    def _read_escape(self) -> Parsing[None]:
+        """Reads an escape. A backslash that JSON forbids, as in the regex `\\d`, stays as text."""
+        scanner = self._scanner
+        scanner.take(1)
+        char = yield from scanner.peek()
         if char == "'":
-            self._sink(scan.take(1))
+            self._sink(scanner.take(1))
         elif char == "u":
-            scan.take(1)
-            digits = yield from scan.run(_HEX_DIGITS)
-            is_escape = len(digits) >= 4 or (yield from scan.was_cut())
+            scanner.take(1)
+            digits = yield from scanner.read_while(_HEX_DIGITS)
+            is_escape = len(digits) >= 4 or (yield from scanner.is_truncated_here())
             self._sink(("\\u" if is_escape else "\\\\u") + digits)
-        elif (char and char in '"\\/bfnrt') or (yield from scan.was_cut()):
-            self._sink("\\" + scan.take(1))
+        elif (char and char in '"\\/bfnrt') or (yield from scanner.is_truncated_here()):
+            self._sink("\\" + scanner.take(1))
         else:
             self._sink("\\\\")
 
-    def _brackets_in_string(self) -> Reading[bool]:
-        """Reads brackets in a string. Says if they end the call, so that its quote was dropped."""
-        scan = self._scan
-        gap = yield from scan.run(_BRACKETS_AND_SPACE)
-        start = scan.position
-        closer = yield from scan.accept(self._call_closers)
-        space = yield from scan.run(SPACE)
-        if not (yield from scan.peek()):
-            ends = not scan.cut and bool(closer or "}" in gap)
+    def _read_brackets_in_string(self) -> Parsing[bool]:
+        """Reads closing brackets and white space inside a string.
+
+        Returns whether they end the call, which means that the string's closing quote was dropped.
+        """
+        scanner = self._scanner
+        brackets = yield from scanner.read_while(_BRACKETS_AND_SPACE)
+        after_brackets = scanner.position
+        closer = yield from scanner.accept(self._call_closers)
+        space = yield from scanner.read_while(SPACE)
+        if not (yield from scanner.peek()):
+            ends_call = not scanner.truncated and bool(closer or "}" in brackets)
         else:
-            # Valid JSON has no raw line break in a string, so it never takes these ways out.
-            ends = bool(closer) and "}" in gap and "\n" in gap
-            if closer and "\n" in space and not ends:
-                ends = bool((yield from scan.sees(self._call_openers)))
-        scan.seek(start)
-        if not ends:
-            self._sink(quoted(gap or scan.take(1))[1:-1])
+            # Both tests need a raw line break, which a string in valid JSON never has.
+            ends_call = bool(closer) and "}" in brackets and "\n" in brackets
+            if closer and "\n" in space and not ends_call:
+                ends_call = bool((yield from scanner.peek_marker(self._call_openers)))
+        scanner.seek(after_brackets)
+        if not ends_call:
+            self._sink(json_string(brackets or scanner.take(1))[1:-1])
             return False
-        gap = gap.rstrip().removesuffix("]")  # of the list of calls
-        for _ in range(len(self._brackets) + 1):  # one more for the call's own object
-            gap = gap[:-1].rstrip() if gap.endswith(("}", "]")) else gap
-        self._sink(quoted(gap)[1:-1])
+        # The last brackets close the list of calls, the call's own object and this value's. Any
+        # before them belong to the string.
+        text = brackets.rstrip().removesuffix("]")
+        for _ in range(len(self._owed_brackets) + 1):
+            if text.endswith(("}", "]")):
+                text = text[:-1].rstrip()
+        self._sink(json_string(text)[1:-1])
         return True
 
-    def _quote_ends_string(self) -> Reading[bool]:
-        """A quote after which JSON cannot go on is one that the model forgot to escape."""
-        if not self._brackets:
+    def _quote_ends_string(self) -> Parsing[bool]:
+        """Returns whether JSON can go on after this quote. If not, the model forgot its escape."""
+        if not self._owed_brackets:
             return True
-        scan = self._scan
-        start = scan.position
-        space = yield from scan.run(SPACE)
-        char = yield from scan.peek()
-        in_list = self._brackets[-1] == "]"
+        scanner = self._scanner
+        start = scanner.position
+        space = yield from scanner.read_while(SPACE)
+        char = yield from scanner.peek()
+        in_list = self._owed_brackets[-1] == "]"
         if char == "," or (space and char in QUOTES):
-            yield from scan.accept(markers(","))
-            ends = in_list or (yield from self._member_follows())
+            yield from scanner.accept(markers(","))
+            ends_string = in_list or (yield from self._member_follows())
         elif char in ("<", "["):
-            ends = bool((yield from scan.sees(self._markup)))
+            ends_string = bool((yield from scanner.peek_marker(self._call_markers)))
         elif char == "/":
-            ends = bool(space) and (yield from self._is_comment())
+            ends_string = bool(space) and (yield from self._accept_comment())
         else:
-            ends = char in ("", "}") or (in_list and char in "])")
-        scan.seek(start)
-        return ends
+            ends_string = char in ("", "}") or (in_list and char in "])")
+        scanner.seek(start)
+        return ends_string
 
-    def _member_follows(self) -> Reading[bool]:
-        """Whether a key and its colon, or the object's end, come next."""
-        scan = self._scan
-        yield from scan.run(SPACE)
-        char = yield from scan.peek()
+    def _member_follows(self) -> Parsing[bool]:
+        """Reads on, and returns whether a key and its colon, or the object's end, come next."""
+        scanner = self._scanner
+        yield from scanner.read_while(SPACE)
+        char = yield from scanner.peek()
         if char in QUOTES:
-            scan.take(1)
-            yield from scan.run(_IN_KEY, discard)
-            if scan.take(1) != char:  # an escape or the other quote, which only a real key has
+            scanner.take(1)
+            yield from scanner.read_while(_PLAIN_IN_KEY, discard)
+            if scanner.take(1) != char:  # only a real key has an escape or the other kind of quote
                 return True
         elif char in "},</":
             return True
         else:
-            yield from scan.run(_BARE_KEY, discard)
-        yield from scan.run(SPACE)
-        return (yield from scan.peek()) in ("", ":")
+            yield from scanner.read_while(_UNQUOTED_KEY, discard)
+        yield from scanner.read_while(SPACE)
+        return (yield from scanner.peek()) in ("", ":")
 
 
-def mended(text: str) -> str:
-    """The JSON value that a whole text begins with."""
-    scan = Scanner()
-    scan.feed(text)
-    scan.finish(cut=False)
-    pieces: list[str] = []
-    next(JsonMender(scan, pieces.append).read(), None)
-    return "".join(pieces)
+def repair_json(text: str) -> str:
+    """Returns the repaired JSON of the value that a complete text begins with."""
+    scanner = Scanner()
+    scanner.feed(text)
+    scanner.finish(truncated=False)
+    chunks: list[str] = []
+    next(JsonRepairer(scanner, chunks.append).read(), None)
+    return "".join(chunks)

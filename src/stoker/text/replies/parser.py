@@ -1,293 +1,345 @@
-"""Splits a reply into reasoning, text and tool calls as it arrives, for every format.
+"""Splits a streamed reply into reasoning, text and tool calls, for every format.
 
-Models drop, double and misplace tags. The parser recovers from that as it reads, in the ways that
-the format's description allows, and never changes how well-formed output is read.
+A reply is an optional reasoning block and then the answer, which is text and calls. Models drop,
+double and misplace markers. The parser recovers from that as it reads, in the ways that the format
+allows, and no recovery changes how well-formed output is read.
 """
 
 import re
 from typing import Literal, NamedTuple
 
-from stoker.text.formats import ReasoningFormat, Stage, ToolFormat
+from stoker.text.formats import ReasoningFormat, ReasoningPhase, ToolFormat
 from stoker.text.markers import Markers, markers
 from stoker.text.replies.answer import AnswerText
-from stoker.text.replies.json_calls import JsonCalls
-from stoker.text.replies.pieces import Piece, Pieces
-from stoker.text.replies.scanner import SPACE, Reading, Scanner, Trailing, discard
-from stoker.text.replies.tagged_calls import TaggedCalls
-from stoker.text.schemas import Tool
+from stoker.text.replies.deltas import DeltaBuffer, ReplyDelta
+from stoker.text.replies.json_calls import JsonCallParser
+from stoker.text.replies.scanner import SPACE, Parsing, Scanner, StreamingRstrip, discard
+from stoker.text.replies.tagged_calls import TaggedCallParser
+from stoker.text.tools import Tool
 
-__all__ = ["Piece", "ReplyParser", "ReplyShape"]
+__all__ = ["ReplyDelta", "ReplyParser", "ReplyShape"]
 
 _NEWLINES = re.compile(r"\n*")
-_IN_SENTENCE = re.compile(r"[^\s.!?] ")  # the text before a marker that a sentence names
-_AFTER_WORD = re.compile(r"\w |.?`", re.DOTALL)  # the text before a call that a thought quotes
+# These match the two characters before a marker that the model is only mentioning.
+_IN_SENTENCE = re.compile(r"[^\s.!?] ")  # before a reasoning marker in the answer
+_AFTER_WORD_OR_BACKTICK = re.compile(r"\w |.?`", re.DOTALL)  # before an opener in the reasoning
 
 
 class ReplyShape(NamedTuple):
-    """What a reply may hold. By default, only text."""
+    """What a reply may contain. By default it is only text."""
 
-    reasoning: ReasoningFormat | None = None
-    stage: Stage = "answer"
-    calls: ToolFormat | None = None
+    reasoning: ReasoningFormat | None = None  # None if reasoning is not parsed
+    phase: ReasoningPhase = "answer"  # where the reply begins
+    tool_format: ToolFormat | None = None  # None if calls are not parsed
     tools: dict[str, Tool] = {}  # noqa: RUF012
-    parallel: bool = True
-    # What a grammar holds the answer to: calls, a format (or else calls), or text and strict calls.
-    bound: Literal["calls", "format", "strict"] | None = None
+    parallel: bool = True  # whether there may be more than one call
+    # What a grammar holds the answer to, if there is one:
+    # - "calls": only calls, because `tool_choice` demands one.
+    # - "format": the request's structured output, or else calls.
+    # - "strict": free text, which may be followed by calls that are valid.
+    constraint: Literal["calls", "format", "strict"] | None = None
 
     @property
     def has_free_text(self) -> bool:
-        """Whether the model may write what it likes in the answer, and so may slip there."""
-        return self.bound in (None, "strict")
+        """Returns whether the answer may hold any text, and so may hold malformed markup."""
+        return self.constraint in (None, "strict")
 
 
 class ReplyParser:
+    """Parses one choice. Call `feed` for each token and then `finish`, and `take` at any time."""
+
     def __init__(self, shape: ReplyShape) -> None:
-        self.thinking = shape.stage == "thinking"
+        self.thinking = shape.phase == "thinking"  # whether the text fed so far ends in reasoning
         self._shape = shape
-        self._scan = Scanner()
-        self._pieces = Pieces(expects_calls=bool(shape.calls), parallel=shape.parallel)
-        self._quoted_thoughts = 0  # start markers in the answer that no end marker has matched
-        self._reading = self._reply()
+        self._scanner = Scanner()
+        self._deltas = DeltaBuffer(expects_calls=bool(shape.tool_format), parallel=shape.parallel)
+        self._num_quoted_starts = 0  # reasoning start markers in the answer that are still open
+        self._parsing = self._read_reply()
 
     @property
-    def calls(self) -> int:
-        """How many calls have been passed on."""
-        return self._pieces.calls
+    def num_calls(self) -> int:
+        """Returns how many calls have begun, not counting any that were dropped."""
+        return self._deltas.num_calls
 
     @property
     def call_is_open(self) -> bool:
-        """Whether the reply has stopped inside the arguments of the last call passed on."""
-        return self._pieces.call_is_open
+        """Returns whether the reply so far stops inside the arguments of its last call."""
+        return self._deltas.call_is_open
 
     def feed(self, text: str) -> None:
-        self._scan.feed(text)
-        next(self._reading, None)
+        self._scanner.feed(text)
+        next(self._parsing, None)
 
-    def finish(self, *, cut: bool) -> None:
-        """`cut` says that a limit ended the reply, and not the model."""
-        self._scan.finish(cut=cut)
-        next(self._reading, None)
+    def finish(self, *, truncated: bool) -> None:
+        """Ends the reply. `truncated` says that a length limit ended it, and not the model."""
+        self._scanner.finish(truncated=truncated)
+        next(self._parsing, None)
 
-    def take(self) -> list[Piece]:
-        """The pieces that have become certain since the last call."""
-        return self._pieces.take()
+    def take(self) -> list[ReplyDelta]:
+        """Returns the deltas that have become certain since the last `take`."""
+        return self._deltas.take()
 
-    def _reply(self) -> Reading[None]:
-        scan, shape = self._scan, self._shape
-        if not shape.calls and not shape.reasoning:
-            yield from scan.until(markers(), self._pieces.text)
+    def _read_reply(self) -> Parsing[None]:
+        shape = self._shape
+        tool_format = shape.tool_format
+        if not tool_format and not shape.reasoning:
+            yield from self._scanner.read_until(markers(), self._deltas.add_text)
             return
-        # A call without an opener has escaped any grammar, so it cannot be a strict tool's.
-        self._lax_names = {name for name, tool in shape.tools.items() if not tool.enforced}
-        by_name = shape.calls and shape.calls.without_opener == "by_name" and shape.has_free_text
-        self._text = AnswerText(self._lax_names if by_name else (), self._pieces.text)
-        if shape.calls:
-            self._calls = self._call_reader(shape.calls)
-        if shape.reasoning and shape.stage != "answer":
-            yield from self._reasoning(shape.reasoning)
-        yield from self._answer()
+        # A call without an opener has escaped any grammar, so it cannot be an enforced tool's.
+        self._unenforced_names = {name for name, tool in shape.tools.items() if not tool.enforced}
+        by_name = tool_format and tool_format.without_opener == "by_name" and shape.has_free_text
+        self._text = AnswerText(self._unenforced_names if by_name else (), self._deltas.add_text)
+        if tool_format:
+            self._call_parser = self._make_call_parser(tool_format)
+        if shape.reasoning and shape.phase != "answer":
+            yield from self._read_reasoning(shape.reasoning)
+        yield from self._read_answer()
 
     def _markers(self, *texts: str, padded: tuple[str, ...] = ()) -> Markers:
-        """A grammar knows a marker only by its exact text, so under one no padding is allowed."""
-        if self._shape.bound:
+        """Returns markers that may be padded, unless a grammar knows them by their exact text."""
+        if self._shape.constraint:
             return markers(*texts, padded=padded)
         return markers(padded=(*texts, *padded))
 
-    def _call_reader(self, form: ToolFormat) -> JsonCalls | TaggedCalls:
+    def _make_call_parser(self, tool_format: ToolFormat) -> JsonCallParser | TaggedCallParser:
         shape = self._shape
-        if not form.argument:
-            return JsonCalls(self._scan, self._pieces, form, shape.tools)
-        thought_end = shape.reasoning.end if shape.reasoning else ""
-        return TaggedCalls(self._scan, self._pieces, form, shape.tools, thought_end)
+        if not tool_format.has_tagged_arguments:
+            return JsonCallParser(self._scanner, self._deltas, tool_format, tools=shape.tools)
+        return TaggedCallParser(
+            self._scanner,
+            self._deltas,
+            tool_format,
+            tools=shape.tools,
+            reasoning_end=shape.reasoning.end if shape.reasoning else "",
+        )
 
-    def _reasoning(self, form: ReasoningFormat) -> Reading[None]:
-        scan, shape = self._scan, self._shape
-        start = self._markers(form.start)
+    def _read_reasoning(self, reasoning: ReasoningFormat) -> Parsing[None]:
+        """Reads the reasoning blocks at the reply's start, if there are any."""
+        scanner = self._scanner
+        shape = self._shape
+        start_marker = self._markers(reasoning.start)
         # Under a grammar, the worker lets only line breaks come before the marker.
-        yield from scan.run(_NEWLINES if shape.bound else SPACE)
-        if not (yield from scan.accept(start)):
-            before_stub = scan.position
-            if scan.cut:
-                scan.drop_stub(start, shortest=2)
-            if scan.position > before_stub:
+        yield from scanner.read_while(_NEWLINES if shape.constraint else SPACE)
+        if not (yield from scanner.accept(start_marker)):
+            if scanner.truncated and scanner.drop_partial_marker(start_marker, min_length=2):
                 self.thinking = False
                 return
-            if shape.stage == "undecided" and not shape.has_free_text:
+            if shape.phase == "undecided" and not shape.has_free_text:
+                return  # the skipped line breaks are no part of what the grammar describes
+            scanner.seek(0)
+            if shape.phase == "undecided":
                 return
-            scan.seek(0)
-            if shape.stage == "undecided":
-                return
-        yield from self._thought(form)
-        # A model may think again before it has said anything.
-        while not shape.bound and (yield from scan.accept_after_space(start)):
-            yield from self._thought(form)
+        yield from self._read_reasoning_block(reasoning)
+        # A model may begin to reason again before it has answered anything.
+        while not shape.constraint and (yield from scanner.accept_after_space(start_marker)):
+            yield from self._read_reasoning_block(reasoning)
 
-    def _thought(self, form: ReasoningFormat) -> Reading[None]:
-        """Reads up to the answer, which may begin with a call that ended the thought."""
-        scan, shape = self._scan, self._shape
+    def _read_reasoning_block(self, reasoning: ReasoningFormat) -> Parsing[None]:
+        """Reads up to the answer, which may begin with a call that ended the block."""
+        scanner = self._scanner
+        shape = self._shape
         self.thinking = True
-        yield from scan.skip_all(self._markers(form.start))
-        if form.padding:
-            yield from scan.run(_NEWLINES)
-        # A grammar starts only at the end marker, so under one a call is mere thought until then.
-        opener = shape.calls.openers[0] if shape.calls and not shape.bound else ""
-        ends = self._markers(form.end, opener)
-        stubs = ends if form.ends_at_call else markers(form.end)
-        thought = Trailing(form.padding, self._pieces.reasoning)
-        while (yield from scan.until(ends, thought.push, stubs)) not in ("", form.end):
-            opener_start = scan.marker_start
-            before = scan.since(max(0, opener_start - 2))[: min(2, opener_start)]
-            is_quoted = bool(_AFTER_WORD.fullmatch(before))
-            if (yield from self._call_ends_thought(form, opener, is_quoted=is_quoted)):
-                scan.seek(opener_start)
+        yield from scanner.skip_all(self._markers(reasoning.start))
+        if reasoning.padding:
+            yield from scanner.read_while(_NEWLINES)
+        # A grammar starts only at the end marker, so under one a call before that is reasoning.
+        opener = shape.tool_format.openers[0] if shape.tool_format and not shape.constraint else ""
+        stops = self._markers(reasoning.end, opener)
+        droppable = stops if reasoning.ends_at_call else markers(reasoning.end)
+        text = StreamingRstrip(reasoning.padding, self._deltas.add_reasoning)
+        while True:
+            marker = yield from scanner.read_until(stops, text.push, drop_partial=droppable)
+            if marker in ("", reasoning.end):
                 break
-            thought.push(scan.since(opener_start))
+            opener_start = scanner.marker_start
+            before = scanner.text_since(max(0, opener_start - 2))[: min(2, opener_start)]
+            in_sentence = bool(_AFTER_WORD_OR_BACKTICK.fullmatch(before))
+            if (yield from self._call_ends_reasoning(reasoning, opener, in_sentence=in_sentence)):
+                scanner.seek(opener_start)
+                break
+            text.push(scanner.text_since(opener_start))
         self.thinking = False
-        yield from scan.run(_NEWLINES)
+        yield from scanner.read_while(_NEWLINES)
 
-    def _call_ends_thought(
-        self, form: ReasoningFormat, opener: str, *, is_quoted: bool
-    ) -> Reading[bool]:
-        """Whether the opener just read begins a call, and is not merely named in the thought."""
-        scan = self._scan
-        if not scan.may_look_far:
+    def _call_ends_reasoning(
+        self, reasoning: ReasoningFormat, opener: str, *, in_sentence: bool
+    ) -> Parsing[bool]:
+        """Returns whether the opener just read begins a call, and is not part of the reasoning."""
+        scanner = self._scanner
+        if not scanner.may_look_far_ahead:
             return False
-        start = scan.position
-        self.thinking = not form.ends_at_call  # so that a call's first tokens are not counted
-        name = yield from self._calls.read_name(opener)
-        stub = not name and (yield from self._ended_in_call(start))
-        stub = stub and form.end not in scan.since(start)
-        scan.seek(start)
-        is_expected = form.ends_at_call and name in self._shape.tools
-        if (form.ends_at_call and stub) or (is_expected and not is_quoted):
+        start = scanner.position
+        # The first tokens of what is probably a call must not count as reasoning tokens.
+        self.thinking = not reasoning.ends_at_call
+        name = yield from self._call_parser.read_name(opener)
+        is_partial_call = (
+            not name
+            and (yield from self._ended_inside_call(start))
+            and reasoning.end not in scanner.text_since(start)
+        )
+        scanner.seek(start)
+        is_expected = reasoning.ends_at_call and name in self._shape.tools
+        if (reasoning.ends_at_call and is_partial_call) or (is_expected and not in_sentence):
             return True
         self.thinking = True
         if not name:
             return False
-        # The model may be drafting a call. It has made one if it never ends the thought.
-        ends_later = yield from scan.until(self._markers(form.end), discard)
+        # The model may only be planning a call. It has made one if it never ends the reasoning.
+        ends_later = bool((yield from scanner.read_until(self._markers(reasoning.end), discard)))
         if ends_later and is_expected:  # a call in a sentence also counts if no answer follows
-            yield from scan.run(SPACE)
-            if not (yield from scan.peek()) and not scan.cut:
-                ends_later = ""
-        scan.seek(start)
-        return not ends_later and (form.ends_at_call or not scan.cut)
+            yield from scanner.read_while(SPACE)
+            if not (yield from scanner.peek()) and not scanner.truncated:
+                ends_later = False
+        scanner.seek(start)
+        return not ends_later and (reasoning.ends_at_call or not scanner.truncated)
 
-    def _ended_in_call(self, start: int) -> Reading[bool]:
-        """Whether the reply ended before the text since an opener could become a call."""
-        scan = self._scan
-        return not (yield from scan.peek()) and (scan.cut or not scan.since(start).strip())
+    def _ended_inside_call(self, start: int) -> Parsing[bool]:
+        """Returns whether the reply ended before the text from `start` on could become a call."""
+        scanner = self._scanner
+        if (yield from scanner.peek()):
+            return False
+        return scanner.truncated or not scanner.text_since(start).strip()
 
-    def _answer(self) -> Reading[None]:
-        scan, shape, text = self._scan, self._shape, self._text
-        marker = yield from self._leading_opener()
-        openers = shape.calls.openers if shape.calls else ()
-        if shape.bound == "format" and not marker:  # text in a format may well quote an opener
-            openers = ()
-        stops, stubs = self._answer_markers(openers), markers(*openers)
-        while marker or (marker := (yield from scan.until(stops, text.push, stubs))):
-            following = ""
+    def _read_answer(self) -> Parsing[None]:
+        scanner = self._scanner
+        shape = self._shape
+        text = self._text
+        marker = yield from self._read_leading_opener()
+        openers = shape.tool_format.openers if shape.tool_format else ()
+        if shape.constraint == "format" and not marker:
+            openers = ()  # the answer is structured output, whose strings may quote an opener
+        stops = self._answer_markers(openers)
+        droppable = markers(*openers)
+        while True:
+            if not marker:
+                marker = yield from scanner.read_until(stops, text.push, drop_partial=droppable)
+            if not marker:
+                break
+            next_marker = ""
             if marker in openers:
                 text.flush()
-                if not (yield from self._opened_calls(marker)):
+                if not (yield from self._read_calls_after_opener(marker)):
                     return
             elif shape.reasoning and marker in (shape.reasoning.start, shape.reasoning.end):
-                following = yield from self._reasoning_marker(shape.reasoning, marker)
+                next_marker = yield from self._handle_reasoning_marker(shape.reasoning, marker)
             else:
-                yield from self._calls_without_opener()
-            marker = following
+                yield from self._read_calls_without_opener()
+            marker = next_marker
         text.flush()
-        self._pieces.end_text()
+        self._deltas.end_text()
 
     def _answer_markers(self, openers: tuple[str, ...]) -> Markers:
+        """Returns the markers at which the answer's text has to be interrupted."""
         shape = self._shape
         if not shape.has_free_text:
             return markers(*openers)
         reasoning = (shape.reasoning.start, shape.reasoning.end) if shape.reasoning else ()
-        signs = shape.calls.signs_without_opener if shape.calls else ()
-        return self._markers(*openers, *reasoning, padded=signs)
+        without_opener = shape.tool_format.markers_without_opener if shape.tool_format else ()
+        return self._markers(*openers, *reasoning, padded=without_opener)
 
-    def _leading_opener(self) -> Reading[str]:
-        """Reads an opener at the answer's start, or else calls that need none there."""
-        scan, shape = self._scan, self._shape
-        if not shape.calls:
+    def _read_leading_opener(self) -> Parsing[str]:
+        """Reads and returns an opener at the answer's start.
+
+        If there is none, it reads any calls that need no opener in that place, and returns "".
+        """
+        scanner = self._scanner
+        tool_format = self._shape.tool_format
+        if not tool_format:
             return ""
-        start, openers = scan.position, markers(*shape.calls.openers)
-        yield from scan.run(SPACE)
-        if (yield from scan.sees(openers)):
-            return (yield from scan.until(openers, discard))
-        before_stub = scan.position
-        if shape.bound == "calls" or scan.cut:
-            scan.drop_stub(openers, shortest=1 if shape.bound == "calls" else 2)
-        if scan.position > before_stub:
+        only_calls = self._shape.constraint == "calls"
+        start = scanner.position
+        openers = markers(*tool_format.openers)
+        yield from scanner.read_while(SPACE)
+        if (yield from scanner.peek_marker(openers)):
+            return (yield from scanner.read_until(openers, discard))
+        if only_calls and scanner.drop_partial_marker(openers):
             return ""
-        may_be_bare = shape.calls.bare and (yield from scan.peek()) == shape.calls.bare
-        if may_be_bare and scan.may_look_far and (yield from self._calls.read("")):
-            yield from self._after_calls()
-        elif shape.bound != "calls":
-            scan.seek(start)
+        if scanner.truncated and scanner.drop_partial_marker(openers, min_length=2):
+            return ""
+        if (
+            tool_format.bare_start
+            and (yield from scanner.peek()) == tool_format.bare_start
+            and scanner.may_look_far_ahead
+            and (yield from self._call_parser.read(opener=""))
+        ):
+            yield from self._resume_text()
+        elif not only_calls:
+            scanner.seek(start)
         return ""
 
-    def _opened_calls(self, opener: str) -> Reading[bool]:
+    def _read_calls_after_opener(self, opener: str) -> Parsing[bool]:
         """Reads what follows an opener. Returns False if the rest of the reply is to be dropped."""
-        scan = self._scan
-        opener_start, start = scan.marker_start, scan.position
-        if (yield from self._calls.read(opener)):
-            yield from self._after_calls()
+        scanner = self._scanner
+        opener_start = scanner.marker_start
+        opener_end = scanner.position
+        if (yield from self._call_parser.read(opener)):
+            yield from self._resume_text()
             return True
-        if self._shape.bound == "calls" or (yield from self._ended_in_call(start)):
+        if self._shape.constraint == "calls" or (yield from self._ended_inside_call(opener_end)):
             return False
-        if scan.may_look_far:  # it only looked like a call, but one may begin inside it
-            scan.seek(start)
-        self._text.push(scan.since(opener_start))
+        if scanner.may_look_far_ahead:  # it only looked like a call, but one may begin inside it
+            scanner.seek(opener_end)
+        self._text.push(scanner.text_since(opener_start))
         return True
 
-    def _calls_without_opener(self) -> Reading[None]:
-        """Reads calls if the marker just read shows that they have lost their opener."""
-        scan, text, calls = self._scan, self._text, self._calls
-        marker_start, marker_end = scan.marker_start, scan.position
-        name = text.take_name()
-        start = marker_start - len(name)
-        if scan.may_look_far and not text.in_code:
-            scan.seek(start)
-            is_call = bool(name)
-            assert self._shape.calls
-            if isinstance(calls, JsonCalls) and self._shape.calls.without_opener != "by_name":
-                is_call = yield from calls.lost_its_opener(self._lax_names)
-                scan.seek(start)
-            if is_call and (yield from calls.read("")):
-                yield from self._after_calls()
-                return
-            scan.seek(start)
-            scan.take(marker_end - start)
-        text.push(scan.since(start))
+    def _read_calls_without_opener(self) -> Parsing[None]:
+        """Reads calls if the marker just read is part of one that lost its opener.
 
-    def _after_calls(self) -> Reading[None]:
-        yield from self._scan.run(SPACE)
+        Otherwise the marker is text.
+        """
+        scanner = self._scanner
+        parser = self._call_parser
+        tool_format = self._shape.tool_format
+        assert tool_format
+        marker_end = scanner.position
+        name = self._text.take_name()
+        start = scanner.marker_start - len(name)
+        if scanner.may_look_far_ahead and not self._text.in_code:
+            scanner.seek(start)
+            is_call = bool(name)
+            if isinstance(parser, JsonCallParser) and tool_format.without_opener != "by_name":
+                is_call = yield from parser.is_call_without_opener(self._unenforced_names)
+                scanner.seek(start)
+            if is_call and (yield from parser.read(opener="")):
+                yield from self._resume_text()
+                return
+            scanner.seek(start)
+            scanner.take(marker_end - start)
+        self._text.push(scanner.text_since(start))
+
+    def _resume_text(self) -> Parsing[None]:
+        """Skips the white space after calls."""
+        yield from self._scanner.read_while(SPACE)
         self._text.restart()
 
-    def _reasoning_marker(self, form: ReasoningFormat, marker: str) -> Reading[str]:
-        """Drops an end marker that the answer does not quote. Returns an opener that follows."""
-        scan, text = self._scan, self._text
-        written = scan.since(scan.marker_start)
+    def _handle_reasoning_marker(self, reasoning: ReasoningFormat, marker: str) -> Parsing[str]:
+        """Keeps a reasoning marker in the answer as text, unless it is a stray end marker.
+
+        Returns the opener that follows a stray end marker, or "".
+        """
+        scanner = self._scanner
+        text = self._text
+        as_written = scanner.text_since(scanner.marker_start)
         text.flush()
-        if marker == form.start:
-            self._quoted_thoughts += 1
-        elif self._quoted_thoughts:
-            self._quoted_thoughts -= 1
-        elif not (yield from self._is_quoted()):
-            if text.is_blank or text.last.endswith("\n"):
-                yield from scan.run(_NEWLINES)
-            return "" if self._shape.bound else (yield from self._leading_opener())
-        text.push(written)
+        if marker == reasoning.start:
+            self._num_quoted_starts += 1
+        elif self._num_quoted_starts:
+            self._num_quoted_starts -= 1
+        elif not (yield from self._marker_is_quoted()):
+            if text.is_blank or text.ending.endswith("\n"):
+                yield from scanner.read_while(_NEWLINES)
+            if self._shape.constraint:
+                return ""
+            return (yield from self._read_leading_opener())
+        text.push(as_written)
         return ""
 
-    def _is_quoted(self) -> Reading[bool]:
-        """Whether the marker just read is in code, in quotes or in the middle of a sentence."""
+    def _marker_is_quoted(self) -> Parsing[bool]:
+        """Returns whether the marker just read is in code, in quotes or inside a sentence."""
         text = self._text
         if text.in_code:
             return True
-        after = yield from self._scan.peek()
-        if after in ('"', "'") and text.last.endswith(after):
+        after = yield from self._scanner.peek()
+        if after in ('"', "'") and text.ending.endswith(after):
             return True
-        return bool(after and after in " .,;:)?" and _IN_SENTENCE.fullmatch(text.last))
+        return bool(after and after in " .,;:)?" and _IN_SENTENCE.fullmatch(text.ending))

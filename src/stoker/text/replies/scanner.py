@@ -1,11 +1,13 @@
-"""Reading text that is still arriving.
+"""A cursor over a reply that is still being generated.
 
-Each step is a generator that yields while it needs more text, and decides only on what no later
-text can change. A parser made of such steps cannot depend on where its input was cut.
+The parser is written as if it had the whole reply. Its methods are generators that call one another
+with `yield from`, and a bare `yield` suspends them all until the next token's text is fed. They
+decide only on what no later text can change, so the result never depends on how tokens split the
+reply.
 
-A step consumes what it has seen before it waits, and looks ahead by reading on and then seeking
-back. So little text is unread when more arrives, and no step copies or searches a long buffer
-once for each token.
+A method consumes what it has seen before it waits, and looks ahead by reading on and then seeking
+back. So little text is unread when more arrives, and nothing copies or searches a long buffer once
+for each token.
 """
 
 import re
@@ -15,175 +17,194 @@ from typing import TypeVar
 from stoker.text.markers import Markers
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+# A generator that yields while it waits for text, and then returns a `T`.
+Parsing = Generator[None, None, T]
+# A function that receives text as soon as it has been read.
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
-# Looking ahead may read the text this many times over, which keeps the total time linear.
-_REREADINGS = 16
+
+# Looking ahead may read the reply this many times over, which keeps the total time linear.
+_MAX_REREADS = 16
 
 
 class Scanner:
+    """Positions count characters from the start of the reply."""
+
     def __init__(self) -> None:
         self.ended = False
-        self.cut = False  # the text ended because of a limit, not because the model was done
-        self.marker_start = 0  # the position of the last marker that `until` returned
-        self._earlier: list[str] = []  # the text before `_text`, in pieces
-        self._text = ""
-        self._offset = 0  # where `_text` begins in the reply
-        self._at = 0  # where the unread part begins in `_text`
-        self._reread = 0  # characters that seeking back has made unread again
-        self._furthest = 0  # the furthest position that was sought back from
+        self.truncated = False  # the reply ended at a length limit, and not by the model's choice
+        self.marker_start = 0  # the position of the last marker that `read_until` returned
+        self._earlier: list[str] = []  # the chunks of the reply before `_buffer`
+        self._buffer = ""
+        self._buffer_start = 0  # the position at which `_buffer` begins
+        self._index = 0  # the index of the first unread character in `_buffer`
+        self._num_reread = 0  # characters that seeking back has made unread again
+        self._furthest = 0  # the furthest position from which `seek` went back
 
     @property
     def position(self) -> int:
-        """How many characters of the reply have been read."""
-        return self._offset + self._at
+        """Returns how many characters of the reply have been read."""
+        return self._buffer_start + self._index
 
     @property
-    def may_look_far(self) -> bool:
-        """Whether a step may look ahead by an unbounded length. Only degenerate text forbids it."""
-        return self._reread <= _REREADINGS * max(self._furthest, self.position)
+    def may_look_far_ahead(self) -> bool:
+        """Returns whether the budget for rereading allows a look-ahead of unbounded length.
+
+        Only a degenerate reply, such as one marker repeated without end, uses the budget up.
+        """
+        return self._num_reread <= _MAX_REREADS * max(self._furthest, self.position)
 
     def feed(self, text: str) -> None:
-        if self._at:
-            self._earlier.append(self._text[: self._at])
-        self._text = self._text[self._at :] + text
-        self._offset += self._at
-        self._at = 0
+        if self._index:
+            self._earlier.append(self._buffer[: self._index])
+        self._buffer = self._buffer[self._index :] + text
+        self._buffer_start += self._index
+        self._index = 0
 
-    def finish(self, *, cut: bool) -> None:
+    def finish(self, *, truncated: bool) -> None:
         self.ended = True
-        self.cut = cut
+        self.truncated = truncated
 
     def take(self, count: int) -> str:
-        piece = self._text[self._at : self._at + count]
-        self._at += len(piece)
-        return piece
+        """Reads and returns up to `count` characters, without waiting for more."""
+        text = self._buffer[self._index : self._index + count]
+        self._index += len(text)
+        return text
 
     def seek(self, position: int) -> None:
         """Goes back to an earlier position."""
         self._furthest = max(self._furthest, self.position)
-        self._reread += self.position - position
+        self._num_reread += self.position - position
         self._move_to(position)
 
-    def since(self, position: int) -> str:
-        """The text that has been read since an earlier position."""
+    def text_since(self, position: int) -> str:
+        """Returns the text from an earlier position up to the current one."""
         count = self.position - position
         self._move_to(position)
         return self.take(count)
 
-    def whole_reply(self) -> Reading[str]:
-        """Waits for the end, and returns all the text without changing the position."""
+    def whole_reply(self) -> Parsing[str]:
+        """Waits for the reply's end, and returns all of its text without changing the position."""
         position = self.position
         while not self.ended:
-            self._at = len(self._text)
+            self._index = len(self._buffer)
             yield
         self._move_to(0)
         self._move_to(position)
-        return self._text
+        return self._buffer
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self.ended:
+    def peek(self) -> Parsing[str]:
+        """Returns the next character without reading it, or "" at the reply's end."""
+        while self._index == len(self._buffer) and not self.ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._buffer[self._index : self._index + 1]
 
-    def was_cut(self) -> Reading[bool]:
-        """Whether a limit ended the text just here."""
-        return not (yield from self.peek()) and self.cut
+    def is_truncated_here(self) -> Parsing[bool]:
+        """Returns whether a length limit ended the reply at the current position."""
+        return not (yield from self.peek()) and self.truncated
 
-    def accept(self, options: Markers) -> Reading[str]:
-        """Reads and returns the marker that comes next, if one does."""
+    def accept(self, options: Markers) -> Parsing[str]:
+        """Reads and returns the marker that comes next, or returns "" if none does."""
         yield from self.peek()
-        while not (match := options.whole.match(self._text, self._at)):
-            if self.ended or not options.whole_or_begun.match(self._text, self._at):
+        while not (match := options.complete.match(self._buffer, self._index)):
+            if self.ended or not options.complete_or_partial.match(self._buffer, self._index):
                 return ""
             yield
-        self._at = match.end()
+        self._index = match.end()
         return options.text_of(match)
 
-    def accept_after_space(self, options: Markers) -> Reading[str]:
-        """Like `accept`, but skips white space if a marker follows it."""
+    def accept_after_space(self, options: Markers) -> Parsing[str]:
+        """Does as `accept`, but first skips white space if a marker follows that."""
         start = self.position
-        yield from self.run(SPACE)
+        yield from self.read_while(SPACE)
         marker = yield from self.accept(options)
         if not marker:
             self.seek(start)
         return marker
 
-    def skip_all(self, options: Markers) -> Reading[None]:
+    def skip_all(self, options: Markers) -> Parsing[None]:
         """Reads as many of the markers as come, with the white space before each."""
         while (yield from self.accept_after_space(options)):
             pass
 
-    def sees(self, options: Markers) -> Reading[str]:
-        """The marker that comes next after any white space, if one does. Nothing is read."""
+    def peek_marker(self, options: Markers) -> Parsing[str]:
+        """Returns the marker that comes next after any white space, or "". It reads nothing."""
         start = self.position
         marker = yield from self.accept_after_space(options)
         self.seek(start)
         return marker
 
-    def drop_stub(self, options: Markers, shortest: int = 1) -> None:
-        """Discards the beginning of a marker in which the text ended."""
+    def drop_partial_marker(self, options: Markers, *, min_length: int = 1) -> bool:
+        """Skips the rest of an ended reply if it is a partial marker. Returns whether it was."""
         if (
             self.ended
-            and len(self._text) - self._at >= shortest
-            and options.whole_or_begun.match(self._text, self._at)
-            and not options.whole.match(self._text, self._at)
+            and len(self._buffer) - self._index >= min_length
+            and options.complete_or_partial.match(self._buffer, self._index)
+            and not options.complete.match(self._buffer, self._index)
         ):
-            self._at = len(self._text)
+            self._index = len(self._buffer)
+            return True
+        return False
 
-    def run(self, pattern: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
-        """Reads characters of one class. They go to `sink` as they come, or are returned."""
-        pieces: list[str] = []
+    def read_while(self, pattern: re.Pattern[str], sink: Sink | None = None) -> Parsing[str]:
+        """Reads the characters that a pattern of the form `[...]*` matches.
+
+        They go to `sink` as they arrive, or are returned if there is no sink.
+        """
+        chunks: list[str] = []
+        sink = sink or chunks.append
         while True:
-            match = pattern.match(self._text, self._at)
-            (sink or pieces.append)(self.take(match.end() - self._at if match else 0))
-            if self._at < len(self._text) or self.ended:
-                return "".join(pieces)
+            match = pattern.match(self._buffer, self._index)
+            sink(self.take(match.end() - self._index if match else 0))
+            if self._index < len(self._buffer) or self.ended:
+                return "".join(chunks)
             yield
 
-    def until(self, options: Markers, sink: Sink, stubs: Markers | None = None) -> Reading[str]:
-        """Passes on what precedes the first marker, then reads and returns that, if one comes.
+    def read_until(
+        self, options: Markers, sink: Sink, *, drop_partial: Markers | None = None
+    ) -> Parsing[str]:
+        """Sends the text before the first marker to `sink`, then reads and returns that marker.
 
-        If a limit ends the text inside one of `stubs`, that beginning of a marker is discarded.
+        Returns "" if the reply ends first. If it was truncated inside one of the markers in
+        `drop_partial`, that partial marker does not reach the sink.
         """
         while True:
-            pattern = options.whole if self.ended else options.whole_or_begun
-            found = pattern.search(self._text, self._at)
+            pattern = options.complete if self.ended else options.complete_or_partial
+            found = pattern.search(self._buffer, self._index)
             if not found and self.ended:
-                self._pass_on_rest(sink, stubs)
+                self._read_rest(sink, drop_partial)
                 return ""
-            sink(self.take((found.start() if found else len(self._text)) - self._at))
-            if found and (match := options.whole.match(self._text, self._at)):
+            end = found.start() if found else len(self._buffer)
+            sink(self.take(end - self._index))
+            if found and (match := options.complete.match(self._buffer, self._index)):
                 self.marker_start = self.position
-                self._at = match.end()
+                self._index = match.end()
                 return options.text_of(match)
             yield
 
-    def _pass_on_rest(self, sink: Sink, stubs: Markers | None) -> None:
-        end = len(self._text)
-        if stubs and self.cut:
-            for stub in stubs.whole_or_begun.finditer(self._text, self._at):
-                # A lone "<" is more likely text than what is left of a marker.
-                if len(stub[0].rstrip()) > 1 and not stubs.whole.match(stub[0]):
-                    end = stub.start()
-        sink(self.take(end - self._at))
-        self._at = len(self._text)
+    def _read_rest(self, sink: Sink, drop_partial: Markers | None) -> None:
+        end = len(self._buffer)
+        if drop_partial and self.truncated:
+            for match in drop_partial.complete_or_partial.finditer(self._buffer, self._index):
+                # A lone "<" is more likely text than the start of a marker.
+                if len(match[0].rstrip()) > 1 and not drop_partial.complete.match(match[0]):
+                    end = match.start()
+        sink(self.take(end - self._index))
+        self._index = len(self._buffer)
 
     def _move_to(self, position: int) -> None:
-        if position < self._offset:
-            pieces = [self._text]
-            while position < self._offset:
-                pieces.append(self._earlier.pop())
-                self._offset -= len(pieces[-1])
-            self._text = "".join(reversed(pieces))
-        self._at = position - self._offset
+        if position < self._buffer_start:
+            chunks = [self._buffer]
+            while position < self._buffer_start:
+                chunks.append(self._earlier.pop())
+                self._buffer_start -= len(chunks[-1])
+            self._buffer = "".join(reversed(chunks))
+        self._index = position - self._buffer_start
 
 
-class Trailing:
-    """Passes text on, but holds back certain characters for as long as they are its ending."""
+class StreamingRstrip:
+    """Sends text to a sink, but holds back any of `characters` until other text follows them."""
 
     def __init__(self, characters: str, sink: Sink) -> None:
         self._characters = characters
@@ -191,17 +212,17 @@ class Trailing:
         self._held: list[str] = []
 
     def push(self, text: str) -> None:
-        if shown := text.rstrip(self._characters):
-            self._sink(self.take() + shown)
-        if len(shown) < len(text):
-            self._held.append(text[len(shown) :])
+        if stripped := text.rstrip(self._characters):
+            self._sink(self.take_held() + stripped)
+        if len(stripped) < len(text):
+            self._held.append(text[len(stripped) :])
 
-    def take(self) -> str:
-        """Removes and returns what is held."""
+    def take_held(self) -> str:
+        """Removes and returns the trailing characters that are being held back."""
         held = "".join(self._held)
         self._held.clear()
         return held
 
 
 def discard(text: str) -> None:
-    """The sink for text that is skipped."""
+    """Serves as the sink of text that is skipped."""

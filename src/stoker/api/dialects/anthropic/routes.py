@@ -14,8 +14,8 @@ from stoker.api.web.http import Json, describe, event_stream, json_response, rea
 from stoker.api.web.intake import prepare
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, PromptTooLongError, RequestError
-from stoker.text.replies.parser import Piece
-from stoker.text.schemas import parse_arguments
+from stoker.text.json_text import parse_arguments
+from stoker.text.replies.parser import ReplyDelta
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -138,7 +138,7 @@ async def _events(job: Job, message: Json, at_limit: str) -> AsyncIterator[list[
         yield [error_body(error)[0]]
 
 
-def _block(update: Update, piece: Piece, text: str) -> Json:
+def _block(update: Update, piece: ReplyDelta, text: str) -> Json:
     if piece.kind == "call":
         call_id = update.reader.new_call_id("toolu_")
         return {"type": "tool_use", "id": call_id, "name": piece.text, "input": {}}

@@ -9,8 +9,8 @@ from stoker.api.generate.custom_tools import CustomInput
 from stoker.api.generate.job import Update
 from stoker.api.generate.logprobs import logprob_entries
 from stoker.api.web.http import Json, describe
-from stoker.text.replies.parser import Piece
-from stoker.text.schemas import parse_arguments
+from stoker.text.json_text import parse_arguments
+from stoker.text.replies.parser import ReplyDelta
 from stoker.tokenizer.tokenizer import Tokenizer
 
 # For each type of item: the prefix of its id, and the name of its delta and done events.
@@ -80,7 +80,7 @@ class ResponseBuilder:
         self.response["status"] = "cancelled"
         return list(self._close("incomplete"))
 
-    def _add_piece(self, update: Update, piece: Piece) -> Iterator[Json]:
+    def _add_piece(self, update: Update, piece: ReplyDelta) -> Iterator[Json]:
         kind = {"reasoning": "reasoning", "text": "message"}.get(piece.kind)
         if piece.kind == "call" or (kind and (not self._item or self._item["type"] != kind)):
             yield from self._close("completed")

@@ -31,7 +31,7 @@ from stoker.api.web.service import Service
 from stoker.contract.messages import Score
 from stoker.engine.outputs import logprob_table
 from stoker.engine.prepare.prompts import Prompt
-from stoker.text.formats import Stage
+from stoker.text.formats import ReasoningPhase
 
 
 class JobSampling(SamplingFields, kw_only=True):
@@ -52,7 +52,8 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
     cache_salt: str = ""
     priority: int = 0
     features: Features | None = None
-    reasoning_stage: Stage | None = None  # where the reply begins, if it is going to be parsed
+    # This is where the reply begins, if it is going to be parsed.
+    reasoning_stage: ReasoningPhase | None = None
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
@@ -139,7 +140,7 @@ def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[J
                 "cache_salt": body.cache_salt or None,
                 "priority": body.priority,
                 "features": {"images": images} if images else None,
-                "reasoning_stage": endpoint.shapes[0].stage if endpoint.shapes else None,
+                "reasoning_stage": endpoint.shapes[0].phase if endpoint.shapes else None,
             }
         )
     return jobs

@@ -44,7 +44,7 @@ class Pairs:
         if isinstance(query, str) and len(query) > 2 * OVERLAP:
             if item_first:
                 self._edge = query[:OVERLAP], self._tokens(query[:OVERLAP])
-            elif seam := checker.windows.seam(query, self._shared):
+            elif seam := checker.windows.find_overlap(query, self._shared):
                 self._edge = query[-seam[0] :], seam[1]
         self.rows: list[Row] = []
         tally = Tally("items", "items")
@@ -79,11 +79,11 @@ class Pairs:
             edge, overlap = self._edge
             if self._item_first:
                 own = self._tokens(item + edge)
-                if cut := self._checker.windows.cut(own, overlap, self._shared):
+                if cut := self._checker.windows.find_join(own, overlap, self._shared):
                     return Row(own[: cut[0]], range(cut[1], len(self._shared)), [])
             else:
                 own = self._tokens(edge + item)
-                if cut := self._checker.windows.cut(self._shared, overlap, own):
+                if cut := self._checker.windows.find_join(self._shared, overlap, own):
                     return Row([], range(cut[0]), own[cut[1] :])
         return Row(self._tokens(item + query if self._item_first else query + item), range(0), [])
 

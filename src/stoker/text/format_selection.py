@@ -1,0 +1,116 @@
+"""Selects a model's tool and reasoning formats from the flags and its chat template."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.settings import Settings, flag
+from stoker.text.formats import (
+    REASONING_FORMATS,
+    REASONING_TEMPLATE_PATTERNS,
+    TOOL_FORMAT_VARIANTS,
+    TOOL_FORMATS,
+    TOOL_TEMPLATE_PATTERNS,
+    ReasoningFormat,
+    ToolFormat,
+)
+
+_FALLBACK_TOOL_FORMAT = "hermes"
+
+
+class Formats:
+    """The formats that the flags name, or else those that the chat template's source shows.
+
+    `tools` and `reasoning` are None if the model has no such format.
+    """
+
+    def __init__(self, settings: Settings, template: str) -> None:
+        tool_name, self.tools = _select_tool_format(settings.tool_call_parser, template)
+        # A grammar can force a call into any markup, so every model has a format for forced calls.
+        self.forced_tools = self.tools or TOOL_FORMATS[_FALLBACK_TOOL_FORMAT]
+
+        reasoning_name = settings.reasoning_parser
+        if reasoning_name == "auto":
+            reasoning_name = _detect(REASONING_TEMPLATE_PATTERNS, template)
+        _check_name("reasoning_parser", reasoning_name, REASONING_FORMATS)
+        self.reasoning = REASONING_FORMATS.get(reasoning_name)
+        # Whether a flag asked for reasoning, as opposed to its being detected.
+        self.reasoning_is_named = settings.reasoning_parser not in ("auto", "none")
+        if settings.reasoning_config:
+            self.reasoning = _apply_reasoning_config(self.reasoning, settings.reasoning_config)
+            self.reasoning_is_named = True
+
+        # This line goes into the start-up log.
+        self.summary = (
+            f"tool calls {_with_origin(tool_name, settings.tool_call_parser)}, "
+            f"reasoning {_with_origin(reasoning_name, settings.reasoning_parser)}"
+        )
+
+    @property
+    def markup(self) -> str:
+        """Returns all the markers in one string.
+
+        A special token that occurs in this string must reach the parser as text, even under
+        `skip_special_tokens`.
+        """
+        tools = self.forced_tools
+        markers = [*tools.openers, *tools.name_ends, tools.call_layout, tools.argument_layout]
+        if self.reasoning:
+            markers += [self.reasoning.start, self.reasoning.end]
+        return " ".join(markers)
+
+
+def _select_tool_format(name: str, template: str) -> tuple[str, ToolFormat | None]:
+    """Returns the format's name for the log, and the format."""
+    if name == "auto":
+        name = _detect(TOOL_TEMPLATE_PATTERNS, template)
+        if name == "none" and "tool" in template:
+            # Agents offer tools in every request, so without a format they would all be refused.
+            label = f"{_FALLBACK_TOOL_FORMAT}, in place of unknown markup"
+            return label, TOOL_FORMATS[_FALLBACK_TOOL_FORMAT]
+    _check_name("tool_call_parser", name, TOOL_FORMATS)
+    for marker, variant in TOOL_FORMAT_VARIANTS.get(name, {}).items():
+        if marker in template:
+            return name, variant
+    return name, TOOL_FORMATS.get(name)
+
+
+def _detect(patterns: dict[str, str], template: str) -> str:
+    """Returns the name of the first pattern that occurs in the template, or "none"."""
+    for name, pattern in patterns.items():
+        if re.search(pattern, template):
+            return name
+    return "none"
+
+
+def _check_name(setting: str, name: str, known: Collection[str]) -> None:
+    if name != "none" and name not in known:
+        raise StartupError(
+            f"{flag(setting)} must be auto, none or one of {', '.join(known)}, "
+            f"not {short_repr(name)}"
+        )
+
+
+def _with_origin(name: str, flag_value: str) -> str:
+    return f"{name} (from the chat template)" if flag_value == "auto" else name
+
+
+def _apply_reasoning_config(
+    base: ReasoningFormat | None, config: dict[str, Any]
+) -> ReasoningFormat:
+    """Returns the format with the markers of --reasoning-config.
+
+    `reasoning_end_str` may put a few words before the usual end marker. All of it is then forced
+    when the thinking budget is spent, while the parser still looks for the marker alone.
+    """
+    base = base or ReasoningFormat()
+    unknown = dict(config)
+    start = unknown.pop("reasoning_start_str", base.start)
+    closing = unknown.pop("reasoning_end_str", base.end)
+    if unknown or not all(isinstance(text, str) and text.strip() for text in (start, closing)):
+        raise StartupError(
+            "--reasoning-config takes two strings, reasoning_start_str and reasoning_end_str"
+        )
+    end = base.end if base.end in closing else closing.strip()
+    return base._replace(start=start.strip(), end=end, closing=closing)
