@@ -14,14 +14,14 @@ from stoker.checks.startup import CONTEXT_TOKENS
 from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.checks.twin import TwinRunner
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors
-from stoker.models.config import read_config
+from stoker.models.registry import read_config
 from stoker.ops.native import NativeOps
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.devices.gpu import GPUTarget
 from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware
 from stoker.worker.doctor.run import declare_without_weights
+from stoker.worker.model.checkpoint import dummy_checkpoint
 from stoker.worker.startup.declaration import declare
 from stoker.worker.startup.dry_run import dry_run, trace
 from support.files import CONFIGS, ROOT
@@ -170,9 +170,9 @@ def test_every_variant_that_a_real_model_launches_is_compared(monkeypatch, name,
     settings = deployment(name)
     config = read_config(folder := ROOT / "benchmarks/configs" / name, settings.max_model_len)
     config.num_hidden_layers = layers or config.num_hidden_layers
-    stored = dummy_tensors(config, folder)
+    checkpoint = dummy_checkpoint(config, folder)
     for rank in range(settings.ranks):
-        declaration = declare(settings, config, stored, rank)
+        declaration = declare(settings, checkpoint, rank)
         ops = TritonOps("bfloat16", 1, device := EveryGraph(CARDS[card]))
         dry_run(ops, declaration)
         launched = set(device.variants)

@@ -81,6 +81,6 @@ def test_a_first_start_checks_on_a_stream_of_its_own(monkeypatch, pretended, tin
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     messages = []
-    Worker(Settings(model="", **SMALL), tiny, messages.append)
+    Worker.alone(Settings(model="", **SMALL), tiny, messages.append)
     assert messages[0].checks_kernels and len([*(tmp_path / FOLDER).iterdir()]) == 1
     assert threading.current_thread() not in pretended.own_streams

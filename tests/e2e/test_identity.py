@@ -146,13 +146,11 @@ def test_a_generated_token_scores_the_same_in_a_prompt_cold_or_warm(settings, al
 
 def test_a_request_resumes_from_tokens_already_made(tiny):
     def finish(known):
-        worker = Worker(Settings(model=""), tiny, lambda message: None)
+        worker = Worker.alone(Settings(model=""), tiny)
         worker.handle(Submit(Request(0, PROMPTS[1] + known, len(PROMPTS[1]), PARAMS[0], 5, [])))
         made = list(known)
-        while not worker.scheduler.idle:
-            made += [
-                t for output in worker.run(worker.scheduler.plan()).outputs for t in output.tokens
-            ]
+        while not worker.scheduler.is_idle:
+            made += [t for output in worker.run(worker.schedule()).outputs for t in output.tokens]
         return made
 
     whole = finish([])

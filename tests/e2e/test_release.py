@@ -8,7 +8,7 @@ import json
 
 import pytest
 
-from stoker.models.config import read_config
+from stoker.models.registry import read_config
 from support import public_surface
 from support.checkpoints.tiny import SIZES
 from support.files import ROOT

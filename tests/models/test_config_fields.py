@@ -2,13 +2,14 @@
 override."""
 
 import json
+from operator import attrgetter
 
 import pytest
 import transformers
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.config import ARCHITECTURES, read_config
+from stoker.models.registry import architectures, read_config
 from stoker.models.resolve import resolve
 from support.checkpoints.tiny import SIZES, qwen3_5
 from support.files import CONFIGS, ROOT, outside_file
@@ -92,7 +93,7 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(tmp_path, config, ch
 @pytest.mark.parametrize(
     "config, changes, field, value",
     [
-        (LLAMA, {"logit_scale": 0.25}, "logits_scaling", 4),
+        (LLAMA, {"logit_scale": 0.25}, "hparams.logits_scale", 0.25),
         (GLM, {"swiglu_limit": None}, "swiglu_limit", float("inf")),
         (
             GLM,
@@ -103,7 +104,7 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(tmp_path, config, ch
     ],
 )
 def test_a_field_with_another_spelling(tmp_path, config, changes, field, value):
-    assert getattr(read_config(resolved(tmp_path, changed(config, **changes))), field) == value
+    assert attrgetter(field)(read_config(resolved(tmp_path, changed(config, **changes)))) == value
 
 
 # What transformers' configs declare and the forward pass does not depend on.
@@ -117,7 +118,12 @@ TOKEN_IDS = {
 DERIVED_IN_GLM = {"head_dim", "qk_head_dim", "num_key_value_heads"}
 
 
-@pytest.mark.parametrize("model_type", sorted({each.text_type for each in ARCHITECTURES.values()}))
+def language_model_types():
+    configs = (transformers.AutoConfig.for_model(each.model_type) for each in architectures())
+    return sorted({config.get_text_config().model_type for config in configs})
+
+
+@pytest.mark.parametrize("model_type", language_model_types())
 def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     """A field counts as read if a value of the wrong kind is refused."""
     config = transformers.AutoConfig.for_model(model_type)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from stoker import LLM
 from stoker.contract.errors import StartupError
-from stoker.models.config import read_config
+from stoker.models.registry import read_config
 from support.checkpoints import real_layout
 from support.checkpoints.editing import edit_json, edit_tensors
 from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose
@@ -144,9 +144,9 @@ def test_the_real_configs_are_read(tmp_path, name, recurrent, attending):
     source = outside_file(f"reference/configs/{name}.config.json")
     (tmp_path / "config.json").write_bytes(source.read_bytes())
     config = read_config(tmp_path)
-    kinds = [config.is_recurrent(layer) for layer in range(config.num_hidden_layers)]
+    kinds = [layer_type == "linear_attention" for layer_type in config.layer_types]
     assert (kinds.count(True), kinds.count(False)) == (recurrent, attending)
-    assert "glm" in name or (config.rotated_dim, config.rope.rope_theta) == (64, 1e7)
+    assert "glm" in name or (config.rope.rotary_dim, config.rope.rope_theta) == (64, 1e7)
 
 
 @pytest.mark.parametrize(

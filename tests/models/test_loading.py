@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
-from stoker.models.config import read_config
-from stoker.models.decoder import Decoder
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import read_headers
+from stoker.contract.settings import Settings
+from stoker.models.registry import read_config
+from stoker.worker.startup.declaration import declare
 from support.checkpoints.editing import copy_model, copy_with_tensors
 from support.checkpoints.tiny import TEMPLATE
+from support.worker.declaring import read_checkpoint
 
 
 def test_a_context_inside_the_sliding_window_is_served(tiny, tmp_path):
@@ -37,10 +37,8 @@ def test_a_tied_head_is_shared_unless_the_stored_one_differs(tiny, tmp_path, sto
     tensors = {"lm_head.weight": None if stored == "table" else head}
     tensors["model.embed_tokens.weight"] = None if stored == "head" else table
     folder = copy_with_tensors(tiny, tmp_path, tensors, tie_word_embeddings=True)
-    plan = Blueprint(read_headers(folder), "float32")
-    model = Decoder(plan, read_config(folder))
-    plan.check()
-    assert (model.vocabulary.head is model.vocabulary.table) == ("differing" not in stored)
+    model = declare(Settings(model=""), read_checkpoint(folder), rank=0).model
+    assert (model.head.linear is model.network.embedding.table) == ("differing" not in stored)
 
 
 def test_rope_scaling_added_to_a_newer_config_keeps_its_base(tiny, tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from stoker.contract.messages import RankInfo
 from stoker.contract.settings import Settings
-from stoker.layers.context import SharedContext
+from stoker.layers.mixers.context_parallel import ContextParallelAttention
 from stoker.ops.torch import TorchOps
 from stoker.ops.triton.backend import TritonOps
 from stoker.parallel.control import ControlChannel
@@ -38,10 +38,12 @@ def test_only_rough_collectives_of_a_backend_that_rounds_are_in_16_bits(
 @pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
 def test_a_shared_context_sends_queries_and_answers_roughly_and_log_sums_exactly(merge):
     split = Sharding(Settings(model="", **parallel_settings(f"tp=2 dcp=2 merge={merge}")))
-    plan = Mock(split=split, scratch=lambda name, width: torch.zeros(1, width))
+    builder = Mock(sharding=split)
+    builder.scratch = lambda name, width: Mock(rows=lambda count: torch.zeros(count, width))
     exact, low_precision = split.context, Group(0, 2)
     exact.low_precision, exact.exchange, low_precision.exchange = low_precision, Mock(), Mock()
-    SharedContext(plan, heads=3, dim=8)(Mock(), torch.zeros(1, 24), torch.zeros(1, 24), Mock())
+    attention = ContextParallelAttention(builder, num_heads=3, head_dim=8)
+    attention(Mock(), Mock(), torch.zeros(1, 24), out=torch.zeros(1, 24))
     widths = [
         [call.args[1].shape[1] for call in g.exchange.mock_calls] for g in (exact, low_precision)
     ]

@@ -5,7 +5,6 @@ import random
 import signal
 import subprocess
 import sys
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
+from stoker.schedule.cache.policy import Hit
 from stoker.schedule.sequence import Sequence
 from stoker.worker.startup.machine import physical_cores
 from support.checkpoints.quantised import FORMATS, quantise_folder
@@ -56,8 +56,8 @@ def scores(worker, prompts=PROMPTS, params=SCORED):
     found = [[] for _ in prompts]
     for index, tokens in enumerate(prompts):
         worker.handle(Submit(Request(index, tokens, len(tokens), params, 0, [])))
-    while not worker.idle:
-        for output in worker.run(worker.scheduler.plan()).outputs:
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
             found[output.id] += output.prompt_scores + output.scores
     return found
 
@@ -143,11 +143,11 @@ def test_bits_do_not_depend_on_batching_caching_or_preemption(models, name):
     with ranks_in_threads(models / name, max_num_batched_tokens=31, **settings) as (worker, *_):
         assert scores(worker, PROMPTS, params) == want
         worker.handle(Submit(Request(9, PROMPTS[0], 150, params, 0, [])))
-        assert worker.run(worker.scheduler.plan()).admitted[0][1] >= 150 - 64
+        assert worker.run(worker.schedule()).admitted[0][1] >= 150 - 64
         worker.scheduler.remove(9)
         assert scores(worker, PROMPTS, params) == want
     with ranks_in_threads(models / name, **settings) as (worker, *_):
-        worker.scheduler.pool.size = 8  # the prompts fill it, and their replies need more
+        worker.scheduler.cache.pools[0].size = 8  # the prompts fill it, and their replies need more
         assert scores(worker, PROMPTS, params) == want
 
 
@@ -171,18 +171,18 @@ def test_a_decode_at_position_174807_beside_a_chunk_of_2047_on_a_shared_context(
             if deep:  # as if it had been prefilled
                 sequence = Sequence(Request(0, tokens, len(tokens), one, 0, []), 16 * ranks)
                 pages = position // (16 * ranks) + 1
-                sequence.pages = array("i", scheduler.pool.acquire([], pages))
-                sequence.planned, sequence.slot = position, scheduler.free_slots.pop()
+                scheduler.cache.admit(sequence, Hit(0, 0))
+                sequence.num_computed_tokens = position
                 scheduler.running[0] = sequence
                 for rank, worker in enumerate(workers):
-                    worker.stage.states.clear(sequence.slot)
-                    for seed, buffer in enumerate(worker.stage.states._buffers):
+                    worker.executor.runner.states.clear(sequence.state_slot)
+                    for seed, buffer in enumerate(worker.executor.runner.states._buffers):
                         shape = pages * ranks, buffer.shape[1]
                         buffer[:pages] = np.random.default_rng(seed).normal(size=shape)[rank::ranks]
             if beside:
                 workers[0].handle(Submit(Request(1, tokens[:2047], 2047, one, 0, [])))
-            plan = scheduler.plan()
-            assert plan.tokens == deep + 2047 * beside
+            plan = scheduler.schedule()
+            assert plan.num_tokens == deep + 2047 * beside
             return [output.scores for output in workers[0].run(plan).outputs]
 
     shared = "tp=2 ep dcp=2"

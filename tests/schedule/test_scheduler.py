@@ -10,8 +10,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.schedule import snapshots
-from stoker.schedule.scheduler import MOST_OVERTAKERS, Scheduler
+from stoker.schedule.cache import snapshots
+from stoker.schedule.cache.manager import CacheManager, CacheSizes
+from stoker.schedule.cache.page_pool import PagePool
+from stoker.schedule.cache.snapshots import StateSnapshots
+from stoker.schedule.fairness import MOST_OVERTAKERS
+from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
 
 LONGEST = 14 * PAGE_TOKENS
@@ -24,8 +28,15 @@ def sequence(request_id, tokens, max_tokens=4, salt=b"", priority=0):
     )
 
 
-def scheduler(pages, snapshot_pages=0, **changes):
-    return Scheduler(Settings(model="", **changes), pages, snapshot_pages=snapshot_pages)
+def scheduler(pages, snapshot_pages=0, *, other_groups=(), **changes):
+    """`other_groups` has the number of pages of each further cache group."""
+    options = Settings(model="", **changes)
+    sizes = CacheSizes((pages, *other_groups), options.max_num_seqs, snapshot_pages)
+    return Scheduler(options, CacheManager(sizes, prefix_caching=options.enable_prefix_caching))
+
+
+def has_snapshot(batch, key):
+    return batch.cache.policies[-1].has(key)
 
 
 def shapes(plan):
@@ -40,6 +51,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @initialize(
         pages=st.integers(14, 40),
+        other_groups=st.lists(st.integers(14, 40), max_size=2),
         snapshot_pages=st.integers(0, 4),
         budget=st.integers(1, 70),
         seqs=st.integers(1, 6),
@@ -47,11 +59,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         policy=st.sampled_from(["fcfs", "priority"]),
         stride=st.sampled_from([20, 48, 4096]),
     )
-    def start(self, pages, snapshot_pages, budget, seqs, caching, policy, stride):
+    def start(self, pages, other_groups, snapshot_pages, budget, seqs, caching, policy, stride):
         self.budget, self.seqs, self.stride = budget, seqs, stride
         self.scheduler = scheduler(
             pages,
             snapshot_pages,
+            other_groups=other_groups,
             max_num_batched_tokens=budget,
             max_num_seqs=seqs,
             enable_prefix_caching=caching,
@@ -74,63 +87,69 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.arrivals, [7] * shared + own, max_tokens, salt, priority
         )
         if lane:
-            self.scheduler.lanes[self.arrivals] = lane
+            self.scheduler.lanes.by_request[self.arrivals] = lane
         self.scheduler.add(self.live[self.arrivals])
 
     @rule(back=st.integers(0, 6), failed=st.booleans())
     def abort(self, back, failed):
         self.live.pop(self.arrivals - back, None)
-        self.scheduler.remove(self.arrivals - back, failed=failed)
+        self.scheduler.finish(self.arrivals - back, failed=failed)
 
     @rule(steps=st.integers(1, 20), gain=st.integers(1, 3))
     def run(self, steps, gain):
         for _ in range(steps):
             with patch.object(snapshots, "PROMPT_STRIDE", self.stride):
-                plan = self.scheduler.plan()
+                plan = self.scheduler.schedule()
             assert bool(plan.chunks) == bool(self.live)
-            assert sum(end - start for _, start, end in plan.chunks) == plan.tokens <= self.budget
+            assert (
+                sum(end - start for _, start, end in plan.chunks) == plan.num_tokens <= self.budget
+            )
             assert len({each for each, _, _ in plan.chunks}) == len(plan.chunks) <= self.seqs
-            assert len({self.scheduler.lanes.get(each) for each, _, _ in shapes(plan)}) <= 1
-            for slot, pages in plan.restores:
+            assert (
+                len({self.scheduler.lanes.by_request.get(each) for each, _, _ in shapes(plan)}) <= 1
+            )
+            for slot, pages in plan.copies_in:
                 (self.states[slot],) = {self.slots[place] for place in self.places(pages)}
             for each, start, end in plan.chunks if self.states is not None else ():
-                assert start == 0 or self.states[each.slot] == self.state(each, start)
-                self.states[each.slot] = self.state(each, end)
+                assert start == 0 or self.states[each.state_slot] == self.state(each, start)
+                self.states[each.state_slot] = self.state(each, end)
             for each, start, end in plan.chunks:
                 self.slots |= dict(self.contents(each, start, end))
             for each, _, end in plan.chunks:
                 assert all(self.slots[slot] == want for slot, want in self.contents(each, 0, end))
-            for slot, pages in plan.saves:
+            for slot, pages in plan.copies_out:
                 self.slots |= dict.fromkeys(self.places(pages), self.states[slot])
             for each, _, end in plan.chunks:
                 if end == len(each.tokens):
                     each.tokens.extend(
-                        [7] * min(gain, each.request.params.max_tokens - each.generated)
+                        [7] * min(gain, each.request.params.max_tokens - each.num_output_tokens)
                     )
                 if each.finish_reason():
-                    self.scheduler.remove(self.live.pop(each.request.id).request.id)
+                    self.scheduler.finish(self.live.pop(each.request.id).request.id)
 
     def places(self, pages):
-        return [(page, place) for page in pages for place in range(PAGE_TOKENS)]
+        return [(0, page, place) for page in pages for place in range(PAGE_TOKENS)]
 
     def state(self, each, position):
         return each.request.cache_salt, each.tokens[:position].tobytes()
 
     def contents(self, each, start, end):
-        for position in range(start, end):
-            slot = each.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-            yield slot, (each.request.cache_salt, each.tokens[: position + 1])
+        for group, table in enumerate(each.page_tables):
+            for position in range(start, end):
+                slot = group, table[position // PAGE_TOKENS], position % PAGE_TOKENS
+                yield slot, (each.request.cache_salt, each.tokens[: position + 1])
 
     @invariant()
     def exactly_the_running_sequences_hold_pages(self):
-        pool = self.scheduler.pool
-        held = {page for each in self.live.values() for page in each.pages}
-        assert held <= set(range(pool.size))
-        assert pool.available == pool.size - len(held)
-        slots = [each.slot for each in self.scheduler.running.values()] + self.scheduler.free_slots
+        running, cache = self.scheduler.running.values(), self.scheduler.cache
+        for group, pool in enumerate(cache.pools):
+            held = {page for each in running for page in each.page_tables[group]}
+            assert held <= set(range(pool.size))
+            assert pool.num_free == pool.size - len(held)
+        slots = [each.state_slot for each in running] + cache.free_slots
         assert sorted(slots) == list(range(self.seqs))
-        assert not any(each.pages for each in self.scheduler.waiting.values())
-        assert {*self.scheduler.running, *self.scheduler.waiting} == {*self.live}
+        assert not any(each.page_tables for each in self.scheduler.waiting)
+        assert {*running, *self.scheduler.waiting} == {*self.live.values()}
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -138,9 +157,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         for _ in range(LONGEST * len(self.live) ** 2):
             if self.live:
                 self.run(1, 1)
-        pool = self.scheduler.pool
-        assert self.scheduler.idle
-        assert sorted(pool.acquire([], pool.size)) == list(range(pool.size))
+        assert self.scheduler.is_idle
+        for pool in self.scheduler.cache.pools:
+            assert sorted(pool.acquire([], pool.size)) == list(range(pool.size))
 
 
 TestTraffic = SchedulerMachine.TestCase
@@ -150,36 +169,36 @@ TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
 def test_decodes_share_a_step_with_chunks_of_a_prompt():
     batch, short = scheduler(20, max_num_batched_tokens=40), sequence(0, [1] * 5)
     batch.add(short)
-    batch.plan()
+    batch.schedule()
     batch.add(sequence(1, [2] * 100))
     short.tokens.append(3)
-    assert shapes(batch.plan()) == [(0, 5, 6), (1, 0, 39)]
+    assert shapes(batch.schedule()) == [(0, 5, 6), (1, 0, 39)]
 
 
 def test_a_step_can_be_planned_before_the_last_ones_tokens_are_known():
     batch = scheduler(20, max_num_batched_tokens=40)
     batch.add(sequence(0, [1] * 5))
     batch.add(sequence(1, [2] * 50))
-    assert shapes(batch.plan()) == [(0, 0, 5), (1, 0, 35)]
-    assert shapes(batch.plan()) == [(1, 35, 50)]
-    assert shapes(batch.plan()) == []
+    assert shapes(batch.schedule()) == [(0, 0, 5), (1, 0, 35)]
+    assert shapes(batch.schedule()) == [(1, 35, 50)]
+    assert shapes(batch.schedule()) == []
 
 
 def step(batch):
     """Plans a step and pretends to run it."""
-    plan = batch.plan()
+    plan = batch.schedule()
     for each, _, end in plan.chunks:
         if end == len(each.tokens):
             each.tokens.append(9)
         if each.finish_reason():
-            batch.remove(each.request.id)
+            batch.finish(each.request.id)
     return shapes(plan)
 
 
 @pytest.mark.parametrize("snapshot_pages", [0, 3])
 def test_short_and_cached_prompts_overtake_a_long_prefill(snapshot_pages):
     batch = scheduler(50_000, snapshot_pages, max_num_batched_tokens=512)
-    finish(batch, sequence(0, [5] * 90_000, 1))
+    run_alone(batch, sequence(0, [5] * 90_000, 1))
     batch.add(sequence(1, [1] * 100_000))
     batch.add(sequence(2, [2] * 100_000))
     assert step(batch) == [(1, 0, 512)]
@@ -226,13 +245,13 @@ def test_an_urgent_prompt_takes_the_budget_and_is_preempted_last():
     step(batch)
     batch.add(sequence(1, [1] * 96, 50))
     assert [step(batch), step(batch)] == [[(1, 0, 48)], [(1, 48, 96)]]
-    assert step(batch) == [(1, 96, 97)] and [*batch.waiting] == [0]
+    assert step(batch) == [(1, 96, 97)] and [each.id for each in batch.waiting] == [0]
 
 
 def cached_tokens(batch, tokens, *, failed=False):
     batch.add(sequence(0, tokens))
-    ((_, cached),) = batch.plan().admitted
-    batch.remove(0, failed=failed)
+    ((_, cached),) = batch.schedule().admitted
+    batch.finish(0, failed=failed)
     return cached
 
 
@@ -245,7 +264,7 @@ def test_eviction_takes_the_oldest_prompt_and_its_tail_first():
     assert cached_tokens(batch, old) == 32
 
 
-def test_a_spoiled_request_leaves_nothing_cached():
+def test_a_failed_request_leaves_nothing_cached():
     batch = scheduler(7)
     cached_tokens(batch, [1] * 40, failed=True)
     assert cached_tokens(batch, [1] * 40) == 0
@@ -255,20 +274,20 @@ def test_used_pages_are_reused_before_new_memory_is_touched():
     batch = scheduler(10**9, enable_prefix_caching=False)
     for request_id in range(5):
         batch.add(each := sequence(request_id, [request_id] * 40))
-        batch.plan()
-        assert sorted(each.pages) == [0, 1, 2]
-        batch.remove(request_id)
+        batch.schedule()
+        assert sorted(each.page_tables[0]) == [0, 1, 2]
+        batch.finish(request_id)
 
 
-def finish(batch, each):
+def run_alone(batch, each):
     """Runs it alone, and returns how many of its tokens were cached."""
     batch.add(each)
     admitted = []
     while not each.finish_reason():
-        admitted += batch.plan().admitted
-        if each.planned == len(each.tokens):
+        admitted += batch.schedule().admitted
+        if each.num_computed_tokens == len(each.tokens):
             each.tokens.append(9)
-    batch.remove(each.request.id)
+    batch.finish(each.request.id)
     return admitted[0][1]
 
 
@@ -278,27 +297,27 @@ def test_a_hybrid_resumes_within_64_tokens_of_any_earlier_prompt_or_reply(turns)
     for turn, (said, replied) in enumerate(turns):
         prompt = history + [10 + turn] * said
         each = sequence(0, prompt, replied)
-        assert finish(batch, each) >= len(history) - 64
+        assert run_alone(batch, each) >= len(history) - 64
         history = list(each.tokens)
         # A template may drop the reply, and with it the tokens that opened the reply.
         edited = prompt[:-8] + [100 + turn] * 40
-        assert finish(batch, sequence(0, edited, 1)) >= len(prompt) - 64
+        assert run_alone(batch, sequence(0, edited, 1)) >= len(prompt) - 64
 
 
 def test_a_reply_that_a_stop_string_ended_earlier_is_still_resumed():
     batch, first = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100, 500)
     batch.add(first)
     while len(first.tokens) < 340:
-        batch.plan()
-        first.tokens.extend([9] * (first.planned == len(first.tokens)))
-    batch.remove(0)
-    assert finish(batch, sequence(1, [*first.tokens[:330], 5, 5])) >= 330 - 64
+        batch.schedule()
+        first.tokens.extend([9] * (first.num_computed_tokens == len(first.tokens)))
+    batch.finish(0)
+    assert run_alone(batch, sequence(1, [*first.tokens[:330], 5, 5])) >= 330 - 64
 
 
 def test_a_long_reply_keeps_only_its_latest_snapshots():
     batch = scheduler(10**6, snapshot_pages=50)
-    finish(batch, sequence(0, [1] * 100, 2000))
-    assert batch.pool._untouched <= 2100 // PAGE_TOKENS + 1 + 3 * 50
+    run_alone(batch, sequence(0, [1] * 100, 2000))
+    assert batch.cache.pools[0].num_touched <= 2100 // PAGE_TOKENS + 1 + 3 * 50
 
 
 @pytest.mark.parametrize("budget", [7, 511, 2047])
@@ -307,13 +326,13 @@ def test_a_long_prefill_that_is_aborted_goes_on_from_near_where_it_was(budget, f
     batch = scheduler(10**6, snapshot_pages=500, max_num_batched_tokens=budget)
     batch.add(long := sequence(0, [1] * 30_000))
     steps = 0
-    while long.planned < 25_000:
+    while long.num_computed_tokens < 25_000:
         steps += len(step(batch))
-    reached = long.planned
-    batch.remove(0, failed=failed)
+    reached = long.num_computed_tokens
+    batch.finish(0, failed=failed)
     assert steps <= 1.01 * reached / budget + 1
-    assert batch.pool._untouched <= 30_000 // PAGE_TOKENS + 500  # one snapshot at a time
-    cached = finish(batch, sequence(1, [1] * 30_000))
+    assert batch.cache.pools[0].num_touched <= 30_000 // PAGE_TOKENS + 500  # one snapshot at a time
+    cached = run_alone(batch, sequence(1, [1] * 30_000))
     assert cached == 0 if failed else reached - 4096 - budget < cached <= reached
 
 
@@ -325,28 +344,30 @@ def test_prompts_that_cannot_overtake_cost_a_lookup_each(snapshot_pages):
     for _ in range(6):
         step(batch)
     with (
-        patch.object(batch.pool, "find", wraps=batch.pool.find) as pages,
-        patch.object(batch.pool, "has_snapshot", wraps=batch.pool.has_snapshot) as states,
+        patch.object(PagePool, "has", autospec=True, side_effect=PagePool.has) as pages,
+        patch.object(
+            StateSnapshots, "has", autospec=True, side_effect=StateSnapshots.has
+        ) as states,
     ):
         assert step(batch) == [(0, 3072, 3584)]
     assert pages.call_count + states.call_count <= 64
 
 
-def test_a_spoiled_hybrid_request_leaves_no_snapshot():
+def test_a_failed_hybrid_request_leaves_no_snapshot():
     batch, failed = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100)
     batch.add(failed)
-    assert batch.plan().saves
-    batch.remove(0, failed=True)
-    assert not any(batch.pool.has_snapshot(failed.key(page)) for page in range(6))
+    assert batch.schedule().copies_out
+    batch.finish(0, failed=True)
+    assert not any(has_snapshot(batch, failed.page_key(page)) for page in range(6))
 
 
-def test_a_spoiled_request_takes_with_it_the_snapshot_that_it_resumed():
+def test_a_failed_request_takes_with_it_the_snapshot_that_it_resumed():
     batch, first = scheduler(100, snapshot_pages=3), sequence(0, [1] * 100, 1)
-    finish(batch, first)
+    run_alone(batch, first)
     batch.add(sequence(1, [1] * 100 + [2] * 100))
-    assert batch.plan().restores and batch.pool.has_snapshot(first.key(4))
-    batch.remove(1, failed=True)
-    assert not batch.pool.has_snapshot(first.key(4))
+    assert batch.schedule().copies_in and has_snapshot(batch, first.page_key(4))
+    batch.finish(1, failed=True)
+    assert not has_snapshot(batch, first.page_key(4))
 
 
 def test_identical_replies_do_not_keep_each_others_snapshots():
@@ -355,10 +376,10 @@ def test_identical_replies_do_not_keep_each_others_snapshots():
     for each in pair:
         batch.add(each)
     while not all(each.finish_reason() for each in pair):
-        batch.plan()
+        batch.schedule()
         for each in pair:
-            each.tokens.extend([9] * (each.planned == len(each.tokens)))
-    assert batch.pool._untouched <= 2 * (2100 // PAGE_TOKENS + 1) + 4 * 50
+            each.tokens.extend([9] * (each.num_computed_tokens == len(each.tokens)))
+    assert batch.cache.pools[0].num_touched <= 2 * (2100 // PAGE_TOKENS + 1) + 4 * 50
 
 
 def test_a_prompts_snapshot_lasts_as_long_as_its_pages():
@@ -368,25 +389,40 @@ def test_a_prompts_snapshot_lasts_as_long_as_its_pages():
     for other in range(1, 31):
         batch.add(sequence(other, [other + 10] * 200))
         for _ in range(20):
-            batch.plan()
-            long.tokens.extend([9] * (long.planned == len(long.tokens)))
-        batch.remove(other)
-    batch.remove(0)
-    assert finish(batch, sequence(99, [1] * 400 + [2] * 30, 1)) >= 400 - 64
+            batch.schedule()
+            long.tokens.extend([9] * (long.num_computed_tokens == len(long.tokens)))
+        batch.finish(other)
+    batch.finish(0)
+    assert run_alone(batch, sequence(99, [1] * 400 + [2] * 30, 1)) >= 400 - 64
 
 
 @given(length=st.integers(1, 400), sharers=st.integers(1, 8))
 def test_no_chunk_is_empty_whatever_the_size_of_a_page(length, sharers):
     batch = scheduler(100, snapshot_pages=1)
     batch.add(each := Sequence(sequence(0, [1] * length).request, sharers * PAGE_TOKENS))
-    while each.planned < length:
-        assert batch.plan().tokens
+    while each.num_computed_tokens < length:
+        assert batch.schedule().num_tokens
 
 
 def test_a_pipeline_fills_again_once_the_suspects_have_ended():
     batch = scheduler(100, pipeline_parallel_size=2)
-    batch.lanes = {0: 1, 7: 2}
+    batch.lanes.by_request = {0: 1, 7: 2}
     batch.add(sequence(0, [1]))
-    assert batch.steps_in_flight == 1
-    batch.remove(0)
-    assert batch.steps_in_flight == 2
+    assert batch.max_steps_in_flight == 1
+    batch.finish(0)
+    assert batch.max_steps_in_flight == 2
+
+
+def test_a_hit_is_as_long_as_the_shortest_that_any_cache_group_has():
+    batch = scheduler(100, other_groups=[6])
+    assert cached_tokens(batch, [1] * 81) == 0
+    assert cached_tokens(batch, [1] * 81) == 80
+    cached_tokens(batch, [2] * 48)  # The small group gives up the first prompt's last two pages.
+    assert cached_tokens(batch, [1] * 81) == 48
+
+
+def test_a_prompt_waits_until_every_cache_group_has_room_for_it():
+    batch = scheduler(100, other_groups=[6])
+    batch.add(sequence(0, [1] * 60, 1))
+    batch.add(sequence(1, [2] * 60, 1))
+    assert [step(batch), step(batch)] == [[(0, 0, 60)], [(1, 0, 60)]]

@@ -18,7 +18,7 @@ from stoker.engine.prepare.defaults import sampling_defaults
 from stoker.models.resolve import on_this_node, resolve
 from stoker.weights.checkpoint import read_headers
 from stoker.weights.index import INDEX_FILE
-from stoker.worker.startup.checkpoint_info import outline
+from stoker.worker.startup.checkpoint_info import read_checkpoint_info
 from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.tiny import write_model
 from support.http.mock_hub import running_hub
@@ -176,7 +176,7 @@ def test_a_stale_index_beside_a_lone_file(hub, source, tiny):
         shard.unlink()
     shutil.copy(tiny / "model.safetensors", source)
     hub.push(NAME, source)
-    assert outline(Settings(model=NAME)).stored.keys() == read_headers(tiny).keys()
+    assert read_checkpoint_info(Settings(model=NAME)).tensors.keys() == read_headers(tiny).keys()
     files = resolve(Settings(model=NAME))
     assert files.shards == ["model.safetensors"] and contents(files.folder) == contents(source)
 
@@ -221,7 +221,10 @@ def test_generation_config_from_another_repository(hub, source, tiny):
 
 def test_no_weights_download_for_a_plan_for_dummy_weights_or_for_a_refused_config(hub, source):
     hub.push(NAME, source)
-    shapes = {name: tensor.shape for name, tensor in outline(Settings(model=NAME)).stored.items()}
+    shapes = {
+        name: tensor.shape
+        for name, tensor in read_checkpoint_info(Settings(model=NAME)).tensors.items()
+    }
     assert shapes == {name: tensor.shape for name, tensor in read_headers(source).items()}
     assert resolve(Settings(model=NAME, load_format="dummy")).shards == []
     edit_json(source / "config.json", hidden_act="gelu")

@@ -15,13 +15,12 @@ from torch.nn.functional import pad
 from stoker import LLM
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.assemble import language_model, vision_tower
-from stoker.models.config import read_config
-from stoker.models.mtp import mtp_layer
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import StoredTensor, read_headers
+from stoker.parallel.sharding import Sharding
+from stoker.weights.checkpoint import StoredTensor
 from stoker.weights.schemes import read_schemes
+from stoker.weights.store import WeightStore
 from stoker.worker.loop import Worker
+from stoker.worker.model.rank_model import declare_model, declare_mtp
 from support.checkpoints import real_layout
 from support.checkpoints.editing import edit_json, edit_tensors
 from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose, prose_tokens
@@ -37,6 +36,7 @@ from support.checkpoints.tiny import load_oracle, write_model
 from support.files import CONFIGS, SMOL, downloaded, outside_file
 from support.http.server import serve
 from support.marks import full
+from support.worker.declaring import read_checkpoint
 from support.worker.in_process import reply_scores
 
 PROMPT = random.Random(0).choices(range(250), k=90)
@@ -175,26 +175,26 @@ def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, mo
         monkeypatch.delattr(StoredTensor, reader)
 
     began = time.perf_counter()
-    config, stored = read_config(tmp_path), read_headers(tmp_path)
-    plan = Blueprint(stored, "bfloat16", config.schemes, fp8_cache=True)
-    model = language_model(plan, config)
-    assert vision_tower(plan, config, wanted=True)
-    plan.check()
+    config, source = read_checkpoint(tmp_path)
+    stored = source.tensors
+    model = declare_model(config, WeightStore(source, "bfloat16"), fp8_cache=True)
+    assert model.tower
+    model.check()
     print(f"checked {len(stored)} tensors in {time.perf_counter() - began:.1f} s")
     assert len(stored) == 150_226
     kept = sum(tensor.size for name, tensor in stored.items() if ".layers.45." not in name)
-    assert kept < plan.weight_bytes < 1.01 * kept
-    assert plan.page_bytes == 16 * 11 * (528 + 64)
+    assert kept < model.manifest.weight_bytes < 1.01 * kept
+    assert model.manifest.page_bytes == 16 * 11 * (528 + 64)
 
-    drafting = Blueprint(stored, "bfloat16", config.schemes)
-    mtp_layer(drafting, model)
-    drafting.check()
-    unread = {name for name in stored if ".layers.45." in name} - drafting.expected.keys()
+    mtp = declare_mtp(model, Sharding())
+    mtp.check()
+    expected = mtp.store.expectations(mtp.manifest).tensors
+    unread = {name for name in stored if ".layers.45." in name} - expected.keys()
     assert {name.rpartition(".")[2] for name in unread} == {"mcg"}
 
     del stored["model.language_model.layers.44.mlp.experts.287.up_proj.svh"]
     with pytest.raises(StartupError, match=r"missing: \S*44\.mlp\.experts\.287\.up_proj\.svh$"):
-        plan.check()
+        model.check()
 
 
 def group(**weights):
@@ -250,7 +250,7 @@ def test_a_faulty_module_is_named_before_loading(tmp_path, name, changes, cause)
     quantise_folder(folder, FORMATS[name], most_modules)
     edit_tensors(folder, {f"{UP_PROJ}.{suffix}": tensor for suffix, tensor in changes.items()})
     with pytest.raises(StartupError, match=cause):
-        Worker(Settings(model=""), folder, told.append)
+        Worker.alone(Settings(model=""), folder, told.append)
     assert not told
 
 

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from stoker import SamplingParams
 from stoker.contract.messages import Abort, ImageTile, Request, Submit
-from stoker.models.vision import GlmTower
-from stoker.schedule import snapshots
-from stoker.schedule.scheduler import StepPlan
+from stoker.models.families.glm5_next import GlmTower
+from stoker.schedule.cache import snapshots
+from stoker.schedule.plan import StepPlan
 from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.tiny import END, write_hybrid, write_model
 from support.commands import parse_flags
@@ -66,8 +66,8 @@ def steps(worker, *lengths, stops=()):
         params = SamplingParams(max_tokens=length, allowed_token_ids=[7])
         worker.handle(Submit(Request(index, [1, 2, 3], 3, params, 0, list(stops))))
     turns = []
-    while not worker.idle:
-        outputs = worker.run(plan := worker.scheduler.plan()).outputs
+    while not worker.is_idle:
+        outputs = worker.run(plan := worker.schedule()).outputs
         launched = [(start, end) for _, start, end in plan.chunks]
         turns.append((launched, sum(len(output.tokens) for output in outputs)))
     return turns
@@ -76,14 +76,15 @@ def steps(worker, *lengths, stops=()):
 def test_each_decode_is_launched_before_its_token_is_read(tiny):
     worker = overlapping(start_worker(tiny))
     assert steps(worker, 3) == [([(0, 3)], 0), ([(3, 4)], 1), ([(4, 5)], 1), ([], 1)]
-    worker.stage.logits = Mock(wraps=worker.stage.logits)
+    worker.executor.runner.compute_logits = Mock(wraps=worker.executor.runner.compute_logits)
     assert steps(worker, 9, stops=[7]) == [([(0, 3)], 0), ([(3, 4)], 1), ([], 0)]
-    worker.stage.logits.assert_called_once()  # nothing is drawn from the row after the stop token
+    # Nothing is sampled from the row after the stop token.
+    worker.executor.runner.compute_logits.assert_called_once()
 
 
 def test_a_flag_speculation_or_a_suspect_keeps_to_one_step(tiny):
     suspicious = start_worker(tiny)
-    suspicious.scheduler.lanes = {0: 1}
+    suspicious.scheduler.lanes.by_request = {0: 1}
     flagged = start_worker(
         tiny, async_scheduling=parse_flags("--no-async-scheduling").async_scheduling
     )
@@ -104,10 +105,10 @@ def test_random_traffic(models, monkeypatch, seed):
         max_num_seqs=chance.choice([1, 3, 12, 12]),
         enable_prefix_caching=chance.random() < 0.8,
     )
-    worker.scheduler.pool.size = chance.choice([16, 24, 400])
+    worker.scheduler.cache.pools[0].size = chance.choice([16, 24, 400])
     keep_in_flight(worker, chance.choice([1, 1, 2, 3]))
     if seed % 4 == 3:  # so the overlap stops and starts again
-        worker.scheduler.lanes = {3: 1, 8: 2}
+        worker.scheduler.lanes.by_request = {3: 1, 8: 2}
     traffic.check(overlapping(worker))
 
 
@@ -260,15 +261,15 @@ def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
     with monkeypatch.context() as patch:
         patch.setattr(GlmTower, "encode", Mock(side_effect=MemoryError))
         submit(0)
-        worker.run(plan := scheduler.plan())
+        worker.run(plan := worker.schedule())
     (failed,) = scheduler.running.values()
-    keys = [failed.key(page) for page in range(6)]
-    assert plan.saves and scheduler.pool.find(keys)
+    keys = failed.page_keys(6)
+    (pool,), states = scheduler.cache.pools, scheduler.cache.policies[-1]
+    assert plan.copies_out and pool.has(keys[0])
     if interruption == "abort":
         worker.handle(Abort([0]))
     else:
-        scheduler._release(scheduler.running.pop(0))
-        scheduler.add(failed)
+        scheduler._preempt(StepPlan())
     worker.run(StepPlan())
-    assert worker.idle
-    assert not scheduler.pool.find(keys) and not any(map(scheduler.pool.has_snapshot, keys))
+    assert worker.is_idle
+    assert not any(map(pool.has, keys)) and not any(map(states.has, keys))

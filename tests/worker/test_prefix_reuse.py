@@ -1,7 +1,6 @@
 """What the prefix cache saves a hybrid model, and that neither it nor depth changes a bit."""
 
 import random
-from array import array
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.schedule.cache.policy import Hit
 from stoker.schedule.sequence import Sequence
 from stoker.worker.loop import Worker
 from support.checkpoints.tiny import write_hybrid
@@ -90,17 +90,17 @@ def test_a_slot_keeps_nothing_of_the_request_before(folder, budget):
 
 def drain(worker):
     outputs = []
-    while not worker.scheduler.idle:
-        outputs += worker.run(worker.scheduler.plan()).outputs
+    while not worker.scheduler.is_idle:
+        outputs += worker.run(worker.schedule()).outputs
     return outputs
 
 
 def test_a_cache_salt_separates_snapshots_too(folder):
-    worker = Worker(Settings(model=""), folder, lambda message: None)
+    worker = Worker.alone(Settings(model=""), folder)
     counts = []
     for salt in (b"a", b"b", b"a"):
         worker.handle(Submit(Request(0, tokens(0, 200), 200, PARAMS, 0, [], salt)))
-        plan = worker.scheduler.plan()
+        plan = worker.schedule()
         counts.append(plan.admitted[0][1])
         worker.run(plan)
         drain(worker)
@@ -114,21 +114,21 @@ def test_a_decode_at_position_174807_beside_a_chunk_of_2047(tmp_path):
     position, chunk = 174_807, Request(1, tokens(1, 2047), 2047, one, 0, [])
 
     def step(*, deep, beside):
-        worker = Worker(replace(settings, enable_prefix_caching=False), tmp_path, lambda _: None)
+        worker = Worker.alone(replace(settings, enable_prefix_caching=False), tmp_path)
         scheduler, rng = worker.scheduler, np.random.default_rng(0)
         if deep:  # as if it had been prefilled: every page and its state hold random numbers
             sequence = Sequence(Request(0, tokens(0, position + 1), position + 1, one, 0, []))
             pages = position // PAGE_TOKENS + 1
-            sequence.pages = array("i", scheduler.pool.acquire([], pages))
-            sequence.planned, sequence.slot = position, scheduler.free_slots.pop()
+            scheduler.cache.admit(sequence, Hit(0, 0))
+            sequence.num_computed_tokens = position
             scheduler.running[0] = sequence
-            for buffer in (states := worker.stage.states)._buffers:
+            for buffer in (states := worker.executor.runner.states)._buffers:
                 values = torch.tensor(rng.standard_normal((pages, 2 * buffer.shape[1])))
                 buffer[:pages] = values.bfloat16().view(torch.float32).numpy()
-            states._slots[sequence.slot] = rng.standard_normal(states._slots.shape[1])
+            states._slots[sequence.state_slot] = rng.standard_normal(states._slots.shape[1])
         if beside:
             worker.handle(Submit(chunk))
-        plan = scheduler.plan()
+        plan = worker.schedule()
         shape = [(start, end) for _, start, end in plan.chunks]
         assert shape == [(position, position + 1)] * deep + [(0, 2047)] * beside
         return worker.run(plan).outputs

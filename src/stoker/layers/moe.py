@@ -1,110 +1,171 @@
-"""A mixture of SwiGLU experts behind a router, perhaps beside one that every token uses."""
+"""A mixture of experts: gated MLPs behind a router, perhaps beside one that every token uses."""
 
-import math
-from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from stoker.layers.basic import Linear, Mlp, columns
-from stoker.ops.interface import Array, Glu, Ops
+from stoker.layers.linear import Linear, split_columns
+from stoker.layers.mlp import Mlp
+from stoker.manifest.builder import ManifestBuilder
+from stoker.manifest.handles import Handle
+from stoker.manifest.records import MatrixSpec, Piece
+from stoker.ops.interface import SWIGLU, Array, Glu, Ops
 from stoker.ops.layouts import MatrixShape
-from stoker.weights.blueprint import Blueprint, Slot
-from stoker.weights.matrices import Piece
+
+
+class MoeShape(NamedTuple):
+    hidden_size: int
+    intermediate_size: int  # of one expert
+    num_experts: int
+    top_k: int
+
+
+class Routing(NamedTuple):
+    renormalise: bool  # the chosen experts' weights are scaled to a sum of one
+    sigmoid: bool = False  # experts rank by sigmoid plus a stored bias, and not by a softmax
+    scale: float = 1.0  # on the routed experts' sum
+
+
+class MoeNames(NamedTuple):
+    """The names that tensors may have below the layer's own. The first that is stored counts."""
+
+    routers: tuple[str, ...] = ("gate",)
+    # Each pair names all experts' gate and up rows, and all their down rows. If no pair is stored,
+    # each expert has modules of its own.
+    stacks: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
+
+
+USUAL_NAMES = MoeNames()
 
 
 class Moe:
+    """A rank has a share of each expert's channels or, under expert parallelism, whole experts."""
+
     def __init__(
         self,
-        plan: Blueprint,
+        builder: ManifestBuilder,
         name: str,
+        shape: MoeShape,
+        routing: Routing,
         *,
-        width: int,
-        inner: int,
-        experts: int,
-        top_k: int,
-        renormalise: bool,
-        sigmoid: bool = False,  # route by biased sigmoids, not by a softmax
-        routed_scale: float = 1.0,
-        limit: float = math.inf,
-        shared: Mlp | None = None,
-        shared_gate: bool = False,
+        names: MoeNames = USUAL_NAMES,
+        glu: Glu = SWIGLU,
+        shared_expert: Mlp | None = None,
+        shared_expert_gate: str = "",  # a module whose one output gates the shared expert
     ) -> None:
-        self.experts, self.renormalise, self.routed_scale = experts, renormalise, routed_scale
-        self.glu = Glu(limit=limit)
-        self.shared, self.shared_gate = shared, shared_gate
-        routers = [f"{name}.router.layer", f"{name}.router", f"{name}.gate"]
-        router = next(filter(plan.holds, routers), routers[-1])
-        gates = {router: experts} | ({f"{name}.shared_expert_gate": 1} if shared_gate else {})
-        self.router = Linear(plan, gates, width, coarsest="stored")
-        bias = f"{router}.e_score_correction_bias"
-        self.bias = plan.tensor({bias: (experts,)}) if sigmoid else None
-        self.group, split = plan.split.tensor, plan.split
-        # A rank has some experts whole, or a share of each. Reordered inputs cannot be shared out.
-        whole = split.whole_experts or plan.reordered
-        self.own = split.about_share(experts, "experts") if whole else range(experts)
-        channels = range(inner) if whole else split.share(inner, "channels per expert")
+        self._shape = shape
+        self._routing = routing
+        self._glu = glu
+        self._group = builder.sharding.tensor
+        self._gates_shared_expert = bool(shared_expert_gate)
+        self.shared_expert = shared_expert
 
-        def matrices(ids: Sequence[int]) -> tuple[Slot, Slot]:
-            gate_up, down = _expert_pieces(plan, name, (experts, inner, width), ids, channels)
-            return (
-                plan.matrix(MatrixShape(len(channels), width, len(ids), True), gate_up),
-                plan.matrix(MatrixShape(width, len(channels), len(ids)), down),
-            )
+        routers = [f"{name}.{each}" for each in names.routers]
+        router = next(filter(builder.checkpoint.holds, routers), routers[-1])
+        modules = {router: shape.num_experts}
+        if shared_expert_gate:
+            modules[shared_expert_gate] = 1
+        self.router = Linear(
+            builder, modules, shape.hidden_size, min_precision="stored", scratch="router"
+        )
+        self.router_bias = None
+        if routing.sigmoid:
+            bias = f"{router}.e_score_correction_bias"
+            self.router_bias = builder.tensor({bias: (shape.num_experts,)})
 
-        self.gate_up, self.down = matrices(self.own)
-        with plan.held_if(False):
-            matrices([expert for expert in range(experts) if expert not in self.own])
-        self.logits = plan.scratch("router", self.router.outputs)
-        self.chosen = plan.scratch("chosen experts", top_k, "int32")
-        self.weights = plan.scratch("expert weights", top_k)
-        self.workspace = plan.scratch("experts", top_k * (len(channels) + width))
+        every_expert = self._own_experts = range(shape.num_experts)
+        channels = range(shape.intermediate_size)
+        # Inputs that are sorted by quantisation group cannot be shared out.
+        if builder.sharding.whole_experts or builder.checkpoint.has_reordered_inputs:
+            self._own_experts = builder.sharding.about_share(shape.num_experts, "experts")
+        else:
+            channels = builder.sharding.share(shape.intermediate_size, "channels per expert")
+        pieces = _find_experts(builder, name, names, shape, channels)
+        self.gate_up, self.down = self._declare_experts(builder, name, pieces, self._own_experts)
+        if self._own_experts != every_expert:
+            with builder.held_here(False):
+                self._declare_experts(builder, name, pieces, every_expert)
 
-    def add_to(self, ops: Ops, residual: Array, x: Array, scale: float = 1.0) -> None:
-        rows = x.shape[0]
-        chosen, weights, workspace = self.chosen[:rows], self.weights[:rows], self.workspace[:rows]
-        logits, gate = columns(self.router(ops, self.logits[:rows], x), self.experts)
-        ops.route(chosen, weights, logits, self.renormalise, self.bias and self.bias.value)
-        experts = self.gate_up.value, self.down.value, workspace
-        with self.group.summing(ops, residual):
+        self._chosen = builder.scratch("chosen experts", shape.top_k, "int32")
+        self._weights = builder.scratch("expert weights", shape.top_k)
+        workspace_width = shape.top_k * (len(channels) + shape.hidden_size)
+        self._workspace = builder.scratch("experts", workspace_width)
+
+    def __call__(self, ops: Ops, x: Array, *, add_to: Array, scale: float = 1.0) -> None:
+        chosen = self._chosen.rows(len(x))
+        weights = self._weights.rows(len(x))
+        logits, shared_gate = split_columns(self.router(ops, x), self._shape.num_experts)
+        bias = self.router_bias.value if self.router_bias else None
+        ops.route(chosen, weights, logits, self._routing.renormalise, bias)
+        with self._group.summing(ops, add_to):
             ops.moe(
-                residual,
+                add_to,
                 x,
-                chosen,
-                weights,
-                *experts,
-                scale * self.routed_scale,
-                self.own.start,
-                self.glu,
+                experts=chosen,
+                weights=weights,
+                gate_up=self.gate_up.value,
+                down=self.down.value,
+                workspace=self._workspace.rows(len(x)),
+                scale=scale * self._routing.scale,
+                first=self._own_experts.start,
+                glu=self._glu,
             )
-            if self.shared:
-                self.shared.add_to(ops, residual, x, scale, gate if self.shared_gate else None)
+            if self.shared_expert:
+                gate = shared_gate if self._gates_shared_expert else None
+                self.shared_expert(ops, x, add_to=add_to, scale=scale, output_gate=gate)
+
+    def _declare_experts(
+        self, builder: ManifestBuilder, name: str, pieces: "_ExpertPieces", experts: range
+    ) -> tuple[Handle[MatrixSpec], Handle[MatrixSpec]]:
+        hidden_size, channels = self._shape.hidden_size, pieces.gate.rows
+        active_share = self._shape.top_k / self._shape.num_experts
+        gate_up = MatrixSpec(
+            name=f"{name}.experts.gate_up_proj",
+            shape=MatrixShape(channels, hidden_size, len(experts), gated=True),
+            pieces=(pieces.gate, pieces.up),
+            experts=experts,
+            role="expert",
+            active_share=active_share,
+        )
+        down = MatrixSpec(
+            name=f"{name}.experts.down_proj",
+            shape=MatrixShape(hidden_size, channels, len(experts)),
+            pieces=(pieces.down,),
+            experts=experts,
+            role="expert",
+            active_share=active_share,
+        )
+        return builder.matrix(gate_up), builder.matrix(down)
 
 
-def _expert_pieces(
-    plan: Blueprint, name: str, sizes: tuple[int, int, int], ids: Sequence[int], channels: range
-) -> tuple[Iterator[list[Piece]], Iterator[list[Piece]]]:
-    """Where the gate and up rows, and the down rows, are stored: stacked, or expert by expert."""
-    (experts, inner, width), top, rows = sizes, channels.start, len(channels)
-    columns = channels if rows < inner else None
-    for gate_up, down in (
-        (f"{name}.input_linear.weight", f"{name}.output_linear.weight"),
-        (f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"),
-    ):
-        if gate_up in plan.stored:
-            wide, narrow = (experts, 2 * inner, width), (experts, width, inner)
-            return (
-                (
-                    [Piece(gate_up, wide, half * inner + top, rows) for half in (2 * e, 2 * e + 1)]
-                    for e in ids
-                ),
-                ([Piece(down, narrow, e * width, width, columns=columns)] for e in ids),
-            )
-    modules = [f"{name}.experts.{expert}" for expert in ids]
-    return (
-        (
-            [Piece(f"{m}.{half}_proj.weight", (inner, width), top, rows) for half in ("gate", "up")]
-            for m in modules
-        ),
-        (
-            [Piece(f"{m}.down_proj.weight", (width, inner), 0, width, columns=columns)]
-            for m in modules
-        ),
+class _ExpertPieces(NamedTuple):
+    gate: Piece
+    up: Piece
+    down: Piece
+
+
+def _find_experts(
+    builder: ManifestBuilder, name: str, names: MoeNames, shape: MoeShape, channels: range
+) -> _ExpertPieces:
+    """Returns where these channels of an expert are stored: in a stack, or in its own modules."""
+    hidden, inner, num_experts, _ = shape
+    columns = channels if len(channels) < inner else None
+    for gate_up_name, down_name in names.stacks:
+        stacked = f"{name}.{gate_up_name}"
+        if stacked not in builder.checkpoint:
+            continue
+        stacked_shape = num_experts, 2 * inner, hidden
+        gate = Piece(stacked, stacked_shape, channels.start, len(channels), expert_stride=2 * inner)
+        down = Piece(
+            name=f"{name}.{down_name}",
+            shape=(num_experts, hidden, inner),
+            first=0,
+            rows=hidden,
+            expert_stride=hidden,
+            columns=columns,
+        )
+        return _ExpertPieces(gate, gate._replace(first=inner + channels.start), down)
+    expert = name + ".experts.{expert}"
+    return _ExpertPieces(
+        gate=Piece(f"{expert}.gate_proj.weight", (inner, hidden), channels.start, len(channels)),
+        up=Piece(f"{expert}.up_proj.weight", (inner, hidden), channels.start, len(channels)),
+        down=Piece(f"{expert}.down_proj.weight", (hidden, inner), 0, hidden, columns=columns),
     )

@@ -1,35 +1,44 @@
-"""Rotary position settings, and the frequencies that they stand for."""
+"""Rotary position embedding (RoPE): its settings, their frequencies, and a step's angles."""
 
 import math
 from typing import Annotated, Literal
 
 import msgspec
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+from stoker.layers.interface import ForwardBatch
+from stoker.manifest.builder import ManifestBuilder
+from stoker.ops.interface import Array, Ops
+
+# The row input by which tokens are rotated. It need not be a token's position in the cache.
+ROTARY_POSITIONS = "rotary_positions"
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Finite = Annotated[float, msgspec.Meta(gt=0, le=1e12)]  # the context limit is a product of these
 
 
-class Rope(msgspec.Struct, kw_only=True):
-    """`rope_parameters` of config.json."""
+class RopeConfig(msgspec.Struct, kw_only=True):
+    """Holds the `rope_parameters` of config.json, and the width that they apply to."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
-    original_max_position_embeddings: _Finite
+    rotary_dim: int = 0  # the leading columns of each head that are rotated
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
+    original_max_position_embeddings: _Finite = 2048
     factor: _Finite = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
-    def frequencies(self, width: int) -> list[float]:
-        """Radians per position, for each of the `width / 2` pairs.
+    def frequencies(self) -> list[float]:
+        """Returns the radians per position of each of the `rotary_dim / 2` pairs.
 
         Every scaling slows some pairs down by `factor`, and blends between slowed and kept.
         """
+        width = self.rotary_dim
         frequencies = []
         for pair in range(width // 2):
             plain = self.rope_theta ** (-2 * pair / width)
@@ -38,7 +47,7 @@ class Rope(msgspec.Struct, kw_only=True):
         return frequencies
 
     def amplitude(self) -> float:
-        """YaRN's factor on cosines and sines."""
+        """Returns YaRN's factor on cosines and sines."""
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor is not None:
@@ -63,4 +72,25 @@ class Rope(msgspec.Struct, kw_only=True):
                 low, high = math.floor(low), math.ceil(high)
             low, high = max(low, 0), min(high, width - 1)
             return (pair - low) / (high - low or 0.001)
-        return float(self.rope_type == "linear")
+        return 1.0 if self.rope_type == "linear" else 0.0
+
+
+class RotaryEmbedding:
+    """The attention layers that share one of these also share a step's angles."""
+
+    def __init__(self, builder: ManifestBuilder, config: RopeConfig) -> None:
+        name = f"rope {config!r}"  # Each RoPE of a model needs a buffer of its own.
+        builder.row_input(ROTARY_POSITIONS)
+        self._frequencies = builder.constant(name, config.frequencies())
+        self._amplitude = config.amplitude()
+        self._angles = builder.scratch(name, config.rotary_dim)
+
+    def prepare(self, ops: Ops, batch: ForwardBatch) -> None:
+        """Computes the step's angles. The model calls this once, before its first layer."""
+        positions = batch.inputs[ROTARY_POSITIONS]
+        angles = self._angles.rows(len(positions))
+        ops.rope_angles(angles, positions, self._frequencies.value, self._amplitude)
+
+    def angles(self, num_rows: int) -> Array:
+        """Returns each row's cosines and then its sines."""
+        return self._angles.rows(num_rows)

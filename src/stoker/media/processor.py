@@ -14,8 +14,8 @@ from stoker.contract.settings import Settings
 from stoker.media.fetch import Fetcher
 from stoker.media.images import SourceImage
 from stoker.media.tiles import PictureMaker
-from stoker.media.tiling import FAMILIES, Tiling
-from stoker.models.config import served_model_type
+from stoker.models.registry import find_architecture
+from stoker.models.vision.tiling import Tiling
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
@@ -43,17 +43,20 @@ class Vision:
 
     def __init__(self, model: ModelFiles | Path, tokenizer: Tokenizer, settings: Settings) -> None:
         files = ModelFiles.of(model)
-        folder, config = files.folder, files.config
-        model_type = served_model_type(config)
-        self._tokenizer, self._limit = tokenizer, settings.image_limit
+        architecture = find_architecture(files.config)
+        self._tokenizer = tokenizer
+        self._limit = settings.image_limit
         self._fetcher = Fetcher(settings)
         self._tiling: Tiling | None = None
-        if model_type not in FAMILIES:
+        if architecture is None or architecture.vision is None:
+            # A text-only export may still state the `model_type` of its source.
+            stated_type = str(files.config.get("model_type")).lower()
+            model_type = architecture.model_type if architecture else stated_type
             self._refusal = f"Images are not supported for {short_repr(model_type)} models."
         elif settings.language_model_only:
             self._refusal = "Images are turned off: the model was loaded without its vision tower."
         else:
-            self._tiling = FAMILIES[model_type](folder, config, tokenizer)
+            self._tiling = architecture.vision.build_tiling(files, tokenizer)
 
     @property
     def tiling(self) -> Tiling:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stoker.contract.budget import Budget, borrowed, keep
 from stoker.contract.messages import ImageTile
 from stoker.media.images import SourceImage
-from stoker.media.tiling import Tiling
+from stoker.models.vision.tiling import Tiling
 
 if TYPE_CHECKING:
     from PIL.Image import Image

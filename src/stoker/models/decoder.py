@@ -1,117 +1,155 @@
-"""The pre-norm decoder behind Llama, Mistral, GraniteMoe and the Qwens, hybrid ones included."""
+"""The decoder that most families start from: pre-norm layers of RoPE attention and a gated MLP."""
 
-import numpy as np
+from functools import partial
+from typing import Annotated, ClassVar
 
-from stoker.layers.attention import Attention
-from stoker.layers.basic import Mlp, RmsNorm
-from stoker.layers.moe import Moe
-from stoker.layers.recurrence import DeltaShape, GatedDeltaNet
-from stoker.models.base import Model
-from stoker.models.config.decoder import DecoderConfig
-from stoker.ops.interface import Activation, Array, Batch, Ops
-from stoker.weights.blueprint import Blueprint
+import msgspec
+
+from stoker.contract.errors import StartupError, short_repr
+from stoker.layers.interface import FeedForward, Mixer
+from stoker.layers.mixers.attention import Attention, AttentionShape
+from stoker.layers.mlp import Mlp
+from stoker.layers.rope import RopeConfig, RotaryEmbedding
+from stoker.manifest.builder import ManifestBuilder
+from stoker.models.config import ModelConfig
+from stoker.models.fields import (
+    AllowedValues,
+    Count,
+    Json,
+    Positive,
+    check_allowed,
+    read_field,
+)
+from stoker.models.model import DecoderLayer, Model, PreNormLayer
+from stoker.models.overrides import rope_parameters
+
+DERIVED = 0  # as a field's default, it stands for a value that follows from other fields
+
+_ALLOWED_IN_ROPE: AllowedValues = {"use_fope": (False,), "llama_4_scaling_beta": (0,)}
+_Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
-class Layer:
-    def __init__(self, plan: Blueprint, config: DecoderConfig, name: str, index: int) -> None:
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.residual_scale = config.residual_multiplier
-        self.normed = plan.scratch("normed", width)
-        self.attention_norm, self.mlp_norm = (
-            RmsNorm(plan, f"{name}.{norm}_layernorm", width, eps, centred=config.hybrid)
-            for norm in ("input", "post_attention")
+class _NamedRope(msgspec.Struct):
+    """Reading the settings through this makes an error say `rope.factor`, and not just `factor`."""
+
+    rope: RopeConfig
+
+
+class DecoderConfig(ModelConfig, kw_only=True):
+    """A family subclasses this, and overrides the `build` methods in which it differs."""
+
+    max_position_embeddings: Count = 2048
+    num_key_value_heads: Count = DERIVED  # as many as there are attention heads
+    head_dim: Count = DERIVED  # hidden_size / num_attention_heads
+    rope: RopeConfig = msgspec.field(default_factory=RopeConfig)
+
+    default_rope_theta: ClassVar[float] = 10000.0
+    # The default share of each head that is rotated. None allows only whole heads.
+    default_partial_rotary_factor: ClassVar[float | None] = None
+    # vLLM applies a stated window even to a family that has none in transformers. The two agree
+    # inside the window, so such a model's context ends there. If this is false, the window is the
+    # family's own, and a longer context is refused.
+    window_ends_context: ClassVar[bool] = True
+
+    def complete(self, raw: Json) -> None:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
+        self.rope = self._read_rope(raw)
+        self.sliding_window = self.read_sliding_window(raw)
+
+    def read_sliding_window(self, raw: Json) -> int | None:
+        """Returns the window, if any layer uses one."""
+        return stated_window(raw) if may_have_sliding_layers(raw) else None
+
+    @property
+    def context_limit(self) -> int:
+        """As in vLLM, linear scaling multiplies the stated limit.
+
+        YaRN is often added to a config without raising that limit, so it counts from the original.
+        """
+        limit, rope = self.max_position_embeddings, self.rope
+        if rope.rope_type == "linear":
+            limit = max(limit, int(limit * rope.factor))
+        elif rope.rope_type == "yarn":
+            limit = max(limit, int(rope.original_max_position_embeddings * rope.factor))
+        if self.sliding_window and self.window_ends_context:
+            return min(limit, self.sliding_window)
+        return limit
+
+    @property
+    def attention_shape(self) -> AttentionShape:
+        return AttentionShape(
+            hidden_size=self.hidden_size,
+            num_heads=self.num_attention_heads,
+            num_kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
         )
-        self.attention = (_recurrence if config.is_recurrent(index) else _attention)(
-            plan, config, name
-        )
-        self.mlp = (_experts if config.has_experts(index) else _dense)(plan, config, name)
 
-    def attend(self, ops: Ops, x: Array, batch: Batch, angles: Array) -> None:
-        normed = self.attention_norm(ops, self.normed[: x.shape[0]], x)
-        self.attention.add_to(ops, x, normed, self.residual_scale, batch, angles)
+    def build(self, builder: ManifestBuilder) -> Model:
+        rope = RotaryEmbedding(builder, self.rope)
+        build_layer = partial(self.build_layer, builder, rope=rope)
+        return Model(builder, self.hparams, build_layer, ropes=[rope])
 
-    def run_mlp(self, ops: Ops, x: Array) -> None:
-        normed = self.mlp_norm(ops, self.normed[: x.shape[0]], x)
-        self.mlp.add_to(ops, x, normed, self.residual_scale)
+    def build_layer(
+        self, builder: ManifestBuilder, name: str, index: int, rope: RotaryEmbedding
+    ) -> DecoderLayer:
+        mixer = self.build_mixer(builder, name, index, rope)
+        mlp = self.build_mlp(builder, name, index)
+        return PreNormLayer(builder, name, self.hparams, mixer=mixer, mlp=mlp)
 
+    def build_mixer(
+        self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
+    ) -> Mixer:
+        return Attention(builder, f"{layer}.self_attn", self.attention_shape, rope)
 
-class Decoder(Model):
-    def __init__(self, plan: Blueprint, config: DecoderConfig) -> None:
-        super().__init__(plan, config, centred=config.hybrid)
-        self.layers = plan.stack(
-            config.num_hidden_layers, lambda n: Layer(plan, config, f"{self.root}.layers.{n}", n)
-        )
-        frequencies = config.rope.frequencies(config.rotated_dim)
-        self.frequencies = plan.constant(np.array(frequencies, np.float32))
-        self.amplitude = config.rope.amplitude()
-        self.angles = plan.scratch("angles", config.rotated_dim)
-        if config.hybrid:
-            plan.skip(r"mtp\..*")  # the layer that drafts a further token
-            plan.skip(r"model\.visual\..*")  # Qwen3.5's vision tower
+    def build_mlp(self, builder: ManifestBuilder, layer: str, index: int) -> FeedForward:
+        return Mlp(builder, f"{layer}.mlp", self.hidden_size, self.intermediate_size)
 
-    def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
-        angles = self.angles[: x.shape[0]]
-        ops.rope_angles(angles, batch.positions, self.frequencies.value, self.amplitude)
-        for layer in self.layers:
-            layer.attend(ops, x, batch, angles)
-            if layer is not self.layers[-1] or not self.last_mlp_waits:
-                layer.run_mlp(ops, x)
+    def _read_rope(self, raw: Json) -> RopeConfig:
+        for name in ("rope_scaling", "rope_parameters"):
+            stated = raw.get(name) or {}
+            if not isinstance(stated, dict) or any(isinstance(v, dict) for v in stated.values()):
+                raise StartupError("RoPE settings must be one object that holds for every layer")
+        fields: Json = {
+            "rope_type": "default",
+            "rope_theta": self.default_rope_theta,
+            "original_max_position_embeddings": self.max_position_embeddings,
+            "partial_rotary_factor": self.default_partial_rotary_factor or 1,
+            **rope_parameters(raw),
+        }
+        kind = fields["rope_type"]
+        if kind not in ("default", "linear", "llama3", "yarn"):
+            raise StartupError(f"RoPE scaling of type {short_repr(kind)} is not implemented")
+        check_allowed(fields, _ALLOWED_IN_ROPE)
+        if kind == "yarn" and "factor" not in fields:
+            original = read_field(fields, "original_max_position_embeddings", Positive)
+            fields["factor"] = self.max_position_embeddings / original
+        if kind != "default" and "factor" not in fields:
+            raise StartupError(f"RoPE scaling of type {kind} needs a factor")
+        fields["rotary_dim"] = self._rotary_dim(fields)
+        return msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
 
-    def output(self, ops: Ops, x: Array) -> Array:
-        if self.last_mlp_waits:
-            self.layers[-1].run_mlp(ops, x)
-        return super().output(ops, x)
-
-
-def _attention(plan: Blueprint, config: DecoderConfig, name: str) -> Attention:
-    scale = config.attention_multiplier
-    return Attention(
-        plan,
-        f"{name}.self_attn",
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        scale=config.head_dim**-0.5 if scale is None else scale,
-        qkv_bias=config.attention_bias or config.qkv_bias,
-        output_bias=config.attention_bias,
-        head_norm_eps=config.rms_norm_eps if config.head_norm else None,
-        centred_norms=config.hybrid,
-        gated=config.hybrid,
-    )
+    def _rotary_dim(self, rope: Json) -> int:
+        if rope["partial_rotary_factor"] != 1 and self.default_partial_rotary_factor is None:
+            raise StartupError("partial_rotary_factor is not implemented for this architecture")
+        rotary_dim = int(self.head_dim * read_field(rope, "partial_rotary_factor", _Share))
+        if rope.get("rope_dim") not in (None, 0, rotary_dim):
+            raise StartupError("rope_dim is not implemented; state partial_rotary_factor instead")
+        if rotary_dim % 2 or not rotary_dim:
+            raise StartupError(f"rotary positions need an even width, not {rotary_dim}")
+        return rotary_dim
 
 
-def _recurrence(plan: Blueprint, config: DecoderConfig, name: str) -> GatedDeltaNet:
-    shape = DeltaShape(
-        key_heads=config.linear_num_key_heads,
-        heads=config.linear_num_value_heads,
-        key_dim=config.linear_key_head_dim,
-        value_dim=config.linear_value_head_dim,
-        taps=config.linear_conv_kernel_dim,
-    )
-    gate: Activation = "sigmoid" if config.output_gate_type == "sigmoid" else "silu"
-    return GatedDeltaNet(
-        plan, f"{name}.linear_attn", config.hidden_size, shape, config.rms_norm_eps, gate
-    )
+def may_have_sliding_layers(raw: Json) -> bool:
+    """Returns false if `layer_types` lists the layers and none of them has a window."""
+    layer_types = read_field(raw, "layer_types", list[str] | None)
+    return not layer_types or "sliding_attention" in layer_types
 
 
-def _dense(plan: Blueprint, config: DecoderConfig, name: str) -> Mlp:
-    return Mlp(
-        plan, f"{name}.mlp", config.hidden_size, config.intermediate_size, bias=config.mlp_bias
-    )
-
-
-def _experts(plan: Blueprint, config: DecoderConfig, name: str) -> Moe:
-    name, width = f"{name}.{config.moe_module}", config.hidden_size
-    shared = config.shared_expert_intermediate_size
-    return Moe(
-        plan,
-        name,
-        width=width,
-        inner=config.moe_intermediate_size or config.intermediate_size,
-        experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        renormalise=config.norm_topk_prob,
-        shared=Mlp(plan, f"{name}.shared_expert", width, shared) if shared else None,
-        shared_gate=shared > 0,
-    )
+def stated_window(raw: Json, default: int | None = None) -> int | None:
+    """Returns `sliding_window`. As in vLLM, null and 0 both mean that there is none."""
+    if not raw.get("sliding_window", default):
+        return None
+    return int(read_field(raw, "sliding_window", Count, default))

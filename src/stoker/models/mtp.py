@@ -1,115 +1,82 @@
-"""Multi-token prediction: the extra layer that GLM-5.3 and the hybrid Qwens ship for drafting.
+"""Multi-token prediction (MTP): an extra layer that some checkpoints ship for drafting.
 
-From the model's last hidden state at one position and the token at the next, it predicts the token
+From the model's final hidden state at one position and the token at the next, it predicts the token
 after that. Its own output then serves as the hidden state for a further guess.
 """
 
-from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from stoker.contract.errors import StartupError
-from stoker.layers.basic import Linear, RmsNorm, columns
-from stoker.models import decoder, glm
-from stoker.models.base import Model
-from stoker.models.config.decoder import DecoderConfig
-from stoker.models.config.glm import GlmConfig
-from stoker.ops.interface import Array, Batch, Ops
-from stoker.weights.blueprint import Blueprint
+from stoker.layers.interface import ForwardBatch
+from stoker.layers.linear import Linear, split_columns
+from stoker.layers.rope import RotaryEmbedding
+from stoker.manifest.builder import ManifestBuilder
+from stoker.models.model import DecoderLayer, Model
+from stoker.ops.interface import Array, Ops
 
 
-class Mtp(Model):
-    """It borrows the trunk's table and head. A step begins with `take_trunk` or `take_own`."""
+class MtpNames(NamedTuple):
+    embedding_norm: str
+    hidden_norm: str
+    projection: str  # from the two normed vectors, side by side, to the layer's input
+    output_norm: str
 
-    blank_start = False  # whether the row at position 0 gets zeros for its embedding
+
+class Mtp:
+    """A `Network` that borrows its target's embedding table, and is read by its target's head.
+
+    Each step begins with `take_target_rows` or `take_own_rows`, which supply the hidden states.
+    """
 
     def __init__(
-        self, plan: Blueprint, trunk: Model, join: str, norms: list[str], *, centred: bool = False
+        self,
+        builder: ManifestBuilder,
+        target: Model,
+        names: MtpNames,
+        layer: DecoderLayer,
+        *,
+        ropes: Sequence[RotaryEmbedding] = (),
+        blanks_first_token: bool = False,  # the row at position 0 gets zeros for its embedding
     ) -> None:
-        """`norms` are those of the embedding, of the hidden state and of the output."""
-        self.trunk, self.config, self.vocabulary = trunk, trunk.config, trunk.vocabulary
-        width = self.state_width = trunk.config.hidden_size
-        self.embedding_norm, self.hidden_norm, self.norm = (
-            RmsNorm(plan, name, width, trunk.config.rms_norm_eps, centred=centred) for name in norms
+        hparams = target.hparams
+        width = self._width = hparams.hidden_size
+        self.target = target
+        self.blanks_first_token = blanks_first_token
+        self.embedding_norm = hparams.rms_norm(builder, names.embedding_norm)
+        self.hidden_norm = hparams.rms_norm(builder, names.hidden_norm)
+        self.projection = Linear(
+            builder, {names.projection: width}, 2 * width, min_precision="int8"
         )
-        self.join = Linear(plan, {join: width}, 2 * width, coarsest="int8")
-        self.hidden = plan.scratch("residual", width)
-        self.taken = plan.scratch("taken", trunk.state_width)
-        self.joined = plan.scratch("joined", 2 * width)
-        plan.skip(".*")  # the trunk accounts for the rest
+        self.layer = layer
+        self.output_norm = hparams.rms_norm(builder, names.output_norm)
+        self.hidden = builder.scratch("residual", width)
+        self._ropes = ropes
+        self._previous = builder.scratch("previous hidden states", target.hidden.spec.width)
+        self._joined = builder.scratch("joined", 2 * width)
+        builder.skip(".*")  # The target accounts for the other tensors.
 
-    def take_trunk(self, ops: Ops, sources: Array) -> None:
-        taken = self.taken[: sources.shape[0]]
-        ops.gather(taken, self.trunk.hidden.value, sources)
-        self.trunk.output(ops, taken)
+    def take_target_rows(self, ops: Ops, rows: Array) -> None:
+        previous = self._previous.rows(len(rows))
+        ops.gather(previous, self.target.hidden.value, rows)
+        self.target.final_hidden(ops, previous)
 
-    def take_own(self, ops: Ops, sources: Array) -> None:
-        taken = self.taken[: sources.shape[0]]
-        ops.gather(taken[:, : self.state_width], self.hidden.value, sources)
+    def take_own_rows(self, ops: Ops, rows: Array) -> None:
+        ops.gather(self._previous.rows(len(rows))[:, : self._width], self.hidden.value, rows)
 
-    def transform(self, ops: Ops, x: Array, batch: Batch) -> None:
-        joined, taken = self.joined[: x.shape[0]], self.taken[: x.shape[0]]
-        left, right = columns(joined, self.state_width)
-        self.embedding_norm(ops, left, x)
-        self.hidden_norm(ops, right, taken[:, : self.state_width])
-        self.run_layer(ops, self.join(ops, x, joined), batch)
-        self.norm(ops, x, x)
+    def embed(self, ops: Ops, tokens: Array) -> None:
+        self.target.embedding(ops, tokens, out=self.hidden.rows(len(tokens)))
 
-    def output(self, ops: Ops, x: Array) -> Array:
+    def forward(self, ops: Ops, x: Array, batch: ForwardBatch) -> None:
+        joined = self._joined.rows(len(x))
+        left, right = split_columns(joined, self._width)
+        self.embedding_norm(ops, x, out=left)
+        self.hidden_norm(ops, self._previous.rows(len(x))[:, : self._width], out=right)
+        self.projection(ops, joined, out=x)
+        for rope in self._ropes:
+            rope.prepare(ops, batch)
+        self.layer.mix(ops, x, batch)
+        self.layer.feed_forward(ops, x)
+        self.output_norm(ops, x, out=x)
+
+    def final_hidden(self, ops: Ops, x: Array) -> Array:
         return x
-
-    @abstractmethod
-    def run_layer(self, ops: Ops, x: Array, batch: Batch) -> None: ...
-
-
-class QwenMtp(Mtp):
-    def __init__(self, plan: Blueprint, trunk: decoder.Decoder, config: DecoderConfig) -> None:
-        norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
-        super().__init__(plan, trunk, "mtp.fc", norms, centred=True)
-        config = replace(config, layer_types=("full_attention",))
-        self.layer = decoder.Layer(plan, config, "mtp.layers.0", 0)
-        self.frequencies, self.amplitude = trunk.frequencies, trunk.amplitude
-        self.angles = plan.scratch("angles", config.rotated_dim)
-
-    def run_layer(self, ops: Ops, x: Array, batch: Batch) -> None:
-        angles = self.angles[: x.shape[0]]
-        ops.rope_angles(angles, batch.positions, self.frequencies.value, self.amplitude)
-        self.layer.attend(ops, x, batch, angles)
-        self.layer.run_mlp(ops, x)
-
-
-class GlmMtp(Mtp):
-    """A sparse-attention layer with experts, on an ordinary residual of one stream."""
-
-    blank_start = True
-
-    def __init__(self, plan: Blueprint, trunk: Model, config: GlmConfig, name: str) -> None:
-        norms = [f"{name}.enorm", f"{name}.hnorm", f"{name}.shared_head.norm"]
-        super().__init__(plan, trunk, f"{name}.eh_proj", norms)
-        width, eps = config.hidden_size, config.rms_norm_eps
-        config = replace(
-            config, layer_types=(), indexer_types=("full",), mlp_layer_types=("sparse",)
-        )
-        self.attention_norm = RmsNorm(plan, f"{name}.input_layernorm", width, eps)
-        self.attention = glm.attention(plan, config, f"{name}.self_attn", 0)
-        self.mlp_norm = RmsNorm(plan, f"{name}.post_attention_layernorm", width, eps)
-        self.mlp = glm.mlp(plan, config, f"{name}.mlp", 0)
-        self.normed = plan.scratch("normed", width)
-
-    def run_layer(self, ops: Ops, x: Array, batch: Batch) -> None:
-        normed = self.normed[: x.shape[0]]
-        self.attention.add_to(ops, x, self.attention_norm(ops, normed, x), batch)
-        self.mlp.add_to(ops, x, self.mlp_norm(ops, normed, x))
-
-
-def mtp_layer(plan: Blueprint, trunk: Model) -> Mtp:
-    config = trunk.config
-    after_last = f"{trunk.root}.layers.{config.num_hidden_layers}"
-    if isinstance(config, GlmConfig) and plan.holds(f"{after_last}.eh_proj"):
-        return GlmMtp(plan, trunk, config, after_last)
-    if isinstance(trunk, decoder.Decoder) and plan.holds("mtp.fc"):
-        assert isinstance(config, DecoderConfig)
-        return QwenMtp(plan, trunk, config)
-    raise StartupError(
-        'this checkpoint has no multi-token prediction layer; the method "ngram" needs none'
-    )

@@ -16,14 +16,19 @@ from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json, user_path
 from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE, ModelFiles, stamp_files
 from stoker.contract.settings import Settings
-from stoker.models.config import check_draft, read_config
-from stoker.models.config.overrides import overridden
+from stoker.models.overrides import overridden
+from stoker.models.registry import (
+    check_draft_config,
+    find_architecture,
+    read_config,
+    read_config_for_any_length,
+)
 from stoker.weights.hub import Snapshot, find_snapshot
 from stoker.weights.index import INDEX_FILE
 
 
 def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
-    """The model and any draft model, downloaded. Under `--load-format dummy` it has no shards."""
+    """Downloads the model and any draft model. Under `--load-format dummy` there are no shards."""
     has_weights = settings.load_format != "dummy"
     snapshot = find_model(settings, for_weights=has_weights)
     files = read_small_files(settings, snapshot)
@@ -31,7 +36,7 @@ def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
         check_has_tokenizer(files)
     speculation = settings.speculation
     if speculation and speculation.method == "draft_model":
-        with blaming_the_draft():
+        with errors_name_the_draft():
             found = find_model(draft_settings(settings), for_weights=True)
             draft = read_small_files(draft_settings(settings), found)
             check_draft_files(draft, files)
@@ -57,8 +62,11 @@ def find_model(settings: Settings, *, for_weights: bool) -> Snapshot:
 def read_small_files(
     settings: Settings, snapshot: Snapshot, config_name: str = CONFIG_FILE
 ) -> ModelFiles:
-    """All but the weights and the draft model. A config that cannot be served is refused."""
-    config = overridden(read_json(snapshot.folder / config_name), settings.hf_overrides)
+    """Reads all but the weights and the draft model, and refuses a config that cannot be served."""
+    stored = read_json(snapshot.folder / config_name)
+    architecture = find_architecture(stored | settings.hf_overrides)
+    restated = architecture.restated_fields if architecture else {}
+    config = overridden(stored, settings.hf_overrides, restated)
     try:
         config_text = json.dumps(config)
     except TypeError as error:
@@ -77,8 +85,9 @@ def read_small_files(
 
 
 def on_this_node(files: ModelFiles) -> ModelFiles:
-    """A cluster node's copy of the front's files, fetched at the same commit if it is absent."""
-    names, folder = list(files.stamps), files.folder
+    """Returns a cluster node's copy of the front's files, fetched at the same commit if need be."""
+    names = list(files.stamps)
+    folder = files.folder
     if files.commit and not all((folder / name).exists() for name in (CONFIG_FILE, *names)):
         snapshot = find_snapshot(files.name, files.commit, files.cache)
         snapshot.fetch(names)
@@ -102,7 +111,7 @@ def needs_mtp(settings: Settings) -> bool:
 
 
 def draft_settings(settings: Settings) -> Settings:
-    """Those that find the draft model. Its context may be of any length."""
+    """Returns settings that find the draft model. A length of 1 suits any context limit."""
     speculation = settings.speculation
     assert speculation is not None
     return Settings(
@@ -114,7 +123,7 @@ def draft_settings(settings: Settings) -> Settings:
 
 
 @contextlib.contextmanager
-def blaming_the_draft() -> Iterator[None]:
+def errors_name_the_draft() -> Iterator[None]:
     try:
         yield
     except StartupError as error:
@@ -130,8 +139,9 @@ def check_has_tokenizer(files: ModelFiles) -> None:
 
 
 def check_draft_files(draft: ModelFiles, model: ModelFiles) -> None:
-    check_draft(read_config(draft, max_model_len=1), read_config(model, max_model_len=1))
-    own, models = (each.tokenizer_folder / TOKENIZER_FILE for each in (draft, model))
+    check_draft_config(read_config_for_any_length(draft), read_config_for_any_length(model))
+    own = draft.tokenizer_folder / TOKENIZER_FILE
+    models = model.tokenizer_folder / TOKENIZER_FILE
     if own.exists() and models.exists() and _vocabulary(own) != _vocabulary(models):
         raise StartupError(f"the vocabulary in {own} is not the model's")
 
@@ -142,7 +152,7 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
     revision = settings.tokenizer_revision or settings.revision
     if (name, revision) == (settings.model, settings.revision):
         return None
-    if name == settings.model and model.commit is None:  # a folder has no revisions
+    if name == settings.model and model.commit is None:  # A folder has no revisions.
         return None
     cache = download_folder(settings)
     return str(find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder)
@@ -156,6 +166,6 @@ def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelF
 
 
 def _vocabulary(path: Path) -> Any:
-    """Without the added tokens, which fine-tunes of one model often rename."""
+    """Returns the vocabulary without its added tokens, which fine-tunes often rename."""
     model = read_json(path).get("model")
     return model.get("vocab") if isinstance(model, dict) else None

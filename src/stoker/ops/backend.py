@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.interface import Array, Matrix, Ops
+from stoker.ops.interface import Array, BufferType, Matrix, Ops
 from stoker.ops.layouts import MatrixShape
 from stoker.ops.rows import Part
 
@@ -22,6 +22,13 @@ def to_numpy(array: Array) -> NDArray[Any]:
         return array.copy()
     copied: NDArray[Any] = array.to("cpu", copy=True).numpy()
     return copied
+
+
+def upload(ops: Ops, values: NDArray[Any], dtype: BufferType = "float32") -> Array:
+    """Returns a new buffer that holds these values."""
+    buffer = ops.buffer(values.shape, dtype)
+    ops.write(buffer, values)
+    return buffer
 
 
 class Draw(NamedTuple):

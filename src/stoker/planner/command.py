@@ -1,4 +1,4 @@
-"""`stoker plan`."""
+"""Reads the arguments of `stoker plan`, and prints its forecast as a table or as JSON."""
 
 import argparse
 import gc
@@ -46,7 +46,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gc.disable()  # it would walk a large checkpoint's 150,000 headers again and again
+    gc.disable()  # It would walk a large checkpoint's 150,000 headers again and again.
     logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
     facts = _facts(_read_settings(args), args.device_memory, args.memory_bandwidth)
     print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
@@ -66,42 +66,46 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
     from stoker.engine.preflight import check_front
     from stoker.planner.forecast import Forecaster
-    from stoker.planner.memory_model import Survey
-    from stoker.worker.startup.checkpoint_info import outline
+    from stoker.planner.memory_model import MemoryModel
+    from stoker.planner.remedies import Remedies
+    from stoker.worker.startup.checkpoint_info import read_checkpoint_info
     from stoker.worker.step.profile import NEEDS_NATIVE
 
     if settings.enable_step_profile and settings.backend not in ("auto", "native"):
         raise StartupError(NEEDS_NATIVE)
-    model = outline(settings)
-    check_front(model.files, settings)
-    survey = Survey(settings, model)
-    forecaster = Forecaster(survey, device_memory)
+    info = read_checkpoint_info(settings)
+    check_front(info.files, settings)
+    model = MemoryModel(settings, info)
+    forecaster = Forecaster(model, device_memory)
     formats, ranks, sizes, refusal = forecaster.forecast(settings)
-    tokens = 0 if refusal else sizes.pages * settings.page_tokens
+    remedies = Remedies(forecaster, settings).find() if refusal else []
+    tokens = 0 if refusal else sizes.num_pages * settings.page_tokens
+
     # GPUs read side by side, and stages one after another. CPU ranks share one memory.
-    reads, width = [rank.read_per_token for rank in ranks], settings.tensor_parallel_size
-    stages = [reads[first : first + width] for first in range(0, len(reads), width)]
+    reads = [rank.read_per_token for rank in ranks]
+    stage_size = settings.tensor_parallel_size
+    stages = [reads[first : first + stage_size] for first in range(0, len(reads), stage_size)]
     read = sum(map(max if device_memory else sum, stages))
     bandwidth = bandwidth or EXAMPLE_BANDWIDTH["gpu" if device_memory else "cpu"]
-    why_not = f" ({model.why_not})" if model.why_not else ""
+    why_not = f" ({info.why_not})" if info.why_not else ""
     return {
         "model": settings.model,
         "formats": formats,
-        "assumed": survey.assumed and survey.assumed.description + why_not,
+        "assumed": model.inferred and model.inferred.description + why_not,
         "device_memory_bytes": device_memory,
-        "gpu_memory_utilization": forecaster.share(settings),
+        "gpu_memory_utilization": forecaster.memory_share(settings),
         "replicas": settings.data_parallel_size,
         "fits": not refusal,
         "refusal": refusal or None,
-        "settings_that_fit": list(map(_words, forecaster.remedies(settings))) if refusal else [],
+        "settings_that_fit": list(map(_as_flags, remedies)),
         "weight_bytes_per_rank": max(rank.weights for rank in ranks),
         "resident_weight_bytes_per_rank": max(rank.resident_weights for rank in ranks),
         "ranks": list(map(msgspec.structs.asdict, ranks)),
         "cache_tokens": tokens,
         "max_model_len": sizes.max_model_len,
-        "model_context_limit": survey.config.context_limit,
-        "full_length_requests": min(tokens // sizes.max_model_len, sizes.slots),
-        "max_running_requests": 0 if refusal else sizes.slots,
+        "model_context_limit": model.config.context_limit,
+        "full_length_requests": min(tokens // sizes.max_model_len, sizes.num_slots),
+        "max_running_requests": 0 if refusal else sizes.num_slots,
         "bytes_read_per_token": read,
         "memory_bandwidth": bandwidth,
         "decode_tokens_per_second": bandwidth / read,
@@ -109,12 +113,14 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
 
 
 def _lines(facts: Json) -> Iterator[str]:
-    ranks, device = facts["ranks"], facts["device_memory_bytes"]
+    ranks = facts["ranks"]
+    device = facts["device_memory_bytes"]
     count = len(ranks) * facts["replicas"]
     yield f"{facts['model']}: {facts['formats']} weights"
     if device:
         share = f"--gpu-memory-utilization {facts['gpu_memory_utilization']:g}"
-        yield f"On {count} GPU{'s' * (count > 1)} of {size_text(device)}, at {share}."
+        gpus = "1 GPU" if count == 1 else f"{count} GPUs"
+        yield f"On {gpus} of {size_text(device)}, at {share}."
     else:
         yield "On the CPU of this machine; --device-memory plans for GPUs."
     if facts["replicas"] > 1:
@@ -130,7 +136,7 @@ def _lines(facts: Json) -> Iterator[str]:
         yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
     if facts["fits"]:
         length, limit = facts["max_model_len"], facts["model_context_limit"]
-        allowed = f" (the model allows {limit:,})" * (length < limit)
+        allowed = f" (the model allows {limit:,})" if length < limit else ""
         yield f"Cache     {facts['cache_tokens']:,} tokens"
         yield (
             f"Requests  {facts['full_length_requests']:,} at the full {length:,} tokens{allowed}, "
@@ -152,13 +158,14 @@ def _cell(size: int) -> str:
     return size_text(size) if size else "-"
 
 
-def _words(changes: Json) -> str:
-    return " ".join(
-        f"(without {flag(name)})"
-        if value is None
-        else flag(name) + f" {value}" * (value is not True)
-        for name, value in changes.items()
-    )
+def _as_flags(changes: Json) -> str:
+    words = []
+    for name, value in changes.items():
+        if value is None:
+            words.append(f"(without {flag(name)})")
+        else:
+            words.append(flag(name) if value is True else f"{flag(name)} {value}")
+    return " ".join(words)
 
 
 def _size(text: str) -> int:

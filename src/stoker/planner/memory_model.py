@@ -1,30 +1,26 @@
-"""A model's blueprints for any layout, drawn only to be measured."""
+"""Declares a model's ranks for any layout, only in order to measure their manifests."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors, language_model, vision_tower
-from stoker.models.config import read_config
-from stoker.models.config.decoder import DecoderConfig
-from stoker.models.config.glm import GlmConfig
-from stoker.models.resolve import check_draft_files, draft_settings
-from stoker.ops.layouts import MatrixShape
-from stoker.weights.blueprint import Blueprint, Coarsest, Slot
-from stoker.weights.formats import Stored
+from stoker.manifest.records import MatrixSpec, Piece
+from stoker.models.registry import read_config, read_config_for_any_length
+from stoker.models.resolve import check_draft_files, draft_settings, needs_mtp
+from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.inferred import InferredQuantisation
-from stoker.weights.matrices import Piece
-from stoker.worker.speculation.assembly import Draft, assemble
-from stoker.worker.startup.checkpoint_info import Outline, outline
-from stoker.worker.startup.precision import blueprint
+from stoker.weights.schemes import Scheme
+from stoker.weights.source import TensorSource
+from stoker.weights.store import WeightStore
+from stoker.worker.model.checkpoint import Checkpoint, dummy_checkpoint
+from stoker.worker.model.rank_model import RankModel
+from stoker.worker.startup.checkpoint_info import CheckpointInfo, read_checkpoint_info
+from stoker.worker.startup.declaration import Declaration, declare_features, declare_rank_model
 
-# Settings that no blueprint depends on.
-_ONLY_SIZING = (
+# No model's manifest depends on these settings.
+_ONLY_FOR_SIZING = (
     "max_model_len",
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",
@@ -32,114 +28,87 @@ _ONLY_SIZING = (
 )
 
 
-class Held(NamedTuple):
-    """One of a rank's matrices."""
+class InferredSource(TensorSource):
+    """It stands in for headers that are not at hand, and makes up each as the config implies."""
 
-    slot: Slot
-    size: int
-    bfloat16_bytes: int  # of that size
-    is_routed: bool
+    def __init__(self, inferred: InferredQuantisation, schemes: tuple[Scheme, ...]) -> None:
+        super().__init__({}, schemes)
+        self._inferred = inferred
 
-
-class Sketch(Blueprint):
-    """A blueprint that notes its matrices. It may let one expert stand for a layer's hundreds."""
-
-    assumed: InferredQuantisation | None = None
-    experts_are_alike = False
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._matrices: list[Held] = []
-
-    def matrix(
-        self, shape: MatrixShape, experts: Iterable[Sequence[Piece]], coarsest: Coarsest = "int4"
-    ) -> Slot:
-        sample = list(itertools.islice(experts, 1 if self.experts_are_alike else None))
-        pieces = [piece for each in sample for piece in each]
-        if self.assumed:
-            for piece in pieces:
-                self.stored |= self.assumed.packed(piece.name, piece.shape)
-        size = plain = 0
-        for reader in (self._reader(piece, shape, coarsest) for piece in pieces):
-            part = reader.size(shape.inputs) * shape.experts // len(sample)
-            size += part
-            plain += part * (reader.source.layout is None and reader.for_floats.kind == "bfloat16")
-        slot = self._weight(size, lambda ops: None)
-        is_routed = shape.experts > 1 or any(".experts." in piece.name for piece in pieces)
-        self._matrices.append(Held(slot, size, plain, is_routed))
-        return slot
-
-    def held(self) -> list[Held]:
-        """So far, and without those of other ranks."""
-        own = {slot for slot, _, _ in self._weights}
-        return [each for each in self._matrices if each.slot in own]
+    def weight(self, piece: Piece, inputs: int) -> StoredWeight:
+        self.tensors |= self._inferred.packed(piece.name, piece.shape)
+        return super().weight(piece, inputs)
 
 
-class Rank(NamedTuple):
-    plan: Blueprint
-    matrices: list[Held]  # with those of a draft network
-    step_matrices: list[Held]  # those that a decoding step multiplies by
+class OneExpertStore(WeightStore):
+    """It lets a layer's first expert stand for its hundreds, which makes a plan far quicker."""
+
+    def distinct_experts(self, matrix: MatrixSpec) -> range:
+        return matrix.experts[:1]
 
 
-class Survey:
-    def __init__(self, settings: Settings, model: Outline) -> None:
-        """Refuses what `stoker serve` would refuse, memory apart."""
-        self._files = model.files
-        self.config = config = read_config(model.files, settings.max_model_len)
-        assert isinstance(config, GlmConfig | DecoderConfig)
-        experts = config.n_routed_experts if isinstance(config, GlmConfig) else config.num_experts
-        self.routed_share = config.num_experts_per_tok / experts if experts else 1  # of a token
-        self.assumed = InferredQuantisation(model.files.config) if model.stored is None else None
-        self._stored = model.stored or {}
-        self._experts_are_alike = _are_alike(self._stored, experts)
-        self._drawn: dict[str, Rank] = {}
-        self._draft: Draft | None = None
-        if not self.assumed:
-            plan = self.rank(settings, 0).plan
-            if self._experts_are_alike:  # what holds for the first then holds for all
-                plan.skip(r".*\.experts\.[1-9].*")
-            plan.check()
+class MemoryModel:
+    def __init__(self, settings: Settings, info: CheckpointInfo) -> None:
+        """Refuses what `stoker serve` would refuse, except for a lack of memory."""
+        self.config = config = read_config(info.files, settings.max_model_len)
+        self.inferred = InferredQuantisation(info.files.config) if info.tensors is None else None
+        self._files = info.files
+        self._checkpoint = Checkpoint.of(config, info.tensors or {})
+        self._draft: Checkpoint | None = None
+        self._declared: dict[str, Declaration] = {}
+        self._store_class: type[WeightStore] = OneExpertStore
+        if self.inferred:
+            return
+        model = self.rank(settings, 0).model
+        if _experts_are_alike(self._checkpoint.source.tensors, model):
+            skipped = (*model.manifest.skipped_tensors, r".*\.experts\.[1-9].*")
+            model.store.check(msgspec.structs.replace(model.manifest, skipped_tensors=skipped))
+        else:
+            self._store_class = WeightStore
+            self._declared.clear()
+            self.rank(settings, 0).model.check()
 
-    def rank(self, settings: Settings, rank: int) -> Rank:
+    def rank(self, settings: Settings, rank: int) -> Declaration:
         stated = msgspec.structs.asdict(settings)
-        key = repr([rank, *(value for name, value in stated.items() if name not in _ONLY_SIZING)])
-        if key not in self._drawn:
-            self._drawn[key] = self._draw(settings, rank)
-        return self._drawn[key]
+        key = repr([rank, *(stated[name] for name in stated if name not in _ONLY_FOR_SIZING)])
+        if key not in self._declared:
+            self._declared[key] = self._declare(settings, rank)
+        return self._declared[key]
 
-    def _draw(self, settings: Settings, rank: int) -> Rank:
-        if self.assumed and self.assumed.is_float16 and settings.dtype == "auto":
-            settings = msgspec.structs.replace(settings, dtype="float16")
-        plan = blueprint(settings, self.config, {} if self.assumed else self._stored, rank, Sketch)
-        assert isinstance(plan, Sketch)
-        plan.assumed, plan.experts_are_alike = self.assumed, self._experts_are_alike
-        words = (model := language_model(plan, self.config)).vocabulary
-        only_looked_up = None if words.table is words.head else words.table.matrix
-        step_matrices = [each for each in plan.held() if each.slot is not only_looked_up]
-        vision_tower(plan, self.config, wanted=not settings.language_model_only)
-        plan.split.check()
-        if self.assumed and settings.speculation and settings.speculation.method == "mtp":
+    def _declare(self, settings: Settings, rank: int) -> Declaration:
+        checkpoint = self._checkpoint
+        if self.inferred:
+            checkpoint = Checkpoint(self.config, InferredSource(self.inferred, self.config.schemes))
+            if self.inferred.is_float16 and settings.dtype == "auto":
+                settings = msgspec.structs.replace(settings, dtype="float16")
+        model = declare_rank_model(settings, checkpoint, rank, self._store_class)
+        model.sharding.check()
+        if self.inferred and needs_mtp(settings):
             raise StartupError("config.json alone does not show an MTP layer; name the checkpoint")
-        assembly = assemble(settings, plan, model, lambda: self._read_draft(settings))
-        matrices = [held for each in assembly.plans for held in cast(Sketch, each).held()]
-        return Rank(assembly.needs, matrices, step_matrices)
+        features = declare_features(settings, model, lambda: self._open_draft(settings))
+        return Declaration(settings, model, features)
 
-    def _read_draft(self, settings: Settings) -> Draft:
+    def _open_draft(self, settings: Settings) -> Checkpoint:
         if self._draft is None:
-            draft = outline(draft_settings(settings))
-            if draft.why_not:
-                raise StartupError(draft.why_not)
-            check_draft_files(draft.files, self._files)
-            config = read_config(draft.files, max_model_len=1)
-            self._draft = config, draft.stored or dummy_tensors(config, draft.files)
+            info = read_checkpoint_info(draft_settings(settings))
+            if info.why_not:
+                raise StartupError(info.why_not)
+            check_draft_files(info.files, self._files)
+            config = read_config_for_any_length(info.files)
+            if info.tensors:
+                self._draft = Checkpoint.of(config, info.tensors)
+            else:
+                self._draft = dummy_checkpoint(config, info.files)
         return self._draft
 
 
-def _are_alike(stored: Stored, experts: int) -> bool:
-    """Whether each layer has all of its experts, with tensors of the same types and shapes."""
-    kinds: Counter[object] = Counter()
-    for name, tensor in stored.items():
-        layer, _, within = name.partition(".experts.")
-        if part := within.partition(".")[2]:
-            kinds[layer, part, tensor.dtype, tensor.shape] += 1
-    return {*kinds.values()} <= {experts}
+def _experts_are_alike(tensors: Stored, model: RankModel) -> bool:
+    """Returns whether each layer has all its experts, with tensors of the same types and shapes."""
+    counts: Counter[object] = Counter()
+    for name, tensor in tensors.items():
+        layer, _, within_experts = name.partition(".experts.")
+        if within_expert := within_experts.partition(".")[2]:
+            counts[layer, within_expert, tensor.dtype, tensor.shape] += 1
+    matrices = model.manifest.everywhere(MatrixSpec)
+    num_experts = max((len(each.experts) for each in matrices if each.role == "expert"), default=0)
+    return set(counts.values()) <= {num_experts}

@@ -1,1 +1,1 @@
-"""Which tokens run next, and in which pages. Integers only, no arrays."""
+"""Decides which tokens run next, and in which pages. It holds only integers, and no arrays."""

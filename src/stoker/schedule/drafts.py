@@ -1,51 +1,54 @@
 """Scheduling for speculation: a decode's chunk may run on past its tokens, into a draft."""
 
-from stoker.schedule.scheduler import Chunk, Scheduler, StepPlan
+from stoker.schedule.plan import Chunk, StepPlan
+from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
 
-MOST_ROWS = 128  # drafts end within this many of a step's first rows
+MAX_DRAFT_ROW = 128  # Every draft ends within this many of a step's first rows.
 
 
-class DraftingScheduler(Scheduler):
-    """`Sequence.planned` never counts a draft, so no page or snapshot is named after one."""
+class DraftScheduler:
+    """Gives drafts the rows and pages that the scheduler has no other use for."""
 
-    def spare_rows(self) -> int:
-        """About how many the next step will have for drafts."""
-        owed = sum(max(1, len(each.tokens) - each.planned) for each in self.running.values())
-        budget = self._settings.token_budget
-        return min(budget - owed, MOST_ROWS - len(self.running))
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+
+    def num_spare_rows(self) -> int:
+        """Returns about how many rows the next step will have for drafts."""
+        running = self._scheduler.running.values()
+        needed = sum(max(1, len(each.tokens) - each.num_computed_tokens) for each in running)
+        return min(self._scheduler.token_budget - needed, MAX_DRAFT_ROW - len(running))
 
     def longest_draft(self, sequence: Sequence) -> int:
-        """None passes the reply's limit, or a position where the state has to be saved."""
-        if sequence.request.id not in self.running or sequence.planned != len(sequence.tokens) - 1:
+        """A draft may pass neither the reply's limit nor a position where a chunk must end."""
+        is_decoding = sequence.num_computed_tokens == len(sequence.tokens) - 1
+        if sequence.id not in self._scheduler.running or not is_decoding:
             return 0
-        most = (sequence.request.params.max_tokens or 0) - sequence.generated - 1
-        if self._snapshots:
-            most = min(most, self._snapshots.next_in_reply(sequence) - len(sequence.tokens))
-        return most
+        end = sequence.request.prompt_length + (sequence.request.params.max_tokens or 0) - 1
+        return self._cache.draft_end(sequence, end) - len(sequence.tokens)
 
-    def reserve(self, sequence: Sequence, drafted: int) -> bool:
+    def reserve(self, sequence: Sequence, length: int) -> bool:
         """Finds pages for a draft, unless another request might be preempted for want of them."""
-        fresh = -(-(len(sequence.tokens) + drafted) // sequence.page_tokens) - len(sequence.pages)
-        if fresh > 0 and self.pool.available - fresh < len(self.running) - 1:
-            return False
-        sequence.pages.extend(self.pool.acquire([], fresh) or ())
-        return True
+        num_others = len(self._scheduler.running) - 1
+        return self._cache.grow(sequence, len(sequence.tokens) + length, spare_pages=num_others)
 
-    def accept(self, sequence: Sequence) -> list[int] | None:
-        """Counts the verified part of a draft as computed. Returns pages if a snapshot is due."""
-        start, sequence.planned = sequence.planned, len(sequence.tokens) - 1
-        return self._name(sequence, start)
-
-    def _fill(self, plan: StepPlan) -> None:
-        """Drafts get only the rows that nothing else wants."""
-        super()._fill(plan)
-        budget, row = self._settings.token_budget, 0
+    def add_drafts(self, plan: StepPlan) -> None:
+        """Extends each chunk by as much of its sequence's draft as the step has room for."""
+        num_rows = 0
         for index, (sequence, start, end) in enumerate(plan.chunks):
-            row += end - start
-            del sequence.draft[max(0, min(budget - plan.tokens, MOST_ROWS - row)) :]
-            if draft := sequence.draft:
+            num_rows += end - start
+            room = min(self._scheduler.token_budget - plan.num_tokens, MAX_DRAFT_ROW - num_rows)
+            del sequence.draft_tokens[max(0, room) :]
+            if draft := sequence.draft_tokens:
                 plan.drafts[sequence] = draft
                 plan.chunks[index] = Chunk(sequence, start, end + len(draft))
-                plan.tokens += len(draft)
-                row += len(draft)
+                plan.num_tokens += len(draft)
+                num_rows += len(draft)
+
+    def accept(self, sequence: Sequence) -> None:
+        """Counts the verified part of a draft as computed, once the sequence has those tokens."""
+        start = sequence.num_computed_tokens
+        sequence.num_computed_tokens = len(sequence.tokens) - 1
+        sequence.draft_tokens = []
+        self._cache.computed(sequence, start)

@@ -9,32 +9,22 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from stoker.models.registry import architecture_of_type
+
 SPACE = "\u2581"  # SentencePiece's spelling of a space
 
 
 def _qwen_words(letters: str) -> str:
-    """Qwen's pattern for cutting text into words. `letters` are the classes that make up one."""
+    """Returns these classes' pattern for cutting text into words, which are made of `letters`."""
     contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-    word, symbols = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join([contractions, word, r"\p{N}", symbols, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
 
 
 _QWEN_WORDS = {
     "Qwen2Tokenizer": _qwen_words(r"\p{L}"),
     "Qwen3_5Tokenizer": _qwen_words(r"\p{L}\p{M}"),
-}
-# Checkpoints of these types often state the wrong class. None stands for the file as it is.
-_CLASS_OF_MODEL_TYPE = {
-    "mistral": None,
-    "granitemoe": None,
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3_5": "Qwen3_5Tokenizer",
-    "qwen3_5_moe": "Qwen3_5Tokenizer",
-    "qwen3_5_moe_text": "Qwen3_5Tokenizer",
-}
-# These count only where no class is stated.
-_DEFAULT_CLASS = dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer") | {
-    "qwen3_5_text": "Qwen3_5Tokenizer"
 }
 
 
@@ -68,11 +58,12 @@ def apply_class(
 
 
 def _class_name(config: dict[str, Any], model_config: dict[str, Any]) -> str | None:
-    model_type = str(model_config.get("model_type"))
-    if model_type in _CLASS_OF_MODEL_TYPE:
-        return _CLASS_OF_MODEL_TYPE[model_type]
-    stated = config.get("tokenizer_class") or model_config.get("tokenizer_class")
-    return str(stated).removesuffix("Fast") if stated else _DEFAULT_CLASS.get(model_type)
+    architecture = architecture_of_type(str(model_config.get("model_type")))
+    if architecture and architecture.tokenizer_class:
+        return architecture.tokenizer_class
+    if stated := config.get("tokenizer_class") or model_config.get("tokenizer_class"):
+        return str(stated).removesuffix("Fast")
+    return architecture.default_tokenizer_class if architecture else None
 
 
 def _sentencepiece(old: Tokenizer, add_prefix_space: bool, every_piece: bool) -> Tokenizer:

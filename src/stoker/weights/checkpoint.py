@@ -18,7 +18,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
 from stoker.ops.rows import as_floats
 from stoker.weights.index import INDEX_FILE, MTP_FILE, shard_names, weight_map
-from stoker.weights.names import with_usual_names
+from stoker.weights.names import COMPILED_MODULES, renamed
 
 FLOAT_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ITEM_BYTES = {"F8_E4M3": 1, "I8": 1, "I16": 2, "BF16": 2, "F16": 2, "I32": 4, "F32": 4, "I64": 8}
@@ -103,7 +103,7 @@ def combine_shards(
                 f"{name} is in both {shards[0]} and {shards[1]}, and the index names neither"
             )
         tensors[name] = headers[chosen][name]
-    return with_usual_names(tensors)
+    return renamed(tensors, COMPILED_MODULES)
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -28,15 +28,17 @@ class Expected(NamedTuple):
         return tensor is not None and tensor.shape == self.shape and tensor.dtype in self.dtypes
 
 
-class Source(ABC):
+class StoredWeight(ABC):
     """Making one reads only headers."""
 
     expected: dict[str, Expected]
     layout: Layout | None = None  # None: floats, which take whatever layout is asked for
-    unread: tuple[str, ...] = ()  # tensors that may stand beside it and change nothing
-    idle: tuple[str, ...] = ()  # and those that change nothing as long as they are all zeros
+    ignored: tuple[str, ...] = ()  # tensors that may stand beside it and change nothing
+    ignored_if_zero: tuple[
+        str, ...
+    ] = ()  # and those that change nothing as long as they are all zeros
 
-    def settle(self) -> tuple[Layout | None, Order]:
+    def resolve_layout(self) -> tuple[Layout | None, Order]:
         """The layout once the small tensors are read, and the input behind each stored column."""
         return self.layout, None
 
@@ -44,7 +46,7 @@ class Source(ABC):
     def read(self, first: int, count: int) -> Iterator[Rows]: ...
 
 
-class Plain(Source):
+class Plain(StoredWeight):
     def __init__(self, stored: Stored, name: str, shape: tuple[int, ...], inputs: int) -> None:
         self.expected = {name: Expected(shape)}
         self._stored, self._name, self._inputs = stored, name, inputs
@@ -58,7 +60,7 @@ class Plain(Source):
             yield Floats(data, FLOAT_TYPES[tensor.dtype])
 
 
-class Quantised(Source):
+class Quantised(StoredWeight):
     layout: Layout
 
     def __init__(self, stored: Stored, module: str, rows: int, inputs: int, scheme: Scheme) -> None:
@@ -95,7 +97,7 @@ class Scaled(Quantised):
     def _zeros(self) -> NDArray[np.uint8] | None:
         """[rows, groups], as unsigned levels."""
 
-    def settle(self) -> tuple[Layout, Order]:
+    def resolve_layout(self) -> tuple[Layout, Order]:
         zeros = self._zeros()  # a symmetric checkpoint may store them all the same
         needed = zeros is not None and bool((zeros != 1 << self.layout.bits - 1).any())
         return self.layout._replace(zeros=needed), self._order()
@@ -158,7 +160,7 @@ class RowMajor(Scaled):
             self._expect("weight_zero_point", self._spelling("weight_zero_point", shape), "I8")
         # Activations get scales of their own as they arrive.
         extras = ("weight_shape", "input_scale", "input_zero_point", "activation_scale")
-        self.unread = tuple(f"{self._module}.{suffix}" for suffix in extras)
+        self.ignored = tuple(f"{self._module}.{suffix}" for suffix in extras)
 
     def _spelling(self, suffix: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Trailing dimensions of 1 may be left out."""
@@ -211,10 +213,10 @@ class Transposed(Scaled):
         if self._scheme.zeros:
             self._expect("qzeros", (self._groups, words), "I32")
         else:  # the zero is the middle level, which some quantisers store as 7 and others as 8
-            self.unread = (f"{self._module}.qzeros",)
+            self.ignored = (f"{self._module}.qzeros",)
         self._expect("scales", (self._groups, rows))
         if not self._awq:  # AutoGPTQ stores a bias of zeros where the model has none
-            self.idle = (f"{self._module}.bias",)
+            self.ignored_if_zero = (f"{self._module}.bias",)
 
     def _fields(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where these outputs are in a row of words that is packed along the outputs."""
@@ -257,7 +259,7 @@ class Exl3(Quantised):
         codebook: Codebook = (
             "mcg" if self._find("mcg") else "mul1" if self._find("mul1") else "3inst"
         )
-        self.unread = (f"{self._module}.{codebook}",)  # only its presence counts
+        self.ignored = (f"{self._module}.{codebook}",)  # only its presence counts
         self.layout = Layout("trellis", bits, codebook=codebook)
 
     def _scales(self, side: str) -> NDArray[np.float32]:
@@ -270,7 +272,7 @@ class Exl3(Quantised):
         yield Trellis(self._mapped("trellis"), self._scales("su"), self._scales("sv"), first, count)
 
 
-class Stacked(Source):
+class Stacked(StoredWeight):
     """Quantised experts whose every tensor has a first dimension for the expert."""
 
     def __init__(
@@ -297,7 +299,7 @@ class Stacked(Source):
             for n, each in first.expected.items()
             if not n.endswith("g_idx")
         }
-        self.unread = f"{name}_shape", f"{module}.input_scale", f"{name}_activation_scale"
+        self.ignored = f"{name}_shape", f"{module}.input_scale", f"{name}_activation_scale"
 
     def read(self, first: int, count: int) -> Iterator[Rows]:
         return self._experts[first // self._rows].read(first % self._rows, count)
@@ -324,9 +326,9 @@ def bias_size(stored: Stored, module: str, rows: int) -> int:
     return size if bias and bias.shape == (size,) and f"{module}.trellis" in stored else rows
 
 
-def find_source(
+def find_weight(
     stored: Stored, schemes: Collection[Scheme], name: str, shape: tuple[int, ...], inputs: int
-) -> Source:
+) -> StoredWeight:
     """The weight `name` in the format that its tensors fit best."""
     module = name.removesuffix(".weight")
     schemes = candidates(schemes, module)
@@ -344,7 +346,7 @@ def _best_fit(
     shape: tuple[int, int],
     *,
     targeted_as: str,
-) -> Source:
+) -> StoredWeight:
     """The module in the scheme that leaves the fewest tensors missing or misshapen.
 
     A module that has lost its zero point looks symmetric. So where schemes fit alike but for that

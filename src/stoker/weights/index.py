@@ -9,7 +9,7 @@ from stoker.contract.files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-# exllamav3 leaves these out of the index: the pooling of GLM's indexers, and the MTP layer.
+# exllamav3 leaves these out of the index: sparse attention's pooling weights, and the MTP layer.
 POOLING_FILE = "kpool_aux.safetensors"
 MTP_FILE = "mtp.safetensors"
 

@@ -8,55 +8,40 @@ import numpy as np
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import DTYPE_BYTES
+from stoker.manifest.records import Piece
 from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, Rows, Trellis, decode
-from stoker.weights.formats import Order, Source
+from stoker.weights.formats import Order, StoredWeight
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of a stored weight. Stacked experts count as one run of rows."""
-
-    name: str
-    shape: tuple[int, ...]  # as it is stored when not quantised
-    first: int
-    rows: int
-    transposed: bool = False  # these rows are the matrix's inputs
-    columns: range | None = None  # if a rank has only some of the stored inputs
-    sensitive: bool = False  # it keeps 8 bits where the rest of its matrix is rounded to 4
-
-    @property
-    def outputs(self) -> int:
-        return self.shape[-1] if self.transposed else self.rows
-
-
-class Reader(NamedTuple):
+class PieceReader(NamedTuple):
     piece: Piece
-    source: Source
-    for_floats: Layout  # a quantised piece keeps its own layout, unless it has to be transposed
+    weight: StoredWeight
+    float_layout: Layout  # a quantised piece keeps its own layout, unless it has to be transposed
 
     def size(self, inputs: int) -> int:
-        return self._held(self.source.layout).size(self.piece.outputs, inputs)
+        return self._held(self.weight.layout).size(self.piece.outputs, inputs)
 
-    def settle(self) -> tuple[Layout, Order]:
-        layout, order = (None, None) if self.piece.transposed else self.source.settle()
+    def resolve_layout(self) -> tuple[Layout, Order]:
+        layout, order = (None, None) if self.piece.transposed else self.weight.resolve_layout()
         if order is not None and self.piece.columns:
             raise StartupError(f"{self.piece.name} is reordered, which config.json does not say")
         return self._held(layout), order
 
     def _held(self, stored: Layout | None) -> Layout:
         if stored is None or self.piece.transposed:
-            return self.for_floats
+            return self.float_layout
         if columns := self.piece.columns:  # one scale may have covered all of a row
             return stored._replace(group=min(stored.group, padded(len(columns), SPAN)))
         return stored
 
     def rows(self) -> Iterator[Rows]:
-        runs = self.source.read(self.piece.first, self.piece.rows)
+        runs = self.weight.read(self.piece.first, self.piece.rows)
         if not self.piece.transposed:
             yield from (self._narrowed(run) for run in runs)
             return
-        layout, order = self.source.settle()
-        values = np.concatenate([decode(run, layout or self.for_floats, order) for run in runs])
+        layout, order = self.weight.resolve_layout()
+        values = np.concatenate([decode(run, layout or self.float_layout, order) for run in runs])
         yield Floats(values.T[: self.piece.outputs].copy().view(np.uint8), "float32")
 
     def _narrowed(self, rows: Rows) -> Rows:
@@ -69,8 +54,8 @@ class Reader(NamedTuple):
         if isinstance(rows, Trellis):
             data = rows.data[first // BLOCK_SIDE : end // BLOCK_SIDE]
             return rows._replace(data=data, input_scales=rows.input_scales[first:end].copy())
-        assert self.source.layout
-        groups = slice(first // self.source.layout.group, -(-end // self.source.layout.group))
+        assert self.weight.layout
+        groups = slice(first // self.weight.layout.group, -(-end // self.weight.layout.group))
         return rows._replace(
             input_bits=rows.input_bits[first:end].copy(),
             scales=rows.scales[:, groups].copy(),
@@ -78,9 +63,9 @@ class Reader(NamedTuple):
         )
 
 
-def parts(shape: MatrixShape, readers: Sequence[Reader]) -> Iterator[Part]:
+def parts(shape: MatrixShape, readers: Sequence[PieceReader]) -> Iterator[Part]:
     """One expert's pieces, with neighbours fused where their layouts and input orders agree."""
-    settled = [reader.settle() for reader in readers]
+    settled = [reader.resolve_layout() for reader in readers]
 
     def fusion(index: int) -> object:
         layout, order = settled[index]

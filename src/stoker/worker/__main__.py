@@ -10,61 +10,47 @@ import signal
 import socket
 import sys
 import time
+from typing import NoReturn
 
 from stoker.contract.channel import StepNote
 from stoker.contract.errors import StartupError
-from stoker.contract.messages import Call, Capacity, Failed, Loading, Ready, Scheduled, Start
+from stoker.contract.messages import Capacity, Failed, Loading, Ready, Start
 from stoker.parallel.control import ControlChannel
 from stoker.worker.faults import one_line
 from stoker.worker.front_link import FrontLink
-from stoker.worker.loop import Worker
-from stoker.worker.sampling.grammar_queue import GrammarQueue
+from stoker.worker.loop import Worker, serve
+from stoker.worker.startup.startup import start_rank
 
 
-def load(front: FrontLink, start: Start, note: StepNote) -> Worker:
-    began = time.monotonic()
-    ended: dict[type, float] = {}
+def run_rank(front: FrontLink, start: Start, note: StepNote) -> NoReturn:
+    """Rank 0 starts and then serves the front. The others start and then follow rank 0."""
+    is_first_rank = start.rank_info.rank == 0
+    began = checked = loaded = time.monotonic()
 
-    def tell(message: Capacity | Loading) -> None:
-        ended[type(message)] = time.monotonic()
-        front.pulse() if start.rank_info.rank else front.tell(message)
+    def on_news(news: Capacity | Loading) -> None:
+        nonlocal checked, loaded
+        loaded = time.monotonic()
+        if isinstance(news, Capacity):
+            checked = loaded
+        if is_first_rank:
+            front.send(news)
+        else:
+            front.pulse()
 
     with front.pulsing_while_paging():
         control = ControlChannel(start.rank_info, start.settings.ranks, note)
-        worker = Worker(start.settings, start.files, tell, control, front)
-    if start.rank_info.rank:
-        worker.stage.follow()
-    checked, loaded = ended[Capacity], max(ended.values())
-    seconds = checked - began, loaded - checked, time.monotonic() - loaded
-    phases = dict(zip(("checks", "weights", "warm-up"), seconds, strict=True))
-    front.tell(Ready(phases, worker.scheduler.pool.size))
-    return worker
-
-
-def serve(front: FrontLink, start: Start, note: StepNote) -> None:
-    worker, gate = load(front, start, note), GrammarQueue()
-    worker.scheduler.lanes = start.lanes
-    reported_running = 0
-    while True:
-        idle = worker.idle
-        messages = gate.admit(front.inbox.receive(wait=idle and not gate.busy), idle=idle)
-        if idle and not messages:
-            front.pulse()  # a grammar is compiling
-            continue
-        for message in messages:
-            if isinstance(message, Call):
-                front.tell(worker.answer(message))
-            else:
-                worker.handle(message)
-        plan = worker.scheduler.plan()
-        note.write(worker.shape(plan))
-        running = len(worker.scheduler.running)
-        if plan.chunks and (plan.admitted or running != reported_running):
-            front.tell(Scheduled(running, worker.cache_usage))
-        report = worker.run(plan)
-        reported_running = report.running
-        note.write(worker.shape())
-        front.tell(report)
+        rank = start_rank(start.settings, start.files, on_news, control, front)
+        worker = Worker(rank) if is_first_rank else None
+    if worker is None:
+        rank.executor.follow()
+    worker.scheduler.lanes.by_request = start.lanes
+    seconds = {
+        "checks": checked - began,
+        "weights": loaded - checked,
+        "warm-up": time.monotonic() - loaded,
+    }
+    front.send(Ready(seconds, pages=rank.cache_sizes.pages_per_group[0]))
+    serve(worker, front, note)
 
 
 def main() -> None:
@@ -78,16 +64,17 @@ def main() -> None:
         front.pulse_seconds = min(1, start.settings.step_timeout / 8)
         front.begin("meeting the other ranks")
         if start.checkup:
-            from stoker.worker.doctor.run import run_checkup
+            from stoker.worker.doctor.run import run_doctor
 
-            run_checkup(front, start, StepNote(note))
+            run_doctor(front, start, StepNote(note))
         else:
-            serve(front, start, StepNote(note))
-    except BaseException as error:  # a panic in a Rust library is no `Exception`
+            run_rank(front, start, StepNote(note))
+    except BaseException as error:  # A panic in a Rust library is not an `Exception`.
         refused = isinstance(error, StartupError)
-        with contextlib.suppress(OSError):  # if the front has gone, that was the error
-            front.tell(Failed(str(error) if refused else one_line(error), crashed=not refused))
-    os._exit(1)  # destructors would run on the broken device, and bury the cause under their own
+        with contextlib.suppress(OSError):  # If the front has gone, that was the error.
+            front.send(Failed(str(error) if refused else one_line(error), crashed=not refused))
+    # Destructors would run on the broken device, and bury the cause under errors of their own.
+    os._exit(1)
 
 
 if __name__ == "__main__":

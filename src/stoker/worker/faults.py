@@ -14,7 +14,7 @@ _HARMLESS = (MemoryError, ValueError, LookupError, TypeError, ArithmeticError)
 
 @contextlib.contextmanager
 def fail_only(*sequences: Sequence, on_device: bool) -> Iterator[None]:
-    """Work that only these requests need. An exception in it is noted, and the step goes on.
+    """Guards work that only these requests need. An exception ends them, and the step goes on.
 
     If the work calls ops, an exception that may have left the device unusable goes through.
     """
@@ -28,7 +28,7 @@ def fail_only(*sequences: Sequence, on_device: bool) -> Iterator[None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """As `mmap` says it, or torch on a GPU, or torch on the CPU."""
+    """Knows the errors of `mmap`, of torch on a GPU, and of torch on the CPU."""
     return (
         getattr(error, "errno", None) == errno.ENOMEM
         or type(error).__name__ == "OutOfMemoryError"
@@ -37,7 +37,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def one_line(error: BaseException) -> str:
-    """The first of a chain of exceptions, and where Stoker's own code last was."""
+    """Describes the first of a chain of exceptions, and where Stoker's own code last was."""
     places = traceback.extract_tb(error.__traceback__)
     while cause := error.__cause__ or (not error.__suppress_context__ and error.__context__):
         error = cause

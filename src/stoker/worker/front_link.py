@@ -12,30 +12,31 @@ from stoker.contract.channel import Inbox, frame
 from stoker.contract.messages import Phase, ToWorker, Working
 from stoker.contract.progress import Progress
 
-IDLE_PAGES = 64  # by which the resident size of a process that only waits may change between pulses
+# The resident size of a process that only waits may change by this many pages between pulses.
+IDLE_PAGES = 64
 
 
 class FrontLink(Progress):
-    """Any thread may speak."""
+    """Any thread may send. A pulse tells the front that the worker has not hung."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.inbox = Inbox(connection, ToWorker)
         self.pulse_seconds = 1.0
         self._connection = connection
         self._sending = threading.Lock()
-        self._spoke = time.monotonic()
+        self._last_sent = time.monotonic()
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with self._sending:
             self._connection.sendall(frame(message))
-        self._spoke = time.monotonic()
+        self._last_sent = time.monotonic()
 
     def pulse(self) -> None:
-        if time.monotonic() - self._spoke > self.pulse_seconds:
-            self.tell(Working())
+        if time.monotonic() - self._last_sent > self.pulse_seconds:
+            self.send(Working())
 
     def begin(self, activity: str, advice: str = "") -> None:
-        self.tell(Phase(activity, advice))
+        self.send(Phase(activity, advice))
 
     @contextlib.contextmanager
     def pulsing_while_paging(self) -> Iterator[None]:

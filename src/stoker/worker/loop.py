@@ -1,23 +1,23 @@
-"""The worker without its socket: it starts, warms up, and then runs step after step."""
+"""Rank 0's loop: it takes the front's messages, schedules a step, runs it and reports."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from array import array
 from itertools import chain
 from pathlib import Path
+from typing import NoReturn, Self
 
 from msgspec.structs import replace
 
-from stoker.contract.channel import StepShape
+from stoker.contract.channel import StepNote, StepShape
 from stoker.contract.messages import (
     Abort,
     Call,
-    Capacity,
-    Loading,
     RankInfo,
     Reply,
     Report,
     Request,
+    ResetPrefixCache,
+    Scheduled,
     StepOutput,
     Submit,
 )
@@ -27,115 +27,157 @@ from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
 from stoker.models.resolve import resolve
 from stoker.parallel.control import ControlChannel
-from stoker.schedule.scheduler import Chunk, StepPlan
+from stoker.schedule.cache.manager import CacheManager
+from stoker.schedule.plan import Chunk, StepPlan
+from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
-from stoker.worker.startup.startup import Startup
-from stoker.worker.step.model_runner import Save
-from stoker.worker.step.profile import Profile
+from stoker.worker.front_link import FrontLink
+from stoker.worker.sampling.grammar_queue import GrammarQueue
+from stoker.worker.startup.startup import OnNews, Rank, start_rank
+from stoker.worker.step.commands import CopyOut
+from stoker.worker.step.driver import StepDriver
+
+
+def serve(worker: "Worker", front: FrontLink, note: StepNote) -> NoReturn:
+    """`note` is memory that the front shares. After a crash it shows what was running."""
+    grammar_queue = GrammarQueue()
+    num_reported_running = 0
+    while True:
+        is_idle = worker.is_idle
+        received = front.inbox.receive(wait=is_idle and not grammar_queue.is_busy)
+        messages = grammar_queue.pass_on(received, idle=is_idle)
+        if is_idle and not messages:
+            front.pulse()  # A grammar is compiling.
+            continue
+        for message in messages:
+            if isinstance(message, Call):
+                front.send(worker.answer(message))
+            else:
+                worker.handle(message)
+
+        plan = worker.schedule()
+        note.write(worker.shape_in_flight(plan))
+        num_running = len(worker.scheduler.running)
+        if plan.chunks and (plan.admitted or num_running != num_reported_running):
+            front.send(Scheduled(num_running, worker.scheduler.cache.usage))
+        report = worker.run(plan)
+        num_reported_running = report.running
+        note.write(worker.shape_in_flight())
+        front.send(report)
 
 
 class Worker:
-    """Each rank has a worker. Rank 0's schedules and samples, and the others follow its orders."""
+    """This is what only rank 0 has: the scheduler, and the driver that runs its plans."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        files: ModelFiles | Path,
-        tell: Callable[[Capacity | Loading], object],
-        control: ControlChannel | None = None,
-        progress: Progress | None = None,
-    ) -> None:
-        """A worker that has no front may be given a folder, which it then resolves itself."""
-        if isinstance(files, Path):
-            files = resolve(replace(settings, model=str(files)), needs_tokenizer=False)
-        control = control or ControlChannel(RankInfo(), 1)
-        startup = Startup(settings, files, control, progress or Progress())
-        self.ops = startup.ops
-        self.profile = Profile(self.ops) if settings.enable_step_profile else None
-        startup.connect()
-        tell(startup.planned())
-        startup.load(tell)
-        self.stage = startup.capture()
-        if control.rank_info.rank == 0:
-            counts = startup.sizes.pages, startup.sizes.slots, startup.snapshot_pages
-            tower = startup.declaration.tower
-            self.runner, self.scheduler = startup.assembly.lead(self.stage, tower, *counts)
-            self._settings = startup.settings
-            self._in_flight: deque[list[Chunk]] = deque()  # launched and not finished, oldest first
-            self._drawing = False  # the oldest
-            self._warm_up()
+    def __init__(self, rank: Rank) -> None:
+        self.settings = settings = rank.declaration.settings
+        self.declaration = rank.declaration
+        self.executor = rank.executor
+        self.ops = rank.executor.runner.ops
+        self.profile = rank.profile
+        cache = CacheManager(rank.cache_sizes, prefix_caching=settings.enable_prefix_caching)
+        self.scheduler = Scheduler(settings, cache)
+        hooks = [
+            each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features
+        ]
+        self.driver = StepDriver(self.executor, hooks)
+        self._warm_up()
+
+    @classmethod
+    def alone(
+        cls, settings: Settings, model: ModelFiles | Path, on_news: OnNews = lambda news: None
+    ) -> Self:
+        """Starts a single rank in this process and with no front, as benchmarks and tests do."""
+        if isinstance(model, Path):
+            model = resolve(replace(settings, model=str(model)), needs_tokenizer=False)
+        return cls(start_rank(settings, model, on_news, ControlChannel(RankInfo(), 1), Progress()))
 
     @property
-    def idle(self) -> bool:
-        return self.scheduler.idle and not self._in_flight
-
-    @property
-    def cache_usage(self) -> float:
-        """The share of the cache's pages that requests hold, from 0 to 1."""
-        return 1 - self.scheduler.pool.available / self.scheduler.pool.size
-
-    def shape(self, plan: StepPlan | None = None) -> StepShape:
-        """Of all that is in flight, and of what is about to be."""
-        chunks = chain(*self._in_flight, plan.chunks if plan else ())
-        return [(each.request.id, start, end - start) for each, start, end in chunks]
+    def is_idle(self) -> bool:
+        return self.scheduler.is_idle and not self.driver.in_flight
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests():
-                self.scheduler.add(Sequence(request, self._settings.page_tokens))
+                self.scheduler.add(Sequence(request, self.settings.page_tokens))
         else:
             for request_id in message.ids:
-                self.scheduler.remove(request_id)
+                self.scheduler.finish(request_id)
 
     def answer(self, call: Call) -> Reply:
-        """Runs a `ResetPrefixCache`, which is the only call so far."""
-        return Reply(call.call_id, result=self.scheduler.pool.reset_prefix_cache())
+        if isinstance(call, ResetPrefixCache):
+            return Reply(call.call_id, result=self.scheduler.cache.reset())
+        return Reply(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
+
+    def schedule(self) -> StepPlan:
+        plan = self.scheduler.schedule()
+        for hook in self.driver.hooks:
+            hook.extend_plan(plan)
+        return plan
 
     def run(self, plan: StepPlan) -> Report:
-        """On a GPU or under a pipeline, the outputs are those of an earlier step, if of any."""
-        began, outputs = time.perf_counter(), []
+        """Launches the plan's step, and finishes the oldest step that is due.
+
+        On a CPU, that is the same step. A GPU's step is finished by the next call, so that the GPU
+        works while the host schedules. A pipeline launches a step for each stage before it samples.
+        """
+        driver = self.driver
+        began = time.perf_counter()
+        outputs = []
         if self.profile:
             self.profile.begin_step()
         if plan.chunks:
-            self.runner.launch(plan)
-            self._in_flight.append(plan.chunks)
-        if self._drawing:
-            outputs += self._finish()
-            if saves := self.scheduler.catch_up(plan):
-                self.stage.order(Save(saves))
-        if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.chunks else 1):
-            self.runner.draw(self._in_flight[0])
-            self._drawing = True
-            if not self._overlaps:
-                outputs += self._finish()
+            driver.launch(plan)
+        if driver.is_sampling:
+            outputs += self._finish_oldest_step()
+            if copies := self.scheduler.cache_sampled_tokens(plan):
+                self.executor.execute(CopyOut(copies))
+        is_full = len(driver.in_flight) >= self.scheduler.max_steps_in_flight
+        if driver.in_flight and (is_full or not plan.chunks):
+            driver.sample()
+            if not self._overlaps_steps:
+                outputs += self._finish_oldest_step()
         if self.profile:
-            self.profile.end_step(plan.tokens, idle=self.idle)
+            self.profile.end_step(plan.num_tokens, idle=self.is_idle)
         return Report(
             outputs=outputs,
             admitted=plan.admitted,
-            tokens=plan.tokens,
+            tokens=plan.num_tokens,
             seconds=time.perf_counter() - began,
-            preemptions=plan.preemptions,
+            preemptions=plan.num_preemptions,
             running=len(self.scheduler.running),
-            cache_usage=self.cache_usage,
+            cache_usage=self.scheduler.cache.usage,
         )
 
-    @property
-    def _overlaps(self) -> bool:
-        """Whether the next step is planned and launched before this one's tokens are read."""
-        able = self.ops.asynchronous and self.runner.overlaps
-        return able and self._settings.async_scheduling and not self.scheduler.has_suspects
+    def shape_in_flight(self, next_plan: StepPlan | None = None) -> StepShape:
+        """Returns the request, first position and length of each chunk in flight or about to be."""
+        plans = [launched.plan for launched in self.driver.in_flight]
+        if next_plan:
+            plans.append(next_plan)
+        chunks = chain.from_iterable(plan.chunks for plan in plans)
+        return [(sequence.id, start, end - start) for sequence, start, end in chunks]
 
-    def _finish(self) -> list[StepOutput]:
-        outputs, self._drawing = self.runner.finish(), False
-        self._in_flight.popleft()
+    @property
+    def _overlaps_steps(self) -> bool:
+        """Whether the next step is scheduled and launched before this one's tokens are read."""
+        return (
+            self.ops.asynchronous
+            and self.settings.async_scheduling
+            and all(hook.allows_overlap for hook in self.driver.hooks)
+            and not self.scheduler.is_isolating
+        )
+
+    def _finish_oldest_step(self) -> list[StepOutput]:
+        outputs = self.driver.finish()
         for output in outputs:
             if output.finish_reason:
-                self.scheduler.remove(output.id, failed=output.finish_reason == "error")
+                self.scheduler.finish(output.id, failed=output.finish_reason == "error")
         return outputs
 
     def _warm_up(self) -> None:
-        """One token through every kernel, in a page that the pool still counts as empty."""
-        sequence = Sequence(Request(0, [0], 1, SamplingParams(logprobs=1), 0, []))
-        sequence.pages.append(0)
-        self.runner.run([Chunk(sequence, 0, 1)])
+        """Runs one token through every kernel, in a page that the pools still count as empty."""
+        params = SamplingParams(logprobs=1)
+        request = Request(id=0, tokens=[0], prompt_length=1, params=params, seed=0, stop_tokens=[])
+        sequence = Sequence(request)
+        sequence.page_tables = [array("i", [0]) for _ in self.scheduler.cache.pools]
+        self.driver.run([Chunk(sequence, 0, 1)])

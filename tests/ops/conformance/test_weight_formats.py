@@ -5,18 +5,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from stoker.manifest.records import Piece
 from stoker.ops.interface import Glu
 from stoker.ops.layouts import SPAN, Layout, MatrixShape
 from stoker.ops.native import NativeOps
 from stoker.ops.rows import Part, Trellis, decode
 from stoker.ops.torch import TorchOps
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import read_headers
-from stoker.weights.matrices import Piece
-from stoker.weights.schemes import read_schemes
 from support.checkpoints.quantised import FORMATS
 from support.files import ROOT, outside_file
 from support.kernels.comparison import Guarded, matrix, normal, put
+from support.worker.declaring import load_matrices
 
 HADAMARD = np.eye(1)
 for _ in range(7):
@@ -28,11 +26,8 @@ def load(ops, folder, config, modules, shape, pieces):
         f"{m}.{key}": t.contiguous() for m, each in modules.items() for key, t in each.items()
     }
     save_file(tensors, folder / "model.safetensors")
-    plan = Blueprint(read_headers(folder), ops.dtype, read_schemes(config))
-    slot = plan.matrix(shape, [pieces])
-    plan.check()
-    plan.build(ops, 1, 1, 1, lambda done: None)
-    return slot.value
+    (loaded,) = load_matrices(ops, folder, config, (shape, pieces))
+    return loaded
 
 
 def product(ops, packed, x, outputs, size):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from triton.backends.compiler import GPUTarget
 
 from stoker.contract.settings import PAGE_TOKENS
+from stoker.manifest.records import Piece
 from stoker.ops.interface import (
     Batch,
     Decay,
@@ -26,16 +27,13 @@ from stoker.ops.triton.devices.base import EVERY_ROW
 from stoker.ops.triton.kernel import Count, Kernel, Values
 from stoker.ops.triton.mixers import indexer
 from stoker.ops.triton.numbers import dot, round_weights
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import read_headers
-from stoker.weights.matrices import Piece
-from stoker.weights.schemes import read_schemes
 from support.checkpoints.quantised import FORMATS
 from support.kernels.cases import attend, convolve, recur, sparse_mapping
 from support.kernels.comparison import Guarded, agree, matrix, normal, put
 from support.kernels.context_parallel import selections
 from support.kernels.sequences import PagedSequences
 from support.kernels.triton_backend import ON_GPU, TRITON_DTYPES, triton_ops
+from support.worker.declaring import load_matrices
 
 pytestmark = pytest.mark.gpu
 
@@ -75,18 +73,15 @@ def experts_in(ops, folder, names, width, inner):
             stored = FORMATS[name].pack(weight)[0] if name else {"weight": weight}
             tensors |= {f"{expert}.{role}.{key}": t.contiguous() for key, t in stored.items()}
     save_file(tensors, folder / "model.safetensors")
-    plan = Blueprint(read_headers(folder), ops.dtype, read_schemes(FORMATS[names[0]].config))
 
     def pieces(*roles):
         return [
-            [Piece(f"{expert}.{role}.weight", shapes[role], 0, shapes[role][0]) for role in roles]
-            for expert in range(len(names))
+            Piece(f"{{expert}}.{role}.weight", shapes[role], 0, shapes[role][0]) for role in roles
         ]
 
-    gate_up = plan.matrix(MatrixShape(inner, width, len(names), True), pieces("gate", "up"))
-    down = plan.matrix(MatrixShape(width, inner, len(names)), pieces("down"))
-    plan.build(ops, 1, 1, 1, lambda done: None)
-    return gate_up.value, down.value
+    gate_up = MatrixShape(inner, width, len(names), gated=True), pieces("gate", "up")
+    down = MatrixShape(width, inner, len(names)), pieces("down")
+    return load_matrices(ops, folder, FORMATS[names[0]].config, gate_up, down)
 
 
 QUICK_FORMATS = "int4", "exl3", "gptq reordered", "block fp8"

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.models.vision import GlmTower
+from stoker.models.families.glm5_next import GlmTower
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
 from stoker.ops.native import NativeOps

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.models.decoder import Decoder
-from stoker.models.glm import Glm
+from stoker.layers.interface import ForwardBatch
+from stoker.models.model import Model
 from stoker.ops.backend import Backend
-from stoker.ops.interface import Array, Batch
+from stoker.ops.interface import Array
 from support.faults import actions, conditions
 from support.faults.orders import AT_START, FOLDER_VARIABLE, HOLD, ON_STEP, Order
 
@@ -23,31 +23,28 @@ def call_before_each_step(callback: Callback) -> None:
 
     A forward pass runs once, to be recorded, so the callback has to be a host call in it.
     """
-    for model_class in (Decoder, Glm):
-        _hook_into(model_class, callback)
-
-
-def _hook_into(model_class: Any, callback: Callback) -> None:
-    embed, transform = model_class.embed, model_class.transform
+    model_class: Any = Model
+    embed = model_class.embed
+    forward = model_class.forward
 
     def keep_tokens_and_embed(model: Any, ops: Backend, tokens: Array) -> None:
         model.step_tokens = tokens
         embed(model, ops, tokens)
 
-    def call_back_and_transform(
-        model: Any, ops: Backend, x: Array, batch: Batch, *rest: Any
-    ) -> None:
+    def call_back_and_forward(model: Any, ops: Backend, x: Array, batch: ForwardBatch) -> None:
+        rows = batch.sequences
+
         def call_back(num_rows: int) -> None:
             step = conditions.Step(
-                lambda: model.step_tokens, batch.positions, batch.query_starts, num_rows
+                lambda: model.step_tokens, rows.positions, rows.query_starts, num_rows
             )
             callback(ops, step)
 
         ops.host_call(call_back, len(x))
-        transform(model, ops, x, batch, *rest)
+        forward(model, ops, x, batch)
 
     model_class.embed = keep_tokens_and_embed
-    model_class.transform = call_back_and_transform
+    model_class.forward = call_back_and_forward
 
 
 def install() -> None:

@@ -134,3 +134,16 @@ class FakeGpu:
             yield
         self.capturing = None
         assert not calls.names, "a step called torch, which this graph would not repeat"
+
+
+def record_dry_runs(monkeypatch):
+    """Returns a list to which the result of each start's dry run is added."""
+    results = []
+    dry_run_on = gpu.dry_run_on
+
+    def run_and_record(*arguments):
+        results.append(dry_run_on(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(gpu, "dry_run_on", run_and_record)
+    return results

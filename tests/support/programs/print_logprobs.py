@@ -19,12 +19,12 @@ TOKENS = random.Random(0).choices(range(3, 256), k=45)
 
 def logprobs(settings, step):
     sized = Settings(**settings, max_num_batched_tokens=step, max_num_seqs=1, max_model_len=64)
-    worker = Worker(sized, Path(sized.model), lambda message: None)
+    worker = Worker.alone(sized, Path(sized.model))
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     worker.handle(Submit(Request(0, TOKENS, len(TOKENS), params, 0, [])))
     scores = []
-    while not worker.idle:
-        for output in worker.run(worker.scheduler.plan()).outputs:
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
             scores += output.prompt_scores
     return worker.ops.description, [score.logprob for score in scores]
 

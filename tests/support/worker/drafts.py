@@ -7,13 +7,27 @@ from stoker.worker.speculation.pacing import Draft
 
 def force_drafts(worker, replies, right):
     """Each guess is the token of `replies[id]` with the chance `right`. A network still runs."""
-    chance, runner = random.Random(0), worker.runner
+    chance = random.Random(0)
+    (speculator,) = worker.driver.hooks
 
     def guesses(sequence):
-        true = replies[sequence.request.id][sequence.generated :][:64]
+        true = replies[sequence.id][sequence.num_output_tokens :][:64]
         return [token if chance.random() < right else (token + 1) % 256 for token in true]
 
-    runner._lookup.lead = lambda sequence: Draft(0, guesses(sequence))
-    if network := runner._network:
+    speculator.ngrams.guess = lambda sequence: Draft(0, guesses(sequence))
+    if network := speculator.network:
         guess = network.guess
         network.guess = lambda *arguments: {each: guesses(each) for each in guess(*arguments)}
+
+
+def watch_command(worker, kind, watcher):
+    """Calls `watcher(command, result)` after rank 0 has executed each command of this kind."""
+    execute = worker.executor.execute
+
+    def execute_and_tell(command):
+        result = execute(command)
+        if isinstance(command, kind):
+            watcher(command, result)
+        return result
+
+    worker.executor.execute = execute_and_tell

@@ -4,8 +4,6 @@ import random
 from collections import deque
 from types import SimpleNamespace
 
-from msgspec.structs import replace
-
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
@@ -27,7 +25,7 @@ PARAMS = [
 
 def start_worker(folder, config=None, **settings):
     settings = Settings(model="", speculative_config=config or {}, max_model_len=256, **settings)
-    return Worker(settings, folder, lambda message: None)
+    return Worker.alone(settings, folder)
 
 
 class Replies:
@@ -37,9 +35,9 @@ class Replies:
         self.cached = []
         for index, (tokens, own) in enumerate(zip(prompts, params, strict=False)):
             worker.handle(Submit(Request(index, tokens, len(tokens), own, index, list(stops))))
-        while not worker.idle:
-            report = worker.run(worker.scheduler.plan())
-            assert report.tokens <= worker._settings.token_budget
+        while not worker.is_idle:
+            report = worker.run(worker.schedule())
+            assert report.tokens <= worker.settings.token_budget
             self.preemptions += report.preemptions
             self.cached += [tokens for _, tokens in report.admitted]
             for output in report.outputs:
@@ -56,11 +54,11 @@ class Replies:
 def keep_in_flight(worker, steps):
     """One rank schedules as a pipeline does, and hands its hidden states round to itself."""
     under_way = deque()
-    worker.stage._ring = SimpleNamespace(
+    worker.executor.runner.ring = SimpleNamespace(
         send=lambda x: under_way.append(x.copy()),
         receive=lambda out: out.__setitem__(slice(None), under_way.popleft()),
     )
-    worker.scheduler._settings = replace(worker.scheduler._settings, pipeline_parallel_size=steps)
+    worker.scheduler.pipeline_depth = steps
 
 
 class StepCounts(Observer):
@@ -80,13 +78,13 @@ def generate_and_count(folder, prompts, params, **settings):
 
 def reply_scores(folder, prompts, **settings):
     """Without a second process, as there are many of these."""
-    worker = Worker(Settings(model="", **settings), folder, lambda message: None)
+    worker = Worker.alone(Settings(model="", **settings), folder)
     params, scores = SamplingParams(max_tokens=6, logprobs=2), {}
     for group in prompts:
         for index, prompt in enumerate(group):
             worker.handle(Submit(Request(index, prompt, len(prompt), params, 0, [])))
         scores = {index: [] for index in range(len(group))}
-        while not worker.scheduler.idle:
-            for output in worker.run(worker.scheduler.plan()).outputs:
+        while not worker.scheduler.is_idle:
+            for output in worker.run(worker.schedule()).outputs:
                 scores[output.id] += output.scores
     return scores[0]

@@ -15,16 +15,16 @@ def start_on_triton(folder, **changes):
     usual = {"backend": "triton", "dtype": "float32", "max_model_len": 64, "max_num_seqs": 3}
     usual["skip_kernel_check"] = True
     messages = []
-    return Worker(Settings(model="", **usual | changes), folder, messages.append), messages[0]
+    return Worker.alone(Settings(model="", **usual | changes), folder, messages.append), messages[0]
 
 
 def generate(worker, requests):
     """Each request's tokens and their log-probabilities. One request joins at each step."""
     made, waiting = {request.id: [] for request in requests}, list(requests)
-    while waiting or not worker.idle:
+    while waiting or not worker.is_idle:
         if waiting:
             worker.scheduler.add(Sequence(waiting.pop(0)))
-        for output in worker.run(worker.scheduler.plan()).outputs:
+        for output in worker.run(worker.schedule()).outputs:
             scores = [score.logprob for score in output.scores]
             made[output.id] += zip(output.tokens, scores, strict=True)
     return torch.tensor([pair for pairs in made.values() for pair in pairs])

@@ -25,7 +25,7 @@ def random_request(chance, index, earlier):
 
 
 def advance(worker, heard):
-    for output in worker.run(worker.scheduler.plan()).outputs:
+    for output in worker.run(worker.schedule()).outputs:
         heard[output.id] += [*output.prompt_scores, *zip(output.tokens, output.scores, strict=True)]
         if output.finish_reason:
             heard[output.id].append(output.finish_reason)
@@ -40,7 +40,7 @@ class RandomRequests:
         for index in range(12):
             self.requests.append(request := random_request(chance, index, texts))
             plain.handle(Submit(request))
-            while not plain.idle:
+            while not plain.is_idle:
                 advance(plain, self._want)
             self.replies.append([each[0] for each in self._want[index] if isinstance(each, tuple)])
             texts.append(request.tokens + self.replies[-1])
@@ -56,8 +56,8 @@ class RandomRequests:
                 victim = chance.choice([*worker.scheduler.running, request.id])
                 worker.handle(Abort([victim]))
                 aborted[victim] = len(got[victim])
-        while not worker.idle:
+        while not worker.is_idle:
             advance(worker, got)
         for index, whole in self._want.items():
             assert got[index] == whole[: aborted.get(index)]
-        worker.scheduler.pool.check_idle()
+        worker.scheduler.cache.check_idle()

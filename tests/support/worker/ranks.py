@@ -5,9 +5,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from stoker.contract.messages import RankInfo
+from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
+from stoker.models.resolve import resolve
 from stoker.parallel.control import ControlChannel
 from stoker.worker.loop import Worker
+from stoker.worker.startup.startup import start_rank
 
 SETTING_NAMES = {
     "tp": "tensor_parallel_size",
@@ -29,19 +32,21 @@ def parallel_settings(text):
 
 @contextlib.contextmanager
 def ranks_in_threads(folder, **changes):
-    """Every rank's worker, rank 0 first. Faster to start than processes, and open to view."""
-    settings = Settings(model="", **changes)
+    """Yields rank 0's worker, and then the other ranks. Threads start faster than processes."""
+    settings = Settings(model=str(folder), **changes)
+    files = resolve(settings, needs_tokenizer=False)
     with tempfile.TemporaryDirectory() as private, ThreadPoolExecutor(settings.ranks) as threads:
 
-        def start(rank):
-            control = ControlChannel(RankInfo(rank, f"{private}/control", b"key"), settings.ranks)
-            worker = Worker(settings, folder, lambda message: None, control)
-            if rank:
-                threads.submit(worker.stage.follow)
-            return worker, control
+        def start(index):
+            control = ControlChannel(RankInfo(index, f"{private}/control", b"key"), settings.ranks)
+            rank = start_rank(settings, files, lambda news: None, control, Progress())
+            if index == 0:
+                return Worker(rank), control
+            threads.submit(rank.executor.follow)
+            return rank, control
 
         started = list(threads.map(start, range(settings.ranks)))
         try:
-            yield [worker for worker, _ in started]
+            yield [rank for rank, _ in started]
         finally:
             started[0][1].close()

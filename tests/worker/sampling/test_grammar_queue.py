@@ -21,15 +21,15 @@ def test_in_the_worker_a_slow_grammar_delays_no_other_and_is_dropped_with_its_re
     compiled, finish = [], threading.Event()
     monkeypatch.setattr(GrammarCompiler, "compile", compile_grammar)
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
-    gate, (slow, dropped, quick) = (
+    queue, (slow, dropped, quick) = (
         GrammarQueue(),
         map(submit, range(3), ["slow", "dropped", "quick"]),
     )
-    ready = gate.admit([GrammarVocab([b"a"], [], [0]), slow, dropped, quick], idle=True)
-    assert (ready or wait_for(lambda: gate.admit([], idle=True))) == [quick]
-    assert gate.admit([Abort([1])], idle=True) == [Abort([1])]
+    ready = queue.pass_on([GrammarVocab([b"a"], [], [0]), slow, dropped, quick], idle=True)
+    assert (ready or wait_for(lambda: queue.pass_on([], idle=True))) == [quick]
+    assert queue.pass_on([Abort([1])], idle=True) == [Abort([1])]
     finish.set()
-    assert wait_for(lambda: gate.admit([], idle=True)) == [slow] and not gate.busy
+    assert wait_for(lambda: queue.pass_on([], idle=True)) == [slow] and not queue.is_busy
     assert sorted(compiled) == ["quick", "slow"]
 
 
@@ -43,9 +43,11 @@ def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkey
         GrammarCompiler, "compile", lambda self, grammar: begun.set() or compiled.wait(60)
     )
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
-    gate, slow, free = GrammarQueue(), submit(1, "slow"), submit(2, None)
-    assert gate.admit([GrammarVocab([b"a"], [], [0]), slow, free], idle=True) == [free]
+    queue, slow, free = GrammarQueue(), submit(1, "slow"), submit(2, None)
+    assert queue.pass_on([GrammarVocab([b"a"], [], [0]), slow, free], idle=True) == [free]
     assert begun.wait(60)
-    assert gate.admit([Abort([1])], idle=False) == [Abort([1])] and gate.busy
+    assert queue.pass_on([Abort([1])], idle=False) == [Abort([1])] and queue.is_busy
     compiled.set()
-    assert wait_for(lambda: gate.admit([], idle=True)) == [slow, Abort([1])] and not gate.busy
+    assert (
+        wait_for(lambda: queue.pass_on([], idle=True)) == [slow, Abort([1])] and not queue.is_busy
+    )

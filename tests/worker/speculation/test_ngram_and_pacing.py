@@ -10,15 +10,15 @@ from stoker import SamplingParams
 from stoker.contract.messages import Request
 from stoker.contract.settings import Settings
 from stoker.schedule.sequence import Sequence
-from stoker.worker.speculation.ngram import Lookup
-from stoker.worker.speculation.pacing import AcceptanceRate, Costs, Draft, worthwhile
+from stoker.worker.speculation.ngram import NgramDrafter
+from stoker.worker.speculation.pacing import AcceptanceRate, Draft, StepCosts, best_length
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40), st.integers(1, 3))
 def test_a_lookup_copies_from_a_longest_match(tokens, shortest):
     """These tokens' bytes also match where they are not aligned."""
     config = {"method": "ngram", "prompt_lookup_min": shortest, "prompt_lookup_max": 4}
-    lookup = Lookup(Settings(model="", speculative_config=config).speculation)
+    lookup = NgramDrafter(Settings(model="", speculative_config=config).speculation)
     sequence = Sequence(Request(0, [], 0, SamplingParams(), 0, []))
     for end in range(1, len(tokens) + 1):
         sequence.tokens = array("i", known := tokens[:end])
@@ -26,20 +26,22 @@ def test_a_lookup_copies_from_a_longest_match(tokens, shortest):
             n: {known[at] for at in range(n, end) if known[at - n : at] == known[-n:]}
             for n in range(shortest, 5)
         }
-        best, lead = max((n for n in followers if followers[n]), default=0), lookup.lead(sequence)
+        best, draft = max((n for n in followers if followers[n]), default=0), lookup.guess(sequence)
         assert (
-            min(lead.level, 4) == best and lead.tokens[0] in followers[best] if best else not lead
+            min(draft.level, 4) == best and draft.tokens[0] in followers[best]
+            if best
+            else not draft
         )
 
 
 def paced(right, row_seconds, requests=1):
     """The mean draft length on a machine whose steps take 1 s and so much for each row."""
-    chance, costs, odds, lengths = random.Random(0), Costs(), AcceptanceRate([0.7] * 4), []
+    chance, costs, rate, lengths = random.Random(0), StepCosts(), AcceptanceRate([0.7] * 4), []
     for _ in range(400):
-        length = worthwhile(odds.chances(0, 8), costs.price(requests))
+        length = best_length(rate.chances(0, 8), costs.price_of_a_token(requests))
         seconds = 1 + row_seconds * requests * (1 + length)
-        costs.stepped(requests, requests * length, seconds * chance.uniform(0.95, 1.05))
-        odds.learn(Draft(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
+        costs.record_step(requests, requests * length, seconds * chance.uniform(0.95, 1.05))
+        rate.learn(Draft(0, [1] * length), [int(chance.random() < right) for _ in range(length)])
         lengths.append(length)
     return sum(lengths[100:]) / 300
 
@@ -53,10 +55,10 @@ def test_the_length_follows_acceptance_cost_and_load():
 
 
 def test_one_slow_pass_does_not_stop_drafts_for_ever():
-    costs = Costs()
-    costs.stepped(1, 0, 1.0)
-    costs.guessed(1, 100.0)
-    assert not worthwhile([0.9], costs.price(1))
+    costs = StepCosts()
+    costs.record_step(1, 0, 1.0)
+    costs.record_guessing(1, 100.0)
+    assert not best_length([0.9], costs.price_of_a_token(1))
     for _ in range(200):
-        costs.stepped(1, 0, 1.0)
-    assert worthwhile([0.9], costs.price(1))
+        costs.record_step(1, 0, 1.0)
+    assert best_length([0.9], costs.price_of_a_token(1))

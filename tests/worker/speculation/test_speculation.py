@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.schedule import snapshots
+from stoker.schedule.cache import snapshots
 from stoker.worker.loop import Worker
+from stoker.worker.speculation.draft_runner import ComputeDraftLogits
 from support.checkpoints.editing import copy_model, edit_tensors
 from support.checkpoints.mtp import write_with_mtp
 from support.checkpoints.quantised import FORMATS, quantise_folder
@@ -24,7 +25,7 @@ from support.commands import plan_facts
 from support.http.server import serve
 from support.images import IMAGE_MARKERS, image_prompt, noise_image
 from support.marks import full
-from support.worker.drafts import force_drafts
+from support.worker.drafts import force_drafts, watch_command
 from support.worker.in_process import (
     PARAMS,
     PROMPTS,
@@ -62,6 +63,13 @@ def fixed(models, drafter, tokens=5):
     """Drafts of full length, whether they pay or not."""
     named = {"method": drafter} if drafter in ("ngram", "mtp") else {"model": str(models / drafter)}
     return named | {"num_speculative_tokens": tokens, "enable_adaptive_verification": False}
+
+
+def draft_logits(worker):
+    """Returns a list to which the draft network's logits are added from now on."""
+    seen = []
+    watch_command(worker, ComputeDraftLogits, lambda _, logits: seen.append(logits.copy()))
+    return seen
 
 
 def next_turns(replies):
@@ -106,7 +114,7 @@ def test_under_preemption_small_budgets_and_stop_tokens(models, family, drafter)
         worker = start_worker(
             models / family, fixed(models, drafter), max_num_batched_tokens=budget
         )
-        worker.scheduler.pool.size = pages
+        worker.scheduler.cache.pools[0].size = pages
         force_drafts(worker, whole.tokens, 0.8)
         got = Replies(worker)
         assert got.bits == whole.bits
@@ -132,7 +140,7 @@ def test_random_traffic(models, monkeypatch, seed):
         enable_prefix_caching=chance.random() < 0.8,
         **numbers,
     )
-    worker.scheduler.pool.size = chance.choice([16, 24, 400])
+    worker.scheduler.cache.pools[0].size = chance.choice([16, 24, 400])
     keep_in_flight(worker, chance.randint(1, 4))
     force_drafts(worker, traffic.replies, chance.choice([0.5, 0.9, 1]))
     traffic.check(worker)
@@ -160,9 +168,8 @@ def test_mtp_matches_a_plain_implementation(models, family, text):
         want = Replies(plain, PROMPTS[:1], params)
     config, seen = fixed(models, "mtp", 3), []
     with ranks_in_threads(models / family, speculative_config=config, **settings) as (worker, *_):
-        network, stage, logits = worker.runner._network, worker.stage.drafter, []
-        compute, guess = stage.logits, network.guess
-        stage.logits = lambda rows: logits.append(compute(rows).copy()) or logits[-1]
+        network, logits = worker.driver.hooks[0].network, draft_logits(worker)
+        guess = network.guess
 
         def watched(*arguments):
             logits.clear()
@@ -184,8 +191,7 @@ def test_mtp_matches_a_plain_implementation(models, family, text):
 
 def first_guess(folder):
     worker = start_worker(folder, fixed(None, "mtp"), dtype="float32")
-    logits, compute = [], worker.stage.drafter.logits
-    worker.stage.drafter.logits = lambda rows: logits.append(compute(rows).copy()) or logits[-1]
+    logits = draft_logits(worker)
     Replies(worker, PROMPTS[2:3], [replace(PARAMS[0], max_tokens=3)])
     return logits[0]
 
@@ -354,7 +360,7 @@ def test_the_server_reports_vllms_metrics(tiny):
 def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models, tiny, tmp_path):
     told = []
     with pytest.raises(StartupError, match="no multi-token prediction layer"):
-        Worker(Settings(model="", speculative_config={"method": "mtp"}), tiny, told.append)
+        Worker.alone(Settings(model="", speculative_config={"method": "mtp"}), tiny, told.append)
     assert not told
 
     wider = copy_model(tiny, tmp_path / "wider", vocab_size=300)
@@ -374,7 +380,7 @@ def test_a_missing_layer_or_another_vocabulary_is_refused_before_loading(models,
 def test_plan_counts_what_serve_holds(models):
     told, flags = [], "--speculative-config.method mtp --max-model-len 256"
     settings = Settings(model="", speculative_config={"method": "mtp"}, max_model_len=256)
-    Worker(settings, models / "glm", told.append)
+    Worker.alone(settings, models / "glm", told.append)
     (plain,), (rank,) = (plan_facts(models / "glm", line)["ranks"] for line in ("", flags))
     assert rank["weights"] == told[0].weight_bytes > plain["weights"]
     assert rank["cache_per_token"] == told[0].cache_bytes / told[0].pages / 16

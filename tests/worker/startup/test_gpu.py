@@ -13,14 +13,14 @@ from stoker.contract.errors import StartupError
 from stoker.contract.messages import Ready
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
-from stoker.models.config import read_config
+from stoker.models.registry import read_config
 from stoker.ops.triton.backend import buckets
 from stoker.ops.triton.devices import gpu as gpu_device
 from stoker.weights.checkpoint import StoredTensor
 from stoker.worker.loop import Worker
 from stoker.worker.startup import backends
 from stoker.worker.startup.sizing import UNSEEN_BYTES, UNTRIED_BYTES
-from stoker.worker.step.model_runner import Stage
+from stoker.worker.step.model_runner import ModelRunner
 from support.checkpoints.editing import copy_model
 from support.checkpoints.tiny import write_hybrid
 from support.kernels.fake_gpu import GIB, FakeGpu
@@ -56,7 +56,7 @@ def planned(folder, **changes):
         raise StopAtCapacity(message)
 
     with pytest.raises(StopAtCapacity) as caught:
-        Worker(
+        Worker.alone(
             Settings(model="", backend="triton", skip_kernel_check=True, **changes), folder, stop
         )
     return caught.value.args[0]
@@ -78,14 +78,14 @@ def test_the_cache_fills_the_stated_share_of_the_gpu(monkeypatch, hybrids):
 
 def costly_steps(monkeypatch, fake_gpu, *, kept, passing):
     """A step of 1,030 rows takes memory that only the GPU can report."""
-    body, used = Stage._body, fake_gpu.used
+    layers, used = ModelRunner._layers, fake_gpu.used
 
-    def run(stage, rows):
-        if rows == 1030 and stage.ops.device.name == "Pretended":
+    def run(runner, rows):
+        if rows == 1030 and runner.ops.device.name == "Pretended":
             fake_gpu.used, fake_gpu.spike = used + kept, passing
-        body(stage, rows)
+        layers(runner, rows)
 
-    monkeypatch.setattr(Stage, "_body", run)
+    monkeypatch.setattr(ModelRunner, "_layers", run)
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
 
 
@@ -94,10 +94,10 @@ def test_the_cache_gets_what_the_gpu_reports_after_the_largest_step(monkeypatch,
     fake_gpu = FakeGpu(monkeypatch, total=2 * GIB, used=GIB // 8)
     costly_steps(monkeypatch, fake_gpu, kept=GIB // 4, passing=GIB // 16)
     worker, plan = start_on_triton(tiny, max_num_batched_tokens=1030, gpu_memory_utilization=0.5)
-    held = worker.stage.states._buffers
+    held = worker.executor.runner.states._buffers
     spare = GIB - GIB // 8 - GIB // 4 - GIB // 16 - UNTRIED_BYTES
     assert sum(each.nbytes for each in held) == pytest.approx(spare, rel=1e-4)
-    assert worker.scheduler.pool.size == len(held[0]) > plan.pages
+    assert worker.scheduler.cache.pools[0].size == len(held[0]) > plan.pages
 
 
 @needs_fake_gpu
@@ -126,11 +126,16 @@ def test_the_trial_holds_every_graph_of_the_default_step_while_it_measures(monke
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     fake_gpu.graph_bytes = 1 << 20
     worker, _ = start_on_triton(tiny, gpu_memory_utilization=0.5)
-    assert len(worker.stage.model.hidden.value) == 2048
+    assert len(worker.executor.runner.model.network.hidden.value) == 2048
     graphs = 2 * len(buckets(2048)) + len(buckets(32))  # the embedding, the layers and the head
     spare = GIB - graphs * fake_gpu.graph_bytes - UNTRIED_BYTES
-    assert sum(each.nbytes for each in worker.stage.states._buffers) == pytest.approx(spare, 1e-4)
-    assert len(start_on_triton(tiny, backend="native")[0].stage.model.hidden.value) == 512
+    assert sum(each.nbytes for each in worker.executor.runner.states._buffers) == pytest.approx(
+        spare, 1e-4
+    )
+    assert (
+        len(start_on_triton(tiny, backend="native")[0].executor.runner.model.network.hidden.value)
+        == 512
+    )
 
 
 @needs_fake_gpu

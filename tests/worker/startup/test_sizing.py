@@ -4,13 +4,11 @@ import pytest
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.config import read_config
-from stoker.models.decoder import Decoder
-from stoker.weights.blueprint import Blueprint
-from stoker.weights.checkpoint import read_headers
-from stoker.worker.startup.sizing import choose_sizes
+from stoker.worker.startup.declaration import declare
+from stoker.worker.startup.sizing import FreeMemory, choose_sizes
 from support.checkpoints.tiny import TINY_PAGE_BYTES
 from support.http.server import serve
+from support.worker.declaring import read_checkpoint
 
 
 def test_with_no_length_given_one_that_fits_is_picked_and_said(tiny):
@@ -22,14 +20,13 @@ def test_with_no_length_given_one_that_fits_is_picked_and_said(tiny):
 
 
 def test_the_default_cache_is_half_of_what_is_left(tiny):
-    config, plan = read_config(tiny), Blueprint(read_headers(tiny), "bfloat16")
-    Decoder(plan, config)
+    def sizes(free, **changes):
+        settings = Settings(model="", dtype="bfloat16", **changes)
+        declaration = declare(settings, read_checkpoint(tiny), rank=0)
+        return choose_sizes(settings, declaration, FreeMemory(free))
 
-    def sizes(free, **settings):
-        return choose_sizes(Settings(model="", **settings), config, plan, free)
-
-    assert sizes(2**31).pages - sizes(2**30).pages == 2**29 // TINY_PAGE_BYTES
-    tight = 2**30 - (2 * sizes(2**30).pages - 100) * TINY_PAGE_BYTES  # leaves 100 or 101 pages
+    assert sizes(2**31).num_pages - sizes(2**30).num_pages == 2**29 // TINY_PAGE_BYTES
+    tight = 2**30 - (2 * sizes(2**30).num_pages - 100) * TINY_PAGE_BYTES  # leaves 100 or 101 pages
     assert sizes(tight) == (50, 800, 128)
     assert sizes(tight, max_model_len=1200) == (75, 1200, 128)
     with pytest.raises(StartupError, match=r"use --max-model-len 16(00|16)$"):

@@ -7,8 +7,6 @@ import torch
 
 from stoker.contract.messages import ImageTile, RankInfo
 from stoker.contract.settings import Settings
-from stoker.models.assemble import language_model, vision_tower
-from stoker.models.config import read_config
 from stoker.ops.backend import Draw
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.devices import gpu as gpu_device
@@ -16,15 +14,15 @@ from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware
 from stoker.parallel.control import ControlChannel
 from stoker.schedule.sequence import Sequence
-from stoker.weights.checkpoint import read_headers
 from stoker.worker.loop import Worker
 from stoker.worker.startup import gpu
-from stoker.worker.startup.precision import blueprint
-from stoker.worker.step.model_runner import Run, Stage, Step
+from stoker.worker.startup.declaration import declare
+from stoker.worker.step.commands import ChunkInput, RunStep
 from support.checkpoints.tiny import write_hybrid
-from support.kernels.fake_gpu import GIB, FakeGpu, TorchCalls
+from support.kernels.fake_gpu import GIB, FakeGpu, TorchCalls, record_dry_runs
 from support.kernels.triton_backend import ON_GPU
 from support.marks import needs_fake_gpu
+from support.worker.declaring import read_checkpoint
 from support.worker.on_triton import HYBRIDS, generate, requests, start_on_triton
 
 
@@ -54,27 +52,31 @@ class Trace(DryRunDevice):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrids, name):
     """The tensors here have no values, so reading one on the host would raise."""
-    settings = Settings(model="", max_num_batched_tokens=64, max_num_seqs=8)
-    config = read_config(hybrids / name)
-    plan = blueprint(settings, config, read_headers(hybrids / name))
-    model, _ = language_model(plan, config), vision_tower(plan, config, wanted=False)
-    ops = TritonOps(plan.dtype, 1, device := Trace())
+    settings = Settings(
+        model="",
+        max_num_batched_tokens=64,
+        max_num_seqs=8,
+        max_model_len=512,
+        language_model_only=True,
+    )
+    declaration = declare(settings, read_checkpoint(hybrids / name), rank=0)
+    ops = TritonOps(declaration.model.store.dtype, 1, device := Trace())
     device.reserve_scratch(1 << 26)
-    plan.build(ops, 64, 100, 8, lambda done: None)
-    stage = Stage(ops, model, plan, settings, 512, ControlChannel(RankInfo(), 1), None)
+    declaration.load(ops, num_pages=100, num_slots=8, on_loaded=lambda weight: None)
+    runner = declaration.capture(ops, ControlChannel(RankInfo(), 1)).runner
 
     chosen, draws = ops.buffer((3,), "int32"), ops.buffer((3, len(Draw._fields)))
 
     def launches(*spans):
-        runs = [
-            Run(start, end, slot, array("i", range(end, end + -(-end // 16))).tobytes())
+        chunks = [
+            ChunkInput(start, end, slot, (array("i", range(end, end + -(-end // 16))).tobytes(),))
             for slot, (start, end) in enumerate(spans)
         ]
         tokens = [position % 200 for start, end in spans for position in range(start, end)]
         device.launches = []
         with TorchCalls() as calls:
-            stage.launch(Step(tokens, runs, [], []), lambda: None)
-            ops.draw(chosen, stage.logits([0] * 3), draws)
+            runner.run(RunStep(tokens, chunks))
+            ops.draw(chosen, runner.compute_logits([0] * 3), draws)
         assert calls.names <= {"fill_", "scalar_tensor", "copy_"}  # of live rows or a new state
         return device.launches
 
@@ -103,8 +105,7 @@ def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
 ):
     fake_gpu, folder = FakeGpu(monkeypatch, total=2 * GIB), hybrids / name if name else tiny
     monkeypatch.setattr(gpu_device, "PINNED_BYTES", 1000)
-    rehearsed, rehearse = [], gpu.rehearse
-    monkeypatch.setattr(gpu, "rehearse", lambda *a: rehearsed.append(rehearse(*a)) or rehearsed[0])
+    dry_runs = record_dry_runs(monkeypatch)
     monkeypatch.setattr(Worker, "_warm_up", lambda worker: None)
     sizes = {"max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
     worker, _ = start_on_triton(folder, **sizes)
@@ -116,9 +117,9 @@ def test_graphs_replay_to_the_answers_of_native_and_nothing_compiles_late(
     want = generate(start_on_triton(folder, backend="native", **sizes)[0], wanted)
     torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
     assert fake_gpu.replays > 3 * tokens and len(fake_gpu.pools) == 1
-    assert {*fake_gpu.compiled} == {*rehearsed[0].variants}
+    assert {*fake_gpu.compiled} == {*dry_runs[0].variants}
     assert {name.partition("_")[0] for name in fake_gpu.launcher_threads} == {"stoker-compiler"}
-    assert worker.ops.device.scratch_bytes == rehearsed[0].scratch_bytes
+    assert worker.ops.device.scratch_bytes == dry_runs[0].scratch_bytes
 
 
 @pytest.mark.gpu
@@ -166,9 +167,12 @@ def test_the_host_reads_results_only_once_the_next_step_is_queued(monkeypatch, h
     )
     (request,), saves, device.behind = requests(29, tokens=6), [], []
     request.params.prompt_logprobs, request.params.logprobs, request.bad_words = 1, 2, [[1, 5]]
-    save, launch = worker.stage.states.save, worker.stage.launch
-    monkeypatch.setattr(worker.stage, "launch", lambda *a: launch(*a) or device.count_step())
-    monkeypatch.setattr(worker.stage.states, "save", lambda *a: saves.append(save(*a)))
+    runner = worker.executor.runner
+    copy_out, forward = runner.states.copy_out, runner.forward
+    monkeypatch.setattr(runner, "forward", lambda step: forward(step) or device.count_step())
+    monkeypatch.setattr(
+        runner.states, "copy_out", lambda each: saves.extend(each) or copy_out(each)
+    )
     assert len(generate(worker, [request])) == 6 and saves
     assert device.behind == [1] * (3 + 5 * 4) + [0] * 4  # ids and scores; nothing follows the last
 
@@ -180,5 +184,5 @@ def test_the_host_stays_within_a_step_of_the_gpu_during_a_long_prompt(monkeypatc
     worker, _ = start_on_triton(tiny, max_num_batched_tokens=4, kv_cache_memory_bytes=1 << 20)
     worker.scheduler.add(Sequence(requests(40, tokens=1)[0]))
     for _ in range(3):
-        worker.run(worker.scheduler.plan())
+        worker.run(worker.schedule())
     assert fake_gpu.events == [True, True, False]

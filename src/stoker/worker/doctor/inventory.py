@@ -35,7 +35,7 @@ def describe_machine(rank: int) -> Machine:
         if distributions := publishers.get(name):
             machine.libraries[name] = metadata.version(distributions[0])
     if has_gpu_driver() and find_spec("torch") and find_spec("triton"):
-        _add_cards(machine)
+        _add_gpus(machine)
     return machine
 
 
@@ -45,7 +45,7 @@ def _processor() -> str:
     return named[1] if named else platform.machine()
 
 
-def _add_cards(machine: Machine) -> None:
+def _add_gpus(machine: Machine) -> None:
     import torch
 
     from stoker.ops.triton.devices.gpu import driver_version
@@ -58,6 +58,6 @@ def _add_cards(machine: Machine) -> None:
     if torch.distributed.is_available() and torch.distributed.is_nccl_available():
         machine.libraries["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
     for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
-        architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-        machine.cards.append(GpuInfo(card.name, architecture, card.total_memory))
+        gpu = torch.cuda.get_device_properties(index)
+        architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        machine.cards.append(GpuInfo(gpu.name, architecture, gpu.total_memory))

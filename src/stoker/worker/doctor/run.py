@@ -15,26 +15,24 @@ from stoker.contract.doctor import (
 )
 from stoker.contract.messages import Found, Start
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors
-from stoker.models.config import read_config
-from stoker.models.config.common import ModelConfig
+from stoker.models.registry import read_config
 from stoker.models.resolve import draft_settings
 from stoker.ops.backend import Backend
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.proof import collectives, prove
 from stoker.parallel.wiring import connect
 from stoker.weights.dummy import random_like
-from stoker.weights.formats import Stored
 from stoker.worker.doctor.inventory import describe_machine
 from stoker.worker.front_link import FrontLink
+from stoker.worker.model.checkpoint import Checkpoint, dummy_checkpoint
 from stoker.worker.startup.backends import open_backend, resolve_backend
-from stoker.worker.startup.checkpoint_info import outline
+from stoker.worker.startup.checkpoint_info import read_checkpoint_info
 from stoker.worker.startup.declaration import Declaration, declare
 from stoker.worker.startup.dry_run import trace
 from stoker.worker.startup.machine import thread_count
 
 
-def run_checkup(front: FrontLink, start: Start, note: StepNote) -> None:
+def run_doctor(front: FrontLink, start: Start, note: StepNote) -> None:
     """It never returns, because the front takes a rank that exits for one that has crashed."""
     with front.pulsing_while_paging():
         _check(front, start, note)
@@ -43,17 +41,18 @@ def run_checkup(front: FrontLink, start: Start, note: StepNote) -> None:
 
 
 def declare_without_weights(settings: Settings, rank: int) -> Declaration:
-    config, stored = _random_checkpoint(settings)
-    return declare(
-        settings, config, stored, rank, lambda: _random_checkpoint(draft_settings(settings))
-    )
+    def open_draft() -> Checkpoint:
+        return _random_checkpoint(draft_settings(settings))
+
+    return declare(settings, _random_checkpoint(settings), rank, open_draft)
 
 
 def _check(front: FrontLink, start: Start, note: StepNote) -> None:
     def report(finding: AnyFinding) -> None:
-        front.tell(Found(finding))
+        front.send(Found(finding))
 
-    checkup, rank_info = start.checkup, start.rank_info
+    checkup = start.checkup
+    rank_info = start.rank_info
     assert checkup is not None
     rank = rank_info.rank if checkup.rank is None else checkup.rank
     control = ControlChannel(rank_info, start.settings.ranks if checkup.rank is None else 1, note)
@@ -64,16 +63,17 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
 
     front.begin("reading the checkpoint's headers")
     declaration = declare_without_weights(settings, rank)
-    plan = declaration.assembly.plan
-    ops = open_backend(settings, plan.dtype, control, front)
+    sharding = declaration.model.sharding
+    ops = open_backend(settings, declaration.model.store.dtype, control, front)
     if control.size > 1 and checkup.proves_collectives:
-        control.gather()  # so that a rank which refuses the model is not taken for a failed collective
-        for collective in collectives(plan.split, connect(plan.split, control, ops, front)):
+        # The ranks meet first, or one that refuses the model would look like a failed collective.
+        control.gather()
+        for collective in collectives(sharding, connect(sharding, control, ops, front)):
             report(CollectiveBegun(rank=rank, collective=collective.name))
             prove(collective, control, ops, front)
             report(CollectiveResult(rank=rank, collective=collective.name))
 
-    front.begin("rehearsing the model's steps")
+    front.begin("making a dry run of the model's steps")
     calls = trace(ops, declaration)
     front.begin("compiling kernels and measuring the machine's limits")
     examination = _examination(
@@ -84,7 +84,7 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
         rank=rank,
         backend=ops.description,
         reference=examination.reference,
-        weights=plan.description,
+        weights=declaration.weight_formats,
         cases=len(examination.cases),
         bytes_per_second=examination.timer.bandwidth,
         operations_per_second=examination.timer.arithmetic,
@@ -106,8 +106,10 @@ def _examination(ops: Backend, calls: list[Call], settings: Settings, threads: i
     return TritonExamination(ops, calls, settings, threads)
 
 
-def _random_checkpoint(settings: Settings) -> tuple[ModelConfig, Stored]:
+def _random_checkpoint(settings: Settings) -> Checkpoint:
     """The tensors have the checkpoint's formats if it has headers, or else the config's."""
-    files, stored, _ = outline(settings)
-    config = read_config(files, settings.max_model_len)
-    return config, random_like(stored) if stored else dummy_tensors(config, files)
+    info = read_checkpoint_info(settings)
+    config = read_config(info.files, settings.max_model_len)
+    if info.tensors:
+        return Checkpoint.of(config, random_like(info.tensors))
+    return dummy_checkpoint(config, info.files)

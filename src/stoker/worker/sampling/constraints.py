@@ -1,11 +1,11 @@
-"""Which tokens a grammar and a thinking budget leave open, token by token.
+"""Works out, token by token, which tokens a grammar and a thinking budget allow.
 
-A guide is a function of the tokens made so far, so a request that is resumed gets the same one.
+A constraint's state is a function of the tokens so far, so a resumed request gets the same one.
 """
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,19 +30,20 @@ _GRACE_TOKENS = 128
 
 
 class GrammarCompiler:
-    """The vocabulary as llguidance holds it, and the tokens that bear on a marker."""
+    """It compiles grammars for one vocabulary, and finds the tokens that bear on a marker."""
 
     def __init__(self, vocabulary: GrammarVocab) -> None:
         self.end_tokens = vocabulary.end_tokens
         self.texts = list(vocabulary.texts)  # as the front's parser sees them
         for token in vocabulary.special_tokens:
             self.texts[token] = b""
-        self._vocabulary, self._tokenizer = vocabulary, None
+        self._vocabulary = vocabulary
+        self._tokenizer = None
         self.continuing = cache(self._continuing)
         self.overshooting = cache(self._overshooting)
 
     def compile(self, grammar: str) -> Any:
-        """A matcher, which is in its error state if the grammar is bad."""
+        """Returns a matcher, which is in its error state if the grammar is bad."""
         import llguidance
 
         self._tokenizer = self._tokenizer or llguidance.LLTokenizer(
@@ -59,12 +60,12 @@ class GrammarCompiler:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)  # type: ignore[arg-type]
 
     def _continuing(self, rest: bytes) -> list[int]:
-        """Tokens that write some or all of `rest`."""
+        """Returns the tokens that write some or all of `rest`."""
         pairs = enumerate(self.texts)
         return [n for n, text in pairs if text and (rest.startswith(text) or text.startswith(rest))]
 
     def _overshooting(self, marker: bytes, written: int) -> list[int]:
-        """Tokens that finish a partly written marker and go on into the answer."""
+        """Returns the tokens that finish a partly written marker and go on into the answer."""
         lead = marker[:written]
         return [
             token
@@ -74,7 +75,7 @@ class GrammarCompiler:
 
 
 class _Tokens:
-    """What llguidance reads from a tokenizer. It knows a special token by a first byte of 255."""
+    """This is what llguidance reads from a tokenizer. A first byte of 255 marks a special token."""
 
     is_tokenizer_wrapper = True
     bos_token_id = None
@@ -87,15 +88,19 @@ class _Tokens:
             self.tokens[token] = b"\xff" + self.tokens[token]
 
     def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing tokenises, and grammars turn that off
+        return []  # Only forced tokens need this, and the grammars turn those off.
 
 
 class ConstraintState:
     def __init__(self, constraint: ConstraintSpec) -> None:
-        self._lexicon, self._compiled = constraint.prepared.result()  # raises what compiling did
+        self._compiler, self._compiled = (
+            constraint.prepared.result()
+        )  # This raises what compiling did.
         self._matcher = self._compiled and self._compiled.deep_copy()
         self._thinking = thinking = constraint.thinking
-        self._stage = "answer" if not thinking else "thinking" if thinking.opened else "undecided"
+        self._phase: Literal["undecided", "thinking", "answer"] = "answer"
+        if thinking:
+            self._phase = "thinking" if thinking.opened else "undecided"
         self._tail = b""  # the text in which a marker may have begun
         self._thoughts = 0  # tokens of reasoning
         self._call_may_follow = False  # the thought ends in what may be the start of a call
@@ -105,22 +110,23 @@ class ConstraintState:
 
     @property
     def end_tokens(self) -> list[int]:
-        return list(self._lexicon.end_tokens) if self._matcher else []
+        return list(self._compiler.end_tokens) if self._matcher else []
 
     def read(self, token: int) -> None:
         self.tokens_read += 1
         thinking = self._thinking
-        if thinking and self._stage == "thinking":
-            self._read_thought(thinking, self._lexicon.texts[token])
-        elif thinking and self._stage == "undecided":
-            self._tail = (self._tail + self._lexicon.texts[token]).lstrip(b"\n")
+        if thinking and self._phase == "thinking":
+            self._read_thought(thinking, self._compiler.texts[token])
+        elif thinking and self._phase == "undecided":
+            self._tail = (self._tail + self._compiler.texts[token]).lstrip(b"\n")
             if self._tail.startswith(thinking.start):
-                self._stage, self._tail = "thinking", self._tail[len(thinking.start) :]
+                self._phase = "thinking"
+                self._tail = self._tail[len(thinking.start) :]
                 self._matcher = self._compiled and self._compiled.deep_copy()
                 self._only_thinking_fits = False
                 return
             if not thinking.start.startswith(self._tail):
-                self._stage = "answer"
+                self._phase = "answer"
             if self._matcher and not self._only_thinking_fits:
                 self._only_thinking_fits = not self._matcher.try_consume_tokens([token])
         elif self._matcher:
@@ -136,49 +142,50 @@ class ConstraintState:
         starts = list(re.finditer(thinking.call_start, text)) if thinking.call_start else []
         self._call_may_follow = bool(starts)
         if thinking.end in text or any(start["call"] for start in starts):
-            self._stage = "answer"
+            self._phase = "answer"
 
     def _closing_waits(self) -> bool:
-        """Whether the budget has just run out, but the closing words might cut a call in two."""
+        """Returns whether the budget has just run out, but closing now might cut a call in two."""
         assert self._thinking
         return self._thoughts == self._thinking.budget and self._call_may_follow and self._grace > 0
 
     def forced(self) -> int | None:
-        """The next token of the words that end reasoning, once its budget is spent."""
+        """Returns the next token of the words that end reasoning, once its budget is spent."""
         thinking = self._thinking
-        if not thinking or thinking.budget is None or self._stage != "thinking":
+        if not thinking or thinking.budget is None or self._phase != "thinking":
             return None
         if self._closing_waits():
             return None
         written = self._thoughts - thinking.budget
         return thinking.closing[written] if 0 <= written < len(thinking.closing) else None
 
-    def amendments(self) -> dict[int, int]:
-        """Tokens that are replaced if they are drawn next.
+    def replacements(self) -> dict[int, int]:
+        """Maps tokens to those that replace them if they are sampled next.
 
         A grammar is owed an answer, so to end the reply while thinking ends only the thought.
         A closing of several tokens could not be resumed, so there the end is forbidden instead.
         """
-        if not self._thinking or self._stage != "thinking":
+        if not self._thinking or self._phase != "thinking":
             return {}
         return dict.fromkeys(self.end_tokens, self._thinking.closing[0])
 
     def allowed(self) -> Mask | None:
-        """None if every token is."""
+        """Returns the mask of allowed tokens, or None if all are allowed."""
         if not self._matcher:
             return None
-        lexicon, thinking = self._lexicon, self._thinking
-        if thinking and self._stage == "thinking":
-            mask = np.ones(len(lexicon.texts), bool)
-            mask[lexicon.end_tokens] = len(thinking.closing) == 1  # see `amendments`
+        compiler = self._compiler
+        thinking = self._thinking
+        if thinking and self._phase == "thinking":
+            mask = np.ones(len(compiler.texts), bool)
+            mask[compiler.end_tokens] = len(thinking.closing) == 1  # see `replacements`
             for written in range(len(end := thinking.end)):
                 if self._tail.endswith(end[:written]):
-                    mask[lexicon.overshooting(end, written)] = False
+                    mask[compiler.overshooting(end, written)] = False
             return mask
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(bits, count=len(lexicon.texts), bitorder="little").view(bool)
+        mask = np.unpackbits(bits, count=len(compiler.texts), bitorder="little").view(bool)
         if self._only_thinking_fits or self._matcher.is_error():
             mask[:] = False
-        if thinking and self._stage == "undecided":
-            mask[lexicon.continuing(thinking.start[len(self._tail) :])] = True
+        if thinking and self._phase == "undecided":
+            mask[compiler.continuing(thinking.start[len(self._tail) :])] = True
         return mask

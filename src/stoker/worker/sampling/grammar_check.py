@@ -1,4 +1,4 @@
-"""`python -m stoker.worker.sampling.grammar_check SOCKET`: tries out grammars before the worker sees them.
+"""A process that tries out each grammar before the worker sees it. Its argument is a socket.
 
 A grammar can overflow llguidance's stack or keep it busy for long. So this process, once it has
 read a vocabulary, only forks. Each socket that it is handed goes to a child, which reads a grammar
@@ -23,17 +23,17 @@ MEMORY_BYTES = 4 << 30
 LIFE_SECONDS = 60  # of a child that is too busy to notice that its socket has closed
 
 
-def fault_of(lexicon: GrammarCompiler, grammar: str) -> str:
-    matcher = lexicon.compile(grammar)
+def fault_of(compiler: GrammarCompiler, grammar: str) -> str:
+    matcher = compiler.compile(grammar)
     possible = any(matcher.compute_bitmask())
     return str(matcher.get_error() or ("" if possible else "no text matches it"))
 
 
-def try_out(lexicon: GrammarCompiler, connection: socket.socket) -> None:
+def try_out(compiler: GrammarCompiler, connection: socket.socket) -> None:
     def answer() -> None:
         with connection.dup() as writer:
             try:
-                writer.sendall(frame(fault_of(lexicon, grammar)))
+                writer.sendall(frame(fault_of(compiler, grammar)))
             finally:
                 writer.shutdown(socket.SHUT_WR)
 
@@ -45,15 +45,15 @@ def try_out(lexicon: GrammarCompiler, connection: socket.socket) -> None:
 
 def serve(control: socket.socket) -> None:
     (vocabulary,) = Inbox(control, GrammarVocab).receive(wait=True)
-    lexicon = GrammarCompiler(vocabulary)
+    compiler = GrammarCompiler(vocabulary)
     # The first grammar also indexes the vocabulary, which the children then share.
-    control.sendall(frame(fault_of(lexicon, "start: /./")))
+    control.sendall(frame(fault_of(compiler, "start: /./")))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
                     control.close()
-                    try_out(lexicon, connection)
+                    try_out(compiler, connection)
                 finally:
                     os._exit(0)
 
@@ -65,9 +65,8 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    with contextlib.suppress(
-        OSError
-    ):  # if memory runs out, the kernel is to end this process first
+    # If memory runs out, the kernel is to end this process first.
+    with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.stack_size(STACK_BYTES)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -19,7 +19,7 @@ STACK_BYTES = 64 << 20
 class _Held(NamedTuple):
     prepared: Future[Any]
     submit: Submit
-    aborted: list[int]  # of its choices, since it arrived
+    aborted: list[int]  # the ids of its choices that were aborted since it arrived
 
 
 class GrammarQueue:
@@ -32,16 +32,16 @@ class GrammarQueue:
         self._pixels: dict[bytes, Pixels] = {}  # for the next `Submit`, by digest
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return bool(self._held)
 
-    def admit(self, messages: list[Any], *, idle: bool) -> list[Submit | Abort | Call]:
-        """The messages that the scheduler can take now, of these and of those held."""
+    def pass_on(self, messages: list[Any], *, idle: bool) -> list[Submit | Abort | Call]:
+        """Returns the messages that the worker can take now, of these and of those held back."""
         ready: list[Submit | Abort | Call] = []
         for message in messages:
             if isinstance(message, GrammarVocab):
-                self._lexicon = GrammarCompiler(message)
-                self._compile = lru_cache(KEPT_GRAMMARS)(self._lexicon.compile)
+                self._compiler = GrammarCompiler(message)
+                self._compile = lru_cache(KEPT_GRAMMARS)(self._compiler.compile)
             elif isinstance(message, Pixels):
                 self._pixels[message.digest] = message
             elif isinstance(message, Call):
@@ -83,4 +83,4 @@ class GrammarQueue:
                 each.prepared.cancel()
 
     def _prepare(self, constraint: ConstraintSpec) -> tuple[GrammarCompiler, Any]:
-        return self._lexicon, constraint.grammar and self._compile(constraint.grammar)
+        return self._compiler, constraint.grammar and self._compile(constraint.grammar)

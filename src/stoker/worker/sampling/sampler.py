@@ -1,4 +1,4 @@
-"""From rows of logits to tokens.
+"""Samples tokens from rows of logits.
 
 A token depends only on the logits, the request and the tokens before it, so a request that is
 recomputed draws the same tokens again.
@@ -19,7 +19,7 @@ from stoker.worker.sampling.constraints import ConstraintState, Mask
 
 GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
 DEAD_END = -2  # in place of a token, when a request's constraints allow none
-_MASK = 2**64 - 1
+_LOW_64_BITS = 2**64 - 1
 _MINUS_INFINITY = np.float32(-np.inf).view(np.uint32)  # its bits; times 0, they are those of 0.0
 
 Change = tuple[NDArray[Any], float, NDArray[np.float32]]  # the arguments of `Backend.reweigh`
@@ -31,10 +31,10 @@ class Sampler:
         self._vocab_size = vocab_size
         self._changed = ops.buffer((most_rows, vocab_size))
         self._bans = ops.buffer((vocab_size,))
-        self._guides: WeakKeyDictionary[Sequence, ConstraintState] = WeakKeyDictionary()
+        self._constraints: WeakKeyDictionary[Sequence, ConstraintState] = WeakKeyDictionary()
 
     def sample(self, logits: Array, sequences: list[Sequence]) -> tuple[Array, Later[list[int]]]:
-        """Each sequence's next token, for the device and for the host. `logits` is left as it is.
+        """Returns each sequence's next token, for the device and for the host. `logits` is kept.
 
         In a token's place the host may get `DEAD_END`, or -1 if the logits are broken.
         """
@@ -54,11 +54,13 @@ class Sampler:
                 # Adding is several times faster than assigning to the banned places.
                 self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
                 logits[row] += self._bans
-        tokens = self._ops.sample(logits, [draw(each, self._vocab_size) for each in sequences])
-        for row, guide in enumerate(map(self._guides.get, sequences)):
-            for drawn, meant in guide.amendments().items() if guide else ():
+        tokens = self._ops.sample(logits, [draw_for(each, self._vocab_size) for each in sequences])
+        for row, state in enumerate(map(self._constraints.get, sequences)):
+            replacements = state.replacements() if state else {}
+            for sampled, replacement in replacements.items():
+                # This is arithmetic on the device, since the next step may read the token there.
                 token = tokens[row : row + 1]
-                token += (token == drawn) * (meant - drawn)  # the next step may read it there
+                token += (token == sampled) * (replacement - sampled)
         read = self._ops.read(tokens)
         return tokens, lambda: list(map(self._checked, read(), masks))
 
@@ -69,14 +71,17 @@ class Sampler:
 
     def _allowed(self, sequence: Sequence) -> Mask | None:
         request, params = sequence.request, sequence.request.params
-        guide = self._guide(sequence)
-        if guide and (forced := guide.forced()) is not None:
+        state = self._constraint_state(sequence)
+        if state and (forced := state.forced()) is not None:
             return self._only([forced])
-        mask, ends = (guide.allowed(), guide.end_tokens) if guide else (None, [])
+        mask = state.allowed() if state else None
+        ends = state.end_tokens if state else []
         may_end = mask is not None and mask[ends].any()
         banned = [word[-1] for word in request.bad_words if _has_begun(sequence, word)]
-        banned += request.stop_tokens if sequence.generated < params.min_tokens else []
-        banned += ends if params.ignore_eos else []
+        if sequence.num_output_tokens < params.min_tokens:
+            banned += request.stop_tokens
+        if params.ignore_eos:
+            banned += ends
         if params.allowed_token_ids:
             listed = self._only(params.allowed_token_ids)
             mask = listed if mask is None else mask & listed
@@ -91,32 +96,32 @@ class Sampler:
         mask[tokens] = True
         return mask
 
-    def _guide(self, sequence: Sequence) -> ConstraintState | None:
+    def _constraint_state(self, sequence: Sequence) -> ConstraintState | None:
         request = sequence.request
         if request.constraint is None:
             return None
-        if (guide := self._guides.get(sequence)) is None:
-            guide = self._guides[sequence] = ConstraintState(request.constraint)
-        for token in sequence.tokens[request.prompt_length + guide.tokens_read :]:
-            guide.read(token)
-        return guide
+        if (state := self._constraints.get(sequence)) is None:
+            state = self._constraints[sequence] = ConstraintState(request.constraint)
+        for token in sequence.tokens[request.prompt_length + state.tokens_read :]:
+            state.read(token)
+        return state
 
     def _changes(self, sequence: Sequence) -> Iterator[Change]:
-        """Biases and penalties, in the order that vLLM applies them."""
+        """Yields the biases and penalties, in the order that vLLM applies them."""
         request, params = sequence.request, sequence.request.params
         if params.logit_bias:
             yield _offset(list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
             seen = np.flatnonzero(np.bincount(sequence.tokens))
             yield seen, params.repetition_penalty, np.zeros(len(seen), np.float32)
-        if (params.frequency_penalty or params.presence_penalty) and sequence.generated:
+        if (params.frequency_penalty or params.presence_penalty) and sequence.num_output_tokens:
             counts = np.bincount(sequence.tokens[request.prompt_length :])
             made = np.flatnonzero(counts)
             yield _offset(made, -params.frequency_penalty * counts[made] - params.presence_penalty)
 
 
-def draw(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
-    """For its next token, or for one further ahead."""
+def draw_for(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
+    """Returns how to sample the sequence's next token, or one that is further `ahead`."""
     params = sequence.request.params
     return Draw(
         temperature=0 if params.temperature < GREEDY_BELOW else params.temperature,
@@ -128,10 +133,10 @@ def draw(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
 
 
 def _has_begun(sequence: Sequence, word: list[int]) -> bool:
-    """Whether the output ends with all of the word but its last token."""
+    """Returns whether the output ends with all of the word but its last token."""
     count = len(word) - 1
     return not count or (
-        count <= sequence.generated
+        count <= sequence.num_output_tokens
         and sequence.tokens[-1] == word[-2]
         and sequence.tokens[-count:].tolist() == word[:-1]
     )
@@ -142,12 +147,12 @@ def _offset(tokens: Any, offsets: Any) -> Change:
 
 
 def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else: SplitMix64, indexed by the position."""
+    """Returns a number in [0, 1) that depends on nothing else, by SplitMix64 at this position."""
     return (_mix(_mix(seed) + (position + 1) * 0x9E3779B97F4A7C15) >> 11) / 2**53
 
 
 def _mix(state: int) -> int:
-    state &= _MASK
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    state &= _LOW_64_BITS
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _LOW_64_BITS
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _LOW_64_BITS
     return state ^ state >> 31

@@ -1,1 +1,1 @@
-"""Speculative decoding: guess a few tokens cheaply, and verify them all in one step."""
+"""Speculative decoding. It joins a step as a `StepHook`, and by commands of its own."""

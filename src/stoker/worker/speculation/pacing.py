@@ -1,95 +1,112 @@
-"""How long a draft is worth making, from how often drafts were right and what their rows cost."""
+"""Decides how long a draft is worth making, from how often drafts were right and what rows cost."""
 
 from typing import NamedTuple
 
-MEMORY = 0.97  # the weight that evidence keeps from one step to the next
-PRIOR_WEIGHT = 2  # of an assumed chance, counted in guesses
-USUAL_ROWS = 10  # that are assumed to double the time of a step, until it is measured
-USUAL_WEIGHT = 0.5  # of that assumption, counted in comparisons of steps that differ by a row
+DECAY = 0.97  # the weight that evidence keeps from one step to the next
+ASSUMED_CHANCE_WEIGHT = 2  # An assumed chance counts as this many guesses.
+ASSUMED_DOUBLING_ROWS = 10  # This many rows are assumed to double a step's time, until measured.
+ASSUMED_PRICE_WEIGHT = 0.5  # That counts as this many comparisons of steps that differ by a row.
 
 
 class Draft(NamedTuple):
-    """What a drafter knows before it does any costly work."""
-
-    level: int  # of the first guess in `AcceptanceRate`; each later one is a level higher
+    # Guesses at the same level are taken to be equally likely. This is the first token's, and each
+    # later one is a level higher. An n-gram's level is the length of its match.
+    level: int
     tokens: list[int]
 
 
 class AcceptanceRate:
-    """One request's record: for each level, how often a guess was right if those before it were."""
+    """It counts, for one request and each level, how often a guess that was reached was right."""
 
-    def __init__(self, assumed: list[float]) -> None:
-        self._assumed = assumed
-        self._right, self._made = [0.0] * len(assumed), [0.0] * len(assumed)
+    def __init__(self, assumed_chances: list[float]) -> None:
+        self._assumed_chances = assumed_chances
+        self._num_right = [0.0] * len(assumed_chances)
+        self._num_made = [0.0] * len(assumed_chances)
 
-    def chances(self, level: int, count: int) -> list[float]:
-        """That the first guess is right, that the first two are, and so on."""
+    def chances(self, first_level: int, count: int) -> list[float]:
+        """Returns the chance that the first guess is right, that the first two are, and so on."""
         chances = [1.0]
-        for at in self._levels(level, count):
-            right = self._right[at] + PRIOR_WEIGHT * self._assumed[at]
-            chances.append(chances[-1] * right / (self._made[at] + PRIOR_WEIGHT))
+        for level in self._levels(first_level, count):
+            right = self._num_right[level] + ASSUMED_CHANCE_WEIGHT * self._assumed_chances[level]
+            chances.append(chances[-1] * right / (self._num_made[level] + ASSUMED_CHANCE_WEIGHT))
         return chances[1:]
 
-    def learn(self, lead: Draft, gained: list[int]) -> None:
-        """The record fades also when nothing was guessed, so that guessing is tried again."""
-        for counts in (self._right, self._made):
-            counts[:] = [count * MEMORY for count in counts]
-        levels = self._levels(lead.level, len(gained))
-        for at, guess, token in zip(levels, lead.tokens, gained, strict=False):
-            self._made[at] += 1
+    def learn(self, draft: Draft, sampled: list[int]) -> None:
+        """The counts fade even if nothing was guessed, so that guessing is tried again."""
+        for counts in (self._num_right, self._num_made):
+            counts[:] = [count * DECAY for count in counts]
+        levels = self._levels(draft.level, len(sampled))
+        for level, guess, token in zip(levels, draft.tokens, sampled, strict=False):
+            self._num_made[level] += 1
             if guess != token:
                 break
-            self._right[at] += 1
+            self._num_right[level] += 1
 
     def _levels(self, first: int, count: int) -> list[int]:
-        return [min(first + n, len(self._assumed) - 1) for n in range(count)]
+        return [min(first + depth, len(self._assumed_chances) - 1) for depth in range(count)]
 
 
-class Costs:
-    """Measured on the steps themselves, and so right for any model, machine and load.
+class _DecodeStep(NamedTuple):
+    num_requests: int
+    num_drafted: int
+    seconds: float
+
+
+class StepCosts:
+    """The costs are measured on the steps themselves, so they suit any model, machine and load.
 
     Only neighbouring steps with the same number of requests are compared, which takes out the
     drift of a growing context or a busy machine.
     """
 
     def __init__(self) -> None:
-        self._latest = (0, 0, 0.0)  # requests, drafted rows and seconds of a step that only decoded
-        self._moment = self._weight = 0.0  # sums of a least-squares slope, in seconds per row
-        self._pass_seconds = 0.0
+        self._latest = _DecodeStep(0, 0, 0.0)
+        # Their ratio is a least-squares slope, in seconds for each drafted row.
+        self._weighted_slopes = 0.0
+        self._weight = 0.0
+        self._seconds_per_guess = 0.0  # of a draft network
 
-    def stepped(self, requests: int, drafted: int, seconds: float) -> None:
-        before, self._latest = self._latest, (requests, drafted, seconds)
-        rows = drafted - before[1] if requests == before[0] else 0
-        if rows or not drafted:  # a price that stops all drafts has to fade, or it would stay
-            self._moment *= MEMORY
-            self._weight *= MEMORY
-            self._pass_seconds *= 1 if drafted else MEMORY
-        if rows:
-            most = min(seconds, before[2]) / requests  # a steeper slope is only a pause
-            self._moment += rows**2 * max(-most, min(most, (seconds - before[2]) / rows))
-            self._weight += rows**2
+    def record_step(self, num_requests: int, num_drafted: int, seconds: float) -> None:
+        """Records a step that held no prefill."""
+        before = self._latest
+        self._latest = _DecodeStep(num_requests, num_drafted, seconds)
+        extra_rows = num_drafted - before.num_drafted if num_requests == before.num_requests else 0
+        if extra_rows or not num_drafted:  # A price that stops all drafts must fade, or it stays.
+            self._weighted_slopes *= DECAY
+            self._weight *= DECAY
+        if not num_drafted:
+            self._seconds_per_guess *= DECAY
+        if extra_rows:
+            steepest = min(seconds, before.seconds) / num_requests  # A steeper one is only a pause.
+            slope = max(-steepest, min(steepest, (seconds - before.seconds) / extra_rows))
+            self._weighted_slopes += extra_rows**2 * slope
+            self._weight += extra_rows**2
 
-    def guessed(self, passes: int, seconds: float) -> None:
-        """A draft network guessed this many tokens deep."""
-        self._pass_seconds += (seconds / passes - self._pass_seconds) / 4
+    def record_guessing(self, depth: int, seconds: float) -> None:
+        """Records that a draft network guessed this many tokens deep."""
+        self._seconds_per_guess += (seconds / depth - self._seconds_per_guess) / 4
 
-    def price(self, requests: int) -> float:
-        """Of one more token in every request's draft, as a share of a step with no drafts."""
-        usual = requests / (requests + USUAL_ROWS)
-        _, drafted, seconds = self._latest
+    def price_of_a_token(self, num_requests: int) -> float:
+        """Returns the time of one more token in every draft, as a share of a plain step."""
+        assumed = num_requests / (num_requests + ASSUMED_DOUBLING_ROWS)
+        _, num_drafted, seconds = self._latest
         if not seconds:
-            return usual
-        row = max(0.0, self._moment / self._weight) if self._weight else 0.0
-        plain = max(seconds - row * drafted, seconds / (1 + drafted))
-        weighed = self._weight * row * requests / plain + USUAL_WEIGHT * usual
-        return weighed / (self._weight + USUAL_WEIGHT) + self._pass_seconds / plain
+            return assumed
+        row_seconds = max(0.0, self._weighted_slopes / self._weight) if self._weight else 0.0
+        plain_seconds = max(seconds - row_seconds * num_drafted, seconds / (1 + num_drafted))
+        measured = row_seconds * num_requests / plain_seconds
+        weighted = self._weight * measured + ASSUMED_PRICE_WEIGHT * assumed
+        verifying = weighted / (self._weight + ASSUMED_PRICE_WEIGHT)
+        return verifying + self._seconds_per_guess / plain_seconds
 
 
-def worthwhile(chances: list[float], price: float) -> int:
-    """The length that gives the most tokens for the time."""
-    tokens = time = 1.0
+def best_length(chances: list[float], price: float) -> int:
+    """Returns the length of draft that gives the most tokens for the time."""
+    expected_tokens = 1.0
+    time = 1.0
     for length, chance in enumerate(chances):
-        if chance * time <= price * tokens:
+        if chance * time <= price * expected_tokens:
             return length
-        tokens, time = tokens + chance, time + price
+        expected_tokens += chance
+        time += price
     return len(chances)

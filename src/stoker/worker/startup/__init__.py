@@ -1,1 +1,1 @@
-"""Takes one rank from a checkpoint's headers to a model that is ready to run."""
+"""Starts one rank: it declares the model, sizes memory, opens a backend, loads and captures."""

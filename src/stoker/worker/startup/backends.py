@@ -1,4 +1,4 @@
-"""Opening the backend that the settings ask for, and finding what memory it has."""
+"""Opens the backend that the settings ask for, and finds what memory it has."""
 
 import os
 from importlib.util import find_spec
@@ -60,10 +60,8 @@ def why_no_gpu() -> str | None:
 def open_backend(
     settings: Settings, dtype: Dtype, control: ControlChannel, progress: Progress
 ) -> Backend:
-    name, threads = (
-        backend_name(settings),
-        claim_cores(control.rank_info.local_rank, control.rank_info.num_local_ranks),
-    )
+    name = backend_name(settings)
+    threads = claim_cores(control.rank_info.local_rank, control.rank_info.num_local_ranks)
     ops: Backend
     try:
         if name == "native":
@@ -88,9 +86,8 @@ def open_backend(
     return ops
 
 
-def host_room(settings: Settings, rank_info: RankInfo) -> FreeMemory:
-    """This rank's share of the machine's free memory."""
-    ceiling = (
-        (settings.gpu_memory_utilization or 1) * rank_info.starting / rank_info.num_local_ranks
-    )
+def host_memory(settings: Settings, rank_info: RankInfo) -> FreeMemory:
+    """Returns this rank's share of the machine's free memory."""
+    share_starting = rank_info.starting / rank_info.num_local_ranks
+    ceiling = (settings.gpu_memory_utilization or 1) * share_starting
     return FreeMemory(free_memory(ceiling=ceiling) // rank_info.starting)

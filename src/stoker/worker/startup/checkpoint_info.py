@@ -1,4 +1,4 @@
-"""All that can be known of a model without downloading its weights."""
+"""Finds all that can be known of a model without downloading its weights."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,39 +12,41 @@ from stoker.weights.formats import Stored
 from stoker.weights.hub import Snapshot
 
 
-class Outline(NamedTuple):
+class CheckpointInfo(NamedTuple):
     files: ModelFiles  # with no shards, and no draft model
-    stored: Stored | None  # the tensors' names, types and shapes; None if there are no headers
+    tensors: Stored | None  # the tensors' names, types and shapes; None if there are no headers
     why_not: str = ""  # if there are safetensors files whose headers could not be read
 
 
 class _RemoteTensor(StoredTensor):
     def equals(self, other: StoredTensor) -> bool:
-        """Asked only of a tied table and head, which nearly always are."""
+        """Only a tied embedding and head are compared, and those are nearly always equal."""
         return (self.dtype, self.shape) == (other.dtype, other.shape)
 
 
-def outline(settings: Settings) -> Outline:
+def read_checkpoint_info(settings: Settings) -> CheckpointInfo:
     """The model is a Hub id, a folder, or a config file under any name."""
     snapshot, files = resolve_without_weights(settings)
     if files.config_name != CONFIG_FILE:
-        return Outline(files, None)
+        return CheckpointInfo(files, None)
     try:
         shards = snapshot.shards(mtp=needs_mtp(settings))
         if snapshot.commit is None or snapshot.holds(shards):
-            return Outline(files, read_headers(snapshot.folder, shards))
+            return CheckpointInfo(files, read_headers(snapshot.folder, shards))
     except StartupError as error:
         has_any = any(snapshot.folder.glob("*.safetensors"))
-        return Outline(files, None, str(error) if has_any else "")
+        return CheckpointInfo(files, None, str(error) if has_any else "")
     try:
         headers = _remote_headers(snapshot, shards)
-    except Exception as error:  # the library lets its HTTP client's many errors through
-        return Outline(files, None, f"the Hub gave no headers: {short_repr(str(error), 100)}")
-    return Outline(files, combine_shards(snapshot.folder, headers))
+    except Exception as error:  # The library lets its HTTP client's many errors through.
+        return CheckpointInfo(
+            files, None, f"the Hub gave no headers: {short_repr(str(error), 100)}"
+        )
+    return CheckpointInfo(files, combine_shards(snapshot.folder, headers))
 
 
 def _remote_headers(snapshot: Snapshot, shards: list[str]) -> dict[str, Stored]:
-    """Each shard's tensors. Range requests fetch only the start of each file."""
+    """Returns each shard's tensors. Range requests fetch only the start of each file."""
     from concurrent.futures import ThreadPoolExecutor
 
     from huggingface_hub import parse_safetensors_file_metadata

@@ -1,33 +1,112 @@
-"""Declares one rank's part of a model, which checks the checkpoint and reads no weight."""
+"""Declares all that one rank will hold. That checks the checkpoint, and reads no weight."""
 
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from stoker.contract.settings import Settings
-from stoker.models.assemble import language_model, vision_tower
-from stoker.models.config.common import ModelConfig
-from stoker.models.vision import Tower
-from stoker.weights.formats import Stored
-from stoker.worker.speculation.assembly import DraftReader, assemble
-from stoker.worker.startup.assembly import Assembly
-from stoker.worker.startup.precision import blueprint
+from stoker.contract.settings import Dtype, Settings
+from stoker.ops.backend import Backend
+from stoker.parallel.control import ControlChannel
+from stoker.parallel.sharding import Sharding
+from stoker.weights.source import TensorSource
+from stoker.weights.store import WeightStore
+from stoker.worker.model.checkpoint import Checkpoint, OpenDraft
+from stoker.worker.model.precision import check_cache_format, choose_precision
+from stoker.worker.model.rank_model import OnLoaded, RankModel, declare_model
+from stoker.worker.step.executor import Executor
+from stoker.worker.step.feature import Feature
+from stoker.worker.step.model_runner import ModelRunner, StepLimits
+
+if TYPE_CHECKING:
+    from stoker.parallel.distributed import Ring
+
+MakeStore = Callable[[TensorSource, Dtype, str | None], WeightStore]
 
 
-class Declaration(NamedTuple):
-    assembly: Assembly
-    tower: Tower | None
-    context: int  # the longest that is asked for; sizing may choose less
+class Declaration:
+    """A rank's model and features. Sizing, `plan`, `doctor` and the loader all start from this."""
+
+    def __init__(self, settings: Settings, model: RankModel, features: list[Feature]) -> None:
+        self.settings = settings
+        self.model = model
+        self.features = features
+        self.models = [model, *(each for feature in features for each in feature.models)]
+        manifests = [each.manifest for each in self.models] + [each.manifest for each in features]
+        self.manifest = functools.reduce(operator.add, manifests)
+        # This is the longest context that is asked for. Sizing may then choose less.
+        self.max_model_len = settings.max_model_len or model.config.context_limit
+
+    @property
+    def weight_formats(self) -> str:
+        return self.model.store.describe(self.model.manifest)
+
+    @property
+    def pages_per_snapshot(self) -> int:
+        """Each network keeps its state in its own share of the same pages."""
+        return max(model.manifest.snapshot_pages for model in self.models)
+
+    def load(self, ops: Backend, *, num_pages: int, num_slots: int, on_loaded: OnLoaded) -> None:
+        state_copies = max((feature.state_copies for feature in self.features), default=1)
+        self.model.load(
+            ops,
+            num_rows=self.settings.token_budget,
+            num_pages=num_pages,
+            num_slots=state_copies * num_slots,
+            on_loaded=on_loaded,
+        )
+        for feature in self.features:
+            feature.load(ops, num_pages=num_pages, num_slots=num_slots, on_loaded=on_loaded)
+
+    def capture(
+        self, ops: Backend, control: ControlChannel, ring: "Ring | None" = None
+    ) -> Executor:
+        """Captures the loaded model's steps, and those of its features."""
+        limits = StepLimits(
+            max_rows=self.settings.token_budget,
+            max_sequences=min(self.settings.token_budget, self.settings.max_num_seqs),
+            max_model_len=self.max_model_len,
+            cache_groups=self.manifest.cache_groups,
+        )
+        for feature in self.features:
+            feature.before_capture(ops)
+        executor = Executor(ModelRunner(ops, self.model, limits, ring), control)
+        for feature in self.features:
+            feature.attach(executor, limits)
+        return executor
 
 
 def declare(
-    settings: Settings,
-    config: ModelConfig,
-    stored: Stored,
-    rank: int,
-    read_draft: DraftReader | None = None,
+    settings: Settings, checkpoint: Checkpoint, rank: int, open_draft: OpenDraft | None = None
 ) -> Declaration:
-    plan = blueprint(settings, config, stored, rank)
-    model = language_model(plan, config)
-    tower = vision_tower(plan, config, wanted=not settings.language_model_only)
-    plan.check()
-    context = settings.max_model_len or config.context_limit
-    return Declaration(assemble(settings, plan, model, read_draft), tower, context)
+    model = declare_rank_model(settings, checkpoint, rank)
+    model.check()
+    return Declaration(settings, model, declare_features(settings, model, open_draft))
+
+
+def declare_rank_model(
+    settings: Settings, checkpoint: Checkpoint, rank: int, make_store: MakeStore = WeightStore
+) -> RankModel:
+    """Declares the model alone, and leaves it to the caller to check it against the checkpoint."""
+    precision = choose_precision(settings, checkpoint.config, checkpoint.source.tensors)
+    model = declare_model(
+        checkpoint.config,
+        make_store(checkpoint.source, precision.dtype, precision.round_to),
+        Sharding(settings, rank),
+        fp8_cache=precision.fp8_cache,
+        with_tower=not settings.language_model_only,
+    )
+    check_cache_format(settings, model.manifest)
+    return model
+
+
+def declare_features(
+    settings: Settings, model: RankModel, open_draft: OpenDraft | None
+) -> list[Feature]:
+    """A feature that is switched off is not even imported."""
+    features: list[Feature] = []
+    if settings.speculation:
+        from stoker.worker.speculation.feature import SpeculationFeature
+
+        features.append(SpeculationFeature(settings, model, open_draft))
+    return features

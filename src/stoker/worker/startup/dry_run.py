@@ -1,7 +1,7 @@
 """Goes through a model's every step before it is loaded, on ops that compute nothing.
 
 That shows which calls and kernels the model needs, and about how much memory, from the code that
-will really run. Once the weights are loaded, a GPU itself goes through the steps too.
+will really run. Once the weights are loaded, a GPU goes through the same steps as a trial.
 """
 
 import math
@@ -11,14 +11,15 @@ import numpy as np
 
 from stoker.checks.cases.calls import Call, Tracer
 from stoker.contract.messages import ImageTile, RankInfo
-from stoker.models.vision import Tower
+from stoker.models.vision.tower import VisionConfig
 from stoker.ops.backend import Backend, Draw
 from stoker.ops.interface import Array
 from stoker.parallel.control import ControlChannel
 from stoker.worker.sampling.sampler import Sampler
 from stoker.worker.startup.declaration import Declaration
-from stoker.worker.startup.sizing import LOGIT_ROWS
-from stoker.worker.step.model_runner import Stage
+from stoker.worker.step.executor import Executor
+from stoker.worker.step.model_runner import LOGIT_ROWS
+from stoker.worker.step.patches import TilePatches
 
 # Between them, these take every path through the sampling kernels.
 DRAWS = [
@@ -28,7 +29,7 @@ DRAWS = [
     Draw(temperature=1.3, top_k=7, top_p=1, min_p=0.05, uniform=0.83),
 ]
 PENALTY = 1.3
-ALTERNATIVES = 5
+NUM_LOGPROBS = 5
 
 
 def trace(backend: Backend, declaration: Declaration) -> list[Call]:
@@ -39,45 +40,50 @@ def trace(backend: Backend, declaration: Declaration) -> list[Call]:
 
 
 def dry_run(ops: Backend, declaration: Declaration) -> None:
-    """With one page and one state. Afterwards the model must be loaded, and its ranks connected."""
-    assembly, tower, _ = declaration
-    split, vocab_size = assembly.plan.split, assembly.model.config.vocab_size
+    """Uses one page and one slot. The model has yet to be loaded and connected afterwards."""
+    model = declaration.model
+    vocab_size = model.config.vocab_size
 
     def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
         """A collective holds a copy of what it sends and of what it receives."""
         sent, received = math.prod(x.shape), math.prod(out.shape)
         ops.buffer((sent + max(sent, received),))
 
-    for group in (split.tensor, split.context):
+    for group in (model.sharding.tensor, model.sharding.context):
         group.exchange = group.low_precision.exchange = exchange
-    assembly.load(ops, 1, 1, lambda done: None)
-    stage, sampler = exercise(ops, declaration, tower.sizes() if tower else [])
+    declaration.load(ops, num_pages=1, num_slots=1, on_loaded=lambda handle: None)
+    executor, sampler = run_largest_steps(ops, declaration, every_tile_size=True)
     if sampler is None:
         return
     # The head leaves its logits in a wider buffer. Penalties and masks change a copy of them.
     copied = ops.buffer((LOGIT_ROWS, vocab_size))
     ops.reweigh(copied[0], np.arange(vocab_size), PENALTY, np.zeros(vocab_size, np.float32))
-    for logits in (stage.logits([0]), copied):
+    for logits in (executor.runner.compute_logits([0]), copied):
         draws = [DRAWS[row % len(DRAWS)] for row in range(len(logits))]
-        ops.score(logits, ops.sample(logits, draws), min(ALTERNATIVES, vocab_size))
+        ops.score(logits, ops.sample(logits, draws), min(NUM_LOGPROBS, vocab_size))
 
 
-def exercise(
-    ops: Backend, declaration: Declaration, picture_tokens: list[int]
-) -> tuple[Stage, Sampler | None]:
-    """Captures the steps, then encodes pictures of these sizes. Only rank 0 has a sampler."""
-    assembly, tower, context = declaration
-    stage, sampler = assembly.stage(ops, context, ControlChannel(RankInfo(), 1), None), None
-    if assembly.plan.split.rank == 0:
-        sampler = Sampler(ops, LOGIT_ROWS, assembly.model.config.vocab_size)
-    if tower:
-        for tokens in picture_tokens:
-            tower.encode(ops, _blank(tower, tokens))
-    return stage, sampler
+def run_largest_steps(
+    ops: Backend, declaration: Declaration, *, every_tile_size: bool = False
+) -> tuple[Executor, Sampler | None]:
+    """Captures the steps, and encodes the largest image tile. Only rank 0 gets a sampler."""
+    model = declaration.model
+    executor = declaration.capture(ops, ControlChannel(RankInfo(), 1))
+    sampler = None
+    if model.sharding.rank == 0:
+        sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
+    if model.tower and (vision := model.config.vision):
+        for num_tokens in vision.trial_sizes if every_tile_size else [vision.max_tokens]:
+            model.tower.encode(ops, TilePatches(ops, vision, _black_tile(vision, num_tokens)))
+    return executor, sampler
 
 
-def _blank(tower: Tower, tokens: int) -> ImageTile:
-    side = tower.config.patch_size * tower.config.merge
-    rows = max(n for n in range(1, math.isqrt(tokens) + 1) if tokens % n == 0)
-    pixels = bytes(3 * tokens * side * side)
-    return ImageTile(0, tokens, rows * side, tokens // rows * side, pixels, b"")
+def _black_tile(vision: VisionConfig, num_tokens: int) -> ImageTile:
+    token_side = vision.patch_size * vision.merge_size
+    rows = max(n for n in range(1, math.isqrt(num_tokens) + 1) if num_tokens % n == 0)
+    height = rows * token_side
+    width = num_tokens // rows * token_side
+    pixels = bytes(3 * height * width)
+    return ImageTile(
+        start=0, tokens=num_tokens, height=height, width=width, pixels=pixels, digest=b""
+    )

@@ -1,4 +1,4 @@
-"""Starts the `triton` backend: the card is checked before weights load, and measured after."""
+"""Starts the `triton` backend. The GPU is checked before the weights load, and measured after."""
 
 from functools import partial
 
@@ -17,9 +17,14 @@ from stoker.ops.triton.dry_run import DryRunDevice, DryRunOps
 from stoker.ops.triton.kernel import Hardware
 from stoker.parallel.control import ControlChannel
 from stoker.worker.startup.declaration import Declaration
-from stoker.worker.startup.dry_run import dry_run, exercise, trace
-from stoker.worker.startup.sizing import GPU_SHARE, FreeMemory, gpu_overhead, revised_pages
-from stoker.worker.step import images
+from stoker.worker.startup.dry_run import dry_run, run_largest_steps, trace
+from stoker.worker.startup.sizing import (
+    GPU_SHARE,
+    FreeMemory,
+    gpu_overhead,
+    image_cache_bytes,
+    revised_pages,
+)
 
 
 def open_triton(
@@ -39,61 +44,66 @@ def open_triton(
 
 
 def prepare_kernels(
-    settings: Settings, ops: Backend, declaration: Declaration, progress: Progress
+    ops: Backend, declaration: Declaration, progress: Progress
 ) -> tuple[FreeMemory | None, KernelCheck | None]:
-    """Rehearses the model, and starts to compile its kernels.
+    """Makes a dry run of the model, and starts to compile its kernels.
 
-    Returns the card's room, of which the interpreter has none, and the check that the kernels need
-    if they have not passed one here before.
+    Returns the GPU's memory, unless the kernels are interpreted, and the check that the kernels
+    need if they have not passed one here before.
     """
     assert isinstance(ops, TritonOps)
-    device, room = ops.device, None
+    settings, device = declaration.settings, ops.device
     if settings.skip_kernel_check and not isinstance(device, Gpu):
         return None, None
-    progress.begin("rehearsing the model's steps")
-    rehearsal = rehearse(declaration, device.hardware, progress)
+    progress.begin("making a dry run of the model's steps")
+    needs = dry_run_on(device.hardware, declaration, progress)
+    memory = None
     if isinstance(device, Gpu):
-        needed = rehearsal.peak_bytes + rehearsal.scratch_bytes + gpu_overhead(settings)
-        needed += images.CACHE_BYTES * (declaration.tower is not None)
-        room = FreeMemory(device.free_memory(settings.gpu_memory_utilization or GPU_SHARE), needed)
-        if needed >= room.free:  # sizing is about to refuse the model
-            return room, None
+        needed = needs.peak_bytes + needs.scratch_bytes
+        needed += gpu_overhead(settings) + image_cache_bytes(declaration)
+        memory = FreeMemory(_free_bytes(device, settings), needed)
+        if needed >= memory.free:  # Sizing is about to refuse the model.
+            return memory, None
         progress.begin("compiling kernels")
-        device.reserve_scratch(rehearsal.scratch_bytes)
-        device.prepare_to_serve(rehearsal.variants)
-    record = PassRecord(device, rehearsal.variants)
+        device.reserve_scratch(needs.scratch_bytes)
+        device.prepare_to_serve(needs.variants)
+    record = PassRecord(device, needs.variants)
     if settings.skip_kernel_check or record.exists():
-        return room, None
-    return room, KernelCheck(ops, trace(ops, declaration), record, progress)
+        return memory, None
+    return memory, KernelCheck(ops, trace(ops, declaration), record, progress)
 
 
 def load_compiled_kernels(ops: Backend) -> None:
-    """Called between weights, so that a kernel which fails to compile stops the start early."""
+    """Runs between weights, so that a kernel which fails to compile stops the start early."""
     assert isinstance(ops, TritonOps)
     ops.device.check_kernels(wait=False)
 
 
-def rehearse(
-    declaration: Declaration, hardware: Hardware, progress: Progress | None = None
+def dry_run_on(
+    hardware: Hardware, declaration: Declaration, progress: Progress | None = None
 ) -> DryRunDevice:
-    """Returns the variants that the model launches on such a card, and the memory that it takes."""
+    """Returns the kernel variants that the model launches on such a GPU, and its memory."""
     device = DryRunDevice(hardware)
-    ops = DryRunOps(declaration.assembly.plan.dtype, torch.get_num_threads(), device)
+    ops = DryRunOps(declaration.model.store.dtype, torch.get_num_threads(), device)
     ops.pulse = (progress or Progress()).pulse
     dry_run(ops, declaration)
     return device
 
 
-def measure_pages(settings: Settings, ops: Backend, declaration: Declaration) -> int:
-    """Captures every step of the loaded model and encodes the largest picture, then counts the
-    pages that still fit. Every rank does so at once, since a step has collectives."""
+def measure_pages(ops: Backend, declaration: Declaration) -> int:
+    """Runs the loaded model's largest steps as a trial, and returns how many pages still fit.
+
+    Every rank does so at once, since a step has collectives.
+    """
     assert isinstance(ops, TritonOps) and isinstance(ops.device, Gpu)
-    card, tower = ops.device, declaration.tower
-    trial = TrialOps(ops.dtype, torch.get_num_threads(), card, eager=ops.eager)
+    gpu = ops.device
+    trial = TrialOps(ops.dtype, torch.get_num_threads(), gpu, eager=ops.eager)
     trial.pulse = ops.pulse
-    largest = [tower.config.most_tokens] if tower else []
-    taken = card.measure(partial(exercise, trial, declaration, largest))
-    card.release()
-    taken += images.CACHE_BYTES * (tower is not None)
-    spare = card.free_memory(settings.gpu_memory_utilization or GPU_SHARE) - taken
-    return revised_pages(settings, declaration.assembly.needs, declaration.context, spare)
+    taken = gpu.measure(partial(run_largest_steps, trial, declaration))
+    gpu.release()
+    spare = _free_bytes(gpu, declaration.settings) - taken - image_cache_bytes(declaration)
+    return revised_pages(declaration, spare)
+
+
+def _free_bytes(gpu: Gpu, settings: Settings) -> int:
+    return gpu.free_memory(settings.gpu_memory_utilization or GPU_SHARE)

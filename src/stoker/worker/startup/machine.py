@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""Finds how many cores and how much memory this process may really use."""
 
 import math
 import os
@@ -25,7 +25,7 @@ def claim_cores(local_rank: int, num_local_ranks: int) -> int:
 
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
-    """The CPUs that this process may run on, core by core, with a NUMA node's cores together."""
+    """Returns the CPUs that this process may use, core by core, and NUMA node by NUMA node."""
     linux = hasattr(os, "sched_getaffinity")
     cores: dict[tuple[str, str], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)) if linux else range(os.cpu_count() or 1):
@@ -37,7 +37,7 @@ def physical_cores(root: Path = Path("/")) -> list[list[int]]:
 
 
 def thread_count(root: Path = Path("/"), num_local_ranks: int = 1) -> int:
-    """One per physical core that the process may run on, within its share of its cgroup's quota."""
+    """Allows one thread for each physical core, within this rank's share of the cgroup's quota."""
     if stated := os.environ.get("STOKER_THREADS", "").strip():
         if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
             raise StartupError(f"STOKER_THREADS must be from 1 to 1024, not {short_repr(stated)}")
@@ -53,8 +53,10 @@ def thread_count(root: Path = Path("/"), num_local_ranks: int = 1) -> int:
 
 
 def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
-    """Bytes that can be committed without swapping, passing a cgroup's limit or filling the NUMA
-    nodes that the process is bound to. They are at most the share `ceiling` of all there is."""
+    """Returns the bytes that can be committed, at most the share `ceiling` of all there is.
+
+    More would swap, pass a cgroup's limit or fill the NUMA nodes that the process is bound to.
+    """
     kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [physical if kibibytes is None else 1024 * kibibytes, int(ceiling * physical)]
@@ -77,7 +79,7 @@ def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
 
 
 def _bound_nodes(root: Path) -> list[dict[str, int]]:
-    """The memory figures, in bytes, of each NUMA node that the process may allocate on.
+    """Returns the memory figures, in bytes, of each NUMA node that the process may allocate on.
 
     A cpuset can keep a process to some nodes, and so can `numactl --membind`. If neither does, the
     list is empty.
@@ -97,13 +99,13 @@ def _bound_nodes(root: Path) -> list[dict[str, int]]:
 
 
 def _numbers(ranges: str) -> set[int]:
-    """From the kernel's way of listing them, such as 0-2,5."""
+    """Reads a list in the kernel's notation, such as 0-2,5."""
     bounds = (each.split("-") for each in ranges.split(","))
     return {number for ends in bounds for number in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The process's own group and all above it, in either version of cgroups."""
+    """Yields the process's own group and all above it, in either version of cgroups."""
     top = root / "sys/fs/cgroup"
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)

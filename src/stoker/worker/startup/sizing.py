@@ -1,112 +1,136 @@
-"""How large the cache and the context can be, decided before any weight is read.
+"""Decides how large the cache and the context can be, before any weight is read.
 
-On a GPU, the number of pages is then revised by what the card reports.
+On a GPU, the number of pages is then revised by what a trial of the steps leaves free.
 """
 
 from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, size_text
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.models.config.common import ModelConfig
-from stoker.weights.blueprint import Blueprint
+from stoker.worker.startup.declaration import Declaration
 from stoker.worker.step import images
+from stoker.worker.step.model_runner import LOGIT_ROWS
 
 CACHE_SHARE = 0.5  # of the memory that is free once weights and workspace are in place
 STATE_SHARE = 0.3  # of the same, at most, for the recurrent states of running requests
-LOGIT_ROWS = 32  # logits are computed this many rows at a time, however many a step needs
-KERNEL_BYTES = 32 << 20  # the kernels' own scratch: attention's partial results, packed rows
-MAX_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
-GPU_SHARE = 0.92  # of a card, as in vLLM
-# What a rehearsal cannot see: kernels' code, graphs, torch's temporaries and its allocator's slack.
+KERNEL_BYTES = 32 << 20  # the kernels' own scratch: attention's partial results, and packed rows
+MAX_PAGES = 2**31 // PAGE_TOKENS  # A slot mapping is int32.
+GPU_SHARE = 0.92  # of a GPU's memory, as in vLLM
+# A dry run cannot see the kernels' code, graphs, torch's temporaries or its allocator's slack.
 UNSEEN_BYTES = 768 << 20
 COLLECTIVE_BYTES = 512 << 20  # NCCL's buffers
-UNTRIED_BYTES = 256 << 20  # what a trial on the card leaves out: scoring, and fragmentation
+UNTRIED_BYTES = 256 << 20  # A trial on the GPU leaves out scoring, and fragmentation.
 
 
 class Sizes(NamedTuple):
-    pages: int
+    num_pages: int  # of each cache group
     max_model_len: int
-    slots: int
+    num_slots: int
 
 
 class FreeMemory(NamedTuple):
     free: int
-    rehearsed: int | None = None  # on a GPU: what weights, workspace and one state should take
+    # On a GPU, a dry run has shown what weights, workspace and one sequence's state should take.
+    gpu_needs: int | None = None
 
 
-def workspace_bytes(settings: Settings, config: ModelConfig, plan: Blueprint) -> int:
-    workspace = plan.scratch_bytes_per_token * settings.token_budget
-    workspace += 2 * LOGIT_ROWS * config.vocab_size * 4 + KERNEL_BYTES
-    if plan.reserved_bytes:  # a vision tower
-        workspace += plan.reserved_bytes + images.CACHE_BYTES
-    return workspace
+def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
+    manifest = declaration.manifest
+    nbytes = manifest.scratch_bytes_per_token * settings.token_budget + manifest.workspace_bytes
+    # The head and the sampler have a buffer of logits each.
+    logits_bytes = 2 * 4 * LOGIT_ROWS * declaration.model.config.vocab_size
+    return nbytes + logits_bytes + KERNEL_BYTES + image_cache_bytes(declaration)
+
+
+def image_cache_bytes(declaration: Declaration) -> int:
+    return images.CACHE_BYTES if declaration.manifest.has_vision_tower else 0
 
 
 def gpu_overhead(settings: Settings) -> int:
-    """What a GPU holds beside the model's own buffers."""
-    return UNSEEN_BYTES + COLLECTIVE_BYTES * (settings.ranks > 1)
+    """Returns what a GPU holds beside the model's own buffers."""
+    return UNSEEN_BYTES + (COLLECTIVE_BYTES if settings.ranks > 1 else 0)
 
 
-def choose_sizes(
-    settings: Settings,
-    config: ModelConfig,
-    plan: Blueprint,
-    free: int,
-    rehearsed: int | None = None,
-) -> Sizes:
-    """A CPU's memory is shared with other programs. A GPU's is there to be filled."""
-    length, page_tokens = settings.max_model_len, settings.page_tokens
-    state_bytes = 4 * plan.state_floats
-    # With the first request's state; others run only if theirs fit.
-    workspace = workspace_bytes(settings, config, plan) + state_bytes
-    if rehearsed:
-        workspace = rehearsed - plan.weight_bytes
-    spare = free - plan.weight_bytes - workspace
-    if spare < plan.page_bytes / CACHE_SHARE:
+def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemory) -> Sizes:
+    """A CPU's memory is shared with other programs, but a GPU's is there to be filled."""
+    manifest = declaration.manifest
+    page_bytes, state_bytes = manifest.page_bytes, manifest.state_bytes
+    spare = _spare_bytes(settings, declaration, memory)
+    most_for_states = int(spare * STATE_SHARE)
+
+    context_bytes = -(-(settings.max_model_len or 1) // settings.page_tokens) * page_bytes
+    cache_bytes = settings.kv_cache_memory_bytes
+    if cache_bytes is None:
+        if memory.gpu_needs:
+            usual = spare - min((settings.max_num_seqs - 1) * state_bytes, most_for_states)
+        else:
+            usual = int(spare * CACHE_SHARE)
+        cache_bytes = min(spare, max(usual, context_bytes))  # A stated length may take more.
+    elif cache_bytes > spare:
         raise StartupError(
-            f"the model needs {size_text(plan.weight_bytes)} for {plan.description} weights and "
-            f"{size_text(workspace)} of workspace, but only {size_text(free)} of memory is free"
-            + "; --dtype bfloat16 halves the weights" * (plan.dtype == "float32")
-            + "; a lower --max-num-batched-tokens shrinks the workspace"
-            * (plan.weight_bytes < free)
-            + "; --language-model-only leaves out the vision tower" * bool(plan.reserved_bytes)
-            + "; --gpu-memory-utilization sets the share of the GPU that counts as free, and "
-            "--tensor-parallel-size spreads the model over several" * bool(rehearsed)
+            f"--kv-cache-memory-bytes asks for {size_text(cache_bytes)}, but only "
+            f"{size_text(spare)} is free beside the weights; "
+            f"--kv-cache-memory-bytes {int(spare * 0.95)} works"
+        )
+    num_pages = min(MAX_PAGES, cache_bytes // page_bytes)
+    num_tokens = num_pages * settings.page_tokens
+    if cache_bytes < context_bytes:
+        remedies = [f"--max-model-len {num_tokens}"] if num_pages else []
+        if context_bytes <= spare:
+            remedies.append(f"--kv-cache-memory-bytes {context_bytes}")
+        raise StartupError(
+            f"a context of {settings.max_model_len or settings.page_tokens} tokens needs "
+            f"{size_text(context_bytes)} of cache, but there is {size_text(cache_bytes)}; "
+            f"use {' or '.join(remedies)}"
         )
 
-    needed = -(-(length or 1) // page_tokens) * plan.page_bytes
-    cache = settings.kv_cache_memory_bytes
-    if cache is None:  # a stated length may take more than the usual share
-        states = min((settings.max_num_seqs - 1) * state_bytes, int(spare * STATE_SHARE))
-        cache = min(spare, max(spare - states if rehearsed else int(spare * CACHE_SHARE), needed))
-    elif cache > spare:
-        raise StartupError(
-            f"--kv-cache-memory-bytes asks for {size_text(cache)}, but only {size_text(spare)} is "
-            f"free beside the weights; --kv-cache-memory-bytes {int(spare * 0.95)} works"
-        )
-    pages = min(MAX_PAGES, cache // plan.page_bytes)
-    if cache < needed:
-        ways = [f"--max-model-len {pages * page_tokens}"] * (pages > 0)
-        ways += [f"--kv-cache-memory-bytes {needed}"] * (needed <= spare)
-        raise StartupError(
-            f"a context of {length or page_tokens} tokens needs {size_text(needed)} of cache, "
-            f"but there is {size_text(cache)}; use {' or '.join(ways)}"
-        )
-    slots = settings.max_num_seqs
+    num_slots = settings.max_num_seqs
     if state_bytes:
-        slots = min(slots, 1 + min(spare - cache, int(spare * STATE_SHARE)) // state_bytes)
-    return Sizes(pages, length or min(config.context_limit, pages * page_tokens), slots)
+        num_slots = min(num_slots, 1 + min(spare - cache_bytes, most_for_states) // state_bytes)
+    context_limit = declaration.model.config.context_limit
+    return Sizes(num_pages, settings.max_model_len or min(context_limit, num_tokens), num_slots)
 
 
-def revised_pages(settings: Settings, plan: Blueprint, max_model_len: int, spare: int) -> int:
-    """`spare` is what a card's share had left in a trial. The context is promised by now."""
-    spare -= UNTRIED_BYTES
-    pages = min(MAX_PAGES, max(0, spare) // plan.page_bytes)
-    if (tokens := pages * settings.page_tokens) < max_model_len:
+def revised_pages(declaration: Declaration, spare: int) -> int:
+    """`spare` is what a trial left of the GPU's share. The context's length is promised by now."""
+    spare = max(0, spare - UNTRIED_BYTES)
+    num_pages = min(MAX_PAGES, spare // declaration.manifest.page_bytes)
+    num_tokens = num_pages * declaration.settings.page_tokens
+    if num_tokens < declaration.max_model_len:
+        shorter = f"--max-model-len {num_tokens}, " if num_tokens else ""
         raise StartupError(
-            f"the largest step leaves {size_text(max(0, spare))} of the GPU's share for the cache, "
-            f"which is too little for a context of {max_model_len} tokens; use "
-            + f"--max-model-len {tokens}, " * (tokens > 0)
-            + "a higher --gpu-memory-utilization or a lower --max-num-batched-tokens"
+            f"the largest step leaves {size_text(spare)} of the GPU's share for the cache, which "
+            f"is too little for a context of {declaration.max_model_len} tokens; use {shorter}"
+            "a higher --gpu-memory-utilization or a lower --max-num-batched-tokens"
         )
-    return pages
+    return num_pages
+
+
+def _spare_bytes(settings: Settings, declaration: Declaration, memory: FreeMemory) -> int:
+    """Returns what weights, workspace and the first request's state leave for the rest."""
+    manifest = declaration.manifest
+    weight_bytes = manifest.weight_bytes
+    if memory.gpu_needs:
+        workspace = memory.gpu_needs - weight_bytes
+    else:
+        workspace = workspace_bytes(settings, declaration) + manifest.state_bytes
+    spare = memory.free - weight_bytes - workspace
+    if spare >= manifest.page_bytes / CACHE_SHARE:
+        return spare
+
+    clauses = [
+        f"the model needs {size_text(weight_bytes)} for {declaration.weight_formats} weights and "
+        f"{size_text(workspace)} of workspace, but only {size_text(memory.free)} of memory is free"
+    ]
+    if declaration.model.store.dtype == "float32":
+        clauses.append("--dtype bfloat16 halves the weights")
+    if weight_bytes < memory.free:
+        clauses.append("a lower --max-num-batched-tokens shrinks the workspace")
+    if manifest.has_vision_tower:
+        clauses.append("--language-model-only leaves out the vision tower")
+    if memory.gpu_needs:
+        clauses.append(
+            "--gpu-memory-utilization sets the share of the GPU that counts as free, and "
+            "--tensor-parallel-size spreads the model over several"
+        )
+    raise StartupError("; ".join(clauses))

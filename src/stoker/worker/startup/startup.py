@@ -1,126 +1,181 @@
-"""One rank's start: it declares the model, sizes memory, connects to the others and loads."""
+"""One rank's start, from the model's files to an executor that can run steps."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.contract.messages import Capacity, Loading
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
-from stoker.models.assemble import stored_tensors
-from stoker.models.config import read_config
+from stoker.manifest.handles import Handle
+from stoker.models.registry import read_config, read_config_for_any_length
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
-from stoker.worker.speculation.assembly import read_draft
-from stoker.worker.startup.backends import host_room, open_backend, resolve_backend, why_no_gpu
-from stoker.worker.startup.declaration import declare
+from stoker.schedule.cache.manager import CacheSizes
+from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
+from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
+from stoker.worker.startup.declaration import Declaration, declare
 from stoker.worker.startup.sizing import Sizes, choose_sizes
-from stoker.worker.step.model_runner import Stage
+from stoker.worker.step.executor import Executor
 
 if TYPE_CHECKING:
     from stoker.checks.startup import KernelCheck
+    from stoker.parallel.distributed import Ring
+    from stoker.worker.step.profile import Profile
+
+OnNews = Callable[[Capacity | Loading], object]
 
 
-class Startup:
-    """All ranks call `connect`, `load` and `capture` together, and in that order."""
+class Rank(NamedTuple):
+    """A rank that has started."""
 
+    declaration: Declaration
+    executor: Executor
+    cache_sizes: CacheSizes
+    profile: "Profile | None"
+
+
+def start_rank(
+    settings: Settings,
+    files: ModelFiles,
+    on_news: OnNews,
+    control: ControlChannel,
+    progress: Progress,
+) -> Rank:
+    """All ranks call this together. `on_news` hears the capacity, and then how far loading is."""
+    startup = _Startup(settings, files, control, progress)
+    ring = startup.connect()
+    on_news(startup.capacity())
+    startup.load(on_news)
+    executor = startup.capture(ring)
+    return Rank(startup.declaration, executor, startup.cache_sizes(), startup.profile)
+
+
+class _Startup:
     def __init__(
         self, settings: Settings, files: ModelFiles, control: ControlChannel, progress: Progress
     ) -> None:
         """Makes every check that needs no weight, and agrees on the sizes with the other ranks."""
-        self._files, self._control, self._progress = files, control, progress
+        self._files = files
+        self._control = control
+        self._progress = progress
         self._is_backend_auto = settings.backend == "auto"
         progress.begin("reading the checkpoint's headers")
         files.check_unchanged()
-        self.settings = settings = resolve_backend(settings)
-        self._config = config = read_config(files, settings.max_model_len)
-        stored, rank = stored_tensors(config, files), control.rank_info.rank
-        self.declaration = declare(settings, config, stored, rank, partial(read_draft, files))
-        self.assembly = self.declaration.assembly
+        self._settings = settings = resolve_backend(settings)
+        checkpoint = open_checkpoint(read_config(files, settings.max_model_len), files)
+        self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
 
-        self._room = host_room(settings, control.rank_info)
-        self.ops = open_backend(settings, self.assembly.plan.dtype, control, progress)
+        self._memory = host_memory(settings, control.rank_info)
+        self._ops = open_backend(settings, self.declaration.model.store.dtype, control, progress)
         self._kernel_check: KernelCheck | None = None
         if settings.backend == "triton":
             from stoker.worker.startup.gpu import prepare_kernels
 
-            room, self._kernel_check = prepare_kernels(
-                settings, self.ops, self.declaration, progress
-            )
-            self._room = room or self._room
+            gpu_memory, self._kernel_check = prepare_kernels(self._ops, self.declaration, progress)
+            self._memory = gpu_memory or self._memory
 
-        own_sizes = choose_sizes(settings, config, self.assembly.needs, *self._room)
-        self.sizes = Sizes(*map(min, zip(*control.gather(own_sizes), strict=True)))
-        self._set_pages(self.sizes.pages)
-        self.snapshot_pages: int = max(control.gather(self.assembly.snapshot_pages))
+        own_sizes = choose_sizes(settings, self.declaration, self._memory)
+        self._sizes = Sizes(*map(min, zip(*control.gather(own_sizes), strict=True)))
+        self._set_num_pages(self._sizes.num_pages)
+        self._pages_per_snapshot: int = max(control.gather(self.declaration.pages_per_snapshot))
+        self.declaration.max_model_len = self._sizes.max_model_len
 
-    def connect(self) -> None:
-        split = self.assembly.plan.split
-        self._ring = connect(split, self._control, self.ops, self._progress)
-        for collective in collectives(split, self._ring):
-            prove(collective, self._control, self.ops, self._progress)
+        self.profile: Profile | None = None
+        if settings.enable_step_profile:
+            from stoker.worker.step import profile
 
-    def planned(self) -> Capacity:
-        plan, needs = self.assembly.plan, self.assembly.needs
-        cache_dtype = self.settings.kv_cache_dtype
+            self.profile = profile.Profile(self._ops)
+
+    def connect(self) -> "Ring | None":
+        """Gives the ranks' groups their transport, and proves each collective by value."""
+        sharding = self.declaration.model.sharding
+        ring = connect(sharding, self._control, self._ops, self._progress)
+        for collective in collectives(sharding, ring):
+            prove(collective, self._control, self._ops, self._progress)
+        return ring
+
+    def capacity(self) -> Capacity:
+        model, manifest = self.declaration.model, self.declaration.manifest
+        cache_dtype = self._settings.kv_cache_dtype
         return Capacity(
-            dtype=plan.description,
-            cache_dtype=plan.dtype if cache_dtype == "auto" else cache_dtype,
-            backend=self.ops.description,
-            vocab_size=self._config.vocab_size,
-            max_model_len=self.sizes.max_model_len,
-            model_limit=self._config.context_limit,
-            weight_bytes=needs.weight_bytes,
-            cache_bytes=self.sizes.pages * needs.page_bytes,
-            pages=self.sizes.pages,
-            slots=self.sizes.slots,
-            state_bytes=4 * needs.state_floats,
+            dtype=self.declaration.weight_formats,
+            cache_dtype=model.store.dtype if cache_dtype == "auto" else cache_dtype,
+            backend=self._ops.description,
+            vocab_size=model.config.vocab_size,
+            max_model_len=self._sizes.max_model_len,
+            model_limit=model.config.context_limit,
+            weight_bytes=manifest.weight_bytes,
+            cache_bytes=self._sizes.num_pages * manifest.page_bytes,
+            pages=self._sizes.num_pages,
+            slots=self._sizes.num_slots,
+            state_bytes=manifest.state_bytes,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
         )
 
-    def load(self, tell: Callable[[Loading], object]) -> None:
-        total, kernel_check = self.assembly.needs.weight_bytes, self._kernel_check
+    def load(self, on_news: OnNews) -> None:
+        total_bytes = self.declaration.manifest.weight_bytes
+        loaded_bytes = 0
 
-        def loaded(done: int) -> None:
-            tell(Loading(done, total))
-            if self.settings.backend == "triton":
+        def on_loaded(weight: Handle[Any]) -> None:
+            nonlocal loaded_bytes
+            loaded_bytes += weight.spec.nbytes
+            on_news(Loading(loaded_bytes, total_bytes))
+            if self.profile:
+                self.profile.add_weight(weight)
+            if self._settings.backend == "triton":
                 from stoker.worker.startup.gpu import load_compiled_kernels
 
-                load_compiled_kernels(self.ops)
-            if kernel_check:
-                kernel_check.keep_up(total - done)
+                load_compiled_kernels(self._ops)
+            if self._kernel_check:
+                self._kernel_check.keep_up(total_bytes - loaded_bytes)
 
         self._progress.begin("loading the weights")
-        if kernel_check:
-            kernel_check.start(total)
-        pages = 1 if self._measures_the_card else self.sizes.pages
-        self.assembly.load(self.ops, pages, self.sizes.slots, loaded)
-        self._files.check_unchanged()  # a file may have been replaced while the others were read
+        if self._kernel_check:
+            self._kernel_check.start(total_bytes)
+        self.declaration.load(
+            self._ops,
+            num_pages=1 if self._measures_the_gpu else self._sizes.num_pages,
+            num_slots=self._sizes.num_slots,
+            on_loaded=on_loaded,
+        )
+        self._files.check_unchanged()  # A file may have been replaced while the others were read.
 
-    def capture(self) -> Stage:
-        """Records the model's steps. On a GPU, a trial of them first settles the cache's size."""
-        self._progress.begin("running the first steps", hang_advice(self._control, self.ops))
-        max_model_len = self.sizes.max_model_len
-        if self._measures_the_card:
+    def capture(self, ring: "Ring | None") -> Executor:
+        """Captures the model's steps. On a GPU, a trial of them first settles the cache's size."""
+        self._progress.begin("running the first steps", hang_advice(self._control, self._ops))
+        if self._measures_the_gpu:
             from stoker.worker.startup.gpu import measure_pages
 
-            sized = self.declaration._replace(context=max_model_len)
-            self._set_pages(
-                min(self._control.gather(measure_pages(self.settings, self.ops, sized)))
-            )
-            for plan in self.assembly.plans:
-                plan.make_cache(self.ops, self.sizes.pages)
-        return self.assembly.stage(self.ops, max_model_len, self._control, self._ring)
+            own_pages = measure_pages(self._ops, self.declaration)
+            self._set_num_pages(min(self._control.gather(own_pages)))
+            for model in self.declaration.models:
+                model.allocate_caches(self._ops, self._sizes.num_pages)
+        if self.profile:
+            for model in self.declaration.models:
+                self.profile.add_caches(model)
+        return self.declaration.capture(self._ops, self._control, ring)
+
+    def cache_sizes(self) -> CacheSizes:
+        num_groups = len(self.declaration.manifest.cache_groups)
+        return CacheSizes(
+            pages_per_group=(self._sizes.num_pages,) * num_groups,
+            num_slots=self._sizes.num_slots,
+            pages_per_snapshot=self._pages_per_snapshot,
+        )
 
     @property
-    def _measures_the_card(self) -> bool:
-        return bool(self._room.rehearsed) and self.settings.kv_cache_memory_bytes is None
+    def _measures_the_gpu(self) -> bool:
+        return bool(self._memory.gpu_needs) and self._settings.kv_cache_memory_bytes is None
 
-    def _set_pages(self, pages: int) -> None:
+    def _open_draft(self) -> Checkpoint:
+        draft = self._files.draft
+        assert draft is not None
+        return open_checkpoint(read_config_for_any_length(draft), draft)
+
+    def _set_num_pages(self, num_pages: int) -> None:
         """A restart takes no more than the first start did."""
-        self.sizes = self.sizes._replace(
-            pages=min(pages, self._control.rank_info.most_pages or pages)
-        )
+        most_pages = self._control.rank_info.most_pages or num_pages
+        self._sizes = self._sizes._replace(num_pages=min(num_pages, most_pages))

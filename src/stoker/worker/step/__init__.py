@@ -1,1 +1,1 @@
-"""Runs a scheduled step on every rank, and collects what it gives each request."""
+"""Runs one step: rank 0 drives it, and every rank's model runner replays its part of the model."""

@@ -1,111 +1,157 @@
-"""Rank 0's side of a planned step: `launch`, later `draw`, and then `finish`.
+"""Rank 0's side of a scheduled step: `launch`, later `sample`, and then `finish`.
 
-Only `finish` waits for the device. So the next step may be launched before it, and take its tokens
-from where they were drawn.
+Only `finish` waits for the device. So the next step may be launched before it, and then reads its
+tokens from where the sampler left them on the device.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from stoker.contract.messages import StepOutput
-from stoker.models.vision import Tower
 from stoker.ops.interface import Array
-from stoker.schedule.scheduler import Chunk, StepPlan
+from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.sampling.sampler import Sampler
-from stoker.worker.startup.sizing import LOGIT_ROWS
-from stoker.worker.step.images import Pictures, covered
-from stoker.worker.step.model_runner import Run, Stage, Step
-from stoker.worker.step.results import Results
+from stoker.worker.step.commands import (
+    NO_TOKEN,
+    ChunkInput,
+    ComputeLogits,
+    ReceiveHidden,
+    RunStep,
+    page_tables_of,
+)
+from stoker.worker.step.executor import Executor
+from stoker.worker.step.hooks import SampleRow, StepHook
+from stoker.worker.step.images import ImageEncoder, TileRows, tile_rows
+from stoker.worker.step.model_runner import LOGIT_ROWS
+from stoker.worker.step.results import StepResults
 
 T = TypeVar("T")
 
 
-class Runner:
-    overlaps = True  # whether a step may be planned between another's `draw` and `finish`
+class LaunchedStep(NamedTuple):
+    plan: StepPlan
+    step: RunStep
 
-    def __init__(self, stage: Stage, tower: Tower | None) -> None:
-        self._stage = stage
-        self._pictures = tower and Pictures(stage.ops, tower, stage.model)
-        self._sampler = Sampler(stage.ops, LOGIT_ROWS, stage.model.config.vocab_size)
-        self._results = Results(stage.ops, self._sampler)  # of the step between `draw` and `finish`
+
+class StepDriver:
+    def __init__(self, executor: Executor, hooks: list[StepHook]) -> None:
+        self.hooks = hooks
+        self.in_flight: deque[LaunchedStep] = deque()  # launched and not finished, oldest first
+        self.is_sampling = False  # whether the oldest is between `sample` and `finish`
+        self._executor = executor
+        runner = self._runner = executor.runner
+        self._images = ImageEncoder(runner.ops, runner.model) if runner.model.tower else None
+        self._sampler = Sampler(runner.ops, LOGIT_ROWS, runner.model.head.vocab_size)
+        self._results = StepResults(runner.ops, self._sampler)  # of the oldest step
 
     def run(self, chunks: list[Chunk]) -> list[StepOutput]:
-        """A whole step that no scheduler planned."""
+        """Runs a whole step that no scheduler planned."""
         plan = StepPlan()
-        plan.chunks = chunks
+        for chunk in chunks:
+            plan.add(chunk)
         self.launch(plan)
-        self.draw(chunks)
+        self.sample()
         return self.finish()
 
-    def launch(self, plan: StepPlan) -> Step:
-        tokens: list[int] = []
-        drawn = []
-        shown = []  # pictures' tokens in this step, each with its first row
-        for chunk in plan.chunks:
-            first = len(tokens) - chunk.start
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-            tokens += plan.drafts.get(chunk.sequence, ())
-            if len(tokens) < first + chunk.end:  # its token is awaited
-                drawn.append((len(tokens), self._results.places[chunk.sequence]))
-                tokens.append(-1)
-            for tile, positions in covered(chunk):
-                tokens[first + positions.start : first + positions.stop] = [-1] * len(positions)
-                shown.append((chunk.sequence, tile, positions, first + positions.start))
-        runs = [
-            Run(start, end, each.slot, each.pages.tobytes()) for each, start, end in plan.chunks
-        ]
+    def launch(self, plan: StepPlan) -> None:
+        """Starts the step's forward pass on every rank."""
+        step, tiles = self._step_inputs(plan)
+        for hook in self.hooks:
+            hook.before_launch(plan, step)
+        self._executor.broadcast(step)
+        self._runner.prepare(step)
+        for each in tiles:
+            assert self._images
+            self._images.embed(each)
+        self._runner.forward(step)
+        self.in_flight.append(LaunchedStep(plan, step))
+        for hook in self.hooks:
+            hook.after_launch(plan, step)
 
-        def place_pictures() -> None:
-            for each in shown:
-                assert self._pictures
-                self._pictures.place(*each)
-
-        step = Step(tokens, runs, plan.restores, plan.saves, drawn)
-        self._stage.launch(step, place_pictures)
-        return step
-
-    def draw(self, chunks: list[Chunk]) -> None:
-        """Queues the sampling and scoring of the oldest step in flight."""
-        starts = [0, *accumulate(end - start for _, start, end in chunks)]
-        self._stage.collect(starts[-1])
+    def sample(self) -> None:
+        """Queues the sampling and the scoring of the oldest step in flight."""
+        plan = self.in_flight[0].plan
         results = self._results
-        scored: list[tuple[int, tuple[Sequence, int]]] = []
-        sampled: list[tuple[int, Sequence]] = []
-        for (sequence, start, end), row in zip(chunks, starts, strict=False):
-            if sequence.ended:
-                continue
-            results.outputs[sequence], unscored = StepOutput(sequence.request.id), sequence.unscored
-            for position in range(max(start, unscored.start), min(end, unscored.stop)):
-                scored.append((row + position - start, (sequence, sequence.tokens[position + 1])))
-            sequence.unscored = range(max(end, unscored.start), unscored.stop)
-            if end >= len(sequence.tokens):
-                results.complete.append(sequence)
-                if not sequence.finish_reason():
-                    sampled.append((row + len(sequence.tokens) - 1 - start, sequence))
-        for logits, pairs in self._logit_slices(scored):
-            results.score_prompts(logits, pairs)
-        self._sample_rows(sampled)
+        self.is_sampling = True
+        if self._runner.ring:
+            self._executor.execute(ReceiveHidden(plan.num_tokens))
+        prompt_rows, sample_rows = self._rows_for_the_head(plan)
+        for logits, next_tokens in logits_in_slices(self._executor, prompt_rows):
+            results.score_prompts(logits, next_tokens)
+        for hook in self.hooks:
+            sample_rows = hook.take_rows(plan, sample_rows, results)
+        for logits, sequences in logits_in_slices(self._executor, sample_rows):
+            first = len(results.sample_indices)
+            tokens = results.sample(logits, sequences)
+            self._runner.sampled_tokens[first : first + len(sequences)] = tokens
+            for index, sequence in enumerate(sequences, first):
+                results.sample_indices[sequence] = index
+                sequence.is_sampling = True
         # Waiting for every step keeps the queue short, and shows a fault while its step is noted.
         if not results.readers:
-            results.readers.append(self._stage.ops.read(self._stage.drawn[:1]))
+            results.readers.append(self._runner.ops.read(self._runner.sampled_tokens[:1]))
 
     def finish(self) -> list[StepOutput]:
-        """Of the step that was drawn. Its sequences gain their tokens."""
-        results, self._results = self._results, Results(self._stage.ops, self._sampler)
-        return results.finish()
+        """Waits for the oldest step, appends each new token to its sequence, and returns them."""
+        outputs = self._results.finish()
+        self._results = StepResults(self._runner.ops, self._sampler)
+        self.is_sampling = False
+        plan, step = self.in_flight.popleft()
+        for hook in self.hooks:
+            hook.after_finish(plan, step, outputs)
+        return outputs
 
-    def _logit_slices(self, wanted: list[tuple[int, T]]) -> Iterator[tuple[Array, list[T]]]:
-        """The logits of these rows, a bounded number at a time, with what came beside each row."""
-        for first in range(0, len(wanted), LOGIT_ROWS):
-            part = wanted[first : first + LOGIT_ROWS]
-            yield self._stage.logits([row for row, _ in part]), [item for _, item in part]
+    def _step_inputs(self, plan: StepPlan) -> tuple[RunStep, list[TileRows]]:
+        step = RunStep([], [], plan.copies_in, plan.copies_out)
+        tokens = step.tokens
+        tiles = []
+        for chunk in plan.chunks:
+            sequence, start, end = chunk
+            first_row = len(tokens)
+            tokens += sequence.tokens[start:end]
+            tokens += plan.drafts.get(sequence, ())
+            if len(tokens) - first_row < end - start:  # Its token is still on the device.
+                step.sampled_rows.append((len(tokens), self._results.sample_indices[sequence]))
+                tokens.append(NO_TOKEN)
+            for each in tile_rows(chunk, first_row):
+                tokens[each.rows.start : each.rows.stop] = [NO_TOKEN] * len(each.rows)
+                tiles.append(each)
+            step.chunks.append(
+                ChunkInput(start, end, sequence.state_slot, page_tables_of(sequence))
+            )
+        return step, tiles
 
-    def _sample_rows(self, sampled: list[tuple[int, Sequence]]) -> None:
-        results = self._results
-        for logits, sequences in self._logit_slices(sampled):
-            first = len(results.places)
-            self._stage.drawn[first : first + len(sequences)] = results.sample(logits, sequences)
-            for place, sequence in enumerate(sequences, first):
-                results.places[sequence], sequence.awaited = place, True
+    def _rows_for_the_head(
+        self, plan: StepPlan
+    ) -> tuple[list[tuple[int, tuple[Sequence, int]]], list[SampleRow]]:
+        """Returns the rows that score a prompt, each with its next token, and those to sample."""
+        prompt_rows = []
+        sample_rows = []
+        first_rows = accumulate((end - start for _, start, end in plan.chunks), initial=0)
+        for (sequence, start, end), first_row in zip(plan.chunks, first_rows, strict=False):
+            if sequence.is_finished:
+                continue
+            self._results.outputs[sequence] = StepOutput(sequence.id)
+            if unscored := sequence.unscored_positions:
+                for position in range(max(start, unscored.start), min(end, unscored.stop)):
+                    next_token = sequence.tokens[position + 1]
+                    prompt_rows.append((first_row + position - start, (sequence, next_token)))
+                sequence.unscored_positions = range(max(end, unscored.start), unscored.stop)
+            if end >= len(sequence.tokens):
+                self._results.at_last_token.append(sequence)
+                if not sequence.finish_reason():
+                    sample_rows.append((first_row + len(sequence.tokens) - 1 - start, sequence))
+        return prompt_rows, sample_rows
+
+
+def logits_in_slices(
+    executor: Executor, rows: list[tuple[int, T]]
+) -> Iterator[tuple[Array, list[T]]]:
+    """Yields these rows' logits, `LOGIT_ROWS` at a time, with the item that came with each row."""
+    for first in range(0, len(rows), LOGIT_ROWS):
+        part = rows[first : first + LOGIT_ROWS]
+        logits = executor.execute(ComputeLogits([row for row, _ in part]))
+        yield logits, [item for _, item in part]

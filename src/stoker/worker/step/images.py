@@ -1,53 +1,68 @@
-"""Puts pictures' embeddings in place of their placeholder tokens, and keeps recent ones."""
+"""Puts image features in place of their placeholder tokens, and caches the recent ones."""
 
 import math
-import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
-
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from stoker.contract.messages import ImageTile
-from stoker.models.base import Model
-from stoker.models.vision import Tower
+from stoker.models.model import Model
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
-from stoker.schedule.scheduler import Chunk
+from stoker.schedule.plan import Chunk
 from stoker.schedule.sequence import Sequence
 from stoker.worker.faults import fail_only
+from stoker.worker.model.rank_model import RankModel
+from stoker.worker.step.patches import TilePatches
 
-CACHE_BYTES = 256 << 20  # the newest picture is kept whatever its size, for the next chunk
+CACHE_BYTES = 256 << 20  # The newest tile is kept whatever its size, for its prompt's next chunk.
 
 
-def covered(chunk: Chunk) -> Iterator[tuple[ImageTile, range]]:
-    """The positions that each picture has in it. One in a cached prefix is never encoded."""
+class TileRows(NamedTuple):
+    """The part of an image tile that falls within one step."""
+
+    sequence: Sequence
+    tile: ImageTile
+    first_token: int  # counted within the tile
+    rows: range  # of the step
+
+
+def tile_rows(chunk: Chunk, first_row: int) -> Iterator[TileRows]:
+    """Yields the tiles that the chunk touches. So one in a cached prefix is never encoded."""
     for tile in chunk.sequence.request.image_tiles:
+        start = max(chunk.start, tile.start)
         end = min(chunk.end, tile.start + tile.tokens)
-        if positions := range(max(chunk.start, tile.start), end):
-            yield tile, positions
+        if start < end:
+            rows = range(first_row + start - chunk.start, first_row + end - chunk.start)
+            yield TileRows(chunk.sequence, tile, start - tile.start, rows)
 
 
-class Pictures:
-    def __init__(self, ops: Backend, tower: Tower, model: Model) -> None:
-        self._ops, self._tower, self._model = ops, tower, model
+class ImageEncoder:
+    def __init__(self, ops: Backend, model: RankModel) -> None:
+        assert model.tower and model.config.vision and isinstance(model.network, Model)
+        self._ops = ops
+        self._tower = model.tower
+        self._vision = model.config.vision
+        self._model = model.network
         self._cached: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
 
-    def place(self, sequence: Sequence, tile: ImageTile, positions: range, first_row: int) -> None:
-        first, end = positions.start - tile.start, positions.stop - tile.start
+    def embed(self, part: TileRows) -> None:
+        """Writes the tile's features over its rows of the hidden states."""
+        sequence, tile, first_token, rows = part
         with fail_only(sequence, on_device=True):
-            self._model.replace_embeddings(first_row, self._features(tile)[first:end])
-        if sequence.fault:  # another request may share these pages already, and must not trust them
-            self._model.hidden[first_row : first_row + end - first][:] = math.nan
+            features = self._features(tile)[first_token : first_token + len(rows)]
+            self._model.replace_embeddings(rows.start, features)
+        if sequence.fault:
+            # Another request may share these pages already, and must not trust them.
+            self._model.hidden.value[rows.start : rows.stop] = math.nan
 
     def _features(self, tile: ImageTile) -> Array:
         cached = self._cached
         if tile.digest not in cached:
-            room = CACHE_BYTES // (4 * self._model.config.hidden_size) - tile.tokens
-            while cached and sum(map(len, cached.values())) > room:
+            most_other_tokens = CACHE_BYTES // (4 * self._model.hparams.hidden_size) - tile.tokens
+            while cached and sum(map(len, cached.values())) > most_other_tokens:
                 cached.popitem(last=False)
-            if tile.compressed:
-                pixels = zlib.decompress(tile.pixels, bufsize=3 * tile.height * tile.width)
-                tile = replace(tile, pixels=pixels, compressed=False)
-            cached[tile.digest] = self._tower.encode(self._ops, tile)
+            patches = TilePatches(self._ops, self._vision, tile)
+            cached[tile.digest] = self._tower.encode(self._ops, patches)
         cached.move_to_end(tile.digest)
         return cached[tile.digest]

@@ -1,154 +1,198 @@
-"""Where the steps' time goes: `--enable-step-profile`. It adds a few microseconds to each op."""
+"""Shows where the steps' time goes, under `--enable-step-profile`. Each op takes a few µs more."""
 
+import inspect
 import itertools
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stoker.contract.errors import StartupError
-from stoker.contract.settings import PAGE_TOKENS
+from stoker.manifest.handles import Handle
+from stoker.manifest.records import CacheSpec, MatrixSpec
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Batch
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
 from stoker.ops.rows import Floats, Part
+from stoker.worker.model.rank_model import RankModel
 
 REPORT_SECONDS = 10
-STORAGE = {"buffer", "write", "matrix", "kv_cache", "row_cache"}  # the rest compute
+STORAGE_OPS = {"buffer", "write", "matrix", "kv_cache", "row_cache"}  # All others compute.
 OUTSIDE = "outside kernels"
 NEEDS_NATIVE = "--enable-step-profile needs --backend native"
 
 
+@dataclass
+class _Cost:
+    seconds: float = 0.0
+    nbytes: float = 0.0  # of weights, cache and state, each counted once; activations are left out
+
+    def add(self, other: "_Cost") -> None:
+        self.seconds += other.seconds
+        self.nbytes += other.nbytes
+
+
+@dataclass
+class _Totals:
+    """What the steps of one size class have cost since the last report."""
+
+    step_tokens: list[int] = field(default_factory=list)
+    by_op: defaultdict[str, _Cost] = field(default_factory=lambda: defaultdict(_Cost))
+
+
 class Profile:
-    """Made before the model loads, since it has to see the size of every matrix and cache."""
+    """It must be made before the steps are captured, since it wraps the backend's ops."""
 
     def __init__(self, ops: Backend) -> None:
         if not isinstance(ops, NativeOps):
             raise StartupError(NEEDS_NATIVE)
         self.bandwidth = _bandwidth(NativeOps("float32", ops.threads))
         self._ops = ops
-        self._bytes: dict[int, float] = {}  # by id: of a matrix's expert, or of a cache's token
-        self._experts: dict[int, int] = {}
-        self._step: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        self._totals: dict[str, tuple[list[int], dict[str, list[float]]]] = {}
-        self._mark = self._reported = 0.0
-        self._began: float | None = None
-        self._wrap("matrix", self._sized_matrix)
-        for name in ("kv_cache", "row_cache"):
-            self._wrap(name, self._sized_cache)
-        for name in Backend.__abstractmethods__ - STORAGE:
-            self._wrap(name, self._timed)
+        # These are keyed by the id of the matrix or the cache that an op is given.
+        self._matrices: dict[int, tuple[MatrixSpec, int]] = {}  # with the bytes as packed
+        self._caches: dict[int, CacheSpec] = {}
+        self._packed_so_far = 0
+        self._step: defaultdict[str, _Cost] = defaultdict(_Cost)
+        self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
+        self._op_began = 0.0
+        self._step_began: float | None = None
+        self._last_report = 0.0
+        for name in Backend.__abstractmethods__ - STORAGE_OPS:
+            setattr(ops, name, self._timed(name, getattr(ops, name)))
+
+    def add_weight(self, handle: Handle[Any]) -> None:
+        """Notes a weight that was just loaded. It may be packed in fewer bits than declared."""
+        if isinstance(handle.spec, MatrixSpec):
+            nbytes = self._ops.packed_bytes - self._packed_so_far
+            self._matrices[id(handle.value)] = handle.spec, nbytes
+            self._packed_so_far = self._ops.packed_bytes
+
+    def add_caches(self, model: RankModel) -> None:
+        for cache in model.manifest.local(CacheSpec):
+            self._caches[id(model.handles[cache].value)] = cache
 
     def begin_step(self) -> None:
-        """Between the steps of a busy spell, planning and messages count too."""
-        if self._began is None:
-            self._began = self._reported = time.perf_counter()
+        """While the worker stays busy, the scheduling and the messages between steps count too."""
+        if self._step_began is None:
+            self._step_began = self._last_report = time.perf_counter()
             self._step.clear()
 
-    def end_step(self, tokens: int, *, idle: bool) -> None:
-        now, step = time.perf_counter(), self._step
-        step[OUTSIDE][0] = now - (self._began or now) - sum(each[0] for each in step.values())
-        kind = "1 token" if tokens <= 1 else "2 to 32 tokens" if tokens <= 32 else "over 32 tokens"
-        if tokens:
-            steps, totals = self._totals.setdefault(kind, ([], {}))
-            steps.append(tokens)
-            for name, figures in step.items():
-                totals[name] = [*np.add(totals.get(name, 0), figures)]
-        step.clear()
-        if self._totals and (idle or now - self._reported > REPORT_SECONDS):
+    def end_step(self, num_tokens: int, *, idle: bool) -> None:
+        now = time.perf_counter()
+        in_kernels = sum(cost.seconds for cost in self._step.values())
+        self._step[OUTSIDE].seconds = now - (self._step_began or now) - in_kernels
+        if num_tokens:
+            totals = self._totals[_size_class(num_tokens)]
+            totals.step_tokens.append(num_tokens)
+            for name, cost in self._step.items():
+                totals.by_op[name].add(cost)
+        self._step.clear()
+        if self._totals and (idle or now - self._last_report > REPORT_SECONDS):
             print(self.report(), file=sys.stderr, flush=True)
-            self._reported = now
-        self._began = None if idle else time.perf_counter()
+            self._last_report = now
+        self._step_began = None if idle else time.perf_counter()
 
     def report(self) -> str:
-        """Of the steps since the last one."""
+        """Returns a table for each size of step since the last report."""
         lines = []
-        for kind, (steps, totals) in sorted(self._totals.items()):
-            whole = np.sum([*totals.values()], axis=0)
+        limit = f"of {self.bandwidth / 1e9:.1f} GB/s"
+        for size_class, totals in sorted(self._totals.items()):
+            num_steps = len(totals.step_tokens)
+            mean_tokens = sum(totals.step_tokens) / num_steps
             lines.append(
-                f"Profile of {len(steps)} steps of {kind}, {np.mean(steps):.0f} on average"
+                f"Profile of {num_steps} steps of {size_class}, {mean_tokens:.0f} on average"
             )
-            limit = f"of {self.bandwidth / 1e9:.1f} GB/s"
             lines.append(f"  {'':18}{'ms/step':>9}{'share':>7}{'MB/step':>9}{limit:>15}")
-            ranked = sorted(totals.items(), key=lambda item: -item[1][0])
-            for name, (seconds, moved) in [*ranked, ("all", whole)]:
-                line = f"  {name:18}{1e3 * seconds / len(steps):9.3f}{seconds / whole[0]:7.1%}"
-                if moved:
-                    line += (
-                        f"{moved / len(steps) / 1e6:9.1f}{moved / seconds / self.bandwidth:15.0%}"
-                    )
+            whole = _Cost()
+            for cost in totals.by_op.values():
+                whole.add(cost)
+            slowest_first = sorted(totals.by_op.items(), key=lambda item: -item[1].seconds)
+            for name, cost in [*slowest_first, ("all", whole)]:
+                line = f"  {name:18}{1e3 * cost.seconds / num_steps:9.3f}"
+                line += f"{cost.seconds / whole.seconds:7.1%}"
+                if cost.nbytes:
+                    line += f"{cost.nbytes / num_steps / 1e6:9.1f}"
+                    line += f"{cost.nbytes / cost.seconds / self.bandwidth:15.0%}"
                 lines.append(line)
         self._totals.clear()
         return "\n".join(lines)
 
-    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        op = getattr(self._ops, name)
-        setattr(self._ops, name, lambda *arguments, **named: wrapper(op, *arguments, **named))
+    def _timed(self, name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the op between two host calls, which a capture replays along with it."""
+        signature = inspect.signature(op)
 
-    def _sized_matrix(self, op: Any, shape: MatrixShape, experts: Any) -> Any:
-        before, matrix = self._ops.packed_bytes, op(shape, experts)
-        self._bytes[id(matrix)] = (self._ops.packed_bytes - before) / shape.experts
-        self._experts[id(matrix)] = shape.experts
-        return matrix
+        def start(num_rows: int) -> None:
+            self._op_began = time.perf_counter()
 
-    def _sized_cache(self, op: Any, pages: Any, *arguments: Any, **named: Any) -> Any:
-        cache = op(pages, *arguments, **named)
-        self._bytes[id(cache)] = pages.shape[1] / PAGE_TOKENS
-        return cache
+        def timed_op(*positional: Any, **named: Any) -> Any:
+            arguments = signature.bind(*positional, **named)
+            arguments.apply_defaults()
 
-    def _timed(self, op: Any, *arguments: Any, **named: Any) -> Any:
-        def start(rows: int) -> None:
-            self._mark = time.perf_counter()
+            def stop(num_rows: int) -> None:
+                seconds = time.perf_counter() - self._op_began
+                nbytes = self._bytes_read(name, num_rows, arguments.arguments)
+                self._step[name].add(_Cost(seconds, nbytes))
 
-        def stop(rows: int) -> None:
-            figures = self._step[op.__name__]
-            figures[0] += time.perf_counter() - self._mark
-            figures[1] += self._moved(op.__name__, rows, arguments)
+            num_rows = next(len(each) for each in arguments.args if isinstance(each, np.ndarray))
+            self._ops.host_call(start, num_rows)
+            result = op(*positional, **named)
+            self._ops.host_call(stop, num_rows)
+            return result
 
-        rows = next(len(each) for each in arguments if isinstance(each, np.ndarray))
-        self._ops.host_call(start, rows)
-        result = op(*arguments, **named)
-        self._ops.host_call(stop, rows)
-        return result
+        return timed_op
 
-    def _moved(self, name: str, rows: int, arguments: tuple[Any, ...]) -> float:
-        """Bytes of weights, cache and state, each counted once. Activations are left out."""
-        sizes = self._bytes
-        match name, arguments:
-            case "linear", (_, _, matrix, *_):
-                return sizes[id(matrix)] * self._experts[id(matrix)]
-            case "moe", (_, _, experts, _, gate_up, down, _, _, first, _):
-                used = sum(0 <= e - first < self._experts[id(down)] for e in {*experts[:rows].flat})
-                return int(used) * (sizes[id(gate_up)] + sizes[id(down)])
-            case ("attention", (_, _, cache, batch, *_)) | (
-                "select_tokens",
-                (_, _, _, cache, batch, _),
-            ):
-                tokens = sum(int(batch.positions[end - 1]) + 1 for end in _ends(batch, rows))
-                return tokens * sizes[id(cache)]
-            case "sparse_attention", (_, _, cache, selection, *_):
-                return int(selection.lasts[:rows].sum() + rows) * sizes[id(cache)]
-            case "delta_rule", (*_, states, batch):  # read and written
-                return int(2 * states[0].nbytes * len(_ends(batch, rows)))
-        return 0
+    def _bytes_read(self, name: str, num_rows: int, arguments: Mapping[str, Any]) -> float:
+        if name == "linear":
+            return self._matrices[id(arguments["matrix"])][1]
+        if name == "moe":
+            spec, gate_up_bytes = self._matrices[id(arguments["gate_up"])]
+            _, down_bytes = self._matrices[id(arguments["down"])]
+            chosen = set(arguments["experts"][:num_rows].ravel().tolist())
+            share_used = len(chosen.intersection(spec.experts)) / len(spec.experts)
+            return share_used * (gate_up_bytes + down_bytes)
+        if name == "delta_rule":  # Each sequence's state is read and written.
+            num_sequences = len(_sequence_ends(arguments["batch"], num_rows))
+            return int(2 * arguments["states"][0].nbytes * num_sequences)
+
+        if name in ("attention", "select_tokens"):
+            batch = arguments["batch"]
+            ends = _sequence_ends(batch, num_rows)
+            num_tokens = sum(int(batch.positions[end - 1]) + 1 for end in ends)
+        elif name == "sparse_attention":
+            num_tokens = int(arguments["selection"].lasts[:num_rows].sum()) + num_rows
+        else:
+            return 0
+        cache = self._caches.get(id(arguments["cache"]))  # A vision tower's is not in the manifest.
+        return num_tokens * cache.bytes_per_token if cache else 0
 
 
-def _ends(batch: Batch, rows: int) -> list[int]:
-    return [*itertools.takewhile(lambda end: end < rows, batch.query_starts[1:].tolist()), rows]
+def _size_class(num_tokens: int) -> str:
+    if num_tokens == 1:
+        return "1 token"
+    return "2 to 32 tokens" if num_tokens <= 32 else "over 32 tokens"
+
+
+def _sequence_ends(batch: Batch, num_rows: int) -> list[int]:
+    ends = batch.query_starts[1:].tolist()
+    return [*itertools.takewhile(lambda end: end < num_rows, ends), num_rows]
 
 
 def _bandwidth(ops: NativeOps) -> float:
-    """Bytes a second, at best, of one row times a plain matrix far larger than any cache."""
-    side, rows = 2048, np.ones((2048, 2048), np.float32).view(np.uint8)
-    part = Part(Layout.plain("float32"), 32 * side, [Floats(rows, "float32")] * 32)
-    matrix, best = ops.matrix(MatrixShape(32 * side, side), [[part]]), float("inf")
-    out, x = np.empty((1, 32 * side), np.float32), np.ones((1, side), np.float32)
+    """Returns the best bytes per second of one row times a matrix far larger than any CPU cache."""
+    side, num_blocks = 2048, 32
+    block = np.ones((side, side), np.float32).view(np.uint8)
+    part = Part(Layout.plain("float32"), num_blocks * side, [Floats(block, "float32")] * num_blocks)
+    matrix = ops.matrix(MatrixShape(num_blocks * side, side), [[part]])
+    x = np.ones((1, side), np.float32)
+    out = np.empty((1, num_blocks * side), np.float32)
+    best_seconds = float("inf")
     for _ in range(8):
         began = time.perf_counter()
         ops.linear(out, x, matrix)
-        best = min(best, time.perf_counter() - began)
-    return 32 * rows.nbytes / best
+        best_seconds = min(best_seconds, time.perf_counter() - began)
+    return num_blocks * block.nbytes / best_seconds

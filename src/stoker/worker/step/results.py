@@ -1,4 +1,4 @@
-"""What one step gives its requests: queued on the device first, and read later."""
+"""What one step gives its requests. It is queued on the device first, and read later."""
 
 import math
 from functools import partial
@@ -13,34 +13,35 @@ from stoker.worker.sampling.sampler import DEAD_END, Sampler
 from stoker.worker.sampling.scores import score, score_among, score_given
 
 
-class Results:
+class StepResults:
     def __init__(self, ops: Backend, sampler: Sampler) -> None:
         self.outputs: dict[Sequence, StepOutput] = {}
-        self.complete: list[Sequence] = []  # those whose last token the step holds
-        self.places: dict[Sequence, int] = {}  # of their next ones, in `Stage.drawn`
-        self.readers: list[Later[object]] = []
-        self._ops, self._sampler = ops, sampler
+        self.at_last_token: list[Sequence] = []  # those whose last known token is in the step
+        self.sample_indices: dict[Sequence, int] = {}  # in the model runner's `sampled_tokens`
+        self.readers: list[Later[object]] = []  # each waits for one result, and records it
+        self._ops = ops
+        self._sampler = sampler
 
-    def score_prompts(self, logits: Array, pairs: list[tuple[Sequence, int]]) -> None:
-        """Each row has a sequence, and the token that follows in its prompt."""
+    def score_prompts(self, logits: Array, next_tokens: list[tuple[Sequence, int]]) -> None:
+        """Each row comes with its sequence, and the token that follows in that one's prompt."""
         end = 0
-        for sequence, own in groupby(pairs, key=lambda pair: pair[0]):
+        for sequence, own in groupby(next_tokens, key=lambda pair: pair[0]):
             tokens = [token for _, token in own]
             start, end = end, end + len(tokens)
             with fail_only(sequence, on_device=True):
-                count = sequence.request.params.prompt_logprobs or 0
-                scores = score_given(self._ops, logits[start:end], tokens, count)
+                num_best = sequence.request.params.prompt_logprobs or 0
+                scores = score_given(self._ops, logits[start:end], tokens, num_best)
                 self.readers.append(partial(self._take_prompt_scores, sequence, scores))
 
     def sample(self, logits: Array, sequences: list[Sequence]) -> Array:
-        """Returns the tokens as the device holds them."""
+        """Samples and scores a token for each row. Returns the tokens as the device holds them."""
         tokens, read = self._sampler.sample(logits, sequences)
         self.readers.append(partial(self._take_tokens, sequences, read))
         end = 0
-        for (count, _), neighbours in groupby(sequences, key=_wanted_scores):
+        for (num_best, _), neighbours in groupby(sequences, key=_wanted_scores):
             alike = list(neighbours)
             start, end = end, end + len(alike)
-            if count is not None:
+            if num_best is not None:
                 self._score_sampled(logits[start:end], tokens[start:end], alike)
         return tokens
 
@@ -51,32 +52,42 @@ class Results:
         self.readers.clear()
 
     def finish(self) -> list[StepOutput]:
-        """What the front has to hear."""
+        """Returns the outputs that have something to tell the front."""
         self.read()
-        for sequence in self.complete:
-            output, sequence.awaited = self.outputs[sequence], False
+        for sequence in self.at_last_token:
+            sequence.is_sampling = False
+            output = self.outputs[sequence]
             output.finish_reason = output.finish_reason or sequence.finish_reason()
-        outputs = [
-            StepOutput(output.id, finish_reason="error", fault=each.fault) if each.fault else output
-            for each, output in self.outputs.items()
-            if not each.ended
-        ]
-        return [o for o in outputs if o.tokens or o.prompt_scores or o.finish_reason]
+        outputs = []
+        for sequence, output in self.outputs.items():
+            if sequence.is_finished:
+                continue
+            if sequence.fault:
+                outputs.append(StepOutput(output.id, finish_reason="error", fault=sequence.fault))
+            elif output.tokens or output.prompt_scores or output.finish_reason:
+                outputs.append(output)
+        return outputs
 
     def _score_sampled(self, logits: Array, tokens: Array, alike: list[Sequence]) -> None:
-        """All at once. If that fails, then one by one, so that only those to blame end."""
-        (count, listed), rows = _wanted_scores(alike[0]), (self._ops, logits, tokens)
-        blamed, retried = (alike, []) if len(alike) == 1 else ([], alike)
+        """Scores all rows at once. If that fails, it goes row by row to find the culprit."""
+        num_best, listed = _wanted_scores(alike[0])
+        is_single = len(alike) == 1
+        blamed = alike if is_single else []
         with fail_only(*blamed, on_device=True):
-            scores = score_among(*rows, listed) if listed else score(*rows, count or 0)
+            if listed:
+                scores = score_among(self._ops, logits, tokens, listed)
+            else:
+                scores = score(self._ops, logits, tokens, num_best or 0)
             self.readers.append(partial(self._take_scores, alike, scores))
             return
-        for row, sequence in enumerate(retried):
-            self._score_sampled(logits[row : row + 1], tokens[row : row + 1], [sequence])
+        if not is_single:
+            for row, sequence in enumerate(alike):
+                self._score_sampled(logits[row : row + 1], tokens[row : row + 1], [sequence])
 
     def _take_prompt_scores(self, sequence: Sequence, read: Later[list[Score]]) -> None:
         with fail_only(sequence, on_device=True):
-            self.outputs[sequence].prompt_scores += (scores := read())
+            scores = read()
+            self.outputs[sequence].prompt_scores += scores
             if any(math.isnan(each.logprob) for each in scores):
                 self.outputs[sequence].finish_reason = "error"
 
@@ -84,7 +95,8 @@ class Results:
         for sequence, token in zip(sequences, read(), strict=True):
             output = self.outputs[sequence]
             if token < 0:
-                output.finish_reason, output.dead_end = "error", token == DEAD_END
+                output.finish_reason = "error"
+                output.dead_end = token == DEAD_END
             else:
                 sequence.tokens.append(token)
                 output.tokens.append(token)
@@ -93,7 +105,7 @@ class Results:
         with fail_only(*sequences, on_device=True):
             for sequence, each in zip(sequences, read(), strict=True):
                 output = self.outputs[sequence]
-                if len(output.scores) < len(output.tokens):  # a broken row gave no token
+                if len(output.scores) < len(output.tokens):  # A broken row gave no token.
                     output.scores.append(each)
 
 

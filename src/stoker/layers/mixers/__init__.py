@@ -1,0 +1,1 @@
+"""Mixers are the sublayers in which a token sees earlier ones: attention and recurrences."""

@@ -1,0 +1,196 @@
+"""The object that a model's constructor declares its needs to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar, cast
+
+from msgspec.structs import replace
+
+from stoker.contract.settings import Dtype
+from stoker.manifest.handles import Handle, Handles, Scratch
+from stoker.manifest.manifest import Manifest
+from stoker.manifest.records import (
+    FULL_ATTENTION,
+    CacheSpec,
+    ConstantSpec,
+    MatrixSpec,
+    MatrixStorage,
+    Record,
+    RowInputSpec,
+    ScratchSpec,
+    StateSpec,
+    TensorSpec,
+    Transform,
+    WorkspaceSpec,
+)
+from stoker.ops.interface import BufferType, kv_bytes_per_token, row_bytes
+from stoker.parallel.sharding import Sharding
+
+H = TypeVar("H", bound=Handle[Any])
+
+SNAPSHOT_BYTES_PER_TOKEN = 1024  # sets the size of pages that hold nothing but snapshots
+
+
+class TensorIndex(Protocol):
+    """What a constructor may ask about the checkpoint."""
+
+    has_reordered_inputs: bool  # some weights have their inputs sorted by quantisation group
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor is stored under exactly this name."""
+
+    def holds(self, module: str) -> bool:
+        """Whether this module's weight is stored, in any format."""
+
+    def has_plain_rows(self, module: str) -> bool:
+        """Whether a row of this weight can be read without undoing a rotation or a reordering."""
+
+    def are_equal(self, module: str, other: str) -> bool:
+        """Whether two stored modules have the same unquantised weight."""
+
+    def bias_size(self, module: str, outputs: int) -> int:
+        """Returns the length of this module's stored bias, which a format may have padded."""
+
+
+class WeightSizer(Protocol):
+    dtype: Dtype
+
+    def measure(self, matrix: MatrixSpec) -> MatrixStorage: ...
+
+
+class ManifestBuilder:
+    """Each declaring method adds a record, and returns the handle that loading will fill."""
+
+    def __init__(
+        self,
+        checkpoint: TensorIndex,
+        sizer: WeightSizer,
+        sharding: Sharding | None = None,
+        *,
+        fp8_cache: bool = False,
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.sharding = sharding or Sharding()
+        self.dtype = sizer.dtype
+        self.handles: Handles = {}
+        self._sizer = sizer
+        self._fp8_cache = fp8_cache
+        self._is_local = True
+        self._remote_records: list[Record] = []
+        self._skipped_tensors: list[str] = []
+
+    @contextmanager
+    def held_here(self, is_local: bool) -> Iterator[None]:
+        """Unless `is_local`, what is declared within belongs to other ranks. It is checked."""
+        outer = self._is_local
+        self._is_local = outer and is_local
+        try:
+            yield
+        finally:
+            self._is_local = outer
+
+    def register(self, handle: H) -> H:
+        """Adds the handle's record. If an equal one is there, returns that one's handle."""
+        if not self._is_local:
+            self._remote_records.append(handle.spec)
+            return handle
+        return cast(H, self.handles.setdefault(handle.spec, handle))
+
+    def matrix(self, spec: MatrixSpec) -> Handle[MatrixSpec]:
+        storage = self._sizer.measure(spec)
+        for inputs, group in sorted(storage.input_groups):
+            self.sharding.share(inputs, "inputs", group)
+        return self.register(Handle(replace(spec, storage=storage)))
+
+    def tensor(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        *,
+        rows: Sequence[range] = (),
+        transform: Transform = "none",
+    ) -> Handle[TensorSpec]:
+        """Declares a small weight. `shapes` has the stored tensors that it is made of."""
+        spec = TensorSpec(
+            name=fused_name(list(shapes)),
+            parts=tuple(shapes.items()),
+            rows=tuple(rows),
+            transform=transform,
+        )
+        return self.register(Handle(spec))
+
+    def constant(self, name: str, values: Sequence[float]) -> Handle[ConstantSpec]:
+        return self.register(Handle(ConstantSpec(name=name, values=tuple(values))))
+
+    def kv_cache(
+        self, name: str, num_heads: int, head_dim: int, group: str = FULL_ATTENTION
+    ) -> Handle[CacheSpec]:
+        spec = CacheSpec(
+            name=name,
+            kind="kv",
+            bytes_per_token=kv_bytes_per_token(num_heads, head_dim, self.dtype, self._fp8_cache),
+            width=head_dim,
+            num_heads=num_heads,
+            fp8=self._fp8_cache,
+            group=group,
+        )
+        return self.register(Handle(spec))
+
+    def latent_cache(self, name: str, width: int) -> Handle[CacheSpec]:
+        spec = CacheSpec(
+            name=name,
+            kind="latent",
+            bytes_per_token=row_bytes(width, self.dtype, self._fp8_cache),
+            width=width,
+            fp8=self._fp8_cache,
+        )
+        return self.register(Handle(spec))
+
+    def pooled_cache(self, name: str, width: int, tokens_per_row: int) -> Handle[CacheSpec]:
+        spec = CacheSpec(
+            name=name,
+            kind="pooled",
+            bytes_per_token=row_bytes(width, self.dtype) // tokens_per_row,
+            width=width,
+            tokens_per_row=tokens_per_row,
+        )
+        return self.register(Handle(spec))
+
+    def state(self, name: str, num_floats: int) -> Handle[StateSpec]:
+        """Declares a recurrent state. Its value is [state slots, num_floats]."""
+        return self.register(Handle(StateSpec(name=name, num_floats=num_floats)))
+
+    def scratch(self, name: str, width: int, dtype: BufferType = "float32") -> Scratch:
+        """Declares a buffer. Every rank has all of them, since most are shared by all layers."""
+        spec = ScratchSpec(name=name, width=width, dtype=dtype)
+        return cast(Scratch, self.handles.setdefault(spec, Scratch(spec)))
+
+    def row_input(self, name: str) -> None:
+        """Asks the model runner for this input. The forward pass finds it in its batch."""
+        self.register(Handle(RowInputSpec(name=name)))
+
+    def workspace(self, name: str, nbytes: int) -> None:
+        self.register(Handle(WorkspaceSpec(name=name, nbytes=nbytes)))
+
+    def skip(self, pattern: str) -> None:
+        """Names, by a regular expression, stored tensors that are left unread on purpose."""
+        self._skipped_tensors.append(pattern)
+
+    def finish(self) -> Manifest:
+        caches = (spec for spec in self.handles if isinstance(spec, CacheSpec))
+        if not any(cache.group == FULL_ATTENTION for cache in caches):
+            # A rank with only recurrent layers still needs pages, to keep snapshots in.
+            size = SNAPSHOT_BYTES_PER_TOKEN
+            self.register(
+                Handle(CacheSpec(name="snapshots", kind="snapshots", bytes_per_token=size))
+            )
+        return Manifest(
+            records=tuple(self.handles),
+            remote_records=tuple(self._remote_records),
+            skipped_tensors=tuple(self._skipped_tensors),
+        )
+
+
+def fused_name(names: Sequence[str]) -> str:
+    """Returns a name such as "attn.q_proj+k_proj" for a weight made of several stored ones."""
+    parent = names[0].rpartition(".")[0] + "."
+    return "+".join([names[0], *(name.removeprefix(parent) for name in names[1:])])

@@ -1,0 +1,141 @@
+"""The records of a manifest. Each names one thing that a rank must load or allocate."""
+
+import math
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from stoker.ops.interface import BufferType
+from stoker.ops.layouts import MatrixShape
+
+# The lowest precision that a matrix may be rounded to as it loads. "dtype" is that of `--dtype`,
+# and "stored" also keeps weights that are stored in fp32 as they are.
+MinPrecision = Literal["int4", "int8", "dtype", "stored"]
+# Every step multiplies by a "dense" matrix, and by only some of an "expert" one. A "lookup" is an
+# embedding table that no head shares.
+MatrixRole = Literal["dense", "expert", "lookup", "vision"]
+Transform = Literal["none", "plus_one", "exp", "zero", "transpose"]
+
+FULL_ATTENTION = "full"  # the cache group of layers that keep every token
+
+
+class Piece(NamedTuple):
+    """A run of consecutive rows of a stored weight. Stacked experts count as one long run."""
+
+    name: str  # of the stored weight; "{expert}" in it stands for an expert's number
+    shape: tuple[int, ...]  # as the weight is stored when it is not quantised
+    first: int
+    rows: int
+    expert_stride: int = 0  # rows from one expert's piece to the next, in a stacked weight
+    transposed: bool = False  # these rows are the matrix's inputs
+    columns: range | None = None  # the stored inputs that this rank has, if not all
+    keep_8_bits: bool = False  # even where the rest of its matrix is rounded to 4
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[-1] if self.transposed else self.rows
+
+    def of_expert(self, expert: int) -> "Piece":
+        name = self.name.replace("{expert}", str(expert))
+        return self._replace(name=name, first=self.first + expert * self.expert_stride)
+
+
+class MatrixStorage(NamedTuple):
+    """How a matrix will be held. That depends on the checkpoint's formats and on the settings."""
+
+    nbytes: int = 0
+    bfloat16_bytes: int = 0  # of `nbytes`; the CPU kernels may hold these in fewer bits
+    quantised_kinds: frozenset[str] = frozenset()  # of the pieces that are stored quantised
+    # For quantised pieces that ranks share by input: the number of inputs, and the size of the
+    # groups that no rank's share may cut.
+    input_groups: frozenset[tuple[int, int]] = frozenset()
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+
+
+class MatrixSpec(Record, frozen=True, kw_only=True):
+    """A matrix, or one for each of several experts. Its rows are its pieces, one under another."""
+
+    shape: MatrixShape
+    pieces: tuple[Piece, ...]
+    experts: range = range(1)  # their numbers in the checkpoint
+    min_precision: MinPrecision = "int4"
+    role: MatrixRole = "dense"
+    active_share: float = 1.0  # of the experts, the share that one token uses
+    storage: MatrixStorage = MatrixStorage()
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes
+
+
+class TensorSpec(Record, frozen=True, kw_only=True):
+    """A small fp32 weight, such as a norm's. It is made of stored tensors, one under another."""
+
+    parts: tuple[tuple[str, tuple[int, ...]], ...]  # each stored tensor's name and shape
+    rows: tuple[range, ...] = ()  # the rows to keep, in their new order; all if there are none
+    transform: Transform = "none"  # applied last
+
+    @property
+    def nbytes(self) -> int:
+        shapes = [shape for _, shape in self.parts]
+        num_rows = sum(map(len, self.rows)) or sum(shape[0] for shape in shapes)
+        return 4 * num_rows * math.prod(shapes[0][1:])
+
+
+class ConstantSpec(Record, frozen=True, kw_only=True):
+    """An fp32 vector that follows from the config, such as RoPE's frequencies."""
+
+    values: tuple[float, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * len(self.values)
+
+
+class CacheSpec(Record, frozen=True, kw_only=True):
+    """One layer's share of every page of a cache group. A group has one page table."""
+
+    # "kv" holds keys and values. "latent" holds a row for each token, and "pooled" one for every
+    # `tokens_per_row` tokens. "snapshots" is read by no layer, and only gives pages a size.
+    kind: Literal["kv", "latent", "pooled", "snapshots"]
+    bytes_per_token: int
+    width: int = 0  # of a head, or of a row
+    num_heads: int = 1
+    tokens_per_row: int = 1
+    fp8: bool = False
+    group: str = FULL_ATTENTION
+
+
+class StateSpec(Record, frozen=True, kw_only=True):
+    """One layer's share of every sequence's recurrent state."""
+
+    num_floats: int
+
+
+class JournalSpec(Record, frozen=True, kw_only=True):
+    """The inputs that advance a layer's state, which speculation keeps for a step's first rows."""
+
+    widths: tuple[int, ...]
+
+
+class ScratchSpec(Record, frozen=True, kw_only=True):
+    """A buffer with a row for each token of a step. Layers that declare equal records share it."""
+
+    width: int
+    dtype: BufferType = "float32"
+
+
+class RowInputSpec(Record, frozen=True, kw_only=True):
+    """An int32 for each token of a step, which the model runner writes before the step."""
+
+
+class WorkspaceSpec(Record, frozen=True, kw_only=True):
+    """Memory that a part of the model allocates for itself, and that sizing must leave free."""
+
+    nbytes: int
+
+
+WeightSpec = MatrixSpec | TensorSpec | ConstantSpec

@@ -1,0 +1,103 @@
+"""What every family's config has, and the record by which a family makes itself known."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import msgspec
+
+from stoker.manifest.builder import ManifestBuilder
+from stoker.models.fields import AllowedValues, Count, Json, check_allowed, without_nulls
+from stoker.models.model import Hyperparameters, Model
+from stoker.models.mtp import Mtp
+from stoker.models.vision.tower import VisionConfig
+from stoker.weights.schemes import Scheme
+
+# transformers' name for a tokenizer.json that is used as it is.
+PLAIN_TOKENIZER = "TokenizersBackend"
+
+_ALLOWED_IN_EVERY_FAMILY: AllowedValues = {"is_causal": (True,), "per_layer_config": ({},)}
+_DERIVED_FIELDS = ("sliding_window", "rope", "vision", "schemes")
+
+
+class ModelConfig(msgspec.Struct, kw_only=True):
+    """A language model's config, which also knows how to build that model.
+
+    A family declares the fields that it reads, under config.json's names and with transformers'
+    defaults. Any other field of the file is ignored.
+    """
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+
+    # These are derived, and not copied from the file.
+    sliding_window: int | None = None  # in tokens, if any layer has one
+    vision: VisionConfig | None = None
+    schemes: tuple[Scheme, ...] = ()  # of quantisation
+
+    hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # names of the MLP's activation
+    allowed_values: ClassVar[AllowedValues] = {}
+    field_aliases: ClassVar[Mapping[str, str]] = {}  # other names for fields; those names win
+    # Parts of stored tensors' names, each with what replaces it.
+    tensor_renames: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def read(cls, raw: Json) -> Self:
+        """Reads and checks the language model's part of config.json."""
+        check_allowed(raw, {"hidden_act": cls.hidden_acts})
+        check_allowed(raw, {**_ALLOWED_IN_EVERY_FAMILY, **cls.allowed_values})
+        fields = without_nulls(raw)
+        for alias, name in cls.field_aliases.items():
+            if alias in fields:
+                fields[name] = fields[alias]
+        for name in _DERIVED_FIELDS:
+            fields.pop(name, None)
+        config = msgspec.convert(fields, cls, strict=False)
+        config.complete(raw)
+        return config
+
+    def complete(self, raw: Json) -> None:
+        """Derives the remaining fields, and refuses values that do not go together."""
+
+    def build(self, builder: ManifestBuilder) -> Model:
+        raise NotImplementedError
+
+    def build_mtp(self, builder: ManifestBuilder, model: Model) -> Mtp | None:
+        """Returns the multi-token prediction layer, if the checkpoint has one."""
+        return None
+
+    @property
+    def context_limit(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def hparams(self) -> Hyperparameters:
+        return Hyperparameters(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            num_layers=self.num_hidden_layers,
+            norm_eps=self.rms_norm_eps,
+            tie_word_embeddings=self.tie_word_embeddings,
+        )
+
+
+class Architecture(NamedTuple):
+    """A family's file lists these as `ARCHITECTURES`, one for each class that transformers has."""
+
+    name: str  # as in config.json's `architectures`
+    model_type: str
+    read_config: Callable[[Json], ModelConfig]
+    may_nest: bool = False  # the language model's fields may be in `text_config`
+    vision: type[VisionConfig] | None = None
+    # transformers uses the first of these whatever the tokenizer's files say, because they are
+    # often wrong for this family. It uses the second where they name no class.
+    tokenizer_class: str | None = None
+    default_tokenizer_class: str | None = None
+    # Objects in config.json that restate top-level fields, which an override must change too.
+    # Each object's name maps top-level names to the names inside it.
+    restated_fields: Mapping[str, Mapping[str, str]] = {}

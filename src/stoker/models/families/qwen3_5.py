@@ -1,0 +1,52 @@
+"""Qwen3.5, dense and with experts: Qwen3-Next's layers. Its vision tower is not served."""
+
+from stoker.models.config import Architecture
+from stoker.models.families.qwen3_next import DenseHybridConfig, Qwen3NextConfig
+from stoker.models.fields import Count, CountOrZero
+
+TOKENIZER = "Qwen3_5Tokenizer"
+
+
+class Qwen35Config(DenseHybridConfig, kw_only=True):
+    num_key_value_heads: Count = 4
+
+
+class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
+    num_experts: CountOrZero = 256
+    num_experts_per_tok: Count = 8
+
+    def is_dense(self, index: int) -> bool:
+        """Unlike Qwen3-Next, this family has experts in every layer, whatever the file says."""
+        return False
+
+
+ARCHITECTURES = [
+    Architecture(
+        "Qwen3_5ForCausalLM",
+        "qwen3_5_text",
+        Qwen35Config.read,
+        may_nest=True,
+        default_tokenizer_class=TOKENIZER,
+    ),
+    Architecture(
+        "Qwen3_5MoeForCausalLM",
+        "qwen3_5_moe_text",
+        Qwen35MoeConfig.read,
+        may_nest=True,
+        tokenizer_class=TOKENIZER,
+    ),
+    Architecture(
+        "Qwen3_5ForConditionalGeneration",
+        "qwen3_5",
+        Qwen35Config.read,
+        may_nest=True,
+        tokenizer_class=TOKENIZER,
+    ),
+    Architecture(
+        "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe",
+        Qwen35MoeConfig.read,
+        may_nest=True,
+        tokenizer_class=TOKENIZER,
+    ),
+]

@@ -1,0 +1,55 @@
+"""Helpers for reading and checking the fields of config.json."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from stoker.contract.errors import StartupError, short_repr
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Json = dict[str, Any]
+
+# Some fields change a model's answers in transformers or in vLLM, and are not implemented. This
+# maps each of them to the values that ask for what Stoker computes anyway. Null always does. A
+# field that only adds or removes tensors needs no entry, since the check of the tensors refuses it.
+AllowedValues = Mapping[str, tuple[Any, ...]]
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def read_field(fields: Json, name: str, kind: Any, default: Any = None) -> Any:
+    """Returns one field as this type, or raises an error that names it."""
+    try:
+        return msgspec.convert(fields.get(name, default), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{name}: {error}") from None
+
+
+def check_allowed(fields: Json, allowed: AllowedValues) -> None:
+    for name, values in allowed.items():
+        given = fields.get(name)
+        value = given.strip().lower() if isinstance(given, str) else given
+        if value not in (None, "", *values):
+            choices = f", only {' or '.join(map(str, values))}" if values else ""
+            raise StartupError(f"{name} {short_repr(given)} is not implemented{choices}")
+
+
+def check_per_layer(
+    name: str, entries: tuple[Any, ...], num_layers: int, known: Collection[Any]
+) -> None:
+    """Checks a list with an entry for each layer. A longer one may also describe MTP layers."""
+    if len(entries) < num_layers:
+        raise StartupError(f"{name} has {len(entries)} entries for {num_layers} layers")
+    for entry in entries[:num_layers]:
+        if entry not in known:
+            raise StartupError(f"{name} holds {short_repr(entry)}, which is not implemented")
+
+
+def check_top_k(top_k: int, num_experts: int) -> None:
+    if 0 < num_experts < top_k:
+        raise StartupError("num_experts_per_tok exceeds the number of experts")

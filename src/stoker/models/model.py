@@ -1,0 +1,175 @@
+"""The language model that every family builds: an embedding, a stack of layers and a final norm."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from stoker.layers.embedding import LmHead, VocabParallelEmbedding
+from stoker.layers.interface import FeedForward, ForwardBatch, Mixer
+from stoker.layers.norm import RmsNorm
+from stoker.layers.rope import RotaryEmbedding
+from stoker.manifest.builder import ManifestBuilder
+from stoker.manifest.handles import Scratch
+from stoker.ops.interface import Array, Ops
+
+# A checkpoint with a vision tower keeps its language model under one of these.
+_NESTED_ROOTS = ("model.language_model", "model.text_model")
+
+
+class Hyperparameters(NamedTuple):
+    """What the parts that all families share need to know of a config."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    norm_eps: float
+    tie_word_embeddings: bool
+    one_plus_weight: bool = False  # the RMS norms multiply by 1 + the stored weight
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # on what each sublayer adds
+    logits_scale: float = 1.0
+    num_streams: int = 1  # of the residual, side by side in each row
+
+    def rms_norm(self, builder: ManifestBuilder, name: str, scratch: str = "") -> RmsNorm:
+        """Declares a norm of the hidden states."""
+        return RmsNorm(
+            builder,
+            name,
+            self.hidden_size,
+            self.norm_eps,
+            one_plus_weight=self.one_plus_weight,
+            scratch=scratch,
+        )
+
+
+class Network(Protocol):
+    """What a model runner can run: a model, or the MTP layer that drafts for one."""
+
+    hidden: Scratch  # a step's hidden states, [tokens, hidden.spec.width]
+
+    def embed(self, ops: Ops, tokens: Array) -> None:
+        """Starts the hidden states from token ids."""
+
+    def forward(self, ops: Ops, x: Array, batch: ForwardBatch) -> None:
+        """Runs this pipeline stage's layers on the hidden states, in place."""
+
+    def final_hidden(self, ops: Ops, x: Array) -> Array:
+        """Turns rows that `forward` left into what a head reads. This overwrites `x`."""
+
+
+class DecoderLayer(Protocol):
+    """A layer's two halves. Each updates the hidden states `x` in place."""
+
+    def mix(self, ops: Ops, x: Array, batch: ForwardBatch) -> None: ...
+
+    def feed_forward(self, ops: Ops, x: Array) -> None: ...
+
+
+class PreNormLayer:
+    """Computes x += scale * mixer(norm(x)), and then x += scale * mlp(norm(x))."""
+
+    def __init__(
+        self,
+        builder: ManifestBuilder,
+        name: str,
+        hparams: Hyperparameters,
+        *,
+        mixer: Mixer,
+        mlp: FeedForward,
+    ) -> None:
+        self.mixer_norm = hparams.rms_norm(builder, f"{name}.input_layernorm", "normed")
+        self.mixer = mixer
+        self.mlp_norm = hparams.rms_norm(builder, f"{name}.post_attention_layernorm", "normed")
+        self.mlp = mlp
+        self.scale = hparams.residual_scale
+
+    def mix(self, ops: Ops, x: Array, batch: ForwardBatch) -> None:
+        self.mixer(ops, self.mixer_norm(ops, x), batch, add_to=x, scale=self.scale)
+
+    def feed_forward(self, ops: Ops, x: Array) -> None:
+        self.mlp(ops, self.mlp_norm(ops, x), add_to=x, scale=self.scale)
+
+
+class Model:
+    """A `Network` that has no head. Its pipeline is a ring, which ends on the stage that embeds.
+
+    Only a head reads what the last layer's MLP adds. So that MLP is left to `final_hidden`, which
+    runs on the few rows that are sampled. Under a pipeline it stays with its layer.
+    """
+
+    def __init__(
+        self,
+        builder: ManifestBuilder,
+        hparams: Hyperparameters,
+        build_layer: Callable[[str, int], DecoderLayer],  # from a layer's name and index
+        *,
+        ropes: Sequence[RotaryEmbedding] = (),  # those that the layers use
+        stage_starts: Sequence[int] = (),  # the layers that may begin a stage; by default all
+    ) -> None:
+        sharding = builder.sharding
+        self.hparams = hparams
+        self.root = _find_root(builder)
+        self.hidden = builder.scratch("residual", hparams.num_streams * hparams.hidden_size)
+        self._ropes = ropes
+
+        with builder.held_here(sharding.stage == 0):
+            self.embedding = VocabParallelEmbedding(
+                builder,
+                f"{self.root}.embed_tokens",
+                hparams.vocab_size,
+                hparams.hidden_size,
+                tied=hparams.tie_word_embeddings,
+                scale=hparams.embedding_scale,
+            )
+            self.norm = hparams.rms_norm(builder, f"{self.root}.norm")
+
+        every_layer = range(hparams.num_layers)
+        own_layers = sharding.layers(hparams.num_layers, stage_starts or every_layer)
+        self.layers: list[DecoderLayer] = []
+        for index in every_layer:
+            with builder.held_here(index in own_layers):
+                layer = build_layer(f"{self.root}.layers.{index}", index)
+            if index in own_layers:
+                self.layers.append(layer)
+        self._deferred_layer = self.layers[-1] if sharding.stages == 1 else None
+
+        builder.skip(r".*\.rotary_emb\.inv_freq")  # Older exports store this derived buffer.
+        # An FP8 cache needs no calibrated scales here.
+        builder.skip(r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_scale")
+
+    def build_lm_head(self, builder: ManifestBuilder) -> LmHead:
+        with builder.held_here(builder.sharding.stage == 0):
+            return LmHead(builder, self.embedding, self.hparams.logits_scale)
+
+    def embed(self, ops: Ops, tokens: Array) -> None:
+        """Every stream starts as a copy of the embedding."""
+        x, width = self.hidden.rows(len(tokens)), self.hparams.hidden_size
+        for stream in range(self.hparams.num_streams):
+            self.embedding(ops, tokens, out=x[:, stream * width : (stream + 1) * width])
+
+    def replace_embeddings(self, first_row: int, features: Array) -> None:
+        """Puts [rows, hidden_size] of image features into every stream."""
+        num_rows, width = features.shape
+        x = self.hidden.rows(first_row + num_rows)[first_row:]
+        x.reshape(num_rows, -1, width)[:] = features[:, None]
+
+    def forward(self, ops: Ops, x: Array, batch: ForwardBatch) -> None:
+        for rope in self._ropes:
+            rope.prepare(ops, batch)
+        for layer in self.layers:
+            layer.mix(ops, x, batch)
+            if layer is not self._deferred_layer:
+                layer.feed_forward(ops, x)
+
+    def final_hidden(self, ops: Ops, x: Array) -> Array:
+        if self._deferred_layer:
+            self._deferred_layer.feed_forward(ops, x)
+        if self.hparams.num_streams > 1:
+            mean = x[:, : self.hparams.hidden_size]
+            ops.read_streams(mean, x)
+            x = mean
+        return self.norm(ops, x, out=x)
+
+
+def _find_root(builder: ManifestBuilder) -> str:
+    stored = (root for root in _NESTED_ROOTS if f"{root}.norm.weight" in builder.checkpoint)
+    return next(stored, "model")

@@ -1,0 +1,99 @@
+"""Finds a model's family among the files in `families/`, and reads its config."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.model_files import ModelFiles
+from stoker.models import families
+from stoker.models.config import Architecture, ModelConfig
+from stoker.models.fields import AllowedValues, Json, check_allowed
+from stoker.weights.schemes import read_schemes, stated_quantisation
+
+# This stands at the top level, even where the language model's config is nested.
+_ALLOWED_WEIGHT_FILES: AllowedValues = {
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json")
+}
+
+
+def architectures(likely_type: str = "") -> Iterator[Architecture]:
+    """Yields every family's architectures.
+
+    Files are imported only as they are reached, and those named like `likely_type` come first. So a
+    start does not get slower as families are added.
+    """
+    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    likely = sorted(filter(likely_type.startswith, names), key=len, reverse=True)
+    for name in dict.fromkeys(likely + names):
+        yield from importlib.import_module(f"{families.__name__}.{name}").ARCHITECTURES
+
+
+def architecture_of_type(model_type: str) -> Architecture | None:
+    return next((each for each in architectures(model_type) if each.model_type == model_type), None)
+
+
+def find_architecture(raw: Json) -> Architecture | None:
+    """The list `architectures` decides. `model_type` counts only where there is no such list."""
+    names = raw.get("architectures")
+    model_type = str(raw.get("model_type"))
+    if not isinstance(names, list):
+        return architecture_of_type(model_type)
+    return next((each for each in architectures(model_type) if each.name in names), None)
+
+
+def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> ModelConfig:
+    """Returns the config of a model that can be served at this length, or by default at its own."""
+    config = read_config_for_any_length(model)
+    limit, window = config.context_limit, config.sliding_window
+    if window is not None and window < min(limit, max_model_len or limit):
+        raise StartupError(
+            f"this model uses a sliding window of {window} tokens, which is not implemented; "
+            f"--max-model-len {window} stays inside the window and works"
+        )
+    if max_model_len is not None and max_model_len > limit:
+        raise StartupError(
+            f"--max-model-len {max_model_len} is more than the model's {limit} positions; "
+            f"use --max-model-len {limit}"
+        )
+    return config
+
+
+def read_config_for_any_length(model: ModelFiles | Path) -> ModelConfig:
+    """Leaves the context's length unchecked. Past its own, a draft model only guesses worse."""
+    files = ModelFiles.of(model)
+    try:
+        return _read_config(files)
+    except (StartupError, msgspec.ValidationError) as error:
+        raise StartupError(f"{files.config_path}: {error}") from None
+
+
+def check_draft_config(draft: ModelConfig, model: ModelConfig) -> None:
+    if draft.vocab_size != model.vocab_size:
+        raise StartupError(
+            f"its vocabulary has {draft.vocab_size} tokens, but the model's has {model.vocab_size}"
+        )
+
+
+def _read_config(files: ModelFiles) -> ModelConfig:
+    raw = files.config
+    architecture = find_architecture(raw)
+    if architecture is None:
+        stated = short_repr(raw.get("architectures") or raw.get("model_type"))
+        known = ", ".join(each.name for each in architectures())
+        raise StartupError(f"the architecture {stated} is not supported; these are: {known}")
+    check_allowed(raw, _ALLOWED_WEIGHT_FILES)
+
+    text = raw
+    if architecture.may_nest:
+        text = dict(msgspec.convert(raw.get("text_config") or raw, Json))
+        if raw.get("tie_word_embeddings") is not None:
+            text["tie_word_embeddings"] = raw["tie_word_embeddings"]
+    config = architecture.read_config(text)
+    if architecture.vision:
+        config.vision = architecture.vision.read(files, config.hidden_size)
+    config.schemes = read_schemes(stated_quantisation(raw))
+    return config

@@ -1,0 +1,67 @@
+"""A tiling turns an image into prompt tokens and into tiles, which are the tower's inputs.
+
+It runs in the front process. Sizes are (width, height), as in Pillow. A family's rounding, floating
+point included, must be that of transformers' processor, since one pixel's difference resamples the
+whole image.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar
+
+import msgspec
+
+from stoker.contract.errors import StartupError
+from stoker.contract.model_files import ModelFiles
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Size = tuple[int, int]
+BoundedCount = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Resampling = Annotated[int, msgspec.Meta(ge=0, le=5)]  # a member of `PIL.Image.Resampling`
+T = TypeVar("T")
+
+
+class ResizableImage(Protocol):
+    """An image whose header has been read. It is decoded only when it is resized."""
+
+    width: int
+    height: int
+
+    def resized(self, size: Size, resample: int) -> "Image": ...
+
+
+class TextCodec(Protocol):
+    """What a tiling needs of the tokenizer."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def piece(self, token: int) -> str: ...
+
+
+class Tiling(Protocol):
+    token: int  # the placeholder
+    marker: str  # what stands for one image in a prompt's text; it holds one placeholder
+
+    def expand(self, size: Size) -> list[int]:
+        """Returns the tokens that replace the placeholder, with a run of it for each tile."""
+
+    def tiles(self, image: ResizableImage) -> list["Image"]: ...
+
+
+def read_processor(files: ModelFiles, schema: type[T]) -> T:
+    """Reads the image processor's settings, which are in files beside config.json."""
+    try:
+        return msgspec.convert(files.image_settings(), schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the image processor's settings beside it: {error}") from None
+
+
+def special_token(files: ModelFiles, field: str, usual_text: str, tokenizer: TextCodec) -> int:
+    """Returns the id that this field of config.json states, or else that of the usual text."""
+    stated = files.config.get(field)
+    if type(stated) is int and 0 <= stated < 2**31:
+        return stated
+    tokens = tokenizer.encode(usual_text, add_special_tokens=False)
+    if len(tokens) != 1:
+        raise StartupError(f"config.json has no {field}, and the tokenizer has no {usual_text}")
+    return tokens[0]

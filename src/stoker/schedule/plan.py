@@ -1,0 +1,31 @@
+"""What the scheduler decides for one step."""
+
+from typing import NamedTuple
+
+from stoker.schedule.cache.policy import CacheCopy
+from stoker.schedule.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """A sequence's positions from `start` up to `end`. A decode is a chunk of one token."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class StepPlan:
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self.num_tokens = 0
+        self.num_preemptions = 0
+        # The id of each request that runs for the first time, with its number of cached tokens.
+        self.admitted: list[tuple[int, int]] = []
+        self.copies_in: list[CacheCopy] = []  # from the cache, before the step
+        self.copies_out: list[CacheCopy] = []  # to the cache, after the step
+        self.ahead_of_sampling: list[Sequence] = []  # their chunk's token has not been read yet
+        self.drafts: dict[Sequence, list[int]] = {}  # the tokens that end these sequences' chunks
+
+    def add(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.num_tokens += chunk.end - chunk.start

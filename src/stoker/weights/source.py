@@ -1,0 +1,48 @@
+"""A tensor source: a checkpoint's tensors by name, whatever format each weight is stored in."""
+
+from collections.abc import Collection
+
+from stoker.manifest.records import Piece
+from stoker.weights.formats import Stored, StoredWeight, bias_size, find_weight, is_quantised
+from stoker.weights.schemes import Scheme
+
+_SCRAMBLING_TENSORS = ("trellis", "g_idx", "weight_g_idx")  # these rotate or reorder a weight
+
+
+class TensorSource:
+    """Its tensors may be those of safetensors files, random ones, or nothing but headers.
+
+    It answers a constructor's questions as a `TensorIndex`, which that protocol documents.
+    """
+
+    def __init__(self, tensors: Stored, schemes: Collection[Scheme] = ()) -> None:
+        self.tensors = tensors
+        self.has_reordered_inputs = any(scheme.reordered for scheme in schemes)
+        self._schemes = schemes
+        self._weights: dict[str, StoredWeight] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def holds(self, module: str) -> bool:
+        return f"{module}.weight" in self.tensors or is_quantised(self.tensors, module)
+
+    def has_plain_rows(self, module: str) -> bool:
+        return not any(f"{module}.{suffix}" in self.tensors for suffix in _SCRAMBLING_TENSORS)
+
+    def are_equal(self, module: str, other: str) -> bool:
+        if is_quantised(self.tensors, module) or is_quantised(self.tensors, other):
+            return False
+        return self.tensors[f"{module}.weight"].equals(self.tensors[f"{other}.weight"])
+
+    def bias_size(self, module: str, outputs: int) -> int:
+        return bias_size(self.tensors, module, outputs)
+
+    def weight(self, piece: Piece, inputs: int) -> StoredWeight:
+        """Returns the stored weight that a piece is cut from. `inputs` is the width of its rows."""
+        name = piece.name
+        if name not in self._weights:
+            self._weights[name] = find_weight(
+                self.tensors, self._schemes, name, piece.shape, inputs
+            )
+        return self._weights[name]

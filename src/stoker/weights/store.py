@@ -1,0 +1,198 @@
+"""The weight store: it measures, checks and loads a manifest's weights from a tensor source."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Dtype
+from stoker.manifest.handles import Handle, Handles
+from stoker.manifest.manifest import Manifest
+from stoker.manifest.records import (
+    ConstantSpec,
+    MatrixSpec,
+    MatrixStorage,
+    Piece,
+    TensorSpec,
+    Transform,
+    WeightSpec,
+)
+from stoker.ops.backend import Backend, upload
+from stoker.ops.layouts import RUN, SPAN, Layout
+from stoker.weights.formats import Expected, StoredWeight
+from stoker.weights.matrices import PieceReader, parts
+from stoker.weights.source import TensorSource
+
+Floats = NDArray[np.float32]
+
+_TRANSFORMS: dict[Transform, Callable[[Floats], Floats]] = {
+    "none": lambda values: values,
+    "plus_one": lambda values: values + 1,
+    "exp": np.exp,
+    "zero": np.zeros_like,
+    "transpose": lambda values: values.reshape(len(values), -1).T,
+}
+_MOST_NAMES_SHOWN = 4
+
+
+class Expectations(NamedTuple):
+    """What a manifest expects of its checkpoint."""
+
+    tensors: dict[str, Expected]
+    ignored: set[str]  # these may be stored, and change nothing
+    ignored_if_zero: set[str]
+
+
+class WeightStore:
+    def __init__(self, source: TensorSource, dtype: Dtype, round_to: str | None = None) -> None:
+        """`round_to` is "int4" or "int8", and applies to the weights that are stored as floats."""
+        self.source = source
+        self.dtype = dtype
+        self._round_to = round_to
+
+    def measure(self, matrix: MatrixSpec) -> MatrixStorage:
+        """Works out from the headers alone how the matrix will be held."""
+        nbytes = bfloat16_bytes = 0
+        kinds: set[str] = set()
+        input_groups: set[tuple[int, int]] = set()
+        experts = self.distinct_experts(matrix)
+        for expert in experts:
+            for reader in self._readers(matrix, expert):
+                size = reader.size(matrix.shape.inputs)
+                nbytes += size
+                if layout := reader.weight.layout:
+                    kinds.add(layout.kind)
+                    stored_inputs = reader.piece.shape[-1]
+                    if reader.piece.columns and layout.group < stored_inputs:
+                        input_groups.add((stored_inputs, layout.group or RUN))
+                elif reader.float_layout.kind == "bfloat16":
+                    bfloat16_bytes += size
+        copies = len(matrix.experts) // max(1, len(experts))
+        return MatrixStorage(
+            nbytes=nbytes * copies,
+            bfloat16_bytes=bfloat16_bytes * copies,
+            quantised_kinds=frozenset(kinds),
+            input_groups=frozenset(input_groups),
+        )
+
+    def describe(self, manifest: Manifest) -> str:
+        """Returns the weights' formats in a few words, for the log."""
+        matrices = manifest.everywhere(MatrixSpec)
+        kinds = {kind for matrix in matrices for kind in matrix.storage.quantised_kinds}
+        return " and ".join([*sorted(kinds), self._round_to or self.dtype])
+
+    def expectations(self, manifest: Manifest) -> Expectations:
+        expected = Expectations({}, set(), set())
+        for record in manifest.records + manifest.remote_records:
+            if isinstance(record, TensorSpec):
+                expected.tensors.update({name: Expected(shape) for name, shape in record.parts})
+            elif isinstance(record, MatrixSpec):
+                for weight in self._stored_weights(record):
+                    expected.tensors.update(weight.expected)
+                    expected.ignored.update(weight.ignored)
+                    expected.ignored_if_zero.update(weight.ignored_if_zero)
+        return expected
+
+    def check(self, manifest: Manifest) -> None:
+        """Checks that each declared tensor is stored as expected, and that none is left over."""
+        stored = self.source.tensors
+        expected = self.expectations(manifest)
+        known = expected.tensors.keys() | expected.ignored | expected.ignored_if_zero
+        skipped = re.compile("|".join(manifest.skipped_tensors))
+        unused = [name for name in stored if name not in known and not skipped.fullmatch(name)]
+        missing, misshapen, mistyped = [], [], []
+        for name, (shape, dtypes) in expected.tensors.items():
+            tensor = stored.get(name)
+            if tensor is None:
+                missing.append(name)
+                continue
+            if tensor.shape != shape:
+                misshapen.append(f"{name} ({list(tensor.shape)}, expected {list(shape)})")
+            if tensor.dtype not in dtypes:
+                mistyped.append(f"{name} ({tensor.dtype}, expected {' or '.join(dtypes)})")
+        faults = {
+            "missing": missing,
+            "not used by this architecture": unused,
+            "of the wrong shape": misshapen,
+            "of the wrong type": mistyped,
+        }
+        if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
+            raise StartupError(f"the tensors do not match config.json; {'; '.join(found)}")
+
+    def load(
+        self,
+        ops: Backend,
+        manifest: Manifest,
+        handles: Handles,
+        on_loaded: Callable[[Handle[Any]], object],
+    ) -> None:
+        """Fills the handle of each of this rank's weights, and reports each to `on_loaded`."""
+        self._check_ignored_biases(manifest)
+        for spec in manifest.weights:
+            handles[spec].value = self._read(ops, spec)
+            on_loaded(handles[spec])
+        ops.loaded()
+
+    def _read(self, ops: Backend, spec: WeightSpec) -> Any:
+        if isinstance(spec, MatrixSpec):
+            experts = (parts(spec.shape, self._readers(spec, expert)) for expert in spec.experts)
+            return ops.matrix(spec.shape, experts)
+        if isinstance(spec, ConstantSpec):
+            return upload(ops, np.array(spec.values, np.float32))
+        values = np.concatenate([self.source.tensors[name].array() for name, _ in spec.parts])
+        if spec.rows:
+            values = np.concatenate([values[run.start : run.stop] for run in spec.rows])
+        return upload(ops, _TRANSFORMS[spec.transform](values))
+
+    def _check_ignored_biases(self, manifest: Manifest) -> None:
+        """Some quantisers store a bias for every module, which is harmless only if it is zero."""
+        if not any(each.storage.quantised_kinds for each in manifest.everywhere(MatrixSpec)):
+            return
+        expected = self.expectations(manifest)
+        stored = self.source.tensors
+        for name in (expected.ignored_if_zero & stored.keys()) - expected.tensors.keys():
+            if stored[name].array().any():
+                raise StartupError(f"{name} is not zero, but config.json gives that module no bias")
+
+    def distinct_experts(self, matrix: MatrixSpec) -> range:
+        """Returns the experts whose headers have to be looked at. Each may have its own format."""
+        return matrix.experts
+
+    def _stored_weights(self, matrix: MatrixSpec) -> Iterator[StoredWeight]:
+        for expert in self.distinct_experts(matrix):
+            for piece in matrix.pieces:
+                yield self._stored_weight(matrix, piece.of_expert(expert))
+
+    def _stored_weight(self, matrix: MatrixSpec, piece: Piece) -> StoredWeight:
+        is_whole_row = not piece.transposed and not piece.columns
+        return self.source.weight(piece, matrix.shape.inputs if is_whole_row else piece.shape[-1])
+
+    def _readers(self, matrix: MatrixSpec, expert: int) -> list[PieceReader]:
+        pieces = [piece.of_expert(expert) for piece in matrix.pieces]
+        return [
+            PieceReader(
+                piece, self._stored_weight(matrix, piece), self._float_layout(matrix, piece)
+            )
+            for piece in pieces
+        ]
+
+    def _float_layout(self, matrix: MatrixSpec, piece: Piece) -> Layout:
+        """Returns the layout that this piece takes if it is stored as floats."""
+        if self._round_to and matrix.min_precision in ("int4", "int8"):
+            if self._round_to == matrix.min_precision == "int4" and not piece.keep_8_bits:
+                return Layout("int4", 4, SPAN, "bfloat16")
+            return Layout("int8", 8, SPAN, "bfloat16")
+        if matrix.min_precision == "stored":
+            tensor = self.source.tensors.get(piece.name)
+            if tensor is not None and tensor.dtype == "F32":
+                return Layout.plain("float32")
+        return Layout.plain(self.dtype)
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -1,0 +1,43 @@
+"""A model's config and tensors together, from its files or made up at random."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.contract.model_files import ModelFiles
+from stoker.models.config import ModelConfig
+from stoker.weights.checkpoint import read_headers
+from stoker.weights.dummy import random_weights
+from stoker.weights.formats import Expected, Stored
+from stoker.weights.names import renamed
+from stoker.weights.source import TensorSource
+from stoker.weights.store import WeightStore
+from stoker.worker.model.rank_model import declare_model
+
+
+class Checkpoint(NamedTuple):
+    config: ModelConfig
+    source: TensorSource
+
+    @classmethod
+    def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":
+        """Gives the tensors the names that the family's layers ask for."""
+        return cls(config, TensorSource(renamed(tensors, config.tensor_renames), config.schemes))
+
+
+OpenDraft = Callable[[], Checkpoint]  # It is called only if the settings name a draft model.
+
+
+def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
+    """Reads the headers. Files that were resolved without weights get random tensors."""
+    if not files.shards:
+        return dummy_checkpoint(config, files)
+    return Checkpoint.of(config, read_headers(files.folder, files.shards))
+
+
+def dummy_checkpoint(config: ModelConfig, model: ModelFiles | Path) -> Checkpoint:
+    def expected_tensors() -> dict[str, Expected]:
+        store = WeightStore(TensorSource({}), "bfloat16")
+        return store.expectations(declare_model(config, store).manifest).tensors
+
+    return Checkpoint.of(config, random_weights(ModelFiles.of(model), expected_tensors))

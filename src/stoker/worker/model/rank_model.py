@@ -1,0 +1,112 @@
+"""One rank's part of a network. It is declared first, which reads no weight, and loaded later."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.layers.embedding import LmHead
+from stoker.manifest.builder import ManifestBuilder
+from stoker.manifest.handles import Handle
+from stoker.manifest.records import FULL_ATTENTION, CacheSpec, ScratchSpec, StateSpec
+from stoker.models.config import ModelConfig
+from stoker.models.model import Model, Network
+from stoker.models.vision.tower import Tower
+from stoker.ops.backend import Backend
+from stoker.ops.interface import Array
+from stoker.ops.layouts import padded
+from stoker.parallel.sharding import Sharding
+from stoker.weights.store import WeightStore
+
+OnLoaded = Callable[[Handle[Any]], object]  # hears of each weight once it is in memory
+
+
+class RankModel:
+    def __init__(
+        self,
+        config: ModelConfig,
+        builder: ManifestBuilder,
+        store: WeightStore,
+        *,
+        network: Network,
+        head: LmHead,
+        tower: Tower | None = None,
+    ) -> None:
+        """`builder` must hold all that the three parts have declared."""
+        self.config = config
+        self.store = store
+        self.network = network
+        self.head = head
+        self.tower = tower  # only rank 0 has one
+        self.sharding = builder.sharding
+        self.manifest = builder.finish()
+        self.handles = builder.handles
+        self.states: Array = None  # [state slots, the manifest's state_floats]
+        self.snapshot_buffers: list[Array] = []  # each [pages, bytes], of the first cache group
+
+    def check(self) -> None:
+        """Checks that the ranks can divide the model, and that the checkpoint matches it."""
+        self.sharding.check()
+        self.store.check(self.manifest)
+
+    def load(
+        self, ops: Backend, *, num_rows: int, num_pages: int, num_slots: int, on_loaded: OnLoaded
+    ) -> None:
+        """Fills every handle of the manifest. `num_rows` is the most tokens in a step."""
+        for scratch in self.manifest.local(ScratchSpec):
+            self.handles[scratch].value = ops.buffer((num_rows, scratch.width), scratch.dtype)
+        self.allocate_caches(ops, num_pages)
+        self.states = ops.buffer((num_slots, self.manifest.state_floats))
+        first = 0
+        for state in self.manifest.local(StateSpec):
+            self.handles[state].value = self.states[:, first : first + state.num_floats]
+            first += padded(state.num_floats)
+        self.store.load(ops, self.manifest, self.handles, on_loaded)
+
+    def allocate_caches(self, ops: Backend, num_pages: int) -> None:
+        """Replaces any earlier caches, so steps have to be captured afterwards."""
+        self.snapshot_buffers = []
+        for cache in self.manifest.local(CacheSpec):
+            pages = ops.buffer((num_pages, PAGE_TOKENS * cache.bytes_per_token), "uint8")
+            handle = self.handles[cache]
+            if cache.kind == "kv":
+                handle.value = ops.kv_cache(pages, cache.num_heads, cache.width, cache.fp8)
+            elif cache.kind in ("latent", "pooled"):
+                handle.value = ops.row_cache(pages, cache.width, cache.tokens_per_row, cache.fp8)
+            if cache.group == FULL_ATTENTION:
+                self.snapshot_buffers.append(pages)
+
+
+def declare_model(
+    config: ModelConfig,
+    store: WeightStore,
+    sharding: Sharding | None = None,
+    *,
+    fp8_cache: bool = False,
+    with_tower: bool = True,
+) -> RankModel:
+    builder = ManifestBuilder(store.source, store, sharding, fp8_cache=fp8_cache)
+    model = config.build(builder)
+    head = model.build_lm_head(builder)
+    tower = None
+    if config.vision and with_tower:
+        is_first_rank = builder.sharding.rank == 0
+        with builder.held_here(is_first_rank):
+            declared = config.vision.build(builder, config.hidden_size)
+        tower = declared if is_first_rank else None
+    elif config.vision:
+        builder.skip(config.vision.tensor_pattern)
+    return RankModel(config, builder, store, network=model, head=head, tower=tower)
+
+
+def declare_mtp(target: RankModel, sharding: Sharding, *, fp8_cache: bool = False) -> RankModel:
+    """Declares the target's own MTP layer, which shares the target's head."""
+    assert isinstance(target.network, Model)
+    store = target.store
+    builder = ManifestBuilder(store.source, store, sharding, fp8_cache=fp8_cache)
+    mtp = target.config.build_mtp(builder, target.network)
+    if mtp is None:
+        raise StartupError(
+            'this checkpoint has no multi-token prediction layer; the method "ngram" needs none'
+        )
+    return RankModel(target.config, builder, store, network=mtp, head=target.head)
