@@ -1,42 +1,44 @@
-"""The races as an SVG picture: a panel for each model and workload, and a bar for each server."""
+"""Draws the results of `race.py` as SVG: a panel for each model and workload, a bar per server."""
 
 from collections.abc import Iterator
-from html import escape
 
 from race import WORKLOADS, Row
 
+from stoker.cli.bench import svg
+
 COLOURS = {"Stoker": "#d9540d", "llama.cpp": "#57606a", "vLLM": "#afb8c1"}
-UNITS = {"agent": "turns/minute"}
-LEFT, TOP, PANEL, BAR, LINE = 100, 34, 170, 115, 17  # pixels
+UNITS = {"agent": "turns/minute"}  # The other workloads count tokens/s.
+
+# These are in pixels.
+LEFT_MARGIN = 100
+HEADING_HEIGHT = 34
+PANEL_WIDTH = 170
+LONGEST_BAR = 115
+LINE_HEIGHT = 17
 
 
 def chart(races: dict[str, dict[str, Row]]) -> str:
-    parts = [
-        _text(LEFT + place * PANEL, 20, f"{name} ({UNITS.get(name, 'tokens/s')})")
-        for place, name in enumerate(WORKLOADS)
-    ]
-    top = TOP
-    for model, servers in races.items():
-        parts += [_text(12, top + 14, model, 'font-weight="bold"'), *_bars(servers, top + 22)]
-        top += 34 + LINE * len(servers)
-    size = f'viewBox="0 0 {LEFT + len(WORKLOADS) * PANEL} {top}"'
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>"])
+    """`races` maps each model's title to the figures of each server."""
+    elements = []
+    for index, workload in enumerate(WORKLOADS):
+        heading = f"{workload} ({UNITS.get(workload, 'tokens/s')})"
+        elements.append(svg.text(heading, x=LEFT_MARGIN + index * PANEL_WIDTH, y=20))
+    top = HEADING_HEIGHT
+    for model, rows in races.items():
+        elements.append(svg.text(model, x=12, y=top + 14, attributes='font-weight="bold"'))
+        elements.extend(_bars(rows, top + 22))
+        top += HEADING_HEIGHT + LINE_HEIGHT * len(rows)
+    return svg.document(elements, width=LEFT_MARGIN + len(WORKLOADS) * PANEL_WIDTH, height=top)
 
 
-def _bars(servers: dict[str, Row], top: int) -> Iterator[str]:
-    """Each panel has a scale of its own, from zero to its best figure."""
-    for line, (server, row) in enumerate(servers.items()):
-        y = top + line * LINE
-        yield _text(LEFT - 8, y + 11, server, 'text-anchor="end"')
-        for place, name in enumerate(WORKLOADS):
-            x = LEFT + place * PANEL
-            width = BAR * row[name] / max(each[name] for each in servers.values())
+def _bars(rows: dict[str, Row], top: int) -> Iterator[str]:
+    """Yields one model's bars. Each panel has its own scale, from zero to its best figure."""
+    best = {workload: max(row[workload] for row in rows.values()) for workload in WORKLOADS}
+    for line, (server, row) in enumerate(rows.items()):
+        y = top + line * LINE_HEIGHT
+        yield svg.text(server, x=LEFT_MARGIN - 8, y=y + 11, attributes='text-anchor="end"')
+        for index, workload in enumerate(WORKLOADS):
+            x = LEFT_MARGIN + index * PANEL_WIDTH
+            width = LONGEST_BAR * row[workload] / best[workload]
             yield f'<path d="M{x} {y}h{width:.1f}v13H{x}z" fill="{COLOURS[server]}"/>'
-            yield _text(x + width + 4, y + 11, f"{row[name]:.1f}")
-
-
-def _text(x: float, y: float, text: str, style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>'
+            yield svg.text(f"{row[workload]:.1f}", x=x + width + 4, y=y + 11)

@@ -1,7 +1,7 @@
 """The models that the GPU backend is checked and timed on, each with the settings that serve it.
 
-They are the two deployments, and a dense model of Llama 3.1 8B's shape on one card. Their folders
-hold only a config.json, in which GLM's other sizes are the defaults.
+They are the two models of docs/deployments.md, and a dense model of Llama 3.1 8B's shape on one
+GPU. Each folder holds only a config.json. GLM's leaves out the sizes that equal the defaults.
 """
 
 import os
@@ -30,22 +30,22 @@ DEPLOYMENTS: dict[str, dict[str, Any]] = {
     },
     "dense-8b": {"max_model_len": 32_768},
 }
-COMMON: dict[str, Any] = {"backend": "triton", "dtype": "bfloat16", "load_format": "dummy"}
+COMMON_SETTINGS: dict[str, Any] = {"backend": "triton", "dtype": "bfloat16", "load_format": "dummy"}
 
-
-# Triton's interpreter gets tiny models of the same kinds, in the same layouts.
+# Triton's interpreter is slow, so it gets tiny models of the same families and parallel layouts.
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-STAND_INS = Path(__file__).parent / "configs/tiny"
-STAND_IN_SIZES = {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+TINY_CONFIGS = CONFIGS / "tiny"
+TINY_SIZES = {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 
 
 def deployment(name: str, **changes: Any) -> Settings:
-    return Settings(model=str(CONFIGS / name), **COMMON | DEPLOYMENTS[name] | changes)
+    """Returns the settings of the full-sized model, with `changes` applied."""
+    return Settings(model=str(CONFIGS / name), **COMMON_SETTINGS | DEPLOYMENTS[name] | changes)
 
 
-def runnable(name: str) -> tuple[Path, dict[str, Any]]:
-    """Returns the config file and the settings to run here: the real ones, unless interpreted."""
-    settings = COMMON | DEPLOYMENTS[name]
+def runnable_config(name: str) -> tuple[Path, dict[str, Any]]:
+    """Returns the config file and the settings to run, which are tiny under the interpreter."""
+    settings = COMMON_SETTINGS | DEPLOYMENTS[name]
     if IS_INTERPRETED:
-        return STAND_INS / f"{name}.json", settings | STAND_IN_SIZES
+        return TINY_CONFIGS / f"{name}.json", settings | TINY_SIZES
     return CONFIGS / name / "config.json", settings

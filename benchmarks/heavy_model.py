@@ -1,7 +1,7 @@
-"""A model that takes the inputs of a large one and costs next to nothing to run.
+"""Writes a model that accepts the inputs of a large one, but costs almost nothing to run.
 
-It has GLM's architecture, a context of 131,072 tokens and random weights. Its pictures have as many
-pixels as GLM's, in a sixteenth of the patches.
+It has GLM's architecture, a context of 131,072 tokens and random weights. Its images have as many
+pixels as GLM's, but a sixteenth as many patches.
 """
 
 import json
@@ -12,18 +12,20 @@ import tokenizers
 
 ROOT = Path(__file__).parent.parent
 FLAGS = (
-    *("--load-format", "dummy", "--kv-cache-memory-bytes", "256MiB"),
-    *("--max-num-batched-tokens", "256", "--reasoning-parser", "qwen3"),
+    "--load-format=dummy",
+    "--kv-cache-memory-bytes=256MiB",
+    "--max-num-batched-tokens=256",
+    "--reasoning-parser=qwen3",
 )
-CONTEXT = 131_072
-VOCABULARY = 1024
+MAX_MODEL_LEN = 131_072
+VOCAB_SIZE = 1024
 PATCH_SIZE = 56
-MARKERS = {
+IMAGE_TOKENS = {
     "image_token_id": "<|image|>",
     "image_start_token_id": "<|begin_of_image|>",
     "image_end_token_id": "<|end_of_image|>",
 }
-# As most reasoning models' templates do, it leaves out the reasoning of earlier turns.
+# Like most reasoning models' templates, this leaves out the reasoning of earlier turns.
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
@@ -31,18 +33,23 @@ TEMPLATE = (
 
 
 def write_model(folder: Path) -> None:
-    """Writes all that `stoker serve FOLDER *FLAGS` reads."""
+    """Writes the files that `stoker serve FOLDER` needs when it is given `FLAGS`."""
     tokenizer = _train_tokenizer()
     tokenizer.save(str(folder / "tokenizer.json"))
     config = json.loads((ROOT / "tests/configs/tiny-glm5-next.json").read_text())
-    config |= {field: tokenizer.token_to_id(marker) for field, marker in MARKERS.items()}
+    config |= {field: tokenizer.token_to_id(token) for field, token in IMAGE_TOKENS.items()}
     config["vision_config"] |= {"patch_size": PATCH_SIZE, "temporal_patch_size": 1}
-    text = config["text_config"]
-    text |= {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "index_n_heads": 2}
-    text |= {"num_hidden_layers": 2, "hc_sinkhorn_iters": 1}
+    text_config = config["text_config"]
+    text_config |= {
+        "vocab_size": VOCAB_SIZE,
+        "max_position_embeddings": MAX_MODEL_LEN,
+        "index_n_heads": 2,
+        "num_hidden_layers": 2,
+        "hc_sinkhorn_iters": 1,
+    }
     for name in ("layer_types", "mlp_layer_types", "indexer_types"):
-        text[name] = text[name][:2]
-    text["linear_attn_config"] |= {"kda_layers": [0], "full_attn_layers": [1]}
+        text_config[name] = text_config[name][:2]
+    text_config["linear_attn_config"] |= {"kda_layers": [0], "full_attn_layers": [1]}
     files: dict[str, Any] = {
         "config": config,
         "tokenizer_config": {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE},
@@ -53,18 +60,22 @@ def write_model(folder: Path) -> None:
 
 
 def _train_tokenizer() -> Any:
-    """A byte-level BPE. With its one long token, a text cannot be refused by its length."""
+    """Returns a byte-level BPE tokenizer.
+
+    It has one token of 80 characters, so that the front cannot rule a text out by its length
+    alone, and has to tokenise it.
+    """
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    plain = ["<think>", "</think>", "=" * 80]
+    added_tokens = ["<think>", "</think>", "=" * 80]
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=VOCABULARY - len(plain),
-        special_tokens=["<s>", "</s>", *MARKERS.values()],
+        vocab_size=VOCAB_SIZE - len(added_tokens),
+        special_tokens=["<s>", "</s>", *IMAGE_TOKENS.values()],
         initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
     tokenizer.train([str(ROOT / "docs/architecture.md")], trainer)
-    tokenizer.add_tokens(plain)
+    tokenizer.add_tokens(added_tokens)
     return tokenizer

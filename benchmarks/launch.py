@@ -6,25 +6,30 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-import httpx
+import httpx2
 
 
 @contextlib.contextmanager
 def launch(
-    model: str, *flags: str, program: tuple[str, ...] = ("-m", "stoker")
-) -> Iterator[tuple[httpx.Client, int]]:
-    """A client, and the process id of the server's front. `program` is Python's arguments."""
-    command = [sys.executable, *program, "serve", model, "--port", "0", *flags]
+    model: str, *flags: str, python_args: tuple[str, ...] = ("-m", "stoker")
+) -> Iterator[tuple[httpx2.Client, int]]:
+    """Yields a client for a new server, and the process id of the server's front."""
+    command = [sys.executable, *python_args, "serve", model, "--port", "0", *flags]
     command += ["--disable-uvicorn-access-log", "--disable-log-stats"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            log = ""
-            while not (ready := re.search(r"Ready in .* at (\S+)\n", log)):
-                line = server.stderr.readline() if server.stderr else ""
-                if not line:
-                    sys.exit(log)
-                log += line
-            with httpx.Client(base_url=ready[1], timeout=600, trust_env=False) as http:
+            url = _wait_for_url(server)
+            with httpx2.Client(base_url=url, timeout=600, trust_env=False) as http:
                 yield http, server.pid
         finally:
             server.kill()
+
+
+def _wait_for_url(server: subprocess.Popen[str]) -> str:
+    """Reads the log until the server is ready. If it ends first, this exits with the log."""
+    log = ""
+    for line in server.stderr or ():
+        if ready := re.search(r"Ready in .* at (\S+)\n", line):
+            return ready[1]
+        log += line
+    sys.exit(log)

@@ -1,18 +1,17 @@
-"""The front's memory and others' waits, while each input of `heavy.py` is sent eight at once.
+"""Measures the front's memory, and other clients' waits, under each input of `heavy.py`.
 
     python benchmarks/memory.py [--only WORD ...]
 
-It needs no download. The exit status is 1 if a bound is passed, and the server is killed if its
-processes together ever hold over 2 GiB.
+Eight clients send each input at once. No download is needed. The exit status is 1 if a limit is
+exceeded, and the server is killed if its processes together ever hold over 2 GiB.
 """
 
 import argparse
 import contextlib
-import http.client
 import json
+import math
 import os
 import random
-import re
 import signal
 import string
 import sys
@@ -26,114 +25,123 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from heavy import CHAT, COMPLETIONS, INPUTS, WITH_SLOW_RESOLVER, Input, Outcome
+from heavy import CHAT, COMPLETIONS, INPUTS, WITH_SLOW_RESOLVER, Input, Outcome, connect
 from heavy_model import FLAGS, write_model
 from launch import launch
+from procfs import cpu_seconds, memory_mib, process_tree, reset_peak_memory
 
 from stoker.system.limits import allow_many_files
 
-AT_ONCE = 8
-CAP_MIB, PEAK_MIB, KEPT_MIB, LONGEST_WAIT = 2048, 600, 100, 0.5
-SETTLING_SECONDS = 2  # in which the front gives freed memory back to the system
-WORD_REQUESTS, WORD_CLIENTS, WORD_ROUNDS, LEVEL_MIB = 50_000, 32, 5, 50
+NUM_CLIENTS = 8
+KILL_ABOVE_MIB = 2048  # for all the server's processes together
+MAX_PEAK_MIB = 600  # for the front
+MAX_KEPT_MIB = 100  # what the front may hold after an input, beyond its idle size
+MAX_WAIT_SECONDS = 0.5
+SETTLING_SECONDS = 2  # how long the front gets to return freed memory to the system
+
+# The "fresh words" part sends words that never repeat, to find any cache that grows without bound.
+WORD_REQUESTS = 50_000
+WORD_CLIENTS = 32
+WORD_ROUNDS = 5
+MAX_WORD_GROWTH_MIB = 50
+
+COLUMNS = (
+    "Input",
+    "Replies",
+    "Seconds",
+    "Front's CPU seconds",
+    "Front's peak (MiB)",
+    "Front afterwards",
+    "All processes' peak",
+    "`/health` (s)",
+    "Stream (s)",
+    "Short request (s)",
+)
 
 
-def mebibytes(pid: int, field: str = "VmRSS") -> float:
-    """0 for a process that has ended."""
-    with contextlib.suppress(OSError):
-        if found := re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
-            return int(found[1]) / 1024
-    return 0
+class Monitor:
+    """Records a server's total memory, and the waits of three ordinary clients."""
 
-
-def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def family(pid: int) -> list[int]:
-    """The process and its descendants."""
-    found = [pid]
-    with contextlib.suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            with contextlib.suppress(OSError):
-                found += [n for child in listing.read_text().split() for n in family(int(child))]
-    return found
-
-
-class Watch:
-    """What other clients and the system see of a server, from `with` to the block's end."""
-
-    def __init__(self, port: int, front: int) -> None:
-        self._port, self._front, self._over = port, front, threading.Event()
-        self.total_mib = 0.0  # the most that all its processes held together
-        self.waits = {"health": 0.0, "stream": 0.0, "request": 0.0}  # the longest, in seconds
+    def __init__(self, port: int, front_pid: int) -> None:
+        self._port = port
+        self._front_pid = front_pid
+        self._stop = threading.Event()
+        self.peak_total_mib = 0.0
+        self.longest_waits = {"health": 0.0, "stream": 0.0, "request": 0.0}  # in seconds
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        short = {"prompt": "a", "max_tokens": 1}
+    def running(self) -> Iterator[None]:
+        short_request = json.dumps({"prompt": "a", "max_tokens": 1})
         tasks: list[Callable[[], None]] = [
-            self._keep_the_cap,
+            self._watch_memory,
             self._stream,
-            partial(self._poll, "health", "GET", "/health", None),
-            partial(self._poll, "request", "POST", COMPLETIONS, json.dumps(short)),
+            partial(self._poll, "health", method="GET", path="/health"),
+            partial(self._poll, "request", method="POST", path=COMPLETIONS, body=short_request),
         ]
         with ThreadPoolExecutor(len(tasks)) as pool:
-            running = [pool.submit(task) for task in tasks]
+            futures = [pool.submit(task) for task in tasks]
             try:
                 yield
             finally:
-                self._over.set()
-        for each in running:
-            each.result()
+                self._stop.set()
+        for future in futures:
+            future.result()
 
-    def _connection(self) -> contextlib.closing[http.client.HTTPConnection]:
-        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port, 900))
-
-    def _keep_the_cap(self) -> None:
-        while not self._over.wait(0.05):
-            self.total_mib = max(self.total_mib, sum(map(mebibytes, family(self._front))))
-            if self.total_mib > CAP_MIB:
-                print(f"The server holds {self.total_mib:.0f} MiB, and is killed.")
-                os.kill(self._front, signal.SIGKILL)
+    def _watch_memory(self) -> None:
+        while not self._stop.wait(0.05):
+            total_mib = sum(memory_mib(pid) for pid in process_tree(self._front_pid))
+            self.peak_total_mib = max(self.peak_total_mib, total_mib)
+            if total_mib > KILL_ABOVE_MIB:
+                print(f"The server holds {total_mib:.0f} MiB, and is killed.")
+                os.kill(self._front_pid, signal.SIGKILL)
                 return
 
-    def _poll(self, name: str, method: str, path: str, body: str | None) -> None:
-        with self._connection() as connection:
-            while not self._over.wait(0.05):
-                began = time.perf_counter()
+    def _poll(self, name: str, *, method: str, path: str, body: str | None = None) -> None:
+        with connect(self._port) as connection:
+            while not self._stop.wait(0.05):
+                start = time.perf_counter()
                 connection.request(method, path, body)
                 reply = connection.getresponse()
                 text = reply.read()
-                self.waits[name] = max(self.waits[name], time.perf_counter() - began)
+                self._record_wait(name, time.perf_counter() - start)
                 assert reply.status == 200, text
 
     def _stream(self) -> None:
+        """Records the gaps between a stream's tokens. The wait for its first token is not one."""
         body = {"prompt": "a", "max_tokens": 130_000, "ignore_eos": True, "stream": True}
-        while not self._over.is_set():
-            with self._connection() as connection:
+        while not self._stop.is_set():
+            with connect(self._port) as connection:
                 connection.request("POST", COMPLETIONS, json.dumps(body))
-                reply, last = connection.getresponse(), None
+                reply = connection.getresponse()
                 assert reply.status == 200, reply.read()
-                while not self._over.is_set() and reply.read1():
+                previous_time = None
+                while not self._stop.is_set() and reply.read1():
                     now = time.perf_counter()
-                    self.waits["stream"], last = max(self.waits["stream"], now - (last or now)), now
+                    if previous_time is not None:
+                        self._record_wait("stream", now - previous_time)
+                    previous_time = now
+
+    def _record_wait(self, name: str, seconds: float) -> None:
+        self.longest_waits[name] = max(self.longest_waits[name], seconds)
 
 
-def all_at_once(send: Callable[[int, int], Outcome], port: int, clients: range) -> list[Outcome]:
+def send_at_once(send: Callable[[int, int], Outcome], port: int, clients: range) -> list[Outcome]:
     with ThreadPoolExecutor(len(clients)) as pool:
         return list(pool.map(partial(send, port), clients))
 
 
-def fresh_words(port: int, number: int) -> Outcome:
-    """One client's share of a round. No word comes twice, and one request in a hundred is run."""
-    rng = random.Random(number)
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 900)) as connection:
-        for count in range(-(-WORD_REQUESTS // (WORD_CLIENTS * WORD_ROUNDS))):
+def fresh_words(port: int, client: int) -> Outcome:
+    """Sends one client's share of a round. One request in 100 is a chat; the rest only tokenise."""
+    rng = random.Random(client)
+    num_requests = math.ceil(WORD_REQUESTS / (WORD_CLIENTS * WORD_ROUNDS))
+    with connect(port) as connection:
+        for index in range(num_requests):
             text = " ".join("".join(rng.choices(string.ascii_lowercase, k=12)) for _ in range(12))
-            talk = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
-            path, body = ("/tokenize", {"prompt": text}) if count % 100 else (CHAT, talk)
-            connection.request("POST", path, json.dumps(body).encode())
+            if index % 100 == 0:
+                chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+                connection.request("POST", CHAT, json.dumps(chat).encode())
+            else:
+                connection.request("POST", "/tokenize", json.dumps({"prompt": text}).encode())
             reply = connection.getresponse()
             if not reply.read() or reply.status != 200:
                 return reply.status
@@ -141,76 +149,92 @@ def fresh_words(port: int, number: int) -> Outcome:
 
 
 class Trial:
-    """The clients run in another process, so that they cannot delay the ones that are timed."""
+    """Sends heavy inputs from `sender`, another process, so that they cannot delay the monitor."""
 
-    def __init__(self, port: int, front: int, clients: ProcessPoolExecutor) -> None:
-        self._port, self._front, self._clients = port, front, clients
-        self.faults: list[str] = []
-        with Watch(port, front).watching():
+    def __init__(self, port: int, front_pid: int, sender: ProcessPoolExecutor) -> None:
+        self._port = port
+        self._front_pid = front_pid
+        self._sender = sender
+        self.failures: list[str] = []
+        with Monitor(port, front_pid).running():  # This warms up the ordinary requests' paths.
             time.sleep(1)
-        self.rest_mib = mebibytes(front)
+        self.idle_mib = memory_mib(front_pid)
 
     def measure(self, heavy: Input) -> None:
-        """Prints a row of the table."""
-        Path(f"/proc/{self._front}/clear_refs").write_text("5")  # resets VmHWM
-        watch, began = Watch(self._port, self._front), time.perf_counter()
-        used = cpu_seconds(self._front)
-        with watch.watching():
-            outcomes = self._send(heavy.send, range(AT_ONCE))
-        seconds, used = time.perf_counter() - began, cpu_seconds(self._front) - used
+        """Prints the input's row of the table, and records each limit that it exceeds."""
+        reset_peak_memory(self._front_pid)
+        monitor = Monitor(self._port, self._front_pid)
+        start_time = time.perf_counter()
+        start_cpu_seconds = cpu_seconds(self._front_pid)
+        with monitor.running():
+            outcomes = self._send(heavy.send, range(NUM_CLIENTS))
+        seconds = time.perf_counter() - start_time
+        cpu_used = cpu_seconds(self._front_pid) - start_cpu_seconds
         time.sleep(SETTLING_SECONDS)
-        peak, after = mebibytes(self._front, "VmHWM"), mebibytes(self._front)
-        replies = ", ".join(f"{n} x {outcome}" for outcome, n in Counter(outcomes).most_common())
-        cells = [heavy.name, replies, *(f"{n:.0f}" for n in (seconds, used, peak, after))]
-        cells += [f"{watch.total_mib:.0f}", *(f"{wait:.2f}" for wait in watch.waits.values())]
+        peak_mib = memory_mib(self._front_pid, "VmHWM")
+        after_mib = memory_mib(self._front_pid)
+
+        waits = monitor.longest_waits
+        replies = [f"{count} x {outcome}" for outcome, count in Counter(outcomes).most_common()]
+        figures = (seconds, cpu_used, peak_mib, after_mib, monitor.peak_total_mib)
+        cells = [heavy.name, ", ".join(replies)]
+        cells += [f"{figure:.0f}" for figure in figures]
+        cells += [f"{wait:.2f}" for wait in waits.values()]
         print("|", " | ".join(cells), "|", flush=True)
-        checks = {
-            "an unexpected reply": {*outcomes} <= heavy.outcomes,
-            f"a peak over {PEAK_MIB} MiB": peak < PEAK_MIB,
-            f"over {KEPT_MIB} MiB kept": after - self.rest_mib < KEPT_MIB,
-            f"/health waited over {LONGEST_WAIT} s": watch.waits["health"] <= LONGEST_WAIT,
-            f"the stream waited over {LONGEST_WAIT} s": watch.waits["stream"] <= LONGEST_WAIT,
+
+        has_failed = {
+            "an unexpected reply": not heavy.outcomes.issuperset(outcomes),
+            f"a peak over {MAX_PEAK_MIB} MiB": peak_mib >= MAX_PEAK_MIB,
+            f"over {MAX_KEPT_MIB} MiB kept": after_mib - self.idle_mib >= MAX_KEPT_MIB,
+            f"/health waited over {MAX_WAIT_SECONDS} s": waits["health"] > MAX_WAIT_SECONDS,
+            f"the stream waited over {MAX_WAIT_SECONDS} s": waits["stream"] > MAX_WAIT_SECONDS,
         }
-        self.faults += [f"{heavy.name}: {fault}" for fault, holds in checks.items() if not holds]
+        self.failures += [f"{heavy.name}: {what}" for what, failed in has_failed.items() if failed]
 
     def measure_fresh_words(self) -> None:
-        sizes = [mebibytes(self._front)]
-        for first in range(0, WORD_ROUNDS * WORD_CLIENTS, WORD_CLIENTS):
-            if {*self._send(fresh_words, range(first, first + WORD_CLIENTS))} != {200}:
-                self.faults.append("Fresh words: an unexpected reply")
-            sizes.append(mebibytes(self._front))
-        listed, step = ", ".join(f"{size:.0f}" for size in sizes), WORD_REQUESTS // WORD_ROUNDS
-        print(f"The front before fresh words, and after each {step:,} requests: {listed} MiB\n")
-        if max(sizes) - sizes[0] > LEVEL_MIB:
-            self.faults.append(f"Fresh words: the front grew by over {LEVEL_MIB} MiB")
+        sizes_mib = [memory_mib(self._front_pid)]
+        for first_client in range(0, WORD_ROUNDS * WORD_CLIENTS, WORD_CLIENTS):
+            outcomes = self._send(fresh_words, range(first_client, first_client + WORD_CLIENTS))
+            if set(outcomes) != {200}:
+                self.failures.append("Fresh words: an unexpected reply")
+            sizes_mib.append(memory_mib(self._front_pid))
+        sizes = ", ".join(f"{size:.0f}" for size in sizes_mib)
+        per_round = WORD_REQUESTS // WORD_ROUNDS
+        print(f"The front before fresh words, and after each {per_round:,} requests: {sizes} MiB\n")
+        if max(sizes_mib) - sizes_mib[0] > MAX_WORD_GROWTH_MIB:
+            self.failures.append(f"Fresh words: the front grew by over {MAX_WORD_GROWTH_MIB} MiB")
 
     def _send(self, send: Callable[[int, int], Outcome], clients: range) -> list[Outcome]:
-        return self._clients.submit(all_at_once, send, self._port, clients).result()
+        return self._sender.submit(send_at_once, send, self._port, clients).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", help="words from the inputs' names, or `fresh`")
-    words = parser.parse_args().only or [""]
+    args = parser.parse_args()
+
+    def is_selected(name: str) -> bool:
+        return not args.only or any(word in name for word in args.only)
+
     allow_many_files()
-    os.environ.setdefault("STOKER_THREADS", "1")  # the model is too small for more
+    os.environ.setdefault("STOKER_THREADS", "1")  # The model is too small to use more.
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         write_model(Path(folder))
-        client, front = stack.enter_context(launch(folder, *FLAGS, program=WITH_SLOW_RESOLVER))
-        clients = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-        trial = Trial(client.base_url.port or 0, front, clients)
-        print(f"The front at rest: {trial.rest_mib:.0f} MiB\n")
-        if any(word in "fresh" for word in words):
-            trial.measure_fresh_words()  # first, before freed memory could hide any growth
-        columns = ["Input", "Replies", "Seconds", "Front's CPU seconds"]
-        columns += ["Front's peak (MiB)", "Front afterwards", "All processes' peak"]
-        columns += ["`/health` (s)", "Stream (s)", "Short request (s)"]
-        print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+        server = launch(folder, *FLAGS, python_args=WITH_SLOW_RESOLVER)
+        http, front_pid = stack.enter_context(server)
+        sender = stack.enter_context(ProcessPoolExecutor(1, mp_context=get_context("spawn")))
+        assert http.base_url.port is not None
+        trial = Trial(http.base_url.port, front_pid, sender)
+        print(f"The front at rest: {trial.idle_mib:.0f} MiB\n")
+        if is_selected("fresh"):
+            trial.measure_fresh_words()  # This comes first, before freed memory could hide growth.
+        print("|", " | ".join(COLUMNS), "|")
+        print("|---" * len(COLUMNS) + "|")
         for heavy in INPUTS:
-            if any(word in heavy.name for word in words):
+            if is_selected(heavy.name):
                 trial.measure(heavy)
-    sys.exit("\n".join(trial.faults) or 0)
+    sys.exit("\n".join(trial.failures) or 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Perplexity on a text, measured as llama.cpp's `llama-perplexity` measures it.
+"""Measures perplexity on a text in the same way as llama.cpp's `llama-perplexity`.
 
 The text is cut into chunks of 512 tokens, and the second half of each is scored.
 
@@ -16,7 +16,7 @@ from stoker.contract.settings import Settings
 from stoker.models.resolve import resolve
 from stoker.tokenizer.tokenizer import Tokenizer
 
-CHUNK = 512
+CHUNK_TOKENS = 512
 
 
 def main() -> None:
@@ -30,19 +30,18 @@ def main() -> None:
 
     folder = resolve(Settings(model=args.model)).folder
     tokens = Tokenizer(folder).encode(read_text(args.text), add_special_tokens=False)
-    starts = range(0, len(tokens) - CHUNK + 1, CHUNK)[: args.chunks]
-    chunks = [tokens[start : start + CHUNK] for start in starts]
+    starts = range(0, len(tokens) - CHUNK_TOKENS + 1, CHUNK_TOKENS)[: args.chunks]
+    chunks = [tokens[start : start + CHUNK_TOKENS] for start in starts]
     formats = {name: getattr(args, name) for name in ("dtype", "quantization", "kv_cache_dtype")}
     with LLM(folder, enable_prefix_caching=False, **formats) as llm:
         results = llm.generate(chunks, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    logprobs = [
-        table[token].logprob
-        for chunk, result in zip(chunks, results, strict=True)
-        for token, table in [*zip(chunk, result.prompt_logprobs or (), strict=True)][
-            CHUNK // 2 + 1 :
-        ]
-        if table
-    ]
+    logprobs = []
+    for chunk, result in zip(chunks, results, strict=True):
+        scored = list(zip(chunk, result.prompt_logprobs or (), strict=True))
+        # The first token of the second half is not scored, as in llama.cpp.
+        for token, logprob_by_token in scored[CHUNK_TOKENS // 2 + 1 :]:
+            if logprob_by_token:
+                logprobs.append(logprob_by_token[token].logprob)
     print(f"perplexity {math.exp(-statistics.fmean(logprobs)):.4f} over {len(logprobs)} tokens")
 
 

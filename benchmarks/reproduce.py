@@ -1,6 +1,7 @@
-"""Measure Stoker's figures in docs/benchmarks.md, and draw that page's chart. `make bench` runs it.
+"""Measures Stoker's figures in docs/benchmarks.md, and draws that page's chart.
 
-Peers join the races if they are given. Results gather in --out, so parts may be run one at a time.
+`make bench` runs this. A *race* runs `race.py` on one model, for Stoker and also for llama.cpp and
+vLLM if their programs are given. Results accumulate in --out, so parts may be run one at a time.
 """
 
 import argparse
@@ -23,37 +24,44 @@ from stoker.models.resolve import resolve
 from stoker.worker.startup.machine import physical_cores
 
 ROOT = Path(__file__).resolve().parent.parent
-TEXT = Path(
-    os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"), "data/wikitext-2-valid.txt"
-)
-SMOL, SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEST_FILES = Path(os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"))
+DEFAULT_TEXT = TEST_FILES / "data/wikitext-2-valid.txt"
+
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SLICE, GLM = "slice-qwen3-next", "small-glm5-next"  # made from tests/configs, with random weights
-WEIGHT_GB, DEEP_CACHE_GB = 0.724, 0.246  # that SmolLM2-360M reads for a token, counted at 16 bits
-PROMPT_GFLOP = 0.753  # for each token of the prefill workload
+# These two are made from tests/configs, with random weights.
+QWEN_SLICE = "slice-qwen3-next"
+SMALL_GLM = "small-glm5-next"
+
+# This is SmolLM2-360M's work for one token, with every value counted at 16 bits.
+WEIGHT_GB = 0.724  # the weights that it reads
+DEEP_CACHE_GB = 0.246  # the KV cache that it reads in the `depth` workload
+PROMPT_GFLOP = 0.753  # the arithmetic in the `prefill` workload
 
 
 class Race(NamedTuple):
     title: str
     model: str
-    cache: str  # the size of 16,384 tokens
-    int4: bool = False
+    kv_cache_bytes: str  # enough for 16,384 tokens
+    is_int4: bool = False
 
 
 RACES = {
-    "smol": Race("SmolLM2-360M, bf16", SMOL, "640M"),
-    "smol-q4": Race("SmolLM2-360M, 4-bit", SMOL, "640M", int4=True),
-    "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, "768M"),
-    # 32M for the tokens, and room for snapshots of state, which llama.cpp keeps beside its cache.
-    "slice-q4": Race("Qwen3-Next slice, 4-bit", SLICE, "256M", int4=True),
+    "smol": Race("SmolLM2-360M, bf16", SMOL_360M, kv_cache_bytes="640M"),
+    "smol-q4": Race("SmolLM2-360M, 4-bit", SMOL_360M, kv_cache_bytes="640M", is_int4=True),
+    "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, kv_cache_bytes="768M"),
+    # The tokens take 32M. The rest is for state snapshots, which llama.cpp keeps outside its cache.
+    "slice-q4": Race("Qwen3-Next slice, 4-bit", QWEN_SLICE, kv_cache_bytes="256M", is_int4=True),
 }
-PERPLEXITY = f"perplexity.py {SMOL} TEXT --chunks 32"
-SCRIPTS = {  # arguments for Python, in this folder
+PERPLEXITY = f"perplexity.py {SMOL_360M} TEXT --chunks 32"
+# Each line holds the arguments for Python, which runs in this folder.
+SCRIPTS = {
     "profile": [
-        f"steps.py {SMOL} --profile --shapes decode depth decode-16 prefill",
-        f"steps.py {SMOL} --profile --shapes decode prefill-deep --quantization int4",
-        f"steps.py {SLICE} --profile --shapes decode prefill --quantization int4",
-        f"steps.py {SLICE} --profile --shapes decode",
+        f"steps.py {SMOL_360M} --profile --shapes decode depth decode-16 prefill",
+        f"steps.py {SMOL_360M} --profile --shapes decode prefill-deep --quantization int4",
+        f"steps.py {QWEN_SLICE} --profile --shapes decode prefill --quantization int4",
+        f"steps.py {QWEN_SLICE} --profile --shapes decode",
     ],
     "perplexity": [
         PERPLEXITY,
@@ -61,25 +69,27 @@ SCRIPTS = {  # arguments for Python, in this folder
         f"{PERPLEXITY} --quantization int8",
         f"{PERPLEXITY} --quantization int4",
     ],
-    "experts": [f"experts.py {SLICE}"],
-    "context": [f"context.py {GLM} 2000 20000 200000"],
+    "experts": [f"experts.py {QWEN_SLICE}"],
+    "context": [f"context.py {SMALL_GLM} 2000 20000 200000"],
     "ranks": [
         f"ranks.py {GRANITE} tensor=1 tensor=2 --rounds 4",
-        f"ranks.py {GLM} tensor=2 tensor=2,decode_context=2 --rounds 0",
+        f"ranks.py {SMALL_GLM} tensor=2 tensor=2,decode_context=2 --rounds 0",
     ],
-    "speculation": [f"""speculation.py {SMOL} '{{"method": "ngram"}}'"""],
-    "front": [f"front.py {SMOL} --text TEXT --hf-overrides.max_position_embeddings 131072"],
+    "speculation": [f"""speculation.py {SMOL_360M} '{{"method": "ngram"}}'"""],
+    "front": [f"front.py {SMOL_360M} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "memory": ["memory.py"],
-    "recovery": [f"recovery.py pause {SMALLER}", f"recovery.py streams {SMALLER}"],
+    "recovery": [f"recovery.py pause {SMOL_135M}", f"recovery.py streams {SMOL_135M}"],
     "soak": ["../tests/soak.py"],
     "accuracy": ["-m pytest ../tests -m 'full or not full' -s -k 'prose or fresh_install'"],
 }
 
 
-def located(word: str, args: argparse.Namespace) -> str:
-    """A word of a command, with the text's path or a random model's folder in place of its name."""
-    if word not in (SLICE, GLM):
-        return str(args.text.resolve()) if word == "TEXT" else word
+def expand_placeholder(word: str, args: argparse.Namespace) -> str:
+    """Replaces TEXT by the text's path, and a random model's name by its folder, made if absent."""
+    if word == "TEXT":
+        return str(args.text.resolve())
+    if word not in (QWEN_SLICE, SMALL_GLM):
+        return word
     folder = args.out.resolve() / word
     if not (folder / "model.safetensors").exists():
         config = ROOT / f"tests/configs/{word}.json"
@@ -87,41 +97,56 @@ def located(word: str, args: argparse.Namespace) -> str:
     return str(folder)
 
 
-def servers(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
+def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
+    """Returns the command of each server in a race, without its host and port."""
     race = RACES[name]
-    serving = ["serve", located(race.model, args), "--served-model-name", "m"]
-    own = [*serving, "--kv-cache-memory-bytes", race.cache, "--max-model-len", "8192"]
-    found = {"Stoker": [sys.executable, "-m", "stoker", *own, *["--quantization=int4"] * race.int4]}
+    model = expand_placeholder(race.model, args)
+    serve = ["serve", model, "--served-model-name", "m", "--max-model-len", "8192"]
+    stoker = [sys.executable, "-m", "stoker", *serve]
+    stoker += ["--kv-cache-memory-bytes", race.kv_cache_bytes]
+    if race.is_int4:
+        stoker.append("--quantization=int4")
+    commands = {"Stoker": stoker}
     if args.llama_server:
-        slots = shlex.split("-np 16 -kvu -c 16384 --cache-ram 0")
-        found["llama.cpp"] = [args.llama_server, "-m", str(args.gguf / f"{name}.gguf"), *slots]
-    if args.vllm and not race.int4:
-        cores = ",".join(str(core[0]) for core in physical_cores())
-        settings = [f"VLLM_CPU_OMP_THREADS_BIND={cores}", "VLLM_CPU_KVCACHE_SPACE=2"]
-        settings += ["VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo"]
-        settings += [f"PATH={Path(args.vllm).parent}:{os.environ['PATH']}"]
-        found["vLLM"] = ["env", *settings, args.vllm, *serving, "--max-model-len", "8192"]
-    return found
+        flags = shlex.split("-np 16 -kvu -c 16384 --cache-ram 0")
+        commands["llama.cpp"] = [args.llama_server, "-m", str(args.gguf / f"{name}.gguf"), *flags]
+    if args.vllm and not race.is_int4:
+        one_cpu_per_core = ",".join(str(cpus[0]) for cpus in physical_cores())
+        variables = [
+            f"VLLM_CPU_OMP_THREADS_BIND={one_cpu_per_core}",
+            "VLLM_CPU_KVCACHE_SPACE=2",
+            "VLLM_NO_USAGE_STATS=1",
+            "VLLM_HOST_IP=127.0.0.1",
+            "GLOO_SOCKET_IFNAME=lo",
+            f"PATH={Path(args.vllm).parent}:{os.environ['PATH']}",
+        ]
+        commands["vLLM"] = ["env", *variables, args.vllm, *serve]
+    return commands
 
 
-def read_weights(server: str, name: str, args: argparse.Namespace) -> None:
-    """Brings them into the page cache, so that no server's start is a measure of the disk."""
-    model = resolve(Settings(model=located(RACES[name].model, args)))
-    files = [model.folder / shard for shard in model.shards]
-    for path in [args.gguf / f"{name}.gguf"] if server == "llama.cpp" else files:
+def warm_page_cache(server: str, name: str, args: argparse.Namespace) -> None:
+    """Reads the server's weights, so that its start time does not measure the disk."""
+    if server == "llama.cpp":
+        paths = [args.gguf / f"{name}.gguf"]
+    else:
+        model = resolve(Settings(model=expand_placeholder(RACES[name].model, args)))
+        paths = [model.folder / shard for shard in model.shards]
+    for path in paths:
         with path.open("rb") as file:
             while file.read(1 << 24):
                 pass
 
 
-def read_limits(folder: Path) -> list[str]:
-    """Three reports of roofline.cpp."""
-    program, source = folder / "roofline", ROOT / "benchmarks/roofline.cpp"
+def run_roofline(folder: Path) -> list[str]:
+    """Builds roofline.cpp, which measures this machine's limits, and returns three reports."""
+    program = folder / "roofline"
+    source = ROOT / "benchmarks/roofline.cpp"
     subprocess.run(["c++", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True)
     return [subprocess.check_output([program], text=True) for _ in range(3)]
 
 
-def shares(row: Row, reports: list[str]) -> str:
+def roofline_summary(row: Row, reports: list[str]) -> str:
+    """Gives SmolLM2-360M's rates as shares of the memory bandwidth and of the peak arithmetic."""
     readings = [max(map(float, re.findall(r"([\d.]+) GB/s", report))) for report in reports]
     bandwidth = statistics.median(readings)
     line = (
@@ -136,27 +161,32 @@ def shares(row: Row, reports: list[str]) -> str:
 
 
 def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
-    text, columns = args.text.read_text(encoding="utf-8"), ["start_s", *WORKLOADS, "memory_mib"]
+    """Prints the race as a Markdown table, and returns each server's figures."""
+    text = args.text.read_text(encoding="utf-8")
+    columns = ["start_s", *WORKLOADS, "memory_mib"]
+
+    def print_row(label: str, row: Row) -> None:
+        print(f"| {label} | " + " | ".join(f"{row[column]:.2f}" for column in columns) + " |")
+
+    print(f"| {RACES[name].title} | {' | '.join(columns)} |")
+    print("|---" * (1 + len(columns)) + "|")
     rows: dict[str, Row] = {}
-
-    def show(server: str, row: Row) -> None:
-        print(f"| {server} | " + " | ".join(f"{row[each]:.2f}" for each in columns) + " |")
-
-    print(f"| {RACES[name].title} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
-    note = ""
-    for server, words in servers(name, args).items():
-        against_limits = (name, server) == ("smol", "Stoker")
-        before = read_limits(args.out) if against_limits else []
-        read_weights(server, name, args)
+    footnote = ""
+    for server, words in server_commands(name, args).items():
+        # The machine's limits drift, so they are measured both before and after this one run.
+        has_roofline = name == "smol" and server == "Stoker"
+        reports = run_roofline(args.out) if has_roofline else []
+        warm_page_cache(server, name, args)
         command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
-        rows[server] = measure(command, text, list(WORKLOADS), args.rounds)
-        show(server, rows[server])
-        if against_limits:
-            note = shares(rows[server], before + read_limits(args.out))
-    own, *peers = rows.values()
-    if peers:
-        show("Ratio", ratios(own, peers))
-    print(note)
+        row = measure(command, text=text, workloads=list(WORKLOADS), num_rounds=args.rounds)
+        print_row(server, row)
+        rows[server] = row
+        if has_roofline:
+            footnote = roofline_summary(row, reports + run_roofline(args.out))
+    stoker_row, *other_rows = rows.values()
+    if other_rows:
+        print_row("Ratio", ratios(stoker_row, other_rows))
+    print(footnote)
     return rows
 
 
@@ -164,31 +194,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = [*RACES, *SCRIPTS]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--text", type=Path, default=TEXT, help="WikiText-2's validation split")
-    parser.add_argument("--rounds", type=int, default=3, help="of each workload in a race")
+    parser.add_argument(
+        "--text", type=Path, default=DEFAULT_TEXT, help="WikiText-2's validation split"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each workload in a race")
     parser.add_argument("--out", type=Path, default=ROOT / "build/bench")
     parser.add_argument("--llama-server", help="llama.cpp's program")
-    parser.add_argument("--gguf", type=Path, default=Path(), help="a folder with RACE.gguf for it")
+    parser.add_argument("--gguf", type=Path, default=Path(), help="llama.cpp's folder of RACE.gguf")
     parser.add_argument("--vllm", help="vLLM's program")
     args = parser.parse_args()
     if not args.text.is_file():
         parser.error(f"--text: no file {args.text}; give 30,000 words of prose or more")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # which stops a server too
+    # `sys.exit` raises, so a running server is stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     args.out.mkdir(parents=True, exist_ok=True)
 
-    kept = args.out / "races.json"
-    races = json.loads(kept.read_text()) if kept.exists() else {}
+    races_file = args.out / "races.json"
+    races = json.loads(races_file.read_text()) if races_file.exists() else {}
     for part in args.only:
         print(f"\n## {part}\n")
         for line in SCRIPTS.get(part, ()):
-            words = [located(word, args) for word in shlex.split(line)]
+            words = [expand_placeholder(word, args) for word in shlex.split(line)]
             print("$", line)
             subprocess.run([sys.executable, *words], cwd=ROOT / "benchmarks", check=True)
         if part in RACES:
             races[part] = run_race(part, args)
-            kept.write_text(json.dumps(races, indent=1))
-            tile = chart({race.title: races[key] for key, race in RACES.items() if key in races})
-            (args.out / "benchmarks.svg").write_text(tile)
+            races_file.write_text(json.dumps(races, indent=1))
+            by_title = {race.title: races[name] for name, race in RACES.items() if name in races}
+            (args.out / "benchmarks.svg").write_text(chart(by_title))
 
 
 if __name__ == "__main__":

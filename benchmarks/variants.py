@@ -53,14 +53,16 @@ def rehearse_rank(
 
 
 def registers(compiled: CompiledKernel) -> tuple[int, int]:
-    """A thread's registers, and the bytes that it spills to memory."""
+    """Returns the number of registers that a thread uses, and the bytes that it spills."""
     if "amdgcn" in compiled.asm:
-        report, labels = compiled.asm["amdgcn"], ("; NumVgprs: ", "; ScratchSize: ")
+        report = compiled.asm["amdgcn"]
+        labels = ("; NumVgprs: ", "; ScratchSize: ")
     else:
         with tempfile.NamedTemporaryFile(buffering=0) as binary:
             binary.write(compiled.asm["cubin"])
             command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
-            report, labels = subprocess.check_output(command, text=True), ("REG:", "STACK:")
+            report = subprocess.check_output(command, text=True)
+        labels = ("REG:", "STACK:")
     used, spilled = (int(re.findall(label + r"(\d+)", report)[-1]) for label in labels)
     return used, spilled
 
@@ -73,17 +75,21 @@ class Compiled(NamedTuple):
 
 
 def describe(card: Hardware, variant: Variant) -> Compiled:
-    """The machine code is scanned afresh, whatever `Variant.compile` made of it."""
+    """Compiles the variant, and scans its code for the race independently of `Variant.compile`."""
     compiled = variant.compile(card)
-    (used, spilled), shared = registers(compiled), compiled.metadata.shared
+    used, spilled = registers(compiled)
+    shared = compiled.metadata.shared
     assert shared <= card.shared_bytes
     races = is_serialised = False
     if "wgmma" in compiled.asm.get("ptx", ""):
         races = bool(register_races(disassemble(compiled.asm["cubin"])))
         is_serialised = serialises_products(compiled)
     line = f"{used:9}{spilled:8}{shared:8}{compiled.metadata.num_stages:7}  {variant}"
-    notes = " RACES" * races + " serialised" * is_serialised
-    return Compiled(line + notes, spilled > 0, races, is_serialised)
+    if races:
+        line += " RACES"
+    if is_serialised:
+        line += " serialised"
+    return Compiled(line, spills=spilled > 0, races=races, is_serialised=is_serialised)
 
 
 def serialises_products(compiled: CompiledKernel) -> bool:

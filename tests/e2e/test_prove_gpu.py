@@ -25,22 +25,22 @@ def test_each_check_leaves_its_outcome_and_what_it_had_said(prove_gpu, tmp_path)
         check("skips", "print('1 skipped in 0.1s')", shares_file=True),
     ]
     hangs = check("hangs", "import time; print('so far'); time.sleep(600)")
-    results = prove_gpu.Results(tmp_path, time.time())
-    results.begin([*ending, hangs])
+    runner = prove_gpu.CheckRunner(tmp_path, time.time())
+    runner.begin([*ending, hangs])
     for each in ending:
-        results.run(each, time.time() + 60)
+        runner.run(each, time.time() + 60)
     deadline = time.time() + 3
-    results.run(hangs, deadline)
-    results.run(ending[1], deadline)
+    runner.run(hangs, deadline)
+    runner.run(ending[1], deadline)
 
-    assert results.outcomes == ["FAILED", "passed", "SKIPPED", "CUT OFF", "NOT RUN"]
+    assert runner.outcomes == ["FAILED", "passed", "SKIPPED", "CUT OFF", "NOT RUN"]
     assert "CUT OFF  hangs" in (tmp_path / "summary.txt").read_text()
     assert (tmp_path / "crashes.txt").read_text() == "begun\n"
     assert (tmp_path / "hangs.txt").read_text() == "so far\n"
     assert (tmp_path / "passes.txt").read_text().split() == ["====", "passes", "fine"]
 
 
-def test_one_card_stands_in_for_the_first_of_two_ranks(prove_gpu):
-    assert prove_gpu.doctor("qwen3-next-80b", cards=1).words[-2:] == ["--rank", "0"]
-    assert "--rank" not in prove_gpu.doctor("qwen3-next-80b", cards=2).words
-    assert "--rank" not in prove_gpu.doctor("dense-8b", cards=1).words
+def test_one_gpu_stands_in_for_the_first_of_two_ranks(prove_gpu):
+    assert prove_gpu.doctor_check("qwen3-next-80b", num_gpus=1).python_args[-2:] == ["--rank", "0"]
+    assert "--rank" not in prove_gpu.doctor_check("qwen3-next-80b", num_gpus=2).python_args
+    assert "--rank" not in prove_gpu.doctor_check("dense-8b", num_gpus=1).python_args
