@@ -14,7 +14,7 @@ from support.http.mock_server import mock_server, silent_port
 from support.marks import full
 from support.processes import wait_for
 
-TALK = [{"role": "user", "content": "a\u2028b"}]
+MESSAGES = [{"role": "user", "content": "a\u2028b"}]
 
 
 def line(name, url="/v1/completions", **body):
@@ -31,6 +31,8 @@ def echo(body):
 
 
 def stalling_at(prompt, released):
+    """Returns an `echo` that holds its reply to `prompt` until the event `released` is set."""
+
     def answer(body):
         if body["prompt"] == prompt:
             released.wait(60)
@@ -41,6 +43,7 @@ def stalling_at(prompt, released):
 
 @pytest.fixture
 def files(tmp_path):
+    """Gives the paths of the input and the output."""
     return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
 
@@ -51,7 +54,7 @@ def run(files, *words, **options):
 def test_bad_lines_get_records_and_the_rest_are_answered_in_order(tiny, server, files):
     ask = {"max_tokens": 5, "temperature": 0}
     lines = [
-        line("chat", "/v1/chat/completions", messages=TALK, stream=True, **ask),
+        line("chat", "/v1/chat/completions", messages=MESSAGES, stream=True, **ask),
         "",
         '{"custom_id": "torn", ',
         line("text", prompt="é", **ask),
@@ -83,7 +86,7 @@ def test_bad_lines_get_records_and_the_rest_are_answered_in_order(tiny, server, 
     for error, cause in zip(filter(None, (each["error"] for each in found)), causes, strict=True):
         assert f"in.jsonl, line {error['line']}: " in error["message"] and cause in error["message"]
     assert (found[6]["custom_id"], found[6]["response"]["status_code"]) == ("hot", 400)
-    want = server.post("/v1/chat/completions", messages=TALK, **ask)["choices"]
+    want = server.post("/v1/chat/completions", messages=MESSAGES, **ask)["choices"]
     assert (found[0]["custom_id"], found[0]["response"]["body"]["choices"]) == ("chat", want)
 
 
@@ -122,7 +125,8 @@ def test_an_answer_stays_until_there_is_a_new_one(files):
     with mock_server(picky) as server, silent_port() as port:
         ask("a", "b")
         run(files, "--url", server.url)
-        written, first = files[1].read_bytes(), records(files[1])
+        written = files[1].read_bytes()
+        first = records(files[1])
 
         ask("refused", "edited")
         run(files, "./no-such-model", status=1)

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from stoker.cli.bench.command import _gap
+from stoker.cli.bench.command import draw_interval
 from stoker.cli.bench.load import Outcome, Timing
 from stoker.cli.bench.report import summary
 from support.commands import stoker
@@ -63,29 +63,31 @@ def test_a_sweep_as_a_table_a_file_and_a_plot(server, tmp_path):
 
 
 def test_another_vendors_server_and_a_file_of_prompts(tmp_path):
-    lock, flying, most = threading.Lock(), [], []
+    lock = threading.Lock()
+    in_flight = []
+    concurrency = []  # as each request arrived
 
     def answer(body):
         with lock:
-            flying.append(body)
-            most.append(len(flying))
+            in_flight.append(body)
+            concurrency.append(len(in_flight))
         yield delta(role="assistant", content="")
         time.sleep(0.05)
         yield from [delta(content="a")] * body["max_tokens"]
-        flying.remove(body)
+        in_flight.remove(body)
         yield delta("length")
 
-    talk = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
     lines = [{"prompt": "é", "output_tokens": 3}]
-    lines += [{"body": {"messages": talk, "max_completion_tokens": 5}}]
+    lines += [{"body": {"messages": messages, "max_completion_tokens": 5}}]
     path = tmp_path / "prompts.jsonl"
     path.write_text("\r\n\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
     with mock_server(answer) as server:
         line = "--num-prompts 6 --max-concurrency 2 --header X-Team=a --dataset-path"
         result = bench(server, line, path)
         assert result["total_output_tokens"] == 24  # counted from chunks, since there is no usage
-        assert 50 <= result["median_ttft_ms"] < 1000 * result["duration"] and max(most) == 2
-        assert sum(body["messages"] == talk for body in server.bodies) == 3
+        assert 50 <= result["median_ttft_ms"] < 1000 * result["duration"] and max(concurrency) == 2
+        assert sum(body["messages"] == messages for body in server.bodies) == 3
         assert server.calls[-1][1]["X-Team"] == "a" and "ignore_eos" not in server.bodies[-1]
         path.write_text('{"prompt": "a"}\n\n{"text": "b"}')
         refusal = stoker("bench", "--url", server.url, "--dataset-path", path, status=1).stderr
@@ -109,11 +111,11 @@ def test_failed_requests_are_counted_and_explained():
 def test_arrivals_keep_their_rate(server):
     line = "--num-prompts 5 --input-len 9 --output-len 1 --request-rate 10 --burstiness inf"
     assert bench(server, line)["duration"] >= 0.4
-    chance = random.Random(0)
+    rng = random.Random(0)
     for burstiness in (0.25, 1):
-        gaps = [_gap(chance, 4, burstiness) for _ in range(20000)]
+        intervals = [draw_interval(rng, 4, burstiness) for _ in range(20000)]
         spread = 0.25 / burstiness**0.5
-        assert [np.mean(gaps), np.std(gaps)] == pytest.approx([0.25, spread], rel=0.05)
+        assert [np.mean(intervals), np.std(intervals)] == pytest.approx([0.25, spread], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -126,8 +128,12 @@ def test_only_a_long_and_busy_run_is_blamed_on_the_client(seconds, cpu_seconds, 
 
 def test_percentiles_are_numpys():
     times = np.random.default_rng(0).random((7, 5)).cumsum(1)
-    timings = [Timing(list(each), 10, 0, 5, "") for each in times]
-    figures = summary(Outcome(2, timings, [], False), [0, 90, 100])
+    timings = [
+        Timing(list(row), num_prompt_tokens=10, num_cached_tokens=0, num_output_tokens=5, text="")
+        for row in times
+    ]
+    outcome = Outcome(seconds=2, timings=timings, errors=[], interrupted=False)
+    figures = summary(outcome, percentiles=[0, 90, 100])
     samples = {"ttft": times[:, 0], "itl": np.diff(times), "tpot": np.diff(times).mean(1)}
     for metric, values in samples.items():
         for name, percent in (("p0", 0), ("median", 50), ("p90", 90), ("p100", 100)):

@@ -13,21 +13,19 @@ from support.processes import children, is_running, wait_for
 PROMPT = r"> $"
 
 
-def talker(body):
+def mock_reply(body):
     said = body["messages"][-1]["content"]
     if said == "refuse":
         return 400, {"error": {"message": "This model's maximum context length is 9 tokens."}}
-    return (
-        endless()
-        if said == "go on"
-        else [
-            delta(role="assistant"),
-            delta(reasoning_content="Hmm."),
-            delta(content="\x1b]0;title\x07You said "),
-            delta("stop", content=said),
-            {"choices": [], "usage": {"completion_tokens": 7}},
-        ]
-    )
+    if said == "go on":
+        return endless()
+    return [
+        delta(role="assistant"),
+        delta(reasoning_content="Hmm."),
+        delta(content="\x1b]0;title\x07You said "),
+        delta("stop", content=said),
+        {"choices": [], "usage": {"completion_tokens": 7}},
+    ]
 
 
 def endless():
@@ -38,7 +36,7 @@ def endless():
 
 def test_a_conversation_in_a_terminal():
     with (
-        mock_server(talker) as server,
+        mock_server(mock_reply) as server,
         Terminal("chat", "--url", server.url + "/v1/", "--system-prompt", "Hi") as screen,
     ):
 
@@ -70,7 +68,7 @@ def test_a_conversation_in_a_terminal():
 
 @pytest.mark.full
 def test_in_a_pipe_stdout_holds_only_the_answers():
-    with mock_server(talker) as server:
+    with mock_server(mock_reply) as server:
         done = stoker("chat", "--url", server.url, "--api-key", "k", input="\ufeffa\r\n\r\nb")
         assert done.stdout == "]0;titleYou said a\n]0;titleYou said b\n"
         assert "Hmm." in done.stderr and "\x1b" not in done.stderr
@@ -95,7 +93,7 @@ def test_its_own_server_outlives_ctrl_c_but_not_the_command():
     ):
         screen.read_to(PROMPT)
         (front,) = children(screen.process.pid)
-        family = [front, *children(front)]
+        server_pids = [front, *children(front)]
         screen.type("Write a very long story about the sea.\n")
         screen.read_to(r"sea\.[^\n]*\n.*\w+ \w+ \w+")
         screen.type("\x03")
@@ -105,4 +103,4 @@ def test_its_own_server_outlives_ctrl_c_but_not_the_command():
         screen.type("What is the capital of France?\n")
         assert "Paris" in screen.read_to("tokens/s")
         screen.process.kill()
-        wait_for(lambda: not any(map(is_running, family)))
+        wait_for(lambda: not any(map(is_running, server_pids)))

@@ -1,4 +1,4 @@
-"""`stoker doctor`, and what a first start proves before it serves."""
+"""`stoker doctor`, and the checks that a first start runs before it serves."""
 
 import json
 import os
@@ -25,17 +25,17 @@ from support.files import CONFIGS, SMOL, downloaded
 from support.http.server import serve
 from support.marks import full
 
-# With this command, a start may be silent for only a moment once the ranks are up.
-IMPATIENT = stoker_with({ranks: {"FIRST_START_SECONDS": 6}})
+# This command gives up on a start that reports no progress for a few seconds.
+STOKER_WITH_SHORT_TIMEOUT = stoker_with({ranks: {"FIRST_START_SECONDS": 6}})
 SMALL = "--max-num-batched-tokens", "2", "--max-num-seqs", "2", "--max-model-len", "64"
 INTERPRETED = "--backend", "triton", "--dtype", "float32", *SMALL
 
 
-def run(*words, planted=None, folder=None, command=STOKER):
+def run(*words, fault=None, folder=None, command=STOKER):
     environment = dict(os.environ)
-    if planted:
+    if fault:
         faults = Faults(folder)
-        faults.at_start(planted)
+        faults.at_start(fault)
         environment |= faults.environment | {"XDG_CACHE_HOME": str(folder)}
     words = [*command, *map(str, words)]
     done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=3000)
@@ -73,7 +73,7 @@ def test_it_checks_each_ranks_ops_and_the_collectives_from_a_config_alone():
 
 
 def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_path):
-    done = run("doctor", tiny, *SMALL, planted=actions.spoil_native_rope, folder=tmp_path)
+    done = run("doctor", tiny, *SMALL, fault=actions.spoil_native_rope, folder=tmp_path)
     assert done.returncode == 1
     assert set(re.findall(r"^FAILED +0 +(\w+)", done.stdout, re.M)) == {"rope", "rope_angles"}
     assert re.search(r"the op rope \(.*\) differs from its twin by", done.stdout)
@@ -84,7 +84,7 @@ def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_
 @pytest.mark.parametrize("command", [["serve", "--port", "0"], full(["doctor"])])
 def test_a_wrong_triton_kernel_is_named(tiny, tmp_path, command):
     done = run(
-        *command, tiny, *INTERPRETED, planted=actions.spoil_triton_rope_angles, folder=tmp_path
+        *command, tiny, *INTERPRETED, fault=actions.spoil_triton_rope_angles, folder=tmp_path
     )
     said = done.stdout + done.stderr
     assert done.returncode == 1 and "Ready" not in said and not (tmp_path / FOLDER).exists()
@@ -117,10 +117,10 @@ def test_a_pass_is_remembered_until_the_variants_change(tiny, tmp_path):
     ],
 )
 def test_a_rank_that_skips_a_collective_is_named(tiny, tmp_path, command, kind, hangs, error):
-    planted = partial(actions.skip_collective_on_rank_1, collective=kind, hangs=hangs)
+    fault = partial(actions.skip_collective_on_rank_1, collective=kind, hangs=hangs)
     flags = "-tp", "2", "--step-timeout", "1", *SMALL
-    stoker = IMPATIENT if hangs else STOKER
-    done = run(*command, tiny, *flags, planted=planted, folder=tmp_path, command=stoker)
+    stoker = STOKER_WITH_SHORT_TIMEOUT if hangs else STOKER
+    done = run(*command, tiny, *flags, fault=fault, folder=tmp_path, command=stoker)
     said = done.stdout + done.stderr
     assert done.returncode == 1 and error in said and "Loading weights" not in said
 
@@ -132,9 +132,9 @@ def test_ranks_that_hang_in_a_gpus_collective_are_all_named_with_the_cures(tiny,
         "serve",
         tiny,
         *flags,
-        planted=actions.hang_in_torch_distributed,
+        fault=actions.hang_in_torch_distributed,
         folder=tmp_path,
-        command=IMPATIENT,
+        command=STOKER_WITH_SHORT_TIMEOUT,
     )
     assert done.returncode == 1
     assert "ranks 0 and 1 made no progress for 7 s while proving all_reduce" in done.stderr
@@ -144,7 +144,9 @@ def test_ranks_that_hang_in_a_gpus_collective_are_all_named_with_the_cures(tiny,
 @pytest.mark.full
 def test_a_first_start_that_makes_no_progress_is_ended(tiny, tmp_path):
     words = "serve", tiny, "--port", "0", "--step-timeout", "1"
-    done = run(*words, planted=actions.hang_while_loading, folder=tmp_path, command=IMPATIENT)
+    done = run(
+        *words, fault=actions.hang_while_loading, folder=tmp_path, command=STOKER_WITH_SHORT_TIMEOUT
+    )
     assert "rank 0 made no progress for 7 s while loading the weights" in done.stderr
 
 
@@ -153,7 +155,9 @@ def test_the_deadline_of_a_first_start_follows_progress(tiny, tmp_path):
     faults = Faults(tmp_path)
     faults.at_start(partial(actions.load_slowly, seconds=9))
     environment = os.environ | faults.environment
-    with serve(tiny, "--step-timeout", "1", command=IMPATIENT, env=environment) as server:
+    with serve(
+        tiny, "--step-timeout", "1", command=STOKER_WITH_SHORT_TIMEOUT, env=environment
+    ) as server:
         assert float(re.search(r"Ready in ([\d.]+) s", server.log)[1]) > 9
 
 
@@ -183,7 +187,7 @@ def test_an_interrupted_report_is_not_ok(monkeypatch, capsys):
 
 @pytest.mark.full
 def test_without_torch_the_portable_kernels_are_the_reference(tiny, tmp_path):
-    done = run("doctor", tiny, *SMALL, planted=actions.hide_torch, folder=tmp_path)
+    done = run("doctor", tiny, *SMALL, fault=actions.hide_torch, folder=tmp_path)
     assert done.returncode == 0 and "against the portable kernels" in done.stdout
 
 

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = run_load(
             endpoint,
             conversations,
-            intervals=[_gap(rng, request_rate, args.burstiness) for _ in conversations],
+            intervals=[draw_interval(rng, request_rate, args.burstiness) for _ in conversations],
             max_concurrency=max_concurrency,
             progress_label=None if args.disable_tqdm else report.load_label(result),
         )
@@ -87,7 +87,7 @@ def _sweep(args: argparse.Namespace) -> list[tuple[float, int | None]]:
     return list(itertools.product(rates or [math.inf], limits or [None]))
 
 
-def _gap(rng: random.Random, request_rate: float, burstiness: float) -> float:
+def draw_interval(rng: random.Random, request_rate: float, burstiness: float) -> float:
     """Draws the seconds between two arrivals. Their mean is 1 / request_rate."""
     if request_rate == math.inf or burstiness == math.inf:
         return 1 / request_rate

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     timings: list[Timing]
     errors: list[str]  # a message for each failed request
     interrupted: bool
-    cpu_seconds: float = 0  # that this process used
+    cpu_seconds: float = 0  # the CPU time that the client used
 
     @property
     def is_client_bound(self) -> bool:
