@@ -27,7 +27,7 @@ PRINTED_BY = {
     "/scale_elastic_ep": r"Scaled to 2 data parallel engines",
     "stoker plan": r"\nCache +[1-9][\d,]* tokens",
     "stoker chat": r"[A-Za-z]{4}",
-    "stoker bench": r"TTFT",
+    "stoker bench": r"Requests failed( +0)+\n",
     "stoker run-batch": r"\A\Z",  # it writes a file, which is checked instead
     "export ": r"\A\Z",
 }
