@@ -12,7 +12,7 @@ from stoker import LLM
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import Ready
 from stoker.contract.settings import Settings
-from stoker.engine.engine import Engine
+from stoker.engine.replicas.replica import Replica
 from stoker.models.registry import read_config
 from stoker.ops.triton.backend import buckets
 from stoker.ops.triton.devices import gpu as gpu_device
@@ -111,10 +111,10 @@ def test_a_gpu_that_proves_too_full_for_the_context_says_what_fits(monkeypatch, 
 
 
 def test_the_front_takes_the_measured_cache_for_its_metrics_and_restarts(monkeypatch, tiny):
-    def loading(engine, message, plain=Engine.loading):
-        plain(engine, Ready(message.seconds, 9) if isinstance(message, Ready) else message)
+    def track_start(replica, message, plain=Replica._track_start):
+        plain(replica, Ready(message.seconds, 9) if isinstance(message, Ready) else message)
 
-    monkeypatch.setattr(Engine, "loading", loading)
+    monkeypatch.setattr(Replica, "_track_start", track_start)
     with LLM(tiny, backend="native", max_model_len=64) as llm:
         (replica,) = llm._engine.replicas
         assert llm._engine.capacity.pages == llm._engine.fleet.rank_info(replica).most_pages == 9
