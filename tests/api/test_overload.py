@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.api.generate.job import BATCH_TOKENS
+from stoker.api.generate.generation import MAX_BATCH_TOKENS
 from support.faults.injection import serve_faulty
 from support.http.sdks import read_events
 from support.http.server import complete, in_flight, send_without_reading
@@ -78,4 +78,4 @@ def test_a_client_that_stops_reading_delays_nobody_and_catches_up_in_pieces(serv
         events = read_events(reply.read().decode())
     tables = [event["choices"][0]["logprobs"] for event in events]
     sizes = [len(table["content"]) for table in tables if table]
-    assert sum(sizes) == most and max(sizes) == BATCH_TOKENS
+    assert sum(sizes) == most and max(sizes) == MAX_BATCH_TOKENS

@@ -11,7 +11,7 @@ import time
 import httpx
 import pytest
 
-from stoker.api.web.http import KEEP_ALIVE_SECONDS
+from stoker.api.web.event_stream import KEEP_ALIVE_SECONDS
 from support.commands import ENVIRONMENT, stoker
 from support.files import SMOL, downloaded
 from support.http.mock_server import silent_port

@@ -8,9 +8,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from stoker.api.dialects.responses.items import References
-from stoker.api.dialects.responses.store import Record, Store
-from stoker.api.web.intake import MAX_BODY_BYTES
+from stoker.api.dialects.responses.items import ReferenceResolver
+from stoker.api.dialects.responses.store import ResponseStore, StoredResponse
+from stoker.api.web.upload import MAX_BODY_BYTES
 from stoker.contract.errors import RequestError
 from support.http.bodies import RESPONSES, TALK, TOOLS
 from support.http.sdks import openai_client, streamed, whole
@@ -138,7 +138,9 @@ def test_input_items_are_listed_in_pages_and_outlive_earlier_responses(scripted)
 
 def test_references_may_not_multiply_an_item_past_the_size_of_a_body():
     item = {"content": "x" * (MAX_BODY_BYTES // 10)}
-    references = References(lambda name: [], lambda name: [item] if name == "resp_a_b" else [])
+    references = ReferenceResolver(
+        lambda name: [], lambda name: [item] if name == "resp_a_b" else []
+    )
     for unknown in ("msg_a_b_1", "msg_a_b_in0", "msg_c_0", "other"):
         with pytest.raises(RequestError, match="There is no item"):
             references.resolve({"id": unknown})
@@ -152,11 +154,11 @@ def item_of(text, size):
 
 
 def test_the_store_keeps_within_its_bound():
-    store = Store(capacity=35_000)
+    store = ResponseStore(max_bytes=35_000)
     for name in "abcd":
-        store.put(Record({"id": name}), [item_of(name, 10_000)])
+        store.put(StoredResponse({"id": name}), [item_of(name, 10_000)])
         store.get("a")
-    store.put(Record({"id": "huge"}), [item_of("huge", 40_000)])
+    store.put(StoredResponse({"id": "huge"}), [item_of("huge", 40_000)])
     assert [store.get(name).response["id"] for name in "acd"] == list("acd")
     for name in ("b", "huge"):
         with pytest.raises(RequestError, match="not found"):
@@ -165,19 +167,19 @@ def test_the_store_keeps_within_its_bound():
 
 @pytest.mark.parametrize("sent_again", [False, True])
 def test_a_stored_conversation_takes_room_in_proportion_to_its_length(sent_again):
-    turns, size, store, items = 400, 4096, Store(), []
+    turns, size, store, items = 400, 4096, ResponseStore(), []
     tracemalloc.start()
     for turn in range(turns):
         earlier = [bytes(bytearray(item)) for item in items] if sent_again else items
-        store.put(Record({"id": str(turn)}), [*earlier, item_of(turn, size)])
+        store.put(StoredResponse({"id": str(turn)}), [*earlier, item_of(turn, size)])
         items = store.items(str(turn))
     del earlier
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert turns * size < held < store.used < 1.2 * turns * size
+    assert turns * size < held < store.used_bytes < 1.2 * turns * size
     assert store.items("1") == [item_of(0, size), item_of(1, size)]
     for turn in range(turns - 1):
         store.discard(str(turn))
     assert store.items(str(turns - 1)) == [item_of(turn, size) for turn in range(turns)]
     store.discard(str(turns - 1))
-    assert store.used == 0
+    assert store.used_bytes == 0

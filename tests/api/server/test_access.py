@@ -13,7 +13,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from stoker.api.routes import OPEN_PATHS
-from stoker.api.server.origins import Origins
+from stoker.api.server.origins import OriginCheck
 from stoker.api.web.options import ServerOptions
 from stoker.cli.args.flags import add_arguments, given
 from stoker.cli.args.parser import Parser
@@ -148,7 +148,7 @@ def test_an_unlisted_origin_is_refused_in_each_dialects_words(guarded):
     ],
 )
 def test_a_keyless_server_warns_once_of_a_foreign_origin_or_host(caplog, listed, foreign, remedy):
-    origins = Origins(ServerOptions(served_model_name=["m"], allowed_origins=listed))
+    origins = OriginCheck(ServerOptions(served_model_name=["m"], allowed_origins=listed))
     for host in ("localhost:8000", "127.0.0.1:8000", "[::1]:8000", "192.0.2.7"):
         origins.check(Headers({"host": host, "origin": f"http://{host}"}))
     if listed != ["*"]:
@@ -181,7 +181,7 @@ def test_an_empty_list_of_origins_leaves_only_the_servers_own():
     parser = Parser()
     add_arguments(parser)
     args = parser.parse_args(["--allowed-origins", "[]", "--served-model-name", "m"])
-    origins = Origins(ServerOptions(**given(args, ServerOptions.__struct_fields__)))
+    origins = OriginCheck(ServerOptions(**given(args, ServerOptions.__struct_fields__)))
     origins.check(Headers({"host": "localhost:8000", "origin": "http://localhost:8000"}))
     with pytest.raises(RequestError, match="not in this server's --allowed-origins"):
         origins.check(Headers({"host": "localhost:8000", "origin": "https://other.test"}))

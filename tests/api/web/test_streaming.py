@@ -5,7 +5,7 @@ import json
 import threading
 
 from stoker.api.web import lazy_json as lazy
-from stoker.api.web.http import event_stream
+from stoker.api.web.event_stream import event_stream
 
 
 def test_events_after_a_keep_alive_reach_a_client_that_strips_each_read(monkeypatch):
@@ -16,7 +16,7 @@ def test_events_after_a_keep_alive_reach_a_client_that_strips_each_read(monkeypa
     async def writes():
         return [each async for each in event_stream(batches()).body_iterator]
 
-    monkeypatch.setattr("stoker.api.web.http.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("stoker.api.web.event_stream.KEEP_ALIVE_SECONDS", 0)
     *earlier, last = asyncio.run(writes())
     assert b"".join(map(bytes.strip, earlier)).split(b"\n\n")[1:] == [b'data: {"a":1}']
     assert last == b'data: {"a":2}\n\n'
@@ -28,10 +28,10 @@ def test_a_long_list_is_made_a_slice_at_a_time_off_the_event_loop():
         return [[n, "é"] for n in range(span.start, span.stop)]
 
     async def write():
-        return [data async for data in lazy.written(parts)]
+        return [data async for data in lazy.stream_parts(parts)]
 
     calls = []
-    table = lazy.long_list(10_000, make, 2, repeated=True)
+    table = lazy.long_list(10_000, make, values_per_item=2, is_repeated=True)
     parts = lazy.encode_parts({"a": table, "b": ["\0", table]})
     assert not calls
     whole = [[n, "é"] for n in range(10_000)]

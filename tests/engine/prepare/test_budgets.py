@@ -58,10 +58,10 @@ def test_scoring_tokenises_its_query_once_and_gets_each_pair_s_tokens(folder, it
     options = {"item_first": item_first, "add_special_tokens": True}
     pairs = Pairs(checker(tokenizer, 30_000), query, items, **options)
     assert sum(length >= len(query) for length in lengths) == 1
-    for item, row in zip(items, pairs.rows, strict=True):
+    for item, row in zip(items, pairs.prompts, strict=True):
         text = item + query if item_first else query + item
         assert pairs.tokens(row) == tokenizer.encode(text, add_special_tokens=True)
-        assert row.length - len(row.shared) < row.length / 8
+        assert row.length - len(row.query_range) < row.length / 8
 
 
 def test_slow_grammars_take_turns_behind_which_no_other_waits(folder, monkeypatch):

@@ -1,1 +1,1 @@
-"""The APIs that the server speaks. Each translates to and from `api/generate`."""
+"""The APIs that the server speaks. Each translates to and from `stoker.api.generate`."""

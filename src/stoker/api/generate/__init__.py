@@ -1,1 +1,1 @@
-"""What all dialects share between a parsed request and the engine."""
+"""The path that all dialects share: from a request's fields to a prompt, and back as updates."""

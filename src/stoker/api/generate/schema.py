@@ -1,4 +1,7 @@
-"""Request bodies. Types are checked here and ranges in `SamplingParams`; unknown fields pass."""
+"""The request bodies of OpenAI's routes, with vLLM's extra fields.
+
+These structs check types, and `SamplingParams` checks ranges. Unknown fields are ignored.
+"""
 
 from typing import Any, Literal
 
@@ -7,29 +10,63 @@ import msgspec
 from stoker.contract.errors import RequestError
 from stoker.contract.params import StructuredOutputs
 
-# Fields that would change the answer but are not implemented, with their harmless values.
-_REFUSED: dict[str, tuple[Any, ...]] = {
+# These fields would change the answer, but are not implemented. Each is accepted only with one of
+# the values listed here, which change nothing.
+_UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
-    **dict.fromkeys(("audio", "mm_processor_kwargs", "media_io_kwargs"), ({},)),
-    **dict.fromkeys(("kv_transfer_params", "repetition_detection", "vllm_xargs"), ({},)),
-    **dict.fromkeys(("functions", "logits_processors"), ([],)),
+    "audio": ({},),
+    "mm_processor_kwargs": ({},),
+    "media_io_kwargs": ({},),
+    "kv_transfer_params": ({},),
+    "repetition_detection": ({},),
+    "vllm_xargs": ({},),
+    "functions": ([],),
+    "logits_processors": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "use_beam_search": (False,),
     "best_of": (1,),
     "suffix": ("",),
 }
-# Fields of a chat request that the other dialects take under the same name.
-EXTENSIONS = """model stream temperature top_p top_k min_p seed presence_penalty frequency_penalty
-    repetition_penalty logit_bias allowed_token_ids bad_words min_tokens ignore_eos stop_token_ids
-    include_stop_str_in_output skip_special_tokens structured_outputs thinking_token_budget
-    guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
-    truncate_prompt_tokens truncation_side chat_template chat_template_kwargs cache_salt
-    priority""".split()
+# The Responses and Messages dialects take these fields of a chat request under the same names.
+SHARED_CHAT_FIELDS = (
+    "model",
+    "stream",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "structured_outputs",
+    "thinking_token_budget",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "guided_whitespace_pattern",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "chat_template",
+    "chat_template_kwargs",
+    "cache_salt",
+    "priority",
+)
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, harmless in _REFUSED.items():
+    """Raises a 400 if a field asks for something that is not implemented."""
+    for name, harmless in _UNSUPPORTED_FIELDS.items():
         value = fields.get(name)
         if isinstance(value, dict):
             value = {key: item for key, item in value.items() if item is not None}
@@ -71,6 +108,8 @@ class SamplingFields(msgspec.Struct, kw_only=True):
 
 
 class GenerationRequest(SamplingFields, kw_only=True):
+    """The fields that completions and chat completions share."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -101,7 +140,7 @@ class Conversation(msgspec.Struct, kw_only=True):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    add_generation_prompt: bool | None = None  # By default, unless the last turn continues.
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -121,6 +160,8 @@ class FunctionTool(msgspec.Struct):
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
+    """A chat request's fields, apart from those in `Conversation`."""
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

@@ -1,1 +1,1 @@
-"""Metrics, and the routes that orchestrators and routers call."""
+"""Metrics, the periodic log lines, and the routes that orchestrators and routers call."""

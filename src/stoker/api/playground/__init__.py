@@ -6,25 +6,25 @@ from functools import cache
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.web.document import Document, assemble, read_files
+from stoker.api.web.html_page import HtmlPage, build_page, read_files
 from stoker.api.web.service import Service
 
 # These are joined into one module, so each may use the names of those before it.
 _SCRIPTS = ("common", "storage", "server", "markdown", "settings", "turns", "chat", "charts")
 
 
-async def page(service: Service, http: Request) -> Response:
-    return _document().response()
+async def page(service: Service, request: Request) -> Response:
+    return _build_playground().response()
 
 
 def is_not_a_poll(record: logging.LogRecord) -> bool:
-    """A filter for the access log, which an open page would fill with a line each second."""
+    """Filters the page's requests for metrics, one each second, out of the access log."""
     return not (isinstance(record.args, tuple) and str(record.args[2]).endswith("/metrics?page"))
 
 
 @cache
-def _document() -> Document:
+def _build_playground() -> HtmlPage:
     library = read_files("playground/vendor/markdown-it.umd.min.js")
-    own = read_files(*(f"playground/{name}.js" for name in _SCRIPTS))
+    scripts = read_files(*(f"playground/{name}.js" for name in _SCRIPTS))
     style = read_files("playground/theme.css", "playground/page.css")
-    return assemble(read_files("playground/page.html"), style, [library, own])
+    return build_page(read_files("playground/page.html"), style, [library, scripts])

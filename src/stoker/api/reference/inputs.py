@@ -11,7 +11,7 @@ from stoker.api.web.http import Json
 
 
 class Typed(Struct, tag_field="type", kw_only=True):
-    """Its `type` field tells it from the other members of a union."""
+    """A member of a union, which its `type` field tells from the others."""
 
 
 # Chat completions
@@ -373,7 +373,8 @@ class ToolResultBlock(Typed, tag="tool_result"):
 
 Block = TextPart | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
-# By the class that declares a field and the field's name, the type to show in place of its own.
+# This gives the type to show for a field that its struct declares as plain JSON. The key is the
+# struct's name and the field's.
 FIELD_TYPES: dict[tuple[str, str], object] = {
     ("Conversation", "messages"): list[ChatMessage],
     ("Conversations", "messages"): list[list[ChatMessage]],

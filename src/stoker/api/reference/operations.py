@@ -1,10 +1,19 @@
-"""What each route answers, and which parameters it takes besides its body."""
+"""Describes each route of the route table: its summary, its body and its replies."""
 
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stoker.api.dialects.anthropic.request import CountTokensRequest, MessagesRequest
+from stoker.api.dialects.openai.chat import Conversations
+from stoker.api.dialects.responses.request import ResponsesRequest
+from stoker.api.dialects.tokens.derender import ChatDerenderRequest, CompletionDerenderRequest
+from stoker.api.dialects.tokens.generate import GenerateRequest
+from stoker.api.dialects.tokens.scoring import ScoringRequest
+from stoker.api.generate import schema
+from stoker.api.observe.routes import ScaleRequest
 from stoker.api.reference import replies
+from stoker.api.web.http import Json
 
 
 class RetrieveQuery(Struct):
@@ -18,73 +27,172 @@ class ItemsQuery(Struct):
     after: str | None = None
 
 
+class RequestBody(NamedTuple):
+    example: Json
+    structs: tuple[type, ...]  # The body has the fields of them all.
+
+
 class Operation(NamedTuple):
-    whole: tuple[object, ...] = ()  # A JSON reply has one of these types.
-    events: tuple[type, ...] = ()  # A stream's events have these.
-    error: type = replies.Error
-    query: type | None = None
+    summary: str
+    body: RequestBody | None = None
+    reply_types: tuple[object, ...] = ()  # A JSON reply has one of these types.
+    event_types: tuple[type, ...] = ()  # Each event of a stream has one of these.
+    error_type: type = replies.Error
+    query: type | None = None  # a struct whose fields are the query's parameters
     media_type: str | None = None  # of a reply that is not JSON
 
 
-_CHAT = Operation((replies.ChatCompletion,), (replies.ChatChunk, replies.Error))
-_COMPLETION = Operation((replies.Completion,), (replies.Completion, replies.Error))
-_RESPONSE = Operation(
-    (replies.ResponseObject,),
-    (
-        replies.LifecycleEvent,
-        replies.ItemEvent,
-        replies.PartEvent,
-        replies.DeltaEvent,
-        replies.DoneEvent,
-    ),
+_MESSAGES = [{"role": "user", "content": "Hello"}]
+_CHAT_EXAMPLE = {"messages": _MESSAGES, "max_tokens": 32}
+_GENERATED_EXAMPLE = {"choices": [{"index": 0, "token_ids": [72, 105], "finish_reason": "length"}]}
+
+_CHAT_BODY = RequestBody(_CHAT_EXAMPLE, (schema.Conversation, schema.ChatRequest))
+_COMPLETION_BODY = RequestBody({"prompt": "Hello", "max_tokens": 16}, (schema.CompletionRequest,))
+
+_RESPONSE_EVENTS = (
+    replies.LifecycleEvent,
+    replies.ItemEvent,
+    replies.PartEvent,
+    replies.DeltaEvent,
+    replies.DoneEvent,
 )
-_MESSAGE = Operation(
-    (replies.MessageReply,),
-    (
-        replies.MessageStart,
-        replies.BlockStart,
-        replies.BlockDelta,
-        replies.BlockStop,
-        replies.MessageDelta,
-        replies.MessageStop,
-        replies.Ping,
-        replies.MessagesError,
-    ),
-    error=replies.MessagesError,
+_MESSAGE_EVENTS = (
+    replies.MessageStart,
+    replies.BlockStart,
+    replies.BlockDelta,
+    replies.BlockStop,
+    replies.MessageDelta,
+    replies.MessageStop,
+    replies.Ping,
+    replies.MessagesError,
 )
 
 OPERATIONS = {
-    "POST /v1/chat/completions": _CHAT,
-    "POST /v1/chat/completions/batch": Operation(_CHAT.whole),
-    "POST /v1/completions": _COMPLETION,
-    "POST /v1/responses": _RESPONSE,
-    "GET /v1/responses/{response_id}": _RESPONSE._replace(query=RetrieveQuery),
-    "DELETE /v1/responses/{response_id}": Operation((replies.DeletedResponse,)),
-    "POST /v1/responses/{response_id}/cancel": Operation(_RESPONSE.whole),
-    "GET /v1/responses/{response_id}/input_items": Operation((replies.ItemList,), query=ItemsQuery),
-    "POST /v1/responses/input_tokens": Operation((replies.ResponsesTokenCount,)),
-    "POST /v1/messages": _MESSAGE,
+    "POST /v1/chat/completions": Operation(
+        "Answer a conversation",
+        body=_CHAT_BODY,
+        reply_types=(replies.ChatCompletion,),
+        event_types=(replies.ChatChunk, replies.Error),
+    ),
+    "POST /v1/chat/completions/batch": Operation(
+        "Answer many conversations",
+        body=RequestBody(
+            _CHAT_EXAMPLE | {"messages": [_MESSAGES, _MESSAGES]},
+            (Conversations, schema.ChatRequest),
+        ),
+        reply_types=(replies.ChatCompletion,),
+    ),
+    "POST /v1/completions": Operation(
+        "Continue a text",
+        body=_COMPLETION_BODY,
+        reply_types=(replies.Completion,),
+        event_types=(replies.Completion, replies.Error),
+    ),
+    "POST /v1/responses": Operation(
+        "Create a response",
+        body=RequestBody({"input": "Hello", "max_output_tokens": 32}, (ResponsesRequest,)),
+        reply_types=(replies.ResponseObject,),
+        event_types=_RESPONSE_EVENTS,
+    ),
+    "POST /v1/responses/input_tokens": Operation(
+        "Count an input's tokens",
+        body=RequestBody({"input": "Hello"}, (ResponsesRequest,)),
+        reply_types=(replies.ResponsesTokenCount,),
+    ),
+    "GET /v1/responses/{response_id}": Operation(
+        "Get a stored response, or rejoin its stream",
+        reply_types=(replies.ResponseObject,),
+        event_types=_RESPONSE_EVENTS,
+        query=RetrieveQuery,
+    ),
+    "GET /v1/responses/{response_id}/input_items": Operation(
+        "List a stored response's input", reply_types=(replies.ItemList,), query=ItemsQuery
+    ),
+    "DELETE /v1/responses/{response_id}": Operation(
+        "Delete a stored response", reply_types=(replies.DeletedResponse,)
+    ),
+    "POST /v1/responses/{response_id}/cancel": Operation(
+        "Cancel a background response", reply_types=(replies.ResponseObject,)
+    ),
+    "POST /v1/messages": Operation(
+        "Answer in Anthropic's dialect",
+        body=RequestBody(_CHAT_EXAMPLE, (MessagesRequest,)),
+        reply_types=(replies.MessageReply,),
+        event_types=_MESSAGE_EVENTS,
+        error_type=replies.MessagesError,
+    ),
     "POST /v1/messages/count_tokens": Operation(
-        (replies.MessagesTokenCount,), error=replies.MessagesError
+        "Count a prompt's tokens",
+        body=RequestBody({"messages": _MESSAGES}, (CountTokensRequest,)),
+        reply_types=(replies.MessagesTokenCount,),
+        error_type=replies.MessagesError,
     ),
-    "GET /v1/models": Operation((replies.ModelList,)),
-    "POST /tokenize": Operation((replies.Tokenized,)),
-    "POST /detokenize": Operation((replies.Detokenized,)),
-    "POST /v1/chat/completions/render": Operation((replies.RenderedJob,)),
-    "POST /v1/completions/render": Operation((list[replies.RenderedJob],)),
+    "GET /v1/models": Operation("List the served names", reply_types=(replies.ModelList,)),
+    "POST /tokenize": Operation(
+        "Tokenise a prompt, or chat messages",
+        body=RequestBody({"prompt": "Hello"}, (schema.TokenizeRequest,)),
+        reply_types=(replies.Tokenized,),
+    ),
+    "POST /detokenize": Operation(
+        "Decode token ids",
+        body=RequestBody({"tokens": [72, 105]}, (schema.DetokenizeRequest,)),
+        reply_types=(replies.Detokenized,),
+    ),
+    "POST /v1/chat/completions/render": Operation(
+        "Make a job of token ids", body=_CHAT_BODY, reply_types=(replies.RenderedJob,)
+    ),
+    "POST /v1/completions/render": Operation(
+        "Make a job per prompt", body=_COMPLETION_BODY, reply_types=(list[replies.RenderedJob],)
+    ),
     "POST /inference/v1/generate": Operation(
-        (replies.GenerateReply,), (replies.GenerateReply, replies.Error)
+        "Run a job",
+        body=RequestBody(
+            {"token_ids": [72], "sampling_params": {"max_tokens": 16}}, (GenerateRequest,)
+        ),
+        reply_types=(replies.GenerateReply,),
+        event_types=(replies.GenerateReply, replies.Error),
     ),
-    "POST /v1/chat/completions/derender": Operation((*_CHAT.whole, replies.DerenderedChunk)),
-    "POST /v1/completions/derender": Operation((*_COMPLETION.whole, replies.DerenderedChunk)),
-    "POST /generative_scoring": Operation((replies.Scores,)),
+    "POST /v1/chat/completions/derender": Operation(
+        "Make a reply from ids",
+        body=RequestBody(
+            {"generate_response": _GENERATED_EXAMPLE, "chat_request": _CHAT_EXAMPLE},
+            (ChatDerenderRequest,),
+        ),
+        reply_types=(replies.ChatCompletion, replies.DerenderedChunk),
+    ),
+    "POST /v1/completions/derender": Operation(
+        "Make a text from ids",
+        body=RequestBody(
+            {"generate_responses": [_GENERATED_EXAMPLE]}, (CompletionDerenderRequest,)
+        ),
+        reply_types=(replies.Completion, replies.DerenderedChunk),
+    ),
+    "POST /generative_scoring": Operation(
+        "Score a label after each item",
+        body=RequestBody(
+            {"query": "2 > ", "items": ["1? "], "label_token_ids": [89, 78]}, (ScoringRequest,)
+        ),
+        reply_types=(replies.Scores,),
+    ),
     "POST /invocations": Operation(
-        _CHAT.whole + _COMPLETION.whole, (replies.ChatChunk, *_COMPLETION.events)
+        "Chat or completion, for SageMaker",
+        body=RequestBody(_CHAT_EXAMPLE, (schema.GenerationRequest,)),
+        reply_types=(replies.ChatCompletion, replies.Completion),
+        event_types=(replies.ChatChunk, replies.Completion, replies.Error),
     ),
-    "GET /": Operation(media_type="text/html"),
-    "GET /load": Operation((replies.Load,)),
-    "GET /version": Operation((replies.Version,)),
-    "GET /metrics": Operation(media_type="text/plain"),
-    "POST /is_scaling_elastic_ep": Operation((replies.Scaling,)),
-    "POST /scale_elastic_ep": Operation((replies.Scaled,)),
+    "GET /": Operation("A page to chat in, with live charts", media_type="text/html"),
+    "GET /health": Operation("200 while the engine lives"),
+    "GET /ping": Operation("The same as /health"),
+    "POST /ping": Operation("The same as /health"),
+    "GET /load": Operation("Count the requests in flight", reply_types=(replies.Load,)),
+    "GET /version": Operation("Stoker's version", reply_types=(replies.Version,)),
+    "GET /metrics": Operation("Prometheus metrics", media_type="text/plain"),
+    "POST /is_scaling_elastic_ep": Operation(
+        "Whether replicas are changing", reply_types=(replies.Scaling,)
+    ),
+    "POST /scale_elastic_ep": Operation(
+        "Add or drain replicas",
+        body=RequestBody({"new_data_parallel_size": 1}, (ScaleRequest,)),
+        reply_types=(replies.Scaled,),
+    ),
 }

@@ -9,28 +9,28 @@ _URL_PUNCTUATION = "%/:@!$&'()*+,;=[]"
 
 
 def redact_request_logs() -> None:
-    """Call this after adding any filter that needs to see the query string."""
+    """Installs the filters. Call it after adding any filter that needs the query string."""
     logging.getLogger("uvicorn.access").addFilter(_redact_access_line)
     logging.getLogger("uvicorn.asgi").addFilter(_redact_trace_line)
 
 
 def _redact_access_line(record: logging.LogRecord) -> bool:
-    """Some clients put their key in the query string, under any name, so none of it is logged.
+    """Drops the query string, where some clients put their key, and escapes the rest.
 
-    The client's address is also its own text, if it came in `X-Forwarded-For`.
+    The client's address needs escaping too, since it may come from `X-Forwarded-For`.
     """
     if isinstance(record.args, tuple):
         client, method, target, *rest = record.args
         path = str(target).partition("?")[0]
-        record.args = (_escaped(str(client)), method, _escaped(path), *rest)
+        record.args = (_escape(str(client)), method, _escape(path), *rest)
     return True
 
 
 def _redact_trace_line(record: logging.LogRecord) -> bool:
-    """At the `trace` level, uvicorn logs the client's address and then each request's scope."""
+    """Redacts a line of the `trace` level, which has the client's address and an ASGI scope."""
     if isinstance(record.args, tuple):
         prefix, *rest = record.args
-        record.args = (_escaped(str(prefix), " "), *map(_without_query, rest))
+        record.args = (_escape(str(prefix), " "), *map(_without_query, rest))
     return True
 
 
@@ -40,7 +40,7 @@ def _without_query(value: Any) -> Any:
     return value
 
 
-def _escaped(text: str, also_safe: str = "") -> str:
+def _escape(text: str, also_safe: str = "") -> str:
     """Percent-encodes all that a URL could not hold. uvicorn decodes a request as Latin-1."""
     safe = _URL_PUNCTUATION + also_safe
     shown = quote(text[:MAX_LOGGED_CHARACTERS], safe, "latin-1", "replace")

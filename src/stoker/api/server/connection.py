@@ -15,7 +15,7 @@ import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from stoker.api.web.http import error_body
+from stoker.api.web.errors import error_body
 from stoker.contract.errors import RequestError
 
 MAX_HEAD_BYTES = 64 << 10
@@ -29,33 +29,42 @@ IDLE_SECONDS = 120
 # Closing a socket with unread data resets it, which can destroy a refusal on its way. So what the
 # client still sends after a refusal is discarded, for this long at most.
 DISCARD_SECONDS = 30
-_TCP_INFO_TRAFFIC = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
+_TCP_INFO_BYTES = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
-class Owner(Protocol):
-    """What a connection needs from the acceptor that made it."""
+class ConnectionOwner(Protocol):
+    """The methods that a connection calls on the acceptor that made it."""
 
     @property
     def is_full(self) -> bool: ...
 
-    def charge(self, connection: "Connection", size: int) -> None:
+    def record_head_bytes(self, connection: "Connection", num_bytes: int) -> None:
         """Records the bytes held for the head of a request that has not wholly arrived."""
 
     def forget(self, connection: "Connection") -> None: ...
 
 
 class Connection(HttpToolsProtocol):
-    """The object exists from the moment of accepting, so it also stands for a TLS handshake."""
+    """Extends uvicorn's HTTP protocol with size limits and deadlines.
 
-    def __init__(self, owner: Owner, accepted: socket.socket, **uvicorn_arguments: Any) -> None:
+    It exists from the moment of accepting, and has no `transport` until any TLS handshake is done.
+    uvicorn's `cycle` is the latest request together with its response.
+    """
+
+    def __init__(
+        self, owner: ConnectionOwner, accepted: socket.socket, **uvicorn_arguments: Any
+    ) -> None:
         super().__init__(**uvicorn_arguments)
-        self._owner, self._socket = owner, accepted
+        self._owner = owner
+        self._socket = accepted
         self.active_at = time.monotonic()  # when data last came, or a response last ended
         self.expires_at = self.active_at + HEAD_SECONDS
         self._reading: Literal["nothing", "head", "body", "refused"] = "nothing"
-        self._framing_bytes = 0  # parsed since the last end of a head, or the last part of a body
+        # This counts the bytes parsed since a head last ended or a part of a body last came. They
+        # are a head, trailers or chunk extensions, which the parser buffers.
+        self._framing_bytes = 0
         self._head_bytes = 0  # of the latest complete head
-        self._plain_head = b""  # a head that asked for an upgrade, written again without that
+        self._head_to_reparse = b""  # the latest head without its Upgrade header, if it had one
 
     @property
     def is_answering(self) -> bool:
@@ -73,13 +82,13 @@ class Connection(HttpToolsProtocol):
     def has_unsent_data(self) -> bool:
         return self.transport is not None and self.transport.get_write_buffer_size() > 0
 
-    def traffic(self) -> int:
+    def bytes_transferred(self) -> int:
         """Returns the bytes that the client has sent or acknowledged, as the kernel counts them."""
         try:
             info = self._socket.getsockopt(
-                socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_TRAFFIC.size
+                socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_BYTES.size
             )
-            return sum(_TCP_INFO_TRAFFIC.unpack(info))
+            return sum(_TCP_INFO_BYTES.unpack(info))
         except (OSError, struct.error):
             return 0
 
@@ -97,21 +106,21 @@ class Connection(HttpToolsProtocol):
             self.drop()
         else:
             self.expires_at = math.inf
-            self.transport.close()  # a slow reader still gets the rest of its reply
+            self.transport.close()  # A slow reader still gets the rest of its reply.
 
     def drop(self) -> None:
         """Closes the connection at once, whatever it is doing."""
         if self.transport is not None:
             self.transport.abort()
             return
-        with contextlib.suppress(OSError):  # this makes the handshake fail
+        with contextlib.suppress(OSError):  # This makes the TLS handshake fail.
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    # The event loop and uvicorn call the rest.
+    # The event loop, uvicorn and its parser call the remaining public methods.
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()  # its timer would keep this object alive
+        self._unset_keepalive_if_required()  # Its timer would keep this object alive.
         self._owner.forget(self)
 
     def data_received(self, data: bytes) -> None:
@@ -128,18 +137,19 @@ class Connection(HttpToolsProtocol):
             self._parse(piece)
             if self._framing_bytes >= MAX_HEAD_BYTES:
                 self._refuse(431, f"The request line and headers are over {MAX_HEAD_BYTES} bytes.")
-        held = 0
+        held_bytes = 0
         if self._reading in ("head", "body"):
-            held = self._head_bytes + self._framing_bytes
-            held += HEADER_OVERHEAD_BYTES * len(self.headers)
-        self._owner.charge(self, held)
+            held_bytes = self._head_bytes + self._framing_bytes
+            held_bytes += HEADER_OVERHEAD_BYTES * len(self.headers)
+        self._owner.record_head_bytes(self, held_bytes)
 
     def on_message_begin(self) -> None:
         if self._reading == "refused":
             return
         super().on_message_begin()
-        self._reading, self._head_bytes = "head", 0
-        if self.cycle is not None:  # the first request's time counts from connecting
+        self._reading = "head"
+        self._head_bytes = 0
+        if self.cycle is not None:  # The first request's time counts from connecting.
             self._set_expiry()
 
     def on_url(self, url: bytes) -> None:
@@ -147,7 +157,7 @@ class Connection(HttpToolsProtocol):
             super().on_url(url)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._reading != "head":  # no route reads trailers
+        if self._reading != "head":  # No route reads trailers.
             return
         if len(self.headers) == MAX_HEADERS:
             self._refuse(431, f"The request has over {MAX_HEADERS} headers.")
@@ -158,16 +168,19 @@ class Connection(HttpToolsProtocol):
         if self._reading == "refused":
             return
         if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
-            self._plain_head = self._head_without_upgrade()
+            self._head_to_reparse = self._head_without_upgrade()
             return
         if len(self.pipeline) == MAX_PIPELINED:
             self._refuse(429, f"Over {MAX_PIPELINED} requests are pipelined.")
             return
         super().on_headers_complete()
-        self._reading, self.expires_at = "body", math.inf
-        self._head_bytes = len(self.url) + sum(len(n) + len(v) for n, v in self.headers)
+        self._reading = "body"
+        self.expires_at = math.inf
+        self._head_bytes = len(self.url) + sum(
+            len(name) + len(value) for name, value in self.headers
+        )
         self._framing_bytes = 0
-        if self._owner.is_full:  # the clients that wait to connect get their turn
+        if self._owner.is_full:  # The clients that wait to connect get their turn.
             self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
@@ -176,9 +189,10 @@ class Connection(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._reading != "refused" and not self._plain_head:
+        if self._reading != "refused" and not self._head_to_reparse:
             super().on_message_complete()
-            self._reading, self._framing_bytes = "nothing", 0
+            self._reading = "nothing"
+            self._framing_bytes = 0
             self._set_expiry()
 
     def on_response_complete(self) -> None:
@@ -198,7 +212,8 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                data = self._head_to_reparse + data[upgrade.args[0] :]
+                self._head_to_reparse = b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
             except httptools.HttpParserError:
@@ -207,36 +222,44 @@ class Connection(HttpToolsProtocol):
                 return
 
     def _head_without_upgrade(self) -> bytes:
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        method = self.parser.get_method()
+        version = self.parser.get_http_version().encode()
         lines = [b"%s %s HTTP/%s" % (method, self.url, version)]
         lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join([*lines, b"", b""])
 
     def _set_expiry(self) -> None:
-        """While a request is being answered, its route keeps the time."""
-        seconds = {"nothing": IDLE_SECONDS, "head": HEAD_SECONDS}.get(
-            self._reading, DISCARD_SECONDS
-        )
-        self.expires_at = math.inf if self.is_answering else time.monotonic() + seconds
+        """Sets the deadline for the client's next move. There is none while a route is running."""
+        if self.is_answering:
+            seconds = math.inf
+        elif self._reading == "nothing":
+            seconds = IDLE_SECONDS
+        elif self._reading == "head":
+            seconds = HEAD_SECONDS
+        else:
+            seconds = DISCARD_SECONDS
+        self.expires_at = time.monotonic() + seconds
 
     def _refuse(self, status: int, message: str) -> None:
         """Stops parsing. The client is told why, unless that would garble another response."""
-        was_reading, self._reading = self._reading, "refused"
+        was_reading = self._reading
+        self._reading = "refused"
         if was_reading == "refused":
             return
         if was_reading == "body":
             self.drop()
-        elif self.is_answering:  # a pipelining client sends the unanswered requests again
+        elif self.is_answering:  # A pipelining client sends the unanswered requests again.
             self.cycle.keep_alive = False
         else:
-            self.transport.write(_refusal(status, message))
+            self.transport.write(_raw_error_response(status, message))
             if self.transport.can_write_eof():
                 self.transport.write_eof()
-            self.headers, self.url = [], b""
+            self.headers = []
+            self.url = b""
             self._set_expiry()
 
 
-def _refusal(status: int, message: str) -> bytes:
-    body = msgspec.json.encode(error_body(RequestError(message, status=status))[0])
+def _raw_error_response(status: int, message: str) -> bytes:
+    body = msgspec.json.encode(error_body(RequestError(message, status=status)))
     headers = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
     return STATUS_LINE[status] + headers % len(body) + body

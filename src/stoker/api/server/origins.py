@@ -16,33 +16,39 @@ from stoker.contract.errors import RequestError, short_repr
 log = logging.getLogger("stoker")
 
 
-class Origins:
+class OriginCheck:
     def __init__(self, options: ServerOptions) -> None:
         self._listed = frozenset(options.allowed_origins)
         self._allows_all = "*" in self._listed
         names = ("", "localhost", "127.0.0.1", options.host, socket.gethostname())
         self._own_names = {name.lower() for name in names}
-        self._may_warn = not options.api_key
+        self._should_warn = not options.api_key
 
     def check(self, headers: Headers) -> None:
         """Raises a 403 for an origin that is not allowed, and warns once of an open server."""
         origin = headers.get("origin")
-        is_foreign = origin is not None and origin not in self._listed and not _is_own(headers)
+        is_foreign = (
+            origin is not None and origin not in self._listed and not _is_same_origin(headers)
+        )
         if is_foreign and not self._allows_all:
             raise RequestError(
                 f"The origin {short_repr(origin, 200)} is not in this server's --allowed-origins.",
                 status=403,
             )
-        if not self._may_warn:
+        if not self._should_warn:
             return
         if is_foreign:
             self._warn(f"from the origin {short_repr(origin, 200)}")
-        elif not self._is_own_name(host := headers.get("host", "")):
+        elif not self._is_own_host(host := headers.get("host", "")):
             self._warn(f"for the Host {short_repr(host, 200)}")
 
-    def _is_own_name(self, host: str) -> bool:
-        """A page can point a DNS name of its own at this server, but not an IP address."""
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    def _is_own_host(self, host: str) -> bool:
+        """Returns whether the Host header rules out DNS rebinding.
+
+        A foreign page can point a DNS name of its own at this server, but not an IP address.
+        """
+        is_ipv6 = host.startswith("[")
+        name = host[1:].partition("]")[0] if is_ipv6 else host.partition(":")[0]
         name = name.lower().removesuffix(".")
         if name in self._own_names or name.endswith(".localhost"):
             return True
@@ -53,7 +59,7 @@ class Origins:
         return True
 
     def _warn(self, source: str) -> None:
-        self._may_warn = False
+        self._should_warn = False
         remedy = "--api-key closes that"
         if self._allows_all:
             remedy += ", and --allowed-origins refuses other origins"
@@ -65,9 +71,9 @@ class Origins:
         )
 
 
-def _is_own(headers: Headers) -> bool:
-    """Whether a page of this server sent the request. No page can set these headers itself."""
-    if headers.get("sec-fetch-site") == "same-origin":  # this survives a proxy that changes Host
+def _is_same_origin(headers: Headers) -> bool:
+    """Returns whether a page of this server sent the request. No page can forge these headers."""
+    if headers.get("sec-fetch-site") == "same-origin":  # This survives a proxy that changes Host.
         return True
     # A proxy may have ended TLS, so the page's scheme need not be the server's.
     scheme, _, authority = headers["origin"].lower().partition("://")

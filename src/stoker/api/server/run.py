@@ -1,13 +1,10 @@
-"""Runs the routes on a socket until a signal arrives or recovery fails."""
+"""Serves HTTP on a socket until a signal arrives or the engine fails for good."""
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import logging
 import os
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
@@ -15,40 +12,32 @@ import uvicorn
 import uvloop
 
 from stoker.api.observe.metrics import Metrics
+from stoker.api.playground import is_not_a_poll
 from stoker.api.server.acceptor import Acceptor
+from stoker.api.server.access_log import redact_request_logs
 from stoker.api.server.app import build_app
-from stoker.api.server.connection import IDLE_SECONDS, Connection, Owner
+from stoker.api.server.connection import IDLE_SECONDS, Connection, ConnectionOwner
+from stoker.api.server.tuning import tune_process
 from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError
 from stoker.engine.engine import TICK_SECONDS, Engine
-from stoker.system.limits import allow_many_files
 
 LOG_PERIOD_SECONDS = 10
-FAILED_SECONDS = 2  # for which /health says 503 before the server exits
-LAST_WORDS_SECONDS = 2  # for clients to read their errors, before their connections are dropped
-UNREAD_SECONDS = 600  # after which a client that takes none of its reply counts as gone
-THREADS = 64  # that prepare requests; many may only be waiting for an image or a grammar
-# The event loop gives up the interpreter at every read and write, and waits this long to get it
-# back from a thread that is rendering a long prompt. The default is 5 ms.
-SWITCH_SECONDS = 0.0005
-# A step of a thousand streams makes some thousands of short-lived objects. Under the default of 700
-# they outlive collections, and bring on full ones, whose cost grows with the number of streams.
-GC_THRESHOLDS = 20_000, 1, 2
-# malloc gives threads up to eight arenas for each core, and each keeps the most that it ever held.
-ARENAS = max(1, (os.cpu_count() or 1) // 4)
-# Blocks of this size go back to the system as soon as they are freed. Left alone, malloc raises the
-# size to 32 MiB, and the holes that bodies and images leave in its heap add up to hundreds.
-MAPPED_BYTES = 4 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+UNHEALTHY_SECONDS = 2  # After the engine fails, /health answers 503 for this long before the exit.
+ERROR_GRACE_SECONDS = 2  # In a shutdown, clients get this long to read their errors.
+TCP_TIMEOUT_SECONDS = 600  # A client that takes none of its reply for this long counts as gone.
+NUM_THREADS = 64  # for `asyncio.to_thread`, which builds long replies
 
 log = logging.getLogger("stoker")
 
 
 def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
-    engine.observer = metrics = Metrics(engine, options.served_model_name[0])
+    service = Service(engine, options)
+    metrics = Metrics(engine, service.model_name)
+    engine.observer = metrics
     config = uvicorn.Config(
-        build_app(Service(engine, options), metrics),
+        build_app(service, metrics),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -61,59 +50,49 @@ def run_server(engine: Engine, options: ServerOptions, listener: socket.socket) 
         ssl_ca_certs=options.ssl_ca_certs,
         ssl_cert_reqs=options.ssl_cert_reqs,
     )
-    if options.uvicorn_log_level == "info":  # its own news at that level only repeats ours
+    if options.uvicorn_log_level == "info":  # uvicorn's lines at that level only repeat ours.
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
-    sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()
-    gc.set_threshold(*GC_THRESHOLDS)
-    allow_many_files()
-    with contextlib.suppress(AttributeError):  # only glibc has arenas
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, ARENAS)
-        mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 2 * MAPPED_BYTES)  # as malloc itself would set it
-    with contextlib.suppress(AttributeError, OSError):  # connections inherit it
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
-    server = _Server(config, engine, options)
-    uvloop.run(server.run_with(listener, None if options.disable_log_stats else metrics))
+    logging.getLogger("uvicorn.access").addFilter(is_not_a_poll)
+    redact_request_logs()
+    tune_process()
+    with contextlib.suppress(AttributeError, OSError):  # Connections inherit this option.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * TCP_TIMEOUT_SECONDS)
+    uvloop.run(_Server(config, engine, options, metrics).run_on(listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, options: ServerOptions) -> None:
+    """Runs uvicorn and the engine on one event loop, and shuts both down in order."""
+
+    def __init__(
+        self, config: uvicorn.Config, engine: Engine, options: ServerOptions, metrics: Metrics
+    ) -> None:
         super().__init__(config)
-        self._engine, self._options = engine, options
-        self._signalled = self._failed = False
+        self._engine = engine
+        self._options = options
+        self._metrics = metrics
+        self._was_signalled = False
+        self._has_failed = False
 
-    async def run_with(self, listener: socket.socket, metrics: Metrics | None) -> None:
-        self._loop = loop = asyncio.get_running_loop()
-        loop.set_default_executor(ThreadPoolExecutor(THREADS, "stoker-prepare"))
-
-        def tick() -> None:
-            loop.call_later(TICK_SECONDS, tick)
-            self._pump()
-
-        def log_period() -> None:
-            if metrics and (line := metrics.log_line()):
-                log.info("%s", line)
-            if metrics and metrics.drafts and (line := metrics.drafts.log_line()):
-                log.info("%s", line)
-            loop.call_later(LOG_PERIOD_SECONDS, log_period)
-
-        loop.add_reader(self._engine.fileno(), self._pump)
-        loop.call_soon(tick)
-        loop.call_later(LOG_PERIOD_SECONDS, log_period)
+    async def run_on(self, listener: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(NUM_THREADS, "stoker-prepare"))
+        # The engine has no thread. It runs when a worker's report arrives, and on a timer.
+        self._loop.add_reader(self._engine.fileno(), self._run_engine)
+        self._loop.call_soon(self._tick)
+        if not self._options.disable_log_stats:
+            self._loop.call_later(LOG_PERIOD_SECONDS, self._log_stats)
         self.config.load()
         self._acceptor = Acceptor(
             listener,
             self._make_connection,
             self.config.ssl,
-            most_requests=self._options.max_num_queued_reqs,
-            most_ranks=self._engine.fleet.most_replicas * self._engine.settings.ranks,
+            max_requests=self._options.max_num_queued_reqs,
+            max_ranks=self._engine.fleet.most_replicas * self._engine.settings.ranks,
         )
         self._acceptor.start()
-        await self.serve(sockets=[])  # uvicorn listens on nothing itself
+        await self.serve(sockets=[])  # The acceptor listens in uvicorn's place.
 
-    def _make_connection(self, owner: Owner, accepted: socket.socket) -> Connection:
+    def _make_connection(self, owner: ConnectionOwner, accepted: socket.socket) -> Connection:
         return Connection(
             owner, accepted, config=self.config, server_state=self.server_state, app_state={}
         )
@@ -122,27 +101,37 @@ class _Server(uvicorn.Server):
         self._loop.call_soon_threadsafe(self._on_signal, sig)
 
     def _on_signal(self, number: int) -> None:
-        if self._signalled:
+        """Begins a graceful shutdown at the first signal, and exits at once at the second."""
+        if self._was_signalled:
             self._engine.close()
-            os._exit(128 + number)  # a normal exit would wait for threads that are fetching images
-        self._signalled = True
+            os._exit(128 + number)  # A normal exit would wait for threads that fetch images.
+        self._was_signalled = True
         self._drain(self._options.shutdown_timeout)
 
-    def _pump(self) -> None:
+    def _tick(self) -> None:
+        self._loop.call_later(TICK_SECONDS, self._tick)
+        self._run_engine()
+
+    def _log_stats(self) -> None:
+        for line in self._metrics.take_log_lines():
+            log.info("%s", line)
+        self._loop.call_later(LOG_PERIOD_SECONDS, self._log_stats)
+
+    def _run_engine(self) -> None:
         self._engine.poll()
-        if self._engine.failure and not self._failed:
-            self._failed = True
-            self._loop.call_later(FAILED_SECONDS, self._drain, 0)
+        if self._engine.failure and not self._has_failed:
+            self._has_failed = True
+            self._loop.call_later(UNHEALTHY_SECONDS, self._drain, 0)
 
     def _drain(self, seconds: float) -> None:
-        """No new connections. The server exits when the last has had its reply."""
-        if live := len(self._engine.live):
-            log.info("Finishing %d request(s); a second signal exits at once", live)
+        """Stops accepting, and exits after the last reply. Requests fail after `seconds`."""
+        if num_live := len(self._engine.live):
+            log.info("Finishing %d request(s); a second signal exits at once", num_live)
         self._acceptor.close()
         self.should_exit = True
-        self._loop.call_later(seconds, self._end_requests)
+        self._loop.call_later(seconds, self._fail_live_requests)
 
-    def _end_requests(self) -> None:
+    def _fail_live_requests(self) -> None:
         for choice in list(self._engine.live.values()):
             self._engine.fail(choice, EngineError("The server is shutting down."))
-        self._loop.call_later(LAST_WORDS_SECONDS, self._acceptor.drop_all)
+        self._loop.call_later(ERROR_GRACE_SECONDS, self._acceptor.drop_all)

@@ -1,1 +1,1 @@
-"""What every route is built from: bodies, replies, limits and the server's settings."""
+"""The parts that all routes use: request bodies, replies, errors, limits and settings."""

@@ -6,7 +6,7 @@ from stoker.contract.errors import StartupError
 
 
 class ServerOptions(msgspec.Struct, kw_only=True):
-    served_model_name: list[str]  # the first goes in replies and metrics
+    served_model_name: list[str]  # Replies and metrics use the first.
     host: str = "127.0.0.1"
     root_path: str = ""
     api_key: list[str] = []
@@ -31,9 +31,11 @@ class ServerOptions(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.root_path = ("/" + self.root_path.strip("/")).rstrip("/")
         # Browsers send an origin in lower case, and with no slash after it.
-        self.allowed_origins = [each.strip().rstrip("/").lower() for each in self.allowed_origins]
+        self.allowed_origins = [
+            origin.strip().rstrip("/").lower() for origin in self.allowed_origins
+        ]
         self.api_key = [key.strip() for key in self.api_key]
-        if not all(self.api_key):  # an unset shell variable must not leave the server open
+        if not all(self.api_key):  # An unset shell variable must not leave the server open.
             raise StartupError("--api-key must not be empty")
         if self.max_num_queued_reqs < 1:
             raise StartupError("--max-num-queued-reqs must be at least 1")

@@ -1,9 +1,9 @@
-"""What every route needs: the engine, and the server's settings."""
+"""The server's shared state, which every route's handler is given."""
 
 import time
 
-from stoker.api.web.intake import Intake, overloaded
-from stoker.api.web.keepalive import Silences
+from stoker.api.web.admission import AdmissionControl, overload_error
+from stoker.api.web.event_stream import KeepAliveTimer
 from stoker.api.web.options import ServerOptions
 from stoker.contract.errors import RequestError, short_repr
 from stoker.engine.engine import Engine
@@ -13,27 +13,32 @@ class Service:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.engine = engine
         self.options = options
-        self.names = options.served_model_name
-        self.intake = Intake(options.max_num_queued_reqs, engine.capacity.cache_bytes)
-        self.silences = Silences()
+        self.model_names = options.served_model_name  # A request may use any of these.
+        self.model_name = self.model_names[0]  # Replies use this one.
+        self.admission = AdmissionControl(options.max_num_queued_reqs, engine.capacity.cache_bytes)
+        self.keep_alive_timer = KeepAliveTimer()
         self.created = int(time.time())
 
-    def check_room(self, choices: int = 1, *, prepared: bool = False) -> None:
-        """Routes ask before they prepare a request, so that a refusal is cheap.
+    def check_load(self, num_choices: int = 1, *, is_prepared: bool = False) -> None:
+        """Raises a 429 if this many more choices would exceed `--max-num-queued-reqs`.
 
-        Jobs ask again for all their choices. By then the work is `prepared`, so it does not give
-        way to the requests that have begun theirs since.
+        A route checks before it prepares a request, so that a refusal is cheap. It checks again
+        once it knows the number of choices. Requests that are still preparing do not count then,
+        so that finished work is not thrown away for theirs.
         """
-        others = 0 if prepared else self.intake.others_preparing()
-        load, limit = len(self.engine.live) + others, self.options.max_num_queued_reqs
-        if load and load + choices > limit:  # an idle server takes any one request
-            raise overloaded(load, limit)
+        load = len(self.engine.live)
+        if not is_prepared:
+            load += self.admission.num_others_preparing()
+        limit = self.options.max_num_queued_reqs
+        if load and load + num_choices > limit:  # An idle server takes any one request.
+            raise overload_error(load, limit)
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
+        """Raises a 404 if the request names a model that is not served here."""
+        if name and name not in self.model_names:
             raise RequestError(
                 f"The model {short_repr(name, 200)} does not exist. "
-                f"Served here: {', '.join(self.names)}.",
+                f"Served here: {', '.join(self.model_names)}.",
                 "model",
                 status=404,
             )

@@ -1,13 +1,16 @@
-"""The tools of a Messages request, as the functions of a chat request."""
+"""Translates the tools of a Messages request to the functions of a chat request."""
 
 from collections.abc import Iterable
 
 import msgspec
 
-from stoker.api.web.http import Json, convert
+from stoker.api.web.http import Json, convert, without_nulls
 from stoker.contract.errors import RequestError, short_repr
 
-TOOL_CHANGES = ("tool_addition", "tool_removal")  # types of block
+TOOL_CHANGE_TYPES = (
+    "tool_addition",
+    "tool_removal",
+)  # These blocks change the tools in mid-conversation.
 
 
 class Tool(msgspec.Struct):
@@ -20,15 +23,19 @@ class Tool(msgspec.Struct):
 
 
 def chat_tools(declared: list[Tool], blocks: Iterable[Json]) -> list[Json]:
-    """The tools on offer after the changes among `blocks`, since a template takes only one list."""
-    tools = _changed(declared, [block for block in blocks if block.get("type") in TOOL_CHANGES])
-    # The search that Anthropic's servers would run is absent, so nothing may wait for it.
+    """Returns the tools on offer after all changes among `blocks`, as a template takes one list."""
+    changes = [block for block in blocks if block.get("type") in TOOL_CHANGE_TYPES]
+    tools = _apply_changes(declared, changes)
+    # A deferred tool waits for a search to find it. Anthropic's own search does not run here, so a
+    # request that relies on it gets all of its tools at once.
     can_defer = not any(str(tool.type).startswith("tool_search_tool") for tool in tools)
-    # Tools of other types are those that Anthropic's servers run, or its models know.
-    return [_function(tool, can_defer) for tool in tools if tool.type in (None, "custom")]
+    # Tools of other types are left out, since only Anthropic's servers or models know them.
+    return [
+        _chat_function(tool, can_defer=can_defer) for tool in tools if tool.type in (None, "custom")
+    ]
 
 
-def _changed(declared: list[Tool], changes: list[Json]) -> list[Tool]:
+def _apply_changes(declared: list[Tool], changes: list[Json]) -> list[Tool]:
     if not changes:
         return declared
     known = {tool.name: tool for tool in declared}
@@ -53,13 +60,14 @@ def _changed(declared: list[Tool], changes: list[Json]) -> list[Tool]:
     return [tool for name, tool in known.items() if name not in removed]
 
 
-def _function(tool: Tool, can_defer: bool) -> Json:
+def _chat_function(tool: Tool, *, can_defer: bool) -> Json:
     function = {
         "name": tool.name,
         "description": tool.description,
         "parameters": tool.input_schema,
         "strict": tool.strict,
     }
-    stated = {name: value for name, value in function.items() if value is not None}
-    deferral = {"defer_loading": True} if tool.defer_loading and can_defer else {}
-    return {"type": "function", "function": stated} | deferral
+    chat_tool: Json = {"type": "function", "function": without_nulls(function)}
+    if tool.defer_loading and can_defer:
+        chat_tool["defer_loading"] = True
+    return chat_tool

@@ -1,1 +1,1 @@
-"""OpenAI's dialect, with vLLM's extra fields."""
+"""OpenAI's chat completions and completions, with vLLM's extra fields."""

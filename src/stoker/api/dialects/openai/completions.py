@@ -1,125 +1,116 @@
 """POST /v1/completions."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from stoker.api.dialects.openai.endpoint import Endpoint
-from stoker.api.generate.job import Update
-from stoker.api.generate.logprobs import finite, label
-from stoker.api.generate.sampling import (
-    check_fan_out,
-    check_prompt,
-    collect_prompts,
-    refuse_long_ids,
-    sampling_params,
-)
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stoker.api.dialects.openai.answer import PreparedRequest, answer
+from stoker.api.dialects.openai.completion_logprobs import CompletionLogprobLists
+from stoker.api.dialects.openai.writer import ReplyWriter
+from stoker.api.generate.memory import PromptCollector
+from stoker.api.generate.prompts import build_prompt, check_num_prompts, refuse_long_ids
+from stoker.api.generate.reader import ChoiceUpdate
+from stoker.api.generate.sampling import build_sampling_params
 from stoker.api.generate.schema import CompletionRequest
-from stoker.api.web.http import Json, convert
-from stoker.api.web.lazy_json import long_list
+from stoker.api.web.http import Json, convert, read_fields
 from stoker.api.web.service import Service
-from stoker.contract.messages import Score
 from stoker.engine.prepare.prompts import Prompt
 from stoker.tokenizer.detokenizer import Detokenizer
+from stoker.tokenizer.tokenizer import Tokenizer
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's default for this route
 
 
-class Completions(Endpoint[CompletionRequest]):
+async def create_completion(service: Service, request: Request) -> Response:
+    return await answer(service, request, await read_fields(request), prepare_completion)
+
+
+def prepare_completion(service: Service, fields: Json) -> PreparedRequest:
+    engine = service.engine
+    if "truncate_prompt_tokens" not in fields:
+        refuse_long_ids(engine, fields.get("prompt"))
+    body = convert(fields, CompletionRequest)
+    service.check_model(body.model)
+    if body.logprob_token_ids and body.logprobs is None:
+        body.logprobs = 0
+    params, grammar_field = build_sampling_params(
+        engine, body, default_max_tokens=DEFAULT_MAX_TOKENS, logprobs=body.logprobs
+    )
+    if body.echo and body.logprobs is not None:  # The echoed tokens need logprobs too.
+        params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
+
+    texts_or_ids = _split_prompts(body.prompt)
+    check_num_prompts(len(texts_or_ids), params)
+    collector = PromptCollector("prompt")
+    for text_or_ids in texts_or_ids:
+        collector.add(build_prompt(engine, body, text_or_ids, params, grammar_field=grammar_field))
+    prompts = collector.prompts
+    body.prompt = ""  # This frees whatever truncation has dropped.
+
+    echo_offsets = {}
+    if body.echo:
+        for index, prompt in enumerate(prompts):
+            if prompt.text is None or body.logprobs is not None:
+                text, echo_offsets[id(prompt.tokens)] = _text_and_offsets(engine.tokenizer, prompt)
+                prompts[index] = prompt._replace(text=text)
+    writer = CompletionWriter(service, body, echo_offsets=echo_offsets)
+    return PreparedRequest(body=body, prompts=prompts, writer=writer)
+
+
+def _split_prompts(field: str | list[Any]) -> list[Any]:
+    """Returns the prompts in the `prompt` field, which has a text, ids, or a list of either."""
+    if isinstance(field, list) and field and not isinstance(field[0], int):
+        return field
+    return [field]
+
+
+def _text_and_offsets(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, Sequence[int]]:
+    """Returns the prompt's text, decoded if it came as ids, and where each token begins in it."""
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+    token_texts = [detokenizer.push(token) for token in prompt.tokens]
+    text = "".join(token_texts) if prompt.text is None else prompt.text
+    # Offsets are counted back from the end, since the tokens may have a BOS that the text lacks.
+    lengths = [len(token_text) for token_text in token_texts]
+    offsets = accumulate(lengths[:-1], initial=len(text) - sum(lengths))
+    return text, array("i", (max(0, offset) for offset in offsets))
+
+
+class CompletionWriter(ReplyWriter[CompletionRequest]):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    reply_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, service: Service) -> None:
-        super().__init__(service)
-        # Where each token of an echoed prompt begins in its text, by the identity of its tokens.
-        self._starts: dict[int, Sequence[int]] = {}
+    def __init__(
+        self,
+        service: Service,
+        body: CompletionRequest,
+        *,
+        echo_offsets: Mapping[int, Sequence[int]],
+    ) -> None:
+        """`echo_offsets` has the text offsets of each echoed prompt, by `id(prompt.tokens)`."""
+        super().__init__(service, body)
+        self._echo_offsets = echo_offsets
 
-    def prepare(self, fields: Json) -> list[Prompt]:
-        if "truncate_prompt_tokens" not in fields:
-            refuse_long_ids(self.engine, fields.get("prompt"))
-        self.body = body = convert(fields, CompletionRequest)
-        self.service.check_model(body.model)
-        if body.logprob_token_ids:
-            body.logprobs = body.logprobs or 0
-        counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
-        params, field = sampling_params(self.engine, body, 16, logprobs=body.logprobs)
-        params.prompt_logprobs = max((count for count in counts if count is not None), default=None)
-        many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        sources: Any = body.prompt if many else [body.prompt]
-        check_fan_out(len(sources), params)
-        checked = (check_prompt(self.engine, body, each, params, field) for each in sources)
-        prompts = collect_prompts(checked, "prompt")
-        body.prompt = ""  # what truncation has dropped is not held to the end of the reply
-        return [self._echoed(prompt) for prompt in prompts] if body.echo else prompts
-
-    def choice(self, update: Update) -> Json:
-        echoed = (update.choice.prompt.text or "") if self.body.echo else ""
+    def choice_fields(self, update: ChoiceUpdate) -> Json:
+        prompt = update.choice.prompt
+        echoed_text = (prompt.text or "") if self.body.echo else ""
+        logprobs = None
+        if self.body.logprobs is not None:
+            lists_prompt = self.body.echo and update.is_first
+            logprobs = CompletionLogprobLists(
+                self.tokenizer,
+                self.body,
+                update,
+                prompt_offsets=self._echo_offsets[id(prompt.tokens)] if lists_prompt else (),
+                reply_offset=len(echoed_text),
+            ).as_json()
         return {
-            "text": echoed + update.text if update.first else update.text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(update, len(echoed)),
-            **self.prompt_fields(update),
+            "text": echoed_text + update.text if update.is_first else update.text,
+            "logprobs": logprobs,
+            "prompt_token_ids": self.prompt_token_ids(update),
+            "prompt_logprobs": self.prompt_logprobs(update),
         }
-
-    def _echoed(self, prompt: Prompt) -> Prompt:
-        """The prompt with its text, if it came without."""
-        if prompt.text is not None and self.body.logprobs is None:
-            return prompt
-        detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
-        texts = [detokenizer.push(token) for token in prompt.tokens]
-        text = "".join(texts) if prompt.text is None else prompt.text
-        # Counted back from the prompt's end, as its start may hold a BOS that the text lacks.
-        lengths = [len(each) for each in texts]
-        starts = accumulate(lengths[:-1], initial=len(text) - sum(lengths))
-        self._starts[id(prompt.tokens)] = array("i", (max(0, start) for start in starts))
-        return prompt._replace(text=text)
-
-    def _logprobs(self, update: Update, echoed: int) -> Json:
-        """Four lists with an item for each token: any echoed ones, and then the update's."""
-        choice = update.choice
-        lead = len(choice.prompt.tokens) if self.body.echo and update.first else 0
-        made = range(len(choice.tokens))[update.span]
-
-        def split(span: slice) -> tuple[slice, slice]:
-            """The span's places in the prompt, and in the reply."""
-            own = made[max(0, span.start - lead) : max(0, span.stop - lead)]
-            return slice(min(span.start, lead), min(span.stop, lead)), slice(own.start, own.stop)
-
-        def tokens(span: slice) -> list[int]:
-            in_prompt, in_reply = split(span)
-            return choice.prompt.tokens[in_prompt] + choice.tokens[in_reply]
-
-        def scores(span: slice) -> list[Score | None]:
-            in_prompt, in_reply = split(span)
-            unscored = [None] if in_prompt.start == 0 < in_prompt.stop else []
-            scored = slice(max(0, in_prompt.start - 1), max(0, in_prompt.stop - 1))
-            return [*unscored, *choice.prompt_scores[scored], *choice.scores[in_reply]]
-
-        def offsets(span: slice) -> list[int]:
-            in_prompt, in_reply = split(span)
-            starts = self._starts[id(choice.prompt.tokens)][in_prompt] if lead else ()
-            return [*starts, *(echoed + offset for offset in choice.offsets[in_reply])]
-
-        def labels(span: slice) -> list[str]:
-            return [self._label(token) for token in tokens(span)]
-
-        def own(span: slice) -> list[float | None]:
-            return [finite(score.logprob) if score else None for score in scores(span)]
-
-        def best(span: slice) -> list[dict[str, float] | None]:
-            pairs = zip(tokens(span), scores(span), strict=True)
-            return [self._best(token, score) if score else None for token, score in pairs]
-
-        length, width = lead + len(made), 2 * (1 + (self.body.logprobs or 0))
-        return {
-            "tokens": long_list(length, labels),
-            "token_logprobs": long_list(length, own),
-            "top_logprobs": long_list(length, best, width),
-            "text_offset": long_list(length, offsets),
-        }
-
-    def _best(self, token: int, score: Score) -> dict[str, float]:
-        best = score.best if score.ranks else score.best[: self.body.logprobs]
-        pairs = [*best, (token, score.logprob)]
-        return {self._label(each): finite(logprob) for each, logprob in pairs}
-
-    def _label(self, token: int) -> str:
-        return label(self.tokenizer, token, self.body.return_tokens_as_token_ids)

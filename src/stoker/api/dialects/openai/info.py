@@ -1,25 +1,23 @@
 """The routes that run no model: /v1/models, /tokenize and /detokenize."""
 
-from typing import Any
-
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.generate.chat_request import chat_tokens
-from stoker.api.generate.sampling import keep_unless_small
+from stoker.api.generate.chat_request import tokenize_chat
+from stoker.api.generate.memory import BYTES_PER_LISTED_ID, reserve_memory
 from stoker.api.generate.schema import (
     DetokenizeRequest,
     TokenizeRequest,
     refuse_unsupported,
 )
-from stoker.api.web.http import convert, json_response, read_object
-from stoker.api.web.intake import prepare
+from stoker.api.web.http import Json, convert, json_response, read_fields
 from stoker.api.web.lazy_json import id_list, long_list
+from stoker.api.web.request_context import run_on_thread
 from stoker.api.web.service import Service
 
 
-async def models(service: Service, http: Request) -> Response:
-    card = {
+async def list_models(service: Service, request: Request) -> Response:
+    model_fields = {
         "object": "model",
         "created": service.created,
         "owned_by": "stoker",
@@ -27,42 +25,43 @@ async def models(service: Service, http: Request) -> Response:
         "parent": None,
         "max_model_len": service.engine.capacity.max_model_len,
     }
-    return json_response(
-        {"object": "list", "data": [{"id": name} | card for name in service.names]}
-    )
+    models = [{"id": name} | model_fields for name in service.model_names]
+    return json_response({"object": "list", "data": models})
 
 
-async def tokenize(service: Service, http: Request) -> Response:
-    return json_response(await prepare(_tokenize, service, await read_object(http)))
+async def tokenize(service: Service, request: Request) -> Response:
+    return json_response(await run_on_thread(_tokenize, service, await read_fields(request)))
 
 
-async def detokenize(service: Service, http: Request) -> Response:
-    return json_response(await prepare(_detokenize, service, await read_object(http)))
+async def detokenize(service: Service, request: Request) -> Response:
+    return json_response(await run_on_thread(_detokenize, service, await read_fields(request)))
 
 
-def _tokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
-    engine, body = service.engine, convert(fields, TokenizeRequest)
+def _tokenize(service: Service, fields: Json) -> Json:
+    engine = service.engine
+    body = convert(fields, TokenizeRequest)
     service.check_model(body.model)
     refuse_unsupported(fields)
+    # By default, a text gets special tokens and a conversation does not.
     special = body.add_special_tokens
     if body.prompt is None:
-        tokens = chat_tokens(service, fields, add_special_tokens=bool(special))
+        tokens = tokenize_chat(service, fields, add_special_tokens=bool(special))
     else:
         tokens = engine.prompts.encode(body.prompt, add_special_tokens=special is not False)
 
-    def pieces(span: slice) -> list[str]:
+    def token_strings(span: slice) -> list[str]:
         return list(map(engine.tokenizer.piece, tokens[span]))
 
-    keep_unless_small(8 * len(tokens), "tokens", "prompt")
+    reserve_memory(BYTES_PER_LISTED_ID * len(tokens), what="tokens", param="prompt")
     return {
         "count": len(tokens),
         "max_model_len": engine.capacity.max_model_len,
         "tokens": id_list(tokens),
-        "token_strs": long_list(len(tokens), pieces) if body.return_token_strs else None,
+        "token_strs": long_list(len(tokens), token_strings) if body.return_token_strs else None,
     }
 
 
-def _detokenize(service: Service, fields: dict[str, Any]) -> dict[str, Any]:
+def _detokenize(service: Service, fields: Json) -> Json:
     body = convert(fields, DetokenizeRequest)
     service.check_model(body.model)
     service.engine.prompts.check_ids("tokens", body.tokens)

@@ -1,4 +1,4 @@
-"""A response before it has output. It repeats the request, with every default filled in.
+"""Builds a response object without output. It repeats the request, with every default filled in.
 
 The Open Responses schema requires most of these fields, even where they are null.
 """
@@ -6,10 +6,10 @@ The Open Responses schema requires most of these fields, even where they are nul
 import time
 
 from stoker.api.dialects.responses.request import ResponsesRequest
-from stoker.api.web.http import Json
+from stoker.api.web.http import Json, without_nulls
 from stoker.contract.params import SamplingParams
 
-_REPEATED = (
+_FIELDS_FROM_BODY = (
     "background",
     "instructions",
     "max_output_tokens",
@@ -21,12 +21,13 @@ _REPEATED = (
     "top_logprobs",
     "truncation",
 )
-_LABELS = ("prompt_cache_key", "safety_identifier")  # text in a reply, though sent as a number
-_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+# A reply has these as text, even if the client sent a number.
+_LABEL_FIELDS = ("prompt_cache_key", "safety_identifier")
+_FIELDS_FROM_PARAMS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
-def envelope(
-    key: str, model: str, fields: Json, body: ResponsesRequest, params: SamplingParams
+def empty_response(
+    fields: Json, body: ResponsesRequest, *, key: str, model: str, params: SamplingParams
 ) -> Json:
     """`fields` is the request as it came, and `body` the same after checking."""
     reasoning = fields.get("reasoning")
@@ -42,31 +43,34 @@ def envelope(
         "model": model,
         "status": "queued" if body.background else "in_progress",
         "output": [],
-        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-        **{name: getattr(body, name) for name in _REPEATED},
-        **{name: str(fields[name]) if name in fields else None for name in _LABELS},
-        **{name: getattr(params, name) for name in _SAMPLING},
+        "completed_at": None,
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        **{name: getattr(body, name) for name in _FIELDS_FROM_BODY},
+        **{name: str(fields[name]) if name in fields else None for name in _LABEL_FIELDS},
+        **{name: getattr(params, name) for name in _FIELDS_FROM_PARAMS},
         "service_tier": "default",
-        "tools": list(map(_tool, body.tools)),
+        "tools": [_echo_tool(tool) for tool in body.tools],
         "tool_choice": tool_choice,
         "reasoning": reasoning,
-        "text": _text(fields.get("text", {})),
+        "text": _echo_text_config(fields.get("text", {})),
     }
 
 
-def _tool(tool: Json) -> Json:
+def _echo_tool(tool: Json) -> Json:
     if tool.get("type") != "function":
         return tool
     return tool | {name: tool.get(name) for name in ("description", "parameters", "strict")}
 
 
-def _text(stated: Json) -> Json:
-    text = {name: value for name, value in stated.items() if value is not None}
-    wanted = text.get("format") or {"type": "text"}
-    if wanted.get("type") == "json_schema":
-        wanted = wanted | {
-            "name": wanted.get("name") or "response",
-            "description": wanted.get("description"),
-            "strict": bool(wanted.get("strict")),
+def _echo_text_config(config: Json) -> Json:
+    text = without_nulls(config)
+    text_format = text.get("format") or {"type": "text"}
+    if text_format.get("type") == "json_schema":
+        text_format = text_format | {
+            "name": text_format.get("name") or "response",
+            "description": text_format.get("description"),
+            "strict": bool(text_format.get("strict")),
         }
-    return text | {"format": wanted}
+    return text | {"format": text_format}

@@ -1,8 +1,8 @@
-"""Finished responses, kept in memory until newer ones need the room.
+"""Keeps finished responses in memory, until newer ones need the room.
 
 A response keeps its whole conversation, so that it outlives the responses before it. Conversations
 that begin alike share those items, whether a client chains them by `previous_response_id` or sends
-them again. So a conversation takes room in proportion to its length.
+them again. So a conversation takes memory in proportion to its length.
 """
 
 from collections import OrderedDict
@@ -14,97 +14,102 @@ from stoker.api.web.http import Json
 from stoker.contract.errors import RequestError, short_repr
 
 MAX_STORED_BYTES = 256 << 20
-_ENTRY_BYTES = 256  # what Python needs to hold an item or a record, beside its JSON
+_ENTRY_BYTES = 256  # what Python needs to hold an item or a response, beside its JSON
 
 
-class Record(msgspec.Struct):
+class StoredResponse(msgspec.Struct):
     response: Json
     events: list[Json] = []  # kept only for a background response, whose stream can be rejoined
 
 
-class _Link:
+class _Node:
     """One item of a conversation, in a tree whose paths are the conversations."""
 
-    __slots__ = ("holders", "item", "previous")
+    __slots__ = ("item", "num_references", "previous")
 
-    def __init__(self, previous: "_Link | None", item: bytes) -> None:
+    def __init__(self, previous: "_Node | None", item: bytes) -> None:
         self.previous = previous
         self.item = item
-        self.holders = 0  # the links that follow it, and the records whose input ends in it
+        self.num_references = 0  # the nodes that follow it, and the entries that end in it
 
 
-class _Stored(NamedTuple):
-    record: bytes
-    last_item: _Link | None
+class _Entry(NamedTuple):
+    encoded: bytes  # a `StoredResponse` as JSON
+    last_item: _Node | None
 
 
-class Store:
-    """All is held as JSON, so the bound is on real memory. The least recently used record goes."""
+class ResponseStore:
+    """An LRU cache of responses. It holds them as JSON, so that its bound is on real memory."""
 
-    def __init__(self, capacity: int = MAX_STORED_BYTES) -> None:
-        self.used = 0  # bytes
-        self._capacity = capacity
-        self._records: OrderedDict[str, _Stored] = OrderedDict()
-        self._links: dict[tuple[_Link | None, bytes], _Link] = {}
+    def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self.used_bytes = 0
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        # A node is found by its predecessor and its item, which is how conversations share it.
+        self._nodes: dict[tuple[_Node | None, bytes], _Node] = {}
 
-    def put(self, record: Record, items: list[bytes]) -> None:
-        """`items` has the JSON of each item of its input, earlier responses included."""
-        name, data = record.response["id"], msgspec.json.encode(record)
-        self.discard(name)
-        if _size(data) + sum(map(_size, items)) > self._capacity:
+    def put(self, stored: StoredResponse, items: list[bytes]) -> None:
+        """Stores a response, unless it is too large. `items` has its whole input, each as JSON."""
+        response_id = stored.response["id"]
+        data = msgspec.json.encode(stored)
+        self.discard(response_id)
+        if _bytes_held(data) + sum(map(_bytes_held, items)) > self._max_bytes:
             return
         last = None
         for item in items:
-            last = self._links.get((last, item)) or self._add_link(last, item)
+            last = self._nodes.get((last, item)) or self._add_node(last, item)
         if last:
-            last.holders += 1
-        self._records[name] = _Stored(data, last)
-        self.used += _size(data)
-        while self.used > self._capacity:
-            self.discard(next(iter(self._records)))
+            last.num_references += 1
+        self._entries[response_id] = _Entry(data, last)
+        self.used_bytes += _bytes_held(data)
+        while self.used_bytes > self._max_bytes:
+            self.discard(next(iter(self._entries)))
 
-    def get(self, name: str, param: str = "response_id") -> Record:
-        return msgspec.json.decode(self._use(name, param).record, type=Record)
+    def get(self, response_id: str, param: str = "response_id") -> StoredResponse:
+        """Returns the response, or raises a 404 that names `param`."""
+        return msgspec.json.decode(self._touch(response_id, param).encoded, type=StoredResponse)
 
-    def items(self, name: str, param: str = "response_id") -> list[bytes]:
-        """The JSON of each item of a response's input, the oldest first."""
-        items, link = [], self._use(name, param).last_item
-        while link:
-            items.append(link.item)
-            link = link.previous
+    def items(self, response_id: str, param: str = "response_id") -> list[bytes]:
+        """Returns the JSON of each item of a response's input, the oldest first."""
+        items = []
+        node = self._touch(response_id, param).last_item
+        while node:
+            items.append(node.item)
+            node = node.previous
         return items[::-1]
 
-    def discard(self, name: str) -> None:
-        if (stored := self._records.pop(name, None)) is None:
+    def discard(self, response_id: str) -> None:
+        if (entry := self._entries.pop(response_id, None)) is None:
             return
-        self.used -= _size(stored.record)
-        link = stored.last_item
-        while link:
-            link.holders -= 1
-            if link.holders:
+        self.used_bytes -= _bytes_held(entry.encoded)
+        node = entry.last_item
+        while node:
+            node.num_references -= 1
+            if node.num_references:
                 break
-            del self._links[link.previous, link.item]
-            self.used -= _size(link.item)
-            link = link.previous
+            del self._nodes[node.previous, node.item]
+            self.used_bytes -= _bytes_held(node.item)
+            node = node.previous
 
-    def _add_link(self, previous: _Link | None, item: bytes) -> _Link:
-        link = self._links[previous, item] = _Link(previous, item)
-        self.used += _size(item)
+    def _add_node(self, previous: _Node | None, item: bytes) -> _Node:
+        node = self._nodes[previous, item] = _Node(previous, item)
+        self.used_bytes += _bytes_held(item)
         if previous:
-            previous.holders += 1
-        return link
+            previous.num_references += 1
+        return node
 
-    def _use(self, name: str, param: str) -> _Stored:
-        if name not in self._records:
+    def _touch(self, response_id: str, param: str) -> _Entry:
+        """Returns the entry, and marks it as the most recently used."""
+        if response_id not in self._entries:
             raise RequestError(
-                f"Response with id {short_repr(name, 100)} not found. It was not stored, or newer ones "
-                "have taken its place.",
+                f"Response with id {short_repr(response_id, 100)} not found. It was not stored, or "
+                "newer ones have taken its place.",
                 param,
                 status=404,
             )
-        self._records.move_to_end(name)
-        return self._records[name]
+        self._entries.move_to_end(response_id)
+        return self._entries[response_id]
 
 
-def _size(data: bytes) -> int:
+def _bytes_held(data: bytes) -> int:
     return len(data) + _ENTRY_BYTES

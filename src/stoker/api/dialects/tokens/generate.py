@@ -1,36 +1,28 @@
-"""The first two stages: a request rendered to a job of token ids, and that job run."""
+"""POST /inference/v1/generate, which runs a job of token ids and replies with token ids."""
 
-import base64
+from functools import partial
 from typing import Literal
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.dialects.openai.chat import Chat
-from stoker.api.dialects.openai.completions import Completions
-from stoker.api.dialects.openai.endpoint import Endpoint
-from stoker.api.generate.job import Update
-from stoker.api.generate.logprobs import finite, span_list
-from stoker.api.generate.sampling import (
-    check_prompt,
-    keep_unless_small,
-    refuse_long_ids,
-    sampling_params,
-)
+from stoker.api.dialects.openai.answer import PreparedRequest, answer
+from stoker.api.dialects.openai.writer import ReplyWriter
+from stoker.api.generate.logprobs import finite_logprob, scored_token_list
+from stoker.api.generate.prompts import build_prompt, refuse_long_ids
+from stoker.api.generate.reader import ChoiceUpdate
+from stoker.api.generate.sampling import build_sampling_params
 from stoker.api.generate.schema import (
     GenerationRequest,
     SamplingFields,
     StreamOptions,
     refuse_unsupported,
 )
-from stoker.api.web.http import Json, convert, json_response, read_object
-from stoker.api.web.intake import prepare
-from stoker.api.web.lazy_json import id_list
+from stoker.api.web.http import Json, convert, read_fields
 from stoker.api.web.service import Service
-from stoker.contract.messages import Score
-from stoker.engine.outputs import logprob_table
-from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.outputs import Logprob, logprob_table
+from stoker.engine.request_state import RequestState
 from stoker.text.formats import ReasoningPhase
 
 
@@ -57,90 +49,76 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
-class Generate(Endpoint[GenerationRequest]):
-    def prepare(self, fields: Json) -> list[Prompt]:
-        refuse_long_ids(self.engine, fields.get("token_ids"))
-        self._job = job = convert(fields, GenerateRequest)
-        self.service.check_model(job.model)
-        refuse_unsupported(fields["sampling_params"])
-        shared = ("request_id", "stream", "stream_options", "cache_salt", "priority")
-        self.body = GenerationRequest(
-            **{
-                name: getattr(job.sampling_params, name)
-                for name in SamplingFields.__struct_fields__
-            },
-            **{name: getattr(job, name) for name in shared},
-            return_token_ids=True,
-        )
-        params, field = sampling_params(
-            self.engine,
-            self.body,
-            self.engine.sampling_defaults.get("max_tokens"),
-            logprobs=job.sampling_params.logprobs,
-        )
-        photos = self.engine.vision.open(job.features.images if job.features else [])
-        stage = job.reasoning_stage
-        return [check_prompt(self.engine, self.body, job.token_ids, params, field, photos, stage)]
+async def generate(service: Service, request: Request) -> Response:
+    return await answer(service, request, await read_fields(request), _prepare_job)
 
-    def envelope(self, name: str) -> Json:
-        return {"request_id": name}
 
-    def choice(self, update: Update) -> Json:
+def _prepare_job(service: Service, fields: Json) -> PreparedRequest:
+    engine = service.engine
+    refuse_long_ids(engine, fields.get("token_ids"))
+    job = convert(fields, GenerateRequest)
+    service.check_model(job.model)
+    refuse_unsupported(fields["sampling_params"])
+    sampling = {
+        name: getattr(job.sampling_params, name) for name in SamplingFields.__struct_fields__
+    }
+    body = GenerationRequest(
+        **sampling,
+        request_id=job.request_id,
+        stream=job.stream,
+        stream_options=job.stream_options,
+        cache_salt=job.cache_salt,
+        priority=job.priority,
+        return_token_ids=True,
+    )
+    params, grammar_field = build_sampling_params(
+        engine,
+        body,
+        default_max_tokens=engine.sampling_defaults.get("max_tokens"),
+        logprobs=job.sampling_params.logprobs,
+    )
+    prompt = build_prompt(
+        engine,
+        body,
+        job.token_ids,
+        params,
+        grammar_field=grammar_field,
+        images=engine.vision.open(job.features.images if job.features else []),
+        reasoning_phase=job.reasoning_stage,
+    )
+    writer = TokenWriter(service, body, include_text=job.output_mode == "text")
+    return PreparedRequest(body=body, prompts=[prompt], writer=writer)
+
+
+class TokenWriter(ReplyWriter[GenerationRequest]):
+    def __init__(self, service: Service, body: GenerationRequest, *, include_text: bool) -> None:
+        super().__init__(service, body)
+        self._include_text = include_text
+
+    def envelope(self, request_id: str) -> Json:
+        return {"request_id": request_id}
+
+    def choice_fields(self, update: ChoiceUpdate) -> Json:
         choice = update.choice
+        fields: Json = {"logprobs": None}
+        if choice.prompt.params.logprobs is not None:
+            entries = scored_token_list(choice, update.span, partial(self._logprob_entries, choice))
+            fields["logprobs"] = {"content": entries}
+        if self._include_text:
+            fields["text"] = update.text
+        return fields
 
-        def entries(span: slice) -> list[Json]:
-            return list(map(self._entry, choice.tokens[span], choice.scores[span]))
+    def top_level_fields(self, update: ChoiceUpdate) -> Json:
+        return {"prompt_logprobs": self.prompt_logprobs(update)}
 
-        scored = choice.prompt.params.logprobs is not None
-        text = {"text": update.text} if self._job.output_mode == "text" else {}
-        logprobs = {"content": span_list(choice, update.span, entries)} if scored else None
-        return {"logprobs": logprobs} | text
-
-    def _entry(self, token: int, score: Score) -> Json:
-        table = logprob_table(self.tokenizer, token, score)
-        own, *best = (
-            {"token_id": each, "logprob": finite(table[each].logprob), "rank": table[each].rank}
-            for each in (token, *(other for other, _ in score.best))
-        )
-        return own | {"top_logprobs": best}
-
-    def extras(self, update: Update) -> Json:
-        return {"prompt_logprobs": self.prompt_fields(update)["prompt_logprobs"]}
-
-
-async def render_chat(service: Service, http: Request) -> Response:
-    (job,) = await prepare(_render, Chat(service), http, await read_object(http))
-    return json_response(job)
+    def _logprob_entries(self, choice: RequestState, span: slice) -> list[Json]:
+        entries = []
+        for token, score in zip(choice.tokens[span], choice.scores[span], strict=False):
+            table = logprob_table(self.tokenizer, token, score)
+            alternatives = [_entry(other, table[other]) for other, _ in score.best]
+            entries.append(_entry(token, table[token]) | {"top_logprobs": alternatives})
+        return entries
 
 
-async def render_completions(service: Service, http: Request) -> Response:
-    endpoint, fields = Completions(service), await read_object(http)
-    return json_response(await prepare(_render, endpoint, http, fields))
-
-
-def _render(endpoint: Chat | Completions, http: Request, fields: Json) -> list[Json]:
-    refuse_unsupported(fields)
-    prompts, body = endpoint.prepare(fields), endpoint.body
-    # Each further job repeats the parameters, and the reply's JSON is copied twice on its way out.
-    repeated = (len(prompts) - 1) * len(msgspec.json.encode(prompts[0].params))
-    keep_unless_small(3 * repeated, "prompts times sampling parameters", "prompt")
-    name, jobs = endpoint.envelope(endpoint.request_name(http))["id"], []
-    for index, prompt in enumerate(prompts):
-        files = [photo.source for photo in prompt.images if isinstance(photo.source, bytes)]
-        images = ["data:;base64," + base64.b64encode(file).decode() for file in files]
-        jobs.append(
-            {
-                "request_id": name if len(prompts) == 1 else f"{name}-{index}",
-                "token_ids": id_list(prompt.tokens),
-                # Every field is spelt out, so that the next server's defaults do not matter.
-                "sampling_params": msgspec.structs.asdict(prompt.params),
-                "model": endpoint.service.names[0],
-                "stream": body.stream,
-                "stream_options": body.stream_options,
-                "cache_salt": body.cache_salt or None,
-                "priority": body.priority,
-                "features": {"images": images} if images else None,
-                "reasoning_stage": endpoint.shapes[0].phase if endpoint.shapes else None,
-            }
-        )
-    return jobs
+def _entry(token: int, logprob: Logprob) -> Json:
+    return {"token_id": token, "logprob": finite_logprob(logprob.logprob), "rank": logprob.rank}

@@ -1,93 +1,123 @@
-"""Prompts that are each one query beside an item. The query is tokenised and held once."""
+"""Builds the prompts of a scoring request, each of which is the same query beside another item.
+
+The query may be long and the items many, so the query is tokenised once and stored once.
+"""
 
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.api.generate.sampling import Tally
+from stoker.api.generate.memory import BYTES_PER_LISTED_ID, BYTES_PER_PACKED_ID, MemoryMeter
 from stoker.contract.errors import RequestError
 from stoker.engine.prepare.prompts import PromptChecker
 from stoker.tokenizer.windows import OVERLAP
 
-Part = str | list[int]
+TextOrIds = str | list[int]
 
 
-class Row(NamedTuple):
-    """One prompt: its own tokens on either side of the query's tokens at the places `shared`."""
+class PairPrompt(NamedTuple):
+    """One prompt, as a range of the query's tokens with its own tokens on either side."""
 
     before: Sequence[int]
-    shared: range
+    query_range: range
     after: Sequence[int]
 
     @property
     def length(self) -> int:
-        return len(self.before) + len(self.shared) + len(self.after)
+        return len(self.before) + len(self.query_range) + len(self.after)
+
+
+class _QueryEdge(NamedTuple):
+    """The end of a long query that touches the items."""
+
+    text: str
+    tokens: list[int]  # of that text alone
 
 
 class Pairs:
-    """Raises the error of any prompt that is empty, too long or holds a bad id."""
-
     def __init__(
         self,
         checker: PromptChecker,
-        query: Part,
-        items: Sequence[Part],
+        query: TextOrIds,
+        items: Sequence[TextOrIds],
         *,
         item_first: bool,
         add_special_tokens: bool,
     ) -> None:
-        self._checker, self._item_first = checker, item_first
-        self._special = checker.windows.special_tokens if add_special_tokens else ([], [])
-        self._query, self._shared = query, self._tokens(query)
-        # The end of a long query that touches the items, and that text's own tokens.
-        self._edge: tuple[str, list[int]] | None = None
-        if isinstance(query, str) and len(query) > 2 * OVERLAP:
-            if item_first:
-                self._edge = query[:OVERLAP], self._tokens(query[:OVERLAP])
-            elif seam := checker.windows.find_overlap(query, self._shared):
-                self._edge = query[-seam[0] :], seam[1]
-        self.rows: list[Row] = []
-        tally = Tally("items", "items")
-        tally.add(8 * len(self._shared))
+        """Raises `RequestError` if any prompt is empty, is too long or has an unknown id."""
+        self._checker = checker
+        self._item_first = item_first
+        self._special_tokens = checker.windows.special_tokens if add_special_tokens else ([], [])
+        self._query = query
+        self._query_tokens = self._tokenize(query)
+        self._query_edge = self._find_query_edge()
+        self.prompts: list[PairPrompt] = []
+
+        meter = MemoryMeter(what="items", param="items")
+        meter.add(BYTES_PER_LISTED_ID * len(self._query_tokens))
         for item in items:
-            before, shared, after = self._row(item)
-            self.rows.append(Row(array("i", before), shared, array("i", after)))
-            if not self.rows[-1].length:
+            before, query_range, after = self._pair_with(item)
+            prompt = PairPrompt(array("i", before), query_range, array("i", after))
+            if not prompt.length:
                 raise RequestError("The prompt has no tokens.", "prompt")
-            checker.check_length(self.rows[-1].length)
-            tally.add(4 * (len(before) + len(after)))
+            checker.check_length(prompt.length)
+            meter.add(BYTES_PER_PACKED_ID * (len(before) + len(after)))
+            self.prompts.append(prompt)
 
-    def tokens(self, row: Row) -> list[int]:
-        return [*row.before, *self._shared[row.shared.start : row.shared.stop], *row.after]
+    def tokens(self, prompt: PairPrompt) -> list[int]:
+        from_query = self._query_tokens[prompt.query_range.start : prompt.query_range.stop]
+        return [*prompt.before, *from_query, *prompt.after]
 
-    def _row(self, item: Part) -> Row:
-        opening, closing = self._special
-        if isinstance(item, str) and isinstance(self._query, str):
-            before, shared, after = self._joined(self._query, item)
-            return Row([*opening, *before], shared, [*after, *closing])
-        # Otherwise the two are tokenised apart, and only a text that leads gets special tokens.
-        if not isinstance(item if self._item_first else self._query, str):
-            opening, closing = [], []
-        own, whole = self._tokens(item), range(len(self._shared))
+    def _find_query_edge(self) -> _QueryEdge | None:
+        query = self._query
+        if not isinstance(query, str) or len(query) <= 2 * OVERLAP:
+            return None
         if self._item_first:
-            return Row(opening + own + closing, whole, [])
-        return Row(opening, whole, closing + own)
+            return _QueryEdge(query[:OVERLAP], self._tokenize(query[:OVERLAP]))
+        if seam := self._checker.windows.find_overlap(query, self._query_tokens):
+            num_characters, tokens = seam
+            return _QueryEdge(query[-num_characters:], tokens)
+        return None
 
-    def _joined(self, query: str, item: str) -> Row:
-        """A token may span the two texts, so the query's edge is tokenised again with the item."""
-        if self._edge:
-            edge, overlap = self._edge
-            if self._item_first:
-                own = self._tokens(item + edge)
-                if cut := self._checker.windows.find_join(own, overlap, self._shared):
-                    return Row(own[: cut[0]], range(cut[1], len(self._shared)), [])
-            else:
-                own = self._tokens(edge + item)
-                if cut := self._checker.windows.find_join(self._shared, overlap, own):
-                    return Row([], range(cut[0]), own[cut[1] :])
-        return Row(self._tokens(item + query if self._item_first else query + item), range(0), [])
+    def _pair_with(self, item: TextOrIds) -> PairPrompt:
+        opening, closing = self._special_tokens
+        if isinstance(item, str) and isinstance(self._query, str):
+            before, query_range, after = self._join_texts(self._query, item)
+            return PairPrompt([*opening, *before], query_range, [*after, *closing])
+        # Otherwise the two are tokenised apart, and only a text that leads gets special tokens.
+        leading = item if self._item_first else self._query
+        if not isinstance(leading, str):
+            opening = []
+            closing = []
+        item_tokens = self._tokenize(item)
+        whole_query = range(len(self._query_tokens))
+        if self._item_first:
+            return PairPrompt(opening + item_tokens + closing, whole_query, [])
+        return PairPrompt(opening, whole_query, closing + item_tokens)
 
-    def _tokens(self, part: Part) -> list[int]:
+    def _join_texts(self, query: str, item: str) -> PairPrompt:
+        """Returns the tokens of the two texts as one, without special tokens.
+
+        A token may span both, so the query's edge is tokenised again together with the item. That
+        is spliced on where it agrees with the query's tokens. Failing that, all is tokenised anew.
+        """
+        windows = self._checker.windows
+        edge = self._query_edge
+        if edge and self._item_first:
+            joined = self._tokenize(item + edge.text)
+            if cut := windows.find_join(joined, edge.tokens, self._query_tokens):
+                joined_end, query_start = cut
+                query_range = range(query_start, len(self._query_tokens))
+                return PairPrompt(joined[:joined_end], query_range, [])
+        elif edge:
+            joined = self._tokenize(edge.text + item)
+            if cut := windows.find_join(self._query_tokens, edge.tokens, joined):
+                query_end, joined_start = cut
+                return PairPrompt([], range(query_end), joined[joined_start:])
+        text = item + query if self._item_first else query + item
+        return PairPrompt(self._tokenize(text), range(0), [])
+
+    def _tokenize(self, part: TextOrIds) -> list[int]:
         if isinstance(part, str):
             return self._checker.encode(part, add_special_tokens=False, must_fit=True)
         self._checker.check_length(len(part))

@@ -8,21 +8,22 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.dialects.openai.endpoint import usage
+from stoker.api.dialects.openai.writer import usage_counts
 from stoker.api.dialects.tokens.pairs import Pairs
-from stoker.api.generate.job import Job
-from stoker.api.generate.logprobs import finite
-from stoker.api.generate.sampling import refuse_long_ids
-from stoker.api.web.http import Json, convert, json_response, read_object
-from stoker.api.web.intake import prepare
+from stoker.api.generate.generation import Generation
+from stoker.api.generate.logprobs import finite_logprob
+from stoker.api.generate.prompts import refuse_long_ids
+from stoker.api.web.http import Json, convert, json_response, read_fields
+from stoker.api.web.request_context import run_on_thread
 from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LOGPROB_TOKEN_IDS, SamplingParams
 from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.request_state import RequestState
 
 # The engine holds every prompt in full and hashes it between two steps, so a long query's items go
-# to it a few at a time. The prefix cache keeps the query from one job to the next.
-JOB_TOKENS = 1 << 16
+# to it in groups of this many tokens. The prefix cache keeps the query from one group to the next.
+MAX_GROUP_TOKENS = 1 << 16
 
 
 class ScoringRequest(msgspec.Struct, kw_only=True):
@@ -37,40 +38,63 @@ class ScoringRequest(msgspec.Struct, kw_only=True):
     priority: int = 0
 
 
-async def score(service: Service, http: Request) -> Response:
-    fields = await read_object(http)
-    service.check_room()
-    body, pairs = await prepare(_prepare, service, fields)
-    fields.clear()
-    name = f"generative-scoring-{uuid.uuid4().hex}"
-    service.check_room(len(pairs.rows), prepared=True)
-    data, cached = list[Json](), 0
-    while len(data) < len(pairs.rows):
-        prompts = await prepare(_next_prompts, service, body, pairs, len(data))
-        job = Job(service, http, name, prompts, (), body.cache_salt, admitted=True)
-        await job.finish()
-        for choice in job.choices:
-            logprobs = [finite(logprob) for _, logprob in choice.scores[0].best]
-            peak = max(logprobs) if body.apply_softmax else 0
-            shares = [math.exp(logprob - peak) for logprob in logprobs]
-            value = shares[0] / sum(shares) if body.apply_softmax else shares[0]
-            data.append({"index": len(data), "object": "score", "score": value})
-            cached += choice.cached_tokens
-    counts = usage(sum(row.length for row in pairs.rows), len(data), cached)
+async def generative_scoring(service: Service, request: Request) -> Response:
+    fields = await read_fields(request)
+    service.check_load()
+    body, pairs = await run_on_thread(_prepare, service, fields)
+    fields.clear()  # This frees the parsed body, since the reply may take long.
+    request_id = f"generative-scoring-{uuid.uuid4().hex}"
+    service.check_load(len(pairs.prompts), is_prepared=True)
+
+    results: list[Json] = []
+    num_cached_tokens = 0
+    while len(results) < len(pairs.prompts):
+        prompts = await run_on_thread(_next_group, service, body, pairs, first=len(results))
+        generation = Generation(
+            service, prompts, request_id=request_id, cache_salt=body.cache_salt, is_admitted=True
+        )
+        await generation.wait_until_finished()
+        for choice in generation.choices:
+            score = _first_label_probability(choice, among_labels=body.apply_softmax)
+            results.append({"index": len(results), "object": "score", "score": score})
+            num_cached_tokens += choice.cached_tokens
+
+    usage = usage_counts(
+        prompt_tokens=sum(prompt.length for prompt in pairs.prompts),
+        completion_tokens=len(results),
+        cached_tokens=num_cached_tokens,
+    )
     return json_response(
-        {"id": name, "object": "list", "created": int(time.time()), "model": service.names[0]}
-        | {"data": data, "usage": counts}
+        {
+            "id": request_id,
+            "object": "list",
+            "created": int(time.time()),
+            "model": service.model_name,
+            "data": results,
+            "usage": usage,
+        }
     )
 
 
+def _first_label_probability(choice: RequestState, *, among_labels: bool) -> float:
+    """Returns the first label's probability, among the labels or in the whole vocabulary."""
+    logprobs = [finite_logprob(logprob) for _, logprob in choice.scores[0].best]
+    if not among_labels:
+        return math.exp(logprobs[0])
+    highest = max(logprobs)
+    weights = [math.exp(logprob - highest) for logprob in logprobs]
+    return weights[0] / sum(weights)
+
+
 def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
+    """Returns the body, emptied of its query and items to free them, and the prompts."""
     checker = service.engine.prompts
     refuse_long_ids(service.engine, fields.get("query"))
     body = convert(fields, ScoringRequest)
     service.check_model(body.model)
-    for name, most in (("items", MAX_CHOICES), ("label_token_ids", MAX_LOGPROB_TOKEN_IDS)):
-        if not 0 < len(getattr(body, name)) <= most:
-            raise RequestError(f"{name} must have from 1 to {most} entries.", name)
+    for name, limit in (("items", MAX_CHOICES), ("label_token_ids", MAX_LOGPROB_TOKEN_IDS)):
+        if not 0 < len(getattr(body, name)) <= limit:
+            raise RequestError(f"{name} must have from 1 to {limit} entries.", name)
     checker.check_ids("label_token_ids", body.label_token_ids)
     pairs = Pairs(
         checker,
@@ -82,14 +106,15 @@ def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
     return msgspec.structs.replace(body, query="", items=[]), pairs
 
 
-def _next_prompts(service: Service, body: ScoringRequest, pairs: Pairs, first: int) -> list[Prompt]:
-    """The prompts of one job, from the item `first` on."""
+def _next_group(service: Service, body: ScoringRequest, pairs: Pairs, first: int) -> list[Prompt]:
+    """Returns the prompts from item `first` on that fit in `MAX_GROUP_TOKENS`, and at least one."""
     params = SamplingParams(max_tokens=1, temperature=0, logprob_token_ids=body.label_token_ids)
-    prompts, room = list[Prompt](), JOB_TOKENS
-    for row in pairs.rows[first:]:
-        room -= row.length
-        if room < 0 and prompts:
+    prompts: list[Prompt] = []
+    num_tokens = 0
+    for pair in pairs.prompts[first:]:
+        num_tokens += pair.length
+        if num_tokens > MAX_GROUP_TOKENS and prompts:
             break
-        tokens = pairs.tokens(row)
+        tokens = pairs.tokens(pair)
         prompts.append(service.engine.prompts.check(tokens, params, priority=body.priority))
     return prompts

@@ -6,7 +6,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from stoker.api.web import bodies
+from stoker.api.web import json_parser
 from stoker.contract.errors import RequestError
 
 VALUES = st.recursive(
@@ -23,24 +23,24 @@ VALUES = st.recursive(
 @hypothesis.given(VALUES, st.sampled_from([None, 1]), st.integers(1, 9))
 def test_a_body_parsed_in_slices_equals_one_parsed_whole(value, indent, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bodies, "_SLICE_BYTES", size)
+        patch.setattr(json_parser, "_SLICE_BYTES", size)
         text = json.dumps({"field": [value], "other": {"inner": value}}, indent=indent)
-        assert bodies.parse_object(bytearray(text.encode())) == json.loads(text)
+        assert json_parser.parse_object(bytearray(text.encode())) == json.loads(text)
 
 
 @pytest.mark.parametrize("ids", ["[1,2,,3]", "[1,2,3,]", "[1 2,3,4]", "[[1,2],[3,4],]", "[1,2,-]"])
 def test_a_bad_list_of_ids_is_not_json(monkeypatch, ids):
-    monkeypatch.setattr(bodies, "_SLICE_BYTES", 2)
+    monkeypatch.setattr(json_parser, "_SLICE_BYTES", 2)
     with pytest.raises(RequestError, match="not valid JSON"):
-        bodies.parse_object(bytearray(b'{"prompt": %s}' % ids.encode()))
+        json_parser.parse_object(bytearray(b'{"prompt": %s}' % ids.encode()))
 
 
 def test_a_body_s_values_are_counted_before_they_are_made(monkeypatch):
     def parse(value):
-        return bodies.parse_object(bytearray(json.dumps({"field": value}).encode()))["field"]
+        return json_parser.parse_object(bytearray(json.dumps({"field": value}).encode()))["field"]
 
-    for name, limit in (("_SLICE_BYTES", 16), ("MAX_PARTS", 50), ("MAX_VALUES", 100)):
-        monkeypatch.setattr(bodies, name, limit)
+    for name, limit in (("_SLICE_BYTES", 16), ("MAX_NODES", 50), ("MAX_VALUES", 100)):
+        monkeypatch.setattr(json_parser, name, limit)
     for value in ([[]] * 51 + ["a"], ["a"] * 51, dict.fromkeys(range(60), 1), [1.5] * 102):
         with pytest.raises(RequestError, match="which is the limit") as refusal:
             parse(value)

@@ -10,12 +10,12 @@ from pathlib import Path
 import httpx
 import pytest
 
+from stoker.api.dialects.responses.history import gather_history
+from stoker.api.dialects.responses.registry import ResponseRegistry
 from stoker.api.dialects.responses.request import ResponsesRequest
-from stoker.api.dialects.responses.routes import Responses
-from stoker.api.dialects.responses.store import Record
-from stoker.api.dialects.tokens.scoring import JOB_TOKENS
-from stoker.api.web import intake
-from stoker.api.web.intake import Intake, Visit
+from stoker.api.dialects.responses.store import StoredResponse
+from stoker.api.dialects.tokens.scoring import MAX_GROUP_TOKENS
+from stoker.api.web import admission, request_context, upload
 from stoker.contract import budget
 from stoker.contract.budget import current_account
 from support.commands import stoker_with
@@ -25,13 +25,9 @@ from support.processes import children, is_running, wait_for
 
 CONTEXT, LIMIT = 2048, 4
 SMALL_BUDGETS = {
-    intake: {
-        "BODIES_BYTES": 1 << 20,
-        "LARGE_BODY_BYTES": 1 << 19,
-        "SILENT_SECONDS": 600,
-        "SILENT_SECONDS_WHEN_FULL": 0.5,
-        "UNREAD_SECONDS": 0.5,
-    },
+    admission: {"BODY_BUDGET_BYTES": 1 << 20},
+    upload: {"LARGE_BODY_BYTES": 1 << 19, "STALL_SECONDS": 600, "CONTENDED_STALL_SECONDS": 0.5},
+    request_context: {"UNREAD_REPLY_SECONDS": 0.5},
     budget: {"LEAST_SHARED_BYTES": 1 << 20},
 }
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -150,7 +146,8 @@ def test_a_reply_that_is_not_read_gives_way_to_a_request_that_waits_for_its_budg
 def test_a_long_input_s_items_are_resolved_over_several_turns_of_the_event_loop():
     async def resolve():
         body = ResponsesRequest(input=[{"role": "user", "content": str(n)} for n in range(5000)])
-        task, turns = asyncio.create_task(Responses()._conversation(body)), 0
+        task = asyncio.create_task(gather_history(ResponseRegistry(), body))
+        turns = 0
         while not task.done():
             await asyncio.sleep(0)
             turns += 1
@@ -181,15 +178,15 @@ def test_preparing_counts_toward_the_429_and_ends_when_its_client_leaves(server)
 
 def test_a_grammar_stops_compiling_when_its_client_leaves(server):
     assert server.post(COMPLETIONS, **SHORT, guided_regex="a")
-    (vetter,) = (
+    (checker,) = (
         pid
         for pid in children(server.process.pid)
-        if b"vetting" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        if b"grammar_check" in Path(f"/proc/{pid}/cmdline").read_bytes()
     )
-    wait_for(lambda: not children(vetter))
+    wait_for(lambda: not children(checker))
     with send_without_reading(server, **SHORT, guided_grammar=SLOW_GRAMMAR):
-        (quick,) = wait_for(lambda: children(vetter))
-        (slow,) = wait_for(lambda: set(children(vetter)) - {quick})
+        (quick,) = wait_for(lambda: children(checker))
+        (slow,) = wait_for(lambda: set(children(checker)) - {quick})
         assert server.post(COMPLETIONS, **SHORT, guided_regex="b")["choices"][0]["text"] == "b"
         assert is_running(slow)
     wait_for(lambda: not is_running(slow), 5)  # half of the time that it had
@@ -220,7 +217,7 @@ def test_a_long_query_s_items_score_in_several_jobs_as_each_does_alone(server):
         body = {"query": [n % 250 for n in range(2000)], "label_token_ids": [1, 2]}
         return [each["score"] for each in server.post(SCORE, **body, items=items)["data"]]
 
-    items = [[n] for n in range(2 + JOB_TOKENS // 2001)]
+    items = [[n] for n in range(2 + MAX_GROUP_TOKENS // 2001)]
     together = scores(items)
     assert len({*together}) == len(items)
     assert [together[0], together[-1]] == scores(items[:1]) + scores(items[-1:])
@@ -228,16 +225,18 @@ def test_a_long_query_s_items_score_in_several_jobs_as_each_does_alone(server):
 
 @pytest.mark.parametrize("stored_bytes, draws", [(100, False), (100_000, True)])
 def test_a_long_stored_conversation_counts_as_part_of_the_body(stored_bytes, draws):
-    responses = Responses()
+    registry = ResponseRegistry()
     item = json.dumps({"role": "user", "content": "a" * stored_bytes}).encode()
-    responses._store.put(Record({"id": "earlier", "output": []}), [item])
-    visit = Visit(Intake(most_preparing=1, cache_bytes=0))
+    registry.store.put(StoredResponse({"id": "earlier", "output": []}), [item])
+    context = request_context.RequestContext(
+        admission.AdmissionControl(max_preparing=1, cache_bytes=0)
+    )
 
     async def continue_it():
-        current_account.set(visit)
-        await responses._conversation(ResponsesRequest(previous_response_id="earlier"))
+        current_account.set(context)
+        await gather_history(registry, ResponsesRequest(previous_response_id="earlier"))
 
     asyncio.run(continue_it())
-    assert bool(visit.budgets_held()) == draws
-    visit.end_preparing()
-    assert not visit.budgets_held()
+    assert bool(context.budgets_held()) == draws
+    context.end_preparing()
+    assert not context.budgets_held()

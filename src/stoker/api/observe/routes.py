@@ -3,16 +3,18 @@
 import asyncio
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.dialects.openai.chat import Chat
-from stoker.api.dialects.openai.completions import Completions
-from stoker.api.web.http import convert, json_response, read_object
+from stoker.api.observe.metrics import Metrics
+from stoker.api.web.http import convert, json_response, read_fields
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.params import number
 from stoker.contract.settings import version as installed_version
+
+_SCALE_POLL_SECONDS = 0.05
 
 
 class ScaleRequest(msgspec.Struct):
@@ -20,33 +22,32 @@ class ScaleRequest(msgspec.Struct):
     drain_timeout: int = 120
 
 
-async def health(service: Service, http: Request) -> Response:
+async def health(service: Service, request: Request) -> Response:
     return Response(status_code=503 if service.engine.failure else 200)
 
 
-async def version(service: Service, http: Request) -> Response:
+async def version(service: Service, request: Request) -> Response:
     return json_response({"version": installed_version()})
 
 
-async def load(service: Service, http: Request) -> Response:
-    # The choices of one request all notify the same job.
+async def server_load(service: Service, request: Request) -> Response:
+    # The choices of one request share one `notify` callback.
     requests = {choice.notify for choice in service.engine.live.values()}
     return json_response({"server_load": len(requests)})
 
 
-async def invocations(service: Service, http: Request) -> Response:
-    """SageMaker has one path for everything, so the body's shape picks the route."""
-    fields = await read_object(http)
-    return await (Chat if "messages" in fields else Completions)(service).answer(http, fields)
+async def scrape_metrics(metrics: Metrics, service: Service, request: Request) -> Response:
+    return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def is_scaling(service: Service, http: Request) -> Response:
+async def is_scaling(service: Service, request: Request) -> Response:
     return json_response({"is_scaling_elastic_ep": service.engine.fleet.resizing})
 
 
-async def scale(service: Service, http: Request) -> Response:
+async def scale(service: Service, request: Request) -> Response:
     """Answers once the replicas have joined or left. Requests are served all the while."""
-    body, fleet = convert(await read_object(http), ScaleRequest), service.engine.fleet
+    body = convert(await read_fields(request), ScaleRequest)
+    fleet = service.engine.fleet
     number("drain_timeout", body.drain_timeout, int, 1, 2**31)
     number("new_data_parallel_size", body.new_data_parallel_size, int, 1, fleet.most_replicas)
     service.engine.raise_if_failed()
@@ -54,7 +55,7 @@ async def scale(service: Service, http: Request) -> Response:
         raise RequestError("The server is being scaled already.", status=409)
     fleet.resize(body.new_data_parallel_size, body.drain_timeout)
     while fleet.resizing:
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(_SCALE_POLL_SECONDS)
         service.engine.raise_if_failed()
     if fleet.resize_error:
         raise EngineError(f"{len(fleet.replicas)} replica(s) serve, since {fleet.resize_error}.")

@@ -1,4 +1,4 @@
-"""HTML pages that are sent as one document, and may run nothing but their own scripts."""
+"""Builds HTML pages that are sent as one file, and may run nothing but their own scripts."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from starlette.responses import HTMLResponse, Response
 
 
-class Document(NamedTuple):
+class HtmlPage(NamedTuple):
     html: str
     policy: str  # its Content-Security-Policy
 
@@ -24,24 +24,25 @@ class Document(NamedTuple):
 
 
 def read_files(*names: str) -> str:
-    """Returns the joined text of these files, whose names are relative to this package."""
-    return "\n".join(
-        (Path(__file__).parents[1] / name).read_text(encoding="utf-8") for name in names
-    )
+    """Returns the joined text of these files, whose names are relative to `stoker/api`."""
+    package = Path(__file__).parents[1]
+    return "\n".join((package / name).read_text(encoding="utf-8") for name in names)
 
 
-def assemble(html: str, style: str, scripts: Sequence[str]) -> Document:
+def build_page(html: str, style: str, scripts: Sequence[str]) -> HtmlPage:
     """Puts the style in place of `<!-- style -->`, and the scripts at the end, each as a module."""
     html = html.replace("<!-- style -->", f"<style>{style}</style>", 1)
     html += "".join(f'<script type="module">{script}</script>' for script in scripts)
-    allowed_scripts = " ".join(map(_hash, scripts)) or "'none'"
+    allowed_scripts = " ".join(map(_csp_hash, scripts)) or "'none'"
     policy = (
-        f"default-src 'none'; script-src {allowed_scripts}; style-src {_hash(style)}; "
+        f"default-src 'none'; script-src {allowed_scripts}; style-src {_csp_hash(style)}; "
         "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'self'"
     )
-    return Document(html, policy)
+    return HtmlPage(html, policy)
 
 
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _csp_hash(text: str) -> str:
+    """Returns the source expression by which a Content-Security-Policy allows this inline text."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -1,0 +1,16 @@
+"""POST /invocations, which is SageMaker's one path for every kind of request."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stoker.api.dialects.openai.answer import answer
+from stoker.api.dialects.openai.chat import prepare_chat_completion
+from stoker.api.dialects.openai.completions import prepare_completion
+from stoker.api.web.http import read_fields
+from stoker.api.web.service import Service
+
+
+async def invocations(service: Service, request: Request) -> Response:
+    fields = await read_fields(request)
+    prepare = prepare_chat_completion if "messages" in fields else prepare_completion
+    return await answer(service, request, fields, prepare)
