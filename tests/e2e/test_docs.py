@@ -16,7 +16,9 @@ from support.commands import ENVIRONMENT, STOKER
 from support.files import ROOT, SMOL, downloaded
 from support.http.server import serve
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+TOP_PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
+PATHS = {path.name: path for path in [*TOP_PAGES, *ROOT.glob("docs/*.md")]}
+PAGES = {name: path.read_text() for name, path in PATHS.items()}
 # Their examples need other servers, outside files or GPUs.
 NOT_RUN = ("benchmarks.md", "gpu.md")
 # What a shell example must print, by the first of these phrases that it contains. A new kind of
@@ -117,7 +119,7 @@ def test_the_examples_run(first_server, tmp_path, page):
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
+    folder = PATHS[page].parent
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         path = folder / (target or page)
         assert path.exists(), target
