@@ -1,4 +1,4 @@
-"""Time per decoded token, and memory, as one sequence's context grows.
+"""Measures the time per decoded token, and the memory, as one sequence's context grows.
 
 The context's pages are filled with random numbers, and only its last 512 tokens are prefilled.
 
@@ -7,38 +7,37 @@ python benchmarks/context.py glm 2000 20000 200000
 """
 
 import argparse
+import os
 import random
-import re
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
+from procfs import memory_mib
 
-from stoker.contract.messages import Capacity, Request
+from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.models.resolve import resolve
+from stoker.schedule.cache.policy import Hit
 from stoker.schedule.sequence import Sequence
 from stoker.worker.loop import Worker
 
-PREFILLED = 512
-
-
-def mebibytes(field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return int(found[1]) / 1024 if found else float("nan")
+PREFILLED_TOKENS = 512
 
 
 def pretend_prefilled(worker: Worker, sequence: Sequence) -> None:
-    scheduler, states, rng = worker.scheduler, worker.stage.states, np.random.default_rng(0)
-    sequence.planned = max(0, len(sequence.tokens) - PREFILLED) // PAGE_TOKENS * PAGE_TOKENS
-    sequence.pages.extend(scheduler.pool.acquire([], sequence.planned // PAGE_TOKENS) or ())
-    sequence.slot, scheduler.running[0] = scheduler.free_slots.pop(), sequence
-    states.clear(sequence.slot)
-    for buffer in states._buffers:
-        for page in sequence.pages:
-            values = rng.standard_normal(2 * buffer.shape[1], np.float32)
+    """Admits the sequence as if all but its last tokens had been computed."""
+    runner = worker.executor.runner
+    num_pages = max(0, len(sequence.tokens) - PREFILLED_TOKENS) // PAGE_TOKENS
+    worker.scheduler.cache.admit(sequence, Hit(0, 0))
+    worker.scheduler.running[sequence.id] = sequence
+    sequence.num_computed_tokens = num_pages * PAGE_TOKENS
+    runner.states.clear(sequence.state_slot)
+    rng = np.random.default_rng(0)
+    for buffer in runner.model.snapshot_buffers:  # These are all of the caches' pages, as bytes.
+        for page in sequence.page_tables[0][:num_pages]:
+            values = rng.standard_normal(buffer.shape[1] // 2, np.float32)
             buffer[page].view(np.uint16)[:] = values.view(np.uint32) >> 16  # bfloat16
 
 
@@ -48,26 +47,29 @@ def main() -> None:
     parser.add_argument("contexts", nargs="+", type=int)
     args = parser.parse_args()
 
-    messages: list[object] = []
     settings = Settings(model=args.model, dtype="bfloat16", enable_prefix_caching=False)
-    worker = Worker(settings, resolve(settings), messages.append)
-    plan = messages[0]
-    assert isinstance(plan, Capacity)
-    tokens = random.Random(0).choices(range(plan.vocab_size), k=max(args.contexts))
+    worker = Worker.alone(settings, resolve(settings))
+    vocabulary = range(worker.declaration.model.config.vocab_size)
+    tokens = random.Random(0).choices(vocabulary, k=max(args.contexts))
     params = SamplingParams(max_tokens=200)
     print(f"{'context':>8}{'ms/token':>10}{'prefill/s':>11}{'memory MiB':>12}{'peak MiB':>10}")
     for context in sorted(args.contexts):
-        pretend_prefilled(worker, Sequence(Request(0, tokens[:context], context, params, 0, [])))
+        prompt = tokens[:context]
+        request = Request(
+            id=0, tokens=prompt, prompt_length=context, params=params, seed=0, stop_tokens=[]
+        )
+        pretend_prefilled(worker, Sequence(request))
         decodes: list[float] = []
         prefills: list[float] = []
-        while not worker.scheduler.idle:
+        while not worker.is_idle:
             began = time.perf_counter()
-            report = worker.run(worker.scheduler.plan())
+            report = worker.run(worker.schedule())
             seconds = time.perf_counter() - began
             (decodes if report.tokens == 1 else prefills).append(seconds / report.tokens)
-        decode, prefill = statistics.median(decodes), prefills[0]
-        memory = f"{mebibytes('VmRSS'):12.0f}{mebibytes('VmHWM'):10.0f}"
-        print(f"{context:8}{1e3 * decode:10.2f}{1 / prefill:11.0f}{memory}", flush=True)
+        decode_ms = 1e3 * statistics.median(decodes)
+        prefill_rate = 1 / prefills[0]
+        memory = f"{memory_mib(os.getpid()):12.0f}{memory_mib(os.getpid(), 'VmHWM'):10.0f}"
+        print(f"{context:8}{decode_ms:10.2f}{prefill_rate:11.0f}{memory}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decoding speed with 4-bit routed experts in EXL3 and in int4, and all else in bf16.
+"""Measures decoding speed with 4-bit routed experts in EXL3 and in int4, and all else in bf16.
 
 The model gives only its shapes: the weights are random. The two formats take turns step by step.
 """
@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from steps import make_chunk, time_step
+from steps import Shape, make_chunks, time_step
 
 from stoker.contract.settings import Settings
 from stoker.worker.loop import Worker
@@ -32,13 +32,13 @@ def main() -> None:
             stated = json.dumps(config | {"quantization_config": scheme})
             Path(folder, "config.json").write_text(stated)
             settings = Settings(model=folder, load_format="dummy", max_model_len=1024)
-            workers[name] = Worker(settings, Path(folder), lambda message: None)
+            workers[name] = Worker.alone(settings, Path(folder))
 
-    vocabulary = config["vocab_size"]
-    chunks = [make_chunk(0, 0, 1, vocabulary, itertools.count())]
+    shape = Shape(num_sequences=1, num_cached_tokens=0, num_new_tokens=1)
+    chunks = make_chunks(workers["exl3"], shape)
     times: dict[str, list[float]] = {name: [] for name in workers}
     for _, (name, worker) in itertools.product(range(30), workers.items()):
-        times[name] += time_step(worker, chunks, vocabulary, 0)
+        times[name] += time_step(worker, chunks, seconds=0)
     for name, seconds in times.items():
         print(f"{name}: {1 / statistics.median(seconds):.1f} tokens/s")
 

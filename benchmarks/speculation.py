@@ -1,4 +1,4 @@
-"""Decoding speed with and without speculation, in this process. It also checks every token.
+"""Measures decoding speed with and without speculation, in this process, and checks every token.
 
 python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct '{"method": "ngram"}'
 
@@ -10,6 +10,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.contract.messages import Request, Submit
 from stoker.contract.params import SamplingParams
@@ -21,7 +22,8 @@ from stoker.worker.loop import Worker
 TURN_TOKENS = 16
 REST_SECONDS = 0.005  # for the other worker's threads to stop spinning
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-FILE = Path(__file__).with_name("launch.py").read_text()
+# This Python text is a file of its own, so that the prompt stays the same as the code changes.
+FILE = Path(__file__).with_name("rewrite_prompt.txt").read_text()
 FENCE = "```python\n"
 EDIT = f"{FENCE}{FILE}```\nRename the variable `log` to `output`. Reply with the whole file only."
 TOPICS = [
@@ -30,15 +32,21 @@ TOPICS = [
     "Write a letter to a friend about your first week in a new city.",
 ]
 PROSE = [CHAT.format(each) for each in TOPICS]
-# name: prompts, temperature, the most tokens, and how many run at once
+
+
+class Task(NamedTuple):
+    prompts: list[str]
+    temperature: float
+    max_tokens: int
+    concurrency: int = 1
+
+
 TASKS = {
-    "rewrite": (
-        [CHAT.format(EDIT) + FENCE],  # or a small model talks about the file first
-        *(0, 400, 1),
-    ),
-    "prose": (PROSE, 0, 160, 1),
-    "prose-sampled": (PROSE, 0.8, 160, 1),
-    "prose-16": (PROSE * 6, 0.8, 64, 16),
+    # The reply begins with a fence, because otherwise a small model talks about the file first.
+    "rewrite": Task([CHAT.format(EDIT) + FENCE], temperature=0, max_tokens=400),
+    "prose": Task(PROSE, temperature=0, max_tokens=160),
+    "prose-sampled": Task(PROSE, temperature=0.8, max_tokens=160),
+    "prose-16": Task(PROSE * 6, temperature=0.8, max_tokens=64, concurrency=16),
 }
 
 
@@ -50,18 +58,19 @@ class Runner:
         self.seconds = 0.0
 
     def begin(self, requests: list[Request]) -> None:
-        """Up to each request's first token, untimed."""
+        """Runs the requests up to their first tokens, which is not timed."""
         for request in requests:
             self.worker.handle(Submit(request))
         while any(request.id not in self.replies for request in requests):
-            for output in self.worker.run(self.worker.scheduler.plan()).outputs:
+            for output in self.worker.run(self.worker.schedule()).outputs:
                 self.replies.setdefault(output.id, []).extend(output.tokens)
 
     def take_turn(self, tokens: int) -> None:
         time.sleep(REST_SECONDS)
-        began, goal = time.perf_counter(), self.tokens + tokens
-        while self.tokens < goal and not self.worker.idle:
-            for output in self.worker.run(self.worker.scheduler.plan()).outputs:
+        goal = self.tokens + tokens
+        began = time.perf_counter()
+        while self.tokens < goal and not self.worker.is_idle:
+            for output in self.worker.run(self.worker.schedule()).outputs:
                 self.replies[output.id] += output.tokens
                 self.tokens += len(output.tokens)
                 self.drafted += output.drafted
@@ -69,18 +78,21 @@ class Runner:
         self.seconds += time.perf_counter() - began
 
 
-def race(workers: list[Worker], tokenizer: Tokenizer, task: str) -> list[Runner]:
-    prompts, temperature, most, together = TASKS[task]
-    params = SamplingParams(temperature=temperature, max_tokens=most)
-    encoded = [tokenizer.encode(each, add_special_tokens=False) for each in prompts]
-    ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    requests = [Request(n, each, len(each), params, n, ends) for n, each in enumerate(encoded)]
+def race(workers: list[Worker], tokenizer: Tokenizer, task: Task) -> list[Runner]:
+    params = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
+    encoded = [tokenizer.encode(each, add_special_tokens=False) for each in task.prompts]
+    stops = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    requests = [
+        Request(id=n, tokens=ids, prompt_length=len(ids), params=params, seed=n, stop_tokens=stops)
+        for n, ids in enumerate(encoded)
+    ]
     runners = [Runner(worker) for worker in workers]
-    for first in range(0, len(requests) - together + 1, together):
+    for first in range(0, len(requests) - task.concurrency + 1, task.concurrency):
         for runner in runners:
-            runner.begin(requests[first : first + together])
-        while busy := [runner for runner in runners if not runner.worker.idle]:
-            min(busy, key=lambda runner: runner.tokens).take_turn(TURN_TOKENS * together // 2)
+            runner.begin(requests[first : first + task.concurrency])
+        while busy := [runner for runner in runners if not runner.worker.is_idle]:
+            furthest_behind = min(busy, key=lambda runner: runner.tokens)
+            furthest_behind.take_turn(TURN_TOKENS * task.concurrency // 2)
     return runners
 
 
@@ -98,13 +110,12 @@ def main() -> None:
     common["kv_cache_memory_bytes"] = 1 << 30
     configs: list[dict[str, object]] = [{}, args.config]
     workers = [
-        Worker(Settings(**common, speculative_config=config), folder, lambda message: None)
-        for config in configs
+        Worker.alone(Settings(**common, speculative_config=config), folder) for config in configs
     ]
     tokenizer = Tokenizer(folder)
     print(f"{'':14}{'tokens':>8}{'plain/s':>9}{'with/s':>9}{'ratio':>7}{'drafted':>9}{'right':>7}")
     for task in args.tasks:
-        plain, drafting = race(workers, tokenizer, task)
+        plain, drafting = race(workers, tokenizer, TASKS[task])
         if plain.replies != drafting.replies:
             sys.exit(f"{task}: speculation changed a token")
         before, after = (each.tokens / each.seconds for each in (plain, drafting))

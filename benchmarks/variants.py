@@ -1,4 +1,4 @@
-"""Compile every kernel variant that the real models launch, for each card. Needs no GPU.
+"""Compiles every kernel variant that the real models launch, for each card. It needs no GPU.
 
 python benchmarks/variants.py [--cards sm_120] [--one-each]
 
@@ -26,13 +26,13 @@ from triton.compiler import CompiledKernel
 
 from stoker.contract.errors import size_text
 from stoker.contract.settings import Settings
-from stoker.models.assemble import dummy_tensors
-from stoker.models.config import read_config
+from stoker.models.registry import read_config
 from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Hardware, Variant
 from stoker.ops.triton.miscompiles import disassemble, register_races
+from stoker.worker.model.checkpoint import dummy_checkpoint
 from stoker.worker.startup.declaration import declare
-from stoker.worker.startup.gpu import rehearse
+from stoker.worker.startup.gpu import dry_run_on
 
 CARDS = {
     "sm_90": Hardware(GPUTarget("cuda", 90, 32), 132, 227 << 10),  # H100
@@ -42,14 +42,17 @@ CARDS = {
 }
 
 
-def rehearse_rank(
+def dry_run_rank(
     settings: Settings, rank: int, cards: list[Hardware], *, short: bool = False
 ) -> list[DryRunDevice]:
-    config = read_config(folder := Path(settings.model), settings.max_model_len)
-    if short:  # still with every kind of layer
-        config.num_hidden_layers, config.vision = 4, None
-    declaration = declare(settings, config, dummy_tensors(config, folder), rank)
-    return [rehearse(declaration, card) for card in cards]
+    """Dry-runs one rank on each card. `short` keeps only enough layers to have every kind."""
+    folder = Path(settings.model)
+    config = read_config(folder, settings.max_model_len)
+    if short:
+        config.num_hidden_layers = 4
+        config.vision = None
+    declaration = declare(settings, dummy_checkpoint(config, folder), rank)
+    return [dry_run_on(card, declaration) for card in cards]
 
 
 def registers(compiled: CompiledKernel) -> tuple[int, int]:
@@ -110,14 +113,14 @@ def main() -> None:
     for name in DEPLOYMENTS:
         settings = deployment(name)
         for rank in range(1 if args.one_each else settings.ranks):
-            rehearsals = rehearse_rank(
+            dry_runs = dry_run_rank(
                 settings, rank, [CARDS[card] for card in args.cards], short=args.one_each
             )
-            for card, rehearsal in zip(args.cards, rehearsals, strict=True):
-                variants[card] |= rehearsal.variants
-                size = size_text(rehearsal.peak_bytes + rehearsal.scratch_bytes)
+            for card, dry_run in zip(args.cards, dry_runs, strict=True):
+                variants[card] |= dry_run.variants
+                size = size_text(dry_run.peak_bytes + dry_run.scratch_bytes)
                 if not args.one_each:
-                    count = len(rehearsal.variants)
+                    count = len(dry_run.variants)
                     print(f"{name}, rank {rank}, {card}: {count} variants, {size} beside the cache")
     racing = 0
     for card, found in variants.items():
