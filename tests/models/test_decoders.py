@@ -1,30 +1,19 @@
-"""Every attention-only family against transformers, on prompt tokens and on decoded ones."""
+"""The options of attention-only families against transformers, on prompt and decoded tokens."""
 
 import json
 import random
 
 import pytest
 import torch
-import transformers
 
 from stoker import LLM
 from support.checkpoints.editing import edit_json
-from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose
-from support.checkpoints.tiny import VOCABULARY, write_model
-from support.files import GRANITE, SMOL, downloaded
+from support.checkpoints.oracle import by_cpu, logprob_errors
+from support.checkpoints.tiny import GRANITE_MOE, QWEN_MOE, VOCABULARY, write_model
 from support.marks import full
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
-QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 8}
-GRANITE_MOE = {
-    "num_local_experts": 5,
-    "num_experts_per_tok": 3,
-    "attention_multiplier": 0.2,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.4,
-    "logits_scaling": 2.0,
-}
 
 
 def rope(scaling, **more):
@@ -34,7 +23,6 @@ def rope(scaling, **more):
 
 # Tiny random checkpoints: each has a `model_type`, and what its config changes in `tiny.SIZES`.
 CASES = {
-    "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama, tied, sharded": (
         "llama",
@@ -62,11 +50,6 @@ CASES = {
     "granite moe": ("granitemoe", GRANITE_MOE | {"tie_word_embeddings": True}),
     "granite moe, stacked": ("granitemoe", GRANITE_MOE | {"save": {"save_original_format": False}}),
 }
-# Published checkpoints, each with a bound on the mean error of its log-probabilities, in nats.
-REAL_MODELS = [
-    (SMOL, by_cpu(exact=0.008, rounded=0.02)),
-    full(GRANITE, by_cpu(exact=0.03, rounded=0.045)),
-]
 
 
 def random_prompt():
@@ -113,11 +96,3 @@ def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["use_sliding_window"] is False
     with LLM(tmp_path, dtype="float32") as llm:
         assert torch.cat(logprob_errors(llm, oracle, random_prompt(), 30)).max() < 1e-4
-
-
-@pytest.mark.parametrize("name, bound", REAL_MODELS)
-def test_real_model_is_close_to_transformers_on_prose(name, bound):
-    folder = downloaded(name)
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with LLM(folder) as llm:
-        assert mean_error_on_prose(llm, oracle, folder, name) < bound

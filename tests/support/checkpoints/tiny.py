@@ -31,11 +31,19 @@ SIZES = {
     "max_position_embeddings": 1024,
     "bos_token_id": START,
     "eos_token_id": END,
+    "pad_token_id": None,
 }
+QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 8}
+MULTIPLIERS = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+GRANITE_MOE = MULTIPLIERS | {"num_local_experts": 5, "num_experts_per_tok": 3}
 
-TINY_PAGE_BYTES = (
-    16 * 2 * 2 * 2 * 16 * 2
-)  # tokens, layers, keys and values, heads, padded width, bf16
+# The factors are tokens, layers, keys and values, heads, the padded width, and bf16's bytes.
+TINY_PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 2
 
 
 def write_tokenizer(folder, markers=()):
