@@ -34,6 +34,7 @@ FAMILIES = [
     Family("qwen3", changes={"head_dim": 16}),
     Family("qwen3_moe", changes=tiny.QWEN_MOE),
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
+    Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
 ]
 # test_hybrids.py and test_vision.py check these.
 OTHER_TYPES = re.compile(r"qwen3_next|qwen3_5.*|glm5_next.*|idefics3|smolvlm")
