@@ -36,6 +36,7 @@ FAMILIES = [
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
     Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
+    Family("olmo2", "allenai/OLMo-2-0425-1B-Instruct", (0.02, 0.02)),
 ]
 # test_hybrids.py and test_vision.py check these.
 OTHER_TYPES = re.compile(r"qwen3_next|qwen3_5.*|glm5_next.*|idefics3|smolvlm")
