@@ -24,7 +24,7 @@ from stoker.engine.prepare.prompts import PromptChecker
 from stoker.media import tiles
 from stoker.media.fetch import data_url_bytes
 from stoker.media.images import SourceImage
-from stoker.media.processor import Vision
+from stoker.media.processor import ImageProcessor
 from stoker.text.chat.template import ChatTemplate
 from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.weights.hub import SMALL_FILES
@@ -58,11 +58,11 @@ class Front:
 
     def __init__(self, folder, length=100_000, **settings):
         tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
-        self.vision = Vision(folder, tokenizer, given)
-        self.template = ChatTemplate(folder, tokenizer, self.vision, given)
+        self.image_processor = ImageProcessor(folder, tokenizer, given)
+        self.template = ChatTemplate(folder, tokenizer, self.image_processor, given)
         plan = SimpleNamespace(vocab_size=50_000, max_model_len=length, cache_bytes=0)
         formats = self.template.formats
-        self.checker = PromptChecker(tokenizer, self.vision, formats, given, plan, set())
+        self.checker = PromptChecker(tokenizer, self.image_processor, formats, given, plan, set())
 
     def talk(self, messages, **options):
         text, photos = self.template.render(messages)
@@ -120,7 +120,7 @@ def test_glm_pictures_equal_transformers(glm, size, budget):
 
 @pytest.mark.parametrize("size, tokens", [((1920, 1080), 2691), ((4000, 3000), 7931)])
 def test_glm_token_counts_at_real_sizes(glm, size, tokens):
-    assert len(Front(glm).vision.tiling.expand(size)) == tokens
+    assert len(Front(glm).image_processor.tiling.expand(size)) == tokens
 
 
 @pytest.mark.parametrize(
@@ -318,7 +318,7 @@ def test_a_tool_or_a_call_may_spell_the_placeholder(glm):
 
 def test_token_ids_hold_placeholders_only_for_images(glm):
     front = Front(glm)
-    photos = front.vision.open([noise(112, 112)])
+    photos = front.image_processor.open([noise(112, 112)])
     for tokens in ([1, IMAGE, 2], [1, *[IMAGE] * 16, 2]):
         prompt = front.checker.check(tokens, SamplingParams(), photos)
         assert prompt.tokens == [1, *[IMAGE] * 16, 2] and prompt.image_tiles[0].start == 1

@@ -97,7 +97,7 @@ class Engine:
             files = resolve(settings)
             self.sampling_defaults = sampling_defaults(files, settings)
             self.fleet.load(files)
-            self.tokenizer, self.vision, self.template = open_text(files, settings)
+            self.tokenizer, self.image_processor, self.template = open_text(files, settings)
             self.formats = self.template.formats
             self._config_eos_ids = end_tokens(files)
         except BaseException:
@@ -307,7 +307,7 @@ class Engine:
             eos_ids.add(self.tokenizer.eos_id)
         self.prompts = PromptChecker(
             tokenizer=self.tokenizer,
-            vision=self.vision,
+            image_processor=self.image_processor,
             formats=self.formats,
             settings=self.settings,
             capacity=capacity,

@@ -75,7 +75,7 @@ class LLM:
 
         def prepare(prompt: Any, params: SamplingParams, priority: int) -> Prompt:
             source = text_or_token_ids(prompt)
-            images = engine.vision.open(prompt_images(prompt))
+            images = engine.image_processor.open(prompt_images(prompt))
             return engine.prompts.check(source, params, images, priority=priority)
 
         all_params = self._params_for_each(sampling_params, len(prompts))

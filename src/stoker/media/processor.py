@@ -1,4 +1,4 @@
-"""Which images a model takes, and where in a prompt their pictures go."""
+"""Opens a prompt's images, expands their placeholders, and turns them into tiles."""
 
 import re
 from collections.abc import Sequence
@@ -13,33 +13,33 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.media.fetch import Fetcher
 from stoker.media.images import SourceImage
-from stoker.media.tiles import PictureMaker
+from stoker.media.tiles import TileMaker
 from stoker.models.registry import find_architecture
 from stoker.models.vision.tiling import Tiling
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
-class Placed(NamedTuple):
-    """A photo, and the prompt positions that stand for it, separators included."""
+class PlacedImage(NamedTuple):
+    """The prompt's positions from `start` up to `end` stand for the image and its separators."""
 
-    photo: SourceImage
+    image: SourceImage
     start: int
     end: int
 
 
-class ChatPhotos(list[SourceImage]):
-    """The photos of a rendered conversation, whose text may also spell out the placeholder."""
+class ChatImages(list[SourceImage]):
+    """Holds a rendered conversation's images. Its users' text may spell out the placeholder too."""
 
     def __init__(self) -> None:
-        self.placeholders: set[int] = set()  # those that stand for photos, counted from 0
+        self.placeholders: set[int] = set()  # those that stand for images, counted from 0
 
-    def add(self, photo: SourceImage, placeholder: int) -> None:
-        self.append(photo)
+    def add(self, image: SourceImage, placeholder: int) -> None:
+        self.append(image)
         self.placeholders.add(placeholder)
 
 
-class Vision:
-    """Every model has one. For most, all that it does is refuse."""
+class ImageProcessor:
+    """Every model has one. If the model takes no images, it refuses them and says why."""
 
     def __init__(self, model: ModelFiles | Path, tokenizer: Tokenizer, settings: Settings) -> None:
         files = ModelFiles.of(model)
@@ -80,64 +80,68 @@ class Vision:
         return [SourceImage(files[each] if isinstance(each, str) else each) for each in sources]
 
     def place(
-        self, tokens: list[int], photos: Sequence[SourceImage], *, may_be_expanded: bool = False
-    ) -> tuple[list[int], list[Placed]]:
-        """Expands each photo's placeholder. Nothing is decoded, so the length is known cheaply.
+        self, tokens: list[int], images: Sequence[SourceImage], *, may_be_expanded: bool = False
+    ) -> tuple[list[int], list[PlacedImage]]:
+        """Expands each image's placeholder. Nothing is decoded, so the length is known cheaply.
 
         `may_be_expanded` says that the caller sent token ids. In a text, a placeholder that is
-        known to stand for no photo is plain text.
+        known to stand for no image is plain text.
         """
-        if self._tiling is None or not (photos or self._tiling.token in tokens):
+        if self._tiling is None or not (images or self._tiling.token in tokens):
             return tokens, []
         placeholder = self._tiling.token
-        if isinstance(photos, ChatPhotos):
-            tokens = self._spelt_out(tokens, photos.placeholders)
-        elif not photos and not may_be_expanded:
+        if isinstance(images, ChatImages):
+            tokens = self._spelt_out(tokens, images.placeholders)
+        elif not images and not may_be_expanded:
             tokens = self._spelt_out(tokens, set())
         found = tokens.count(placeholder)
         mismatch = RequestError(
-            f"The prompt has {len(photos)} image(s) but {found} of the image placeholder "
+            f"The prompt has {len(images)} image(s) but {found} of the image placeholder "
             f"{short_repr(self._tokenizer.piece(placeholder))}, which may only stand for an image.",
             "prompt",
         )
-        expansions = [self._tiling.expand((photo.width, photo.height)) for photo in photos]
-        expanded = found != len(photos)
-        if expanded and not (
-            may_be_expanded and found == sum(each.count(placeholder) for each in expansions)
-        ):
-            raise mismatch
-        tokens, placed, end = list(tokens), [], 0
-        for photo, expansion in zip(photos, expansions, strict=True):
+        expansions = [self._tiling.expand((image.width, image.height)) for image in images]
+        is_expanded = found != len(images)
+        if is_expanded:
+            expected = sum(expansion.count(placeholder) for expansion in expansions)
+            if not may_be_expanded or found != expected:
+                raise mismatch
+        tokens = list(tokens)
+        placed = []
+        end = 0
+        for image, expansion in zip(images, expansions, strict=True):
             start = tokens.index(placeholder, end)
-            if expanded:
+            if is_expanded:
                 start -= expansion.index(placeholder)
                 if start < end or tokens[start : start + len(expansion)] != expansion:
                     raise mismatch
             else:
                 tokens[start : start + 1] = expansion
             end = start + len(expansion)
-            placed.append(Placed(photo, start, end))
+            placed.append(PlacedImage(image, start, end))
         return tokens, placed
 
     def image_tiles(
-        self, tokens: list[int], placed: Sequence[Placed], room: Budget
+        self, tokens: list[int], placed: Sequence[PlacedImage], budget: Budget
     ) -> list[ImageTile]:
-        """Decodes and resizes the photos, with working memory that is borrowed from `room`."""
+        """Decodes and resizes the images, with working memory that is borrowed from `budget`."""
         if not placed:
             return []
-        image_tiles, maker = [], PictureMaker(self.tiling, room)
-        for photo, start, end in placed:
-            runs, position = [], start
+        image_tiles = []
+        maker = TileMaker(self.tiling, budget)
+        for image, start, end in placed:
+            runs = []
+            position = start
             for token, run in groupby(tokens[start:end]):
                 length = len(list(run))
                 if token == self.tiling.token:
                     runs.append((position, length))
                 position += length
-            image_tiles += maker.image_tiles(photo, runs)
+            image_tiles += maker.image_tiles(image, runs)
         return image_tiles
 
     def _spelt_out(self, tokens: list[int], kept: set[int]) -> list[int]:
-        """Ordinary tokens take the place of each placeholder whose number is not in `kept`."""
+        """Puts ordinary tokens in place of each placeholder whose number is not in `kept`."""
         placeholder = self.tiling.token
         # Its words and its punctuation are tokenised apart, so that they do not match it again.
         spelling = [
@@ -155,10 +159,16 @@ class Vision:
         return spelt + tokens[start:]
 
 
-def keep(placed: Sequence[Placed], start: int, end: int) -> tuple[int, int, list[Placed]]:
-    """Narrows the positions `start` to `end` until no photo is cut, and says what is left."""
+def narrow_to_whole_images(
+    placed: Sequence[PlacedImage], start: int, end: int
+) -> tuple[int, int, list[PlacedImage]]:
+    """Narrows the positions `start` to `end` until no image is cut, and returns what is left."""
     for each in placed:
         start = each.end if each.start < start < each.end else start
         end = each.start if each.start < end < each.end else end
     inside = [each for each in placed if start <= each.start and each.end <= end]
-    return start, end, [Placed(photo, low - start, high - start) for photo, low, high in inside]
+    return (
+        start,
+        end,
+        [PlacedImage(image, low - start, high - start) for image, low, high in inside],
+    )

@@ -23,7 +23,7 @@ _MIN_WORK_BYTES = 32 << 20  # since some models enlarge a small image
 _SAMPLE_BYTES = 1 << 18
 
 
-class PictureMaker:
+class TileMaker:
     """Makes the tiles of one prompt. An image that it shows twice is decoded and held only once.
 
     The working memory for decoding is borrowed from `budget`.

@@ -4,24 +4,30 @@ from msgspec.structs import replace
 
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
-from stoker.media.processor import Vision
+from stoker.media.processor import ImageProcessor
 from stoker.text.chat.template import ChatTemplate
 from stoker.text.format_selection import Formats
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
-def open_text(files: ModelFiles, settings: Settings) -> tuple[Tokenizer, Vision, ChatTemplate]:
+def open_text(
+    files: ModelFiles, settings: Settings
+) -> tuple[Tokenizer, ImageProcessor, ChatTemplate]:
     """Raises `StartupError` for a broken file, a broken template or an unknown parser."""
     tokenizer = Tokenizer(files.tokenizer_folder)
-    vision = Vision(files, tokenizer, settings)
-    return tokenizer, vision, ChatTemplate(files.tokenizer_folder, tokenizer, vision, settings)
+    image_processor = ImageProcessor(files, tokenizer, settings)
+    return (
+        tokenizer,
+        image_processor,
+        ChatTemplate(files.tokenizer_folder, tokenizer, image_processor, settings),
+    )
 
 
 def check_text_settings(files: ModelFiles, settings: Settings) -> None:
     """Raises what `open_text` would for the settings, for a model that has only its config."""
     tokenizer = Tokenizer(None)
-    vision = Vision(files, tokenizer, replace(settings, language_model_only=True))
+    image_processor = ImageProcessor(files, tokenizer, replace(settings, language_model_only=True))
     if settings.chat_template is None:
         Formats(settings, template="")
     else:
-        ChatTemplate(files.folder, tokenizer, vision, settings)
+        ChatTemplate(files.folder, tokenizer, image_processor, settings)

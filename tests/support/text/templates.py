@@ -1,7 +1,7 @@
 """Loads chat templates, and names the published ones that tests read from outside files."""
 
 from stoker.contract.settings import Settings
-from stoker.media.processor import Vision
+from stoker.media.processor import ImageProcessor
 from stoker.text.chat.template import ChatTemplate
 from stoker.tokenizer.tokenizer import Tokenizer
 
@@ -20,4 +20,4 @@ def template_of(folder, source=None, **settings):
     if source is not None:
         (folder / "chat_template.jinja").write_text(source)
     tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
-    return ChatTemplate(folder, tokenizer, Vision(folder, tokenizer, given), given)
+    return ChatTemplate(folder, tokenizer, ImageProcessor(folder, tokenizer, given), given)

@@ -122,7 +122,7 @@ def tokenize_chat(service: Service, fields: Json, *, add_special_tokens: bool = 
     """Returns the prompt's tokens, even if they exceed the context. It decodes no image."""
     text, images = render(service, convert(fields, Conversation))
     tokens = service.engine.prompts.encode(text, add_special_tokens=add_special_tokens)
-    with_image_tokens, _ = service.engine.vision.place(tokens, images)
+    with_image_tokens, _ = service.engine.image_processor.place(tokens, images)
     return with_image_tokens
 
 

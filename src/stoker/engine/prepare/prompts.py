@@ -15,7 +15,7 @@ from stoker.contract.params import SamplingParams, number, token_ids
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.constraints import ConstraintBuilder
 from stoker.media.images import SourceImage
-from stoker.media.processor import Vision, keep
+from stoker.media.processor import ImageProcessor, narrow_to_whole_images
 from stoker.text.format_selection import Formats
 from stoker.text.formats import ReasoningPhase
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class PromptChecker:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        vision: Vision,
+        image_processor: ImageProcessor,
         formats: Formats,
         settings: Settings,
         capacity: Capacity,
@@ -66,7 +66,7 @@ class PromptChecker:
         self.constraints = ConstraintBuilder(tokenizer, formats, vocab_size, self.end_tokens)
         self.windows = WindowedTokenizer(tokenizer)
         self._tokenizer = tokenizer
-        self._vision = vision
+        self._image_processor = image_processor
         self._settings = settings
         self._vocab_size = vocab_size
         self._max_model_len = capacity.max_model_len
@@ -110,10 +110,10 @@ class PromptChecker:
             tokens = token_ids("prompt", part)
         else:
             tokens = token_ids("prompt", source)
-        tokens, placed = self._vision.place(tokens, images, may_be_expanded=text is None)
+        tokens, placed = self._image_processor.place(tokens, images, may_be_expanded=text is None)
         if truncate_to is not None and len(tokens) > truncate_to:
             start = len(tokens) - truncate_to if truncation_side == "left" else 0
-            start, end, placed = keep(placed, start, start + truncate_to)
+            start, end, placed = narrow_to_whole_images(placed, start, start + truncate_to)
             tokens = tokens[start:end]
             text = None
         if not tokens:
@@ -132,8 +132,10 @@ class PromptChecker:
             text=text,
             params=params,
             stop_tokens=stop_tokens,
-            image_tiles=self._vision.image_tiles(tokens, placed, self._image_decode_budget),
-            images=[each.photo for each in placed],
+            image_tiles=self._image_processor.image_tiles(
+                tokens, placed, self._image_decode_budget
+            ),
+            images=[each.image for each in placed],
             constraint=constraint,
             bad_words=bad_words,
             visible=self.constraints.marker_tokens if constraint else frozenset(),

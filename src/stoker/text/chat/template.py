@@ -12,7 +12,7 @@ from stoker.contract.files import read_json, read_text, user_path
 from stoker.contract.model_files import read_templates
 from stoker.contract.settings import Settings
 from stoker.media.images import SourceImage
-from stoker.media.processor import ChatPhotos, Vision
+from stoker.media.processor import ChatImages, ImageProcessor
 from stoker.text.chat.history import candidate_histories
 from stoker.text.chat.jinja import CompiledTemplate, function_variables, make_environment
 from stoker.text.chat.probes import TemplateProbes
@@ -46,12 +46,16 @@ class ChatTemplate:
     """A model's chat templates, and the tool and reasoning `formats` that go with them."""
 
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, vision: Vision, settings: Settings
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor,
+        settings: Settings,
     ) -> None:
         self._environment = make_environment()
         self._default_variables = {"documents": None, "tools": None, **tokenizer.named_tokens}
         self._default_variables |= settings.default_chat_template_kwargs
-        self._vision = vision
+        self._image_processor = image_processor
         self._content_format = settings.chat_template_content_format
         flag_value = settings.chat_template
         if flag_value is None:
@@ -118,7 +122,7 @@ class ChatTemplate:
             compiled.template,
             probes,
             context=context,
-            vision=self._vision,
+            image_processor=self._image_processor,
             content_format=self._content_format,
         )
         turns, text = renderer.render_most_faithful(turns, self.formats, end_mark=end_mark)
@@ -158,13 +162,13 @@ class _Renderer:
         probes: TemplateProbes,
         *,
         context: dict[str, Any],
-        vision: Vision,
+        image_processor: ImageProcessor,
         content_format: str,
     ) -> None:
         self._template = template
         self._probes = probes
         self._context = context
-        self._vision = vision
+        self._image_processor = image_processor
         self._content_format = content_format
 
     def render_most_faithful(
@@ -200,7 +204,7 @@ class _Renderer:
         parts = [part for turn in turns for part in turn["content"] if isinstance(part, ImagePart)]
         if not parts:
             return []
-        images = self._vision.open([part.source for part in parts])
+        images = self._image_processor.open([part.source for part in parts])
         labels = [uuid.uuid4().hex for _ in images]
         text = self._try_render(self._to_messages(_label_images(turns, labels)))
         if isinstance(text, RequestError):
@@ -208,12 +212,14 @@ class _Renderer:
         positions = list(map(text.find, labels))
         if -1 in positions:
             raise RequestError("The chat template drops a message with an image.", "messages")
-        ordered = ChatPhotos()
+        ordered = ChatImages()
         num_placeholders = 0
         counted_up_to = 0
         for position, image in sorted(zip(positions, images, strict=True)):
             # A placeholder that is left beside the labels is one that a message's text spells out.
-            num_placeholders += text.count(self._vision.placeholder, counted_up_to, position)
+            num_placeholders += text.count(
+                self._image_processor.placeholder, counted_up_to, position
+            )
             ordered.add(image, num_placeholders)
             num_placeholders += 1
             counted_up_to = position
@@ -254,7 +260,7 @@ class _Renderer:
         as_parts = probes.accepts_part_lists(kind) if is_auto else self._content_format == "openai"
         parts = [content] if isinstance(content, str) else content
         if any(isinstance(part, ImagePart) for part in parts):
-            marker = self._vision.tiling.marker
+            marker = self._image_processor.tiling.marker
             if not (as_parts and probes.shows_image_as(kind, marker)):
                 parts = [marker if isinstance(part, ImagePart) else part for part in parts]
         if as_parts or any(isinstance(part, ToolReference) for part in parts):

@@ -83,7 +83,7 @@ def _prepare_job(service: Service, fields: Json) -> PreparedRequest:
         job.token_ids,
         params,
         grammar_field=grammar_field,
-        images=engine.vision.open(job.features.images if job.features else []),
+        images=engine.image_processor.open(job.features.images if job.features else []),
         reasoning_phase=job.reasoning_stage,
     )
     writer = TokenWriter(service, body, include_text=job.output_mode == "text")
