@@ -1,10 +1,10 @@
 """Parses JSON that a model or a client wrote inside a string, such as a call's arguments."""
 
 import json
-import re
 from typing import Any
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from stoker.text.surrogates import SURROGATE
+
 # The endings that complete an object which is whole, which stops after a value, and which stops
 # inside a string.
 _OBJECT_ENDINGS = ("", "}", '"}')
@@ -19,8 +19,8 @@ def parse_json(text: str) -> Any:
         value = json.loads(text)
         # Writing the value out finds such numbers and surrogates at any depth.
         written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        if _SURROGATE.search(written):
-            return json.loads(_SURROGATE.sub("\ufffd", written))
+        if SURROGATE.search(written):
+            return json.loads(SURROGATE.sub("\ufffd", written))
         return value
     except RecursionError:
         raise ValueError("nested too deeply") from None

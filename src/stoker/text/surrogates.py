@@ -9,7 +9,7 @@ the tokenizer refuses it.
 import re
 from typing import Any
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def replace_lone_surrogates(value: Any) -> Any:
@@ -19,7 +19,7 @@ def replace_lone_surrogates(value: Any) -> Any:
     """
     match value:
         case str():
-            return _SURROGATE.sub("\ufffd", value)
+            return SURROGATE.sub("\ufffd", value)
         case list():
             return [replace_lone_surrogates(item) for item in value]
         case dict():

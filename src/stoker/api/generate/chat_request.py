@@ -77,9 +77,8 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
         images=images,
         reasoning_phase=shape.phase,
     )
-    if (
-        shape.tool_format or shape.phase != "answer"
-    ):  # The parser must see markers that are special tokens.
+    if shape.tool_format or shape.phase != "answer":
+        # The parser must see the markers of calls and reasoning, even if they are special tokens.
         prompt = prompt._replace(visible=engine.prompts.constraints.marker_tokens)
     return PreparedChat(body, prompt, shape)
 

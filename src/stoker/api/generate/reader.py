@@ -19,7 +19,7 @@ class ChoiceUpdate(NamedTuple):
     reader: "ChoiceReader"
     span: slice  # of the choice's tokens
     # These are runs of reasoning, text, a call's name or its arguments. Only calls repeat a kind.
-    pieces: list[ReplyDelta]
+    deltas: list[ReplyDelta]
     num_earlier_calls: int  # the tool calls that began before this update
     finish_reason: FinishReason | None
 
@@ -30,7 +30,7 @@ class ChoiceUpdate(NamedTuple):
     @property
     def text(self) -> str:
         """The text of the answer, without reasoning and tool calls."""
-        return "".join(piece.text for piece in self.pieces if piece.kind == "text")
+        return "".join(delta.text for delta in self.deltas if delta.kind == "text")
 
     @property
     def is_first(self) -> bool:
@@ -83,7 +83,7 @@ class ChoiceReader:
         return ChoiceUpdate(
             reader=self,
             span=slice(start, end),
-            pieces=parser.take(),
+            deltas=parser.take(),
             num_earlier_calls=num_earlier_calls,
             finish_reason=finish_reason,
         )

@@ -140,7 +140,7 @@ class Conversation(msgspec.Struct, kw_only=True):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool | None = None  # By default, unless the last turn continues.
+    add_generation_prompt: bool | None = None  # None means `not continue_final_message`.
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}

@@ -1,7 +1,9 @@
 // The server's state and the charts of the last two minutes, from /metrics once a second.
 
 const SECONDS = 120;
-const WIDTH = 120, HEIGHT = 40;  // This is the viewBox of a chart.
+// These two give the viewBox of a chart.
+const WIDTH = 120;
+const HEIGHT = 40;
 const POLL_TIMEOUT_MS = 5000;
 
 const figure = value => value.toLocaleString("en", {maximumFractionDigits: value < 100 ? 1 : 0});
@@ -70,9 +72,11 @@ function draw({show, note, names = [""], least = 0, samples, view}, time, now) {
   const current = series.map(line => line.filter(sample => sample.stretch === stretch));
   const highest = all => Math.max(0, ...all.flat().map(sample => sample.value));
 
-  const readings = view.querySelector("b").children, [since, most] = view.querySelector("small").children;
+  const readings = view.querySelector("b").children;
+  const [since, most] = view.querySelector("small").children;
   current.forEach((line, index) => {
-    readings[index].textContent = line.length ? `${show(line.at(-1).value)} ${names[index]}` : index ? "" : "–";
+    const placeholder = index === 0 ? "–" : "";  // A chart without figures shows one dash.
+    readings[index].textContent = line.length ? `${show(line.at(-1).value)} ${names[index]}` : placeholder;
   });
   if (note) readings[1].textContent = now ? note(now) : "";
   since.textContent = `−${Math.round(span)} s`;
@@ -104,7 +108,8 @@ function showStatus(now) {
 }
 
 async function poll() {
-  const now = await readMetrics(), time = performance.now() / 1000;
+  const now = await readMetrics();
+  const time = performance.now() / 1000;
   // A server can be replaced between two polls, and then only its start time tells.
   if (before && now?.["stoker_start_time_seconds"] !== before.now["stoker_start_time_seconds"]) {
     stretch++;

@@ -77,14 +77,18 @@ function restore({turns: savedTurns, draft, settings}) {
 
 // Sends the conversation with these messages added. They join it only if a reply begins.
 async function converse(added, body) {
-  const reply = new Reply(), view = new ReplyView(reply.turn), controller = new AbortController();
+  const reply = new Reply();
+  const view = new ReplyView(reply.turn);
+  const controller = new AbortController();
   const views = [...added.filter(message => message.role === "user").map(userView), view.root];
-  const exchange = running = {added, reply, controller};
+  const exchange = {added, reply, controller};
+  running = exchange;
   showProblem("");
   $("log").append(...views);
   showRunning();
   follower.resume();
-  let failure, frame = null;
+  let failure;
+  let frame = null;
   try {
     for await (const chunk of chatChunks(body, controller.signal)) {
       reply.add(chunk);

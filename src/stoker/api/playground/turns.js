@@ -72,7 +72,8 @@ class Reply {
   add({choices: [choice], usage}) {
     this.#usage = usage ?? this.#usage;
     if (!choice || choice.delta.role) return;
-    const {content, reasoning, tool_calls: calls = []} = choice.delta, {message} = this.turn;
+    const {content, reasoning, tool_calls: calls = []} = choice.delta;
+    const {message} = this.turn;
     this.#lastTokenAt = performance.now();
     this.#firstTokenAt ??= this.#lastTokenAt;
     this.#finishReason = choice.finish_reason;
@@ -88,7 +89,8 @@ class Reply {
   // Returns the turn as it would stand if it ended now. `failure` says why, unless the user did it.
   ended(failure) {
     const {completion_tokens: tokens, prompt_tokens: prompt, prompt_tokens_details: details} = this.#usage;
-    const seconds = (this.#lastTokenAt - this.#firstTokenAt) / 1000, reason = this.#finishReason;
+    const seconds = (this.#lastTokenAt - this.#firstTokenAt) / 1000;
+    const reason = this.#finishReason;
     const facts = [
       `${tokens} token${tokens === 1 ? "" : "s"}`,
       seconds > 0 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,

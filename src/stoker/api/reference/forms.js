@@ -14,7 +14,8 @@ function indented(text) {
 
 function connect(form) {
   const {path, body, stop} = form.elements;
-  const status = form.querySelector("output"), shown = form.querySelector("pre");
+  const status = form.querySelector("output");
+  const shown = form.querySelector("pre");
   const follower = new Follower(shown);
   let latest = null;  // This is the AbortController of the latest request.
 
@@ -37,7 +38,8 @@ function connect(form) {
   }
 
   async function exchange(signal) {
-    const began = performance.now(), headers = requestHeaders($("key").value.trim());
+    const began = performance.now();
+    const headers = requestHeaders($("key").value.trim());
     const reply = await fetch(`.${path.value}`, {method: form.dataset.method, headers, body: body?.value, signal});
     const outcome = `${reply.status} ${reply.statusText}`.trim();
     say(`${outcome}, receiving…`);
@@ -55,7 +57,8 @@ function connect(form) {
   form.onsubmit = async event => {
     event.preventDefault();
     latest?.abort();
-    const mine = latest = new AbortController();
+    const mine = new AbortController();
+    latest = mine;
     shown.replaceChildren();
     say("Waiting for the reply…");
     stop.disabled = false;

@@ -19,7 +19,8 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-# This gives, for each kind of piece, its block's type, its delta's type and the delta's field.
+# For each kind of `ReplyDelta`, this gives the type of its block, and the type and the text field
+# of Anthropic's own delta object.
 _STREAMED_AS = {
     "reasoning": ("thinking", "thinking_delta", "thinking"),
     "text": ("text", "text_delta", "text"),
@@ -47,11 +48,11 @@ class MessageWriter:
 
     def whole_message(self, update: ChoiceUpdate) -> Json:
         blocks: list[Json] = []
-        for piece in update.pieces:
-            if piece.kind == "arguments":
-                blocks[-1]["input"] = parse_arguments(piece.text)
+        for delta in update.deltas:
+            if delta.kind == "arguments":
+                blocks[-1]["input"] = parse_arguments(delta.text)
             else:
-                blocks.append(_block(update, piece, text=piece.text))
+                blocks.append(_block(update, delta, text=delta.text))
         stop_fields = self._stop_fields(update)
         return self._envelope | {"content": blocks, **stop_fields, "usage": _usage(update)}
 
@@ -61,21 +62,21 @@ class MessageWriter:
             usage = _usage(update) | {"output_tokens": 0, "output_tokens_details": None}
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": self._envelope | empty | {"usage": usage}}
-        for piece in update.pieces:
-            block_type, delta_type, delta_field = _STREAMED_AS[piece.kind]
-            if piece.kind == "call" or block_type != self._block_type:
+        for delta in update.deltas:
+            block_type, delta_type, delta_field = _STREAMED_AS[delta.kind]
+            if delta.kind == "call" or block_type != self._block_type:
                 yield from self._close_block()
                 self._block_index += 1
                 self._block_type = block_type
-                block = _block(update, piece, text="")
+                block = _block(update, delta, text="")
                 index = self._block_index
                 yield {"type": "content_block_start", "index": index, "content_block": block}
-            if piece.kind != "call":
-                yield self._delta_event({"type": delta_type, delta_field: piece.text})
+            if delta.kind != "call":
+                yield self._delta_event({"type": delta_type, delta_field: delta.text})
         if update.finish_reason:
             yield from self._close_block()
-            delta = self._stop_fields(update)
-            yield {"type": "message_delta", "delta": delta, "usage": _usage(update)}
+            stop_fields = self._stop_fields(update)
+            yield {"type": "message_delta", "delta": stop_fields, "usage": _usage(update)}
             yield {"type": "message_stop"}
 
     def _close_block(self) -> Iterator[Json]:
@@ -104,12 +105,12 @@ def error_body(error: Exception) -> Json:
     return {"type": "error", "error": {"type": error_type, "message": message}}
 
 
-def _block(update: ChoiceUpdate, piece: ReplyDelta, *, text: str) -> Json:
-    """Returns the block that a piece begins. In a stream its `text` is empty, and deltas follow."""
-    if piece.kind == "call":
+def _block(update: ChoiceUpdate, delta: ReplyDelta, *, text: str) -> Json:
+    """Returns the block that the delta begins. In a stream, its `text` is empty at first."""
+    if delta.kind == "call":
         call_id = update.reader.new_call_id("toolu_")
-        return {"type": "tool_use", "id": call_id, "name": piece.text, "input": {}}
-    if piece.kind == "reasoning":
+        return {"type": "tool_use", "id": call_id, "name": delta.text, "input": {}}
+    if delta.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "text", "text": text}
 

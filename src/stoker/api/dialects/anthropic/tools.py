@@ -7,10 +7,8 @@ import msgspec
 from stoker.api.web.http import Json, convert, without_nulls
 from stoker.contract.errors import RequestError, short_repr
 
-TOOL_CHANGE_TYPES = (
-    "tool_addition",
-    "tool_removal",
-)  # These blocks change the tools in mid-conversation.
+# Blocks of these types change the tools in mid-conversation.
+TOOL_CHANGE_TYPES = ("tool_addition", "tool_removal")
 
 
 class Tool(msgspec.Struct):

@@ -152,7 +152,7 @@ class ChatWriter(ReplyWriter[ChatRequest]):
             prompt_index = update.reader.index // update.choice.prompt.params.n
             content = self._echoes[prompt_index] + content
         tool_calls = self._tool_calls(update)
-        reasoning = "".join(piece.text for piece in update.pieces if piece.kind == "reasoning")
+        reasoning = "".join(delta.text for delta in update.deltas if delta.kind == "reasoning")
 
         message: Json = {"content": content}
         if not content and (tool_calls or reasoning):

@@ -35,15 +35,15 @@ class ToolCallWriter:
                 extend("custom", "input", self._custom_input.finish())
             self._custom_input = None
 
-        for piece in update.pieces:
-            if piece.kind == "call":
+        for delta in update.deltas:
+            if delta.kind == "call":
                 end_custom_input()
                 index += 1
-                calls[index] = self._begin_call(piece.text, update.reader.new_call_id("call_"))
-            elif piece.kind == "arguments" and self._custom_input:
-                extend("custom", "input", self._custom_input.feed(piece.text))
-            elif piece.kind == "arguments":
-                extend("function", "arguments", piece.text)
+                calls[index] = self._begin_call(delta.text, update.reader.new_call_id("call_"))
+            elif delta.kind == "arguments" and self._custom_input:
+                extend("custom", "input", self._custom_input.feed(delta.text))
+            elif delta.kind == "arguments":
+                extend("function", "arguments", delta.text)
         if update.finish_reason:
             end_custom_input()
         return calls

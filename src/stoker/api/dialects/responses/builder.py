@@ -13,7 +13,7 @@ from stoker.text.json_text import parse_arguments
 from stoker.text.replies.parser import ReplyDelta
 from stoker.tokenizer.tokenizer import Tokenizer
 
-_ITEM_TYPE_OF_PIECE = {"reasoning": "reasoning", "text": "message"}
+_ITEM_TYPE_OF_DELTA = {"reasoning": "reasoning", "text": "message"}
 _ID_PREFIXES = {
     "reasoning": "rs",
     "message": "msg",
@@ -48,7 +48,7 @@ class ResponseBuilder:
         self._tokenizer = tokenizer
         self._include_reasoning = include_reasoning
         self._num_events = 0
-        self._logprobs_start = 0  # the first token whose logprobs no piece has taken yet
+        self._logprobs_start = 0  # the first token whose logprobs no delta has taken yet
         # The rest belong to the open item.
         self._item: Json | None = None  # without its text and status
         self._texts: list[str] = []
@@ -61,9 +61,9 @@ class ResponseBuilder:
         return [created, self._response_event("in_progress")]
 
     def add(self, update: ChoiceUpdate) -> Iterator[Json]:
-        for piece in update.pieces:
-            if piece.kind != "reasoning" or self._include_reasoning:
-                yield from self._add_piece(update, piece)
+        for delta in update.deltas:
+            if delta.kind != "reasoning" or self._include_reasoning:
+                yield from self._add_delta(update, delta)
             self._logprobs_start = update.span.stop
         if update.finish_reason:
             yield from self._finish(update)
@@ -92,12 +92,12 @@ class ResponseBuilder:
         }
         yield self._response_event(status)
 
-    def _add_piece(self, update: ChoiceUpdate, piece: ReplyDelta) -> Iterator[Json]:
-        if piece.kind == "call":
+    def _add_delta(self, update: ChoiceUpdate, delta: ReplyDelta) -> Iterator[Json]:
+        if delta.kind == "call":
             yield from self._close_item("completed")
-            yield from self._open_item(self._call_item(update, piece.text))
+            yield from self._open_item(self._call_item(update, delta.text))
             return
-        needed_type = _ITEM_TYPE_OF_PIECE.get(piece.kind)  # Arguments go to the open call.
+        needed_type = _ITEM_TYPE_OF_DELTA.get(delta.kind)  # Arguments go to the open call.
         if needed_type and (not self._item or self._item["type"] != needed_type):
             yield from self._close_item("completed")
             yield from self._open_item({"type": needed_type})
@@ -105,9 +105,9 @@ class ResponseBuilder:
             return
 
         item_type = self._item["type"]
-        fields: Json = {"delta": piece.text}
+        fields: Json = {"delta": delta.text}
         if item_type == "custom_tool_call":
-            fields["delta"] = self._custom_input.feed(piece.text)
+            fields["delta"] = self._custom_input.feed(delta.text)
         elif item_type == "message":
             span = slice(self._logprobs_start, update.span.stop)
             fields["logprobs"] = logprob_entries(self._tokenizer, update.choice, span)

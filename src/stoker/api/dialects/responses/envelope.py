@@ -29,7 +29,7 @@ _FIELDS_FROM_PARAMS = ("temperature", "top_p", "presence_penalty", "frequency_pe
 def empty_response(
     fields: Json, body: ResponsesRequest, *, key: str, model: str, params: SamplingParams
 ) -> Json:
-    """`fields` is the request as it came, and `body` the same after checking."""
+    """Returns the response. `fields` is the request as it came, and `body` is its struct."""
     reasoning = fields.get("reasoning")
     if reasoning is not None:
         reasoning = {"effort": None, "summary": None} | reasoning

@@ -44,7 +44,7 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
     cache_salt: str = ""
     priority: int = 0
     features: Features | None = None
-    # This is where the reply begins, if it is going to be parsed.
+    # This is the reasoning phase in which the reply begins, if it is going to be parsed.
     reasoning_stage: ReasoningPhase | None = None
     output_mode: Literal["tokens", "text"] = "tokens"
 
