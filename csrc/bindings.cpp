@@ -1,4 +1,9 @@
-// The extension module.
+// The entry point of the extension module, which is built once for each instruction set.
+// stoker/ops/native.py is its only caller. The folders are:
+//
+//   bindings/   checks NumPy arguments, and wraps each kernel as a `Launch` (see tape.h)
+//   kernels/    the ops; kernels/layouts/matrix.h defines the words that the GEMM uses
+//   simd/       vector types, and the element formats of weights and of the KV cache
 #include "bindings/ops.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -9,13 +14,15 @@
 namespace STOKER_MODULE {
 namespace {
 
-// Forbids converting arrays: that copies them, and a tape would then replay on the copy.
+// Forbids the conversion of arrays. A conversion makes a copy, and a recorded launch would then run
+// on the copy.
 template <class Arg>
 auto argument() {
-  if constexpr (std::is_arithmetic_v<Arg>)
+  if constexpr (std::is_arithmetic_v<Arg>) {
     return nb::arg();
-  else
+  } else {
     return nb::arg().noconvert();
+  }
 }
 
 template <class... Args>
@@ -23,22 +30,32 @@ void define(nb::module_& module, const char* name, Launch (*op)(Args...)) {
   module.def(name, op, argument<Args>()...);
 }
 
-nb::list instruction_sets() {  // best first
+// Returns the names of the builds that this processor can run, fastest first.
+nb::list instruction_sets() {
   nb::list names;
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
               __builtin_cpu_supports("bmi2");
   bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                 __builtin_cpu_supports("avx512dq");
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
     names.append("avx512_bf16");
-  if (avx512) names.append("avx512");
-  if (avx2) names.append("avx2");
+  }
+  if (avx512) {
+    names.append("avx512");
+  }
+  if (avx2) {
+    names.append("avx2");
+  }
 #elif defined(__aarch64__) && defined(__linux__)
   bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
   constexpr unsigned long kHasBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
-  if (dot && getauxval(AT_HWCAP2) & kHasBf16) names.append("neon_bf16");
-  if (dot) names.append("neon_dot");
+  if (dot && getauxval(AT_HWCAP2) & kHasBf16) {
+    names.append("neon_bf16");
+  }
+  if (dot) {
+    names.append("neon_dot");
+  }
 #endif
   names.append("portable");
   return names;
@@ -64,7 +81,7 @@ void bind_runtime(nb::module_& module) {
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
   nb::class_<Launch>(module, "Launch")
       .def(
-          "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.most_rows); },
+          "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.max_rows); },
           Unlocked());
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<>())

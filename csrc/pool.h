@@ -1,7 +1,10 @@
-// The thread pool. The calling thread publishes a job and works on it too. Each thread has a share
-// of the tasks, and takes from the others' when its own is done; with none left it spins briefly,
-// and then sleeps. A job ends when its tasks are done, not when every thread has shown up, so a
-// thread that the system has set aside holds nobody back unless it is inside a task.
+// The thread pool, and scratch memory for its threads.
+//
+// A job is one parallel loop, and its iterations are tasks. The calling thread publishes a job and
+// works on it too. Each thread starts on its own share of the tasks, and then steals from the other
+// shares. A thread with nothing left spins briefly, and then sleeps. A job ends when its tasks are
+// done, not when every thread has arrived, so a thread that the OS has descheduled delays nobody
+// unless it is inside a task.
 #pragma once
 
 #include <atomic>
@@ -15,17 +18,21 @@
 
 namespace STOKER_MODULE {
 
-// Longer than the Python work between two steps, so that a busy server never pays for a wake-up.
+// How long an idle thread spins before it sleeps. This is longer than the Python work between two
+// steps, so a busy server never pays for a wake-up.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Pauses, and now and then lets another process, such as the HTTP front, have the core.
-inline bool relax(int spins) {
+// Pauses within a spin loop. Every 512th spin yields the core to another process, such as the API
+// server, and returns true.
+inline bool spin_pause(int spins) {
 #if defined(__SSE2__)
   _mm_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
-  if (spins % 512) return false;
+  if (spins % 512) {
+    return false;
+  }
   std::this_thread::yield();
   return true;
 }
@@ -33,14 +40,17 @@ inline bool relax(int spins) {
 class Pool {
  public:
   explicit Pool(int threads) : shares_(std::max(1, threads)) {
-    for (int helper = 1; helper < threads; ++helper)
-      helpers_.emplace_back([this, helper] { serve(helper); });
+    for (int thread = 1; thread < threads; ++thread) {
+      background_threads_.emplace_back([this, thread] { thread_loop(thread); });
+    }
   }
 
   ~Pool() {
     stopping_ = true;
     wake();
-    for (std::thread& helper : helpers_) helper.join();
+    for (std::thread& thread : background_threads_) {
+      thread.join();
+    }
   }
 
   int threads() const { return int(shares_.size()); }
@@ -49,16 +59,18 @@ class Pool {
   template <class Work>
   void for_each(int tasks, const Work& work) {
     run(tasks, false, [&](int share, int begin, int end) {
-      for (int at = begin; at < end; ++at) work(share + at * sharers(tasks));
+      for (int at = begin; at < end; ++at) {
+        work(share + at * num_shares(tasks));
+      }
     });
   }
 
-  // Calls work(begin, end) for tasks of like cost. A thread's ranges follow one another, so that
-  // memory streams, and shrink to single tasks, so that the threads finish together.
+  // Calls work(begin, end) for tasks of similar cost. A thread's ranges are consecutive, so that it
+  // reads memory sequentially, and shrink to single tasks, so that the threads finish together.
   template <class Work>
   void for_ranges(int tasks, const Work& work) {
     run(tasks, true, [&](int share, int begin, int end) {
-      const int count = sharers(tasks);
+      const int count = num_shares(tasks);
       const int first = share * (tasks / count) + std::min(share, tasks % count);
       work(first + begin, first + end);
     });
@@ -66,17 +78,20 @@ class Pool {
 
  private:
   struct alignas(64) Share {
-    std::atomic<int64_t> offer = 0;  // unclaimed tasks * 2 + in_ranges
+    // Twice the number of unclaimed tasks, plus 1 if they are claimed in ranges.
+    std::atomic<int64_t> unclaimed = 0;
   };
 
-  int sharers(int tasks) const { return std::min(tasks, threads()); }
+  int num_shares(int tasks) const { return std::min(tasks, threads()); }
   int share_size(int share) const { return ceil_div(tasks_ - share, threads()); }
 
   // Calls work(share, begin, end), where tasks are counted within their share.
   template <class Work>
   void run(int tasks, bool in_ranges, const Work& work) {
-    if (sharers(tasks) <= 1) {
-      if (tasks > 0) work(0, 0, tasks);
+    if (num_shares(tasks) <= 1) {
+      if (tasks > 0) {
+        work(0, 0, tasks);
+      }
       return;
     }
     work_ = &work;
@@ -85,44 +100,64 @@ class Pool {
     };
     tasks_ = tasks;
     unfinished_.store(tasks, std::memory_order_relaxed);
-    for (int share = 0; share < sharers(tasks); ++share)
-      shares_[share].offer.store(int64_t(share_size(share)) << 1 | in_ranges,
-                                 std::memory_order_release);
-    std::atomic_thread_fence(std::memory_order_seq_cst);  // a sleeper sees its offer, or is seen
-    if (sleepers_) wake();
-    work_on_offers(0);
-    for (int spins = 1; unfinished_.load(std::memory_order_acquire); ++spins) relax(spins);
+    for (int share = 0; share < num_shares(tasks); ++share) {
+      shares_[share].unclaimed.store(int64_t(share_size(share)) << 1 | in_ranges,
+                                     std::memory_order_release);
+    }
+    // After this fence, a thread that is falling asleep either sees its share or is counted in
+    // `sleepers_`.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (sleepers_) {
+      wake();
+    }
+    claim_and_run(0);
+    for (int spins = 1; unfinished_.load(std::memory_order_acquire); ++spins) {
+      spin_pause(spins);
+    }
   }
 
-  // A claim's size follows from the claimed word alone, and the job is read only after the claim.
-  // So a thread that last looked during an earlier job still makes a valid claim on this one.
-  void work_on_offers(int own) {
+  // Claims and runs tasks until no share has any left.
+  //
+  // A claim's size follows from the atomic word alone, and the job is read only after the claim. So
+  // a thread that last looked during an earlier job still makes a valid claim on this one.
+  void claim_and_run(int own) {
     int done = 0;
-    for (int turn = 0; turn < threads(); ++turn) {
-      const int share = (own + turn) % threads();
-      std::atomic<int64_t>& word = shares_[share].offer;
-      for (int64_t offer = word.load(std::memory_order_relaxed); offer >> 1;) {
-        int left = int(offer >> 1), taken = offer & 1 ? ceil_div(left, 2) : 1;
-        if (!word.compare_exchange_weak(offer, offer - 2 * int64_t(taken))) continue;
+    for (int visited = 0; visited < threads(); ++visited) {
+      const int share = (own + visited) % threads();
+      std::atomic<int64_t>& word = shares_[share].unclaimed;
+      for (int64_t unclaimed = word.load(std::memory_order_relaxed); unclaimed >> 1;) {
+        int left = int(unclaimed >> 1);
+        int taken = unclaimed & 1 ? ceil_div(left, 2) : 1;
+        if (!word.compare_exchange_weak(unclaimed, unclaimed - 2 * int64_t(taken))) {
+          continue;
+        }
         const int begin = share_size(share) - left;
         call_(work_, share, begin, begin + taken);
         done += taken;
-        offer = word.load(std::memory_order_relaxed);
+        unclaimed = word.load(std::memory_order_relaxed);
       }
     }
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+    if (done) {
+      unfinished_.fetch_sub(done, std::memory_order_release);
+    }
   }
 
-  void serve(int own) {
-    auto called = [&] { return shares_[own].offer >> 1 || stopping_; };
+  void thread_loop(int own) {
+    auto should_wake = [&] { return shares_[own].unclaimed >> 1 || stopping_; };
     while (!stopping_) {
-      work_on_offers(own);
-      auto give_up = std::chrono::steady_clock::now() + kSpinTime;
-      for (int spins = 1; !called(); ++spins) {
-        if (!relax(spins) || std::chrono::steady_clock::now() < give_up) continue;
+      claim_and_run(own);
+      auto sleep_time = std::chrono::steady_clock::now() + kSpinTime;
+      for (int spins = 1; !should_wake(); ++spins) {
+        if (!spin_pause(spins) || std::chrono::steady_clock::now() < sleep_time) {
+          continue;
+        }
         std::unique_lock lock(mutex_);
         ++sleepers_;
-        if (!called()) alarm_.wait(lock);  // any wake-up ends it, or each small job would wake it
+        // Any wake-up sends the thread back to spinning, even one that brings it no task. Otherwise
+        // every small job would pay to wake it.
+        if (!should_wake()) {
+          wake_up_.wait(lock);
+        }
         --sleepers_;
         break;
       }
@@ -131,7 +166,7 @@ class Pool {
 
   void wake() {
     std::lock_guard lock(mutex_);
-    alarm_.notify_all();
+    wake_up_.notify_all();
   }
 
   std::vector<Share> shares_;
@@ -142,17 +177,19 @@ class Pool {
   alignas(64) std::atomic<int> sleepers_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
-  std::condition_variable alarm_;
-  std::vector<std::thread> helpers_;
+  std::condition_variable wake_up_;
+  std::vector<std::thread> background_threads_;
 };
 
-// Cache-line aligned working memory that only grows. Contents last until it has to grow.
+// Working memory that is aligned to a cache line and only grows. Growing discards the contents.
 class Scratch {
  public:
   template <class T>
   T* reserve(size_t count) {
     size_t lines = count * sizeof(T) / sizeof(Line) + 1;
-    if (lines > lines_.size()) lines_ = std::vector<Line>(lines);
+    if (lines > lines_.size()) {
+      lines_ = std::vector<Line>(lines);
+    }
     return reinterpret_cast<T*>(lines_.data());
   }
 

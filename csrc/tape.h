@@ -1,4 +1,5 @@
-// The launch tape: a forward pass recorded once and replayed without Python.
+// A tape is the CPU's counterpart of a CUDA graph: the kernel launches of a forward pass, recorded
+// once and replayed at every step without Python.
 #pragma once
 
 #include <functional>
@@ -8,14 +9,16 @@
 
 namespace STOKER_MODULE {
 
-// A kernel bound to its buffers. The number of rows is given when it runs, so nothing is padded.
+// A kernel bound to its buffers. It takes the number of rows (tokens) when it runs, so one
+// recording serves every batch size without padding.
 struct Launch {
-  int most_rows;
+  int max_rows;
   std::function<void(Pool&, int)> kernel;
 
   void run(Pool& pool, int rows) const {
-    if (rows < 0 || rows > most_rows)
+    if (rows < 0 || rows > max_rows) {
       throw std::invalid_argument("more rows than the buffers hold");
+    }
     kernel(pool, rows);
   }
 };
@@ -24,7 +27,9 @@ struct Tape {
   std::vector<Launch> launches;
 
   void run(Pool& pool, int rows) const {
-    for (const Launch& launch : launches) launch.run(pool, rows);
+    for (const Launch& launch : launches) {
+      launch.run(pool, rows);
+    }
   }
 };
 

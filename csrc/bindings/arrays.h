@@ -1,4 +1,4 @@
-// NumPy arrays as the kernels see them.
+// The types of NumPy arguments, and their conversion to the `Rows` that kernels take.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,7 +6,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 
-#include "kernels/matrix.h"
+#include "kernels/layouts/matrix.h"
 
 namespace nb = nanobind;
 
@@ -23,12 +23,15 @@ using Out = Table<float>;
 using Ids = List<const int32_t>;
 using Floats = List<const float>;
 
+// Raises ValueError in Python unless the condition holds.
 inline void require(bool holds, const char* what = "the arrays' widths do not match") {
-  if (!holds) throw std::invalid_argument(what);
+  if (!holds) {
+    throw std::invalid_argument(what);
+  }
 }
 
 int width(const auto& array) { return int(array.shape(1)); }
-int fewest_rows(const auto&... arrays) { return int(std::min({arrays.shape(0)...})); }
+int min_rows(const auto&... arrays) { return int(std::min({arrays.shape(0)...})); }
 
 auto view(const auto& array) {
   require(width(array) == 1 || array.stride(1) == 1, "a row's elements must be adjacent");
@@ -36,6 +39,7 @@ auto view(const auto& array) {
                                                              width(array)};
 }
 
+// Returns a view with null `data` for an absent array.
 template <class Array>
 auto view(const std::optional<Array>& array) {
   return array ? view(*array) : decltype(view(*array)){};

@@ -1,14 +1,14 @@
-// Each op checks its shapes and returns a Launch, which keeps its arrays alive.
-// stoker/ops/interface.py says what the ops compute.
+// One function for each op. It checks the shapes and returns a `Launch`, whose closure keeps the
+// arrays alive. stoker/ops/interface.py says what the ops compute.
 #pragma once
 
 #include "bindings/storage.h"
-#include "kernels/attention.h"
-#include "kernels/embed.h"
 #include "kernels/exchange.h"
-#include "kernels/indexer.h"
-#include "kernels/moe.h"
-#include "kernels/recurrence.h"
+#include "kernels/matmul/embed.h"
+#include "kernels/matmul/moe.h"
+#include "kernels/mixers/attention.h"
+#include "kernels/mixers/indexer.h"
+#include "kernels/mixers/recurrence.h"
 #include "kernels/sampling.h"
 #include "kernels/streams.h"
 #include "tape.h"
@@ -21,8 +21,8 @@ Launch embed(Out out, Ids tokens, Packed table, float scale, int first) {
   require(width(out) == table->inputs && table->experts.at(0).size() == 1);
   require(
       table->experts[0][0].matrix.dtype != Dtype::kTrellis && !table->experts[0][0].matrix.order,
-      "a rotated or reordered matrix is no table");
-  return {fewest_rows(out, tokens), [=](Pool& pool, int rows) {
+      "a rotated or reordered matrix cannot be an embedding table");
+  return {min_rows(out, tokens), [=](Pool& pool, int rows) {
             embed(pool, rows, view(out), tokens.data(), table->experts[0][0].matrix, scale, first);
           }};
 }
@@ -40,11 +40,16 @@ Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float s
   require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
   require(!bias || int(bias->size()) == weights->outputs << weights->gated);
   require(!accumulate || weights->experts[0][0].role == Role::kWhole,
-          "halves that stand apart cannot accumulate");
-  return {fewest_rows(out, x), [=](Pool& pool, int rows) {
+          "a matrix with separate gate and up parts cannot accumulate");
+  return {min_rows(out, x), [=](Pool& pool, int rows) {
             linear(pool, *weights,
-                   {view(out), view(x), rows, nullptr, bias ? bias->data() : nullptr, scale,
-                    accumulate, glu});
+                   {.out = view(out),
+                    .x = view(x),
+                    .rows = rows,
+                    .bias = bias ? bias->data() : nullptr,
+                    .scale = scale,
+                    .accumulate = accumulate,
+                    .glu = glu});
           }};
 }
 
@@ -52,80 +57,90 @@ Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise,
              std::optional<Floats> bias) {
   require(width(experts) == width(weights) && width(experts) <= width(logits));
   require(!bias || int(bias->size()) == width(logits));
-  return {fewest_rows(experts, weights, logits), [=](Pool& pool, int rows) {
-            if (bias)
+  return {min_rows(experts, weights, logits), [=](Pool& pool, int rows) {
+            if (bias) {
               route_sigmoid(pool, rows, view(experts), view(weights), view(logits), renormalise,
                             bias->data());
-            else
+            } else {
               route_softmax(pool, rows, view(experts), view(weights), view(logits), renormalise);
+            }
           }};
 }
 
 Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up, Packed down,
-           DenseTable<float> workspace, float scale, int first, Activation activation, float limit) {
+           DenseTable<float> workspace, float scale, int first, Activation activation,
+           float limit) {
   const Glu glu = make_glu(activation, limit);
   require(width(x) == gate_up->inputs && gate_up->outputs == down->inputs &&
           down->outputs == width(out));
   require(gate_up->experts.size() == down->experts.size() && width(weights) == width(experts));
   require(width(workspace) >= width(experts) * (down->inputs + down->outputs));
-  return {fewest_rows(out, x, experts, weights, workspace), [=](Pool& pool, int rows) {
+  return {min_rows(out, x, experts, weights, workspace), [=](Pool& pool, int rows) {
             moe(pool, rows,
-                {view(out), view(x), view(experts), view(weights), *gate_up, *down, scale,
-                 workspace.data(), first, glu});
+                {.out = view(out),
+                 .x = view(x),
+                 .experts = view(experts),
+                 .weights = view(weights),
+                 .gate_up = *gate_up,
+                 .down = *down,
+                 .scale = scale,
+                 .workspace = workspace.data(),
+                 .first = first,
+                 .glu = glu});
           }};
 }
 
 Launch rms_norm(Out out, In x, Floats weight, float eps) {
   require(width(out) == width(x) && weight.size() && width(x) % weight.size() == 0);
-  return {fewest_rows(out, x), [=](Pool& pool, int rows) {
+  return {min_rows(out, x), [=](Pool& pool, int rows) {
             rms_norm(pool, rows, view(out), view(x), weight.data(), int(weight.size()), eps);
           }};
 }
 
 Launch layer_norm(Out out, In x, Floats weight, Floats bias, float eps) {
   require(width(out) == width(x) && width(x) == int(weight.size()) && bias.size() == weight.size());
-  return {fewest_rows(out, x), [=](Pool& pool, int rows) {
+  return {min_rows(out, x), [=](Pool& pool, int rows) {
             layer_norm(pool, rows, view(out), view(x), weight.data(), bias.data(), eps);
           }};
 }
 
 Launch activate(Out x, Activation kind, std::optional<In> gate) {
   require(!gate || width(*gate) == 1 || width(*gate) == width(x));
-  return {gate ? fewest_rows(x, *gate) : fewest_rows(x),
+  return {gate ? min_rows(x, *gate) : min_rows(x),
           [=](Pool& pool, int rows) { activate(pool, rows, view(x), kind, view(gate)); }};
 }
 
 Launch add(Out x, In y) {
   require(width(x) == width(y));
-  return {fewest_rows(x, y), [=](Pool& pool, int rows) { add(pool, rows, view(x), view(y)); }};
+  return {min_rows(x, y), [=](Pool& pool, int rows) { add(pool, rows, view(x), view(y)); }};
 }
 
 Launch clear(Out x) {
-  return {fewest_rows(x), [=](Pool& pool, int rows) { clear(pool, rows, view(x)); }};
+  return {min_rows(x), [=](Pool& pool, int rows) { clear(pool, rows, view(x)); }};
 }
 
 Launch gather(Out out, In x, Ids sources) {
   require(width(out) == width(x));
-  return {fewest_rows(out, sources),
+  return {min_rows(out, sources),
           [=](Pool& pool, int rows) { gather(pool, rows, view(out), view(x), sources.data()); }};
 }
 
 Launch rope_angles(Out out, Ids positions, Floats frequencies, float scale) {
   require(width(out) == 2 * int(frequencies.size()));
-  return {fewest_rows(out, positions), [=](Pool& pool, int rows) {
+  return {min_rows(out, positions), [=](Pool& pool, int rows) {
             rope_angles(pool, rows, view(out), positions.data(), frequencies.data(), scale);
           }};
 }
 
 Launch rope(Out x, In angles, int head_dim) {
   require(head_dim > 0 && width(angles) <= head_dim && width(x) % head_dim == 0);
-  return {fewest_rows(x, angles),
+  return {min_rows(x, angles),
           [=](Pool& pool, int rows) { rope(pool, rows, view(x), view(angles), head_dim); }};
 }
 
 Launch write_cache(PagedCache cache, In keys, In values, Ids slots) {
   require(width(keys) == cache.heads * cache.head_dim && width(values) == width(keys));
-  return {fewest_rows(keys, values, slots), [=](Pool& pool, int rows) {
+  return {min_rows(keys, values, slots), [=](Pool& pool, int rows) {
             write_cache(pool, rows, cache, view(keys), view(values), slots.data());
           }};
 }
@@ -134,16 +149,22 @@ Launch attention(Out out, In queries, PagedCache cache, BatchArrays batch, float
                  std::optional<Out> log_sums) {
   require(width(out) == width(queries) && width(out) % (cache.heads * cache.head_dim) == 0);
   require(!log_sums || width(*log_sums) * cache.head_dim == width(out));
-  return {fewest_rows(out, queries, batch.rows, log_sums.value_or(out)), [=](Pool& pool, int rows) {
-            attention(
-                pool, rows,
-                {view(out), view(queries), cache, batch, batch.positions, scale, view(log_sums)});
+  return {min_rows(out, queries, batch.positions_array, log_sums.value_or(out)),
+          [=](Pool& pool, int rows) {
+            attention(pool, rows,
+                      {.out = view(out),
+                       .queries = view(queries),
+                       .cache = cache,
+                       .batch = batch,
+                       .lasts = batch.positions,
+                       .scale = scale,
+                       .log_sums = view(log_sums)});
           }};
 }
 
 Launch write_rows(PagedRows cache, In x, Ids slots) {
   require(width(x) == cache.width && cache.page_rows == kPageTokens);
-  return {fewest_rows(x, slots),
+  return {min_rows(x, slots),
           [=](Pool& pool, int rows) { write_rows(pool, rows, cache, view(x), slots.data()); }};
 }
 
@@ -151,12 +172,17 @@ Launch pool_keys(PagedRows cache, In keys, In gates, In biases, Out tails, Batch
                  Ids slots) {
   const int size = kPageTokens / cache.page_rows;
   require(width(keys) == cache.width && width(gates) == cache.width);
-  require(width(biases) == cache.width && fewest_rows(biases) == size);
+  require(width(biases) == cache.width && min_rows(biases) == size);
   require(width(tails) == 2 * size * cache.width);
-  return {fewest_rows(keys, gates, batch.rows, slots), [=](Pool& pool, int rows) {
-            pool_keys(
-                pool, rows,
-                {cache, view(keys), view(gates), view(biases), view(tails), batch, slots.data()});
+  return {min_rows(keys, gates, batch.positions_array, slots), [=](Pool& pool, int rows) {
+            pool_keys(pool, rows,
+                      {.cache = cache,
+                       .keys = view(keys),
+                       .gates = view(gates),
+                       .biases = view(biases),
+                       .tails = view(tails),
+                       .batch = batch,
+                       .slots = slots.data()});
           }};
 }
 
@@ -166,20 +192,27 @@ Launch select_tokens(Table<int32_t> selected, DenseTable<int32_t> lasts, In quer
   require(width(queries) == width(weights) * cache.width && width(lasts) == 1);
   require(width(selected) >= size && width(selected) % size == size - 1);
   require(!candidates || (width(*candidates) == width(selected) / size * 2 &&
-                          fewest_rows(*candidates) >= fewest_rows(selected)));
-  return {fewest_rows(selected, lasts, queries, weights, batch.rows), [=](Pool& pool, int rows) {
+                          min_rows(*candidates) >= min_rows(selected)));
+  return {min_rows(selected, lasts, queries, weights, batch.positions_array),
+          [=](Pool& pool, int rows) {
             select_tokens(pool, rows,
-                          {view(selected), lasts.data(), view(queries), view(weights), cache, batch,
-                           view(candidates)});
+                          {.selected = view(selected),
+                           .lasts = lasts.data(),
+                           .queries = view(queries),
+                           .weights = view(weights),
+                           .cache = cache,
+                           .batch = batch,
+                           .candidates = view(candidates)});
           }};
 }
 
 Launch narrow_selection(Table<int32_t> selected, DenseTable<int32_t> lasts, In candidates, int size,
                         int rank) {
   require(size > 0 && kPageTokens % size == 0 && width(selected) >= size && width(lasts) == 1);
-  const int each = width(selected) / size * 2;
-  require(width(candidates) % each == 0 && rank >= 0 && rank < width(candidates) / each);
-  return {fewest_rows(selected, lasts, candidates), [=](Pool& pool, int rows) {
+  const int columns_per_rank = width(selected) / size * 2;
+  require(width(candidates) % columns_per_rank == 0 && rank >= 0 &&
+          rank < width(candidates) / columns_per_rank);
+  return {min_rows(selected, lasts, candidates), [=](Pool& pool, int rows) {
             narrow_selection(pool, rows, view(selected), lasts.data(), view(candidates), size,
                              rank);
           }};
@@ -188,15 +221,15 @@ Launch narrow_selection(Table<int32_t> selected, DenseTable<int32_t> lasts, In c
 Launch merge_attention(Out out, In parts, In log_sums, int heads, int first) {
   require(heads > 0 && width(out) % heads == 0 && width(parts) % width(out) == 0);
   require(first >= 0 && (first + width(parts) / width(out)) * heads <= width(log_sums));
-  return {fewest_rows(out, parts, log_sums), [=](Pool& pool, int rows) {
+  return {min_rows(out, parts, log_sums), [=](Pool& pool, int rows) {
             merge_attention(pool, rows, view(out), view(parts), view(log_sums), heads, first);
           }};
 }
 
 Launch exchange(std::shared_ptr<Mailboxes> mail, Out out, In x, bool scatter, bool summed) {
   require(width(out) * (scatter ? mail->size : 1) == width(x) * (summed ? 1 : mail->size));
-  require(width(x) <= Mailboxes::kBoxFloats, "a row is too wide to exchange");
-  return {fewest_rows(out, x), [=](Pool& pool, int rows) {
+  require(width(x) <= Mailboxes::kBufferFloats, "a row is too wide to exchange");
+  return {min_rows(out, x), [=](Pool& pool, int rows) {
             exchange(pool, rows, *mail, view(out), view(x), scatter, summed);
           }};
 }
@@ -206,47 +239,65 @@ Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_
                         std::optional<Out> log_sums) {
   require(width(out) == width(queries) && width(out) % cache.width == 0 && width(lasts) == 1);
   require(!log_sums || width(*log_sums) * cache.width == width(out));
-  return {fewest_rows(out, queries, selected, lasts, log_sums.value_or(out)),
+  return {min_rows(out, queries, selected, lasts, log_sums.value_or(out)),
           [=](Pool& pool, int rows) {
             const KvCache gathered{nullptr, cache.dtype, 1, cache.width};
             attention(pool, rows,
-                      {view(out), view(queries), gathered, batch, lasts.data(), scale,
-                       view(log_sums), &cache, view(selected)});
+                      {.out = view(out),
+                       .queries = view(queries),
+                       .cache = gathered,
+                       .batch = batch,
+                       .lasts = lasts.data(),
+                       .scale = scale,
+                       .log_sums = view(log_sums),
+                       .latents = &cache,
+                       .selected = view(selected)});
           }};
 }
 
 Launch convolve(Out x, In taps, Out history, BatchArrays batch) {
-  const int length = fewest_rows(taps);
+  const int length = min_rows(taps);
   require(width(taps) == width(x) && width(history) == length * width(x));
-  return {fewest_rows(x, batch.rows), [=](Pool& pool, int rows) {
+  return {min_rows(x, batch.positions_array), [=](Pool& pool, int rows) {
             convolve(pool, rows, view(x), view(taps), length, view(history), batch);
           }};
 }
 
 Launch delta_rule(Out out, In qkv, In decays, In strengths, Floats rates, Floats biases,
                   float floor, int key_dim, Out states, BatchArrays batch) {
-  const int heads = width(strengths), keys = (width(qkv) - width(out)) / 2;
+  const int heads = width(strengths);
+  const int keys = (width(qkv) - width(out)) / 2;
   require(key_dim > 0 && keys > 0 && keys % key_dim == 0 && heads % (keys / key_dim) == 0);
   require(width(out) % heads == 0 && (width(decays) == heads || width(decays) == heads * key_dim));
   require(int(rates.size()) == heads && int(biases.size()) == width(decays));
   require(width(states) == heads * key_dim * round_up(width(out) / heads, kStatePadding));
-  return {fewest_rows(out, qkv, decays, strengths, batch.rows), [=](Pool& pool, int rows) {
+  return {min_rows(out, qkv, decays, strengths, batch.positions_array), [=](Pool& pool, int rows) {
             auto columns = [&](int first, int count) {
               return Rows<const float>{qkv.data() + first, view(qkv).stride, count};
             };
             delta_rule(pool, rows,
-                       {view(out), columns(0, keys), columns(keys, keys),
-                        columns(2 * keys, width(out)), view(decays), view(strengths), rates.data(),
-                        biases.data(), floor, key_dim, view(states), batch});
+                       {.out = view(out),
+                        .queries = columns(0, keys),
+                        .keys = columns(keys, keys),
+                        .values = columns(2 * keys, width(out)),
+                        .decays = view(decays),
+                        .strengths = view(strengths),
+                        .rates = rates.data(),
+                        .biases = biases.data(),
+                        .floor = floor,
+                        .key_dim = key_dim,
+                        .states = view(states),
+                        .batch = batch});
           }};
 }
 
 Launch weigh_streams(Out mix, In streams, Floats base, Floats scales, float norm_eps, float eps,
                      int rounds) {
+  // With n streams, `mix` has n * (n + 2) columns.
   const int count = int(std::sqrt(width(mix) + 1)) - 1;
   require(width(mix) == count * (count + 2) && int(base.size()) == width(mix) &&
           scales.size() == 3);
-  return {fewest_rows(mix, streams), [=](Pool& pool, int rows) {
+  return {min_rows(mix, streams), [=](Pool& pool, int rows) {
             weigh_streams(pool, rows, view(mix), view(streams), count,
                           {base.data(), scales.data(), norm_eps, eps, rounds});
           }};
@@ -254,23 +305,23 @@ Launch weigh_streams(Out mix, In streams, Floats base, Floats scales, float norm
 
 Launch read_streams(Out out, In streams, std::optional<In> mix) {
   require(width(streams) % width(out) == 0 && (!mix || width(*mix) * width(out) > width(streams)));
-  return {fewest_rows(out, streams, mix.value_or(streams)), [=](Pool& pool, int rows) {
+  return {min_rows(out, streams, mix.value_or(streams)), [=](Pool& pool, int rows) {
             read_streams(pool, rows, view(out), view(streams), view(mix));
           }};
 }
 
 Launch write_streams(Out streams, In y, In mix) {
   const int count = width(streams) / width(y);
-  require(count * width(y) == width(streams) && count <= kMostStreams &&
+  require(count * width(y) == width(streams) && count <= kMaxStreams &&
           width(mix) == count * (count + 2));
-  return {fewest_rows(streams, y, mix), [=](Pool& pool, int rows) {
+  return {min_rows(streams, y, mix), [=](Pool& pool, int rows) {
             write_streams(pool, rows, view(streams), view(y), view(mix));
           }};
 }
 
 Launch sample(List<int32_t> tokens, In logits, DenseTable<const double> draws) {
   require(width(draws) * sizeof(double) == sizeof(Draw));
-  return {fewest_rows(tokens, logits, draws), [=](Pool& pool, int rows) {
+  return {min_rows(tokens, logits, draws), [=](Pool& pool, int rows) {
             sample(pool, rows, tokens.data(), view(logits),
                    reinterpret_cast<const Draw*>(draws.data()));
           }};
@@ -278,7 +329,7 @@ Launch sample(List<int32_t> tokens, In logits, DenseTable<const double> draws) {
 
 Launch score(Table<int32_t> tokens, Out logprobs, List<int32_t> ranks, In logits) {
   require(width(tokens) == width(logprobs) && width(tokens) - 1 <= width(logits));
-  return {fewest_rows(tokens, logprobs, ranks, logits), [=](Pool& pool, int rows) {
+  return {min_rows(tokens, logprobs, ranks, logits), [=](Pool& pool, int rows) {
             score(pool, rows, view(tokens), view(logprobs), ranks.data(), view(logits));
           }};
 }

@@ -1,15 +1,17 @@
-// Matrices, caches and batches for Python. Each keeps the arrays behind its pointers alive.
+// The Python classes for matrices, caches and batches. Each extends a kernel's struct of raw
+// pointers with the NumPy arrays that keep those pointers valid.
 #pragma once
 
 #include "bindings/arrays.h"
-#include "kernels/kv_cache.h"
-#include "kernels/quantise.h"
-#include "kernels/row_cache.h"
-#include "kernels/squeezed.h"
+#include "kernels/layouts/quantise.h"
+#include "kernels/matmul/squeezed.h"
+#include "kernels/mixers/kv_cache.h"
+#include "kernels/mixers/row_cache.h"
 
 namespace STOKER_MODULE {
 
-// Python describes the layout, asks for its size, gives it memory, and then fills it.
+// Python describes the layout (`scale`, `reorder`, `rotate`), asks for `bytes`, gives the matrix
+// that much memory (`place`), and then fills it.
 struct PackedMatrix : Matrix {
   List<uint8_t> memory = {};
   Ids order_array = {};
@@ -22,20 +24,23 @@ struct PackedMatrix : Matrix {
 
   void reorder(Ids inputs_in_order) {
     require(int(inputs_in_order.size()) == inputs);
-    order = (order_array = inputs_in_order).data();
+    order_array = inputs_in_order;
+    order = order_array.data();
   }
 
   void rotate(int bits, Codebook codebook, Floats before, Floats after, int skipped) {
     require(bits >= 1 && bits <= 8 && !gated, "an unsupported trellis");
     require(int(before.size()) >= inputs && int(after.size()) >= skipped + outputs);
-    input_scales = before, output_scales = after;
+    input_scales = before;
+    output_scales = after;
     trellis = {bits, codebook, before.data(), after.data(), skipped};
   }
 
-  // Padding must hold zeros.
+  // Gives the matrix its memory. Bytes that will be padding must already be zero.
   void place(List<uint8_t> bytes_to_use) {
     require(bytes_to_use.size() >= bytes(), "too little memory for the matrix");
-    data = (memory = bytes_to_use).data();
+    memory = bytes_to_use;
+    data = memory.data();
   }
 
   void check_rows(int first_row, int rows) const {
@@ -44,17 +49,19 @@ struct PackedMatrix : Matrix {
             "rows outside the matrix");
   }
 
+  // Packs rows of floats, and quantises them if the matrix holds integers.
   void fill(Pool& pool, int first_row, DenseTable<const uint8_t> source, Dtype source_dtype) const {
-    const int rows = fewest_rows(source);
+    const int rows = min_rows(source);
     check_rows(first_row, rows);
     require(is_plain(source_dtype) && width(source) == inputs * element_bytes(source_dtype));
-    if (is_plain(dtype))
+    if (is_plain(dtype)) {
       return pack_plain(pool, *this, first_row, rows, source.data(), source_dtype);
+    }
     require(scaling.group == kSpan && scaling.dtype == Dtype::kBfloat16 && !scaling.has_zeros &&
                 dtype != Dtype::kFloat8,
             "floats cannot be rounded to this layout");
-    (dtype == Dtype::kInt4 ? quantise<4> : quantise<8>)(pool, *this, first_row, rows, source.data(),
-                                                        source_dtype);
+    const auto quantise_rows = dtype == Dtype::kInt4 ? quantise<4> : quantise<8>;
+    quantise_rows(pool, *this, first_row, rows, source.data(), source_dtype);
   }
 
   void fill_levels(Pool& pool, int first_row, List<const uint8_t> source,
@@ -62,32 +69,41 @@ struct PackedMatrix : Matrix {
                    In scales, std::optional<Table<const uint8_t>> zeros) const {
     const int rows = int(row_bits.size());
     check_rows(first_row, rows);
-    require(scaling.group && int(input_bits.size()) == inputs && fewest_rows(scales) == rows &&
+    require(scaling.group && int(input_bits.size()) == inputs && min_rows(scales) == rows &&
             width(scales) == ceil_div(inputs, scaling.group));
     require(!scaling.has_zeros ||
-            (zeros && fewest_rows(*zeros) == rows && width(*zeros) == width(scales)));
+            (zeros && min_rows(*zeros) == rows && width(*zeros) == width(scales)));
     auto last = [](auto bits) { return *std::max_element(bits.data(), bits.data() + bits.size()); };
     require(size_t(last(row_bits) + last(input_bits)) < 8 * source.size(),
             "levels outside the source");
-    const Levels levels{source.data(),           row_bits.data(), input_bits.data(),
-                        uint8_t(is_signed << 7), view(scales),    view(zeros)};
-    (dtype == Dtype::kInt4   ? pack_levels<Dtype::kInt4>
-     : dtype == Dtype::kInt8 ? pack_levels<Dtype::kInt8>
-                             : pack_levels<Dtype::kFloat8>)(pool, *this, first_row, rows, levels);
+    const Levels levels{.data = source.data(),
+                        .row_bits = row_bits.data(),
+                        .input_bits = input_bits.data(),
+                        .flip = uint8_t(is_signed << 7),
+                        .scales = view(scales),
+                        .zeros = view(zeros)};
+    const auto pack = dtype == Dtype::kInt4   ? pack_levels<Dtype::kInt4>
+                      : dtype == Dtype::kInt8 ? pack_levels<Dtype::kInt8>
+                                              : pack_levels<Dtype::kFloat8>;
+    pack(pool, *this, first_row, rows, levels);
   }
 
   void fill_trellis(Pool& pool, DenseTable<const uint8_t> source, int first_panel) const {
     check_rows(0, outputs);
-    require(trellis.bits && fewest_rows(source) == steps() && first_panel >= 0 &&
+    require(trellis.bits && min_rows(source) == steps() && first_panel >= 0 &&
             first_panel + panels() <= width(source) / step_bytes());
     pack_trellis(pool, *this, source.data(), width(source) / step_bytes(), first_panel);
   }
 
-  // Moves a plain bfloat16 matrix into three quarters of the memory, if its values allow.
+  // Compresses a plain bfloat16 matrix into `smaller`, which is three quarters of its size (see
+  // simd/squeeze.h). Returns false, and changes nothing, if the weights do not compress.
   bool squeeze_into(Pool& pool, List<uint8_t> smaller) {
     require(dtype == Dtype::kBfloat16 && !squeeze, "only plain bfloat16 squeezes");
     require(smaller.size() >= bytes() / 4 * 3, "too little memory for the matrix");
-    if ((squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this))) place(smaller);
+    squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this);
+    if (squeeze) {
+      place(smaller);
+    }
     return bool(squeeze);
   }
 };
@@ -112,7 +128,7 @@ struct PagedRows : RowCache {
 };
 
 struct BatchArrays : Batch {
-  Ids rows, starts_array, slots_array;  // `rows` holds the positions
+  Ids positions_array, starts_array, slots_array;
   Table<const int32_t> table_array;
 };
 

@@ -1,19 +1,11 @@
-// Kernels that work on one row at a time.
+// Norms, activations, RoPE and copies: the kernels that treat each row (token) on its own.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/rows.h"
 
 namespace STOKER_MODULE {
 
-// Calls work(row) for every row, in tasks large enough to be worth handing to another core.
-template <class Work>
-void for_rows(Pool& pool, int rows, int floats_per_row, const Work& work) {
-  int batch = ceil_div(8192, floats_per_row);
-  pool.for_ranges(ceil_div(rows, batch), [&](int begin, int end) {
-    for (int row = begin * batch; row < std::min(rows, end * batch); ++row) work(row);
-  });
-}
-
+// Applies RMSNorm to `width` values.
 inline void normalise_row(float* out, const float* x, const float* weight, int width, float eps) {
   Vec squares = {};
   for (int at = 0; at < width; at += kLanes) {
@@ -31,8 +23,9 @@ inline void normalise_row(float* out, const float* x, const float* weight, int w
 inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
                      const float* weight, int width, float eps) {
   for_rows(pool, rows, x.width, [&](int row) {
-    for (int at = 0; at < x.width; at += width)
+    for (int at = 0; at < x.width; at += width) {
       normalise_row(out[row] + at, x[row] + at, weight, width, eps);
+    }
   });
 }
 
@@ -40,40 +33,56 @@ inline void layer_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> 
                        const float* weight, const float* bias, float eps) {
   for_rows(pool, rows, x.width, [&](int row) {
     Vec sums = {};
-    for (int at = 0; at < x.width; at += kLanes) sums += load_first(x[row] + at, x.width - at);
-    float mean = sum_of(sums) / x.width, *to = out[row];
-    for (int at = 0; at < x.width; ++at) to[at] = x[row][at] - mean;
+    for (int at = 0; at < x.width; at += kLanes) {
+      sums += load_first(x[row] + at, x.width - at);
+    }
+    float mean = sum_of(sums) / x.width;
+    float* to = out[row];
+    for (int at = 0; at < x.width; ++at) {
+      to[at] = x[row][at] - mean;
+    }
     normalise_row(to, to, weight, x.width, eps);
-    for (int at = 0; at < x.width; ++at) to[at] += bias[at];
+    for (int at = 0; at < x.width; ++at) {
+      to[at] += bias[at];
+    }
   });
 }
 
 enum class Activation { kSigmoid, kSilu, kGelu, kGeluTanh };
 
-// (1 + tanh y) / 2 is sigmoid(2 y).
+// The tanh form of GELU, computed through the identity (1 + tanh y) / 2 = sigmoid(2 y).
 STOKER_INLINE Vec gelu_tanh(Vec x) {
   return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
 STOKER_INLINE Vec activated(Vec x, Activation kind) {
-  if (kind == Activation::kSigmoid) return sigmoid(x);
-  if (kind == Activation::kSilu) return silu(x);
-  if (kind == Activation::kGeluTanh) return gelu_tanh(x);
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
+  if (kind == Activation::kSigmoid) {
+    return sigmoid(x);
+  }
+  if (kind == Activation::kSilu) {
+    return silu(x);
+  }
+  if (kind == Activation::kGeluTanh) {
+    return gelu_tanh(x);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
+  }
   return x;
 }
 
-// x = f(x), or x *= f(gate) if there is a gate. A gate of one column holds for its whole row.
+// Sets x = f(x), or x *= f(gate) if there is a gate. A gate of one column is broadcast.
 inline void activate(Pool& pool, int rows, Rows<float> x, Activation kind, Rows<const float> gate) {
   for_rows(pool, rows, x.width, [&](int row) {
     Vec shared = gate.width == 1 ? activated(splat(gate[row][0]), kind) : Vec{};
     for (int at = 0; at < x.width; at += kLanes) {
       int left = x.width - at;
       Vec value = load_first(x[row] + at, left);
-      if (!gate.data)
+      if (!gate.data) {
         value = activated(value, kind);
-      else
+      } else {
         value *= gate.width == 1 ? shared : activated(load_first(gate[row] + at, left), kind);
+      }
       store_first(x[row] + at, value, left);
     }
   });
@@ -81,7 +90,9 @@ inline void activate(Pool& pool, int rows, Rows<float> x, Activation kind, Rows<
 
 inline void add(Pool& pool, int rows, Rows<float> x, Rows<const float> y) {
   for_rows(pool, rows, x.width, [&](int row) {
-    for (int at = 0; at < x.width; ++at) x[row][at] += y[row][at];
+    for (int at = 0; at < x.width; ++at) {
+      x[row][at] += y[row][at];
+    }
   });
 }
 
@@ -107,19 +118,21 @@ inline void rope_angles(Pool& pool, int rows, Rows<float> out, const int32_t* po
   });
 }
 
-// Rotates the first `angles.width` values of every head in place, pairing i with i + half.
+// Applies NeoX-style RoPE in place to the first `angles.width` values of every head.
 inline void rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles, int head_dim) {
   int half = angles.width / 2;
   for_rows(pool, rows, x.width, [&](int row) {
-    for (float* head = x[row]; head < x[row] + x.width; head += head_dim)
+    for (float* head = x[row]; head < x[row] + x.width; head += head_dim) {
       for (int at = 0; at < half; at += kLanes) {
         int left = half - at;
-        Vec cos = load_first(angles[row] + at, left),
-            sin = load_first(angles[row] + half + at, left);
-        Vec a = load_first(head + at, left), b = load_first(head + half + at, left);
+        Vec cos = load_first(angles[row] + at, left);
+        Vec sin = load_first(angles[row] + half + at, left);
+        Vec a = load_first(head + at, left);
+        Vec b = load_first(head + half + at, left);
         store_first(head + at, a * cos - b * sin, left);
         store_first(head + half + at, b * cos + a * sin, left);
       }
+    }
   });
 }
 

@@ -1,7 +1,12 @@
-// Integer dot products over one span of 32 inputs. Levels are unsigned, and activations are signed
-// and twice as wide: int8 for 4-bit levels, and int16 for 8-bit ones.
+// Integer dot products over one span, which is 32 consecutive inputs. Quantised weights ("levels")
+// are unsigned. Activations ("operands") are signed and twice as wide: int8 for 4-bit weights, and
+// int16 for 8-bit ones.
 //
-//   Sums, first, add, total   a running sum, with 4 or 2 products a turn for each 32-bit lane
+// Each instruction set defines `Dot<Bits>` with these members:
+//
+//   Sums         the accumulator
+//   first, add   start or continue a sum with 4 (int8) or 2 (int16) products in each 32-bit lane
+//   total        reduces the accumulator to one int32 for each lane
 #pragma once
 
 #include "simd/vec.h"
@@ -28,7 +33,7 @@ struct Dot {
     sums = Sums(Bits == 4 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
                           : _mm512_dpwssd_epi32(__m512i(sums), __m512i(levels), __m512i(operands)));
 #if defined(__AVX2__)
-    asm volatile("" : "+v"(sums));  // or the compiler reorders the turns, and spills
+    asm volatile("" : "+v"(sums));  // prevents a reordering that spills registers
 #endif
     return sums;
   }
@@ -60,10 +65,11 @@ struct Dot {
   }
   // Given plain additions, the compiler computes every product first and then spills them.
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
-    if constexpr (Bits == 4)
+    if constexpr (Bits == 4) {
       asm volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
-    else
+    } else {
       asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
+    }
     return sums;
   }
   static STOKER_INLINE Ints total(Sums sums) {

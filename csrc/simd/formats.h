@@ -1,22 +1,28 @@
-// Weight decoders. Every matrix, the KV cache included, is stored as blocks of 16 inputs by 16
-// outputs with the outputs side by side, so each SIMD lane owns one output and adds its terms in
-// input order. A format says how one block is stored and how its terms are multiplied:
+// The element formats of weights and of the KV cache.
 //
-//   Stored, index(input, output)   the element type and its place in the block
-//   encode, decode                 one element from and to float
-//   Operand, store_operand         the type that activations are multiplied in
-//   kTurns                         multiply instructions per output and block
-//   weights, operand, madd         the two registers of one turn, and the instruction
+// Every matrix, the KV cache included, is stored as blocks of 16 inputs by 16 outputs. The outputs
+// lie side by side, so each SIMD lane owns one output and adds its terms in input order. A turn is
+// one multiply instruction's share of a block: one input, or two with a bfloat16 dot product.
+//
+// A format says how one block is stored and multiplied, through these members:
+//
+//   Stored, index(input, output)   the element type, and an element's place in the block
+//   encode, decode                 conversion of one element from and to float
+//   Operand, store_operand         the type in which activations are multiplied
+//   kTurns                         the turns in a block
+//   weights, operand, madd         the two registers of one turn, and their multiply-add
+//   kGain                          the factor that `weights` leaves out (see Float8)
 #pragma once
 
 #include "simd/vec.h"
 
 namespace STOKER_MODULE {
 
-constexpr int kSide = 16;
-constexpr int kSideVecs = kSide / kLanes;
+constexpr int kSide = 16;                  // inputs, and outputs, in a block
+constexpr int kSideVecs = kSide / kLanes;  // registers that hold a block's 16 outputs
 
-// Matrices of the last four are in `scaled.h` and `trellis.h`. A cache may also be Float8.
+// The first three are "plain": they need no scales. Matrices of the other four are described in
+// kernels/layouts/scaled.h and trellis.h. A KV cache is plain or Float8.
 enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8, kInt8, kInt4, kTrellis };
 
 constexpr bool is_plain(Dtype dtype) { return dtype < Dtype::kFloat8; }
@@ -24,6 +30,7 @@ constexpr int element_bytes(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : is_plain(dtype) ? 2 : 1;
 }
 
+// The base of the formats that multiply in fp32.
 struct FloatOperands {
   using Operand = float;
   static constexpr int kTurns = kSide;
@@ -49,10 +56,15 @@ struct Float16 : FloatOperands {
   static constexpr int index(int input, int output) { return input * kSide + output; }
 
   static uint16_t encode(float value) {
-    uint32_t bits = std::bit_cast<uint32_t>(value), sign = bits >> 16 & 0x8000;
+    uint32_t bits = std::bit_cast<uint32_t>(value);
+    uint32_t sign = bits >> 16 & 0x8000;
     float size = std::fabs(value);
-    if (!(size < 65520)) return sign | (std::isnan(value) ? 0x7E00 : 0x7C00);
-    if (size < 0x1p-14f) return sign | uint32_t(std::nearbyint(size * 0x1p24f));
+    if (!(size < 65520)) {
+      return sign | (std::isnan(value) ? 0x7E00 : 0x7C00);
+    }
+    if (size < 0x1p-14f) {
+      return sign | uint32_t(std::nearbyint(size * 0x1p24f));
+    }
     bits = (bits & 0x7FFFFFFF) - (112u << 23);
     return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
   }
@@ -84,11 +96,12 @@ struct Float16 : FloatOperands {
   }
 };
 
-// e4m3. Moved up by seven bits, it is a float16 of 1/256 the value, subnormals included. Whoever
-// multiplies by these weights makes up for that once, with `kGain`.
+// FP8 (e4m3). Shifted left by seven bits, a byte is a float16 of 1/256 its value, subnormals
+// included. `read` returns that smaller value, and its caller multiplies by `kGain` once.
 struct Float8 : FloatOperands {
   using Stored = uint8_t;
-  static constexpr float kGain = 256, kLargest = 448;
+  static constexpr float kGain = 256;
+  static constexpr float kLargest = 448;
   static constexpr int index(int input, int output) { return input * kSide + output; }
 
   // Saturates, where a cast would give NaN.
@@ -117,8 +130,8 @@ struct Float8 : FloatOperands {
   }
 };
 
-// Two neighbouring inputs share a 32-bit word: the shape that a dot-product instruction takes,
-// and one that a shift and a mask widen where there is no such instruction.
+// The storage of bfloat16. Two neighbouring inputs share a 32-bit word. A dot-product instruction
+// takes that shape directly, and elsewhere a shift and a mask widen it to fp32.
 struct Bfloat16Pairs {
   using Stored = uint16_t;
   static constexpr int index(int input, int output) {
@@ -178,11 +191,16 @@ constexpr int kBlockSize = kSide * kSide;  // elements
 // Calls `work` with a value of the format that `dtype` names.
 template <class Work>
 STOKER_INLINE auto with_format(Dtype dtype, Work work) {
-  if (dtype == Dtype::kBfloat16) return work(Bfloat16{});
-  if (dtype == Dtype::kFloat16) return work(Float16{});
+  if (dtype == Dtype::kBfloat16) {
+    return work(Bfloat16{});
+  }
+  if (dtype == Dtype::kFloat16) {
+    return work(Float16{});
+  }
   return work(Float32{});
 }
 
+// Does what `with_format` does, and also accepts Float8.
 template <class Work>
 STOKER_INLINE auto with_cache_format(Dtype dtype, Work work) {
   return dtype == Dtype::kFloat8 ? work(Float8{}) : with_format(dtype, work);

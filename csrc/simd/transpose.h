@@ -1,4 +1,4 @@
-// Turning rows into blocks, in which each SIMD lane owns one row.
+// Transposes row-major data into blocks, in which each SIMD lane owns one row (see formats.h).
 #pragma once
 
 #include <utility>
@@ -7,7 +7,8 @@
 
 namespace STOKER_MODULE {
 
-// Half of a swap between `a` and `b` of runs of `Run` lanes: a's odd runs for b's even ones.
+// Swaps the odd runs of `Run` lanes in `a` with the even runs in `b`. Returns the new `a`, or the
+// new `b` if `Second`.
 template <int Run, bool Second, int... Lane>
 STOKER_INLINE Words swap_runs(Words a, Words b, std::integer_sequence<int, Lane...>) {
   constexpr int kShift = Second ? Run : 0;
@@ -21,34 +22,46 @@ STOKER_INLINE Words swap_runs(Words a, Words b, std::integer_sequence<int, Lane.
 template <int Run = kLanes / 2>
 STOKER_INLINE void transpose(Words (&rows)[kLanes]) {
   constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
-  UNROLLED_FOR (int row = 0; row < kLanes; ++row)
+  UNROLLED_FOR (int row = 0; row < kLanes; ++row) {
     if (!(row & Run)) {
-      Words a = rows[row], b = rows[row + Run];
+      Words a = rows[row];
+      Words b = rows[row + Run];
       rows[row] = swap_runs<Run, false>(a, b, kEachLane);
       rows[row + Run] = swap_runs<Run, true>(a, b, kEachLane);
     }
-  if constexpr (Run > 1) transpose<Run / 2>(rows);
+  }
+  if constexpr (Run > 1) {
+    transpose<Run / 2>(rows);
+  }
 }
 
-// Writes the first `steps` blocks of a panel whose 16 outputs are these lines.
+// Writes `steps` consecutive blocks. `lines` points to 16 rows, which become the blocks' outputs.
 template <class Format>
 STOKER_INLINE void transpose_lines(typename Format::Stored* blocks,
                                    const typename Format::Stored* const* lines, int steps) {
-  constexpr int kPerWord = 4 / sizeof(*blocks), kPerVec = kLanes * kPerWord;
+  constexpr int kPerWord = 4 / sizeof(*blocks);
+  constexpr int kPerVec = kLanes * kPerWord;
   int input = 0;
-  if constexpr (!std::is_same_v<Format, Float16>)  // the others keep a word's inputs together
-    for (; input + kPerVec <= steps * kSide; input += kPerVec)
+  // The fast path moves 32-bit words. Float16 alone stores a word's two inputs apart.
+  if constexpr (!std::is_same_v<Format, Float16>) {
+    for (; input + kPerVec <= steps * kSide; input += kPerVec) {
       UNROLLED_FOR (int first = 0; first < kSide; first += kLanes) {
         Words rows[kLanes];
-        UNROLLED_FOR (int at = 0; at < kLanes; ++at)
+        UNROLLED_FOR (int at = 0; at < kLanes; ++at) {
           rows[at] = load<Words>(lines[first + at] + input);
+        }
         transpose(rows);
-        UNROLLED_FOR (int at = 0; at < kLanes; ++at)
+        UNROLLED_FOR (int at = 0; at < kLanes; ++at) {
           store(blocks + input * kSide + (at * kSide + first) * kPerWord, rows[at]);
+        }
       }
-  for (; input < steps * kSide; ++input)
-    for (int output = 0; output < kSide; ++output)
+    }
+  }
+  for (; input < steps * kSide; ++input) {
+    for (int output = 0; output < kSide; ++output) {
       blocks[Format::index(input, output)] = load<typename Format::Stored>(lines[output] + input);
+    }
+  }
 }
 
 }  // namespace STOKER_MODULE

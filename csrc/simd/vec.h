@@ -1,4 +1,5 @@
-// The SIMD layer: one register of floats, and the few operations that operators do not cover.
+// The SIMD layer. `Vec` is one register of `kLanes` floats, with the compiler's vector operators.
+// This file adds the operations that those operators do not cover.
 #pragma once
 
 #include <algorithm>
@@ -22,13 +23,17 @@
 namespace STOKER_MODULE {
 
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -55,26 +60,34 @@ STOKER_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Broadcasts a value to every lane.
 STOKER_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Reads at most `count` floats, which may be none or negative. Other lanes hold `fill`.
 STOKER_INLINE Vec load_first(const float* from, int count, float fill = 0) {
-  if (count >= kLanes) [[likely]]
+  if (count >= kLanes) [[likely]] {
     return load(from);
+  }
   float lanes[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? from[lane] : fill;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    lanes[lane] = lane < count ? from[lane] : fill;
+  }
   return load(lanes);
 }
 
+// Writes at most `count` floats.
 STOKER_INLINE void store_first(float* to, Vec value, int count) {
-  if (count >= kLanes) [[likely]]
+  if (count >= kLanes) [[likely]] {
     return store(to, value);
+  }
   float lanes[kLanes];
   store(lanes, value);
-  for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
+  for (int lane = 0; lane < count; ++lane) {
+    to[lane] = lanes[lane];
+  }
 }
 
-// a * b + c, rounded once wherever the processor can.
+// Returns a * b + c, with a single rounding where the processor has the instruction.
 STOKER_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -87,7 +100,7 @@ STOKER_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Both return `b` when either side is NaN.
+// `max` and `min` return `b` when either side is NaN.
 STOKER_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xFFFF, a, b);  // the unmasked form draws a false warning from GCC 12
@@ -104,9 +117,11 @@ template <class Combine>
 STOKER_INLINE float reduce(Vec value, Combine combine) {
   float lanes[kLanes];
   store(lanes, value);
-  UNROLLED_FOR (int half = kLanes / 2; half; half /= 2)
-    UNROLLED_FOR (int lane = 0; lane < half; ++lane)
+  UNROLLED_FOR (int half = kLanes / 2; half; half /= 2) {
+    UNROLLED_FOR (int lane = 0; lane < half; ++lane) {
       lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+    }
+  }
   return lanes[0];
 }
 STOKER_INLINE float sum_of(Vec value) {
@@ -116,17 +131,23 @@ STOKER_INLINE float max_of(Vec value) {
   return reduce(value, [](float a, float b) { return a > b ? a : b; });
 }
 
-// 2^x for x < 127, to about one unit in the last place. NaN stays NaN. From -127 down the result
-// is exactly zero, which is what lets masked keys leave an attention sum untouched.
+// Returns 2^x for x < 127, to about one unit in the last place. NaN stays NaN. From -127 down the
+// result is exactly zero, so masked keys add nothing to an attention sum.
 STOKER_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves round(x) + 127 in the low bits
   x = max(splat(-127), x);
   Vec shifted = x + kRounder;
   Vec fraction = x - (shifted - kRounder);  // within [-0.5, 0.5]
-  constexpr float c1 = kLn2, c2 = c1 * kLn2 / 2, c3 = c2 * kLn2 / 3, c4 = c3 * kLn2 / 4,
-                  c5 = c4 * kLn2 / 5, c6 = c5 * kLn2 / 6;
+  constexpr float c1 = kLn2;
+  constexpr float c2 = c1 * kLn2 / 2;
+  constexpr float c3 = c2 * kLn2 / 3;
+  constexpr float c4 = c3 * kLn2 / 4;
+  constexpr float c5 = c4 * kLn2 / 5;
+  constexpr float c6 = c5 * kLn2 / 6;
   Vec series = splat(c6);
-  UNROLLED_FOR (float term : {c5, c4, c3, c2, c1, 1.f}) series = fma(series, fraction, splat(term));
+  UNROLLED_FOR (float term : {c5, c4, c3, c2, c1, 1.f}) {
+    series = fma(series, fraction, splat(term));
+  }
   return series * Vec(Words(shifted) << 23);
 }
 
@@ -135,7 +156,7 @@ STOKER_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp(-x); }
 STOKER_INLINE Vec silu(Vec x) { return x / one_plus_exp(-x); }
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-// To the nearest whole number, for |x| under 2^22.
+// Rounds to the nearest whole number, for |x| under 2^22.
 STOKER_INLINE Vec rounded(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 STOKER_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 

@@ -1,11 +1,11 @@
-// EXL3: trellis-coded blocks between two Hadamard transforms.
+// EXL3 weights: trellis-coded blocks between two Hadamard transforms.
 //
-// A block is a ring of 256 * bits bits, and each weight is a function of the 16 that end at its
-// place. Eighths of the ring make outputs c and c + 8, so a block is stored as [word][eighth], and
-// eight lanes decode side by side with the same shifts.
+// A block is a circular buffer of 256 * bits bits, and each weight is a hash of the 16 bits that
+// end at its place. Eighth c of the buffer holds outputs c and c + 8. So a block is stored as
+// [word][eighth], and eight lanes decode side by side with the same shifts.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/layouts/matrix.h"
 
 namespace STOKER_MODULE {
 
@@ -14,19 +14,22 @@ using TrellisWords = uint32_t __attribute__((vector_size(4 * kTrellisLanes)));
 using TrellisInts = int32_t __attribute__((vector_size(4 * kTrellisLanes)));
 using TrellisVec = float __attribute__((vector_size(4 * kTrellisLanes)));
 
-// The float16 in the upper half of (bits & 0x8FFF0000) ^ 0x3B600000. The mask clears the top of the
-// exponent, so the same xor can also rebias it.
+// Returns, as fp32, the float16 in the upper half of (bits & 0x8FFF0000) ^ 0x3B600000. The mask
+// clears the top of the exponent, so the same xor can also rebias it.
 STOKER_INLINE TrellisVec masked_half(TrellisWords bits) {
   return TrellisVec((TrellisWords(TrellisInts(bits) >> 3) & 0x81FFE000) ^ 0x3F6C0000);
 }
 
+// Turns a hash into a weight. The "mul1" codebook sums the hash's bytes, and the other two sum its
+// halves as float16.
 template <bool SumsBytes>
 STOKER_INLINE TrellisVec code_value(TrellisWords hash) {
   TrellisVec value;
   if constexpr (SumsBytes) {
     TrellisWords pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
     TrellisInts sum = TrellisInts((pairs + (pairs << 16)) >> 16);
-    constexpr float kStep = 0.00676727294921875f, kFirst = 1024 * kStep - 10.3828125f;
+    constexpr float kStep = 0.00676727294921875f;
+    constexpr float kFirst = 1024 * kStep - 10.3828125f;
     value = __builtin_convertvector(sum, TrellisVec) * kStep + kFirst;
   } else {
     value = masked_half(hash) + masked_half(hash << 16);
@@ -41,19 +44,27 @@ void expand_trellis(float* __restrict block, const uint32_t* __restrict words, u
   // An eighth's first weights reach back into the eighth before it.
   const uint32_t* last = words + 8 * (Bits - 1);
   uint32_t earlier[8];
-  UNROLLED_FOR (int lane = 0; lane < 8; ++lane) earlier[lane] = last[(lane + 7) % 8];
-  for (int lane = 0; lane < 8; lane += kTrellisLanes)
+  UNROLLED_FOR (int lane = 0; lane < 8; ++lane) {
+    earlier[lane] = last[(lane + 7) % 8];
+  }
+  for (int lane = 0; lane < 8; lane += kTrellisLanes) {
     UNROLLED_FOR (int place = 0; place < 32; ++place) {
-      const int end = (place + 1) * Bits, word = (end - 1) / 32, shift = 32 * (word + 1) - end;
+      const int end = (place + 1) * Bits;
+      const int word = (end - 1) / 32;
+      const int shift = 32 * (word + 1) - end;
       auto state = load<TrellisWords>(words + 8 * word + lane) >> shift;
-      if (shift > 16)
+      if (shift > 16) {
         state |= load<TrellisWords>((word ? words + 8 * (word - 1) : earlier) + lane)
                  << (32 - shift);
-      if (shift != 16) state &= 0xFFFF;
+      }
+      if (shift != 16) {
+        state &= 0xFFFF;
+      }
       const int input = 2 * (place / 8) + place % 2 + 8 * (place / 2 % 2);
       store(block + input * kSide + lane + 8 * (place / 4 % 2),
             code_value<SumsBytes>(state * multiplier + addend));
     }
+  }
 }
 
 // Expands one block of a matrix to floats.
@@ -75,8 +86,11 @@ class TrellisDecoder {
 
   template <int Bits = 1>
   static Expand choose(const Trellis& trellis) {
-    if constexpr (Bits < 8)
-      if (trellis.bits > Bits) return choose<Bits + 1>(trellis);
+    if constexpr (Bits < 8) {
+      if (trellis.bits > Bits) {
+        return choose<Bits + 1>(trellis);
+      }
+    }
     return trellis.codebook == Codebook::kMul1 ? expand_trellis<Bits, true>
                                                : expand_trellis<Bits, false>;
   }
@@ -85,26 +99,32 @@ class TrellisDecoder {
   uint32_t multiplier_, addend_;
 };
 
-// The orthonormal Hadamard transform of 128 values, in place.
+// Applies the orthonormal Hadamard transform to 128 values, in place.
 inline void hadamard(float* run) {
-  constexpr int kVecs = kRun / kLanes;
+  constexpr int kVecs = kHadamardSize / kLanes;
   Vec values[kVecs];
   UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
     Vec value = load(run + vec * kLanes) * 0.0883883476f;
     UNROLLED_FOR (int apart = 1; apart < kLanes; apart *= 2) {
       Vec partner, sign;
-      UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
-        partner[lane] = value[lane ^ apart], sign[lane] = lane & apart ? -1 : 1;
+      UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
+        partner[lane] = value[lane ^ apart];
+        sign[lane] = lane & apart ? -1 : 1;
+      }
       value = fma(value, sign, partner);
     }
     values[vec] = value;
   }
-  UNROLLED_FOR (int apart = 1; apart < kVecs; apart *= 2)
-    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec)
+  UNROLLED_FOR (int apart = 1; apart < kVecs; apart *= 2) {
+    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
       if (!(vec & apart)) {
-        Vec a = values[vec], b = values[vec + apart];
-        values[vec] = a + b, values[vec + apart] = a - b;
+        Vec a = values[vec];
+        Vec b = values[vec + apart];
+        values[vec] = a + b;
+        values[vec + apart] = a - b;
       }
+    }
+  }
   std::memcpy(run, values, sizeof values);
 }
 

@@ -1,20 +1,21 @@
-// The layout of one layer's keys and values, and writing to it.
+// The layout of one layer's paged KV cache, and the kernel that writes to it.
 #pragma once
 
-#include "kernels/batch.h"
-#include "kernels/pack.h"
+#include "kernels/layouts/pack.h"
+#include "kernels/mixers/batch.h"
 
 namespace STOKER_MODULE {
 
-// [page][head][keys, values][step][block], where a step is 16 of the head's dimensions. Both
-// halves are ready to be multiplied: a key block's outputs are tokens, a value block's inputs are.
+// The layout is [page][head][keys, values][step][block], where a step is 16 of the head's
+// dimensions and a block is as in simd/formats.h. Both halves of a page are ready to be multiplied:
+// tokens are the outputs of a key block, and the inputs of a value block.
 struct KvCache {
   void* data;
   Dtype dtype;
   int heads, head_dim;
 
   int steps() const { return ceil_div(head_dim, kSide); }
-  size_t half_size() const { return size_t(steps()) * kBlockSize; }  // elements
+  size_t half_size() const { return size_t(steps()) * kBlockSize; }  // in elements
   size_t page_bytes() const { return size_t(heads) * 2 * steps() * block_bytes(dtype); }
 
   template <class Format>
@@ -30,33 +31,43 @@ void write_token(const KvCache& cache, int slot, int head, const float* key, con
   int token = slot % kPageTokens;
   // A recycled page may hold NaN, and a zero weight does not cancel one. Pages fill in order, so
   // the first token clears its page, which spares attention from masking every load.
-  if (token == 0) std::fill_n(keys, 2 * cache.half_size(), 0);
+  if (token == 0) {
+    std::fill_n(keys, 2 * cache.half_size(), 0);
+  }
   for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize, values += kBlockSize) {
     typename Format::Stored line[kSide];
     int count = std::min(kSide, cache.head_dim - at);
-    for (int dim = 0; dim < count; ++dim) line[dim] = Format::encode(key[at + dim]);
+    for (int dim = 0; dim < count; ++dim) {
+      line[dim] = Format::encode(key[at + dim]);
+    }
     pack_line<Format, Format>(keys, token, line, count);
-    for (int dim = 0; dim < count; ++dim)
+    for (int dim = 0; dim < count; ++dim) {
       values[Format::index(token, dim)] = Format::encode(value[at + dim]);
+    }
   }
 }
 
-// A row's slot is its page times 16 plus its place in the page, or negative if it has none.
+// Stores each row at its slot, which is its page times 16 plus its place in the page. A row with a
+// negative slot is skipped.
 inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const float> keys,
                         Rows<const float> values, const int32_t* slots) {
   // Tasks are cut where the page changes, so that no two threads write to one page.
-  auto cut = [&](int task) {
+  auto first_row_of = [&](int task) {
     int row = std::min(rows, task * kPageTokens / 2);
     auto page = [slots](int at) { return slots[at] & -kPageTokens; };
-    while (row > 0 && row < rows && page(row) == page(row - 1)) ++row;
+    while (row > 0 && row < rows && page(row) == page(row - 1)) {
+      ++row;
+    }
     return row;
   };
   with_cache_format(cache.dtype, [&]<class Format>(Format) {
     pool.for_ranges(ceil_div(rows, kPageTokens / 2), [&](int begin, int end) {
-      for (int row = cut(begin), last = cut(end); row < last; ++row)
-        for (int head = 0; head < cache.heads && slots[row] >= 0; ++head)
+      for (int row = first_row_of(begin), last = first_row_of(end); row < last; ++row) {
+        for (int head = 0; head < cache.heads && slots[row] >= 0; ++head) {
           write_token<Format>(cache, slots[row], head, keys[row] + head * cache.head_dim,
                               values[row] + head * cache.head_dim);
+        }
+      }
     });
   });
 }

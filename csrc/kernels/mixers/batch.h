@@ -1,7 +1,8 @@
-// Where a step's rows belong.
+// The attention metadata of one step. It mirrors `Batch` in stoker/ops/interface.py.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/rows.h"
+#include "simd/formats.h"
 
 namespace STOKER_MODULE {
 
@@ -13,9 +14,12 @@ struct Batch {
   Rows<const int32_t> page_table;
   const int32_t* state_slots;  // per sequence, its row in every buffer of recurrent state
 
+  // Returns the number of sequences in a step of so many rows.
   int sequences(int rows) const {
     int count = 0;
-    while (starts[count] < rows) ++count;
+    while (starts[count] < rows) {
+      ++count;
+    }
     return count;
   }
 };

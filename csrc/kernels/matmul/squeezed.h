@@ -1,10 +1,11 @@
-// Matrices of squeezed blocks: making them, and multiplying by them.
+// Makes squeezed matrices, and multiplies by them. simd/squeeze.h describes that 12-bit form of
+// bfloat16, and layouts/matrix.h defines panel, strip and tile.
 #pragma once
 
 #include <memory>
 
-#include "kernels/matrix.h"
-#include "kernels/tile.h"
+#include "kernels/layouts/matrix.h"
+#include "kernels/matmul/tile.h"
 
 namespace STOKER_MODULE {
 
@@ -12,41 +13,57 @@ inline int count_outliers(const uint16_t* values, int blocks, uint8_t base) {
   int count = 0;
   for (int block = 0; block < blocks; ++block, values += kBlockSize) {
     uint16_t found = 0;  // narrow, so that the loop vectorises at full width
-    for (int at = 0; at < kBlockSize; ++at) found += is_outlier(values[at], base);
+    for (int at = 0; at < kBlockSize; ++at) {
+      found += is_outlier(values[at], base);
+    }
     count += found;
   }
   return count;
 }
 
-// Starts with the window that just holds the largest value, and lowers it while that helps.
+// Returns the base of a panel's window, and the number of outliers that it leaves. The search
+// starts with the window that just holds the largest value, and lowers it while that helps.
 inline std::pair<uint8_t, int> best_window(const uint16_t* values, int blocks) {
   int16_t largest = 0;
-  for (int at = 0; at < blocks * kBlockSize; ++at)
+  for (int at = 0; at < blocks * kBlockSize; ++at) {
     largest = std::max<int16_t>(largest, values[at] & 0x7FFF);
-  int base = std::max(0, (largest >> 8) + 1 - kWindow),
-      count = count_outliers(values, blocks, base);
-  for (int lower;
-       base > 0 && count > 0 && (lower = count_outliers(values, blocks, base - 1)) < count;)
-    --base, count = lower;
+  }
+  int base = std::max(0, (largest >> 8) + 1 - kWindow);
+  int count = count_outliers(values, blocks, base);
+  while (base > 0 && count > 0) {
+    const int lower = count_outliers(values, blocks, base - 1);
+    if (lower >= count) {
+      break;
+    }
+    --base;
+    count = lower;
+  }
   return {base, count};
 }
 
 // Squeezes a plain bfloat16 matrix into `blocks`, three quarters of its size. Returns null, and
 // writes nothing, if so many values are outliers that the plain matrix is the faster.
 inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matrix& plain) {
-  constexpr size_t kFewestValuesPerOutlier = 2 * kBlockSize;
-  const int panels = plain.panels(), steps = plain.steps();
+  constexpr size_t kMinValuesPerOutlier = 2 * kBlockSize;
+  const int panels = plain.panels();
+  const int steps = plain.steps();
   auto result = std::make_shared<Squeeze>();
   auto& windows = result->windows;
   windows.resize(panels);
   pool.for_ranges(panels, [&](int begin, int end) {
-    for (int panel = begin; panel < end; ++panel)
+    for (int panel = begin; panel < end; ++panel) {
       std::tie(windows[panel].base, windows[panel].count) =
           best_window(plain.panel<uint16_t>(panel), steps);
+    }
   });
   size_t total = 0;
-  for (Window& window : windows) window.first = uint32_t(total), total += window.count;
-  if (total > plain.bytes() / 2 / kFewestValuesPerOutlier) return nullptr;
+  for (Window& window : windows) {
+    window.first = uint32_t(total);
+    total += window.count;
+  }
+  if (total > plain.bytes() / 2 / kMinValuesPerOutlier) {
+    return nullptr;
+  }
 
   result->outliers.resize(total);
   pool.for_ranges(panels, [&](int begin, int end) {
@@ -57,26 +74,32 @@ inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matri
       uint8_t* to = blocks + size_t(plain.place_of(panel)) * steps * kSqueezedBytes;
       for (int step = 0; step < steps; ++step, values += kBlockSize) {
         squeeze_block(to + step * kSqueezedBytes, values, base);
-        if (!count_outliers(values, 1, base)) continue;
-        for (int input = 0; input < kSide; ++input)
-          for (int output = 0; output < kSide; ++output)
-            if (uint16_t value = values[Bfloat16::index(input, output)]; is_outlier(value, base))
+        if (!count_outliers(values, 1, base)) {
+          continue;
+        }
+        for (int input = 0; input < kSide; ++input) {
+          for (int output = 0; output < kSide; ++output) {
+            if (uint16_t value = values[Bfloat16::index(input, output)]; is_outlier(value, base)) {
               *next++ = {uint32_t(step * kSide + input), uint16_t(output), value};
+            }
+          }
+        }
       }
     }
   });
   return result;
 }
 
-// Adds what a panel's stand-ins left out to its sums[height][16].
+// Corrects a panel's sums[height][16], which were computed with placeholders for its outliers.
 STOKER_INLINE void add_outliers(float* sums, const Bfloat16::Operand* operands, int height,
                                 const Squeeze& squeeze, int panel) {
-  float stand_in = Bfloat16::decode(squeeze.windows[panel].base << 8);
+  float placeholder = Bfloat16::decode(squeeze.windows[panel].base << 8);
   for (const Outlier& outlier : squeeze.outliers_of(panel)) {
-    float missing = Bfloat16::decode(outlier.value) - stand_in;
+    float missing = Bfloat16::decode(outlier.value) - placeholder;
     const auto* column = operands + outlier.input / kSide * height * kSide + outlier.input % kSide;
-    for (int row = 0; row < height; ++row)
+    for (int row = 0; row < height; ++row) {
       sums[row * kSide + outlier.output] += Bfloat16::operand_value(column[row * kSide]) * missing;
+    }
   }
 }
 
@@ -84,64 +107,79 @@ STOKER_INLINE void add_outliers(float* sums, const Bfloat16::Operand* operands, 
 constexpr int kSqueezedSums = kRegisters / 2;
 constexpr int kSqueezedRows = std::min(kTileRows, kSqueezedSums / kSideVecs);
 
-// `multiply_panels` for squeezed blocks: the same multiply-adds in the same order.
+// Does for squeezed blocks what `multiply_panels` does, with the same multiply-adds in the same
+// order.
 template <int Height, int Panels>
 STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand* operands,
                                             int steps, const uint8_t* blocks, size_t stride,
                                             const uint8_t* next, const Window* windows) {
-  constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide, kLines = kSqueezedBytes / 64;
+  constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide;
+  constexpr int kLines = kSqueezedBytes / 64;
   // A unit's two registers lie side by side, unless one spans the panel. Then both feed one sum,
   // and the second must wait for all the turns of the first.
-  constexpr int kAbreast = std::min(2, kSideVecs);
+  constexpr int kSideBySide = std::min(2, kSideVecs);
   Bytes tables[Panels];
-  UNROLLED_FOR (int panel = 0; panel < Panels; ++panel)
+  UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
     tables[panel] = high_bytes(windows[panel].base);
+  }
   Vec sums[Height][Panels * kSideVecs] = {};
   // Prefetches run a little way down each panel, and from its end on into the next strip.
-  const int lead = std::min(steps, 8 / Panels);
+  const int prefetch_steps = std::min(steps, 8 / Panels);
   for (int step = 0; step < steps; ++step, blocks += kSqueezedBytes, operands += Height * kSide) {
-    const uint8_t* ahead = step + lead < steps ? blocks + lead * kSqueezedBytes
-                                               : next + (step + lead - steps) * kSqueezedBytes;
+    const uint8_t* ahead = step + prefetch_steps < steps
+                               ? blocks + prefetch_steps * kSqueezedBytes
+                               : next + (step + prefetch_steps - steps) * kSqueezedBytes;
     UNROLLED_FOR (int unit = 0; unit < kUnits; ++unit) {
       UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
         UNROLLED_FOR (int line = unit * kLines / kUnits; line < (unit + 1) * kLines / kUnits;
-                      ++line)
+                      ++line) {
           __builtin_prefetch(ahead + panel * stride + 64 * line);
+        }
         Unit restored = restore_unit(blocks + panel * stride, unit, tables[panel]);
-        UNROLLED_FOR (int part = 0; part < 2 / kAbreast * kTurnsPerPair; ++part)
-          UNROLLED_FOR (int side = 0; side < kAbreast; ++side) {
-            int half = part / kTurnsPerPair + side, place = 2 * unit + half;
+        UNROLLED_FOR (int part = 0; part < 2 / kSideBySide * kTurnsPerPair; ++part) {
+          UNROLLED_FOR (int side = 0; side < kSideBySide; ++side) {
+            int half = part / kTurnsPerPair + side;
+            int place = 2 * unit + half;
             int vec = panel * kSideVecs + place % kSideVecs;
             int turn = place / kSideVecs * kTurnsPerPair + part % kTurnsPerPair;
-            UNROLLED_FOR (int row = 0; row < Height; ++row)
+            UNROLLED_FOR (int row = 0; row < Height; ++row) {
               sums[row][vec] =
                   Bfloat16::madd(Bfloat16::operand(operands + row * kSide, turn),
                                  Bfloat16::widen(restored.pairs[half], turn), sums[row][vec]);
+            }
           }
+        }
       }
-      keep_order();
+      compiler_barrier();
     }
   }
   store_sums(out, sums);
 }
 
-// out[panel][height][16] for a strip, with stand-ins in place of the outliers.
-template <int Height = 1, int Panels = kMostPanels>
+// Sets out[panel][height][16] for a strip, with placeholders in place of the outliers.
+template <int Height = 1, int Panels = kMaxPanels>
 void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height, int steps,
                        Strip strip, const Window* windows) {
-  if constexpr (Height < kSqueezedRows && Panels == kMostPanels)
-    if (height > Height)
+  if constexpr (Height < kSqueezedRows && Panels == kMaxPanels) {
+    if (height > Height) {
       return multiply_squeezed<Height + 1>(out, operands, height, steps, strip, windows);
-  if constexpr (Height * Panels * kSideVecs <= kSqueezedSums)
+    }
+  }
+  if constexpr (Height * Panels * kSideVecs <= kSqueezedSums) {
     for (; strip.panels >= Panels; strip.panels -= Panels) {
       const uint8_t* next = strip.panels > Panels ? strip.data + Panels * strip.stride : strip.next;
       multiply_squeezed_panels<Height, Panels>(out, operands, steps, strip.data, strip.stride, next,
                                                windows);
-      out += Panels * Height * kSide, windows += Panels, strip.data = next;
+      out += Panels * Height * kSide;
+      windows += Panels;
+      strip.data = next;
     }
-  if constexpr (Panels > 1)
-    if (strip.panels)
+  }
+  if constexpr (Panels > 1) {
+    if (strip.panels) {
       multiply_squeezed<Height, Panels / 2>(out, operands, height, steps, strip, windows);
+    }
+  }
 }
 
 }  // namespace STOKER_MODULE

@@ -1,22 +1,27 @@
-// Matrices of int4, int8 or FP8 levels with a scale for each group of inputs.
+// Matrices of int4, int8 or FP8 weights with a scale for each group of inputs. matrix.h defines
+// panel, span and level.
 //
-// After a panel's header come its levels. FP8 levels are plain blocks. Integer levels are unsigned,
-// in spans of 32 inputs, [turn][16 outputs][4 bytes]. Byte j of turn t is input 8 j + t, or for
-// int4 the inputs 8 j + 2 t and the next. In that order, 32 rounded activations pack into bytes
-// without a shuffle.
+// A panel's levels follow its header. FP8 levels are plain blocks. Integer levels are unsigned, and
+// each span of them is [turn][16 outputs][4 bytes], where a turn is one 32-bit load for each
+// output. Byte j of turn t is input 8 j + t, or for int4 the inputs 8 j + 2 t and the next. In that
+// order, 32 quantised activations pack into bytes without a shuffle.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/layouts/matrix.h"
 
 namespace STOKER_MODULE {
 
+// Returns the zero point of symmetric quantisation.
 constexpr int middle_level(int bits) { return 1 << (bits - 1); }
 
-// Where a row's byte `at`, counted in input order, lies among a panel's levels.
+// Returns the offset, among a panel's levels, of byte `at` of an output's row in input order.
 template <Dtype Type>
 constexpr size_t level_place(int at, int output) {
-  if (Type == Dtype::kFloat8) return size_t(at) * kSide + output;
-  constexpr int kTurns = Type == Dtype::kInt4 ? 4 : 8, kBytes = 4 * kTurns;
+  if (Type == Dtype::kFloat8) {
+    return size_t(at) * kSide + output;
+  }
+  constexpr int kTurns = Type == Dtype::kInt4 ? 4 : 8;
+  constexpr int kBytes = 4 * kTurns;
   return size_t(at / kBytes * kTurns + at % kTurns) * 64 + output * 4 + at % kBytes / kTurns;
 }
 
@@ -28,8 +33,9 @@ STOKER_INLINE Words widened(Halves halves) {
 #endif
 }
 
+// Pointers to the three sections of one quantised panel.
 struct ScaledPanel {
-  uint8_t *scales, *zeros, *levels;  // `zeros` is null if the zero is the middle level
+  uint8_t *scales, *zeros, *levels;  // `zeros` is null if quantisation is symmetric
   Dtype scale_dtype;
 
   ScaledPanel(const Matrix& matrix, int index)
@@ -40,36 +46,46 @@ struct ScaledPanel {
         levels(scales + matrix.header_bytes()),
         scale_dtype(matrix.scaling.dtype) {}
 
-  void advance(size_t bytes) { scales += bytes, levels += bytes, zeros += zeros ? bytes : 0; }
+  void advance(size_t bytes) {
+    scales += bytes;
+    levels += bytes;
+    zeros += zeros ? bytes : 0;
+  }
 
   STOKER_INLINE Vec scale(int group, int vec) const {
     int at = group * kSide + vec * kLanes;
-    if (scale_dtype == Dtype::kFloat32) return load(scales + 4 * at);
+    if (scale_dtype == Dtype::kFloat32) {
+      return load(scales + 4 * at);
+    }
     Halves halves = load<Halves>(scales + 2 * at);
     return scale_dtype == Dtype::kFloat16 ? Float16::decode(halves) : Vec(widened(halves) << 16);
   }
 
   STOKER_INLINE Vec zero(int group, int vec) const {
     Ints wide;
-    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
+    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
       wide[lane] = zeros[group * kSide + vec * kLanes + lane];
+    }
     return to_floats(wide);
   }
 };
 
-// One step of the panel as a block of floats.
+// Dequantises the panel's block at `step` to floats.
 template <Dtype Type>
 STOKER_INLINE void expand_scaled(float* block, const ScaledPanel& panel, int group_size, int step) {
-  constexpr int kBits = Type == Dtype::kInt4 ? 4 : 8, kPerByte = 8 / kBits;
+  constexpr int kBits = Type == Dtype::kInt4 ? 4 : 8;
+  constexpr int kPerByte = 8 / kBits;
   UNROLLED_FOR (int half = 0; half < 2; ++half) {
-    const int first = step * kSide + 8 * half, group = unsigned(first) / unsigned(group_size);
+    const int first = step * kSide + 8 * half;
+    const int group = unsigned(first) / unsigned(group_size);
     UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
       const Vec scale = panel.scale(group, vec);
       float* to = block + 8 * half * kSide + vec * kLanes;
       if constexpr (Type == Dtype::kFloat8) {
         const uint8_t* from = panel.levels + level_place<Type>(first, vec * kLanes);
-        UNROLLED_FOR (int at = 0; at < 8; ++at)
+        UNROLLED_FOR (int at = 0; at < 8; ++at) {
           store(to + at * kSide, Float8::read(from + at * kSide) * (scale * Float8::kGain));
+        }
       } else {
         const Vec zero = panel.zeros ? panel.zero(group, vec) : splat(middle_level(kBits));
         const uint8_t* span = panel.levels + size_t(step / 2) * kSpan * kSide / kPerByte;

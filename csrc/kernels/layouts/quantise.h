@@ -1,7 +1,9 @@
-// Rounding 16-bit weights to int8 or int4 while they load, with a bfloat16 scale per 32 inputs.
+// Quantises float weights to int8 or int4 while they load (--quantization). The quantisation is
+// symmetric, with a bfloat16 scale for each 32 inputs. `fit_levels` in stoker/ops/torch.py is its
+// reference.
 #pragma once
 
-#include "kernels/pack.h"
+#include "kernels/layouts/pack.h"
 
 namespace STOKER_MODULE {
 
@@ -14,33 +16,45 @@ STOKER_INLINE Vec inverse_or_zero(Vec scale) {
   return Vec(Words(scale) & 0x7FFFFFFF) < 1e-37f ? Vec{} : 1 / scale;
 }
 
+// Returns the nearest level, as a signed distance from the middle level.
 template <int Bits>
-STOKER_INLINE Vec nearest_level(Vec value) {  // counted from the middle
+STOKER_INLINE Vec nearest_level(Vec value) {
   constexpr float kMiddle = middle_level(Bits);
   return rounded(min(max(value, splat(-kMiddle)), splat(kMiddle - 1)));
 }
 
-// The scales for `values`, [32][16], one output in each lane.
+// Returns one scale for each lane's output. `values` is [32 inputs][16 outputs].
 template <int Bits>
 STOKER_INLINE Vec choose_scale(const float* values) {
-  Vec low = {}, high = {};
-  for (int at = 0; at < kSpan * kSide; at += kSide)
-    low = min(load(values + at), low), high = max(load(values + at), high);
-  // The largest value goes to the lowest level, since that side has one more.
+  Vec low = {};
+  Vec high = {};
+  for (int at = 0; at < kSpan * kSide; at += kSide) {
+    low = min(load(values + at), low);
+    high = max(load(values + at), high);
+  }
+  // The value of largest magnitude maps to the negative side, which has one more level.
   const Vec extreme = high > -low ? high : low;
-  if (Bits == 8) return as_bfloat16(extreme / -127.5f);
+  if (Bits == 8) {
+    return as_bfloat16(extreme / -127.5f);
+  }
 
   // With 16 levels it pays to try several roundings, and to fit each one's scale by least squares.
-  Vec best = {}, best_fit = {};
-  for (float reach : {8.f, 7.f, 7.5f, 8.5f, 9.f}) {
-    const Vec inverse = inverse_or_zero(extreme / -reach);
-    Vec products = {}, squares = splat(1e-20f);
+  Vec best = {};
+  Vec best_fit = {};
+  for (float extreme_level : {8.f, 7.f, 7.5f, 8.5f, 9.f}) {
+    const Vec inverse = inverse_or_zero(extreme / -extreme_level);
+    Vec products = {};
+    Vec squares = splat(1e-20f);
     for (int at = 0; at < kSpan * kSide; at += kSide) {
-      Vec value = load(values + at), level = nearest_level<Bits>(value * inverse);
-      products = fma(value, level, products), squares = fma(level, level, squares);
+      Vec value = load(values + at);
+      Vec level = nearest_level<Bits>(value * inverse);
+      products = fma(value, level, products);
+      squares = fma(level, level, squares);
     }
-    const Vec scale = products / squares, fit = scale * products;
-    best = fit > best_fit ? scale : best, best_fit = max(fit, best_fit);
+    const Vec scale = products / squares;
+    const Vec fit = scale * products;
+    best = fit > best_fit ? scale : best;
+    best_fit = max(fit, best_fit);
   }
   return as_bfloat16(best);
 }
@@ -48,7 +62,8 @@ STOKER_INLINE Vec choose_scale(const float* values) {
 template <int Bits>
 void quantise(Pool& pool, const Matrix& matrix, int first_row, int rows, const void* source,
               Dtype dtype) {
-  constexpr int kTurns = Bits, kPerByte = 8 / Bits;
+  constexpr int kTurns = Bits;
+  constexpr int kPerByte = 8 / Bits;
   const size_t size = size_t(matrix.padded_inputs()) * kSide;
   for_panels(pool, matrix, first_row, rows, [&](const PanelRows& at) {
     thread_local Scratch scratch;
@@ -60,24 +75,30 @@ void quantise(Pool& pool, const Matrix& matrix, int first_row, int rows, const v
       uint32_t words[kTurns][kSide];
       float scales[kSide];
       for (int lane = 0; lane < kSide; lane += kLanes) {
-        const Vec scale = choose_scale<Bits>(values + lane), inverse = inverse_or_zero(scale);
+        const Vec scale = choose_scale<Bits>(values + lane);
+        const Vec inverse = inverse_or_zero(scale);
         Words turns[kTurns] = {};
-        Vec poison = {};  // a weight that is not finite must not turn into one that is
+        // This is added to the scale, so that a weight that is not finite never becomes finite.
+        Vec nan_if_not_finite = {};
         UNROLLED_FOR (int input = 0; input < kSpan; ++input) {
           Vec value = load(values + input * kSide + lane);
           Vec level = nearest_level<Bits>(value * inverse) + float(middle_level(Bits));
           turns[input % 8 / kPerByte] |= Words(__builtin_convertvector(level, Ints))
                                          << (input / 8 * 8 + input % kPerByte * Bits);
-          poison = fma(value, Vec{}, poison);
+          nan_if_not_finite = fma(value, Vec{}, nan_if_not_finite);
         }
-        store(scales + lane, scale + poison);
-        UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) store(words[turn] + lane, turns[turn]);
+        store(scales + lane, scale + nan_if_not_finite);
+        UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) {
+          store(words[turn] + lane, turns[turn]);
+        }
       }
       auto* to = reinterpret_cast<uint32_t*>(panel.levels) + span * kTurns * kSide;
-      for (int turn = 0; turn < kTurns; ++turn, to += kSide)
+      for (int turn = 0; turn < kTurns; ++turn, to += kSide) {
         std::copy(words[turn] + at.first_lane, words[turn] + at.end_lane, to + at.first_lane);
-      for (int lane = at.first_lane; lane < at.end_lane; ++lane)
+      }
+      for (int lane = at.first_lane; lane < at.end_lane; ++lane) {
         store_scale(panel, span * kSide + lane, scales[lane]);
+      }
     }
   });
 }

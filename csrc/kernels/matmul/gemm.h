@@ -1,8 +1,11 @@
-// The GEMM skeleton, for every layout. Rows are cut into bands that fit the L2 cache; a task is one
-// band times a few panels. A sum is never split, so it is finished by the thread that began it.
+// The outer loops of the GEMM, for every weight layout. layouts/matrix.h defines panel, strip and
+// tile, and decoders.h has what differs among the layouts.
+//
+// The rows are cut into bands, whose activations fit in the L2 cache. A thread's task is one band
+// times one strip. There is no split-K: the thread that begins a sum also finishes it.
 #pragma once
 
-#include "kernels/decoders.h"
+#include "kernels/matmul/decoders.h"
 #include "kernels/pointwise.h"
 
 namespace STOKER_MODULE {
@@ -19,12 +22,14 @@ struct Glu {
   }
 };
 
-// out = scale * (x @ matrix.T + bias). For a gated matrix, `glu` joins the two halves first.
+// The arguments of out = scale * (x @ matrix.T + bias). For a gated matrix, `glu` joins the two
+// halves before the scale.
 struct Product {
   Rows<float> out;
   Rows<const float> x;
   int rows;
-  const int32_t* sources = nullptr;  // the row of `x` behind each row of `out`, if not the same
+  // If not null, row i of `out` is computed from row sources[i] of `x`.
+  const int32_t* sources = nullptr;
   const float* bias = nullptr;
   float scale = 1;
   bool accumulate = false;  // add to `out` instead of replacing it
@@ -35,55 +40,69 @@ struct Product {
   const Weights::Part* part = nullptr;
 };
 
+// A product over a run of rows, and its place among a job's tasks.
 struct Band {
   Product product;
   int first_task, panels_per_task;
 };
 
-// Turns sums into the outputs from `column` on. `up` counts only if the matrix is gated.
+// The epilogue. It applies the bias, the activation and the scale to `count` sums, and stores them
+// from `column` on. `up` is read only if the matrix is gated.
 STOKER_INLINE void finish(const Product& product, int row, int column, int count, Vec sum, Vec up) {
   const Weights::Part& part = *product.part;
   float* to = product.out[row] + column;
   if (product.bias) {
     sum += load_first(product.bias + column, count);
-    if (part.matrix.gated)
+    if (part.matrix.gated) {
       up += load_first(product.bias + product.weights->outputs + column, count);
+    }
   }
-  if (part.matrix.gated) sum = product.glu(sum, up);
-  if (part.role == Role::kUp) sum = product.glu(load_first(to, count), sum);
+  if (part.matrix.gated) {
+    sum = product.glu(sum, up);
+  }
+  if (part.role == Role::kUp) {
+    sum = product.glu(load_first(to, count), sum);
+  }
   sum *= product.scale;
   store_first(to, product.accumulate ? sum + load_first(to, count) : sum, count);
 }
 
-// `sums` is [panel][height][16].
+// Runs the epilogue on a tile's sums, which are [panel][height][16].
 STOKER_INLINE void finish_tile(const Product& product, const float* sums, int first_row, int height,
                                const Strip& strip) {
   const Matrix& matrix = product.part->matrix;
   const int gated = matrix.gated;
-  for (int panel = 0; panel < strip.panels; panel += 1 + gated)
-    for (int row = 0; row < height; ++row)
+  for (int panel = 0; panel < strip.panels; panel += 1 + gated) {
+    for (int row = 0; row < height; ++row) {
       UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
         int column = ((strip.first_panel + panel) >> gated) * kSide + lane;
         const float* from = sums + (panel * height + row) * kSide + lane;
         finish(product, first_row + row, column, matrix.outputs - column, load(from),
                load(from + gated * height * kSide));
       }
+    }
+  }
 }
 
-// A trellis's sums wait in this thread's memory until their run of 128 is whole.
+// Runs the epilogue for EXL3. Its outputs need a Hadamard transform of 128 at a time, so the sums
+// wait in this thread's scratch memory until a whole run of them is done.
 inline void finish_rotated_tile(const Product& product, const float* sums, int first_row,
                                 int height, const Strip& strip) {
   thread_local Scratch scratch;
   const Matrix& matrix = product.part->matrix;
-  const int first = strip.first_panel * kSide / kRun * kRun, skipped = matrix.trellis.skipped;
+  const int first = strip.first_panel * kSide / kHadamardSize * kHadamardSize;
+  const int skipped = matrix.trellis.skipped;
   const int place = strip.first_panel * kSide - first;
-  float* run = scratch.reserve<float>(product.rows * kRun) + first_row * kRun;
-  for (int row = 0; row < height; ++row, run += kRun) {
-    for (int panel = 0; panel < strip.panels; ++panel)
+  float* run = scratch.reserve<float>(product.rows * kHadamardSize) + first_row * kHadamardSize;
+  for (int row = 0; row < height; ++row, run += kHadamardSize) {
+    for (int panel = 0; panel < strip.panels; ++panel) {
       std::copy_n(sums + (panel * height + row) * kSide, kSide, run + place + panel * kSide);
-    if (place + strip.panels * kSide < kRun) continue;
+    }
+    if (place + strip.panels * kSide < kHadamardSize) {
+      continue;
+    }
     hadamard(run);
-    const int end = std::min(first + kRun, skipped + matrix.outputs);
+    const int end = std::min(first + kHadamardSize, skipped + matrix.outputs);
     for (int at = std::max(first, skipped); at < end; at += kLanes) {
       Vec scales = load_first(matrix.trellis.output_scales + at, end - at);
       finish(product, first_row + row, at - skipped, end - at,
@@ -92,37 +111,48 @@ inline void finish_rotated_tile(const Product& product, const float* sums, int f
   }
 }
 
-// A row of activations as the stored blocks expect it: reordered, rotated or padded.
+// Returns a row of activations as the stored blocks expect it: reordered, rotated or padded.
 inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x) {
   const float* scales = matrix.trellis.input_scales;
   const int width = matrix.padded_inputs();
-  if (!matrix.order && !scales && width < matrix.inputs + kSide) return {x, size_t(matrix.inputs)};
+  if (!matrix.order && !scales && width < matrix.inputs + kSide) {
+    return {x, size_t(matrix.inputs)};
+  }
   thread_local Scratch scratch;
   float* row = scratch.reserve<float>(width);
   std::fill(row + matrix.inputs, row + width, 0.f);
   if (matrix.order) {
-    for (int at = 0; at < matrix.inputs; ++at) row[at] = x[matrix.order[at]];
+    for (int at = 0; at < matrix.inputs; ++at) {
+      row[at] = x[matrix.order[at]];
+    }
   } else if (scales) {
-    for (int at = 0; at < matrix.inputs; ++at) row[at] = x[at] * scales[at];
-    for (int at = 0; at < width; at += kRun) hadamard(row + at);
+    for (int at = 0; at < matrix.inputs; ++at) {
+      row[at] = x[at] * scales[at];
+    }
+    for (int at = 0; at < width; at += kHadamardSize) {
+      hadamard(row + at);
+    }
   } else {
     std::copy_n(x, matrix.inputs, row);
   }
   return {row, size_t(width)};
 }
 
-// The band's rows as operands, tile after tile, in this thread's own memory. They are kept between
-// the tasks of one `job` on the same band.
+// Returns the band's rows as operands, tile after tile, in this thread's scratch memory. They are
+// converted once for all of a thread's consecutive tasks on the same band of one `job`.
 template <class Decoder>
 const auto* band_operands(const Decoder& decoder, const Product& product, uint64_t job) {
   thread_local Scratch scratch;
-  thread_local std::pair<uint64_t, const Product*> held;
+  thread_local std::pair<uint64_t, const Product*> cached_band;
   const size_t row_size = decoder.row_size();
   auto* operands = scratch.reserve<typename Decoder::Operand>(product.rows * row_size);
-  if (held == std::pair{job, &product}) return operands;
-  held = {job, &product};
+  if (cached_band == std::pair{job, &product}) {
+    return operands;
+  }
+  cached_band = {job, &product};
   for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
-    int first = decoder.tiling.first(tile), height = decoder.tiling.height(tile);
+    int first = decoder.tiling.first(tile);
+    int height = decoder.tiling.height(tile);
     for (int row = 0; row < height; ++row) {
       int source = product.sources ? product.sources[first + row] : first + row;
       auto inputs = stored_inputs(decoder.matrix, product.x[source]);
@@ -132,29 +162,32 @@ const auto* band_operands(const Decoder& decoder, const Product& product, uint64
   return operands;
 }
 
-// Runs panels [begin, end) of one band.
+// Multiplies one band by panels [begin, end).
 template <class Decoder>
 void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
   const Matrix& matrix = shared.part->matrix;
   Decoder decoder(matrix, shared.rows);
   const auto* operands = band_operands(decoder, shared, job);
   const Product product = shared;  // a copy, which no store to an output can alias
-  alignas(64) float sums[kMostPanels * kTileRows * kSide];
+  alignas(64) float sums[kMaxPanels * kTileRows * kSide];
   for (int panel = begin; panel < end; panel += decoder.width) {
     const Strip strip = matrix.strip(panel, std::min(decoder.width, end - panel));
     decoder.open(strip);
     for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
-      const int first = decoder.tiling.first(tile), height = decoder.tiling.height(tile);
+      const int first = decoder.tiling.first(tile);
+      const int height = decoder.tiling.height(tile);
       decoder.multiply(sums, operands + first * decoder.row_size(), tile, strip);
-      if (matrix.dtype == Dtype::kTrellis)
+      if (matrix.dtype == Dtype::kTrellis) {
         finish_rotated_tile(product, sums, first, height, strip);
-      else
+      } else {
         finish_tile(product, sums, first, height, strip);
+      }
     }
   }
 }
 
-// Products that run as one job: the parts of a matrix, its heads, or the experts in use.
+// A grouped GEMM. It collects products, such as the parts of a matrix or the experts in use, and
+// runs them as one job of the thread pool.
 class Gemm {
  public:
   explicit Gemm(Pool& pool) : pool_(pool) {}
@@ -162,16 +195,24 @@ class Gemm {
   void add(const Weights& weights, int expert, const Product& whole) {
     for (const Weights::Part& part : weights.experts[expert]) {
       Product product = whole;
-      product.weights = &weights, product.part = &part;
+      product.weights = &weights;
+      product.part = &part;
       product.out = whole.out.from(0, part.column);
-      if (whole.bias) product.bias += part.column + (part.role == Role::kUp) * weights.outputs;
-      if (part.role == Role::kGate) product.scale = 1;
-      (part.role == Role::kUp ? later_ : first_).add(product);
+      if (whole.bias) {
+        product.bias += part.column + (part.role == Role::kUp ? weights.outputs : 0);
+      }
+      if (part.role == Role::kGate) {
+        product.scale = 1;
+      }
+      (part.role == Role::kUp ? up_job_ : first_job_).add(product);
     }
   }
 
-  // An up projection that stands apart runs once its gate is in the output.
-  void run() const { first_.run(pool_), later_.run(pool_); }
+  // An up projection that is separate from its gate runs second, once the gate is in the output.
+  void run() const {
+    first_job_.run(pool_);
+    up_job_.run(pool_);
+  }
 
  private:
   struct Job {
@@ -179,30 +220,33 @@ class Gemm {
     int tasks = 0;
 
     void add(const Product& product) {
-      // Half of a small L2 cache. Under 48 rows, reading the weights again costs more than it
-      // saves.
-      constexpr int kBandBytes = 256 << 10, kFewestRows = 48;
+      // A band takes half of a small L2 cache. Each band reads all the weights again, so one of
+      // under 48 rows would cost more than it saves.
+      constexpr int kBandBytes = 256 << 10;
+      constexpr int kMinRows = 48;
       const Matrix& matrix = product.part->matrix;
       const int rows = product.rows;
       int size = rows;
-      if (rows > kFewestRows) {
+      if (rows > kMinRows) {
         int row_bytes = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
           return int(Decoder(matrix, 1).row_size() * sizeof(typename Decoder::Operand));
         });
-        int most = std::max(kFewestRows, kBandBytes / row_bytes);
-        size = round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows);
+        int max_rows = std::max(kMinRows, kBandBytes / row_bytes);
+        size = round_up(ceil_div(rows, ceil_div(rows, max_rows)), kTileRows);
       }
       for (int row = 0; row < rows; row += size) {
         Product band = product;
         band.rows = std::min(size, rows - row);
         band.out = product.out.from(row);
-        if (product.sources)
+        if (product.sources) {
           band.sources += row;
-        else
+        } else {
           band.x = product.x.from(row);
-        // A task is a strip, or the run of outputs that a trellis rotates together.
+        }
+        // A task is one strip, or for EXL3 the outputs that one Hadamard transform spans.
         const int panels = with_decoder(matrix, [&]<class Decoder>(std::type_identity<Decoder>) {
-          return matrix.dtype == Dtype::kTrellis ? kRun / kSide : Decoder(matrix, band.rows).width;
+          return matrix.dtype == Dtype::kTrellis ? kHadamardSize / kSide
+                                                 : Decoder(matrix, band.rows).width;
         });
         bands.push_back({band, tasks, panels});
         tasks += ceil_div(matrix.panels(), panels);
@@ -228,10 +272,11 @@ class Gemm {
   };
 
   Pool& pool_;
-  Job first_, later_;
+  Job first_job_, up_job_;
 };
 
-// With several experts, each takes its own run of the columns of `x` and of `out`.
+// Runs a dense layer. A matrix of several experts is block diagonal here: each expert ("head")
+// takes its own run of the columns of `x` and of `out`.
 inline void linear(Pool& pool, const Weights& weights, Product product) {
   Gemm gemm(pool);
   for (int head = 0; head < int(weights.experts.size()); ++head) {

@@ -1,0 +1,175 @@
+// How a packed weight matrix lies in memory. The GEMM computes x @ matrix.T, and its files use
+// these words for the pieces.
+//
+// Of the weights, which are [outputs, inputs]:
+//
+//   block   16 inputs by 16 outputs, the unit of storage (see simd/formats.h)
+//   step    16 consecutive inputs, so one block along K; it is unrelated to an engine step
+//   span    32 consecutive inputs, the unit of the integer kernels
+//   panel   16 consecutive outputs with all their inputs: a run of blocks, contiguous in memory
+//   strip   up to four neighbouring panels, which are multiplied together
+//   level   a quantised weight, before its zero point and scale are applied
+//
+// Of the activations, which are [rows, inputs] with a row for each token:
+//
+//   operand   an activation, converted to the type in which it is multiplied
+//   tile      a few rows, whose sums for one strip fit in registers (see matmul/tile.h)
+//   band      a run of tiles whose operands fit in the L2 cache (see matmul/gemm.h)
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels/rows.h"
+#include "simd/squeeze.h"
+
+namespace STOKER_MODULE {
+
+// A weight that a squeezed matrix cannot hold in 12 bits (see simd/squeeze.h).
+struct Outlier {
+  uint32_t input;
+  uint16_t output;  // within its panel
+  uint16_t value;   // as bfloat16
+};
+
+// One panel's window of exponents, and the range of its outliers in `Squeeze::outliers`.
+struct Window {
+  uint8_t base;
+  uint32_t first, count;
+};
+
+// What a squeezed matrix keeps beside its blocks.
+struct Squeeze {
+  std::vector<Window> windows;
+  std::vector<Outlier> outliers;
+
+  std::span<const Outlier> outliers_of(int panel) const {
+    return {outliers.data() + windows[panel].first, windows[panel].count};
+  }
+
+  // Prefetches a strip's outliers, and the windows of the strips after it.
+  void prefetch(int panel, int panels) const {
+    __builtin_prefetch(windows.data() + panel + 2 * panels);
+    __builtin_prefetch(outliers.data() + windows[panel].first);
+    __builtin_prefetch(outliers.data() + windows[panel].first + 64 / sizeof(Outlier));
+  }
+};
+
+// How the integer or FP8 levels of a matrix become weights: (level - zero) * scale.
+struct Scaling {
+  int group = 0;                  // inputs that share a scale and a zero point; a multiple of 8
+  Dtype dtype = Dtype::kFloat32;  // of the scales
+  bool has_zeros = false;         // otherwise the zero point is the middle level
+  bool integer = false;           // whether activations may be quantised, for integer dot products
+};
+
+enum class Codebook { k3inst, kMcg, kMul1 };
+
+// The parameters of an EXL3 matrix. Its weights are diag(output_scales) H Q H diag(input_scales),
+// where H is a Hadamard transform of each run of 128 values, and the blocks hold Q.
+struct Trellis {
+  int bits = 0;
+  Codebook codebook = Codebook::k3inst;
+  const float* input_scales = nullptr;
+  const float* output_scales = nullptr;
+  int skipped = 0;  // leading outputs that are stored only to complete their run
+};
+
+constexpr int kHadamardSize = 128;  // values in one Hadamard transform
+constexpr int kSpan = 32;           // inputs in a span, which share one activation scale
+
+// A core gets far more bandwidth from several long sequential reads than from one, or from short
+// ones. So a matrix's panels go round-robin to this many regions of memory ("streams"), which a
+// kernel reads side by side. A round is one panel in each stream.
+constexpr int kMemoryStreams = 4;
+
+// A few neighbouring panels, each in a different stream.
+struct Strip {
+  int first_panel, panels;
+  const uint8_t* data;
+  size_t stride;        // bytes from one panel to the next
+  const uint8_t* next;  // where the following strip begins
+};
+
+// A matrix of [outputs, inputs], stored as panels. A plain panel is [step][block]. Both dimensions
+// are padded with zeros. A gated matrix is a fused gate_up projection with twice the rows. Its gate
+// panels and up panels alternate, so one tile yields both inputs of the activation.
+struct Matrix {
+  uint8_t* data;
+  Dtype dtype;
+  int outputs, inputs;
+  bool gated;
+  Scaling scaling = {};
+  Trellis trellis = {};
+  const int32_t* order = nullptr;  // if reordered (GPTQ's act-order), each column's input
+  std::shared_ptr<const Squeeze> squeeze = nullptr;  // set if the blocks are squeezed
+
+  int padded_inputs() const {
+    return round_up(inputs, is_plain(dtype)            ? kSide
+                            : dtype == Dtype::kTrellis ? kHadamardSize
+                                                       : kSpan);
+  }
+  int steps() const { return padded_inputs() / kSide; }
+  int panels() const {
+    if (dtype == Dtype::kTrellis) {
+      return round_up(trellis.skipped + outputs, kHadamardSize) / kSide;
+    }
+    return ceil_div(outputs, kSide) << gated;
+  }
+
+  // A quantised panel begins with a header: its scales, [group][16], and then its zero points, if
+  // it has them, of one byte each.
+  int groups() const { return scaling.group ? ceil_div(padded_inputs(), scaling.group) : 0; }
+  int header_bytes() const {
+    return round_up(groups() * kSide * (element_bytes(scaling.dtype) + scaling.has_zeros), 64);
+  }
+  int step_bytes() const {
+    if (squeeze) {
+      return kSqueezedBytes;
+    }
+    int bits = dtype == Dtype::kInt4 ? 4 : 8 * element_bytes(dtype);
+    return kBlockSize / 8 * (dtype == Dtype::kTrellis ? trellis.bits : bits);
+  }
+  size_t panel_bytes() const { return header_bytes() + size_t(steps()) * step_bytes(); }
+  size_t bytes() const { return panels() * panel_bytes(); }
+
+  // Returns a panel's position in memory. The last few panels, which do not make a whole round,
+  // stay in their own order.
+  int place_of(int index) const {
+    const int rounds = panels() / kMemoryStreams;
+    return index < rounds * kMemoryStreams
+               ? index % kMemoryStreams * rounds + index / kMemoryStreams
+               : index;
+  }
+  template <class T = uint8_t>
+  T* panel(int index) const {
+    return reinterpret_cast<T*>(data + place_of(index) * panel_bytes());
+  }
+
+  // Returns `count` panels from `first` on. They must belong to one round.
+  Strip strip(int first, int count) const {
+    const size_t size = panel_bytes();
+    const size_t place = place_of(first);
+    return {first, count, data + place * size, (place_of(first + 1) - place) * size,
+            data + place_of(first + count) * size};
+  }
+};
+
+// Which half of a gated pair a matrix holds. The gate and up projections are separate matrices only
+// when their layouts differ, since then they cannot be fused.
+enum class Role { kWhole, kGate, kUp };
+
+// What Python calls a matrix. Each expert has one or more parts, and each part is a packed matrix
+// that computes the outputs from `column` on. A dense layer has one expert.
+struct Weights {
+  struct Part {
+    Matrix matrix;
+    int column;
+    Role role;
+  };
+  int outputs, inputs;
+  bool gated;
+  std::vector<std::vector<Part>> experts;
+};
+
+}  // namespace STOKER_MODULE

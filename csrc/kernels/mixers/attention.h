@@ -1,0 +1,401 @@
+// Attention over the paged KV cache, for any ragged mix of prefill and decode.
+//
+// The context is cut into segments of 256 tokens at absolute positions. Each segment gets a softmax
+// of its own, which gives a "partial" result, and a query's partials are merged in order, as in
+// FlashDecoding. One thread may do all of that, or several may share the segments. The arithmetic,
+// and so every bit, is the same either way.
+//
+// Sparse attention is the same computation. Its context is the row's selected tokens, and each
+// segment of those is first gathered into a few pages of the thread's scratch memory.
+//
+// Both products run on the micro-kernel in matmul/tile.h, with the queries as the tile's rows.
+#pragma once
+
+#include <utility>
+
+#include "kernels/matmul/tile.h"
+#include "kernels/mixers/kv_cache.h"
+#include "kernels/mixers/row_cache.h"
+#include "kernels/pointwise.h"
+
+namespace STOKER_MODULE {
+
+constexpr int kSegmentPages = 16;
+constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kGatheredPages = 4;  // 128 KiB of 512-wide latents, which stays in the L2 cache
+
+struct Attention {
+  Rows<float> out;
+  Rows<const float> queries;
+  KvCache cache;
+  Batch batch;
+  // For each row, the index of the last context token that it sees, or -1 if it sees none. Within a
+  // sequence these never decrease.
+  const int32_t* lasts;
+  float scale;
+  Rows<float> log_sums;               // [rows, heads] log-sum-exp of the scores; may be null
+  const RowCache* latents = nullptr;  // set if sparse; `cache` then gives only the shapes
+  Rows<const int32_t> selected = {};  // per row, the positions that make up its context
+
+  int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
+  int segments(int row) const { return ceil_div(lasts[row] + 1, segment_pages() * kPageTokens); }
+  // Returns the number of query heads that share a KV head.
+  int group() const { return queries.width / cache.head_dim / cache.heads; }
+  // Returns the floats in a partial result. It holds the unnormalised output and then, in a cache
+  // line of their own, the largest score (in base 2) and the sum of the softmax's weights.
+  int partial_size() const { return (cache.steps() + 1) * kSide; }
+};
+
+// The queries that read one KV head together: some tokens of a sequence, in every query head of
+// that KV head's group.
+struct QueryBlock {
+  int sequence, head, first_row, tokens, segments;
+  float* partials = nullptr;  // [segment][query][partial], if threads share the segments
+};
+
+// The segments of a query block that one thread computes in one go.
+struct SegmentRange {
+  const QueryBlock* block;
+  int first_segment, end_segment;
+};
+
+inline void clear_partial(float* partial, int size) {
+  std::fill_n(partial, size, 0.f);
+  partial[size - kSide] = -kInfinity;
+}
+
+// Merges a partial result into `total`, as one step of the online softmax.
+STOKER_INLINE void merge_partial(float* total, const float* partial, int size) {
+  int width = size - kSide;
+  float top = std::max(total[width], partial[width]);
+  Vec kept = exp2(splat(total[width] - top));
+  Vec added = exp2(splat(partial[width] - top));
+  for (int at = 0; at < width; at += kLanes) {
+    store(total + at, fma(load(partial + at), added, load(total + at) * kept));
+  }
+  total[width] = top;
+  total[width + 1] = partial[width + 1] * added[0] + total[width + 1] * kept[0];
+}
+
+// Normalises one query's merged result, and stores it.
+inline void write_output(const Attention& args, const QueryBlock& block, int query,
+                         const float* total) {
+  float gain = with_cache_format(args.cache.dtype, []<class F>(F) { return F::kGain; });
+  int row = block.first_row + query / args.group();
+  int head_dim = args.cache.head_dim;
+  int head = block.head * args.group() + query % args.group();
+  const float* stats = total + args.partial_size() - kSide;
+  const float sum = args.lasts[row] < 0 ? 1 : stats[1] / gain;
+  for (int at = 0; at < head_dim; at += kLanes) {
+    store_first(args.out[row] + head * head_dim + at, load(total + at) / sum, head_dim - at);
+  }
+  if (args.log_sums.data) {
+    args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
+  }
+}
+
+// Turns one query's scores for a segment into unnormalised softmax weights. Both have 16 values for
+// each page, `stride` apart. Tokens from `visible` on are masked. `stats` receives the largest
+// score and the sum of the weights.
+template <class Format>
+STOKER_INLINE void softmax_segment(typename Format::Operand* weights, float* scores, int stride,
+                                   int pages, int visible, float* stats) {
+  for (int token = std::max(visible, 0); token < pages * kPageTokens; ++token) {
+    scores[token / kPageTokens * stride + token % kPageTokens] = -kInfinity;
+  }
+  Vec tops = splat(-kInfinity);
+  Vec sums = {};
+  for (int at = 0; at < pages * stride; at += stride) {
+    Vec top = load(scores + at);
+    UNROLLED_FOR (int lane = kLanes; lane < kSide; lane += kLanes) {
+      top = max(top, load(scores + at + lane));
+    }
+    tops = max(tops, top);
+  }
+  float top = max_of(tops);
+  for (int at = 0; at < pages * stride; at += stride) {
+    UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+      Vec weight = exp2(load(scores + at + lane) - top);
+      Format::store_operand(weights + at + lane, weight);
+      sums += weight;
+    }
+  }
+  stats[0] = top;
+  stats[1] = sum_of(sums);
+}
+
+// Fills `pages` with the addresses of the keys of a segment's pages. For sparse attention, it
+// gathers those pages first.
+template <class Format>
+void find_pages(const typename Format::Stored** pages, const Attention& args,
+                const QueryBlock& block, int segment) {
+  const int32_t* table = args.batch.page_table[block.sequence];
+  const int last = args.lasts[block.first_row + block.tokens - 1];
+  if (!args.latents) {
+    for (int page = 0; page < kSegmentPages; ++page) {
+      int index = std::min(segment * kSegmentPages + page, last / kPageTokens);
+      pages[page] = args.cache.keys<Format>(table[index], block.head);
+    }
+  } else if constexpr (!std::is_same_v<Format, Float8>) {
+    thread_local Scratch scratch;
+    const size_t half = args.cache.half_size();
+    auto* keys = scratch.reserve<typename Format::Stored>(kGatheredPages * 2 * half);
+    const int32_t* selected = args.selected[block.first_row];
+    for (int page = 0; page < kGatheredPages; ++page, keys += 2 * half) {
+      int first = (segment * kGatheredPages + page) * kPageTokens;
+      pages[page] = keys;
+      if (first <= last) {
+        gather_page<Format>(keys, keys + half, *args.latents, table, last + 1 - first,
+                            [&](int at) { return selected[first + at]; });
+      }
+    }
+  }
+}
+
+// Lists a segment's blocks in the order in which memory delivers them fastest: four whole pages at
+// a time, interleaved.
+template <class Format>
+void list_prefetches(const void** blocks, const Attention& args, const QueryBlock& block,
+                     int segment) {
+  const typename Format::Stored* pages[kSegmentPages];
+  find_pages<Format>(pages, args, block, segment);
+  for (int first = 0; first < kSegmentPages; first += 4) {
+    for (size_t at = 0; at < 2 * args.cache.half_size(); at += kBlockSize) {
+      UNROLLED_FOR (int page = first; page < first + 4; ++page) {
+        *blocks++ = pages[page] + at;
+      }
+    }
+  }
+}
+
+// Computes one range of segments. While it reads a segment it prefetches the following one, which
+// at the end is the first of the thread's `next` range.
+template <class Format>
+void attend(const Attention& args, const SegmentRange& range, const SegmentRange& next) {
+  using Operand = typename Format::Operand;
+  const QueryBlock& block = *range.block;
+  const KvCache& cache = args.cache;
+  const int group = args.group();
+  const int steps = cache.steps();
+  const int size = args.partial_size();
+  const int segment_pages = args.segment_pages();
+  const Tiling tiling{block.tokens * group};
+  const size_t half = cache.half_size();
+
+  thread_local Scratch operand_scratch, float_scratch, list_scratch;
+  auto* prefetch_list = list_scratch.reserve<const void*>(2 * kSegmentPages * steps);
+  Operand* queries = operand_scratch.reserve<Operand>(size_t(tiling.rows) * steps * kSide);
+  float* totals = float_scratch.reserve<float>(size_t(tiling.rows + 2 * kTileRows) * size);
+  float* own_partials = totals + tiling.rows * size;
+  float* weighted_values = own_partials + kTileRows * size;
+  alignas(64) float scores[kTileRows * kSegmentTokens];
+  alignas(64) Operand weights[kTileRows * kSegmentTokens];
+
+  for (int tile = 0; tile < tiling.tiles; ++tile) {
+    for (int first = tiling.first(tile), height = tiling.height(tile), at = 0; at < height; ++at) {
+      int query = first + at;
+      int head = block.head * group + query % group;
+      put_operands<Format>(queries + first * steps * kSide, height, at,
+                           args.queries[block.first_row + query / group] + head * cache.head_dim,
+                           cache.head_dim, args.scale * kLog2E * Format::kGain);
+      clear_partial(totals + query * size, size);
+    }
+  }
+
+  for (int segment = range.first_segment; segment < range.end_segment; ++segment) {
+    const typename Format::Stored* keys[kSegmentPages];
+    find_pages<Format>(keys, args, block, segment);
+    if (args.latents) {
+      std::fill_n(prefetch_list, 2 * segment_pages * steps, keys[0]);
+    } else if (segment + 1 < range.end_segment) {
+      list_prefetches<Format>(prefetch_list, args, block, segment + 1);
+    } else {
+      list_prefetches<Format>(prefetch_list, args, *next.block, next.first_segment);
+    }
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      int first = tiling.first(tile);
+      int height = tiling.height(tile);
+      auto visible = [&](int at) {
+        int last = args.lasts[block.first_row + (first + at) / group];
+        return last + 1 - segment * segment_pages * kPageTokens;
+      };
+      auto pages_of = [&](int at) {
+        return std::min(segment_pages, ceil_div(visible(at), kPageTokens));
+      };
+      if (visible(height - 1) <= 0) {
+        continue;
+      }
+      int pages = pages_of(height - 1);
+      float* partials = block.partials
+                            ? block.partials + (size_t(segment) * tiling.rows + first) * size
+                            : own_partials;
+
+      const void** ahead = prefetch_list;
+      multiply_tile<Format>(scores, queries + first * steps * kSide, height, steps, pages,
+                            [&keys, &ahead](int page, int step) -> BlockRef<Format> {
+                              return {keys[page] + step * kBlockSize, *ahead++};
+                            });
+      for (int at = 0; at < height; ++at) {
+        softmax_segment<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
+                                visible(at), partials + (at + 1) * size - kSide);
+      }
+      // If the tile's queries end in different pages, the product with the values runs once for
+      // each of those pages. Otherwise a NaN late in a prompt would reach, through weights of zero,
+      // the tokens of an earlier page that other requests may share.
+      for (int at = 0, weighted_pages = 0; at < height; ++at) {
+        if (visible(at) <= 0) {
+          continue;
+        }
+        ahead = prefetch_list + pages * steps;
+        if (pages_of(at) != weighted_pages) {
+          weighted_pages = pages_of(at);
+          multiply_tile<Format>(weighted_values, weights, height, weighted_pages, steps,
+                                [&keys, &ahead, half](int step, int page) -> BlockRef<Format> {
+                                  return {keys[page] + half + step * kBlockSize, *ahead++};
+                                });
+        }
+        float* partial = partials + at * size;
+        for (int step = 0; step < steps; ++step) {
+          std::copy_n(weighted_values + (step * height + at) * kSide, kSide,
+                      partial + step * kSide);
+        }
+        if (!block.partials) {
+          merge_partial(totals + (first + at) * size, partial, size);
+        }
+      }
+    }
+  }
+  if (!block.partials) {
+    for (int query = 0; query < tiling.rows; ++query) {
+      write_output(args, block, query, totals + query * size);
+    }
+  }
+}
+
+// Merges the partials of a block whose segments were split among threads.
+inline void merge_split_block(const Attention& args, const QueryBlock& block) {
+  thread_local Scratch scratch;
+  int size = args.partial_size();
+  int queries = block.tokens * args.group();
+  float* total = scratch.reserve<float>(size);
+  for (int query = 0; query < queries; ++query) {
+    clear_partial(total, size);
+    int segments = args.segments(block.first_row + query / args.group());
+    for (int segment = 0; segment < segments; ++segment) {
+      merge_partial(total, block.partials + (size_t(segment) * queries + query) * size, size);
+    }
+    write_output(args, block, query, total);
+  }
+}
+
+// Cuts the batch into query blocks. The costliest come first, so that the threads finish on small
+// tasks.
+inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
+  constexpr int kBlockQueries = 96;  // enough to make reading a segment cheap beside using it
+  int max_tokens = args.latents ? 1 : std::max(1, kBlockQueries / args.group());
+  std::vector<QueryBlock> blocks;
+  const int32_t* starts = args.batch.starts;
+  for (int sequence = 0; starts[sequence] < rows; ++sequence) {
+    for (int head = 0; head < args.cache.heads; ++head) {
+      for (int row = starts[sequence], end = starts[sequence + 1]; row < end; row += max_tokens) {
+        int tokens = std::min(max_tokens, end - row);
+        int segments = std::max(1, args.segments(row + tokens - 1));
+        blocks.push_back({sequence, head, row, tokens, segments});
+      }
+    }
+  }
+  std::stable_sort(blocks.begin(), blocks.end(), [](const QueryBlock& a, const QueryBlock& b) {
+    return a.tokens * a.segments > b.tokens * b.segments;
+  });
+  return blocks;
+}
+
+inline void attention(Pool& pool, int rows, const Attention& args) {
+  constexpr size_t kMaxPartialFloats = 4 << 20;
+  std::vector<QueryBlock> blocks = query_blocks(args, rows);
+  int64_t remaining_cost = 0;  // in tokens times segments
+  for (const QueryBlock& block : blocks) {
+    remaining_cost += block.tokens * block.segments;
+  }
+  const int64_t min_task_cost = remaining_cost / (32 * pool.threads());
+
+  // A task is a run of ranges. The first tasks are long, so that memory is read sequentially, and
+  // later ones shrink, so that the threads finish together. A block that is too large for one task,
+  // as a decode with a long context is, is split.
+  std::vector<SegmentRange> ranges;
+  std::vector<int> task_starts;  // each task's first range
+  std::vector<std::pair<QueryBlock*, size_t>>
+      split_blocks;  // each with its offset among the partials
+  size_t partial_floats = 0;
+  int64_t room = 0;  // the cost that the last task can still take
+  auto task_cost = [&] { return std::max(min_task_cost, remaining_cost / (2 * pool.threads())); };
+  for (QueryBlock& block : blocks) {
+    size_t needed = size_t(block.segments) * block.tokens * args.group() * args.partial_size();
+    const bool is_split = block.segments > 1 && block.tokens * block.segments > task_cost() &&
+                          partial_floats + needed <= kMaxPartialFloats;
+    if (is_split) {
+      split_blocks.emplace_back(&block, partial_floats);
+      partial_floats += needed;
+    }
+    for (int segment = 0, num_segments = block.segments; segment < block.segments;
+         segment += num_segments) {
+      if (room < block.tokens * (is_split ? 1 : num_segments)) {
+        task_starts.push_back(int(ranges.size()));
+        room = task_cost();
+      }
+      if (is_split) {
+        num_segments = int(std::clamp<int64_t>(room / block.tokens, 1, block.segments - segment));
+      }
+      ranges.push_back({&block, segment, segment + num_segments});
+      room -= block.tokens * num_segments;
+      remaining_cost -= block.tokens * num_segments;
+    }
+  }
+  task_starts.push_back(int(ranges.size()));
+  thread_local Scratch scratch;
+  float* partials = scratch.reserve<float>(partial_floats);
+  for (auto [block, offset] : split_blocks) {
+    block->partials = partials + offset;
+  }
+
+  with_cache_format(args.cache.dtype, [&]<class Format>(Format) {
+    pool.for_each(int(task_starts.size()) - 1, [&](int task) {
+      for (int at = task_starts[task], last = task_starts[task + 1] - 1; at <= last; ++at) {
+        attend<Format>(args, ranges[at], ranges[std::min(at + 1, last)]);
+      }
+    });
+  });
+  pool.for_each(int(split_blocks.size()),
+                [&](int at) { merge_split_block(args, *split_blocks[at].first); });
+}
+
+// Merges the ranks' attention results by their log-sum-exp, for context parallelism. `log_sums`
+// covers every rank, and `parts` holds the results of the ranks from `first` on.
+inline void merge_attention(Pool& pool, int rows, Rows<float> out, Rows<const float> parts,
+                            Rows<const float> log_sums, int heads, int first) {
+  const int dim = out.width / heads;
+  const int ranks = log_sums.width / heads;
+  for_rows(pool, rows, parts.width, [&](int row) {
+    for (int head = 0; head < heads; ++head) {
+      auto log_sum = [&](int rank) { return log_sums[row][rank * heads + head]; };
+      float top = -kInfinity;
+      float total = 0;
+      float* to = out[row] + head * dim;
+      for (int rank = 0; rank < ranks; ++rank) {
+        top = std::max(top, log_sum(rank));
+      }
+      for (int rank = 0; rank < ranks; ++rank) {
+        total += std::exp(log_sum(rank) - top);
+      }
+      for (int part = 0; part * out.width < parts.width; ++part) {
+        const float share = std::exp(log_sum(first + part) - top) / total;
+        const float* from = parts[row] + part * out.width + head * dim;
+        for (int at = 0; at < dim; ++at) {
+          to[at] = from[at] * share + (part ? to[at] : 0.f);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace STOKER_MODULE
