@@ -1,5 +1,9 @@
-"""Holds a backend's ops to their twins, at the shapes and alignments that a model really uses.
+"""Compares a backend's ops with their twins, the reference ops in `ops/torch.py`.
 
-`calls` records what a model asks of its ops. `selection` picks the calls worth running, `cases`
-gives each one random inputs, and `compare` runs a case on the backend and on the twin.
+It does so at the shapes and alignments that a model really uses. `cases.calls` records a model's
+calls, `cases.selection` picks those worth running, and `cases.case` gives each one random inputs.
+`compare` then runs a case on the backend and on the twin.
+
+There are two entry points: `startup` is the quick check of a first start on a GPU, and
+`examination` is the full one of `stoker doctor`.
 """

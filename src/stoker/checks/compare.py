@@ -22,6 +22,8 @@ ROUNDING_OPS = {"linear", "moe", "attention", "sparse_attention", "delta_rule"}
 
 
 class Comparison(NamedTuple):
+    """The result of one case."""
+
     error: float
     tolerance: float
     is_repeatable: bool  # whether every replay gave the same bits
@@ -30,13 +32,15 @@ class Comparison(NamedTuple):
 
     @property
     def fault(self) -> str | None:
-        """Continues a sentence that begins with the op, if it has failed."""
+        """Says how the op failed, in words that follow its name. It is None if the op passed."""
         if self.error > self.tolerance:
             return f"differs from its twin by {self.error:.2g}, where {self.tolerance:g} is allowed"
         return None if self.is_repeatable else "gives other bits when it runs again"
 
 
 class Comparer:
+    """Runs cases on a backend and on a reference, and `replays` more times on the backend."""
+
     def __init__(self, backend: Runner, reference: Runner, replays: int) -> None:
         self.backend = backend
         self._reference = reference
@@ -44,13 +48,14 @@ class Comparer:
         self._weights: Weights = {}
 
     def compare(self, case: Case) -> Comparison:
-        call, backend, reference = case.call, self.backend, self._reference
-        self._load(
-            {
-                traced: self._weights.get(traced) or random_experts(traced)
-                for traced in call.arguments_of(TracedMatrix)
-            }
-        )
+        call = case.call
+        backend = self.backend
+        reference = self._reference
+        weights = {
+            matrix: self._weights.get(matrix) or random_experts(matrix)
+            for matrix in call.arguments_of(TracedMatrix)
+        }
+        self._load(weights)
         inputs = case.make_inputs(backend.ops.dtype)
         placed = backend.place_for(case, inputs)
         got = backend.run(call, placed, inputs)
@@ -59,7 +64,13 @@ class Comparer:
         )
         want = reference.run(call, reference.place_for(case, inputs), inputs)
         error = max(_error(*pair) for pair in zip(got, want, strict=True))
-        return Comparison(error, tolerance(backend.ops, call), is_repeatable, inputs, placed)
+        return Comparison(
+            error=error,
+            tolerance=tolerance(backend.ops, call),
+            is_repeatable=is_repeatable,
+            inputs=inputs,
+            placed=placed,
+        )
 
     def _load(self, weights: Weights) -> None:
         self._weights = weights
@@ -101,10 +112,12 @@ def _error(got: Outcome, want: Outcome) -> float:
         return 0.0
     if got.after.shape != want.after.shape or want.after.dtype.kind != "f":
         return WRONG
-    got_values, want_values = got.after, want.after
+    got_values = got.after
+    want_values = want.after
     if want.before is not None:
         changed = (got_values != want.before) | (want_values != want.before)
-        got_values, want_values = got_values[changed], want_values[changed]
+        got_values = got_values[changed]
+        want_values = want_values[changed]
     finite = np.isfinite(want_values)
     if not np.array_equal(got_values[~finite], want_values[~finite]):
         return WRONG

@@ -1,4 +1,4 @@
-"""The full form of the comparison, for `stoker doctor`: each op at several sizes, and timed."""
+"""The kernel check of `stoker doctor`: each op is compared at several sizes, and timed."""
 
 from collections.abc import Collection, Hashable
 from functools import partial
@@ -18,30 +18,35 @@ from stoker.contract.settings import Settings
 from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps, load_kernels
 
-MOST_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and would keep the twin for long
+MAX_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and is slow on the twin
 
 
-class Thoroughness(NamedTuple):
+class Coverage(NamedTuple):
     rows: set[int]  # the sizes of step that every kind of call is tried at
     context: int  # in tokens
-    replays: int
+    replays: int  # further runs, which must give the same bits
 
 
 class Examination:
-    """The cases that one rank's calls come to, and the means to run each on the CPU kernels."""
+    """Makes the cases for one rank's calls, and runs them on the CPU kernels.
+
+    `TritonExamination` does the same on a GPU.
+    """
 
     def __init__(self, ops: Backend, calls: list[Call], settings: Settings, threads: int) -> None:
-        self._ops, self._threads = ops, threads
-        rows, context, self._replays = self._thoroughness(settings)
-        chosen = covering(calls, self.variants_of, at_sizes(calls, rows))
-        self.cases = [case for call in chosen for case in cases_of(call, context)]
+        self._ops = ops
+        self._threads = threads
+        coverage = self._coverage(settings)
+        self._replays = coverage.replays
+        chosen = covering(calls, self.variants_of, at_sizes(calls, coverage.rows))
+        self.cases = [case for call in chosen for case in cases_of(call, coverage.context)]
 
     def variants_of(self, call: Call) -> Collection[Hashable]:
-        """The CPU kernels are compiled ahead, and have none."""
+        """Returns the kernel variants that a call launches. The CPU kernels have none."""
         return ()
 
     def prepare(self) -> None:
-        """Opens the twin, and measures the machine's limits."""
+        """Creates the reference backend, and measures the machine's peak bandwidth and FLOPs."""
         ops = self._ops
         if find_spec("torch"):
             from stoker.checks.twin import TwinRunner
@@ -56,13 +61,16 @@ class Examination:
         self.timer = self._make_timer()
 
     def run(self, case: Case, rank: int) -> OpResult:
-        call, backend = case.call, self._comparer.backend
+        """Compares and times one case."""
+        call = case.call
+        backend = self._comparer.backend
         try:
             comparison = self._comparer.compare(case)
-        except StartupError as error:  # a kernel did not compile, which leaves the device sound
+        except StartupError as error:  # a kernel did not compile, but the device is still usable
             fault = f"cannot run: {error}"
             return OpResult(rank=rank, op=call.op, case=case.description, fault=fault)
-        placed, inputs = comparison.placed, comparison.inputs
+        placed = comparison.placed
+        inputs = comparison.inputs
         reset = partial(backend.reset_indices, placed, inputs)
         seconds = self.timer.seconds(call, placed.run, reset)
         work = work_of(case, inputs.steps[-1], self._ops.dtype, backend.held_bytes)
@@ -79,9 +87,9 @@ class Examination:
             variants=[str(variant) for variant in self.variants_of(call)],
         )
 
-    def _thoroughness(self, settings: Settings) -> Thoroughness:
-        rows = {1, RAGGED_ROWS, settings.max_num_seqs, min(settings.token_budget, MOST_PROMPT_ROWS)}
-        return Thoroughness(rows, context=8192, replays=3)
+    def _coverage(self, settings: Settings) -> Coverage:
+        rows = {1, RAGGED_ROWS, settings.max_num_seqs, min(settings.token_budget, MAX_PROMPT_ROWS)}
+        return Coverage(rows, context=8192, replays=3)
 
     def _make_timer(self) -> Timer:
         return CpuTimer(self._threads)

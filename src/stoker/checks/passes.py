@@ -1,4 +1,4 @@
-"""Remembers which sets of kernels have passed the check of a first start, and where."""
+"""Remembers which kernels have passed the start-up check on which GPU, so that it runs once."""
 
 import contextlib
 import hashlib
@@ -24,16 +24,19 @@ class PassRecord:
         facts = [device.name, device.hardware, device.driver, triton.__version__, torch.__version__]
         facts += [path.read_bytes() for path in sources]
         facts += sorted(repr((each.kernel.name, *each[1:])) for each in variants)
-        # An empty or relative XDG_CACHE_HOME is to be ignored, and a user may have no home.
+        # An empty or relative XDG_CACHE_HOME is to be ignored.
         cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
-        cache = cache if cache.is_absolute() else Path(os.path.expanduser("~/.cache"))
+        if not cache.is_absolute():
+            # `Path.expanduser` would raise for a user who has no home.
+            cache = Path(os.path.expanduser("~/.cache"))  # noqa: PTH111
         self._path = cache / FOLDER / hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def exists(self) -> bool:
-        return os.path.exists(self._path)
+        # `Path.exists` would raise for a folder that cannot be read.
+        return os.path.exists(self._path)  # noqa: PTH110
 
     def write(self) -> None:
-        """Where the cache folder cannot be written, every start checks its kernels."""
+        """Records the pass. If the cache folder cannot be written, every start checks again."""
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch()

@@ -54,16 +54,24 @@ class Placed(NamedTuple):
     state: Array | None
 
 
+def _arrays_of(batch: Batch) -> list[Array]:
+    """Returns the batch's arrays, without the optional ones that it lacks."""
+    return [array for array in batch if array is not None]
+
+
 class Runner:
-    """It keeps the matrices of the latest call, since the next case usually has the same ones."""
+    """Runs cases on one backend.
+
+    It keeps the matrices of the latest call, since the next case usually has the same ones.
+    """
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
-        self.held_bytes: dict[TracedMatrix, int] = {}
+        self.held_bytes: dict[TracedMatrix, int] = {}  # the memory that each packed matrix takes
         self._matrices: dict[TracedMatrix, Matrix] = {}
 
     def load(self, weights: Weights) -> None:
-        """Packs these matrices, once the others have been freed."""
+        """Frees all other matrices, and then packs these."""
         self._matrices = {
             traced: kept for traced, kept in self._matrices.items() if traced in weights
         }
@@ -73,13 +81,16 @@ class Runner:
 
     def place(self, case: Case, batch: Batch | None, page_count: int) -> Placed:
         """Allocates the arguments, and leaves them unwritten. `batch` gives only shapes."""
-        call, ops = case.call, self.ops
+        call = case.call
+        ops = self.ops
         on_host = {array.buffer for array in call.arguments_of(TracedArray) if array.on_host}
         buffers = [
             np.zeros(size, dtype) if number in on_host else ops.buffer((size,), dtype)
             for number, (size, dtype) in enumerate(buffer_sizes(call))
         ]
-        own_batch = batch and Batch(*(ops.buffer(array.shape, "int32") for array in batch[:-1]))
+        own_batch = None
+        if batch:
+            own_batch = Batch(*(ops.buffer(array.shape, "int32") for array in _arrays_of(batch)))
         pages = state = None
         for cache in call.arguments_of(TracedCache):
             pages = ops.buffer((page_count, caches.page_bytes(cache, ops.dtype)), "uint8")
@@ -105,9 +116,10 @@ class Runner:
             return traced
 
         run = partial(getattr(ops, call.op), *call.map_arguments(replace).values())
-        return Placed(run, buffers, own_batch, pages, state)
+        return Placed(run=run, buffers=buffers, batch=own_batch, pages=pages, state=state)
 
     def place_for(self, case: Case, inputs: Inputs) -> Placed:
+        """Allocates the arguments for these inputs."""
         page_count = 0 if inputs.pages is None else len(inputs.pages)
         return self.place(case, inputs.steps[0].batch, page_count)
 
@@ -122,7 +134,9 @@ class Runner:
             for buffer, values in zip(placed.buffers, step.buffers, strict=True):
                 self._write(buffer, values)
             if placed.batch and step.batch:
-                for array, values in zip(placed.batch[:-1], step.batch, strict=False):
+                for array, values in zip(
+                    _arrays_of(placed.batch), _arrays_of(step.batch), strict=True
+                ):
                     self.ops.write(array, values)
             returned = placed.run()
             after: Buffers = [to_numpy(buffer) for buffer in placed.buffers]
@@ -139,7 +153,7 @@ class Runner:
         return outcomes
 
     def reset_indices(self, placed: Placed, inputs: Inputs) -> None:
-        """Makes the op safe to run again, since one that works in place may have changed them."""
+        """Restores the integer inputs, which an op that works in place may have invalidated."""
         for buffer, values in zip(placed.buffers, inputs.steps[-1].buffers, strict=True):
             if values.dtype.kind == "i":
                 self._write(buffer, values)
@@ -151,7 +165,7 @@ class Runner:
         if not isinstance(self.ops, NativeOps):
             self.held_bytes[traced] = traced.nbytes
             return self.ops.matrix(traced.shape, in_order)
-        before = self.ops.packed_bytes  # bfloat16 is usually squeezed to 12 bits
+        before = self.ops.packed_bytes  # bfloat16 is usually compressed to 12 bits
         matrix = self.ops.matrix(traced.shape, in_order)
         self.held_bytes[traced] = self.ops.packed_bytes - before
         return matrix

@@ -1,4 +1,4 @@
-"""The check of a first start: each kernel variant against its twin, while the weights load."""
+"""The check of a first start on a GPU: each kernel variant is compared with its twin."""
 
 import threading
 from concurrent.futures import Future
@@ -18,19 +18,21 @@ from stoker.contract.progress import Progress
 from stoker.ops.triton.backend import TritonOps
 
 CONTEXT_TOKENS = 600  # enough for many pages and for several splits of attention
-ACTIVATION_BYTES = 1 << 30  # the most that a case is taken to need on the card beside its weights
+ACTIVATION_BYTES = 1 << 30  # a bound on the GPU memory that a case needs beside its weights
 
 
 class KernelCheck:
-    """It runs on a thread of its own, and uses the memory that the unloaded weights will take.
+    """Runs the check on a thread while the weights load, in memory that they will later take.
 
-    Loading launches none of Stoker's kernels, so the scratch memory is this thread's alone.
+    Loading launches none of Stoker's kernels, so this thread has the scratch memory to itself.
     """
 
     def __init__(
         self, ops: TritonOps, calls: list[Call], record: PassRecord, progress: Progress
     ) -> None:
-        self._ops, self._record, self._progress = ops, record, progress
+        self._ops = ops
+        self._record = record
+        self._progress = progress
         self._calls = for_a_first_start(calls, VariantFinder(ops).variants_of)
         weights = (
             sum(each.nbytes for each in call.arguments_of(TracedMatrix)) for call in self._calls
@@ -44,7 +46,7 @@ class KernelCheck:
         self.keep_up(unloaded_bytes)
 
     def keep_up(self, unloaded_bytes: int) -> None:
-        """Raises any failure so far. It waits for the check once loading needs its memory."""
+        """Raises any failure so far, and waits for the check once loading needs its memory."""
         if self._outcome.done() or unloaded_bytes < self._needed_bytes:
             self._outcome.result()
 
@@ -65,7 +67,8 @@ class KernelCheck:
         comparer = Comparer(Runner(self._ops), twin, replays=1)
         for call in self._calls:
             for case in cases_of(call, CONTEXT_TOKENS):
-                # A card may report this op's fault to the thread that is loading.
+                # The GPU may report this op's error to the loading thread, so the progress names
+                # the op.
                 self._progress.begin(f"checking the op {case} beside loading the weights")
                 if fault := comparer.compare(case).fault:
                     raise StartupError(

@@ -1,4 +1,4 @@
-"""Times an op against the limits of the machine. This module has the CPU's side."""
+"""Times an op against the machine's roofline. The GPU's timer is in `checks/triton.py`."""
 
 import time
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ CPU_REPEATS = 2
 # Reading this much pushes an op's data out of a CPU's caches. It grows with the threads, as the
 # part of the last cache that they can use does.
 FLUSH_BYTES_PER_THREAD = 16 << 20
-LEAST_FLUSH_BYTES = 128 << 20
+MIN_FLUSH_BYTES = 128 << 20
 SIDE = 1024  # the width of the matrices that find a CPU's limits
 
 
@@ -36,21 +36,27 @@ class Timer(ABC):
         return None
 
     def share_of_limit(self, work: Work, seconds: float) -> float:
-        least_seconds = max(work.moved_bytes / self.bandwidth, work.operations / self.arithmetic)
-        return least_seconds / seconds
+        """Returns the roofline's time for this work, as a fraction of the measured time."""
+        roofline_seconds = max(work.moved_bytes / self.bandwidth, work.operations / self.arithmetic)
+        return roofline_seconds / seconds
 
 
 class CpuTimer(Timer):
-    """The limits are the best that the native kernels reach on products that suit them."""
+    """Takes as its roofline the best that the native kernels reach on products that suit them."""
 
     def __init__(self, threads: int) -> None:
         ops = NativeOps("bfloat16", threads)
-        flush_bytes = max(LEAST_FLUSH_BYTES, threads * FLUSH_BYTES_PER_THREAD)
+        flush_bytes = max(MIN_FLUSH_BYTES, threads * FLUSH_BYTES_PER_THREAD)
         self._flush = _product(ops, Layout.plain("float32"), flush_bytes // (4 * SIDE), rows=1)
         self.bandwidth = flush_bytes / min(_stopwatch(self._flush) for _ in range(8))
-        outputs, rows = SIDE * max(4, threads // 2), 512
-        layouts = [Layout.plain("float32"), Layout.plain("bfloat16")]
-        layouts += [Layout("int8", 8, SPAN, "bfloat16"), Layout("int4", 4, SPAN, "bfloat16")]
+        outputs = SIDE * max(4, threads // 2)
+        rows = 512
+        layouts = [
+            Layout.plain("float32"),
+            Layout.plain("bfloat16"),
+            Layout("int8", bits=8, group=SPAN, scale_dtype="bfloat16"),
+            Layout("int4", bits=4, group=SPAN, scale_dtype="bfloat16"),
+        ]
         products = [_product(ops, layout, outputs, rows) for layout in layouts]
         fastest = min(_stopwatch(product) for product in products for _ in range(5))
         self.arithmetic = 2 * rows * outputs * SIDE / fastest
@@ -65,6 +71,7 @@ class CpuTimer(Timer):
 
 
 def _product(ops: NativeOps, layout: Layout, outputs: int, rows: int) -> Callable[[], object]:
+    """Returns a function that multiplies `rows` rows by a matrix of this layout."""
     random = np.random.default_rng(0)
     stored: Dtype = "bfloat16"
     square = Floats(to_stored(normal(random, (SIDE, SIDE)), stored).view(np.uint8), stored)

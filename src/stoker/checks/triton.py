@@ -1,4 +1,4 @@
-"""What checking needs for the Triton backend alone: each call's variants, and a card's timer."""
+"""The parts of checking that only the Triton backend needs: kernel variants and a GPU timer."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from stoker.checks.cases.batches import PageTables, Span
 from stoker.checks.cases.calls import RAGGED_ROWS, Call, TracedBatch, TracedMatrix, halves
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.weights import Expert
-from stoker.checks.examination import Examination, Thoroughness
+from stoker.checks.examination import Coverage, Examination
 from stoker.checks.runner import Runner
 from stoker.checks.timing import Timer
 from stoker.contract.settings import DTYPE_BYTES, Settings
@@ -25,7 +25,7 @@ UNCAPTURED_OPS = {"reweigh", "sample", "score"}
 
 
 class VariantFinder(Runner):
-    """Finds a call's variants by placing it as a comparison would, on tensors that hold nothing."""
+    """Finds the kernel variants that a call launches, by running it on the dry-run device."""
 
     def __init__(self, ops: TritonOps) -> None:
         self.device = DryRunDevice(ops.device.hardware)
@@ -49,34 +49,35 @@ class VariantFinder(Runner):
         return self._found[call]
 
     def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Matrix:
-        """A rehearsal reads nothing of the rows but where a trellis starts."""
+        """Returns a matrix without weights. A dry run reads only where an EXL3 tensor starts."""
         nothing = np.zeros(0, np.float32)
         order = np.zeros(traced.shape.inputs, np.int32)
         parts = {
             part: Part(
                 layout=part.layout,
                 outputs=part.outputs,
-                rows=[Trellis(nothing.view(np.uint8), nothing, nothing, part.skipped, 0)],
+                rows=[
+                    Trellis(nothing.view(np.uint8), nothing, nothing, first=part.skipped, rows=0)
+                ],
                 column=part.column,
                 role=part.role,
                 order=order if part.is_reordered else None,
             )
             for part in traced.distinct_parts
         }
-        return self.ops.matrix(
-            traced.shape, [map(parts.__getitem__, own) for own in traced.experts]
-        )
+        by_expert = [[parts[part] for part in expert] for expert in traced.experts]
+        return self.ops.matrix(traced.shape, by_expert)
 
 
 class DeviceTimer(Timer):
-    """The limits are what torch reaches: a sum over a block, and a large product in bfloat16."""
+    """Takes as its roofline what torch reaches on a large sum and a large bfloat16 product."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         side = device.timed_side
-        block = torch.zeros((2 * side, 2 * side), device=device.where)
+        block = torch.zeros((2 * side, 2 * side), device=device.torch_device)
         self.bandwidth = block.nbytes / device.seconds(block.sum)
-        square = torch.randn((side, side), device=device.where).bfloat16()
+        square = torch.randn((side, side), device=device.torch_device).bfloat16()
         self.arithmetic = 2 * side**3 / device.seconds(lambda: square @ square)
 
     def seconds(self, call: Call, run: Callable[[], object], reset: Callable[[], object]) -> float:
@@ -89,7 +90,7 @@ class DeviceTimer(Timer):
         """Times cuBLAS or hipBLAS, through torch, on operands that are in the weights' type.
 
         It is not captured, because hipBLASLt's first call on a capturing stream can end the process
-        or hang it. The host queues the launch while the card is still flushing its caches.
+        or hang it. The host queues the launch while the GPU is still flushing its caches.
         """
         matrix = call.arguments.get("matrix")
         if matrix is None or len(matrix.kinds) > 1 or not matrix.kinds <= DTYPE_BYTES.keys():
@@ -97,7 +98,7 @@ class DeviceTimer(Timer):
         (kind,) = matrix.kinds
         shape = matrix.shape
         outputs = sum(halves(shape, part) * part.outputs for part in matrix.experts[0])
-        options = {"dtype": getattr(torch, kind), "device": self._device.where}
+        options = {"dtype": getattr(torch, kind), "device": self._device.torch_device}
         x = torch.randn((shape.experts, call.rows, shape.inputs), **options)
         weights = torch.randn((shape.experts, outputs, shape.inputs), **options)
         if shape.experts == 1:
@@ -107,6 +108,8 @@ class DeviceTimer(Timer):
 
 
 class TritonExamination(Examination):
+    """Makes the cases for one rank's calls, and runs them on the Triton kernels."""
+
     def __init__(self, ops: TritonOps, calls: list[Call], settings: Settings, threads: int) -> None:
         self._device, self._finder = ops.device, VariantFinder(ops)
         super().__init__(ops, calls, settings, threads)
@@ -115,16 +118,16 @@ class TritonExamination(Examination):
         return self._finder.variants_of(call)
 
     def prepare(self) -> None:
-        """The kernels go on compiling while the first cases run."""
+        """Also starts to compile the kernels, which goes on while the first cases run."""
         self._device.reserve_scratch(self._finder.device.scratch_bytes)
         self._device.prepare(each for case in self.cases for each in self.variants_of(case.call))
         super().prepare()
 
-    def _thoroughness(self, settings: Settings) -> Thoroughness:
-        """The interpreter takes seconds for a launch, and has no threads that could race."""
-        if self._device.where.type == "cpu":
-            return Thoroughness({1, RAGGED_ROWS}, context=200, replays=1)
-        return super()._thoroughness(settings)
+    def _coverage(self, settings: Settings) -> Coverage:
+        """Covers less under the interpreter, which is slow and has no threads that could race."""
+        if self._device.torch_device.type == "cpu":
+            return Coverage({1, RAGGED_ROWS}, context=200, replays=1)
+        return super()._coverage(settings)
 
     def _make_timer(self) -> Timer:
         return DeviceTimer(self._device)

@@ -13,7 +13,7 @@ from stoker.ops.torch import TorchOps, Weights
 
 
 class TwinRunner(Runner):
-    """It decodes each repeating run of weights only once, and shares the experts that repeat."""
+    """Runs cases on `TorchOps`. It decodes repeating rows once, and shares repeating experts."""
 
     def __init__(self, dtype: Dtype, threads: int) -> None:
         super().__init__(TorchOps(dtype, threads))
@@ -32,8 +32,7 @@ class TwinRunner(Runner):
         for period in part.periods:
             alone = Part(part.traced.layout, period.rows, [period], order=part.order)
             (values,) = self.ops.matrix(MatrixShape(period.rows, shape.inputs), [[alone]]).experts
-            halves.append(
-                values[(part.traced.skipped + torch.arange(part.traced.outputs)) % period.rows]
-            )
+            rows = (part.traced.skipped + torch.arange(part.traced.outputs)) % period.rows
+            halves.append(values[rows])
             self.ops.pulse()
         return halves

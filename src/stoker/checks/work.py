@@ -1,4 +1,4 @@
-"""Counts the least work that a case stands for, to set its time against the machine's limits."""
+"""Counts the bytes and FLOPs that a case needs at least, to place its time on the roofline."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ class Work(NamedTuple):
 
 
 def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix, int]) -> Work:
-    call, rows = case.call, case.call.rows
+    call = case.call
+    rows = case.call.rows
     arguments = host_arguments(call, step.buffers, step.batch)
     arrays = {array for array in call.arguments_of(TracedArray) if len(array.shape) == 2}
     moved = sum(4.0 * min(rows, array.shape[0]) * array.shape[1] for array in arrays)
@@ -28,19 +29,21 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
         matrices = arguments.gate_up, arguments.down
         count = arguments.down.shape.experts
         choices = arguments.experts - arguments.first
-        own = choices[(choices >= 0) & (choices < count)]
-        moved += sum(held_bytes[matrix] for matrix in matrices) * len(np.unique(own)) / count
-        operations = len(own) * sum(map(_row_operations, matrices))
+        local_choices = choices[(choices >= 0) & (choices < count)]
+        moved += (
+            sum(held_bytes[matrix] for matrix in matrices) * len(np.unique(local_choices)) / count
+        )
+        operations = len(local_choices) * sum(map(_row_operations, matrices))
     elif call.op in ("attention", "select_tokens", "sparse_attention"):
         token_bytes = caches.page_bytes(arguments.cache, dtype) / PAGE_TOKENS
         cached = sum(span.end for span in step.spans)
-        seen = int((arguments.batch.positions + 1).sum())  # pairs of a row and a cached token
+        attended = int((arguments.batch.positions + 1).sum())  # pairs of a row and a cached token
         if call.op == "sparse_attention":
-            seen = int((arguments.selection.lasts + 1).sum())
-        moved += min(cached, seen) * token_bytes
+            attended = int((arguments.selection.lasts + 1).sum())
+        moved += min(cached, attended) * token_bytes
         # Attention has two products, and the indexer has one for each pool.
         products = 1 / arguments.cache.pool if call.op == "select_tokens" else 2
-        operations = 2 * products * seen * arguments.queries.shape[1]
+        operations = 2 * products * attended * arguments.queries.shape[1]
     elif call.op == "delta_rule":
         moved += 2 * len(step.spans) * 4 * arguments.states.floats
         operations = 6 * rows * arguments.states.floats

@@ -13,7 +13,7 @@ from stoker.ops.layouts import MatrixShape
 from stoker.ops.rows import Part
 
 T = TypeVar("T")
-Later = Callable[[], T]  # calling it waits for the device
+Later = Callable[[], T]  # a result that is read by calling it, which waits for the device
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
@@ -38,25 +38,25 @@ class Draw(NamedTuple):
     top_k: int  # 0 keeps all
     top_p: float
     min_p: float
-    uniform: float  # in [0, 1): a place on the kept tokens' cumulative mass, in id order
+    uniform: float  # a random number in [0, 1), located on the kept tokens' CDF in id order
 
 
 class Scores(NamedTuple):
-    """Of equal logits, the lower id ranks first."""
+    """Log-probabilities for some rows of logits. Of two equal logits, the lower id ranks first."""
 
-    ids: Array  # [rows, 1 + best]: the row's own token, and then the best ones
-    logprobs: Array  # of the same
-    ranks: Array  # [rows]: of its own token, from 1
+    ids: Array  # [rows, 1 + best]: the row's scored token, and then the top tokens
+    logprobs: Array  # [rows, 1 + best]
+    ranks: Array  # [rows]: the scored token's rank, counted from 1
 
 
 class Backend(Ops):
     description: str
-    dtype: Dtype  # of caches; float32 also keeps activations from being rounded
-    asynchronous = False  # whether ops and writes only join a queue, which leaves the host free
+    dtype: Dtype  # of the caches; float32 also keeps activations from being rounded
+    asynchronous = False  # whether ops and writes return at once, and run later on a device
     rounds_operands = False  # whether attention and products take activations in `dtype`
 
     def read(self, buffer: Array) -> Later[list[Any]]:
-        """What it holds after the ops so far. Getting that waits for no op that comes later."""
+        """Returns the buffer's contents after the ops so far. Later ops do not delay the result."""
         values = buffer.tolist()
         return lambda: values
 
@@ -65,34 +65,41 @@ class Backend(Ops):
         """Packs each expert's parts, reading their rows one run at a time."""
 
     def loaded(self) -> None:
-        """The last matrix has been made."""
+        """Tells the backend that the last matrix has been made."""
 
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        """Something that does what `forward(rows)` does, perhaps without running its Python.
+        """Returns a function that does what `forward(rows)` does, perhaps without its Python.
 
-        `forward` must only call ops, and pass each the first `rows` rows of fixed buffers.
+        The GPU backend captures CUDA graphs, and the CPU backend records its kernel launches. So
+        `forward` must only call ops, and must pass each the first `rows` rows of fixed buffers.
         """
         return forward
 
     pulse: Callable[[], object] = staticmethod(lambda: None)
-    """The worker's sign of life. A backend calls it between launches, and never while waiting."""
+    """The worker's heartbeat. A backend calls it between launches, and never while waiting."""
 
     @abstractmethod
     def reweigh(
         self, logits: Array, tokens: NDArray[Any], penalty: float, offsets: NDArray[np.float32]
     ) -> None:
-        """In one row, shrinks these distinct tokens' logits by `penalty`, then adds `offsets`.
+        """Applies a repetition penalty to these distinct tokens of one row, and adds `offsets`.
 
-        To shrink is to divide a positive logit and to multiply a negative one.
+        The penalty divides a positive logit and multiplies a negative one.
         """
 
     @abstractmethod
     def sample(self, logits: Array, draws: list[Draw]) -> Array:
-        """A new int32 array: a token per row, or -1 if it holds NaN or has no finite largest."""
+        """Returns a new int32 array with a token for each row.
+
+        A row gets -1 if it holds NaN or its largest logit is not finite.
+        """
 
     @abstractmethod
     def score(self, logits: Array, tokens: Array, best: int) -> Scores:
-        """New arrays. `tokens` is int32, and one outside the row counts as the nearest within."""
+        """Returns new arrays that score each row's token and its `best` top tokens.
+
+        `tokens` is int32, and is clamped to the vocabulary.
+        """

@@ -1,8 +1,11 @@
-"""The ops. Each writes into buffers that the caller owns, and works on one row per token.
+"""The ops: everything that a model's forward pass can compute.
 
-Besides these ops, models use only slicing, `reshape` and `shape`, which NumPy and torch share.
-Activations are 2-D and may be column slices of a wider buffer. `ops/torch.py` is the plain
-statement of what each op computes.
+Each op writes into buffers that the caller owns. Activations are fp32 and 2-D, with a row for each
+token of the step, and may be column slices of a wider buffer. Besides these ops, models use only
+slicing, `reshape` and `shape`, which NumPy and torch share.
+
+`ops/torch.py` is the reference implementation, or "twin", of every op, and the kernels of the other
+backends are tested against it. Every backend takes the argument names that are given here.
 """
 
 import math
@@ -14,9 +17,9 @@ from stoker.contract.settings import DTYPE_BYTES, Dtype
 from stoker.ops.layouts import padded
 
 Array = Any  # a NumPy array or a torch tensor
-Matrix = Any  # weights in the backend's own layout
+Matrix = Any  # weights in the backend's own layout, from `Backend.matrix`
 KvCache = Any  # one layer's pages of keys and values, in the backend's own layout
-RowCache = Any  # one layer's pages of latents or of pooled keys
+RowCache = Any  # one layer's pages of plain vectors: MLA's latents, or an indexer's keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
 Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh"]
 
@@ -28,24 +31,26 @@ def kv_bytes_per_token(heads: int, head_dim: int, dtype: Dtype, fp8: bool = Fals
 
 
 def row_bytes(width: int, dtype: Dtype, fp8: bool = False) -> int:
+    """Returns the bytes of one entry of a `RowCache`, with its scales if it is FP8."""
     if fp8:
         return padded(width) + 4 * -(-width // FP8_SCALED)
     return padded(width) * DTYPE_BYTES[dtype]
 
 
 def delta_state_floats(heads: int, key_dim: int, value_dim: int) -> int:
+    """Returns the floats in one sequence's state for `Ops.delta_rule`."""
     return heads * key_dim * padded(value_dim, 32)
 
 
 class Batch(NamedTuple):
-    """Where a step's rows belong. The int32 arrays stay at fixed addresses from step to step."""
+    """One step's attention metadata. The int32 arrays keep their addresses from step to step."""
 
     positions: Array  # [rows]; a sequence's rows are adjacent and its positions consecutive
     # [rows]: page * PAGE_TOKENS + the offset in the page, or -1 if another rank holds the token.
     slot_mapping: Array
     query_starts: Array  # each sequence's first row, and then the number of rows
     page_table: Array  # [sequences, pages]
-    state_slots: Array  # [sequences]: a row of every state, which is all zeros at position 0
+    state_slots: Array  # [sequences]: its row in each recurrent state, zeroed at position 0
     # [rows], under context parallelism: the last of this rank's tokens that a row sees, or -1.
     local_positions: Array = None
 
@@ -57,9 +62,9 @@ class Batch(NamedTuple):
 
 
 class Decay(NamedTuple):
-    """From a logit x to a log-decay: floor * sigmoid(rate * (x + bias)).
+    """How the delta rule turns a logit x into the logarithm of a decay.
 
-    If `floor` is 0, it is -rate * softplus(x + bias).
+    That is floor * sigmoid(rate * (x + bias)), or -rate * softplus(x + bias) if `floor` is 0.
     """
 
     rates: Array  # [heads]
@@ -68,19 +73,19 @@ class Decay(NamedTuple):
 
 
 class StreamMixing(NamedTuple):
-    """The constants of one hyper-connection among n streams."""
+    """The constants of one hyper-connection (mHC) among n residual streams."""
 
-    base: Array  # [n | n | n * n], for reading, writing and mixing
-    scales: Array  # [3], for the same
+    base: Array  # biases, side by side: n for reading, n for writing and n * n for mixing
+    scales: Array  # [3]: for reading, writing and mixing
     norm_eps: float
     eps: float
     rounds: int  # of Sinkhorn's iteration
 
 
 class Selection(NamedTuple):
-    """The tokens that each row attends to."""
+    """The tokens that each row attends to in sparse attention."""
 
-    positions: Array  # [rows, budget + pool size - 1], rising
+    positions: Array  # [rows, budget + pool size - 1], ascending
     lasts: Array  # [rows, 1]: the index of a row's last position, or -1
 
 
@@ -95,11 +100,14 @@ SWIGLU = Glu()
 
 
 class Ops(ABC):
-    """All that a forward pass may call. The front imports it, so it must not need NumPy."""
+    """All that a forward pass may call.
+
+    The API process imports this module, so it must not import NumPy or torch.
+    """
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
-        """An array whose memory is committed as it is touched. Its contents are undefined."""
+        """Returns a new array with undefined contents. Its memory may be committed lazily."""
 
     @abstractmethod
     def write(self, buffer: Array, values: Any) -> None:
@@ -107,29 +115,29 @@ class Ops(ABC):
 
     @abstractmethod
     def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
-        """Treats [pages, bytes] of uint8, which may hold anything, as keys and values."""
+        """Returns a KV cache that is stored in `pages`, a uint8 buffer of [pages, bytes]."""
 
     @abstractmethod
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
-        """The same for plain rows, one for every `pool` tokens."""
+        """Returns a cache in `pages` with one vector of `width` for every `pool` tokens."""
 
     def host_call(self, function: Callable[[int], object], rows: int) -> None:
-        """Calls `function(rows)` between ops, also each time that a capture is replayed.
+        """Calls `function(rows)` between ops, and again whenever a captured step is replayed.
 
-        A GPU's graph instead repeats the device work that the function queued when it was captured.
+        A CUDA graph instead repeats the device work that the function queued during the capture.
         """
         function(rows)
 
     @abstractmethod
     def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
-        """out = table[tokens - first] * scale, or zeros for a token that the table lacks."""
+        """Sets out = table[tokens - first] * scale, or zeros for a token outside this shard."""
 
     @abstractmethod
     def gather(self, out: Array, x: Array, sources: Array) -> None:
-        """out = x[sources]."""
+        """Sets out = x[sources]."""
 
     def copy(self, out: Array, x: Array) -> None:
-        """out = x, for as many rows as both have. Under a capture, `out` may be the shorter."""
+        """Sets out = x, for as many rows as both have. In a capture, `out` may be the shorter."""
 
         def run(rows: int) -> None:
             out[:rows] = x[: min(rows, len(out))]
@@ -142,19 +150,19 @@ class Ops(ABC):
 
     @abstractmethod
     def layer_norm(self, out: Array, x: Array, weight: Array, bias: Array, eps: float) -> None:
-        """`out` may be `x`."""
+        """Applies LayerNorm to each row. `out` may be `x`."""
 
     @abstractmethod
     def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
-        """x = f(x), or x *= f(gate). A gate of one column holds for its whole row."""
+        """Sets x = f(x), or x *= f(gate) if there is a gate. One column of gate is broadcast."""
 
     @abstractmethod
     def add(self, x: Array, y: Array) -> None:
-        """x += y."""
+        """Adds `y` to `x` in place."""
 
     @abstractmethod
     def clear(self, x: Array) -> None:
-        """x = 0."""
+        """Sets `x` to zero."""
 
     @abstractmethod
     def linear(
@@ -167,22 +175,23 @@ class Ops(ABC):
         accumulate: bool = False,
         glu: Glu = SWIGLU,
     ) -> None:
-        """Sets or adds scale * (x @ matrix.T + bias). `glu` joins the halves of a gated matrix.
+        """Stores scale * (x @ matrix.T + bias) in `out`, or adds it with `accumulate`.
 
-        A matrix of several experts is block diagonal: each has its own run of columns.
+        For a gated matrix, `glu` joins the gate and up halves before the scale. A matrix of several
+        experts is block diagonal: each expert has its own run of the columns of `x` and of `out`.
         """
 
     @abstractmethod
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
-        """Each row becomes scale * (the cosines, then the sines, of position * frequencies)."""
+        """Sets each row to scale * (the cosines, then the sines, of position * frequencies)."""
 
     @abstractmethod
     def rope(self, x: Array, angles: Array, head_dim: int) -> None:
-        """Rotates, in place, as many leading columns of each head as `angles` has."""
+        """Applies NeoX-style RoPE in place, to as many columns of each head as `angles` has."""
 
     @abstractmethod
     def write_cache(self, cache: KvCache, keys: Array, values: Array, slots: Array) -> None:
-        """Stores each row at its slot. A page must be written from its first slot onwards."""
+        """Stores each row at its slot, unless that is -1. A page must be filled in order."""
 
     def rotate_and_cache(
         self,
@@ -195,16 +204,19 @@ class Ops(ABC):
         norms: Sequence[Array],
         eps: float,
     ) -> None:
-        """`rms_norm` with `norms`, if there are any, `rope` and `write_cache`; perhaps as one.
+        """Applies QK-norm and RoPE, and then `write_cache`. A backend may fuse the three.
 
-        `heads` is the queries and then the keys. Afterwards only the queries are defined.
+        `heads` holds the queries and then the keys, and afterwards only the queries are defined.
+        `norms` is empty, or the RMSNorm weights of the queries and of the keys. RoPE is skipped if
+        `angles` is None.
         """
-        halves = heads[:, : -values.shape[1]], heads[:, -values.shape[1] :]
-        for weight, half in zip(norms, halves, strict=False):
-            self.rms_norm(half, half, weight, eps)
+        queries = heads[:, : -values.shape[1]]
+        keys = heads[:, -values.shape[1] :]
+        for weight, x in zip(norms, (queries, keys), strict=False):
+            self.rms_norm(x, x, weight, eps)
         if angles is not None:
             self.rope(heads, angles, head_dim)
-        self.write_cache(cache, halves[1], values, slots)
+        self.write_cache(cache, keys, values, slots)
 
     @abstractmethod
     def attention(
@@ -216,35 +228,37 @@ class Ops(ABC):
         scale: float,
         log_sums: Array | None = None,
     ) -> None:
-        """Each row attends to its sequence's cache, up to and including its own position.
+        """Lets each row attend to its sequence's cache, up to and including its own position.
 
-        Positions may also repeat: rows that all claim the last one attend without a mask.
+        Positions may repeat: if all rows give the last position, attention is not causal.
         `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores. A row at position
-        -1 gives zeros and -inf.
+        -1 gets zeros, and a log-sum-exp of -inf.
         """
 
     @abstractmethod
     def merge_attention(
         self, out: Array, parts: Array, log_sums: Array, heads: int, first: int = 0
     ) -> None:
-        """Sums results over parts of a context, each by its share of the softmax over all parts.
+        """Sums attention results over parts of a context, weighted by their log-sum-exps.
 
-        `log_sums` is [rows, all parts * heads], and `parts` has those from `first` on, side by
-        side. `out` may be the only one.
+        `log_sums` is [rows, all parts * heads]. `parts` holds the results of some of those parts,
+        from `first` on, side by side. If it holds only one, it may be `out`.
         """
 
     @abstractmethod
     def write_rows(self, cache: RowCache, x: Array, slots: Array) -> None:
-        """Stores each row at its slot."""
+        """Stores each row of `x` at its slot, unless that is -1."""
 
     @abstractmethod
     def pool_keys(
         self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
     ) -> None:
-        """Caches, for each pool that is now whole, its keys weighed by softmax(gates + biases).
+        """Caches one key for each pool that this step completes.
 
-        `biases` is [pool size, width], and the softmax is over the pool's tokens. `tails` is the
-        state that holds an unfinished pool, of 2 * pool size * width floats.
+        A pool is a few consecutive tokens, which sparse attention selects together. Its key is the
+        sum of its tokens' keys, weighted by softmax(gates + biases) over those tokens. `biases` is
+        [pool size, width]. `tails` is a state of 2 * pool size * width floats, which holds the
+        tokens of a sequence's incomplete pool.
         """
 
     @abstractmethod
@@ -257,18 +271,19 @@ class Ops(ABC):
         batch: Batch,
         candidates: Array | None = None,
     ) -> None:
-        """The tokens of each row's best whole pools, and those of its unfinished one.
+        """Selects the tokens of each row's best complete pools, and of its incomplete one.
 
-        A pool scores the sum over heads of weight * relu(query . key). Of equals, the earlier wins.
-        `candidates`, [rows, 2 * the most pools], receives the chosen pools' scores and then their
-        indices, with -1 for both past the last.
+        A pool's score is the sum over heads of weight * relu(query . key), and a tie goes to the
+        earlier pool. `candidates`, [rows, 2 * the most pools that a row selects], receives the
+        chosen pools' scores and then their indices. Both are padded with -1.
         """
 
     @abstractmethod
     def narrow_selection(self, own: Selection, candidates: Array, pool: int, rank: int) -> None:
-        """Keeps the pools that are among the best of all ranks' `candidates`, and the unfinished.
+        """Drops this rank's pools that are not among the best of all ranks' `candidates`.
 
-        The ranks hold the sequence's pages in turn, which decides the earlier of two pools.
+        This is for context parallelism. The incomplete pool always stays. Pages go to the ranks
+        round-robin, which says which of two tied pools is the earlier. `pool` is the pool size.
         """
 
     @abstractmethod
@@ -282,13 +297,13 @@ class Ops(ABC):
         scale: float,
         log_sums: Array | None = None,
     ) -> None:
-        """Every head attends to the selected rows of the cache, which are both keys and values."""
+        """Lets every head attend to the selected latents, which are both keys and values."""
 
     @abstractmethod
     def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
-        """x = silu(a causal convolution of each column). `taps` is [taps, columns], oldest first.
+        """Sets x = silu(a causal depthwise convolution of x).
 
-        `history` is a state of as many floats as `taps`.
+        `taps` is [kernel size, columns], oldest first. `history` is a state of as many floats.
         """
 
     @abstractmethod
@@ -303,23 +318,28 @@ class Ops(ABC):
         states: Array,
         batch: Batch,
     ) -> None:
-        """The gated delta rule, on queries and keys scaled to unit length.
+        """Runs the gated delta rule, after scaling queries and keys to unit length.
 
-        `decays` and `strengths` are logits. Neighbouring heads may share a query and a key.
+        `qkv` holds the queries, keys and values side by side. `decays` and `strengths` (beta) are
+        logits. Neighbouring value heads may share a query and a key. `states` has a row of
+        `delta_state_floats` for each state slot.
         """
 
     @abstractmethod
     def weigh_streams(self, mix: Array, streams: Array, mixing: StreamMixing) -> None:
-        """Turns `mix`, a projection of the unnormalised streams, into their coefficients."""
+        """Turns `mix`, a projection of the unnormalised streams, into coefficients in place.
+
+        They are laid out as `StreamMixing.base` is.
+        """
 
     @abstractmethod
     def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
-        """The sum of the streams by their reading coefficients, or else their mean."""
+        """Sets `out` to the streams' sum by their reading coefficients, or else to their mean."""
 
     def enter_streams(
         self, out: Array, zeros: Array, mix: Array, streams: Array, mixing: StreamMixing
     ) -> None:
-        """`weigh_streams`, `read_streams` and clearing `zeros`; perhaps as one."""
+        """Runs `weigh_streams` and `read_streams`, and clears `zeros`. A backend may fuse them."""
         self.weigh_streams(mix, streams, mixing)
         self.read_streams(out, streams, mix)
         self.clear(zeros)
@@ -337,9 +357,10 @@ class Ops(ABC):
         renormalise: bool,
         bias: Array | None = None,
     ) -> None:
-        """The top experts of softmax(logits), best first; of two equals, the lower index.
+        """Picks each row's top experts, best first, and their weights from softmax(logits).
 
-        With a bias, the weights are sigmoid(logits), and experts rank by weight plus bias.
+        With a bias, the weights are sigmoid(logits), and experts rank by weight plus bias. A tie
+        goes to the lower index. `renormalise` makes the chosen weights sum to 1.
         """
 
     @abstractmethod
@@ -356,8 +377,8 @@ class Ops(ABC):
         first: int = 0,
         glu: Glu = SWIGLU,
     ) -> None:
-        """Adds scale * the weighted sum of the chosen experts' outputs.
+        """Adds scale * the weighted sum of the chosen experts' outputs to `out`.
 
-        `workspace` has top_k * (expert width + model width) columns. The matrices hold the experts
-        from `first` on, and a choice of any other adds nothing.
+        `workspace` has top_k * (expert width + model width) columns. The matrices hold this rank's
+        experts, from `first` on, and a choice of any other expert adds nothing.
         """

@@ -8,16 +8,20 @@ Kind = Dtype | Literal["float8", "int8", "int4", "trellis"]
 Codebook = Literal["3inst", "mcg", "mul1"]
 
 BLOCK_SIDE = 16  # matrices and heads are stored padded to a multiple of this
-SPAN = 32  # quantised inputs are padded to a multiple of this
-RUN = 128  # the side of a trellis's Hadamard transforms
+SPAN = 32  # inputs that the integer kernels take together; quantised rows are padded to it
+RUN = 128  # values in one Hadamard transform of EXL3, whose layout is called "trellis"
 
 
 def padded(size: int, multiple: int = BLOCK_SIDE) -> int:
+    """Rounds `size` up to a multiple."""
     return -(-size // multiple) * multiple
 
 
 class MatrixShape(NamedTuple):
-    """`experts` matrices of [outputs, inputs]. A gated one has gate rows, then up rows."""
+    """`experts` matrices of [outputs, inputs].
+
+    A gated matrix is a fused gate_up projection: `outputs` gate rows, and then as many up rows.
+    """
 
     outputs: int
     inputs: int
@@ -26,21 +30,24 @@ class MatrixShape(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """How weights are held. A quantised weight is (level - zero point) * scale."""
+
     kind: Kind
     bits: int
-    group: int = 0  # inputs that share a scale and a zero
+    group: int = 0  # inputs that share a scale and a zero point; 0 if there are no groups
     scale_dtype: Dtype = "float32"
-    zeros: bool = False  # otherwise the zero is the middle level
-    codebook: Codebook = "3inst"
+    zeros: bool = False  # whether zero points are stored; otherwise each is the middle level
+    codebook: Codebook = "3inst"  # for EXL3
 
     @classmethod
     def plain(cls, dtype: Dtype) -> "Layout":
         return cls(dtype, 8 * DTYPE_BYTES[dtype])
 
     def size(self, rows: int, inputs: int) -> int:
-        """The most bytes that so many rows take in memory."""
+        """Returns an upper bound on the bytes that so many rows take in memory."""
         if self.kind == "trellis":
-            rows, inputs = padded(rows, RUN), padded(inputs, RUN)
+            rows = padded(rows, RUN)
+            inputs = padded(inputs, RUN)
             return rows * inputs * self.bits // 8 + 4 * (rows + inputs)
         if not self.group:
             return padded(rows) * padded(inputs) * self.bits // 8

@@ -1,4 +1,9 @@
-"""The CPU backend: NumPy buffers and the C++ kernels in `csrc`."""
+"""The CPU backend: NumPy buffers and the C++ kernels in `csrc`.
+
+Each kernel function checks its arguments and returns a launch, which is the kernel bound to its
+buffers. An op runs that launch at once, or records it during a capture. A recorded list of launches
+is a "tape", the CPU's counterpart of a CUDA graph.
+"""
 
 import math
 import mmap
@@ -33,17 +38,18 @@ from stoker.ops.layouts import MatrixShape
 from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
 from stoker.ops.rows import Part
 
-LAUNCHES_PER_PULSE = 16  # a layer or two
+LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
 
 
 def instruction_sets() -> list[str]:
-    """The kernel builds that this processor can run, best first. A GPU-only install has none."""
+    """Returns the builds that this processor can run, best first. A GPU-only install has none."""
     if not find_spec("stoker.ops._kernels_portable"):
         return []
     return list(import_module("stoker.ops._kernels_portable").instruction_sets())
 
 
 def load_kernels(name: str | None = None) -> Any:
+    """Imports the named build of the kernels, or else STOKER_ISA's, or else the best."""
     supported = instruction_sets()
     if not supported:
         raise StartupError(
@@ -53,20 +59,23 @@ def load_kernels(name: str | None = None) -> Any:
     name = (name or os.environ.get("STOKER_ISA") or supported[0]).lower()
     if name not in supported:
         raise StartupError(
-            f"STOKER_ISA is {short_repr(name)}, but this processor runs only: {', '.join(supported)}"
+            f"STOKER_ISA is {short_repr(name)}, but this processor runs only: "
+            f"{', '.join(supported)}"
         )
     return import_module(f"stoker.ops._kernels_{name}")
 
 
 class NativeOps(Backend):
     def __init__(self, dtype: Dtype, threads: int, kernels: Any = None) -> None:
-        self.dtype, self.threads = dtype, threads
+        self.dtype = dtype
+        self.threads = threads
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
         self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         self.instruction_set: str = self._kernels.__name__.rpartition("_kernels_")[2]
-        self.description = f"native ({self.instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        noun = "threads" if threads > 1 else "thread"
+        self.description = f"native ({self.instruction_set}, {threads} {noun})"
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -80,7 +89,7 @@ class NativeOps(Backend):
 
     @property
     def packed_bytes(self) -> int:
-        return self._packer.taken
+        return self._packer.packed_bytes
 
     def loaded(self) -> None:
         self._packer.release_staging()
@@ -93,6 +102,7 @@ class NativeOps(Backend):
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+        """Records `forward` on tapes. A host call, or a due heartbeat, starts a new tape."""
         recorded: list[Any] = []
         self._recording = recorded
         try:
@@ -101,12 +111,12 @@ class NativeOps(Backend):
             self._recording = None
         parts: list[Callable[[int], object]] = []
         tape = None
-        for place, entry in enumerate(recorded):
+        for index, entry in enumerate(recorded):
             if callable(entry):
                 parts.append(entry)
                 tape = None
                 continue
-            if tape is None or place % LAUNCHES_PER_PULSE == 0:
+            if tape is None or index % LAUNCHES_PER_PULSE == 0:
                 tape = self._kernels.Tape()
                 parts.append(partial(tape.run, self._pool))
             tape.append(entry)
@@ -127,25 +137,31 @@ class NativeOps(Backend):
     def exchanger(
         self, descriptor: int, rank: int, size: int, waiting: memoryview
     ) -> Callable[..., None]:
-        """`Group.exchange` for ranks that each have this file open. It must start empty."""
+        """Returns a `Group.exchange` through shared memory.
+
+        Every rank of the group must have the same file open as `descriptor`. It must start empty.
+        """
         os.ftruncate(descriptor, self._kernels.Mailboxes.bytes(size))
         memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-        mail = self._kernels.Mailboxes(memory, rank, size, np.asarray(waiting))
-        return lambda *arguments: self._issue(self._kernels.exchange(mail, *arguments))
+        mailboxes = self._kernels.Mailboxes(memory, rank, size, np.asarray(waiting))
+
+        def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
+            self._issue(self._kernels.exchange(mailboxes, out, x, scatter, summed))
+
+        return exchange
 
     def _issue(self, launch: Any) -> None:
+        """Runs a launch, or records it during a capture."""
         if self._recording is None:
             launch.run(self._pool)
             self.pulse()
         else:
             self._recording.append(launch)
 
-    def _where(self, batch: Batch) -> Any:
-        arrays = batch.positions, batch.query_starts, batch.page_table, batch.state_slots
-        return self._kernels.Batch(*arrays)
-
-    def _glu(self, glu: Glu) -> tuple[Any, float]:
-        return self._kernels.Activation[glu.activation], glu.limit
+    def _native_batch(self, batch: Batch) -> Any:
+        return self._kernels.Batch(
+            batch.positions, batch.query_starts, batch.page_table, batch.state_slots
+        )
 
     def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
         self._issue(self._kernels.embed(out, tokens, table, scale, first))
@@ -178,7 +194,11 @@ class NativeOps(Backend):
         accumulate: bool = False,
         glu: Glu = SWIGLU,
     ) -> None:
-        self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate, *self._glu(glu)))
+        activation = self._kernels.Activation[glu.activation]
+        launch = self._kernels.linear(
+            out, x, matrix, bias, scale, accumulate, activation, glu.limit
+        )
+        self._issue(launch)
 
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))
@@ -198,8 +218,8 @@ class NativeOps(Backend):
         scale: float,
         log_sums: Array | None = None,
     ) -> None:
-        where = self._where(batch)
-        self._issue(self._kernels.attention(out, queries, cache, where, scale, log_sums))
+        native_batch = self._native_batch(batch)
+        self._issue(self._kernels.attention(out, queries, cache, native_batch, scale, log_sums))
 
     def merge_attention(
         self, out: Array, parts: Array, log_sums: Array, heads: int, first: int = 0
@@ -212,8 +232,10 @@ class NativeOps(Backend):
     def pool_keys(
         self, cache: RowCache, keys: Array, gates: Array, biases: Array, tails: Array, batch: Batch
     ) -> None:
-        where = self._where(batch), batch.slot_mapping
-        self._issue(self._kernels.pool_keys(cache, keys, gates, biases, tails, *where))
+        launch = self._kernels.pool_keys(
+            cache, keys, gates, biases, tails, self._native_batch(batch), batch.slot_mapping
+        )
+        self._issue(launch)
 
     def select_tokens(
         self,
@@ -224,11 +246,14 @@ class NativeOps(Backend):
         batch: Batch,
         candidates: Array | None = None,
     ) -> None:
-        where = self._where(batch)
-        self._issue(self._kernels.select_tokens(*out, queries, weights, cache, where, candidates))
+        launch = self._kernels.select_tokens(
+            out.positions, out.lasts, queries, weights, cache, self._native_batch(batch), candidates
+        )
+        self._issue(launch)
 
     def narrow_selection(self, own: Selection, candidates: Array, pool: int, rank: int) -> None:
-        self._issue(self._kernels.narrow_selection(*own, candidates, pool, rank))
+        launch = self._kernels.narrow_selection(own.positions, own.lasts, candidates, pool, rank)
+        self._issue(launch)
 
     def sparse_attention(
         self,
@@ -240,11 +265,14 @@ class NativeOps(Backend):
         scale: float,
         log_sums: Array | None = None,
     ) -> None:
-        context = cache, *selection, self._where(batch)
-        self._issue(self._kernels.sparse_attention(out, queries, *context, scale, log_sums))
+        native_batch = self._native_batch(batch)
+        launch = self._kernels.sparse_attention(
+            out, queries, cache, selection.positions, selection.lasts, native_batch, scale, log_sums
+        )
+        self._issue(launch)
 
     def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
-        self._issue(self._kernels.convolve(x, taps, history, self._where(batch)))
+        self._issue(self._kernels.convolve(x, taps, history, self._native_batch(batch)))
 
     def delta_rule(
         self,
@@ -257,11 +285,25 @@ class NativeOps(Backend):
         states: Array,
         batch: Batch,
     ) -> None:
-        inputs, where = (qkv, decays, strengths), self._where(batch)
-        self._issue(self._kernels.delta_rule(out, *inputs, *decay, key_dim, states, where))
+        launch = self._kernels.delta_rule(
+            out,
+            qkv,
+            decays,
+            strengths,
+            decay.rates,
+            decay.biases,
+            decay.floor,
+            key_dim,
+            states,
+            self._native_batch(batch),
+        )
+        self._issue(launch)
 
     def weigh_streams(self, mix: Array, streams: Array, mixing: StreamMixing) -> None:
-        self._issue(self._kernels.weigh_streams(mix, streams, *mixing))
+        launch = self._kernels.weigh_streams(
+            mix, streams, mixing.base, mixing.scales, mixing.norm_eps, mixing.eps, mixing.rounds
+        )
+        self._issue(launch)
 
     def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
         self._issue(self._kernels.read_streams(out, streams, mix))
@@ -292,8 +334,9 @@ class NativeOps(Backend):
         first: int = 0,
         glu: Glu = SWIGLU,
     ) -> None:
+        activation = self._kernels.Activation[glu.activation]
         launch = self._kernels.moe(
-            out, x, experts, weights, gate_up, down, workspace, scale, first, *self._glu(glu)
+            out, x, experts, weights, gate_up, down, workspace, scale, first, activation, glu.limit
         )
         self._issue(launch)
 
@@ -311,6 +354,7 @@ class NativeOps(Backend):
     def score(self, logits: Array, tokens: Array, best: int) -> Scores:
         ids = np.empty((len(tokens), 1 + best), np.int32)
         ids[:, 0] = tokens.clip(0, logits.shape[1] - 1)
-        scores = Scores(ids, np.empty(ids.shape, np.float32), np.empty(len(tokens), np.int32))
-        self._kernels.score(*scores, logits).run(self._pool)
-        return scores
+        logprobs = np.empty(ids.shape, np.float32)
+        ranks = np.empty(len(tokens), np.int32)
+        self._kernels.score(ids, logprobs, ranks, logits).run(self._pool)
+        return Scores(ids, logprobs, ranks)

@@ -1,4 +1,4 @@
-"""The native backend's memory, and packing matrices into it."""
+"""Allocates the native backend's memory, and packs matrices into the kernels' layouts."""
 
 import contextlib
 import mmap
@@ -14,11 +14,14 @@ from stoker.ops.rows import Floats, Levels, Part, Trellis
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
-MOST_AHEAD_BYTES = 32 << 20
+MAX_PREFAULT_BYTES = 32 << 20
 
 
 def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
-    """Untouched memory. Huge pages spare the TLB and fault less often, but commit 2 MiB at once."""
+    """Returns zeroed memory that the OS commits when it is first touched.
+
+    Huge pages spare the TLB and fault less often, but commit 2 MiB at once.
+    """
     length = padded(size, HUGE_PAGE) if huge else max(size, 1)
     memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge:
@@ -28,18 +31,23 @@ def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
 
 
 class Packer:
+    """Packs matrices one after another into large arenas of huge pages."""
+
     def __init__(self, kernels: Any, pool: Any, *, round_activations: bool) -> None:
-        self._kernels, self._pool = kernels, pool
+        self._kernels = kernels
+        self._pool = pool
         self._round_activations = round_activations
-        self._arena = self._staging = zero_pages(0, huge=False)
-        self.taken = 0  # bytes
+        self._arena = zero_pages(0, huge=False)  # the part that is still free
+        self._staging = zero_pages(0, huge=False)
+        self.packed_bytes = 0
         self._committed = 0  # bytes at the arena's start that are mapped already
 
     def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
         weights = self._kernels.Weights(*shape)
         for expert, parts in enumerate(experts):
             for part in parts:
-                matrix = self._matrix(part, shape.inputs, shape.gated and part.role == "whole")
+                gated = shape.gated and part.role == "whole"
+                matrix = self._matrix(part, shape.inputs, gated)
                 weights.add(expert, matrix, part.column, self._kernels.Role[part.role])
         return weights
 
@@ -47,7 +55,8 @@ class Packer:
         self._staging = zero_pages(0, huge=False)
 
     def _matrix(self, part: Part, inputs: int, gated: bool) -> Any:
-        layout, dtypes = part.layout, self._kernels.Dtype
+        layout = part.layout
+        dtypes = self._kernels.Dtype
         matrix = self._kernels.Matrix(dtypes[layout.kind], part.outputs, inputs, gated)
         if layout.kind == "trellis":
             (trellis,) = part.rows
@@ -62,18 +71,19 @@ class Packer:
 
         if self._committed < matrix.bytes < 2 * HUGE_PAGE:
             self._commit_ahead()
-        # bfloat16 is packed in passing memory and then squeezed to 12 bits, if its values allow.
+        # bfloat16 is packed in a staging buffer, and then compressed without loss to 12 bits
+        # ("squeezed", see csrc/simd/squeeze.h) if its values allow.
         squeezing = layout.kind == "bfloat16"
         ragged = bool(part.outputs % BLOCK_SIDE or inputs % BLOCK_SIDE)
         memory = self._stage(matrix.bytes, ragged) if squeezing else self._take(matrix.bytes)
         matrix.place(memory)
-        top = 0
+        first_row = 0
         for rows in part.rows:
             if isinstance(rows, Floats):
-                matrix.fill(self._pool, top, rows.data, dtypes[rows.dtype])
+                matrix.fill(self._pool, first_row, rows.data, dtypes[rows.dtype])
             elif isinstance(rows, Levels):
-                matrix.fill_levels(self._pool, top, *rows)
-            top += rows.rows
+                matrix.fill_levels(self._pool, first_row, *rows)
+            first_row += rows.rows
         if squeezing:
             squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)))
             kept = self._take(matrix.bytes)
@@ -84,15 +94,15 @@ class Packer:
 
     def _fill_trellis(self, matrix: Any, part: Part, rows: Trellis) -> None:
         skipped = rows.first % RUN
-        low = rows.first - skipped
-        output_scales = rows.output_scales[low : rows.first + rows.rows].copy()
+        first_stored_row = rows.first - skipped
+        output_scales = rows.output_scales[first_stored_row : rows.first + rows.rows].copy()
         codebook = self._kernels.Codebook[part.layout.codebook]
         matrix.rotate(part.layout.bits, codebook, rows.input_scales, output_scales, skipped)
         matrix.place(self._take(matrix.bytes))
-        matrix.fill_trellis(self._pool, rows.data, low // BLOCK_SIDE)
+        matrix.fill_trellis(self._pool, rows.data, first_stored_row // BLOCK_SIDE)
 
     def _stage(self, size: int, zeroed: bool) -> NDArray[np.uint8]:
-        """Memory used before is already committed, and may still be in the processor's cache."""
+        """Returns temporary memory. Reusing it avoids page faults, and it may still be cached."""
         if size > STAGING_BYTES:
             return zero_pages(size, huge=True)
         if not len(self._staging):
@@ -102,23 +112,31 @@ class Packer:
         return self._staging[:size]
 
     def _reserve(self, size: int) -> NDArray[np.uint8]:
-        """Matrices share arenas, so that none wastes the rest of a huge page."""
+        """Returns the arena's next bytes without taking them.
+
+        Matrices share arenas, so that none wastes the rest of a huge page.
+        """
         if size > len(self._arena):
-            self._arena, self._committed = zero_pages(max(size, ARENA_BYTES), huge=True), 0
+            self._arena = zero_pages(max(size, ARENA_BYTES), huge=True)
+            self._committed = 0
         return self._arena[:size]
 
     def _commit_ahead(self) -> None:
-        """Has the threads touch the next few huge pages together. A small matrix, such as an
-        expert's, would leave them all waiting for one page's fault. At most 1/64 is wasted."""
-        ahead = self._arena[self._committed :][: min(self.taken // 64, MOST_AHEAD_BYTES)]
+        """Makes the threads fault in the next few huge pages in parallel.
+
+        Otherwise a small matrix, such as an expert's, would leave them all waiting for one page's
+        fault. At most 1/64 of the packed bytes is wasted.
+        """
+        ahead = self._arena[self._committed :][: min(self.packed_bytes // 64, MAX_PREFAULT_BYTES)]
         if pages := len(ahead) // HUGE_PAGE:
             floats = ahead[: pages * HUGE_PAGE].view(np.float32).reshape(pages, -1)
             self._kernels.clear(floats[:, :8192]).run(self._pool)  # as wide as a thread's task
             self._committed += pages * HUGE_PAGE
 
     def _take(self, size: int) -> NDArray[np.uint8]:
+        """Returns the arena's next bytes, and marks them as used."""
         memory = self._reserve(size)
-        self.taken += size
+        self.packed_bytes += size
         self._arena = self._arena[padded(size, 64) :]
         self._committed = max(0, self._committed - padded(size, 64))
         return memory

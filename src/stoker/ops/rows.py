@@ -1,4 +1,8 @@
-"""Rows of weights on their way into a backend. `decode` states plainly what each layout means."""
+"""The forms in which the loader hands rows of weights to a backend.
+
+A row is one output's weights. A "level" is a quantised weight, before its zero point and scale are
+applied. `decode` is the reference for what each layout means.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +16,7 @@ from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, padded
 
 
 class Floats(NamedTuple):
-    """Rows for a plain layout, or to be rounded to an integer one."""
+    """Unquantised rows. The backend converts them, or quantises them, to the part's layout."""
 
     data: NDArray[np.uint8]  # [rows, bytes]
     dtype: Dtype
@@ -31,9 +35,9 @@ class Levels(NamedTuple):
     data: NDArray[np.uint8]
     row_bits: NDArray[np.int64]
     input_bits: NDArray[np.int64]
-    signed: bool  # two's complement bytes, which count from the middle level
+    signed: bool  # whether levels are two's complement bytes, counted from the middle level
     scales: NDArray[np.float32]  # [rows, groups]
-    zeros: NDArray[np.uint8] | None  # the same
+    zeros: NDArray[np.uint8] | None  # [rows, groups] zero points; None if symmetric
 
     @property
     def rows(self) -> int:
@@ -54,17 +58,22 @@ Rows = Floats | Levels | Trellis
 
 
 class Part(NamedTuple):
-    """The outputs from `column` on that share a layout. A trellis is a part of its own."""
+    """A matrix's outputs from `column` on that share a layout.
+
+    A fused matrix, such as QKV, has several parts if its modules are stored differently. Each EXL3
+    tensor is a part of its own.
+    """
 
     layout: Layout
     outputs: int
-    rows: Iterable[Rows]  # one under another; none spans a gate and an up half
+    rows: Iterable[Rows]  # consecutive runs of rows; none spans both a gate and an up half
     column: int = 0
-    role: Literal["whole", "gate", "up"] = "whole"  # a gated matrix's halves may stand apart
-    order: NDArray[np.int32] | None = None  # the input behind each of the rows' columns
+    role: Literal["whole", "gate", "up"] = "whole"  # "gate" or "up" if the halves are separate
+    order: NDArray[np.int32] | None = None  # for act-order, each stored column's input
 
 
 def as_floats(data: NDArray[np.uint8], dtype: Dtype) -> NDArray[np.float32]:
+    """Decodes the bytes of an array of `dtype`."""
     if dtype == "bfloat16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return data.view(dtype).astype(np.float32)
@@ -73,18 +82,20 @@ def as_floats(data: NDArray[np.uint8], dtype: Dtype) -> NDArray[np.float32]:
 def fp8_values(data: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Decodes e4m3 bytes, of which none may be NaN."""
     codes = np.arange(256)
-    exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
+    exponent = codes >> 3 & 15
+    fraction = (codes & 7) / 8
     sizes = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
     return np.asarray(np.where(codes & 128, -sizes, sizes), np.float32)[data]
 
 
 def read_levels(data: NDArray[np.uint8], places: NDArray[np.int64], bits: int) -> NDArray[np.uint8]:
-    """The 4 or 8 bits at each of these bit places."""
-    return np.asarray(data[places >> 3] >> (places & 7) & (1 << bits) - 1, np.uint8)
+    """Returns the 4 or 8 bits at each of these bit offsets."""
+    mask = (1 << bits) - 1
+    return np.asarray((data[places >> 3] >> (places & 7)) & mask, np.uint8)
 
 
 def decode(rows: Rows, layout: Layout, order: NDArray[np.int32] | None) -> NDArray[np.float32]:
-    """The weights, [rows, inputs]. A trellis's inputs are padded."""
+    """Returns the weights as [rows, inputs]. EXL3's inputs are padded to a multiple of 128."""
     if isinstance(rows, Floats):
         return as_floats(rows.data, rows.dtype)
     if isinstance(rows, Trellis):
@@ -94,14 +105,21 @@ def decode(rows: Rows, layout: Layout, order: NDArray[np.int32] | None) -> NDArr
     if layout.kind == "float8":
         values = fp8_values(levels)
     else:
-        zeros = 1 << layout.bits - 1 if rows.zeros is None else rows.zeros[:, groups]
-        values = (levels ^ 128 * rows.signed).astype(np.float32) - zeros
+        zeros = 1 << (layout.bits - 1) if rows.zeros is None else rows.zeros[:, groups]
+        unsigned = levels ^ 128 if rows.signed else levels
+        values = unsigned.astype(np.float32) - zeros
     weights = values * rows.scales[:, groups]
     return np.asarray(weights if order is None else weights[:, np.argsort(order)], np.float32)
 
 
 def _decode_trellis(rows: Trellis, layout: Layout) -> NDArray[np.float32]:
-    low, high = rows.first // RUN * RUN, padded(rows.first + rows.rows, RUN)
+    """Decodes EXL3, in which each block of 16 by 16 weights is a circular buffer of bits.
+
+    A weight's state is the 16 bits that end at its place, and the codebook hashes that to a value.
+    The decoded matrix is then multiplied on both sides by Hadamard transforms and by scales.
+    """
+    low = rows.first // RUN * RUN
+    high = padded(rows.first + rows.rows, RUN)
     words = rows.data.view("<u4").reshape(len(rows.data), -1, 8 * layout.bits)
     words = words[:, low // BLOCK_SIDE : high // BLOCK_SIDE]
     ring = np.unpackbits(np.ascontiguousarray(words, ">u4").view(np.uint8), axis=-1)
@@ -117,8 +135,9 @@ def _decode_trellis(rows: Trellis, layout: Layout) -> NDArray[np.float32]:
         multiplier, addend = (0xCBAC1FED, 0) if layout.codebook == "mcg" else (89226354, 64248484)
         hashes = (states * np.uint32(multiplier) + np.uint32(addend)) & 0x8FFF8FFF ^ 0x3B603B60
         values = hashes[..., None].view(np.float16).astype(np.float64).sum(-1)
-    blocks = np.empty((*ring.shape[:2], 16, 16))  # [step, panel, input, output]
-    eight, within = place // 8, place % 8
+    blocks = np.empty((*ring.shape[:2], 16, 16))  # [input block, output block, input, output]
+    eight = place // 8
+    within = place % 8
     inputs = 2 * (eight % 4) + within % 2 + 8 * (within // 2 % 2)
     blocks[..., inputs, eight // 4 + 8 * (within // 4)] = values.astype(np.float16)
 

@@ -1,4 +1,7 @@
-"""Every op in plain torch, in fp32 arithmetic: the slow, obvious twin of the kernels."""
+"""The reference implementation of every op, in plain torch with fp32 arithmetic.
+
+It is slow and obvious. The tests and `stoker doctor` compare each kernel with its "twin" here.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +30,8 @@ from stoker.ops.interface import (
 from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, decode
 
-FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
+FP8 = torch.float8_e4m3fn
+FP8_LARGEST = 448.0
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "silu": silu,
@@ -37,12 +41,15 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class Weights(NamedTuple):
+    """The reference form of a matrix."""
+
     experts: list[Tensor]  # [rows, inputs]; quantised weights are held decoded
     shape: MatrixShape
 
     def apply(
         self, x: Tensor, expert: int = 0, bias: Tensor | None = None, glu: Glu = SWIGLU
     ) -> Tensor:
+        """Returns one expert's x @ weights.T + bias, with a gated matrix's halves joined."""
         y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
         if not self.shape.gated:
             return y
@@ -52,11 +59,14 @@ class Weights(NamedTuple):
 
 
 class CachedRows(NamedTuple):
+    """A `RowCache`, which the Triton backend uses too."""
+
     values: Tensor  # [row, width]
     scales: Tensor | None  # [row, run of 128], if the values are FP8
     pool: int  # tokens per row
 
     def places(self, pages: Tensor, indices: Tensor) -> Tensor:
+        """Returns the slots of a sequence's entries at `indices`, given its page table."""
         per_page = PAGE_TOKENS // self.pool
         return pages[indices // per_page] * per_page + indices % per_page
 
@@ -79,7 +89,8 @@ class TorchOps(Backend):
     def __init__(self, dtype: Dtype, threads: int) -> None:
         torch.set_num_threads(threads)
         self.dtype = dtype
-        self.description = f"torch ({threads} thread{'s' * (threads > 1)})"
+        noun = "threads" if threads > 1 else "thread"
+        self.description = f"torch ({threads} {noun})"
         self._stored: torch.dtype = getattr(torch, dtype)
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Tensor:
@@ -99,7 +110,7 @@ class TorchOps(Backend):
         )
 
     def kv_cache(self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False) -> Tensor:
-        """[slot, key or value, head, dimension]."""
+        """Returns a view of [slot, key or value, head, dimension]."""
         values = pages.view(FP8 if fp8 else self._stored)
         return values.view(-1, 2, heads, padded(head_dim))[..., :head_dim]
 
@@ -111,10 +122,10 @@ class TorchOps(Backend):
     def embed(
         self, out: Tensor, tokens: Tensor, table: Weights, scale: float, first: int = 0
     ) -> None:
-        own = (tokens - first).clamp(0, table.shape.outputs - 1)
-        out[:] = torch.where(
-            (own == tokens - first)[:, None], table.experts[0][own].float() * scale, 0
-        )
+        indices = tokens - first
+        clamped = indices.clamp(0, table.shape.outputs - 1)
+        rows = table.experts[0][clamped].float() * scale
+        out[:] = torch.where((clamped == indices)[:, None], rows, 0)
 
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         out[:] = x[sources]
@@ -144,8 +155,9 @@ class TorchOps(Backend):
         accumulate: bool = False,
         glu: Glu = SWIGLU,
     ) -> None:
-        heads = enumerate(x.chunk(matrix.shape.experts, dim=1))
-        y = torch.cat([matrix.apply(own, head, bias, glu) for head, own in heads], dim=1) * scale
+        inputs = x.chunk(matrix.shape.experts, dim=1)
+        outputs = [matrix.apply(own, expert, bias, glu) for expert, own in enumerate(inputs)]
+        y = torch.cat(outputs, dim=1) * scale
         out[:] = out + y if accumulate else y
         self.pulse()
 
@@ -178,15 +190,18 @@ class TorchOps(Backend):
     ) -> None:
         kv_heads, head_dim = cache.shape[2:]
         for sequence, rows in _sequences(batch):
-            pages, positions = batch.page_table[sequence], batch.positions[rows]
+            pages = batch.page_table[sequence]
+            positions = batch.positions[rows]
             context = torch.arange(int(positions[-1]) + 1)
             slots = pages[context // PAGE_TOKENS] * PAGE_TOKENS + context % PAGE_TOKENS
             keys, values = cache[slots].float().unbind(1)
             grouped = queries[rows].reshape(len(positions), kv_heads, -1, head_dim)
             scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
-            unseen = context > positions[:, None, None, None]
-            shares = scores.masked_fill_(unseen, -torch.inf).softmax(-1).masked_fill(unseen, 0)
-            out[rows] = torch.einsum("qhgk,khd->qhgd", shares, values).flatten(1)
+            masked = context > positions[:, None, None, None]
+            probabilities = (
+                scores.masked_fill_(masked, -torch.inf).softmax(-1).masked_fill(masked, 0)
+            )
+            out[rows] = torch.einsum("qhgk,khd->qhgd", probabilities, values).flatten(1)
             if log_sums is not None:
                 log_sums[rows] = scores.logsumexp(-1).flatten(1)
 
@@ -194,8 +209,8 @@ class TorchOps(Backend):
         self, out: Tensor, parts: Tensor, log_sums: Tensor, heads: int, first: int = 0
     ) -> None:
         results = parts.reshape(len(out), -1, heads, out.shape[1] // heads)
-        shares = log_sums.reshape(len(out), -1, heads, 1).softmax(1)
-        out[:] = (results * shares[:, first : first + results.shape[1]]).sum(1).flatten(1)
+        probabilities = log_sums.reshape(len(out), -1, heads, 1).softmax(1)
+        out[:] = (results * probabilities[:, first : first + results.shape[1]]).sum(1).flatten(1)
 
     def write_rows(self, cache: CachedRows, x: Tensor, slots: Tensor) -> None:
         cache.write(slots[slots >= 0], x[slots >= 0])
@@ -214,7 +229,8 @@ class TorchOps(Backend):
                 continue
             held_keys, held_gates = tails[int(batch.state_slots[sequence])].view(2, *biases.shape)
             index, place = divmod(position, cache.pool)
-            held_keys[place], held_gates[place] = keys[row], gates[row]
+            held_keys[place] = keys[row]
+            held_gates[place] = gates[row]
             if place == cache.pool - 1:
                 pooled = ((held_gates + biases).softmax(0) * held_keys).sum(0, keepdim=True)
                 cache.write(cache.places(batch.page_table[sequence], torch.tensor([index])), pooled)
@@ -235,28 +251,30 @@ class TorchOps(Backend):
             best = _ranking(scores)[: out.positions.shape[1] // cache.pool].sort().values
             tokens = (best[:, None] * cache.pool + torch.arange(cache.pool)).flatten()
             tokens = torch.cat([tokens, torch.arange(pools * cache.pool, position + 1)])
-            out.positions[row, : len(tokens)], out.lasts[row] = tokens, len(tokens) - 1
+            out.positions[row, : len(tokens)] = tokens
+            out.lasts[row] = len(tokens) - 1
             if candidates is not None:
-                noted = torch.stack([scores[best], best.float()])
-                candidates[row] = pad(
-                    noted, (0, candidates.shape[1] // 2 - len(best)), value=-1
-                ).flatten()
+                scores_and_indices = torch.stack([scores[best], best.float()])
+                num_unused = candidates.shape[1] // 2 - len(best)
+                candidates[row] = pad(scores_and_indices, (0, num_unused), value=-1).flatten()
 
     def narrow_selection(self, own: Selection, candidates: Tensor, pool: int, rank: int) -> None:
-        budget, per_page = own.positions.shape[1] // pool, PAGE_TOKENS // pool
-        for row, listed in enumerate(candidates.tolist()):
-            offers = [
-                (-score, index // per_page, each, index)
-                for each, at in enumerate(range(0, len(listed), 2 * budget))
-                for score, index in zip(
-                    listed[at:], listed[at + budget : at + 2 * budget], strict=False
-                )
-                if index >= 0
-            ]
-            beaten = [index for *_, each, index in sorted(offers)[budget:] if each == rank]
+        budget = own.positions.shape[1] // pool
+        pools_per_page = PAGE_TOKENS // pool
+        for row, row_candidates in enumerate(candidates):
+            # Pools sort by score, and then by their place in the whole sequence.
+            ranking = []
+            for owner, (scores, indices) in enumerate(
+                row_candidates.reshape(-1, 2, budget).tolist()
+            ):
+                for score, index in zip(scores, indices, strict=True):
+                    if index >= 0:
+                        ranking.append((-score, index // pools_per_page, owner, index))
+            dropped = [index for _, _, owner, index in sorted(ranking)[budget:] if owner == rank]
             tokens = own.positions[row, : int(own.lasts[row]) + 1]
-            tokens = tokens[~torch.isin(tokens // pool, torch.tensor(beaten))]
-            own.positions[row, : len(tokens)], own.lasts[row] = tokens, len(tokens) - 1
+            tokens = tokens[~torch.isin(tokens // pool, torch.tensor(dropped))]
+            own.positions[row, : len(tokens)] = tokens
+            own.lasts[row] = len(tokens) - 1
 
     def sparse_attention(
         self,
@@ -294,42 +312,56 @@ class TorchOps(Backend):
         batch: Batch,
     ) -> None:
         rows, heads = strengths.shape
-        directions = qkv[:, : -out.shape[1]].reshape(rows, 2, -1, key_dim)
-        directions = directions * torch.rsqrt(directions.square().sum(-1, keepdim=True) + 1e-6)
-        queries, keys = directions.repeat_interleave(heads // directions.shape[2], 2).unbind(1)
-        values = qkv[:, -out.shape[1] :].reshape(rows, heads, -1)
-        logits, rates = (decays + decay.biases).view(rows, heads, -1), decay.rates[:, None]
-        logs = (
-            decay.floor * (rates * logits).sigmoid() if decay.floor else -rates * softplus(logits)
+        queries_and_keys = qkv[:, : -out.shape[1]].reshape(rows, 2, -1, key_dim)
+        queries_and_keys = queries_and_keys * torch.rsqrt(
+            queries_and_keys.square().sum(-1, keepdim=True) + 1e-6
         )
+        queries, keys = queries_and_keys.repeat_interleave(
+            heads // queries_and_keys.shape[2], 2
+        ).unbind(1)
+        values = qkv[:, -out.shape[1] :].reshape(rows, heads, -1)
+        logits = (decays + decay.biases).view(rows, heads, -1)
+        rates = decay.rates[:, None]
+        if decay.floor:
+            log_decays = decay.floor * (rates * logits).sigmoid()
+        else:
+            log_decays = -rates * softplus(logits)
         for sequence, row, _ in _tokens(batch):
             state = states[int(batch.state_slots[sequence])].view(heads, key_dim, -1)
             state = state[..., : values.shape[2]]
-            state *= logs[row, :, :, None].exp()
+            state *= log_decays[row, :, :, None].exp()
             error = values[row] - torch.einsum("hkv,hk->hv", state, keys[row])
             state += torch.einsum("h,hk,hv->hkv", strengths[row].sigmoid(), keys[row], error)
             out[row] = torch.einsum("hkv,hk->hv", state, queries[row]).flatten() / key_dim**0.5
 
     def weigh_streams(self, mix: Tensor, streams: Tensor, mixing: StreamMixing) -> None:
-        count, eps = math.isqrt(mix.shape[1] + 1) - 1, mixing.eps
+        count = math.isqrt(mix.shape[1] + 1) - 1
+        eps = mixing.eps
         sizes = [count, count, count * count]
         norm = torch.rsqrt(streams.square().mean(-1, keepdim=True) + mixing.norm_eps)
         logits = mix * norm * mixing.scales.repeat_interleave(torch.tensor(sizes)) + mixing.base
         read, write, square = logits.split(sizes, dim=1)
         square = square.view(-1, count, count).softmax(-1) + eps
-        for axis in [1, *[2, 1] * (mixing.rounds - 1)]:
-            square = square / (square.sum(axis, keepdim=True) + eps)
+        # Sinkhorn's iteration. The softmax was the first round's normalisation of the rows.
+        square = square / (square.sum(1, keepdim=True) + eps)
+        for _ in range(mixing.rounds - 1):
+            square = square / (square.sum(2, keepdim=True) + eps)
+            square = square / (square.sum(1, keepdim=True) + eps)
         mix[:] = torch.cat([read.sigmoid() + eps, 2 * write.sigmoid(), square.flatten(1)], dim=1)
 
     def read_streams(self, out: Tensor, streams: Tensor, mix: Tensor | None = None) -> None:
-        each = streams.view(len(out), -1, out.shape[1])
-        out[:] = each.mean(1) if mix is None else (each * mix[:, : each.shape[1], None]).sum(1)
+        by_stream = streams.view(len(out), -1, out.shape[1])
+        out[:] = (
+            by_stream.mean(1)
+            if mix is None
+            else (by_stream * mix[:, : by_stream.shape[1], None]).sum(1)
+        )
 
     def write_streams(self, streams: Tensor, y: Tensor, mix: Tensor) -> None:
-        each = streams.view(len(y), -1, y.shape[1])
-        count = each.shape[1]
+        by_stream = streams.view(len(y), -1, y.shape[1])
+        count = by_stream.shape[1]
         square = mix[:, 2 * count :].view(-1, count, count)
-        each[:] = mix[:, count : 2 * count, None] * y[:, None] + square.mT @ each
+        by_stream[:] = mix[:, count : 2 * count, None] * y[:, None] + square.mT @ by_stream
 
     def route(
         self,
@@ -340,9 +372,13 @@ class TorchOps(Backend):
         bias: Tensor | None = None,
     ) -> None:
         best = _ranking(logits if bias is None else logits.sigmoid() + bias)[:, : experts.shape[1]]
-        shares = (logits.softmax(-1) if bias is None else logits.sigmoid()).gather(1, best)
+        probabilities = (logits.softmax(-1) if bias is None else logits.sigmoid()).gather(1, best)
         experts[:] = best
-        weights[:] = shares / (shares.sum(-1, keepdim=True) + 1e-20) if renormalise else shares
+        weights[:] = (
+            probabilities / (probabilities.sum(-1, keepdim=True) + 1e-20)
+            if renormalise
+            else probabilities
+        )
 
     def moe(
         self,
@@ -374,13 +410,15 @@ class TorchOps(Backend):
         return torch.tensor(tokens, dtype=torch.int32)
 
     def score(self, logits: Tensor, tokens: Tensor, best: int) -> Scores:
-        own, ranking = tokens.clamp(0, logits.shape[1] - 1)[:, None], _ranking(logits)
+        own = tokens.clamp(0, logits.shape[1] - 1)[:, None]
+        ranking = _ranking(logits)
         ids = torch.cat([own, ranking[:, :best]], dim=1)
         ranks = (ranking == own).int().argmax(1) + 1
         return Scores(ids, logits.log_softmax(1).gather(1, ids), ranks)
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+    """Yields each sequence's index and its rows."""
     for sequence in range(len(batch.page_table)):
         if batch.query_starts[sequence] == len(batch.positions):
             return
@@ -388,7 +426,7 @@ def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
 
 
 def _tokens(batch: Batch) -> Iterator[tuple[int, int, int]]:
-    """Each row's sequence, index and position."""
+    """Yields each row's sequence, index and position."""
     for sequence, rows in _sequences(batch):
         for row in range(rows.start, rows.stop):
             yield sequence, row, int(batch.positions[row])
@@ -399,7 +437,7 @@ def _rms(x: Tensor, eps: float) -> Tensor:
 
 
 def _rounded(weights: Tensor, layout: Layout) -> Tensor:
-    """To a plain type, or to integer levels with a bfloat16 scale for each span."""
+    """Rounds weights to what the layout holds: a float type, or levels times their scales."""
     if not layout.group:
         return weights.to(getattr(torch, layout.kind))
     levels, scales = fit_levels(weights, layout.bits)
@@ -407,10 +445,16 @@ def _rounded(weights: Tensor, layout: Layout) -> Tensor:
 
 
 def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Signed levels as [row, span, input], and scales as [row, span, 1]."""
-    middle = 1 << bits - 1
+    """Quantises weights symmetrically, with a bfloat16 scale for each span of 32 inputs.
+
+    Returns signed levels as [row, span, input], and scales as [row, span, 1]. The value of largest
+    magnitude maps to the negative side, which has one more level. With 4 bits, several roundings
+    are tried, each with a least-squares scale, and the best is kept.
+    """
+    middle = 1 << (bits - 1)
     spans = pad(weights, (0, -weights.shape[1] % SPAN)).reshape(len(weights), -1, SPAN)
-    low, high = spans.amin(-1, keepdim=True), spans.amax(-1, keepdim=True)
+    low = spans.amin(-1, keepdim=True)
+    high = spans.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
 
     def levels(scales: Tensor) -> Tensor:
@@ -418,9 +462,10 @@ def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
     scales = extreme / -127.5
     if bits == 4:
-        # A GPU would divide by a Python number through its reciprocal, and so break ties otherwise.
-        reaches = extreme.new_tensor([8, 7, 7.5, 8.5, 9])
-        tries = torch.stack([levels(extreme / -reach) for reach in reaches])
+        # This is a tensor because a GPU divides by a Python number through its reciprocal, which
+        # would round some ties differently from the CPU.
+        extreme_levels = extreme.new_tensor([8, 7, 7.5, 8.5, 9])
+        tries = torch.stack([levels(extreme / -level) for level in extreme_levels])
         products = (tries * spans).sum(-1, keepdim=True)
         fitted = products / (tries.square().sum(-1, keepdim=True) + 1e-20)
         scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]
@@ -429,6 +474,7 @@ def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 def _ranking(values: Tensor) -> Tensor:
+    """Returns the indices from the largest value down. A tie goes to the lower index."""
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
@@ -440,7 +486,9 @@ def _draw_token(logits: Tensor, draw: Draw) -> int:
         return int(ranking[0])
     weights = ((logits[ranking].double() - logits.max()) / draw.temperature).exp()
     weights[weights < draw.min_p] = 0
-    weights[draw.top_k or len(weights) :] = 0
-    weights[weights.cumsum(0) - weights >= draw.top_p * weights.sum()] = 0
+    if draw.top_k:
+        weights[draw.top_k :] = 0
+    mass_before = weights.cumsum(0) - weights
+    weights[mass_before >= draw.top_p * weights.sum()] = 0
     cumulative = weights[ranking.argsort()].cumsum(0)
     return int(torch.searchsorted(cumulative, draw.uniform * cumulative[-1], right=True))

@@ -1,1 +1,1 @@
-"""Ranks: who holds which part of a model, and how they pass data."""
+"""Parallelism: which rank holds which part of a model, and how the ranks exchange data."""

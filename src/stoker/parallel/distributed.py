@@ -1,4 +1,4 @@
-"""Collectives and the pipeline's hops over torch.distributed: Gloo on CPUs, NCCL on GPUs."""
+"""Collectives and pipeline transfers over torch.distributed: Gloo on CPUs, and NCCL on GPUs."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,12 +19,17 @@ FOREVER = timedelta(days=7)  # the front decides when a rank has hung
 
 
 class World:
+    """The process group of all of a replica's ranks."""
+
     def __init__(self, control: ControlChannel, ops: Backend) -> None:
-        self.rank, self.size = control.rank_info.rank, control.size
-        self._ops, self._waiting = ops, control.waiting
-        self._on_gpu = torch.as_tensor(sample := ops.buffer((1,))).is_cuda
+        self.rank = control.rank_info.rank
+        self.size = control.size
+        self._ops = ops
+        self._waiting = control.waiting
+        sample = ops.buffer((1,))
+        self._on_gpu = torch.as_tensor(sample).is_cuda
         if not isinstance(sample, torch.Tensor):
-            torch.set_num_threads(1)  # the cores are the kernels'
+            torch.set_num_threads(1)  # the native kernels need the cores
         dist.init_process_group(
             "nccl" if self._on_gpu else "gloo",
             store=open_store(control),
@@ -34,11 +39,22 @@ class World:
         )
 
     def connect(self, group: Group) -> None:
+        """Gives a group its `exchange`. Every rank must call this at the same point."""
         handle, _ = dist.new_subgroups(group.size, timeout=FOREVER)  # type: ignore[no-untyped-call]
 
-        def exchange(wire: torch.dtype, out: Array, x: Array, scatter: bool, summed: bool) -> None:
-            tensors = torch.as_tensor(out), torch.as_tensor(x)
-            run = partial(self._exchange, handle, group.size, wire, *tensors, scatter, summed)
+        def exchange(
+            wire_dtype: torch.dtype, out: Array, x: Array, scatter: bool, summed: bool
+        ) -> None:
+            run = partial(
+                self._exchange,
+                handle=handle,
+                size=group.size,
+                wire_dtype=wire_dtype,
+                out=torch.as_tensor(out),
+                x=torch.as_tensor(x),
+                scatter=scatter,
+                summed=summed,
+            )
             self._ops.host_call(run, len(x))
 
         group.exchange = partial(exchange, torch.float32)
@@ -47,40 +63,53 @@ class World:
             group.low_precision.exchange = partial(exchange, getattr(torch, self._ops.dtype))
 
     def ring(self, width: int) -> "Ring":
-        """Each hop is a group of its own, so that under NCCL a send never waits behind another."""
-        after, before = (self.rank + width) % self.size, (self.rank - width) % self.size
-        hops = [
+        """Links this rank to the same rank of the neighbouring stages, which have `width` ranks.
+
+        Each link is a process group of its own, so that under NCCL a send never waits behind
+        another.
+        """
+        next_rank = (self.rank + width) % self.size
+        previous_rank = (self.rank - width) % self.size
+        links = [
             dist.new_group([rank, (rank + width) % self.size], FOREVER) for rank in range(self.size)
         ]
         return Ring(
-            partial(dist.isend, dst=after, group=hops[self.rank]),
-            partial(self._wait, partial(dist.recv, src=before, group=hops[before])),
-            self.size // width,
+            send=partial(dist.isend, dst=next_rank, group=links[self.rank]),
+            receive=partial(
+                self._wait, partial(dist.recv, src=previous_rank, group=links[previous_rank])
+            ),
+            stages=self.size // width,
         )
 
     def _wait(self, call: Callable[..., object], *arguments: Any) -> None:
+        """Makes a blocking call, and tells the front meanwhile that this rank waits for another."""
         self._waiting[0] = 1
         call(*arguments)
         self._waiting[0] = 0
 
     def _exchange(
         self,
+        rows: int,
+        *,
         handle: Any,
         size: int,
-        wire: torch.dtype,
+        wire_dtype: torch.dtype,
         out: torch.Tensor,
         x: torch.Tensor,
         scatter: bool,
         summed: bool,
-        rows: int,
     ) -> None:
-        out, x = out[:rows], x[:rows]
-        if self._on_gpu and summed and not scatter:  # NCCL's order of addition is its own
-            self._wait(partial(dist.all_reduce, group=handle), total := x.contiguous())
+        """Runs `Group.exchange` on the first `rows` rows, which travel as `wire_dtype`."""
+        out = out[:rows]
+        x = x[:rows]
+        # NCCL's all-reduce adds in an order of its own. Every other sum is in rank order.
+        if self._on_gpu and summed and not scatter:
+            total = x.contiguous()
+            self._wait(partial(dist.all_reduce, group=handle), total)
             out.copy_(total)
             return
         own = x.view(rows, size, -1).transpose(0, 1) if scatter else x
-        sent = own.to(wire, memory_format=torch.contiguous_format).contiguous()
+        sent = own.to(wire_dtype, memory_format=torch.contiguous_format).contiguous()
         parts = sent.new_empty((size, rows, sent.shape[-1]))
         if scatter:
             self._wait(partial(dist.all_to_all_single, group=handle), parts, sent)
@@ -95,7 +124,7 @@ class World:
 
 
 class Ring:
-    """Hands hidden states to the next stage. The last stage's go back to the first."""
+    """Passes hidden states to the next pipeline stage. The last stage's go back to the first."""
 
     def __init__(
         self,
@@ -103,14 +132,16 @@ class Ring:
         receive: Callable[[torch.Tensor], object],
         stages: int,
     ) -> None:
-        self._send, self._receive, self._stages = send, receive, stages
-        self._under_way: deque[Any] = deque()
+        self._send = send
+        self._receive = receive
+        self._stages = stages
+        self._pending_sends: deque[Any] = deque()
 
     def send(self, x: Array) -> None:
-        """Does not wait for the next stage, and `x` may be overwritten at once."""
-        if len(self._under_way) == self._stages:  # no more steps than that are ever in flight
-            self._under_way.popleft().wait()
-        self._under_way.append(self._send(torch.as_tensor(x).clone()))
+        """Starts to send a copy of `x`, without waiting for the next stage."""
+        if len(self._pending_sends) == self._stages:  # no more steps than that are ever in flight
+            self._pending_sends.popleft().wait()
+        self._pending_sends.append(self._send(torch.as_tensor(x).clone()))
 
     def receive(self, out: Array) -> None:
         self._receive(torch.as_tensor(out))

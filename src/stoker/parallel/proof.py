@@ -1,8 +1,8 @@
-"""Proves each collective that a layout of ranks uses, by value, before any weight is loaded.
+"""Tests each collective that the model will use on known values, before any weight is loaded.
 
 NCCL connects at a collective's first use, and picks its protocol by the size of the message. On
-some machines one of those hangs or drops data, so each collective is tried at three sizes. The
-front keeps the deadline.
+some machines one of those protocols hangs or drops data, so each collective is tried at three
+sizes. The front process detects a hang.
 """
 
 from collections.abc import Callable
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 
 ROWS = (1, 16, 512)
 ROW_FLOATS = 2048  # so that a rank sends 8 KiB, 128 KiB and 4 MiB
-NCCL_CURES = (
+NCCL_ADVICE = (
     "NCCL_P2P_DISABLE=1 or NCCL_PROTO=Simple is known to cure this on some machines, "
     "and NCCL_DEBUG=INFO shows more"
 )
-NETWORK_CURES = "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME chooses the network between machines"
+NETWORK_ADVICE = "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME chooses the network between machines"
 
 Values = NDArray[np.float32]
 
 
 class Trial(NamedTuple):
-    """One collective's buffers, and what it should leave in them. Both arrays have every row."""
+    """One collective's buffers, and the values that go in and should come out, at full size."""
 
     sent: Array
     received: Array  # it may be `sent`
@@ -49,31 +49,34 @@ class Collective(NamedTuple):
     prepare: Callable[[Backend], Trial]
 
 
-def collectives(split: Sharding, ring: "Ring | None") -> list[Collective]:
-    """Returns only those that the model calls, since another might fail to no purpose."""
+def collectives(sharding: Sharding, ring: "Ring | None") -> list[Collective]:
+    """Returns the collectives that the model calls. A failure of any other would not matter."""
     used: list[tuple[str, Group, str]] = []
-    if split.tensor.size > 1:
-        used += [(kind, split.tensor, "tensor-parallel ranks") for kind in _TENSOR_KINDS]
-    if (context := split.context).size > 1:
-        kinds = ["all_gather", "all_to_all" if split.all_to_all else "reduce_scatter"]
+    if sharding.tensor.size > 1:
+        used += [(kind, sharding.tensor, "tensor-parallel ranks") for kind in _TENSOR_KINDS]
+    context = sharding.context
+    if context.size > 1:
+        kinds = ["all_gather", "all_to_all" if sharding.all_to_all else "reduce_scatter"]
         used += [(kind, context, "context-parallel ranks") for kind in kinds]
         if context.low_precision is not context:
             used += [
                 (kind, context.low_precision, "context-parallel ranks, rounded") for kind in kinds
             ]
     found = [
-        Collective(f"{kind} among {who}", partial(_group_trial, kind, group, split.rank))
+        Collective(f"{kind} among {who}", partial(_group_trial, kind, group, sharding.rank))
         for kind, group, who in used
     ]
     if ring:
-        found.append(Collective("send and recv between stages", partial(_ring_trial, ring, split)))
+        found.append(
+            Collective("send and recv between stages", partial(_ring_trial, ring, sharding))
+        )
     return found
 
 
 def prove(
     collective: Collective, control: ControlChannel, ops: Backend, progress: Progress
 ) -> None:
-    """Every rank must call this at the same point. It returns once all have the right values."""
+    """Raises unless the collective gives the right values. Every rank must call this together."""
     advice = hang_advice(control, ops)
     progress.begin(f"proving {collective.name}", advice)
     trial = collective.prepare(ops)
@@ -81,23 +84,25 @@ def prove(
         ops.write(trial.received, np.zeros_like(trial.expected[:rows]))
         ops.write(trial.sent, trial.own[:rows])
         trial.run(rows)
-        ops.read(trial.received[0, :1])()  # this wait tells the front whom the rank is waiting for
+        # Waiting through `read` tells the front that this rank waits for another.
+        ops.read(trial.received[0, :1])()
         if not np.array_equal(to_numpy(trial.received[:rows]), trial.expected[:rows]):
-            raise StartupError(
-                f"{collective.name} gave rank {control.rank_info.rank} wrong values for a message of "
-                f"{size_text(trial.own[:rows].nbytes)}" + (f"; {advice}" if advice else "")
+            message = (
+                f"{collective.name} gave rank {control.rank_info.rank} wrong values for a "
+                f"message of {size_text(trial.own[:rows].nbytes)}"
             )
+            raise StartupError(f"{message}; {advice}" if advice else message)
     control.gather()
 
 
 def hang_advice(control: ControlChannel, ops: Backend) -> str:
     """Returns the settings that are known to cure a collective that hangs among these ranks."""
-    cures = []
+    advice = []
     if control.size > 1 and ops.asynchronous:
-        cures.append(NCCL_CURES)
+        advice.append(NCCL_ADVICE)
     if control.size > 1 and not control.rank_info.on_one_machine:
-        cures.append(NETWORK_CURES)
-    return "; ".join(cures)
+        advice.append(NETWORK_ADVICE)
+    return "; ".join(advice)
 
 
 _TENSOR_KINDS = ("all_reduce", "all_gather")
@@ -126,21 +131,24 @@ def _group_trial(kind: str, group: Group, rank: int, ops: Backend) -> Trial:
             getattr(group, kind)(received[:rows], sent[:rows])
 
     # It is captured, because that is how a step will run it.
-    return Trial(sent, received, ops.capture(forward, ROWS[-1]), own, expected)
+    run = ops.capture(forward, ROWS[-1])
+    return Trial(sent=sent, received=received, run=run, own=own, expected=expected)
 
 
-def _ring_trial(ring: "Ring", split: Sharding, ops: Backend) -> Trial:
-    width = split.tensor.size
-    sender = (split.rank - width) % (width * split.stages)
-    own, expected = _values(split.rank, ROW_FLOATS), _values(sender, ROW_FLOATS)
-    sent, received = ops.buffer(own.shape), ops.buffer(own.shape)
+def _ring_trial(ring: "Ring", sharding: Sharding, ops: Backend) -> Trial:
+    width = sharding.tensor.size
+    sender = (sharding.rank - width) % (width * sharding.stages)
+    own = _values(sharding.rank, ROW_FLOATS)
+    expected = _values(sender, ROW_FLOATS)
+    sent = ops.buffer(own.shape)
+    received = ops.buffer(own.shape)
 
     def run(rows: int) -> None:
-        """The first send waits until its receiver connects, so the stages go in a step's order."""
-        if split.stage == 0:
+        """Goes round the stages in a step's order, as a first send waits for its receiver."""
+        if sharding.stage == 0:
             ring.send(sent[:rows])
         ring.receive(received[:rows])
-        if split.stage:
+        if sharding.stage:
             ring.send(sent[:rows])
 
-    return Trial(sent, received, run, own, expected)
+    return Trial(sent=sent, received=received, run=run, own=own, expected=expected)

@@ -21,7 +21,7 @@ def open_store(control: ControlChannel) -> Store:
 
 
 def _local_store(control: ControlChannel) -> Store:
-    """The store is a file in rank 0's memory, so it needs no disk and listens on no port."""
+    """Returns a store in a memory file of rank 0, which needs no disk and listens on no port."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     # `FileStore` opens its path at every operation, so the descriptors are never closed.
     if control.rank_info.rank == 0:
@@ -33,18 +33,28 @@ def _local_store(control: ControlChannel) -> Store:
 
 
 def _cluster_store(control: ControlChannel, address: tuple[str, int]) -> Store:
-    """Rank 0 serves the store on a free port of its node."""
-    host, timeout = address[0], timedelta(seconds=MEETING_SECONDS)
+    """Returns a store that rank 0 serves on a free port of its node."""
+    host = address[0]
+    timeout = timedelta(seconds=MEETING_SECONDS)
     if interface := _interface_towards(address):  # Gloo's own guess is often the loopback
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if control.rank_info.rank == 0:
-        store = TCPStore(host, 0, control.size, True, timeout, wait_for_workers=False)
+        store = TCPStore(
+            host,
+            port=0,
+            world_size=control.size,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+        )
         control.gather(store.port)
         return store
-    return TCPStore(host, control.gather()[0], control.size, False, timeout)
+    port = control.gather()[0]
+    return TCPStore(host, port=port, world_size=control.size, is_master=False, timeout=timeout)
 
 
 def _interface_towards(address: tuple[str, int]) -> str | None:
+    """Returns the name of the network interface through which this address is reached."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # looks up the route, and sends nothing
         for _, name in socket.if_nameindex():

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 
 def connect(
-    split: Sharding, control: ControlChannel, ops: Backend, progress: Progress
+    sharding: Sharding, control: ControlChannel, ops: Backend, progress: Progress
 ) -> "Ring | None":
-    """Returns the link between stages, if there are several."""
+    """Connects this rank's groups, and returns the link between pipeline stages, if any."""
     progress.begin("connecting the ranks", hang_advice(control, ops))
-    groups = [group for group in (split.tensor, split.context) if group.size > 1]
+    groups = [group for group in (sharding.tensor, sharding.context) if group.size > 1]
     if isinstance(ops, NativeOps) and control.rank_info.on_one_machine:
         while groups:
             _share_memory(groups.pop(), control, ops)
-    if not groups and split.stages == 1:
+    if not groups and sharding.stages == 1:
         return None
     try:
         from stoker.parallel.distributed import World
@@ -37,11 +37,14 @@ def connect(
     world = World(control, ops)
     for group in groups:
         world.connect(group)
-    return world.ring(split.tensor.size) if split.stages > 1 else None
+    return world.ring(sharding.tensor.size) if sharding.stages > 1 else None
 
 
 def _share_memory(group: Group, control: ControlChannel, ops: NativeOps) -> None:
-    """The memory has no name, so it cannot outlive the ranks or be opened by another user."""
+    """Connects a group through a memory file of its first rank.
+
+    The file has no name, so it cannot outlive the ranks or be opened by another user.
+    """
     with os.fdopen(memory_file("stoker-exchange"), "rb") as own:
         paths = control.gather(f"/proc/{os.getpid()}/fd/{own.fileno()}")
         descriptor = os.open(paths[control.rank_info.rank - group.rank], os.O_RDWR)

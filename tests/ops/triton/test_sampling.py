@@ -94,7 +94,7 @@ def same_scores(ops, logits, tokens, best):
     np.testing.assert_allclose(got[1], want[1], rtol=1e-6, atol=1e-5)
 
 
-@pytest.mark.parametrize("best", [4, scoring.MOST_PICKED + 1])
+@pytest.mark.parametrize("best", [4, scoring.MAX_PICKED + 1])
 def test_scoring_rows_of_each_shape(ops, best):
     logits = [shaped_row(shape, 1003) for shape in SHAPES]
     same_scores(ops, logits, [12, 2**31 - 1, 1002, 500, 700, -(2**31)], best)

@@ -16,7 +16,7 @@ from stoker.ops.triton.devices.interpreter import Interpreter
 class Sanitiser(Interpreter):
     def __init__(self):
         """It has a card's tiles, and enough processors that small problems are split."""
-        super().__init__(processors=3, stretch=1)
+        super().__init__(processors=3, tile_scale=1)
 
     def empty(self, shape, dtype):
         tensor = super().empty(shape, dtype)

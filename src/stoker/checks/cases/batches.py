@@ -1,4 +1,4 @@
-"""The mixes of sequences that an op is tried on, and their page tables."""
+"""The mixes of prefills and decodes that an op is checked on, and their page tables."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ from stoker.ops.interface import Batch
 
 PROMPT_TOKENS = 16  # kernels treat a run of this many tokens or more as a prompt
 BESIDE_A_PROMPT = (1, 5, 1)  # the tokens of the sequences that share a step with a long prompt
-MOST_CACHED_TOKENS = 65_536  # of all sequences together, which bounds a case's memory
+MAX_CACHED_TOKENS = 65_536  # of all sequences together, which bounds a case's memory
 
 
 class Span(NamedTuple):
     """One sequence's rows in a step."""
 
-    start: int  # the position of the first
+    start: int  # the position of the first row
     tokens: int
 
     @property
@@ -25,17 +25,17 @@ class Span(NamedTuple):
         return self.start + self.tokens
 
 
-def sequence_mixes(rows: int, most_sequences: int) -> list[list[int]]:
+def sequence_mixes(rows: int, max_sequences: int) -> list[list[int]]:
     """Returns ways to divide a step's rows among sequences, as each sequence's tokens.
 
     Ops launch one kernel for decodes and another for prompts, and each skips the other's sequences.
     Between them, the mixes give work to both.
     """
-    if rows <= most_sequences:
+    if rows <= max_sequences:
         mix = [1] * rows
     else:
         mix = []
-        for tokens in BESIDE_A_PROMPT[: most_sequences - 1]:
+        for tokens in BESIDE_A_PROMPT[: max_sequences - 1]:
             if sum(mix) + tokens < rows:
                 mix.append(tokens)
         mix.append(rows - sum(mix))
@@ -49,10 +49,12 @@ def describe_mix(mix: list[int]) -> str:
 
 
 def spans_in_context(mix: list[int], batch: TracedBatch, context: int) -> list[Span]:
-    """Places decodes about `context` tokens deep, each at its own position, and prompts at a third
-    of that. The twin's memory grows with a prompt's tokens times its depth."""
+    """Gives each decode its own position near `context`, and each prompt one near a third of it.
+
+    Prompts get less context because the twin's memory grows with their tokens times their context.
+    """
     capacity = batch.table_width * PAGE_TOKENS
-    depth = min(context, MOST_CACHED_TOKENS // len(mix))
+    depth = min(context, MAX_CACHED_TOKENS // len(mix))
     spans = []
     for index, tokens in enumerate(mix):
         deepest = min(depth // 3 if tokens >= PROMPT_TOKENS else depth, capacity - tokens)
@@ -68,14 +70,14 @@ class PageTables:
         self.pages = sum(counts)
         # A step may have more rows than the context limit lets one sequence hold.
         self._table = np.zeros((batch.sequences, max(batch.table_width, *counts)), np.int32)
-        shares = np.split(random.permutation(self.pages), np.cumsum(counts)[:-1])
-        for sequence, pages in enumerate(shares):
+        pages_by_sequence = np.split(random.permutation(self.pages), np.cumsum(counts)[:-1])
+        for sequence, pages in enumerate(pages_by_sequence):
             self._table[sequence, : len(pages)] = pages
         self._state_slots = np.zeros(batch.sequences, np.int32)
         self._state_slots[: len(lengths)] = random.permutation(len(lengths))
 
     def batch(self, spans: list[Span]) -> Batch:
-        """Returns a batch of NumPy arrays."""
+        """Returns the `Batch` of a step with these spans, as NumPy arrays."""
         tokens = [span.tokens for span in spans]
         positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
         pages = self._table[np.repeat(np.arange(len(spans)), tokens), positions // PAGE_TOKENS]

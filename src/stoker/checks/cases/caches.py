@@ -1,4 +1,4 @@
-"""The contents of a cache as bytes, so that reading and writing it can be checked apart.
+"""The contents of a cache as bytes, so that reading and writing it can be checked separately.
 
 Pages are [pages, bytes] in the twin's layout, which the Triton backend shares. The native backend
 orders a page of keys and values differently, as `native_page_order` states.
@@ -48,6 +48,7 @@ def encode(cache: TracedCache, dtype: Dtype, values: Floats32) -> Pages:
 
 
 def decode(cache: TracedCache, dtype: Dtype, pages: Pages) -> Floats32:
+    """Returns the values that these pages hold, in the shape that `value_shape` gives."""
     rows, width = value_shape(cache, len(pages))
     stored = pages.reshape(rows, -1)
     if not cache.fp8:
@@ -62,8 +63,8 @@ def decode(cache: TracedCache, dtype: Dtype, pages: Pages) -> Floats32:
 def native_page_order(cache: TracedKvCache, dtype: Dtype) -> NDArray[Any]:
     """Returns, for each element of a native page, its place in a page of the twin.
 
-    A native page is [head, key or value, 16 dimensions, block], as in `csrc/kernels/kv_cache.h`. A
-    block is [input, output]: a key's inputs are dimensions, and a value's are tokens.
+    A native page is [head, key or value, 16 dimensions, block]. A block is [input, output]: a
+    key's inputs are dimensions, and a value's are tokens. See `csrc/kernels/mixers/kv_cache.h`.
     """
     steps = padded(cache.head_dim) // BLOCK_SIDE
     shape = (PAGE_TOKENS, 2, cache.heads, steps, BLOCK_SIDE)

@@ -1,7 +1,8 @@
 """Records every distinct call that a model makes to its ops, without computing anything.
 
-A call is kept as plain descriptions of its arguments. They hold all that a kernel or its variant
-can depend on: shapes, strides, alignment, which arguments share memory, and weight layouts.
+A call is kept as plain descriptions of its arguments, which are the `Traced` classes. They hold all
+that a kernel or its variant can depend on: shapes, strides, alignment, which arguments share
+memory, and weight layouts.
 """
 
 import inspect
@@ -23,7 +24,7 @@ STORAGE_OPS = {"buffer", "write", "matrix", "kv_cache", "row_cache"}
 FUSABLE_OPS = {"copy", "rotate_and_cache", "enter_streams"}
 COMPUTING_OPS = (Backend.__abstractmethods__ - STORAGE_OPS) | FUSABLE_OPS
 
-RAGGED_ROWS = 37  # a step of this size fills no tile, and has two whole chunks of a recurrence
+RAGGED_ROWS = 37  # a step size that is no multiple of a tile, and spans two recurrence chunks
 GUARD = 64  # elements before and after the arrays of a buffer, which no op may write
 _STATE_ARGUMENTS = ("states", "history", "tails")
 
@@ -58,12 +59,15 @@ class TracedPart(NamedTuple):
     column: int
     role: Literal["whole", "gate", "up"]
     is_reordered: bool
-    skipped: int  # the rows of a trellis's first run that come before its first output
+    skipped: int  # for EXL3, the stored rows before its first output
 
 
 @dataclass(frozen=True, eq=False)
 class TracedMatrix:
-    """The tracer makes one of each, so that it is compared by identity and not expert by expert."""
+    """A matrix without its values.
+
+    The tracer makes one object for each distinct matrix, so they compare quickly, by identity.
+    """
 
     shape: MatrixShape
     experts: tuple[tuple[TracedPart, ...], ...]
@@ -111,8 +115,10 @@ TracedCache = TracedKvCache | TracedRowCache
 
 
 class Call(NamedTuple):
+    """One call of an op."""
+
     op: str
-    named_arguments: tuple[tuple[str, Any], ...]  # in the op's order, with specs for arrays
+    named_arguments: tuple[tuple[str, Any], ...]  # in the op's order, with arrays traced
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -124,17 +130,20 @@ class Call(NamedTuple):
         return int(first.shape[0]) if len(first.shape) == 2 else 1
 
     def arguments_of(self, kind: Any) -> list[Any]:
-        """Returns the specs of this type among the arguments, nested ones included."""
+        """Returns the arguments of this type, including those nested in tuples."""
         leaves = (leaf for _, value in self.named_arguments for leaf in _leaves(value))
         return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
     def map_arguments(self, replace: Callable[[Any], Any]) -> dict[str, Any]:
-        """Returns the arguments after `replace` has been applied to each traced and plain value."""
+        """Returns the arguments by name, with `replace` applied to each, or to a tuple's items."""
         return {name: _map_leaves(replace, value) for name, value in self.named_arguments}
 
 
 class Tracer:
-    """Stands in for the ops of `backend`. Its buffers are NumPy arrays that no op ever touches."""
+    """Takes the place of `backend` in a forward pass, and records the calls in `calls`.
+
+    Its buffers are NumPy arrays that no op ever touches.
+    """
 
     asynchronous = False
 
@@ -145,6 +154,7 @@ class Tracer:
         self._matrices: dict[object, TracedMatrix] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Records an op that the backend implements, and runs any other as `Backend` does."""
         is_inherited = getattr(type(self._backend), name) is getattr(Backend, name)
         if name in COMPUTING_OPS and not is_inherited:
             return partial(self._record, name)
@@ -163,16 +173,18 @@ class Tracer:
         self._backend.pulse()
 
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> TracedMatrix:
-        specs = tuple(tuple(map(_describe_part, parts)) for parts in experts)
-        if (shape, specs) not in self._matrices:
-            every_part = [part for parts in specs for part in parts]
+        traced = tuple(tuple(map(_describe_part, parts)) for parts in experts)
+        if (shape, traced) not in self._matrices:
+            every_part = [part for parts in traced for part in parts]
             nbytes = sum(
                 part.layout.size(halves(shape, part) * part.outputs, shape.inputs)
                 for part in every_part
             )
-            self._matrices[shape, specs] = TracedMatrix(shape, specs, nbytes, frozenset(every_part))
+            self._matrices[shape, traced] = TracedMatrix(
+                shape, traced, nbytes, frozenset(every_part)
+            )
         self.pulse()
-        return self._matrices[shape, specs]
+        return self._matrices[shape, traced]
 
     def kv_cache(self, pages: Any, heads: int, head_dim: int, fp8: bool = False) -> TracedKvCache:
         return TracedKvCache(heads, head_dim, fp8)
@@ -181,14 +193,14 @@ class Tracer:
         return TracedRowCache(width, pool, fp8)
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        """Kernels choose their variants by the power of two that holds the rows."""
+        """Runs a ragged step and each power of two of rows, which reaches every kernel variant."""
         powers = (1 << power for power in range(most_rows.bit_length()))
         for rows in sorted({*powers, min(RAGGED_ROWS, most_rows), most_rows}):
             forward(rows)
         return forward
 
     def _record(self, op: str, *arguments: Any, **named: Any) -> NDArray[np.int32]:
-        """Returns what `sample` would. No other result is read before the model is loaded."""
+        """Records a call. Returns what `sample` would, since no other op's result is read here."""
         bound = _signature(op).bind(self, *arguments, **named)
         bound.apply_defaults()
         del bound.arguments["self"]
@@ -214,8 +226,14 @@ def _describe_part(part: Part) -> TracedPart:
         (trellis,) = part.rows
         assert isinstance(trellis, Trellis)
         skipped = trellis.first % RUN
-    is_reordered = part.order is not None
-    return TracedPart(part.layout, part.outputs, part.column, part.role, is_reordered, skipped)
+    return TracedPart(
+        layout=part.layout,
+        outputs=part.outputs,
+        column=part.column,
+        role=part.role,
+        is_reordered=part.order is not None,
+        skipped=skipped,
+    )
 
 
 def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
@@ -235,7 +253,14 @@ def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
         row_stride = leaf.strides[0] // leaf.itemsize if leaf.ndim == 2 else 1
         number = list(lowest_offsets).index(owner)
         dtype: Any = leaf.dtype.name
-        return TracedArray(number, dtype, offset, leaf.shape, row_stride, on_host)
+        return TracedArray(
+            buffer=number,
+            dtype=dtype,
+            offset=offset,
+            shape=leaf.shape,
+            row_stride=row_stride,
+            on_host=on_host,
+        )
 
     named = []
     for name, value in described.items():
@@ -245,7 +270,7 @@ def _describe_call(op: str, arguments: dict[str, Any]) -> Call:
 
 
 def _describe_opaque(name: str, value: Any) -> Any:
-    """Describes the arguments that a case makes afresh, whatever memory the model gave them."""
+    """Describes a batch, state or workspace. A case allocates these itself, so only sizes count."""
     if isinstance(value, Batch):
         return TracedBatch(len(value.query_starts) - 1, value.page_table.shape[1])
     if name in _STATE_ARGUMENTS:
@@ -262,7 +287,7 @@ def _locate(array: NDArray[Any]) -> tuple[int, int]:
 
 
 def _is_group(value: Any) -> bool:
-    """Arguments such as `Selection` and a list of norms hold further arguments."""
+    """Returns whether an argument holds further ones, as a `Selection` or a list of norms does."""
     return isinstance(value, tuple | list) and not isinstance(value, TracedArray)
 
 

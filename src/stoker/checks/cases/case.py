@@ -29,13 +29,14 @@ from stoker.contract.settings import PAGE_TOKENS, Dtype
 from stoker.ops.interface import Batch, BufferType
 
 CACHE_WRITERS = {"write_cache", "rotate_and_cache", "write_rows", "pool_keys"}
-# A state is checked through the steps that follow it. Windows of tokens take a few to fill.
+# A recurrent state is checked through its effect on the next step. The states of these ops hold a
+# window of recent tokens, which takes a few steps to fill.
 STATE_STEPS = 2
 WINDOW_STEPS = 5
 WINDOWED_OPS = {"convolve", "pool_keys"}
-# The indexer keeps all of a context that fits its selection, whatever the scores. So its decodes
-# lie this many selections deep, and its prompts a third of that.
-SELECTIONS_DEEP = 6
+# The indexer keeps all of a context that fits its selection, whatever the scores. So its cases have
+# a context of this many times the selection's size.
+CONTEXT_PER_SELECTION = 6
 
 Buffers = list[NDArray[Any]]  # flat, and indexed by `TracedArray.buffer`
 
@@ -49,6 +50,8 @@ class Step(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """All of a case's inputs."""
+
     steps: list[Step]  # caches and states carry over from each to the next
     pages: caches.Pages | None  # the cache before the first step
 
@@ -56,7 +59,7 @@ class Inputs(NamedTuple):
 class Case(NamedTuple):
     call: Call
     mix: list[int]  # each sequence's tokens, if the op takes a batch
-    context: int  # how many tokens deep its decodes are
+    context: int  # the tokens of context that its decodes have
 
     def __str__(self) -> str:
         return f"{self.call.op} ({self.description})"
@@ -112,11 +115,12 @@ class Case(NamedTuple):
 
 
 def cases_of(call: Call, context: int) -> list[Case]:
+    """Returns a case for each mix of sequences, or a single one if the op takes no batch."""
     if not call.arguments_of(TracedBatch):
         return [Case(call, [], context)]
     (batch,) = call.arguments_of(TracedBatch)
     if call.op == "select_tokens":
-        context = max(context, SELECTIONS_DEEP * call.arguments["out"].positions.shape[1])
+        context = max(context, CONTEXT_PER_SELECTION * call.arguments["out"].positions.shape[1])
     return [Case(call, mix, context) for mix in sequence_mixes(call.rows, batch.sequences)]
 
 
@@ -131,6 +135,8 @@ def buffer_sizes(call: Call) -> list[tuple[int, BufferType]]:
 
 
 def host_arguments(call: Call, buffers: Buffers, batch: Batch | None) -> inputs.Arguments:
+    """Returns the call's arguments, with its arrays as views of these NumPy buffers."""
+
     def replace(traced: Any) -> Any:
         if isinstance(traced, TracedArray):
             return traced.view(buffers[traced.buffer])

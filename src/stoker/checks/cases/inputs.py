@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.checks.cases.values import Random
 from stoker.contract.settings import PAGE_TOKENS
 
-# An op's arguments by name. Arrays are NumPy views, and matrices and caches are their specs.
+# An op's arguments by name. Arrays are NumPy views, and matrices and caches stay traced.
 Arguments = SimpleNamespace
 
 LARGEST_POSITION = 300_000
@@ -37,7 +37,7 @@ def erase_undefined(op: str, arguments: Arguments) -> None:
 
 
 def whole_numbers(values: NDArray[Any]) -> NDArray[Any]:
-    """Products of small integers are exact in every type, so their ranking is too."""
+    """Rounds to integers, whose products are exact in every dtype and so rank alike."""
     return np.asarray(np.rint(values) + 0.0)  # the sum turns -0.0 into 0.0
 
 
@@ -46,8 +46,9 @@ def _shuffled_rows(random: Random, values: NDArray[Any], rows: int) -> NDArray[A
 
 
 def _embed(random: Random, arguments: Arguments) -> None:
-    """Under tensor parallelism some tokens are another rank's, so the last few here are too."""
-    tokens, height = arguments.tokens, arguments.table.shape.outputs
+    """Includes a few tokens outside the table, as another rank's are under tensor parallelism."""
+    tokens = arguments.tokens
+    height = arguments.table.shape.outputs
     tokens[:] = arguments.first + random.integers(0, height + height // 8, len(tokens))
     tokens[0] = arguments.first + height - 1
 
@@ -62,7 +63,7 @@ def _rope_angles(random: Random, arguments: Arguments) -> None:
 
 
 def _slots(random: Random, arguments: Arguments) -> None:
-    """The rows are a prompt in shuffled pages, the second of which another rank holds."""
+    """Gives the slots of a prompt in shuffled pages. Its second page is another rank's."""
     rows = np.arange(len(arguments.slots))
     pages = random.permutation(-(-len(rows) // PAGE_TOKENS))
     arguments.slots[:] = pages[rows // PAGE_TOKENS] * PAGE_TOKENS + rows % PAGE_TOKENS
@@ -75,7 +76,7 @@ def _select_tokens(random: Random, arguments: Arguments) -> None:
 
 
 def _narrow_selection(random: Random, arguments: Arguments) -> None:
-    """Each rank offers its best pools, and this rank's selection holds its own offer."""
+    """Gives each rank its candidates, and makes this rank's selection match its own."""
     positions, lasts = arguments.own
     pool = arguments.pool
     budget = positions.shape[1] // pool
@@ -95,7 +96,7 @@ def _narrow_selection(random: Random, arguments: Arguments) -> None:
 
 
 def _sparse_attention(random: Random, arguments: Arguments) -> None:
-    """Each row selects as many tokens as it may, spread evenly over its context."""
+    """Selects as many tokens as each row may have, spread evenly over its context."""
     positions, lasts = arguments.selection
     seen = arguments.batch.positions[:, None].astype(np.int64) + 1
     counts = np.minimum(seen, positions.shape[1])
@@ -105,14 +106,14 @@ def _sparse_attention(random: Random, arguments: Arguments) -> None:
 
 
 def _delta_rule(random: Random, arguments: Arguments) -> None:
-    """The decay is slow, so that an error in the state still shows many tokens later."""
+    """Makes the decay slow, so that an error in the state still shows many tokens later."""
     rates, biases, _ = arguments.decay
     rates[:] = random.uniform(0.5, 2, len(rates))
     biases -= 4
 
 
 def _route(random: Random, arguments: Arguments) -> None:
-    """The experts' merits are evenly spaced, in a new order for each row."""
+    """Spaces the experts' scores evenly, in a new order for each row."""
     rows, experts = arguments.logits.shape
     if arguments.bias is None:
         arguments.logits[:] = _shuffled_rows(random, np.linspace(-3, 3, experts), rows)
@@ -123,12 +124,12 @@ def _route(random: Random, arguments: Arguments) -> None:
 
 
 def _moe(random: Random, arguments: Arguments) -> None:
-    """Under expert parallelism some choices are another rank's, so a few here are too."""
+    """Includes a few experts outside the matrices, as under expert parallelism."""
     rows, top_k = arguments.experts.shape
-    own = arguments.down.shape.experts
-    candidates = arguments.first + np.arange(max(top_k, own + own // 8))
+    num_local_experts = arguments.down.shape.experts
+    candidates = arguments.first + np.arange(max(top_k, num_local_experts + num_local_experts // 8))
     arguments.experts[:] = _shuffled_rows(random, candidates, rows)[:, :top_k]
-    if not (arguments.experts[0] < arguments.first + own).any():
+    if not (arguments.experts[0] < arguments.first + num_local_experts).any():
         arguments.experts[0, 0] = arguments.first
     arguments.weights[:] = random.uniform(0.3, 1, (rows, top_k))
 
@@ -138,7 +139,7 @@ def _reweigh(random: Random, arguments: Arguments) -> None:
 
 
 def _sample(random: Random, arguments: Arguments) -> None:
-    """A few tokens hold nearly all the mass, so that a draw is unlikely to fall on a boundary."""
+    """Gives a few tokens nearly all the mass, so that a draw is unlikely to fall on a boundary."""
     for logits in arguments.logits:
         logits[random.integers(0, len(logits), LIKELY_TOKENS)] += 30
 

@@ -21,11 +21,12 @@ def at_sizes(calls: Iterable[Call], sizes: Collection[int]) -> list[Call]:
 
 
 def covering(calls: Iterable[Call], variants_of: VariantsOf, chosen: list[Call]) -> list[Call]:
-    """Returns `chosen` with as many cheap calls as it takes to launch every variant."""
+    """Returns `chosen`, plus as many cheap calls as it takes to launch every kernel variant."""
     covered = {variant for call in chosen for variant in variants_of(call)}
     added = []
     for call in sorted(calls, key=_preference):
-        if not covered.issuperset(variants := variants_of(call)):
+        variants = variants_of(call)
+        if not covered.issuperset(variants):
             covered.update(variants)
             added.append(call)
     # Calls of one kind stay together, so that their weights are made once.
@@ -34,13 +35,15 @@ def covering(calls: Iterable[Call], variants_of: VariantsOf, chosen: list[Call])
 
 
 def for_a_first_start(calls: list[Call], variants_of: VariantsOf) -> list[Call]:
-    """Returns few calls that still give work to every variant.
+    """Returns a small set of calls that still gives work to every variant.
 
-    A step of one sequence launches the kernels for decodes even if it is a prompt. So where no step
-    can mix the two, a step of one row is added.
+    A prompt also launches the kernels for decodes, but gives them no work. So where a step can hold
+    only one sequence, a step of one row is added.
     """
     unmixed = [
-        call for call in calls if any(b.sequences == 1 for b in call.arguments_of(TracedBatch))
+        call
+        for call in calls
+        if any(batch.sequences == 1 for batch in call.arguments_of(TracedBatch))
     ]
     return covering(calls, variants_of, at_sizes(unmixed, {1}))
 
@@ -50,7 +53,7 @@ def _nearest(calls: list[Call], rows: int) -> Call:
 
 
 def _preference(call: Call) -> tuple[int, int]:
-    """A ragged step of a few tiles tells the most for its cost, and a small matrix is cheapest."""
+    """Returns a sort key that puts ragged steps and small matrices first, as the best value."""
     rows = call.rows
     distance = abs(rows - RAGGED_ROWS) if rows <= QUICK_ROWS else rows
     return distance, sum(matrix.nbytes for matrix in call.arguments_of(TracedMatrix))

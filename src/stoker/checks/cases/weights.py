@@ -1,8 +1,8 @@
 """Random weights in any layout, for a matrix of its real size.
 
 Making and decoding a billion distinct weights would take minutes. So a few hundred rows repeat down
-each matrix, and a few experts repeat along it. The periods are odd multiples of every tile, so a
-kernel that reads the wrong row or expert still reads other values.
+each matrix, and a few experts repeat along it. No period divides a tile, so a kernel that reads the
+wrong row or expert still reads other values.
 """
 
 import math
@@ -23,15 +23,24 @@ LEVEL_SPREAD = {"int4": 4.6, "int8": 74.0, "float8": 0.55}  # the RMS of uniform
 
 
 class RandomPart(NamedTuple):
+    """The weights of one `Part`, of which only the rows that repeat are held."""
+
     traced: TracedPart
-    periods: list[Rows]  # the rows that repeat: the gate's and then the up's, or only one kind
+    periods: list[Rows]  # the rows that repeat: one run, or the gate's and then the up's
     order: NDArray[np.int32] | None
 
     def repeated(self) -> Part:
         """Returns the part at its full height."""
         traced = self.traced
         rows = [run for period in self.periods for run in _repeat(period, traced)]
-        return Part(traced.layout, traced.outputs, rows, traced.column, traced.role, self.order)
+        return Part(
+            layout=traced.layout,
+            outputs=traced.outputs,
+            rows=rows,
+            column=traced.column,
+            role=traced.role,
+            order=self.order,
+        )
 
 
 Expert = tuple[RandomPart, ...]
@@ -51,7 +60,7 @@ def random_experts(matrix: TracedMatrix) -> list[Expert]:
 
 
 def _random_part(random: Random, matrix: TracedMatrix, traced: TracedPart) -> RandomPart:
-    """The weights are scaled so that a product's outputs are about as large as its inputs."""
+    """Returns weights that are scaled so that outputs are about as large as inputs."""
     inputs = matrix.shape.inputs
     periods: list[Rows] = []
     for _ in range(halves(matrix.shape, traced)):
@@ -77,7 +86,7 @@ def _random_levels(random: Random, layout: Layout, rows: int, inputs: int) -> Le
     groups = (rows, -(-inputs // layout.group))
     scales = random.uniform(0.5, 1.5, groups) / (LEVEL_SPREAD[layout.kind] * math.sqrt(inputs))
     stored_scales = to_stored(scales.astype(np.float32), layout.scale_dtype)
-    middle = 1 << layout.bits - 1
+    middle = 1 << (layout.bits - 1)
     return Levels(
         data=data,
         row_bits=np.arange(rows) * 8 * row_bytes,
@@ -105,6 +114,7 @@ def _random_trellis(random: Random, layout: Layout, rows: int, inputs: int) -> T
 
 
 def _repeat(period: Rows, traced: TracedPart) -> list[Rows]:
+    """Returns runs of rows that repeat `period` to the part's full height."""
     if isinstance(period, Trellis):  # a trellis is always given whole
         height = padded(traced.skipped + traced.outputs, RUN)
         row_bytes = period.data.shape[1] * height // period.rows

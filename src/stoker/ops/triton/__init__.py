@@ -1,6 +1,11 @@
-"""The GPU backend: one source of Triton kernels for CUDA and ROCm. `backend.py` is the way in.
+"""The GPU backend: one set of Triton kernels for CUDA and ROCm. Start reading at `backend.py`.
 
-Rules for every kernel: an index that scales an address is 64-bit, an index read from memory is
-checked against its bound before it is followed, and tiles are masked, so that they depend on
-neither the page size nor a model's dimensions.
+Every kernel follows three rules:
+
+- An index that scales an address is 64-bit.
+- An index that was read from memory is checked against its bound before it is followed.
+- Tiles are masked, so that they depend on neither the page size nor a model's dimensions.
+
+A row is one token of a step. Callers pass no strides, and a step's size never causes a
+compilation: `kernel.py` explains both.
 """

@@ -1,4 +1,4 @@
-"""The `triton` backend: every group of ops together, and capturing steps as graphs."""
+"""The `triton` backend. It combines the groups of ops, and captures steps as CUDA graphs."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -19,23 +19,38 @@ from stoker.ops.triton.streams import Streams
 
 
 def buckets(most_rows: int) -> list[int]:
-    """Returns the sizes of step that get a graph, in rising order.
+    """Returns the numbers of rows for which a graph is captured, in ascending order.
 
-    A step pays for the rows that pad it to its bucket. Above 1,024 rows that is at most a quarter.
+    A step is padded to the next of these sizes. Above 1,024 rows, padding adds at most a quarter.
     """
     sizes = [1]
     while sizes[-1] < most_rows:
         last = sizes[-1]
-        octave = 1 << last.bit_length() - 1
-        sizes.append(min(most_rows, last + (last if last < 128 else max(128, octave // 4))))
+        if last < 128:
+            increment = last
+        else:
+            power_of_two = 1 << (last.bit_length() - 1)
+            increment = max(128, power_of_two // 4)
+        sizes.append(min(most_rows, last + increment))
     return sizes
 
 
 class TritonOps(
-    Pointwise, Experts, Caches, Attention, Indexer, Convolution, Recurrence, Streams, Sampling,
+    Pointwise,
+    Experts,
+    Caches,
+    Attention,
+    Indexer,
+    Convolution,
+    Recurrence,
+    Streams,
+    Sampling,
     Scoring,
-):  # fmt: skip
-    asynchronous = rounds_operands = True
+):
+    """Runs every op on `device`. With `eager` (--enforce-eager), it captures no graphs."""
+
+    asynchronous = True
+    rounds_operands = True
 
     def __init__(self, dtype: Dtype, threads: int, device: Device, *, eager: bool = False) -> None:
         super().__init__(dtype, threads, device)
@@ -51,7 +66,7 @@ class TritonOps(
         if self.eager:
             return forward
         sizes = buckets(most_rows)
-        self.device.live.fill_(0)
+        self.device.live.fill_(0)  # capturing runs the step, which must not touch the caches
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         graphs = self.device.graphs([partial(forward, size) for size in reversed(sizes)])[::-1]
         self.device.live.fill_(EVERY_ROW)
@@ -69,8 +84,11 @@ class TritonOps(
 
 
 class TrialOps(TritonOps):
-    """Runs every size of step while capturing, even with graphs off, so that each kernel is loaded
-    and each collective connected before the card's memory is measured."""
+    """The backend of the memory profiling run.
+
+    Capturing runs every size of step, even with graphs off, so that each kernel is loaded and each
+    collective is connected before the GPU's memory is measured.
+    """
 
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         if self.eager:

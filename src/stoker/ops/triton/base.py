@@ -1,4 +1,4 @@
-"""What the groups of ops share. Each group is a subclass that replaces some of torch's."""
+"""The base class of the groups of Triton ops, and helpers for their launches."""
 
 from typing import Any
 
@@ -22,17 +22,23 @@ def cdiv(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def whole_power(size: int, least: int = 1) -> int:
-    """The smallest power of two that holds `size`."""
-    return max(least, 1 << (size - 1).bit_length())
+def next_power_of_2(size: int, minimum: int = 1) -> int:
+    """Returns the smallest power of two that is at least `size` and at least `minimum`."""
+    return max(minimum, 1 << (size - 1).bit_length())
 
 
 class DeviceOps(TorchOps):
+    """Holds buffers on a device, and launches kernels there.
+
+    It inherits the reference ops and their cache layouts. Each group of ops is a subclass that
+    overrides some of them with kernels.
+    """
+
     def __init__(self, dtype: Dtype, threads: int, device: Device) -> None:
         super().__init__(dtype, threads)
         self.description = f"triton ({device.name})"
         self.device = device
-        self._operand = getattr(tl, dtype)  # what tensor cores multiply
+        self._operand = getattr(tl, dtype)  # the type that tensor cores multiply
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Tensor:
         return self.device.empty(shape, getattr(torch, dtype))
@@ -53,22 +59,28 @@ class DeviceOps(TorchOps):
         stages: int = 1,
         **named: Any,
     ) -> None:
+        """Launches a kernel, unless the grid is empty. `named` are the kernel's own arguments."""
         if all(grid):
-            self.device.run(kernel, (*grid, 1, 1)[:3], kernel.bind(arguments, named), warps, stages)
+            values = kernel.bind(arguments, named)
+            self.device.run(kernel, (*grid, 1, 1)[:3], values, warps, stages)
             self.pulse()
 
-    def _splits(self, programs: int, most: int) -> int:
-        """Into how many parts to cut each program's loop, so that the card is full."""
-        return max(1, min(most, 4 * self.device.hardware.processors // programs))
+    def _splits(self, programs: int, max_splits: int) -> int:
+        """Returns how many ways to split each program's loop, so that the GPU is full."""
+        return max(1, min(max_splits, 4 * self.device.hardware.processors // programs))
 
-    def _fitting(self, width: int, most: int) -> int:
-        """How many rows of this width make 16 KiB, within what a tensor core takes."""
-        return max(16, min(most, (16 << 10) // (width * self._stored.itemsize)))
+    def _rows_that_fit(self, width: int, max_rows: int) -> int:
+        """Returns how many rows of this width fill 16 KiB, but at least the 16 of `tl.dot`."""
+        return max(16, min(max_rows, (16 << 10) // (width * self._stored.itemsize)))
 
-    def _check_width(self, what: str, width: int, most_bytes: int) -> None:
-        """For what a program has to hold whole. A rehearsal meets this before any weight loads."""
-        if width > (most := most_bytes // self._stored.itemsize):
+    def _check_width(self, what: str, width: int, max_bytes: int) -> None:
+        """Raises if a dimension that one program must hold whole is too wide.
+
+        The dry run reaches this check before any weight is loaded.
+        """
+        max_width = max_bytes // self._stored.itemsize
+        if width > max_width:
             raise StartupError(
-                f"this model's {what} are {width} wide, and the GPU kernels take at most {most} in "
-                f"{self.dtype}; --backend native takes any width"
+                f"this model's {what} are {width} wide, and the GPU kernels take at most "
+                f"{max_width} in {self.dtype}; --backend native takes any width"
             )

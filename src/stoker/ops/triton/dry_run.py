@@ -1,6 +1,6 @@
-"""A device that runs nothing and holds nothing, but notes what a real one would be asked for.
+"""A device that runs nothing, but records the kernel variants and memory that a GPU would need.
 
-Its tensors have shapes and no values, so code that reads one on the host fails here.
+Its tensors are on torch's meta device, so code that reads one on the host fails here.
 """
 
 import weakref
@@ -18,23 +18,26 @@ from stoker.ops.triton.kernel import Hardware, Kernel, Variant
 
 
 class DryRunDevice(Device):
-    name = "rehearsed"
+    name = "dry run"
 
     def __init__(self, hardware: Hardware) -> None:
         self.variants: dict[Variant, None] = {}  # in the order of their first use
-        self.peak_bytes = self._bytes = 0  # without the scratch memory
+        self.peak_bytes = 0  # without the scratch memory
+        self._bytes = 0
         super().__init__(torch.device("meta"), hardware)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = super().empty(shape, dtype)
         unit = 2 << 20 if tensor.nbytes >= 10 << 20 else 512  # as torch's allocator rounds
-        self._count(size := padded(tensor.nbytes, unit))
+        size = padded(tensor.nbytes, unit)
+        self._count(size)
         weakref.finalize(tensor.untyped_storage(), self._count, -size)
         return tensor
 
     def reserve_scratch(self, size: int) -> None:
         if size > self.scratch_bytes:
-            self._arenas, self.scratch_bytes = [super().empty((size,), torch.uint8)], size
+            self._arenas = [super().empty((size,), torch.uint8)]
+            self.scratch_bytes = size
 
     def upload(self, out: Tensor, values: NDArray[Any]) -> None:
         pass
@@ -49,7 +52,7 @@ class DryRunDevice(Device):
 
 class DryRunOps(TritonOps):
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        """Launches choose their variants by the power of two that holds the rows."""
+        """Runs each power of two of rows, since launches choose their variants by that."""
         for power in range(most_rows.bit_length()):
             forward(1 << power)
         forward(most_rows)

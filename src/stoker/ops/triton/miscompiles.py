@@ -5,7 +5,7 @@ Both arise from software pipelining, so `Variant.compile` answers them with a si
 - On Hopper, a `wgmma` reads its left operand from registers some time after it is issued. ptxas
   before 13.3 may reuse those registers meanwhile. That is a race, so a test can pass by luck, and
   only the machine code shows it.
-- On the cards that have tensor memory, such as the B200, Triton before 3.9 can lose part of the sum
+- On the GPUs that have tensor memory, such as the B200, Triton before 3.9 can lose part of the sum
   when a loop chains two dots through one accumulator.
 """
 
@@ -51,6 +51,7 @@ class Pending(NamedTuple):
     uncommitted: Registers = frozenset()
 
     def after(self, instruction: Instruction) -> "Pending":
+        """Returns what is pending once this instruction has been issued."""
         opcode, operands, is_predicated = instruction
         if "GMMA" in opcode:
             group = self.uncommitted | _registers(operands[1], count=4)
@@ -116,7 +117,7 @@ def register_races(sass: str) -> list[Instruction]:
 
 
 def _count_races(compiled: CompiledKernel) -> int:
-    """Disassembling takes half a second, so the count is kept beside the compiled kernel."""
+    """Returns the number of races. Disassembly takes half a second, so the count is cached."""
     cache = get_cache_manager(compiled.hash)
     if path := cache.get_file(VERDICT_FILE):
         return int(Path(path).read_text())
@@ -139,6 +140,7 @@ def _parse(sass: str) -> tuple[list[Instruction], dict[str, int]]:
 
 
 def _successors(code: list[Instruction], labels: dict[str, int], index: int) -> list[int]:
+    """Returns the indices of the instructions that may run after this one."""
     opcode, operands, is_predicated = code[index]
     name = opcode.partition(".")[0]
     targets = []

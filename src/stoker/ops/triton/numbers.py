@@ -12,14 +12,18 @@ INFINITY = tl.constexpr(float("inf"))
 
 @inline
 def dot(a: tensor, b: tensor, total: tensor | None = None) -> tensor:
-    """Sums in fp32, and never rounds fp32 operands to TF32."""
+    """Returns total + a @ b, summed in fp32. It never rounds fp32 operands to TF32."""
     return tl.dot(a, b, total, input_precision="ieee")
 
 
 @inline
-def fine_dot(a: tensor, b: tensor, total: tensor | None, OPERAND: constexpr) -> tensor:
-    """A product in OPERAND. A wider operand goes in twice: rounded, and as what that lost."""
-    coarse_a, coarse_b = a.to(OPERAND), b.to(OPERAND)
+def compensated_dot(a: tensor, b: tensor, total: tensor | None, OPERAND: constexpr) -> tensor:
+    """Returns total + a @ b, multiplied in OPERAND but with about twice its precision.
+
+    An operand of a wider type is multiplied twice: once rounded, and once as the rounding error.
+    """
+    coarse_a = a.to(OPERAND)
+    coarse_b = b.to(OPERAND)
     if a.dtype != OPERAND:
         total = dot((a - coarse_a.to(a.dtype)).to(OPERAND), coarse_b, total)
     if b.dtype != OPERAND:
@@ -40,21 +44,27 @@ def gelu_tanh_gate(x: tensor) -> tensor:
 
 @inline
 def clamp(x: tensor, limit: tensor) -> tensor:
-    """Keeps NaN, which `tl.minimum` would drop."""
+    """Clamps to [-limit, limit]. It keeps NaN, which `tl.minimum` would drop."""
     return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
 
 
 @inline
 def round_weights(x: tensor, OPERAND: constexpr, BY_HAND: constexpr) -> tensor:
-    """AMD's cards round to bfloat16 in five instructions. Without NaN and with ties up, two do."""
+    """Converts weights to OPERAND. With BY_HAND, it rounds to bfloat16 by adding and shifting.
+
+    That takes two instructions where AMD's GPUs take five. It ignores NaN and rounds ties up.
+    """
     if BY_HAND and x.dtype == tl.float32:
         x = ((x.to(tl.int32, bitcast=True) + 0x8000) >> 16).to(tl.int16).to(OPERAND, bitcast=True)
     return x.to(OPERAND)
 
 
 @inline
-def merit_of(scores: tensor, order: tensor, valid: tensor) -> tensor:
-    """Distinct integers of 63 bits that rank by score, and then the earlier first; or else -1."""
+def rank_key(scores: tensor, order: tensor, valid: tensor) -> tensor:
+    """Returns distinct 63-bit integers that sort by score, or -1 where not `valid`.
+
+    Of two equal scores, the one with the lower `order` gets the larger key.
+    """
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 equals 0.0
     bits = tl.where(scores == scores, bits, 0x7FFFFFFF)  # NaN ranks first, as in torch
     rising = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) + 0x80000000
@@ -62,33 +72,38 @@ def merit_of(scores: tensor, order: tensor, valid: tensor) -> tensor:
 
 
 @inline
-def lowest_kept(merits: tensor, budget: tensor) -> tensor:
-    """A bound that `budget` merits reach, or all if they are fewer. It is found bit by bit."""
-    count = tl.sum((merits >= 0).to(tl.int32))
-    bound, bit = tl.full((), 0, tl.int64), tl.full((), 1 << 62, tl.int64)
+def lowest_kept(keys: tensor, budget: tensor) -> tensor:
+    """Returns a bound that the `budget` largest keys reach, or all of them if they are fewer.
+
+    It is a radix selection, which fixes the bound's bits from the highest down.
+    """
+    count = tl.sum((keys >= 0).to(tl.int32))
+    bound = tl.full((), 0, tl.int64)
+    bit = tl.full((), 1 << 62, tl.int64)
     while (count > budget) & (bit > 0):
-        reach = tl.sum((merits >= bound + bit).to(tl.int32))
-        bound, count = (
-            tl.where(reach >= budget, bound + bit, bound),
-            tl.where(reach >= budget, reach, count),
-        )
+        num_reaching = tl.sum((keys >= bound + bit).to(tl.int32))
+        bound = tl.where(num_reaching >= budget, bound + bit, bound)
+        count = tl.where(num_reaching >= budget, num_reaching, count)
         bit >>= 1
     return bound
 
 
-# FP8 (e4m3) is converted by hand: cards before Ada cannot, and the interpreter rounds it wrongly.
+# FP8 (e4m3) is converted by hand: GPUs before Ada cannot, and the interpreter rounds it wrongly.
 
 
 @inline
 def from_fp8(stored: tensor) -> tensor:
-    """A byte's fields, moved into a float16, stand for 1/256 of its value. NaN reads as 480."""
+    """Converts FP8 bytes to fp32. NaN reads as 480.
+
+    A byte's fields, moved into a float16, stand for 1/256 of its value.
+    """
     bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @inline
 def to_fp8(x: tensor) -> tensor:
-    """Rounds to nearest, ties to even, and saturates."""
+    """Converts to FP8 bytes. It rounds to nearest, with ties to even, and saturates."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
@@ -99,7 +114,7 @@ def to_fp8(x: tensor) -> tensor:
 
 @inline
 def hadamard(x: tensor) -> tensor:
-    """The orthonormal transform of each row of [rows, 128]."""
+    """Returns the orthonormal Hadamard transform of each row of [rows, 128]."""
     ROWS: tl.constexpr = x.shape[0]
     for _ in tl.static_range(7):
         even, odd = tl.split(tl.reshape(x, (ROWS, 64, 2)))

@@ -1,4 +1,4 @@
-"""Norms, activations and rotations: ops in which every row stands alone."""
+"""Norms, activations, RoPE and copies: the ops that treat each row on its own."""
 
 from __future__ import annotations
 
@@ -7,35 +7,49 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stoker.ops.interface import Activation
-from stoker.ops.triton.base import TILE, DeviceOps, cdiv, whole_power
+from stoker.ops.triton.base import TILE, DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid
 
-STRIP = tl.constexpr(256)  # columns of a tile
-BAND = tl.constexpr(TILE // 256)  # and its rows
+TILE_COLUMNS = tl.constexpr(256)
+TILE_ROWS = tl.constexpr(TILE // 256)
 
 
 @inline
 def tile(rows: tensor, width: tensor) -> tuple[tensor, tensor, tensor]:
-    """This program's rows and columns in the grid `tiles` gives, and which places exist."""
-    row = tl.program_id(0).to(tl.int64) * BAND + tl.arange(0, BAND)[:, None]
-    column = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
+    """Returns this program's rows, its columns and their mask, on the grid from `tiles`."""
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     return row, column, (row < rows) & (column < width)
 
 
 def tiles(rows: int, width: int) -> tuple[int, int]:
-    return cdiv(rows, BAND.value), cdiv(width, STRIP.value)
+    return cdiv(rows, TILE_ROWS.value), cdiv(width, TILE_COLUMNS.value)
 
 
 @Kernel
 def _normalise(
-    out: Values, out_stride: Size, x: Values, x_stride: Size, weight: Values, bias: Values,
-    runs: Count, per_row: Count, eps: Real, WIDTH: constexpr, BLOCK: constexpr, RUNS: constexpr,
-) -> None:  # fmt: skip
-    """With a bias, it also takes away the mean."""
+    out: Values,
+    out_stride: Size,
+    x: Values,
+    x_stride: Size,
+    weight: Values,
+    bias: Values,
+    runs: Count,
+    per_row: Count,
+    eps: Real,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+    RUNS: constexpr,
+) -> None:
+    """Applies RMSNorm, or LayerNorm if there is a bias, to runs of WIDTH values.
+
+    A run is a whole row or one head of it. There are `runs` in all, and RUNS for each program.
+    """
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
     place = tl.arange(0, BLOCK)[None, :]
-    row, column = run // per_row, run % per_row * WIDTH + place
+    row = run // per_row
+    column = run % per_row * WIDTH + place
     inside = (run < runs) & (place < WIDTH)
     y = tl.load(x + row * x_stride + column, inside, other=0.0)
     if bias is not None:
@@ -49,26 +63,33 @@ def _normalise(
 
 @Kernel
 def _activate(
-    x: Values, x_stride: Size, gate: Values, gate_stride: Size, rows: Count, width: Size,
-    KIND: constexpr, BY_ROW: constexpr,
-) -> None:  # fmt: skip
+    x: Values,
+    x_stride: Size,
+    gate: Values,
+    gate_stride: Size,
+    rows: Count,
+    width: Size,
+    KIND: constexpr,
+    BY_ROW: constexpr,
+) -> None:
+    """Sets x = f(x), or x *= f(gate). With BY_ROW, the gate has one column."""
     row, column, inside = tile(rows, width)
-    y = tl.load(x + row * x_stride + column, inside)
+    value = tl.load(x + row * x_stride + column, inside)
     if gate is None:
-        z = y
+        activated = value
     elif BY_ROW:
-        z = tl.load(gate + row * gate_stride, row < rows)
+        activated = tl.load(gate + row * gate_stride, row < rows)
     else:
-        z = tl.load(gate + row * gate_stride + column, inside)
+        activated = tl.load(gate + row * gate_stride + column, inside)
     if KIND == "sigmoid":
-        z = sigmoid(z)
+        activated = sigmoid(activated)
     elif KIND == "silu":
-        z *= sigmoid(z)
+        activated *= sigmoid(activated)
     elif KIND == "gelu":
-        z *= 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+        activated *= 0.5 + 0.5 * tl.erf(activated * 0.7071067811865476)
     else:
-        z *= gelu_tanh_gate(z)
-    tl.store(x + row * x_stride + column, z if gate is None else y * z, inside)
+        activated *= gelu_tanh_gate(activated)
+    tl.store(x + row * x_stride + column, activated if gate is None else value * activated, inside)
 
 
 @Kernel
@@ -81,10 +102,16 @@ def _add(x: Values, x_stride: Size, y: Values, y_stride: Size, rows: Count, widt
 
 @Kernel
 def _gather(
-    out: Values, out_stride: Size, x: Values, x_stride: Size, sources: Indices, rows: Count,
-    height: Count, width: Size,
-) -> None:  # fmt: skip
-    """Without sources, it copies. Without `x` either, it clears."""
+    out: Values,
+    out_stride: Size,
+    x: Values,
+    x_stride: Size,
+    sources: Indices,
+    rows: Count,
+    height: Count,
+    width: Size,
+) -> None:
+    """Sets out = x[sources]. Without sources it copies `x`, and without `x` it writes zeros."""
     row, column, inside = tile(rows, width)
     y = 0.0
     if sources is not None:
@@ -98,13 +125,18 @@ def _gather(
 
 @Kernel
 def _rope_angles(
-    out: Values, out_stride: Size, positions: Indices, frequencies: Values, rows: Count,
-    pairs: Size, scale: Real,
-) -> None:  # fmt: skip
+    out: Values,
+    out_stride: Size,
+    positions: Indices,
+    frequencies: Values,
+    rows: Count,
+    pairs: Size,
+    scale: Real,
+) -> None:
     row, pair, inside = tile(rows, pairs)
     position = tl.load(positions + row, row < rows).to(tl.float32)
     angle = (position * tl.load(frequencies + pair, pair < pairs)).to(tl.float64)
-    # Whole turns go in fp64, since a card's own sine may be exact only near zero.
+    # The angle is reduced to one turn in fp64, since a GPU's sine may be accurate only near zero.
     turn = tl.full((1, 1), 6.283185307179586, tl.float64)
     angle = (angle - tl.floor(angle / turn + 0.5) * turn).to(tl.float32)
     tl.store(out + row * out_stride + pair, tl.cos(angle) * scale, inside)
@@ -113,31 +145,67 @@ def _rope_angles(
 
 @Kernel
 def _rope(
-    x: Values, x_stride: Size, angles: Values, angles_stride: Size, rows: Count, heads: Count,
-    HEAD: constexpr, PAIRS: constexpr,
-) -> None:  # fmt: skip
+    x: Values,
+    x_stride: Size,
+    angles: Values,
+    angles_stride: Size,
+    rows: Count,
+    heads: Count,
+    HEAD: constexpr,
+    PAIRS: constexpr,
+) -> None:
     row, column, inside = tile(rows, heads * PAIRS)
     first = x + row * x_stride + column // PAIRS * HEAD + column % PAIRS
     angle = angles + row * angles_stride + column % PAIRS
-    a, b = tl.load(first, inside), tl.load(first + PAIRS, inside)
-    cos, sin = tl.load(angle, inside), tl.load(angle + PAIRS, inside)
+    a = tl.load(first, inside)
+    b = tl.load(first + PAIRS, inside)
+    cos = tl.load(angle, inside)
+    sin = tl.load(angle + PAIRS, inside)
     tl.store(first, a * cos - b * sin, inside)
     tl.store(first + PAIRS, b * cos + a * sin, inside)
 
 
 class Pointwise(DeviceOps):
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
-        self._launch(_gather, tiles(*out.shape), out, x, sources, len(out), len(x), out.shape[1])
+        self._launch(
+            _gather,
+            tiles(*out.shape),
+            out=out,
+            x=x,
+            sources=sources,
+            rows=len(out),
+            height=len(x),
+            width=out.shape[1],
+        )
 
     def copy(self, out: Tensor, x: Tensor) -> None:
-        rows, width = min(len(out), len(x)), x.shape[1]
-        self._launch(_gather, tiles(rows, width), out, x, None, rows, 0, width)
+        rows = min(len(out), len(x))
+        width = x.shape[1]
+        self._launch(
+            _gather,
+            tiles(rows, width),
+            out=out,
+            x=x,
+            sources=None,
+            rows=rows,
+            height=0,
+            width=width,
+        )
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        self._launch(_add, tiles(*x.shape), x, y, *x.shape)
+        self._launch(_add, tiles(*x.shape), x=x, y=y, rows=x.shape[0], width=x.shape[1])
 
     def clear(self, x: Tensor) -> None:
-        self._launch(_gather, tiles(*x.shape), x, None, None, len(x), 0, x.shape[1])
+        self._launch(
+            _gather,
+            tiles(*x.shape),
+            out=x,
+            x=None,
+            sources=None,
+            rows=len(x),
+            height=0,
+            width=x.shape[1],
+        )
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         self.layer_norm(out, x, weight, None, eps)
@@ -145,24 +213,59 @@ class Pointwise(DeviceOps):
     def layer_norm(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> None:
-        width, block = len(weight), whole_power(len(weight))
-        runs, together = x.numel() // width, cdiv(TILE, block)
+        width = len(weight)
+        block = next_power_of_2(len(weight))
+        runs = x.numel() // width
+        runs_per_program = cdiv(TILE, block)
         self._launch(
-            _normalise, (cdiv(runs, together),), out, x, weight, bias, runs, x.shape[1] // width,
-            eps, WIDTH=width, BLOCK=block, RUNS=together, warps=8 if block > TILE else 4,
-        )  # fmt: skip
+            _normalise,
+            (cdiv(runs, runs_per_program),),
+            out=out,
+            x=x,
+            weight=weight,
+            bias=bias,
+            runs=runs,
+            per_row=x.shape[1] // width,
+            eps=eps,
+            WIDTH=width,
+            BLOCK=block,
+            RUNS=runs_per_program,
+            warps=8 if block > TILE else 4,
+        )
 
     def activate(self, x: Tensor, kind: Activation, gate: Tensor | None = None) -> None:
         by_row = gate is not None and gate.shape[1] == 1
-        self._launch(_activate, tiles(*x.shape), x, gate, *x.shape, KIND=kind, BY_ROW=by_row)
+        self._launch(
+            _activate,
+            tiles(*x.shape),
+            x=x,
+            gate=gate,
+            rows=x.shape[0],
+            width=x.shape[1],
+            KIND=kind,
+            BY_ROW=by_row,
+        )
 
     def rope_angles(
         self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float
     ) -> None:
-        shape = len(out), len(frequencies)
-        self._launch(_rope_angles, tiles(*shape), out, positions, frequencies, *shape, scale)
+        rows = len(out)
+        pairs = len(frequencies)
+        self._launch(
+            _rope_angles,
+            tiles(rows, pairs),
+            out=out,
+            positions=positions,
+            frequencies=frequencies,
+            rows=rows,
+            pairs=pairs,
+            scale=scale,
+        )
 
     def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> None:
-        heads, pairs = x.shape[1] // head_dim, angles.shape[1] // 2
+        heads = x.shape[1] // head_dim
+        pairs = angles.shape[1] // 2
         grid = tiles(len(x), heads * pairs)
-        self._launch(_rope, grid, x, angles, len(x), heads, HEAD=head_dim, PAIRS=pairs)
+        self._launch(
+            _rope, grid, x=x, angles=angles, rows=len(x), heads=heads, HEAD=head_dim, PAIRS=pairs
+        )

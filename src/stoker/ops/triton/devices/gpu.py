@@ -1,4 +1,4 @@
-"""A real GPU, through torch.cuda, which on ROCm stands for AMD's cards."""
+"""A real GPU. It goes through `torch.cuda`, which drives AMD's GPUs too under ROCm."""
 
 import contextlib
 import ctypes
@@ -26,9 +26,9 @@ from stoker.ops.backend import Later
 from stoker.ops.triton.devices.base import Device, Grid, Run
 from stoker.ops.triton.kernel import Hardware, Kernel, Variant
 
-PINNED_BYTES = 32 << 20  # the most that one copy stages
-CONTEXT_BYTES = 1 << 30  # the most that the driver takes for a process
-FLUSH_BYTES = 256 << 20  # more than the last cache of any card but the MI300, which it equals
+PINNED_BYTES = 32 << 20  # the largest pinned buffer that an upload uses
+CONTEXT_BYTES = 1 << 30  # an upper bound on the driver's memory for one process
+FLUSH_BYTES = 256 << 20  # at least the last-level cache of any GPU; the MI300's is this large
 TIMED_RUNS = 5
 WATCHDOG_SECONDS = 0.3  # NCCL's watchdog drops finished collectives every 0.1 s
 VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -36,7 +36,9 @@ AMD_FAMILIES = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with bflo
 
 
 def check_gpus(needed: int) -> None:
-    if (found := torch.cuda.device_count() if torch.cuda.is_available() else 0) >= needed:
+    """Raises unless torch sees this many GPUs, with the likely reason."""
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if found >= needed:
         return
     hidden = [f"{name}={os.environ[name]!r}" for name in VISIBILITY if name in os.environ]
     why = f" with {' and '.join(hidden)}" if hidden else ""
@@ -50,21 +52,28 @@ def check_gpus(needed: int) -> None:
 
 
 def check_target(name: str, target: GPUTarget) -> None:
-    nvidia = target.backend == "cuda"
-    if not (target.arch >= 80 if nvidia else target.arch.startswith(AMD_FAMILIES)):
+    """Raises if the GPU is too old for the kernels."""
+    if target.backend == "cuda":
+        architecture = f"sm_{target.arch}"
+        is_supported = target.arch >= 80
+    else:
+        architecture = target.arch
+        is_supported = target.arch.startswith(AMD_FAMILIES)
+    if not is_supported:
         raise StartupError(
-            f"{name} ({'sm_' * nvidia}{target.arch}) is not supported: the kernels need NVIDIA "
+            f"{name} ({architecture}) is not supported: the kernels need NVIDIA "
             "Ampere, AMD CDNA 2 or RDNA 3, or later; --backend native runs on the CPU"
         )
 
 
 def driver_version() -> str:
-    """A driver that has no version of its own, as AMD's in-tree one, goes by the kernel's."""
+    """Returns the driver's version, or Linux's for a driver without one, as AMD's in-tree one."""
     with contextlib.suppress(OSError):
         if torch.version.hip:
             return Path("/sys/module/amdgpu/version").read_text().strip()
         # NVML also answers under WSL and in sandboxes, where /sys shows no module.
-        nvml, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        version = ctypes.create_string_buffer(80)
         if nvml.nvmlInit_v2() == 0:
             nvml.nvmlSystemGetDriverVersion(version, len(version))
             nvml.nvmlShutdown()
@@ -73,8 +82,10 @@ def driver_version() -> str:
 
 
 def driver_fault() -> str | None:
-    """Returns why a GPU build of torch cannot start its runtime: the driver may be absent, too old
-    or mismatched, or there may be no card."""
+    """Returns why a GPU build of torch cannot start its runtime, if it cannot.
+
+    The driver may be absent, too old or mismatched, or there may be no GPU.
+    """
     if torch.version.cuda or torch.version.hip:
         try:
             torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -87,8 +98,8 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _mark(*, timed: bool = False) -> Any:
-    """Returns an event at the end of the card's queue, as it is now."""
+def _record_event(*, timed: bool = False) -> Any:
+    """Returns an event that fires once the GPU has finished all that is queued now."""
     event = torch.cuda.Event(enable_timing=timed)  # type: ignore[no-untyped-call]
     event.record()
     return event
@@ -98,9 +109,9 @@ class Gpu(Device):
     timed_side = 8192
 
     def __init__(self, index: int, threads: int, waiting: memoryview | None = None) -> None:
-        """`index` counts among the visible devices.
+        """Opens the GPU with this index among the visible ones. `threads` compile kernels.
 
-        `waiting[0]` is 1 while the card holds up the host, as a collective that hangs does.
+        `waiting[0]` is set to 1 while the host waits for the GPU, as it does if a collective hangs.
         """
         self.driver = driver_version()
         try:
@@ -118,7 +129,7 @@ class Gpu(Device):
             ) from None
         self._index = index
         self._waiting = waiting or memoryview(bytearray(1))
-        self._checked_mark: Any = None  # the end of the queue at the latest `check_queue`
+        self._last_event: Any = None  # the end of the queue at the latest `check_queue`
         self._compilers = ThreadPoolExecutor(threads, "stoker-compiler")
         self._kernels: dict[Variant, Future[CompiledKernel]] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -126,25 +137,26 @@ class Gpu(Device):
         self._free_at_first, self._total = torch.cuda.mem_get_info()
 
     def enter_thread(self) -> None:
-        """The thread gets a stream of its own, because torch caches freed memory by stream.
+        """Gives the thread a stream of its own, because torch caches freed memory by stream.
 
-        Otherwise weights would settle in the blocks that it has freed, and what they leave of those
-        blocks could never go back to the driver and on to the cache.
+        Otherwise weights would be placed in the blocks that this thread has freed. The rest of
+        those blocks could then never return to the driver, and would be lost to the KV cache.
         """
         torch.cuda.set_device(self._index)
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
     def free_memory(self, share: float) -> int:
-        """What was left of this process's share of the card when it was opened."""
-        free, total = self._free_at_first, self._total
+        """Returns the bytes that were free, within this share of the GPU, when it was opened."""
+        free = self._free_at_first
+        total = self._total
         return max(0, min(free, int(total * share) - min(total - free, CONTEXT_BYTES)))
 
     def measure(self, work: Callable[[], object]) -> int:
-        """The most of the card that was taken while `work` ran, counting all since it was opened.
+        """Returns the peak bytes in use while `work` ran, counted from when the GPU was opened.
 
-        The driver sees code, graphs and libraries, and torch knows the peak of its own part. What
-        `work` returns is kept until then, because a graph gives its memory back when it is dropped.
+        The driver accounts for code, graphs and libraries, and torch knows the peak of its own
+        part. The result of `work` is kept meanwhile, because dropping a graph frees its memory.
         """
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -156,7 +168,7 @@ class Gpu(Device):
         return taken
 
     def release(self) -> None:
-        """Returns to the driver what nothing uses any more."""
+        """Gives unused memory back to the driver."""
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -166,12 +178,12 @@ class Gpu(Device):
                 self._kernels[variant] = self._compilers.submit(self._compile, variant)
 
     def prepare_to_serve(self, variants: Iterable[Variant]) -> None:
-        """Starts to compile these, and waits for those that may prove too wide for the card."""
-        ordered = sorted(variants, key=lambda variant: not variant.follows_the_model)
+        """Starts to compile the variants, and waits for those that may not fit this GPU."""
+        ordered = sorted(variants, key=lambda variant: not variant.depends_on_model_width)
         self.prepare(ordered)
         try:
             for variant in ordered:
-                if variant.follows_the_model:
+                if variant.depends_on_model_width:
                     self._kernels[variant].result()
         except StartupError:
             self._compilers.shutdown(wait=False, cancel_futures=True)
@@ -183,18 +195,18 @@ class Gpu(Device):
                 self._load(future.result())
 
     def upload(self, out: Tensor, values: NDArray[Any]) -> None:
-        """torch reuses a pinned buffer once the copy from it is done."""
+        """Copies through pinned buffers, which torch reuses once their copies are done."""
         rows = max(1, PINNED_BYTES // max(1, values[:1].nbytes))
-        for top in range(0, len(values), rows):
-            part = values[top : top + rows]
+        for start in range(0, len(values), rows):
+            part = values[start : start + rows]
             pinned = torch.empty(part.shape, dtype=out.dtype, pin_memory=True)
             np.copyto(pinned.numpy(), part)
-            out[top : top + rows].copy_(pinned, non_blocking=True)
+            out[start : start + rows].copy_(pinned, non_blocking=True)
 
     def download(self, x: Tensor) -> Later[list[Any]]:
         pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
         pinned.copy_(x, non_blocking=True)
-        copied = _mark()
+        copied = _record_event()
 
         def values() -> list[Any]:
             self._waiting[0] = 1
@@ -219,22 +231,27 @@ class Gpu(Device):
         return self._capture(run)
 
     def seconds(self, run: Run, before: Run = lambda: None) -> float:
-        """Returns the shortest of a few runs, each with nothing of it in the card's caches."""
-        flush, times = self.empty((FLUSH_BYTES // 4,), torch.float32), []
+        """Returns the shortest of a few runs, with the GPU's caches flushed before each."""
+        flush = self.empty((FLUSH_BYTES // 4,), torch.float32)
+        times = []
         for _ in range(TIMED_RUNS):
             before()
             flush.sum()  # a write would leave lines for the timed kernel to evict
-            began = _mark(timed=True)
+            began = _record_event(timed=True)
             run()
-            ended = _mark(timed=True)
+            ended = _record_event(timed=True)
             ended.synchronize()
             times.append(float(began.elapsed_time(ended)) / 1e3)
         return min(times)
 
     def check_queue(self) -> None:
-        """A queue that has not moved on since the last call is waiting for another rank."""
-        earlier, self._checked_mark = self._checked_mark, _mark()
-        self._checked_mark.query()
+        """Raises any error so far. If the queue has stalled, it reports that this rank waits.
+
+        A queue that has not advanced since the last call is waiting for another rank.
+        """
+        earlier = self._last_event
+        self._last_event = _record_event()
+        self._last_event.query()
         self._waiting[0] = earlier is not None and not earlier.query()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
@@ -253,7 +270,8 @@ class Gpu(Device):
         return compiled
 
     def _capture(self, run: Run) -> Run:
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
         gc.disable()  # collecting an old kernel or graph would free it, which spoils a capture
         try:
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):

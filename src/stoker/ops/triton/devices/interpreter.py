@@ -1,4 +1,4 @@
-"""Running the kernels without a GPU: under TRITON_INTERPRET=1, Triton runs them on NumPy."""
+"""Runs the kernels without a GPU. Under TRITON_INTERPRET=1, Triton executes them with NumPy."""
 
 import dataclasses
 import functools
@@ -20,12 +20,12 @@ from stoker.ops.triton.kernel import Hardware, Kernel
 class Interpreter(Device):
     name = "interpreted on the CPU"
 
-    def __init__(self, processors: int = 0, stretch: int = 4) -> None:
-        """It pays for each operation and hardly for its size, so it likes large tiles unsplit."""
-        hardware = Hardware(GPUTarget("cuda", 120, 32), processors, 99 << 10, stretch)
+    def __init__(self, processors: int = 0, tile_scale: int = 4) -> None:
+        """The defaults give large tiles and no splits, since the cost here is per operation."""
+        hardware = Hardware(GPUTarget("cuda", 120, 32), processors, 99 << 10, tile_scale)
         super().__init__(torch.device("cpu"), hardware)
-        _mend_triton()
-        _mend_bfloat16()
+        _patch_interpreter()
+        _patch_bfloat16()
 
     def run(self, kernel: Kernel, grid: Grid, values: list[Any], warps: int, stages: int) -> None:
         builder = interpreter.interpreter_builder
@@ -35,24 +35,26 @@ class Interpreter(Device):
             type(builder).set_grid_idx(builder, *place)
 
         builder.set_grid_idx = begin_program
-        with warnings.catch_warnings(action="ignore"):  # a card overflows in silence
+        with warnings.catch_warnings(action="ignore"):  # a GPU overflows without a warning
             kernel.jit[grid](*values)
 
 
 @functools.cache
-def _mend_triton() -> None:
+def _patch_interpreter() -> None:
+    """Patches the interpreter's bugs and its two largest overheads."""
     builder = interpreter.interpreter_builder
-    splat, patch_language = builder.create_splat, interpreter._patch_lang
+    splat = builder.create_splat
+    patch_language = interpreter._patch_lang
     patched: set[str] = set()
 
-    def keep_truth(kind: Any, scalar: Any) -> Any:
-        """It labels a comparison of scalars with their type, and so would spread it as numbers."""
+    def splat_keeping_bools(kind: Any, scalar: Any) -> Any:
+        """Keeps a comparison of scalars boolean. Triton would broadcast it as a number."""
         if scalar.data.dtype == bool:
             scalar = interpreter.TensorHandle(scalar.data, tl.int1)
         return splat(kind, scalar)
 
     def patch_once(function: Callable[..., object]) -> SimpleNamespace:
-        """It would search and patch the whole language at every call within a kernel."""
+        """Patches the language once for each module. Triton would do so at every call."""
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch_language(function)
@@ -60,19 +62,22 @@ def _mend_triton() -> None:
             tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
         return SimpleNamespace(restore=lambda: None)
 
-    builder.create_splat, interpreter._patch_lang = keep_truth, patch_once
-    # It redoes all integer arithmetic in 64 bits, for a check that only its debug mode reads.
+    builder.create_splat = splat_keeping_bools
+    interpreter._patch_lang = patch_once
+    # The overflow check redoes all integer arithmetic in 64 bits, and only debug mode reads it.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @functools.cache
-def _mend_bfloat16() -> None:
-    """It holds bfloat16 as bits, which it multiplies as integers and rounds by cutting off.
+def _patch_bfloat16() -> None:
+    """Makes the interpreter convert and multiply bfloat16 as a GPU does.
 
-    Kernels only load, store, convert and take products of that type.
+    It holds bfloat16 as raw bits, which it would multiply as integers and round by truncation. The
+    kernels only load, store, convert and take dot products of that type.
     """
     builder = interpreter.interpreter_builder
-    plain_cast, plain_dot = builder.cast_impl, builder.create_dot
+    plain_cast = builder.cast_impl
+    plain_dot = builder.create_dot
 
     def widened(x: Any) -> Any:
         if x.dtype.scalar != tl.bfloat16:

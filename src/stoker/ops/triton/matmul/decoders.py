@@ -1,4 +1,7 @@
-"""From each layout of weights to a tile of [rows, DEPTH inputs] in registers."""
+"""Loads a tile of weights from each layout, and dequantises it in registers.
+
+`height` and `width` are the stored rows and inputs of a `Bank`. A tile is [rows, DEPTH inputs].
+"""
 
 from __future__ import annotations
 
@@ -11,22 +14,35 @@ from stoker.ops.triton.numbers import from_fp8
 
 @inline
 def decode_rows(
-    data: tensor, scales: tensor, zeros: tensor, row: tensor, wanted: tensor, low: tensor,
-    height: tensor, width: tensor, group: tensor, KIND: constexpr, SHARED: constexpr,
+    data: tensor,
+    scales: tensor,
+    zeros: tensor,
+    row: tensor,
+    wanted: tensor,
+    first_input: tensor,
+    height: tensor,
+    width: tensor,
+    group: tensor,
+    KIND: constexpr,
+    SHARED: constexpr,
     DEPTH: constexpr,
-) -> tensor:  # fmt: skip
-    """Inputs from `low` on of these [rows, 1]. Every aligned SHARED inputs lie in one group."""
+) -> tensor:
+    """Returns DEPTH inputs of the plain or group-quantised rows `row`, which is [rows, 1].
+
+    SHARED must divide `group`, so that each aligned run of SHARED inputs has one scale.
+    """
     if KIND == "int4":
-        pair = low // 2 + tl.arange(0, DEPTH // 2)[None, :]
+        pair = first_input // 2 + tl.arange(0, DEPTH // 2)[None, :]
         pairs = tl.multiple_of(width // 2, 16)
         stored = tl.load(data + row * pairs + pair, wanted & (pair < pairs), other=0).to(tl.int32)
         stored = tl.reshape(tl.join(stored & 15, stored >> 4), (row.shape[0], DEPTH))
     else:
-        column = low + tl.arange(0, DEPTH)[None, :]
+        column = first_input + tl.arange(0, DEPTH)[None, :]
         stored = tl.load(data + row * width + column, wanted & (column < width), other=0)
     if scales is not None:
-        first = low + tl.arange(0, DEPTH // SHARED)[None, :] * SHARED
-        place, present = first // group * height + row, wanted & (first < width)
+        first = first_input + tl.arange(0, DEPTH // SHARED)[None, :] * SHARED
+        place = first // group * height + row
+        present = wanted & (first < width)
         stored = tl.reshape(stored, (row.shape[0], DEPTH // SHARED, SHARED))
         if KIND == "float8":
             values = from_fp8(stored)
@@ -45,21 +61,30 @@ def decode_rows(
 
 @inline
 def decode_trellis(
-    data: tensor, top: tensor, low: tensor, height: tensor, CODEBOOK: constexpr, BITS: constexpr,
-    ROWS: constexpr, DEPTH: constexpr,
-) -> tensor:  # fmt: skip
-    """Rows from `top` and inputs from `low`, in float16 and still rotated.
+    data: tensor,
+    first_row: tensor,
+    first_input: tensor,
+    height: tensor,
+    CODEBOOK: constexpr,
+    BITS: constexpr,
+    ROWS: constexpr,
+    DEPTH: constexpr,
+) -> tensor:
+    """Returns ROWS rows by DEPTH inputs of an EXL3 matrix, before its Hadamard transforms.
 
-    Place 32 c + 8 r + 4 h + 2 u + v of a block of 16 by 16 is its row 8 h + c and its input
-    8 u + 2 r + v. The dimensions here are [step, panel, 4 c + r, 4 h + 2 u + v].
+    A block of 16 by 16 weights is a circular buffer of 256 * BITS bits. Each weight is a float16
+    hash of the "state", which is the 16 bits that end at its place. Place 32 c + 8 r + 4 h + 2 u +
+    v is the block's row 8 h + c and its input 8 u + 2 r + v. The dimensions here are [input block,
+    row block, 4 c + r, 4 h + 2 u + v].
     """
     WORDS: constexpr = 8 * BITS
-    step = low // 16 + tl.arange(0, DEPTH // 16)[:, None, None, None].to(tl.int64)
-    panel = top // 16 + tl.arange(0, ROWS // 16)[None, :, None, None]
-    block = data + (step * (height // 16) + panel) * WORDS
+    input_block = first_input // 16 + tl.arange(0, DEPTH // 16)[:, None, None, None].to(tl.int64)
+    row_block = first_row // 16 + tl.arange(0, ROWS // 16)[None, :, None, None]
+    block = data + (input_block * (height // 16) + row_block) * WORDS
     eight = tl.arange(0, 32)[None, None, :, None]
-    end = (8 * eight + tl.arange(1, 9)[None, None, None, :]) * BITS  # of each state in the ring
-    # A state lies in the word where it ends and the one before. At 1, 2 or 4 bits, eight do.
+    end = (8 * eight + tl.arange(1, 9)[None, None, None, :]) * BITS  # where each state ends
+    # A state lies in the word where it ends and the one before. At 1, 2 or 4 bits, eight
+    # consecutive states end in the same word.
     word = eight * BITS // 4 if 4 % BITS == 0 else (end - 1) // 32
     later = tl.load(block + word).to(tl.uint32, bitcast=True)
     earlier = tl.load(block + (word + WORDS - 1) % WORDS).to(tl.uint32, bitcast=True)

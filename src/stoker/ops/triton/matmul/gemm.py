@@ -1,9 +1,14 @@
-"""One GEMM for every layout, for plain matrices, block-diagonal ones and routed experts.
+"""One GEMM for every weight layout, and for dense matrices, block-diagonal ones and MoE.
 
-Operands are [row, choice, column]. A *line* is one row's one choice: a head of a block-diagonal
-matrix, or one of the experts that the row was routed to. A product is up to three launches:
-`_stage` if the inputs need rotating, reordering or rounding; `_multiply` for each bank; and
-`_finish` if the sums were split or came from banks that cannot finish alone.
+Activations are [row, choice, column]. A choice is one of the experts that the row was routed to, or
+one head of a block-diagonal matrix. A dense matrix has one. A "line" is a pair of a row and a
+choice, so lines are the GEMM's M dimension. `matrices.py` defines a bank.
+
+A product takes up to three kernels:
+
+- `_stage` prepares the activations, if they need rotating, reordering or rounding.
+- `_multiply` runs once for each bank, perhaps with the inputs split among programs (split-K).
+- `_finish` adds the splits and applies the epilogue, unless `_multiply` could do that itself.
 """
 
 from __future__ import annotations
@@ -20,13 +25,13 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import SWIGLU, Glu
 from stoker.ops.layouts import RUN, MatrixShape
 from stoker.ops.rows import Part
-from stoker.ops.triton.base import DeviceOps, cdiv, whole_power
+from stoker.ops.triton.base import DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.matmul.decoders import decode_rows, decode_trellis
 from stoker.ops.triton.matmul.matrices import Bank, Matrix, pack
 from stoker.ops.triton.numbers import (
     clamp,
-    fine_dot,
+    compensated_dot,
     gelu_tanh_gate,
     hadamard,
     round_weights,
@@ -35,20 +40,24 @@ from stoker.ops.triton.numbers import (
 from stoker.ops.triton.pointwise import tile, tiles
 
 FEW = 16  # lines; a product of no more is bound by reading its weights
-STAGED_LINES = tl.constexpr(16)
+STAGED_LINES = tl.constexpr(16)  # lines for each program of `_stage`
 SUMMED = tl.constexpr(16)  # lines times parts, in a tile of partial sums
 
 
 class Routing(NamedTuple):
+    """The lines of an MoE layer, sorted by expert and cut into blocks for `_multiply`."""
+
     experts: Tensor  # [row, choice]
-    first: int  # the id of the matrices' first expert
+    first: int  # the id of this rank's first expert
     lines: Tensor  # sorted by expert
-    blocks: Tensor  # [block, 3]: an expert, a place in `lines`, and how many follow; perhaps none
-    block_lines: int
+    # [block, 3]: an expert, a start in `lines`, and how many of that expert's lines remain from
+    # there. An unused block has a count of 0 or less.
+    blocks: Tensor
+    block_lines: int  # the most lines in a block
 
 
-class Ending(NamedTuple):
-    """What becomes of the sums. The fields are the arguments of `_emit`."""
+class Epilogue(NamedTuple):
+    """What is applied to a product's sums. The fields are arguments of `_apply_epilogue`."""
 
     bias: Tensor | None = None
     scale: float = 1.0
@@ -57,11 +66,21 @@ class Ending(NamedTuple):
 
 
 @inline
-def _emit(
-    out: tensor, inside: tensor, y: tensor, up: tensor, column: tensor, outputs: tensor,
-    limit: tensor, bias: tensor, scale: tensor, accumulate: tensor, GATED: constexpr,
+def _apply_epilogue(
+    out: tensor,
+    inside: tensor,
+    y: tensor,
+    up: tensor,
+    column: tensor,
+    outputs: tensor,
+    limit: tensor,
+    bias: tensor,
+    scale: tensor,
+    accumulate: tensor,
+    GATED: constexpr,
     ACTIVATION: constexpr,
-) -> None:  # fmt: skip
+) -> None:
+    """Adds the bias, joins gate `y` and `up` if GATED, scales, and stores or accumulates."""
     if bias is not None:
         y += tl.load(bias + column, column < outputs)
         if GATED:
@@ -75,14 +94,32 @@ def _emit(
 
 @Kernel
 def _stage(
-    out: Values, x: Values, x_stride: Size, x_step: Size, chosen: Indices, chosen_stride: Count,
-    first: Count, experts: Count, members: Indices, order: Indices, scales: Values, lines: Count,
-    choices: Count, inputs: Size, width: Size,
-) -> None:  # fmt: skip
-    """out[line] = the inputs as that line's expert wants them, padded to `width`."""
+    out: Values,
+    x: Values,
+    x_stride: Size,
+    x_step: Size,
+    chosen: Indices,
+    chosen_stride: Count,
+    first: Count,
+    experts: Count,
+    members: Indices,
+    order: Indices,
+    scales: Values,
+    lines: Count,
+    choices: Count,
+    inputs: Size,
+    width: Size,
+) -> None:
+    """Sets out[line] to the line's activations as its expert's weights expect them.
+
+    They are reordered by `order`, or scaled and rotated for EXL3, then padded to `width` and
+    converted to the dtype of `out`. `chosen` is each line's expert, if the lines are routed.
+    """
     line = tl.program_id(0).to(tl.int64) * STAGED_LINES + tl.arange(0, STAGED_LINES)[:, None]
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    row, choice, wanted = line // choices, line % choices, line < lines
+    row = line // choices
+    choice = line % choices
+    wanted = line < lines
     member = choice
     if chosen is not None:
         member = tl.load(chosen + row * chosen_stride + choice, wanted).to(tl.int64) - first
@@ -90,7 +127,8 @@ def _stage(
     if members is not None:
         member = tl.load(members + member, wanted, other=-1).to(tl.int64)
         wanted &= member >= 0
-    source, present = column, wanted & (column < inputs)
+    source = column
+    present = wanted & (column < inputs)
     if order is not None:
         source = tl.load(order + member * inputs + column, present, other=0)
     y = tl.load(x + row * x_stride + choice * x_step + source, present, other=0.0).to(tl.float32)
@@ -101,84 +139,167 @@ def _stage(
 
 @Kernel
 def _multiply(
-    out: Values, out_stride: Size, out_step: Size, x: Values, x_stride: Size, x_step: Size,
-    sorted_lines: Indices, blocks: Indices, members: Indices, data: Values, data_stride: Size,
-    scales: Values, scales_stride: Size, zeros: Values, rows: Count, choices: Count, inputs: Size,
-    width: Size, height: Size, group: Count, skipped: Size, outputs: Size, all_outputs: Size,
-    split_width: Size, limit: Real, bias: Values, scale: Real, accumulate: Count,
-    KIND: constexpr, BITS: constexpr, SHARED: constexpr, OPERAND: constexpr, BY_HAND: constexpr,
-    GATED: constexpr, ACTIVATION: constexpr, FINISH: constexpr, LINES: constexpr,
-    COLUMNS: constexpr, DEPTH: constexpr,
-) -> None:  # fmt: skip
-    """LINES lines of one expert by COLUMNS outputs, over one split of the inputs.
+    out: Values,
+    out_stride: Size,
+    out_step: Size,
+    x: Values,
+    x_stride: Size,
+    x_step: Size,
+    sorted_lines: Indices,
+    blocks: Indices,
+    members: Indices,
+    data: Values,
+    data_stride: Size,
+    scales: Values,
+    scales_stride: Size,
+    zeros: Values,
+    rows: Count,
+    choices: Count,
+    inputs: Size,
+    width: Size,
+    height: Size,
+    group: Count,
+    skipped: Size,
+    outputs: Size,
+    all_outputs: Size,
+    split_width: Size,
+    limit: Real,
+    bias: Values,
+    scale: Real,
+    accumulate: Count,
+    KIND: constexpr,
+    BITS: constexpr,
+    SHARED: constexpr,
+    OPERAND: constexpr,
+    BY_HAND: constexpr,
+    GATED: constexpr,
+    ACTIVATION: constexpr,
+    FINISH: constexpr,
+    LINES: constexpr,
+    COLUMNS: constexpr,
+    DEPTH: constexpr,
+) -> None:
+    """Computes LINES lines of one expert by COLUMNS outputs, over one split of the inputs.
 
-    The weights are the left operand, which tensor cores can take straight from registers.
+    The grid is (tiles of lines times tiles of outputs, heads, splits). The loop takes DEPTH inputs
+    at a time. With FINISH it applies the epilogue, and otherwise it stores sums for `_finish`. The
+    weights are the left operand, which tensor cores can take straight from registers.
     """
     TRELLIS: constexpr = BITS > 0  # KIND is then the codebook
     place = tl.arange(0, LINES)[None, :]
-    if blocks is None:  # neighbouring programs share weights, and all rows stay in the L2 cache
-        bands = (rows + LINES - 1) // LINES
-        top, member = tl.program_id(0) // bands * COLUMNS, tl.program_id(1)
-        row, choice = tl.program_id(0) % bands * LINES + place, member
-        wanted, busy = row < rows, True
-    else:  # they share lines
-        panels = (skipped + outputs + COLUMNS - 1) // COLUMNS
-        top, block = tl.program_id(0) % panels * COLUMNS, blocks + tl.program_id(0) // panels * 3
-        member, count = tl.load(block), tl.load(block + 2)
-        wanted, busy = place < count, count > 0
+    if blocks is None:  # dense: neighbouring programs share weights, and the rows stay in L2
+        row_tiles = (rows + LINES - 1) // LINES
+        first_column = tl.program_id(0) // row_tiles * COLUMNS
+        member = tl.program_id(1)
+        row = tl.program_id(0) % row_tiles * LINES + place
+        choice = member
+        wanted = row < rows
+        has_work = True
+    else:  # routed: neighbouring programs share lines
+        column_tiles = (skipped + outputs + COLUMNS - 1) // COLUMNS
+        first_column = tl.program_id(0) % column_tiles * COLUMNS
+        block = blocks + tl.program_id(0) // column_tiles * 3
+        member = tl.load(block)
+        count = tl.load(block + 2)
+        wanted = place < count
+        has_work = count > 0
         line = tl.load(sorted_lines + tl.load(block + 1) + place, wanted, other=0)
-        row, choice = line // choices, line % choices
+        row = line // choices
+        choice = line % choices
     if members is not None:
-        member = tl.load(members + member, busy, other=-1)
-        busy &= member >= 0
-    if not busy:
+        member = tl.load(members + member, has_work, other=-1)
+        has_work &= member >= 0
+    if not has_work:
         return
-    member, row, choice = member.to(tl.int64), row.to(tl.int64), choice.to(tl.int64)
+    member = member.to(tl.int64)
+    row = row.to(tl.int64)
+    choice = choice.to(tl.int64)
     x += row * x_stride + choice * x_step
     data += member * data_stride
     if scales is not None:
         scales += member * scales_stride
     if zeros is not None:
         zeros += member * scales_stride
-    stored = top.to(tl.int64) + tl.arange(0, COLUMNS)[:, None]
-    column = stored - skipped
+    stored_row = first_column.to(tl.int64) + tl.arange(0, COLUMNS)[:, None]
+    column = stored_row - skipped
     present = (column >= 0) & (column < outputs)
-    share = (width + DEPTH * tl.num_programs(2) - 1) // (DEPTH * tl.num_programs(2)) * DEPTH
-    begin = tl.program_id(2) * share
+    inputs_per_split = (
+        (width + DEPTH * tl.num_programs(2) - 1) // (DEPTH * tl.num_programs(2)) * DEPTH
+    )
+    begin = tl.program_id(2) * inputs_per_split
     # ptxas serialises the wgmmas of a loop that might not run. So a split that lies past the end
     # takes the first tile, whose weights exist, with an operand of zeros.
     is_empty = begin >= width
-    end = tl.where(is_empty, DEPTH, tl.minimum(begin + share, width))
+    end = tl.where(is_empty, DEPTH, tl.minimum(begin + inputs_per_split, width))
     begin = tl.where(is_empty, 0, begin)
     tl.assume(begin < end)
     has_inputs = wanted & (is_empty == 0)
     y = tl.full((COLUMNS, LINES), 0, tl.float32)
     up = y
-    for low in range(begin, end, DEPTH):
-        depth = low + tl.arange(0, DEPTH)[:, None]
+    for first_input in range(begin, end, DEPTH):
+        depth = first_input + tl.arange(0, DEPTH)[:, None]
         operand = tl.load(x + depth, has_inputs & (depth < inputs), other=0.0)
         if TRELLIS:
-            weights = decode_trellis(data, top, low, height, KIND, BITS, COLUMNS, DEPTH)
+            weights = decode_trellis(
+                data=data,
+                first_row=first_column,
+                first_input=first_input,
+                height=height,
+                CODEBOOK=KIND,
+                BITS=BITS,
+                ROWS=COLUMNS,
+                DEPTH=DEPTH,
+            )
         else:
             weights = decode_rows(
-                data, scales, zeros, stored, present, low, height, width, group, KIND, SHARED,
-                DEPTH,
-            )  # fmt: skip
-        y = fine_dot(round_weights(weights, OPERAND, BY_HAND), operand, y, OPERAND)
+                data=data,
+                scales=scales,
+                zeros=zeros,
+                row=stored_row,
+                wanted=present,
+                first_input=first_input,
+                height=height,
+                width=width,
+                group=group,
+                KIND=KIND,
+                SHARED=SHARED,
+                DEPTH=DEPTH,
+            )
+        y = compensated_dot(round_weights(weights, OPERAND, BY_HAND), operand, y, OPERAND)
         if GATED:
             weights = decode_rows(
-                data, scales, zeros, outputs + stored, present, low, height, width, group,
-                KIND, SHARED, DEPTH,
-            )  # fmt: skip
-            up = fine_dot(round_weights(weights, OPERAND, BY_HAND), operand, up, OPERAND)
-    if TRELLIS:  # the rotation is linear, so each split can undo its own
-        y = tl.trans(hadamard(tl.trans(y))) * tl.load(scales + stored)
+                data=data,
+                scales=scales,
+                zeros=zeros,
+                row=outputs + stored_row,
+                wanted=present,
+                first_input=first_input,
+                height=height,
+                width=width,
+                group=group,
+                KIND=KIND,
+                SHARED=SHARED,
+                DEPTH=DEPTH,
+            )
+            up = compensated_dot(round_weights(weights, OPERAND, BY_HAND), operand, up, OPERAND)
+    if TRELLIS:  # the Hadamard transform is linear, so each split can apply it to its own sums
+        y = tl.trans(hadamard(tl.trans(y))) * tl.load(scales + stored_row)
     out += row * out_stride + choice * out_step + column
     if FINISH:
-        _emit(
-            out, present & wanted, y, up, column, outputs, limit, bias, scale, accumulate, GATED,
-            ACTIVATION,
-        )  # fmt: skip
+        _apply_epilogue(
+            out=out,
+            inside=present & wanted,
+            y=y,
+            up=up,
+            column=column,
+            outputs=outputs,
+            limit=limit,
+            bias=bias,
+            scale=scale,
+            accumulate=accumulate,
+            GATED=GATED,
+            ACTIVATION=ACTIVATION,
+        )
     else:
         out += tl.program_id(2) * split_width
         tl.store(out, y, present & wanted)
@@ -188,8 +309,11 @@ def _multiply(
 
 @inline
 def summing_tile(PARTS: constexpr) -> tuple[tensor, tensor, tensor]:
-    """[line, part, column], on the grid that `summing_tiles` gives. Where there are few lines,
-    loading many parts at once hides the wait for each."""
+    """Returns this program's indices as [line, part, column], on the grid of `summing_tiles`.
+
+    A part is one of the partial sums of a line. With few lines, loading many parts at once hides
+    the latency of each load.
+    """
     LINES: constexpr = SUMMED // PARTS
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None, None]
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, None, :]
@@ -202,42 +326,97 @@ def summing_tiles(lines: int, width: int, parts: int) -> tuple[int, int]:
 
 @Kernel
 def _finish(
-    out: Values, out_stride: Size, out_step: Size, sums: Values, lines: Count, choices: Count,
-    outputs: Size, splits: Count, limit: Real, bias: Values, scale: Real, accumulate: Count,
-    GATED: constexpr, ACTIVATION: constexpr, PARTS: constexpr,
-) -> None:  # fmt: skip
+    out: Values,
+    out_stride: Size,
+    out_step: Size,
+    sums: Values,
+    lines: Count,
+    choices: Count,
+    outputs: Size,
+    splits: Count,
+    limit: Real,
+    bias: Values,
+    scale: Real,
+    accumulate: Count,
+    GATED: constexpr,
+    ACTIVATION: constexpr,
+    PARTS: constexpr,
+) -> None:
+    """Adds up each line's splits in `sums`, and applies the epilogue."""
     line, part, column = summing_tile(PARTS)
-    inside, width = (line < lines) & (column < outputs), 2 * outputs if GATED else outputs
+    inside = (line < lines) & (column < outputs)
+    width = 2 * outputs if GATED else outputs
     y = tl.full((line.shape[0], PARTS, column.shape[2]), 0, tl.float32)
     up = y
-    for low in range(0, splits, PARTS):
-        at, present = sums + (line * splits + low + part) * width + column, low + part < splits
+    for first_part in range(0, splits, PARTS):
+        at = sums + (line * splits + first_part + part) * width + column
+        present = first_part + part < splits
         y += tl.load(at, inside & present, other=0.0)
         if GATED:
             up += tl.load(at + outputs, inside & present, other=0.0)
-    y, up = tl.sum(y, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
+    y = tl.sum(y, 1, keep_dims=True)
+    up = tl.sum(up, 1, keep_dims=True)
     out += line // choices * out_stride + line % choices * out_step + column
-    _emit(out, inside, y, up, column, outputs, limit, bias, scale, accumulate, GATED, ACTIVATION)
+    _apply_epilogue(
+        out=out,
+        inside=inside,
+        y=y,
+        up=up,
+        column=column,
+        outputs=outputs,
+        limit=limit,
+        bias=bias,
+        scale=scale,
+        accumulate=accumulate,
+        GATED=GATED,
+        ACTIVATION=ACTIVATION,
+    )
 
 
 @Kernel
 def _embed(
-    out: Values, out_stride: Size, tokens: Indices, data: Values, scales: Values, zeros: Values,
-    rows: Count, first: Count, inputs: Size, width: Size, height: Size, group: Count, scale: Real,
-    KIND: constexpr, SHARED: constexpr,
-) -> None:  # fmt: skip
+    out: Values,
+    out_stride: Size,
+    tokens: Indices,
+    data: Values,
+    scales: Values,
+    zeros: Values,
+    rows: Count,
+    first: Count,
+    inputs: Size,
+    width: Size,
+    height: Size,
+    group: Count,
+    scale: Real,
+    KIND: constexpr,
+    SHARED: constexpr,
+) -> None:
     row, column, inside = tile(rows, inputs)
     token = tl.load(tokens + row, row < rows, other=-1).to(tl.int64) - first
-    low, known = tl.program_id(1) * column.shape[1], (token >= 0) & (token < height)
+    first_input = tl.program_id(1) * column.shape[1]
+    known = (token >= 0) & (token < height)
     values = decode_rows(
-        data, scales, zeros, token, known, low, height, width, group, KIND, SHARED, column.shape[1]
+        data=data,
+        scales=scales,
+        zeros=zeros,
+        row=token,
+        wanted=known,
+        first_input=first_input,
+        height=height,
+        width=width,
+        group=group,
+        KIND=KIND,
+        SHARED=SHARED,
+        DEPTH=column.shape[1],
     )
     tl.store(out + row * out_stride + column, values.to(tl.float32) * scale, inside)
 
 
 def block_lines(lines: int, dtype: torch.dtype) -> int:
-    """How many of an expert's lines a program takes."""
-    return FEW if lines <= FEW else 64 if lines <= 256 or dtype == torch.float32 else 128
+    """Returns how many lines a program takes, for an expert that has about this many."""
+    if lines <= FEW:
+        return FEW
+    return 64 if lines <= 256 or dtype == torch.float32 else 128
 
 
 class Products(DeviceOps):
@@ -247,10 +426,23 @@ class Products(DeviceOps):
     def embed(self, out: Tensor, tokens: Tensor, table: Any, scale: float, first: int = 0) -> None:
         (bank,) = table.banks
         self._launch(
-            _embed, tiles(*out.shape), out, tokens, bank.data, bank.scales, bank.zeros, len(out),
-            first, out.shape[1], bank.width, bank.height, bank.layout.group, scale,
-            KIND=bank.layout.kind, SHARED=math.gcd(bank.layout.group, 32),
-        )  # fmt: skip
+            _embed,
+            tiles(*out.shape),
+            out=out,
+            tokens=tokens,
+            data=bank.data,
+            scales=bank.scales,
+            zeros=bank.zeros,
+            rows=len(out),
+            first=first,
+            inputs=out.shape[1],
+            width=bank.width,
+            height=bank.height,
+            group=bank.layout.group,
+            scale=scale,
+            KIND=bank.layout.kind,
+            SHARED=math.gcd(bank.layout.group, 32),
+        )
 
     def linear(
         self,
@@ -263,101 +455,185 @@ class Products(DeviceOps):
         glu: Glu = SWIGLU,
     ) -> None:
         if len(x):
-            x, out = (torch.unflatten(each, 1, (matrix.shape.experts, -1)) for each in (x, out))
-            ending = Ending(bias, scale, int(accumulate), glu)
-            self._product(self.device.scratch(), out, x, matrix, ending=ending)
+            heads = (matrix.shape.experts, -1)
+            self._product(
+                self.device.scratch(),
+                out=torch.unflatten(out, 1, heads),
+                x=torch.unflatten(x, 1, heads),
+                matrix=matrix,
+                epilogue=Epilogue(bias=bias, scale=scale, accumulate=int(accumulate), glu=glu),
+            )
 
     def _product(
         self,
-        take: Callable[..., Tensor],
+        allocate: Callable[..., Tensor],
         out: Tensor | None,
         x: Tensor,
         matrix: Matrix,
         routing: Routing | None = None,
-        ending: Ending = Ending(),  # noqa: B008
+        epilogue: Epilogue = Epilogue(),  # noqa: B008
     ) -> Tensor:
-        """Fills `out`. Without one, returns the bare sums as [row, choice, split, column]."""
-        (rows, choices, inputs), shape, banks = x.shape, matrix.shape, matrix.banks
-        # Every choice is made from the rows rounded up, so that a few steps meet all variants.
-        most = whole_power(rows)
-        # Inputs of plain weights stay unrounded, at twice the arithmetic, where reading the weights
-        # hides that, and outside the experts in float16, the type that is chosen for accuracy.
-        careful = self.dtype == "float16" and not routing and any(b.scales is None for b in banks)
-        held = torch.float32 if careful else self._stored
-        lines = routing.block_lines if routing else block_lines(most, held)
-        bands = choices * (most if routing else cdiv(most, lines))
-        panels = cdiv(shape.outputs, self._tile(banks[0], lines)[0])
-        splits = self._splits(bands * panels, inputs // 256)
-        alone = all(b.layout.kind != "trellis" and b.halves == 1 + shape.gated for b in banks)
-        finish = out is not None and alone and splits == 1
-        width = shape.outputs * (1 + shape.gated)
-        sums = out if out is not None and finish else take(rows, choices, splits, width)
+        """Multiplies `x` by the matrix into `out`.
+
+        If `out` is None, it returns the sums without an epilogue, as [row, choice, split, column].
+        """
+        rows, choices, inputs = x.shape
+        shape = matrix.shape
+        banks = matrix.banks
+        halves = 2 if shape.gated else 1
+        # Launch parameters follow from the rows rounded up, so that a few sizes of step reach every
+        # variant.
+        rounded_rows = next_power_of_2(rows)
+        # Activations of unquantised weights can stay in fp32, at twice the arithmetic. They do so
+        # where reading the weights hides that cost. In float16, which is chosen for accuracy, they
+        # also do so in every product outside the experts.
+        has_plain_bank = any(bank.scales is None for bank in banks)
+        prefers_fp32 = self.dtype == "float16" and not routing and has_plain_bank
+        if routing:
+            lines = routing.block_lines
+            row_tiles = choices * rounded_rows
+        else:
+            lines = block_lines(rounded_rows, torch.float32 if prefers_fp32 else self._stored)
+            row_tiles = choices * cdiv(rounded_rows, lines)
+        column_tiles = cdiv(shape.outputs, self._tile(banks[0], lines)[0])
+        splits = self._splits(row_tiles * column_tiles, inputs // 256)
+
+        can_fuse = all(bank.layout.kind != "trellis" and bank.halves == halves for bank in banks)
+        fuses_epilogue = out is not None and can_fuse and splits == 1
+        width = shape.outputs * halves
+        sums = out if out is not None and fuses_epilogue else allocate(rows, choices, splits, width)
+
+        hardware = self.device.hardware
         for bank in banks:
             columns, depth, operand = self._tile(bank, lines)
-            wanted = x.dtype if bank.scales is None and (careful or lines == FEW) else operand
-            staged = self._staged(take, x, bank, wanted, routing, shape.experts)
-            blocks, heads = (len(routing.blocks), 1) if routing else (cdiv(rows, lines), choices)
-            grid = blocks * cdiv(bank.skipped + bank.outputs, columns), heads, splits
-            trellis = bank.layout.kind == "trellis"
-            bias = ending.bias[bank.column :] if finish and ending.bias is not None else None
+            keeps_dtype = bank.scales is None and (prefers_fp32 or lines == FEW)
+            staged = self._staged(
+                allocate,
+                x,
+                bank,
+                dtype=x.dtype if keeps_dtype else operand,
+                routing=routing,
+                experts=shape.experts,
+            )
+            blocks = len(routing.blocks) if routing else cdiv(rows, lines)
+            heads = 1 if routing else choices
+            is_trellis = bank.layout.kind == "trellis"
+            bias = None
+            if fuses_epilogue and epilogue.bias is not None:
+                bias = epilogue.bias[bank.column :]
             self._launch(
-                _multiply, grid, sums[..., bank.column :], staged,
-                *((routing.lines, routing.blocks) if routing else (None, None)), bank.members,
-                bank.data, bank.scales, bank.zeros, rows, choices, staged.shape[2], bank.width,
-                bank.height, bank.layout.group, bank.skipped, bank.outputs, shape.outputs, width,
-                ending.glu.limit, bias, ending.scale, ending.accumulate,
-                KIND=bank.layout.codebook if trellis else bank.layout.kind,
-                BITS=bank.layout.bits * trellis, SHARED=math.gcd(bank.layout.group, depth),
-                OPERAND=getattr(tl, str(operand).removeprefix("torch.")), GATED=bank.halves == 2,
-                BY_HAND=operand == torch.bfloat16 and self.device.hardware.target.backend == "hip",
-                ACTIVATION=ending.glu.activation, FINISH=finish, LINES=lines, COLUMNS=columns,
+                _multiply,
+                (blocks * cdiv(bank.skipped + bank.outputs, columns), heads, splits),
+                out=sums[..., bank.column :],
+                x=staged,
+                sorted_lines=routing.lines if routing else None,
+                blocks=routing.blocks if routing else None,
+                members=bank.members,
+                data=bank.data,
+                scales=bank.scales,
+                zeros=bank.zeros,
+                rows=rows,
+                choices=choices,
+                inputs=staged.shape[2],
+                width=bank.width,
+                height=bank.height,
+                group=bank.layout.group,
+                skipped=bank.skipped,
+                outputs=bank.outputs,
+                all_outputs=shape.outputs,
+                split_width=width,
+                limit=epilogue.glu.limit,
+                bias=bias,
+                scale=epilogue.scale,
+                accumulate=epilogue.accumulate,
+                KIND=bank.layout.codebook if is_trellis else bank.layout.kind,
+                BITS=bank.layout.bits if is_trellis else 0,
+                SHARED=math.gcd(bank.layout.group, depth),
+                OPERAND=getattr(tl, str(operand).removeprefix("torch.")),
+                GATED=bank.halves == 2,
+                BY_HAND=operand == torch.bfloat16 and hardware.target.backend == "hip",
+                ACTIVATION=epilogue.glu.activation,
+                FINISH=fuses_epilogue,
+                LINES=lines,
+                COLUMNS=columns,
                 DEPTH=depth,
-                warps=4 if lines == FEW else 8, stages=self.device.hardware.stages,
-            )  # fmt: skip
-        if out is not None and not finish:
-            parts, count = SUMMED.value if splits > 3 else 1, rows * choices
+                warps=4 if lines == FEW else 8,
+                stages=hardware.stages,
+            )
+        if out is not None and not fuses_epilogue:
+            parts = SUMMED.value if splits > 3 else 1
             self._launch(
-                _finish, summing_tiles(count, shape.outputs, parts), out, sums, count, choices,
-                shape.outputs, splits, ending.glu.limit, ending.bias, ending.scale,
-                ending.accumulate, GATED=shape.gated, ACTIVATION=ending.glu.activation, PARTS=parts,
-            )  # fmt: skip
+                _finish,
+                summing_tiles(rows * choices, shape.outputs, parts),
+                out=out,
+                sums=sums,
+                lines=rows * choices,
+                choices=choices,
+                outputs=shape.outputs,
+                splits=splits,
+                limit=epilogue.glu.limit,
+                bias=epilogue.bias,
+                scale=epilogue.scale,
+                accumulate=epilogue.accumulate,
+                GATED=shape.gated,
+                ACTIVATION=epilogue.glu.activation,
+                PARTS=parts,
+            )
         return sums
 
     def _tile(self, bank: Bank, lines: int) -> tuple[int, int, torch.dtype]:
-        """A program's outputs, the inputs that it takes at once, and the type that it multiplies.
+        """Returns a program's outputs, the inputs that it takes at once, and its operand dtype.
 
-        Each stage of a loop holds at most 32 KiB, so that it fits on every card.
+        Each pipeline stage of the loop holds at most 32 KiB, so that it fits every GPU.
         """
         operand = bank.data.dtype if bank.scales is None else self._stored
-        stretch = self.device.hardware.stretch
-        depth = 128 * stretch // operand.itemsize
-        if bank.layout.kind == "trellis":  # its values are float16, and its rotation spans a run
+        tile_scale = self.device.hardware.tile_scale
+        depth = 128 * tile_scale // operand.itemsize
+        # EXL3's values are float16, and a tile must span a whole Hadamard transform.
+        if bank.layout.kind == "trellis":
             return RUN, min(RUN, depth), torch.float16 if operand == torch.bfloat16 else operand
-        columns = 128 * stretch // bank.halves
+        columns = 128 * tile_scale // bank.halves
         if lines == FEW:
-            columns, depth = 64 * stretch, 2 * depth // (bank.halves if bank.scales is None else 1)
-        return columns, min(depth, whole_power(bank.width)), operand
+            columns = 64 * tile_scale
+            depth = 2 * depth // (bank.halves if bank.scales is None else 1)
+        return columns, min(depth, next_power_of_2(bank.width)), operand
 
     def _staged(
         self,
-        take: Callable[..., Tensor],
+        allocate: Callable[..., Tensor],
         x: Tensor,
         bank: Bank,
         dtype: torch.dtype,
         routing: Routing | None,
         experts: int,
     ) -> Tensor:
-        """`x` as the bank wants it, so that this is done once and not by every program."""
+        """Returns `x` as the bank expects it, so that not every program has to convert it."""
         rows, choices, inputs = x.shape
-        own = bank.order is not None or bank.input_scales is not None  # to each expert
-        if not own and x.dtype == dtype:
+        differs_by_expert = bank.order is not None or bank.input_scales is not None
+        if not differs_by_expert and x.dtype == dtype:
             return x
-        kept = choices if own or x.stride(1) else 1
-        staged = take(rows, kept, bank.width, dtype=dtype)
-        chosen = (routing.experts, routing.first) if routing and own else (None, 0)
+        # With a stride of 0, all of a row's choices have the same activations.
+        staged_choices = choices if differs_by_expert or x.stride(1) else 1
+        staged = allocate(rows, staged_choices, bank.width, dtype=dtype)
+        chosen = None
+        first = 0
+        if routing and differs_by_expert:
+            chosen = routing.experts
+            first = routing.first
         self._launch(
-            _stage, (cdiv(rows * kept, STAGED_LINES.value), cdiv(bank.width, RUN)), staged, x,
-            *chosen, experts, bank.members if own else None, bank.order, bank.input_scales,
-            rows * kept, kept, inputs, bank.width,
-        )  # fmt: skip
+            _stage,
+            (cdiv(rows * staged_choices, STAGED_LINES.value), cdiv(bank.width, RUN)),
+            out=staged,
+            x=x,
+            chosen=chosen,
+            first=first,
+            experts=experts,
+            members=bank.members if differs_by_expert else None,
+            order=bank.order,
+            scales=bank.input_scales,
+            lines=rows * staged_choices,
+            choices=staged_choices,
+            inputs=inputs,
+            width=bank.width,
+        )
         return staged.expand(rows, choices, -1)

@@ -1,4 +1,4 @@
-"""Weights on the card: stacking the experts' parts, and streaming their rows in, still packed."""
+"""Puts weights on the GPU. It stacks the experts' parts, and uploads their rows still quantised."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,29 +15,32 @@ from stoker.ops.rows import Floats, Levels, Part, Trellis
 from stoker.ops.torch import fit_levels
 from stoker.ops.triton.devices.base import Device
 
-REPACKED = 1 << 22  # weights that are rounded or rearranged at a time
+REPACKED = 1 << 22  # the most weights that are quantised or rearranged at a time
 
 
 class Bank(NamedTuple):
-    """The same part of every expert that has it in this layout. Those are its members.
+    """One stacked tensor of weights, which one GEMM launch multiplies.
 
-    `data` is [member, row, inputs] of floats or of bytes of unsigned levels, or a trellis's
+    It holds the same `Part` of every expert that has that part in this layout. Those experts are
+    its members. A matrix has several banks only if its parts or its experts differ in layout.
+
+    `data` is [member, row, inputs] of floats, or of bytes of unsigned levels. For EXL3 it is
     [member, inputs / 16, rows / 16 * the words of a block]. Up rows follow gate rows.
     """
 
     layout: Layout
     outputs: int
-    column: int  # of its first output, among the matrix's gates and then its ups
-    halves: int  # 2 if it has both
-    skipped: int  # a trellis's rows before its first output
+    column: int  # of its first output, counting the matrix's gate outputs and then its up outputs
+    halves: int  # 2 if it has both gate rows and up rows, and otherwise 1
+    skipped: int  # for EXL3, the stored rows before its first output
     height: int  # stored rows
     width: int  # stored inputs
-    members: Tensor | None  # each expert's member or -1; None if all are members
+    members: Tensor | None  # each expert's index in `data` or -1; None if all are members
     data: Tensor
-    scales: Tensor | None  # [member, group, row]; a trellis has one group
-    zeros: Tensor | None  # the same
+    scales: Tensor | None  # [member, group, row]; EXL3 has one group
+    zeros: Tensor | None  # zero points, in the same shape
     order: Tensor | None  # [member, inputs]: the input behind each stored column
-    input_scales: Tensor | None  # a trellis's [member, inputs]
+    input_scales: Tensor | None  # for EXL3, [member, inputs]
 
 
 class Matrix(NamedTuple):
@@ -46,6 +49,7 @@ class Matrix(NamedTuple):
 
 
 def pack(device: Device, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
+    """Groups the experts' parts into banks, and uploads them."""
     alike: dict[tuple[Any, ...], dict[int, Part]] = {}
     for expert, parts in enumerate(experts):
         for part in parts:
@@ -55,16 +59,24 @@ def pack(device: Device, shape: MatrixShape, experts: Iterable[Iterable[Part]]) 
 
 
 def _bank(device: Device, shape: MatrixShape, parts: dict[int, Part]) -> Bank:
-    count, part = len(parts), next(iter(parts.values()))
-    layout, halves = part.layout, 1 + (shape.gated and part.role == "whole")
-    height, width, skipped = halves * part.outputs, padded(shape.inputs, SPAN), 0
+    """Allocates and fills the bank of these parts, which are keyed by expert."""
+    count = len(parts)
+    part = next(iter(parts.values()))
+    layout = part.layout
+    halves = 2 if shape.gated and part.role == "whole" else 1
+    height = halves * part.outputs
+    width = padded(shape.inputs, SPAN)
+    skipped = 0
     scales = zeros = order = input_scales = members = None
     if layout.kind == "trellis":
-        # Where it starts in its first run of rows is known only from the rows themselves.
+        # Only the rows themselves say where the part starts within a Hadamard transform. They can
+        # be iterated once, so they are put back as a list.
         (first,) = part.rows
         assert isinstance(first, Trellis)
-        parts[next(iter(parts))], skipped = part._replace(rows=[first]), first.first % RUN
-        height, width = padded(skipped + part.outputs, RUN), padded(shape.inputs, RUN)
+        parts[next(iter(parts))] = part._replace(rows=[first])
+        skipped = first.first % RUN
+        height = padded(skipped + part.outputs, RUN)
+        width = padded(shape.inputs, RUN)
         data = device.empty((count, width // BLOCK_SIDE, height * layout.bits // 2), torch.int32)
         scales = device.empty((count, 1, height), torch.float32)
         input_scales = device.empty((count, width), torch.float32)
@@ -76,76 +88,98 @@ def _bank(device: Device, shape: MatrixShape, parts: dict[int, Part]) -> Bank:
     else:
         data = device.empty((count, height, width), getattr(torch, layout.kind)).zero_()
     if part.order is not None:
-        order = _send(device, np.stack([np.asarray(each.order) for each in parts.values()]))
+        order = _to_device(device, np.stack([np.asarray(each.order) for each in parts.values()]))
     if count < shape.experts:
         table = np.full(shape.experts, -1, np.int32)
         table[list(parts)] = np.arange(count)
-        members = _send(device, table)
-    column = part.column + shape.outputs * (part.role == "up")
-    sizes = part.outputs, column, halves, skipped, height, width
-    bank = Bank(layout, *sizes, members, data, scales, zeros, order, input_scales)
-    if not data.is_meta:  # a rehearsal reads no weights
+        members = _to_device(device, table)
+    bank = Bank(
+        layout=layout,
+        outputs=part.outputs,
+        column=part.column + (shape.outputs if part.role == "up" else 0),
+        halves=halves,
+        skipped=skipped,
+        height=height,
+        width=width,
+        members=members,
+        data=data,
+        scales=scales,
+        zeros=zeros,
+        order=order,
+        input_scales=input_scales,
+    )
+    if not data.is_meta:  # a dry run reads no weights
         for member, each in enumerate(parts.values()):
             _fill(device, bank, member, each)
     return bank
 
 
 def _fill(device: Device, bank: Bank, member: int, part: Part) -> None:
-    top = 0
+    first_row = 0
     for rows in part.rows:
         if isinstance(rows, Trellis):
             _fill_trellis(device, bank, member, rows)
         elif isinstance(rows, Levels):
-            _fill_levels(device, bank, member, top, rows)
+            _fill_levels(device, bank, member, first_row, rows)
         else:
-            _fill_floats(device, bank, member, top, rows)
-        top += rows.rows
+            _fill_floats(device, bank, member, first_row, rows)
+        first_row += rows.rows
 
 
 def _fill_trellis(device: Device, bank: Bank, member: int, rows: Trellis) -> None:
     assert bank.scales is not None and bank.input_scales is not None
     assert rows.first % RUN == bank.skipped
-    low, words = rows.first - bank.skipped, bank.data.shape[2]
+    low = rows.first - bank.skipped
+    words = bank.data.shape[2]
     stored = rows.data.view(np.int32)[:, low * bank.layout.bits // 2 :]
     device.upload(bank.data[member], stored[:, :words])
     device.upload(bank.scales[member, 0], rows.output_scales[low : low + bank.height])
     device.upload(bank.input_scales[member], rows.input_scales)
 
 
-def _fill_floats(device: Device, bank: Bank, member: int, top: int, rows: Floats) -> None:
-    values = _send(device, rows.data).view(getattr(torch, rows.dtype))
+def _fill_floats(device: Device, bank: Bank, member: int, first_row: int, rows: Floats) -> None:
+    """Uploads rows of floats, and quantises them on the device if the bank holds integers."""
+    values = _to_device(device, rows.data).view(getattr(torch, rows.dtype))
     if bank.scales is None:
-        bank.data[member, top : top + len(values), : values.shape[1]] = values
+        bank.data[member, first_row : first_row + len(values), : values.shape[1]] = values
         return
     for run in torch.split(values, max(1, REPACKED // bank.width)):
         levels, scales = fit_levels(run.float(), bank.layout.bits)
-        _store_levels(bank, member, top, levels.flatten(1) + (1 << bank.layout.bits - 1))
-        bank.scales[member, :, top : top + len(run)] = scales[..., 0].T
-        top += len(run)
+        _store_levels(bank, member, first_row, levels.flatten(1) + (1 << (bank.layout.bits - 1)))
+        bank.scales[member, :, first_row : first_row + len(run)] = scales[..., 0].T
+        first_row += len(run)
 
 
-def _fill_levels(device: Device, bank: Bank, member: int, top: int, rows: Levels) -> None:
-    bits, inputs = bank.layout.bits, len(rows.input_bits)
+def _fill_levels(device: Device, bank: Bank, member: int, first_row: int, rows: Levels) -> None:
+    """Uploads quantised rows, and repacks them on the device unless they are in order already."""
+    bits = bank.layout.bits
+    inputs = len(rows.input_bits)
     for stack, values in ((bank.scales, rows.scales), (bank.zeros, rows.zeros)):
         if stack is not None and values is not None:
-            stack[member, : values.shape[1], top : top + rows.rows] = _send(device, values).T
-    if (stored := _as_they_are(rows, bits)) is not None:
-        out = bank.data[member, top : top + rows.rows, : stored.shape[1]]
+            stack[member, : values.shape[1], first_row : first_row + rows.rows] = _to_device(
+                device, values
+            ).T
+    stored = _contiguous_levels(rows, bits)
+    if stored is not None:
+        out = bank.data[member, first_row : first_row + rows.rows, : stored.shape[1]]
         device.upload(out, stored)
         if rows.signed:
             out ^= 128
         return
-    data, row_bits, input_bits = (_send(device, each) for each in rows[:3])
+    data = _to_device(device, rows.data)
+    row_bits = _to_device(device, rows.row_bits)
+    input_bits = _to_device(device, rows.input_bits)
     for run in torch.split(row_bits, max(1, REPACKED // inputs)):
         places = run[:, None] + input_bits
-        levels = data[places >> 3] >> (places & 7) & (1 << bits) - 1
-        _store_levels(bank, member, top, levels ^ 128 * rows.signed)
-        top += len(run)
+        levels = (data[places >> 3] >> (places & 7)) & ((1 << bits) - 1)
+        _store_levels(bank, member, first_row, levels ^ 128 if rows.signed else levels)
+        first_row += len(run)
 
 
-def _as_they_are(rows: Levels, bits: int) -> NDArray[np.uint8] | None:
-    """[rows, bytes], if the levels are stored row by row and in order."""
-    first, size = int(rows.row_bits[0] + rows.input_bits[0]), len(rows.input_bits) * bits
+def _contiguous_levels(rows: Levels, bits: int) -> NDArray[np.uint8] | None:
+    """Returns a view of [rows, bytes] if the levels are stored row by row and in order."""
+    first = int(rows.row_bits[0] + rows.input_bits[0])
+    size = len(rows.input_bits) * bits
     pitch = int(rows.row_bits[1] - rows.row_bits[0]) if rows.rows > 1 else 0
     regular = (np.diff(rows.input_bits) == bits).all() and (np.diff(rows.row_bits) == pitch).all()
     if not regular or first % 8 or pitch % 8:
@@ -153,13 +187,13 @@ def _as_they_are(rows: Levels, bits: int) -> NDArray[np.uint8] | None:
     return as_strided(rows.data[first // 8 :], (rows.rows, -(-size // 8)), (pitch // 8, 1))
 
 
-def _store_levels(bank: Bank, member: int, top: int, levels: Tensor) -> None:
+def _store_levels(bank: Bank, member: int, first_row: int, levels: Tensor) -> None:
     levels = pad(levels.to(torch.uint8), (0, bank.width - levels.shape[1]))
     packed = levels[:, ::2] | levels[:, 1::2] << 4 if bank.layout.bits == 4 else levels
-    bank.data[member, top : top + len(levels)] = packed
+    bank.data[member, first_row : first_row + len(levels)] = packed
 
 
-def _send(device: Device, values: NDArray[Any]) -> Tensor:
+def _to_device(device: Device, values: NDArray[Any]) -> Tensor:
     out = device.empty(values.shape, getattr(torch, values.dtype.name))
     device.upload(out, values)
     return out

@@ -1,4 +1,7 @@
-"""Choosing experts, grouping rows by expert, and summing the experts' outputs."""
+"""Mixture of experts: top-k routing, sorting the lines by expert, and summing their outputs.
+
+A line is a pair of a row and one of its chosen experts, as in `gemm.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,12 @@ from torch import Tensor
 from triton.language import constexpr
 
 from stoker.ops.interface import SWIGLU, Glu
-from stoker.ops.triton.base import cdiv, whole_power
+from stoker.ops.triton.base import cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values
 from stoker.ops.triton.matmul.gemm import (
     FEW,
     SUMMED,
-    Ending,
+    Epilogue,
     Products,
     Routing,
     block_lines,
@@ -24,34 +27,46 @@ from stoker.ops.triton.matmul.gemm import (
 )
 from stoker.ops.triton.numbers import INFINITY, sigmoid
 
-ROUTED_ROWS = tl.constexpr(4)  # a warp for each
-SCANNED = tl.constexpr(1024)
+ROUTED_ROWS = tl.constexpr(4)  # rows for each program of `_route`, with a warp for each
+SCANNED = tl.constexpr(1024)  # lines that `_group` reads at a time
 
 
 @Kernel
 def _route(
-    chosen: Indices, chosen_stride: Count, weights: Indices, weights_stride: Count, logits: Indices,
-    logits_stride: Count, bias: Indices, rows: Count, experts: Count, top_k: Count,
-    RENORMALISE: constexpr, EXPERTS: constexpr, CHOICES: constexpr,
-) -> None:  # fmt: skip
+    chosen: Indices,
+    chosen_stride: Count,
+    weights: Indices,
+    weights_stride: Count,
+    logits: Indices,
+    logits_stride: Count,
+    bias: Indices,
+    rows: Count,
+    experts: Count,
+    top_k: Count,
+    RENORMALISE: constexpr,
+    EXPERTS: constexpr,
+    CHOICES: constexpr,
+) -> None:
+    """Picks each row's top-k experts and their weights: by softmax, or by sigmoid with a bias."""
     row = tl.program_id(0).to(tl.int64) * ROUTED_ROWS + tl.arange(0, ROUTED_ROWS)[:, None]
-    expert, choice = tl.arange(0, EXPERTS)[None, :], tl.arange(0, CHOICES)[None, :]
-    left = (row < rows) & (expert < experts)
-    merit = tl.load(logits + row * logits_stride + expert, left, other=-INFINITY)
+    expert = tl.arange(0, EXPERTS)[None, :]
+    choice = tl.arange(0, CHOICES)[None, :]
+    available = (row < rows) & (expert < experts)
+    score = tl.load(logits + row * logits_stride + expert, available, other=-INFINITY)
     if bias is None:
-        shares = tl.exp(merit - tl.max(merit, 1)[:, None])
-        shares /= tl.sum(shares, 1)[:, None]
+        probabilities = tl.exp(score - tl.max(score, 1)[:, None])
+        probabilities /= tl.sum(probabilities, 1)[:, None]
     else:
-        shares = sigmoid(merit)
-        merit = shares + tl.load(bias + expert, expert < experts)
-    merit = tl.where(merit == merit, merit, -INFINITY)  # a broken row still names real experts
+        probabilities = sigmoid(score)
+        score = probabilities + tl.load(bias + expert, expert < experts)
+    score = tl.where(score == score, score, -INFINITY)  # a row of NaN still gets valid experts
     ids = tl.full((ROUTED_ROWS, CHOICES), 0, tl.int32)
-    for turn in range(top_k):
-        best = tl.max(tl.where(left, merit, -INFINITY), 1)[:, None]
-        winner = tl.min(tl.where(left & (merit == best), expert, EXPERTS - 1), 1)[:, None]
-        ids = tl.where(choice == turn, winner, ids)
-        left &= expert != winner
-    kept = tl.where(choice < top_k, tl.gather(shares, ids, 1), 0.0)
+    for index in range(top_k):
+        best = tl.max(tl.where(available, score, -INFINITY), 1)[:, None]
+        winner = tl.min(tl.where(available & (score == best), expert, EXPERTS - 1), 1)[:, None]
+        ids = tl.where(choice == index, winner, ids)
+        available &= expert != winner
+    kept = tl.where(choice < top_k, tl.gather(probabilities, ids, 1), 0.0)
     if RENORMALISE:
         kept /= tl.sum(kept, 1)[:, None] + 1e-20
     inside = (row < rows) & (choice < top_k)
@@ -61,33 +76,43 @@ def _route(
 
 @Kernel
 def _group(
-    sorted_lines: Indices, blocks: Indices, chosen: Indices, chosen_stride: Count, live: Indices,
-    rows: Count, choices: Count, first: Count, block_count: Count, block_lines: Count,
-) -> None:  # fmt: skip
-    """A counting sort with a program for each expert, which needs no atomics.
+    sorted_lines: Indices,
+    blocks: Indices,
+    chosen: Indices,
+    chosen_stride: Count,
+    live: Indices,
+    rows: Count,
+    choices: Count,
+    first: Count,
+    block_count: Count,
+    block_lines: Count,
+) -> None:
+    """Sorts the lines by expert, and fills `Routing.blocks`. It has one program for each expert.
 
-    An expert with n lines before its own starts at block min(n, n // block_lines + its index).
-    That leaves room for every earlier expert's blocks, and wastes few.
+    This is a counting sort that needs no atomics. An expert with n lines before its own starts at
+    block min(n, n // block_lines + its index). That leaves room for the blocks of every earlier
+    expert, and wastes few.
     """
-    expert, lines = tl.program_id(0), tl.minimum(rows, tl.load(live)) * choices
+    expert = tl.program_id(0)
+    lines = tl.minimum(rows, tl.load(live)) * choices
     before = 0
-    for low in range(0, lines, SCANNED):
-        line = low + tl.arange(0, SCANNED)
+    for offset in range(0, lines, SCANNED):
+        line = offset + tl.arange(0, SCANNED)
         place = chosen + (line // choices).to(tl.int64) * chosen_stride + line % choices
         owner = tl.load(place, line < lines, other=-1) - first
         before += tl.sum(((owner >= 0) & (owner < expert)).to(tl.int32))
     after = before
-    for low in range(0, lines, SCANNED):
-        line = low + tl.arange(0, SCANNED)
+    for offset in range(0, lines, SCANNED):
+        line = offset + tl.arange(0, SCANNED)
         place = chosen + (line // choices).to(tl.int64) * chosen_stride + line % choices
-        own = tl.load(place, line < lines, other=-1) - first == expert
-        tl.store(sorted_lines + after + tl.cumsum(own.to(tl.int32), 0) - 1, line, own)
-        after += tl.sum(own.to(tl.int32))
+        is_own = tl.load(place, line < lines, other=-1) - first == expert
+        tl.store(sorted_lines + after + tl.cumsum(is_own.to(tl.int32), 0) - 1, line, is_own)
+        after += tl.sum(is_own.to(tl.int32))
     begin = tl.minimum(before, before // block_lines + expert)
     end = tl.minimum(after, after // block_lines + expert + 1)
     end = tl.where(expert == tl.num_programs(0) - 1, block_count, end)
-    for low in range(begin, end, 128):
-        block = low + tl.arange(0, 128)
+    for offset in range(begin, end, 128):
+        block = offset + tl.arange(0, 128)
         start = before + (block - begin) * block_lines
         tl.store(blocks + 3 * block, expert, block < end)
         tl.store(blocks + 3 * block + 1, start, block < end)
@@ -96,21 +121,38 @@ def _group(
 
 @Kernel
 def _combine(
-    out: Values, out_stride: Size, sums: Values, chosen: Indices, chosen_stride: Count,
-    weights: Indices, weights_stride: Count, rows: Count, width: Size, splits: Count, first: Count,
-    experts: Count, choices: Count, scale: Real, PARTS: constexpr,
-) -> None:  # fmt: skip
-    """A row's parts are each choice's splits."""
+    out: Values,
+    out_stride: Size,
+    sums: Values,
+    chosen: Indices,
+    chosen_stride: Count,
+    weights: Indices,
+    weights_stride: Count,
+    rows: Count,
+    width: Size,
+    splits: Count,
+    first: Count,
+    experts: Count,
+    choices: Count,
+    scale: Real,
+    PARTS: constexpr,
+) -> None:
+    """Adds the weighted sum of each row's expert outputs to `out`.
+
+    `sums` is [row, choice, split, column], so a row's parts are all the splits of all its choices.
+    """
     row, part, column = summing_tile(PARTS)
-    inside, parts = (row < rows) & (column < width), choices * splits
+    inside = (row < rows) & (column < width)
+    parts = choices * splits
     y = tl.full((row.shape[0], PARTS, column.shape[2]), 0, tl.float32)
-    for low in range(0, parts, PARTS):
-        choice, present = (low + part) // splits, (row < rows) & (low + part < parts)
+    for first_part in range(0, parts, PARTS):
+        choice = (first_part + part) // splits
+        present = (row < rows) & (first_part + part < parts)
         expert = tl.load(chosen + row * chosen_stride + choice, present, other=-1) - first
         weight = tl.load(weights + row * weights_stride + choice, present, other=0.0)
-        held = (expert >= 0) & (expert < experts)
+        is_local = (expert >= 0) & (expert < experts)
         y += weight * tl.load(
-            sums + (row * parts + low + part) * width + column, inside & held, other=0.0
+            sums + (row * parts + first_part + part) * width + column, inside & is_local, other=0.0
         )
     out += row * out_stride + column
     tl.store(out, tl.load(out, inside) + tl.sum(y, 1, keep_dims=True) * scale, inside)
@@ -125,11 +167,22 @@ class Experts(Products):
         renormalise: bool,
         bias: Tensor | None = None,
     ) -> None:
-        (rows, count), top_k = logits.shape, experts.shape[1]
+        rows, count = logits.shape
+        top_k = experts.shape[1]
         self._launch(
-            _route, (cdiv(rows, ROUTED_ROWS.value),), experts, weights, logits, bias, rows, count,
-            top_k, RENORMALISE=renormalise, EXPERTS=whole_power(count), CHOICES=whole_power(top_k),
-        )  # fmt: skip
+            _route,
+            (cdiv(rows, ROUTED_ROWS.value),),
+            chosen=experts,
+            weights=weights,
+            logits=logits,
+            bias=bias,
+            rows=rows,
+            experts=count,
+            top_k=top_k,
+            RENORMALISE=renormalise,
+            EXPERTS=next_power_of_2(count),
+            CHOICES=next_power_of_2(top_k),
+        )
 
     def moe(
         self,
@@ -144,24 +197,60 @@ class Experts(Products):
         first: int = 0,
         glu: Glu = SWIGLU,
     ) -> None:
-        (rows, choices), count, take = experts.shape, down.shape.experts, self.device.scratch()
+        rows, choices = experts.shape
         if not rows:
             return
-        # Twice the mean, since routers favour some experts.
-        usual = min(whole_power(rows), 2 * whole_power(rows) * choices // count)
-        lines, size = rows * choices, block_lines(usual, self._stored)
-        blocks = take(min(lines, lines // size + count), 3, dtype=torch.int32)
-        routing = Routing(experts, first, take(lines, dtype=torch.int32), blocks, size)
+        count = down.shape.experts
+        allocate = self.device.scratch()
+        # A busy expert is taken to get twice the mean number of lines, since routers favour some.
+        usual_lines = min(next_power_of_2(rows), 2 * next_power_of_2(rows) * choices // count)
+        lines = rows * choices
+        lines_per_block = block_lines(usual_lines, self._stored)
+        blocks = allocate(min(lines, lines // lines_per_block + count), 3, dtype=torch.int32)
+        routing = Routing(
+            experts=experts,
+            first=first,
+            lines=allocate(lines, dtype=torch.int32),
+            blocks=blocks,
+            block_lines=lines_per_block,
+        )
         self._launch(
-            _group, (count,), routing.lines, blocks, experts, self.device.live, rows, choices,
-            first, len(blocks), size,
-        )  # fmt: skip
-        hidden = take(rows, choices, down.shape.inputs, dtype=self._stored)
-        per_choice = x[:, None].expand(-1, choices, -1)
-        self._product(take, hidden, per_choice, gate_up, routing, Ending(glu=glu))
-        sums = self._product(take, None, hidden, down, routing)
+            _group,
+            (count,),
+            sorted_lines=routing.lines,
+            blocks=blocks,
+            chosen=experts,
+            live=self.device.live,
+            rows=rows,
+            choices=choices,
+            first=first,
+            block_count=len(blocks),
+            block_lines=lines_per_block,
+        )
+        hidden = allocate(rows, choices, down.shape.inputs, dtype=self._stored)
+        self._product(
+            allocate,
+            out=hidden,
+            x=x[:, None].expand(-1, choices, -1),
+            matrix=gate_up,
+            routing=routing,
+            epilogue=Epilogue(glu=glu),
+        )
+        sums = self._product(allocate, out=None, x=hidden, matrix=down, routing=routing)
         parts = SUMMED.value if rows <= 2 * FEW else 1
         self._launch(
-            _combine, summing_tiles(rows, out.shape[1], parts), out, sums, experts, weights,
-            *out.shape, sums.shape[2], first, count, choices, scale, PARTS=parts,
-        )  # fmt: skip
+            _combine,
+            summing_tiles(rows, out.shape[1], parts),
+            out=out,
+            sums=sums,
+            chosen=experts,
+            weights=weights,
+            rows=out.shape[0],
+            width=out.shape[1],
+            splits=sums.shape[2],
+            first=first,
+            experts=count,
+            choices=choices,
+            scale=scale,
+            PARTS=parts,
+        )
