@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS
+from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS, Tracer
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.selection import at_sizes, for_a_first_start
 from stoker.checks.compare import Comparer
@@ -15,7 +15,10 @@ from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.checks.twin import TwinRunner
 from stoker.contract.settings import Settings
 from stoker.models.registry import read_config
+from stoker.ops.interface import Glu
+from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
+from stoker.ops.rows import Part
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.devices.gpu import GPUTarget
 from stoker.ops.triton.dry_run import DryRunDevice
@@ -25,6 +28,7 @@ from stoker.worker.model.checkpoint import dummy_checkpoint
 from stoker.worker.startup.declaration import declare
 from stoker.worker.startup.dry_run import dry_run, trace
 from support.files import CONFIGS, ROOT
+from support.kernels.triton_backend import triton_ops
 from support.marks import full
 
 SIZES = {"max_model_len": 400, "max_num_seqs": 4, "max_num_batched_tokens": 40}
@@ -36,14 +40,29 @@ MODELS = [
 ]
 
 
+def calls_of_other_models(ops):
+    """Records what none of `MODELS` calls: `add`, and a gated matrix with GELU and a limit."""
+    tracer = Tracer(ops)
+    residual, hidden = tracer.buffer((40, 70)), tracer.buffer((40, 70))
+    part = Part(Layout.plain(ops.dtype), outputs=70, rows=[])
+    gate_up = tracer.matrix(MatrixShape(70, 70, gated=True), [[part]])
+
+    def forward(rows):
+        tracer.linear(hidden[:rows], residual[:rows], gate_up, glu=Glu("gelu_tanh", 1.5))
+        tracer.add(residual[:rows], hidden[:rows])
+
+    tracer.capture(forward, 40)
+    return list(tracer.calls)
+
+
 def ragged_cases(ops):
-    cases = []
+    calls = at_sizes(calls_of_other_models(ops), {37})
     for name, changes in MODELS:
         settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
-        calls = trace(ops, declare_without_weights(settings, settings.ranks - 1))
-        calls += trace(ops, declare_without_weights(settings, 0))
-        cases += [case for call in at_sizes(calls, {37}) for case in cases_of(call, 300)]
-    return cases
+        traced = trace(ops, declare_without_weights(settings, settings.ranks - 1))
+        traced += trace(ops, declare_without_weights(settings, 0))
+        calls += at_sizes(traced, {37})
+    return [case for call in calls for case in cases_of(call, 300)]
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +91,29 @@ def test_every_op_is_found_out_if_it_does_nothing(monkeypatch, cases):
     monkeypatch.setattr(ops, "score", lambda logits, *rest: score(0 * logits, *rest))
     compare = comparer(ops).compare
     assert not [str(case) for case in cases if not compare(case).fault]
+
+
+@pytest.mark.gpu
+def test_the_triton_kernels_pass_on_add_and_gelu():
+    ops = triton_ops("float16")
+    calls = at_sizes(calls_of_other_models(ops), {1, 37})
+    assert {call.op for call in calls} == {"add", "linear"}
+    compare = comparer(ops).compare
+    assert not [str(case) for call in calls for case in cases_of(call, 0) if compare(case).fault]
+
+
+@pytest.mark.parametrize("wrong_glu", [Glu("silu", 1.5), Glu("gelu_tanh")], ids=str)
+def test_a_wrong_activation_or_limit_is_noticed(monkeypatch, wrong_glu):
+    ops = NativeOps("float32", 1)
+    (call,) = [call for call in at_sizes(calls_of_other_models(ops), {37}) if call.op == "linear"]
+    (case,) = cases_of(call, 0)
+    assert comparer(ops).compare(case).fault is None
+
+    def linear(*arguments):
+        NativeOps.linear(ops, *arguments[:-1], glu=wrong_glu)
+
+    monkeypatch.setattr(ops, "linear", linear)
+    assert "differs from its twin" in comparer(ops).compare(case).fault
 
 
 def spoil_one_value(out, runs):

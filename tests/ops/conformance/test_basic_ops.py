@@ -1,10 +1,13 @@
 """Matrix products, norms, pointwise ops and experts against the torch twin, on ragged sizes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from stoker.ops.interface import Glu
 from stoker.ops.torch import TorchOps
+from support.kernels.cases import gated_linear
 from support.kernels.comparison import (
     DTYPES,
     Guarded,
@@ -91,16 +94,18 @@ def test_activate(plain_ops, kind, gate):
     agree(plain_ops, case)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-@pytest.mark.parametrize("rows, outputs", [(1, 7), (13, 70), (40, 1536)])
-def test_one_gated_matrix_takes_any_activation(ops, activation, rows, outputs):
-    def case(ops):
-        packed = matrix(ops, normal(1, 2 * outputs, 48) / 4, gated=True)
-        out = Guarded(ops, np.zeros((rows, outputs)))
-        ops.linear(out.out, put(ops, normal(rows, 48)), packed, glu=Glu(activation, 1.5))
-        return out.result()
+@pytest.mark.parametrize(
+    "glu", [Glu("silu", 1.5), Glu("gelu_tanh", 1.5), Glu("gelu_tanh")], ids=str
+)
+@pytest.mark.parametrize("rows, outputs, inputs", [(1, 7, 48), (13, 70, 530), (40, 1536, 48)])
+def test_one_gated_matrix_takes_any_activation(ops, glu, rows, outputs, inputs):
+    agree(ops, partial(gated_linear, glu=glu, rows=rows, outputs=outputs, inputs=inputs))
 
-    agree(ops, case)
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_gelu_with_a_limit_at_a_real_size(plain_ops, rows):
+    glu = Glu("gelu_tanh", 1.5)
+    agree(plain_ops, partial(gated_linear, glu=glu, rows=rows, outputs=2048, inputs=640))
 
 
 @pytest.mark.parametrize("rows, width", [(1, 1), (3, 13), (37, 2048)])

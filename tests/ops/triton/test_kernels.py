@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -28,7 +30,7 @@ from stoker.ops.triton.kernel import Count, Kernel, Values
 from stoker.ops.triton.mixers import indexer
 from stoker.ops.triton.numbers import dot, round_weights
 from support.checkpoints.quantised import FORMATS
-from support.kernels.cases import attend, convolve, recur, sparse_mapping
+from support.kernels.cases import attend, convolve, gated_linear, recur, sparse_mapping
 from support.kernels.comparison import Guarded, agree, matrix, normal, put
 from support.kernels.context_parallel import selections
 from support.kernels.sequences import PagedSequences
@@ -60,6 +62,19 @@ def test_linear_with_each_tile_and_split_sums(rounding_ops, rows, gated):
         return out.result()
 
     agree(rounding_ops, case, products=rounding_ops.dtype == "bfloat16")  # float16 loses nothing
+
+
+@pytest.mark.parametrize("inputs", [48, 530], ids=["fused epilogue", "split sums"])
+def test_gelu_with_a_limit(rounding_ops, inputs):
+    glu = Glu("gelu_tanh", 1.5)
+    agree(rounding_ops, partial(gated_linear, glu=glu, rows=3, outputs=70, inputs=inputs))
+
+
+def test_add_over_several_tiles(ops):
+    x, y = normal(11, 300), normal(11, 300, seed=1)
+    total = Guarded(ops, x)
+    ops.add(total.out, put(ops, y))
+    np.testing.assert_array_equal(total.result(), x + y)
 
 
 def experts_in(ops, folder, names, width, inner):

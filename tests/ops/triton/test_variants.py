@@ -25,9 +25,23 @@ def compile_variants(*flags):
 
 def test_one_variant_of_each_kernel_compiles():
     report = compile_variants("--cards", "sm_120", "--one-each")
-    sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").rglob("*.py"))
     kernels = set(re.findall(r"@Kernel\ndef _(\w+)", sources))
-    assert kernels - set(re.findall(r"  (\w+)\(", report)) == {"rope"}  # models use the fused one
+    assert kernels - set(re.findall(r"  (\w+)\(", report)) == {"add", "rope"}  # see the next test
+
+
+def test_the_variants_that_no_deployment_launches_compile():
+    command = [sys.executable, ROOT / "tests/support/programs/compile_other_variants.py"]
+    done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"^\w+", done.stdout, re.MULTILINE) == [
+        "add",
+        "rope",
+        "multiply",
+        "multiply",
+        "finish",
+    ]
+    assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import Decay, Selection, delta_state_floats, kv_bytes_per_token, row_bytes
-from support.kernels.comparison import normal, put
+from support.kernels.comparison import Guarded, matrix, normal, put
 from support.kernels.sequences import PagedSequences
 
 LENGTHS = [1, 6, 75]
@@ -114,3 +114,12 @@ def attend(ops, heads, kv_heads, head_dim, lengths, chunk, nan_at=(), fp8=False)
         ops.attention(out[:, :width], queries, cache, batch, head_dim**-0.5, out[:, width:])
 
     return traffic.run(ops, chunk, width + heads, step)
+
+
+def gated_linear(ops, *, glu, rows, outputs, inputs):
+    """The sums have a spread of 2, so a limit of 1.5 changes many of them and not all."""
+    weights = 2 * normal(1, 2 * outputs, inputs) / inputs**0.5
+    out = Guarded(ops, np.zeros((rows, outputs)))
+    x = np.round(16 * normal(rows, inputs)) / 16  # exact in bfloat16, so only the gate can differ
+    ops.linear(out.out, put(ops, x), matrix(ops, weights, gated=True), glu=glu)
+    return out.result()
