@@ -142,3 +142,22 @@ def test_every_flag_is_documented():
     )
     assert named(PAGES["usage.md"] + PAGES["parallelism.md"] + PAGES["vllm.md"]) == real - {"help"}
     assert {flag(name)[2:] for name in UNUSED_FLAGS} <= named(PAGES["vllm.md"])
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_pages_about_the_source_name_files_and_code_that_exist(page):
+    quoted = re.findall(r"`([^`\n]+)`", PAGES[page])
+    paths = [each for each in quoted if re.fullmatch(r"\w+/[\w/]*(\.(py|h|cpp))?", each)]
+    roots = [ROOT, ROOT / "src/stoker", ROOT / "csrc"]
+    assert paths and not [each for each in paths if not any((r / each).exists() for r in roots)]
+
+    files = [*ROOT.glob("src/**/*.py"), *ROOT.glob("csrc/**/*.h"), *ROOT.glob("tests/**/*.py")]
+    words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
+    names = [each for each in quoted if re.fullmatch(r"\w+(\.\w+)?", each)]
+    assert not [name for name in names if not words.issuperset(name.split("."))]
+
+
+def test_the_extending_page_shows_a_family_whole():
+    source, test_line = re.findall(r"```py\n(.*?)```", PAGES["extending.md"], re.DOTALL)
+    assert source == (ROOT / "src/stoker/models/families/smollm3.py").read_text()
+    assert test_line in (ROOT / "tests/models/test_families.py").read_text()
