@@ -31,7 +31,8 @@ def test_the_records_are_named_plain_data_and_need_no_weight(tiny, monkeypatch):
     assert pickle.loads(pickle.dumps(manifest)) == manifest
     matrices = {each.name: each for each in manifest.local(MatrixSpec)}
     qkv = matrices["model.layers.1.self_attn.q_proj+k_proj+v_proj"]
-    assert (qkv.shape.outputs, qkv.shape.inputs, qkv.nbytes) == (96, 48, 96 * 48 * 2)
+    assert (qkv.shape.outputs, qkv.shape.inputs) == (96, 48)
+    assert qkv.nbytes >= qkv.storage.bfloat16_bytes >= 96 * 48 * 2  # with padding
     assert matrices["model.embed_tokens"].role == "lookup"
     assert [each.name for each in manifest.local(CacheSpec)] == [
         "model.layers.0.self_attn",
