@@ -212,6 +212,7 @@ SEEDS = [
 def fuzzed(scripted):
     flags = ["--tool-call-parser", "glm47", "--max-model-len", "2048"]
     flags += ["--override-generation-config.max_new_tokens", "8", "--disable-uvicorn-access-log"]
+    flags += ["--allowed-media-domains", "images.invalid"]  # so no generated URL is fetched
     with serve(scripted.folder, *flags) as running:
         yield running
         assert running.http.get("/health").status_code == 200
