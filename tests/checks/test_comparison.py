@@ -9,10 +9,10 @@ from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS, Tracer
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.selection import at_sizes, for_a_first_start
 from stoker.checks.compare import Comparer
+from stoker.checks.reference import ReferenceRunner
 from stoker.checks.runner import Runner
 from stoker.checks.startup import CONTEXT_TOKENS
 from stoker.checks.triton import TritonExamination, VariantFinder
-from stoker.checks.twin import TwinRunner
 from stoker.contract.settings import Settings
 from stoker.models.registry import read_config
 from stoker.ops.interface import Glu
@@ -71,7 +71,7 @@ def cases():
 
 
 def comparer(ops):
-    return Comparer(Runner(ops), TwinRunner(ops.dtype, 1), replays=1)
+    return Comparer(Runner(ops), ReferenceRunner(ops.dtype, 1), replays=1)
 
 
 @pytest.mark.full
@@ -113,7 +113,7 @@ def test_a_wrong_activation_or_limit_is_noticed(monkeypatch, wrong_glu):
         NativeOps.linear(ops, *arguments[:-1], glu=wrong_glu)
 
     monkeypatch.setattr(ops, "linear", linear)
-    assert "differs from its twin" in comparer(ops).compare(case).fault
+    assert "differs from its reference" in comparer(ops).compare(case).fault
 
 
 def spoil_one_value(out, runs):
@@ -135,9 +135,9 @@ def vary_the_last_bit(out, runs):
 @pytest.mark.parametrize(
     "spoil, fault",
     [
-        (spoil_one_value, "differs from its twin"),
-        (write_past_the_end, "differs from its twin"),
-        (give_nan, "differs from its twin"),
+        (spoil_one_value, "differs from its reference"),
+        (write_past_the_end, "differs from its reference"),
+        (give_nan, "differs from its reference"),
         (vary_the_last_bit, "other bits"),
     ],
 )
@@ -169,7 +169,7 @@ def test_a_first_start_notices_wrong_scores_in_an_indexer_of_the_real_budget(mon
         NativeOps.select_tokens(ops, out, queries, -weights, *rest)
 
     monkeypatch.setattr(ops, "select_tokens", select_tokens)
-    assert "differs from its twin" in comparer(ops).compare(case).fault
+    assert "differs from its reference" in comparer(ops).compare(case).fault
 
 
 @pytest.mark.parametrize("max_num_seqs", [1, 4])

@@ -76,7 +76,7 @@ def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_
     done = run("doctor", tiny, *SMALL, fault=actions.spoil_native_rope, folder=tmp_path)
     assert done.returncode == 1
     assert set(re.findall(r"^FAILED +0 +(\w+)", done.stdout, re.M)) == {"rope", "rope_angles"}
-    assert re.search(r"the op rope \(.*\) differs from its twin by", done.stdout)
+    assert re.search(r"the op rope \(.*\) differs from its reference by", done.stdout)
     assert re.search(r"the op rope_angles \(.*\) did not finish: .* signal 11", done.stdout)
     assert re.search(r"^ok +0 +score", done.stdout, re.M) and done.stdout.count("Libraries") == 1
 
@@ -88,7 +88,9 @@ def test_a_wrong_triton_kernel_is_named(tiny, tmp_path, command):
     )
     said = done.stdout + done.stderr
     assert done.returncode == 1 and "Ready" not in said and not (tmp_path / FOLDER).exists()
-    assert set(re.findall(r"the op (\w+) \(.*\) differs from its twin", said)) == {"rope_angles"}
+    assert set(re.findall(r"the op (\w+) \(.*\) differs from its reference", said)) == {
+        "rope_angles"
+    }
 
 
 @pytest.mark.full
@@ -96,7 +98,9 @@ def test_a_pass_is_remembered_until_the_variants_change(tiny, tmp_path):
     def checks(*flags):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
         with serve(tiny, *INTERPRETED, *flags, env=environment) as server:
-            return "checked against its twin" in server.log, len([*tmp_path.glob(f"{FOLDER}/*")])
+            return "checked against its reference" in server.log, len(
+                [*tmp_path.glob(f"{FOLDER}/*")]
+            )
 
     assert checks("--skip-kernel-check") == (False, 0)
     assert checks() == (True, 1)
@@ -164,7 +168,7 @@ def test_the_deadline_of_a_first_start_follows_progress(tiny, tmp_path):
 @pytest.mark.parametrize(
     "flags, error",
     [
-        (["--backend", "torch"], "the twin itself"),
+        (["--backend", "torch"], "the reference itself"),
         (["--rank", "1"], "--rank must be from 0 to 0"),
         full(["-tp", "3"], "--tensor-parallel-size 3 cannot divide"),
     ],

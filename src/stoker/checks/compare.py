@@ -1,4 +1,4 @@
-"""Compares a backend's results with the twin's, and with its own from another run."""
+"""Compares a backend's results with the reference's, and with its own from another run."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,8 @@ class Comparison(NamedTuple):
     def fault(self) -> str | None:
         """Says how the op failed, in words that follow its name. It is None if the op passed."""
         if self.error > self.tolerance:
-            return f"differs from its twin by {self.error:.2g}, where {self.tolerance:g} is allowed"
+            allowed = f"{self.tolerance:g} is allowed"
+            return f"differs from its reference by {self.error:.2g}, where {allowed}"
         return None if self.is_repeatable else "gives other bits when it runs again"
 
 

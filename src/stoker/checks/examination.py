@@ -18,7 +18,7 @@ from stoker.contract.settings import Settings
 from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps, load_kernels
 
-MAX_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and is slow on the twin
+MAX_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and is slow on the reference
 
 
 class Coverage(NamedTuple):
@@ -49,10 +49,10 @@ class Examination:
         """Creates the reference backend, and measures the machine's peak bandwidth and FLOPs."""
         ops = self._ops
         if find_spec("torch"):
-            from stoker.checks.twin import TwinRunner
+            from stoker.checks.reference import ReferenceRunner
 
-            reference: Runner = TwinRunner(ops.dtype, self._threads)
-            self.reference = "the torch twin"
+            reference: Runner = ReferenceRunner(ops.dtype, self._threads)
+            self.reference = "the torch reference"
         else:
             reference = Runner(NativeOps(ops.dtype, self._threads, load_kernels("portable")))
             self.reference = "the portable kernels, since torch is not installed"

@@ -1,4 +1,4 @@
-"""The check of a first start on a GPU: each kernel variant is compared with its twin."""
+"""The check of a first start on a GPU: each kernel variant is compared with its reference."""
 
 import threading
 from concurrent.futures import Future
@@ -10,9 +10,9 @@ from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.selection import for_a_first_start
 from stoker.checks.compare import Comparer
 from stoker.checks.passes import PassRecord
+from stoker.checks.reference import ReferenceRunner
 from stoker.checks.runner import Runner
 from stoker.checks.triton import VariantFinder
-from stoker.checks.twin import TwinRunner
 from stoker.contract.errors import StartupError
 from stoker.contract.progress import Progress
 from stoker.ops.triton.backend import TritonOps
@@ -62,9 +62,9 @@ class KernelCheck:
             self._outcome.set_result(None)
 
     def _compare_all(self) -> None:
-        twin = TwinRunner(self._ops.dtype, torch.get_num_threads())
-        twin.ops.pulse = self._progress.pulse
-        comparer = Comparer(Runner(self._ops), twin, replays=1)
+        reference = ReferenceRunner(self._ops.dtype, torch.get_num_threads())
+        reference.ops.pulse = self._progress.pulse
+        comparer = Comparer(Runner(self._ops), reference, replays=1)
         for call in self._calls:
             for case in cases_of(call, CONTEXT_TOKENS):
                 # The GPU may report this op's error to the loading thread, so the progress names

@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("stoker").setLevel(logging.WARNING)  # This hides the notes on unused flags.
     settings = flags.read_settings(args)
     if settings.backend == "torch":
-        raise StartupError("--backend torch is the twin itself, so there is nothing to compare")
+        raise StartupError(
+            "--backend torch is the reference itself, so there is nothing to compare"
+        )
     if args.rank is not None and not 0 <= args.rank < settings.ranks:
         raise StartupError(f"--rank must be from 0 to {settings.ranks - 1}, not {args.rank}")
     # These imports are late so that `--help` is quick.

@@ -200,7 +200,9 @@ class Capacity(Message):
     pages: int  # the number of pages in the KV cache
     slots: int  # the most requests that can run at once
     state_bytes: int  # the recurrent state of one running request
-    checks_kernels: bool = False  # whether kernels are checked against their twins at this start
+    checks_kernels: bool = (
+        False  # whether kernels are checked against their references at this start
+    )
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
 
 

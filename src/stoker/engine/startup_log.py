@@ -42,7 +42,7 @@ class StartupLog:
         if capacity.why_no_gpu:
             log.warning("Serving on the CPU, because %s", capacity.why_no_gpu)
         if capacity.checks_kernels:
-            log.info("Kernels: new on this GPU, so each is checked against its twin this once")
+            log.info("Kernels: new on this GPU, so each is checked against its reference this once")
         log.info("Parsers: %s", parsers)
         self._log_context_length(capacity)
 

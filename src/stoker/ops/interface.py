@@ -4,7 +4,7 @@ Each op writes into buffers that the caller owns. Activations are fp32 and 2-D, 
 token of the step, and may be column slices of a wider buffer. Besides these ops, models use only
 slicing, `reshape` and `shape`, which NumPy and torch share.
 
-`ops/torch.py` is the reference implementation, or "twin", of every op, and the kernels of the other
+`ops/torch.py` is the reference implementation of every op, and the kernels of the other
 backends are tested against it. Every backend takes the argument names that are given here.
 """
 

@@ -1,6 +1,6 @@
 """The reference implementation of every op, in plain torch with fp32 arithmetic.
 
-It is slow and obvious. The tests and `stoker doctor` compare each kernel with its "twin" here.
+It is slow and obvious. The tests and `stoker doctor` compare each kernel with its op here.
 """
 
 import math

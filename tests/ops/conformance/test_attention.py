@@ -1,4 +1,4 @@
-"""Paged attention against the torch twin. Unused cache memory holds NaN."""
+"""Paged attention against the torch reference. Unused cache memory holds NaN."""
 
 import numpy as np
 import pytest

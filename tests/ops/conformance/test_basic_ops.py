@@ -1,4 +1,4 @@
-"""Matrix products, norms, pointwise ops and experts against the torch twin, on ragged sizes."""
+"""Matrix products, norms, pointwise ops and experts against the reference, on ragged sizes."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The hybrid models' kernels against the torch twin, on ragged sizes."""
+"""The hybrid models' kernels against the torch reference, on ragged sizes."""
 
 import numpy as np
 import pytest

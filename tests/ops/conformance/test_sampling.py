@@ -1,4 +1,4 @@
-"""Sampling and scoring against the torch twin."""
+"""Sampling and scoring against the torch reference."""
 
 import numpy as np
 import pytest
@@ -18,8 +18,8 @@ def test_sample(plain_ops, width):
         Draw(*(values[rng.integers(len(values))] for values in options), rng.random())
         for _ in logits
     ]
-    twin = TorchOps("float32", 1)
-    got, want = (ops.read(ops.sample(put(ops, logits), draws))() for ops in (plain_ops, twin))
+    reference = TorchOps("float32", 1)
+    got, want = (ops.read(ops.sample(put(ops, logits), draws))() for ops in (plain_ops, reference))
     assert got == want
 
 

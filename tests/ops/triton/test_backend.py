@@ -16,7 +16,7 @@ from support.kernels.fake_gpu import FakeGpu
 from support.marks import needs_fake_gpu
 
 
-def test_no_op_falls_to_its_twin():
+def test_no_op_falls_to_its_reference():
     """Those that are left only make views."""
     ops = {*Backend.__abstractmethods__, "rotate_and_cache", "enter_streams"}
     left = {name for name in ops if getattr(TritonOps, name) is getattr(TorchOps, name)}

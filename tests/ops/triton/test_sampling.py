@@ -1,4 +1,4 @@
-"""The Triton backend's sampling and scoring against their twins, on rows of many shapes."""
+"""The Triton backend's sampling and scoring against their references, on rows of many shapes."""
 
 import numpy as np
 import pytest
@@ -48,8 +48,8 @@ MORE_FILTERS += [
 
 
 def same_tokens(ops, logits, draws):
-    twin = TorchOps("float32", 1)
-    got, want = (each.sample(put(each, logits), draws).tolist() for each in (ops, twin))
+    reference = TorchOps("float32", 1)
+    got, want = (each.sample(put(each, logits), draws).tolist() for each in (ops, reference))
     assert got == want
 
 
@@ -86,7 +86,7 @@ def test_a_row_is_broken_by_any_of_its_runs(ops):
 
 
 def same_scores(ops, logits, tokens, best):
-    """The twin gets doubles, since its fp32 sum of a long row is the less accurate one."""
+    """The reference gets doubles, since its fp32 sum of a long row is the less accurate one."""
     exact = torch.tensor(np.array(logits), dtype=torch.float64), torch.tensor(tokens)
     got = [each.tolist() for each in ops.score(put(ops, logits), put(ops, tokens, "int32"), best)]
     want = [each.tolist() for each in TorchOps("float32", 1).score(*exact, best)]

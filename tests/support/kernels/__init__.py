@@ -1,1 +1,1 @@
-"""Compares a backend's ops with their torch twins, and fakes a GPU."""
+"""Compares a backend's ops with their torch references, and fakes a GPU."""

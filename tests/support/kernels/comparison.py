@@ -1,4 +1,4 @@
-"""Runs one case on a backend and on its torch twin, with guard zones around the outputs."""
+"""Runs one case on a backend and on its torch reference, with guard zones around the outputs."""
 
 import itertools
 import math

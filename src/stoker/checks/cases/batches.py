@@ -51,7 +51,8 @@ def describe_mix(mix: list[int]) -> str:
 def spans_in_context(mix: list[int], batch: TracedBatch, context: int) -> list[Span]:
     """Gives each decode its own position near `context`, and each prompt one near a third of it.
 
-    Prompts get less context because the twin's memory grows with their tokens times their context.
+    Prompts get less context because the reference's memory grows with their tokens times their
+    context.
     """
     capacity = batch.table_width * PAGE_TOKENS
     depth = min(context, MAX_CACHED_TOKENS // len(mix))

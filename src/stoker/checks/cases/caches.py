@@ -1,7 +1,7 @@
 """The contents of a cache as bytes, so that reading and writing it can be checked separately.
 
-Pages are [pages, bytes] in the twin's layout, which the Triton backend shares. The native backend
-orders a page of keys and values differently, as `native_page_order` states.
+Pages are [pages, bytes] in the reference's layout, which the Triton backend shares. The native
+backend orders a page of keys and values differently, as `native_page_order` states.
 """
 
 from typing import Any
@@ -61,7 +61,7 @@ def decode(cache: TracedCache, dtype: Dtype, pages: Pages) -> Floats32:
 
 
 def native_page_order(cache: TracedKvCache, dtype: Dtype) -> NDArray[Any]:
-    """Returns, for each element of a native page, its place in a page of the twin.
+    """Returns, for each element of a native page, its place in a page of the reference.
 
     A native page is [head, key or value, 16 dimensions, block]. A block is [input, output]: a
     key's inputs are dimensions, and a value's are tokens. See `csrc/kernels/mixers/kv_cache.h`.

@@ -1,7 +1,7 @@
 """What each op needs of its inputs, beyond the normal noise that every float array starts with.
 
 Indices must be valid. Where an op chooses among values, no two may be so close that rounding could
-change the choice, or a sound kernel would differ from its twin.
+change the choice, or a sound kernel would differ from its reference.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.checks.cases.calls import RAGGED_ROWS, Call, TracedArray, TracedBatch, TracedMatrix
 
-QUICK_ROWS = 64  # the twin takes little time for a step of up to this many
+QUICK_ROWS = 64  # the reference takes little time for a step of up to this many
 
 VariantsOf = Callable[[Call], Collection[Hashable]]
 

@@ -1,4 +1,4 @@
-"""Runs cases on the torch twin, on the CPU, where no fault of a GPU or its compiler can reach."""
+"""Runs cases on the reference ops, on the CPU, where no fault of a GPU or its compiler reaches."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from stoker.ops.rows import Part
 from stoker.ops.torch import TorchOps, Weights
 
 
-class TwinRunner(Runner):
+class ReferenceRunner(Runner):
     """Runs cases on `TorchOps`. It decodes repeating rows once, and shares repeating experts."""
 
     def __init__(self, dtype: Dtype, threads: int) -> None:
