@@ -158,6 +158,6 @@ def test_the_pages_about_the_source_name_files_and_code_that_exist(page):
 
 
 def test_the_extending_page_shows_a_family_whole():
-    source, test_line = re.findall(r"```py\n(.*?)```", PAGES["extending.md"], re.DOTALL)
+    source, test_line = re.findall(r"```(?:py|text)\n(.*?)```", PAGES["extending.md"], re.DOTALL)
     assert source == (ROOT / "src/stoker/models/families/smollm3.py").read_text()
-    assert test_line in (ROOT / "tests/models/test_families.py").read_text()
+    assert test_line in (ROOT / "tests/support/checkpoints/families.py").read_text()

@@ -1,5 +1,6 @@
-"""The checks that every attention-only family gets. A new family adds one line to `FAMILIES`."""
+"""The checks that every family gets. A family adds one line to support/checkpoints/families.py."""
 
+import json
 import random
 import re
 from typing import NamedTuple
@@ -7,52 +8,91 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
-from stoker import LLM
+from stoker import LLM, SamplingParams
+from stoker.contract.errors import StartupError
+from stoker.contract.messages import Request, Submit
+from stoker.manifest.records import CacheSpec
 from stoker.models.registry import architectures
 from support.checkpoints import tiny
-from support.checkpoints.oracle import by_cpu, logprob_errors, mean_error_on_prose
-from support.files import GRANITE, ROOT, SMOL, downloaded
+from support.checkpoints.families import FAMILIES
+from support.checkpoints.oracle import by_cpu, marker_ids, mean_error_on_prose, oracle_logprobs
+from support.commands import plan_facts
+from support.files import CONFIGS, ROOT, SMOL, downloaded, outside_file
 from support.marks import full
-from support.worker.in_process import Replies, start_worker
+from support.worker.drafts import force_drafts
+from support.worker.in_process import PARAMS, PROMPTS, Replies, start_worker
 from support.worker.ranks import parallel_settings, ranks_in_threads
 
-
-class Family(NamedTuple):
-    model_type: str
-    published: str = ""  # a checkpoint on the Hub
-    # Bounds on that checkpoint's mean error in nats, where the CPU keeps activations exact and
-    # where it rounds them to bf16.
-    bounds: tuple[float, float] = (0, 0)
-    changes: dict | None = None  # what the tiny random checkpoint changes in its config
-
-
-FAMILIES = [
-    Family("llama", SMOL, (0.008, 0.02)),
-    Family("mistral", changes={"sliding_window": None}),
-    Family("qwen2"),
-    Family("qwen3", changes={"head_dim": 16}),
-    Family("qwen3_moe", changes=tiny.QWEN_MOE),
-    Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
-    Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
-    Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
-    Family("olmo2", "allenai/OLMo-2-0425-1B-Instruct", (0.02, 0.02)),
-]
 # test_hybrids.py and test_vision.py check these.
 OTHER_TYPES = re.compile(r"qwen3_next|qwen3_5.*|glm5_next.*|idefics3|smolvlm")
+PROMPT = random.Random(0).choices(range(250), k=290)
+FP32 = {"dtype": "float32", "max_model_len": 400, "max_num_batched_tokens": 100}
 
 
-@pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family.model_type)
-def checkpoint(request, tmp_path_factory):
-    """Returns a tiny checkpoint's folder and its oracle."""
-    family, folder = request.param, tmp_path_factory.mktemp("family")
-    changes = {"num_hidden_layers": 4} | (family.changes or {})
-    return folder, tiny.write_model(folder, family.model_type, **changes)
+class Checkpoint(NamedTuple):
+    folder: object
+    oracle: object
+
+
+def is_config_file(family):
+    return (CONFIGS / f"{family.name}.json").exists()
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Returns a function that writes a family's tiny checkpoint, once."""
+    checkpoints = {}
+
+    def write(family):
+        key = repr(family)
+        if key not in checkpoints:
+            folder, changes = tmp_path_factory.mktemp("family"), family.changes or {}
+            if is_config_file(family):
+                oracle = tiny.write_hybrid(folder, family.name, **changes)
+            else:
+                oracle = tiny.write_model(folder, family.name, **{"num_hidden_layers": 4} | changes)
+            if family.rewrite:
+                family.rewrite(folder)
+            checkpoints[key] = Checkpoint(folder, oracle)
+        return checkpoints[key]
+
+    return write
+
+
+def name_of(value):
+    return getattr(value, "name", None)
+
+
+every_family = pytest.mark.parametrize("family", FAMILIES, ids=name_of)
+
+
+def worst_error(worker, oracle, prompt=PROMPT, new_tokens=30):
+    """Returns the largest error of a log-probability, over the prompt and the decoded tokens."""
+    params = SamplingParams(
+        max_tokens=new_tokens,
+        logprobs=0,
+        prompt_logprobs=0,
+        logit_bias=dict.fromkeys(marker_ids(oracle.config), -100),
+    )
+    worker.handle(Submit(Request(0, prompt, len(prompt), params, 1, [])))
+    tokens, got = list(prompt), []
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
+            tokens += output.tokens
+            got += [score.logprob for score in (*output.prompt_scores, *output.scores)]
+    assert len(got) == len(prompt) + new_tokens - 1
+    want = oracle_logprobs(oracle, tokens[:-1])[range(len(got)), tokens[1:]]
+    return (torch.tensor(got) - want).abs().max()
 
 
 def test_every_family_is_tested():
-    served = {each.model_type for each in architectures()}
-    untested = served - {family.model_type for family in FAMILIES}
+    tested = {name for family in FAMILIES for name in (family.name, *family.also)}
+    for family in filter(is_config_file, FAMILIES):
+        config = json.loads((CONFIGS / f"{family.name}.json").read_text())
+        tested |= {config["model_type"], config.get("text_config", {}).get("model_type")}
+    untested = {each.model_type for each in architectures()} - tested
     assert all(map(OTHER_TYPES.fullmatch, untested)), untested
 
 
@@ -63,35 +103,124 @@ def test_only_its_own_file_names_an_architecture():
     assert naming == set(families.glob("[!_]*.py"))
 
 
+@every_family
 @pytest.mark.parametrize("backend", ["native", full("torch")])
-def test_a_tiny_checkpoint_matches_transformers_in_fp32(checkpoint, backend):
-    folder, oracle = checkpoint
-    prompt = random.Random(0).choices(range(tiny.VOCABULARY), k=290)
-    with LLM(folder, dtype="float32", backend=backend, max_num_batched_tokens=100) as llm:
-        assert torch.cat(logprob_errors(llm, oracle, prompt, 30)).max() < 1e-4
+def test_one_rank_matches_transformers(written, family, backend):
+    folder, oracle = written(family)
+    assert worst_error(start_worker(folder, backend=backend, **FP32), oracle) < 1e-4
 
 
-def test_a_reply_has_the_same_bits_in_any_batch(checkpoint):
-    folder, _ = checkpoint
-    alone = start_worker(folder, max_num_seqs=1, max_num_batched_tokens=7)
-    assert Replies(start_worker(folder)).bits == Replies(alone).bits
+@pytest.mark.parametrize(
+    "family, layout",
+    [
+        full(family, layout) if index else (family, layout)
+        for family in FAMILIES
+        for index, layout in enumerate(family.layouts)
+    ],
+    ids=name_of,
+)
+def test_several_ranks_match_transformers(written, family, layout):
+    folder, oracle = written(family)
+    with ranks_in_threads(folder, **FP32, **parallel_settings(layout)) as (worker, *_):
+        assert worst_error(worker, oracle) < 1e-4
 
 
-@pytest.mark.parametrize("layout", ["tp=2", full("tp=4"), full("tp=4 dcp=2")])
-def test_several_ranks_agree_with_one(checkpoint, layout):
-    folder, _ = checkpoint
-    want = Replies(start_worker(folder, dtype="float32"))
-    with ranks_in_threads(folder, dtype="float32", **parallel_settings(layout)) as (worker, *_):
-        got = Replies(worker)
-    assert got.tokens == want.tokens
-    got, want = ([score.logprob for score in each.scores[0]] for each in (got, want))
-    assert got == pytest.approx(want, abs=1e-4)
+@every_family
+@pytest.mark.full
+def test_a_pipeline_has_one_ranks_bits(written, family):
+    folder, _ = written(family)
+    params = replace(PARAMS[1], seed=1, max_tokens=12, ignore_eos=True)
+    replies = []
+    for stages in (1, 2):
+        with LLM(folder, pipeline_parallel_size=stages, **FP32) as llm:
+            replies.append([each.outputs for each in llm.generate([PROMPT, PROMPT[7:]], params)])
+    assert replies[0] == replies[1]
+
+
+@every_family
+@pytest.mark.full
+@pytest.mark.gpu
+def test_triton_matches_transformers(written, family):
+    """The prompt is short, since the interpreter is slow. Tiny windows are shorter still."""
+    folder, oracle = written(family)
+    settings = FP32 | {"max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 24}
+    settings |= {"max_num_batched_tokens": 64, "language_model_only": True}
+    worker = start_worker(folder, backend="triton", skip_kernel_check=True, **settings)
+    assert worst_error(worker, oracle, PROMPT[:100], new_tokens=3) < 1e-4
+
+
+def poison_freed_window_pages(worker):
+    """Before each step, fills with NaN every page of a window group that holds nothing."""
+    model, schedule = worker.declaration.model, worker.schedule
+    pools = dict(zip(model.manifest.cache_groups, worker.scheduler.cache.pools, strict=True))
+
+    def schedule_and_poison():
+        plan = schedule()
+        for cache in model.manifest.local(CacheSpec):
+            if cache.window:
+                model.cache_pages[cache][pools[cache.group]._empty] = 0xFF
+        return plan
+
+    worker.schedule = schedule_and_poison
+
+
+@every_family
+def test_the_bits_are_the_same_batched_chunked_cached_preempted_and_speculated(written, family):
+    folder, _ = written(family)
+    want = Replies(start_worker(folder, max_num_seqs=1, enable_prefix_caching=False))
+
+    batched = start_worker(folder)
+    assert Replies(batched).bits == want.bits
+    turns = [old + reply + [7] * 20 for old, reply in zip(PROMPTS, want.tokens, strict=True)]
+    short = [replace(each, max_tokens=5) for each in PARAMS]
+    second = Replies(batched, turns, short)
+    assert all(len(turn) - 20 - n <= 64 for turn, n in zip(turns, second.cached, strict=True))
+    chunked = start_worker(folder, max_num_batched_tokens=7, enable_prefix_caching=False)
+    poison_freed_window_pages(chunked)
+    assert Replies(chunked, turns, short).bits == second.bits
+
+    drafts = {"method": "ngram", "num_speculative_tokens": 5, "enable_adaptive_verification": False}
+    crowded = start_worker(folder, drafts, max_num_batched_tokens=23)
+    crowded.scheduler.cache.pools[0].size = 14
+    force_drafts(crowded, want.tokens, 0.7)
+    got = Replies(crowded)
+    assert got.bits == want.bits and got.preemptions and 0 < got.accepted < got.drafted
+
+
+@every_family
+@pytest.mark.full
+@pytest.mark.parametrize("formats", [("auto", "auto"), ("int8", "fp8"), ("int4", "auto")], ids=str)
+def test_rounded_weights_and_caches_keep_their_bits_in_any_batch(written, family, formats):
+    folder, _ = written(family)
+    settings = {"dtype": "float16", "quantization": formats[0], "kv_cache_dtype": formats[1]}
+    params = [replace(each, max_tokens=8) for each in PARAMS]
+    alone = start_worker(folder, max_num_seqs=1, max_num_batched_tokens=9, **settings)
+    got = Replies(start_worker(folder, **settings), params=params)
+    assert got.bits == Replies(alone, params=params).bits
+    assert all(len(tokens) == 8 for tokens in got.tokens)
+
+
+@pytest.mark.parametrize("name", [name for family in FAMILIES for name in family.real_configs])
+def test_plan_takes_the_real_config(tmp_path, name):
+    """Where the weight format is not built, the same config without its quantisation is taken."""
+    path = outside_file(f"reference/configs/families/{name}")
+    flags = "--device-memory 141GiB -tp 8 --max-model-len 4096"
+    try:
+        facts = plan_facts(path, flags)
+    except StartupError as error:
+        assert re.search("(?i)fp4|modelopt|mixed.precision", str(error).removeprefix(str(path)))
+        config = json.loads(path.read_text())
+        for fields in (config, config.get("text_config", {})):
+            fields.pop("quantization_config", None)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        facts = plan_facts(tmp_path / "config.json", flags)
+    assert facts["weight_bytes_per_rank"] > 1e8 and facts["ranks"][0]["cache_per_request"] > 0
 
 
 @pytest.mark.parametrize(
     "family",
     [each if each.published == SMOL else full(each) for each in FAMILIES if each.published],
-    ids=lambda family: family.model_type,
+    ids=name_of,
 )
 def test_the_published_checkpoint_is_close_to_transformers_on_prose(family):
     folder = downloaded(family.published)

@@ -28,11 +28,14 @@ def sequence(request_id, tokens, max_tokens=4, salt=b"", priority=0):
     )
 
 
-def scheduler(pages, snapshot_pages=0, *, other_groups=(), **changes):
-    """`other_groups` has the number of pages of each further cache group."""
+def scheduler(pages, snapshot_pages=0, *, windows=None, **changes):
+    """`windows` has the number of pages of each further cache group, by its window."""
+    windows = windows or {}
     options = Settings(model="", **changes)
-    sizes = CacheSizes((pages, *other_groups), options.max_num_seqs, snapshot_pages)
-    return Scheduler(options, CacheManager(sizes, prefix_caching=options.enable_prefix_caching))
+    sizes = CacheSizes(
+        (pages, *windows.values()), options.max_num_seqs, snapshot_pages, tuple(windows)
+    )
+    return Scheduler(options, CacheManager(sizes, options))
 
 
 def has_snapshot(batch, key):

@@ -81,7 +81,7 @@ class ManifestBuilder:
 
     @contextmanager
     def held_here(self, is_local: bool) -> Iterator[None]:
-        """Unless `is_local`, what is declared within belongs to other ranks. It is checked."""
+        """Unless `is_local`, what is declared within is checked, but only other ranks load it."""
         outer = self._is_local
         self._is_local = outer and is_local
         try:
@@ -122,16 +122,18 @@ class ManifestBuilder:
         return self.register(Handle(ConstantSpec(name=name, values=tuple(values))))
 
     def kv_cache(
-        self, name: str, num_heads: int, head_dim: int, group: str = FULL_ATTENTION
+        self, name: str, num_heads: int, head_dim: int, *, window: int = 0, value_dim: int = 0
     ) -> Handle[CacheSpec]:
+        """With a `window`, only about that many of a sequence's last tokens are kept."""
         spec = CacheSpec(
             name=name,
             kind="kv",
             bytes_per_token=kv_bytes_per_token(num_heads, head_dim, self.dtype, self._fp8_cache),
             width=head_dim,
+            value_width=value_dim or head_dim,
             num_heads=num_heads,
             fp8=self._fp8_cache,
-            group=group,
+            window=window,
         )
         return self.register(Handle(spec))
 
@@ -178,8 +180,9 @@ class ManifestBuilder:
     def finish(self) -> Manifest:
         caches = (spec for spec in self.handles if isinstance(spec, CacheSpec))
         if not any(cache.group == FULL_ATTENTION for cache in caches):
-            # A rank with only recurrent layers still needs pages, to keep snapshots in.
-            size = SNAPSHOT_BYTES_PER_TOKEN
+            # The first group's pages still count the tokens, and hold any snapshots.
+            has_state = any(isinstance(spec, StateSpec) for spec in self.handles)
+            size = SNAPSHOT_BYTES_PER_TOKEN if has_state else 1
             self.register(
                 Handle(CacheSpec(name="snapshots", kind="snapshots", bytes_per_token=size))
             )

@@ -51,8 +51,13 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def cache_groups(self) -> list[str]:
         """The groups' names, in the same order on every rank. The first keeps every token."""
-        others = {cache.group for cache in self.everywhere(CacheSpec)} - {FULL_ATTENTION}
-        return [FULL_ATTENTION, *sorted(others)]
+        names = {cache.window: cache.group for cache in self.everywhere(CacheSpec)}
+        return [names.get(window, FULL_ATTENTION) for window in self.cache_windows]
+
+    @property
+    def cache_windows(self) -> list[int]:
+        """The window of each cache group, in tokens. The first group's is 0."""
+        return sorted({0, *(cache.window for cache in self.everywhere(CacheSpec))})
 
     @property
     def has_latent_cache(self) -> bool:
@@ -76,8 +81,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def page_bytes(self) -> int:
-        """The size of one page of every cache group together."""
-        return PAGE_TOKENS * sum(cache.bytes_per_token for cache in self.local(CacheSpec))
+        """The size of one page of the first cache group, which keeps every token."""
+        return self.page_bytes_of(FULL_ATTENTION)
+
+    def page_bytes_of(self, group: str) -> int:
+        caches = (cache for cache in self.local(CacheSpec) if cache.group == group)
+        return PAGE_TOKENS * sum(cache.bytes_per_token for cache in caches)
 
     @property
     def state_floats(self) -> int:
@@ -91,6 +100,4 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def snapshot_pages(self) -> int:
         """How many pages of the first cache group hold a copy of one sequence's state."""
-        caches = [cache for cache in self.local(CacheSpec) if cache.group == FULL_ATTENTION]
-        page_bytes = PAGE_TOKENS * sum(cache.bytes_per_token for cache in caches)
-        return -(-self.state_bytes // page_bytes)
+        return -(-self.state_bytes // self.page_bytes)

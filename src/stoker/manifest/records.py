@@ -103,10 +103,16 @@ class CacheSpec(Record, frozen=True, kw_only=True):
     kind: Literal["kv", "latent", "pooled", "snapshots"]
     bytes_per_token: int
     width: int = 0  # of a head, or of a row
+    value_width: int = 0  # of a head's values
     num_heads: int = 1
     tokens_per_row: int = 1
     fp8: bool = False
-    group: str = FULL_ATTENTION
+    window: int = 0  # in tokens; 0 keeps every token
+
+    @property
+    def group(self) -> str:
+        """Layers with the same window share a page table."""
+        return f"window {self.window}" if self.window else FULL_ATTENTION
 
 
 class StateSpec(Record, frozen=True, kw_only=True):

@@ -77,9 +77,9 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     check_front(info.files, settings)
     model = MemoryModel(settings, info)
     forecaster = Forecaster(model, device_memory)
-    formats, ranks, sizes, refusal = forecaster.forecast(settings)
+    formats, ranks, sizes, full_length_requests, refusal = forecaster.forecast(settings)
     remedies = Remedies(forecaster, settings).find() if refusal else []
-    tokens = 0 if refusal else sizes.num_pages * settings.page_tokens
+    tokens = 0 if refusal else sizes.pages[0] * settings.page_tokens
 
     # GPUs read side by side, and stages one after another. CPU ranks share one memory.
     reads = [rank.read_per_token for rank in ranks]
@@ -104,7 +104,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "cache_tokens": tokens,
         "max_model_len": sizes.max_model_len,
         "model_context_limit": model.config.context_limit,
-        "full_length_requests": min(tokens // sizes.max_model_len, sizes.num_slots),
+        "full_length_requests": full_length_requests,
         "max_running_requests": 0 if refusal else sizes.num_slots,
         "bytes_read_per_token": read,
         "memory_bandwidth": bandwidth,

@@ -10,6 +10,7 @@ from stoker.contract.settings import Settings
 from stoker.manifest.records import MatrixSpec
 from stoker.planner.memory_model import MemoryModel
 from stoker.worker.startup import sizing
+from stoker.worker.startup.cache_layout import CacheLayout
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.startup.machine import free_memory
 
@@ -27,13 +28,15 @@ class RankForecast(msgspec.Struct, kw_only=True):
     total: int  # of the four before it
     available: int
     read_per_token: int  # of weights and state, by one decoding step of one request
-    cache_per_token: float
+    cache_per_token: float  # in the layers that keep every token
+    cache_per_request: int  # for one request of the full length, windows included
 
 
 class Forecast(NamedTuple):
     formats: str
     ranks: list[RankForecast]
     sizes: sizing.Sizes  # if the model does not fit, the least that was asked for
+    full_length_requests: int  # how many of `sizes.max_model_len` tokens can run at once
     refusal: str  # what `stoker serve` would say; empty if the model fits
 
 
@@ -49,15 +52,17 @@ class Forecaster:
         refusal = ""
         try:
             chosen = [self.choose_sizes(settings, rank) for rank in ranks]
-            sizes = sizing.Sizes(*map(min, zip(*chosen, strict=True)))
+            sizes = sizing.Sizes.common(chosen)
         except StartupError as error:
             refusal = str(error)
             length = settings.max_model_len or settings.page_tokens
-            pages_asked = (settings.kv_cache_memory_bytes or 0) // ranks[0].manifest.page_bytes
-            num_pages = max(pages_asked, -(-length // settings.page_tokens))
-            sizes = sizing.Sizes(num_pages, max_model_len=length, num_slots=1)
+            layout = CacheLayout(settings, ranks[0].manifest)
+            asked = layout.divide(settings.kv_cache_memory_bytes or 0, length)
+            pages = tuple(map(max, asked, layout.for_one_request(length)))
+            sizes = sizing.Sizes(pages, max_model_len=length, num_slots=1)
         figures = [self._figures(settings, rank, sizes) for rank in ranks]
-        return Forecast(ranks[0].weight_formats, figures, sizes, refusal)
+        num_requests = 0 if refusal else _full_length_requests(settings, ranks[0], sizes)
+        return Forecast(ranks[0].weight_formats, figures, sizes, num_requests, refusal)
 
     def choose_sizes(self, settings: Settings, rank: Declaration) -> sizing.Sizes:
         gpu_needs = None
@@ -90,6 +95,7 @@ class Forecaster:
             return (1 - PACKED_BFLOAT16_SHARE) * matrix.storage.bfloat16_bytes
 
         manifest = rank.manifest
+        layout = CacheLayout(settings, manifest)
         weights_read = sum(
             (matrix.nbytes - saved_bytes(matrix)) * matrix.active_share
             for matrix in rank.model.manifest.local(MatrixSpec)
@@ -99,7 +105,7 @@ class Forecaster:
         held = {
             "resident_weights": manifest.weight_bytes - all_saved,
             "state": manifest.state_bytes * sizes.num_slots,
-            "cache": manifest.page_bytes * sizes.num_pages,
+            "cache": layout.nbytes(sizes.pages),
             "workspace": self._workspace_bytes(settings, rank),
         }
         return RankForecast(
@@ -109,4 +115,12 @@ class Forecaster:
             available=self.available_bytes(settings),
             read_per_token=int(weights_read) + 2 * manifest.state_bytes,  # It is written as well.
             cache_per_token=manifest.page_bytes / settings.page_tokens,
+            cache_per_request=layout.nbytes(layout.for_one_request(sizes.max_model_len)),
         )
+
+
+def _full_length_requests(settings: Settings, rank: Declaration, sizes: sizing.Sizes) -> int:
+    _, *window_needs = CacheLayout(settings, rank.manifest).for_one_request(sizes.max_model_len)
+    by_windows = [pages // need for pages, need in zip(sizes.pages[1:], window_needs, strict=True)]
+    by_tokens = sizes.pages[0] * settings.page_tokens // sizes.max_model_len
+    return min(by_tokens, sizes.num_slots, *by_windows)

@@ -75,7 +75,7 @@ class Worker:
         self.executor = rank.executor
         self.ops = rank.executor.runner.ops
         self.profile = rank.profile
-        cache = CacheManager(rank.cache_sizes, prefix_caching=settings.enable_prefix_caching)
+        cache = CacheManager(rank.cache_sizes, settings)
         self.scheduler = Scheduler(settings, cache)
         hooks = [
             each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features

@@ -24,8 +24,8 @@ PARAMS = [
 
 
 def start_worker(folder, config=None, **settings):
-    settings = Settings(model="", speculative_config=config or {}, max_model_len=256, **settings)
-    return Worker.alone(settings, folder)
+    settings = {"speculative_config": config or {}, "max_model_len": 256} | settings
+    return Worker.alone(Settings(model="", **settings), folder)
 
 
 class Replies:

@@ -25,10 +25,10 @@ def test_the_default_cache_is_half_of_what_is_left(tiny):
         declaration = declare(settings, read_checkpoint(tiny), rank=0)
         return choose_sizes(settings, declaration, FreeMemory(free))
 
-    assert sizes(2**31).num_pages - sizes(2**30).num_pages == 2**29 // TINY_PAGE_BYTES
-    tight = 2**30 - (2 * sizes(2**30).num_pages - 100) * TINY_PAGE_BYTES  # leaves 100 or 101 pages
-    assert sizes(tight) == (50, 800, 128)
-    assert sizes(tight, max_model_len=1200) == (75, 1200, 128)
+    assert sizes(2**31).pages[0] - sizes(2**30).pages[0] == 2**29 // TINY_PAGE_BYTES
+    tight = 2**30 - (2 * sizes(2**30).pages[0] - 100) * TINY_PAGE_BYTES  # leaves 100 or 101 pages
+    assert sizes(tight) == ((50,), 800, 128)
+    assert sizes(tight, max_model_len=1200) == ((75,), 1200, 128)
     with pytest.raises(StartupError, match=r"use --max-model-len 16(00|16)$"):
         sizes(tight, max_model_len=2000)
     with pytest.raises(StartupError, match=r"only 1\.0 KiB of memory is free"):

@@ -1,31 +1,13 @@
-"""What later models and features build on: cache groups, rotary positions and step hooks."""
+"""What later models and features build on: rotary positions and step hooks."""
 
-from stoker.layers.mixers.attention import Attention
 from stoker.layers.rope import ROTARY_POSITIONS
 from stoker.manifest.manifest import Manifest
 from stoker.manifest.records import WorkspaceSpec
-from stoker.models.families.llama import LlamaConfig
 from stoker.worker.startup import declaration
 from stoker.worker.step.feature import Feature
 from stoker.worker.step.hooks import StepHook
 from support.checkpoints.tiny import write_model
 from support.worker.in_process import PARAMS, PROMPTS, Replies, start_worker
-
-
-def test_layers_in_two_cache_groups_follow_their_own_page_tables(tiny, monkeypatch):
-    want = Replies(start_worker(tiny))
-
-    def build_mixer(config, builder, layer, index, rope):
-        name, group = f"{layer}.self_attn", ["full", "other"][index]
-        return Attention(builder, name, config.attention_shape, rope, cache_group=group)
-
-    monkeypatch.setattr(LlamaConfig, "build_mixer", build_mixer)
-    worker = start_worker(tiny, max_num_batched_tokens=20)
-    _, other = worker.scheduler.cache.pools
-    other.release(other.acquire([], 30))  # It now hands out its pages in another order.
-    cold, warm = Replies(worker), Replies(worker)
-    assert cold.bits == warm.bits == want.bits
-    assert warm.cached[0] == 64
 
 
 class ScaledPositions(StepHook):

@@ -62,7 +62,7 @@ def test_a_step_reads_no_value_and_its_launches_depend_only_on_its_bucket(hybrid
     declaration = declare(settings, read_checkpoint(hybrids / name), rank=0)
     ops = TritonOps(declaration.model.store.dtype, 1, device := Trace())
     device.reserve_scratch(1 << 26)
-    declaration.load(ops, num_pages=100, num_slots=8, on_loaded=lambda weight: None)
+    declaration.load(ops, pages=(100,), num_slots=8, on_loaded=lambda weight: None)
     runner = declaration.capture(ops, ControlChannel(RankInfo(), 1)).runner
 
     chosen, draws = ops.buffer((3,), "int32"), ops.buffer((3, len(Draw._fields)))

@@ -15,7 +15,6 @@ from stoker.layers.mixers.context_parallel import ContextParallelAttention
 from stoker.layers.norm import RmsNorm
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
-from stoker.manifest.records import FULL_ATTENTION
 from stoker.ops.interface import Array, Ops
 
 
@@ -49,7 +48,6 @@ class Attention:
         output_bias: bool = False,
         qk_norm: QkNorm | None = None,
         output_gate: bool = False,  # each head's query is followed by a gate for its output
-        cache_group: str = FULL_ATTENTION,
     ) -> None:
         head_dim = self._head_dim = shape.head_dim
         heads = builder.sharding.share(shape.num_heads, "attention heads")
@@ -98,7 +96,7 @@ class Attention:
                 for norm, num_heads in norms.items()
             ]
 
-        self.cache = builder.kv_cache(name, len(kv_heads), head_dim, cache_group)
+        self.cache = builder.kv_cache(name, len(kv_heads), head_dim)
         self._context_parallel = ContextParallelAttention(builder, len(heads), head_dim)
         self._attended = builder.scratch("attention", self._q_width)
 

@@ -3,10 +3,12 @@
 from array import array
 from typing import NamedTuple
 
+from stoker.contract.settings import Settings
 from stoker.schedule.cache.full_pages import FullPages
 from stoker.schedule.cache.page_pool import PagePool
 from stoker.schedule.cache.policy import CacheCopy, CachePolicy, Hit
 from stoker.schedule.cache.snapshots import StateSnapshots
+from stoker.schedule.cache.window_pages import WindowPages
 from stoker.schedule.sequence import Sequence
 
 
@@ -14,19 +16,29 @@ class CacheSizes(NamedTuple):
     pages_per_group: tuple[int, ...]  # in the order of the manifest's cache groups
     num_slots: int  # a running sequence holds one, even if the model has no state
     pages_per_snapshot: int = 0  # 0 if the model has no recurrent state
+    windows: tuple[int, ...] = ()  # in tokens, of each group after the first
 
 
 class CacheManager:
     """`CachePolicy` documents the methods that are passed on to each policy."""
 
-    def __init__(self, sizes: CacheSizes, *, prefix_caching: bool) -> None:
+    def __init__(self, sizes: CacheSizes, settings: Settings) -> None:
+        prefix_caching = settings.enable_prefix_caching
         self.pools = [PagePool(size) for size in sizes.pages_per_group]
         # A hit is looked for in this order. Whatever takes or frees pages goes in reverse order, so
         # that a policy can mark what it parked in a pool as used before that pool evicts anything.
         self.policies: list[CachePolicy] = [
-            FullPages(pool, group, prefix_caching=prefix_caching)
-            for group, pool in enumerate(self.pools)
+            FullPages(self.pools[0], group=0, prefix_caching=prefix_caching)
         ]
+        for group, window in enumerate(sizes.windows, start=1):
+            policy = WindowPages(
+                self.pools[group],
+                group,
+                window=window,
+                token_budget=settings.token_budget,
+                prefix_caching=prefix_caching,
+            )
+            self.policies.append(policy)
         if prefix_caching and sizes.pages_per_snapshot:
             self.policies.append(StateSnapshots(self.pools[0], sizes.pages_per_snapshot))
         self.free_slots = list(reversed(range(sizes.num_slots)))

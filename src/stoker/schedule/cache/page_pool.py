@@ -48,14 +48,19 @@ class PagePool:
             self._num_holders[page] = self._num_holders.get(page, 0) + 1
         return pages
 
-    def release(self, pages: Iterable[int]) -> None:
-        """The pages that are released first are evicted first."""
+    def has_one_holder(self, page: int) -> bool:
+        return self._num_holders[page] == 1
+
+    def release(self, pages: Iterable[int], *, evict_first: bool = False) -> None:
+        """Pages are evicted in the order of their release, unless they are to go before all."""
         for page in pages:
             self._num_holders[page] -= 1
             if self._num_holders[page] == 0:
                 del self._num_holders[page]
                 if page in self._key_of:
                     self._evictable[page] = None
+                    if evict_first:
+                        self._evictable.move_to_end(page, last=False)
                 else:
                     self._empty.append(page)
 
@@ -74,6 +79,14 @@ class PagePool:
         """Takes a page's key away, so that nobody else finds it."""
         if page in self._key_of:
             del self._page_of[self._key_of.pop(page)]
+
+    def forget(self, key: bytes) -> None:
+        """Removes the key from the cache, whether or not its page is held."""
+        page = self._page_of.get(key, -1)
+        if page in self._evictable:
+            self._evict(page)
+        else:
+            self.unpublish(page)
 
     def park(self, num_pages: int, evict: Callable[[], None]) -> list[int]:
         """Returns pages for the caller's data. The pool calls `evict`, which must `unpark` them."""

@@ -1,6 +1,6 @@
 """One rank's part of a network. It is declared first, which reads no weight, and loaded later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.contract.errors import StartupError
@@ -8,7 +8,7 @@ from stoker.contract.settings import PAGE_TOKENS
 from stoker.layers.embedding import LmHead
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
-from stoker.manifest.records import FULL_ATTENTION, CacheSpec, ScratchSpec, StateSpec
+from stoker.manifest.records import CacheSpec, ScratchSpec, StateSpec
 from stoker.models.config import ModelConfig
 from stoker.models.model import Model, Network
 from stoker.models.vision.tower import Tower
@@ -19,6 +19,7 @@ from stoker.parallel.sharding import Sharding
 from stoker.weights.store import WeightStore
 
 OnLoaded = Callable[[Handle[Any]], object]  # hears of each weight once it is in memory
+PageCounts = Mapping[str, int]  # by the name of a cache group
 
 
 class RankModel:
@@ -42,7 +43,12 @@ class RankModel:
         self.manifest = builder.finish()
         self.handles = builder.handles
         self.states: Array = None  # [state slots, the manifest's state_floats]
-        self.snapshot_buffers: list[Array] = []  # each [pages, bytes], of the first cache group
+        self.cache_pages: dict[CacheSpec, Array] = {}  # each cache's memory, as [pages, bytes]
+
+    @property
+    def snapshot_buffers(self) -> list[Array]:
+        """The memory of the first cache group, whose free pages also hold snapshots."""
+        return [pages for cache, pages in self.cache_pages.items() if not cache.window]
 
     def check(self) -> None:
         """Checks that the ranks can divide the model, and that the checkpoint matches it."""
@@ -50,7 +56,13 @@ class RankModel:
         self.store.check(self.manifest)
 
     def load(
-        self, ops: Backend, *, num_rows: int, num_pages: int, num_slots: int, on_loaded: OnLoaded
+        self,
+        ops: Backend,
+        *,
+        num_rows: int,
+        num_pages: PageCounts,
+        num_slots: int,
+        on_loaded: OnLoaded,
     ) -> None:
         """Fills every handle of the manifest. `num_rows` is the most tokens in a step."""
         for scratch in self.manifest.local(ScratchSpec):
@@ -63,18 +75,18 @@ class RankModel:
             first += padded(state.num_floats)
         self.store.load(ops, self.manifest, self.handles, on_loaded)
 
-    def allocate_caches(self, ops: Backend, num_pages: int) -> None:
+    def allocate_caches(self, ops: Backend, num_pages: PageCounts) -> None:
         """Replaces any earlier caches, so steps have to be captured afterwards."""
-        self.snapshot_buffers = []
+        self.cache_pages = {}
         for cache in self.manifest.local(CacheSpec):
-            pages = ops.buffer((num_pages, PAGE_TOKENS * cache.bytes_per_token), "uint8")
+            shape = num_pages[cache.group], PAGE_TOKENS * cache.bytes_per_token
+            pages = ops.buffer(shape, "uint8")
             handle = self.handles[cache]
             if cache.kind == "kv":
                 handle.value = ops.kv_cache(pages, cache.num_heads, cache.width, cache.fp8)
             elif cache.kind in ("latent", "pooled"):
                 handle.value = ops.row_cache(pages, cache.width, cache.tokens_per_row, cache.fp8)
-            if cache.group == FULL_ATTENTION:
-                self.snapshot_buffers.append(pages)
+            self.cache_pages[cache] = pages
 
 
 def declare_model(

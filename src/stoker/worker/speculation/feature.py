@@ -14,7 +14,13 @@ from stoker.schedule.scheduler import Scheduler
 from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import OpenDraft
 from stoker.worker.model.precision import choose_precision
-from stoker.worker.model.rank_model import OnLoaded, RankModel, declare_model, declare_mtp
+from stoker.worker.model.rank_model import (
+    OnLoaded,
+    PageCounts,
+    RankModel,
+    declare_model,
+    declare_mtp,
+)
 from stoker.worker.speculation.draft_runner import DraftRunner
 from stoker.worker.speculation.network import NetworkDrafter
 from stoker.worker.speculation.rollback import JournalShape, SlotPairs, StateRollback, journal_width
@@ -53,7 +59,9 @@ class SpeculationFeature(Feature):
         )
         self.manifest = self._own_manifest()
 
-    def load(self, ops: Backend, *, num_pages: int, num_slots: int, on_loaded: OnLoaded) -> None:
+    def load(
+        self, ops: Backend, *, num_pages: PageCounts, num_slots: int, on_loaded: OnLoaded
+    ) -> None:
         self._slots = SlotPairs(num_slots)
         if self._network:
             self._network.load(

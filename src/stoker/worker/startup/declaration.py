@@ -13,7 +13,8 @@ from stoker.weights.source import TensorSource
 from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import Checkpoint, OpenDraft
 from stoker.worker.model.precision import check_cache_format, choose_precision
-from stoker.worker.model.rank_model import OnLoaded, RankModel, declare_model
+from stoker.worker.model.rank_model import OnLoaded, PageCounts, RankModel, declare_model
+from stoker.worker.startup.cache_layout import CacheLayout, PagesPerGroup
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.feature import Feature
 from stoker.worker.step.model_runner import ModelRunner, StepLimits
@@ -34,6 +35,7 @@ class Declaration:
         self.models = [model, *(each for feature in features for each in feature.models)]
         manifests = [each.manifest for each in self.models] + [each.manifest for each in features]
         self.manifest = functools.reduce(operator.add, manifests)
+        self.cache_layout = CacheLayout(settings, self.manifest)
         # This is the longest context that is asked for. Sizing may then choose less.
         self.max_model_len = settings.max_model_len or model.config.context_limit
 
@@ -46,7 +48,11 @@ class Declaration:
         """Each network keeps its state in its own share of the same pages."""
         return max(model.manifest.snapshot_pages for model in self.models)
 
-    def load(self, ops: Backend, *, num_pages: int, num_slots: int, on_loaded: OnLoaded) -> None:
+    def load(
+        self, ops: Backend, *, pages: PagesPerGroup | None, num_slots: int, on_loaded: OnLoaded
+    ) -> None:
+        """Without `pages`, each cache group gets one, which is enough for a trial."""
+        num_pages = self._page_counts(pages)
         state_copies = max((feature.state_copies for feature in self.features), default=1)
         self.model.load(
             ops,
@@ -57,6 +63,14 @@ class Declaration:
         )
         for feature in self.features:
             feature.load(ops, num_pages=num_pages, num_slots=num_slots, on_loaded=on_loaded)
+
+    def allocate_caches(self, ops: Backend, pages: PagesPerGroup) -> None:
+        for model in self.models:
+            model.allocate_caches(ops, self._page_counts(pages))
+
+    def _page_counts(self, pages: PagesPerGroup | None) -> PageCounts:
+        groups = self.manifest.cache_groups
+        return dict(zip(groups, pages, strict=True)) if pages else dict.fromkeys(groups, 1)
 
     def capture(
         self, ops: Backend, control: ControlChannel, ring: "Ring | None" = None

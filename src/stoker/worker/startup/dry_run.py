@@ -51,7 +51,7 @@ def dry_run(ops: Backend, declaration: Declaration) -> None:
 
     for group in (model.sharding.tensor, model.sharding.context):
         group.exchange = group.low_precision.exchange = exchange
-    declaration.load(ops, num_pages=1, num_slots=1, on_loaded=lambda handle: None)
+    declaration.load(ops, pages=None, num_slots=1, on_loaded=lambda handle: None)
     executor, sampler = run_largest_steps(ops, declaration, every_tile_size=True)
     if sampler is None:
         return

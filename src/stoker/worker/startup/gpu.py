@@ -16,6 +16,7 @@ from stoker.ops.triton.devices.gpu import Gpu, check_gpus
 from stoker.ops.triton.dry_run import DryRunDevice, DryRunOps
 from stoker.ops.triton.kernel import Hardware
 from stoker.parallel.control import ControlChannel
+from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.startup.dry_run import dry_run, run_largest_steps, trace
 from stoker.worker.startup.sizing import (
@@ -90,7 +91,7 @@ def dry_run_on(
     return device
 
 
-def measure_pages(ops: Backend, declaration: Declaration) -> int:
+def measure_pages(ops: Backend, declaration: Declaration) -> PagesPerGroup:
     """Runs the loaded model's largest steps as a trial, and returns how many pages still fit.
 
     Every rank does so at once, since a step has collectives.

@@ -3,10 +3,12 @@
 On a GPU, the number of pages is then revised by what a trial of the steps leaves free.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.contract.errors import StartupError, size_text
-from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.contract.settings import Settings
+from stoker.worker.startup.cache_layout import CacheLayout, PagesPerGroup
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.step import images
 from stoker.worker.step.model_runner import LOGIT_ROWS
@@ -14,7 +16,6 @@ from stoker.worker.step.model_runner import LOGIT_ROWS
 CACHE_SHARE = 0.5  # of the memory that is free once weights and workspace are in place
 STATE_SHARE = 0.3  # of the same, at most, for the recurrent states of running requests
 KERNEL_BYTES = 32 << 20  # the kernels' own scratch: attention's partial results, and packed rows
-MAX_PAGES = 2**31 // PAGE_TOKENS  # A slot mapping is int32.
 GPU_SHARE = 0.92  # of a GPU's memory, as in vLLM
 # A dry run cannot see the kernels' code, graphs, torch's temporaries or its allocator's slack.
 UNSEEN_BYTES = 768 << 20
@@ -23,9 +24,22 @@ UNTRIED_BYTES = 256 << 20  # A trial on the GPU leaves out scoring, and fragment
 
 
 class Sizes(NamedTuple):
-    num_pages: int  # of each cache group
+    pages: PagesPerGroup
     max_model_len: int
     num_slots: int
+
+    @classmethod
+    def common(cls, choices: Sequence["Sizes"]) -> "Sizes":
+        """Returns the largest sizes that all of these ranks can hold."""
+        return cls(
+            pages=fewest_pages([each.pages for each in choices]),
+            max_model_len=min(each.max_model_len for each in choices),
+            num_slots=min(each.num_slots for each in choices),
+        )
+
+
+def fewest_pages(choices: Sequence[PagesPerGroup]) -> PagesPerGroup:
+    return tuple(min(counts) for counts in zip(*choices, strict=True))
 
 
 class FreeMemory(NamedTuple):
@@ -54,11 +68,12 @@ def gpu_overhead(settings: Settings) -> int:
 def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemory) -> Sizes:
     """A CPU's memory is shared with other programs, but a GPU's is there to be filled."""
     manifest = declaration.manifest
-    page_bytes, state_bytes = manifest.page_bytes, manifest.state_bytes
+    layout = CacheLayout(settings, manifest)
+    state_bytes = manifest.state_bytes
     spare = _spare_bytes(settings, declaration, memory)
     most_for_states = int(spare * STATE_SHARE)
 
-    context_bytes = -(-(settings.max_model_len or 1) // settings.page_tokens) * page_bytes
+    context_bytes = layout.nbytes(layout.for_one_request(settings.max_model_len or 1))
     cache_bytes = settings.kv_cache_memory_bytes
     if cache_bytes is None:
         if memory.gpu_needs:
@@ -72,10 +87,10 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
             f"{size_text(spare)} is free beside the weights; "
             f"--kv-cache-memory-bytes {int(spare * 0.95)} works"
         )
-    num_pages = min(MAX_PAGES, cache_bytes // page_bytes)
-    num_tokens = num_pages * settings.page_tokens
+    pages = layout.divide(cache_bytes, settings.max_model_len)
+    num_tokens = pages[0] * settings.page_tokens
     if cache_bytes < context_bytes:
-        remedies = [f"--max-model-len {num_tokens}"] if num_pages else []
+        remedies = [f"--max-model-len {num_tokens}"] if num_tokens else []
         if context_bytes <= spare:
             remedies.append(f"--kv-cache-memory-bytes {context_bytes}")
         raise StartupError(
@@ -88,14 +103,14 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
     if state_bytes:
         num_slots = min(num_slots, 1 + min(spare - cache_bytes, most_for_states) // state_bytes)
     context_limit = declaration.model.config.context_limit
-    return Sizes(num_pages, settings.max_model_len or min(context_limit, num_tokens), num_slots)
+    return Sizes(pages, settings.max_model_len or min(context_limit, num_tokens), num_slots)
 
 
-def revised_pages(declaration: Declaration, spare: int) -> int:
+def revised_pages(declaration: Declaration, spare: int) -> PagesPerGroup:
     """`spare` is what a trial left of the GPU's share. The context's length is promised by now."""
     spare = max(0, spare - UNTRIED_BYTES)
-    num_pages = min(MAX_PAGES, spare // declaration.manifest.page_bytes)
-    num_tokens = num_pages * declaration.settings.page_tokens
+    pages = declaration.cache_layout.divide(spare, declaration.max_model_len)
+    num_tokens = pages[0] * declaration.settings.page_tokens
     if num_tokens < declaration.max_model_len:
         shorter = f"--max-model-len {num_tokens}, " if num_tokens else ""
         raise StartupError(
@@ -103,7 +118,7 @@ def revised_pages(declaration: Declaration, spare: int) -> int:
             f"is too little for a context of {declaration.max_model_len} tokens; use {shorter}"
             "a higher --gpu-memory-utilization or a lower --max-num-batched-tokens"
         )
-    return num_pages
+    return pages
 
 
 def _spare_bytes(settings: Settings, declaration: Declaration, memory: FreeMemory) -> int:
@@ -115,7 +130,7 @@ def _spare_bytes(settings: Settings, declaration: Declaration, memory: FreeMemor
     else:
         workspace = workspace_bytes(settings, declaration) + manifest.state_bytes
     spare = memory.free - weight_bytes - workspace
-    if spare >= manifest.page_bytes / CACHE_SHARE:
+    if spare >= sum(map(manifest.page_bytes_of, manifest.cache_groups)) / CACHE_SHARE:
         return spare
 
     clauses = [

@@ -15,8 +15,9 @@ from stoker.parallel.wiring import connect
 from stoker.schedule.cache.manager import CacheSizes
 from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
 from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
+from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare
-from stoker.worker.startup.sizing import Sizes, choose_sizes
+from stoker.worker.startup.sizing import Sizes, choose_sizes, fewest_pages
 from stoker.worker.step.executor import Executor
 
 if TYPE_CHECKING:
@@ -77,8 +78,8 @@ class _Startup:
             self._memory = gpu_memory or self._memory
 
         own_sizes = choose_sizes(settings, self.declaration, self._memory)
-        self._sizes = Sizes(*map(min, zip(*control.gather(own_sizes), strict=True)))
-        self._set_num_pages(self._sizes.num_pages)
+        self._sizes = Sizes.common([Sizes(*each) for each in control.gather(own_sizes)])
+        self._set_pages(self._sizes.pages)
         self._pages_per_snapshot: int = max(control.gather(self.declaration.pages_per_snapshot))
         self.declaration.max_model_len = self._sizes.max_model_len
 
@@ -107,8 +108,8 @@ class _Startup:
             max_model_len=self._sizes.max_model_len,
             model_limit=model.config.context_limit,
             weight_bytes=manifest.weight_bytes,
-            cache_bytes=self._sizes.num_pages * manifest.page_bytes,
-            pages=self._sizes.num_pages,
+            cache_bytes=self.declaration.cache_layout.nbytes(self._sizes.pages),
+            pages=self._sizes.pages[0],
             slots=self._sizes.num_slots,
             state_bytes=manifest.state_bytes,
             checks_kernels=self._kernel_check is not None,
@@ -137,7 +138,7 @@ class _Startup:
             self._kernel_check.start(total_bytes)
         self.declaration.load(
             self._ops,
-            num_pages=1 if self._measures_the_gpu else self._sizes.num_pages,
+            pages=None if self._measures_the_gpu else self._sizes.pages,
             num_slots=self._sizes.num_slots,
             on_loaded=on_loaded,
         )
@@ -150,20 +151,19 @@ class _Startup:
             from stoker.worker.startup.gpu import measure_pages
 
             own_pages = measure_pages(self._ops, self.declaration)
-            self._set_num_pages(min(self._control.gather(own_pages)))
-            for model in self.declaration.models:
-                model.allocate_caches(self._ops, self._sizes.num_pages)
+            self._set_pages(fewest_pages(self._control.gather(own_pages)))
+            self.declaration.allocate_caches(self._ops, self._sizes.pages)
         if self.profile:
             for model in self.declaration.models:
                 self.profile.add_caches(model)
         return self.declaration.capture(self._ops, self._control, ring)
 
     def cache_sizes(self) -> CacheSizes:
-        num_groups = len(self.declaration.manifest.cache_groups)
         return CacheSizes(
-            pages_per_group=(self._sizes.num_pages,) * num_groups,
+            pages_per_group=self._sizes.pages,
             num_slots=self._sizes.num_slots,
             pages_per_snapshot=self._pages_per_snapshot,
+            windows=tuple(self.declaration.manifest.cache_windows[1:]),
         )
 
     @property
@@ -175,7 +175,8 @@ class _Startup:
         assert draft is not None
         return open_checkpoint(read_config_for_any_length(draft), draft)
 
-    def _set_num_pages(self, num_pages: int) -> None:
+    def _set_pages(self, pages: PagesPerGroup) -> None:
         """A restart takes no more than the first start did."""
-        most_pages = self._control.rank_info.most_pages or num_pages
-        self._sizes = self._sizes._replace(num_pages=min(num_pages, most_pages))
+        if most_pages := self._control.rank_info.most_pages:
+            pages = self.declaration.cache_layout.capped(pages, most_pages)
+        self._sizes = self._sizes._replace(pages=pages)

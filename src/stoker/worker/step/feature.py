@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stoker.manifest.manifest import Manifest
 from stoker.ops.backend import Backend
 from stoker.schedule.scheduler import Scheduler
-from stoker.worker.model.rank_model import OnLoaded, RankModel
+from stoker.worker.model.rank_model import OnLoaded, PageCounts, RankModel
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.hooks import StepHook
 from stoker.worker.step.model_runner import StepLimits
@@ -22,7 +22,9 @@ class Feature:
     manifest = Manifest()  # what it needs beside those, so that sizing leaves room
     state_copies = 1  # how many recurrent states the model needs for each running sequence
 
-    def load(self, ops: Backend, *, num_pages: int, num_slots: int, on_loaded: OnLoaded) -> None:
+    def load(
+        self, ops: Backend, *, num_pages: PageCounts, num_slots: int, on_loaded: OnLoaded
+    ) -> None:
         """Loads its `models`."""
 
     def before_capture(self, ops: Backend) -> None:

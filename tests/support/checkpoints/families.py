@@ -1,0 +1,38 @@
+"""The table of families, each of which gets every check in tests/models/test_families.py."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from support.checkpoints import tiny
+from support.files import GRANITE, SMOL
+
+
+class Family(NamedTuple):
+    """A tiny random checkpoint of one family, and the real files that stand for that family."""
+
+    # This names a file in tests/configs, such as "tiny-gemma4". Any other name is a `model_type`,
+    # which gets transformers' defaults, `tiny.SIZES` and four layers.
+    name: str
+    published: str = ""  # a checkpoint on the Hub
+    # Bounds on that checkpoint's mean error in nats, where the CPU keeps activations exact and
+    # where it rounds them to bf16.
+    bounds: tuple[float, float] = (0, 0)
+    changes: dict | None = None  # to the tiny checkpoint's config
+    real_configs: tuple[str, ...] = ()  # files in the outside folder reference/configs/families
+    # `rewrite(folder)` gives the saved tensors their published layout, if transformers' is another.
+    rewrite: Callable | None = None
+    also: tuple[str, ...] = ()  # further model types that this line stands for
+    layouts: tuple[str, ...] = ("tp=2", "tp=4", "tp=4 dcp=2")  # of ranks; the first is not `full`
+
+
+FAMILIES = [
+    Family("llama", SMOL, (0.008, 0.02)),
+    Family("mistral", changes={"sliding_window": None}),
+    Family("qwen2"),
+    Family("qwen3", changes={"head_dim": 16}),
+    Family("qwen3_moe", changes=tiny.QWEN_MOE),
+    Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
+    Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
+    Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
+    Family("olmo2", "allenai/OLMo-2-0425-1B-Instruct", (0.02, 0.02)),
+]
