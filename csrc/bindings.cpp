@@ -101,6 +101,8 @@ void bind_module(nb::module_& module) {
   define(module, "layer_norm", ops::layer_norm);
   define(module, "activate", ops::activate);
   define(module, "add", ops::add);
+  define(module, "rescale", ops::rescale);
+  define(module, "clamp", ops::clamp);
   define(module, "clear", ops::clear);
   define(module, "gather", ops::gather);
   define(module, "rope_angles", ops::rope_angles);

@@ -115,6 +115,20 @@ Launch add(Out x, In y) {
   return {min_rows(x, y), [=](Pool& pool, int rows) { add(pool, rows, view(x), view(y)); }};
 }
 
+Launch rescale(Out x, Floats scales, std::optional<Floats> centres) {
+  const int count = int(scales.size());
+  require((count == 1 || count == width(x)) && (!centres || int(centres->size()) == count));
+  return {min_rows(x), [=](Pool& pool, int rows) {
+            rescale(pool, rows, view(x), scales.data(), centres ? centres->data() : nullptr, count);
+          }};
+}
+
+Launch clamp(Out out, In x, Floats bounds) {
+  require(width(out) == width(x) && bounds.size() == 2);
+  return {min_rows(out, x),
+          [=](Pool& pool, int rows) { clamp(pool, rows, view(out), view(x), bounds.data()); }};
+}
+
 Launch clear(Out x) {
   return {min_rows(x), [=](Pool& pool, int rows) { clear(pool, rows, view(x)); }};
 }

@@ -96,6 +96,39 @@ inline void add(Pool& pool, int rows, Rows<float> x, Rows<const float> y) {
   });
 }
 
+// Sets x = (x - centres) * scales, or x *= scales if `centres` is null. Both hold `count` values,
+// which is one for each column or one for all.
+inline void rescale(Pool& pool, int rows, Rows<float> x, const float* scales, const float* centres,
+                    int count) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < x.width; at += kLanes) {
+      int left = x.width - at;
+      auto of_columns = [&](const float* values) {
+        return count == 1 ? splat(values[0]) : load_first(values + at, left);
+      };
+      Vec value = load_first(x[row] + at, left);
+      if (centres) {
+        value -= of_columns(centres);
+      }
+      store_first(x[row] + at, value * of_columns(scales), left);
+    }
+  });
+}
+
+// `bounds` holds the lowest value and the highest. `out` may be `x`, and a NaN stays one.
+inline void clamp(Pool& pool, int rows, Rows<float> out, Rows<const float> x, const float* bounds) {
+  const Vec lowest = splat(bounds[0]);
+  const Vec highest = splat(bounds[1]);
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < x.width; at += kLanes) {
+      int left = x.width - at;
+      Vec value = load_first(x[row] + at, left);
+      value = value < lowest ? lowest : value;
+      store_first(out[row] + at, value > highest ? highest : value, left);
+    }
+  });
+}
+
 inline void clear(Pool& pool, int rows, Rows<float> x) {
   for_rows(pool, rows, x.width, [&](int row) { std::fill_n(x[row], x.width, 0.f); });
 }

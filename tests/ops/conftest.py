@@ -19,6 +19,8 @@ QUICK_ON_TRITON = {
     "test_rope[triton-24-6]",
     "test_activate[triton-37-silu]",
     "test_add[triton-3-13]",
+    "test_rescale[triton-False-3-13]",
+    "test_clamp[triton-finite-3-13]",
     "test_one_gated_matrix_takes_any_activation[float32-triton-13-70-gelu_tanh]",
     "test_clear[triton]",
     "test_gather[triton]",

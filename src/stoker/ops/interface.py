@@ -161,6 +161,14 @@ class Ops(ABC):
         """Adds `y` to `x` in place."""
 
     @abstractmethod
+    def rescale(self, x: Array, scales: Array, centres: Array | None = None) -> None:
+        """Sets x = (x - centres) * scales. Both have a value for each column, or one for all."""
+
+    @abstractmethod
+    def clamp(self, out: Array, x: Array, bounds: Array) -> None:
+        """Sets `out` to `x` within `bounds`, which is [lowest, highest]. `out` may be `x`."""
+
+    @abstractmethod
     def clear(self, x: Array) -> None:
         """Sets `x` to zero."""
 

@@ -181,6 +181,12 @@ class NativeOps(Backend):
     def add(self, x: Array, y: Array) -> None:
         self._issue(self._kernels.add(x, y))
 
+    def rescale(self, x: Array, scales: Array, centres: Array | None = None) -> None:
+        self._issue(self._kernels.rescale(x, scales, centres))
+
+    def clamp(self, out: Array, x: Array, bounds: Array) -> None:
+        self._issue(self._kernels.clamp(out, x, bounds))
+
     def clear(self, x: Array) -> None:
         self._issue(self._kernels.clear(x))
 

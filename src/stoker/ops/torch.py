@@ -142,6 +142,12 @@ class TorchOps(Backend):
     def add(self, x: Tensor, y: Tensor) -> None:
         x += y
 
+    def rescale(self, x: Tensor, scales: Tensor, centres: Tensor | None = None) -> None:
+        x[:] = (x if centres is None else x - centres) * scales
+
+    def clamp(self, out: Tensor, x: Tensor, bounds: Tensor) -> None:
+        out[:] = x.clamp(bounds[0], bounds[1])
+
     def clear(self, x: Tensor) -> None:
         x[:] = 0
 

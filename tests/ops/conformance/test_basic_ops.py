@@ -116,6 +116,28 @@ def test_add(plain_ops, rows, width):
     np.testing.assert_array_equal(total.result(), x + y)
 
 
+@pytest.mark.parametrize("rows, width", [(3, 13), (37, 1152)])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_rescale(plain_ops, rows, width, is_shared):
+    x = normal(rows, width)
+    scales, centres = (normal(1 if is_shared else width, seed=seed) for seed in (1, 2))
+    scaled, centred = Guarded(plain_ops, x), Guarded(plain_ops, x)
+    plain_ops.rescale(scaled.out, put(plain_ops, scales))
+    plain_ops.rescale(centred.out, put(plain_ops, scales), put(plain_ops, centres))
+    np.testing.assert_array_equal(scaled.result(), x * scales)
+    np.testing.assert_array_equal(centred.result(), (x - centres) * scales)
+
+
+@pytest.mark.parametrize("rows, width", [(3, 13), (37, 3072)])
+@pytest.mark.parametrize("bounds", [(-0.5, 0.25), (-np.inf, np.inf)], ids=["finite", "open"])
+def test_clamp(plain_ops, rows, width, bounds):
+    x = normal(rows, width)
+    x[0, :3] = np.nan, np.inf, -np.inf
+    out = Guarded(plain_ops, np.zeros((rows, width)))
+    plain_ops.clamp(out.out, put(plain_ops, x), put(plain_ops, bounds))
+    np.testing.assert_array_equal(out.result(), x.clip(*bounds))
+
+
 def test_clear(plain_ops):
     x = Guarded(plain_ops, np.full((3, 13), np.nan))
     plain_ops.clear(x.out)

@@ -27,7 +27,8 @@ def test_one_variant_of_each_kernel_compiles():
     report = compile_variants("--cards", "sm_120", "--one-each")
     sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").rglob("*.py"))
     kernels = set(re.findall(r"@Kernel\ndef _(\w+)", sources))
-    assert kernels - set(re.findall(r"  (\w+)\(", report)) == {"add", "rope"}  # see the next test
+    unlaunched = kernels - set(re.findall(r"  (\w+)\(", report))
+    assert unlaunched == {"add", "rescale", "clamp", "rope"}  # see the next test
 
 
 def test_the_variants_that_no_deployment_launches_compile():
@@ -36,6 +37,8 @@ def test_the_variants_that_no_deployment_launches_compile():
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^\w+", done.stdout, re.MULTILINE) == [
         "add",
+        "rescale",
+        "clamp",
         "rope",
         "multiply",
         "multiply",

@@ -15,6 +15,8 @@ ops = TritonOps("bfloat16", 1, device)
 
 out = ops.buffer((1, 256))
 ops.add(out, ops.buffer((1, 256)))
+ops.rescale(out, ops.buffer((256,)), ops.buffer((256,)))
+ops.clamp(out, out, ops.buffer((2,)))
 ops.rope(out, ops.buffer((1, 64)), head_dim=64)
 for inputs in (256, 1024):  # the wider product is split, and so ends in a kernel of its own
     part = Part(Layout.plain("bfloat16"), outputs=256, rows=[])

@@ -57,6 +57,11 @@ def _gather(random: Random, arguments: Arguments) -> None:
     arguments.sources[:] = random.integers(0, len(arguments.x), len(arguments.sources))
 
 
+def _clamp(random: Random, arguments: Arguments) -> None:
+    """Leaves about a third of the values below the bounds, and a third above."""
+    arguments.bounds[:] = -0.4, 0.5
+
+
 def _rope_angles(random: Random, arguments: Arguments) -> None:
     arguments.positions[:] = random.integers(0, LARGEST_POSITION, len(arguments.positions))
     arguments.frequencies[:] = np.geomspace(1, 1e-6, len(arguments.frequencies))
@@ -151,6 +156,7 @@ def _score(random: Random, arguments: Arguments) -> None:
 _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "embed": _embed,
     "gather": _gather,
+    "clamp": _clamp,
     "rope_angles": _rope_angles,
     "write_cache": _slots,
     "rotate_and_cache": _slots,

@@ -101,6 +101,44 @@ def _add(x: Values, x_stride: Size, y: Values, y_stride: Size, rows: Count, widt
 
 
 @Kernel
+def _rescale(
+    x: Values,
+    x_stride: Size,
+    scales: Values,
+    centres: Values,
+    rows: Count,
+    width: Size,
+    SHARED: constexpr,
+) -> None:
+    """Sets x = (x - centres) * scales. With SHARED, each of those is one value for all columns."""
+    row, column, inside = tile(rows, width)
+    place = tl.zeros_like(column) if SHARED else column
+    value = tl.load(x + row * x_stride + column, inside)
+    if centres is not None:
+        value -= tl.load(centres + place, column < width)
+    value *= tl.load(scales + place, column < width)
+    tl.store(x + row * x_stride + column, value, inside)
+
+
+@Kernel
+def _clamp(
+    out: Values,
+    out_stride: Size,
+    x: Values,
+    x_stride: Size,
+    bounds: Values,
+    rows: Count,
+    width: Size,
+) -> None:
+    row, column, inside = tile(rows, width)
+    lowest = tl.load(bounds)
+    highest = tl.load(bounds + 1)
+    value = tl.load(x + row * x_stride + column, inside)
+    value = tl.where(value < lowest, lowest, value)
+    tl.store(out + row * out_stride + column, tl.where(value > highest, highest, value), inside)
+
+
+@Kernel
 def _gather(
     out: Values,
     out_stride: Size,
@@ -194,6 +232,24 @@ class Pointwise(DeviceOps):
 
     def add(self, x: Tensor, y: Tensor) -> None:
         self._launch(_add, tiles(*x.shape), x=x, y=y, rows=x.shape[0], width=x.shape[1])
+
+    def rescale(self, x: Tensor, scales: Tensor, centres: Tensor | None = None) -> None:
+        self._launch(
+            _rescale,
+            tiles(*x.shape),
+            x=x,
+            scales=scales,
+            centres=centres,
+            rows=len(x),
+            width=x.shape[1],
+            SHARED=len(scales) == 1,
+        )
+
+    def clamp(self, out: Tensor, x: Tensor, bounds: Tensor) -> None:
+        rows, width = x.shape
+        self._launch(
+            _clamp, tiles(rows, width), out=out, x=x, bounds=bounds, rows=rows, width=width
+        )
 
     def clear(self, x: Tensor) -> None:
         self._launch(
