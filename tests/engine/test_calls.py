@@ -9,7 +9,7 @@ import pytest
 
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import EngineError
-from stoker.contract.messages import Reply, ResetPrefixCache
+from stoker.contract.messages import CallResult, ResetPrefixCache
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
 from stoker.engine.replicas import replica
@@ -76,7 +76,7 @@ def test_a_reset_is_refused_while_a_request_runs(tiny):
     with LLM(tiny, max_model_len=32768) as llm:
         engine = llm._engine  # its thread is idle, so this one may drive it
         endless = SamplingParams(max_tokens=None, ignore_eos=True)
-        choices = engine.submit([engine.prompts.check(PROMPT, endless)], notify=lambda: None)
+        choices = engine.submit([engine.prompt_checker.check(PROMPT, endless)], notify=lambda: None)
         pump_until(engine, lambda: choices[0].tokens)
         results = engine.start_call(ResetPrefixCache)
         pump_until(engine, results.done)
@@ -138,8 +138,8 @@ def test_a_worker_that_hangs_on_a_call_is_replaced(tiny):
 
 def test_results_are_in_the_order_of_the_replicas_that_remain():
     call = PendingCall(ResetPrefixCache(7), ["first", "leaving", "last"])
-    call.add_reply("last", Reply(7, result=False))
-    call.add_reply("first", Reply(7, result=True))
+    call.add_reply("last", CallResult(7, result=False))
+    call.add_reply("first", CallResult(7, result=True))
     assert not call.future.done()
     call.remove_replica("leaving")
     assert call.future.result(0) == [True, False]
@@ -147,6 +147,6 @@ def test_results_are_in_the_order_of_the_replicas_that_remain():
 
 def test_an_error_in_one_reply_fails_the_call():
     call = PendingCall(ResetPrefixCache(7), ["first", "last"])
-    call.add_reply("first", Reply(7, error="no memory"))
+    call.add_reply("first", CallResult(7, error="no memory"))
     with pytest.raises(EngineError, match="ResetPrefixCache failed in the worker: no memory"):
         call.future.result(0)

@@ -14,6 +14,7 @@ from stoker.schedule.cache import snapshots
 from stoker.schedule.cache.manager import CacheManager, CacheSizes
 from stoker.schedule.cache.page_pool import PagePool
 from stoker.schedule.cache.snapshots import StateSnapshots
+from stoker.schedule.cache.window_pages import NO_PAGE, pages_for_one_sequence
 from stoker.schedule.fairness import MOST_OVERTAKERS
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
@@ -54,7 +55,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @initialize(
         pages=st.integers(14, 40),
-        other_groups=st.lists(st.integers(14, 40), max_size=2),
+        windows=st.dictionaries(st.sampled_from([1, 16, 17, 50]), st.integers(0, 20), max_size=2),
         snapshot_pages=st.integers(0, 4),
         budget=st.integers(1, 70),
         seqs=st.integers(1, 6),
@@ -62,17 +63,21 @@ class SchedulerMachine(RuleBasedStateMachine):
         policy=st.sampled_from(["fcfs", "priority"]),
         stride=st.sampled_from([20, 48, 4096]),
     )
-    def start(self, pages, other_groups, snapshot_pages, budget, seqs, caching, policy, stride):
+    def start(self, pages, windows, snapshot_pages, budget, seqs, caching, policy, stride):
         self.budget, self.seqs, self.stride = budget, seqs, stride
         self.scheduler = scheduler(
             pages,
             snapshot_pages,
-            other_groups=other_groups,
+            windows={
+                window: pages_for_one_sequence(window, budget, PAGE_TOKENS) + spare
+                for window, spare in windows.items()
+            },
             max_num_batched_tokens=budget,
             max_num_seqs=seqs,
             enable_prefix_caching=caching,
             scheduling_policy=policy,
         )
+        self.windows = [LONGEST, *windows]
         self.states = {} if snapshot_pages else None
         self.slots, self.live, self.arrivals = {}, {}, 0
 
@@ -117,9 +122,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert start == 0 or self.states[each.state_slot] == self.state(each, start)
                 self.states[each.state_slot] = self.state(each, end)
             for each, start, end in plan.chunks:
-                self.slots |= dict(self.contents(each, start, end))
-            for each, _, end in plan.chunks:
-                assert all(self.slots[slot] == want for slot, want in self.contents(each, 0, end))
+                self.slots |= dict(self.contents(each, start, end, is_read=False))
+            for each, start, end in plan.chunks:
+                read = self.contents(each, start, end, is_read=True)
+                assert all(self.slots[slot] == want for slot, want in read)
             for slot, pages in plan.copies_out:
                 self.slots |= dict.fromkeys(self.places(pages), self.states[slot])
             for each, _, end in plan.chunks:
@@ -136,9 +142,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     def state(self, each, position):
         return each.request.cache_salt, each.tokens[:position].tobytes()
 
-    def contents(self, each, start, end):
+    def contents(self, each, start, end, *, is_read):
+        """Yields the slots that a chunk writes, or else all that it reads."""
         for group, table in enumerate(each.page_tables):
-            for position in range(start, end):
+            first = max(0, start - self.windows[group] + 1) if is_read else start
+            for position in range(first, end):
+                assert table[position // PAGE_TOKENS] != NO_PAGE
                 slot = group, table[position // PAGE_TOKENS], position % PAGE_TOKENS
                 yield slot, (each.request.cache_salt, each.tokens[: position + 1])
 
@@ -146,7 +155,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def exactly_the_running_sequences_hold_pages(self):
         running, cache = self.scheduler.running.values(), self.scheduler.cache
         for group, pool in enumerate(cache.pools):
-            held = {page for each in running for page in each.page_tables[group]}
+            held = {page for each in running for page in each.page_tables[group]} - {NO_PAGE}
             assert held <= set(range(pool.size))
             assert pool.num_free == pool.size - len(held)
         slots = [each.state_slot for each in running] + cache.free_slots
@@ -416,16 +425,64 @@ def test_a_pipeline_fills_again_once_the_suspects_have_ended():
     assert batch.max_steps_in_flight == 2
 
 
-def test_a_hit_is_as_long_as_the_shortest_that_any_cache_group_has():
-    batch = scheduler(100, other_groups=[6])
-    assert cached_tokens(batch, [1] * 81) == 0
-    assert cached_tokens(batch, [1] * 81) == 80
-    cached_tokens(batch, [2] * 48)  # The small group gives up the first prompt's last two pages.
-    assert cached_tokens(batch, [1] * 81) == 48
-
-
 def test_a_prompt_waits_until_every_cache_group_has_room_for_it():
-    batch = scheduler(100, other_groups=[6])
+    batch = scheduler(100, windows={64: 6})
     batch.add(sequence(0, [1] * 60, 1))
     batch.add(sequence(1, [2] * 60, 1))
     assert [step(batch), step(batch)] == [[(0, 0, 60)], [(1, 0, 60)]]
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_long_request_touches_little_more_than_its_window(caching):
+    batch = scheduler(10**6, windows={1024: 10**6}, enable_prefix_caching=caching)
+    run_alone(batch, sequence(0, [1] * 128_000, 100))
+    assert batch.cache.pools[1].num_touched <= pages_for_one_sequence(1024, 512, PAGE_TOKENS)
+
+
+def test_a_chunk_shrinks_to_what_a_small_window_pool_holds():
+    pages = pages_for_one_sequence(100, 2048, PAGE_TOKENS)
+    batch = scheduler(1000, windows={100: pages}, max_num_batched_tokens=2048)
+    batch.add(sequence(0, [1] * 3000, 1))
+    lengths = [end - start for _ in range(4) for _, start, end in step(batch)]
+    assert len(lengths) == 4 and all(512 <= length <= pages * PAGE_TOKENS for length in lengths)
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+@given(
+    turns=st.lists(st.tuples(st.integers(1, 3000), st.integers(1, 300)), max_size=4),
+    window=st.sampled_from([7, 128, 500]),
+    first=st.sampled_from([0, 9000]),
+)
+@settings(max_examples=20)
+def test_a_windowed_model_resumes_within_64_tokens_of_an_earlier_prompt_or_reply(
+    snapshot_pages, turns, window, first
+):
+    """The window's pool is far smaller than the conversation."""
+    pages = 4 * pages_for_one_sequence(window, 512, PAGE_TOKENS)
+    batch, history = scheduler(5000, snapshot_pages, windows={window: pages}), [3] * first
+    for turn, (said, replied) in enumerate(turns):
+        prompt = history + [10 + turn] * said
+        each = sequence(0, prompt, replied)
+        assert run_alone(batch, each) >= (len(history) - 64 if turn else 0)
+        history = list(each.tokens)
+        edited = prompt[:-8] + [100 + turn] * 40
+        assert run_alone(batch, sequence(0, edited, 1)) >= len(prompt) - 64
+
+
+@pytest.mark.parametrize("length, num_misses", [(3000, 1), (20_000, 2)])
+def test_prompts_that_share_a_preamble_resume_after_it_despite_a_window(length, num_misses):
+    batch = scheduler(10**5, windows={64: 1000})
+    cached = [run_alone(batch, sequence(0, [1] * length + [2 + n] * 500, 1)) for n in range(4)]
+    assert cached == [0] * num_misses + [length - length % 16] * (4 - num_misses)
+
+
+def test_a_failed_request_leaves_no_window_cached():
+    batch, failed = (
+        scheduler(100, windows={32: 100}, max_num_batched_tokens=50),
+        sequence(0, [1] * 300),
+    )
+    batch.add(failed)
+    for _ in range(5):
+        batch.schedule()
+    batch.finish(0, failed=True)
+    assert not any(map(batch.cache.pools[1].has, failed.page_keys(15)))

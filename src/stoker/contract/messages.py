@@ -2,7 +2,8 @@
 
 The front sends every rank one `Start`. The ranks send `Phase` as they start, and rank 0 also sends
 `Capacity`, `Loading` and `Ready`. From then on the front talks only to rank 0. It sends `Submit`
-and `Abort`, and gets a `Report` for each step. It may also send a `Call`, which gets one `Reply`.
+and `Abort`, and gets a `Report` for each step. Before a step that changes the number of running
+requests, it also gets `Scheduled`. It may send a `Call`, which gets one `CallResult`.
 """
 
 import copy
@@ -156,7 +157,7 @@ class Abort(Message):
 
 
 class Call(Message):
-    """The base of the messages that the worker answers, between two steps, with one `Reply`."""
+    """The base of the messages that the worker answers, between two steps, with one `CallResult`."""
 
     call_id: int
 
@@ -165,7 +166,7 @@ class ResetPrefixCache(Call):
     """Empties the prefix cache. The result is false if running requests hold pages."""
 
 
-class Reply(Message):
+class CallResult(Message):
     """The worker's answer to the `Call` that has this id."""
 
     call_id: int
@@ -200,9 +201,7 @@ class Capacity(Message):
     pages: int  # the number of pages in the KV cache
     slots: int  # the most requests that can run at once
     state_bytes: int  # the recurrent state of one running request
-    checks_kernels: bool = (
-        False  # whether kernels are checked against their references at this start
-    )
+    checks_kernels: bool = False  # whether this start compares the kernels with their references
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
 
 
@@ -276,4 +275,6 @@ class Report(Message):
 
 AnyCall = ResetPrefixCache  # the union of the concrete calls
 ToWorker = Start | GrammarVocab | Pixels | Submit | Abort | AnyCall
-ToFront = Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | Reply
+ToFront = (
+    Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult
+)

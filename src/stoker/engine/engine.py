@@ -305,7 +305,7 @@ class Engine:
         eos_ids = set(self._config_eos_ids)
         if self.tokenizer.eos_id is not None:
             eos_ids.add(self.tokenizer.eos_id)
-        self.prompts = PromptChecker(
+        self.prompt_checker = PromptChecker(
             tokenizer=self.tokenizer,
             image_processor=self.image_processor,
             formats=self.formats,
@@ -313,12 +313,12 @@ class Engine:
             capacity=capacity,
             end_tokens=eos_ids,
         )
-        self._cleanup.callback(self.prompts.constraints.close)
+        self._cleanup.callback(self.prompt_checker.constraints.close)
         self._startup_log.log_capacity(capacity, parsers=self.formats.summary)
         self._startup_log.open_progress_bar(capacity.weight_bytes)
 
     def _grammar_vocab(self) -> GrammarVocab:
-        return self.prompts.constraints.vocabulary
+        return self.prompt_checker.constraints.vocabulary
 
 
 def _choice_seed(seed: int, index: int) -> int:

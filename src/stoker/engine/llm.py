@@ -76,7 +76,7 @@ class LLM:
         def prepare(prompt: Any, params: SamplingParams, priority: int) -> Prompt:
             source = text_or_token_ids(prompt)
             images = engine.image_processor.open(prompt_images(prompt))
-            return engine.prompts.check(source, params, images, priority=priority)
+            return engine.prompt_checker.check(source, params, images, priority=priority)
 
         all_params = self._params_for_each(sampling_params, len(prompts))
         inputs = list(zip(prompts, all_params, priorities, strict=True))
@@ -111,7 +111,7 @@ class LLM:
                 variables=chat_template_kwargs,
                 source=chat_template,
             )
-            return engine.prompts.check(text, params, images, add_special_tokens=False)
+            return engine.prompt_checker.check(text, params, images, add_special_tokens=False)
 
         all_params = self._params_for_each(sampling_params, len(conversations))
         inputs = list(zip(conversations, all_params, strict=True))

@@ -41,8 +41,8 @@ class Linear:
     ) -> None:
         input_shape = (inputs,) if isinstance(inputs, int) else inputs
         spans = spans or [Span(module, 0, outputs) for module, outputs in modules.items()]
-        num_rows = sum(span.length for span in spans)
-        self.outputs = num_rows // 2 if glu else num_rows
+        num_outputs = sum(span.length for span in spans)
+        self.outputs = num_outputs // 2 if glu else num_outputs
         self.glu = glu or SWIGLU
         pieces = tuple(
             Piece(

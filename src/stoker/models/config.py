@@ -42,7 +42,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
 
     hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # names of the MLP's activation
     allowed_values: ClassVar[AllowedValues] = {}
-    field_aliases: ClassVar[Mapping[str, str]] = {}  # other names for fields; those names win
+    field_aliases: ClassVar[Mapping[str, str]] = {}  # from an alias to its field; the alias wins
     # Parts of stored tensors' names, each with what replaces it.
     tensor_renames: ClassVar[Mapping[str, str]] = {}
 

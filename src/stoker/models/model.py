@@ -57,7 +57,11 @@ class Network(Protocol):
 
 
 class DecoderLayer(Protocol):
-    """A layer's two halves. Each updates the hidden states `x` in place."""
+    """A layer's two halves. Each updates the hidden states `x` in place.
+
+    `feed_forward` may read only `x`, and nothing that `mix` left in a scratch buffer. In the last
+    layer it runs later, on a copy of only some rows.
+    """
 
     def mix(self, ops: Ops, x: Array, batch: ForwardBatch) -> None: ...
 
@@ -90,7 +94,7 @@ class PreNormLayer:
 
 
 class Model:
-    """A `Network` that has no head. Its pipeline is a ring, which ends on the stage that embeds.
+    """A `Network` that has no head. A pipeline's last stage sends its result back to stage 0.
 
     Only a head reads what the last layer's MLP adds. So that MLP is left to `final_hidden`, which
     runs on the few rows that are sampled. Under a pipeline it stays with its layer.

@@ -102,7 +102,7 @@ SWIGLU = Glu()
 class Ops(ABC):
     """All that a forward pass may call.
 
-    The API process imports this module, so it must not import NumPy or torch.
+    The front imports this module, so it must not import NumPy or torch.
     """
 
     @abstractmethod

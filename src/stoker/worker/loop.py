@@ -12,8 +12,8 @@ from stoker.contract.channel import StepNote, StepShape
 from stoker.contract.messages import (
     Abort,
     Call,
+    CallResult,
     RankInfo,
-    Reply,
     Report,
     Request,
     ResetPrefixCache,
@@ -32,26 +32,29 @@ from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
 from stoker.worker.front_link import FrontLink
-from stoker.worker.sampling.grammar_queue import GrammarQueue
+from stoker.worker.intake import Intake
 from stoker.worker.startup.startup import OnNews, Rank, start_rank
 from stoker.worker.step.commands import CopyOut
 from stoker.worker.step.driver import StepDriver
 
 
 def serve(worker: "Worker", front: FrontLink, note: StepNote) -> NoReturn:
-    """`note` is memory that the front shares. After a crash it shows what was running."""
-    grammar_queue = GrammarQueue()
+    """Runs steps for ever, and sends the front a report of each.
+
+    `note` is memory that the front shares. After a crash it shows which requests were running.
+    """
+    intake = Intake()
     num_reported_running = 0
     while True:
         is_idle = worker.is_idle
-        received = front.inbox.receive(wait=is_idle and not grammar_queue.is_busy)
-        messages = grammar_queue.pass_on(received, idle=is_idle)
+        received = front.inbox.receive(wait=is_idle and not intake.is_busy)
+        messages = intake.pass_on(received, idle=is_idle)
         if is_idle and not messages:
             front.pulse()  # A grammar is compiling.
             continue
         for message in messages:
             if isinstance(message, Call):
-                front.send(worker.answer(message))
+                front.send(worker.handle_call(message))
             else:
                 worker.handle(message)
 
@@ -104,10 +107,10 @@ class Worker:
             for request_id in message.ids:
                 self.scheduler.finish(request_id)
 
-    def answer(self, call: Call) -> Reply:
+    def handle_call(self, call: Call) -> CallResult:
         if isinstance(call, ResetPrefixCache):
-            return Reply(call.call_id, result=self.scheduler.cache.reset())
-        return Reply(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
+            return CallResult(call.call_id, result=self.scheduler.cache.reset())
+        return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
 
     def schedule(self) -> StepPlan:
         plan = self.scheduler.schedule()
@@ -128,7 +131,7 @@ class Worker:
             self.profile.begin_step()
         if plan.chunks:
             driver.launch(plan)
-        if driver.is_sampling:
+        if driver.is_sampling:  # This happens only when steps overlap.
             outputs += self._finish_oldest_step()
             if copies := self.scheduler.cache_sampled_tokens(plan):
                 self.executor.execute(CopyOut(copies))

@@ -19,8 +19,8 @@ from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
 from stoker.ops.native import NativeOps
 from stoker.parallel.group import Group
+from stoker.worker.intake import Intake
 from stoker.worker.sampling.constraints import ConstraintState
-from stoker.worker.sampling.grammar_queue import GrammarQueue
 from support.faults import conditions
 from support.faults.orders import Call, Order
 
@@ -163,7 +163,7 @@ def fail_next_token_mask(context: Context, *, error: str, arguments: list[Any]) 
 
 
 def fail_next_grammar(context: Context, *, error: str, arguments: list[Any]) -> None:
-    _fail_next_call(GrammarQueue, "_prepare", error, arguments)
+    _fail_next_call(Intake, "_prepare", error, arguments)
 
 
 def fail_next_image_tile(context: Context, *, error: str, arguments: list[Any]) -> None:

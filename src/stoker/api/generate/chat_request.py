@@ -40,7 +40,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     service.check_model(body.model)
     conversation = convert(fields, Conversation)
 
-    max_logprobs = engine.prompts.max_logprobs
+    max_logprobs = engine.prompt_checker.max_logprobs
     top_logprobs = number("top_logprobs", body.top_logprobs, int, 0, max_logprobs)
     if top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -61,7 +61,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
         phase = _first_reasoning_phase(reasoning, conversation, text)
         shape = shape._replace(reasoning=reasoning, phase=phase)
     if shape.tool_format and shape.constraint:
-        shape, grammar = build_tool_grammar(engine.prompts.constraints, shape)
+        shape, grammar = build_tool_grammar(engine.prompt_checker.constraints, shape)
         if shape.constraint == "format" and params.structured_outputs is not None:
             grammar = format_or_tool_grammar(params.structured_outputs, grammar, grammar_field)
         else:
@@ -79,7 +79,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     )
     if shape.tool_format or shape.phase != "answer":
         # The parser must see the markers of calls and reasoning, even if they are special tokens.
-        prompt = prompt._replace(visible=engine.prompts.constraints.marker_tokens)
+        prompt = prompt._replace(visible=engine.prompt_checker.constraints.marker_tokens)
     return PreparedChat(body, prompt, shape)
 
 
@@ -98,7 +98,7 @@ def render(service: Service, conversation: Conversation) -> Rendered:
         )
 
     # A template copies its input several times, so an input that is far too long is refused first.
-    checker = service.engine.prompts
+    checker = service.engine.prompt_checker
     checker.check_messages(len(conversation.messages))
     template_inputs = [conversation.messages, conversation.tools, variables]
     checker.check_characters(_count_characters(template_inputs))
@@ -120,7 +120,7 @@ def render(service: Service, conversation: Conversation) -> Rendered:
 def tokenize_chat(service: Service, fields: Json, *, add_special_tokens: bool = False) -> list[int]:
     """Returns the prompt's tokens, even if they exceed the context. It decodes no image."""
     text, images = render(service, convert(fields, Conversation))
-    tokens = service.engine.prompts.encode(text, add_special_tokens=add_special_tokens)
+    tokens = service.engine.prompt_checker.encode(text, add_special_tokens=add_special_tokens)
     with_image_tokens, _ = service.engine.image_processor.place(tokens, images)
     return with_image_tokens
 

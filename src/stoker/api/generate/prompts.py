@@ -26,7 +26,7 @@ def build_prompt(
     add_special_tokens = body.add_special_tokens
     if add_special_tokens is None:  # A chat template writes its own special tokens.
         add_special_tokens = isinstance(body, CompletionRequest)
-    return engine.prompts.check(
+    return engine.prompt_checker.check(
         text_or_ids,
         params,
         images,

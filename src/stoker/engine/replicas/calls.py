@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from stoker.contract.errors import EngineError
-from stoker.contract.messages import AnyCall, Reply
+from stoker.contract.messages import AnyCall, CallResult
 
 
 class PendingCall:
@@ -18,10 +18,10 @@ class PendingCall:
     def __init__(self, message: AnyCall, replicas: Iterable[Hashable]) -> None:
         self.message = message
         self.future = Future[list[Any]]()
-        self._replies: dict[Hashable, Reply | None] = dict.fromkeys(replicas)
+        self._replies: dict[Hashable, CallResult | None] = dict.fromkeys(replicas)
         self._crashed_once: set[Hashable] = set()
 
-    def add_reply(self, replica: Hashable, reply: Reply) -> None:
+    def add_reply(self, replica: Hashable, reply: CallResult) -> None:
         if reply.error is not None:
             self.fail(EngineError(f"{self._name} failed in the worker: {reply.error}."))
             return

@@ -18,13 +18,13 @@ from stoker.contract.channel import StepShape
 from stoker.contract.errors import EngineError
 from stoker.contract.messages import (
     Abort,
+    CallResult,
     Capacity,
     GrammarVocab,
     Loading,
     Pixels,
     RankInfo,
     Ready,
-    Reply,
     Report,
     Scheduled,
     Start,
@@ -216,7 +216,7 @@ class Replica:
                     for_engine.append(message)
                 case Scheduled() if self.status == "serving":
                     self.stats = message
-                case Reply():
+                case CallResult():
                     self._owed_replies.discard(message.call_id)
                     if call := self.calls.pop(message.call_id, None):
                         call.add_reply(self, message)

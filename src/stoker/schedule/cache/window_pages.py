@@ -155,7 +155,7 @@ class WindowPages(CachePolicy):
         return range(self._holdings[sequence].first_page, first_needed)
 
     def _give_back(self, sequence: Sequence, page: int) -> None:
-        """A page far from any resume point must not push other prompts' windows out of the cache."""
+        """A page far from any resume point must not push others' windows out of the cache."""
         table = sequence.page_tables[self._group]
         holding = self._holdings[sequence]
         is_likely_needed = any(

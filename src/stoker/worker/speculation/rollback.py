@@ -108,6 +108,6 @@ class StateRollback:
         self._replay(first_row)
 
     def _replay_journals(self, num_rows: int) -> None:
-        batch = self._runner.batch.first_rows(num_rows)
+        batch = self._runner.batch.forward_batch(num_rows)
         for journal in self._journals:
             journal.replay(self._ops, batch)

@@ -1,4 +1,4 @@
-"""Divides the cache's memory among its groups. The division holds for as long as the worker runs."""
+"""Divides the cache's memory among its groups. The division is fixed while the worker runs."""
 
 import bisect
 from collections.abc import Callable

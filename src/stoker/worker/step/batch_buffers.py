@@ -15,7 +15,10 @@ from stoker.worker.step.commands import ChunkInput
 
 
 class BatchBuffers:
-    """Under context parallelism, the ranks hold `PAGE_TOKENS` of each page each, in rank order."""
+    """Holds a step's positions, page tables and row inputs, at addresses that never change.
+
+    Under context parallelism a page is longer, and each rank holds `PAGE_TOKENS` of it, in turn.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class BatchBuffers:
         self._row_inputs = {each.name: integers(max_rows) for each in row_inputs}
         self._last_written: dict[object, object] = {}
 
-    def first_rows(self, num_rows: int) -> ForwardBatch:
+    def forward_batch(self, num_rows: int) -> ForwardBatch:
         local_positions = self._local_positions
         groups = {
             name: Batch(

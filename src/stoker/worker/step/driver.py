@@ -90,7 +90,8 @@ class StepDriver:
             for index, sequence in enumerate(sequences, first):
                 results.sample_indices[sequence] = index
                 sequence.is_sampling = True
-        # Waiting for every step keeps the queue short, and shows a fault while its step is noted.
+        # Waiting for every step keeps the GPU's queue short. It also makes a GPU's error appear
+        # while the `StepNote` still names this step.
         if not results.readers:
             results.readers.append(self._runner.ops.read(self._runner.sampled_tokens[:1]))
 

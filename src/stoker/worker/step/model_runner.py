@@ -54,7 +54,8 @@ class ModelRunner:
         self._tokens = ops.buffer((limits.max_rows,), "int32")
         self._replay_layers = ops.capture(self._layers, limits.max_rows)
         if self._is_first_stage:
-            # Collectives carry fp32, and a gather keeps any bits. Rank 0's part comes first.
+            # Collectives carry fp32, so the int32 tokens are viewed as that. An all-gather copies
+            # them unchanged, and puts rank 0's first.
             self._all_sampled = ops.buffer((1, self._tensor_group.size * limits.max_sequences))
             # The sampler leaves its tokens here, so that the next step can read them on the device.
             self.sampled_tokens = self._all_sampled.view(self._tokens.dtype)[
@@ -117,7 +118,7 @@ class ModelRunner:
         hidden = self._network.hidden.rows(num_rows)
         if self._is_first_stage:  # Each token's embedding is on one rank, and zeros on the others.
             self._tensor_group.all_reduce(hidden)
-        self._network.forward(self.ops, hidden, self.batch.first_rows(num_rows))
+        self._network.forward(self.ops, hidden, self.batch.forward_batch(num_rows))
 
     def _head(self, num_rows: int) -> None:
         x = self._head_input[:num_rows]

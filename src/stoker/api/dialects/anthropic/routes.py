@@ -47,7 +47,7 @@ async def _read_fields(service: Service, request: Request) -> Json:
     """Returns the request's fields. It refuses too many messages before anything copies them."""
     fields = await read_fields(request)
     if isinstance(messages := fields.get("messages"), list):
-        service.engine.prompts.check_messages(len(messages))
+        service.engine.prompt_checker.check_messages(len(messages))
     return fields
 
 

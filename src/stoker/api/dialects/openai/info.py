@@ -47,7 +47,7 @@ def _tokenize(service: Service, fields: Json) -> Json:
     if body.prompt is None:
         tokens = tokenize_chat(service, fields, add_special_tokens=bool(special))
     else:
-        tokens = engine.prompts.encode(body.prompt, add_special_tokens=special is not False)
+        tokens = engine.prompt_checker.encode(body.prompt, add_special_tokens=special is not False)
 
     def token_strings(span: slice) -> list[str]:
         return list(map(engine.tokenizer.piece, tokens[span]))
@@ -64,5 +64,5 @@ def _tokenize(service: Service, fields: Json) -> Json:
 def _detokenize(service: Service, fields: Json) -> Json:
     body = convert(fields, DetokenizeRequest)
     service.check_model(body.model)
-    service.engine.prompts.check_ids("tokens", body.tokens)
-    return {"prompt": service.engine.prompts.windows.decode(body.tokens)}
+    service.engine.prompt_checker.check_ids("tokens", body.tokens)
+    return {"prompt": service.engine.prompt_checker.windows.decode(body.tokens)}

@@ -151,7 +151,7 @@ async def _read_request(service: Service, request: Request) -> tuple[Json, Respo
     """Refuses too many items before it converts them, which would hold up the event loop."""
     fields = await read_fields(request)
     if isinstance(items := fields.get("input"), list):
-        service.engine.prompts.check_messages(len(items), "input")
+        service.engine.prompt_checker.check_messages(len(items), "input")
     return fields, convert(fields, ResponsesRequest)
 
 

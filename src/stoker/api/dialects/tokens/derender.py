@@ -114,7 +114,7 @@ def _derender_completions(service: Service, fields: Json) -> Json:
 
 def _default_prompt(service: Service, ids: Any) -> Prompt:
     """Returns a prompt with default parameters, for a client that omits its original request."""
-    checker = service.engine.prompts
+    checker = service.engine.prompt_checker
     tokens = token_ids("prompt_token_ids", ids)
     checker.check_ids("prompt_token_ids", tokens)
     params = SamplingParams()

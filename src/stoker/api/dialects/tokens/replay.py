@@ -74,7 +74,7 @@ def replay(
     prompt_scores = _prompt_scores(prompt, reply)
     stop_if_client_left()
     alternatives = [token for score in scores + prompt_scores for token, _ in score.best]
-    engine.prompts.check_ids("token_ids", earlier_tokens + tokens + alternatives)
+    engine.prompt_checker.check_ids("token_ids", earlier_tokens + tokens + alternatives)
 
     lacks_logprobs = prompt.params.logprobs is not None and len(scores) != len(tokens)
     lacks_prompt_logprobs = (

@@ -88,7 +88,7 @@ def _first_label_probability(choice: RequestState, *, among_labels: bool) -> flo
 
 def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
     """Returns the body, emptied of its query and items to free them, and the prompts."""
-    checker = service.engine.prompts
+    checker = service.engine.prompt_checker
     refuse_long_ids(service.engine, fields.get("query"))
     body = convert(fields, ScoringRequest)
     service.check_model(body.model)
@@ -116,5 +116,5 @@ def _next_group(service: Service, body: ScoringRequest, pairs: Pairs, first: int
         if num_tokens > MAX_GROUP_TOKENS and prompts:
             break
         tokens = pairs.tokens(pair)
-        prompts.append(service.engine.prompts.check(tokens, params, priority=body.priority))
+        prompts.append(service.engine.prompt_checker.check(tokens, params, priority=body.priority))
     return prompts

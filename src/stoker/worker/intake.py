@@ -22,7 +22,7 @@ class _Held(NamedTuple):
     aborted: list[int]  # the ids of its choices that were aborted since it arrived
 
 
-class GrammarQueue:
+class Intake:
     def __init__(self) -> None:
         threading.stack_size(STACK_BYTES)
         # Grammars that are known to be slow have a thread of their own, and delay only each other.

@@ -4,8 +4,8 @@ import threading
 
 from stoker import SamplingParams
 from stoker.contract.messages import Abort, ConstraintSpec, GrammarVocab, Request, Submit
+from stoker.worker.intake import Intake
 from stoker.worker.sampling.constraints import GrammarCompiler
-from stoker.worker.sampling.grammar_queue import GrammarQueue
 from support.processes import wait_for
 
 
@@ -22,7 +22,7 @@ def test_in_the_worker_a_slow_grammar_delays_no_other_and_is_dropped_with_its_re
     monkeypatch.setattr(GrammarCompiler, "compile", compile_grammar)
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
     queue, (slow, dropped, quick) = (
-        GrammarQueue(),
+        Intake(),
         map(submit, range(3), ["slow", "dropped", "quick"]),
     )
     ready = queue.pass_on([GrammarVocab([b"a"], [], [0]), slow, dropped, quick], idle=True)
@@ -43,7 +43,7 @@ def test_a_request_waits_for_its_grammar_while_others_and_its_abort_go_on(monkey
         GrammarCompiler, "compile", lambda self, grammar: begun.set() or compiled.wait(60)
     )
     monkeypatch.setattr(threading, "stack_size", lambda size: None)
-    queue, slow, free = GrammarQueue(), submit(1, "slow"), submit(2, None)
+    queue, slow, free = Intake(), submit(1, "slow"), submit(2, None)
     assert queue.pass_on([GrammarVocab([b"a"], [], [0]), slow, free], idle=True) == [free]
     assert begun.wait(60)
     assert queue.pass_on([Abort([1])], idle=False) == [Abort([1])] and queue.is_busy

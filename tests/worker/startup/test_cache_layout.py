@@ -1,0 +1,37 @@
+"""How the cache's memory is divided between the layers that keep every token and the windows."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.manifest.manifest import Manifest
+from stoker.manifest.records import CacheSpec
+from stoker.worker.startup.cache_layout import CacheLayout
+
+
+def layout_of(bytes_by_window):
+    caches = [
+        CacheSpec(name=str(window), kind="kv", bytes_per_token=size, window=window)
+        for window, size in bytes_by_window.items()
+    ]
+    return CacheLayout(Settings(model=""), Manifest(tuple(caches)))
+
+
+def test_without_windows_all_memory_is_pages_of_one_size():
+    assert layout_of({0: 100}).divide(1_000_000, context=None) == (625,)
+
+
+@given(
+    nbytes=st.integers(0, 10**10),
+    context=st.none() | st.integers(1, 200_000),
+    window=st.sampled_from([1, 128, 1024, 4096]),
+)
+def test_a_division_fits_wastes_little_and_can_run_its_longest_request(nbytes, context, window):
+    layout = layout_of({0: 2000, window: 10_000})
+    pages = layout.divide(nbytes, context)
+    assert 0 <= nbytes - layout.nbytes(pages) < 2 * PAGE_TOKENS * 12_000
+    needed = layout.for_one_request(pages[0] * PAGE_TOKENS)
+    assert all(have >= need for have, need in zip(pages, needed, strict=True))
+    if context and layout.nbytes(layout.for_one_request(context)) <= nbytes:
+        assert pages[0] * PAGE_TOKENS >= context
+    assert layout.capped(pages, pages[0]) == pages
