@@ -54,12 +54,17 @@ class LmHead:
     """Turns final hidden states into logits."""
 
     def __init__(
-        self, builder: ManifestBuilder, embedding: VocabParallelEmbedding, scale: float = 1.0
+        self,
+        builder: ManifestBuilder,
+        embedding: VocabParallelEmbedding,
+        scale: float = 1.0,
+        soft_cap: float | None = None,  # a scaled logit x becomes soft_cap * tanh(x / soft_cap)
     ) -> None:
         self.vocab_size = embedding.vocab_size
         self._group = builder.sharding.tensor
         self._own_tokens = embedding.own_tokens
         self._scale = scale
+        self._soft_cap = soft_cap
         # Every rank gives the same number of columns, so the last rank's may end in padding.
         self._columns_per_rank = -(-self.vocab_size // self._group.size)
         self.padded_vocab_size = self._group.size * self._columns_per_rank
@@ -72,7 +77,9 @@ class LmHead:
         """`out` is [rows, padded_vocab_size]."""
         first = self._own_tokens.start
         own = out[:, first : first + self._columns_per_rank]
-        self.linear(ops, x, out=own[:, : len(self._own_tokens)], scale=self._scale)
+        logits = self.linear(ops, x, out=own[:, : len(self._own_tokens)], scale=self._scale)
+        if self._soft_cap:
+            ops.soft_cap(logits, self._soft_cap)
         if self._group.size > 1:
             self._group.all_gather(out, own)
 

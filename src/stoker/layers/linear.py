@@ -35,7 +35,8 @@ class Linear:
         bias: bool = False,
         glu: Glu | None = None,  # joins the two spans, which are a gate and an up projection
         min_precision: MinPrecision = "int4",
-        keep_8_bits: str = "",  # a module that is never rounded to 4 bits
+        keep_8_bits: str
+        | Span = "",  # a module, or one of `spans`, that is never rounded to 4 bits
         role: MatrixRole = "dense",
         scratch: str = "",  # the buffer that gets the result of a call without `out`
     ) -> None:
@@ -52,7 +53,7 @@ class Linear:
                 first=first,
                 rows=count,
                 columns=columns,
-                keep_8_bits=module == keep_8_bits,
+                keep_8_bits=keep_8_bits in (module, Span(module, first, count)),
             )
             for module, first, count in spans
         )

@@ -35,6 +35,19 @@ class RmsNorm:
         return out
 
 
+class WeightlessRmsNorm:
+    """An `RmsNorm` for which a checkpoint stores nothing, since its weights are all 1."""
+
+    def __init__(self, builder: ManifestBuilder, width: int, eps: float) -> None:
+        self.eps = eps
+        self.weight = builder.constant("ones", [1.0] * width)
+
+    def __call__(self, ops: Ops, x: Array, *, out: Array) -> Array:
+        """`out` may be `x`."""
+        ops.rms_norm(out, x, self.weight.value, self.eps)
+        return out
+
+
 class LayerNorm:
     def __init__(self, builder: ManifestBuilder, name: str, width: int, eps: float) -> None:
         self.eps = eps

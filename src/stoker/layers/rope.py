@@ -20,7 +20,7 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     """Holds the `rope_parameters` of config.json, and the width that they apply to."""
 
     rotary_dim: int = 0  # the leading columns of each head that are rotated
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     original_max_position_embeddings: _Finite = 2048
     factor: _Finite = 1.0
@@ -32,6 +32,8 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    # "proportional" pairs columns across the whole head, and turns only this share of the pairs.
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
 
     def frequencies(self) -> list[float]:
         """Returns the radians per position of each of the `rotary_dim / 2` pairs.
@@ -44,6 +46,9 @@ class RopeConfig(msgspec.Struct, kw_only=True):
             plain = self.rope_theta ** (-2 * pair / width)
             slowed = min(1.0, max(0.0, self._slowed_share(pair, width, plain)))
             frequencies.append(plain * (1 - slowed + slowed / self.factor))
+        if self.rope_type == "proportional":
+            num_turning = int(self.partial_rotary_factor * width // 2)
+            frequencies[num_turning:] = [0.0] * (width // 2 - num_turning)
         return frequencies
 
     def amplitude(self) -> float:
@@ -72,7 +77,7 @@ class RopeConfig(msgspec.Struct, kw_only=True):
                 low, high = math.floor(low), math.ceil(high)
             low, high = max(low, 0), min(high, width - 1)
             return (pair - low) / (high - low or 0.001)
-        return 1.0 if self.rope_type == "linear" else 0.0
+        return 1.0 if self.rope_type in ("linear", "proportional") else 0.0
 
 
 class RotaryEmbedding:

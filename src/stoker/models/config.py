@@ -16,7 +16,7 @@ from stoker.weights.schemes import Scheme
 PLAIN_TOKENIZER = "TokenizersBackend"
 
 _ALLOWED_IN_EVERY_FAMILY: AllowedValues = {"is_causal": (True,), "per_layer_config": ({},)}
-_DERIVED_FIELDS = ("sliding_window", "rope", "vision", "schemes")
+_DERIVED_FIELDS = ("sliding_window", "rope", "ropes", "vision", "schemes")
 
 
 class ModelConfig(msgspec.Struct, kw_only=True):

@@ -1,6 +1,6 @@
 """The decoder that most families start from: pre-norm layers of RoPE attention and a gated MLP."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -47,8 +47,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
     # The default share of each head that is rotated. None allows only whole heads.
     default_partial_rotary_factor: ClassVar[float | None] = None
     # vLLM applies a stated window even to a family that has none in transformers. The two agree
-    # inside the window, so such a model's context ends there. If this is false, the window is the
-    # family's own, and a longer context is refused.
+    # inside the window, so such a model's context ends there. This is false where the window is the
+    # family's own, as in `WindowedConfig`.
     window_ends_context: ClassVar[bool] = True
 
     def complete(self, raw: Json) -> None:
@@ -56,8 +56,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         if self.num_attention_heads % self.num_key_value_heads:
             raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
-        self.rope = self._read_rope(raw)
         self.sliding_window = self.read_sliding_window(raw)
+        self.rope = self.read_rope(raw)
 
     def read_sliding_window(self, raw: Json) -> int | None:
         """Returns the window, if any layer uses one."""
@@ -87,10 +87,35 @@ class DecoderConfig(ModelConfig, kw_only=True):
             head_dim=self.head_dim,
         )
 
+    def window(self, index: int) -> int | None:
+        """Returns a layer's sliding window in tokens, or None if it sees the whole context."""
+        return None
+
+    def layer_rope(self, index: int) -> RopeConfig:
+        """Returns the settings of the `rope` that a layer's `build` methods are given."""
+        return self.rope
+
+    @property
+    def stage_starts(self) -> Sequence[int]:
+        """The layers that may begin a pipeline stage. None may part layers that share a cache."""
+        return range(self.num_hidden_layers)
+
+    def build_ropes(self, builder: ManifestBuilder) -> list[RotaryEmbedding]:
+        """Returns each layer's RoPE. Layers with equal settings have the same one."""
+        configs = [self.layer_rope(index) for index in range(self.num_hidden_layers)]
+        distinct = {repr(config): config for config in configs}
+        ropes = {key: RotaryEmbedding(builder, config) for key, config in distinct.items()}
+        return [ropes[repr(config)] for config in configs]
+
     def build(self, builder: ManifestBuilder) -> Model:
-        rope = RotaryEmbedding(builder, self.rope)
-        build_layer = partial(self.build_layer, builder, rope=rope)
-        return Model(builder, self.hparams, build_layer, ropes=[rope])
+        ropes = self.build_ropes(builder)
+        return Model(
+            builder,
+            self.hparams,
+            lambda name, index: self.build_layer(builder, name, index, ropes[index]),
+            ropes=list(dict.fromkeys(ropes)),
+            stage_starts=self.stage_starts,
+        )
 
     def build_layer(
         self, builder: ManifestBuilder, name: str, index: int, rope: RotaryEmbedding
@@ -102,12 +127,17 @@ class DecoderConfig(ModelConfig, kw_only=True):
     def build_mixer(
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
     ) -> Mixer:
-        return Attention(builder, f"{layer}.self_attn", self.attention_shape, rope)
+        name = f"{layer}.self_attn"
+        return Attention(builder, name, self.attention_shape, rope, window=self.window(index))
 
     def build_mlp(self, builder: ManifestBuilder, layer: str, index: int) -> FeedForward:
         return Mlp(builder, f"{layer}.mlp", self.hidden_size, self.intermediate_size)
 
-    def _read_rope(self, raw: Json) -> RopeConfig:
+    def read_rope(self, raw: Json) -> RopeConfig:
+        """Returns the RoPE of every layer, or of those without a window if the two differ."""
+        return self._read_rope(raw, self.head_dim)
+
+    def _read_rope(self, raw: Json, head_dim: int) -> RopeConfig:
         for name in ("rope_scaling", "rope_parameters"):
             stated = raw.get(name) or {}
             if not isinstance(stated, dict) or any(isinstance(v, dict) for v in stated.values()):
@@ -120,21 +150,24 @@ class DecoderConfig(ModelConfig, kw_only=True):
             **rope_parameters(raw),
         }
         kind = fields["rope_type"]
-        if kind not in ("default", "linear", "llama3", "yarn"):
+        if kind not in ("default", "linear", "llama3", "yarn", "proportional"):
             raise StartupError(f"RoPE scaling of type {short_repr(kind)} is not implemented")
         check_allowed(fields, _ALLOWED_IN_ROPE)
         if kind == "yarn" and "factor" not in fields:
             original = read_field(fields, "original_max_position_embeddings", Positive)
             fields["factor"] = self.max_position_embeddings / original
-        if kind != "default" and "factor" not in fields:
+        if kind not in ("default", "proportional") and "factor" not in fields:
             raise StartupError(f"RoPE scaling of type {kind} needs a factor")
-        fields["rotary_dim"] = self._rotary_dim(fields)
+        fields["rotary_dim"] = self._rotary_dim(fields, head_dim)
         return msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
 
-    def _rotary_dim(self, rope: Json) -> int:
-        if rope["partial_rotary_factor"] != 1 and self.default_partial_rotary_factor is None:
+    def _rotary_dim(self, rope: Json, head_dim: int) -> int:
+        share = read_field(rope, "partial_rotary_factor", _Share)
+        if rope["rope_type"] == "proportional":  # Its frequencies are zero beyond the share.
+            share = 1
+        if share != 1 and self.default_partial_rotary_factor is None:
             raise StartupError("partial_rotary_factor is not implemented for this architecture")
-        rotary_dim = int(self.head_dim * read_field(rope, "partial_rotary_factor", _Share))
+        rotary_dim = int(head_dim * share)
         if rope.get("rope_dim") not in (None, 0, rotary_dim):
             raise StartupError("rope_dim is not implemented; state partial_rotary_factor instead")
         if rotary_dim % 2 or not rotary_dim:

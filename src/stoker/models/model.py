@@ -27,6 +27,7 @@ class Hyperparameters(NamedTuple):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each sublayer adds
     logits_scale: float = 1.0
+    logits_soft_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
     num_streams: int = 1  # of the residual, side by side in each row
 
     def rms_norm(self, builder: ManifestBuilder, name: str, scratch: str = "") -> RmsNorm:
@@ -142,7 +143,8 @@ class Model:
 
     def build_lm_head(self, builder: ManifestBuilder) -> LmHead:
         with builder.held_here(builder.sharding.stage == 0):
-            return LmHead(builder, self.embedding, self.hparams.logits_scale)
+            hparams = self.hparams
+            return LmHead(builder, self.embedding, hparams.logits_scale, hparams.logits_soft_cap)
 
     def embed(self, ops: Ops, tokens: Array) -> None:
         """Every stream starts as a copy of the embedding."""

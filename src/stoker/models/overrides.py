@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from stoker.contract.settings import merged
 from stoker.models.fields import Json
 
+FULL_ATTENTION = "full_attention"  # in `layer_types`, a layer that sees the whole context
+
 # These describe a whole multimodal model. Any other top-level override is its language model's too.
 _OUTER_FIELDS = ("architectures", "model_type", "text_config", "vision_config")
-_ROPE_OBJECTS = ("rope_parameters", "rope_scaling")  # the newer name, and the older
+ROPE_OBJECTS = ("rope_parameters", "rope_scaling")  # the newer name, and the older
 # These may stand inside a RoPE object or beside it.
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # These belong to the model and not to its scaling, so they outlast a change of scaling.
@@ -39,7 +41,7 @@ def overridden(config: Json, overrides: Json, restated: Restated) -> Json:
 def _apply(config: Json, overrides: Json, restated: Restated) -> Json:
     """Applies overrides to the object that holds a language model's fields."""
     result: Json = merged(config, overrides)
-    if any(name in overrides for name in (*_ROPE_OBJECTS, *_ROPE_FIELDS)):
+    if any(name in overrides for name in (*ROPE_OBJECTS, *_ROPE_FIELDS)):
         result |= _rope(config, overrides)
     for name in _EXPERT_COUNTS:
         if name in overrides:
@@ -53,18 +55,47 @@ def _apply(config: Json, overrides: Json, restated: Restated) -> Json:
 
 def _rope(config: Json, overrides: Json) -> Json:
     """Returns all RoPE settings as `rope_parameters`, and null for every other place for them."""
-    objects = [each.get(name) for each in (config, overrides) for name in _ROPE_OBJECTS]
+    objects = [each.get(name) for each in (config, overrides) for name in ROPE_OBJECTS]
     if not all(each is None or isinstance(each, dict) for each in objects):
         return {}  # Reading the config refuses this.
+    config, by_type = split_rope_by_layer_type(config)
+    overrides, changes_by_type = split_rope_by_layer_type(overrides)
+    if FULL_ATTENTION in by_type:  # An override that names no type of layer is for this one.
+        config = with_rope_parameters(config, by_type.pop(FULL_ATTENTION))
     rope = rope_parameters(config)
-    stated = [overrides[name] for name in _ROPE_OBJECTS if name in overrides]
+    stated = [overrides[name] for name in ROPE_OBJECTS if name in overrides]
     changes = {key: value for each in stated for key, value in _typed(each or {}).items()}
     is_removed = bool(stated) and not changes
     if is_removed or changes.get("rope_type") not in (None, rope.get("rope_type", "default")):
         kept = (*_UNSCALED_FIELDS, *(name for name in _ROPE_FIELDS if name in config))
         rope = {name: rope[name] for name in kept if name in rope}
     rope |= {name: overrides[name] for name in _ROPE_FIELDS if name in overrides} | changes
+    rope |= merged(by_type, changes_by_type)
     return {"rope_parameters": rope} | dict.fromkeys(("rope_scaling", *_ROPE_FIELDS))
+
+
+def split_rope_by_layer_type(config: Json) -> tuple[Json, dict[str, Json]]:
+    """Returns a config without the RoPE settings that it keys by layer type, and those settings."""
+    rest = dict(config)
+    by_type: dict[str, Json] = {}
+    for name in ROPE_OBJECTS:
+        stated = config.get(name)
+        if not isinstance(stated, dict):
+            continue
+        keyed = {key: _typed(each) for key, each in stated.items() if isinstance(each, dict)}
+        by_type = merged(by_type, keyed)
+        rest[name] = {key: each for key, each in stated.items() if key not in keyed}
+        if keyed and not rest[name]:
+            del rest[name]
+    return rest, by_type
+
+
+def with_rope_parameters(config: Json, settings: Json) -> Json:
+    """Returns the config with these settings laid over its `rope_parameters`."""
+    stated = config.get("rope_parameters") or {}
+    if not isinstance(stated, dict):
+        return config  # Reading the config refuses this.
+    return config | {"rope_parameters": _typed(stated) | settings}
 
 
 def rope_parameters(config: Json) -> Json:

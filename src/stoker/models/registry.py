@@ -48,12 +48,7 @@ def find_architecture(raw: Json) -> Architecture | None:
 def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> ModelConfig:
     """Returns the config of a model that can be served at this length, or by default at its own."""
     config = read_config_for_any_length(model)
-    limit, window = config.context_limit, config.sliding_window
-    if window is not None and window < min(limit, max_model_len or limit):
-        raise StartupError(
-            f"this model uses a sliding window of {window} tokens, which is not implemented; "
-            f"--max-model-len {window} stays inside the window and works"
-        )
+    limit = config.context_limit
     if max_model_len is not None and max_model_len > limit:
         raise StartupError(
             f"--max-model-len {max_model_len} is more than the model's {limit} positions; "

@@ -21,7 +21,7 @@ Matrix = Any  # weights in the backend's own layout, from `Backend.matrix`
 KvCache = Any  # one layer's pages of keys and values, in the backend's own layout
 RowCache = Any  # one layer's pages of plain vectors: MLA's latents, or an indexer's keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
-Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "softplus"]
 
 FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
@@ -59,6 +59,26 @@ class Batch(NamedTuple):
         if self.local_positions is None:
             return self
         return self._replace(positions=self.local_positions)
+
+
+class AttentionOptions(NamedTuple):
+    """What a layer's attention has beyond a causal softmax over the whole context."""
+
+    # A row sees its own token and the `window - 1` before it. No page is read that lies wholly
+    # before the window of its sequence's first row, so the page table may hold anything for it.
+    window: int | None = None
+    # [rows] of int32: a row also sees later tokens up to this position, but none after its chunk.
+    # The last position that a row sees must not decrease within a sequence.
+    look_ahead: Array | None = None
+    sinks: Array | None = None  # [heads]: one more logit in each softmax, which has no value
+    soft_cap: float | None = None  # a scaled score x becomes soft_cap * tanh(x / soft_cap)
+    # Under context parallelism, `num_ranks` caches take a sequence's tokens in turns of
+    # `PAGE_TOKENS`. Positions count the tokens of all of them, and a row sees those of `rank`.
+    rank: int = 0
+    num_ranks: int = 1
+
+
+CAUSAL = AttentionOptions()
 
 
 class Decay(NamedTuple):
@@ -154,7 +174,18 @@ class Ops(ABC):
 
     @abstractmethod
     def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
-        """Sets x = f(x), or x *= f(gate) if there is a gate. One column of gate is broadcast."""
+        """Sets x = f(x), or x *= f(gate) if there is a gate.
+
+        A narrower gate has one column for each equal run of columns: the whole row, or a head.
+        """
+
+    @abstractmethod
+    def soft_cap(self, x: Array, cap: float) -> None:
+        """Sets x = cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def scale_by_position(self, x: Array, positions: Array, beta: float, period: int) -> None:
+        """Multiplies each row by 1 + beta * ln(1 + position // period)."""
 
     @abstractmethod
     def add(self, x: Array, y: Array) -> None:
@@ -235,12 +266,13 @@ class Ops(ABC):
         batch: Batch,
         scale: float,
         log_sums: Array | None = None,
+        options: AttentionOptions = CAUSAL,
     ) -> None:
         """Lets each row attend to its sequence's cache, up to and including its own position.
 
         Positions may repeat: if all rows give the last position, attention is not causal.
-        `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores. A row at position
-        -1 gets zeros, and a log-sum-exp of -inf.
+        `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores and the sink. A row
+        that sees no token, as at position -1, gets zeros. Heads of `out` are as wide as the values.
         """
 
     @abstractmethod

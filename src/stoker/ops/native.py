@@ -21,9 +21,11 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
 from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
+    CAUSAL,
     SWIGLU,
     Activation,
     Array,
+    AttentionOptions,
     Batch,
     BufferType,
     Decay,
@@ -178,6 +180,12 @@ class NativeOps(Backend):
     def activate(self, x: Array, kind: Activation, gate: Array | None = None) -> None:
         self._issue(self._kernels.activate(x, self._kernels.Activation[kind], gate))
 
+    def soft_cap(self, x: Array, cap: float) -> None:
+        self._issue(self._kernels.soft_cap(x, cap))
+
+    def scale_by_position(self, x: Array, positions: Array, beta: float, period: int) -> None:
+        self._issue(self._kernels.scale_by_position(x, positions, beta, period))
+
     def add(self, x: Array, y: Array) -> None:
         self._issue(self._kernels.add(x, y))
 
@@ -223,8 +231,13 @@ class NativeOps(Backend):
         batch: Batch,
         scale: float,
         log_sums: Array | None = None,
+        options: AttentionOptions = CAUSAL,
     ) -> None:
-        native_batch = self._native_batch(batch)
+        if options.window or options.soft_cap or options.look_ahead is not None:
+            raise NotImplementedError("the CPU kernel takes no options of attention")
+        if options.sinks is not None:
+            raise NotImplementedError("the CPU kernel takes no sinks")
+        native_batch = self._native_batch(batch.local())
         self._issue(self._kernels.attention(out, queries, cache, native_batch, scale, log_sums))
 
     def merge_attention(

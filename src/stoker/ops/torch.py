@@ -17,9 +17,11 @@ from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
+    CAUSAL,
     FP8_SCALED,
     SWIGLU,
     Activation,
+    AttentionOptions,
     Batch,
     BufferType,
     Decay,
@@ -37,6 +39,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "gelu": gelu,
     "gelu_tanh": partial(gelu, approximate="tanh"),
+    "softplus": softplus,
 }
 
 
@@ -137,7 +140,16 @@ class TorchOps(Backend):
         out[:] = layer_norm(x, weight.shape, weight, bias, eps)
 
     def activate(self, x: Tensor, kind: Activation, gate: Tensor | None = None) -> None:
-        x[:] = ACTIVATIONS[kind](x) if gate is None else x * ACTIVATIONS[kind](gate)
+        if gate is None:
+            x[:] = ACTIVATIONS[kind](x)
+        else:
+            x *= ACTIVATIONS[kind](gate).repeat_interleave(x.shape[1] // gate.shape[1], dim=1)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x[:] = cap * (x / cap).tanh()
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+        x *= 1 + beta * (1 + positions[:, None] // period).float().log()
 
     def add(self, x: Tensor, y: Tensor) -> None:
         x += y
@@ -193,23 +205,36 @@ class TorchOps(Backend):
         batch: Batch,
         scale: float,
         log_sums: Tensor | None = None,
+        options: AttentionOptions = CAUSAL,
     ) -> None:
         kv_heads, head_dim = cache.shape[2:]
         for sequence, rows in _sequences(batch):
-            pages = batch.page_table[sequence]
-            positions = batch.positions[rows]
-            context = torch.arange(int(positions[-1]) + 1)
-            slots = pages[context // PAGE_TOKENS] * PAGE_TOKENS + context % PAGE_TOKENS
-            keys, values = cache[slots].float().unbind(1)
+            positions = lasts = batch.positions[rows]
+            if options.look_ahead is not None:
+                lasts = positions.maximum(options.look_ahead[rows].clamp(max=int(positions[-1])))
+            firsts = torch.zeros_like(positions)
+            if options.window:
+                firsts = (positions + 1 - options.window).clamp(min=0)
+            context = torch.arange(int(firsts[0]), int(lasts[-1]) + 1)
+            context = context[context // PAGE_TOKENS % options.num_ranks == options.rank]
+            pages = batch.page_table[sequence][context // (PAGE_TOKENS * options.num_ranks)]
+            keys, values = cache[pages * PAGE_TOKENS + context % PAGE_TOKENS].float().unbind(1)
+
             grouped = queries[rows].reshape(len(positions), kv_heads, -1, head_dim)
             scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
-            masked = context > positions[:, None, None, None]
-            probabilities = (
-                scores.masked_fill_(masked, -torch.inf).softmax(-1).masked_fill(masked, 0)
+            if options.soft_cap:
+                scores = options.soft_cap * (scores / options.soft_cap).tanh()
+            masked = (context < firsts[:, None, None, None]) | (
+                context > lasts[:, None, None, None]
             )
+            logits = scores.masked_fill_(masked, -torch.inf)
+            if options.sinks is not None:
+                sinks = options.sinks.view(kv_heads, -1, 1).expand(len(positions), -1, -1, -1)
+                logits = torch.cat([logits, sinks], dim=-1)
+            probabilities = logits.softmax(-1)[..., : len(context)].masked_fill(masked, 0)
             out[rows] = torch.einsum("qhgk,khd->qhgd", probabilities, values).flatten(1)
             if log_sums is not None:
-                log_sums[rows] = scores.logsumexp(-1).flatten(1)
+                log_sums[rows] = logits.logsumexp(-1).flatten(1)
 
     def merge_attention(
         self, out: Tensor, parts: Tensor, log_sums: Tensor, heads: int, first: int = 0

@@ -1,5 +1,6 @@
 """Which part of a model one rank holds, and whether the model can be divided that way."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from stoker.contract.errors import StartupError
@@ -29,7 +30,7 @@ class Sharding:
         self.all_to_all = settings.dcp_comm_backend == "a2a"
         # For each thing that is divided, a test of whether a tensor-parallel size suits it.
         self._rules: dict[str, Callable[[int], bool]] = {}
-        self._cached_heads = 0
+        self._cached_heads = 0  # the least common multiple of the layers' numbers of KV heads
         self._max_stages = 1
 
     def share(self, count: int, what: str = "", unit: int = 1) -> range:
@@ -59,7 +60,7 @@ class Sharding:
     def cached_heads(self, heads: int) -> range:
         """Returns this rank's KV heads. With fewer heads than ranks, neighbours replicate one."""
         self._rules[f"{heads} KV heads"] = lambda size: heads % size == 0 or size % heads == 0
-        self._cached_heads = heads
+        self._cached_heads = math.lcm(self._cached_heads or 1, heads)
         return self.share(heads)
 
     def layers(self, count: int, starts: Sequence[int]) -> range:

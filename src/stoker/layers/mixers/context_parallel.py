@@ -15,13 +15,16 @@ class ContextParallelAttention:
     The answers then go back to the rank that owns each head, weighed by their log-sum-exp.
     """
 
-    def __init__(self, builder: ManifestBuilder, num_heads: int, head_dim: int) -> None:
+    def __init__(
+        self, builder: ManifestBuilder, num_heads: int, head_dim: int, value_dim: int | None = None
+    ) -> None:
+        value_dim = value_dim or head_dim
         self._group = builder.sharding.context
         self._uses_all_to_all = builder.sharding.all_to_all
         self._num_heads = num_heads
         if (size := self._group.size) > 1:
             self._queries = builder.scratch("all queries", size * num_heads * head_dim)
-            self._answers = builder.scratch("partial answers", size * num_heads * head_dim)
+            self._answers = builder.scratch("partial answers", size * num_heads * value_dim)
             self._log_sums = builder.scratch("log sums", size * num_heads)
             self._all_log_sums = builder.scratch("all log sums", size * size * num_heads)
 

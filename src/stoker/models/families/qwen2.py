@@ -7,31 +7,33 @@ from stoker.layers.mixers.attention import Attention
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import Architecture
-from stoker.models.decoder import DecoderConfig, may_have_sliding_layers, stated_window
 from stoker.models.fields import Count, Json, read_field
+from stoker.models.windowed import WindowedConfig
 
-DEFAULT_WINDOW = 4096
 
-
-class Qwen2Config(DecoderConfig, kw_only=True):
+class Qwen2Config(WindowedConfig, kw_only=True):
     max_position_embeddings: Count = 32768
 
-    window_ends_context: ClassVar[bool] = False
+    default_sliding_window: ClassVar[int | None] = 4096
 
     def read_sliding_window(self, raw: Json) -> int | None:
-        """Most files state a window that is switched off, or that starts after the last layer."""
-        if not raw.get("use_sliding_window") or not may_have_sliding_layers(raw):
-            return None
-        if not raw.get("layer_types"):
-            first_sliding_layer = read_field(raw, "max_window_layers", int, default=28)
-            if first_sliding_layer >= self.num_hidden_layers:
-                return None
-        return stated_window(raw, DEFAULT_WINDOW)
+        """Most files state a window that is switched off."""
+        return super().read_sliding_window(raw) if raw.get("use_sliding_window") else None
+
+    def slides_by_default(self, raw: Json, index: int) -> bool:
+        return bool(index >= read_field(raw, "max_window_layers", int, default=28))
 
     def build_mixer(
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
     ) -> Mixer:
-        return Attention(builder, f"{layer}.self_attn", self.attention_shape, rope, qkv_bias=True)
+        return Attention(
+            builder,
+            f"{layer}.self_attn",
+            self.attention_shape,
+            rope,
+            qkv_bias=True,
+            window=self.window(index),
+        )
 
 
 ARCHITECTURES = [

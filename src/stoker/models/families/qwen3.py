@@ -28,6 +28,7 @@ class Qwen3Config(Qwen2Config, kw_only=True):
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
             qk_norm=QkNorm(self.rms_norm_eps),
+            window=self.window(index),
         )
 
 

@@ -7,8 +7,7 @@ from stoker.layers.interface import FeedForward
 from stoker.layers.moe import Moe, MoeShape, Routing
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import Architecture
-from stoker.models.decoder import DERIVED, stated_window
-from stoker.models.families.qwen2 import DEFAULT_WINDOW
+from stoker.models.decoder import DERIVED
 from stoker.models.families.qwen3 import Qwen3Config
 from stoker.models.fields import AllowedValues, Count, CountOrZero, Json, check_top_k
 
@@ -28,12 +27,12 @@ class Qwen3MoeConfig(Qwen3Config, kw_only=True):
     field_aliases: ClassVar[Mapping[str, str]] = {"num_local_experts": "num_experts"}
 
     def complete(self, raw: Json) -> None:
+        self.layer_types = ()  # If the window is switched on, every layer has it.
         super().complete(raw)
         check_top_k(self.num_experts_per_tok, self.num_experts)
 
-    def read_sliding_window(self, raw: Json) -> int | None:
-        """If the window is switched on, every layer has it."""
-        return stated_window(raw, DEFAULT_WINDOW) if raw.get("use_sliding_window") else None
+    def slides_by_default(self, raw: Json, index: int) -> bool:
+        return True
 
     def build_mlp(self, builder: ManifestBuilder, layer: str, index: int) -> FeedForward:
         is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step != 0

@@ -9,11 +9,11 @@ from stoker.layers.mlp import Mlp
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import Architecture
-from stoker.models.decoder import DecoderConfig, may_have_sliding_layers, stated_window
 from stoker.models.fields import Count, Json
+from stoker.models.windowed import WindowedConfig
 
 
-class SmolLm3Config(DecoderConfig, kw_only=True):
+class SmolLm3Config(WindowedConfig, kw_only=True):
     # These are the fields of config.json that the family adds, or whose defaults differ.
     max_position_embeddings: Count = 32768
     num_key_value_heads: Count = 4
@@ -24,20 +24,17 @@ class SmolLm3Config(DecoderConfig, kw_only=True):
     no_rope_layer_interval: Count = 4
 
     default_rope_theta: ClassVar[float] = 2e6
-    window_ends_context: ClassVar[bool] = False
 
     def complete(self, raw: Json) -> None:
-        super().complete(raw)
         if not self.no_rope_layers:
             numbers = range(1, self.num_hidden_layers + 1)
             self.no_rope_layers = tuple(min(1, n % self.no_rope_layer_interval) for n in numbers)
         if len(self.no_rope_layers) < self.num_hidden_layers:
             raise StartupError("no_rope_layers must have an entry for every layer")
+        super().complete(raw)
 
-    def read_sliding_window(self, raw: Json) -> int | None:
-        window = stated_window(raw)
-        is_asked_for = raw.get("layer_types") or raw.get("use_sliding_window")
-        return window if is_asked_for and may_have_sliding_layers(raw) else None
+    def slides_by_default(self, raw: Json, index: int) -> bool:
+        return bool(raw.get("use_sliding_window")) and not self.no_rope_layers[index]
 
     def build_mixer(
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
@@ -49,6 +46,7 @@ class SmolLm3Config(DecoderConfig, kw_only=True):
             rope if self.no_rope_layers[index] else None,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
+            window=self.window(index),
         )
 
     def build_mlp(self, builder: ManifestBuilder, layer: str, index: int) -> FeedForward:
