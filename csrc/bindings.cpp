@@ -70,6 +70,14 @@ void bind_runtime(nb::module_& module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+  nb::enum_<GluActivation>(module, "GluActivation")
+      .value("silu", GluActivation::kSilu)
+      .value("gelu_tanh", GluActivation::kGeluTanh)
+      .value("relu2", GluActivation::kRelu2);
+  nb::class_<Glu>(module, "Glu")
+      .def("__init__", [](Glu* self, GluActivation kind, float limit, float slope, float offset) {
+        new (self) Glu{kind, limit, slope, offset};
+      });
   nb::class_<Mailboxes>(module, "Mailboxes")
       .def_static("bytes", Mailboxes::bytes)
       .def(

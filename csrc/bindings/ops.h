@@ -27,15 +27,13 @@ Launch embed(Out out, Ids tokens, Packed table, float scale, int first) {
           }};
 }
 
-Glu make_glu(Activation activation, float limit) {
-  require(activation == Activation::kSilu || activation == Activation::kGeluTanh,
-          "a gate takes silu or gelu_tanh");
-  return {activation, limit};
+void check_glu(const Glu& glu, const Weights& weights) {
+  require(!weights.gated || glu.activation != GluActivation::kRelu2, "relu2 takes no gate");
 }
 
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,
-              bool accumulate, Activation activation, float limit) {
-  const Glu glu = make_glu(activation, limit);
+              bool accumulate, Glu glu) {
+  check_glu(glu, *weights);
   const int heads = int(weights->experts.size());
   require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
   require(!bias || int(bias->size()) == weights->outputs << weights->gated);
@@ -54,23 +52,42 @@ Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float s
 }
 
 Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise,
-             std::optional<Floats> bias) {
+             std::optional<Floats> bias, std::optional<Floats> scales, int num_groups,
+             int top_groups, float eps, float soft_cap) {
   require(width(experts) == width(weights) && width(experts) <= width(logits));
   require(!bias || int(bias->size()) == width(logits));
+  require(!scales || int(scales->size()) == width(logits));
+  if (top_groups < num_groups) {
+    require(top_groups > 0 && width(logits) % num_groups == 0 && width(logits) >= 2 * num_groups &&
+                width(experts) <= width(logits) / num_groups * top_groups,
+            "the groups do not suit the experts");
+  }
   return {min_rows(experts, weights, logits), [=](Pool& pool, int rows) {
+            const Route args = {.experts = view(experts),
+                                .weights = view(weights),
+                                .logits = view(logits),
+                                .renormalise = renormalise,
+                                .scales = scales ? scales->data() : nullptr,
+                                .bias = bias ? bias->data() : nullptr,
+                                .num_groups = num_groups,
+                                .top_groups = top_groups,
+                                .eps = eps,
+                                .soft_cap = soft_cap};
             if (bias) {
-              route_sigmoid(pool, rows, view(experts), view(weights), view(logits), renormalise,
-                            bias->data());
+              route_sigmoid(pool, rows, args);
             } else {
-              route_softmax(pool, rows, view(experts), view(weights), view(logits), renormalise);
+              route_softmax(pool, rows, args);
             }
           }};
 }
 
-Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up, Packed down,
-           DenseTable<float> workspace, float scale, int first, Activation activation,
-           float limit) {
-  const Glu glu = make_glu(activation, limit);
+Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up,
+           std::optional<Floats> gate_up_bias, Glu glu, Packed down,
+           std::optional<Floats> down_bias, DenseTable<float> workspace, float scale, int first) {
+  check_glu(glu, *gate_up);
+  const size_t count = down->experts.size();
+  require(!gate_up_bias || gate_up_bias->size() == count * (gate_up->outputs << gate_up->gated));
+  require(!down_bias || down_bias->size() == count * down->outputs);
   require(width(x) == gate_up->inputs && gate_up->outputs == down->inputs &&
           down->outputs == width(out));
   require(gate_up->experts.size() == down->experts.size() && width(weights) == width(experts));
@@ -86,7 +103,9 @@ Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_
                  .scale = scale,
                  .workspace = workspace.data(),
                  .first = first,
-                 .glu = glu});
+                 .glu = glu,
+                 .gate_up_bias = gate_up_bias ? gate_up_bias->data() : nullptr,
+                 .down_bias = down_bias ? down_bias->data() : nullptr});
           }};
 }
 

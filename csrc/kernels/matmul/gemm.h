@@ -10,20 +10,26 @@
 
 namespace STOKER_MODULE {
 
-// A gated linear unit: activation(min(gate, limit)) * clamp(up, -limit, limit).
+enum class GluActivation { kSilu, kGeluTanh, kRelu2 };
+
+// A gated linear unit: activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+// kRelu2 is instead the activation of a matrix that has no gate.
 struct Glu {
-  Activation activation = Activation::kSilu;  // or kGeluTanh
+  GluActivation activation = GluActivation::kSilu;
   float limit = kInfinity;
+  float slope = 1;  // kSilu is x * sigmoid(slope * x)
+  float up_offset = 0;
 
   STOKER_INLINE Vec operator()(Vec gate, Vec up) const {
     gate = min(splat(limit), gate);
-    gate = activation == Activation::kSilu ? silu(gate) : gelu_tanh(gate);
-    return gate * max(splat(-limit), min(splat(limit), up));
+    const bool is_silu = activation == GluActivation::kSilu;
+    gate = is_silu ? gate / one_plus_exp(gate * -slope) : gelu_tanh(gate);
+    return gate * (max(splat(-limit), min(splat(limit), up)) + up_offset);
   }
 };
 
-// The arguments of out = scale * (x @ matrix.T + bias). For a gated matrix, `glu` joins the two
-// halves before the scale.
+// The arguments of out = scale * (x @ matrix.T + bias). `glu` comes before the scale, and joins the
+// two halves of a gated matrix.
 struct Product {
   Rows<float> out;
   Rows<const float> x;
@@ -59,6 +65,9 @@ STOKER_INLINE void finish(const Product& product, int row, int column, int count
   }
   if (part.matrix.gated) {
     sum = product.glu(sum, up);
+  } else if (product.glu.activation == GluActivation::kRelu2) {
+    sum = max(Vec{}, sum);
+    sum *= sum;
   }
   if (part.role == Role::kUp) {
     sum = product.glu(load_first(to, count), sum);

@@ -24,45 +24,92 @@ inline void pick_best(int32_t* best, int count, const float* score, int candidat
   }
 }
 
+struct Route {
+  Rows<int32_t> experts;
+  Rows<float> weights;
+  Rows<const float> logits;
+  bool renormalise;
+  const float* scales;  // if not null, a last factor on each expert's weight
+
+  // The rest is for routing by sigmoid. stoker/ops/interface.py says what it means.
+  const float* bias;
+  int num_groups, top_groups;
+  float eps, soft_cap;
+};
+
+inline void scale_weights(const Route& args, int row) {
+  for (int at = 0; args.scales && at < args.experts.width; ++at) {
+    args.weights[row][at] *= args.scales[args.experts[row][at]];
+  }
+}
+
 // Routes by softmax, taken over the chosen experts if `renormalise`, and otherwise over all.
-inline void route_softmax(Pool& pool, int rows, Rows<int32_t> experts, Rows<float> weights,
-                          Rows<const float> logits, bool renormalise) {
-  int top_k = experts.width;
-  for_rows(pool, rows, 16 * logits.width, [&](int row) {
-    const float* score = logits[row];
-    int32_t* best = experts[row];
-    pick_best(best, top_k, score, logits.width);
+inline void route_softmax(Pool& pool, int rows, const Route& args) {
+  const int top_k = args.experts.width;
+  const int num_experts = args.logits.width;
+  for_rows(pool, rows, 16 * num_experts, [&](int row) {
+    const float* score = args.logits[row];
+    int32_t* best = args.experts[row];
+    pick_best(best, top_k, score, num_experts);
     auto exp_logit = [&](int expert) { return std::exp(score[expert] - score[best[0]]); };
     float total = 0;
-    for (int at = 0; at < (renormalise ? top_k : logits.width); ++at) {
-      total += exp_logit(renormalise ? best[at] : at);
+    for (int at = 0; at < (args.renormalise ? top_k : num_experts); ++at) {
+      total += exp_logit(args.renormalise ? best[at] : at);
     }
     for (int at = 0; at < top_k; ++at) {
-      weights[row][at] = exp_logit(best[at]) / total;
+      args.weights[row][at] = exp_logit(best[at]) / total;
     }
+    scale_weights(args, row);
   });
 }
 
+// Sets the scores outside the best groups to -infinity. A group ranks by the sum of its best two.
+inline void keep_best_groups(float* score, int num_experts, int num_groups, int top_groups) {
+  thread_local Scratch sum_scratch, ranking_scratch;
+  float* sums = sum_scratch.reserve<float>(num_groups);
+  int32_t* ranking = ranking_scratch.reserve<int32_t>(num_groups);
+  const int size = num_experts / num_groups;
+  for (int group = 0; group < num_groups; ++group) {
+    const float* members = score + group * size;
+    int32_t best[2] = {};
+    pick_best(best, 2, members, size);
+    sums[group] = members[best[0]] + members[best[1]];
+  }
+  pick_best(ranking, num_groups, sums, num_groups);
+  for (int place = top_groups; place < num_groups; ++place) {
+    std::fill_n(score + ranking[place] * size, size, -kInfinity);
+  }
+}
+
 // Routes by sigmoid. The bias affects which experts are chosen, but not their weights.
-inline void route_sigmoid(Pool& pool, int rows, Rows<int32_t> experts, Rows<float> weights,
-                          Rows<const float> logits, bool renormalise, const float* bias) {
-  int top_k = experts.width;
-  for_rows(pool, rows, 16 * logits.width, [&](int row) {
+inline void route_sigmoid(Pool& pool, int rows, const Route& args) {
+  const int top_k = args.experts.width;
+  const int num_experts = args.logits.width;
+  const float cap = args.soft_cap;
+  for_rows(pool, rows, 16 * num_experts, [&](int row) {
     thread_local Scratch scratch;
-    float* score = scratch.reserve<float>(logits.width);
-    float total = 1e-20f;
-    for (int at = 0; at < logits.width; ++at) {
-      score[at] = sigmoid(logits[row][at]) + bias[at];
+    float* score = scratch.reserve<float>(num_experts);
+    auto weight_of = [&](int expert) {
+      const float logit = args.logits[row][expert];
+      return sigmoid(cap ? cap * std::tanh(logit / cap) : logit);
+    };
+    for (int at = 0; at < num_experts; ++at) {
+      score[at] = weight_of(at) + args.bias[at];
     }
-    pick_best(experts[row], top_k, score, logits.width);
+    if (args.top_groups < args.num_groups) {
+      keep_best_groups(score, num_experts, args.num_groups, args.top_groups);
+    }
+    pick_best(args.experts[row], top_k, score, num_experts);
+    float* weights = args.weights[row];
+    float total = args.eps;
     for (int at = 0; at < top_k; ++at) {
-      const float weight = sigmoid(logits[row][experts[row][at]]);
-      weights[row][at] = weight;
-      total += weight;
+      weights[at] = weight_of(args.experts[row][at]);
+      total += weights[at];
     }
-    for (int at = 0; renormalise && at < top_k; ++at) {
-      weights[row][at] /= total;
+    for (int at = 0; args.renormalise && at < top_k; ++at) {
+      weights[at] /= total;
     }
+    scale_weights(args, row);
   });
 }
 
@@ -76,7 +123,13 @@ struct Moe {
   float* workspace;  // rows * top_k * (gate_up.outputs + down.outputs) floats
   int first;         // the id of this rank's first expert
   Glu glu;
+  const float *gate_up_bias, *down_bias;  // either may be null
 };
+
+// Returns one expert's run of `biases`, which has an entry for each row of the matrix.
+inline const float* bias_of(const float* biases, const Weights& matrix, int expert) {
+  return biases ? biases + size_t(expert) * (matrix.outputs << matrix.gated) : nullptr;
+}
 
 inline void moe(Pool& pool, int rows, const Moe& args) {
   // A counting sort orders the (row, choice) pairs by expert, and both GEMMs keep that order.
@@ -115,8 +168,13 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
                .x = args.x,
                .rows = count,
                .sources = &sources[row],
+               .bias = bias_of(args.gate_up_bias, args.gate_up, expert),
                .glu = args.glu});
-    second.add(args.down, expert, {.out = results.from(row), .x = hidden.from(row), .rows = count});
+    second.add(args.down, expert,
+               {.out = results.from(row),
+                .x = hidden.from(row),
+                .rows = count,
+                .bias = bias_of(args.down_bias, args.down, expert)});
   }
   first.run();
   second.run();

@@ -33,7 +33,7 @@ class Linear:
         spans: Sequence[Span] = (),  # the outputs that this rank computes, in order; by default all
         columns: range | None = None,  # the inputs that this rank has; by default all
         bias: bool = False,
-        glu: Glu | None = None,  # joins the two spans, which are a gate and an up projection
+        glu: Glu | None = None,  # if it is gated, the two spans are a gate and an up projection
         min_precision: MinPrecision = "int4",
         keep_8_bits: str
         | Span = "",  # a module, or one of `spans`, that is never rounded to 4 bits
@@ -43,7 +43,8 @@ class Linear:
         input_shape = (inputs,) if isinstance(inputs, int) else inputs
         spans = spans or [Span(module, 0, outputs) for module, outputs in modules.items()]
         num_outputs = sum(span.length for span in spans)
-        self.outputs = num_outputs // 2 if glu else num_outputs
+        is_gated = glu is not None and glu.is_gated
+        self.outputs = num_outputs // 2 if is_gated else num_outputs
         self.glu = glu or SWIGLU
         pieces = tuple(
             Piece(
@@ -61,7 +62,7 @@ class Linear:
         self.matrix = builder.matrix(
             MatrixSpec(
                 name=fused_name(list(modules)),
-                shape=MatrixShape(self.outputs, own_inputs, gated=glu is not None),
+                shape=MatrixShape(self.outputs, own_inputs, gated=is_gated),
                 pieces=pieces,
                 min_precision=min_precision,
                 role=role,

@@ -1,13 +1,21 @@
-"""A mixture of experts: gated MLPs behind a router, perhaps beside one that every token uses."""
+"""A mixture of experts: MLPs behind a router, perhaps beside one that every token uses."""
 
+import re
 from typing import NamedTuple
 
+from stoker.layers.expert_storage import (
+    ExpertModules,
+    ExpertSizes,
+    ExpertStacks,
+    ExpertStorage,
+    InterleavedStacks,
+)
 from stoker.layers.linear import Linear, split_columns
-from stoker.layers.mlp import Mlp
+from stoker.layers.mlp import USUAL_PROJECTIONS, Mlp, MlpNames
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
-from stoker.manifest.records import MatrixSpec, Piece
-from stoker.ops.interface import SWIGLU, Array, Glu, Ops
+from stoker.manifest.records import ConstantSpec, MatrixSpec, TensorSpec
+from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Array, Glu, Ops, SigmoidRouting
 from stoker.ops.layouts import MatrixShape
 
 
@@ -22,6 +30,11 @@ class Routing(NamedTuple):
     renormalise: bool  # the chosen experts' weights are scaled to a sum of one
     sigmoid: bool = False  # experts rank by sigmoid plus a stored bias, and not by a softmax
     scale: float = 1.0  # on the routed experts' sum
+    # The rest apply only with `sigmoid`, and `SigmoidRouting` says what they mean.
+    num_groups: int = PLAIN_SIGMOID.num_groups
+    top_groups: int = PLAIN_SIGMOID.top_groups
+    eps: float = PLAIN_SIGMOID.eps
+    soft_cap: float = PLAIN_SIGMOID.soft_cap
 
 
 class MoeNames(NamedTuple):
@@ -29,8 +42,13 @@ class MoeNames(NamedTuple):
 
     routers: tuple[str, ...] = ("gate",)
     # Each pair names all experts' gate and up rows, and all their down rows. If no pair is stored,
-    # each expert has modules of its own.
+    # each expert has modules of its own, whose names are `projections`.
     stacks: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
+    projections: MlpNames = USUAL_PROJECTIONS
+    interleaved: bool = False  # the stacks are `InterleavedStacks`
+    # The bias by which sigmoid routing ranks experts. Without a name, there is none.
+    score_biases: tuple[str, ...] = ("gate.e_score_correction_bias",)
+    expert_scales: str = ""  # a vector that multiplies the chosen experts' weights, if there is one
 
 
 USUAL_NAMES = MoeNames()
@@ -47,7 +65,9 @@ class Moe:
         routing: Routing,
         *,
         names: MoeNames = USUAL_NAMES,
-        glu: Glu = SWIGLU,
+        glu: Glu = SWIGLU,  # with RELU2, the experts have no gate
+        bias: bool = False,  # the router and the experts' projections have biases
+        router_inputs: int = 0,  # the width of `router_input`, if that is not `shape.hidden_size`
         shared_expert: Mlp | None = None,
         shared_expert_gate: str = "",  # a module whose one output gates the shared expert
     ) -> None:
@@ -63,13 +83,17 @@ class Moe:
         modules = {router: shape.num_experts}
         if shared_expert_gate:
             modules[shared_expert_gate] = 1
+        inputs = router_inputs or shape.hidden_size
         self.router = Linear(
-            builder, modules, shape.hidden_size, min_precision="stored", scratch="router"
+            builder, modules, inputs, bias=bias, min_precision="stored", scratch="router"
         )
-        self.router_bias = None
+        self.score_bias = None
         if routing.sigmoid:
-            bias = f"{router}.e_score_correction_bias"
-            self.router_bias = builder.tensor({bias: (shape.num_experts,)})
+            self.score_bias = _declare_score_bias(builder, name, names, shape.num_experts)
+        self.expert_scales = None
+        if names.expert_scales:
+            scales = f"{name}.{names.expert_scales}"
+            self.expert_scales = builder.tensor({scales: (shape.num_experts,)})
 
         every_expert = self._own_experts = range(shape.num_experts)
         channels = range(shape.intermediate_size)
@@ -78,23 +102,40 @@ class Moe:
             self._own_experts = builder.sharding.about_share(shape.num_experts, "experts")
         else:
             channels = builder.sharding.share(shape.intermediate_size, "channels per expert")
-        pieces = _find_experts(builder, name, names, shape, channels)
-        self.gate_up, self.down = self._declare_experts(builder, name, pieces, self._own_experts)
+        sizes = ExpertSizes(
+            hidden_size=shape.hidden_size,
+            intermediate_size=shape.intermediate_size,
+            num_experts=shape.num_experts,
+            is_gated=glu.is_gated,
+            channels=channels,
+        )
+        storage = _find_experts(builder, name, names, sizes)
+        self.gate_up, self.down = self._declare_experts(builder, name, storage, self._own_experts)
         if self._own_experts != every_expert:
             with builder.held_here(False):
-                self._declare_experts(builder, name, pieces, every_expert)
+                self._declare_experts(builder, name, storage, every_expert)
+        self.gate_up_bias: Handle[TensorSpec] | None = None
+        self.down_bias: Handle[TensorSpec] | None = None
+        if bias:
+            self.gate_up_bias, self.down_bias = self._declare_biases(builder, storage)
 
         self._chosen = builder.scratch("chosen experts", shape.top_k, "int32")
         self._weights = builder.scratch("expert weights", shape.top_k)
         workspace_width = shape.top_k * (len(channels) + shape.hidden_size)
         self._workspace = builder.scratch("experts", workspace_width)
 
-    def __call__(self, ops: Ops, x: Array, *, add_to: Array, scale: float = 1.0) -> None:
-        chosen = self._chosen.rows(len(x))
-        weights = self._weights.rows(len(x))
-        logits, shared_gate = split_columns(self.router(ops, x), self._shape.num_experts)
-        bias = self.router_bias.value if self.router_bias else None
-        ops.route(chosen, weights, logits, self._routing.renormalise, bias)
+    def __call__(
+        self,
+        ops: Ops,
+        x: Array,
+        *,
+        add_to: Array,
+        scale: float = 1.0,
+        router_input: Array | None = None,  # what the router reads, if that is not `x`
+    ) -> None:
+        routed = self.router(ops, x if router_input is None else router_input)
+        logits, shared_gate = split_columns(routed, self._shape.num_experts)
+        chosen, weights = self._route(ops, logits)
         with self._group.summing(ops, add_to):
             ops.moe(
                 add_to,
@@ -107,20 +148,44 @@ class Moe:
                 scale=scale * self._routing.scale,
                 first=self._own_experts.start,
                 glu=self._glu,
+                gate_up_bias=self.gate_up_bias.value if self.gate_up_bias else None,
+                down_bias=self.down_bias.value if self.down_bias else None,
             )
             if self.shared_expert:
                 gate = shared_gate if self._gates_shared_expert else None
                 self.shared_expert(ops, x, add_to=add_to, scale=scale, output_gate=gate)
 
+    def _route(self, ops: Ops, logits: Array) -> tuple[Array, Array]:
+        """Returns each row's chosen experts, and their weights."""
+        routing = self._routing
+        chosen = self._chosen.rows(len(logits))
+        weights = self._weights.rows(len(logits))
+        ops.route(
+            chosen,
+            weights,
+            logits,
+            renormalise=routing.renormalise,
+            bias=self.score_bias.value if self.score_bias else None,
+            scales=self.expert_scales.value if self.expert_scales else None,
+            options=SigmoidRouting(
+                num_groups=routing.num_groups,
+                top_groups=routing.top_groups,
+                eps=routing.eps,
+                soft_cap=routing.soft_cap,
+            ),
+        )
+        return chosen, weights
+
     def _declare_experts(
-        self, builder: ManifestBuilder, name: str, pieces: "_ExpertPieces", experts: range
+        self, builder: ManifestBuilder, name: str, storage: ExpertStorage, experts: range
     ) -> tuple[Handle[MatrixSpec], Handle[MatrixSpec]]:
-        hidden_size, channels = self._shape.hidden_size, pieces.gate.rows
+        hidden_size = self._shape.hidden_size
+        channels = len(storage.channels)
         active_share = self._shape.top_k / self._shape.num_experts
         gate_up = MatrixSpec(
             name=f"{name}.experts.gate_up_proj",
-            shape=MatrixShape(channels, hidden_size, len(experts), gated=True),
-            pieces=(pieces.gate, pieces.up),
+            shape=MatrixShape(channels, hidden_size, len(experts), gated=storage.is_gated),
+            pieces=storage.first_pieces(),
             experts=experts,
             role="expert",
             active_share=active_share,
@@ -128,44 +193,97 @@ class Moe:
         down = MatrixSpec(
             name=f"{name}.experts.down_proj",
             shape=MatrixShape(hidden_size, channels, len(experts)),
-            pieces=(pieces.down,),
+            pieces=(storage.down_piece(),),
             experts=experts,
             role="expert",
             active_share=active_share,
         )
         return builder.matrix(gate_up), builder.matrix(down)
 
+    def _declare_biases(
+        self, builder: ManifestBuilder, storage: ExpertStorage
+    ) -> tuple[Handle[TensorSpec], Handle[TensorSpec]]:
+        first = storage.first_biases(self._own_experts)
+        down = storage.down_biases(self._own_experts)
+        # Ranks that share an expert sum their results, so only the first of them adds its bias.
+        is_added_here = storage.channels.start == 0
+        return (
+            builder.tensor(first.shapes, rows=first.runs, flat=True),
+            builder.tensor(
+                down.shapes,
+                rows=down.runs,
+                flat=True,
+                transform="none" if is_added_here else "zero",
+            ),
+        )
 
-class _ExpertPieces(NamedTuple):
-    gate: Piece
-    up: Piece
-    down: Piece
+
+class LatentMoe:
+    """Experts that work on a narrower projection of their input, which is then projected back.
+
+    The router and the shared expert read the input itself. Every rank has both projections whole,
+    and projects its own partial sum back, so the layer still takes one all-reduce.
+    """
+
+    def __init__(
+        self,
+        builder: ManifestBuilder,
+        name: str,
+        shape: MoeShape,
+        routing: Routing,
+        *,
+        latent_size: int,
+        names: MoeNames = USUAL_NAMES,
+        glu: Glu = SWIGLU,
+        bias: bool = False,  # the two projections have biases
+        shared_expert: Mlp | None = None,
+    ) -> None:
+        hidden_size = shape.hidden_size
+        self._group = builder.sharding.tensor
+        self.shared_expert = shared_expert
+        narrow = {f"{name}.fc1_latent_proj": latent_size}
+        self.narrow = Linear(builder, narrow, hidden_size, bias=bias, scratch="latent input")
+        self.experts = Moe(
+            builder,
+            name,
+            shape._replace(hidden_size=latent_size),
+            routing,
+            names=names,
+            glu=glu,
+            router_inputs=hidden_size,
+        )
+        widen = f"{name}.fc2_latent_proj"
+        adds_bias = bias and self._group.rank == 0
+        self.widen = Linear(builder, {widen: hidden_size}, latent_size, bias=adds_bias)
+        if bias and not adds_bias:
+            builder.skip(re.escape(f"{widen}.bias"))
+        self._latent_sum = builder.scratch("latent sum", latent_size)
+
+    def __call__(self, ops: Ops, x: Array, *, add_to: Array, scale: float = 1.0) -> None:
+        latent_sum = self._latent_sum.rows(len(x))
+        ops.clear(latent_sum)
+        with self._group.summing(ops, add_to):
+            self.experts(ops, self.narrow(ops, x), add_to=latent_sum, router_input=x)
+            self.widen(ops, latent_sum, out=add_to, scale=scale, accumulate=True)
+            if self.shared_expert:
+                self.shared_expert(ops, x, add_to=add_to, scale=scale)
+
+
+def _declare_score_bias(
+    builder: ManifestBuilder, name: str, names: MoeNames, num_experts: int
+) -> Handle[TensorSpec] | Handle[ConstantSpec]:
+    biases = [f"{name}.{each}" for each in names.score_biases]
+    if not biases:
+        return builder.constant("no score bias", [0.0] * num_experts)
+    stored = next((each for each in biases if each in builder.checkpoint), biases[-1])
+    return builder.tensor({stored: (num_experts,)})
 
 
 def _find_experts(
-    builder: ManifestBuilder, name: str, names: MoeNames, shape: MoeShape, channels: range
-) -> _ExpertPieces:
-    """Returns where these channels of an expert are stored: in a stack, or in its own modules."""
-    hidden, inner, num_experts, _ = shape
-    columns = channels if len(channels) < inner else None
-    for gate_up_name, down_name in names.stacks:
-        stacked = f"{name}.{gate_up_name}"
-        if stacked not in builder.checkpoint:
-            continue
-        stacked_shape = num_experts, 2 * inner, hidden
-        gate = Piece(stacked, stacked_shape, channels.start, len(channels), expert_stride=2 * inner)
-        down = Piece(
-            name=f"{name}.{down_name}",
-            shape=(num_experts, hidden, inner),
-            first=0,
-            rows=hidden,
-            expert_stride=hidden,
-            columns=columns,
-        )
-        return _ExpertPieces(gate, gate._replace(first=inner + channels.start), down)
-    expert = name + ".experts.{expert}"
-    return _ExpertPieces(
-        gate=Piece(f"{expert}.gate_proj.weight", (inner, hidden), channels.start, len(channels)),
-        up=Piece(f"{expert}.up_proj.weight", (inner, hidden), channels.start, len(channels)),
-        down=Piece(f"{expert}.down_proj.weight", (hidden, inner), 0, hidden, columns=columns),
-    )
+    builder: ManifestBuilder, name: str, names: MoeNames, sizes: ExpertSizes
+) -> ExpertStorage:
+    for first, down in names.stacks:
+        if f"{name}.{first}" in builder.checkpoint:
+            stacks = InterleavedStacks if names.interleaved else ExpertStacks
+            return stacks(sizes, f"{name}.{first}", f"{name}.{down}")
+    return ExpertModules(sizes, f"{name}.experts", names.projections)

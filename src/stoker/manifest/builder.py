@@ -107,6 +107,7 @@ class ManifestBuilder:
         shapes: Mapping[str, tuple[int, ...]],
         *,
         rows: Sequence[range] = (),
+        flat: bool = False,
         transform: Transform = "none",
     ) -> Handle[TensorSpec]:
         """Declares a small weight. `shapes` has the stored tensors that it is made of."""
@@ -114,6 +115,7 @@ class ManifestBuilder:
             name=fused_name(list(shapes)),
             parts=tuple(shapes.items()),
             rows=tuple(rows),
+            flat=flat,
             transform=transform,
         )
         return self.register(Handle(spec))

@@ -28,12 +28,15 @@ class Piece(NamedTuple):
     rows: int
     expert_stride: int = 0  # rows from one expert's piece to the next, in a stacked weight
     transposed: bool = False  # these rows are the matrix's inputs
-    columns: range | None = None  # the stored inputs that this rank has, if not all
+    # The stored columns to take, if not all. Only those of a transposed piece may have a step.
+    columns: range | None = None
     keep_8_bits: bool = False  # even where the rest of its matrix is rounded to 4
 
     @property
     def outputs(self) -> int:
-        return self.shape[-1] if self.transposed else self.rows
+        if not self.transposed:
+            return self.rows
+        return len(self.columns) if self.columns else self.shape[-1]
 
     def of_expert(self, expert: int) -> "Piece":
         name = self.name.replace("{expert}", str(expert))
@@ -76,11 +79,12 @@ class TensorSpec(Record, frozen=True, kw_only=True):
 
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # each stored tensor's name and shape
     rows: tuple[range, ...] = ()  # the rows to keep, in their new order; all if there are none
+    flat: bool = False  # the stored tensors are flattened first, so a row is one value
     transform: Transform = "none"  # applied last
 
     @property
     def nbytes(self) -> int:
-        shapes = [shape for _, shape in self.parts]
+        shapes = [(math.prod(shape),) if self.flat else shape for _, shape in self.parts]
         num_rows = sum(map(len, self.rows)) or sum(shape[0] for shape in shapes)
         return 4 * num_rows * math.prod(shapes[0][1:])
 

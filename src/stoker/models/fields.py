@@ -53,3 +53,14 @@ def check_per_layer(
 def check_top_k(top_k: int, num_experts: int) -> None:
     if 0 < num_experts < top_k:
         raise StartupError("num_experts_per_tok exceeds the number of experts")
+
+
+def check_expert_groups(top_k: int, num_experts: int, *, num_groups: int, top_groups: int) -> None:
+    """Checks `n_group` and `topk_group`. They change nothing unless some group is left out."""
+    check_top_k(top_k, num_experts)
+    if top_groups >= num_groups:
+        return
+    if num_experts % num_groups or num_experts < 2 * num_groups:
+        raise StartupError("n_group must divide the experts into equal groups of two or more")
+    if top_k > top_groups * num_experts // num_groups:
+        raise StartupError("num_experts_per_tok exceeds the experts in topk_group groups")

@@ -4,7 +4,9 @@ From the model's final hidden state at one position and the token at the next, i
 after that. Its own output then serves as the hidden state for a further guess.
 """
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stoker.layers.interface import ForwardBatch
@@ -80,3 +82,32 @@ class Mtp:
 
     def final_hidden(self, ops: Ops, x: Array) -> Array:
         return x
+
+
+def skip_appended_layers(builder: ManifestBuilder, model: Model) -> None:
+    """Leaves unread the MTP layers that DeepSeek's layout stores as if they followed the last."""
+    for index in itertools.count(model.hparams.num_layers):
+        name = f"{model.root}.layers.{index}"
+        if not builder.checkpoint.holds(f"{name}.eh_proj"):
+            return
+        builder.skip(re.escape(name) + r"\..*")
+
+
+def build_appended_mtp(
+    builder: ManifestBuilder,
+    model: Model,
+    build_layer: Callable[[str], DecoderLayer],  # from the layer's name
+    *,
+    ropes: Sequence[RotaryEmbedding] = (),
+) -> Mtp | None:
+    """Returns the first MTP layer in DeepSeek's layout, if the checkpoint has one."""
+    name = f"{model.root}.layers.{model.hparams.num_layers}"
+    if not builder.checkpoint.holds(f"{name}.eh_proj"):
+        return None
+    names = MtpNames(
+        embedding_norm=f"{name}.enorm",
+        hidden_norm=f"{name}.hnorm",
+        projection=f"{name}.eh_proj",
+        output_norm=f"{name}.shared_head.norm",
+    )
+    return Mtp(builder, model, names, build_layer(name), ropes=ropes, blanks_first_token=True)

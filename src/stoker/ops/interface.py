@@ -110,13 +110,39 @@ class Selection(NamedTuple):
 
 
 class Glu(NamedTuple):
-    """Joins a gated matrix's halves: activation(min(gate, limit)) * clamp(up, -limit, limit)."""
+    """The activation between an MLP's two products.
 
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    It joins a gated matrix's halves as activation(min(gate, limit)) * (clamp(up, -limit, limit) +
+    up_offset). The exception is "relu2", which is relu(y) ** 2 of a matrix that has no gate. The
+    other activations leave such a matrix's outputs as they are.
+    """
+
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
     limit: float = math.inf
+    slope: float = 1.0  # "silu" is x * sigmoid(slope * x)
+    up_offset: float = 0.0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation != "relu2"
 
 
 SWIGLU = Glu()
+RELU2 = Glu("relu2")
+
+
+class SigmoidRouting(NamedTuple):
+    """The options of `Ops.route` that apply when it has a bias."""
+
+    # The experts are cut into `num_groups` equal runs, and only those of the best `top_groups` may
+    # be chosen. A group ranks by the sum of its two best scores, and a tie goes to the earlier one.
+    num_groups: int = 1
+    top_groups: int = 1
+    eps: float = 1e-20  # is added to the sum that renormalises
+    soft_cap: float = 0.0  # unless it is 0, logits first become soft_cap * tanh(logits / soft_cap)
+
+
+PLAIN_SIGMOID = SigmoidRouting()
 
 
 class Ops(ABC):
@@ -216,7 +242,7 @@ class Ops(ABC):
     ) -> None:
         """Stores scale * (x @ matrix.T + bias) in `out`, or adds it with `accumulate`.
 
-        For a gated matrix, `glu` joins the gate and up halves before the scale. A matrix of several
+        `glu` comes before the scale, and joins the halves of a gated matrix. A matrix of several
         experts is block diagonal: each expert has its own run of the columns of `x` and of `out`.
         """
 
@@ -396,11 +422,14 @@ class Ops(ABC):
         logits: Array,
         renormalise: bool,
         bias: Array | None = None,
+        scales: Array | None = None,
+        options: SigmoidRouting = PLAIN_SIGMOID,
     ) -> None:
         """Picks each row's top experts, best first, and their weights from softmax(logits).
 
         With a bias, the weights are sigmoid(logits), and experts rank by weight plus bias. A tie
-        goes to the lower index. `renormalise` makes the chosen weights sum to 1.
+        goes to the lower index. `renormalise` makes the chosen weights sum to 1. Last, each weight
+        is multiplied by its expert's entry in `scales`.
         """
 
     @abstractmethod
@@ -416,9 +445,12 @@ class Ops(ABC):
         scale: float,
         first: int = 0,
         glu: Glu = SWIGLU,
+        gate_up_bias: Array | None = None,
+        down_bias: Array | None = None,
     ) -> None:
         """Adds scale * the weighted sum of the chosen experts' outputs to `out`.
 
         `workspace` has top_k * (expert width + model width) columns. The matrices hold this rank's
-        experts, from `first` on, and a choice of any other expert adds nothing.
+        experts, from `first` on, and a choice of any other expert adds nothing. A bias is a vector
+        with an entry for each row of its matrix, expert after expert.
         """

@@ -22,6 +22,7 @@ from stoker.contract.settings import Dtype
 from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
     CAUSAL,
+    PLAIN_SIGMOID,
     SWIGLU,
     Activation,
     Array,
@@ -34,6 +35,7 @@ from stoker.ops.interface import (
     Matrix,
     RowCache,
     Selection,
+    SigmoidRouting,
     StreamMixing,
 )
 from stoker.ops.layouts import MatrixShape
@@ -165,6 +167,10 @@ class NativeOps(Backend):
             batch.positions, batch.query_starts, batch.page_table, batch.state_slots
         )
 
+    def _native_glu(self, glu: Glu) -> Any:
+        activation = self._kernels.GluActivation[glu.activation]
+        return self._kernels.Glu(activation, glu.limit, glu.slope, glu.up_offset)
+
     def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
         self._issue(self._kernels.embed(out, tokens, table, scale, first))
 
@@ -208,11 +214,8 @@ class NativeOps(Backend):
         accumulate: bool = False,
         glu: Glu = SWIGLU,
     ) -> None:
-        activation = self._kernels.Activation[glu.activation]
-        launch = self._kernels.linear(
-            out, x, matrix, bias, scale, accumulate, activation, glu.limit
-        )
-        self._issue(launch)
+        native_glu = self._native_glu(glu)
+        self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate, native_glu))
 
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))
@@ -337,8 +340,11 @@ class NativeOps(Backend):
         logits: Array,
         renormalise: bool,
         bias: Array | None = None,
+        scales: Array | None = None,
+        options: SigmoidRouting = PLAIN_SIGMOID,
     ) -> None:
-        self._issue(self._kernels.route(experts, weights, logits, renormalise, bias))
+        launch = self._kernels.route(experts, weights, logits, renormalise, bias, scales, *options)
+        self._issue(launch)
 
     def moe(
         self,
@@ -352,10 +358,12 @@ class NativeOps(Backend):
         scale: float,
         first: int = 0,
         glu: Glu = SWIGLU,
+        gate_up_bias: Array | None = None,
+        down_bias: Array | None = None,
     ) -> None:
-        activation = self._kernels.Activation[glu.activation]
+        first_product = gate_up, gate_up_bias, self._native_glu(glu)
         launch = self._kernels.moe(
-            out, x, experts, weights, gate_up, down, workspace, scale, first, activation, glu.limit
+            out, x, experts, weights, *first_product, down, down_bias, workspace, scale, first
         )
         self._issue(launch)
 

@@ -19,6 +19,7 @@ from stoker.ops.backend import Backend, Draw, Scores
 from stoker.ops.interface import (
     CAUSAL,
     FP8_SCALED,
+    PLAIN_SIGMOID,
     SWIGLU,
     Activation,
     AttentionOptions,
@@ -27,6 +28,7 @@ from stoker.ops.interface import (
     Decay,
     Glu,
     Selection,
+    SigmoidRouting,
     StreamMixing,
 )
 from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
@@ -55,10 +57,14 @@ class Weights(NamedTuple):
         """Returns one expert's x @ weights.T + bias, with a gated matrix's halves joined."""
         y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
         if not self.shape.gated:
-            return y
+            return y.relu().square() if glu.activation == "relu2" else y
         gate, up = y.chunk(2, dim=-1)
-        activation = ACTIVATIONS[glu.activation]
-        return activation(gate.clamp(max=glu.limit)) * up.clamp(-glu.limit, glu.limit)
+        gate = gate.clamp(max=glu.limit)
+        if glu.activation == "silu":
+            gate = gate * torch.sigmoid(glu.slope * gate)
+        else:
+            gate = gelu(gate, approximate="tanh")
+        return gate * (up.clamp(-glu.limit, glu.limit) + glu.up_offset)
 
 
 class CachedRows(NamedTuple):
@@ -401,15 +407,23 @@ class TorchOps(Backend):
         logits: Tensor,
         renormalise: bool,
         bias: Tensor | None = None,
+        scales: Tensor | None = None,
+        options: SigmoidRouting = PLAIN_SIGMOID,
     ) -> None:
-        best = _ranking(logits if bias is None else logits.sigmoid() + bias)[:, : experts.shape[1]]
-        probabilities = (logits.softmax(-1) if bias is None else logits.sigmoid()).gather(1, best)
+        if bias is None:
+            probabilities = logits.softmax(-1)
+            scores = logits
+        else:
+            if options.soft_cap:
+                logits = options.soft_cap * torch.tanh(logits / options.soft_cap)
+            probabilities = logits.sigmoid()
+            scores = _in_best_groups(probabilities + bias, options)
+        best = _ranking(scores)[:, : experts.shape[1]]
+        chosen = probabilities.gather(1, best)
+        if renormalise:
+            chosen /= chosen.sum(-1, keepdim=True) + (0 if bias is None else options.eps)
         experts[:] = best
-        weights[:] = (
-            probabilities / (probabilities.sum(-1, keepdim=True) + 1e-20)
-            if renormalise
-            else probabilities
-        )
+        weights[:] = chosen if scales is None else chosen * scales[best]
 
     def moe(
         self,
@@ -423,10 +437,16 @@ class TorchOps(Backend):
         scale: float,
         first: int = 0,
         glu: Glu = SWIGLU,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
+        def bias_of(biases: Tensor | None, expert: int) -> Tensor | None:
+            return None if biases is None else biases.view(down.shape.experts, -1)[expert]
+
         for expert in set((experts - first).flatten().tolist()) & set(range(down.shape.experts)):
             rows, choices = torch.where(experts - first == expert)
-            y = down.apply(gate_up.apply(x[rows], expert, glu=glu), expert)
+            hidden = gate_up.apply(x[rows], expert, bias_of(gate_up_bias, expert), glu)
+            y = down.apply(hidden, expert, bias_of(down_bias, expert))
             out[rows] += y * weights[rows, choices, None] * scale
 
     def reweigh(
@@ -502,6 +522,15 @@ def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]
     scales = scales.bfloat16().float()
     return levels(scales), scales
+
+
+def _in_best_groups(scores: Tensor, options: SigmoidRouting) -> Tensor:
+    """Returns the experts' scores, with -inf for those whose group is not chosen."""
+    if options.top_groups >= options.num_groups:
+        return scores
+    groups = scores.reshape(len(scores), options.num_groups, -1)
+    places = _ranking(groups.topk(2).values.sum(-1)).argsort(-1)
+    return groups.masked_fill(places[..., None] >= options.top_groups, -torch.inf).flatten(1)
 
 
 def _ranking(values: Tensor) -> Tensor:

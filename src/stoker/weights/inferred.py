@@ -13,7 +13,7 @@ from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor
 from stoker.weights.formats import FORMATS, Stored
 from stoker.weights.schemes import Names, Scheme, read_schemes, stated_quantisation
 
-_PROJECTION = re.compile(r"model\.layers\.(\d+)\..*proj\w*")  # of the language model
+_PROJECTION = re.compile(r"model\.layers\.(\d+)\..*(proj\w*|\.w[123])")  # of the language model
 _EXCEPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert")
 
 

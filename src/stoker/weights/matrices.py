@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,11 +13,18 @@ from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, Rows, Trellis, decode
 from stoker.weights.formats import Order, StoredWeight
 
+TRANSPOSED_ROWS = 64  # are transposed at a time, so that their cache lines stay in L1
+
 
 class PieceReader(NamedTuple):
     piece: Piece
     weight: StoredWeight
     float_layout: Layout  # a quantised piece keeps its own layout, unless it has to be transposed
+
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether other ranks hold the rest of each row, in the format in which it is stored."""
+        return bool(self.piece.columns) and not self.piece.transposed
 
     def size(self, inputs: int) -> int:
         return self._held(self.weight.layout).size(self.piece.outputs, inputs)
@@ -41,8 +48,11 @@ class PieceReader(NamedTuple):
             yield from (self._narrowed(run) for run in runs)
             return
         layout, order = self.weight.resolve_layout()
-        values = np.concatenate([decode(run, layout or self.float_layout, order) for run in runs])
-        yield Floats(values.T[: self.piece.outputs].copy().view(np.uint8), "float32")
+        if layout:
+            decoded = (np.ascontiguousarray(decode(run, layout, order)) for run in runs)
+            runs = (Floats(values.view(np.uint8), "float32") for values in decoded)
+        columns = self.piece.columns or range(self.piece.outputs)
+        yield _transposed(cast(Iterator[Floats], runs), self.piece.rows, columns)
 
     def _narrowed(self, rows: Rows) -> Rows:
         if not self.piece.columns:
@@ -61,6 +71,21 @@ class PieceReader(NamedTuple):
             scales=rows.scales[:, groups].copy(),
             zeros=None if rows.zeros is None else rows.zeros[:, groups].copy(),
         )
+
+
+def _transposed(runs: Iterator[Floats], num_rows: int, columns: range) -> Floats:
+    """Returns these columns of consecutive runs of rows, as rows in the same dtype."""
+    first = next(runs)
+    item = f"u{DTYPE_BYTES[first.dtype]}"
+    out = np.empty((len(columns), num_rows), item)
+    done = 0
+    for run in itertools.chain([first], runs):
+        values = run.data.view(item)[:, columns.start : columns.stop : columns.step]
+        for row in range(0, len(values), TRANSPOSED_ROWS):
+            band = values[row : row + TRANSPOSED_ROWS]
+            out[:, done : done + len(band)] = band.T
+            done += len(band)
+    return Floats(out.view(np.uint8), first.dtype)
 
 
 def parts(shape: MatrixShape, readers: Sequence[PieceReader]) -> Iterator[Part]:

@@ -66,7 +66,7 @@ class WeightStore:
                 if layout := reader.weight.layout:
                     kinds.add(layout.kind)
                     stored_inputs = reader.piece.shape[-1]
-                    if reader.piece.columns and layout.group < stored_inputs:
+                    if reader.shares_inputs and layout.group < stored_inputs:
                         input_groups.add((stored_inputs, layout.group or RUN))
                 elif reader.float_layout.kind == "bfloat16":
                     bfloat16_bytes += size
@@ -143,8 +143,10 @@ class WeightStore:
         if isinstance(spec, ConstantSpec):
             return upload(ops, np.array(spec.values, np.float32))
         values = np.concatenate([self.source.tensors[name].array() for name, _ in spec.parts])
+        if spec.flat:
+            values = values.reshape(-1)
         if spec.rows:
-            values = np.concatenate([values[run.start : run.stop] for run in spec.rows])
+            values = np.concatenate([values[run.start : run.stop : run.step] for run in spec.rows])
         return upload(ops, _TRANSFORMS[spec.transform](values))
 
     def _check_ignored_biases(self, manifest: Manifest) -> None:

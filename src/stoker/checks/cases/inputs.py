@@ -124,8 +124,15 @@ def _route(random: Random, arguments: Arguments) -> None:
         arguments.logits[:] = _shuffled_rows(random, np.linspace(-3, 3, experts), rows)
         return
     arguments.bias[:] = random.uniform(-0.2, 0.2, experts)
-    weights = _shuffled_rows(random, np.linspace(0.3, 0.7, experts), rows) - arguments.bias
-    arguments.logits[:] = np.log(weights / (1 - weights))
+    scores = _shuffled_rows(random, np.linspace(0.3, 0.7, experts), rows)
+    # Sums of evenly spaced scores tie, so each group is moved by its own fraction of the spacing.
+    num_groups = arguments.options.num_groups
+    groups = np.arange(experts) * num_groups // experts
+    weights = scores + groups * 0.1 / (experts * num_groups) - arguments.bias
+    logits = np.log(weights / (1 - weights))
+    if cap := arguments.options.soft_cap:
+        logits = cap * np.arctanh(np.clip(logits / cap, -0.99, 0.99))
+    arguments.logits[:] = logits
 
 
 def _moe(random: Random, arguments: Arguments) -> None:

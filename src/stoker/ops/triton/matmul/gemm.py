@@ -59,7 +59,7 @@ class Routing(NamedTuple):
 class Epilogue(NamedTuple):
     """What is applied to a product's sums. The fields are arguments of `_apply_epilogue`."""
 
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # if the lines are routed, one expert's after another's
     scale: float = 1.0
     accumulate: int = 0
     glu: Glu = SWIGLU
@@ -74,20 +74,25 @@ def _apply_epilogue(
     column: tensor,
     outputs: tensor,
     limit: tensor,
+    slope: tensor,
+    up_offset: tensor,
     bias: tensor,
     scale: tensor,
     accumulate: tensor,
     GATED: constexpr,
     ACTIVATION: constexpr,
 ) -> None:
-    """Adds the bias, joins gate `y` and `up` if GATED, scales, and stores or accumulates."""
+    """Adds the bias, activates, scales, and stores or accumulates. If GATED, `y` is the gate."""
     if bias is not None:
         y += tl.load(bias + column, column < outputs)
         if GATED:
             up += tl.load(bias + outputs + column, column < outputs)
     if GATED:
         y = tl.where(y > limit, limit, y)
-        y *= (sigmoid(y) if ACTIVATION == "silu" else gelu_tanh_gate(y)) * clamp(up, limit)
+        factor = sigmoid(slope * y) if ACTIVATION == "silu" else gelu_tanh_gate(y)
+        y *= factor * (clamp(up, limit) + up_offset)
+    elif ACTIVATION == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
     y = y * scale + tl.load(out, inside & (accumulate != 0), other=0.0).to(tl.float32)
     tl.store(out, y.to(out.dtype.element_ty), inside)
 
@@ -164,6 +169,8 @@ def _multiply(
     all_outputs: Size,
     split_width: Size,
     limit: Real,
+    slope: Real,
+    up_offset: Real,
     bias: Values,
     scale: Real,
     accumulate: Count,
@@ -206,6 +213,8 @@ def _multiply(
         line = tl.load(sorted_lines + tl.load(block + 1) + place, wanted, other=0)
         row = line // choices
         choice = line % choices
+        if bias is not None:
+            bias += member * split_width  # an expert has a bias for each of its sums
     if members is not None:
         member = tl.load(members + member, has_work, other=-1)
         has_work &= member >= 0
@@ -294,6 +303,8 @@ def _multiply(
             column=column,
             outputs=outputs,
             limit=limit,
+            slope=slope,
+            up_offset=up_offset,
             bias=bias,
             scale=scale,
             accumulate=accumulate,
@@ -330,11 +341,17 @@ def _finish(
     out_stride: Size,
     out_step: Size,
     sums: Values,
+    chosen: Indices,
+    chosen_stride: Count,
+    first: Count,
+    experts: Count,
     lines: Count,
     choices: Count,
     outputs: Size,
     splits: Count,
     limit: Real,
+    slope: Real,
+    up_offset: Real,
     bias: Values,
     scale: Real,
     accumulate: Count,
@@ -342,7 +359,10 @@ def _finish(
     ACTIVATION: constexpr,
     PARTS: constexpr,
 ) -> None:
-    """Adds up each line's splits in `sums`, and applies the epilogue."""
+    """Adds up each line's splits in `sums`, and applies the epilogue.
+
+    `chosen` is each line's expert, if the lines are routed and have a bias.
+    """
     line, part, column = summing_tile(PARTS)
     inside = (line < lines) & (column < outputs)
     width = 2 * outputs if GATED else outputs
@@ -356,6 +376,11 @@ def _finish(
             up += tl.load(at + outputs, inside & present, other=0.0)
     y = tl.sum(y, 1, keep_dims=True)
     up = tl.sum(up, 1, keep_dims=True)
+    if chosen is not None:
+        place = chosen + line // choices * chosen_stride + line % choices
+        expert = tl.load(place, line < lines, other=0) - first
+        # Nothing reads the line of another rank's expert, so any bias will do for it.
+        bias += tl.where((expert >= 0) & (expert < experts), expert, 0) * width
     out += line // choices * out_stride + line % choices * out_step + column
     _apply_epilogue(
         out=out,
@@ -365,6 +390,8 @@ def _finish(
         column=column,
         outputs=outputs,
         limit=limit,
+        slope=slope,
+        up_offset=up_offset,
         bias=bias,
         scale=scale,
         accumulate=accumulate,
@@ -543,6 +570,8 @@ class Products(DeviceOps):
                 all_outputs=shape.outputs,
                 split_width=width,
                 limit=epilogue.glu.limit,
+                slope=epilogue.glu.slope,
+                up_offset=epilogue.glu.up_offset,
                 bias=bias,
                 scale=epilogue.scale,
                 accumulate=epilogue.accumulate,
@@ -567,11 +596,16 @@ class Products(DeviceOps):
                 summing_tiles(rows * choices, shape.outputs, parts),
                 out=out,
                 sums=sums,
+                chosen=routing.experts if routing and epilogue.bias is not None else None,
+                first=routing.first if routing else 0,
+                experts=shape.experts,
                 lines=rows * choices,
                 choices=choices,
                 outputs=shape.outputs,
                 splits=splits,
                 limit=epilogue.glu.limit,
+                slope=epilogue.glu.slope,
+                up_offset=epilogue.glu.up_offset,
                 bias=epilogue.bias,
                 scale=epilogue.scale,
                 accumulate=epilogue.accumulate,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
+from triton.language import constexpr, tensor
 
-from stoker.ops.interface import SWIGLU, Glu
+from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Glu, SigmoidRouting
 from stoker.ops.triton.base import cdiv, next_power_of_2
-from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values
+from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.matmul.gemm import (
     FEW,
     SUMMED,
@@ -31,6 +31,33 @@ ROUTED_ROWS = tl.constexpr(4)  # rows for each program of `_route`, with a warp 
 SCANNED = tl.constexpr(1024)  # lines that `_group` reads at a time
 
 
+@inline
+def _first_best(score: tensor, expert: tensor, among: tensor) -> tuple[tensor, tensor]:
+    """Returns each row's best score where `among` is true, and the first expert that has it."""
+    best = tl.max(tl.where(among, score, -INFINITY), 1)[:, None]
+    winner = tl.min(tl.where(among & (score == best), expert, expert.shape[1] - 1), 1)[:, None]
+    return best, winner
+
+
+@inline
+def _in_best_groups(
+    score: tensor, expert: tensor, available: tensor, size: tensor, groups: tensor, kept: tensor
+) -> tensor:
+    """Returns which experts are in the `kept` groups whose two best scores have the largest sum."""
+    group = expert // size
+    sums = score  # each expert gets its group's sum
+    for index in range(groups):
+        members = available & (group == index)
+        best, winner = _first_best(score, expert, members)
+        second = tl.max(tl.where(members & (expert != winner), score, -INFINITY), 1)[:, None]
+        sums = tl.where(members, best + second, sums)
+    remaining = available
+    for _ in range(kept):
+        _sum, leader = _first_best(sums, expert, remaining)
+        remaining &= group != leader // size
+    return available & ~remaining
+
+
 @Kernel
 def _route(
     chosen: Indices,
@@ -40,9 +67,14 @@ def _route(
     logits: Indices,
     logits_stride: Count,
     bias: Indices,
+    scales: Indices,
     rows: Count,
     experts: Count,
     top_k: Count,
+    num_groups: Count,
+    top_groups: Count,
+    eps: Real,
+    soft_cap: Real,
     RENORMALISE: constexpr,
     EXPERTS: constexpr,
     CHOICES: constexpr,
@@ -57,19 +89,25 @@ def _route(
         probabilities = tl.exp(score - tl.max(score, 1)[:, None])
         probabilities /= tl.sum(probabilities, 1)[:, None]
     else:
+        if soft_cap != 0:
+            score = soft_cap * (2 * sigmoid(2 * score / soft_cap) - 1)  # this is tanh
         probabilities = sigmoid(score)
         score = probabilities + tl.load(bias + expert, expert < experts)
     score = tl.where(score == score, score, -INFINITY)  # a row of NaN still gets valid experts
+    if top_groups < num_groups:
+        size = experts // num_groups
+        available = _in_best_groups(score, expert, available, size, num_groups, top_groups)
     ids = tl.full((ROUTED_ROWS, CHOICES), 0, tl.int32)
     for index in range(top_k):
-        best = tl.max(tl.where(available, score, -INFINITY), 1)[:, None]
-        winner = tl.min(tl.where(available & (score == best), expert, EXPERTS - 1), 1)[:, None]
+        _best, winner = _first_best(score, expert, available)
         ids = tl.where(choice == index, winner, ids)
         available &= expert != winner
     kept = tl.where(choice < top_k, tl.gather(probabilities, ids, 1), 0.0)
     if RENORMALISE:
-        kept /= tl.sum(kept, 1)[:, None] + 1e-20
+        kept /= tl.sum(kept, 1)[:, None] + eps
     inside = (row < rows) & (choice < top_k)
+    if scales is not None:
+        kept *= tl.load(scales + ids, inside)
     tl.store(chosen + row * chosen_stride + choice, ids, inside)
     tl.store(weights + row * weights_stride + choice, kept, inside)
 
@@ -124,6 +162,7 @@ def _combine(
     out: Values,
     out_stride: Size,
     sums: Values,
+    bias: Values,
     chosen: Indices,
     chosen_stride: Count,
     weights: Indices,
@@ -140,6 +179,7 @@ def _combine(
     """Adds the weighted sum of each row's expert outputs to `out`.
 
     `sums` is [row, choice, split, column], so a row's parts are all the splits of all its choices.
+    The first split of each choice takes its expert's bias.
     """
     row, part, column = summing_tile(PARTS)
     inside = (row < rows) & (column < width)
@@ -154,6 +194,9 @@ def _combine(
         y += weight * tl.load(
             sums + (row * parts + first_part + part) * width + column, inside & is_local, other=0.0
         )
+        if bias is not None:
+            adds_bias = inside & is_local & ((first_part + part) % splits == 0)
+            y += weight * tl.load(bias + expert * width + column, adds_bias, other=0.0)
     out += row * out_stride + column
     tl.store(out, tl.load(out, inside) + tl.sum(y, 1, keep_dims=True) * scale, inside)
 
@@ -166,9 +209,13 @@ class Experts(Products):
         logits: Tensor,
         renormalise: bool,
         bias: Tensor | None = None,
+        scales: Tensor | None = None,
+        options: SigmoidRouting = PLAIN_SIGMOID,
     ) -> None:
         rows, count = logits.shape
         top_k = experts.shape[1]
+        if bias is None:
+            options = PLAIN_SIGMOID
         self._launch(
             _route,
             (cdiv(rows, ROUTED_ROWS.value),),
@@ -176,9 +223,14 @@ class Experts(Products):
             weights=weights,
             logits=logits,
             bias=bias,
+            scales=scales,
             rows=rows,
             experts=count,
             top_k=top_k,
+            num_groups=options.num_groups,
+            top_groups=options.top_groups,
+            eps=options.eps,
+            soft_cap=options.soft_cap,
             RENORMALISE=renormalise,
             EXPERTS=next_power_of_2(count),
             CHOICES=next_power_of_2(top_k),
@@ -196,6 +248,8 @@ class Experts(Products):
         scale: float,
         first: int = 0,
         glu: Glu = SWIGLU,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
         rows, choices = experts.shape
         if not rows:
@@ -234,7 +288,7 @@ class Experts(Products):
             x=x[:, None].expand(-1, choices, -1),
             matrix=gate_up,
             routing=routing,
-            epilogue=Epilogue(glu=glu),
+            epilogue=Epilogue(bias=gate_up_bias, glu=glu),
         )
         sums = self._product(allocate, out=None, x=hidden, matrix=down, routing=routing)
         parts = SUMMED.value if rows <= 2 * FEW else 1
@@ -243,6 +297,7 @@ class Experts(Products):
             summing_tiles(rows, out.shape[1], parts),
             out=out,
             sums=sums,
+            bias=down_bias,
             chosen=experts,
             weights=weights,
             rows=out.shape[0],
