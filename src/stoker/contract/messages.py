@@ -58,7 +58,7 @@ class Start(Message):
 
 
 class ImageTile(msgspec.Struct, array_like=True):
-    """One input of the vision tower, already resized, and the run of prompt tokens that it fills.
+    """One input of the vision tower, already resized, and the prompt tokens that it fills.
 
     A model that does not cut images into tiles has one tile for each image.
     """
@@ -70,6 +70,17 @@ class ImageTile(msgspec.Struct, array_like=True):
     pixels: bytes  # [height, width, RGB], not normalised
     digest: bytes  # a hash of the size and the pixels
     compressed: bool = False  # whether `pixels` is compressed with zlib
+    # Its placeholders come in this many runs of equal length, with one token of text between two.
+    num_runs: int = 1
+
+    @property
+    def end(self) -> int:
+        """The position after its last placeholder."""
+        return self.start + self.tokens + self.num_runs - 1
+
+    def placeholder_runs(self) -> list[range]:
+        length = self.tokens // self.num_runs
+        return [range(first, first + length) for first in range(self.start, self.end, length + 1)]
 
 
 class Thinking(msgspec.Struct, array_like=True):
@@ -262,7 +273,7 @@ class StepOutput(msgspec.Struct, array_like=True):
 
 
 class Report(Message):
-    """Gives the results of one step. It also follows an abort that leaves nothing to run."""
+    """Gives the results of one step. It also follows a tower's slice, and a turn with no work."""
 
     outputs: list[StepOutput]
     admitted: list[tuple[int, int]]  # the id and cached tokens of each request in its first step

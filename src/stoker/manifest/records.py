@@ -73,6 +73,13 @@ class MatrixSpec(Record, frozen=True, kw_only=True):
     def nbytes(self) -> int:
         return self.storage.nbytes
 
+    @property
+    def multiply_adds(self) -> int:
+        """The work of multiplying one row by the matrix, or by the experts that the row uses."""
+        shape = self.shape
+        num_rows = 2 * shape.outputs if shape.gated else shape.outputs
+        return round(num_rows * shape.inputs * shape.experts * self.active_share)
+
 
 class TensorSpec(Record, frozen=True, kw_only=True):
     """A small fp32 weight, such as a norm's. It is made of stored tensors, one under another."""

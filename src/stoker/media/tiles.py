@@ -36,13 +36,18 @@ class TileMaker:
         self._kept_bytes = 0
 
     def image_tiles(self, image: SourceImage, runs: list[tuple[int, int]]) -> list[ImageTile]:
-        """Returns the image's tiles. `runs` has the start and length of each one's placeholders."""
+        """Returns the image's tiles. `runs` has the start and length of each run of placeholders.
+
+        All tiles have equally many runs, which is one unless the tiling marks the ends of rows.
+        """
         key = image.source if isinstance(image.source, bytes) else id(image.source)
         if key not in self._tiles_by_source:
             self._tiles_by_source[key] = self._decode(image)
+        tiles = self._tiles_by_source[key]
+        num_runs = len(runs) // len(tiles)
         return [
-            replace(tile, start=start, tokens=length)
-            for (start, length), tile in zip(runs, self._tiles_by_source[key], strict=True)
+            replace(tile, start=start, tokens=num_runs * length, num_runs=num_runs)
+            for (start, length), tile in zip(runs[::num_runs], tiles, strict=True)
         ]
 
     def _decode(self, image: SourceImage) -> list[ImageTile]:

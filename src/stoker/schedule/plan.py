@@ -1,7 +1,8 @@
-"""What the scheduler decides for one step."""
+"""What the scheduler decides for one step, or for one slice of the vision tower between steps."""
 
 from typing import NamedTuple
 
+from stoker.contract.messages import ImageTile
 from stoker.schedule.cache.policy import CacheCopy
 from stoker.schedule.sequence import Sequence
 
@@ -12,6 +13,13 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+
+
+class TileSlice(NamedTuple):
+    """The tile that the vision tower works on for one slice."""
+
+    tile: ImageTile
+    sequences: list[Sequence]  # those that wait for it; `tile` has its place in the first
 
 
 class StepPlan:
@@ -25,6 +33,8 @@ class StepPlan:
         self.copies_out: list[CacheCopy] = []  # to the cache, after the step
         self.ahead_of_sampling: list[Sequence] = []  # their chunk's token has not been read yet
         self.drafts: dict[Sequence, list[int]] = {}  # the tokens that end these sequences' chunks
+        self.tile_slice: TileSlice | None = None  # A plan that has one has no chunks.
+        self.dropped_tiles: list[bytes] = []  # the digests of tiles whose memory is to be freed
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)

@@ -1,7 +1,7 @@
 """Continuous batching: each step mixes decodes with chunks of prompts, within a token budget."""
 
 import math
-from itertools import islice
+from itertools import chain, islice
 
 from stoker.contract.settings import Settings
 from stoker.schedule.cache.manager import CacheManager
@@ -10,6 +10,7 @@ from stoker.schedule.fairness import LOOKAHEAD, Overtaking
 from stoker.schedule.isolation import Lanes
 from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.sequence import Sequence
+from stoker.schedule.tiles import NO_TOWER, TileLimits, TileQueue
 from stoker.schedule.waiting import WaitingQueue
 
 
@@ -20,11 +21,14 @@ class Scheduler:
     order in which they were scheduled, because a page can be shared as soon as it is scheduled.
     """
 
-    def __init__(self, settings: Settings, cache: CacheManager) -> None:
+    def __init__(
+        self, settings: Settings, cache: CacheManager, tile_limits: TileLimits = NO_TOWER
+    ) -> None:
         self.cache = cache
         self.waiting = WaitingQueue(by_priority=settings.scheduling_policy == "priority")
         self.running: dict[int, Sequence] = {}  # by request id, oldest first
         self.lanes = Lanes()
+        self.tiles = TileQueue(cache, settings.token_budget, tile_limits)
         self.token_budget = settings.token_budget
         self.pipeline_depth = settings.pipeline_parallel_size
         self._priority = self.waiting.priority
@@ -56,6 +60,9 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         plan = StepPlan()
+        self.tiles.plan_slice(plan, chain(self.running.values(), islice(self.waiting, LOOKAHEAD)))
+        if plan.tile_slice:
+            return plan
         for _ in self.lanes.take_turns():
             self._fill(plan)
             if plan.chunks:
@@ -101,7 +108,9 @@ class Scheduler:
         ready = [
             sequence
             for sequence in self.running.values()
-            if _num_tokens_left(sequence) > 0 and self.lanes.has_turn(sequence)
+            if _num_tokens_left(sequence) > 0
+            and self.lanes.has_turn(sequence)
+            and self.tiles.is_ready(sequence)
         ]
         for sequence in ready:
             end = sequence.num_schedulable_tokens
@@ -123,9 +132,14 @@ class Scheduler:
         plan.num_preemptions += 1
 
     def _admit_waiting(self, plan: StepPlan, more_urgent_than: float = math.inf) -> Sequence | None:
-        """Admits requests from the head of the queue. Returns any that had to wait for pages."""
+        """Admits requests in order, passing those that wait for tiles.
+
+        Returns any that had to wait for pages.
+        """
         while self.waiting and self._may_admit(plan):
-            sequence = self.waiting.first()
+            sequence = next(filter(self.tiles.is_ready, islice(self.waiting, LOOKAHEAD)), None)
+            if sequence is None:
+                break
             if self._priority(sequence) >= more_urgent_than or not self.lanes.has_turn(sequence):
                 break
             if not self._admit(sequence, plan):
@@ -144,6 +158,8 @@ class Scheduler:
         for sequence in self._overtaking.shorter_prompts(long, others):
             if plan.num_tokens >= token_limit:
                 break
+            if not self.tiles.is_ready(sequence):
+                continue
             if sequence in prefills or (self._may_admit(plan) and self._admit(sequence, plan)):
                 self._add_chunk(sequence, plan, token_limit)
                 passed.append(sequence)
@@ -171,6 +187,7 @@ class Scheduler:
         """Schedules as much of the sequence as keeps the step within `token_limit`."""
         start = sequence.num_computed_tokens
         end = min(sequence.num_schedulable_tokens, start + token_limit - plan.num_tokens)
+        end = self.tiles.chunk_end(sequence, end)
         end = self.cache.chunk_end(sequence, end)
         plan.add(Chunk(sequence, start, end))
         sequence.num_computed_tokens = end

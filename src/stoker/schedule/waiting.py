@@ -31,9 +31,6 @@ class WaitingQueue:
         """A lower number is more urgent."""
         return sequence.request.priority if self._by_priority else 0
 
-    def first(self) -> Sequence:
-        return next(iter(self))
-
     def append(self, sequence: Sequence) -> None:
         self._sequences[sequence.id] = sequence
         self._needs_sorting = self._by_priority

@@ -31,11 +31,13 @@ from stoker.schedule.cache.manager import CacheManager
 from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
+from stoker.worker.faults import fail_only
 from stoker.worker.front_link import FrontLink
 from stoker.worker.intake import Intake
 from stoker.worker.startup.startup import OnNews, Rank, start_rank
 from stoker.worker.step.commands import CopyOut
 from stoker.worker.step.driver import StepDriver
+from stoker.worker.step.images import ImageEncoder, tile_limits
 
 
 def serve(worker: "Worker", front: FrontLink, note: StepNote) -> NoReturn:
@@ -79,11 +81,13 @@ class Worker:
         self.ops = rank.executor.runner.ops
         self.profile = rank.profile
         cache = CacheManager(rank.cache_sizes, settings)
-        self.scheduler = Scheduler(settings, cache)
+        model = rank.declaration.model
+        self.scheduler = Scheduler(settings, cache, tile_limits(model.config))
+        self.images = ImageEncoder(self.ops, model, settings.token_budget) if model.tower else None
         hooks = [
             each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features
         ]
-        self.driver = StepDriver(self.executor, hooks)
+        self.driver = StepDriver(self.executor, hooks, self.images)
         self._warm_up()
 
     @classmethod
@@ -140,6 +144,8 @@ class Worker:
             driver.sample()
             if not self._overlaps_steps:
                 outputs += self._finish_oldest_step()
+        if self.images:
+            outputs += self._run_tower(self.images, plan)
         if self.profile:
             self.profile.end_step(plan.num_tokens, idle=self.is_idle)
         return Report(
@@ -153,12 +159,19 @@ class Worker:
         )
 
     def shape_in_flight(self, next_plan: StepPlan | None = None) -> StepShape:
-        """Returns the request, first position and length of each chunk in flight or about to be."""
+        """Returns the request, first position and length of each chunk in flight or about to be.
+
+        A slice of the tower counts as a chunk of its tile's positions, in one request that has it.
+        """
         plans = [launched.plan for launched in self.driver.in_flight]
         if next_plan:
             plans.append(next_plan)
         chunks = chain.from_iterable(plan.chunks for plan in plans)
-        return [(sequence.id, start, end - start) for sequence, start, end in chunks]
+        shape = [(sequence.id, start, end - start) for sequence, start, end in chunks]
+        if next_plan and next_plan.tile_slice:
+            tile, sequences = next_plan.tile_slice
+            shape.append((sequences[0].id, tile.start, tile.tokens))
+        return shape
 
     @property
     def _overlaps_steps(self) -> bool:
@@ -176,6 +189,22 @@ class Worker:
             if output.finish_reason:
                 self.scheduler.finish(output.id, failed=output.finish_reason == "error")
         return outputs
+
+    def _run_tower(self, images: ImageEncoder, plan: StepPlan) -> list[StepOutput]:
+        """Runs the plan's slice, if any. A failure ends the requests that wait for its tile."""
+        for digest in plan.dropped_tiles:
+            images.drop(digest)
+        if plan.tile_slice is None:
+            return []
+        tile, sequences = plan.tile_slice
+        with fail_only(*sequences, on_device=True):
+            if images.run_slice(tile):
+                self.scheduler.tiles.finish(tile)
+            return []
+        failed = dict.fromkeys(each for each in sequences if not each.is_finished)
+        for sequence in failed:
+            self.scheduler.finish(sequence.id, failed=True)
+        return [StepOutput(each.id, finish_reason="error", fault=each.fault) for each in failed]
 
     def _warm_up(self) -> None:
         """Runs one token through every kernel, in a page that the pools still count as empty."""

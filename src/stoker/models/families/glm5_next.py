@@ -37,7 +37,13 @@ from stoker.models.fields import (
 )
 from stoker.models.model import Hyperparameters, Model, PreNormLayer
 from stoker.models.mtp import Mtp, MtpNames
-from stoker.models.vision.encoder import SLICE_ROWS, Encoder, EncoderBlock, VisionLinear, row_slices
+from stoker.models.vision.encoder import (
+    Encoder,
+    EncoderBlock,
+    VisionLinear,
+    embed_patches,
+    work_per_row,
+)
 from stoker.models.vision.tiling import (
     BoundedCount,
     Resampling,
@@ -49,9 +55,11 @@ from stoker.models.vision.tiling import (
     special_token,
 )
 from stoker.models.vision.tower import (
+    MAX_RUN_ROWS,
     Normalisation,
     Patches,
     Rgb,
+    Sliced,
     Tower,
     VisionConfig,
     stated_vision_fields,
@@ -358,6 +366,7 @@ class GlmVisionConfig(VisionConfig, kw_only=True):
     hidden_act: str = "silu"
 
     tensor_pattern: ClassVar[str] = r"model\.visual\..*"
+    tiles_differ_in_size: ClassVar[bool] = True
 
     @classmethod
     def read(cls, files: ModelFiles, text_hidden_size: int) -> Self:
@@ -390,11 +399,6 @@ class GlmVisionConfig(VisionConfig, kw_only=True):
     def build(self, builder: ManifestBuilder, text_hidden_size: int) -> Tower:
         return GlmTower(builder, "model.visual", self)
 
-    @property
-    def trial_sizes(self) -> list[int]:
-        """Tiles differ in size, so the last slice of one may have any number of rows."""
-        return [*(1 << power for power in range(SLICE_ROWS.bit_length())), self.max_tokens]
-
 
 class GlmTower:
     """An encoder with RoPE over rows and columns, and then a merger of each token's patches."""
@@ -418,27 +422,29 @@ class GlmTower:
         self.gate_up = self._gate_up(builder, merger, outputs, inner, bias=False)
         self.down = VisionLinear(builder, {f"{merger}.down_proj": outputs}, inner)
         self._merger_widths = math.prod(square), outputs, inner
-        builder.workspace(merger, SLICE_ROWS * 4 * sum(self._merger_widths))
+        builder.workspace(merger, MAX_RUN_ROWS * 4 * sum(self._merger_widths))
 
-    def encode(self, ops: Ops, patches: Patches) -> Array:
+    def encode(self, ops: Ops, patches: Patches) -> Sliced[Array]:
         config = self._config
         width = config.hidden_size
         x = ops.buffer((patches.num_patches, width))
-        for part, pixels in patches.slices(config.temporal_patch_size):
-            self.patch_embedding(ops, pixels, out=x[part])
-        head_dim = width // config.num_attention_heads
-        self.encoder(ops, x, patches.rope_angles(config.rope_theta, head_dim))
+        num_frames = config.temporal_patch_size
+        yield from embed_patches(ops, patches, self.patch_embedding, out=x, num_frames=num_frames)
+        angles = patches.rope_angles(config.rope_theta, width // config.num_attention_heads)
+        yield from self.encoder(ops, patches, x, angles)
 
         squares = self.norm(ops, x, out=x).reshape(patches.num_tokens, -1, width)
         out = ops.buffer((patches.num_tokens, self.down.outputs))
-        buffers = [ops.buffer((SLICE_ROWS, each)) for each in self._merger_widths]
-        for part, rows in row_slices(patches.num_tokens):
+        buffers = [ops.buffer((MAX_RUN_ROWS, each)) for each in self._merger_widths]
+        row_work = work_per_row(self.downsample, self.proj, self.gate_up, self.down)
+        for part, rows, work in patches.runs(patches.num_tokens, row_work):
             square, merged, hidden = (buffer[:rows] for buffer in buffers)
             # The downsampling convolution takes its inputs channel by channel.
             square.reshape(rows, width, -1)[:] = squares[part].swapaxes(1, 2)
             self.proj(ops, self.downsample(ops, square, out=out[part]), out=merged)
             ops.activate(self.proj_norm(ops, merged, out=merged), "gelu")
             self.down(ops, self.gate_up(ops, merged, out=hidden), out=out[part])
+            yield work
         return out
 
     def _block(self, builder: ManifestBuilder, name: str) -> EncoderBlock:

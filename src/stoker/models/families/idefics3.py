@@ -10,7 +10,7 @@ from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import Architecture, ModelConfig
 from stoker.models.fields import Json
 from stoker.models.registry import architecture_of_type
-from stoker.models.vision.encoder import VisionLinear
+from stoker.models.vision.encoder import VisionLinear, work_per_row
 from stoker.models.vision.siglip import Siglip, SiglipConfig
 from stoker.models.vision.tiling import (
     BoundedCount,
@@ -22,7 +22,7 @@ from stoker.models.vision.tiling import (
     read_processor,
     special_token,
 )
-from stoker.models.vision.tower import Normalisation, Patches, Tower, stated_vision_fields
+from stoker.models.vision.tower import Normalisation, Patches, Sliced, Tower, stated_vision_fields
 from stoker.ops.interface import Array, Ops
 
 if TYPE_CHECKING:
@@ -91,10 +91,14 @@ class Idefics3Tower:
             config.hidden_size * config.merge_size**2,
         )
 
-    def encode(self, ops: Ops, patches: Patches) -> Array:
-        squares = self.siglip(ops, patches).reshape(patches.num_tokens, -1)
+    def encode(self, ops: Ops, patches: Patches) -> Sliced[Array]:
+        x = yield from self.siglip(ops, patches)
+        squares = x.reshape(patches.num_tokens, -1)
         out = ops.buffer((patches.num_tokens, self.connector.outputs))
-        return self.connector(ops, squares, out=out)
+        for run in patches.runs(patches.num_tokens, work_per_row(self.connector)):
+            self.connector(ops, squares[run.part], out=out[run.part])
+            yield run.work
+        return out
 
 
 class GridTiling:

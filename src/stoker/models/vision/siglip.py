@@ -4,8 +4,8 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.layers.norm import LayerNorm
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.fields import Count
-from stoker.models.vision.encoder import Encoder, EncoderBlock, VisionLinear
-from stoker.models.vision.tower import Patches, VisionConfig
+from stoker.models.vision.encoder import Encoder, EncoderBlock, VisionLinear, embed_patches
+from stoker.models.vision.tower import Patches, Sliced, VisionConfig
 from stoker.ops.interface import Array, Ops
 
 
@@ -48,13 +48,12 @@ class Siglip:
         )
         self.norm = LayerNorm(builder, f"{name}.post_layernorm", width, config.layer_norm_eps)
 
-    def __call__(self, ops: Ops, patches: Patches) -> Array:
+    def __call__(self, ops: Ops, patches: Patches) -> Sliced[Array]:
         """Returns [patches, hidden_size]."""
         x = ops.buffer(self.position_embedding.value.shape)
         x[:] = self.position_embedding.value
-        for part, pixels in patches.slices():
-            self.patch_embedding(ops, pixels, out=x[part], accumulate=True)
-        self.encoder(ops, x)
+        yield from embed_patches(ops, patches, self.patch_embedding, out=x, accumulate=True)
+        yield from self.encoder(ops, patches, x)
         return self.norm(ops, x, out=x)
 
 

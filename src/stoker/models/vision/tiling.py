@@ -43,7 +43,10 @@ class Tiling(Protocol):
     marker: str  # what stands for one image in a prompt's text; it holds one placeholder
 
     def expand(self, size: Size) -> list[int]:
-        """Returns the tokens that replace the placeholder, with a run of it for each tile."""
+        """Returns the tokens that replace the placeholder, with a run of it for each tile.
+
+        A tile may instead have a run for each of its rows, with one other token between two runs.
+        """
 
     def tiles(self, image: ResizableImage) -> list["Image"]: ...
 

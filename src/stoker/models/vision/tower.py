@@ -1,7 +1,18 @@
-"""What every vision tower has: a config, an input of patches, and a way to encode them."""
+"""What every vision tower has: a config, an input of patches, and a way to encode them.
 
-from collections.abc import Iterator
-from typing import ClassVar, Protocol, Self
+A large image takes as long as many steps, so a tower runs in slices between steps. Its `encode` is
+a generator, which works through its rows in runs and yields each run's multiply-adds:
+
+    for part, rows, work in patches.runs(len(x), work_per_row(self.projection)):
+        self.projection(ops, x[part], out=out[part])
+        yield work
+
+The worker ends a slice at any yield. Steps and other tiles then run before the next slice, so a
+tower keeps its state in buffers that `encode` allocates, and never in scratch buffers or in itself.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 
@@ -11,25 +22,67 @@ from stoker.models.fields import Count, Json, Positive, without_nulls
 from stoker.models.vision.tiling import TextCodec, Tiling
 from stoker.ops.interface import Array, Ops
 
+MAX_RUN_ROWS = 1024  # A buffer of this many rows holds any run.
+
+T = TypeVar("T")
 Rgb = tuple[float, float, float]
+Sliced = Generator[int, None, T]  # It yields the multiply-adds since its last yield, and returns T.
+
+
+class RowRun(NamedTuple):
+    """Consecutive rows that go through some ops together, between two yields."""
+
+    part: slice
+    rows: int
+    work: int  # in multiply-adds
 
 
 class Patches(Protocol):
-    """One tile, cut into patches. The patches that merge into one token are neighbours."""
+    """One tile, cut into patches. The patches that merge into one token are neighbours.
+
+    Tokens come in reading order. For a tower with windows they come window by window instead.
+    """
 
     num_patches: int
     num_tokens: int
+    grid_shape: tuple[int, int]  # the numbers of rows and of columns of patches
+    window_lengths: Sequence[int]  # in patches; a tile without windows is one window
 
-    def slices(self, num_frames: int = 1) -> Iterator[tuple[slice, Array]]:
-        """Yields runs of patches, each with its normalised values as (channel, frame, y, x)."""
+    def runs(self, num_rows: int, work_per_row: int) -> Iterator[RowRun]:
+        """Divides rows into runs, each of which is a small part of a slice."""
 
-    def rope_angles(self, theta: float, head_dim: int) -> Array:
-        """Returns each patch's cosines and then its sines, for its row and then its column."""
+    def pixels(self, part: slice, num_frames: int = 1) -> Array:
+        """Returns these patches' normalised values, each as (channel, frame, y, x)."""
+
+    def coordinates(self) -> tuple[Array, Array]:
+        """Returns each patch's row in the grid, and each one's column, as int32."""
+
+    def rope_angles(self, theta: float, head_dim: int, *, staggered: bool = False) -> Array:
+        """Returns each patch's cosines and then its sines, for its row and then its column.
+
+        With `staggered`, the column's frequencies lie between the row's instead of equalling them.
+        """
+
+    def add_interpolated(self, x: Array, part: slice, table: Array, side: int) -> None:
+        """Adds to `x` these patches' rows of a square table, stretched bilinearly over the tile."""
+
+    def reading_order(self) -> Array:
+        """Returns the int32 sources with which `gather` puts the tokens in reading order."""
 
 
 class Tower(Protocol):
-    def encode(self, ops: Ops, patches: Patches) -> Array:
-        """Returns [tokens, the language model's hidden_size]."""
+    def encode(self, ops: Ops, patches: Patches) -> Sliced[Array]:
+        """Returns [tokens, width], which takes the place of the placeholders' embeddings."""
+
+
+def in_one_go(work: Sliced[T]) -> T:
+    """Runs all the slices, with nothing between them."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
 class Normalisation(msgspec.Struct):
@@ -67,6 +120,7 @@ class VisionConfig(msgspec.Struct, kw_only=True):
     offsets: Rgb
 
     tensor_pattern: ClassVar[str]  # matches the names of all the tower's tensors
+    tiles_differ_in_size: ClassVar[bool] = False  # A tile's last run may then have any length.
 
     @classmethod
     def read(cls, files: ModelFiles, text_hidden_size: int) -> Self:
@@ -84,9 +138,22 @@ class VisionConfig(msgspec.Struct, kw_only=True):
         return self.max_tokens * self.merge_size**2
 
     @property
+    def embeddings_per_token(self) -> int:
+        """How many vectors of the language model's width the tower gives each token."""
+        return 1
+
+    @property
+    def window_tokens(self) -> int:
+        """The side of the square windows of a tower's windowed blocks, or 0 if it has none."""
+        return 0
+
+    @property
     def trial_sizes(self) -> list[int]:
         """Tiles of these many tokens launch every kernel variant, and need the most memory."""
-        return [self.max_tokens]
+        if not self.tiles_differ_in_size:
+            return [self.max_tokens]
+        powers = (1 << power for power in range(MAX_RUN_ROWS.bit_length()))
+        return [*(size for size in powers if size < self.max_tokens), self.max_tokens]
 
 
 def stated_vision_fields(files: ModelFiles) -> Json:

@@ -11,15 +11,15 @@ import numpy as np
 
 from stoker.checks.cases.calls import Call, Tracer
 from stoker.contract.messages import ImageTile, RankInfo
-from stoker.models.vision.tower import VisionConfig
+from stoker.models.vision.tower import VisionConfig, in_one_go
 from stoker.ops.backend import Backend, Draw
 from stoker.ops.interface import Array
 from stoker.parallel.control import ControlChannel
 from stoker.worker.sampling.sampler import Sampler
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.step.executor import Executor
+from stoker.worker.step.images import slice_work, start_encoding
 from stoker.worker.step.model_runner import LOGIT_ROWS
-from stoker.worker.step.patches import TilePatches
 
 # Between them, these take every path through the sampling kernels.
 DRAWS = [
@@ -73,8 +73,10 @@ def run_largest_steps(
     if model.sharding.rank == 0:
         sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
     if model.tower and (vision := model.config.vision):
+        work = slice_work(model, declaration.settings.token_budget)
         for num_tokens in vision.trial_sizes if every_tile_size else [vision.max_tokens]:
-            model.tower.encode(ops, TilePatches(ops, vision, _black_tile(vision, num_tokens)))
+            tile = _black_tile(vision, num_tokens)
+            in_one_go(start_encoding(ops, model, tile, work))
     return executor, sampler
 
 

@@ -57,7 +57,10 @@ def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
 
 
 def image_cache_bytes(declaration: Declaration) -> int:
-    return images.CACHE_BYTES if declaration.manifest.has_vision_tower else 0
+    if not declaration.manifest.has_vision_tower:
+        return 0
+    config = declaration.model.config
+    return images.tile_limits(config).held * images.feature_bytes(config)
 
 
 def gpu_overhead(settings: Settings) -> int:

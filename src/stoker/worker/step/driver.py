@@ -37,13 +37,15 @@ class LaunchedStep(NamedTuple):
 
 
 class StepDriver:
-    def __init__(self, executor: Executor, hooks: list[StepHook]) -> None:
+    def __init__(
+        self, executor: Executor, hooks: list[StepHook], images: ImageEncoder | None = None
+    ) -> None:
         self.hooks = hooks
         self.in_flight: deque[LaunchedStep] = deque()  # launched and not finished, oldest first
         self.is_sampling = False  # whether the oldest is between `sample` and `finish`
         self._executor = executor
         runner = self._runner = executor.runner
-        self._images = ImageEncoder(runner.ops, runner.model) if runner.model.tower else None
+        self._images = images
         self._sampler = Sampler(runner.ops, LOGIT_ROWS, runner.model.head.vocab_size)
         self._results = StepResults(runner.ops, self._sampler)  # of the oldest step
 
