@@ -144,7 +144,7 @@ def test_bits_do_not_depend_on_batching_caching_or_preemption(models, name):
         assert scores(worker, PROMPTS, params) == want
         worker.handle(Submit(Request(9, PROMPTS[0], 150, params, 0, [])))
         assert worker.run(worker.schedule()).admitted[0][1] >= 150 - 64
-        worker.scheduler.remove(9)
+        worker.scheduler.finish(9)
         assert scores(worker, PROMPTS, params) == want
     with ranks_in_threads(models / name, **settings) as (worker, *_):
         worker.scheduler.cache.pools[0].size = 8  # the prompts fill it, and their replies need more
