@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from hashlib import blake2b
 
 import openai
 import PIL.Image
@@ -13,11 +12,6 @@ import transformers
 from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
-from stoker.contract.messages import ImageTile, Request, Submit
-from stoker.contract.settings import Settings
-from stoker.models.families.glm5_next import GlmTower
-from stoker.worker.loop import Worker
-from stoker.worker.step import images
 from support.checkpoints.editing import copy_model, edit_json, edit_tensors
 from support.checkpoints.oracle import logprob_errors
 from support.checkpoints.tiny import SIZES, load_oracle, write_hybrid
@@ -114,25 +108,6 @@ def test_an_image_has_the_same_bits_chunked_or_cached_and_is_never_taken_for_ano
         assert [r.outputs for r in cold] == [r.outputs for r in warm] == want
         assert max(result.num_cached_tokens for result in cold) <= 121
         assert all(r.num_cached_tokens >= len(r.prompt_token_ids) - 64 for r in warm)
-
-
-def test_encoder_outputs_are_cached_by_content_within_a_bound(glm, monkeypatch):
-    encoded, encode = [], GlmTower.encode
-
-    def counting(tower, ops, patches):
-        encoded.append(patches._tile.pixels[0])
-        return encode(tower, ops, patches)
-
-    monkeypatch.setattr(GlmTower, "encode", counting)
-    monkeypatch.setattr(images, "CACHE_BYTES", 2 * 16 * 32 * 4)  # two images
-    worker = Worker.alone(Settings(model="", max_num_batched_tokens=5), glm)
-    for index, shade in enumerate([1, 2, 1, 3, 1, 2]):
-        pixels = bytes([shade]) * (112 * 112 * 3)
-        tile = ImageTile(index + 1, 16, 112, 112, pixels, blake2b(pixels).digest())
-        worker.handle(Submit(Request(0, [9] * 30, 30, GREEDY, 0, [], image_tiles=[tile])))
-        while not worker.scheduler.is_idle:
-            worker.run(worker.schedule())
-    assert encoded == [1, 2, 3, 2]
 
 
 def data_url(image, kind="PNG"):

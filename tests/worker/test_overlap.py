@@ -12,8 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker import SamplingParams
-from stoker.contract.messages import Abort, ImageTile, Request, Submit
-from stoker.models.families.glm5_next import GlmTower
+from stoker.contract.messages import Abort, Request, Submit
 from stoker.schedule.cache import snapshots
 from stoker.schedule.plan import StepPlan
 from support.checkpoints.editing import copy_model, edit_json
@@ -252,15 +251,12 @@ def test_a_fault_on_another_ranks_gpu_is_found_while_rank_0_waits_for_it(tiny, t
 def test_a_failed_step_leaves_nothing_cached_whatever_comes_before_it_is_read(
     models, monkeypatch, interruption
 ):
-    def submit(index):
-        tile = ImageTile(1, 16, 112, 112, bytes(112 * 112 * 3), b"image")
-        worker.handle(Submit(Request(index, [9] * 96, 96, PARAMS[0], 0, [], image_tiles=[tile])))
-
     worker = overlapping(start_worker(models / "glm"))
     scheduler = worker.scheduler
     with monkeypatch.context() as patch:
-        patch.setattr(GlmTower, "encode", Mock(side_effect=MemoryError))
-        submit(0)
+        patch.setattr(worker.ops, "score", Mock(side_effect=MemoryError))
+        params = SamplingParams(max_tokens=5, prompt_logprobs=0)
+        worker.handle(Submit(Request(0, [9] * 96, 96, params, 0, [])))
         worker.run(plan := worker.schedule())
     (failed,) = scheduler.running.values()
     keys = failed.page_keys(6)

@@ -86,10 +86,10 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
         """Returns the image processor's settings."""
         if self.image_settings_text is not None:
             return dict(json.loads(self.image_settings_text))
-        return {} if self._is_lone_config else read_image_settings(self.folder)
+        return {} if self.is_lone_config else read_image_settings(self.folder)
 
     def generation_config(self) -> dict[str, Any]:
-        if self._is_lone_config:
+        if self.is_lone_config:
             return {}
         return read_json(self.folder / GENERATION_FILE, optional=True)
 
@@ -110,7 +110,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
             self.draft.check_unchanged()
 
     @property
-    def _is_lone_config(self) -> bool:
+    def is_lone_config(self) -> bool:
         """Whether the user named a config file, so that the files beside it are not the model's."""
         return self.config_name != CONFIG_FILE
 

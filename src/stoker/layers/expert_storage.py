@@ -1,4 +1,4 @@
-"""The three ways in which checkpoints store a layer's experts, and where a rank's share lies.
+"""The ways in which checkpoints store a layer's experts, and where a rank's share lies.
 
 An expert's first projection is its gate and then its up projection, or the up projection alone if
 it has no gate.
@@ -148,8 +148,8 @@ class ExpertStacks(ExpertStorage):
         return {f"{self.down_name}_bias": (self.num_experts, self.hidden_size)}
 
 
-class InterleavedStacks(ExpertStacks):
-    """The two tensors are [experts, inputs, outputs], and gate outputs alternate with up ones."""
+class TransposedStacks(ExpertStacks):
+    """The two tensors are [experts, inputs, outputs]."""
 
     def first_pieces(self) -> tuple[Piece, ...]:
         return tuple(
@@ -174,6 +174,10 @@ class InterleavedStacks(ExpertStacks):
             expert_stride=self.intermediate_size,
             transposed=True,
         )
+
+
+class InterleavedStacks(TransposedStacks):
+    """Gate outputs alternate with up ones."""
 
     @property
     def _halves(self) -> list[range]:

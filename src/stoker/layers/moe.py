@@ -9,6 +9,7 @@ from stoker.layers.expert_storage import (
     ExpertStacks,
     ExpertStorage,
     InterleavedStacks,
+    TransposedStacks,
 )
 from stoker.layers.linear import Linear, split_columns
 from stoker.layers.mlp import USUAL_PROJECTIONS, Mlp, MlpNames
@@ -284,6 +285,18 @@ def _find_experts(
 ) -> ExpertStorage:
     for first, down in names.stacks:
         if f"{name}.{first}" in builder.checkpoint:
-            stacks = InterleavedStacks if names.interleaved else ExpertStacks
-            return stacks(sizes, f"{name}.{first}", f"{name}.{down}")
+            return _stacks(builder, names, sizes, f"{name}.{first}", f"{name}.{down}")
     return ExpertModules(sizes, f"{name}.experts", names.projections)
+
+
+def _stacks(
+    builder: ManifestBuilder, names: MoeNames, sizes: ExpertSizes, first: str, down: str
+) -> ExpertStacks:
+    """Only their shapes show whether stacks are transposed. At least one of them is not square."""
+    if names.interleaved:
+        return InterleavedStacks(sizes, first, down)
+    hidden_size, inner = sizes.hidden_size, sizes.intermediate_size
+    shapes = builder.checkpoint.shape(first)[1:], builder.checkpoint.shape(down)[1:]
+    if sizes.is_gated and shapes == ((hidden_size, 2 * inner), (inner, hidden_size)):
+        return TransposedStacks(sizes, first, down)
+    return ExpertStacks(sizes, first, down)

@@ -11,6 +11,10 @@ from stoker.ops.interface import Array, Ops
 
 # The row input by which tokens are rotated. It need not be a token's position in the cache.
 ROTARY_POSITIONS = "rotary_positions"
+# With M-RoPE that one counts time, and these place an image's tokens. For text, the three agree.
+ROTARY_ROWS = "rotary_rows"
+ROTARY_COLUMNS = "rotary_columns"
+ROTARY_AXES = ROTARY_POSITIONS, ROTARY_ROWS, ROTARY_COLUMNS
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Finite = Annotated[float, msgspec.Meta(gt=0, le=1e12)]  # the context limit is a product of these
@@ -34,6 +38,8 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     mscale_all_dim: float = 0.0
     # "proportional" pairs columns across the whole head, and turns only this share of the pairs.
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    # With M-RoPE, this has for each pair the index in `ROTARY_AXES` of the position that turns it.
+    pair_axes: tuple[int, ...] = ()
 
     def frequencies(self) -> list[float]:
         """Returns the radians per position of each of the `rotary_dim / 2` pairs.
@@ -86,16 +92,37 @@ class RotaryEmbedding:
     def __init__(self, builder: ManifestBuilder, config: RopeConfig) -> None:
         name = f"rope {config!r}"  # Each RoPE of a model needs a buffer of its own.
         builder.row_input(ROTARY_POSITIONS)
-        self._frequencies = builder.constant(name, config.frequencies())
+        frequencies = config.frequencies()
+        self._frequencies = builder.constant(name, _on_axis(frequencies, config.pair_axes, 0))
         self._amplitude = config.amplitude()
         self._angles = builder.scratch(name, config.rotary_dim)
+        self._image_frequencies = {}  # by row input
+        if config.pair_axes:
+            self._turns = builder.scratch("turns of one axis", config.rotary_dim)
+            for axis, row_input in enumerate(ROTARY_AXES[1:], 1):
+                builder.row_input(row_input)
+                own = _on_axis(frequencies, config.pair_axes, axis)
+                self._image_frequencies[row_input] = builder.constant(f"{name} {row_input}", own)
 
     def prepare(self, ops: Ops, batch: ForwardBatch) -> None:
         """Computes the step's angles. The model calls this once, before its first layer."""
         positions = batch.inputs[ROTARY_POSITIONS]
         angles = self._angles.rows(len(positions))
         ops.rope_angles(angles, positions, self._frequencies.value, self._amplitude)
+        # Rotating cosines and sines adds to their angles. Only one axis turns each pair, and a turn
+        # by zero is exact, so text gets the bits that it would get without M-RoPE.
+        for row_input, frequencies in self._image_frequencies.items():
+            turns = self._turns.rows(len(positions))
+            ops.rope_angles(turns, batch.inputs[row_input], frequencies.value, 1.0)
+            ops.rope(angles, turns, angles.shape[1])
 
     def angles(self, num_rows: int) -> Array:
         """Returns each row's cosines and then its sines."""
         return self._angles.rows(num_rows)
+
+
+def _on_axis(frequencies: list[float], pair_axes: tuple[int, ...], axis: int) -> list[float]:
+    """Returns the frequencies with zeros for the pairs that another axis turns."""
+    if not pair_axes:
+        return frequencies
+    return [each if own == axis else 0.0 for each, own in zip(frequencies, pair_axes, strict=True)]

@@ -39,6 +39,9 @@ class TensorIndex(Protocol):
     def __contains__(self, name: str) -> bool:
         """Whether a tensor is stored under exactly this name."""
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Returns a stored tensor's shape, which is empty if there is no such tensor."""
+
     def holds(self, module: str) -> bool:
         """Whether this module's weight is stored, in any format."""
 

@@ -48,7 +48,8 @@ class ImageProcessor:
         self._limit = settings.image_limit
         self._fetcher = Fetcher(settings)
         self._tiling: Tiling | None = None
-        if architecture is None or architecture.vision is None:
+        vision = architecture.vision if architecture else None
+        if vision is None or not vision.is_present(files):
             # A text-only export may still state the `model_type` of its source.
             stated_type = str(files.config.get("model_type")).lower()
             model_type = architecture.model_type if architecture else stated_type
@@ -56,7 +57,7 @@ class ImageProcessor:
         elif settings.language_model_only:
             self._refusal = "Images are turned off: the model was loaded without its vision tower."
         else:
-            self._tiling = architecture.vision.build_tiling(files, tokenizer)
+            self._tiling = vision.build_tiling(files, tokenizer)
 
     @property
     def tiling(self) -> Tiling:

@@ -64,6 +64,10 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def complete(self, raw: Json) -> None:
         """Derives the remaining fields, and refuses values that do not go together."""
 
+    def set_vision(self, vision: VisionConfig) -> None:
+        """Learns of the tower, whose config is read after this one."""
+        self.vision = vision
+
     def build(self, builder: ManifestBuilder) -> Model:
         raise NotImplementedError
 

@@ -22,6 +22,7 @@ from stoker.models.fields import (
 )
 from stoker.models.model import DecoderLayer, Model, PreNormLayer
 from stoker.models.overrides import rope_parameters
+from stoker.models.vision.tower import VisionConfig
 
 DERIVED = 0  # as a field's default, it stands for a value that follows from other fields
 
@@ -58,6 +59,10 @@ class DecoderConfig(ModelConfig, kw_only=True):
             raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
         self.sliding_window = self.read_sliding_window(raw)
         self.rope = self.read_rope(raw)
+
+    def set_vision(self, vision: VisionConfig) -> None:
+        super().set_vision(vision)
+        self.rope.pair_axes = vision.rotary_axes(self.rope.rotary_dim // 2)
 
     def read_sliding_window(self, raw: Json) -> int | None:
         """Returns the window, if any layer uses one."""
@@ -159,6 +164,7 @@ class DecoderConfig(ModelConfig, kw_only=True):
         if kind not in ("default", "proportional") and "factor" not in fields:
             raise StartupError(f"RoPE scaling of type {kind} needs a factor")
         fields["rotary_dim"] = self._rotary_dim(fields, head_dim)
+        fields["pair_axes"] = ()
         return msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
 
     def _rotary_dim(self, rope: Json, head_dim: int) -> int:

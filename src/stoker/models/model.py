@@ -109,11 +109,13 @@ class Model:
         *,
         ropes: Sequence[RotaryEmbedding] = (),  # those that the layers use
         stage_starts: Sequence[int] = (),  # the layers that may begin a stage; by default all
+        carried_width: int = 0,  # of columns after the streams, with inputs for later layers
     ) -> None:
         sharding = builder.sharding
         self.hparams = hparams
         self.root = _find_root(builder)
-        self.hidden = builder.scratch("residual", hparams.num_streams * hparams.hidden_size)
+        row_width = hparams.num_streams * hparams.hidden_size + carried_width
+        self.hidden = builder.scratch("residual", row_width)
         self._ropes = ropes
 
         with builder.held_here(sharding.stage == 0):
@@ -153,7 +155,7 @@ class Model:
             self.embedding(ops, tokens, out=x[:, stream * width : (stream + 1) * width])
 
     def replace_embeddings(self, first_row: int, features: Array) -> None:
-        """Puts [rows, hidden_size] of image features into every stream."""
+        """Puts image features into these rows. They fill a row, or else each of its streams."""
         num_rows, width = features.shape
         x = self.hidden.rows(first_row + num_rows)[first_row:]
         x.reshape(num_rows, -1, width)[:] = features[:, None]
@@ -169,11 +171,10 @@ class Model:
     def final_hidden(self, ops: Ops, x: Array) -> Array:
         if self._deferred_layer:
             self._deferred_layer.feed_forward(ops, x)
+        hidden = x[:, : self.hparams.hidden_size]
         if self.hparams.num_streams > 1:
-            mean = x[:, : self.hparams.hidden_size]
-            ops.read_streams(mean, x)
-            x = mean
-        return self.norm(ops, x, out=x)
+            ops.read_streams(hidden, x)
+        return self.norm(ops, hidden, out=hidden)
 
 
 def _find_root(builder: ManifestBuilder) -> str:

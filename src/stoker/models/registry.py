@@ -88,7 +88,7 @@ def _read_config(files: ModelFiles) -> ModelConfig:
         if raw.get("tie_word_embeddings") is not None:
             text["tie_word_embeddings"] = raw["tie_word_embeddings"]
     config = architecture.read_config(text)
-    if architecture.vision:
-        config.vision = architecture.vision.read(files, config.hidden_size)
+    if architecture.vision and architecture.vision.is_present(files):
+        config.set_vision(architecture.vision.read(files, config.hidden_size))
     config.schemes = read_schemes(stated_quantisation(raw))
     return config

@@ -24,6 +24,9 @@ class TensorSource:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors[name].shape if name in self.tensors else ()
+
     def holds(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors or is_quantised(self.tensors, module)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from support.checkpoints import tiny
+from support.checkpoints import tiny, towers
 from support.files import GRANITE, SMOL
 
 
@@ -31,6 +31,10 @@ FAMILIES = [
     Family("qwen2"),
     Family("qwen3", changes={"head_dim": 16}),
     Family("qwen3_moe", changes=tiny.QWEN_MOE),
+    Family("tiny-qwen2.5-vl", real_configs=("Qwen2.5-VL-7B.json",)),
+    Family("tiny-qwen3-vl", real_configs=("Qwen3-VL-32B-Instruct.json",)),
+    Family("tiny-qwen3-vl-moe", rewrite=towers.transpose_experts),
+    Family("tiny-mistral3", rewrite=towers.add_pixtral_tokens),
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
     Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),

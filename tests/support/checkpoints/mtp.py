@@ -28,7 +28,7 @@ def write_with_mtp(folder, name, **changes):
     width = body.config.hidden_size
     join, gains = torch.randn(width, 2 * width) / 8, 0.3 * torch.randn(2, width)
 
-    root = "model.language_model." if glm else "model."
+    root = "model.language_model." if "text_config" in settings else "model."
     layer = f"{root}layers.{trunk_body.config.num_hidden_layers}." if glm else "mtp.layers.0."
     stored = load_file(folder / "donor/model.safetensors")
     added = {

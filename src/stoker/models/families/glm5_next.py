@@ -56,9 +56,8 @@ from stoker.models.vision.tiling import (
 )
 from stoker.models.vision.tower import (
     MAX_RUN_ROWS,
-    Normalisation,
+    ClipNormalisation,
     Patches,
-    Rgb,
     Sliced,
     Tower,
     VisionConfig,
@@ -342,9 +341,7 @@ class HyperConnectedLayer:
         self.mlp_connection.write(ops, streams, y)
 
 
-class Processor(Normalisation):
-    image_mean: Rgb = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+class Processor(ClipNormalisation):
     patch_size: BoundedCount = 14
     merge_size: BoundedCount = 2
     min_image_tokens: BoundedCount = 16

@@ -1,8 +1,9 @@
-"""Qwen3.5, dense and with experts: Qwen3-Next's layers. Its vision tower is not served."""
+"""Qwen3.5, dense and with experts: Qwen3-Next's layers, with M-RoPE and Qwen's tower."""
 
 from stoker.models.config import Architecture
 from stoker.models.families.qwen3_next import DenseHybridConfig, Qwen3NextConfig
 from stoker.models.fields import Count, CountOrZero
+from stoker.models.vision.qwen3 import Qwen3VisionConfig
 
 TOKENIZER = "Qwen3_5Tokenizer"
 
@@ -40,6 +41,7 @@ ARCHITECTURES = [
         "qwen3_5",
         Qwen35Config.read,
         may_nest=True,
+        vision=Qwen3VisionConfig,
         tokenizer_class=TOKENIZER,
     ),
     Architecture(
@@ -47,6 +49,7 @@ ARCHITECTURES = [
         "qwen3_5_moe",
         Qwen35MoeConfig.read,
         may_nest=True,
+        vision=Qwen3VisionConfig,
         tokenizer_class=TOKENIZER,
     ),
 ]

@@ -83,7 +83,8 @@ class DenseHybridConfig(DecoderConfig, kw_only=True):
 
     def build(self, builder: ManifestBuilder) -> Model:
         builder.skip(r"mtp\..*")
-        builder.skip(r"model\.visual\..*")  # Only the text model of a multimodal one is served.
+        if self.vision is None:  # A text-only export may have kept the tower's tensors.
+            builder.skip(r"model\.visual\..*")
         return super().build(builder)
 
     def build_mtp(self, builder: ManifestBuilder, model: Model) -> Mtp | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from stoker.layers.linear import Linear
+from stoker.layers.linear import Linear, split_columns
 from stoker.layers.norm import LayerNorm, RmsNorm
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.vision.attention import Heads, TileAttention
@@ -42,6 +42,8 @@ class EncoderBlock(NamedTuple):
     up_proj: Linear
     down_proj: Linear
     activation: Activation | None = None  # None if `up_proj` is gated
+    # With this, the halves of `up_proj`'s result are a gate and an up projection, to be joined.
+    gate_activation: Activation | None = None
     qk_norms: Sequence[RmsNorm] = ()  # of each head's query and key
     windowed: bool = False  # A patch attends only to the patches of its own window.
 
@@ -93,6 +95,9 @@ class Encoder:
                 hidden = block.up_proj(ops, normed, out=wide[:rows])
                 if block.activation:
                     ops.activate(hidden, block.activation)
+                elif block.gate_activation:
+                    gate, hidden = split_columns(hidden, hidden.shape[1] // 2)
+                    ops.activate(hidden, block.gate_activation, gate)
                 block.down_proj(ops, hidden, out=x[part], accumulate=True)
                 yield work
 

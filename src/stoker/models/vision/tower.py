@@ -11,7 +11,7 @@ The worker ends a slice at any yield. Steps and other tiles then run before the 
 tower keeps its state in buffers that `encode` allocates, and never in scratch buffers or in itself.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
@@ -105,6 +105,13 @@ class Normalisation(msgspec.Struct):
         }
 
 
+class ClipNormalisation(Normalisation):
+    """Many processors default to the statistics of CLIP's training images."""
+
+    image_mean: Rgb = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+
+
 class VisionConfig(msgspec.Struct, kw_only=True):
     """A tower's config, which also knows how to build the tower and how to tile images for it."""
 
@@ -121,17 +128,33 @@ class VisionConfig(msgspec.Struct, kw_only=True):
 
     tensor_pattern: ClassVar[str]  # matches the names of all the tower's tensors
     tiles_differ_in_size: ClassVar[bool] = False  # A tile's last run may then have any length.
+    # These are added to the language model's `tensor_renames`.
+    tensor_renames: ClassVar[Mapping[str, str]] = {}
+
+    @staticmethod
+    def is_present(files: ModelFiles) -> bool:
+        """Returns false for a checkpoint of this architecture that has only its language model."""
+        return True
 
     @classmethod
     def read(cls, files: ModelFiles, text_hidden_size: int) -> Self:
         raise NotImplementedError
 
-    @staticmethod
-    def build_tiling(files: ModelFiles, tokenizer: TextCodec) -> Tiling:
+    @classmethod
+    def build_tiling(cls, files: ModelFiles, tokenizer: TextCodec) -> Tiling:
         raise NotImplementedError
 
     def build(self, builder: ManifestBuilder, text_hidden_size: int) -> Tower:
         raise NotImplementedError
+
+    def rotary_axes(self, num_pairs: int) -> tuple[int, ...]:
+        """Returns the language model's `RopeConfig.pair_axes`, which are empty without M-RoPE."""
+        return ()
+
+    @property
+    def token_side(self) -> int:
+        """The side of one token's square, in pixels."""
+        return self.patch_size * self.merge_size
 
     @property
     def max_patches(self) -> int:

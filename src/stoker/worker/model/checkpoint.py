@@ -22,7 +22,10 @@ class Checkpoint(NamedTuple):
     @classmethod
     def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":
         """Gives the tensors the names that the family's layers ask for."""
-        return cls(config, TensorSource(renamed(tensors, config.tensor_renames), config.schemes))
+        renames = dict(config.tensor_renames)
+        if config.vision:
+            renames |= config.vision.tensor_renames
+        return cls(config, TensorSource(renamed(tensors, renames), config.schemes))
 
 
 OpenDraft = Callable[[], Checkpoint]  # It is called only if the settings name a draft model.

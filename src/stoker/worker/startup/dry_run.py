@@ -5,21 +5,23 @@ will really run. Once the weights are loaded, a GPU goes through the same steps 
 """
 
 import math
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
 
 from stoker.checks.cases.calls import Call, Tracer
 from stoker.contract.messages import ImageTile, RankInfo
-from stoker.models.vision.tower import VisionConfig, in_one_go
+from stoker.models.vision.tower import RowRun, VisionConfig, in_one_go
 from stoker.ops.backend import Backend, Draw
 from stoker.ops.interface import Array
 from stoker.parallel.control import ControlChannel
 from stoker.worker.sampling.sampler import Sampler
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.step.executor import Executor
-from stoker.worker.step.images import slice_work, start_encoding
+from stoker.worker.step.images import RUNS_PER_SLICE, slice_work
 from stoker.worker.step.model_runner import LOGIT_ROWS
+from stoker.worker.step.patches import TilePatches
 
 # Between them, these take every path through the sampling kernels.
 DRAWS = [
@@ -73,18 +75,25 @@ def run_largest_steps(
     if model.sharding.rank == 0:
         sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
     if model.tower and (vision := model.config.vision):
-        work = slice_work(model, declaration.settings.token_budget)
+        run_work = slice_work(model, declaration.settings.token_budget) // RUNS_PER_SLICE
         for num_tokens in vision.trial_sizes if every_tile_size else [vision.max_tokens]:
-            tile = _black_tile(vision, num_tokens)
-            in_one_go(start_encoding(ops, model, tile, work))
+            patches = _TrialPatches(ops, vision, _black_tile(vision, num_tokens), run_work)
+            in_one_go(model.tower.encode(ops, patches))
     return executor, sampler
 
 
+class _TrialPatches(TilePatches):
+    """Leaves out the runs between the first and the last, which need no other kernel or memory."""
+
+    def runs(self, num_rows: int, work_per_row: int) -> Iterator[RowRun]:
+        first, *others = super().runs(num_rows, work_per_row)
+        return iter([first, *others[-1:]])
+
+
 def _black_tile(vision: VisionConfig, num_tokens: int) -> ImageTile:
-    token_side = vision.patch_size * vision.merge_size
     rows = max(n for n in range(1, math.isqrt(num_tokens) + 1) if num_tokens % n == 0)
-    height = rows * token_side
-    width = num_tokens // rows * token_side
+    height = rows * vision.token_side
+    width = num_tokens // rows * vision.token_side
     pixels = bytes(3 * height * width)
     return ImageTile(
         start=0, tokens=num_tokens, height=height, width=width, pixels=pixels, digest=b""

@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.layers.interface import ForwardBatch
-from stoker.layers.rope import ROTARY_POSITIONS
+from stoker.layers.rope import ROTARY_AXES
 from stoker.manifest.records import RowInputSpec
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array, Batch
@@ -81,7 +81,7 @@ class BatchBuffers:
         for group in range(len(self._cache_groups)):
             self._write_pages(group, chunks)
         for name, buffer in self._row_inputs.items():
-            default = positions if name == ROTARY_POSITIONS else [0] * len(positions)
+            default = positions if name in ROTARY_AXES else [0] * len(positions)
             self._update(("row input", name), buffer, row_inputs.get(name, default))
 
     def _write_pages(self, group: int, chunks: list[ChunkInput]) -> None:

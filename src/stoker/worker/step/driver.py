@@ -24,6 +24,7 @@ from stoker.worker.step.commands import (
 )
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.hooks import SampleRow, StepHook
+from stoker.worker.step.image_positions import ImagePositions
 from stoker.worker.step.images import ImageEncoder, TileRows, tile_rows
 from stoker.worker.step.model_runner import LOGIT_ROWS
 from stoker.worker.step.results import StepResults
@@ -46,6 +47,7 @@ class StepDriver:
         self._executor = executor
         runner = self._runner = executor.runner
         self._images = images
+        self._image_positions = ImagePositions(runner.model)
         self._sampler = Sampler(runner.ops, LOGIT_ROWS, runner.model.head.vocab_size)
         self._results = StepResults(runner.ops, self._sampler)  # of the oldest step
 
@@ -109,6 +111,7 @@ class StepDriver:
 
     def _step_inputs(self, plan: StepPlan) -> tuple[RunStep, list[TileRows]]:
         step = RunStep([], [], plan.copies_in, plan.copies_out)
+        step.row_inputs |= self._image_positions.row_inputs(plan.chunks)
         tokens = step.tokens
         tiles = []
         for chunk in plan.chunks:

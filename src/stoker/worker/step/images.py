@@ -73,18 +73,12 @@ def slice_work(model: RankModel, token_budget: int) -> int:
     return max(MIN_SLICE_WORK, int(SLICE_SHARE * token_budget * per_token))
 
 
-def start_encoding(ops: Backend, model: RankModel, tile: ImageTile, work: int) -> Sliced[Array]:
-    """Returns the tower's work on the tile, in runs that suit slices of `work` multiply-adds."""
-    assert model.tower and model.config.vision
-    patches = TilePatches(ops, model.config.vision, tile, run_work=work // RUNS_PER_SLICE)
-    return model.tower.encode(ops, patches)
-
-
 class ImageEncoder:
     def __init__(self, ops: Backend, model: RankModel, token_budget: int) -> None:
-        assert isinstance(model.network, Model)
+        assert model.tower and model.config.vision and isinstance(model.network, Model)
         self._ops = ops
-        self._model = model
+        self._tower = model.tower
+        self._vision = model.config.vision
         self._network = model.network
         self._slice_work = slice_work(model, token_budget)
         self._marker = ops.buffer((1,), "int32")  # Reading it waits for the device.
@@ -100,7 +94,9 @@ class ImageEncoder:
         """
         ops = self._ops
         encoding = self._begun.pop(tile.digest, None)
-        encoding = encoding or start_encoding(ops, self._model, tile, self._slice_work)
+        if encoding is None:
+            patches = TilePatches(ops, self._vision, tile, self._slice_work // RUNS_PER_SLICE)
+            encoding = self._tower.encode(ops, patches)
         deadline = time.perf_counter() + MAX_QUEUEING_SECONDS if ops.asynchronous else math.inf
         work = 0
         try:
