@@ -214,6 +214,7 @@ class Capacity(Message):
     state_bytes: int  # the recurrent state of one running request
     checks_kernels: bool = False  # whether this start compares the kernels with their references
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
+    default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
 
 
 class Loading(Message):

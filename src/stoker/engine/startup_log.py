@@ -86,6 +86,13 @@ class StartupLog:
             log.info("Context: %d tokens", capacity.max_model_len)
         elif capacity.max_model_len == capacity.model_limit:
             log.info("Context: max_model_len is %d, the model's own limit", capacity.max_model_len)
+        elif capacity.max_model_len == capacity.default_max_model_len:
+            log.info(
+                "Context: max_model_len is %d, the most that needs no longer RoPE. "
+                "--max-model-len raises it as far as %d, which changes short prompts' answers too.",
+                capacity.max_model_len,
+                capacity.model_limit,
+            )
         else:
             log.warning(
                 "Context: max_model_len is %d, the most that fits the cache; the model allows %d. "

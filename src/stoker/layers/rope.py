@@ -19,12 +19,14 @@ ROTARY_AXES = ROTARY_POSITIONS, ROTARY_ROWS, ROTARY_COLUMNS
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Finite = Annotated[float, msgspec.Meta(gt=0, le=1e12)]  # the context limit is a product of these
 
+RopeType = Literal["default", "linear", "llama3", "yarn", "proportional", "longrope", "dynamic"]
+
 
 class RopeConfig(msgspec.Struct, kw_only=True):
     """Holds the `rope_parameters` of config.json, and the width that they apply to."""
 
     rotary_dim: int = 0  # the leading columns of each head that are rotated
-    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    rope_type: RopeType = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     original_max_position_embeddings: _Finite = 2048
     factor: _Finite = 1.0
@@ -40,33 +42,58 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     # With M-RoPE, this has for each pair the index in `ROTARY_AXES` of the position that turns it.
     pair_axes: tuple[int, ...] = ()
+    # LongRoPE divides each pair's frequency by its entry in one of these.
+    short_factor: tuple[_Finite, ...] = ()
+    long_factor: tuple[_Finite, ...] = ()
+    # transformers lets "longrope" and "dynamic" follow a sequence's length as it grows, which
+    # outdates its cached keys. Here they follow the longest context that is served, in tokens.
+    max_model_len: int = 0
+
+    @property
+    def follows_length(self) -> bool:
+        return self.rope_type in ("longrope", "dynamic")
 
     def frequencies(self) -> list[float]:
         """Returns the radians per position of each of the `rotary_dim / 2` pairs.
 
-        Every scaling slows some pairs down by `factor`, and blends between slowed and kept.
+        Most scalings slow some pairs down by `factor`, and blend between slowed and kept.
         """
         width = self.rotary_dim
         frequencies = []
         for pair in range(width // 2):
-            plain = self.rope_theta ** (-2 * pair / width)
+            plain = self._base() ** (-2 * pair / width)
             slowed = min(1.0, max(0.0, self._slowed_share(pair, width, plain)))
             frequencies.append(plain * (1 - slowed + slowed / self.factor))
         if self.rope_type == "proportional":
             num_turning = int(self.partial_rotary_factor * width // 2)
             frequencies[num_turning:] = [0.0] * (width // 2 - num_turning)
+        if self.rope_type == "longrope":
+            is_long = self.max_model_len > self.original_max_position_embeddings
+            divisors = self.long_factor if is_long else self.short_factor
+            return [each / divisor for each, divisor in zip(frequencies, divisors, strict=True)]
         return frequencies
 
     def amplitude(self) -> float:
-        """Returns YaRN's factor on cosines and sines."""
-        if self.rope_type != "yarn":
+        """Returns YaRN's or LongRoPE's factor on cosines and sines."""
+        if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
+        if self.rope_type == "longrope":
+            original = max(2.0, self.original_max_position_embeddings)
+            return math.sqrt(1 + math.log(max(1.0, self.factor), original))
         growth = 0.1 * math.log(max(1.0, self.factor))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
+
+    def _base(self) -> float:
+        """Dynamic NTK raises the base for a context that is longer than the original."""
+        excess = self.max_model_len / self.original_max_position_embeddings - 1
+        if self.rope_type != "dynamic" or excess <= 0 or self.rotary_dim <= 2:
+            return self.rope_theta
+        exponent = self.rotary_dim / (self.rotary_dim - 2)
+        return self.rope_theta * math.pow(1 + self.factor * excess, exponent)
 
     def _slowed_share(self, pair: int, width: int, frequency: float) -> float:
         turns_per_radian = self.original_max_position_embeddings / (2 * math.pi)

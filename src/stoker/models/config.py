@@ -68,6 +68,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         """Learns of the tower, whose config is read after this one."""
         self.vision = vision
 
+    def set_max_model_len(self, length: int) -> None:
+        """Learns of `--max-model-len`, if that is given."""
+
     def build(self, builder: ManifestBuilder) -> Model:
         raise NotImplementedError
 
@@ -78,6 +81,11 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     @property
     def context_limit(self) -> int:
         return self.max_position_embeddings
+
+    @property
+    def default_max_model_len(self) -> int:
+        """The context that is served without `--max-model-len`, if the cache can hold it."""
+        return self.context_limit
 
     @property
     def hparams(self) -> Hyperparameters:

@@ -1,7 +1,8 @@
 """The decoder that most families start from: pre-norm layers of RoPE attention and a gated MLP."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, get_args
 
 import msgspec
 
@@ -9,7 +10,7 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.layers.interface import FeedForward, Mixer
 from stoker.layers.mixers.attention import Attention, AttentionShape
 from stoker.layers.mlp import Mlp
-from stoker.layers.rope import RopeConfig, RotaryEmbedding
+from stoker.layers.rope import RopeConfig, RopeType, RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import ModelConfig
 from stoker.models.fields import (
@@ -26,7 +27,13 @@ from stoker.models.vision.tower import VisionConfig
 
 DERIVED = 0  # as a field's default, it stands for a value that follows from other fields
 
-_ALLOWED_IN_ROPE: AllowedValues = {"use_fope": (False,), "llama_4_scaling_beta": (0,)}
+_ALLOWED_IN_ROPE: AllowedValues = {
+    "use_fope": (False,),
+    # vLLM reads these for "dynamic" and "longrope", and transformers does not.
+    "alpha": (),
+    "short_mscale": (),
+    "long_mscale": (),
+}
 _Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
@@ -47,6 +54,7 @@ class DecoderConfig(ModelConfig, kw_only=True):
     default_rope_theta: ClassVar[float] = 10000.0
     # The default share of each head that is rotated. None allows only whole heads.
     default_partial_rotary_factor: ClassVar[float | None] = None
+    allowed_in_rope: ClassVar[AllowedValues] = {"llama_4_scaling_beta": (0,)}
     # vLLM applies a stated window even to a family that has none in transformers. The two agree
     # inside the window, so such a model's context ends there. This is false where the window is the
     # family's own, as in `WindowedConfig`.
@@ -70,18 +78,31 @@ class DecoderConfig(ModelConfig, kw_only=True):
 
     @property
     def context_limit(self) -> int:
-        """As in vLLM, linear scaling multiplies the stated limit.
+        """As in vLLM, linear and dynamic scaling multiply the stated limit.
 
         YaRN is often added to a config without raising that limit, so it counts from the original.
         """
         limit, rope = self.max_position_embeddings, self.rope
-        if rope.rope_type == "linear":
+        if rope.rope_type in ("linear", "dynamic"):
             limit = max(limit, int(limit * rope.factor))
         elif rope.rope_type == "yarn":
             limit = max(limit, int(rope.original_max_position_embeddings * rope.factor))
         if self.sliding_window and self.window_ends_context:
             return min(limit, self.sliding_window)
         return limit
+
+    @property
+    def default_max_model_len(self) -> int:
+        """A RoPE that follows the served length is left as it is for short sequences."""
+        if self.rope.follows_length:
+            original = math.ceil(self.rope.original_max_position_embeddings)
+            return min(self.context_limit, original)
+        return self.context_limit
+
+    def set_max_model_len(self, length: int) -> None:
+        for rope in (self.rope, *map(self.layer_rope, range(self.num_hidden_layers))):
+            if rope.follows_length:
+                rope.max_model_len = length
 
     @property
     def attention_shape(self) -> AttentionShape:
@@ -155,17 +176,26 @@ class DecoderConfig(ModelConfig, kw_only=True):
             **rope_parameters(raw),
         }
         kind = fields["rope_type"]
-        if kind not in ("default", "linear", "llama3", "yarn", "proportional"):
+        if kind not in get_args(RopeType):
             raise StartupError(f"RoPE scaling of type {short_repr(kind)} is not implemented")
-        check_allowed(fields, _ALLOWED_IN_ROPE)
-        if kind == "yarn" and "factor" not in fields:
+        check_allowed(fields, {**_ALLOWED_IN_ROPE, **self.allowed_in_rope})
+        if kind == "dynamic":
+            fields["original_max_position_embeddings"] = self.max_position_embeddings
+        if kind in ("yarn", "longrope") and "factor" not in fields:
             original = read_field(fields, "original_max_position_embeddings", Positive)
             fields["factor"] = self.max_position_embeddings / original
         if kind not in ("default", "proportional") and "factor" not in fields:
             raise StartupError(f"RoPE scaling of type {kind} needs a factor")
         fields["rotary_dim"] = self._rotary_dim(fields, head_dim)
         fields["pair_axes"] = ()
-        return msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
+        fields["max_model_len"] = 0
+        rope = msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
+        num_pairs = rope.rotary_dim // 2
+        if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {num_pairs}:
+            raise StartupError(
+                f"longrope needs {num_pairs} entries in short_factor and long_factor"
+            )
+        return rope
 
     def _rotary_dim(self, rope: Json, head_dim: int) -> int:
         share = read_field(rope, "partial_rotary_factor", _Share)

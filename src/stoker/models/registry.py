@@ -54,6 +54,8 @@ def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> M
             f"--max-model-len {max_model_len} is more than the model's {limit} positions; "
             f"use --max-model-len {limit}"
         )
+    if max_model_len is not None:
+        config.set_max_model_len(max_model_len)
     return config
 
 

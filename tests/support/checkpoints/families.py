@@ -25,9 +25,21 @@ class Family(NamedTuple):
     layouts: tuple[str, ...] = ("tp=2", "tp=4", "tp=4 dcp=2")  # of ranks; the first is not `full`
 
 
+MINISTRAL3 = {
+    "head_dim": 20,
+    "rope_parameters": {
+        **{"rope_type": "yarn", "rope_theta": 900.0, "factor": 32.0},
+        **{"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3},
+        **{"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
+PHI3 = {"hidden_size": 64, "sliding_window": 37, "partial_rotary_factor": 0.75}
+
 FAMILIES = [
     Family("llama", SMOL, (0.008, 0.02)),
     Family("mistral", changes={"sliding_window": None}),
+    Family("ministral3", changes=MINISTRAL3),
+    Family("phi3", changes=PHI3, real_configs=("Phi-3-mini-128k-instruct.json",)),
     Family("qwen2"),
     Family("qwen3", changes={"head_dim": 16}),
     Family("qwen3_moe", changes=tiny.QWEN_MOE),

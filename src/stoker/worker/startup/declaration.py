@@ -37,7 +37,7 @@ class Declaration:
         self.manifest = functools.reduce(operator.add, manifests)
         self.cache_layout = CacheLayout(settings, self.manifest)
         # This is the longest context that is asked for. Sizing may then choose less.
-        self.max_model_len = settings.max_model_len or model.config.context_limit
+        self.max_model_len = settings.max_model_len or model.config.default_max_model_len
 
     @property
     def weight_formats(self) -> str:

@@ -105,8 +105,8 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
     num_slots = settings.max_num_seqs
     if state_bytes:
         num_slots = min(num_slots, 1 + min(spare - cache_bytes, most_for_states) // state_bytes)
-    context_limit = declaration.model.config.context_limit
-    return Sizes(pages, settings.max_model_len or min(context_limit, num_tokens), num_slots)
+    default_length = declaration.model.config.default_max_model_len
+    return Sizes(pages, settings.max_model_len or min(default_length, num_tokens), num_slots)
 
 
 def revised_pages(declaration: Declaration, spare: int) -> PagesPerGroup:

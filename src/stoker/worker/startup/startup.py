@@ -107,6 +107,7 @@ class _Startup:
             vocab_size=model.config.vocab_size,
             max_model_len=self._sizes.max_model_len,
             model_limit=model.config.context_limit,
+            default_max_model_len=model.config.default_max_model_len,
             weight_bytes=manifest.weight_bytes,
             cache_bytes=self.declaration.cache_layout.nbytes(self._sizes.pages),
             pages=self._sizes.pages[0],
