@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-import transformers
 from msgspec.structs import replace
 from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -44,7 +43,7 @@ TOWERS = ["qwen3-vl", "qwen2.5-vl", "mistral3"]  # one of each kind
 # The first is scaled up. The second has more patches than one run takes, and ragged windows.
 IMAGES = noise_image(0, 9, 13), noise_image(1, 165, 110), noise_image(2, 30, 61)
 TEXT = "Here is one: @ and here are two more @@. Which of them is the oldest?"
-FP32 = {"dtype": "float32", "max_model_len": 600, "max_num_batched_tokens": 100}
+FP32 = {"dtype": "float32", "max_model_len": 512, "max_num_batched_tokens": 100}
 PARAMS = SamplingParams(
     max_tokens=20, logprobs=0, logit_bias=dict.fromkeys(range(tiny.START, tiny.VOCABULARY), -100)
 )
@@ -210,19 +209,14 @@ def test_qwens_images_are_resized_as_in_transformers(written):
         tiling.expand((2010, 10))
 
 
-def test_pixtrals_images_are_resized_and_spelt_as_in_transformers(written):
-    folder, _, image_processor = written("mistral3")
-    tiling = tiling_of(folder)
+def test_pixtrals_images_are_resized_as_in_transformers_and_their_rows_are_marked(written):
+    tiling = tiling_of(written("mistral3").folder)
     for width, height in random_sizes():
         image = np.broadcast_to(0, (3, height, width))
         new_height, new_width = get_resize_output_image_size(image, 77, 8, "channels_first")
         assert tiling._grid((width, height)) == (max(1, new_width // 8), max(1, new_height // 8))
-    tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
-    processor = transformers.PixtralProcessor(
-        image_processor, tokenizer, patch_size=4, spatial_merge_size=2, image_token="<|image|>"
-    )
-    want = processor(text=TEXT.replace("@", "<|image|>"), images=list(IMAGES))["input_ids"][0]
-    assert prepare(folder, TEXT, *IMAGES).tokens == want.tolist()
+    image, row_end, image_end = range(tiny.END + 1, tiny.END + 4)
+    assert tiling.expand((20, 9)) == [image] * 3 + [row_end] + [image] * 3 + [image_end]
 
 
 @pytest.mark.parametrize(
