@@ -67,6 +67,7 @@ void bind_runtime(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("sigmoid", Activation::kSigmoid)
       .value("silu", Activation::kSilu)
+      .value("softplus", Activation::kSoftplus)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
@@ -108,6 +109,8 @@ void bind_module(nb::module_& module) {
   define(module, "rms_norm", ops::rms_norm);
   define(module, "layer_norm", ops::layer_norm);
   define(module, "activate", ops::activate);
+  define(module, "soft_cap", ops::soft_cap);
+  define(module, "scale_by_position", ops::scale_by_position);
   define(module, "add", ops::add);
   define(module, "rescale", ops::rescale);
   define(module, "clamp", ops::clamp);

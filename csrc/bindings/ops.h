@@ -9,6 +9,7 @@
 #include "kernels/mixers/attention.h"
 #include "kernels/mixers/indexer.h"
 #include "kernels/mixers/recurrence.h"
+#include "kernels/mixers/visibility.h"
 #include "kernels/sampling.h"
 #include "kernels/streams.h"
 #include "tape.h"
@@ -124,9 +125,21 @@ Launch layer_norm(Out out, In x, Floats weight, Floats bias, float eps) {
 }
 
 Launch activate(Out x, Activation kind, std::optional<In> gate) {
-  require(!gate || width(*gate) == 1 || width(*gate) == width(x));
+  require(!gate || (width(*gate) && width(x) % width(*gate) == 0));
   return {gate ? min_rows(x, *gate) : min_rows(x),
           [=](Pool& pool, int rows) { activate(pool, rows, view(x), kind, view(gate)); }};
+}
+
+Launch soft_cap(Out x, float cap) {
+  require(cap > 0, "a soft cap must be positive");
+  return {min_rows(x), [=](Pool& pool, int rows) { soft_cap(pool, rows, view(x), cap); }};
+}
+
+Launch scale_by_position(Out x, Ids positions, float beta, int period) {
+  require(period > 0, "a period must be positive");
+  return {min_rows(x, positions), [=](Pool& pool, int rows) {
+            scale_by_position(pool, rows, view(x), positions.data(), beta, period);
+          }};
 }
 
 Launch add(Out x, In y) {
@@ -172,26 +185,41 @@ Launch rope(Out x, In angles, int head_dim) {
 }
 
 Launch write_cache(PagedCache cache, In keys, In values, Ids slots) {
-  require(width(keys) == cache.heads * cache.head_dim && width(values) == width(keys));
+  require(width(keys) == cache.heads * cache.head_dim);
+  require(width(values) == cache.heads * cache.value_dim);
   return {min_rows(keys, values, slots), [=](Pool& pool, int rows) {
             write_cache(pool, rows, cache, view(keys), view(values), slots.data());
           }};
 }
 
 Launch attention(Out out, In queries, PagedCache cache, BatchArrays batch, float scale,
-                 std::optional<Out> log_sums) {
-  require(width(out) == width(queries) && width(out) % (cache.heads * cache.head_dim) == 0);
-  require(!log_sums || width(*log_sums) * cache.head_dim == width(out));
-  return {min_rows(out, queries, batch.positions_array, log_sums.value_or(out)),
+                 std::optional<Out> log_sums, int window, std::optional<Ids> look_ahead,
+                 std::optional<Floats> sinks, float soft_cap, int rank, int ranks) {
+  const int heads = width(queries) / cache.head_dim;
+  require(width(queries) % (cache.heads * cache.head_dim) == 0);
+  require(width(out) == heads * cache.value_dim);
+  require((!log_sums || width(*log_sums) == heads) && (!sinks || int(sinks->size()) == heads));
+  require(window >= 0 && soft_cap >= 0 && rank >= 0 && rank < ranks, "an option is out of range");
+  const Ids row_input = look_ahead.value_or(batch.positions_array);
+  return {min_rows(out, queries, batch.positions_array, log_sums.value_or(out), row_input),
           [=](Pool& pool, int rows) {
+            const int32_t* ahead = look_ahead ? look_ahead->data() : nullptr;
+            const Visibility visibility{window, ahead, rank, ranks};
+            std::optional<VisibleTokens> tokens;
+            if (!visibility.is_causal()) {
+              tokens.emplace(visibility, batch, rows);
+            }
             attention(pool, rows,
                       {.out = view(out),
                        .queries = view(queries),
                        .cache = cache,
                        .batch = batch,
-                       .lasts = batch.positions,
+                       .lasts = tokens ? tokens->lasts.data() : batch.positions,
                        .scale = scale,
-                       .log_sums = view(log_sums)});
+                       .log_sums = view(log_sums),
+                       .firsts = tokens ? tokens->firsts.data() : nullptr,
+                       .sinks = sinks ? sinks->data() : nullptr,
+                       .soft_cap = soft_cap});
           }};
 }
 

@@ -175,11 +175,13 @@ inline void bind_matrices(nb::module_& module) {
 inline void bind_caches(nb::module_& module) {
   nb::class_<PagedCache>(module, "KvCache")
       .def("__init__",
-           [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim) {
-             KvCache cache{pages.data(), dtype, heads, head_dim};
+           [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim,
+              int value_dim) {
+             KvCache cache{pages.data(), dtype, heads, head_dim, value_dim};
              require(pages.shape(1) == cache.page_bytes(), "pages of the wrong size");
              new (self) PagedCache{cache, pages};
-           });
+           })
+      .def_prop_ro("heads", [](const PagedCache& cache) { return cache.heads; });
   nb::class_<PagedRows>(module, "RowCache")
       .def("__init__", [](PagedRows* self, DenseTable<uint8_t> pages, Dtype dtype, bool fp8,
                           int width, int tokens_per_row) {

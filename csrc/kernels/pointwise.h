@@ -48,7 +48,7 @@ inline void layer_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> 
   });
 }
 
-enum class Activation { kSigmoid, kSilu, kGelu, kGeluTanh };
+enum class Activation { kSigmoid, kSilu, kGelu, kGeluTanh, kSoftplus };
 
 // The tanh form of GELU, computed through the identity (1 + tanh y) / 2 = sigmoid(2 y).
 STOKER_INLINE Vec gelu_tanh(Vec x) {
@@ -65,26 +65,68 @@ STOKER_INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::kGeluTanh) {
     return gelu_tanh(x);
   }
+  if (kind == Activation::kSoftplus) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      x[lane] = x[lane] > 20 ? x[lane] : std::log1p(std::exp(x[lane]));
+    }
+    return x;
+  }
   for (int lane = 0; lane < kLanes; ++lane) {
     x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
   }
   return x;
 }
 
-// Sets x = f(x), or x *= f(gate) if there is a gate. A gate of one column is broadcast.
+// Multiplies `width` values by one factor.
+STOKER_INLINE void multiply_row(float* x, int width, float factor) {
+  for (int at = 0; at < width; at += kLanes) {
+    store_first(x + at, load_first(x + at, width - at) * factor, width - at);
+  }
+}
+
+// Sets x = f(x), or x *= f(gate) if there is a gate. A narrower gate has one column for each equal
+// run of columns.
 inline void activate(Pool& pool, int rows, Rows<float> x, Activation kind, Rows<const float> gate) {
+  const int run = gate.data ? x.width / gate.width : 1;
+  const int num_runs = x.width / run;
   for_rows(pool, rows, x.width, [&](int row) {
-    Vec shared = gate.width == 1 ? activated(splat(gate[row][0]), kind) : Vec{};
-    for (int at = 0; at < x.width; at += kLanes) {
-      int left = x.width - at;
-      Vec value = load_first(x[row] + at, left);
-      if (!gate.data) {
-        value = activated(value, kind);
+    const float* inputs = gate.data ? gate[row] : x[row];
+    for (int at = 0; at < num_runs; at += kLanes) {
+      int left = num_runs - at;
+      Vec value = activated(load_first(inputs + at, left), kind);
+      if (run > 1) {
+        for (int lane = 0; lane < std::min(kLanes, left); ++lane) {
+          multiply_row(x[row] + (at + lane) * run, run, value[lane]);
+        }
       } else {
-        value *= gate.width == 1 ? shared : activated(load_first(gate[row] + at, left), kind);
+        store_first(x[row] + at, gate.data ? load_first(x[row] + at, left) * value : value, left);
       }
-      store_first(x[row] + at, value, left);
     }
+  });
+}
+
+// Sets `width` values to cap * tanh(x / cap), through the identity tanh y = 1 - 2 / (1 + e^2y).
+inline void soft_cap_row(float* x, int width, float cap) {
+  for (int at = 0; at < width; at += kLanes) {
+    Vec value = load_first(x + at, width - at);
+    store_first(x + at, cap - 2 * cap / one_plus_exp(value * (2 / cap)), width - at);
+  }
+}
+
+// Its rows are logits, and a step may have only one. So threads share the columns too.
+inline void soft_cap(Pool& pool, int rows, Rows<float> x, float cap) {
+  constexpr int kColumns = 8192;
+  const int parts = ceil_div(x.width, kColumns);
+  for_rows(pool, rows * parts, std::min(kColumns, x.width), [&](int task) {
+    const int first = task % parts * kColumns;
+    soft_cap_row(x[task / parts] + first, std::min(kColumns, x.width - first), cap);
+  });
+}
+
+inline void scale_by_position(Pool& pool, int rows, Rows<float> x, const int32_t* positions,
+                              float beta, int period) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    multiply_row(x[row], x.width, 1 + beta * std::log(float(1 + positions[row] / period)));
   });
 }
 

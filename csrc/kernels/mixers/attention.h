@@ -5,6 +5,10 @@
 // FlashDecoding. One thread may do all of that, or several may share the segments. The arithmetic,
 // and so every bit, is the same either way.
 //
+// A sliding window leaves the segments where they are. It skips those before it, and the pages
+// before it in its first one. A masked token adds exactly zero, so a query's bits do not depend on
+// how many pages were skipped for the queries beside it.
+//
 // Sparse attention is the same computation. Its context is the row's selected tokens, and each
 // segment of those is first gathered into a few pages of the thread's scratch memory.
 //
@@ -36,20 +40,30 @@ struct Attention {
   Rows<float> log_sums;               // [rows, heads] log-sum-exp of the scores; may be null
   const RowCache* latents = nullptr;  // set if sparse; `cache` then gives only the shapes
   Rows<const int32_t> selected = {};  // per row, the positions that make up its context
+  // For each row, the index of the first context token that it sees; null stands for zeros. These
+  // never decrease either, and one that exceeds the row's last means that it sees none.
+  const int32_t* firsts = nullptr;
+  const float* sinks = nullptr;  // per head, one more logit in the softmax; may be null
+  float soft_cap = 0;            // on the scaled scores; 0 is none
 
   int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
-  int segments(int row) const { return ceil_div(lasts[row] + 1, segment_pages() * kPageTokens); }
+  int first_token(int row) const { return firsts ? firsts[row] : 0; }
+  bool sees_nothing(int row) const { return lasts[row] < first_token(row); }
+  // These bound the segments in which a row sees tokens.
+  int first_segment(int row) const { return first_token(row) / (segment_pages() * kPageTokens); }
+  int end_segment(int row) const { return ceil_div(lasts[row] + 1, segment_pages() * kPageTokens); }
   // Returns the number of query heads that share a KV head.
   int group() const { return queries.width / cache.head_dim / cache.heads; }
   // Returns the floats in a partial result. It holds the unnormalised output and then, in a cache
   // line of their own, the largest score (in base 2) and the sum of the softmax's weights.
-  int partial_size() const { return (cache.steps() + 1) * kSide; }
+  int partial_size() const { return (cache.value_steps() + 1) * kSide; }
 };
 
 // The queries that read one KV head together: some tokens of a sequence, in every query head of
 // that KV head's group.
 struct QueryBlock {
-  int sequence, head, first_row, tokens, segments;
+  int sequence, head, first_row, tokens;
+  int first_segment, segments;
   float* partials = nullptr;  // [segment][query][partial], if threads share the segments
 };
 
@@ -62,6 +76,16 @@ struct SegmentRange {
 inline void clear_partial(float* partial, int size) {
   std::fill_n(partial, size, 0.f);
   partial[size - kSide] = -kInfinity;
+}
+
+// Starts one query's merged result. A sink is a token without a value, which comes first.
+inline void start_total(const Attention& args, const QueryBlock& block, int query, float* total) {
+  clear_partial(total, args.partial_size());
+  if (args.sinks) {
+    float* stats = total + args.partial_size() - kSide;
+    stats[0] = args.sinks[block.head * args.group() + query % args.group()] * kLog2E;
+    stats[1] = 1;
+  }
 }
 
 // Merges a partial result into `total`, as one step of the online softmax.
@@ -82,15 +106,22 @@ inline void write_output(const Attention& args, const QueryBlock& block, int que
                          const float* total) {
   float gain = with_cache_format(args.cache.dtype, []<class F>(F) { return F::kGain; });
   int row = block.first_row + query / args.group();
-  int head_dim = args.cache.head_dim;
+  int width = args.cache.value_dim;
   int head = block.head * args.group() + query % args.group();
   const float* stats = total + args.partial_size() - kSide;
-  const float sum = args.lasts[row] < 0 ? 1 : stats[1] / gain;
-  for (int at = 0; at < head_dim; at += kLanes) {
-    store_first(args.out[row] + head * head_dim + at, load(total + at) / sum, head_dim - at);
+  const float sum = args.sees_nothing(row) ? 1 : stats[1] / gain;
+  for (int at = 0; at < width; at += kLanes) {
+    store_first(args.out[row] + head * width + at, load(total + at) / sum, width - at);
   }
   if (args.log_sums.data) {
     args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
+  }
+}
+
+// Masks one query's scores of the tokens from `begin` to `end`. Each page's lie `stride` apart.
+STOKER_INLINE void mask_scores(float* scores, int stride, int begin, int end) {
+  for (int token = begin; token < end; ++token) {
+    scores[token / kPageTokens * stride + token % kPageTokens] = -kInfinity;
   }
 }
 
@@ -100,9 +131,7 @@ inline void write_output(const Attention& args, const QueryBlock& block, int que
 template <class Format>
 STOKER_INLINE void softmax_segment(typename Format::Operand* weights, float* scores, int stride,
                                    int pages, int visible, float* stats) {
-  for (int token = std::max(visible, 0); token < pages * kPageTokens; ++token) {
-    scores[token / kPageTokens * stride + token % kPageTokens] = -kInfinity;
-  }
+  mask_scores(scores, stride, std::max(visible, 0), pages * kPageTokens);
   Vec tops = splat(-kInfinity);
   Vec sums = {};
   for (int at = 0; at < pages * stride; at += stride) {
@@ -124,21 +153,26 @@ STOKER_INLINE void softmax_segment(typename Format::Operand* weights, float* sco
   stats[1] = sum_of(sums);
 }
 
-// Fills `pages` with the addresses of the keys of a segment's pages. For sparse attention, it
-// gathers those pages first.
+// Returns the first page that a block reads of a segment, counted from the start of the context.
+inline int first_page(const Attention& args, const QueryBlock& block, int segment) {
+  return std::max(segment * args.segment_pages(), args.first_token(block.first_row) / kPageTokens);
+}
+
+// Fills `pages` with the addresses of the keys of a segment's pages, from `first_page` on. For
+// sparse attention, it gathers those pages first.
 template <class Format>
 void find_pages(const typename Format::Stored** pages, const Attention& args,
                 const QueryBlock& block, int segment) {
   const int32_t* table = args.batch.page_table[block.sequence];
   const int last = args.lasts[block.first_row + block.tokens - 1];
   if (!args.latents) {
-    for (int page = 0; page < kSegmentPages; ++page) {
-      int index = std::min(segment * kSegmentPages + page, last / kPageTokens);
+    for (int page = 0, first = first_page(args, block, segment); page < kSegmentPages; ++page) {
+      int index = std::min(first + page, last / kPageTokens);
       pages[page] = args.cache.keys<Format>(table[index], block.head);
     }
   } else if constexpr (!std::is_same_v<Format, Float8>) {
     thread_local Scratch scratch;
-    const size_t half = args.cache.half_size();
+    const size_t half = args.cache.keys_size();
     auto* keys = scratch.reserve<typename Format::Stored>(kGatheredPages * 2 * half);
     const int32_t* selected = args.selected[block.first_row];
     for (int page = 0; page < kGatheredPages; ++page, keys += 2 * half) {
@@ -160,7 +194,7 @@ void list_prefetches(const void** blocks, const Attention& args, const QueryBloc
   const typename Format::Stored* pages[kSegmentPages];
   find_pages<Format>(pages, args, block, segment);
   for (int first = 0; first < kSegmentPages; first += 4) {
-    for (size_t at = 0; at < 2 * args.cache.half_size(); at += kBlockSize) {
+    for (size_t at = 0; at < args.cache.head_size(); at += kBlockSize) {
       UNROLLED_FOR (int page = first; page < first + 4; ++page) {
         *blocks++ = pages[page] + at;
       }
@@ -176,14 +210,15 @@ void attend(const Attention& args, const SegmentRange& range, const SegmentRange
   const QueryBlock& block = *range.block;
   const KvCache& cache = args.cache;
   const int group = args.group();
-  const int steps = cache.steps();
+  const int steps = cache.key_steps();
+  const int value_steps = cache.value_steps();
   const int size = args.partial_size();
   const int segment_pages = args.segment_pages();
   const Tiling tiling{block.tokens * group};
-  const size_t half = cache.half_size();
+  const size_t values_offset = cache.keys_size();
 
   thread_local Scratch operand_scratch, float_scratch, list_scratch;
-  auto* prefetch_list = list_scratch.reserve<const void*>(2 * kSegmentPages * steps);
+  auto* prefetch_list = list_scratch.reserve<const void*>(kSegmentPages * cache.steps());
   Operand* queries = operand_scratch.reserve<Operand>(size_t(tiling.rows) * steps * kSide);
   float* totals = float_scratch.reserve<float>(size_t(tiling.rows + 2 * kTileRows) * size);
   float* own_partials = totals + tiling.rows * size;
@@ -198,15 +233,15 @@ void attend(const Attention& args, const SegmentRange& range, const SegmentRange
       put_operands<Format>(queries + first * steps * kSide, height, at,
                            args.queries[block.first_row + query / group] + head * cache.head_dim,
                            cache.head_dim, args.scale * kLog2E * Format::kGain);
-      clear_partial(totals + query * size, size);
+      start_total(args, block, query, totals + query * size);
     }
   }
 
   for (int segment = range.first_segment; segment < range.end_segment; ++segment) {
-    const typename Format::Stored* keys[kSegmentPages];
-    find_pages<Format>(keys, args, block, segment);
+    const typename Format::Stored* block_keys[kSegmentPages];
+    find_pages<Format>(block_keys, args, block, segment);
     if (args.latents) {
-      std::fill_n(prefetch_list, 2 * segment_pages * steps, keys[0]);
+      std::fill_n(prefetch_list, segment_pages * cache.steps(), block_keys[0]);
     } else if (segment + 1 < range.end_segment) {
       list_prefetches<Format>(prefetch_list, args, block, segment + 1);
     } else {
@@ -215,27 +250,35 @@ void attend(const Attention& args, const SegmentRange& range, const SegmentRange
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       int first = tiling.first(tile);
       int height = tiling.height(tile);
-      auto visible = [&](int at) {
-        int last = args.lasts[block.first_row + (first + at) / group];
-        return last + 1 - segment * segment_pages * kPageTokens;
-      };
+      auto row_of = [&](int at) { return block.first_row + (first + at) / group; };
+      // The tile's pages begin with the first that its first query sees. Tokens count from there.
+      const int tile_page =
+          std::max(segment * segment_pages, args.first_token(row_of(0)) / kPageTokens);
+      const int max_pages = (segment + 1) * segment_pages - tile_page;
+      auto hidden = [&](int at) { return args.first_token(row_of(at)) - tile_page * kPageTokens; };
+      auto visible = [&](int at) { return args.lasts[row_of(at)] + 1 - tile_page * kPageTokens; };
       auto pages_of = [&](int at) {
-        return std::min(segment_pages, ceil_div(visible(at), kPageTokens));
+        return std::min(max_pages, ceil_div(visible(at), kPageTokens));
       };
-      if (visible(height - 1) <= 0) {
+      if (max_pages <= 0 || visible(height - 1) <= std::max(0, hidden(0))) {
         continue;
       }
-      int pages = pages_of(height - 1);
-      float* partials = block.partials
-                            ? block.partials + (size_t(segment) * tiling.rows + first) * size
-                            : own_partials;
+      const int pages = pages_of(height - 1);
+      const auto* keys = block_keys + (tile_page - first_page(args, block, segment));
+      const size_t place = size_t(segment - block.first_segment) * tiling.rows + first;
+      float* partials = block.partials ? block.partials + place * size : own_partials;
 
       const void** ahead = prefetch_list;
       multiply_tile<Format>(scores, queries + first * steps * kSide, height, steps, pages,
-                            [&keys, &ahead](int page, int step) -> BlockRef<Format> {
+                            [keys, &ahead](int page, int step) -> BlockRef<Format> {
                               return {keys[page] + step * kBlockSize, *ahead++};
                             });
+      if (args.soft_cap) {
+        soft_cap_row(scores, pages * height * kSide, args.soft_cap * kLog2E);
+      }
       for (int at = 0; at < height; ++at) {
+        const int num_hidden = std::min(hidden(at), pages * kPageTokens);
+        mask_scores(scores + at * kSide, height * kSide, 0, num_hidden);
         softmax_segment<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
                                 visible(at), partials + (at + 1) * size - kSide);
       }
@@ -243,19 +286,20 @@ void attend(const Attention& args, const SegmentRange& range, const SegmentRange
       // each of those pages. Otherwise a NaN late in a prompt would reach, through weights of zero,
       // the tokens of an earlier page that other requests may share.
       for (int at = 0, weighted_pages = 0; at < height; ++at) {
-        if (visible(at) <= 0) {
+        if (std::min(visible(at), max_pages * kPageTokens) <= std::max(0, hidden(at))) {
           continue;
         }
         ahead = prefetch_list + pages * steps;
         if (pages_of(at) != weighted_pages) {
           weighted_pages = pages_of(at);
-          multiply_tile<Format>(weighted_values, weights, height, weighted_pages, steps,
-                                [&keys, &ahead, half](int step, int page) -> BlockRef<Format> {
-                                  return {keys[page] + half + step * kBlockSize, *ahead++};
-                                });
+          multiply_tile<Format>(
+              weighted_values, weights, height, weighted_pages, value_steps,
+              [keys, &ahead, values_offset](int step, int page) -> BlockRef<Format> {
+                return {keys[page] + values_offset + step * kBlockSize, *ahead++};
+              });
         }
         float* partial = partials + at * size;
-        for (int step = 0; step < steps; ++step) {
+        for (int step = 0; step < value_steps; ++step) {
           std::copy_n(weighted_values + (step * height + at) * kSide, kSide,
                       partial + step * kSide);
         }
@@ -279,10 +323,12 @@ inline void merge_split_block(const Attention& args, const QueryBlock& block) {
   int queries = block.tokens * args.group();
   float* total = scratch.reserve<float>(size);
   for (int query = 0; query < queries; ++query) {
-    clear_partial(total, size);
-    int segments = args.segments(block.first_row + query / args.group());
-    for (int segment = 0; segment < segments; ++segment) {
-      merge_partial(total, block.partials + (size_t(segment) * queries + query) * size, size);
+    start_total(args, block, query, total);
+    const int row = block.first_row + query / args.group();
+    const int end = args.sees_nothing(row) ? 0 : args.end_segment(row);
+    for (int segment = args.first_segment(row); segment < end; ++segment) {
+      const size_t place = size_t(segment - block.first_segment) * queries + query;
+      merge_partial(total, block.partials + place * size, size);
     }
     write_output(args, block, query, total);
   }
@@ -299,8 +345,9 @@ inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
     for (int head = 0; head < args.cache.heads; ++head) {
       for (int row = starts[sequence], end = starts[sequence + 1]; row < end; row += max_tokens) {
         int tokens = std::min(max_tokens, end - row);
-        int segments = std::max(1, args.segments(row + tokens - 1));
-        blocks.push_back({sequence, head, row, tokens, segments});
+        int first_segment = args.first_segment(row);
+        int segments = std::max(1, args.end_segment(row + tokens - 1) - first_segment);
+        blocks.push_back({sequence, head, row, tokens, first_segment, segments});
       }
     }
   }
@@ -346,7 +393,8 @@ inline void attention(Pool& pool, int rows, const Attention& args) {
       if (is_split) {
         num_segments = int(std::clamp<int64_t>(room / block.tokens, 1, block.segments - segment));
       }
-      ranges.push_back({&block, segment, segment + num_segments});
+      const int first = block.first_segment + segment;
+      ranges.push_back({&block, first, first + num_segments});
       room -= block.tokens * num_segments;
       remaining_cost -= block.tokens * num_segments;
     }

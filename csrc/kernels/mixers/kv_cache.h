@@ -7,41 +7,48 @@
 namespace STOKER_MODULE {
 
 // The layout is [page][head][keys, values][step][block], where a step is 16 of the head's
-// dimensions and a block is as in simd/formats.h. Both halves of a page are ready to be multiplied:
+// dimensions and a block is as in simd/formats.h. Both parts of a page are ready to be multiplied:
 // tokens are the outputs of a key block, and the inputs of a value block.
 struct KvCache {
   void* data;
   Dtype dtype;
   int heads, head_dim;
+  int value_dim = head_dim;
 
-  int steps() const { return ceil_div(head_dim, kSide); }
-  size_t half_size() const { return size_t(steps()) * kBlockSize; }  // in elements
-  size_t page_bytes() const { return size_t(heads) * 2 * steps() * block_bytes(dtype); }
+  int key_steps() const { return ceil_div(head_dim, kSide); }
+  int value_steps() const { return ceil_div(value_dim, kSide); }
+  int steps() const { return key_steps() + value_steps(); }
+  // These are the elements that a page holds of one head: of its keys, and with its values.
+  size_t keys_size() const { return size_t(key_steps()) * kBlockSize; }
+  size_t head_size() const { return size_t(steps()) * kBlockSize; }
+  size_t page_bytes() const { return size_t(heads) * steps() * block_bytes(dtype); }
 
   template <class Format>
   typename Format::Stored* keys(int64_t page, int head) const {
-    return static_cast<typename Format::Stored*>(data) + (page * heads + head) * 2 * half_size();
+    return static_cast<typename Format::Stored*>(data) + (page * heads + head) * head_size();
   }
 };
 
 template <class Format>
 void write_token(const KvCache& cache, int slot, int head, const float* key, const float* value) {
   auto* keys = cache.keys<Format>(slot / kPageTokens, head);
-  auto* values = keys + cache.half_size();
+  auto* values = keys + cache.keys_size();
   int token = slot % kPageTokens;
   // A recycled page may hold NaN, and a zero weight does not cancel one. Pages fill in order, so
   // the first token clears its page, which spares attention from masking every load.
   if (token == 0) {
-    std::fill_n(keys, 2 * cache.half_size(), 0);
+    std::fill_n(keys, cache.head_size(), 0);
   }
-  for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize, values += kBlockSize) {
+  for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize) {
     typename Format::Stored line[kSide];
     int count = std::min(kSide, cache.head_dim - at);
     for (int dim = 0; dim < count; ++dim) {
       line[dim] = Format::encode(key[at + dim]);
     }
     pack_line<Format, Format>(keys, token, line, count);
-    for (int dim = 0; dim < count; ++dim) {
+  }
+  for (int at = 0; at < cache.value_dim; at += kSide, values += kBlockSize) {
+    for (int dim = 0, count = std::min(kSide, cache.value_dim - at); dim < count; ++dim) {
       values[Format::index(token, dim)] = Format::encode(value[at + dim]);
     }
   }
@@ -65,7 +72,7 @@ inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const f
       for (int row = first_row_of(begin), last = first_row_of(end); row < last; ++row) {
         for (int head = 0; head < cache.heads && slots[row] >= 0; ++head) {
           write_token<Format>(cache, slots[row], head, keys[row] + head * cache.head_dim,
-                              values[row] + head * cache.head_dim);
+                              values[row] + head * cache.value_dim);
         }
       }
     });

@@ -103,8 +103,8 @@ class Runner:
                     return traced.view(buffers[traced.buffer])
                 case TracedMatrix():
                     return self._matrices[traced]
-                case TracedKvCache(heads, head_dim, fp8):
-                    return ops.kv_cache(pages, heads, head_dim, fp8)
+                case TracedKvCache(heads, head_dim, fp8, value_dim):
+                    return ops.kv_cache(pages, heads, head_dim, fp8, value_dim)
                 case TracedRowCache(width, pool, fp8):
                     return ops.row_cache(pages, width, pool, fp8)
                 case TracedBatch():

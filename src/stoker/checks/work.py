@@ -38,6 +38,13 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
         token_bytes = caches.page_bytes(arguments.cache, dtype) / PAGE_TOKENS
         cached = sum(span.end for span in step.spans)
         attended = int((arguments.batch.positions + 1).sum())  # pairs of a row and a cached token
+        if call.op == "attention":
+            options = arguments.options
+            window = options.window or cached
+            cached = sum(min(span.end, window - 1 + span.tokens) for span in step.spans)
+            cached //= options.num_ranks
+            seen = np.minimum(arguments.batch.positions + 1, window)
+            attended = int(seen.sum()) // options.num_ranks
         if call.op == "sparse_attention":
             attended = int((arguments.selection.lasts + 1).sum())
         moved += min(cached, attended) * token_bytes

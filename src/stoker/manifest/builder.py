@@ -133,7 +133,9 @@ class ManifestBuilder:
         spec = CacheSpec(
             name=name,
             kind="kv",
-            bytes_per_token=kv_bytes_per_token(num_heads, head_dim, self.dtype, self._fp8_cache),
+            bytes_per_token=kv_bytes_per_token(
+                num_heads, head_dim, self.dtype, self._fp8_cache, value_dim
+            ),
             width=head_dim,
             value_width=value_dim or head_dim,
             num_heads=num_heads,

@@ -18,7 +18,7 @@ from stoker.ops.layouts import padded
 
 Array = Any  # a NumPy array or a torch tensor
 Matrix = Any  # weights in the backend's own layout, from `Backend.matrix`
-KvCache = Any  # one layer's pages of keys and values, in the backend's own layout
+KvCache = Any  # one layer's pages of keys and values, in the backend's own layout; has `heads`
 RowCache = Any  # one layer's pages of plain vectors: MLA's latents, or an indexer's keys
 BufferType = Literal["float32", "float64", "int32", "uint8"]
 Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "softplus"]
@@ -26,8 +26,12 @@ Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "softplus"]
 FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
 
-def kv_bytes_per_token(heads: int, head_dim: int, dtype: Dtype, fp8: bool = False) -> int:
-    return 2 * heads * padded(head_dim) * (1 if fp8 else DTYPE_BYTES[dtype])
+def kv_bytes_per_token(
+    heads: int, head_dim: int, dtype: Dtype, fp8: bool = False, value_dim: int = 0
+) -> int:
+    """Values are as wide as keys, unless `value_dim` is given."""
+    elements = heads * (padded(head_dim) + padded(value_dim or head_dim))
+    return elements * (1 if fp8 else DTYPE_BYTES[dtype])
 
 
 def row_bytes(width: int, dtype: Dtype, fp8: bool = False) -> int:
@@ -160,8 +164,13 @@ class Ops(ABC):
         """Copies a list or a NumPy array into the buffer's first rows."""
 
     @abstractmethod
-    def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
-        """Returns a KV cache that is stored in `pages`, a uint8 buffer of [pages, bytes]."""
+    def kv_cache(
+        self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+    ) -> KvCache:
+        """Returns a KV cache that is stored in `pages`, a uint8 buffer of [pages, bytes].
+
+        Its values are as wide as its keys, unless `value_dim` is given.
+        """
 
     @abstractmethod
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
@@ -275,8 +284,8 @@ class Ops(ABC):
         `norms` is empty, or the RMSNorm weights of the queries and of the keys. RoPE is skipped if
         `angles` is None.
         """
-        queries = heads[:, : -values.shape[1]]
-        keys = heads[:, -values.shape[1] :]
+        queries = heads[:, : -cache.heads * head_dim]
+        keys = heads[:, -cache.heads * head_dim :]
         for weight, x in zip(norms, (queries, keys), strict=False):
             self.rms_norm(x, x, weight, eps)
         if angles is not None:

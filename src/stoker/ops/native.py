@@ -98,9 +98,11 @@ class NativeOps(Backend):
     def loaded(self) -> None:
         self._packer.release_staging()
 
-    def kv_cache(self, pages: Array, heads: int, head_dim: int, fp8: bool = False) -> KvCache:
+    def kv_cache(
+        self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+    ) -> KvCache:
         dtype = self._kernels.Dtype["float8" if fp8 else self.dtype]
-        return self._kernels.KvCache(pages, dtype, heads, head_dim)
+        return self._kernels.KvCache(pages, dtype, heads, head_dim, value_dim or head_dim)
 
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
@@ -236,12 +238,21 @@ class NativeOps(Backend):
         log_sums: Array | None = None,
         options: AttentionOptions = CAUSAL,
     ) -> None:
-        if options.window or options.soft_cap or options.look_ahead is not None:
-            raise NotImplementedError("the CPU kernel takes no options of attention")
-        if options.sinks is not None:
-            raise NotImplementedError("the CPU kernel takes no sinks")
-        native_batch = self._native_batch(batch.local())
-        self._issue(self._kernels.attention(out, queries, cache, native_batch, scale, log_sums))
+        launch = self._kernels.attention(
+            out,
+            queries,
+            cache,
+            self._native_batch(batch),
+            scale,
+            log_sums,
+            options.window or 0,
+            options.look_ahead,
+            options.sinks,
+            options.soft_cap or 0.0,
+            options.rank,
+            options.num_ranks,
+        )
+        self._issue(launch)
 
     def merge_attention(
         self, out: Array, parts: Array, log_sums: Array, heads: int, first: int = 0

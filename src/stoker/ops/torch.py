@@ -67,6 +67,17 @@ class Weights(NamedTuple):
         return gate * (up.clamp(-glu.limit, glu.limit) + glu.up_offset)
 
 
+class CachedHeads(NamedTuple):
+    """A `KvCache`, which the Triton backend uses too. A slot holds its keys and then its values."""
+
+    keys: Tensor  # [slot, head, dimension]
+    values: Tensor  # likewise
+
+    @property
+    def heads(self) -> int:
+        return self.keys.shape[1]
+
+
 class CachedRows(NamedTuple):
     """A `RowCache`, which the Triton backend uses too."""
 
@@ -118,10 +129,14 @@ class TorchOps(Backend):
             [torch.cat([run for part in parts for run in runs(part)]) for parts in experts], shape
         )
 
-    def kv_cache(self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False) -> Tensor:
-        """Returns a view of [slot, key or value, head, dimension]."""
-        values = pages.view(FP8 if fp8 else self._stored)
-        return values.view(-1, 2, heads, padded(head_dim))[..., :head_dim]
+    def kv_cache(
+        self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+    ) -> CachedHeads:
+        value_dim = value_dim or head_dim
+        slots = pages.view(FP8 if fp8 else self._stored).view(len(pages) * PAGE_TOKENS, -1)
+        keys = torch.unflatten(slots[:, : heads * padded(head_dim)], 1, (heads, -1))
+        values = torch.unflatten(slots[:, heads * padded(head_dim) :], 1, (heads, -1))
+        return CachedHeads(keys[..., :head_dim], values[..., :value_dim])
 
     def row_cache(self, pages: Tensor, width: int, pool: int = 1, fp8: bool = False) -> CachedRows:
         rows = pages.view(len(pages) * PAGE_TOKENS // pool, -1)
@@ -197,23 +212,24 @@ class TorchOps(Backend):
         cos, sin = angles[:, None].chunk(2, dim=-1)
         rotated[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
-    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        pairs = torch.stack([keys, values], dim=1)
-        if cache.dtype == FP8:
-            pairs = pairs.clamp(-FP8_LARGEST, FP8_LARGEST)
-        cache[slots[slots >= 0]] = pairs.view(-1, *cache.shape[1:])[slots >= 0].to(cache.dtype)
+    def write_cache(self, cache: CachedHeads, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        for stored, x in zip(cache, (keys, values), strict=True):
+            kept = x[slots >= 0].reshape(-1, *stored.shape[1:])
+            if stored.dtype == FP8:
+                kept = kept.clamp(-FP8_LARGEST, FP8_LARGEST)
+            stored[slots[slots >= 0]] = kept.to(stored.dtype)
 
     def attention(
         self,
         out: Tensor,
         queries: Tensor,
-        cache: Tensor,
+        cache: CachedHeads,
         batch: Batch,
         scale: float,
         log_sums: Tensor | None = None,
         options: AttentionOptions = CAUSAL,
     ) -> None:
-        kv_heads, head_dim = cache.shape[2:]
+        kv_heads, head_dim = cache.keys.shape[1:]
         for sequence, rows in _sequences(batch):
             positions = lasts = batch.positions[rows]
             if options.look_ahead is not None:
@@ -224,7 +240,8 @@ class TorchOps(Backend):
             context = torch.arange(int(firsts[0]), int(lasts[-1]) + 1)
             context = context[context // PAGE_TOKENS % options.num_ranks == options.rank]
             pages = batch.page_table[sequence][context // (PAGE_TOKENS * options.num_ranks)]
-            keys, values = cache[pages * PAGE_TOKENS + context % PAGE_TOKENS].float().unbind(1)
+            slots = pages * PAGE_TOKENS + context % PAGE_TOKENS
+            keys, values = (stored[slots].float() for stored in cache)
 
             grouped = queries[rows].reshape(len(positions), kv_heads, -1, head_dim)
             scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale

@@ -21,15 +21,26 @@ Pages = NDArray[np.uint8]
 
 def page_bytes(cache: TracedCache, dtype: Dtype) -> int:
     if isinstance(cache, TracedKvCache):
-        return PAGE_TOKENS * kv_bytes_per_token(cache.heads, cache.head_dim, dtype, cache.fp8)
+        return PAGE_TOKENS * kv_bytes_per_token(
+            cache.heads, cache.head_dim, dtype, cache.fp8, cache.value_dim
+        )
     return PAGE_TOKENS // cache.pool * row_bytes(cache.width, dtype, cache.fp8)
 
 
 def value_shape(cache: TracedCache, pages: int) -> tuple[int, int]:
-    """Returns the shape of so many pages' values, with a row for each key, value or latent."""
+    """Returns the shape of so many pages' values, with a row for each token or pool."""
     if isinstance(cache, TracedKvCache):
-        return pages * PAGE_TOKENS * 2 * cache.heads, cache.head_dim
+        return pages * PAGE_TOKENS, cache.heads * (cache.head_dim + cache.value_dim)
     return pages * PAGE_TOKENS // cache.pool, cache.width
+
+
+def _is_value(cache: TracedCache) -> NDArray[np.bool_]:
+    """Returns, for each element of a stored row before its scales, whether it is no padding."""
+    if isinstance(cache, TracedKvCache):
+        widths = [cache.head_dim] * cache.heads + [cache.value_dim] * cache.heads
+    else:
+        widths = [cache.width]
+    return np.concatenate([np.arange(padded(width)) < width for width in widths])
 
 
 def encode(cache: TracedCache, dtype: Dtype, values: Floats32) -> Pages:
@@ -40,7 +51,12 @@ def encode(cache: TracedCache, dtype: Dtype, values: Floats32) -> Pages:
         stored = values.view(np.uint32).astype(np.uint8) & FP8_BELOW_TWO
     else:
         stored = to_stored(values, dtype)
-    stored = np.pad(stored, [(0, 0), (0, padded(width) - width)]).view(np.uint8)
+    is_value = _is_value(cache)
+    if not is_value.all():
+        unpadded = stored
+        stored = np.zeros((rows, len(is_value)), unpadded.dtype)
+        stored[:, is_value] = unpadded
+    stored = stored.view(np.uint8)
     if cache.fp8 and not isinstance(cache, TracedKvCache):
         scales = np.resize(np.array([1, 2, 0.5], np.float32), (rows, -(-width // FP8_SCALED)))
         stored = np.hstack([stored, scales.view(np.uint8)])
@@ -51,9 +67,10 @@ def decode(cache: TracedCache, dtype: Dtype, pages: Pages) -> Floats32:
     """Returns the values that these pages hold, in the shape that `value_shape` gives."""
     rows, width = value_shape(cache, len(pages))
     stored = pages.reshape(rows, -1)
+    columns = np.flatnonzero(_is_value(cache))
     if not cache.fp8:
-        return as_floats(stored, dtype)[:, :width]
-    values = fp8_values(stored[:, :width])
+        return as_floats(stored, dtype).take(columns, axis=1)
+    values = fp8_values(stored.take(columns, axis=1))
     if not isinstance(cache, TracedKvCache):
         scales = stored[:, padded(width) :].copy().view(np.float32)
         values *= scales.repeat(FP8_SCALED, axis=1)[:, :width]
@@ -66,12 +83,12 @@ def native_page_order(cache: TracedKvCache, dtype: Dtype) -> NDArray[Any]:
     A native page is [head, key or value, 16 dimensions, block]. A block is [input, output]: a
     key's inputs are dimensions, and a value's are tokens. See `csrc/kernels/mixers/kv_cache.h`.
     """
-    steps = padded(cache.head_dim) // BLOCK_SIDE
-    shape = (PAGE_TOKENS, 2, cache.heads, steps, BLOCK_SIDE)
-    places = np.arange(np.prod(shape)).reshape(shape)
-    keys = places[:, 0].transpose(1, 2, 3, 0)
-    values = places[:, 1].transpose(1, 2, 0, 3)
-    blocks = np.stack([keys, values], axis=1)
+    places = np.arange(PAGE_TOKENS * len(_is_value(cache))).reshape(PAGE_TOKENS, -1)
+    keys, values = np.split(places, [cache.heads * padded(cache.head_dim)], axis=1)
+    shape = (PAGE_TOKENS, cache.heads, -1, BLOCK_SIDE)
+    key_blocks = keys.reshape(shape).transpose(1, 2, 3, 0)
+    value_blocks = values.reshape(shape).transpose(1, 2, 0, 3)
+    blocks = np.concatenate([key_blocks, value_blocks], axis=1)
     if dtype == "bfloat16" and not cache.fp8:  # each two inputs lie side by side
         blocks = blocks.reshape(-1, 2, BLOCK_SIDE).transpose(0, 2, 1)
     return blocks.reshape(-1)

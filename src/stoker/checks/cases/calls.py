@@ -84,6 +84,7 @@ class TracedKvCache:
     heads: int
     head_dim: int
     fp8: bool
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -186,8 +187,10 @@ class Tracer:
         self.pulse()
         return self._matrices[shape, traced]
 
-    def kv_cache(self, pages: Any, heads: int, head_dim: int, fp8: bool = False) -> TracedKvCache:
-        return TracedKvCache(heads, head_dim, fp8)
+    def kv_cache(
+        self, pages: Any, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+    ) -> TracedKvCache:
+        return TracedKvCache(heads, head_dim, fp8, value_dim or head_dim)
 
     def row_cache(self, pages: Any, width: int, pool: int = 1, fp8: bool = False) -> TracedRowCache:
         return TracedRowCache(width, pool, fp8)

@@ -37,6 +37,7 @@ WINDOWED_OPS = {"convolve", "pool_keys"}
 # The indexer keeps all of a context that fits its selection, whatever the scores. So its cases have
 # a context of this many times the selection's size.
 CONTEXT_PER_SELECTION = 6
+CONTEXT_PER_WINDOW = 4  # so that a prompt, which gets a third of the context, is past its window
 
 Buffers = list[NDArray[Any]]  # flat, and indexed by `TracedArray.buffer`
 
@@ -121,6 +122,8 @@ def cases_of(call: Call, context: int) -> list[Case]:
     (batch,) = call.arguments_of(TracedBatch)
     if call.op == "select_tokens":
         context = max(context, CONTEXT_PER_SELECTION * call.arguments["out"].positions.shape[1])
+    if call.op == "attention":
+        context = max(context, CONTEXT_PER_WINDOW * (call.arguments["options"].window or 0))
     return [Case(call, mix, context) for mix in sequence_mixes(call.rows, batch.sequences)]
 
 
@@ -155,6 +158,8 @@ def _describe_operands(call: Call) -> str:
             words.append(f"{cache.heads}x{cache.head_dim} KV")
         if cache.fp8:
             words.append("fp8")
+    if call.op == "attention" and call.arguments["options"].window:
+        words.append(f"window {call.arguments['options'].window}")
     if call.op == "activate":
         words.append(call.arguments["kind"])
     return ", ".join(words)

@@ -19,6 +19,7 @@ Arguments = SimpleNamespace
 
 LARGEST_POSITION = 300_000
 LIKELY_TOKENS = 12
+LOOK_AHEAD_RUN = 11
 
 
 def prepare(op: str, random: Random, arguments: Arguments) -> None:
@@ -30,7 +31,7 @@ def prepare(op: str, random: Random, arguments: Arguments) -> None:
 def erase_undefined(op: str, arguments: Arguments) -> None:
     """Zeroes what the op may leave in any state, so that results can be compared whole."""
     if op == "rotate_and_cache":
-        arguments.heads[:, -arguments.values.shape[1] :] = 0
+        arguments.heads[:, -arguments.cache.heads * arguments.head_dim :] = 0
     elif op in ("select_tokens", "narrow_selection"):
         positions, lasts = arguments.out if op == "select_tokens" else arguments.own
         positions[np.arange(positions.shape[1]) > lasts] = 0
@@ -65,6 +66,21 @@ def _clamp(random: Random, arguments: Arguments) -> None:
 def _rope_angles(random: Random, arguments: Arguments) -> None:
     arguments.positions[:] = random.integers(0, LARGEST_POSITION, len(arguments.positions))
     arguments.frequencies[:] = np.geomspace(1, 1e-6, len(arguments.frequencies))
+
+
+def _scale_by_position(random: Random, arguments: Arguments) -> None:
+    arguments.positions[:] = random.integers(0, LARGEST_POSITION, len(arguments.positions))
+
+
+def _soft_cap(random: Random, arguments: Arguments) -> None:
+    arguments.x *= arguments.cap  # The cap would hardly change smaller values.
+
+
+def _attention(random: Random, arguments: Arguments) -> None:
+    """Lets the rows of every other run of positions see to the end of that run."""
+    if arguments.options.look_ahead is not None:
+        runs = arguments.batch.positions // LOOK_AHEAD_RUN
+        arguments.options.look_ahead[:] = np.where(runs % 2, (runs + 1) * LOOK_AHEAD_RUN - 1, 0)
 
 
 def _slots(random: Random, arguments: Arguments) -> None:
@@ -165,6 +181,9 @@ _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "gather": _gather,
     "clamp": _clamp,
     "rope_angles": _rope_angles,
+    "scale_by_position": _scale_by_position,
+    "soft_cap": _soft_cap,
+    "attention": _attention,
     "write_cache": _slots,
     "rotate_and_cache": _slots,
     "write_rows": _slots,

@@ -37,6 +37,12 @@ def sigmoid(x: tensor) -> tensor:
 
 
 @inline
+def soft_capped(x: tensor, cap: tensor) -> tensor:
+    """Returns cap * tanh(x / cap)."""
+    return cap * (2 * sigmoid(2 * x / cap) - 1)
+
+
+@inline
 def gelu_tanh_gate(x: tensor) -> tensor:
     """Returns the factor by which the tanh form of GELU multiplies `x`."""
     return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))

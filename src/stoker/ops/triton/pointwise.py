@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import Activation
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid
+from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid, soft_capped
 
 TILE_COLUMNS = tl.constexpr(256)
 TILE_ROWS = tl.constexpr(TILE // 256)
@@ -70,26 +70,48 @@ def _activate(
     rows: Count,
     width: Size,
     KIND: constexpr,
-    BY_ROW: constexpr,
+    RUN: constexpr,
 ) -> None:
-    """Sets x = f(x), or x *= f(gate). With BY_ROW, the gate has one column."""
+    """Sets x = f(x), or x *= f(gate). The gate has one column for each RUN of `x`."""
     row, column, inside = tile(rows, width)
     value = tl.load(x + row * x_stride + column, inside)
-    if gate is None:
-        activated = value
-    elif BY_ROW:
-        activated = tl.load(gate + row * gate_stride, row < rows)
-    else:
-        activated = tl.load(gate + row * gate_stride + column, inside)
+    activated = value
+    if gate is not None:
+        activated = tl.load(gate + row * gate_stride + column // RUN, inside)
     if KIND == "sigmoid":
         activated = sigmoid(activated)
     elif KIND == "silu":
         activated *= sigmoid(activated)
+    elif KIND == "softplus":
+        activated = tl.maximum(activated, 0.0) + tl.log(1 + tl.exp(-tl.abs(activated)))
     elif KIND == "gelu":
         activated *= 0.5 + 0.5 * tl.erf(activated * 0.7071067811865476)
     else:
         activated *= gelu_tanh_gate(activated)
     tl.store(x + row * x_stride + column, activated if gate is None else value * activated, inside)
+
+
+@Kernel
+def _soft_cap(x: Values, x_stride: Size, rows: Count, width: Size, cap: Real) -> None:
+    row, column, inside = tile(rows, width)
+    x += row * x_stride + column
+    tl.store(x, soft_capped(tl.load(x, inside), cap), inside)
+
+
+@Kernel
+def _scale_by_position(
+    x: Values,
+    x_stride: Size,
+    positions: Indices,
+    rows: Count,
+    width: Size,
+    beta: Real,
+    period: Count,
+) -> None:
+    row, column, inside = tile(rows, width)
+    periods = tl.load(positions + row, row < rows, other=0) // period
+    x += row * x_stride + column
+    tl.store(x, tl.load(x, inside) * (1 + beta * tl.log(1 + periods.to(tl.float32))), inside)
 
 
 @Kernel
@@ -290,7 +312,6 @@ class Pointwise(DeviceOps):
         )
 
     def activate(self, x: Tensor, kind: Activation, gate: Tensor | None = None) -> None:
-        by_row = gate is not None and gate.shape[1] == 1
         self._launch(
             _activate,
             tiles(*x.shape),
@@ -299,7 +320,22 @@ class Pointwise(DeviceOps):
             rows=x.shape[0],
             width=x.shape[1],
             KIND=kind,
-            BY_ROW=by_row,
+            RUN=1 if gate is None else x.shape[1] // gate.shape[1],
+        )
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._launch(_soft_cap, tiles(*x.shape), x=x, rows=len(x), width=x.shape[1], cap=cap)
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+        self._launch(
+            _scale_by_position,
+            tiles(*x.shape),
+            x=x,
+            positions=positions,
+            rows=len(x),
+            width=x.shape[1],
+            beta=beta,
+            period=period,
         )
 
     def rope_angles(

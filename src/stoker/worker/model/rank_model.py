@@ -83,7 +83,9 @@ class RankModel:
             pages = ops.buffer(shape, "uint8")
             handle = self.handles[cache]
             if cache.kind == "kv":
-                handle.value = ops.kv_cache(pages, cache.num_heads, cache.width, cache.fp8)
+                handle.value = ops.kv_cache(
+                    pages, cache.num_heads, cache.width, cache.fp8, cache.value_width
+                )
             elif cache.kind in ("latent", "pooled"):
                 handle.value = ops.row_cache(pages, cache.width, cache.tokens_per_row, cache.fp8)
             self.cache_pages[cache] = pages

@@ -17,18 +17,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stoker.ops.interface import Batch, Selection
-from stoker.ops.torch import CachedRows
+from stoker.ops.interface import CAUSAL, AttentionOptions, Batch, Selection
+from stoker.ops.torch import CachedHeads, CachedRows
 from stoker.ops.triton.base import DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.mixers.caches import (
-    fp8_as_bytes,
+    kv_cache_arguments,
     load_rows,
     load_values,
     row_cache_arguments,
 )
-from stoker.ops.triton.numbers import INFINITY, dot
+from stoker.ops.triton.numbers import INFINITY, dot, soft_capped
 from stoker.ops.triton.ragged import (
+    PAGE,
     find_by_row,
     find_by_sequence,
     find_by_tile,
@@ -38,6 +39,7 @@ from stoker.ops.triton.ragged import (
 )
 
 MAX_SPLITS = 64
+MAX_HEAD_DIM = 512
 # A graph cannot know how many of its decodes have long contexts. So they are split finely enough
 # that this many would fill the GPU.
 LONG_DECODES = 8
@@ -53,6 +55,16 @@ def _split_range(length: tensor, KEYS: constexpr) -> tuple[tensor, tensor]:
     tiles = tl.maximum((length + KEYS * tl.num_programs(2) - 1) // (KEYS * tl.num_programs(2)), 2)
     begin = tl.program_id(2) * tiles * KEYS
     return begin, tl.minimum(begin + tiles * KEYS, length)
+
+
+@inline
+def _cached_before(position: tensor, rank: tensor, RANKS: constexpr) -> tensor:
+    """Returns how many of the tokens before a position are in this rank's cache."""
+    count = position
+    if RANKS > 1:
+        in_last_page = tl.minimum(tl.maximum(position % (RANKS * PAGE) - rank * PAGE, 0), PAGE)
+        count = position // (RANKS * PAGE) * PAGE + in_last_page
+    return count
 
 
 @inline
@@ -119,7 +131,7 @@ def _attend(
     queries_stride: Size,
     cache: Values,
     cache_stride: Size,
-    cache_step: Size,
+    cached_values: Values,
     num_slots: Count,
     positions: Indices,
     table: Indices,
@@ -130,12 +142,21 @@ def _attend(
     live: Indices,
     rows: Count,
     scale: Real,
+    window: Count,
+    look_ahead: Indices,
+    sinks: Indices,
+    soft_cap: Real,
+    rank: Count,
+    RANKS: constexpr,
     GROUP: constexpr,
     DIM: constexpr,
     PITCH: constexpr,
+    VALUE_DIM: constexpr,
+    VALUE_PITCH: constexpr,
     OPERAND: constexpr,
     DECODE: constexpr,
     BLOCK: constexpr,
+    VALUE_BLOCK: constexpr,
     LINES: constexpr,
     KEYS: constexpr,
 ) -> None:
@@ -143,7 +164,8 @@ def _attend(
 
     The grid is (tiles of lines, KV heads, splits). With DECODE it handles the sequences that have
     one row in this step, and otherwise the longer ones. GROUP is the number of query heads for each
-    KV head, and PITCH is the cache's stride between heads.
+    KV head, and PITCH is the cache's stride between heads. The arguments from `window` to RANKS are
+    `AttentionOptions`, and one that is None is compiled away.
     """
     item = tl.program_id(0)
     key_head = tl.program_id(1)
@@ -164,14 +186,33 @@ def _attend(
     row = first + line // GROUP
     head = key_head * GROUP + line % GROUP
     wanted = line < length * GROUP
-    last = tl.load(positions + row, wanted, other=-1)
+    position = tl.load(positions + row, wanted, other=-1)
+    last = position
+    if look_ahead is not None:
+        chunk_last = tl.load(positions + first + length - 1)
+        ahead = tl.load(look_ahead + row, wanted, other=-1)
+        last = tl.maximum(position, tl.minimum(ahead, chunk_last))
+    # From here on, tokens are counted among those in this rank's cache.
+    last = _cached_before(last + 1, rank, RANKS) - 1
+    if window is None:
+        begin, end = _split_range(tl.max(last) + 1, KEYS)
+    else:
+        earliest = _cached_before(tl.maximum(position + 1 - window, 0), rank, RANKS)
+        skipped = tl.min(tl.where(wanted, earliest, tl.max(earliest)))
+        begin, end = _split_range(tl.max(last) + 1 - skipped, KEYS)
+        begin += skipped
+        end += skipped
     queries += (row * queries_stride + head * DIM)[:, None] + column
     query = tl.load(queries, wanted[:, None] & (column < DIM), other=0.0).to(OPERAND)
     best = tl.full((LINES,), LOWEST, tl.float32)
     total = tl.full((LINES,), 0, tl.float32)
-    result = tl.full((LINES, BLOCK), 0, tl.float32)
+    if sinks is not None:  # The first split takes the sink, as a key without a value.
+        is_first = tl.program_id(2) == 0
+        best = tl.where(is_first, tl.maximum(tl.load(sinks + head), LOWEST), best)
+        total = tl.where(is_first, total + 1, total)
+    value_column = tl.arange(0, VALUE_BLOCK)[None, :]
+    result = tl.full((LINES, VALUE_BLOCK), 0, tl.float32)
     table += sequence * table_stride
-    begin, end = _split_range(tl.max(last) + 1, KEYS)
     for start in range(begin, end, KEYS):
         index = start + tl.arange(0, KEYS)
         slot, found = locate(
@@ -185,8 +226,14 @@ def _attend(
         at = cache + (slot * cache_stride + key_head * PITCH)[:, None] + column
         inside = found[:, None] & (column < DIM)
         scores = dot(query, tl.trans(load_values(at, inside, OPERAND))) * scale
-        scores = tl.where(index[None, :] <= last[:, None], scores, -INFINITY)
-        values = load_values(at + cache_step, inside, OPERAND)
+        if soft_cap is not None:
+            scores = soft_capped(scores, soft_cap)
+        is_visible = index[None, :] <= last[:, None]
+        if window is not None:
+            is_visible &= index[None, :] >= earliest[:, None]
+        scores = tl.where(is_visible, scores, -INFINITY)
+        at = cached_values + (slot * cache_stride + key_head * VALUE_PITCH)[:, None] + value_column
+        values = load_values(at, found[:, None] & (value_column < VALUE_DIM), OPERAND)
         best, total, result = _online_softmax_step(scores, values, best, total, result)
     if DECODE:  # parts are kept by sequence, since a step may have far more rows
         row = tl.where(tl.num_programs(2) > 1, sequence, row)
@@ -203,7 +250,7 @@ def _attend(
         best=best,
         total=total,
         result=result,
-        DIM=DIM,
+        DIM=VALUE_DIM,
     )
 
 
@@ -368,20 +415,29 @@ class Attention(DeviceOps):
         self,
         out: Tensor,
         queries: Tensor,
-        cache: Tensor,
+        cache: CachedHeads,
         batch: Batch,
         scale: float,
         log_sums: Tensor | None = None,
+        options: AttentionOptions = CAUSAL,
     ) -> None:
         rows, width = queries.shape
-        key_heads, dim = cache.shape[2:]
+        key_heads, dim = cache.keys.shape[1:]
+        value_dim = cache.values.shape[2]
         group = width // dim // key_heads
         block = next_power_of_2(dim, 16)
         sequences = max_sequences(batch)
         ragged = sequence_arguments(self.device, batch)
         allocate = self.device.scratch()
-        self._check_width("attention heads", dim, max_bytes=1024)
-        keys = self._rows_that_fit(block, 64)
+        self._check_width(
+            "attention heads", max(dim, value_dim), MAX_HEAD_DIM * self._stored.itemsize
+        )
+        value_block = next_power_of_2(value_dim, 16)
+        widest = max(block, value_block)
+        keys = self._rows_that_fit(widest, 64)
+        max_splits = MAX_SPLITS
+        if options.window:  # A split takes at least two tiles of keys.
+            max_splits = min(MAX_SPLITS, cdiv(options.window, 2 * keys * options.num_ranks))
         # Decodes get a launch of their own, so that a long context is split even beside a prefill.
         # A step of one row can hold no prefill.
         for decode in (True, False)[:rows]:
@@ -391,13 +447,13 @@ class Attention(DeviceOps):
                 tiles = sequences * cdiv(group, lines)
                 busy_tiles = min(next_power_of_2(sequences), LONG_DECODES) * cdiv(group, lines)
             else:
-                lines = self._rows_that_fit(block // 2, 64)
+                lines = self._rows_that_fit(widest // 2, 64)
                 items = rows
                 tiles = rows * group // lines + sequences
                 busy_tiles = cdiv(next_power_of_2(rows) * group, lines)
-            splits = self._splits(busy_tiles * key_heads, MAX_SPLITS)
+            splits = self._splits(busy_tiles * key_heads, max_splits)
             parts, part_log_sums = _split_buffers(
-                allocate, out, log_sums, items=items, splits=splits, dim=dim
+                allocate, out, log_sums, items=items, splits=splits, dim=value_dim
             )
             self._launch(
                 _attend,
@@ -405,22 +461,26 @@ class Attention(DeviceOps):
                 out=parts,
                 log_sums=part_log_sums,
                 queries=queries,
-                cache=fp8_as_bytes(cache),
-                num_slots=len(cache),
+                **kv_cache_arguments(cache),
                 positions=batch.positions,
                 table=batch.page_table,
                 table_width=batch.page_table.shape[1],
                 **ragged,
                 scale=scale,
+                window=options.window,
+                look_ahead=options.look_ahead,
+                sinks=options.sinks,
+                soft_cap=options.soft_cap,
+                rank=options.rank,
+                RANKS=options.num_ranks,
                 GROUP=group,
-                DIM=dim,
-                PITCH=cache.stride(2),
                 OPERAND=self._operand,
                 DECODE=decode,
                 BLOCK=block,
+                VALUE_BLOCK=value_block,
                 LINES=lines,
                 KEYS=keys,
-                warps=8 if lines * block > 8192 else 4,
+                warps=8 if lines * widest > 8192 else 4,
                 stages=self.device.hardware.stages,
             )
             if splits > 1:
@@ -428,7 +488,7 @@ class Attention(DeviceOps):
                     out,
                     parts,
                     part_log_sums,
-                    dim=dim,
+                    dim=value_dim,
                     merged=log_sums,
                     ragged=ragged,
                     decode=decode,

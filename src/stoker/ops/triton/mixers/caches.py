@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stoker.ops.interface import FP8_SCALED, Batch
-from stoker.ops.torch import FP8, CachedRows
+from stoker.ops.torch import FP8, CachedHeads, CachedRows
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.numbers import INFINITY, from_fp8, to_fp8
@@ -30,6 +30,19 @@ SCALE_GROUP = tl.constexpr(FP8_SCALED)  # values of an FP8 row that share a scal
 def fp8_as_bytes(cache: Tensor) -> Tensor:
     """Returns the cache as kernels take it, which for FP8 is as bytes."""
     return cache.view(torch.uint8) if cache.dtype == FP8 else cache
+
+
+def kv_cache_arguments(cache: CachedHeads) -> dict[str, Any]:
+    """Returns the kernel arguments that describe a KV cache. Its two parts have one stride."""
+    return {
+        "cache": fp8_as_bytes(cache.keys),
+        "cached_values": fp8_as_bytes(cache.values),
+        "num_slots": len(cache.keys),
+        "DIM": cache.keys.shape[2],
+        "PITCH": cache.keys.stride(1),
+        "VALUE_DIM": cache.values.shape[2],
+        "VALUE_PITCH": cache.values.stride(1),
+    }
 
 
 def row_cache_arguments(cache: CachedRows) -> dict[str, Any]:
@@ -118,7 +131,7 @@ def _store_rows(
 def _write_heads(
     cache: Values,
     cache_stride: Size,
-    cache_step: Size,
+    cached_values: Values,
     num_slots: Count,
     slots: Indices,
     live: Indices,
@@ -136,6 +149,8 @@ def _write_heads(
     heads: Count,
     DIM: constexpr,
     PITCH: constexpr,
+    VALUE_DIM: constexpr,
+    VALUE_PITCH: constexpr,
     PAIRS: constexpr,
     BLOCK: constexpr,
     UNITS: constexpr,
@@ -172,8 +187,9 @@ def _write_heads(
 
     head -= query_heads
     slot = tl.load(slots + row, wanted & ~is_query, other=-1).to(tl.int64)
-    inside &= (slot >= 0) & (slot < num_slots)
-    value = tl.load(values + row * values_stride + head * DIM + column, inside, other=0.0)
+    is_cached = (slot >= 0) & (slot < num_slots)
+    in_value = is_cached & (column < VALUE_DIM)
+    value = tl.load(values + row * values_stride + head * VALUE_DIM + column, in_value, other=0.0)
     if cache.dtype.element_ty != tl.uint8:
         value = value.to(cache.dtype.element_ty).to(tl.float32)
     # A masked weight of zero times a NaN or infinite value would spoil earlier rows too. So such a
@@ -184,9 +200,9 @@ def _write_heads(
     if cache.dtype.element_ty == tl.uint8:
         y = to_fp8(y)
         value = to_fp8(value)
-    cache += slot * cache_stride + head * PITCH + column
-    tl.store(cache, y.to(cache.dtype.element_ty), inside)
-    tl.store(cache + cache_step, value.to(cache.dtype.element_ty), inside)
+    place = slot * cache_stride + column
+    tl.store(cache + place + head * PITCH, y.to(cache.dtype.element_ty), inside & is_cached)
+    tl.store(cached_values + place + head * VALUE_PITCH, value.to(cache.dtype.element_ty), in_value)
 
 
 @inline
@@ -305,13 +321,13 @@ def _pool_keys(
 
 
 class Caches(DeviceOps):
-    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    def write_cache(self, cache: CachedHeads, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         self.rotate_and_cache(
             cache,
             heads=keys,
             values=values,
             slots=slots,
-            head_dim=cache.shape[3],
+            head_dim=cache.keys.shape[2],
             angles=None,
             norms=(),
             eps=0.0,
@@ -319,7 +335,7 @@ class Caches(DeviceOps):
 
     def rotate_and_cache(
         self,
-        cache: Tensor,
+        cache: CachedHeads,
         heads: Tensor,
         values: Tensor,
         slots: Tensor,
@@ -329,14 +345,13 @@ class Caches(DeviceOps):
         eps: float,
     ) -> None:
         count = heads.shape[1] // head_dim
-        block = next_power_of_2(head_dim)
+        block = next_power_of_2(max(head_dim, cache.values.shape[2]))
         units = cdiv(TILE // 2, block)
         query_weight, key_weight = norms or (None, None)
         self._launch(
             _write_heads,
             (cdiv(len(heads) * count, units),),
-            cache=fp8_as_bytes(cache),
-            num_slots=len(cache),
+            **kv_cache_arguments(cache),
             slots=slots,
             live=self.device.live,
             x=heads,
@@ -346,10 +361,8 @@ class Caches(DeviceOps):
             key_weight=key_weight,
             eps=eps,
             rows=len(heads),
-            query_heads=count - cache.shape[2],
+            query_heads=count - cache.heads,
             heads=count,
-            DIM=head_dim,
-            PITCH=cache.stride(2),
             PAIRS=0 if angles is None else angles.shape[1] // 2,
             BLOCK=block,
             UNITS=units,
