@@ -29,18 +29,7 @@ def refusal(*words):
             {"architectures": ["MambaForCausalLM"]},
             "MambaForCausalLM.*not supported.*LlamaForCausalLM",
         ),
-        (
-            {"architectures": ["MistralForCausalLM"], "sliding_window": 64},
-            "sliding window.*-len 64",
-        ),
-        (
-            {
-                "architectures": ["Qwen3ForCausalLM"],
-                "use_sliding_window": True,
-                "max_window_layers": 1,
-            },
-            "sliding window",
-        ),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": -1}, "sliding_window"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),

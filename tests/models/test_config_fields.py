@@ -51,6 +51,31 @@ def test_a_rope_override_wins_wherever_the_file_keeps_its_own(tmp_path, base, in
     assert (removed.rope.rope_type, removed.rope.rope_theta) == ("default", 5e5)
 
 
+OLMO3 = SIZES | {"model_type": "olmo3", "num_hidden_layers": 4}
+BY_TYPE = {"sliding_attention": {"rope_theta": 300}, "full_attention": {"rope_theta": 700}}
+KEYED = OLMO3 | {"rope_parameters": BY_TYPE}
+
+
+@pytest.mark.parametrize(
+    "config, overrides, sliding, full",
+    [
+        (KEYED, {}, ("default", 300), ("default", 700)),
+        (KEYED | {"rope_scaling": YARN}, {}, ("default", 300), ("yarn", 700)),
+        (KEYED, {"rope_scaling": YARN}, ("default", 300), ("yarn", 700)),
+        (KEYED, {"rope_theta": 9}, ("default", 300), ("default", 9)),
+        (KEYED, {"rope_parameters": {"sliding_attention": YARN}}, ("yarn", 300), ("default", 700)),
+        (KEYED, {"rope_parameters": {"full_attention": YARN}}, ("default", 300), ("yarn", 700)),
+        (OLMO3 | {"rope_theta": 9, "rope_scaling": YARN}, {}, ("default", 5e5), ("yarn", 9)),
+    ],
+)
+def test_rope_settings_that_name_no_layer_type_are_the_full_layers(
+    tmp_path, config, overrides, sliding, full
+):
+    found = read_config(resolved(tmp_path, config, hf_overrides=overrides))
+    ropes = [found.layer_rope(index) for index in range(4)]
+    assert [(rope.rope_type, rope.rope_theta) for rope in ropes] == [sliding] * 3 + [full]
+
+
 @pytest.mark.parametrize(
     "config, overrides, read",
     [
@@ -74,6 +99,8 @@ def test_an_override_takes_effect_under_any_of_its_names(tmp_path, config, overr
         (LLAMA, {"transformers_weights": "other.safetensors"}),
         (LLAMA | {"model_type": "qwen3"}, {"qk_norm": False}),
         (LLAMA | {"model_type": "mistral"}, {"llama_4_scaling": {"beta": 0.1}}),
+        (LLAMA | {"model_type": "mistral"}, {"layer_types": ["chunked_attention"] * 2}),
+        (OLMO3, {"rope_parameters": {"chunked_attention": {}}}),
         (QWEN, {"output_gate_type": "gelu"}),
         (QWEN, {"attn_output_gate": False}),
         (NESTED, {"linear_allow_neg_eigval": True}),

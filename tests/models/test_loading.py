@@ -16,11 +16,12 @@ from support.checkpoints.tiny import TEMPLATE
 from support.worker.declaring import read_checkpoint
 
 
-def test_a_context_inside_the_sliding_window_is_served(tiny, tmp_path):
+@pytest.mark.parametrize("max_model_len", [64, 150])
+def test_a_context_inside_or_past_the_sliding_window_is_served(tiny, tmp_path, max_model_len):
     folder = copy_model(tiny, tmp_path, architectures=["MistralForCausalLM"], sliding_window=64)
-    with LLM(folder, max_model_len=64) as llm:
+    with LLM(folder, max_model_len=max_model_len) as llm:
         (result,) = llm.generate("a", SamplingParams(max_tokens=None, ignore_eos=True))
-    assert len(result.outputs[0].token_ids) == 63
+    assert len(result.outputs[0].token_ids) == max_model_len - 1
 
 
 def test_known_leftovers_are_skipped(tiny, tmp_path):

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from stoker.layers.embedding import LmHead, VocabParallelEmbedding
 from stoker.layers.interface import FeedForward, ForwardBatch, Mixer
-from stoker.layers.norm import RmsNorm
+from stoker.layers.norm import RmsNorm, WeightlessRmsNorm
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Scratch
@@ -25,6 +25,7 @@ class Hyperparameters(NamedTuple):
     tie_word_embeddings: bool
     one_plus_weight: bool = False  # the RMS norms multiply by 1 + the stored weight
     embedding_scale: float = 1.0
+    normed_embedding: bool = False  # a weightless RMS norm follows the lookup
     residual_scale: float = 1.0  # on what each sublayer adds
     logits_scale: float = 1.0
     logits_soft_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
@@ -127,6 +128,9 @@ class Model:
                 tied=hparams.tie_word_embeddings,
                 scale=hparams.embedding_scale,
             )
+            self.embedding_norm = None
+            if hparams.normed_embedding:
+                self.embedding_norm = WeightlessRmsNorm(builder, hparams.hidden_size, hparams.norm_eps)
             self.norm = hparams.rms_norm(builder, f"{self.root}.norm")
 
         every_layer = range(hparams.num_layers)
@@ -153,6 +157,8 @@ class Model:
         x, width = self.hidden.rows(len(tokens)), self.hparams.hidden_size
         for stream in range(self.hparams.num_streams):
             self.embedding(ops, tokens, out=x[:, stream * width : (stream + 1) * width])
+        if self.embedding_norm:  # Other ranks' tokens are zeros here, and the norm keeps them so.
+            self.embedding_norm(ops, x, out=x)
 
     def replace_embeddings(self, first_row: int, features: Array) -> None:
         """Puts image features into these rows. They fill a row, or else each of its streams."""

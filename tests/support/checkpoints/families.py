@@ -34,13 +34,31 @@ MINISTRAL3 = {
     },
 }
 PHI3 = {"hidden_size": 64, "sliding_window": 37, "partial_rotary_factor": 0.75}
+WINDOW = {"use_sliding_window": True, "sliding_window": 19}
+ALTERNATING = ["sliding_attention", "full_attention"] * 2
+ROPE_BY_LAYER_TYPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    "full_attention": {
+        "rope_type": "yarn",
+        "rope_theta": 7000.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 128,
+    },
+}
 
 FAMILIES = [
     Family("llama", SMOL, (0.008, 0.02)),
     Family("mistral", changes={"sliding_window": None}),
     Family("ministral3", changes=MINISTRAL3),
     Family("phi3", changes=PHI3, real_configs=("Phi-3-mini-128k-instruct.json",)),
+    Family("mistral", changes={"sliding_window": 21}),
     Family("qwen2"),
+    Family("qwen2", changes=WINDOW | {"max_window_layers": 3}),
+    Family("qwen3", changes=WINDOW | {"head_dim": 16, "layer_types": ALTERNATING}),
+    Family("qwen3_moe", changes=WINDOW | tiny.QWEN_MOE),
+    Family("smollm3", changes=WINDOW | {"no_rope_layer_interval": 2}),
+    Family("olmo3", changes={"sliding_window": 33, "rope_parameters": ROPE_BY_LAYER_TYPE}),
+    Family("tiny-muse-glimmer", real_configs=("Muse-Glimmer-30B.json",)),
     Family("qwen3", changes={"head_dim": 16}),
     Family("qwen3_moe", changes=tiny.QWEN_MOE),
     Family("tiny-qwen2.5-vl", real_configs=("Qwen2.5-VL-7B.json",)),

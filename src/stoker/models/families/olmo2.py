@@ -16,18 +16,30 @@ class Olmo2Config(DecoderConfig, kw_only=True):
     def build_layer(
         self, builder: ManifestBuilder, name: str, index: int, rope: RotaryEmbedding
     ) -> DecoderLayer:
-        attention = Attention(
-            builder,
-            f"{name}.self_attn",
-            self.attention_shape,
-            rope,
-            qkv_bias=self.attention_bias,
-            output_bias=self.attention_bias,
-            qk_norm=QkNorm(self.rms_norm_eps, over="all_heads"),
-            window=self.window(index),
-        )
-        mlp = self.build_mlp(builder, name, index)
-        return PostNormLayer(builder, name, self.hparams, mixer=attention, mlp=mlp)
+        return build_olmo_layer(self, builder, name, index, rope, bias=self.attention_bias)
+
+
+def build_olmo_layer(
+    config: DecoderConfig,
+    builder: ManifestBuilder,
+    name: str,
+    index: int,
+    rope: RotaryEmbedding,
+    *,
+    bias: bool,  # on attention's projections
+) -> DecoderLayer:
+    attention = Attention(
+        builder,
+        f"{name}.self_attn",
+        config.attention_shape,
+        rope,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=QkNorm(config.rms_norm_eps, over="all_heads"),
+        window=config.window(index),
+    )
+    mlp = config.build_mlp(builder, name, index)
+    return PostNormLayer(builder, name, config.hparams, mixer=attention, mlp=mlp)
 
 
 ARCHITECTURES = [
