@@ -15,7 +15,7 @@ from stoker.checks.startup import CONTEXT_TOKENS
 from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.contract.settings import Settings
 from stoker.models.registry import read_config
-from stoker.ops.interface import Glu
+from stoker.ops.interface import AttentionOptions, Batch, Glu
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
 from stoker.ops.rows import Part
@@ -55,8 +55,48 @@ def calls_of_other_models(ops):
     return list(tracer.calls)
 
 
+def calls_with_attention_options(ops):
+    """Records attention with every option and narrower values, and the ops that go with it."""
+    tracer = Tracer(ops)
+    qkv, out, sinks = tracer.buffer((40, 180)), tracer.buffer((40, 40)), tracer.buffer((4,))
+    positions, ahead, starts = (tracer.buffer((size,), "int32") for size in (40, 40, 5))
+    table = tracer.buffer((4, 25), "int32")
+    cache = tracer.kv_cache(None, heads=2, head_dim=24, value_dim=10)
+
+    def forward(rows):
+        batch = Batch(positions[:rows], positions[:rows], starts, table, starts)
+        queries, keys, values = qkv[:rows, :96], qkv[:rows, 96:144], qkv[:rows, 144:164]
+        options = AttentionOptions(21, ahead[:rows], sinks, soft_cap=1.5, rank=1, num_ranks=2)
+        tracer.write_cache(cache, keys, values, batch.slot_mapping)
+        tracer.scale_by_position(queries, batch.positions, 0.1, 8192)
+        tracer.attention(out[:rows], queries, cache, batch, 0.2, options=options)
+        tracer.soft_cap(out[:rows], 20.0)
+
+    tracer.capture(forward, 40)
+    return list(tracer.calls)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "lost",
+    [None, {"window": 22}, {"look_ahead": None}, {"sinks": None}, {"soft_cap": None}],
+    ids=str,
+)
+def test_attentions_options_pass_and_a_lost_one_is_noticed(monkeypatch, dtype, lost):
+    ops = NativeOps(dtype, 1)
+    attention = ops.attention
+    monkeypatch.setattr(
+        ops, "attention", lambda *given: attention(*given[:-1], given[-1]._replace(**lost or {}))
+    )
+    calls = at_sizes(calls_with_attention_options(ops), {37})
+    cases = [case for call in calls for case in cases_of(call, 30)]
+    faulty = {case.call.op for case in cases if comparer(ops).compare(case).fault}
+    assert faulty == ({"attention"} if lost else set())
+
+
 def ragged_cases(ops):
     calls = at_sizes(calls_of_other_models(ops), {37})
+    calls += at_sizes(calls_with_attention_options(ops), {37})
     for name, changes in MODELS:
         settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
         traced = trace(ops, declare_without_weights(settings, settings.ranks - 1))

@@ -130,7 +130,9 @@ class Model:
             )
             self.embedding_norm = None
             if hparams.normed_embedding:
-                self.embedding_norm = WeightlessRmsNorm(builder, hparams.hidden_size, hparams.norm_eps)
+                self.embedding_norm = WeightlessRmsNorm(
+                    builder, hparams.hidden_size, hparams.norm_eps
+                )
             self.norm = hparams.rms_norm(builder, f"{self.root}.norm")
 
         every_layer = range(hparams.num_layers)

@@ -81,7 +81,9 @@ class RopeByLayerTypeConfig(WindowedConfig, kw_only=True):
     def read_rope(self, raw: Json) -> RopeConfig:
         untyped, by_type = split_rope_by_layer_type(raw)
         for layer_type in by_type.keys() - set(LAYER_TYPES):
-            raise StartupError(f"rope_parameters holds {short_repr(layer_type)}, which is not implemented")
+            raise StartupError(
+                f"rope_parameters holds {short_repr(layer_type)}, which is not implemented"
+            )
         if not all(isinstance(untyped.get(name) or {}, dict) for name in ROPE_OBJECTS):
             raise StartupError("RoPE settings must be an object")
         shared = {"partial_rotary_factor": rope_parameters(untyped).get("partial_rotary_factor")}

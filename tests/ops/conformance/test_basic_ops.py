@@ -94,6 +94,35 @@ def test_activate(plain_ops, kind, gate):
     agree(plain_ops, case)
 
 
+@pytest.mark.parametrize("heads, head_dim", [(19, 5), (3, 128), (37, 1)])
+def test_a_softplus_gate_for_each_head(plain_ops, heads, head_dim):
+    def case(ops):
+        x = Guarded(ops, normal(9, heads * head_dim))
+        ops.activate(x.out, "softplus", put(ops, 12 * normal(9, heads, seed=1)))
+        return x.result()
+
+    agree(plain_ops, case)
+
+
+@pytest.mark.parametrize("width", [37, 8203])
+def test_soft_cap(plain_ops, width):
+    def case(ops):
+        x = Guarded(ops, normal(3, width) * [[0.1], [30], [1e4]])
+        ops.soft_cap(x.out, 20.0)
+        return x.result()
+
+    agree(plain_ops, case)
+
+
+def test_scale_by_position(plain_ops):
+    def case(ops):
+        x = Guarded(ops, normal(5, 37))
+        ops.scale_by_position(x.out, put(ops, [0, 99, 100, 299, 250_000], "int32"), 0.3, 100)
+        return x.result()
+
+    agree(plain_ops, case)
+
+
 @pytest.mark.parametrize(
     "glu", [Glu("silu", 1.5), Glu("gelu_tanh", 1.5), Glu("gelu_tanh")], ids=str
 )

@@ -28,7 +28,14 @@ def test_one_variant_of_each_kernel_compiles():
     sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").rglob("*.py"))
     kernels = set(re.findall(r"@Kernel\ndef _(\w+)", sources))
     unlaunched = kernels - set(re.findall(r"  (\w+)\(", report))
-    assert unlaunched == {"add", "rescale", "clamp", "rope"}  # see the next test
+    assert unlaunched == {
+        "add",
+        "rescale",
+        "clamp",
+        "soft_cap",
+        "scale_by_position",
+        "rope",
+    }  # see the next test
 
 
 def test_the_variants_that_no_deployment_launches_compile():
@@ -39,6 +46,8 @@ def test_the_variants_that_no_deployment_launches_compile():
         "add",
         "rescale",
         "clamp",
+        "soft_cap",
+        "scale_by_position",
         "rope",
         "multiply",
         "multiply",

@@ -17,6 +17,8 @@ out = ops.buffer((1, 256))
 ops.add(out, ops.buffer((1, 256)))
 ops.rescale(out, ops.buffer((256,)), ops.buffer((256,)))
 ops.clamp(out, out, ops.buffer((2,)))
+ops.soft_cap(out, 30.0)
+ops.scale_by_position(out, ops.buffer((1,), "int32"), 0.1, 8192)
 ops.rope(out, ops.buffer((1, 64)), head_dim=64)
 for inputs in (256, 1024):  # the wider product is split, and so ends in a kernel of its own
     part = Part(Layout.plain("bfloat16"), outputs=256, rows=[])
