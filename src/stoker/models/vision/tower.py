@@ -66,6 +66,11 @@ class Patches(Protocol):
     def add_interpolated(self, x: Array, part: slice, table: Array, side: int) -> None:
         """Adds to `x` these patches' rows of a square table, stretched bilinearly over the tile."""
 
+    def add_sampled(self, x: Array, part: slice, table: Array, side: int) -> None:
+        """Does as `add_interpolated`, but samples the table at each patch's centre, with zeros
+        around it. The patches, in reading order, count as a grid whose sides are exchanged.
+        """
+
     def reading_order(self) -> Array:
         """Returns the int32 sources with which `gather` puts the tokens in reading order."""
 

@@ -15,6 +15,9 @@ from stoker.ops.interface import Array, Ops
 MIN_RUN_ROWS = 16  # Fewer would take nearly as long, since the weights have to be read anyway.
 NORMALISED_AT_ONCE = 1 << 14  # values, so that their float64 temporaries stay in the CPU's cache
 
+# Along one axis, the two entries of a table that lie round each patch, with their weights.
+Neighbours = list[tuple[NDArray[np.int64], NDArray[np.float32]]]
+
 
 class TilePatches:
     """It is the `Patches` that a tower takes, and that protocol documents the methods."""
@@ -79,10 +82,24 @@ class TilePatches:
         return upload(self._ops, np.hstack([*cosines, *sines]))
 
     def add_interpolated(self, x: Array, part: slice, table: Array, side: int) -> None:
+        rows = _neighbours(self._rows[part], self.grid_shape[0], side)
+        columns = _neighbours(self._columns[part], self.grid_shape[1], side)
+        self._add_corners(x, table, side, rows, columns)
+
+    def add_sampled(self, x: Array, part: slice, table: Array, side: int) -> None:
+        height, width = self.grid_shape
+        across, down = np.divmod(self._rows[part] * width + self._columns[part], height)
+        rows = _neighbours_of_centres(across, width, side)
+        columns = _neighbours_of_centres(down, height, side)
+        self._add_corners(x, table, side, rows, columns)
+
+    def _add_corners(
+        self, x: Array, table: Array, side: int, in_rows: Neighbours, in_columns: Neighbours
+    ) -> None:
         ops = self._ops
         corner = ops.buffer(x.shape)
-        for rows, row_weights in _neighbours(self._rows[part], self.grid_shape[0], side):
-            for columns, weights in _neighbours(self._columns[part], self.grid_shape[1], side):
+        for rows, row_weights in in_rows:
+            for columns, weights in in_columns:
                 ops.gather(corner, table, upload(ops, rows * side + columns, "int32"))
                 corner *= upload(ops, (row_weights * weights)[:, None])
                 ops.add(x, corner)
@@ -102,9 +119,7 @@ class TilePatches:
         return np.frombuffer(data, np.uint8).reshape(num_rows, side, num_columns, side, 3)
 
 
-def _neighbours(
-    indices: NDArray[np.int64], length: int, side: int
-) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+def _neighbours(indices: NDArray[np.int64], length: int, side: int) -> Neighbours:
     """Stretches an axis of `length` patches over `side` entries, with both ends aligned.
 
     Returns the entries before the patches with their weights, and then those after them.
@@ -113,3 +128,14 @@ def _neighbours(
     fractions = places - np.floor(places)
     before = places.astype(np.int64)
     return [(before, 1 - fractions), (np.minimum(before + 1, side - 1), fractions)]
+
+
+def _neighbours_of_centres(indices: NDArray[np.int64], length: int, side: int) -> Neighbours:
+    """Does as `_neighbours` with the axes' outer edges aligned. An entry outside counts as zero."""
+    places = (indices + 0.5) * side / length - 0.5
+    before = np.floor(places).astype(np.int64)
+    neighbours = []
+    for entries in (before, before + 1):
+        weights = np.where((entries >= 0) & (entries < side), 1 - np.abs(places - entries), 0)
+        neighbours.append((entries.clip(0, side - 1), weights.astype(np.float32)))
+    return neighbours
