@@ -1,6 +1,6 @@
 """Compiles every kernel variant that the real models launch, for each card. It needs no GPU.
 
-python benchmarks/variants.py [--cards sm_120] [--one-each]
+python benchmarks/variants.py [--cards sm_120] [--one-each] [--configs config.json ...]
 
 It fails if a variant does not compile, does not fit the card's shared memory, or has Hopper's
 register race. It prints each variant's registers, spills and shared memory, and how much memory
@@ -8,17 +8,19 @@ each rank would need. Put another Triton on PYTHONPATH to check that one.
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
-from deployments import DEPLOYMENTS, deployment
+from deployments import COMMON_SETTINGS, DEPLOYMENTS, deployment
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -104,14 +106,29 @@ def serialises_products(compiled: CompiledKernel) -> bool:
     return "wgmma.mma_async instructions are serialized" in log.stdout + log.stderr
 
 
+def models_to_compile(configs: list[Path]) -> Iterator[tuple[str, Settings]]:
+    """Yields the deployments, or else each config as one rank would serve it in bf16."""
+    if not configs:
+        yield from ((name, deployment(name)) for name in DEPLOYMENTS)
+    for path in configs:
+        config = json.loads(path.read_text())
+        for fields in (config, config.get("text_config", {})):
+            fields.pop("quantization_config", None)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            yield path.stem, Settings(model=folder, max_model_len=4096, **COMMON_SETTINGS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     parser.add_argument("--one-each", action="store_true", help="one variant of each kernel")
+    parser.add_argument(
+        "--configs", nargs="+", type=Path, default=[], help="models in place of the deployments"
+    )
     args = parser.parse_args()
     variants: dict[str, dict[Variant, None]] = {card: {} for card in args.cards}
-    for name in DEPLOYMENTS:
-        settings = deployment(name)
+    for name, settings in models_to_compile(args.configs):
         for rank in range(1 if args.one_each else settings.ranks):
             dry_runs = dry_run_rank(
                 settings, rank, [CARDS[card] for card in args.cards], short=args.one_each

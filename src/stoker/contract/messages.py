@@ -168,7 +168,7 @@ class Abort(Message):
 
 
 class Call(Message):
-    """The base of the messages that the worker answers, between two steps, with one `CallResult`."""
+    """The base of the messages that the worker answers between two steps, with a `CallResult`."""
 
     call_id: int
 

@@ -11,7 +11,8 @@ import pytest
 from stoker.contract.errors import StartupError
 from stoker.ops.triton import kernel, miscompiles
 from stoker.ops.triton.miscompiles import chains_dots, register_races
-from support.files import ROOT
+from support.checkpoints.families import FAMILIES
+from support.files import ROOT, outside_file
 from support.kernels.triton_backend import UNINTERPRETED
 
 
@@ -60,6 +61,15 @@ def test_the_variants_that_no_deployment_launches_compile():
 @pytest.mark.parametrize("target", ["sm_90", "sm_100", "sm_120", "gfx1201"])
 def test_every_variant_of_the_real_models_compiles_and_fits(target):
     report = compile_variants("--cards", target)
+    assert re.search(rf"{target}: \d\d+ variants compiled.* 0 have the register race", report)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_90", "sm_120", "gfx1201"])
+def test_every_variant_of_each_familys_real_config_compiles_and_fits(target):
+    names = [name for family in FAMILIES for name in family.real_configs]
+    configs = [outside_file(f"reference/configs/families/{name}") for name in names]
+    report = compile_variants("--cards", target, "--configs", *configs)
     assert re.search(rf"{target}: \d\d+ variants compiled.* 0 have the register race", report)
 
 
