@@ -1,4 +1,4 @@
-"""Writes the table of docs/models.md from the families' files: python tests/write_models_table.py"""
+"""Writes the table of docs/models.md from the registry: python tests/write_models_table.py"""
 
 from support.models_table import MODELS_PAGE, with_current_table
 

@@ -13,7 +13,6 @@ import PIL.ImageFile
 import PIL.ImageOps
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 from stoker import SamplingParams
 from stoker.contract.errors import RequestError
@@ -27,10 +26,9 @@ from stoker.media.images import SourceImage
 from stoker.media.processor import ImageProcessor
 from stoker.text.chat.template import ChatTemplate
 from stoker.tokenizer.tokenizer import Tokenizer
-from stoker.weights.hub import SMALL_FILES
 from support.checkpoints.editing import edit_json
 from support.checkpoints.tiny import write_tokenizer
-from support.files import outside_file
+from support.files import SMOLVLM, downloaded, outside_file
 
 MARKERS = ["<|image|>", "<|begin_of_image|>", "<|end_of_image|>"]
 IMAGE, BEGIN, END = 258, 259, 260
@@ -85,11 +83,10 @@ def glm(tmp_path):
 
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
-    name, folder = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path_factory.mktemp("smolvlm")
-    try:
-        snapshot_download(name, allow_patterns=SMALL_FILES, local_dir=folder)
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = tmp_path_factory.mktemp("smolvlm")
+    for file in downloaded(SMOLVLM, weights=False).iterdir():
+        if file.is_file() and file.suffix != ".safetensors":
+            (folder / file.name).write_bytes(file.read_bytes())
     return folder
 
 

@@ -40,6 +40,7 @@ _MEDIA_KINDS = {"image", "video", "audio"}
 _CHOICES: dict[str, tuple[str, ...]] = {
     "dtype": ("auto", *get_args(Dtype)),
     "backend": BACKENDS,
+    "model_impl": ("auto", "vllm", "transformers"),  # The first two mean Stoker's own families.
     "load_format": LOAD_FORMATS,
     "quantization": QUANTIZATIONS,
     "kv_cache_dtype": CACHE_DTYPES,
@@ -75,6 +76,7 @@ class Settings(msgspec.Struct, kw_only=True):
     model: str
     dtype: str = "auto"
     backend: str = "auto"  # triton if there is a GPU, and otherwise native
+    model_impl: str = "auto"
     load_format: str = "auto"
     quantization: str = "auto"
     kv_cache_dtype: str = "auto"
@@ -133,6 +135,8 @@ class Settings(msgspec.Struct, kw_only=True):
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         if self.image_limit == 0:
             self.language_model_only = True
+        if self.model_impl == "transformers":
+            self._adapt_to_transformers()
 
     @property
     def image_limit(self) -> int:
@@ -202,6 +206,20 @@ class Settings(msgspec.Struct, kw_only=True):
             raise StartupError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {short_repr(share)}"
             )
+
+    def _adapt_to_transformers(self) -> None:
+        """transformers' Python runs in every step, and takes text alone on one rank."""
+        self.enforce_eager = self.language_model_only = True
+        speculation = self.speculation
+        unsupported = {
+            "tensor or pipeline parallelism": self.ranks > 1,
+            "--quantization": self.quantization != "auto",
+            "--load-format dummy": self.load_format == "dummy",
+            "speculation other than ngram": speculation and speculation.method != "ngram",
+        }
+        for feature, is_asked_for in unsupported.items():
+            if is_asked_for:
+                raise StartupError(f"--model-impl transformers does not work with {feature}")
 
     def _check_parallelism(self) -> None:
         if self.dcp_comm_backend not in ("a2a", "ag_rs"):

@@ -30,6 +30,11 @@ class StartupLog:
             capacity.dtype,
             capacity.backend,
         )
+        if self._settings.model_impl == "transformers":
+            log.warning(
+                "transformers computes this model, which is the slower path, and a reply's last "
+                "bits may depend on its batch"
+            )
         log.info("Cache: up to %s, committed as it is used", self._cache_size(capacity))
         if capacity.state_bytes:
             is_limited = capacity.slots < self._settings.max_num_seqs

@@ -9,6 +9,7 @@ from stoker.manifest.records import (
     FULL_ATTENTION,
     CacheSpec,
     MatrixSpec,
+    ModuleSpec,
     Record,
     ScratchSpec,
     StateSpec,
@@ -69,7 +70,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights)
+        return sum(weight.nbytes for weight in (*self.weights, *self.local(ModuleSpec)))
 
     @property
     def workspace_bytes(self) -> int:

@@ -106,6 +106,12 @@ class ConstantSpec(Record, frozen=True, kw_only=True):
         return 4 * len(self.values)
 
 
+class ModuleSpec(Record, frozen=True, kw_only=True):
+    """The weights of a model that another library loads and holds."""
+
+    nbytes: int
+
+
 class CacheSpec(Record, frozen=True, kw_only=True):
     """One layer's share of every page of a cache group. A group has one page table."""
 

@@ -58,6 +58,16 @@ class Network(Protocol):
         """Turns rows that `forward` left into what a head reads. This overwrites `x`."""
 
 
+class Head(Protocol):
+    """What turns a network's final hidden states into logits."""
+
+    vocab_size: int
+    padded_vocab_size: int
+
+    def __call__(self, ops: Ops, x: Array, *, out: Array) -> None:
+        """`out` is [rows, padded_vocab_size]."""
+
+
 class DecoderLayer(Protocol):
     """A layer's two halves. Each updates the hidden states `x` in place.
 

@@ -48,15 +48,19 @@ def find_architecture(raw: Json) -> Architecture | None:
 def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> ModelConfig:
     """Returns the config of a model that can be served at this length, or by default at its own."""
     config = read_config_for_any_length(model)
+    check_context_length(config, max_model_len)
+    if max_model_len is not None:
+        config.set_max_model_len(max_model_len)
+    return config
+
+
+def check_context_length(config: ModelConfig, max_model_len: int | None) -> None:
     limit = config.context_limit
     if max_model_len is not None and max_model_len > limit:
         raise StartupError(
             f"--max-model-len {max_model_len} is more than the model's {limit} positions; "
             f"use --max-model-len {limit}"
         )
-    if max_model_len is not None:
-        config.set_max_model_len(max_model_len)
-    return config
 
 
 def read_config_for_any_length(model: ModelFiles | Path) -> ModelConfig:
@@ -81,7 +85,10 @@ def _read_config(files: ModelFiles) -> ModelConfig:
     if architecture is None:
         stated = short_repr(raw.get("architectures") or raw.get("model_type"))
         known = ", ".join(each.name for each in architectures())
-        raise StartupError(f"the architecture {stated} is not supported; these are: {known}")
+        raise StartupError(
+            f"the architecture {stated} is not supported, but --model-impl transformers serves "
+            f"most other decoders, more slowly; these are supported: {known}"
+        )
     check_allowed(raw, _ALLOWED_WEIGHT_FILES)
 
     text = raw

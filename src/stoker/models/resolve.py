@@ -7,6 +7,7 @@ nothing here may import NumPy.
 import contextlib
 import json
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from stoker.models.registry import (
 )
 from stoker.weights.hub import Snapshot, find_snapshot
 from stoker.weights.index import INDEX_FILE
+from stoker.weights.schemes import stated_quantisation
 
 
 def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
@@ -79,9 +81,19 @@ def read_small_files(
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
-    if read_config(files, settings.max_model_len).vision:
+    if settings.model_impl == "transformers":
+        _check_for_transformers(files)
+    elif read_config(files, settings.max_model_len).vision:
         files = replace(files, image_settings_text=json.dumps(files.image_settings()))
     return replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
+
+
+def _check_for_transformers(files: ModelFiles) -> None:
+    """The worker makes the other checks, since only it imports transformers."""
+    if not (find_spec("transformers") and find_spec("torch")):
+        raise StartupError("--model-impl transformers needs `pip install 'stoker[transformers]'`")
+    if stated_quantisation(files.config):
+        raise StartupError("--model-impl transformers serves no quantised checkpoint")
 
 
 def on_this_node(files: ModelFiles) -> ModelFiles:

@@ -53,6 +53,7 @@ class Backend(Ops):
     description: str
     dtype: Dtype  # of the caches; float32 also keeps activations from being rounded
     asynchronous = False  # whether ops and writes return at once, and run later on a device
+    is_dry_run = False  # whether ops are only recorded, and their buffers hold no values
     rounds_operands = False  # whether attention and products take activations in `dtype`
 
     def read(self, buffer: Array) -> Later[list[Any]]:

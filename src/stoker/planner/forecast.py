@@ -7,7 +7,7 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.manifest.records import MatrixSpec
+from stoker.manifest.records import MatrixSpec, ModuleSpec
 from stoker.planner.memory_model import MemoryModel
 from stoker.worker.startup import sizing
 from stoker.worker.startup.cache_layout import CacheLayout
@@ -101,6 +101,7 @@ class Forecaster:
             for matrix in rank.model.manifest.local(MatrixSpec)
             if matrix.role in ("dense", "expert")
         )
+        weights_read += sum(module.nbytes for module in manifest.local(ModuleSpec))
         all_saved = int(sum(map(saved_bytes, manifest.local(MatrixSpec))))
         held = {
             "resident_weights": manifest.weight_bytes - all_saved,

@@ -7,7 +7,7 @@ import msgspec
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.manifest.records import MatrixSpec, Piece
-from stoker.models.registry import read_config, read_config_for_any_length
+from stoker.models.registry import read_config_for_any_length
 from stoker.models.resolve import check_draft_files, draft_settings, needs_mtp
 from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.inferred import InferredQuantisation
@@ -17,7 +17,12 @@ from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import Checkpoint, dummy_checkpoint
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.startup.checkpoint_info import CheckpointInfo, read_checkpoint_info
-from stoker.worker.startup.declaration import Declaration, declare_features, declare_rank_model
+from stoker.worker.startup.declaration import (
+    Declaration,
+    declare_features,
+    declare_rank_model,
+    read_served_config,
+)
 
 # No model's manifest depends on these settings.
 _ONLY_FOR_SIZING = (
@@ -50,14 +55,14 @@ class OneExpertStore(WeightStore):
 class MemoryModel:
     def __init__(self, settings: Settings, info: CheckpointInfo) -> None:
         """Refuses what `stoker serve` would refuse, except for a lack of memory."""
-        self.config = config = read_config(info.files, settings.max_model_len)
+        self.config = config = read_served_config(settings, info.files)
         self.inferred = InferredQuantisation(info.files.config) if info.tensors is None else None
         self._files = info.files
         self._checkpoint = Checkpoint.of(config, info.tensors or {})
         self._draft: Checkpoint | None = None
         self._declared: dict[str, Declaration] = {}
         self._store_class: type[WeightStore] = OneExpertStore
-        if self.inferred:
+        if self.inferred or settings.model_impl == "transformers":
             return
         model = self.rank(settings, 0).model
         if _experts_are_alike(self._checkpoint.source.tensors, model):

@@ -173,6 +173,7 @@ class Scheduler:
         """Takes pages for the whole prompt, so that no prefill starts that cannot finish."""
         hit = self.cache.find_hit(sequence)
         if not self.cache.can_admit(sequence, hit):
+            self.cache.keep_for(sequence, hit)
             return False
         plan.copies_in += self.cache.admit(sequence, hit)
         sequence.num_computed_tokens = hit.num_pages * sequence.page_tokens

@@ -147,6 +147,7 @@ class Tracer:
     """
 
     asynchronous = False
+    is_dry_run = True
 
     def __init__(self, backend: Backend) -> None:
         self.calls: dict[Call, None] = {}  # in the order of their first use

@@ -123,6 +123,7 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
         help="auto (default: --dtype), fp8, or fp8_ds_mla for a latent cache",
     )
     add("--backend", help="auto (default), native for a CPU, triton for a GPU, or torch")
+    add("--model-impl", help="auto (default), or transformers: slower, for other architectures")
     add("--load-format", help="auto (default), or dummy: random weights, for timing")
     add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(

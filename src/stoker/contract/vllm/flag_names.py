@@ -72,7 +72,7 @@ _SERVE = """
     --mm-encoder-tp-mode --mm-hasher-algorithm --mm-ipc-gpu-memory-gb --mm-processor-cache-gb
     --mm-processor-cache-type --mm-processor-device --mm-processor-kwargs --mm-shm-cache-buffer-name
     --mm-shm-cache-max-object-size-mb --mm-tensor-ipc --mm-tensor-refs-config --model
-    --model-class-overrides --model-impl --model-loader-extra-config --model-share-config
+    --model-class-overrides --model-loader-extra-config --model-share-config
     --model-weights --moe-backend --monokernel --nnodes --node-rank --num-gpu-blocks-override
     --numa-bind --numa-bind-cpus --numa-bind-nodes --offload-backend --offload-group-size
     --offload-num-in-group --offload-params --offload-prefetch-step --optimization-level

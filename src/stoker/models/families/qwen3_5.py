@@ -1,8 +1,10 @@
 """Qwen3.5, dense and with experts: Qwen3-Next's layers, with M-RoPE and Qwen's tower."""
 
+from typing import Self
+
 from stoker.models.config import Architecture
 from stoker.models.families.qwen3_next import DenseHybridConfig, Qwen3NextConfig
-from stoker.models.fields import Count, CountOrZero
+from stoker.models.fields import Count, CountOrZero, Json
 from stoker.models.vision.qwen3 import Qwen3VisionConfig
 
 TOKENIZER = "Qwen3_5Tokenizer"
@@ -16,9 +18,10 @@ class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
     num_experts: CountOrZero = 256
     num_experts_per_tok: Count = 8
 
-    def is_dense(self, index: int) -> bool:
+    @classmethod
+    def read(cls, raw: Json) -> Self:
         """Unlike Qwen3-Next, this family has experts in every layer, whatever the file says."""
-        return False
+        return super().read(raw | {"decoder_sparse_step": 1, "mlp_only_layers": []})
 
 
 ARCHITECTURES = [

@@ -51,6 +51,8 @@ class DryRunDevice(Device):
 
 
 class DryRunOps(TritonOps):
+    is_dry_run = True
+
     def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         """Runs each power of two of rows, since launches choose their variants by that."""
         for power in range(most_rows.bit_length()):

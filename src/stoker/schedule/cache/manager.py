@@ -83,6 +83,10 @@ class CacheManager:
     def can_admit(self, sequence: Sequence, hit: Hit) -> bool:
         return all(policy.can_admit(sequence, hit) for policy in self.policies)
 
+    def keep_for(self, sequence: Sequence, hit: Hit) -> None:
+        for policy in self.policies:
+            policy.keep_for(sequence, hit)
+
     def admit(self, sequence: Sequence, hit: Hit) -> list[CacheCopy]:
         sequence.state_slot = self.free_slots.pop()
         sequence.page_tables = [array("i") for _ in self.pools]

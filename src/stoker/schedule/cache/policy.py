@@ -36,6 +36,9 @@ class CachePolicy:
     def can_admit(self, sequence: Sequence, hit: Hit) -> bool:
         return True
 
+    def keep_for(self, sequence: Sequence, hit: Hit) -> None:
+        """Learns that a sequence with this hit has to wait, so that the hit does not age."""
+
     def admit(self, sequence: Sequence, hit: Hit) -> list[CacheCopy]:
         """Takes what the whole prompt needs. Returns the copies to make before its first step."""
         return []

@@ -64,6 +64,10 @@ class StateSnapshots(CachePolicy):
         later_keys = sequence.page_keys(hit.num_matched_pages)[hit.num_pages :]
         return set(self._due.values()).isdisjoint(later_keys)
 
+    def keep_for(self, sequence: Sequence, hit: Hit) -> None:
+        if hit.num_pages:
+            self._claim(sequence.page_key(hit.num_pages - 1), sequence)
+
     def admit(self, sequence: Sequence, hit: Hit) -> list[CacheCopy]:
         progress = self._progress.setdefault(sequence, _Progress())
         progress.saved_at = hit.num_pages * sequence.page_tokens

@@ -15,7 +15,6 @@ from stoker.contract.doctor import (
 )
 from stoker.contract.messages import Found, Start
 from stoker.contract.settings import Settings
-from stoker.models.registry import read_config
 from stoker.models.resolve import draft_settings
 from stoker.ops.backend import Backend
 from stoker.parallel.control import ControlChannel
@@ -27,7 +26,7 @@ from stoker.worker.front_link import FrontLink
 from stoker.worker.model.checkpoint import Checkpoint, dummy_checkpoint
 from stoker.worker.startup.backends import open_backend, resolve_backend
 from stoker.worker.startup.checkpoint_info import read_checkpoint_info
-from stoker.worker.startup.declaration import Declaration, declare
+from stoker.worker.startup.declaration import Declaration, declare, read_served_config
 from stoker.worker.startup.dry_run import trace
 from stoker.worker.startup.machine import thread_count
 
@@ -109,7 +108,7 @@ def _examination(ops: Backend, calls: list[Call], settings: Settings, threads: i
 def _random_checkpoint(settings: Settings) -> Checkpoint:
     """The tensors have the checkpoint's formats if it has headers, or else the config's."""
     info = read_checkpoint_info(settings)
-    config = read_config(info.files, settings.max_model_len)
-    if info.tensors:
-        return Checkpoint.of(config, random_like(info.tensors))
+    config = read_served_config(settings, info.files)
+    if info.tensors or settings.model_impl == "transformers":
+        return Checkpoint.of(config, random_like(info.tensors or {}))
     return dummy_checkpoint(config, info.files)

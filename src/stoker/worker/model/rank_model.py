@@ -5,12 +5,11 @@ from typing import Any
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.layers.embedding import LmHead
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import CacheSpec, ScratchSpec, StateSpec
 from stoker.models.config import ModelConfig
-from stoker.models.model import Model, Network
+from stoker.models.model import Head, Model, Network
 from stoker.models.vision.tower import Tower
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
@@ -30,7 +29,7 @@ class RankModel:
         store: WeightStore,
         *,
         network: Network,
-        head: LmHead,
+        head: Head,
         tower: Tower | None = None,
     ) -> None:
         """`builder` must hold all that the three parts have declared."""

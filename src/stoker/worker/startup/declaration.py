@@ -5,7 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Dtype, Settings
+from stoker.models.config import ModelConfig
+from stoker.models.registry import read_config
 from stoker.ops.backend import Backend
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.sharding import Sharding
@@ -90,6 +93,15 @@ class Declaration:
         return executor
 
 
+def read_served_config(settings: Settings, files: ModelFiles) -> ModelConfig:
+    """Returns the config that the model's family reads, or else the one that transformers does."""
+    if settings.model_impl == "transformers":
+        from stoker.worker.transformers import model as transformers_model
+
+        return transformers_model.read_config(files, settings.max_model_len)
+    return read_config(files, settings.max_model_len)
+
+
 def declare(
     settings: Settings, checkpoint: Checkpoint, rank: int, open_draft: OpenDraft | None = None
 ) -> Declaration:
@@ -102,6 +114,10 @@ def declare_rank_model(
     settings: Settings, checkpoint: Checkpoint, rank: int, make_store: MakeStore = WeightStore
 ) -> RankModel:
     """Declares the model alone, and leaves it to the caller to check it against the checkpoint."""
+    if settings.model_impl == "transformers":
+        from stoker.worker.transformers import model as transformers_model
+
+        return transformers_model.declare_model(settings, checkpoint)
     precision = choose_precision(settings, checkpoint.config, checkpoint.source.tensors)
     model = declare_model(
         checkpoint.config,

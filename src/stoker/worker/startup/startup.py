@@ -8,7 +8,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
 from stoker.manifest.handles import Handle
-from stoker.models.registry import read_config, read_config_for_any_length
+from stoker.models.registry import read_config_for_any_length
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
@@ -16,7 +16,7 @@ from stoker.schedule.cache.manager import CacheSizes
 from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
 from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
 from stoker.worker.startup.cache_layout import PagesPerGroup
-from stoker.worker.startup.declaration import Declaration, declare
+from stoker.worker.startup.declaration import Declaration, declare, read_served_config
 from stoker.worker.startup.sizing import Sizes, choose_sizes, fewest_pages
 from stoker.worker.step.executor import Executor
 
@@ -65,7 +65,7 @@ class _Startup:
         progress.begin("reading the checkpoint's headers")
         files.check_unchanged()
         self._settings = settings = resolve_backend(settings)
-        checkpoint = open_checkpoint(read_config(files, settings.max_model_len), files)
+        checkpoint = open_checkpoint(read_served_config(settings, files), files)
         self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
 
         self._memory = host_memory(settings, control.rank_info)

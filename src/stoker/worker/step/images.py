@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stoker.contract.messages import ImageTile
+from stoker.layers.embedding import LmHead
 from stoker.manifest.records import MatrixSpec
 from stoker.models.config import ModelConfig
 from stoker.models.model import Model
@@ -69,6 +70,7 @@ def slice_work(model: RankModel, token_budget: int) -> int:
     """Returns the multiply-adds after which a slice ends. The head counts for nothing in a step."""
     matrices = model.manifest.local(MatrixSpec)
     per_token = sum(each.multiply_adds for each in matrices if each.role in ("dense", "expert"))
+    assert isinstance(model.head, LmHead)
     per_token -= model.head.linear.matrix.spec.multiply_adds
     return max(MIN_SLICE_WORK, int(SLICE_SHARE * token_budget * per_token))
 
