@@ -58,7 +58,9 @@ class Front:
         tokenizer, given = Tokenizer(folder), Settings(model="", **settings)
         self.image_processor = ImageProcessor(folder, tokenizer, given)
         self.template = ChatTemplate(folder, tokenizer, self.image_processor, given)
-        plan = SimpleNamespace(vocab_size=50_000, max_model_len=length, cache_bytes=0)
+        plan = SimpleNamespace(
+            vocab_size=50_000, max_model_len=length, cache_bytes=0, max_image_tokens=None
+        )
         formats = self.template.formats
         self.checker = PromptChecker(tokenizer, self.image_processor, formats, given, plan, set())
 

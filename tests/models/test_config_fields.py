@@ -161,6 +161,7 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
         stated["layer_types"] = None  # the list would decide in place of `max_window_layers`
     resolved(tmp_path, stated, max_model_len=16)
     unread = set()
+    declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.
     for name in declared - FOR_TRAINING - TOKEN_IDS - {"use_sliding_window"}:
         try:
             resolved(tmp_path, stated | {name: {"wrong": {}}}, max_model_len=16)

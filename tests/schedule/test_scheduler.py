@@ -14,7 +14,7 @@ from stoker.schedule.cache import snapshots
 from stoker.schedule.cache.manager import CacheManager, CacheSizes
 from stoker.schedule.cache.page_pool import PagePool
 from stoker.schedule.cache.snapshots import StateSnapshots
-from stoker.schedule.cache.window_pages import NO_PAGE, pages_for_one_sequence
+from stoker.schedule.cache.window_pages import NO_PAGE, assured_chunk, pages_for_one_sequence
 from stoker.schedule.fairness import MOST_OVERTAKERS
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
@@ -440,7 +440,7 @@ def test_a_long_request_touches_little_more_than_its_window(caching):
 
 
 def test_a_chunk_shrinks_to_what_a_small_window_pool_holds():
-    pages = pages_for_one_sequence(100, 2048, PAGE_TOKENS)
+    pages = pages_for_one_sequence(100, assured_chunk(2048), PAGE_TOKENS)
     batch = scheduler(1000, windows={100: pages}, max_num_batched_tokens=2048)
     batch.add(sequence(0, [1] * 3000, 1))
     lengths = [end - start for _ in range(4) for _, start, end in step(batch)]

@@ -215,6 +215,7 @@ class Capacity(Message):
     checks_kernels: bool = False  # whether this start compares the kernels with their references
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
     default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
+    max_image_tokens: int | None = None  # the token budget, if an image has to fit into one step
 
 
 class Loading(Message):

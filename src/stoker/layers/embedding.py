@@ -7,6 +7,7 @@ from stoker.manifest.records import MatrixRole
 from stoker.ops.interface import Array, Ops
 
 HEAD_MODULE = "lm_head"
+NO_TOKEN = -1  # It embeds as zeros, and stands where something else is put in afterwards.
 
 
 class VocabParallelEmbedding:

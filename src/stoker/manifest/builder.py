@@ -21,6 +21,7 @@ from stoker.manifest.records import (
     StateSpec,
     TensorSpec,
     Transform,
+    UncutSpec,
     WorkspaceSpec,
 )
 from stoker.ops.interface import BufferType, kv_bytes_per_token, row_bytes
@@ -176,6 +177,9 @@ class ManifestBuilder:
     def row_input(self, name: str) -> None:
         """Asks the model runner for this input. The forward pass finds it in its batch."""
         self.register(Handle(RowInputSpec(name=name)))
+
+    def uncut(self, name: str, max_tokens: int) -> None:
+        self.register(Handle(UncutSpec(name=name, max_tokens=max_tokens)))
 
     def workspace(self, name: str, nbytes: int) -> None:
         self.register(Handle(WorkspaceSpec(name=name, nbytes=nbytes)))

@@ -13,6 +13,7 @@ from stoker.manifest.records import (
     Record,
     ScratchSpec,
     StateSpec,
+    UncutSpec,
     WeightSpec,
     WorkspaceSpec,
 )
@@ -67,6 +68,11 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def has_vision_tower(self) -> bool:
         return any(matrix.role == "vision" for matrix in self.local(MatrixSpec))
+
+    @property
+    def uncut_tokens(self) -> int:
+        """The most tokens that have to share a step, or 0 if a chunk may end anywhere."""
+        return max((each.max_tokens for each in self.local(UncutSpec)), default=0)
 
     @property
     def weight_bytes(self) -> int:

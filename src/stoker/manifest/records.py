@@ -155,6 +155,12 @@ class RowInputSpec(Record, frozen=True, kw_only=True):
     """An int32 for each token of a step, which the model runner writes before the step."""
 
 
+class UncutSpec(Record, frozen=True, kw_only=True):
+    """A run of tokens that see one another, such as an image's, so that no chunk may end in it."""
+
+    max_tokens: int
+
+
 class WorkspaceSpec(Record, frozen=True, kw_only=True):
     """Memory that a part of the model allocates for itself, and that sizing must leave free."""
 

@@ -1,8 +1,9 @@
 """Opens a prompt's images, expands their placeholders, and turns them into tiles."""
 
 import re
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from stoker.media.fetch import Fetcher
 from stoker.media.images import SourceImage
 from stoker.media.tiles import TileMaker
 from stoker.models.registry import find_architecture
-from stoker.models.vision.tiling import Tiling
+from stoker.models.vision.tiling import OpenerTiling, Tiling
 from stoker.tokenizer.tokenizer import Tokenizer
 
 
@@ -69,6 +70,12 @@ class ImageProcessor:
     def placeholder(self) -> str:
         return self._tokenizer.piece(self.tiling.token)
 
+    @cached_property
+    def _feature_token(self) -> int:
+        """The token at whose positions the tower's features go."""
+        tiling = self.tiling
+        return tiling.feature_token if isinstance(tiling, OpenerTiling) else tiling.token
+
     def open(self, sources: Sequence[Any]) -> list[SourceImage]:
         """Reads the headers of a prompt's images, which are URLs or PIL images."""
         if sources and self.tiling and len(sources) > self._limit:
@@ -103,6 +110,10 @@ class ImageProcessor:
         )
         expansions = [self._tiling.expand((image.width, image.height)) for image in images]
         is_expanded = found != len(images)
+        if isinstance(self._tiling, OpenerTiling):
+            is_expanded = is_expanded or (may_be_expanded and self._feature_token in tokens)
+            if not is_expanded:
+                tokens = self._with_margins(tokens, self._tiling.margin)
         if is_expanded:
             expected = sum(expansion.count(placeholder) for expansion in expansions)
             if not may_be_expanded or found != expected:
@@ -135,11 +146,38 @@ class ImageProcessor:
             position = start
             for token, run in groupby(tokens[start:end]):
                 length = len(list(run))
-                if token == self.tiling.token:
+                if token == self._feature_token:
                     runs.append((position, length))
                 position += length
             image_tiles += maker.image_tiles(image, runs)
         return image_tiles
+
+    def _with_margins(self, tokens: list[int], margin: str) -> list[int]:
+        """Puts line breaks on both sides of each placeholder.
+
+        transformers puts them into the text, where they join any line breaks beside them. So those
+        are tokenised again with them.
+        """
+        placeholder = self.tiling.token
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        result: list[int] = []
+        start = 0
+        for _ in range(tokens.count(placeholder)):
+            place = tokens.index(placeholder, start)
+            result += tokens[start:place]
+            before = self._leading_line_breaks(reversed(result))
+            after = self._leading_line_breaks(islice(tokens, place + 1, None))
+            del result[len(result) - len(before) :]
+            result += encode("".join(before) + margin)
+            result += [placeholder, *encode(margin + "".join(after))]
+            start = place + 1 + len(after)
+        return result + tokens[start:]
+
+    def _leading_line_breaks(self, tokens: Iterable[int]) -> list[str]:
+        """Returns the texts of the first tokens, as far as they hold nothing but line breaks."""
+        # An id outside the vocabulary is refused later, and must not reach the tokenizer.
+        texts = (self._tokenizer.decode([each]) if 0 <= each < 2**31 else "" for each in tokens)
+        return list(takewhile(lambda text: set(text) == {"\n"}, texts))
 
     def _spelt_out(self, tokens: list[int], kept: set[int]) -> list[int]:
         """Puts ordinary tokens in place of each placeholder whose number is not in `kept`."""

@@ -50,7 +50,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def read(cls, raw: Json) -> Self:
         """Reads and checks the language model's part of config.json."""
         check_allowed(raw, {"hidden_act": cls.hidden_acts})
-        check_allowed(raw, {**_ALLOWED_IN_EVERY_FAMILY, **cls.allowed_values})
+        unread = _ALLOWED_IN_EVERY_FAMILY.keys() - set(cls.__struct_fields__)
+        allowed = {name: _ALLOWED_IN_EVERY_FAMILY[name] for name in sorted(unread)}
+        check_allowed(raw, {**allowed, **cls.allowed_values})
         fields = without_nulls(raw)
         for alias, name in cls.field_aliases.items():
             if alias in fields:
@@ -86,6 +88,11 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def default_max_model_len(self) -> int:
         """The context that is served without `--max-model-len`, if the cache can hold it."""
         return self.context_limit
+
+    @property
+    def images_see_ahead(self) -> bool:
+        """Whether an image's tokens also attend to its later ones, through `LOOK_AHEAD`."""
+        return False
 
     @property
     def hparams(self) -> Hyperparameters:

@@ -12,6 +12,8 @@ CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Json = dict[str, Any]
 
+GELU_TANH_NAMES = ("gelu_pytorch_tanh", "gelu_new")  # transformers has both for one function.
+
 # Some fields change a model's answers in transformers or in vLLM, and are not implemented. This
 # maps each of them to the values that ask for what Stoker computes anyway. Null always does. A
 # field that only adds or removes tensors needs no entry, since the check of the tensors refuses it.

@@ -27,6 +27,8 @@ class StepPlan:
         self.chunks: list[Chunk] = []
         self.num_tokens = 0
         self.num_preemptions = 0
+        # An image did not fit whole. That ends admissions, as a spent token budget would.
+        self.has_deferred_image = False
         # The id of each request that runs for the first time, with its number of cached tokens.
         self.admitted: list[tuple[int, int]] = []
         self.copies_in: list[CacheCopy] = []  # from the cache, before the step

@@ -12,6 +12,7 @@ from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.sequence import Sequence
 from stoker.schedule.tiles import NO_TOWER, TileLimits, TileQueue
 from stoker.schedule.waiting import WaitingQueue
+from stoker.schedule.whole_images import WholeImages
 
 
 class Scheduler:
@@ -33,6 +34,7 @@ class Scheduler:
         self.pipeline_depth = settings.pipeline_parallel_size
         self._priority = self.waiting.priority
         self._overtaking = Overtaking(cache, self._priority)
+        self._whole_images = WholeImages(is_needed=cache.uncut_tokens > 0)
 
     @property
     def is_idle(self) -> bool:
@@ -81,15 +83,21 @@ class Scheduler:
     def _fill(self, plan: StepPlan) -> None:
         decodes, prefills = self._grow_running(plan)
 
+        # An image that must not be cut would starve if others could always take some of its rows.
+        unreserved = self.token_budget
+        if prefills:
+            unreserved -= self._whole_images.rows_needed(prefills[0])
+
         # Decodes go first. A pipeline spreads them over as many steps as it keeps in flight.
         most_decodes = math.ceil(len(self.running) / self.max_steps_in_flight)
-        for sequence in decodes[: min(most_decodes, self.token_budget)]:
+        for sequence in decodes[: min(most_decodes, unreserved)]:
             self._add_chunk(sequence, plan, self.token_budget)
 
         # A prompt that would take the rest of the step leaves half of that to shorter ones.
         room = self.token_budget - plan.num_tokens
         if prefills and _num_tokens_left(prefills[0]) > room:
-            passed = self._overtake(prefills[0], prefills, plan, plan.num_tokens + room // 2)
+            token_limit = min(plan.num_tokens + room // 2, unreserved)
+            passed = self._overtake(prefills[0], prefills, plan, token_limit)
             prefills = [sequence for sequence in prefills if sequence not in passed]
 
         # Prompts that have begun go ahead of waiting ones, unless those are more urgent.
@@ -161,13 +169,16 @@ class Scheduler:
             if not self.tiles.is_ready(sequence):
                 continue
             if sequence in prefills or (self._may_admit(plan) and self._admit(sequence, plan)):
-                self._add_chunk(sequence, plan, token_limit)
+                # An image that must not be cut may go past the limit, if `long` can spare the rows.
+                with_image = plan.num_tokens + self._whole_images.rows_needed(sequence)
+                most = self.token_budget - self._whole_images.rows_needed(long)
+                self._add_chunk(sequence, plan, max(token_limit, min(with_image, most)))
                 passed.append(sequence)
         return passed
 
     def _may_admit(self, plan: StepPlan) -> bool:
         has_room = plan.num_tokens < self.token_budget and self.cache.has_free_slot
-        return has_room and not plan.num_preemptions
+        return has_room and not plan.num_preemptions and not plan.has_deferred_image
 
     def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Takes pages for the whole prompt, so that no prefill starts that cannot finish."""
@@ -189,7 +200,12 @@ class Scheduler:
         start = sequence.num_computed_tokens
         end = min(sequence.num_schedulable_tokens, start + token_limit - plan.num_tokens)
         end = self.tiles.chunk_end(sequence, end)
-        end = self.cache.chunk_end(sequence, end)
+        most = self.cache.chunk_end(sequence, end)
+        end = self._whole_images.chunk_end(sequence, most)
+        if end < most:
+            plan.has_deferred_image = True
+            if end == start:
+                return
         plan.add(Chunk(sequence, start, end))
         sequence.num_computed_tokens = end
         if end > len(sequence.tokens):  # The cache's keys need the token, which is not known yet.

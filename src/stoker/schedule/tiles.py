@@ -57,7 +57,7 @@ class TileQueue:
 
         needs: list[ImageTile] = []
         num_tokens = 0
-        for tile in _tiles_between(sequence, start, start + self._token_budget):
+        for tile in tiles_between(sequence, start, start + self._token_budget):
             num_tokens += tile.tokens
             if needs and num_tokens > self._limits.held:
                 break
@@ -70,7 +70,7 @@ class TileQueue:
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         """Returns where a ready sequence's chunk has to end, if it could reach `end`."""
-        for tile in _tiles_between(sequence, sequence.num_computed_tokens, end):
+        for tile in tiles_between(sequence, sequence.num_computed_tokens, end):
             if tile.digest not in self._encoded:
                 return tile.start
             self._encoded.move_to_end(tile.digest)
@@ -158,7 +158,7 @@ class TileQueue:
         return True
 
 
-def _tiles_between(sequence: Sequence, start: int, end: int) -> Iterator[ImageTile]:
+def tiles_between(sequence: Sequence, start: int, end: int) -> Iterator[ImageTile]:
     """Yields the tiles that reach into the positions from `start` up to `end`."""
     tiles = sequence.request.image_tiles
     for tile in islice(tiles, bisect_right(tiles, start, key=lambda tile: tile.end), None):

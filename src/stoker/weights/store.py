@@ -142,7 +142,9 @@ class WeightStore:
             return ops.matrix(spec.shape, experts)
         if isinstance(spec, ConstantSpec):
             return upload(ops, np.array(spec.values, np.float32))
-        values = np.concatenate([self.source.tensors[name].array() for name, _ in spec.parts])
+        values = np.concatenate(
+            [np.atleast_1d(self.source.tensors[name].array()) for name, _ in spec.parts]
+        )
         if spec.flat:
             values = values.reshape(-1)
         if spec.rows:

@@ -26,7 +26,9 @@ def folder(request, tmp_path_factory):
 
 
 def checker(tokenizer, context):
-    plan = SimpleNamespace(vocab_size=1000, max_model_len=context, cache_bytes=0)
+    plan = SimpleNamespace(
+        vocab_size=1000, max_model_len=context, cache_bytes=0, max_image_tokens=None
+    )
     formats = SimpleNamespace(markers=(), markup="", reasoning=None)
     return PromptChecker(tokenizer, None, formats, Settings(model=""), plan, {1})
 

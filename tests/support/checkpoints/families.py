@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from support.checkpoints import tiny, towers
+from support.checkpoints import gemma, tiny, towers
 from support.files import GRANITE, SMOL
 
 
@@ -65,6 +65,17 @@ FAMILIES = [
     Family("tiny-qwen3-vl", real_configs=("Qwen3-VL-32B-Instruct.json",)),
     Family("tiny-qwen3-vl-moe", rewrite=towers.transpose_experts),
     Family("tiny-mistral3", rewrite=towers.add_pixtral_tokens),
+    Family("gemma3_text", changes=gemma.TEXT_ONLY_GEMMA3),
+    Family("tiny-gemma3", real_configs=("gemma-3-27b.json",), rewrite=gemma.publish_gemma3),
+    Family(
+        "tiny-gemma4-moe",
+        real_configs=("gemma-4-26B-A4B.json", "Gemma-4-31B-IT-NVFP4.json"),
+        rewrite=gemma.publish_gemma4_moe,
+        also=("gemma4_text",),
+        layouts=("tp=2", "tp=2 ep", "tp=4 dcp=2"),
+    ),
+    Family("tiny-gemma4-e", rewrite=gemma.publish_gemma4_e),
+    Family("tiny-gemma4-unified", also=("gemma4_unified_text",)),
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
     Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),

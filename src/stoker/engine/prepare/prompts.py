@@ -70,6 +70,7 @@ class PromptChecker:
         self._settings = settings
         self._vocab_size = vocab_size
         self._max_model_len = capacity.max_model_len
+        self._max_image_tokens = capacity.max_image_tokens
         self._image_decode_budget = Budget.beside_cache(capacity.cache_bytes)
         self._bad_words = lru_cache(4)(self._encode_bad_words)  # many prompts may share a list
 
@@ -127,14 +128,14 @@ class PromptChecker:
         self._check_some_token_is_allowed(params, stop_tokens, bad_words)
         params = self._fit_params(params, len(tokens))
         constraint = self.constraints.build(params, tokens, phase, grammar_field)
+        image_tiles = self._image_processor.image_tiles(tokens, placed, self._image_decode_budget)
+        self._check_images_fit_a_step(image_tiles)
         return Prompt(
             tokens=tokens,
             text=text,
             params=params,
             stop_tokens=stop_tokens,
-            image_tiles=self._image_processor.image_tiles(
-                tokens, placed, self._image_decode_budget
-            ),
+            image_tiles=image_tiles,
             images=[each.image for each in placed],
             constraint=constraint,
             bad_words=bad_words,
@@ -208,6 +209,16 @@ class PromptChecker:
     def _check_length(self, num_tokens: int, room: int) -> None:
         if num_tokens > room:
             raise PromptTooLongError(num_tokens, self._max_model_len)
+
+    def _check_images_fit_a_step(self, image_tiles: list[ImageTile]) -> None:
+        largest = max((tile.tokens for tile in image_tiles), default=0)
+        if self._max_image_tokens and largest > self._max_image_tokens:
+            raise RequestError(
+                f"An image takes {largest} tokens, which this model must compute in one step, but "
+                f"a step holds {self._max_image_tokens}. Start the server with "
+                f"--max-num-batched-tokens {largest} or more.",
+                "messages",
+            )
 
     def _check_params(self, params: SamplingParams) -> None:
         """Applies the limits that depend on the model, which `SamplingParams` cannot know."""

@@ -34,6 +34,13 @@ def embed_patches(
         yield run.work
 
 
+def mean_of_each_token(ops: Ops, patches: Patches, x: Array) -> Array:
+    """Turns [patches, width] into [tokens, width], by averaging each token's patches."""
+    means = ops.buffer((patches.num_tokens, x.shape[1]))
+    ops.read_streams(means, x.reshape(patches.num_tokens, -1))
+    return means
+
+
 class EncoderBlock(NamedTuple):
     attention_norm: RmsNorm | LayerNorm
     qkv_proj: Linear

@@ -5,12 +5,13 @@ point included, must be that of transformers' processor, since one pixel's diffe
 whole image.
 """
 
-from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.model_files import ModelFiles
+from stoker.models.fields import read_field, without_nulls
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 BoundedCount = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Resampling = Annotated[int, msgspec.Meta(ge=0, le=5)]  # a member of `PIL.Image.Resampling`
+_TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 T = TypeVar("T")
 
 
@@ -51,12 +53,27 @@ class Tiling(Protocol):
     def tiles(self, image: ResizableImage) -> list["Image"]: ...
 
 
+@runtime_checkable
+class OpenerTiling(Tiling, Protocol):
+    """Its placeholder is the token that opens an image, and so stays once in the expansion."""
+
+    feature_token: int  # the token of which the expansion has a run for each tile
+    margin: str  # line breaks, which go before the opener and after the expansion
+
+
 def read_processor(files: ModelFiles, schema: type[T]) -> T:
     """Reads the image processor's settings, which are in files beside config.json."""
     try:
         return msgspec.convert(files.image_settings(), schema, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the image processor's settings beside it: {error}") from None
+
+
+def stated_token(files: ModelFiles, *fields: str, default: int) -> int:
+    """Returns the id in the first of these fields that config.json has, or else the default."""
+    stated = without_nulls(files.config)
+    field = next((each for each in fields if each in stated), fields[0])
+    return int(read_field(stated, field, _TokenId, default))
 
 
 def special_token(files: ModelFiles, field: str, usual_text: str, tokenizer: TextCodec) -> int:

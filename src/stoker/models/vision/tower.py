@@ -51,8 +51,11 @@ class Patches(Protocol):
     def runs(self, num_rows: int, work_per_row: int) -> Iterator[RowRun]:
         """Divides rows into runs, each of which is a small part of a slice."""
 
-    def pixels(self, part: slice, num_frames: int = 1) -> Array:
-        """Returns these patches' normalised values, each as (channel, frame, y, x)."""
+    def pixels(self, part: slice, num_frames: int = 1, *, channels_last: bool = False) -> Array:
+        """Returns these patches' normalised values, each as (channel, frame, y, x).
+
+        With `channels_last`, each is (frame, y, x, channel).
+        """
 
     def coordinates(self) -> tuple[Array, Array]:
         """Returns each patch's row in the grid, and each one's column, as int32."""

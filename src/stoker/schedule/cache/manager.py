@@ -8,7 +8,7 @@ from stoker.schedule.cache.full_pages import FullPages
 from stoker.schedule.cache.page_pool import PagePool
 from stoker.schedule.cache.policy import CacheCopy, CachePolicy, Hit
 from stoker.schedule.cache.snapshots import StateSnapshots
-from stoker.schedule.cache.window_pages import WindowPages
+from stoker.schedule.cache.window_pages import WindowPages, assured_chunk
 from stoker.schedule.sequence import Sequence
 
 
@@ -17,6 +17,7 @@ class CacheSizes(NamedTuple):
     num_slots: int  # a running sequence holds one, even if the model has no state
     pages_per_snapshot: int = 0  # 0 if the model has no recurrent state
     windows: tuple[int, ...] = ()  # in tokens, of each group after the first
+    uncut_tokens: int = 0  # the most tokens that have to share a step
 
 
 class CacheManager:
@@ -24,6 +25,7 @@ class CacheManager:
 
     def __init__(self, sizes: CacheSizes, settings: Settings) -> None:
         prefix_caching = settings.enable_prefix_caching
+        self.uncut_tokens = sizes.uncut_tokens
         self.pools = [PagePool(size) for size in sizes.pages_per_group]
         # A hit is looked for in this order. Whatever takes or frees pages goes in reverse order, so
         # that a policy can mark what it parked in a pool as used before that pool evicts anything.
@@ -35,7 +37,7 @@ class CacheManager:
                 self.pools[group],
                 group,
                 window=window,
-                token_budget=settings.token_budget,
+                assured_chunk=assured_chunk(settings.token_budget, sizes.uncut_tokens),
                 prefix_caching=prefix_caching,
             )
             self.policies.append(policy)

@@ -19,9 +19,14 @@ ASSURED_CHUNK = 512  # A running prefill always has pages for this many. It take
 SHORT_SEQUENCE = 8192  # Up to this length, all passed pages stay cached while there is room.
 
 
-def pages_for_one_sequence(window: int, token_budget: int, page_tokens: int) -> int:
+def assured_chunk(token_budget: int, uncut_tokens: int = 0) -> int:
+    """Returns the tokens for which a running prefill always has pages. An uncut image must fit."""
+    return min(token_budget, max(ASSURED_CHUNK, uncut_tokens))
+
+
+def pages_for_one_sequence(window: int, assured_chunk: int, page_tokens: int) -> int:
     """Returns the fewest pages with which a sequence of any length can run."""
-    num_tokens = MARGIN + window + min(token_budget, ASSURED_CHUNK)
+    num_tokens = MARGIN + window + assured_chunk
     return -(-num_tokens // page_tokens) + 1  # Both of its ends may lie inside a page.
 
 
@@ -35,12 +40,12 @@ class _Holding:
 
 class WindowPages(CachePolicy):
     def __init__(
-        self, pool: PagePool, group: int, *, window: int, token_budget: int, prefix_caching: bool
+        self, pool: PagePool, group: int, *, window: int, assured_chunk: int, prefix_caching: bool
     ) -> None:
         self.pool = pool
         self._group = group  # the index of its page table in a sequence
         self._window = window
-        self._assured_chunk = min(token_budget, ASSURED_CHUNK)
+        self._assured_chunk = assured_chunk
         self._prefix_caching = prefix_caching
         self._holdings: dict[Sequence, _Holding] = {}
 

@@ -107,6 +107,8 @@ def declare_model(
         with builder.held_here(is_first_rank):
             declared = config.vision.build(builder, config.hidden_size)
         tower = declared if is_first_rank else None
+        if config.images_see_ahead:
+            builder.uncut("image", config.vision.max_tokens)
     elif config.vision:
         builder.skip(config.vision.tensor_pattern)
     return RankModel(config, builder, store, network=model, head=head, tower=tower)

@@ -4,6 +4,7 @@ The network has a cache and states of its own, under the target's page and slot 
 shares prefixes and is preempted along with the target, and nothing that it does can change a token.
 """
 
+from stoker.layers.embedding import NO_TOKEN
 from stoker.models.mtp import Mtp
 from stoker.schedule.cache.policy import CacheCopy
 from stoker.schedule.plan import Chunk
@@ -12,7 +13,7 @@ from stoker.worker.model.rank_model import RankModel
 from stoker.worker.sampling.sampler import draw_for
 from stoker.worker.speculation.draft_runner import ComputeDraftLogits, RunDraftStep
 from stoker.worker.speculation.rollback import SlotPairs
-from stoker.worker.step.commands import NO_TOKEN, ChunkInput, RunStep, page_tables_of
+from stoker.worker.step.commands import ChunkInput, RunStep, page_tables_of
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.image_positions import ImagePositions
 from stoker.worker.step.model_runner import LOGIT_ROWS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.manifest.manifest import Manifest
-from stoker.schedule.cache.window_pages import pages_for_one_sequence
+from stoker.schedule.cache.window_pages import assured_chunk, pages_for_one_sequence
 
 MAX_PAGES = 2**31 // PAGE_TOKENS  # A slot mapping is int32.
 # A window group is sized for requests of this many tokens, or of this many windows if that is more.
@@ -22,16 +22,17 @@ class CacheLayout:
         self._settings = settings
         self._page_bytes = [manifest.page_bytes_of(group) for group in manifest.cache_groups]
         self._windows = manifest.cache_windows
+        self._assured_chunk = assured_chunk(settings.token_budget, manifest.uncut_tokens)
 
     def nbytes(self, pages: PagesPerGroup) -> int:
         return sum(count * size for count, size in zip(pages, self._page_bytes, strict=True))
 
     def for_one_request(self, num_tokens: int) -> PagesPerGroup:
         """Returns the fewest pages with which a request of this length can run."""
-        page_tokens, token_budget = self._settings.page_tokens, self._settings.token_budget
+        page_tokens = self._settings.page_tokens
         num_pages = -(-num_tokens // page_tokens)
         return tuple(
-            min(num_pages, pages_for_one_sequence(window, token_budget, page_tokens))
+            min(num_pages, pages_for_one_sequence(window, self._assured_chunk, page_tokens))
             if window
             else num_pages
             for window in self._windows

@@ -113,6 +113,9 @@ class _Startup:
             pages=self._sizes.pages[0],
             slots=self._sizes.num_slots,
             state_bytes=manifest.state_bytes,
+            max_image_tokens=self.declaration.settings.token_budget
+            if manifest.uncut_tokens
+            else None,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
         )
@@ -165,6 +168,7 @@ class _Startup:
             num_slots=self._sizes.num_slots,
             pages_per_snapshot=self._pages_per_snapshot,
             windows=tuple(self.declaration.manifest.cache_windows[1:]),
+            uncut_tokens=self.declaration.manifest.uncut_tokens,
         )
 
     @property

@@ -8,8 +8,6 @@ from stoker.contract.messages import Message
 from stoker.schedule.cache.policy import CacheCopy
 from stoker.schedule.sequence import Sequence
 
-NO_TOKEN = -1  # It embeds as zeros, and stands where something else is put in afterwards.
-
 
 class ChunkInput(NamedTuple):
     """Tells the ranks a chunk's positions, from `start` up to `end`, and where they are cached."""

@@ -10,12 +10,13 @@ from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from stoker.contract.messages import StepOutput
+from stoker.layers.embedding import NO_TOKEN
+from stoker.layers.mixers.attention import LOOK_AHEAD
 from stoker.ops.interface import Array
 from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.sampling.sampler import Sampler
 from stoker.worker.step.commands import (
-    NO_TOKEN,
     ChunkInput,
     ComputeLogits,
     ReceiveHidden,
@@ -25,7 +26,7 @@ from stoker.worker.step.commands import (
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.hooks import SampleRow, StepHook
 from stoker.worker.step.image_positions import ImagePositions
-from stoker.worker.step.images import ImageEncoder, TileRows, tile_rows
+from stoker.worker.step.images import ImageEncoder, TileRows, look_ahead, tile_rows
 from stoker.worker.step.model_runner import LOGIT_ROWS
 from stoker.worker.step.results import StepResults
 
@@ -128,6 +129,8 @@ class StepDriver:
             step.chunks.append(
                 ChunkInput(start, end, sequence.state_slot, page_tables_of(sequence))
             )
+        if tiles and self._runner.model.config.images_see_ahead:
+            step.row_inputs[LOOK_AHEAD] = look_ahead(tiles, len(tokens))
         return step, tiles
 
     def _rows_for_the_head(

@@ -53,6 +53,14 @@ def tile_rows(chunk: Chunk, first_row: int) -> Iterator[TileRows]:
                 yield TileRows(tile, first_token, range(start + shift, end + shift))
 
 
+def look_ahead(tiles: list[TileRows], num_rows: int) -> list[int]:
+    """Returns the row input `LOOK_AHEAD`, by which each token of an image sees all of it."""
+    last_seen = [0] * num_rows
+    for tile, _, rows in tiles:
+        last_seen[rows.start : rows.stop] = [tile.end - 1] * len(rows)
+    return last_seen
+
+
 def feature_bytes(config: ModelConfig) -> int:
     """Returns the size of one image token's features."""
     assert config.vision

@@ -53,7 +53,7 @@ class TilePatches:
             rows = min(length, num_rows - first)
             yield RowRun(slice(first, first + rows), rows, rows * work_per_row)
 
-    def pixels(self, part: slice, num_frames: int = 1) -> Array:
+    def pixels(self, part: slice, num_frames: int = 1, *, channels_last: bool = False) -> Array:
         area = self._config.patch_size**2
         patches = self._grid[self._rows[part], :, self._columns[part]]  # [patch, y, x, channel]
         gains, offsets = np.array([self._config.gains, self._config.offsets])[..., None]
@@ -63,6 +63,8 @@ class TilePatches:
             some = patches[first : first + patches_at_once].reshape(-1, area, 3)
             normalised = np.ascontiguousarray(some.swapaxes(1, 2)) * gains + offsets
             values[first : first + len(some)] = normalised[:, :, None]
+        if channels_last:
+            values = values.transpose(0, 2, 3, 1)
         return upload(self._ops, values.reshape(len(patches), -1))
 
     def coordinates(self) -> tuple[Array, Array]:
