@@ -12,6 +12,7 @@ from stoker.contract.settings import Dtype
 from stoker.ops.layouts import RUN, SPAN, Codebook, Kind, Layout, padded
 from stoker.ops.rows import Floats, Levels, Rows, Trellis, read_levels
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
+from stoker.weights.kv_blocks import find_shared_blocks
 from stoker.weights.schemes import Scheme, candidates, is_mixed, target_rank
 
 MAPPED_BYTES = 32 << 20  # a plain tensor is in this process's memory this much at a time
@@ -152,6 +153,11 @@ class RowMajor(Scaled):
         self._declare_layout(kind, self._scales, zeros=zeros)
 
         shape = -(-rows // (scheme.row_block or rows)), self._groups
+        self._shared_blocks = None
+        if inverse and scheme.row_block > 1:
+            self._shared_blocks = find_shared_blocks(self._stored, self._module, scheme.row_block)
+        if self._shared_blocks:
+            shape = self._shared_blocks.num_own_blocks, self._groups
         self._expect(self._scales, self._spelling(self._scales, shape))
         self._zeros_packed = self._packed and (zero_point is None or zero_point.dtype == "I32")
         if zeros and self._zeros_packed:
@@ -175,6 +181,12 @@ class RowMajor(Scaled):
         blocks = np.arange(first, first + count) // (self._scheme.row_block or self._rows)
         return values.reshape(-1, self._groups)[blocks]
 
+    def _row_scales(self, first: int, count: int) -> NDArray[Any]:
+        if not (shared := self._shared_blocks):
+            return self._per_row(self._array(self._scales), first, count)
+        scales = np.concatenate([self._stored[name].array() for name in shared.scale_names])
+        return scales[shared.blocks[first : first + count]]
+
     def _zeros(self) -> NDArray[np.uint8] | None:
         if not self.layout.zeros:
             return None
@@ -193,7 +205,7 @@ class RowMajor(Scaled):
             row_bits=np.arange(count) * 8 * data.shape[1],
             input_bits=self._columns() * self.layout.bits,
             signed=self.layout.kind == "int8" and not self._packed,
-            scales=self._per_row(self._array(self._scales), first, count),
+            scales=self._row_scales(first, count),
             zeros=None if zeros is None else zeros[first : first + count],
         )
 

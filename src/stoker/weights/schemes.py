@@ -169,7 +169,8 @@ def _schemes(config: _Config) -> list[Scheme]:
     if method == "exl3":
         return [Scheme(method, "exl3")]
     if method == "fp8":
-        _require(config.fmt.lower().startswith("e4m3"), f"FP8 as {short_repr(config.fmt)}")
+        is_e4m3 = config.fmt.lower().removeprefix("float8_").startswith("e4m3")
+        _require(is_e4m3, f"FP8 as {short_repr(config.fmt)}")
         rows, inputs = config.weight_block_size or (0, 0)
         return [Scheme(method, "float8", 8, inputs, rows)]
     if method == "awq":
