@@ -136,7 +136,7 @@ def test_a_field_with_another_spelling(tmp_path, config, changes, field, value):
 
 # What transformers' configs declare and the forward pass does not depend on.
 FOR_TRAINING = {"attention_dropout", "initializer_range", "pretraining_tp", "use_cache"}
-FOR_TRAINING |= {"output_router_logits", "router_aux_loss_coef"}
+FOR_TRAINING |= {"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}
 FOR_TRAINING |= {"resid_pdrop", "embd_pdrop"}
 TOKEN_IDS = {
     "bos_token_id",

@@ -29,6 +29,8 @@ QUICK_ON_TRITON = {
     "test_gather[triton]",
     "test_embedding_returns_every_weight_exactly[float32-triton-shape0-bfloat16]",
     "test_route[triton-True-True-5-2]",
+    "test_routing_within_groups[triton-15-6-5-2]",
+    "test_experts_with_biases[float32-triton-5-12-7-gpt-oss]",
     "test_reweigh[triton]",
     "test_score[triton-263-20]",
     "test_an_fp8_cache_rounds_as_torch_does_and_saturates[triton]",

@@ -131,6 +131,8 @@ def test_experts_in_every_layout_beside_a_plain_one(rounding_ops, tmp_path, name
             0.7,
             1,
             glu=Glu(limit=1.5),
+            gate_up_bias=put(ops, normal(3 * 2 * 64)),
+            down_bias=put(ops, normal(3 * width, seed=1)),
         )
         return out.result()
 

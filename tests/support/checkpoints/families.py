@@ -45,6 +45,7 @@ ROPE_BY_LAYER_TYPE = {
         "original_max_position_embeddings": 128,
     },
 }
+EXPERT_LAYOUTS = ("tp=2", "tp=4 ep", "tp=4 dcp=2")
 
 FAMILIES = [
     Family("llama", SMOL, (0.008, 0.02)),
@@ -76,6 +77,11 @@ FAMILIES = [
     ),
     Family("tiny-gemma4-e", rewrite=gemma.publish_gemma4_e),
     Family("tiny-gemma4-unified", also=("gemma4_unified_text",)),
+    Family("tiny-gpt-oss", real_configs=("gpt-oss-20b.json",), layouts=EXPERT_LAYOUTS),
+    Family("tiny-glm4-moe", layouts=EXPERT_LAYOUTS),
+    Family("tiny-minimax-m2", real_configs=("MiniMax-M2.7.json",), layouts=EXPERT_LAYOUTS),
+    Family("tiny-mimo-v2-flash", real_configs=("MiMo-V2-Flash.json",), layouts=EXPERT_LAYOUTS),
+    Family("tiny-laguna", real_configs=("Laguna-S-2.1-FP8.json",), layouts=EXPERT_LAYOUTS),
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
     Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
