@@ -159,6 +159,8 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     stated = config.to_dict() | {"use_sliding_window": True, "max_window_layers": 0}
     if model_type in ("qwen2", "qwen3"):
         stated["layer_types"] = None  # the list would decide in place of `max_window_layers`
+    if model_type == "glm4_moe":
+        stated["head_dim"] = 128  # the default sizes would rotate an odd number of columns
     resolved(tmp_path, stated, max_model_len=16)
     unread = set()
     declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.
@@ -168,7 +170,7 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
         except StartupError:
             continue
         unread.add(name)
-    assert unread == (DERIVED_IN_GLM if "glm" in model_type else set())
+    assert unread == (DERIVED_IN_GLM if "glm5" in model_type else set())
 
 
 def test_an_infinite_rope_factor_is_refused(tmp_path):
