@@ -114,6 +114,7 @@ void bind_module(nb::module_& module) {
   define(module, "add", ops::add);
   define(module, "rescale", ops::rescale);
   define(module, "clamp", ops::clamp);
+  define(module, "multiply", ops::multiply);
   define(module, "clear", ops::clear);
   define(module, "gather", ops::gather);
   define(module, "rope_angles", ops::rope_angles);
@@ -129,6 +130,9 @@ void bind_module(nb::module_& module) {
   define(module, "exchange", ops::exchange);
   define(module, "convolve", ops::convolve);
   define(module, "delta_rule", ops::delta_rule);
+  define(module, "selective_scan", ops::selective_scan);
+  define(module, "gated_mean_square", ops::gated_mean_square);
+  define(module, "gated_norm", ops::gated_norm);
   define(module, "weigh_streams", ops::weigh_streams);
   define(module, "read_streams", ops::read_streams);
   define(module, "write_streams", ops::write_streams);

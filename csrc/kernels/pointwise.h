@@ -171,6 +171,15 @@ inline void clamp(Pool& pool, int rows, Rows<float> out, Rows<const float> x, co
   });
 }
 
+inline void multiply(Pool& pool, int rows, Rows<float> x, Rows<const float> y) {
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < x.width; at += kLanes) {
+      const int left = x.width - at;
+      store_first(x[row] + at, load_first(x[row] + at, left) * load_first(y[row] + at, left), left);
+    }
+  });
+}
+
 inline void clear(Pool& pool, int rows, Rows<float> x) {
   for_rows(pool, rows, x.width, [&](int row) { std::fill_n(x[row], x.width, 0.f); });
 }

@@ -6,10 +6,11 @@
 
 namespace STOKER_MODULE {
 
-// Sets x = silu(a causal depthwise convolution of x). `taps` is [length, channels], oldest first. A
-// slot of `history` holds the last `length` rows of inputs, as a ring indexed by position.
+// Sets x = silu(a causal depthwise convolution of x, plus `bias`). The bias may be null, and the
+// SiLU is optional. `taps` is [length, channels], oldest first. A slot of `history` holds the last
+// `length` rows of inputs, as a ring indexed by position.
 inline void convolve(Pool& pool, int rows, Rows<float> x, Rows<const float> taps, int length,
-                     Rows<float> history, const Batch& batch) {
+                     Rows<float> history, const Batch& batch, const float* bias, bool with_silu) {
   constexpr int kColumns = 512;  // per task, so that their taps and history stay in the L1 cache
   const int column_groups = ceil_div(x.width, kColumns);
   pool.for_ranges(batch.sequences(rows) * column_groups, [&](int begin, int end) {
@@ -22,13 +23,13 @@ inline void convolve(Pool& pool, int rows, Rows<float> x, Rows<const float> taps
         const int newest = batch.positions[row] % length;
         std::copy(x[row] + first, x[row] + last, ring[newest] + first);
         for (int at = first; at < last; at += kLanes) {
-          Vec sum = {};
+          Vec sum = bias ? load_first(bias + at, last - at) : Vec{};
           for (int tap = 0, tap_row = newest; tap < length; ++tap) {
             tap_row = tap_row + 1 == length ? 0 : tap_row + 1;
             sum = fma(load_first(ring[tap_row] + at, last - at),
                       load_first(taps[tap] + at, last - at), sum);
           }
-          store_first(x[row] + at, silu(sum), last - at);
+          store_first(x[row] + at, with_silu ? silu(sum) : sum, last - at);
         }
       }
     }

@@ -51,9 +51,11 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
         # Attention has two products, and the indexer has one for each pool.
         products = 1 / arguments.cache.pool if call.op == "select_tokens" else 2
         operations = 2 * products * attended * arguments.queries.shape[1]
-    elif call.op == "delta_rule":
+    elif call.op in ("delta_rule", "selective_scan"):
         moved += 2 * len(step.spans) * 4 * arguments.states.floats
-        operations = 6 * rows * arguments.states.floats
+        # Both write the state and read it out. The delta rule reads it once more, to predict.
+        products = 3 if call.op == "delta_rule" else 2
+        operations = 2 * products * rows * arguments.states.floats
     return Work(moved, operations)
 
 

@@ -46,6 +46,11 @@ def delta_state_floats(heads: int, key_dim: int, value_dim: int) -> int:
     return heads * key_dim * padded(value_dim, 32)
 
 
+def scan_state_floats(heads: int, head_dim: int, state_size: int) -> int:
+    """Returns the floats in one sequence's state for `Ops.selective_scan`."""
+    return heads * padded(state_size) * padded(head_dim)
+
+
 class Batch(NamedTuple):
     """One step's attention metadata. The int32 arrays keep their addresses from step to step."""
 
@@ -94,6 +99,16 @@ class Decay(NamedTuple):
     rates: Array  # [heads]
     biases: Array  # [heads], or [heads * key_dim] for a decay per key channel
     floor: float
+
+
+class ScanConstants(NamedTuple):
+    """The constants of one Mamba-2 layer's scan. Each array has a value for each head."""
+
+    rates: Array  # of decay: Mamba's -A
+    biases: Array  # of the steps' logits
+    skips: Array  # Mamba's D
+    min_step: float
+    max_step: float
 
 
 class StreamMixing(NamedTuple):
@@ -233,6 +248,10 @@ class Ops(ABC):
     @abstractmethod
     def clamp(self, out: Array, x: Array, bounds: Array) -> None:
         """Sets `out` to `x` within `bounds`, which is [lowest, highest]. `out` may be `x`."""
+
+    @abstractmethod
+    def multiply(self, x: Array, y: Array) -> None:
+        """Multiplies `x` by `y` in place, element by element."""
 
     @abstractmethod
     def clear(self, x: Array) -> None:
@@ -375,8 +394,16 @@ class Ops(ABC):
         """Lets every head attend to the selected latents, which are both keys and values."""
 
     @abstractmethod
-    def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
-        """Sets x = silu(a causal depthwise convolution of x).
+    def convolve(
+        self,
+        x: Array,
+        taps: Array,
+        history: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        with_silu: bool = True,
+    ) -> None:
+        """Sets x = silu(a causal depthwise convolution of x, plus `bias`). The SiLU is optional.
 
         `taps` is [kernel size, columns], oldest first. `history` is a state of as many floats.
         """
@@ -398,6 +425,47 @@ class Ops(ABC):
         `qkv` holds the queries, keys and values side by side. `decays` and `strengths` (beta) are
         logits. Neighbouring value heads may share a query and a key. `states` has a row of
         `delta_state_floats` for each state slot.
+        """
+
+    @abstractmethod
+    def selective_scan(
+        self,
+        out: Array,
+        xbc: Array,
+        steps: Array,
+        constants: ScanConstants,
+        state_size: int,
+        states: Array,
+        batch: Batch,
+    ) -> None:
+        """Runs Mamba-2's recurrence. With ' the transpose, each head and token computes
+
+            step = clamp(softplus(its logit in `steps` + bias), min_step, max_step)
+            S = exp(-rate * step) * S + step * B x'
+            out = S' C + skip * x
+
+        `xbc` holds x, B and C side by side. B and C have `state_size` values for each group of
+        neighbouring heads. `states` has a row of `scan_state_floats` for each state slot.
+        """
+
+    @abstractmethod
+    def gated_mean_square(self, out: Array, x: Array, gate: Array) -> None:
+        """Sets `out`, [rows, 1], to the mean square of each row of x * silu(gate)."""
+
+    @abstractmethod
+    def gated_norm(
+        self,
+        x: Array,
+        gate: Array,
+        weight: Array,
+        groups: int,
+        eps: float,
+        mean_squares: Array | None = None,
+    ) -> None:
+        """Sets x = weight * RMSNorm(x * silu(gate)), normalising `groups` equal runs of columns.
+
+        `weight` is as wide as `x`. If `x` is only one of several equal parts of a group,
+        `mean_squares`, [rows, parts], has the `gated_mean_square` of each part.
         """
 
     @abstractmethod

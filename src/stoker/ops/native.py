@@ -34,6 +34,7 @@ from stoker.ops.interface import (
     KvCache,
     Matrix,
     RowCache,
+    ScanConstants,
     Selection,
     SigmoidRouting,
     StreamMixing,
@@ -203,6 +204,9 @@ class NativeOps(Backend):
     def clamp(self, out: Array, x: Array, bounds: Array) -> None:
         self._issue(self._kernels.clamp(out, x, bounds))
 
+    def multiply(self, x: Array, y: Array) -> None:
+        self._issue(self._kernels.multiply(x, y))
+
     def clear(self, x: Array) -> None:
         self._issue(self._kernels.clear(x))
 
@@ -304,8 +308,17 @@ class NativeOps(Backend):
         )
         self._issue(launch)
 
-    def convolve(self, x: Array, taps: Array, history: Array, batch: Batch) -> None:
-        self._issue(self._kernels.convolve(x, taps, history, self._native_batch(batch)))
+    def convolve(
+        self,
+        x: Array,
+        taps: Array,
+        history: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        with_silu: bool = True,
+    ) -> None:
+        native_batch = self._native_batch(batch)
+        self._issue(self._kernels.convolve(x, taps, history, native_batch, bias, with_silu))
 
     def delta_rule(
         self,
@@ -331,6 +344,35 @@ class NativeOps(Backend):
             self._native_batch(batch),
         )
         self._issue(launch)
+
+    def selective_scan(
+        self,
+        out: Array,
+        xbc: Array,
+        steps: Array,
+        constants: ScanConstants,
+        state_size: int,
+        states: Array,
+        batch: Batch,
+    ) -> None:
+        launch = self._kernels.selective_scan(
+            out, xbc, steps, *constants, state_size, states, self._native_batch(batch)
+        )
+        self._issue(launch)
+
+    def gated_mean_square(self, out: Array, x: Array, gate: Array) -> None:
+        self._issue(self._kernels.gated_mean_square(out, x, gate))
+
+    def gated_norm(
+        self,
+        x: Array,
+        gate: Array,
+        weight: Array,
+        groups: int,
+        eps: float,
+        mean_squares: Array | None = None,
+    ) -> None:
+        self._issue(self._kernels.gated_norm(x, gate, weight, groups, eps, mean_squares))
 
     def weigh_streams(self, mix: Array, streams: Array, mixing: StreamMixing) -> None:
         launch = self._kernels.weigh_streams(

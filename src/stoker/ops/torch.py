@@ -27,6 +27,7 @@ from stoker.ops.interface import (
     BufferType,
     Decay,
     Glu,
+    ScanConstants,
     Selection,
     SigmoidRouting,
     StreamMixing,
@@ -180,6 +181,9 @@ class TorchOps(Backend):
 
     def clamp(self, out: Tensor, x: Tensor, bounds: Tensor) -> None:
         out[:] = x.clamp(bounds[0], bounds[1])
+
+    def multiply(self, x: Tensor, y: Tensor) -> None:
+        x *= y
 
     def clear(self, x: Tensor) -> None:
         x[:] = 0
@@ -348,11 +352,20 @@ class TorchOps(Backend):
             if log_sums is not None:
                 log_sums[row] = scores.logsumexp(-1)
 
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> None:
+    def convolve(
+        self,
+        x: Tensor,
+        taps: Tensor,
+        history: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        with_silu: bool = True,
+    ) -> None:
         for sequence, row, _ in _tokens(batch):
             window = history[int(batch.state_slots[sequence])].view(taps.shape)
             window[:] = torch.cat([window[1:], x[row : row + 1]])
-            x[row] = silu((window * taps).sum(0))
+            y = (window * taps).sum(0) + (0 if bias is None else bias)
+            x[row] = silu(y) if with_silu else y
 
     def delta_rule(
         self,
@@ -387,6 +400,45 @@ class TorchOps(Backend):
             error = values[row] - torch.einsum("hkv,hk->hv", state, keys[row])
             state += torch.einsum("h,hk,hv->hkv", strengths[row].sigmoid(), keys[row], error)
             out[row] = torch.einsum("hkv,hk->hv", state, queries[row]).flatten() / key_dim**0.5
+
+    def selective_scan(
+        self,
+        out: Tensor,
+        xbc: Tensor,
+        steps: Tensor,
+        constants: ScanConstants,
+        state_size: int,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        rows, heads = steps.shape
+        x = xbc[:, : out.shape[1]].reshape(rows, heads, -1)
+        by_group = xbc[:, out.shape[1] :].reshape(rows, 2, -1, state_size)
+        b, c = by_group.repeat_interleave(heads // by_group.shape[2], 2).unbind(1)
+        steps = softplus(steps + constants.biases).clamp(constants.min_step, constants.max_step)
+        for sequence, row, _ in _tokens(batch):
+            state = states[int(batch.state_slots[sequence])].view(heads, padded(state_size), -1)
+            state = state[:, :state_size, : x.shape[2]]
+            state *= (-constants.rates * steps[row]).exp()[:, None, None]
+            state += torch.einsum("h,hn,hd->hnd", steps[row], b[row], x[row])
+            y = torch.einsum("hnd,hn->hd", state, c[row]) + constants.skips[:, None] * x[row]
+            out[row] = y.flatten()
+
+    def gated_mean_square(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
+        out[:] = (x * silu(gate)).square().mean(1, keepdim=True)
+
+    def gated_norm(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        groups: int,
+        eps: float,
+        mean_squares: Tensor | None = None,
+    ) -> None:
+        runs = (x * silu(gate)).reshape(len(x), groups, -1)
+        squares = runs.square() if mean_squares is None else mean_squares[:, None]
+        x[:] = (runs * torch.rsqrt(squares.mean(-1, keepdim=True) + eps)).flatten(1) * weight
 
     def weigh_streams(self, mix: Tensor, streams: Tensor, mixing: StreamMixing) -> None:
         count = math.isqrt(mix.shape[1] + 1) - 1

@@ -133,6 +133,17 @@ def _delta_rule(random: Random, arguments: Arguments) -> None:
     biases -= 4
 
 
+def _selective_scan(random: Random, arguments: Arguments) -> None:
+    """Makes the decay slow, so that an error in the state still shows many tokens later."""
+    rates = arguments.constants.rates
+    rates[:] = random.uniform(0.01, 0.1, len(rates))
+
+
+def _gated_norm(random: Random, arguments: Arguments) -> None:
+    if arguments.mean_squares is not None:
+        arguments.mean_squares[:] = random.uniform(0.2, 2, arguments.mean_squares.shape)
+
+
 def _route(random: Random, arguments: Arguments) -> None:
     """Spaces the experts' scores evenly, in a new order for each row."""
     rows, experts = arguments.logits.shape
@@ -191,6 +202,8 @@ _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "narrow_selection": _narrow_selection,
     "sparse_attention": _sparse_attention,
     "delta_rule": _delta_rule,
+    "selective_scan": _selective_scan,
+    "gated_norm": _gated_norm,
     "route": _route,
     "moe": _moe,
     "reweigh": _reweigh,

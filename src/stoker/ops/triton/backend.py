@@ -14,6 +14,7 @@ from stoker.ops.triton.mixers.caches import Caches
 from stoker.ops.triton.mixers.convolution import Convolution
 from stoker.ops.triton.mixers.indexer import Indexer
 from stoker.ops.triton.mixers.recurrence import Recurrence
+from stoker.ops.triton.mixers.scan import Scan
 from stoker.ops.triton.pointwise import Pointwise
 from stoker.ops.triton.streams import Streams
 
@@ -43,6 +44,7 @@ class TritonOps(
     Indexer,
     Convolution,
     Recurrence,
+    Scan,
     Streams,
     Sampling,
     Scoring,

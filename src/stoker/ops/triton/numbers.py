@@ -43,6 +43,14 @@ def soft_capped(x: tensor, cap: tensor) -> tensor:
 
 
 @inline
+def softplus(x: tensor) -> tensor:
+    small = tl.exp(-tl.abs(x))
+    # A GPU's log(1 + x) loses a small x, which a large rate of decay would make matter.
+    series = small * (1 - small * (0.5 - small * (0.33333334 - small * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@inline
 def gelu_tanh_gate(x: tensor) -> tensor:
     """Returns the factor by which the tanh form of GELU multiplies `x`."""
     return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))

@@ -161,6 +161,16 @@ def _clamp(
 
 
 @Kernel
+def _multiply(
+    x: Values, x_stride: Size, y: Values, y_stride: Size, rows: Count, width: Size
+) -> None:
+    row, column, inside = tile(rows, width)
+    product = tl.load(x + row * x_stride + column, inside)
+    product *= tl.load(y + row * y_stride + column, inside)
+    tl.store(x + row * x_stride + column, product, inside)
+
+
+@Kernel
 def _gather(
     out: Values,
     out_stride: Size,
@@ -272,6 +282,9 @@ class Pointwise(DeviceOps):
         self._launch(
             _clamp, tiles(rows, width), out=out, x=x, bounds=bounds, rows=rows, width=width
         )
+
+    def multiply(self, x: Tensor, y: Tensor) -> None:
+        self._launch(_multiply, tiles(*x.shape), x=x, y=y, rows=x.shape[0], width=x.shape[1])
 
     def clear(self, x: Tensor) -> None:
         self._launch(

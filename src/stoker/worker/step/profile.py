@@ -155,7 +155,7 @@ class Profile:
             chosen = set(arguments["experts"][:num_rows].ravel().tolist())
             share_used = len(chosen.intersection(spec.experts)) / len(spec.experts)
             return share_used * (gate_up_bytes + down_bytes)
-        if name == "delta_rule":  # Each sequence's state is read and written.
+        if name in ("delta_rule", "selective_scan"):  # Each sequence's state is read and written.
             num_sequences = len(_sequence_ends(arguments["batch"], num_rows))
             return int(2 * arguments["states"][0].nbytes * num_sequences)
 

@@ -1,4 +1,4 @@
-"""The causal depthwise convolution that comes before a recurrence."""
+"""The causal depthwise convolution, which comes before a recurrence or mixes tokens alone."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ def _convolve(
     x_stride: Size,
     taps: Values,
     taps_stride: Size,
+    bias: Values,
     states: Values,
     states_stride: Size,
     state_count: Count,
@@ -52,6 +53,7 @@ def _convolve(
     KEPT: constexpr,
     TOKENS: constexpr,
     COLUMNS: constexpr,
+    SILU: constexpr,
 ) -> None:
     """Convolves COLUMNS columns of one sequence, and updates its history.
 
@@ -91,19 +93,32 @@ def _convolve(
                 TAPS=TAPS,
             )
             y += earlier * tl.load(taps + tap * taps_stride + column, inside, other=0.0)
+        if bias is not None:
+            y += tl.load(bias + column, inside, other=0.0)
+        if SILU:
+            y *= sigmoid(y)
         tl.debug_barrier()
-        tl.store(x + token.to(tl.int64) * x_stride, y * sigmoid(y), wanted)
+        tl.store(x + token.to(tl.int64) * x_stride, y, wanted)
     tl.store(history + kept * width, latest, inside & (kept < TAPS))
 
 
 class Convolution(DeviceOps):
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> None:
+    def convolve(
+        self,
+        x: Tensor,
+        taps: Tensor,
+        history: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        with_silu: bool = True,
+    ) -> None:
         tokens, columns = (32, 32) if len(x) > 128 else (4, 256)
         self._launch(
             _convolve,
             (max_sequences(batch), cdiv(x.shape[1], columns)),
             x=x,
             taps=taps,
+            bias=bias,
             states=history,
             state_count=len(history),
             slots=batch.state_slots,
@@ -113,4 +128,5 @@ class Convolution(DeviceOps):
             KEPT=next_power_of_2(len(taps)),
             TOKENS=tokens,
             COLUMNS=columns,
+            SILU=with_silu,
         )

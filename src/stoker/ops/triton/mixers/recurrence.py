@@ -30,7 +30,7 @@ from stoker.ops.interface import Batch, Decay
 from stoker.ops.layouts import padded
 from stoker.ops.triton.base import DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import compensated_dot, sigmoid
+from stoker.ops.triton.numbers import compensated_dot, sigmoid, softplus
 from stoker.ops.triton.ragged import (
     find_by_sequence,
     find_by_tile,
@@ -69,11 +69,7 @@ def _load_token(
     logit = tl.load(decays + at, channel < KEY, other=0.0)
     logit += tl.load(biases + at, channel < KEY, other=0.0)
     rate = tl.load(rates + head)
-    small = tl.exp(-tl.abs(logit))
-    # A GPU's log(1 + x) loses a small x, which a large rate would make matter.
-    series = small * (1 - small * (0.5 - small * (0.33333334 - small * 0.25)))
-    softplus = tl.maximum(logit, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
-    decay = tl.exp(tl.where(floor != 0, floor * sigmoid(rate * logit), -rate * softplus))
+    decay = tl.exp(tl.where(floor != 0, floor * sigmoid(rate * logit), -rate * softplus(logit)))
     return query, key, decay, sigmoid(tl.load(strengths + head))
 
 
