@@ -35,6 +35,7 @@ QUICK_ON_TRITON = {
     "test_score[triton-263-20]",
     "test_an_fp8_cache_rounds_as_torch_does_and_saturates[triton]",
     "test_streams[triton-3-21-2]",
+    "test_gated_norm[triton-3-21]",
 }
 
 

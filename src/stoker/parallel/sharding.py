@@ -58,13 +58,13 @@ class Sharding:
         return range(count)[self.tensor.rank * per_rank :][:per_rank]
 
     def replicated_share(self, count: int, what: str) -> range:
-        """Returns this rank's equal part. With fewer things than ranks, neighbours have the same."""
+        """Returns this rank's equal part. With fewer things than ranks, neighbours share one."""
         self._rules[f"{count} {what}"] = lambda size: count % size == 0 or size % count == 0
         return self.share(count)
 
     def cached_heads(self, heads: int) -> range:
         """Returns this rank's KV heads. With fewer heads than ranks, neighbours replicate one."""
-        self._cached_heads = heads
+        self._cached_heads = math.lcm(self._cached_heads or 1, heads)
         return self.replicated_share(heads, "KV heads")
 
     def layers(self, count: int, starts: Sequence[int]) -> range:

@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.ops.interface import kv_bytes_per_token
-from support.kernels.cases import attend_sparsely, convolve, recur, select, sparse_mapping
+from support.kernels.cases import attend_sparsely, convolve, recur, scan, select, sparse_mapping
 from support.kernels.comparison import normal, stored_bytes
 from support.kernels.sequences import PagedSequences
 
@@ -45,7 +45,8 @@ class FarStates(PagedSequences):
 def test_states_beyond_4_gib(plain_native_ops):
     def cases(kind):
         convolved = convolve(plain_native_ops, 40, 4, chunk=9, kind=kind)
-        return convolved, recur(plain_native_ops, 2, 4, 12, 24, True, -5.0, chunk=9, kind=kind)
+        recurred = recur(plain_native_ops, 2, 4, 12, 24, True, -5.0, chunk=9, kind=kind)
+        return convolved, recurred, scan(plain_native_ops, 2, 4, 12, 24, chunk=9, kind=kind)
 
     assert all(map(np.array_equal, cases(PagedSequences), cases(FarStates)))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stoker.ops.native import NativeOps
-from support.kernels.cases import attend, attend_sparsely, convolve, recur
+from support.kernels.cases import attend, attend_sparsely, convolve, recur, scan
 from support.kernels.comparison import matrix, normal, weights_with_outliers
 
 
@@ -12,6 +12,7 @@ def test_the_same_bits_however_a_sequence_is_chunked_or_shared(native_ops, kerne
         return (
             convolve(ops, 40, 4, chunk),
             recur(ops, 2, 4, 12, 24, True, -5.0, chunk),
+            scan(ops, 2, 26, 70, 19, chunk),
             attend_sparsely(ops, 7, 40, chunk),
         )
 

@@ -17,11 +17,13 @@ from stoker.ops.interface import (
     Batch,
     Decay,
     Glu,
+    ScanConstants,
     Selection,
     StreamMixing,
     delta_state_floats,
     kv_bytes_per_token,
     row_bytes,
+    scan_state_floats,
 )
 from stoker.ops.layouts import MatrixShape
 from stoker.ops.torch import TorchOps
@@ -287,6 +289,8 @@ def touch_every_cache(ops, batch, pages, states):
     ops.convolve(mixed, put(ops, normal(3, 24)), states(72), batch)
     decay = Decay(put(ops, [0.5]), put(ops, [0.1]), 0.0)
     ops.delta_rule(out(8), mixed, x(1), x(1), decay, 8, states(delta_state_floats(1, 8, 8)), batch)
+    constants = ScanConstants(decay.rates, decay.biases, decay.rates, 0.0, np.inf)
+    ops.selective_scan(out(8), mixed, x(1), constants, 8, states(scan_state_floats(1, 8, 8)), batch)
     return np.hstack([each.tolist() for each in results])
 
 

@@ -46,6 +46,8 @@ ROPE_BY_LAYER_TYPE = {
     },
 }
 EXPERT_LAYOUTS = ("tp=2", "tp=4 ep", "tp=4 dcp=2")
+LFM2 = {"full_attn_idxs": [2], "block_multiple_of": 20, "block_ffn_dim_multiplier": 1.3}
+LFM2 |= {"conv_L_cache": 5, "conv_bias": True, "norm_eps": 1e-3}
 
 FAMILIES = [
     Family("llama", SMOL, (0.008, 0.02)),
@@ -84,6 +86,18 @@ FAMILIES = [
     Family("tiny-laguna", real_configs=("Laguna-S-2.1-FP8.json",), layouts=EXPERT_LAYOUTS),
     Family("granitemoe", GRANITE, (0.03, 0.045), tiny.GRANITE_MOE),
     Family("granite", "ibm-granite/granite-3.3-2b-instruct", (0.02, 0.02), tiny.MULTIPLIERS),
+    Family(
+        "tiny-nemotron-h",
+        changes={"mlp_bias": True},
+        real_configs=(
+            "NVIDIA-Nemotron-3-Super-120B-A12B-FP8.json",
+            "NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4.json",
+        ),
+        layouts=("tp=2", "tp=4 ep dcp=2"),
+    ),
+    Family("tiny-granite-4", layouts=("tp=2", "tp=4 ep dcp=2")),
+    Family("lfm2", changes=LFM2),
+    Family("tiny-lfm2-moe", layouts=("tp=2", "tp=4 ep dcp=2")),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
     Family("olmo2", "allenai/OLMo-2-0425-1B-Instruct", (0.02, 0.02)),
 ]

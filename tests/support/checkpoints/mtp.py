@@ -64,6 +64,42 @@ def write_with_mtp(folder, name, **changes):
     return predict
 
 
+def write_nemotron_h_with_mtp(folder):
+    """Does as `write_with_mtp` does. Here the MTP layer is an attention layer and one of experts."""
+    trunk = write_hybrid(folder, "tiny-nemotron-h", num_nextn_predict_layers=1)
+    body = write_hybrid(folder / "donor", "tiny-nemotron-h", hybrid_override_pattern="*E").model
+    width, eps = body.config.hidden_size, body.config.layer_norm_epsilon
+    join, gains = torch.randn(width, 2 * width) / 8, 1 + 0.3 * torch.randn(2, width)
+    stored = load_file(folder / "donor/model.safetensors")
+    added = {
+        "mtp." + key.removeprefix("backbone."): tensor
+        for key, tensor in stored.items()
+        if key.startswith("backbone.layers.")
+    }
+    added["mtp.layers.0.eh_proj.weight"] = join
+    added["mtp.layers.0.enorm.weight"], added["mtp.layers.0.hnorm.weight"] = gains
+    added["mtp.layers.1.final_layernorm.weight"] = stored["backbone.norm_f.weight"]
+    edit_tensors(folder, added)
+    shutil.rmtree(folder / "donor")
+
+    def norm(x, gain):
+        return torch.nn.functional.rms_norm(x, [width], gain, eps)
+
+    @torch.no_grad()
+    def predict(tokens, guesses):
+        hidden = trunk.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
+        embedded = trunk.model.embeddings(torch.tensor(tokens[1:] + guesses))
+        while True:
+            pair = norm(embedded[: len(hidden)], gains[0]), norm(hidden, gains[1])
+            x = torch.cat(pair, -1) @ join.T
+            last = body(inputs_embeds=x[None], use_cache=False).last_hidden_state[0, -1:]
+            if len(hidden) == len(embedded):
+                return trunk.lm_head(last[0])
+            hidden = torch.cat([hidden, last])
+
+    return predict
+
+
 def _plain_residual(streams):
     """In a hyper-connection's place: every stream stays a copy of one ordinary residual."""
     count = streams.shape[-2]

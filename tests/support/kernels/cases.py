@@ -9,21 +9,40 @@ import mmap
 import numpy as np
 
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.ops.interface import Decay, Selection, delta_state_floats, kv_bytes_per_token, row_bytes
+from stoker.ops.interface import (
+    Decay,
+    ScanConstants,
+    Selection,
+    delta_state_floats,
+    kv_bytes_per_token,
+    row_bytes,
+    scan_state_floats,
+)
 from support.kernels.comparison import Guarded, matrix, normal, put
 from support.kernels.sequences import PagedSequences
 
 LENGTHS = [1, 6, 75]
 
 
-def convolve(ops, width, length, chunk, *, lengths=LENGTHS, kind=PagedSequences):
+def convolve(
+    ops,
+    width,
+    length,
+    chunk,
+    *,
+    has_bias=False,
+    with_silu=True,
+    lengths=LENGTHS,
+    kind=PagedSequences,
+):
     traffic = kind(lengths)
     x, taps = traffic.inputs(width), put(ops, normal(length, width))
     history = traffic.states(ops, length * width)
+    bias = put(ops, normal(width)) if has_bias else None
 
     def step(out, batch, index):
         ops.write(out, x[index])
-        ops.convolve(out, taps, history, batch)
+        ops.convolve(out, taps, history, batch, bias=bias, with_silu=with_silu)
 
     return traffic.run(ops, chunk, width, step)
 
@@ -53,6 +72,33 @@ def recur(
         ops.delta_rule(out, *(put(ops, x[index]) for x in inputs), decay, key_dim, states, batch)
 
     return traffic.run(ops, chunk, heads * value_dim, step)
+
+
+def scan(
+    ops,
+    groups,
+    heads,
+    head_dim,
+    state_size,
+    chunk,
+    *,
+    limits=(0.0, np.inf),
+    lengths=LENGTHS,
+    kind=PagedSequences,
+):
+    traffic = kind(lengths)
+    xbc = traffic.inputs(heads * head_dim + 2 * groups * state_size)
+    steps = 3 * traffic.inputs(heads, 1)
+    rates = np.geomspace(0.01, 30, heads)  # from nearly no forgetting to all of it
+    biases, skips = normal(2, heads)
+    constants = ScanConstants(put(ops, rates), put(ops, biases), put(ops, skips), *limits)
+    states = traffic.states(ops, scan_state_floats(heads, head_dim, state_size))
+
+    def step(out, batch, index):
+        inputs = put(ops, xbc[index]), put(ops, steps[index])
+        ops.selective_scan(out, *inputs, constants, state_size, states, batch)
+
+    return traffic.run(ops, chunk, heads * head_dim, step)
 
 
 def select(ops, heads, dim, pool, budget, lengths, chunk, *, kind=PagedSequences):

@@ -18,7 +18,7 @@ from stoker.schedule.cache import snapshots
 from stoker.worker.loop import Worker
 from stoker.worker.speculation.draft_runner import ComputeDraftLogits
 from support.checkpoints.editing import copy_model, edit_tensors
-from support.checkpoints.mtp import write_with_mtp
+from support.checkpoints.mtp import write_nemotron_h_with_mtp, write_with_mtp
 from support.checkpoints.quantised import FORMATS, quantise_folder
 from support.checkpoints.tiny import qwen3_5, write_model
 from support.commands import plan_facts
@@ -55,6 +55,7 @@ def models(tmp_path_factory):
         "qwen": write_with_mtp(root / "qwen", "tiny-qwen3-next", **DIVISIBLE_QWEN),
         "glm": write_with_mtp(root / "glm", "tiny-glm5-next", **DIVISIBLE_GLM),
         "qwen3.5": write_with_mtp(root / "qwen3.5", qwen3_5("qwen3_5", nested=False)),
+        "nemotron": write_nemotron_h_with_mtp(root / "nemotron"),
     }
     return type("Models", (), {"__truediv__": lambda _, name: root / name, "predict": predict})()
 
@@ -158,7 +159,15 @@ def test_more_drafts_than_a_slice_of_logits_or_a_journal_holds(models):
 
 @pytest.mark.parametrize(
     "family, text",
-    [("qwen", ""), ("glm", ""), ("qwen3.5", ""), ("qwen", "tp=2"), ("glm", "tp=2 ep dcp=2")],
+    [
+        ("qwen", ""),
+        ("glm", ""),
+        ("qwen3.5", ""),
+        ("qwen", "tp=2"),
+        ("glm", "tp=2 ep dcp=2"),
+        ("nemotron", ""),
+        full("nemotron", "tp=2"),
+    ],
 )
 def test_mtp_matches_a_plain_implementation(models, family, text):
     """Over a prompt in chunks, accepted and rejected drafts, and a prefix from the cache."""

@@ -161,7 +161,7 @@ def _clamp(
 
 
 @Kernel
-def _multiply(
+def _multiply_elements(
     x: Values, x_stride: Size, y: Values, y_stride: Size, rows: Count, width: Size
 ) -> None:
     row, column, inside = tile(rows, width)
@@ -284,7 +284,9 @@ class Pointwise(DeviceOps):
         )
 
     def multiply(self, x: Tensor, y: Tensor) -> None:
-        self._launch(_multiply, tiles(*x.shape), x=x, y=y, rows=x.shape[0], width=x.shape[1])
+        self._launch(
+            _multiply_elements, tiles(*x.shape), x=x, y=y, rows=x.shape[0], width=x.shape[1]
+        )
 
     def clear(self, x: Tensor) -> None:
         self._launch(
