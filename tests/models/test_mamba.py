@@ -119,7 +119,7 @@ def test_a_second_turn_reuses_all_but_64_tokens(tmp_path, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("form", ["int4", "fp8 blocks", "awq", "gptq reordered", "exl3"])
+@pytest.mark.parametrize("form", ["int4", "block fp8", "awq", "gptq reordered", "exl3"])
 @pytest.mark.parametrize("name", [NEMOTRON, GRANITE, LFM2_MOE])
 def test_a_quantised_checkpoint_matches_its_twin(tmp_path, name, form):
     """Mamba's projection has five fields, whose rows no format's blocks or words line up with."""

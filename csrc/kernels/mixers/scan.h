@@ -200,7 +200,7 @@ inline void selective_scan(Pool& pool, int rows, const SelectiveScan& args) {
   });
 }
 
-// Returns the mean square of x * silu(gate). It stores those products in `out`, unless that is null.
+// Returns the mean square of x * silu(gate). It stores those products in `out`, unless it is null.
 inline float gate_values(float* out, const float* x, const float* gate, int width) {
   Vec squares = {};
   for (int at = 0; at < width; at += kLanes) {

@@ -65,7 +65,7 @@ def write_with_mtp(folder, name, **changes):
 
 
 def write_nemotron_h_with_mtp(folder):
-    """Does as `write_with_mtp` does. Here the MTP layer is an attention layer and one of experts."""
+    """Does as `write_with_mtp` does, for an MTP layer that is two of Nemotron-H's layers."""
     trunk = write_hybrid(folder, "tiny-nemotron-h", num_nextn_predict_layers=1)
     body = write_hybrid(folder / "donor", "tiny-nemotron-h", hybrid_override_pattern="*E").model
     width, eps = body.config.hidden_size, body.config.layer_norm_epsilon
