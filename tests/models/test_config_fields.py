@@ -144,6 +144,17 @@ TOKEN_IDS = {
     "eos_token_id",
 }  # `engine/prepare/defaults.py` reads the last
 DERIVED_IN_GLM = {"head_dim", "qk_head_dim", "num_key_value_heads"}
+# In the Mamba families these choose an algorithm or start a training run. The stored tensors say
+# whether there is an MTP layer. transformers declares the rest, and its model never reads them.
+UNREAD_IN_MAMBA = {
+    "granitemoehybrid": {"mamba_chunk_size"},
+    "nemotron_h": {
+        *("chunk_size", "use_mamba_kernels", "moe_shared_expert_overlap", "num_logits_to_keep"),
+        *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
+        *("num_nextn_predict_layers", "attention_bias", "mamba_proj_bias", "expand"),
+        *("hidden_dropout", "mamba_ssm_cache_dtype", "residual_in_fp32"),
+    },
+}
 
 
 def language_model_types():
@@ -162,6 +173,7 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     if model_type == "glm4_moe":
         stated["head_dim"] = 128  # the default sizes would rotate an odd number of columns
     resolved(tmp_path, stated, max_model_len=16)
+    declared -= UNREAD_IN_MAMBA.get(model_type, set())
     unread = set()
     declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.
     for name in declared - FOR_TRAINING - TOKEN_IDS - {"use_sliding_window"}:

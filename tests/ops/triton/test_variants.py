@@ -36,6 +36,10 @@ def test_one_variant_of_each_kernel_compiles():
         "soft_cap",
         "scale_by_position",
         "rope",
+        "selective_scan_tokens",
+        "selective_scan_chunks",
+        "gated_norm",
+        "multiply_elements",
     }  # see the next test
 
 
@@ -53,6 +57,10 @@ def test_the_variants_that_no_deployment_launches_compile():
         "multiply",
         "multiply",
         "finish",
+        "selective_scan_tokens",
+        "selective_scan_chunks",
+        "gated_norm",
+        "multiply_elements",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

@@ -2,7 +2,7 @@
 
 from triton.backends.compiler import GPUTarget
 
-from stoker.ops.interface import Glu
+from stoker.ops.interface import Batch, Glu, ScanConstants, scan_state_floats
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.rows import Part
 from stoker.ops.triton.backend import TritonOps
@@ -24,6 +24,16 @@ for inputs in (256, 1024):  # the wider product is split, and so ends in a kerne
     part = Part(Layout.plain("bfloat16"), outputs=256, rows=[])
     matrix = ops.matrix(MatrixShape(256, inputs, gated=True), [[part]])
     ops.linear(out, ops.buffer((1, inputs)), matrix, glu=Glu("gelu_tanh", 7.0))
+
+# Mamba-2 and short convolutions, on one sequence that is long enough to run in chunks.
+x, steps, per_head = ops.buffer((32, 128)), ops.buffer((32, 2)), ops.buffer((2,))
+indices = ops.buffer((32,), "int32")
+batch = Batch(indices, indices, indices[:2], ops.buffer((1, 2), "int32"), indices[:1])
+constants = ScanConstants(per_head, per_head, per_head, min_step=0.0, max_step=1.0)
+states = ops.buffer((1, scan_state_floats(heads=2, head_dim=64, state_size=128)))
+ops.selective_scan(x, ops.buffer((32, 384)), steps, constants, 128, states, batch)
+ops.gated_norm(x, x, ops.buffer((128,)), groups=1, eps=1e-5, mean_squares=steps)
+ops.multiply(x, x)
 
 for variant in device.variants:
     variant.compile(hardware)
