@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import Activation
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid, soft_capped
+from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid, soft_capped, softplus
 
 TILE_COLUMNS = tl.constexpr(256)
 TILE_ROWS = tl.constexpr(TILE // 256)
@@ -83,7 +83,7 @@ def _activate(
     elif KIND == "silu":
         activated *= sigmoid(activated)
     elif KIND == "softplus":
-        activated = tl.maximum(activated, 0.0) + tl.log(1 + tl.exp(-tl.abs(activated)))
+        activated = softplus(activated)
     elif KIND == "gelu":
         activated *= 0.5 + 0.5 * tl.erf(activated * 0.7071067811865476)
     else:
