@@ -125,6 +125,7 @@ void bind_module(nb::module_& module) {
   define(module, "pool_keys", ops::pool_keys);
   define(module, "select_tokens", ops::select_tokens);
   define(module, "sparse_attention", ops::sparse_attention);
+  define(module, "latent_attention", ops::latent_attention);
   define(module, "narrow_selection", ops::narrow_selection);
   define(module, "merge_attention", ops::merge_attention);
   define(module, "exchange", ops::exchange);

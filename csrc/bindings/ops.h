@@ -8,6 +8,7 @@
 #include "kernels/matmul/moe.h"
 #include "kernels/mixers/attention.h"
 #include "kernels/mixers/indexer.h"
+#include "kernels/mixers/latent_attention.h"
 #include "kernels/mixers/recurrence.h"
 #include "kernels/mixers/scan.h"
 #include "kernels/mixers/visibility.h"
@@ -184,10 +185,15 @@ Launch rope_angles(Out out, Ids positions, Floats frequencies, float scale) {
           }};
 }
 
-Launch rope(Out x, In angles, int head_dim) {
+Launch rope(Out x, In angles, int head_dim, bool interleaved) {
   require(head_dim > 0 && width(angles) <= head_dim && width(x) % head_dim == 0);
-  return {min_rows(x, angles),
-          [=](Pool& pool, int rows) { rope(pool, rows, view(x), view(angles), head_dim); }};
+  return {min_rows(x, angles), [=](Pool& pool, int rows) {
+            if (interleaved) {
+              interleaved_rope(pool, rows, view(x), view(angles), head_dim);
+            } else {
+              rope(pool, rows, view(x), view(angles), head_dim);
+            }
+          }};
 }
 
 Launch write_cache(PagedCache cache, In keys, In values, Ids slots) {
@@ -319,6 +325,36 @@ Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_
                        .log_sums = view(log_sums),
                        .latents = &cache,
                        .selected = view(selected)});
+          }};
+}
+
+Launch latent_attention(Out out, In queries, PagedRows cache, In rotary_queries,
+                        PagedRows rotary_cache, BatchArrays batch, float scale,
+                        std::optional<Table<const int32_t>> selected,
+                        std::optional<DenseTable<const int32_t>> lasts,
+                        std::optional<Out> log_sums) {
+  const int heads = width(queries) / cache.width;
+  require(width(queries) == heads * cache.width && width(out) == width(queries));
+  require(width(rotary_queries) == heads * rotary_cache.width);
+  require(cache.page_rows == kPageTokens && rotary_cache.page_rows == kPageTokens);
+  require(rotary_cache.dtype == cache.dtype && !rotary_cache.fp8, "rotary keys of the wrong type");
+  require(bool(selected) == bool(lasts) && (!lasts || width(*lasts) == 1));
+  require(!log_sums || width(*log_sums) == heads);
+  const int max_rows =
+      min_rows(out, queries, rotary_queries, batch.positions_array, log_sums.value_or(out));
+  return {selected ? std::min(max_rows, min_rows(*selected, *lasts)) : max_rows,
+          [=](Pool& pool, int rows) {
+            latent_attention(pool, rows,
+                             {.out = view(out),
+                              .queries = view(queries),
+                              .rotary_queries = view(rotary_queries),
+                              .latents = cache,
+                              .rotary_keys = rotary_cache,
+                              .batch = batch,
+                              .lasts = lasts ? lasts->data() : batch.positions,
+                              .selected = view(selected),
+                              .scale = scale,
+                              .log_sums = view(log_sums)});
           }};
 }
 

@@ -220,4 +220,28 @@ inline void rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles, 
   });
 }
 
+// Does what `rope` does in GPT-J's style, where a pair is two neighbouring values.
+inline void interleaved_rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles,
+                             int head_dim) {
+  using Pairs = uint64_t __attribute__((vector_size(sizeof(Vec))));
+  const int half = angles.width / 2;
+  for_rows(pool, rows, x.width, [&](int row) {
+    for (int at = 0; at < angles.width; at += kLanes) {
+      const int left = angles.width - at;
+      Vec cos = {};
+      Vec sin = {};
+      for (int lane = 0; lane < std::min(kLanes, left); ++lane) {
+        const float* angle = angles[row] + (at + lane) / 2;
+        cos[lane] = angle[0];
+        sin[lane] = lane % 2 ? angle[half] : -angle[half];
+      }
+      for (float* head = x[row]; head < x[row] + x.width; head += head_dim) {
+        const Vec own = load_first(head + at, left);
+        const Vec partners = Vec(Pairs(own) << 32 | Pairs(own) >> 32);
+        store_first(head + at, own * cos + partners * sin, left);
+      }
+    }
+  });
+}
+
 }  // namespace STOKER_MODULE

@@ -18,7 +18,15 @@ OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the toleranc
 # Each tolerance is about three times the error that sound kernels show.
 EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
 ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
-ROUNDING_OPS = {"linear", "moe", "attention", "sparse_attention", "delta_rule", "selective_scan"}
+ROUNDING_OPS = {
+    "linear",
+    "moe",
+    "attention",
+    "sparse_attention",
+    "latent_attention",
+    "delta_rule",
+    "selective_scan",
+}
 
 
 class Comparison(NamedTuple):

@@ -50,7 +50,7 @@ class Placed(NamedTuple):
     run: Callable[[], Any]
     buffers: list[Array]
     batch: Batch | None
-    pages: Array | None
+    pages: dict[TracedCache, Array]
     state: Array | None
 
 
@@ -91,9 +91,11 @@ class Runner:
         own_batch = None
         if batch:
             own_batch = Batch(*(ops.buffer(array.shape, "int32") for array in _arrays_of(batch)))
-        pages = state = None
-        for cache in call.arguments_of(TracedCache):
-            pages = ops.buffer((page_count, caches.page_bytes(cache, ops.dtype)), "uint8")
+        pages = {
+            cache: ops.buffer((page_count, caches.page_bytes(cache, ops.dtype)), "uint8")
+            for cache in call.arguments_of(TracedCache)
+        }
+        state = None
         for each in call.arguments_of(TracedState):
             state = ops.buffer((len(case.mix), padded(each.floats)))[:, : each.floats]
 
@@ -104,9 +106,9 @@ class Runner:
                 case TracedMatrix():
                     return self._matrices[traced]
                 case TracedKvCache(heads, head_dim, fp8, value_dim):
-                    return ops.kv_cache(pages, heads, head_dim, fp8, value_dim)
+                    return ops.kv_cache(pages[traced], heads, head_dim, fp8, value_dim)
                 case TracedRowCache(width, pool, fp8):
-                    return ops.row_cache(pages, width, pool, fp8)
+                    return ops.row_cache(pages[traced], width, pool, fp8)
                 case TracedBatch():
                     return own_batch
                 case TracedState():
@@ -120,15 +122,15 @@ class Runner:
 
     def place_for(self, case: Case, inputs: Inputs) -> Placed:
         """Allocates the arguments for these inputs."""
-        page_count = 0 if inputs.pages is None else len(inputs.pages)
+        page_count = max(map(len, inputs.pages.values()), default=0)
         return self.place(case, inputs.steps[0].batch, page_count)
 
     def run(self, call: Call, placed: Placed, inputs: Inputs) -> list[Outcome]:
         """Runs every step from the start, and returns all that the op could have changed."""
         if placed.state is not None:
             placed.state[:] = 0
-        if inputs.pages is not None:
-            self.ops.write(placed.pages, self._to_own_layout(call, inputs.pages))
+        for cache, pages in inputs.pages.items():
+            self.ops.write(placed.pages[cache], self._to_own_layout(cache, pages))
         outcomes: list[Outcome] = []
         for step in inputs.steps:
             for buffer, values in zip(placed.buffers, step.buffers, strict=True):
@@ -147,7 +149,7 @@ class Runner:
                 outcomes += [Outcome(to_numpy(array), None) for array in arrays]
         if call.op in CACHE_WRITERS:
             (cache,) = call.arguments_of(TracedCache)
-            pages = self._from_own_layout(call, to_numpy(placed.pages))
+            pages = self._from_own_layout(cache, to_numpy(placed.pages[cache]))
             values = caches.decode(cache, self.ops.dtype, pages)
             outcomes.append(Outcome(values, np.zeros_like(values)))
         return outcomes
@@ -176,16 +178,15 @@ class Runner:
         else:
             self.ops.write(buffer, values)
 
-    def _page_order(self, call: Call) -> NDArray[Any] | None:
-        (cache,) = call.arguments_of(TracedCache)
+    def _page_order(self, cache: TracedCache) -> NDArray[Any] | None:
         if isinstance(cache, TracedKvCache) and isinstance(self.ops, NativeOps):
             return caches.native_page_order(cache, self.ops.dtype)
         return None
 
-    def _to_own_layout(self, call: Call, pages: caches.Pages) -> caches.Pages:
-        order = self._page_order(call)
+    def _to_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
+        order = self._page_order(cache)
         return pages if order is None else caches.reorder(pages, order)
 
-    def _from_own_layout(self, call: Call, pages: caches.Pages) -> caches.Pages:
-        order = self._page_order(call)
+    def _from_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
+        order = self._page_order(cache)
         return pages if order is None else caches.reorder(pages, np.argsort(order))

@@ -51,6 +51,15 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
         # Attention has two products, and the indexer has one for each pool.
         products = 1 / arguments.cache.pool if call.op == "select_tokens" else 2
         operations = 2 * products * attended * arguments.queries.shape[1]
+    elif call.op == "latent_attention":
+        lasts = arguments.selection.lasts if arguments.selection else arguments.batch.positions
+        attended = int((lasts + 1).sum())
+        both_caches = arguments.cache, arguments.rotary_cache
+        token_bytes = sum(caches.page_bytes(each, dtype) for each in both_caches) / PAGE_TOKENS
+        moved += min(sum(span.end for span in step.spans), attended) * token_bytes
+        # A latent enters both products, and a rotary key only the first.
+        widths = 2 * arguments.queries.shape[1] + arguments.rotary_queries.shape[1]
+        operations = 2 * attended * widths
     elif call.op in ("delta_rule", "selective_scan"):
         moved += 2 * len(step.spans) * 4 * arguments.states.floats
         # Both write the state and read it out. The delta rule reads it once more, to predict.

@@ -279,8 +279,12 @@ class Ops(ABC):
         """Sets each row to scale * (the cosines, then the sines, of position * frequencies)."""
 
     @abstractmethod
-    def rope(self, x: Array, angles: Array, head_dim: int) -> None:
-        """Applies NeoX-style RoPE in place, to as many columns of each head as `angles` has."""
+    def rope(self, x: Array, angles: Array, head_dim: int, interleaved: bool = False) -> None:
+        """Applies RoPE in place, to as many columns of each head as `angles` has.
+
+        A pair is a column from each half of those (NeoX's style), or with `interleaved` two
+        neighbours (GPT-J's style).
+        """
 
     @abstractmethod
     def write_cache(self, cache: KvCache, keys: Array, values: Array, slots: Array) -> None:
@@ -392,6 +396,26 @@ class Ops(ABC):
         log_sums: Array | None = None,
     ) -> None:
         """Lets every head attend to the selected latents, which are both keys and values."""
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: RowCache,
+        rotary_queries: Array,
+        rotary_cache: RowCache,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None = None,
+        log_sums: Array | None = None,
+    ) -> None:
+        """Lets every head attend to the cached latents, which are both keys and values.
+
+        A score is query . latent + rotary query . rotary key, where `rotary_cache` holds a key for
+        each token and is never FP8. A row sees its `selection`, or else its sequence up to and
+        including its own position. `log_sums` is as for `attention`.
+        """
 
     @abstractmethod
     def convolve(

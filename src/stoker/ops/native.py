@@ -226,8 +226,8 @@ class NativeOps(Backend):
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))
 
-    def rope(self, x: Array, angles: Array, head_dim: int) -> None:
-        self._issue(self._kernels.rope(x, angles, head_dim))
+    def rope(self, x: Array, angles: Array, head_dim: int, interleaved: bool = False) -> None:
+        self._issue(self._kernels.rope(x, angles, head_dim, interleaved))
 
     def write_cache(self, cache: KvCache, keys: Array, values: Array, slots: Array) -> None:
         self._issue(self._kernels.write_cache(cache, keys, values, slots))
@@ -305,6 +305,33 @@ class NativeOps(Backend):
         native_batch = self._native_batch(batch)
         launch = self._kernels.sparse_attention(
             out, queries, cache, selection.positions, selection.lasts, native_batch, scale, log_sums
+        )
+        self._issue(launch)
+
+    def latent_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: RowCache,
+        rotary_queries: Array,
+        rotary_cache: RowCache,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None = None,
+        log_sums: Array | None = None,
+    ) -> None:
+        selected, lasts = selection or (None, None)
+        launch = self._kernels.latent_attention(
+            out,
+            queries,
+            cache,
+            rotary_queries,
+            rotary_cache,
+            self._native_batch(batch),
+            scale,
+            selected,
+            lasts,
+            log_sums,
         )
         self._issue(launch)
 

@@ -210,11 +210,11 @@ class TorchOps(Backend):
         angles = positions[:, None].float() * frequencies
         out[:] = torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
-    def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> None:
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> None:
         rotated = x.view(len(x), -1, head_dim)[..., : angles.shape[1]]
-        a, b = rotated.chunk(2, dim=-1)
+        a, b = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
         cos, sin = angles[:, None].chunk(2, dim=-1)
-        rotated[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
     def write_cache(self, cache: CachedHeads, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         for stored, x in zip(cache, (keys, values), strict=True):
@@ -351,6 +351,30 @@ class TorchOps(Backend):
             out[row] = (scores.softmax(-1) @ latents).flatten()
             if log_sums is not None:
                 log_sums[row] = scores.logsumexp(-1)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: CachedRows,
+        rotary_queries: Tensor,
+        rotary_cache: CachedRows,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None = None,
+        log_sums: Tensor | None = None,
+    ) -> None:
+        for sequence, row, position in _tokens(batch):
+            positions = torch.arange(position + 1)
+            if selection is not None:
+                positions = selection.positions[row, : int(selection.lasts[row]) + 1]
+            slots = cache.places(batch.page_table[sequence], positions)
+            latents, rotary_keys = cache.read(slots), rotary_cache.read(slots)
+            scores = queries[row].view(-1, latents.shape[1]) @ latents.T
+            scores += rotary_queries[row].view(-1, rotary_keys.shape[1]) @ rotary_keys.T
+            out[row] = ((scores * scale).softmax(-1) @ latents).flatten()
+            if log_sums is not None:
+                log_sums[row] = (scores * scale).logsumexp(-1)
 
     def convolve(
         self,

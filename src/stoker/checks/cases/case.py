@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
     """All of a case's inputs."""
 
     steps: list[Step]  # caches and states carry over from each to the next
-    pages: caches.Pages | None  # the cache before the first step
+    pages: dict[TracedCache, caches.Pages]  # each cache before the first step
 
 
 class Case(NamedTuple):
@@ -89,15 +89,21 @@ class Case(NamedTuple):
         else:
             steps = [self._make_step(random, [], None)]
             page_count = -(-call.rows // PAGE_TOKENS)
-        if not call.arguments_of(TracedCache):
-            return Inputs(steps, None)
-        (cache,) = call.arguments_of(TracedCache)
-        if call.op in CACHE_WRITERS:
-            return Inputs(steps, np.zeros((page_count, caches.page_bytes(cache, dtype)), np.uint8))
-        values = normal(random, caches.value_shape(cache, page_count))
-        if call.op == "select_tokens":
+        pages = {
+            cache: self._make_pages(random, cache, dtype, page_count)
+            for cache in call.arguments_of(TracedCache)
+        }
+        return Inputs(steps, pages)
+
+    def _make_pages(
+        self, random: Random, cache: TracedCache, dtype: Dtype, count: int
+    ) -> caches.Pages:
+        if self.call.op in CACHE_WRITERS:
+            return np.zeros((count, caches.page_bytes(cache, dtype)), np.uint8)
+        values = normal(random, caches.value_shape(cache, count))
+        if self.call.op == "select_tokens":
             values = inputs.whole_numbers(values)
-        return Inputs(steps, caches.encode(cache, dtype, values))
+        return caches.encode(cache, dtype, values)
 
     def _spans_by_step(self, batch: TracedBatch) -> list[list[Span]]:
         if not self.call.arguments_of(TracedState):

@@ -126,6 +126,11 @@ def _sparse_attention(random: Random, arguments: Arguments) -> None:
     lasts[:] = counts - 1
 
 
+def _latent_attention(random: Random, arguments: Arguments) -> None:
+    if arguments.selection is not None:
+        _sparse_attention(random, arguments)
+
+
 def _delta_rule(random: Random, arguments: Arguments) -> None:
     """Makes the decay slow, so that an error in the state still shows many tokens later."""
     rates, biases, _ = arguments.decay
@@ -201,6 +206,7 @@ _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "select_tokens": _select_tokens,
     "narrow_selection": _narrow_selection,
     "sparse_attention": _sparse_attention,
+    "latent_attention": _latent_attention,
     "delta_rule": _delta_rule,
     "selective_scan": _selective_scan,
     "gated_norm": _gated_norm,

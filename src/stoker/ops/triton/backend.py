@@ -13,6 +13,7 @@ from stoker.ops.triton.mixers.attention import Attention
 from stoker.ops.triton.mixers.caches import Caches
 from stoker.ops.triton.mixers.convolution import Convolution
 from stoker.ops.triton.mixers.indexer import Indexer
+from stoker.ops.triton.mixers.latent_attention import LatentAttention
 from stoker.ops.triton.mixers.recurrence import Recurrence
 from stoker.ops.triton.mixers.scan import Scan
 from stoker.ops.triton.pointwise import Pointwise
@@ -40,6 +41,7 @@ class TritonOps(
     Pointwise,
     Experts,
     Caches,
+    LatentAttention,
     Attention,
     Indexer,
     Convolution,

@@ -223,16 +223,19 @@ def _rope(
     heads: Count,
     HEAD: constexpr,
     PAIRS: constexpr,
+    INTERLEAVED: constexpr,
 ) -> None:
     row, column, inside = tile(rows, heads * PAIRS)
-    first = x + row * x_stride + column // PAIRS * HEAD + column % PAIRS
-    angle = angles + row * angles_stride + column % PAIRS
+    pair = column % PAIRS
+    first = x + row * x_stride + column // PAIRS * HEAD + (2 * pair if INTERLEAVED else pair)
+    second = first + (1 if INTERLEAVED else PAIRS)
+    angle = angles + row * angles_stride + pair
     a = tl.load(first, inside)
-    b = tl.load(first + PAIRS, inside)
+    b = tl.load(second, inside)
     cos = tl.load(angle, inside)
     sin = tl.load(angle + PAIRS, inside)
     tl.store(first, a * cos - b * sin, inside)
-    tl.store(first + PAIRS, b * cos + a * sin, inside)
+    tl.store(second, b * cos + a * sin, inside)
 
 
 class Pointwise(DeviceOps):
@@ -369,10 +372,10 @@ class Pointwise(DeviceOps):
             scale=scale,
         )
 
-    def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> None:
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> None:
         heads = x.shape[1] // head_dim
         pairs = angles.shape[1] // 2
         grid = tiles(len(x), heads * pairs)
         self._launch(
-            _rope, grid, x=x, angles=angles, rows=len(x), heads=heads, HEAD=head_dim, PAIRS=pairs
+            _rope, grid, x=x, angles=angles, rows=len(x), heads=heads, HEAD=head_dim, PAIRS=pairs, INTERLEAVED=interleaved
         )

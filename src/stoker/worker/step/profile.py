@@ -159,16 +159,17 @@ class Profile:
             num_sequences = len(_sequence_ends(arguments["batch"], num_rows))
             return int(2 * arguments["states"][0].nbytes * num_sequences)
 
-        if name in ("attention", "select_tokens"):
+        if arguments.get("selection"):
+            num_tokens = int(arguments["selection"].lasts[:num_rows].sum()) + num_rows
+        elif name in ("attention", "latent_attention", "select_tokens"):
             batch = arguments["batch"]
             ends = _sequence_ends(batch, num_rows)
             num_tokens = sum(int(batch.positions[end - 1]) + 1 for end in ends)
-        elif name == "sparse_attention":
-            num_tokens = int(arguments["selection"].lasts[:num_rows].sum()) + num_rows
         else:
             return 0
-        cache = self._caches.get(id(arguments["cache"]))  # A vision tower's is not in the manifest.
-        return num_tokens * cache.bytes_per_token if cache else 0
+        # A vision tower's cache is not in the manifest.
+        caches = (self._caches.get(id(arguments.get(each))) for each in ("cache", "rotary_cache"))
+        return num_tokens * sum(cache.bytes_per_token for cache in caches if cache)
 
 
 def _size_class(num_tokens: int) -> str:

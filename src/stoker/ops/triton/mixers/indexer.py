@@ -334,4 +334,5 @@ class Indexer(DeviceOps):
             rank=rank,
             POOL=pool,
             CANDIDATES=next_power_of_2(num_candidates),
+            warps=4 if num_candidates <= 2048 else 16,  # every candidate is held in a register
         )
