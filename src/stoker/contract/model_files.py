@@ -18,6 +18,7 @@ from stoker.contract.files import read_image_settings, read_json, read_text
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
+TIKTOKEN_FILE = "tiktoken.model"  # Kimi's, which is read only where there is no tokenizer.json
 TEMPLATE_FOLDER = "additional_chat_templates"
 
 # Hashing whole checkpoints would double the time of a start, so files are sampled.
@@ -113,6 +114,11 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     def is_lone_config(self) -> bool:
         """Whether the user named a config file, so that the files beside it are not the model's."""
         return self.config_name != CONFIG_FILE
+
+
+def find_tokenizer_file(folder: Path) -> Path | None:
+    """Returns the file that holds the vocabulary, if the folder has one."""
+    return next(filter(Path.exists, (folder / TOKENIZER_FILE, folder / TIKTOKEN_FILE)), None)
 
 
 def stamp_files(folder: Path, names: list[str]) -> dict[str, Stamp]:

@@ -1,6 +1,6 @@
 """The checks that the front makes as it starts, for commands that start no engine."""
 
-from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE, ModelFiles
+from stoker.contract.model_files import CONFIG_FILE, ModelFiles, find_tokenizer_file
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.models.resolve import check_has_tokenizer
@@ -23,6 +23,6 @@ def _is_config_only(files: ModelFiles) -> bool:
     """Returns whether the model is a lone config file, or a local folder with little else."""
     if files.config_name != CONFIG_FILE:
         return True
-    has_tokenizer = (files.folder / TOKENIZER_FILE).exists()
+    has_tokenizer = find_tokenizer_file(files.folder) is not None
     has_weights = any(files.folder.glob("*.safetensors"))
     return files.commit is None and not has_tokenizer and not has_weights

@@ -66,3 +66,17 @@ def check_expert_groups(top_k: int, num_experts: int, *, num_groups: int, top_gr
         raise StartupError("n_group must divide the experts into equal groups of two or more")
     if top_k > top_groups * num_experts // num_groups:
         raise StartupError("num_experts_per_tok exceeds the experts in topk_group groups")
+
+
+def scheduled_indexer_types(
+    num_layers: int, *, pattern: str | list[str] | None, period: int, offset: int
+) -> tuple[str, ...]:
+    """Returns GLM's `indexer_types` from a pattern such as FSSF, or else from a period.
+
+    The first `offset` layers have an indexer each, and the period counts from the last of those.
+    """
+    if pattern is not None:
+        letters = {"F": "full", "S": "shared"}
+        return tuple(letters.get(each, each) for each in pattern)
+    distances = (max(0, index + 1 - offset) for index in range(num_layers))
+    return tuple("shared" if distance % max(1, period) else "full" for distance in distances)

@@ -14,8 +14,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
-from stoker.contract.files import read_json, user_path
-from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE, ModelFiles, stamp_files
+from stoker.contract.files import read_json, read_text, user_path
+from stoker.contract.model_files import (
+    CONFIG_FILE,
+    TIKTOKEN_FILE,
+    TOKENIZER_FILE,
+    ModelFiles,
+    find_tokenizer_file,
+    stamp_files,
+)
 from stoker.contract.settings import Settings
 from stoker.models.overrides import overridden
 from stoker.models.registry import (
@@ -144,17 +151,18 @@ def errors_name_the_draft() -> Iterator[None]:
 
 def check_has_tokenizer(files: ModelFiles) -> None:
     folder = files.tokenizer_folder
-    if not (folder / TOKENIZER_FILE).exists():
+    if find_tokenizer_file(folder) is None:
         raise StartupError(
-            f"{folder} has no tokenizer.json, which is the only tokenizer format read"
+            f"{folder} has no tokenizer.json, and the only other format read is Kimi's "
+            f"{TIKTOKEN_FILE}"
         )
 
 
 def check_draft_files(draft: ModelFiles, model: ModelFiles) -> None:
     check_draft_config(read_config_for_any_length(draft), read_config_for_any_length(model))
-    own = draft.tokenizer_folder / TOKENIZER_FILE
-    models = model.tokenizer_folder / TOKENIZER_FILE
-    if own.exists() and models.exists() and _vocabulary(own) != _vocabulary(models):
+    own = find_tokenizer_file(draft.tokenizer_folder)
+    models = find_tokenizer_file(model.tokenizer_folder)
+    if own and models and own.name == models.name and _vocabulary(own) != _vocabulary(models):
         raise StartupError(f"the vocabulary in {own} is not the model's")
 
 
@@ -167,7 +175,12 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
     if name == settings.model and model.commit is None:  # A folder has no revisions.
         return None
     cache = download_folder(settings)
-    return str(find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder)
+    try:
+        return str(find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder)
+    except StartupError:
+        with contextlib.suppress(StartupError):
+            return str(find_snapshot(name, revision, cache, required=TIKTOKEN_FILE).folder)
+        raise
 
 
 def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:
@@ -179,5 +192,7 @@ def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelF
 
 def _vocabulary(path: Path) -> Any:
     """Returns the vocabulary without its added tokens, which fine-tunes often rename."""
+    if path.name == TIKTOKEN_FILE:
+        return read_text(path).split()
     model = read_json(path).get("model")
     return model.get("vocab") if isinstance(model, dict) else None

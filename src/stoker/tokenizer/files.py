@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 import msgspec
 import tokenizers
 
-from stoker.contract.errors import StartupError
+from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import read_json, read_text
-from stoker.contract.model_files import CONFIG_FILE, TOKENIZER_FILE
+from stoker.contract.model_files import (
+    CONFIG_FILE,
+    TIKTOKEN_FILE,
+    TOKENIZER_FILE,
+    find_tokenizer_file,
+)
 from stoker.tokenizer.classes import apply_class
+from stoker.tokenizer.tiktoken import read_tiktoken, reserved_tokens
 
 # transformers adds the named tokens that a vocabulary lacks in this order, and then any others.
 _USUAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -48,14 +54,10 @@ def empty_tokenizer() -> LoadedTokenizer:
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
     """Raises `StartupError` if one of the files is malformed."""
-    path = folder / TOKENIZER_FILE
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    path = find_tokenizer_file(folder) or folder / TOKENIZER_FILE
     config = read_json(folder / "tokenizer_config.json", optional=True)
-    backend = apply_class(backend, config, read_json(folder / CONFIG_FILE, optional=True))
+    read = _read_tiktoken_file if path.name == TIKTOKEN_FILE else _read_tokenizer_file
+    backend = read(path, config)
     backend.no_truncation()
     backend.no_padding()
     # The library's cache of words saves a sixth of the time, but takes about 10 MiB in each thread.
@@ -71,6 +73,29 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
         return LoadedTokenizer(backend, config, named_tokens=_add_tokens(backend, folder, config))
     except msgspec.ValidationError as error:
         raise StartupError(f"the added tokens of the tokenizer in {folder}: {error}") from None
+
+
+def _read_tokenizer_file(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    return apply_class(backend, config, read_json(path.parent / CONFIG_FILE, optional=True))
+
+
+def _read_tiktoken_file(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """The file has no added tokens, so each gets the id that `added_tokens_decoder` states."""
+    backend = read_tiktoken(path, config)
+    added = _read_added_tokens_decoder(path.parent, config)
+    listed = {token_id: token.content for token_id, token in added.items()}
+    for token_id, content in reserved_tokens(path, backend.get_vocab_size(), listed).items():
+        added[token_id] = _AddedToken(content, special=True)
+    backend.add_tokens([added[token_id].to_backend() for token_id in sorted(added)])
+    for token_id, content in listed.items():
+        if backend.token_to_id(content) != token_id:
+            raise StartupError(f"the added token {short_repr(content)} cannot follow {path}'s own")
+    return backend
 
 
 def _add_tokens(
@@ -117,7 +142,7 @@ def _add_tokens(
 
 def _read_added_tokens_decoder(folder: Path, config: dict[str, Any]) -> dict[int, _AddedToken]:
     try:
-        entries = config["added_tokens_decoder"] or {}
+        entries = config.get("added_tokens_decoder") or {}
         return msgspec.convert(entries, dict[int, _AddedToken], str_keys=True)
     except msgspec.ValidationError as error:
         path = folder / "tokenizer_config.json"

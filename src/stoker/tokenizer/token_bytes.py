@@ -30,6 +30,11 @@ class ByteSpelling:
         return None
 
 
+def spell_bytes(data: bytes) -> str:
+    """Returns byte-level BPE's spelling of these bytes."""
+    return data.decode("latin-1").translate(_CHARACTER_OF_BYTE)
+
+
 def _decodes_e_acute(decoder: Decoder | None, pieces: list[str]) -> bool:
     return decoder is not None and "é" in decoder.decode(pieces)
 
@@ -46,3 +51,4 @@ def _byte_level_table() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_table()
+_CHARACTER_OF_BYTE = {byte: char for char, byte in _BYTE_OF_CHARACTER.items()}

@@ -18,6 +18,7 @@ from stoker.contract.model_files import (
     CONFIG_FILE,
     GENERATION_FILE,
     TEMPLATE_FOLDER,
+    TIKTOKEN_FILE,
     TOKENIZER_FILE,
 )
 from stoker.weights.index import INDEX_FILE, shard_names
@@ -26,6 +27,7 @@ SMALL_FILES = [
     CONFIG_FILE,
     GENERATION_FILE,
     TOKENIZER_FILE,
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -33,6 +33,7 @@ from stoker.models.fields import (
     check_allowed,
     check_per_layer,
     check_top_k,
+    scheduled_indexer_types,
     without_nulls,
 )
 from stoker.models.model import Hyperparameters, Model, PreNormLayer
@@ -155,7 +156,12 @@ class GlmConfig(ModelConfig, kw_only=True):
             self.layer_types = tuple(SPARSE_NAMES[0] if n % 4 == 3 else RECURRENT for n in layers)
         if not self.mlp_layer_types:
             self.mlp_layer_types = tuple("dense" if n < 3 else "sparse" for n in layers)
-        self.indexer_types = self.indexer_types or self._scheduled_indexer_types()
+        self.indexer_types = self.indexer_types or scheduled_indexer_types(
+            num_layers,
+            pattern=self.index_topk_pattern,
+            period=self.index_topk_freq,
+            offset=self.index_skip_topk_offset,
+        )
         check_per_layer("layer_types", self.layer_types, num_layers, (RECURRENT, *SPARSE_NAMES))
         check_per_layer("mlp_layer_types", self.mlp_layer_types, num_layers, ("dense", "sparse"))
         check_per_layer("indexer_types", self.indexer_types, num_layers, ("full", "shared"))
@@ -275,15 +281,6 @@ class GlmConfig(ModelConfig, kw_only=True):
         if shared_size := self.n_shared_experts * self.moe_intermediate_size:
             shared = Mlp(builder, f"{name}.shared_experts", self.hidden_size, shared_size, glu=glu)
         return Moe(builder, name, shape, routing, glu=glu, shared_expert=shared)
-
-    def _scheduled_indexer_types(self) -> tuple[str, ...]:
-        if self.index_topk_pattern is not None:
-            letters = {"F": "full", "S": "shared"}
-            return tuple(letters.get(each, each) for each in self.index_topk_pattern)
-        period = max(1, self.index_topk_freq)
-        first = self.index_skip_topk_offset - 1
-        layers = range(self.num_hidden_layers)
-        return tuple("shared" if max(0, n - first) % period else "full" for n in layers)
 
     def _can_start_at(self, first: int) -> bool:
         """Returns whether the layers from this one on need no selection that was made before it."""

@@ -377,5 +377,13 @@ class Pointwise(DeviceOps):
         pairs = angles.shape[1] // 2
         grid = tiles(len(x), heads * pairs)
         self._launch(
-            _rope, grid, x=x, angles=angles, rows=len(x), heads=heads, HEAD=head_dim, PAIRS=pairs, INTERLEAVED=interleaved
+            _rope,
+            grid,
+            x=x,
+            angles=angles,
+            rows=len(x),
+            heads=heads,
+            HEAD=head_dim,
+            PAIRS=pairs,
+            INTERLEAVED=interleaved,
         )
