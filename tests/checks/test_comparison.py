@@ -36,6 +36,8 @@ SHARED_CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 MODELS = [
     ("tiny-glm5-next", SHARED_CONTEXT | {"enable_expert_parallel": True}),
     ("tiny-glm5-next", {"kv_cache_dtype": "fp8_ds_mla", "language_model_only": True}),
+    ("tiny-deepseek-v3", {"kv_cache_dtype": "fp8"}),
+    ("tiny-deepseek-v32", SHARED_CONTEXT),
     ("tiny-qwen3-next", {"kv_cache_dtype": "fp8", "quantization": "int4"}),
 ]
 

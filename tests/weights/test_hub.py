@@ -210,6 +210,15 @@ def test_the_tokenizers_name_and_revision_default_to_the_models(
     assert (files.commit, files.tokenizer_folder.name) == (commits[model], commits[tokenizer])
 
 
+def test_a_tokenizer_may_be_a_repository_with_only_a_tiktoken_file(hub, source):
+    hub.push(NAME, source)
+    (source / "tokenizer.json").rename(source / "tiktoken.model")
+    hub.push(OTHER, source)
+    files = resolve(Settings(model=NAME, tokenizer=OTHER))
+    assert (files.tokenizer_folder / "tiktoken.model").exists()
+    assert (resolve(Settings(model=OTHER)).folder / "tiktoken.model").exists()
+
+
 def test_generation_config_from_another_repository(hub, source, tiny):
     hub.push(OTHER, source)
     settings = Settings(model=str(tiny), generation_config=OTHER)

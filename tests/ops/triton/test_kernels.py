@@ -285,6 +285,8 @@ def touch_every_cache(ops, batch, pages, states):
     ops.pool_keys(pools, x(8), x(8), put(ops, normal(4, 8)), states(64), batch)
     ops.select_tokens(chosen, x(16), x(2), pools, batch)
     ops.sparse_attention(out(16), x(16), latents, chosen, batch, 0.3)
+    for selection in (None, chosen):
+        ops.latent_attention(out(16), x(16), latents, x(16), latents, batch, 0.3, selection)
     ops.write(mixed := out(24), normal(24, 24)[:rows])
     ops.convolve(mixed, put(ops, normal(3, 24)), states(72), batch)
     decay = Decay(put(ops, [0.5]), put(ops, [0.1]), 0.0)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from support.checkpoints import gemma, tiny, towers
+from support.checkpoints import tiny, towers
+from support.checkpoints import latent, tiny
 from support.files import GRANITE, SMOL
 
 
@@ -100,4 +102,9 @@ FAMILIES = [
     Family("tiny-lfm2-moe", layouts=("tp=2", "tp=4 ep dcp=2")),
     Family("smollm3", "HuggingFaceTB/SmolLM3-3B", (0.02, 0.02)),
     Family("olmo2", "allenai/OLMo-2-0425-1B-Instruct", (0.02, 0.02)),
+    Family("tiny-deepseek-v3", layouts=latent.LAYOUTS),
+    Family("tiny-deepseek-v32", real_configs=("DeepSeek-V3.2.json",), layouts=latent.LAYOUTS),
+    Family("tiny-glm-moe-dsa", real_configs=("GLM-5.2-FP8.json",), layouts=latent.LAYOUTS),
+    Family("tiny-glm4-moe-lite"),
+    Family("tiny-kimi-k25", real_configs=("Kimi-K2.5.json",), rewrite=latent.publish_as_kimi),
 ]

@@ -130,15 +130,55 @@ def attend_sparsely(ops, heads, rank, chunk, *, fp8=False, kind=PagedSequences):
     latents[..., 128:] *= 1e-3
 
     def step(out, batch, index):
-        positions, lasts = np.full((len(out), budget), 10**9), np.minimum(index[1], budget - 1)
-        for row, position in enumerate(index[1]):
-            chosen = np.random.default_rng(position).permutation(position + 1)[:budget]
-            positions[row, : len(chosen)] = np.sort(chosen)
-        selection = Selection(put(ops, positions, "int32"), put(ops, lasts[:, None], "int32"))
+        selection = random_selection(ops, index[1], budget)
         ops.write_rows(cache, put(ops, latents[index]), batch.slot_mapping)
         ops.sparse_attention(out, put(ops, queries[index]), cache, selection, batch, rank**-0.5)
 
     return traffic.run(ops, chunk, heads * rank, step)
+
+
+def attend_to_latents(ops, shape, lengths, chunk, *, budget=0, fp8=False, nan_at=()):
+    """Returns outputs and log-sums. With a `budget`, a row sees that many tokens, picked at random.
+
+    `shape` is the number of heads, the width of a latent, and that of a rotary key.
+    """
+    heads, rank, rotary_dim = shape
+    traffic, width = PagedSequences(lengths), heads * rank
+    pages = traffic.pages(ops, PAGE_TOKENS * row_bytes(rank, ops.dtype, fp8))
+    rotary_pages = traffic.pages(ops, PAGE_TOKENS * row_bytes(rotary_dim, ops.dtype))
+    cache = ops.row_cache(pages, rank, fp8=fp8)
+    rotary_cache = ops.row_cache(rotary_pages, rotary_dim)
+    widths = rank, rotary_dim, width, heads * rotary_dim
+    inputs = [traffic.inputs(each, seed) for seed, each in enumerate(widths)]
+    inputs[0][:, list(nan_at)] = np.nan
+
+    def step(out, batch, index):
+        latents, rotary_keys, queries, rotary_queries = (put(ops, each[index]) for each in inputs)
+        ops.write_rows(cache, latents, batch.slot_mapping)
+        ops.write_rows(rotary_cache, rotary_keys, batch.slot_mapping)
+        ops.latent_attention(
+            out[:, :width],
+            queries,
+            cache,
+            rotary_queries,
+            rotary_cache,
+            batch,
+            scale=(rank + rotary_dim) ** -0.5,
+            selection=random_selection(ops, index[1], budget) if budget else None,
+            log_sums=out[:, width:],
+        )
+
+    return traffic.run(ops, chunk, width + heads, step)
+
+
+def random_selection(ops, row_positions, budget):
+    """Picks the same tokens for a position in any batch. Unused places hold a wild index."""
+    positions = np.full((len(row_positions), budget), 10**9)
+    for row, position in enumerate(row_positions):
+        chosen = np.random.default_rng(position).permutation(position + 1)[:budget]
+        positions[row, : len(chosen)] = np.sort(chosen)
+    lasts = np.minimum(row_positions, budget - 1)
+    return Selection(put(ops, positions, "int32"), put(ops, lasts[:, None], "int32"))
 
 
 def sparse_mapping(rows, size):
