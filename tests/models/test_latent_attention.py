@@ -14,7 +14,7 @@ from support.checkpoints.quantised import FORMATS, quantise_folder
 from support.checkpoints.tiny import write_hybrid
 from support.commands import plan_facts
 from support.files import CONFIGS, outside_file
-from support.images import noise_image
+from support.images import image_prompt, noise_image
 from support.marks import full
 from support.worker.in_process import reply_scores
 
@@ -66,7 +66,7 @@ def test_sharing_selections_may_be_asked_of_a_checkpoint_that_has_every_indexer(
 def test_kimi_refuses_an_image(tmp_path):
     write_hybrid(tmp_path, "tiny-kimi-k25")
     publish_as_kimi(tmp_path)
-    prompt = {"prompt_token_ids": PROMPT, "multi_modal_data": {"image": noise_image(8, 8)}}
+    prompt = image_prompt("What is this?", noise_image(0, 8, 8))
     with LLM(tmp_path, max_model_len=128) as llm, pytest.raises(RequestError, match="image"):
         llm.generate([prompt], use_tqdm=False)
 
@@ -108,4 +108,4 @@ def test_a_field_that_cannot_be_served_is_refused_by_name(tmp_path, name, change
 def test_a_token_takes_a_latent_a_rotary_key_and_any_indexers_key(name, flags, expected):
     path = outside_file(f"reference/configs/families/{name}.json")
     facts = plan_facts(path, f"--device-memory 141GiB -tp 8 --max-model-len 4096 {flags}")
-    assert facts["ranks"][0]["cache_per_request"] == 4096 * expected
+    assert facts["ranks"][0]["cache_per_token"] == expected
