@@ -63,6 +63,23 @@ def test_sharing_selections_may_be_asked_of_a_checkpoint_that_has_every_indexer(
     assert logprobs(tmp_path) != unshared
 
 
+def test_kimi_loads_as_published_and_as_transformers_saves_it(tmp_path):
+    write_hybrid(tmp_path, "tiny-kimi-k25")
+    saved = logprobs(tmp_path)
+    publish_as_kimi(tmp_path)
+    assert logprobs(tmp_path) == saved
+
+
+def test_kimi_k2_is_read_as_deepseek_v3_even_without_a_list_of_architectures(tmp_path):
+    config = json.loads((CONFIGS / "tiny-deepseek-v3.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    want = read_config(tmp_path)
+    for architectures in (config["architectures"], None):
+        edit_json(tmp_path / "config.json", model_type="kimi_k2", architectures=architectures)
+        assert read_config(tmp_path) == want
+
+
+@pytest.mark.full
 def test_kimi_refuses_an_image(tmp_path):
     write_hybrid(tmp_path, "tiny-kimi-k25")
     publish_as_kimi(tmp_path)

@@ -40,6 +40,7 @@ def test_one_variant_of_each_kernel_compiles():
         "selective_scan_chunks",
         "gated_norm",
         "multiply_elements",
+        "attend_to_latents",
     }  # see the next test
 
 
@@ -61,6 +62,8 @@ def test_the_variants_that_no_deployment_launches_compile():
         "selective_scan_chunks",
         "gated_norm",
         "multiply_elements",
+        "attend_to_latents",
+        "merge",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

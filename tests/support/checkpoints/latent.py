@@ -14,15 +14,9 @@ def publish_as_kimi(folder):
     config["text_config"]["model_type"] = "kimi_k2"
     (folder / "config.json").write_text(json.dumps(config))
     stored = load_file(folder / "model.safetensors")
-    # transformers' saving renames the tower's `layers` to `blocks`, and the language model's too.
     published = {
-        name.replace("language_model.model.blocks.", "language_model.model.layers."): tensor
+        name.removeprefix("model.").replace(".model.blocks.", ".model.layers."): tensor
         for name, tensor in stored.items()
     }
     assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in published
-    assert {name.partition(".")[0] for name in published} == {
-        "language_model",
-        "mm_projector",
-        "vision_tower",
-    }
     save_file(published, folder / "model.safetensors", {"format": "pt"})

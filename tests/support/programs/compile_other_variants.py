@@ -2,7 +2,7 @@
 
 from triton.backends.compiler import GPUTarget
 
-from stoker.ops.interface import Batch, Glu, ScanConstants, scan_state_floats
+from stoker.ops.interface import Batch, Glu, ScanConstants, row_bytes, scan_state_floats
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.rows import Part
 from stoker.ops.triton.backend import TritonOps
@@ -34,6 +34,15 @@ states = ops.buffer((1, scan_state_floats(heads=2, head_dim=64, state_size=128))
 ops.selective_scan(x, ops.buffer((32, 384)), steps, constants, 128, states, batch)
 ops.gated_norm(x, x, ops.buffer((128,)), groups=1, eps=1e-5, mean_squares=steps)
 ops.multiply(x, x)
+
+# MLA with RoPE, on one decode of two heads.
+latents, rotary_keys = (
+    ops.row_cache(ops.buffer((1, 16 * row_bytes(width, "bfloat16")), "uint8"), width)
+    for width in (128, 32)
+)
+ids, table = ops.buffer((1,), "int32"), ops.buffer((1, 1), "int32")
+batch = Batch(ids, ids, ops.buffer((2,), "int32"), table, ids)
+ops.latent_attention(out, out, latents, ops.buffer((1, 64)), rotary_keys, batch, scale=0.1)
 
 for variant in device.variants:
     variant.compile(hardware)

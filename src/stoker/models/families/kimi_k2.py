@@ -1,4 +1,4 @@
-"""Kimi K2, which is DeepSeek V3's decoder, and the language model of K2.5 without its tower."""
+"""Kimi K2 and K2.5: DeepSeek V3's decoder. K2.5's vision tower is left unread."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -16,6 +16,7 @@ class KimiK25Config(DeepseekV3Config, kw_only=True):
         "model_type": ("kimi_k2", "kimi_k25", "deepseek_v3"),  # of `text_config`
     }
     tensor_renames: ClassVar[Mapping[str, str]] = {
+        "language_model.model.blocks.": "model.layers.",  # as transformers saves the layers
         "language_model.model.": "model.",
         "language_model.lm_head.": "lm_head.",
     }

@@ -234,7 +234,8 @@ class LatentAttention(Attention):
         # AMD's GPUs slice the width among warps, as in `sparse_attention`.
         sliced = block > 256 and self.device.hardware.target.backend == "hip"
         keys = 16 if sliced else self._rows_that_fit(block // 2, 32)
-        most_lines = 16 if sliced else self._most_lines(block)
+        # At a width of 512, this gives 32 lines, since 64 would spill registers.
+        most_lines = 16 if sliced else self._rows_that_fit(block // 2, 64)
         allocate = self.device.scratch()
         # Dense decodes get a launch of their own, so that a long context is split even beside a
         # prefill. A step of one row can hold no prefill.
@@ -295,7 +296,3 @@ class LatentAttention(Attention):
                     ragged=EVERY_SEQUENCE if selection else ragged,
                     decode=not is_prefill,
                 )
-
-    def _most_lines(self, block: int) -> int:
-        """Returns how many lines a program takes, if each has a latent of this padded width."""
-        return self._rows_that_fit(block // 2, 64)
