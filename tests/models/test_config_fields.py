@@ -155,10 +155,14 @@ UNREAD_IN_MAMBA = {
         *("hidden_dropout", "mamba_ssm_cache_dtype", "residual_in_fp32"),
     },
 }
+# The first is the sum of two other fields, and the tensors show whether there is an MTP layer.
+DERIVED_IN_MLA = {"qk_head_dim", "num_nextn_predict_layers"}
 
 
 def language_model_types():
-    configs = (transformers.AutoConfig.for_model(each.model_type) for each in architectures())
+    # transformers has no class for Kimi K2, and reads it as DeepSeek V3.
+    model_types = {each.model_type for each in architectures()} - {"kimi_k2"}
+    configs = map(transformers.AutoConfig.for_model, model_types)
     return sorted({config.get_text_config().model_type for config in configs})
 
 
@@ -182,6 +186,8 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
         except StartupError:
             continue
         unread.add(name)
+    if "kv_lora_rank" in stated and "glm5" not in model_type:
+        unread -= DERIVED_IN_MLA
     assert unread == (DERIVED_IN_GLM if "glm5" in model_type else set())
 
 

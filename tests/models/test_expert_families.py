@@ -156,6 +156,19 @@ MTP_LAYERS = {
         "model.layers.3",
         ("post_attention_layernorm", "shared_head.norm"),
     ),
+    **{
+        name: (
+            {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]},
+            f"model.layers.{num_layers}",
+            ("post_attention_layernorm", "shared_head.norm"),
+        )
+        for name, num_layers in [
+            ("tiny-deepseek-v3", 3),
+            ("tiny-deepseek-v32", 3),
+            ("tiny-glm4-moe-lite", 3),
+            ("tiny-glm-moe-dsa", 4),
+        ]
+    },
     "tiny-mimo-v2-flash": (
         {"layer_types": ["sliding_attention"]},
         "model.mtp.layers.0",
@@ -188,7 +201,7 @@ def write_with_mtp(folder, name):
     def predict(tokens, guesses):
         hidden = trunk.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
         embedded = trunk.model.embed_tokens(torch.tensor(tokens[1:] + guesses))
-        if "glm" in name:
+        if "mimo" not in name:
             embedded[0] = 0
         while True:
             pair = norm(embedded[: len(hidden)], gains[0]), norm(hidden, gains[1])
