@@ -84,7 +84,7 @@ def test_kimi_refuses_an_image(tmp_path):
     write_hybrid(tmp_path, "tiny-kimi-k25")
     publish_as_kimi(tmp_path)
     prompt = image_prompt("What is this?", noise_image(0, 8, 8))
-    with LLM(tmp_path, max_model_len=128) as llm, pytest.raises(RequestError, match="image"):
+    with LLM(tmp_path, max_model_len=128) as llm, pytest.raises(RequestError, match="Images"):
         llm.generate([prompt], use_tqdm=False)
 
 
