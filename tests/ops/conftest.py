@@ -35,6 +35,8 @@ QUICK_ON_TRITON = {
     "test_score[triton-263-20]",
     "test_an_fp8_cache_rounds_as_torch_does_and_saturates[triton]",
     "test_streams[triton-3-21-2]",
+    "test_interleaved_rope[triton-10-6]",
+    "test_a_draft_of_a_few_rows_shares_out_its_context[triton]",
     "test_gated_norm[triton-3-21]",
 }
 

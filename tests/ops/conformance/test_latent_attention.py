@@ -39,8 +39,11 @@ def test_prompts_and_decodes(ops, shape, budget, fp8):
     agree(ops, lambda ops: attend_to_latents(ops, shape, lengths, chunk, budget=budget, fp8=fp8))
 
 
-def decode(ops, shape, positions):
-    """Returns the outputs and log-sums of one row for each position, all in the same pages."""
+def decode(ops, shape, positions, starts=None):
+    """Returns the outputs and log-sums of one row for each position, all in the same pages.
+
+    Each row is a sequence of its own, unless `starts` groups them.
+    """
     heads, rank, rotary_dim = shape
     rows, pages = len(positions), max(positions) // PAGE_TOKENS + 1
     slots = put(ops, range(pages * PAGE_TOKENS), "int32")
@@ -49,7 +52,8 @@ def decode(ops, shape, positions):
         memory = ops.buffer((pages, PAGE_TOKENS * row_bytes(width, ops.dtype)), "uint8")
         caches.append(ops.row_cache(memory, width))
         ops.write_rows(caches[-1], put(ops, normal(len(slots), width)), slots)
-    arrays = positions, [-1] * rows, range(rows + 1), [range(pages)[::-1]] * rows, range(rows)
+    starts = starts or range(rows + 1)
+    arrays = positions, [-1] * rows, starts, [range(pages)[::-1]] * rows, range(rows)
     batch = Batch(*(put(ops, each, "int32") for each in arrays))
     queries, rotary_queries = (put(ops, normal(rows, heads * n)) for n in (rank, rotary_dim))
     out = Guarded(ops, np.ones((rows, heads * rank + heads)))
@@ -69,6 +73,11 @@ def decode(ops, shape, positions):
 @pytest.mark.parametrize("heads", [20, full(128)])
 def test_decodes_at_real_widths(ops, heads):
     agree(ops, lambda ops: decode(ops, (heads, 512, 64), [150]))
+
+
+def test_a_draft_of_a_few_rows_shares_out_its_context(plain_ops):
+    """Its rows end on both sides of the edge of a segment, and of a GPU's split."""
+    agree(plain_ops, lambda ops: decode(ops, (3, 20, 6), [254, 255, 256, 257], starts=[0, 4]))
 
 
 def test_a_row_that_sees_no_token_gets_zeros(plain_ops):

@@ -32,7 +32,14 @@ from stoker.ops.triton.kernel import Count, Kernel, Values
 from stoker.ops.triton.mixers import indexer
 from stoker.ops.triton.numbers import dot, round_weights
 from support.checkpoints.quantised import FORMATS
-from support.kernels.cases import attend, convolve, gated_linear, recur, sparse_mapping
+from support.kernels.cases import (
+    attend,
+    attend_to_latents,
+    convolve,
+    gated_linear,
+    recur,
+    sparse_mapping,
+)
 from support.kernels.comparison import Guarded, agree, matrix, normal, put
 from support.kernels.context_parallel import selections
 from support.kernels.sequences import PagedSequences
@@ -235,6 +242,13 @@ def test_sparse_attention_in_the_slices_that_amds_cards_take(rounding_ops):
         return out.result()
 
     agree(rounding_ops, case)
+
+
+@pytest.mark.full
+def test_latent_attention_in_the_slices_that_amds_cards_take(ops):
+    if not ON_GPU:
+        ops.device.hardware = ops.device.hardware._replace(target=GPUTarget("hip", "gfx1201", 32))
+    agree(ops, lambda ops: attend_to_latents(ops, (2, 400, 24), [19], chunk=18, fp8=True))
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from support.checkpoints import gemma, tiny, towers
-from support.checkpoints import tiny, towers
-from support.checkpoints import latent, tiny
+from support.checkpoints import gemma, latent, tiny, towers
 from support.files import GRANITE, SMOL
 
 
