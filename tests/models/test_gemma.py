@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import subprocess
 from typing import NamedTuple
 
 import pytest
@@ -22,6 +24,8 @@ from stoker.tokenizer.tokenizer import Tokenizer
 from support.checkpoints import gemma, tiny
 from support.checkpoints.editing import copy_model, edit_json, edit_tensors
 from support.checkpoints.oracle import oracle_logprobs
+from support.checkpoints.quantised import FORMATS, quantise_folder
+from support.commands import STOKER
 from support.files import CONFIGS, outside_file
 from support.images import image_prompt, noise_image
 from support.marks import full
@@ -213,6 +217,53 @@ def test_per_layer_embeddings_of_an_image_keep_their_bits_in_a_pipeline(written)
         with LLM(written("tiny-gemma4-e").folder, pipeline_parallel_size=stages, **FP32) as llm:
             replies.append(llm.generate([prompt], params)[0].outputs)
     assert replies[0] == replies[1]
+
+
+@every_model
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["int4 in 16s", "block fp8"])
+def test_packed_weights_see_an_image_as_their_unpacked_twins_do(written, tmp_path, name, form):
+    """The per-layer table and the towers' projections are packed too, where their widths allow."""
+    checkpoint = written(name)
+    folder = copy_model(checkpoint.folder, tmp_path)
+    stored = load_file(folder / "model.safetensors")
+
+    def is_packed(tensor_name):
+        fits = form == "block fp8" or stored[tensor_name].shape[1] % 16 == 0
+        return fits and not re.search(r"position_embedding|audio|embed_tokens\.", tensor_name)
+
+    twin = quantise_folder(folder, FORMATS[form], is_packed)
+    prompts = [prepared(checkpoint, "What is {}?", [noise_image(0, 40, 30)])]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    replies = (run(start_worker(each, **FP32), prompts, params)[0][0] for each in (folder, twin))
+    got, want = ([score.logprob for score in scores] for _, scores in replies)
+    assert len(got) > 30 and got == pytest.approx(want, abs=2e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["tiny-gemma3", "tiny-gemma4-e"])
+def test_doctor_checks_the_towers_ops(written, name):
+    command = [*STOKER, "doctor", str(written(name).folder), "--max-model-len", "64", "--json"]
+    command += ["--max-num-batched-tokens", "40", "--max-num-seqs", "2"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    checked = {each["op"] for each in report["ops"] if each["ok"]}
+    assert report["ok"] and "read_streams" in checked
+    assert ({"clamp", "rescale"} <= checked) == (name == "tiny-gemma4-e")
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma3", full("tiny-gemma4-moe")])
+def test_a_chats_image_is_expanded_where_it_stands_and_a_typed_marker_is_not(written, name):
+    checkpoint = written(name)
+    image = noise_image(0, 40, 30)
+    parts = [{"type": "text", "text": checkpoint.marker}, {"type": "image_pil", "image_pil": image}]
+    with LLM(checkpoint.folder) as llm:
+        (result,) = llm.chat([{"role": "user", "content": parts}], SamplingParams(max_tokens=1))
+        audio = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
+        with pytest.raises(ValueError, match="audio"):
+            llm.chat([{"role": "user", "content": [audio]}])
+    expansion, _ = prepared(checkpoint, "{}", [image])
+    before = [tiny.START, *f"user: {checkpoint.marker}\n".encode()]
+    assert result.prompt_token_ids[: len(before) + len(expansion)] == before + expansion
 
 
 def test_an_image_that_no_step_can_hold_is_refused_and_text_is_not(written):
