@@ -156,6 +156,12 @@ def test_every_option_on_a_short_sequence(plain_ops):
     np.testing.assert_allclose(got, by_the_equation(layer, [41]), atol=1e-5)
 
 
+def test_a_window_that_is_split_among_programs_counts_its_sink_once(plain_ops):
+    layer = Layer(heads=1, kv_heads=1, window=140, has_sinks=True)
+    got = attend(plain_ops, layer, [171], chunk=170)
+    np.testing.assert_allclose(got, by_the_equation(layer, [171]), atol=1e-5)
+
+
 @pytest.mark.parametrize("name", REAL_LAYERS)
 def test_real_layers(ops, name):
     agree(ops, lambda ops: attend(ops, REAL_LAYERS[name], [3, 161], chunk=80))

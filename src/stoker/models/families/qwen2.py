@@ -7,12 +7,13 @@ from stoker.layers.mixers.attention import Attention
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import Architecture
-from stoker.models.fields import Count, Json, read_field
+from stoker.models.fields import Count, Json
 from stoker.models.windowed import WindowedConfig
 
 
 class Qwen2Config(WindowedConfig, kw_only=True):
     max_position_embeddings: Count = 32768
+    max_window_layers: int = 28  # the number of layers before the first that has the window
 
     default_sliding_window: ClassVar[int | None] = 4096
 
@@ -21,7 +22,7 @@ class Qwen2Config(WindowedConfig, kw_only=True):
         return super().read_sliding_window(raw) if raw.get("use_sliding_window") else None
 
     def slides_by_default(self, raw: Json, index: int) -> bool:
-        return bool(index >= read_field(raw, "max_window_layers", int, default=28))
+        return index >= self.max_window_layers
 
     def build_mixer(
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding

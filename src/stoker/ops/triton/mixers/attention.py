@@ -159,6 +159,7 @@ def _attend(
     VALUE_BLOCK: constexpr,
     LINES: constexpr,
     KEYS: constexpr,
+    SLICES: constexpr,
 ) -> None:
     """Computes LINES queries that share a KV head, over one split of their context.
 
@@ -225,7 +226,7 @@ def _attend(
         )
         at = cache + (slot * cache_stride + key_head * PITCH)[:, None] + column
         inside = found[:, None] & (column < DIM)
-        scores = dot(query, tl.trans(load_values(at, inside, OPERAND))) * scale
+        scores = _sliced_scores(query, load_values(at, inside, OPERAND), SLICES) * scale
         if soft_cap is not None:
             scores = soft_capped(scores, soft_cap)
         is_visible = index[None, :] <= last[:, None]
@@ -435,6 +436,8 @@ class Attention(DeviceOps):
         value_block = next_power_of_2(value_dim, 16)
         widest = max(block, value_block)
         keys = self._rows_that_fit(widest, 64)
+        # On AMD's GPUs, whole operands of the widest heads would not fit the registers.
+        sliced = block > 256 and self.device.hardware.target.backend == "hip"
         max_splits = MAX_SPLITS
         if options.window:  # A split takes at least two tiles of keys.
             max_splits = min(MAX_SPLITS, cdiv(options.window, 2 * keys * options.num_ranks))
@@ -451,6 +454,7 @@ class Attention(DeviceOps):
                 items = rows
                 tiles = rows * group // lines + sequences
                 busy_tiles = cdiv(next_power_of_2(rows) * group, lines)
+            warps = 8 if sliced or lines * widest > 8192 else 4
             splits = self._splits(busy_tiles * key_heads, max_splits)
             parts, part_log_sums = _split_buffers(
                 allocate, out, log_sums, items=items, splits=splits, dim=value_dim
@@ -480,7 +484,8 @@ class Attention(DeviceOps):
                 VALUE_BLOCK=value_block,
                 LINES=lines,
                 KEYS=keys,
-                warps=8 if lines * widest > 8192 else 4,
+                SLICES=warps if sliced else 1,
+                warps=warps,
                 stages=self.device.hardware.stages,
             )
             if splits > 1:
