@@ -227,6 +227,13 @@ def test_selection_from_a_long_context_in_levels_and_waves(ops, monkeypatch):
     assert case(ops) == case(TorchOps("float32", 1))
 
 
+def test_the_widest_heads_in_the_slices_that_amds_cards_take(rounding_ops):
+    if not ON_GPU:
+        device = rounding_ops.device
+        device.hardware = device.hardware._replace(target=GPUTarget("hip", "gfx1201", 32))
+    agree(rounding_ops, lambda ops: attend(ops, 2, 1, 400, [1, 5], 5))
+
+
 def test_sparse_attention_in_the_slices_that_amds_cards_take(rounding_ops):
     if not ON_GPU:
         device = rounding_ops.device
