@@ -172,17 +172,19 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     config = transformers.AutoConfig.for_model(model_type)
     declared = config.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
     stated = config.to_dict() | {"use_sliding_window": True, "max_window_layers": 0}
-    if model_type in ("qwen2", "qwen3"):
+    if model_type in ("qwen2", "qwen3", "qwen2_5_vl_text"):
         stated["layer_types"] = None  # the list would decide in place of `max_window_layers`
     if model_type == "glm4_moe":
         stated["head_dim"] = 128  # the default sizes would rotate an odd number of columns
+    if "_vl_" in model_type:  # This language model stands only in a multimodal config.
+        stated = {"model_type": model_type.removesuffix("_text"), "text_config": stated}
     resolved(tmp_path, stated, max_model_len=16)
     declared -= UNREAD_IN_MAMBA.get(model_type, set())
     unread = set()
     declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.
     for name in declared - FOR_TRAINING - TOKEN_IDS - {"use_sliding_window"}:
         try:
-            resolved(tmp_path, stated | {name: {"wrong": {}}}, max_model_len=16)
+            resolved(tmp_path, changed(stated, **{name: {"wrong": {}}}), max_model_len=16)
         except StartupError:
             continue
         unread.add(name)

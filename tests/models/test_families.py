@@ -204,7 +204,8 @@ def test_rounded_weights_and_caches_keep_their_bits_in_any_batch(written, family
 def test_plan_takes_the_real_config(tmp_path, name):
     """Where the weight format is not built, the same config without its quantisation is taken."""
     path = outside_file(f"reference/configs/families/{name}")
-    flags = "--device-memory 141GiB -tp 8 -ep --max-model-len 4096"
+    num_ranks = 4 if name == "Qwen2.5-VL-7B.json" else 8  # That model has 28 heads.
+    flags = f"--device-memory 141GiB -tp {num_ranks} -ep --max-model-len 4096"
     try:
         facts = plan_facts(path, flags)
     except StartupError as error:

@@ -18,6 +18,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.layers.rope import ROTARY_AXES
 from stoker.models.registry import read_config
+from stoker.models.resolve import resolve_without_weights
 from stoker.text.loading import open_text
 from stoker.worker.speculation.draft_runner import RunDraftStep
 from support.checkpoints import tiny, towers
@@ -25,6 +26,8 @@ from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.mtp import write_with_mtp
 from support.checkpoints.oracle import oracle_logprobs
 from support.checkpoints.towers import prepare, run_to_the_end
+from support.commands import plan_facts
+from support.files import outside_file
 from support.images import image_prompt, noise_image
 from support.marks import full
 from support.worker.drafts import force_drafts, watch_command
@@ -38,6 +41,7 @@ SETTINGS = {
     "qwen3-vl-moe": "tiny-qwen3-vl-moe",
     "qwen2.5-vl": "tiny-qwen2.5-vl",
     "mistral3": "tiny-mistral3",
+    "mistral3-ministral": towers.with_ministral3(),
 }
 TOWERS = ["qwen3-vl", "qwen2.5-vl", "mistral3"]  # one of each kind
 # The first is scaled up. The second has more patches than one run takes, and ragged windows.
@@ -246,6 +250,30 @@ def test_a_setting_that_does_not_fit_is_refused_by_name(written, tmp_path, name,
         (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=next(iter(changes))):
         read_config(folder)
+
+
+def test_a_chat_takes_images_and_refuses_video(written):
+    def turn(part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": "What is it?"}]}]
+
+    with LLM(written("qwen2.5-vl").folder) as llm:
+        (result,) = llm.chat(turn({"type": "image_pil", "image_pil": IMAGES[2]}), PARAMS)
+        with pytest.raises(ValueError, match="video_url"):
+            llm.chat(turn({"type": "video_url", "video_url": {"url": "data:,"}}), PARAMS)
+    image, _, start, end = range(tiny.END + 1, tiny.END + 5)
+    first = result.prompt_token_ids.index(start)
+    assert result.prompt_token_ids[first : first + 34] == [start, *[image] * 32, end]
+
+
+def test_plan_counts_the_tower_of_qwen3_6(tmp_path):
+    """A lone config has no processor's settings, so the published limit on pixels is assumed."""
+    config = outside_file("reference/configs/families/Qwen3.6-27B-NVFP4.json").read_text()
+    path = tmp_path / "unquantised.json"
+    path.write_text(json.dumps(json.loads(config) | {"quantization_config": None}))
+    seeing, blind = (plan_facts(path, flags) for flags in ("", "--language-model-only"))
+    assert 0.9e9 < seeing["weight_bytes_per_rank"] - blind["weight_bytes_per_rank"] < 0.95e9
+    _, files = resolve_without_weights(Settings(model=str(path)))
+    assert read_config(files).vision.max_tokens == 16384
 
 
 def test_a_config_may_leave_out_the_tower(written, tmp_path):

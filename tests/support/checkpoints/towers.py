@@ -14,6 +14,7 @@ from stoker.contract.settings import Settings
 from stoker.text.loading import open_text
 from support.checkpoints import tiny
 from support.checkpoints.editing import edit_tensors
+from support.files import CONFIGS
 
 PIXTRAL_TOKENS = ["<|image|>", "[IMG_BREAK]", "[IMG_END]"]
 STATISTICS = {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.3, 0.5, 0.9]}
@@ -40,6 +41,16 @@ def qwen3_5_with_images(model_type):
     settings["vision_config"] |= {"depth": 2, "patch_size": 4, "initializer_range": 0.2}
     markers = "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"
     return settings | dict.fromkeys(markers, 0)
+
+
+def with_ministral3():
+    """Returns Mistral 3 as Ministral 3 is published: with that decoder, tied, and a SiLU tower."""
+    settings = json.loads((CONFIGS / "tiny-mistral3.json").read_text())
+    rope = {"rope_type": "yarn", "rope_theta": 700.0, "factor": 32.0, "llama_4_scaling_beta": 0.3}
+    rope |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+    settings["text_config"] |= {"model_type": "ministral3", "rope_parameters": rope}
+    settings["vision_config"]["hidden_act"] = "silu"
+    return settings | {"tie_word_embeddings": True, "multimodal_projector_bias": False}
 
 
 def write_processor(folder, most_tokens=400):
