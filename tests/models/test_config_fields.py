@@ -174,6 +174,7 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     stated = config.to_dict() | {"use_sliding_window": True, "max_window_layers": 0}
     if model_type in ("qwen2", "qwen3", "qwen2_5_vl_text"):
         stated["layer_types"] = None  # the list would decide in place of `max_window_layers`
+        stated["sliding_window"] = 8
     if model_type == "glm4_moe":
         stated["head_dim"] = 128  # the default sizes would rotate an odd number of columns
     if "_vl_" in model_type:  # This language model stands only in a multimodal config.

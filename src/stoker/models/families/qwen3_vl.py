@@ -51,7 +51,7 @@ class Qwen3VlMoeConfig(Qwen3MoeConfig, kw_only=True):
     norm_topk_prob: bool = True
 
     default_rope_theta: ClassVar[float] = 500000.0
-    allowed_values: ClassVar[AllowedValues] = {"norm_topk_prob": (True,)}
+    allowed_values: ClassVar[AllowedValues] = {"norm_topk_prob": (True,), "sliding_window": ()}
 
     def read_sliding_window(self, raw: Json) -> int | None:
         return None
