@@ -15,7 +15,7 @@ from stoker.models.registry import read_config
 from support.checkpoints.editing import edit_tensors
 from support.checkpoints.oracle import logprob_errors
 from support.checkpoints.quantised import FORMATS, quantise_folder
-from support.checkpoints.tiny import VOCABULARY, write_hybrid
+from support.checkpoints.tiny import write_hybrid
 from support.files import CONFIGS
 from support.marks import full
 from support.worker.in_process import PARAMS, PROMPTS, Replies, start_worker
@@ -65,7 +65,7 @@ def logprobs(replies):
 
 
 def config_of(folder, name, **changes):
-    stated = json.loads((CONFIGS / f"{name}.json").read_text()) | {"vocab_size": VOCABULARY}
+    stated = json.loads((CONFIGS / f"{name}.json").read_text())
     (folder / "config.json").write_text(json.dumps(stated | changes))
     return read_config(folder)
 

@@ -31,7 +31,8 @@ from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values,
 from stoker.ops.triton.numbers import compensated_dot, sigmoid, softplus
 from stoker.ops.triton.ragged import find_by_sequence, max_sequences, sequence_arguments, state_of
 
-LONG = tl.constexpr(16)  # tokens; a sequence with fewer runs token by token
+# A sequence with fewer tokens than this runs token by token. Longer chunks spill many registers.
+CHUNK = tl.constexpr(16)
 SLICE = tl.constexpr(32)  # columns of a state for each program; columns do not interact
 PADDING = tl.constexpr(BLOCK_SIDE)  # of both sides of a head's state
 
@@ -92,7 +93,7 @@ def _selective_scan_tokens(
 ) -> None:
     """Runs a short sequence token by token. The grid is (sequences, heads, slices)."""
     sequence, first, length = find_by_sequence(starts, sequences, live, rows, tl.program_id(0))
-    if (length == 0) | (length >= LONG):
+    if (length == 0) | (length >= CHUNK):
         return
     at, inside, column = _state_slice(
         states=states,
@@ -149,7 +150,6 @@ def _selective_scan_chunks(
     HEAD: constexpr,
     STATE: constexpr,
     BLOCK: constexpr,
-    CHUNK: constexpr,
     OPERAND: constexpr,
 ) -> None:
     """Runs a long sequence chunk by chunk. The grid is (sequences, heads, slices).
@@ -157,7 +157,7 @@ def _selective_scan_chunks(
     It computes the transpose of each equation, so that the state is a left operand.
     """
     sequence, first, length = find_by_sequence(starts, sequences, live, rows, tl.program_id(0))
-    if length < LONG:
+    if length < CHUNK:
         return
     at, inside, column = _state_slice(
         states=states,
@@ -272,12 +272,11 @@ class Scan(DeviceOps):
         }
         grid = max_sequences(batch), heads, cdiv(head_dim, SLICE.value)
         self._launch(_selective_scan_tokens, grid, **arguments)
-        if rows >= LONG.value:
+        if rows >= CHUNK.value:
             self._launch(
                 _selective_scan_chunks,
                 grid,
                 **arguments,
-                CHUNK=32 if block <= 128 else 16,
                 OPERAND=self._operand,
                 warps=8,
                 stages=2,
