@@ -74,7 +74,7 @@ def config_of(folder, name, **changes):
 def test_a_variant_matches_transformers_and_itself_on_two_ranks(tmp_path, variant):
     name, changes = VARIANTS[variant]
     oracle = write_hybrid(tmp_path, name, **changes)
-    oracle.config.use_cache = False  # transformers' cache fails without an attention layer.
+    oracle.config.use_cache = False  # transformers' cache fails on some orders of layers.
     with LLM(tmp_path, dtype="float32", max_num_batched_tokens=64) as llm:
         assert torch.cat(logprob_errors(llm, oracle, PROMPT, 10)).max() < 1e-4
     want = Replies(start_worker(tmp_path, dtype="float32"), params=SHORT)
