@@ -79,6 +79,13 @@ def test_it_checks_each_ranks_ops_and_the_collectives_from_a_config_alone():
     assert machine["libraries"]["stoker"] == version()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt-oss", "glm4-moe", "laguna"])
+def test_it_checks_experts_with_biases_groups_and_a_soft_cap(name):
+    report = passing_report(CONFIGS / f"tiny-{name}.json", *SMALL)
+    assert {"route", "moe"} < {each["op"] for each in report["ops"]}
+
+
 def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_path):
     done = run("doctor", tiny, *SMALL, fault=actions.spoil_native_rope, folder=tmp_path)
     assert done.returncode == 1

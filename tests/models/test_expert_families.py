@@ -36,7 +36,7 @@ def prompt_logprobs(folder, layout="", **settings):
 
 
 def tiny_config(tmp_path, name, **changes):
-    stated = json.loads((CONFIGS / f"{name}.json").read_text()) | {"vocab_size": 263}
+    stated = json.loads((CONFIGS / f"{name}.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(stated | changes))
     return read_config(tmp_path)
 
