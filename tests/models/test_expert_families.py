@@ -119,6 +119,15 @@ def test_gpt_oss_with_modules_for_each_expert(gpt_oss, tmp_path, parent, layout)
     assert prompt_logprobs(folder, layout) == pytest.approx(prompt_logprobs(gpt_oss), abs=1e-4)
 
 
+def test_bf16_stacks_that_are_read_in_several_runs(tmp_path, monkeypatch):
+    folder = tmp_path / "stacked"
+    write_hybrid(folder, "tiny-gpt-oss", dtype=torch.bfloat16, hidden_size=150)
+    unstacked = copy_model(folder, tmp_path)
+    unstack_gpt_oss(unstacked)
+    monkeypatch.setattr("stoker.weights.formats.MAPPED_BYTES", 80 * 2 * 56)  # 80 of the 150 rows
+    assert prompt_logprobs(folder) == prompt_logprobs(unstacked)
+
+
 @pytest.mark.parametrize("name", ["awq", full("block fp8"), full("exl3"), full("gptq reordered")])
 def test_quantised_gpt_oss_matches_its_twin(gpt_oss, tmp_path, name):
     folder = copy_model(gpt_oss, tmp_path)

@@ -37,7 +37,7 @@ from stoker.models.fields import (
     without_nulls,
 )
 from stoker.models.model import Hyperparameters, Model, PreNormLayer
-from stoker.models.mtp import Mtp, MtpNames
+from stoker.models.mtp import Mtp, build_appended_mtp, skip_appended_layers
 from stoker.models.vision.encoder import (
     Encoder,
     EncoderBlock,
@@ -198,31 +198,20 @@ class GlmConfig(ModelConfig, kw_only=True):
 
         stage_starts = list(filter(self._can_start_at, range(self.num_hidden_layers)))
         model = Model(builder, self.hparams, build_layer, stage_starts=stage_starts)
-        if mtp_layer := self._find_mtp_layer(builder, model):
-            builder.skip(re.escape(mtp_layer) + r"\..*")
+        skip_appended_layers(builder, model)
         if self.vision is None:  # A text-only export may have kept the tower's tensors.
             builder.skip(GlmVisionConfig.tensor_pattern)
         return model
 
     def build_mtp(self, builder: ManifestBuilder, model: Model) -> Mtp | None:
         """It is a sparse-attention layer with experts, on an ordinary residual of one stream."""
-        name = self._find_mtp_layer(builder, model)
-        if name is None:
-            return None
-        names = MtpNames(
-            embedding_norm=f"{name}.enorm",
-            hidden_norm=f"{name}.hnorm",
-            projection=f"{name}.eh_proj",
-            output_norm=f"{name}.shared_head.norm",
-        )
-        mixer = self._build_attention(builder, name, has_indexer=True)
-        mlp = self._build_moe(builder, name)
-        layer = PreNormLayer(builder, name, self.hparams, mixer=mixer, mlp=mlp)
-        return Mtp(builder, model, names, layer, blanks_first_token=True)
 
-    def _find_mtp_layer(self, builder: ManifestBuilder, model: Model) -> str | None:
-        name = f"{model.root}.layers.{self.num_hidden_layers}"
-        return name if builder.checkpoint.holds(f"{name}.eh_proj") else None
+        def build_layer(name: str) -> PreNormLayer:
+            mixer = self._build_attention(builder, name, has_indexer=True)
+            mlp = self._build_moe(builder, name)
+            return PreNormLayer(builder, name, self.hparams, mixer=mixer, mlp=mlp)
+
+        return build_appended_mtp(builder, model, build_layer)
 
     def _build_recurrence(self, builder: ManifestBuilder, layer: str) -> Mixer:
         shape = DeltaShape(
