@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file
 from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -22,7 +23,7 @@ from stoker.models.resolve import resolve_without_weights
 from stoker.text.loading import open_text
 from stoker.worker.speculation.draft_runner import RunDraftStep
 from support.checkpoints import tiny, towers
-from support.checkpoints.editing import copy_model, edit_json
+from support.checkpoints.editing import copy_model, edit_json, edit_tensors
 from support.checkpoints.mtp import write_with_mtp
 from support.checkpoints.oracle import oracle_logprobs
 from support.checkpoints.towers import prepare, run_to_the_end
@@ -274,6 +275,15 @@ def test_plan_counts_the_tower_of_qwen3_6(tmp_path):
     assert 0.9e9 < seeing["weight_bytes_per_rank"] - blind["weight_bytes_per_rank"] < 0.95e9
     _, files = resolve_without_weights(Settings(model=str(path)))
     assert read_config(files).vision.max_tokens == 16384
+
+
+def test_a_checkpoint_that_has_lost_its_tower_names_the_flag_that_serves_it(written, tmp_path):
+    folder = copy_model(written("qwen3.5").folder, tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    edit_tensors(folder, {name: None for name in stored if "visual." in name})
+    with pytest.raises(StartupError, match="--language-model-only"):
+        start_worker(folder)
+    assert start_worker(folder, language_model_only=True).images is None
 
 
 def test_a_config_may_leave_out_the_tower(written, tmp_path):

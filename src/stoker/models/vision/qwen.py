@@ -155,7 +155,16 @@ class QwenVisionConfig(VisionConfig, kw_only=True):
 
 def find_root(builder: ManifestBuilder) -> str:
     """Returns the name below which the checkpoint keeps its tower."""
-    return "visual" if builder.checkpoint.holds("visual.patch_embed.proj") else "model.visual"
+    checkpoint = builder.checkpoint
+    for root in ("model.visual", "visual"):
+        if checkpoint.holds(f"{root}.patch_embed.proj"):
+            return root
+    if checkpoint.holds("model.language_model.norm") or checkpoint.holds("model.norm"):
+        raise StartupError(
+            "config.json describes a vision tower, but the checkpoint has none; "
+            "--language-model-only serves it without one"
+        )
+    return "model.visual"  # There are no tensors yet, and random ones will be made.
 
 
 class Merger:
