@@ -30,9 +30,10 @@ DEFAULT_TEXT = TEST_FILES / "data/wikitext-2-valid.txt"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# These two are made from tests/configs, with random weights.
+# These are made from tests/configs, with random weights.
 QWEN_SLICE = "slice-qwen3-next"
 SMALL_GLM = "small-glm5-next"
+FAMILY_SLICES = ("slice-gemma-4", "slice-gpt-oss", "slice-nemotron-h")
 
 # This is SmolLM2-360M's work for one token, with every value counted at 16 bits.
 WEIGHT_GB = 0.724  # the weights that it reads
@@ -45,6 +46,7 @@ class Race(NamedTuple):
     model: str
     kv_cache_bytes: str  # enough for 16,384 tokens
     is_int4: bool = False
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
 
 
 RACES = {
@@ -53,6 +55,10 @@ RACES = {
     "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, kv_cache_bytes="768M"),
     # The tokens take 32M. The rest is for state snapshots, which llama.cpp keeps outside its cache.
     "slice-q4": Race("Qwen3-Next slice, 4-bit", QWEN_SLICE, kv_cache_bytes="256M", is_int4=True),
+}
+RACES |= {
+    name: Race(f"{name}, bf16", name, kv_cache_bytes="1G", workloads=("decode", "prefill"))
+    for name in FAMILY_SLICES
 }
 PERPLEXITY = f"perplexity.py {SMOL_360M} TEXT --chunks 32"
 # Each line holds the arguments for Python, which runs in this folder.
@@ -88,7 +94,7 @@ def expand_placeholder(word: str, args: argparse.Namespace) -> str:
     """Replaces TEXT by the text's path, and a random model's name by its folder, made if absent."""
     if word == "TEXT":
         return str(args.text.resolve())
-    if word not in (QWEN_SLICE, SMALL_GLM):
+    if word not in (QWEN_SLICE, SMALL_GLM, *FAMILY_SLICES):
         return word
     folder = args.out.resolve() / word
     if not (folder / "model.safetensors").exists():
@@ -163,7 +169,8 @@ def roofline_summary(row: Row, reports: list[str]) -> str:
 def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
     """Prints the race as a Markdown table, and returns each server's figures."""
     text = args.text.read_text(encoding="utf-8")
-    columns = ["start_s", *WORKLOADS, "memory_mib"]
+    workloads = list(RACES[name].workloads)
+    columns = ["start_s", *workloads, "memory_mib"]
 
     def print_row(label: str, row: Row) -> None:
         print(f"| {label} | " + " | ".join(f"{row[column]:.2f}" for column in columns) + " |")
@@ -178,7 +185,7 @@ def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
         reports = run_roofline(args.out) if has_roofline else []
         warm_page_cache(server, name, args)
         command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
-        row = measure(command, text=text, workloads=list(WORKLOADS), num_rounds=args.rounds)
+        row = measure(command, text=text, workloads=workloads, num_rounds=args.rounds)
         print_row(server, row)
         rows[server] = row
         if has_roofline:
@@ -220,8 +227,10 @@ def main() -> None:
         if part in RACES:
             races[part] = run_race(part, args)
             races_file.write_text(json.dumps(races, indent=1))
-            by_title = {race.title: races[name] for name, race in RACES.items() if name in races}
-            (args.out / "benchmarks.svg").write_text(chart(by_title))
+            charted = [name for name in RACES if name in races and name not in FAMILY_SLICES]
+            if charted:
+                by_title = {RACES[name].title: races[name] for name in charted}
+                (args.out / "benchmarks.svg").write_text(chart(by_title))
 
 
 if __name__ == "__main__":

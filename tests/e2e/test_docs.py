@@ -15,6 +15,7 @@ from stoker.contract.vllm.flags import UNUSED_FLAGS
 from support.commands import ENVIRONMENT, STOKER
 from support.files import ROOT, SMOL, downloaded
 from support.http.server import serve
+from support.models_table import with_current_table
 
 TOP_PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
 PATHS = {path.name: path for path in [*TOP_PAGES, *ROOT.glob("docs/*.md")]}
@@ -161,3 +162,7 @@ def test_the_extending_page_shows_a_family_whole():
     source, test_line = re.findall(r"```(?:py|text)\n(.*?)```", PAGES["extending.md"], re.DOTALL)
     assert source == (ROOT / "src/stoker/models/families/smollm3.py").read_text()
     assert test_line in (ROOT / "tests/support/checkpoints/families.py").read_text()
+
+
+def test_the_table_of_models_is_that_of_the_registry():
+    assert with_current_table(PAGES["models.md"]) == PAGES["models.md"]

@@ -1,5 +1,6 @@
 """How the cache's memory is divided between the layers that keep every token and the windows."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,8 @@ from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.manifest.manifest import Manifest
 from stoker.manifest.records import CacheSpec
 from stoker.worker.startup.cache_layout import CacheLayout
+from support.commands import plan_facts
+from support.files import outside_file
 
 
 def layout_of(bytes_by_window):
@@ -35,3 +38,15 @@ def test_a_division_fits_wastes_little_and_can_run_its_longest_request(nbytes, c
     if context and layout.nbytes(layout.for_one_request(context)) <= nbytes:
         assert pages[0] * PAGE_TOKENS >= context
     assert layout.capped(pages, pages[0]) == pages
+
+
+@pytest.mark.parametrize("device", ["", "--device-memory 96GiB"])
+def test_a_long_request_to_gemma_4_takes_little_more_than_its_windows_imply(device):
+    """It has 5 full layers of 2 heads of 512, and 25 windows of 1,024 with 8 heads of 256."""
+    implied = 2 * 2 * (5 * 2 * 512 * 128_000 + 25 * 8 * 256 * 1024)  # keys and values in bf16
+    config = outside_file("reference/configs/families/gemma-4-26B-A4B.json")
+    flags = f"--max-model-len 128000 --kv-cache-memory-bytes {int(1.1 * implied)} {device}"
+    facts = plan_facts(config, flags)
+    print(facts["ranks"][0]["cache_per_request"] / implied)
+    assert implied < facts["ranks"][0]["cache_per_request"] < 1.1 * implied
+    assert not device or facts["full_length_requests"] == 1

@@ -1,4 +1,4 @@
-"""Dense Granite: GraniteMoe's multipliers and attention, with a plain MLP in every layer."""
+"""Granite 3: Granite 3 MoE's multipliers and attention, with a plain MLP in every layer."""
 
 from stoker.layers.interface import FeedForward
 from stoker.layers.mlp import Mlp

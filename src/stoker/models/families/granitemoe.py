@@ -1,4 +1,4 @@
-"""GraniteMoe: a decoder with experts in every layer, and a multiplier at each of four places."""
+"""Granite 3 MoE: a decoder with experts in every layer, and a multiplier at each of four places."""
 
 from collections.abc import Mapping
 from typing import ClassVar

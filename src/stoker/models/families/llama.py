@@ -1,4 +1,4 @@
-"""Llama, and the many models that keep its architecture."""
+"""Llama: the plain decoder, which many other models keep unchanged."""
 
 from stoker.layers.interface import FeedForward, Mixer
 from stoker.layers.mixers.attention import Attention

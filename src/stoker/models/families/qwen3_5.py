@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts: Qwen3-Next's layers, with M-RoPE and Qwen's tower."""
+"""Qwen3.5 and its successors: Qwen3-Next's layers, with M-RoPE and Qwen's tower."""
 
 from typing import Self
 

@@ -1,4 +1,4 @@
-"""Qwen3-VL, dense and with experts: Qwen3 with M-RoPE, behind Qwen's tower with deepstack.
+"""Qwen3-VL: Qwen3 with M-RoPE, behind Qwen's tower with deepstack.
 
 The tower gives each image token several embeddings. The first is the token's input, and each later
 one is added to the token's hidden state after one of the first layers.
