@@ -123,7 +123,9 @@ void bind_module(nb::module_& module) {
   define(module, "attention", ops::attention);
   define(module, "write_rows", ops::write_rows);
   define(module, "pool_keys", ops::pool_keys);
+  define(module, "average_keys", ops::average_keys);
   define(module, "select_tokens", ops::select_tokens);
+  define(module, "indexed_attention", ops::indexed_attention);
   define(module, "sparse_attention", ops::sparse_attention);
   define(module, "latent_attention", ops::latent_attention);
   define(module, "narrow_selection", ops::narrow_selection);
@@ -137,6 +139,10 @@ void bind_module(nb::module_& module) {
   define(module, "weigh_streams", ops::weigh_streams);
   define(module, "read_streams", ops::read_streams);
   define(module, "write_streams", ops::write_streams);
+  define(module, "norm_streams", ops::norm_streams);
+  define(module, "gate_streams", ops::gate_streams);
+  define(module, "add_to_streams", ops::add_to_streams);
+  define(module, "match_streams", ops::match_streams);
   define(module, "sample", ops::sample);
   define(module, "score", ops::score);
 }

@@ -4,9 +4,11 @@
 
 #include "bindings/storage.h"
 #include "kernels/exchange.h"
+#include "kernels/gated_streams.h"
 #include "kernels/matmul/embed.h"
 #include "kernels/matmul/moe.h"
 #include "kernels/mixers/attention.h"
+#include "kernels/mixers/averaged_keys.h"
 #include "kernels/mixers/indexer.h"
 #include "kernels/mixers/latent_attention.h"
 #include "kernels/mixers/recurrence.h"
@@ -259,14 +261,34 @@ Launch pool_keys(PagedRows cache, In keys, In gates, In biases, Out tails, Batch
           }};
 }
 
-Launch select_tokens(Table<int32_t> selected, DenseTable<int32_t> lasts, In queries, In weights,
-                     PagedRows cache, BatchArrays batch, std::optional<Out> candidates) {
+Launch average_keys(PagedRows cache, In keys, In angles, Floats weight, float eps, Out tails,
+                    BatchArrays batch, Ids slots) {
+  require(width(keys) == cache.width && int(weight.size()) == cache.width);
+  require(width(angles) <= cache.width && width(angles) % 2 == 0);
+  require(width(tails) == cache.width + width(angles));
+  return {min_rows(keys, angles, batch.positions_array, slots), [=](Pool& pool, int rows) {
+            average_keys(pool, rows,
+                         {.cache = cache,
+                          .keys = view(keys),
+                          .angles = view(angles),
+                          .weight = weight.data(),
+                          .eps = eps,
+                          .tails = view(tails),
+                          .batch = batch,
+                          .slots = slots.data()});
+          }};
+}
+
+Launch select_tokens(Table<int32_t> selected, DenseTable<int32_t> lasts, In queries,
+                     std::optional<In> weights, PagedRows cache, BatchArrays batch,
+                     std::optional<Out> candidates) {
   const int size = kPageTokens / cache.page_rows;
-  require(width(queries) == width(weights) * cache.width && width(lasts) == 1);
+  require(width(queries) % cache.width == 0 && width(lasts) == 1);
+  require(!weights || width(queries) == width(*weights) * cache.width);
   require(width(selected) >= size && width(selected) % size == size - 1);
   require(!candidates || (width(*candidates) == width(selected) / size * 2 &&
                           min_rows(*candidates) >= min_rows(selected)));
-  return {min_rows(selected, lasts, queries, weights, batch.positions_array),
+  return {min_rows(selected, lasts, queries, weights.value_or(queries), batch.positions_array),
           [=](Pool& pool, int rows) {
             select_tokens(pool, rows,
                           {.selected = view(selected),
@@ -304,6 +326,26 @@ Launch exchange(std::shared_ptr<Mailboxes> mail, Out out, In x, bool scatter, bo
   require(width(x) <= Mailboxes::kBufferFloats, "a row is too wide to exchange");
   return {min_rows(out, x), [=](Pool& pool, int rows) {
             exchange(pool, rows, *mail, view(out), view(x), scatter, summed);
+          }};
+}
+
+Launch indexed_attention(Out out, In queries, PagedCache cache, Table<const int32_t> selected,
+                         DenseTable<const int32_t> lasts, BatchArrays batch, float scale,
+                         std::optional<Out> log_sums) {
+  const int heads = width(queries) / cache.head_dim;
+  require(width(queries) % (cache.heads * cache.head_dim) == 0 && width(lasts) == 1);
+  require(width(out) == heads * cache.value_dim && (!log_sums || width(*log_sums) == heads));
+  return {min_rows(out, queries, selected, lasts, log_sums.value_or(out)),
+          [=](Pool& pool, int rows) {
+            attention(pool, rows,
+                      {.out = view(out),
+                       .queries = view(queries),
+                       .cache = cache,
+                       .batch = batch,
+                       .lasts = lasts.data(),
+                       .scale = scale,
+                       .log_sums = view(log_sums),
+                       .selected = view(selected)});
           }};
 }
 
@@ -470,6 +512,37 @@ Launch write_streams(Out streams, In y, In mix) {
           width(mix) == count * (count + 2));
   return {min_rows(streams, y, mix), [=](Pool& pool, int rows) {
             write_streams(pool, rows, view(streams), view(y), view(mix));
+          }};
+}
+
+Launch norm_streams(Out out, In streams, Floats weight, int count, float eps) {
+  require(width(out) == width(streams) && int(weight.size()) == width(streams));
+  require(count > 0 && width(streams) % count == 0);
+  return {min_rows(out, streams), [=](Pool& pool, int rows) {
+            norm_streams(pool, rows, view(out), view(streams), weight.data(), width(out) / count,
+                         eps);
+          }};
+}
+
+Launch gate_streams(Out out, In streams, In gates, std::optional<Out> zeros) {
+  require(width(out) && width(streams) % width(out) == 0 && width(gates) == width(streams));
+  require(!zeros || width(*zeros) == width(out));
+  return {min_rows(out, streams, gates, zeros.value_or(out)), [=](Pool& pool, int rows) {
+            gate_streams(pool, rows, view(out), view(streams), view(gates), view(zeros));
+          }};
+}
+
+Launch add_to_streams(Out streams, In y, In logits) {
+  require(width(streams) == width(logits) * width(y));
+  return {min_rows(streams, y, logits), [=](Pool& pool, int rows) {
+            add_to_streams(pool, rows, view(streams), view(y), view(logits));
+          }};
+}
+
+Launch match_streams(Out queries, In keys, In values) {
+  require(width(values) && width(queries) % width(values) == 0 && width(keys) == width(queries));
+  return {min_rows(queries, keys, values), [=](Pool& pool, int rows) {
+            match_streams(pool, rows, view(queries), view(keys), view(values));
           }};
 }
 

@@ -202,20 +202,24 @@ inline void rope_angles(Pool& pool, int rows, Rows<float> out, const int32_t* po
   });
 }
 
+// Turns each of a head's first `half` columns together with the one `half` after it.
+inline void rotate_head(float* head, const float* angles, int half) {
+  for (int at = 0; at < half; at += kLanes) {
+    int left = half - at;
+    Vec cos = load_first(angles + at, left);
+    Vec sin = load_first(angles + half + at, left);
+    Vec a = load_first(head + at, left);
+    Vec b = load_first(head + half + at, left);
+    store_first(head + at, a * cos - b * sin, left);
+    store_first(head + half + at, b * cos + a * sin, left);
+  }
+}
+
 // Applies NeoX-style RoPE in place to the first `angles.width` values of every head.
 inline void rope(Pool& pool, int rows, Rows<float> x, Rows<const float> angles, int head_dim) {
-  int half = angles.width / 2;
   for_rows(pool, rows, x.width, [&](int row) {
     for (float* head = x[row]; head < x[row] + x.width; head += head_dim) {
-      for (int at = 0; at < half; at += kLanes) {
-        int left = half - at;
-        Vec cos = load_first(angles[row] + at, left);
-        Vec sin = load_first(angles[row] + half + at, left);
-        Vec a = load_first(head + at, left);
-        Vec b = load_first(head + half + at, left);
-        store_first(head + at, a * cos - b * sin, left);
-        store_first(head + half + at, b * cos + a * sin, left);
-      }
+      rotate_head(head, angles[row], angles.width / 2);
     }
   });
 }

@@ -38,6 +38,7 @@ MODELS = [
     ("tiny-glm5-next", {"kv_cache_dtype": "fp8_ds_mla", "language_model_only": True}),
     ("tiny-deepseek-v3", {"kv_cache_dtype": "fp8"}),
     ("tiny-deepseek-v32", SHARED_CONTEXT),
+    ("tiny-qwen4-exp", {"kv_cache_dtype": "fp8", "language_model_only": True}),
     ("tiny-qwen3-next", {"kv_cache_dtype": "fp8", "quantization": "int4"}),
 ]
 

@@ -182,6 +182,7 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
     resolved(tmp_path, stated, max_model_len=16)
     declared -= UNREAD_IN_MAMBA.get(model_type, set())
     unread = set()
+    declared.discard("number_of_conv_states")  # transformers derives this for its own cache.
     declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.
     for name in declared - FOR_TRAINING - TOKEN_IDS - {"use_sliding_window"}:
         try:

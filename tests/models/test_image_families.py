@@ -38,6 +38,7 @@ from support.worker.ranks import parallel_settings, ranks_in_threads
 SETTINGS = {
     "qwen3.5": towers.qwen3_5_with_images("qwen3_5"),
     "qwen3.5-moe": towers.qwen3_5_with_images("qwen3_5_moe"),
+    "qwen4-exp": "tiny-qwen4-exp",
     "qwen3-vl": "tiny-qwen3-vl",
     "qwen3-vl-moe": "tiny-qwen3-vl-moe",
     "qwen2.5-vl": "tiny-qwen2.5-vl",
@@ -79,7 +80,7 @@ def written(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def stepwise_oracle(monkeypatch):
     """transformers' chunked recurrence is further from its own decoding than the bound allows."""
-    for name in ("qwen3_5", "qwen3_5_moe"):
+    for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp"):
         module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
         stepwise = module.torch_recurrent_gated_delta_rule
         monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", stepwise)
@@ -137,7 +138,7 @@ def test_deepstack_and_mrope_reach_every_stage(written):
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", *TOWERS])
+@pytest.mark.parametrize("name", ["qwen3.5", full("qwen4-exp"), *TOWERS])
 def test_the_bits_hold_batched_chunked_cached_preempted_resumed_and_speculated(written, name):
     folder = written(name).folder
     sizes = [(50, 30), (30, 50), (70, 64)]

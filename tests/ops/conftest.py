@@ -25,6 +25,8 @@ QUICK_ON_TRITON = {
     "test_soft_cap[triton-37]",
     "test_scale_by_position[triton]",
     "test_every_option_on_a_short_sequence[triton]",
+    "test_gated_streams[triton-3-21]",
+    "test_match_streams[triton-3-21]",
     "test_clear[triton]",
     "test_gather[triton]",
     "test_embedding_returns_every_weight_exactly[float32-triton-shape0-bfloat16]",

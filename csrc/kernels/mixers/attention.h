@@ -10,7 +10,8 @@
 // how many pages were skipped for the queries beside it.
 //
 // Sparse attention is the same computation. Its context is the row's selected tokens, and each
-// segment of those is first gathered into a few pages of the thread's scratch memory.
+// segment of those is first gathered into a few pages of the thread's scratch memory. They come
+// from a cache of latents, or in indexed attention from the KV cache.
 //
 // Both products run on the micro-kernel in matmul/tile.h, with the queries as the tile's rows.
 #pragma once
@@ -20,6 +21,7 @@
 #include "kernels/matmul/tile.h"
 #include "kernels/mixers/kv_cache.h"
 #include "kernels/mixers/row_cache.h"
+#include "kernels/mixers/selected_tokens.h"
 #include "kernels/pointwise.h"
 
 namespace STOKER_MODULE {
@@ -38,15 +40,16 @@ struct Attention {
   const int32_t* lasts;
   float scale;
   Rows<float> log_sums;               // [rows, heads] log-sum-exp of the scores; may be null
-  const RowCache* latents = nullptr;  // set if sparse; `cache` then gives only the shapes
-  Rows<const int32_t> selected = {};  // per row, the positions that make up its context
+  const RowCache* latents = nullptr;  // if set, `cache` gives only the shapes
+  Rows<const int32_t> selected = {};  // per row, the positions in its context; null if dense
   // For each row, the index of the first context token that it sees; null stands for zeros. These
   // never decrease either, and one that exceeds the row's last means that it sees none.
   const int32_t* firsts = nullptr;
   const float* sinks = nullptr;  // per head, one more logit in the softmax; may be null
   float soft_cap = 0;            // on the scaled scores; 0 is none
 
-  int segment_pages() const { return latents ? kGatheredPages : kSegmentPages; }
+  bool is_sparse() const { return selected.data != nullptr; }
+  int segment_pages() const { return is_sparse() ? kGatheredPages : kSegmentPages; }
   int first_token(int row) const { return firsts ? firsts[row] : 0; }
   bool sees_nothing(int row) const { return lasts[row] < first_token(row); }
   // These bound the segments in which a row sees tokens.
@@ -165,10 +168,23 @@ void find_pages(const typename Format::Stored** pages, const Attention& args,
                 const QueryBlock& block, int segment) {
   const int32_t* table = args.batch.page_table[block.sequence];
   const int last = args.lasts[block.first_row + block.tokens - 1];
-  if (!args.latents) {
+  if (!args.is_sparse()) {
     for (int page = 0, first = first_page(args, block, segment); page < kSegmentPages; ++page) {
       int index = std::min(first + page, last / kPageTokens);
       pages[page] = args.cache.keys<Format>(table[index], block.head);
+    }
+  } else if (!args.latents) {
+    thread_local Scratch scratch;
+    const size_t size = args.cache.head_size();
+    auto* spare = scratch.reserve<typename Format::Stored>(kGatheredPages * size);
+    for (int page = 0; page < kGatheredPages; ++page, spare += size) {
+      const int first = (segment * kGatheredPages + page) * kPageTokens;
+      pages[page] = spare;
+      if (first <= last) {
+        const int32_t* positions = args.selected[block.first_row] + first;
+        pages[page] = gather_tokens<Format>(spare, args.cache, table, block.head, positions,
+                                            last + 1 - first);
+      }
     }
   } else if constexpr (!std::is_same_v<Format, Float8>) {
     thread_local Scratch scratch;
@@ -240,7 +256,7 @@ void attend(const Attention& args, const SegmentRange& range, const SegmentRange
   for (int segment = range.first_segment; segment < range.end_segment; ++segment) {
     const typename Format::Stored* block_keys[kSegmentPages];
     find_pages<Format>(block_keys, args, block, segment);
-    if (args.latents) {
+    if (args.is_sparse()) {
       std::fill_n(prefetch_list, segment_pages * cache.steps(), block_keys[0]);
     } else if (segment + 1 < range.end_segment) {
       list_prefetches<Format>(prefetch_list, args, block, segment + 1);
@@ -338,7 +354,7 @@ inline void merge_split_block(const Attention& args, const QueryBlock& block) {
 // tasks.
 inline std::vector<QueryBlock> query_blocks(const Attention& args, int rows) {
   constexpr int kBlockQueries = 96;  // enough to make reading a segment cheap beside using it
-  int max_tokens = args.latents ? 1 : std::max(1, kBlockQueries / args.group());
+  int max_tokens = args.is_sparse() ? 1 : std::max(1, kBlockQueries / args.group());
   std::vector<QueryBlock> blocks;
   const int32_t* starts = args.batch.starts;
   for (int sequence = 0; starts[sequence] < rows; ++sequence) {

@@ -68,11 +68,12 @@ inline void pool_keys(Pool& pool, int rows, const Pooling& args) {
 struct Selection {
   Rows<int32_t> selected;  // ascending positions: the best pools, then the incomplete one
   int32_t* lasts;          // per row, the index of its last entry in `selected`
-  Rows<const float> queries, weights;  // [row, head * width] and [row, head]
+  Rows<const float> queries, weights;  // [row, head * width], and [row, head] or null
   RowCache cache;
   Batch batch;
   Rows<float> candidates;  // the chosen pools' scores, and then their indices; may be null
 
+  int heads() const { return queries.width / cache.width; }
   int pool_size() const { return kPageTokens / cache.page_rows; }
   int budget() const { return selected.width / pool_size(); }  // the most pools to select
   int pools(int row) const { return (batch.positions[row] + 1) / pool_size(); }
@@ -93,7 +94,7 @@ void score_pools(const Selection& args, const Scan& scan) {
   const int size = args.cache.padded();
   const int steps = size / kSide;
   const int width = args.cache.width;
-  const Tiling tiling{args.weights.width};
+  const Tiling tiling{args.heads()};
   Operand* queries = query_scratch.reserve<Operand>(size_t(scan.rows) * tiling.rows * size);
   auto* keys = key_scratch.reserve<typename Format::Stored>(kMaxPanels * kSide * size);
   for (int row = 0; row < scan.rows; ++row) {
@@ -119,7 +120,7 @@ void score_pools(const Selection& args, const Scan& scan) {
       for (int tile = 0; tile < tiling.tiles; ++tile) {
         const int first = tiling.first(tile);
         const int height = tiling.height(tile);
-        const float* weights = args.weights[scan.first_row + row] + first;
+        const float* weights = args.weights.data ? args.weights[scan.first_row + row] : nullptr;
         multiply_tile<Format>(sums, queries + (row * tiling.rows + first) * size, height, steps,
                               panels, [keys, steps](int panel, int step) -> BlockRef<Format> {
                                 const auto* block = keys + (panel * steps + step) * kBlockSize;
@@ -129,7 +130,8 @@ void score_pools(const Selection& args, const Scan& scan) {
           const float* from = sums + at / kSide * height * kSide + at % kSide;
           Vec score = load(scores + at);
           for (int head = 0; head < height; ++head) {
-            score = fma(max(Vec{}, load(from + head * kSide)), splat(weights[head]), score);
+            const Vec weight = splat(weights ? weights[first + head] : 1.f);
+            score = fma(max(Vec{}, load(from + head * kSide)), weight, score);
           }
           store(scores + at, score);
         }

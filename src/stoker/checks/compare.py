@@ -24,6 +24,7 @@ ROUNDING_OPS = {
     "attention",
     "sparse_attention",
     "latent_attention",
+    "indexed_attention",
     "delta_rule",
     "selective_scan",
 }

@@ -34,7 +34,7 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
             sum(held_bytes[matrix] for matrix in matrices) * len(np.unique(local_choices)) / count
         )
         operations = len(local_choices) * sum(map(_row_operations, matrices))
-    elif call.op in ("attention", "select_tokens", "sparse_attention"):
+    elif call.op in ("attention", "select_tokens", "sparse_attention", "indexed_attention"):
         token_bytes = caches.page_bytes(arguments.cache, dtype) / PAGE_TOKENS
         cached = sum(span.end for span in step.spans)
         attended = int((arguments.batch.positions + 1).sum())  # pairs of a row and a cached token
@@ -45,7 +45,7 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
             cached //= options.num_ranks
             seen = np.minimum(arguments.batch.positions + 1, window)
             attended = int(seen.sum()) // options.num_ranks
-        if call.op == "sparse_attention":
+        if call.op in ("sparse_attention", "indexed_attention"):
             attended = int((arguments.selection.lasts + 1).sum())
         moved += min(cached, attended) * token_bytes
         # Attention has two products, and the indexer has one for each pool.

@@ -113,6 +113,7 @@ class ManifestBuilder:
         rows: Sequence[range] = (),
         flat: bool = False,
         transform: Transform = "none",
+        dilation: int = 1,
     ) -> Handle[TensorSpec]:
         """Declares a small weight. `shapes` has the stored tensors that it is made of."""
         spec = TensorSpec(
@@ -121,6 +122,7 @@ class ManifestBuilder:
             rows=tuple(rows),
             flat=flat,
             transform=transform,
+            dilation=dilation,
         )
         return self.register(Handle(spec))
 

@@ -88,12 +88,15 @@ class TensorSpec(Record, frozen=True, kw_only=True):
     rows: tuple[range, ...] = ()  # the rows to keep, in their new order; all if there are none
     flat: bool = False  # the stored tensors are flattened first, so a row is one value
     transform: Transform = "none"  # applied last
+    # This spaces a convolution's transposed taps so many rows apart, with zeros between them.
+    dilation: int = 1
 
     @property
     def nbytes(self) -> int:
         shapes = [(math.prod(shape),) if self.flat else shape for _, shape in self.parts]
         num_rows = sum(map(len, self.rows)) or sum(shape[0] for shape in shapes)
-        return 4 * num_rows * math.prod(shapes[0][1:])
+        row_width = math.prod(shapes[0][1:])
+        return 4 * num_rows * ((row_width - 1) * self.dilation + 1)
 
 
 class ConstantSpec(Record, frozen=True, kw_only=True):
@@ -149,6 +152,26 @@ class ScratchSpec(Record, frozen=True, kw_only=True):
 
     width: int
     dtype: BufferType = "float32"
+
+
+class NgramTableSpec(Record, frozen=True, kw_only=True):
+    """An embedding table that stays on disk, and so counts for nothing in a rank's memory.
+
+    Each head hashes one of the n-grams that end at a token into a run of rows of its own. The model
+    runner looks those up on the host, and writes them side by side to `output` before the step.
+    """
+
+    shards: tuple[tuple[str, int], ...]  # each stored tensor's name, and its number of rows
+    width: int  # of a row
+    multipliers: tuple[int, ...]  # of the hash, for a token and for each one before it
+    head_rows: tuple[int, ...]  # the length of each head's run
+    boundary_token: int  # It stands for the tokens before a sequence, and before one of its kind.
+    output: ScratchSpec
+
+    @property
+    def reach(self) -> int:
+        """The number of earlier tokens in the longest n-gram."""
+        return len(self.multipliers) - 1
 
 
 class RowInputSpec(Record, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import msgspec
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.fields import AllowedValues, Count, Json, check_allowed, without_nulls
 from stoker.models.model import Hyperparameters, Model
-from stoker.models.mtp import Mtp
+from stoker.models.mtp import MtpNetwork
 from stoker.models.vision.tower import VisionConfig
 from stoker.weights.schemes import Scheme
 
@@ -76,7 +76,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def build(self, builder: ManifestBuilder) -> Model:
         raise NotImplementedError
 
-    def build_mtp(self, builder: ManifestBuilder, model: Model) -> Mtp | None:
+    def build_mtp(self, builder: ManifestBuilder, model: Model) -> MtpNetwork | None:
         """Returns the multi-token prediction layer, if the checkpoint has one."""
         return None
 

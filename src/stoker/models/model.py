@@ -105,6 +105,24 @@ class PreNormLayer:
         self.mlp(ops, self.mlp_norm(ops, x), add_to=x, scale=self.scale)
 
 
+# This turns the last layer's hidden states into the head's input, which may overwrite them.
+Readout = Callable[[Ops, Array], Array]
+
+
+class NormedReadout:
+    """Applies the final norm, to the mean of the streams if there are several."""
+
+    def __init__(self, builder: ManifestBuilder, name: str, hparams: Hyperparameters) -> None:
+        self._hparams = hparams
+        self.norm = hparams.rms_norm(builder, name)
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        hidden = x[:, : self._hparams.hidden_size]
+        if self._hparams.num_streams > 1:
+            ops.read_streams(hidden, x)
+        return self.norm(ops, hidden, out=hidden)
+
+
 class Model:
     """A `Network` that has no head. A pipeline's last stage sends its result back to stage 0.
 
@@ -121,6 +139,8 @@ class Model:
         ropes: Sequence[RotaryEmbedding] = (),  # those that the layers use
         stage_starts: Sequence[int] = (),  # the layers that may begin a stage; by default all
         carried_width: int = 0,  # of columns after the streams, with inputs for later layers
+        # From the name of the model's root, this makes what takes the final norm's place.
+        build_readout: Callable[[str], Readout] | None = None,
     ) -> None:
         sharding = builder.sharding
         self.hparams = hparams
@@ -143,7 +163,10 @@ class Model:
                 self.embedding_norm = WeightlessRmsNorm(
                     builder, hparams.hidden_size, hparams.norm_eps
                 )
-            self.norm = hparams.rms_norm(builder, f"{self.root}.norm")
+            if build_readout:
+                self.readout = build_readout(self.root)
+            else:
+                self.readout = NormedReadout(builder, f"{self.root}.norm", hparams)
 
         every_layer = range(hparams.num_layers)
         own_layers = sharding.layers(hparams.num_layers, stage_starts or every_layer)
@@ -186,15 +209,19 @@ class Model:
             if layer is not self._deferred_layer:
                 layer.feed_forward(ops, x)
 
-    def final_hidden(self, ops: Ops, x: Array) -> Array:
+    def finish_layers(self, ops: Ops, x: Array) -> None:
+        """Runs, on some rows, the MLP that `forward` has left out."""
         if self._deferred_layer:
             self._deferred_layer.feed_forward(ops, x)
-        hidden = x[:, : self.hparams.hidden_size]
-        if self.hparams.num_streams > 1:
-            ops.read_streams(hidden, x)
-        return self.norm(ops, hidden, out=hidden)
+
+    def final_hidden(self, ops: Ops, x: Array) -> Array:
+        self.finish_layers(ops, x)
+        return self.readout(ops, x)
 
 
 def _find_root(builder: ManifestBuilder) -> str:
-    stored = (root for root in _NESTED_ROOTS if f"{root}.norm.weight" in builder.checkpoint)
+    holds = builder.checkpoint.holds
+    stored = (
+        root for root in _NESTED_ROOTS if holds(f"{root}.norm") or holds(f"{root}.embed_tokens")
+    )
     return next(stored, "model")

@@ -6,6 +6,7 @@ after that. Its own output then serves as the hidden state for a further guess.
 
 import itertools
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,47 @@ class MtpNames(NamedTuple):
     output_norm: str
 
 
-class Mtp:
+class MtpNetwork(ABC):
     """A `Network` that borrows its target's embedding table, and is read by its target's head.
 
-    Each step begins with `take_target_rows` or `take_own_rows`, which supply the hidden states.
+    Each step begins with `take_target_rows` or `take_own_rows`, which fill `previous`.
     """
+
+    blanks_first_token = False  # the row at position 0 gets zeros for its embedding
+
+    def __init__(self, builder: ManifestBuilder, target: Model, width: int) -> None:
+        """`width` is that of the layer's own hidden states."""
+        self.target = target
+        self.hidden = builder.scratch("residual", width)
+        self.previous = builder.scratch("previous hidden states", target.hidden.spec.width)
+        builder.skip(".*")  # The target accounts for the other tensors.
+
+    def take_target_rows(self, ops: Ops, rows: Array) -> None:
+        previous = self.previous.rows(len(rows))
+        ops.gather(previous, self.target.hidden.value, rows)
+        self.finish_target_rows(ops, previous)
+
+    def take_own_rows(self, ops: Ops, rows: Array) -> None:
+        previous = self.previous.rows(len(rows))[:, : self.hidden.spec.width]
+        ops.gather(previous, self.hidden.value, rows)
+
+    def embed(self, ops: Ops, tokens: Array) -> None:
+        out = self.hidden.rows(len(tokens))[:, : self.target.hparams.hidden_size]
+        self.target.embedding(ops, tokens, out=out)
+
+    @abstractmethod
+    def finish_target_rows(self, ops: Ops, x: Array) -> None:
+        """Turns rows that the target's `forward` left into what this layer reads, in place."""
+
+    @abstractmethod
+    def forward(self, ops: Ops, x: Array, batch: ForwardBatch) -> None: ...
+
+    @abstractmethod
+    def final_hidden(self, ops: Ops, x: Array) -> Array: ...
+
+
+class Mtp(MtpNetwork):
+    """The usual form, which projects the normed embedding and hidden state together."""
 
     def __init__(
         self,
@@ -38,11 +75,11 @@ class Mtp:
         layer: DecoderLayer,
         *,
         ropes: Sequence[RotaryEmbedding] = (),
-        blanks_first_token: bool = False,  # the row at position 0 gets zeros for its embedding
+        blanks_first_token: bool = False,
     ) -> None:
         hparams = target.hparams
         width = self._width = hparams.hidden_size
-        self.target = target
+        super().__init__(builder, target, width)
         self.blanks_first_token = blanks_first_token
         self.embedding_norm = hparams.rms_norm(builder, names.embedding_norm)
         self.hidden_norm = hparams.rms_norm(builder, names.hidden_norm)
@@ -51,28 +88,17 @@ class Mtp:
         )
         self.layer = layer
         self.output_norm = hparams.rms_norm(builder, names.output_norm)
-        self.hidden = builder.scratch("residual", width)
         self._ropes = ropes
-        self._previous = builder.scratch("previous hidden states", target.hidden.spec.width)
         self._joined = builder.scratch("joined", 2 * width)
-        builder.skip(".*")  # The target accounts for the other tensors.
 
-    def take_target_rows(self, ops: Ops, rows: Array) -> None:
-        previous = self._previous.rows(len(rows))
-        ops.gather(previous, self.target.hidden.value, rows)
-        self.target.final_hidden(ops, previous)
-
-    def take_own_rows(self, ops: Ops, rows: Array) -> None:
-        ops.gather(self._previous.rows(len(rows))[:, : self._width], self.hidden.value, rows)
-
-    def embed(self, ops: Ops, tokens: Array) -> None:
-        self.target.embedding(ops, tokens, out=self.hidden.rows(len(tokens)))
+    def finish_target_rows(self, ops: Ops, x: Array) -> None:
+        self.target.final_hidden(ops, x)
 
     def forward(self, ops: Ops, x: Array, batch: ForwardBatch) -> None:
         joined = self._joined.rows(len(x))
         left, right = split_columns(joined, self._width)
         self.embedding_norm(ops, x, out=left)
-        self.hidden_norm(ops, self._previous.rows(len(x))[:, : self._width], out=right)
+        self.hidden_norm(ops, self.previous.rows(len(x))[:, : self._width], out=right)
         self.projection(ops, joined, out=x)
         for rope in self._ropes:
             rope.prepare(ops, batch)

@@ -360,11 +360,29 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def average_keys(
+        self,
+        cache: RowCache,
+        keys: Array,
+        angles: Array,
+        weight: Array,
+        eps: float,
+        tails: Array,
+        batch: Batch,
+    ) -> None:
+        """Caches one key for each pool that this step completes, in another way than `pool_keys`.
+
+        The key is the mean of the pool's keys, after RMSNorm by `weight` and RoPE by the `angles`
+        of its first token. The cache is not FP8. `tails` is a state as wide as a key and its angles
+        together, which holds what is known of a sequence's incomplete pool.
+        """
+
+    @abstractmethod
     def select_tokens(
         self,
         out: Selection,
         queries: Array,
-        weights: Array,
+        weights: Array | None,
         cache: RowCache,
         batch: Batch,
         candidates: Array | None = None,
@@ -373,7 +391,8 @@ class Ops(ABC):
 
         A pool's score is the sum over heads of weight * relu(query . key), and a tie goes to the
         earlier pool. `candidates`, [rows, 2 * the most pools that a row selects], receives the
-        chosen pools' scores and then their indices. Both are padded with -1.
+        chosen pools' scores and then their indices. Both are padded with -1. Without `weights`,
+        each head has a weight of 1.
         """
 
     @abstractmethod
@@ -383,6 +402,19 @@ class Ops(ABC):
         This is for context parallelism. The incomplete pool always stays. Pages go to the ranks
         round-robin, which says which of two tied pools is the earlier. `pool` is the pool size.
         """
+
+    @abstractmethod
+    def indexed_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: KvCache,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        log_sums: Array | None = None,
+    ) -> None:
+        """Does what `attention` does, but each row sees only its selected tokens."""
 
     @abstractmethod
     def sparse_attention(
@@ -514,6 +546,32 @@ class Ops(ABC):
     @abstractmethod
     def write_streams(self, streams: Array, y: Array, mix: Array) -> None:
         """Mixes the streams, and adds `y` to each by its writing coefficient."""
+
+    @abstractmethod
+    def norm_streams(
+        self, out: Array, streams: Array, weight: Array, count: int, eps: float
+    ) -> None:
+        """Applies RMSNorm to each of `count` streams. `weight` is as wide as all of them.
+
+        `out` may be `streams`.
+        """
+
+    @abstractmethod
+    def gate_streams(
+        self, out: Array, streams: Array, gates: Array, zeros: Array | None = None
+    ) -> None:
+        """Sets `out` to the mean over the streams of streams * sigmoid(gates). Clears `zeros`."""
+
+    @abstractmethod
+    def add_to_streams(self, streams: Array, y: Array, logits: Array) -> None:
+        """Adds 2 * sigmoid(its logit) * y to each stream. `logits` is [rows, streams]."""
+
+    @abstractmethod
+    def match_streams(self, queries: Array, keys: Array, values: Array) -> None:
+        """Replaces each stream of `queries` with `values` * sigmoid(sign(s) * sqrt(|s|)).
+
+        s is that stream's query . key / sqrt(width), and |s| counts as at least 1e-6.
+        """
 
     @abstractmethod
     def route(

@@ -274,11 +274,26 @@ class NativeOps(Backend):
         )
         self._issue(launch)
 
+    def average_keys(
+        self,
+        cache: RowCache,
+        keys: Array,
+        angles: Array,
+        weight: Array,
+        eps: float,
+        tails: Array,
+        batch: Batch,
+    ) -> None:
+        launch = self._kernels.average_keys(
+            cache, keys, angles, weight, eps, tails, self._native_batch(batch), batch.slot_mapping
+        )
+        self._issue(launch)
+
     def select_tokens(
         self,
         out: Selection,
         queries: Array,
-        weights: Array,
+        weights: Array | None,
         cache: RowCache,
         batch: Batch,
         candidates: Array | None = None,
@@ -290,6 +305,22 @@ class NativeOps(Backend):
 
     def narrow_selection(self, own: Selection, candidates: Array, pool: int, rank: int) -> None:
         launch = self._kernels.narrow_selection(own.positions, own.lasts, candidates, pool, rank)
+        self._issue(launch)
+
+    def indexed_attention(
+        self,
+        out: Array,
+        queries: Array,
+        cache: KvCache,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        log_sums: Array | None = None,
+    ) -> None:
+        native_batch = self._native_batch(batch)
+        launch = self._kernels.indexed_attention(
+            out, queries, cache, selection.positions, selection.lasts, native_batch, scale, log_sums
+        )
         self._issue(launch)
 
     def sparse_attention(
@@ -412,6 +443,22 @@ class NativeOps(Backend):
 
     def write_streams(self, streams: Array, y: Array, mix: Array) -> None:
         self._issue(self._kernels.write_streams(streams, y, mix))
+
+    def norm_streams(
+        self, out: Array, streams: Array, weight: Array, count: int, eps: float
+    ) -> None:
+        self._issue(self._kernels.norm_streams(out, streams, weight, count, eps))
+
+    def gate_streams(
+        self, out: Array, streams: Array, gates: Array, zeros: Array | None = None
+    ) -> None:
+        self._issue(self._kernels.gate_streams(out, streams, gates, zeros))
+
+    def add_to_streams(self, streams: Array, y: Array, logits: Array) -> None:
+        self._issue(self._kernels.add_to_streams(streams, y, logits))
+
+    def match_streams(self, queries: Array, keys: Array, values: Array) -> None:
+        self._issue(self._kernels.match_streams(queries, keys, values))
 
     def route(
         self,

@@ -293,11 +293,38 @@ class TorchOps(Backend):
                 pooled = ((held_gates + biases).softmax(0) * held_keys).sum(0, keepdim=True)
                 cache.write(cache.places(batch.page_table[sequence], torch.tensor([index])), pooled)
 
+    def average_keys(
+        self,
+        cache: CachedRows,
+        keys: Tensor,
+        angles: Tensor,
+        weight: Tensor,
+        eps: float,
+        tails: Tensor,
+        batch: Batch,
+    ) -> None:
+        width = keys.shape[1]
+        for sequence, row, _ in _tokens(batch):
+            slot = int(batch.slot_mapping[row])
+            if slot < 0:
+                continue
+            tail = tails[int(batch.state_slots[sequence])][None]
+            total, first_angles = tail[:, :width], tail[:, width:]
+            if slot % cache.pool == 0:
+                total[:] = 0
+                first_angles[:] = angles[row]
+            total += keys[row]
+            if slot % cache.pool == cache.pool - 1:
+                key = total / cache.pool
+                self.rms_norm(key, key, weight, eps)
+                self.rope(key, first_angles, width)
+                cache.write(torch.tensor([slot // cache.pool]), key)
+
     def select_tokens(
         self,
         out: Selection,
         queries: Tensor,
-        weights: Tensor,
+        weights: Tensor | None,
         cache: CachedRows,
         batch: Batch,
         candidates: Tensor | None = None,
@@ -305,7 +332,8 @@ class TorchOps(Backend):
         for sequence, row, position in _tokens(batch):
             pools = (position + 1) // cache.pool
             keys = cache.read(cache.places(batch.page_table[sequence], torch.arange(pools)))
-            scores = weights[row] @ (queries[row].view(weights.shape[1], -1) @ keys.T).relu()
+            by_head = (queries[row].view(-1, keys.shape[1]) @ keys.T).relu()
+            scores = by_head.sum(0) if weights is None else weights[row] @ by_head
             best = _ranking(scores)[: out.positions.shape[1] // cache.pool].sort().values
             tokens = (best[:, None] * cache.pool + torch.arange(cache.pool)).flatten()
             tokens = torch.cat([tokens, torch.arange(pools * cache.pool, position + 1)])
@@ -333,6 +361,27 @@ class TorchOps(Backend):
             tokens = tokens[~torch.isin(tokens // pool, torch.tensor(dropped))]
             own.positions[row, : len(tokens)] = tokens
             own.lasts[row] = len(tokens) - 1
+
+    def indexed_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: CachedHeads,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        log_sums: Tensor | None = None,
+    ) -> None:
+        for sequence, row, _ in _tokens(batch):
+            positions = selection.positions[row, : int(selection.lasts[row]) + 1]
+            pages = batch.page_table[sequence][positions // PAGE_TOKENS]
+            slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+            keys, values = (stored[slots].float() for stored in cache)
+            grouped = queries[row].view(cache.heads, -1, keys.shape[2])
+            scores = torch.einsum("hgd,khd->hgk", grouped, keys) * scale
+            out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values).flatten()
+            if log_sums is not None:
+                log_sums[row] = scores.logsumexp(-1).flatten()
 
     def sparse_attention(
         self,
@@ -492,6 +541,29 @@ class TorchOps(Backend):
         count = by_stream.shape[1]
         square = mix[:, 2 * count :].view(-1, count, count)
         by_stream[:] = mix[:, count : 2 * count, None] * y[:, None] + square.mT @ by_stream
+
+    def norm_streams(
+        self, out: Tensor, streams: Tensor, weight: Tensor, count: int, eps: float
+    ) -> None:
+        by_stream = streams.reshape(len(out), count, -1)
+        scales = torch.rsqrt(by_stream.square().mean(-1, keepdim=True) + eps)
+        out[:] = (by_stream * scales).flatten(1) * weight
+
+    def gate_streams(
+        self, out: Tensor, streams: Tensor, gates: Tensor, zeros: Tensor | None = None
+    ) -> None:
+        out[:] = (streams * gates.sigmoid()).view(len(out), -1, out.shape[1]).mean(1)
+        if zeros is not None:
+            zeros[:] = 0
+
+    def add_to_streams(self, streams: Tensor, y: Tensor, logits: Tensor) -> None:
+        streams += (2 * logits[:, :, None].sigmoid() * y[:, None]).flatten(1)
+
+    def match_streams(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+        rows, width = values.shape
+        scores = (queries * keys).view(rows, -1, width).sum(-1, keepdim=True) / math.sqrt(width)
+        roots = scores.sign() * scores.abs().clamp(min=1e-6).sqrt()
+        queries[:] = (roots.sigmoid() * values[:, None]).flatten(1)
 
     def route(
         self,

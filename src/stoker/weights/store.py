@@ -15,6 +15,7 @@ from stoker.manifest.records import (
     ConstantSpec,
     MatrixSpec,
     MatrixStorage,
+    NgramTableSpec,
     Piece,
     TensorSpec,
     Transform,
@@ -24,6 +25,7 @@ from stoker.ops.backend import Backend, upload
 from stoker.ops.layouts import RUN, SPAN, Layout
 from stoker.weights.formats import Expected, StoredWeight
 from stoker.weights.matrices import PieceReader, parts
+from stoker.weights.ngram_table import NgramTable, expected_tensors
 from stoker.weights.source import TensorSource
 
 Floats = NDArray[np.float32]
@@ -89,6 +91,8 @@ class WeightStore:
         for record in manifest.records + manifest.remote_records:
             if isinstance(record, TensorSpec):
                 expected.tensors.update({name: Expected(shape) for name, shape in record.parts})
+            elif isinstance(record, NgramTableSpec):
+                expected.tensors.update(expected_tensors(record, self.source.tensors))
             elif isinstance(record, MatrixSpec):
                 for weight in self._stored_weights(record):
                     expected.tensors.update(weight.expected)
@@ -131,6 +135,8 @@ class WeightStore:
     ) -> None:
         """Fills the handle of each of this rank's weights, and reports each to `on_loaded`."""
         self._check_ignored_biases(manifest)
+        for table in manifest.local(NgramTableSpec):
+            handles[table].value = NgramTable(table, self.source.tensors)
         for spec in manifest.weights:
             handles[spec].value = self._read(ops, spec)
             on_loaded(handles[spec])
@@ -149,7 +155,7 @@ class WeightStore:
             values = values.reshape(-1)
         if spec.rows:
             values = np.concatenate([values[run.start : run.stop : run.step] for run in spec.rows])
-        return upload(ops, _TRANSFORMS[spec.transform](values))
+        return upload(ops, _dilated(_TRANSFORMS[spec.transform](values), spec.dilation))
 
     def _check_ignored_biases(self, manifest: Manifest) -> None:
         """Some quantisers store a bias for every module, which is harmless only if it is zero."""
@@ -194,6 +200,14 @@ class WeightStore:
             if tensor is not None and tensor.dtype == "F32":
                 return Layout.plain("float32")
         return Layout.plain(self.dtype)
+
+
+def _dilated(taps: Floats, dilation: int) -> Floats:
+    if dilation == 1:
+        return taps
+    spaced = np.zeros(((len(taps) - 1) * dilation + 1, *taps.shape[1:]), np.float32)
+    spaced[::dilation] = taps
+    return spaced
 
 
 def _some(names: list[str]) -> str:

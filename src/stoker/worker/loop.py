@@ -179,7 +179,7 @@ class Worker:
         return (
             self.ops.asynchronous
             and self.settings.async_scheduling
-            and all(hook.allows_overlap for hook in self.driver.hooks)
+            and self.driver.allows_overlap
             and not self.scheduler.is_isolating
         )
 

@@ -304,7 +304,9 @@ def touch_every_cache(ops, batch, pages, states):
     chosen = Selection(*(put(ops, np.full((rows, width), 10**9), "int32") for width in (7, 1)))
     ops.write_rows(latents, x(8), batch.slot_mapping)
     ops.pool_keys(pools, x(8), x(8), put(ops, normal(4, 8)), states(64), batch)
+    ops.average_keys(pools, x(8), x(4), put(ops, normal(8)), 0.1, states(12), batch)
     ops.select_tokens(chosen, x(16), x(2), pools, batch)
+    ops.indexed_attention(out(16), x(16), cache, chosen, batch, 0.3)
     ops.sparse_attention(out(16), x(16), latents, chosen, batch, 0.3)
     for selection in (None, chosen):
         ops.latent_attention(out(16), x(16), latents, x(16), latents, batch, 0.3, selection)

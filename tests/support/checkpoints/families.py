@@ -64,6 +64,7 @@ FAMILIES = [
     Family("tiny-muse-glimmer", real_configs=("Muse-Glimmer-30B.json",)),
     Family("qwen3", changes={"head_dim": 16}),
     Family("qwen3_moe", changes=tiny.QWEN_MOE),
+    Family("tiny-qwen4-exp", real_configs=("Qwen3.8-Flash-Next-NVFP4.json",)),
     Family("tiny-qwen2.5-vl", real_configs=("Qwen2.5-VL-7B.json",)),
     Family("tiny-qwen3-vl", real_configs=("Qwen3-VL-32B-Instruct.json",)),
     Family("tiny-qwen3-vl-moe", rewrite=towers.transpose_experts),

@@ -28,12 +28,12 @@ from stoker.checks.cases.values import Random, normal
 from stoker.contract.settings import PAGE_TOKENS, Dtype
 from stoker.ops.interface import Batch, BufferType
 
-CACHE_WRITERS = {"write_cache", "rotate_and_cache", "write_rows", "pool_keys"}
+CACHE_WRITERS = {"write_cache", "rotate_and_cache", "write_rows", "pool_keys", "average_keys"}
 # A recurrent state is checked through its effect on the next step. The states of these ops hold a
 # window of recent tokens, which takes a few steps to fill.
 STATE_STEPS = 2
 WINDOW_STEPS = 5
-WINDOWED_OPS = {"convolve", "pool_keys"}
+WINDOWED_OPS = {"convolve", "pool_keys", "average_keys"}
 # The indexer keeps all of a context that fits its selection, whatever the scores. So its cases have
 # a context of this many times the selection's size.
 CONTEXT_PER_SELECTION = 6

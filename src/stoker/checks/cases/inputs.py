@@ -93,7 +93,8 @@ def _slots(random: Random, arguments: Arguments) -> None:
 
 def _select_tokens(random: Random, arguments: Arguments) -> None:
     arguments.queries[:] = whole_numbers(arguments.queries)
-    arguments.weights[:] = whole_numbers(2 * arguments.weights)
+    if arguments.weights is not None:
+        arguments.weights[:] = whole_numbers(2 * arguments.weights)
 
 
 def _narrow_selection(random: Random, arguments: Arguments) -> None:
@@ -114,6 +115,25 @@ def _narrow_selection(random: Random, arguments: Arguments) -> None:
                 tokens = np.concatenate([whole, unfinished])
                 positions[row, : len(tokens)] = tokens
                 lasts[row] = len(tokens) - 1
+
+
+def _indexed_attention(random: Random, arguments: Arguments) -> None:
+    """Selects single tokens in every other row, and in the rest runs of four, as indexers do."""
+    _sparse_attention(random, arguments)
+    positions, _ = arguments.selection
+    places = np.arange(positions.shape[1])
+    num_runs = -(-len(places) // 4)
+    for row in range(0, len(positions), 2):
+        runs_seen = (int(arguments.batch.positions[row]) + 1) // 4
+        if runs_seen >= num_runs:
+            positions[row] = places // 4 * runs_seen // num_runs * 4 + places % 4
+
+
+def _match_streams(random: Random, arguments: Arguments) -> None:
+    """Keeps the scores away from zero, where the root would magnify any rounding."""
+    width = arguments.values.shape[1]
+    signs = random.choice([-1.0, 1.0], (len(arguments.keys), arguments.keys.shape[1] // width))
+    arguments.keys[:] = arguments.queries * signs.repeat(width, axis=1) / np.sqrt(width)
 
 
 def _sparse_attention(random: Random, arguments: Arguments) -> None:
@@ -205,6 +225,8 @@ _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "write_rows": _slots,
     "select_tokens": _select_tokens,
     "narrow_selection": _narrow_selection,
+    "indexed_attention": _indexed_attention,
+    "match_streams": _match_streams,
     "sparse_attention": _sparse_attention,
     "latent_attention": _latent_attention,
     "delta_rule": _delta_rule,

@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged KV cache."""
 
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -12,11 +13,14 @@ from stoker.layers.rope import ROTARY_POSITIONS, RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import CacheSpec, TensorSpec
-from stoker.ops.interface import Activation, Array, AttentionOptions, Ops
+from stoker.ops.interface import Activation, Array, AttentionOptions, Ops, Selection
 
 # The row input that lets a row see later tokens of its own chunk. It holds the last position that
 # the row sees. A position at or before the row's own, such as the default of 0, leaves it causal.
 LOOK_AHEAD = "look_ahead"
+
+# From a layer's input, this chooses the tokens that each row attends to.
+Indexer = Callable[[Ops, Array, ForwardBatch], Selection]
 
 
 class AttentionShape(NamedTuple):
@@ -88,6 +92,7 @@ class Attention:
         # An earlier layer's `cache`, which this one reads in place of keys and values of its own.
         # The two must have the same window, and be in one pipeline stage.
         shared_cache: Handle[CacheSpec] | None = None,
+        indexer: Indexer | None = None,  # it cannot go with a window, look-ahead, sinks or a cap
     ) -> None:
         head_dim = self._head_dim = shape.head_dim
         value_dim = shape.value_dim or head_dim
@@ -145,6 +150,8 @@ class Attention:
         self._options = AttentionOptions(
             window=window, soft_cap=soft_cap, rank=context.rank, num_ranks=context.size
         )
+        assert not indexer or not (window or look_ahead or sinks or soft_cap)
+        self._indexer = indexer
         self._looks_ahead = look_ahead
         if look_ahead:
             builder.row_input(LOOK_AHEAD)
@@ -186,8 +193,14 @@ class Attention:
             sinks=self._sinks.value if self._sinks else None,
         )
 
+        selection = self._indexer(ops, x, batch) if self._indexer else None
+
         def attend(out: Array, queries: Array, log_sums: Array | None) -> None:
-            ops.attention(out, queries, cache, pages, self._softmax_scale, log_sums, options)
+            factor = self._softmax_scale
+            if selection is None:
+                ops.attention(out, queries, cache, pages, factor, log_sums, options)
+            else:
+                ops.indexed_attention(out, queries, cache, selection, pages, factor, log_sums)
 
         attended = self._context_parallel(ops, attend, q, out=self._attended.rows(len(x)))
         if self._has_output_gate:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from stoker.contract.errors import StartupError
 from stoker.layers.interface import FeedForward, Mixer
-from stoker.layers.mixers.attention import Attention, QkNorm
+from stoker.layers.mixers.attention import Attention, Indexer, QkNorm
 from stoker.layers.mixers.delta_rule import DeltaShape, GatedDeltaNet
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, MoeShape, Routing
@@ -25,7 +25,7 @@ from stoker.models.fields import (
     check_top_k,
 )
 from stoker.models.model import Hyperparameters, Model, PreNormLayer
-from stoker.models.mtp import Mtp, MtpNames
+from stoker.models.mtp import Mtp, MtpNames, MtpNetwork
 
 RECURRENT = "linear_attention"
 ATTENTION = "full_attention"
@@ -82,17 +82,20 @@ class DenseHybridConfig(DecoderConfig, kw_only=True):
         return super().hparams._replace(one_plus_weight=True)
 
     def build(self, builder: ManifestBuilder) -> Model:
+        self.skip_other_networks(builder)
+        return super().build(builder)
+
+    def skip_other_networks(self, builder: ManifestBuilder) -> None:
         builder.skip(r"mtp\..*")
         if self.vision is None:  # A text-only export may have kept the tower's tensors.
             builder.skip(r"model\.visual\..*")
-        return super().build(builder)
 
-    def build_mtp(self, builder: ManifestBuilder, model: Model) -> Mtp | None:
+    def build_mtp(self, builder: ManifestBuilder, model: Model) -> MtpNetwork | None:
         if not builder.checkpoint.holds(MTP_NAMES.projection):
             return None
         name = "mtp.layers.0"
         rope = RotaryEmbedding(builder, self.rope)
-        mixer = self._build_attention(builder, name, rope)
+        mixer = self.build_attention(builder, name, rope)
         mlp = self.build_mlp(builder, name, 0)
         layer = PreNormLayer(builder, name, self.hparams, mixer=mixer, mlp=mlp)
         return Mtp(builder, model, MTP_NAMES, layer, ropes=[rope])
@@ -101,7 +104,7 @@ class DenseHybridConfig(DecoderConfig, kw_only=True):
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
     ) -> Mixer:
         if self.layer_types[index] == ATTENTION:
-            return self._build_attention(builder, layer, rope)
+            return self.build_attention(builder, layer, rope)
         shape = DeltaShape(
             hidden_size=self.hidden_size,
             num_key_heads=self.linear_num_key_heads,
@@ -118,7 +121,7 @@ class DenseHybridConfig(DecoderConfig, kw_only=True):
             gate_activation="sigmoid" if self.output_gate_type == "sigmoid" else "silu",
         )
 
-    def _build_attention(
+    def build_attention(
         self, builder: ManifestBuilder, layer: str, rope: RotaryEmbedding
     ) -> Attention:
         return Attention(
@@ -130,7 +133,13 @@ class DenseHybridConfig(DecoderConfig, kw_only=True):
             output_bias=self.attention_bias,
             qk_norm=QkNorm(self.rms_norm_eps, one_plus_weight=True),
             output_gate=True,
+            indexer=self.build_indexer(builder, f"{layer}.self_attn.indexer", rope),
         )
+
+    def build_indexer(
+        self, builder: ManifestBuilder, name: str, rope: RotaryEmbedding
+    ) -> Indexer | None:
+        return None
 
 
 class Qwen3NextConfig(DenseHybridConfig, kw_only=True):

@@ -6,12 +6,14 @@ from functools import partial
 
 from stoker.contract.settings import Dtype
 from stoker.ops.triton.devices.base import EVERY_ROW, Device
+from stoker.ops.triton.gated_streams import GatedStreams
 from stoker.ops.triton.logits.sampling import Sampling
 from stoker.ops.triton.logits.scoring import Scoring
 from stoker.ops.triton.matmul.moe import Experts
 from stoker.ops.triton.mixers.attention import Attention
 from stoker.ops.triton.mixers.caches import Caches
 from stoker.ops.triton.mixers.convolution import Convolution
+from stoker.ops.triton.mixers.indexed_attention import IndexedAttention
 from stoker.ops.triton.mixers.indexer import Indexer
 from stoker.ops.triton.mixers.latent_attention import LatentAttention
 from stoker.ops.triton.mixers.recurrence import Recurrence
@@ -42,12 +44,14 @@ class TritonOps(
     Experts,
     Caches,
     LatentAttention,
+    IndexedAttention,
     Attention,
     Indexer,
     Convolution,
     Recurrence,
     Scan,
     Streams,
+    GatedStreams,
     Sampling,
     Scoring,
 ):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import field
 
 from stoker.contract.messages import Message
-from stoker.models.mtp import Mtp
+from stoker.models.mtp import MtpNetwork
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
 from stoker.worker.model.rank_model import RankModel
@@ -31,7 +31,7 @@ class DraftRunner:
     def __init__(self, ops: Backend, model: RankModel, limits: StepLimits) -> None:
         self.runner = ModelRunner(ops, model, limits)
         self._ops = ops
-        self._mtp = model.network if isinstance(model.network, Mtp) else None
+        self._mtp = model.network if isinstance(model.network, MtpNetwork) else None
         if mtp := self._mtp:
             self._hidden_rows = ops.buffer((limits.max_rows,), "int32")
             # The target's buffers have fewer rows than the layer's own.

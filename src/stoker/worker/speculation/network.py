@@ -5,7 +5,7 @@ shares prefixes and is preempted along with the target, and nothing that it does
 """
 
 from stoker.layers.embedding import NO_TOKEN
-from stoker.models.mtp import Mtp
+from stoker.models.mtp import MtpNetwork
 from stoker.schedule.cache.policy import CacheCopy
 from stoker.schedule.plan import Chunk
 from stoker.schedule.sequence import Sequence
@@ -15,6 +15,7 @@ from stoker.worker.speculation.draft_runner import ComputeDraftLogits, RunDraftS
 from stoker.worker.speculation.rollback import SlotPairs
 from stoker.worker.step.commands import ChunkInput, RunStep, page_tables_of
 from stoker.worker.step.executor import Executor
+from stoker.worker.step.histories import TokenHistories
 from stoker.worker.step.image_positions import ImagePositions
 from stoker.worker.step.model_runner import LOGIT_ROWS
 
@@ -28,10 +29,11 @@ class NetworkDrafter:
     """Rank 0 reads verified tokens in the lower state slots, and guesses in the upper ones."""
 
     def __init__(self, executor: Executor, model: RankModel, slots: SlotPairs) -> None:
-        mtp = model.network if isinstance(model.network, Mtp) else None
+        mtp = model.network if isinstance(model.network, MtpNetwork) else None
         self._executor = executor
         self._slots = slots
         self._image_positions = ImagePositions(executor.runner.model, network=model)
+        self._histories = TokenHistories(model)
         self._vocab_size = model.head.vocab_size
         self._has_state = model.manifest.state_floats > 0
         self._shift = 1 if mtp else 0  # An MTP layer's row holds the next position's token.
@@ -66,7 +68,7 @@ class NetworkDrafter:
             hidden_rows += range(target_row, target_row + num_rows)
             last_rows[sequence] = len(own_step.tokens) - 1
             target_row += chunk.end - chunk.start
-        self._add_rotary_positions(own_step, [sequence for sequence, _ in verified_ends])
+        self._add_inputs(own_step, [sequence for sequence, _ in verified_ends], drafts={})
         self._executor.execute(RunDraftStep(own_step, hidden_rows))
         return last_rows
 
@@ -104,7 +106,7 @@ class NetworkDrafter:
             step.chunks.append(ChunkInput(end - 1, end, slot, page_tables_of(sequence)))
             if is_first and self._has_state:
                 command.state_copies.append((self._slots.lower(slot), slot))
-        self._add_rotary_positions(step, sequences)
+        self._add_inputs(step, sequences, drafts)
         self._executor.execute(command)
         return {sequence: row for row, sequence in enumerate(sequences)}
 
@@ -118,11 +120,14 @@ class NetworkDrafter:
             tokens += self._executor.runner.ops.sample(logits, draws).tolist()
         return tokens
 
-    def _add_rotary_positions(self, step: RunStep, sequences: list[Sequence]) -> None:
+    def _add_inputs(
+        self, step: RunStep, sequences: list[Sequence], drafts: dict[Sequence, list[int]]
+    ) -> None:
         """A row is rotated as the target's row at the same position is."""
         own_chunks = zip(sequences, step.chunks, strict=True)
         chunks = [Chunk(sequence, chunk.start, chunk.end) for sequence, chunk in own_chunks]
         step.row_inputs |= self._image_positions.row_inputs(chunks)
+        step.histories = self._histories.of(chunks, drafts)
 
     def _own_copies(self, copies: list[CacheCopy]) -> list[CacheCopy]:
         if not self._has_state:

@@ -31,6 +31,9 @@ class RunStep(Message):
     sampled_rows: list[tuple[int, int]] = field(default_factory=list)
     # The values of the manifest's row inputs, by name.
     row_inputs: dict[str, list[int]] = field(default_factory=dict)
+    # Only for a model with an n-gram table: each chunk's token ids, after as many earlier ones as
+    # an n-gram reaches. Images keep their placeholders, and `NO_TOKEN` precedes a sequence's start.
+    histories: list[list[int]] = field(default_factory=list)
 
 
 class CopyOut(Message):

@@ -24,6 +24,7 @@ from stoker.worker.step.commands import (
     page_tables_of,
 )
 from stoker.worker.step.executor import Executor
+from stoker.worker.step.histories import TokenHistories
 from stoker.worker.step.hooks import SampleRow, StepHook
 from stoker.worker.step.image_positions import ImagePositions
 from stoker.worker.step.images import ImageEncoder, TileRows, look_ahead, tile_rows
@@ -49,8 +50,14 @@ class StepDriver:
         runner = self._runner = executor.runner
         self._images = images
         self._image_positions = ImagePositions(runner.model)
+        self._histories = TokenHistories(runner.model)
         self._sampler = Sampler(runner.ops, LOGIT_ROWS, runner.model.head.vocab_size)
         self._results = StepResults(runner.ops, self._sampler)  # of the oldest step
+
+    @property
+    def allows_overlap(self) -> bool:
+        """An n-gram table is read on the host, which must first have the last step's tokens."""
+        return not self._histories.reach and all(hook.allows_overlap for hook in self.hooks)
 
     def run(self, chunks: list[Chunk]) -> list[StepOutput]:
         """Runs a whole step that no scheduler planned."""
@@ -113,6 +120,7 @@ class StepDriver:
     def _step_inputs(self, plan: StepPlan) -> tuple[RunStep, list[TileRows]]:
         step = RunStep([], [], plan.copies_in, plan.copies_out)
         step.row_inputs |= self._image_positions.row_inputs(plan.chunks)
+        step.histories = self._histories.of(plan.chunks, plan.drafts)
         tokens = step.tokens
         tiles = []
         for chunk in plan.chunks:

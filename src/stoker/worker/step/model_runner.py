@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from stoker.manifest.records import NgramTableSpec
 from stoker.ops.backend import Backend, upload
 from stoker.ops.interface import Array
 from stoker.worker.model.rank_model import RankModel
@@ -52,6 +53,7 @@ class ModelRunner:
         self._tensor_group = model.sharding.tensor
         self._is_first_stage = model.sharding.stage == 0
         self._tokens = ops.buffer((limits.max_rows,), "int32")
+        self._ngram_tables = model.manifest.local(NgramTableSpec)
         self._replay_layers = ops.capture(self._layers, limits.max_rows)
         if self._is_first_stage:
             # Collectives carry fp32, so the int32 tokens are viewed as that. An all-gather copies
@@ -79,6 +81,9 @@ class ModelRunner:
                 self.states.clear(chunk.state_slot)
         self.batch.write(step.chunks, step.row_inputs)
         self.ops.write(self._tokens, step.tokens)
+        for table in self._ngram_tables:
+            embeddings = self.model.handles[table].value.embed(step.histories)
+            self.ops.write(self.model.handles[table.output].value, embeddings)
         if not self._is_first_stage:
             self.receive_hidden(len(step.tokens))
             return

@@ -78,7 +78,10 @@ def _score_pools(
     column = tl.arange(0, BLOCK)[:, None]
     queries += row * queries_stride + head * DIM + column
     query = tl.load(queries, (head < HEADS) & (column < DIM), other=0.0).to(OPERAND)
-    weight = tl.load(weights + row * weights_stride + head, head < HEADS, other=0.0)
+    if weights is None:
+        weight = 1.0  # The padding's queries are zeros, so they add nothing.
+    else:
+        weight = tl.load(weights + row * weights_stride + head, head < HEADS, other=0.0)
     table += sequence * table_stride
     for start in range(tl.program_id(1) * KEYS, pools, tl.num_programs(1) * KEYS):
         pool = start + tl.arange(0, KEYS)
@@ -247,13 +250,14 @@ class Indexer(DeviceOps):
         self,
         out: Selection,
         queries: Tensor,
-        weights: Tensor,
+        weights: Tensor | None,
         cache: CachedRows,
         batch: Batch,
         candidates: Tensor | None = None,
     ) -> None:
-        rows, heads = weights.shape
+        rows = len(queries)
         dim = cache.values.shape[1]
+        heads = queries.shape[1] // dim
         pages = batch.page_table.shape[1]
         capacity = pages * PAGE_TOKENS // cache.pool
         budget = out.positions.shape[1] // cache.pool
