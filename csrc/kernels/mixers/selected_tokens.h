@@ -31,7 +31,7 @@ STOKER_INLINE void copy_tokens(typename Format::Stored* __restrict to, int to_to
   }
 }
 
-// Returns one head's page of the first 16 of `count` ascending positions, with zeros after the last.
+// Returns one head's page of the first 16 of `count` ascending positions, padded with zeros.
 // That is the cache's own page if all of its tokens are selected, and otherwise `spare`.
 template <class Format>
 const typename Format::Stored* gather_tokens(typename Format::Stored* spare, const KvCache& cache,

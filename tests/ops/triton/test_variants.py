@@ -41,6 +41,12 @@ def test_one_variant_of_each_kernel_compiles():
         "gated_norm",
         "multiply_elements",
         "attend_to_latents",
+        "average_keys",
+        "attend_to_selection",
+        "norm_streams",
+        "gate_streams",
+        "add_to_streams",
+        "match_streams",
     }  # see the next test
 
 
@@ -64,6 +70,12 @@ def test_the_variants_that_no_deployment_launches_compile():
         "multiply_elements",
         "attend_to_latents",
         "merge",
+        "average_keys",
+        "attend_to_selection",
+        "norm_streams",
+        "gate_streams",
+        "add_to_streams",
+        "match_streams",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

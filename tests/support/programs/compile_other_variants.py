@@ -2,7 +2,15 @@
 
 from triton.backends.compiler import GPUTarget
 
-from stoker.ops.interface import Batch, Glu, ScanConstants, row_bytes, scan_state_floats
+from stoker.ops.interface import (
+    Batch,
+    Glu,
+    ScanConstants,
+    Selection,
+    kv_bytes_per_token,
+    row_bytes,
+    scan_state_floats,
+)
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.rows import Part
 from stoker.ops.triton.backend import TritonOps
@@ -43,6 +51,18 @@ latents, rotary_keys = (
 ids, table = ops.buffer((1,), "int32"), ops.buffer((1, 1), "int32")
 batch = Batch(ids, ids, ops.buffer((2,), "int32"), table, ids)
 ops.latent_attention(out, out, latents, ops.buffer((1, 64)), rotary_keys, batch, scale=0.1)
+
+# Indexed attention on that decode, and a gated residual of two streams.
+pools = ops.row_cache(ops.buffer((1, 4 * row_bytes(128, "bfloat16")), "uint8"), 128, pool=4)
+half, weight = out[:, :128], ops.buffer((256,))
+ops.average_keys(pools, half, out[:, :64], weight[:128], 1e-6, ops.buffer((1, 192)), batch)
+pages = ops.buffer((1, 16 * kv_bytes_per_token(1, 128, "bfloat16")), "uint8")
+selection = Selection(ops.buffer((1, 11), "int32"), table)
+ops.indexed_attention(out, out, ops.kv_cache(pages, 1, 128), selection, batch, scale=0.1)
+ops.norm_streams(out, out, weight, count=2, eps=1e-6)
+ops.gate_streams(half, out, out, zeros=half)
+ops.add_to_streams(out, half, out[:, :2])
+ops.match_streams(out, out, half)
 
 for variant in device.variants:
     variant.compile(hardware)
