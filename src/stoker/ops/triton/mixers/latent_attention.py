@@ -234,8 +234,10 @@ class LatentAttention(Attention):
         # AMD's GPUs slice the width among warps, as in `sparse_attention`.
         sliced = block > 256 and self.device.hardware.target.backend == "hip"
         keys = 16 if sliced else self._rows_that_fit(block // 2, 32)
-        # At a width of 512, this gives 32 lines, since 64 would spill registers.
-        most_lines = 16 if sliced else self._rows_that_fit(block // 2, 64)
+        # At a width of 512, more than 32 lines would spill registers. So would more than 16 with
+        # FP8 latents, which are widened in registers.
+        is_fp8 = cache.scales is not None
+        most_lines = 16 if sliced or is_fp8 else self._rows_that_fit(block // 2, 64)
         allocate = self.device.scratch()
         # Dense decodes get a launch of their own, so that a long context is split even beside a
         # prefill. A step of one row can hold no prefill.
