@@ -311,7 +311,7 @@ class Engine:
             formats=self.formats,
             settings=self.settings,
             capacity=capacity,
-            end_tokens=eos_ids,
+            end_tokens=self.formats.end_tokens(self.tokenizer, eos_ids),
         )
         self._cleanup.callback(self.prompt_checker.constraints.close)
         self._startup_log.log_capacity(capacity, parsers=self.formats.summary)

@@ -1,223 +1,11 @@
-"""Describes how models mark their reasoning and their tool calls.
+"""Lists the tool and reasoning formats, and what shows each of them in a chat template.
 
 vLLM has a parser class for each format. Here a format is only data, under the name of vLLM's
-parser. The same description drives the reply parser, the grammar of a forced call, and the writing
-of earlier calls for chat templates that cannot write them.
+parser. `format_types.py` says what the fields mean.
 """
 
-import json
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
-
-from stoker.text.markers import atoms, complete_or_partial_pattern
-
-# Where a reply begins: inside a reasoning block that the prompt opened ("thinking"), where the
-# model may still open one ("undecided"), or in the answer.
-ReasoningPhase = Literal["thinking", "undecided", "answer"]
-
-NAME_CHARACTERS = re.compile(r"[\w.:/-]*")  # for names that are not among the request's tools
-
-_PROMPT_TAIL = 256  # characters at the prompt's end that are searched for a reasoning marker
-
-
-class ReasoningFormat(NamedTuple):
-    """The markers around a reasoning block."""
-
-    start: str = "<think>"
-    end: str = "</think>"
-    # The chat template puts these characters inside the markers itself, so the parser trims them.
-    padding: str = "\n"
-    # Whether a tool call may end the reasoning without the end marker. Otherwise a call inside the
-    # reasoning is just reasoning, unless the reply ends without the end marker.
-    ends_at_call: bool = False
-    # This text is forced into the reply when `thinking_token_budget` is spent.
-    closing: str = "</think>"
-
-    def phase_after(self, prompt: str) -> ReasoningPhase:
-        """Returns the phase in which the reply to this prompt begins.
-
-        Only the prompt's very end counts, since earlier turns may quote the markers.
-        """
-        tail = prompt[-_PROMPT_TAIL:].rstrip()
-        if tail.endswith(self.end):
-            return "answer"
-        return "thinking" if tail.endswith(self.start) else "undecided"
-
-
-class Tags(NamedTuple):
-    """The tags of a format that puts each argument between tags, named by their roles.
-
-    The examples are those of `qwen3_coder` and then of `glm47`. The parser recovers when any one
-    tag is dropped, doubled or padded with white space.
-    """
-
-    call_starts: tuple[str, ...]  # `<tool_call>` and `<function=`; `<tool_call>`
-    name_end: str  # `>`; empty, since the name runs up to the next tag
-    key_start: str  # `<parameter=`; `<arg_key>`
-    key_end: str  # `>`; `</arg_key>`
-    value_start: str  # empty, since `key_end` opens the value; `<arg_value>`
-    value_end: str  # `</parameter>`; `</arg_value>`
-    call_ends: tuple[str, ...]  # `</function>` and `</tool_call>`; `</tool_call>`
-    key_gap: str  # the white space between `key_end` and `value_start`
-    argument_gap: str  # the white space after `value_end`
-    value_on_own_lines: bool  # whether a line break stands on each side of a value
-
-    @property
-    def after_value(self) -> tuple[str, ...]:
-        """Returns the tags that may follow `value_end` in a well-formed call."""
-        return (self.key_start, *self.call_ends)
-
-    @property
-    def key_start_stem(self) -> str:
-        """Returns what a misspelt `key_start` begins with, as in `<parameter name="path">`."""
-        return self.key_start.removesuffix("=")
-
-    @property
-    def value_end_stem(self) -> str:
-        """Returns what a misspelt `value_end` begins with, as in `</parameter=path>`."""
-        return self.value_end.removesuffix(">")
-
-    @property
-    def all(self) -> tuple[str, ...]:
-        """Returns every tag. Without a `value_start`, `key_end` is a bare `>` and is left out."""
-        inner = (self.key_end, self.value_start) if self.value_start else ()
-        return (*self.call_starts, self.key_start, *inner, self.value_end, *self.call_ends)
-
-
-class ToolFormat(NamedTuple):
-    """The markup of tool calls.
-
-    The layouts are spelt exactly as the model was trained on them, and grammars enforce that
-    spelling. The parser lets white space vary.
-    """
-
-    # An opener is a marker that begins tool calls wherever it occurs in the answer. The first is
-    # the usual one.
-    openers: tuple[str, ...]
-    # The layout of one call, with the placeholders `{name}` and `{arguments}`.
-    call_layout: str
-    # The layout of one argument, with `{key}` and `{value}`. If it is empty, then `{arguments}` is
-    # a JSON object.
-    argument_layout: str = ""
-    # These stand before, between and after the calls of one reply.
-    prefix: str = ""
-    separator: str = "\n"
-    suffix: str = ""
-    # An answer that begins with this character may be calls that have no opener.
-    bare_start: str = ""
-    # The markers that may follow a name which stands before its JSON object, and not inside it.
-    name_ends: tuple[str, ...] = ()
-    # If this is not 0, the chat template insists on call ids of this many letters and digits.
-    id_length: int = 0
-    # How the parser recognises a call of one of the request's tools when the model has dropped the
-    # opener: its name stands before a tag ("by_name"), its JSON stands before the closing tag
-    # ("before_closer"), or its JSON list ends the reply ("at_end").
-    without_opener: Literal["by_name", "before_closer", "at_end"] | None = None
-
-    @property
-    def has_tagged_arguments(self) -> bool:
-        """Returns whether each argument stands between tags, and not in a JSON object."""
-        return bool(self.argument_layout)
-
-    @property
-    def call_parts(self) -> list[str]:
-        """Returns the text before a call's name, after the name, and after the arguments."""
-        return re.split(r"\{name\}|\{arguments\}", self.call_layout)
-
-    @property
-    def argument_parts(self) -> list[str]:
-        """Returns the text before an argument's key, after the key, and after the value."""
-        return re.split(r"\{key\}|\{value\}", self.argument_layout)
-
-    @property
-    def closers(self) -> tuple[str, ...]:
-        """Returns the tags that may end a call: the layout's, and `</x>` for an opener `<x>`."""
-        mirrored = [re.sub("^<", "</", opener) for opener in self.openers]
-        closing_tags = re.findall(r"</\w+>", " ".join([self.call_layout, *mirrored]))
-        return tuple(dict.fromkeys(closing_tags))
-
-    @property
-    def tags(self) -> Tags:
-        """Splits the layouts into their tags. The format must have tagged arguments."""
-        before_name, after_name, after_arguments = self.call_parts
-        before_key, after_key, after_value = self.argument_parts
-        key_end, _, before_value = after_key.partition(">")
-        value_start = before_value.strip()
-        return Tags(
-            call_starts=tuple(before_name.split()),
-            name_end=after_name.strip(),
-            key_start=before_key,
-            key_end=key_end + ">",
-            value_start=value_start,
-            value_end=after_value.strip(),
-            call_ends=tuple(after_arguments.split()),
-            key_gap=before_value.removesuffix(value_start) if value_start else "",
-            argument_gap=after_value.removeprefix(after_value.rstrip()),
-            value_on_own_lines=after_key.endswith("\n"),
-        )
-
-    @property
-    def markers_without_opener(self) -> tuple[str, ...]:
-        """Returns the markers at which the parser looks for a call whose opener was dropped."""
-        match self.without_opener:
-            case "by_name":
-                return self.tags.after_value if self.has_tagged_arguments else self.name_ends
-            case "before_closer":
-                return ('{"',)
-            case "at_end":
-                return ("[{",)
-        return ()
-
-    @property
-    def call_start_pattern(self) -> str:
-        """Returns a regex with which the worker tells a call from a mention of its opener.
-
-        The regex matches from the first opener. It also matches an unfinished start that reaches
-        the end of the text, and the group `call` is then unset.
-        """
-        space = r"\s*"
-        name = r"[^\s<>\[\]{}]+"
-        if self.has_tagged_arguments:
-            tags = self.tags
-            header = [atom for tag in tags.call_starts[1:] for atom in (space, *atoms(tag))]
-            header += [space, name, space, *atoms(tags.name_end), space]
-            spellings = [header + atoms(tag) for tag in tags.after_value]
-        else:
-            before_key = [r"[\s\[]*", r"\{", space, '"']
-            after_key = ['"', space, ":", space, '["{]']
-            first_keys = ("name", "arguments", "parameters", "type")
-            spellings = [before_key + atoms(key) + after_key for key in first_keys]
-            spellings += [[space, name, *atoms(end)] for end in self.name_ends]
-        opener = re.escape(self.openers[0])
-        complete = "|".join("".join(spelling) for spelling in spellings)
-        partial = "|".join(map(complete_or_partial_pattern, spellings))
-        return f"{opener}(?:(?P<call>{complete})|{partial})"
-
-    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        """Returns the text that the model would write for these pairs of name and arguments."""
-        before_name, after_name, after_arguments = self.call_parts
-        written = [
-            before_name + name + after_name + self._write_arguments(arguments) + after_arguments
-            for name, arguments in calls
-        ]
-        return self.prefix + self.separator.join(written) + self.suffix
-
-    def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
-        if not self.has_tagged_arguments:
-            return json.dumps(arguments, ensure_ascii=False)
-        before_key, after_key, after_value = self.argument_parts
-        written = []
-        for key, value in arguments.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            written.append(before_key + key + after_key + text + after_value)
-        return "".join(written)
-
-
-def is_plausible_name(text: str) -> bool:
-    """Returns whether the text could name a tool or a key. A placeholder such as `...` cannot."""
-    return bool(NAME_CHARACTERS.fullmatch(text)) and any(map(str.isalnum, text))
-
+from stoker.text.format_types import Channels, ReasoningFormat, ToolFormat
+from stoker.text.notations import Notation
 
 _JSON_CALL = '{"name": "{name}", "arguments": {arguments}}'
 _QWEN3_CODER = ToolFormat(
@@ -225,29 +13,101 @@ _QWEN3_CODER = ToolFormat(
     call_layout="<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
     argument_layout="<parameter={key}>\n{value}\n</parameter>\n",
 )
+_GLM47 = ToolFormat(
+    openers=("<tool_call>",),
+    call_layout="<tool_call>{name}{arguments}</tool_call>",
+    argument_layout="<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+    separator="",
+    without_opener="by_name",
+)
+_GLM45 = ToolFormat(
+    openers=("<tool_call>",),
+    call_layout="<tool_call>{name}\n{arguments}</tool_call>",
+    argument_layout="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
+    without_opener="by_name",
+)
+_HERMES = ToolFormat(
+    openers=("<tool_call>",),
+    call_layout=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+    without_opener="before_closer",
+)
+_LLAMA3_JSON = ToolFormat(
+    openers=("<|python_tag|>",),
+    call_layout='{"name": "{name}", "parameters": {arguments}}',
+    separator="; ",
+    bare_start="{",
+)
+
+_KEYWORD_ARGUMENTS = Notation(opening="(", closing=")", key_end="=", separator=", ")
+_PYTHON_ARGUMENTS = _KEYWORD_ARGUMENTS._replace(python_words=True)
+_PYTHONIC = ToolFormat(
+    openers=("<|python_start|>", "<|python_tag|>"),
+    call_layout="{name}{arguments}",
+    notation=_PYTHON_ARGUMENTS,
+    prefix="[",
+    separator=", ",
+    suffix="]",
+    bare_start="[",
+    other_closers=("<|python_end|>",),
+)
+
+_DEEPSEEK_V31 = ToolFormat(
+    openers=("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"),
+    call_layout="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
+    prefix="<｜tool▁calls▁begin｜>",
+    separator="",
+    suffix="<｜tool▁calls▁end｜>",
+    tool_list_layout=(
+        "\n\n## Tools\nThese tools are available:\n\n{tools}\n\n"
+        "Write a call exactly like this, with JSON that fits the tool's parameters:\n{example}"
+    ),
+)
+
+
+def _invokes(block: str, *, namespace: str = "", attributes: str = "") -> ToolFormat:
+    """Returns the format whose calls are `invoke` elements inside one element named `block`."""
+    invoke = f"{namespace}invoke"
+    parameter = f"{namespace}parameter"
+    return ToolFormat(
+        openers=(f"<{namespace}{block}>", f"<{invoke} name="),
+        call_layout=f'<{invoke} name="{{name}}">\n{{arguments}}</{invoke}>',
+        argument_layout=f'<{parameter} name="{{key}}"{attributes}>{{value}}</{parameter}>\n',
+        prefix=f"<{namespace}{block}>\n",
+        suffix=f"\n</{namespace}{block}>",
+    )
+
+
+_DSML = {"namespace": "｜DSML｜", "attributes": ' string="{is_string}"'}
+_ATEM = _invokes("function_calls", namespace="atem:")
+
+_HARMONY = Channels(
+    selector="<|channel|>",
+    reasoning="analysis",
+    answers=("final", "commentary"),
+    end="<|end|>",
+    turn_ends=("<|return|>", "<|call|>"),
+    tool_prefix="functions.",
+    type_tag="<|constrain|>",
+)
+_MUSE = Channels(
+    selector=" to=", reasoning="self", answers=("user",), end="<|eom|>", turn_ends=("<|eot|>",)
+)
 
 # The values of --tool-call-parser.
 TOOL_FORMATS = {
-    "glm47": ToolFormat(
-        openers=("<tool_call>",),
-        call_layout="<tool_call>{name}{arguments}</tool_call>",
-        argument_layout="<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
-        separator="",
-        without_opener="by_name",
-    ),
-    "glm45": ToolFormat(
-        openers=("<tool_call>",),
-        call_layout="<tool_call>{name}\n{arguments}</tool_call>",
-        argument_layout="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
-        without_opener="by_name",
-    ),
+    "glm47": _GLM47,
+    "glm45": _GLM45,
+    "poolside_v1": _GLM47,
     "qwen3_coder": _QWEN3_CODER,
     "qwen3_xml": _QWEN3_CODER,
-    "hermes": ToolFormat(
-        openers=("<tool_call>",),
-        call_layout=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
-        without_opener="before_closer",
+    "step3p5": _QWEN3_CODER._replace(separator=""),
+    "mimo": _QWEN3_CODER._replace(
+        argument_layout="<parameter={key}>{value}</parameter>\n", separator=""
     ),
+    "minimax_m2": _invokes("minimax:tool_call"),
+    "hermes": _HERMES,
+    "qwen3_json": _HERMES,
+    "granite4": _HERMES,
     "granite": ToolFormat(
         openers=("<|tool_call|>", "<tool_call>"),
         call_layout=_JSON_CALL,
@@ -257,12 +117,8 @@ TOOL_FORMATS = {
         bare_start="[",
         without_opener="at_end",
     ),
-    "llama3_json": ToolFormat(
-        openers=("<|python_tag|>",),
-        call_layout='{"name": "{name}", "parameters": {arguments}}',
-        separator="; ",
-        bare_start="{",
-    ),
+    "llama3_json": _LLAMA3_JSON,
+    "llama4_json": _LLAMA3_JSON,
     "mistral": ToolFormat(
         openers=("[TOOL_CALLS]",),
         call_layout=_JSON_CALL,
@@ -272,6 +128,90 @@ TOOL_FORMATS = {
         name_ends=("[CALL_ID]", "[ARGS]"),
         id_length=9,
         without_opener="at_end",
+    ),
+    "phi4_mini_json": ToolFormat(
+        openers=("functools[",),
+        call_layout=_JSON_CALL,
+        prefix="functools[",
+        separator=", ",
+        suffix="]",
+        without_opener="at_end",
+    ),
+    "nemotron_json": ToolFormat(
+        openers=("<TOOLCALL>",),
+        call_layout=_JSON_CALL,
+        prefix="<TOOLCALL>[",
+        separator=", ",
+        suffix="]</TOOLCALL>",
+        without_opener="before_closer",
+    ),
+    "deepseek_v3": _DEEPSEEK_V31._replace(
+        call_layout=(
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n"
+            "```json\n{arguments}\n```<｜tool▁call▁end｜>"
+        ),
+        separator="\n",
+    ),
+    "deepseek_v31": _DEEPSEEK_V31,
+    "deepseek_v32": _invokes("function_calls", **_DSML),
+    "deepseek_v4": _invokes("tool_calls", **_DSML),
+    "kimi_k2": ToolFormat(
+        openers=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
+        call_layout=(
+            "<|tool_call_begin|>functions.{name}:{index}"
+            "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+        ),
+        prefix="<|tool_calls_section_begin|>",
+        separator="",
+        suffix="<|tool_calls_section_end|>",
+        id_layout="functions.{name}:{index}",
+    ),
+    "gemma4": ToolFormat(
+        openers=("<|tool_call>",),
+        call_layout="<|tool_call>call:{name}{arguments}<tool_call|>",
+        notation=Notation(
+            opening="{", closing="}", key_end=":", separator=",", raw_quote='<|"|>', sorts_keys=True
+        ),
+        separator="",
+        without_opener="by_name",
+        end_tokens=("<turn|>", "<|tool_response>"),
+    ),
+    "pythonic": _PYTHONIC,
+    "llama4_pythonic": _PYTHONIC,
+    "lfm2": ToolFormat(
+        openers=("<|tool_call_start|>",),
+        call_layout="{name}{arguments}",
+        notation=_PYTHON_ARGUMENTS,
+        prefix="<|tool_call_start|>[",
+        separator=", ",
+        suffix="]<|tool_call_end|>",
+        without_opener="by_name",
+    ),
+    "olmo3": ToolFormat(
+        openers=("<function_calls>",),
+        call_layout="{name}{arguments}",
+        notation=_KEYWORD_ARGUMENTS,
+        prefix="<function_calls>",
+        suffix="</function_calls>",
+        without_opener="by_name",
+    ),
+    "openai": ToolFormat(
+        openers=("<|channel|>commentary to=",),
+        call_layout=(
+            "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}"
+        ),
+        separator="<|call|><|start|>assistant",
+        other_closers=(_HARMONY.end, *_HARMONY.turn_ends),
+        channels=_HARMONY,
+        end_tokens=_HARMONY.turn_ends,
+    ),
+    "muse_glimmer": ToolFormat(
+        openers=_ATEM.openers,
+        call_layout=" to={name}<|message|>" + _ATEM.prefix + _ATEM.call_layout + _ATEM.suffix,
+        argument_layout=_ATEM.argument_layout,
+        separator="<|eom|><|start|>assistant",
+        channels=_MUSE,
+        end_tokens=_MUSE.turn_ends,
     ),
 }
 
@@ -287,28 +227,131 @@ TOOL_FORMAT_VARIANTS = {
             without_opener="by_name",
         ),
     },
+    "poolside_v1": {"</arg_key>\\n": _GLM45},
+    # Phi-4-mini's own template has these tags. `functools[` is what vLLM's template asks for.
+    "phi4_mini_json": {
+        "<|/tool|>": ToolFormat(
+            openers=("<|tool_call|>",),
+            call_layout=_JSON_CALL,
+            prefix="<|tool_call|>[",
+            separator=", ",
+            suffix="]<|/tool_call|>",
+            bare_start="[",
+            without_opener="before_closer",
+            tool_list_layout="<|tool|>{tools}<|/tool|>",
+        ),
+    },
 }
+
+
+def _reasoning_channel(channels: Channels) -> ReasoningFormat:
+    return ReasoningFormat(
+        start=channels.header(channels.reasoning),
+        end=channels.end,
+        padding="",
+        closing=channels.end,
+        channels=channels,
+    )
+
+
+_UNPADDED_THINK = ReasoningFormat(padding="", ends_at_call=True)
+_PADDED_THINK = ReasoningFormat(ends_at_call=True)
+_DEEPSEEK_THINK = ReasoningFormat(switch_variable="thinking")
 
 # The values of --reasoning-parser.
 REASONING_FORMATS = {
-    "glm45": ReasoningFormat(padding="", ends_at_call=True),
-    "glm47": ReasoningFormat(padding="", ends_at_call=True),
-    "qwen3": ReasoningFormat(ends_at_call=True),
+    "glm45": _UNPADDED_THINK,
+    "glm47": _UNPADDED_THINK,
+    "mimo": _UNPADDED_THINK,
+    "kimi_k2": _UNPADDED_THINK._replace(switch_variable="thinking"),
+    "qwen3": _PADDED_THINK,
+    "step3p5": _PADDED_THINK,
+    "nemotron_v3": _PADDED_THINK,
+    "poolside_v1": _PADDED_THINK,
+    "granite_thinking_parser": _PADDED_THINK,
+    "minimax_m2": _PADDED_THINK,
+    "minimax_m2_append_think": _PADDED_THINK,
     "deepseek_r1": ReasoningFormat(),
+    "deepseek_v3": _DEEPSEEK_THINK,
+    "deepseek_v4": _DEEPSEEK_THINK,
+    "olmo3": ReasoningFormat(),
+    "mistral": ReasoningFormat(
+        start="[THINK]",
+        end="[/THINK]",
+        padding="",
+        ends_at_call=True,
+        closing="[/THINK]",
+        is_content_part=True,
+    ),
+    "gemma4": ReasoningFormat(
+        start="<|channel>",
+        end="<channel|>",
+        ends_at_call=True,
+        closing="<channel|>",
+        label="thought",
+        may_reopen=True,
+    ),
+    "granite": ReasoningFormat(
+        start="Here is my thought process:",
+        end="Here is my response:",
+        padding="\n ",
+        closing="\n\nHere is my response:",
+        switch_variable="thinking",
+    ),
+    "openai_gptoss": _reasoning_channel(_HARMONY)._replace(efforts=("low", "medium", "high")),
+    "muse_glimmer": _reasoning_channel(_MUSE)._replace(
+        effort_variable="reasoning_strength", efforts=("low", "medium", "high", "xhigh")
+    ),
 }
+
+
+def _all_of(*patterns: str) -> str:
+    """Returns a regex that matches a text in which each of these occurs, in any order."""
+    return "(?s)^" + "".join(f"(?=.*{pattern})" for pattern in patterns)
+
+
+_HARMONY_TEMPLATE = _all_of(r"<\|channel\|>", r"<\|message\|>")
+_LAGUNA_TEMPLATE = _all_of("<arg_key>", "<assistant>")
 
 # `auto` chooses the first format whose regex occurs in the chat template's source.
 TOOL_TEMPLATE_PATTERNS = {
+    "openai": _HARMONY_TEMPLATE,
+    "muse_glimmer": "<atem:invoke",
+    "gemma4": r"<\|tool_call>",
+    "deepseek_v32": _all_of("｜DSML｜", "function_calls>"),
+    "deepseek_v4": _all_of("｜DSML｜", "tool_calls>"),
+    "deepseek_v3": _all_of("<｜tool▁sep｜>", "```"),
+    "deepseek_v31": "<｜tool▁sep｜>",
+    "kimi_k2": r"<\|tool_calls_section_begin\|>",
+    "minimax_m2": "<minimax:tool_call>",
+    "poolside_v1": _LAGUNA_TEMPLATE,
     "glm45": r"</arg_key>(\n|\\n)<arg_value>",
     "glm47": "<arg_key>",
+    "mimo": _all_of("<tool_call>", r"<parameter=\w+>\w"),
     "qwen3_coder": "<parameter=",
+    "phi4_mini_json": r"<\|/tool\|>|functools\[",
     "granite": r"<\|tool_call\|>",
     "mistral": r"\[TOOL_CALLS\]",
+    "granite4": _all_of(r"<\|start_of_role\|>", "<tool_call>"),
     "hermes": "<tool_call>",
-    "llama3_json": r"(?s)^(?=.*ipython).*\"parameters\": ",
+    "nemotron_json": "<TOOLCALL>",
+    "lfm2": r"<\|tool_(call|list)_start\|>|List of tools: \[",
+    "olmo3": _all_of("<function_calls>", "<functions>"),
+    "pythonic": r"\[func_name1\(",
+    "llama3_json": _all_of("ipython", '"parameters": '),
 }
 REASONING_TEMPLATE_PATTERNS = {
-    "glm45": r"(?s)^(?=.*\[gMASK\]).*</think>",
-    "qwen3": r"(?s)^(?=.*<\|im_start\|>).*</think>",
+    "openai_gptoss": _HARMONY_TEMPLATE,
+    "muse_glimmer": "<atem:invoke",
+    "gemma4": r"<\|channel>",
+    "mistral": r"\[THINK\]",
+    "granite": "Here is my thought process:",
+    "deepseek_v3": _all_of("<｜Assistant｜>", r"\bthinking is defined", "</think>"),
+    "kimi_k2": _all_of(r"<\|im_assistant\|>", "</think>"),
+    "minimax_m2": _all_of("<minimax:tool_call>", "</think>"),
+    "poolside_v1": _LAGUNA_TEMPLATE,
+    "olmo3": _all_of("<function_calls>", "<functions>", "<think>"),
+    "glm45": _all_of(r"\[gMASK\]", "</think>"),
+    "qwen3": _all_of(r"<\|im_start\|>", "</think>"),
     "deepseek_r1": "</?think>",
 }

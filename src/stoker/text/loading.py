@@ -16,11 +16,11 @@ def open_text(
     """Raises `StartupError` for a broken file, a broken template or an unknown parser."""
     tokenizer = Tokenizer(files.tokenizer_folder)
     image_processor = ImageProcessor(files, tokenizer, settings)
-    return (
-        tokenizer,
-        image_processor,
-        ChatTemplate(files.tokenizer_folder, tokenizer, image_processor, settings),
+    model_type = str(files.config.get("model_type"))
+    template = ChatTemplate(
+        files.tokenizer_folder, tokenizer, image_processor, settings, model_type=model_type
     )
+    return tokenizer, image_processor, template
 
 
 def check_text_settings(files: ModelFiles, settings: Settings) -> None:

@@ -46,6 +46,11 @@ def atoms(marker: str) -> list[str]:
     return [re.escape(character) for character in marker]
 
 
+def byte_atoms(marker: str) -> list[str]:
+    """Returns one pattern for each byte of the marker's UTF-8, to be matched against bytes."""
+    return [re.escape(chr(byte)) if byte < 128 else rf"\x{byte:x}" for byte in marker.encode()]
+
+
 def padded_atoms(tag: str) -> list[str]:
     """Returns the tag's atoms, with optional white space between its words and punctuation."""
     patterns: list[str] = []

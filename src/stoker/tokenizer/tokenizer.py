@@ -44,6 +44,11 @@ class Tokenizer:
     def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
 
+    def token_id(self, piece: str) -> int | None:
+        """Returns the id of the token that the vocabulary spells like this, if it has one."""
+        token: int | None = self._backend.token_to_id(piece)
+        return token
+
     def piece(self, token: int) -> str:
         """Returns the vocabulary's own spelling of a token, such as "Ġthe".
 

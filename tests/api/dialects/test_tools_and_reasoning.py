@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.checkpoints.scripted import PATCH, REPLIES
+from support.checkpoints.scripted import PATCH, REPLIES, write_scripted
 from support.http.bodies import (
     ASK,
     CHAT,
@@ -20,7 +20,9 @@ from support.http.bodies import (
     without_ids,
 )
 from support.http.sdks import anthropic_client, openai_client, read_events, streamed, whole
+from support.http.server import serve
 from support.processes import children, wait_for
+from support.text.format_templates import HARMONY
 
 LIMIT = {CHAT: "max_tokens", RESPONSES: "max_output_tokens", MESSAGES: "max_tokens"}
 CALLS = [("weather", {"city": "Oslo", "days": 3}), ("now", {})]
@@ -194,6 +196,67 @@ def test_a_strict_tool_fits_its_schema_though_the_model_chooses_to_call(scripted
     got = reply_to(scripted, CHAT, "calls", tools=tools)
     assert got == ("Two tools.", "Looking.", [("weather", {"city": "Rome"})], "tool_calls")
     assert reply_to(scripted, CHAT, "plain", tools=tools)[1] == REPLIES["plain"]
+
+
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
+HARMONY_REPLIES = {
+    "call": [
+        *("<|channel|>", "analysis", "<|message|>", "One tool.", "<|end|>", "<|start|>"),
+        "assistant<|channel|>commentary to=functions.weather ",
+        *("<|constrain|>", 'json<|message|>{"city": "Oslo", "days": 3}', "<|call|>"),
+        "<|start|>assistant<|channel|>final<|message|>This comes after the stop token.",
+    ],
+    "answer": [
+        "<|channel|>analysis<|message|>Let me see.<|end|>",
+        "<|start|>assistant<|channel|>final<|message|>It is four.",
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def harmony(tmp_path_factory):
+    """A server with no parser flags, whose model writes harmony with special tokens."""
+    folder = tmp_path_factory.mktemp("harmony")
+    says = write_scripted(folder, HARMONY_REPLIES, HARMONY, HARMONY_TOKENS)
+    with serve(folder, "--max-model-len", 1024) as running:
+        running.says = says
+        yield running
+
+
+@pytest.mark.parametrize("path", ASK)
+def test_harmonys_channels_and_stop_token(harmony, path):
+    called = ("One tool.", "", CALLS[:1], "tool_calls")
+    assert reply_to(harmony, path, "call", tools=TOOLS[path]) == called
+    assert reply_to(harmony, path, "answer") == ("Let me see.", "It is four.", [], "stop")
+    cut_short = reply_to(harmony, path, "call", tools=TOOLS[path], thinking_token_budget=1)
+    assert cut_short == ("One", *called[1:])
+
+
+@pytest.mark.parametrize("path", ASK)
+def test_harmonys_headers_under_a_grammar(harmony, path):
+    called = ("One tool.", "", CALLS[:1], "tool_calls")
+    required = {"type": "any"} if path == MESSAGES else "required"
+    assert reply_to(harmony, path, "call", tools=TOOLS[path], tool_choice=required) == called
+    choice = {"structured_outputs": {"choice": ["yes"]}}
+    assert reply_to(harmony, path, "call", **choice) == ("One tool.", "yes", [], "stop")
+    assert reply_to(harmony, path, "call", tools=TOOLS[path], **choice) == called
+    answer = {"structured_outputs": {"regex": "It is .*"}}
+    assert reply_to(harmony, path, "answer", tools=TOOLS[path], **answer)[1] == "It is four."
+
+
+def test_harmony_with_a_strict_tool_and_with_a_continued_answer(harmony):
+    schema = {"properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+    function = {"name": "weather", "parameters": schema, "strict": True}
+    tools = [{"type": "function", "function": function}]
+    assert reply_to(harmony, CHAT, "call", tools=tools)[2] == [("weather", {"city": "Rome"})]
+    begun = {"messages": [*TALK, {"role": "assistant", "content": "I say"}]}
+    begun |= {"continue_final_message": True, "temperature": 0}
+    choice = {"structured_outputs": {"choice": [" yes"]}}
+    assert reply_to(harmony, CHAT, **begun, **choice) == ("", " yes", [], "stop")
+    assert reply_to(harmony, CHAT, **begun, tools=tools, tool_choice="required")[1:3] == (
+        "",
+        [("weather", {"city": "Rome"})],
+    )
 
 
 def prompt_of(server, path, **body):

@@ -50,25 +50,36 @@ REPLIES = {
 }
 
 
-def write_scripted(folder):
-    """Returns the request fields that choose each reply."""
-    write_tokenizer(folder)
-    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    saved = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = saved["model"]["vocab"] | {"<s>": END - 1, "</s>": END}
+def _new_pieces(text, vocabulary):
+    """Cuts a text into pieces that are no tokens yet."""
     spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    chains = {}
-    for name, reply in REPLIES.items():
-        ((text, _),) = spell.pre_tokenize_str(reply)
-        pieces, piece = [], ""
-        for char in text:
-            piece += char
-            if len(piece) >= 3 and piece not in vocabulary and piece not in pieces:
-                pieces, piece = [*pieces, piece], ""
-        while piece and (piece in vocabulary or piece in pieces):
-            piece = pieces.pop() + piece
-        pieces += [piece] if piece else []
-        chains[name] = [vocabulary.setdefault(each, len(vocabulary)) for each in pieces]
+    ((text, _),) = spell.pre_tokenize_str(text)
+    pieces, piece = [], ""
+    for char in text:
+        piece += char
+        if len(piece) >= 3 and piece not in vocabulary and piece not in pieces:
+            pieces, piece = [*pieces, piece], ""
+    while piece and (piece in vocabulary or piece in pieces):
+        piece = pieces.pop() + piece
+    return [*pieces, piece] if piece else pieces
+
+
+def write_scripted(folder, replies=REPLIES, template=TEMPLATE, special=()):
+    """Returns the request fields that choose each reply.
+
+    A reply may be a list of texts, each of which may be one of the `special` tokens. A token has
+    one successor, so all the replies together may hold it only once.
+    """
+    write_tokenizer(folder, markers=special)
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["content"]: token["id"] for token in saved["added_tokens"]}
+    vocabulary = saved["model"]["vocab"] | added
+    chains = {name: [] for name in replies}
+    for name, reply in replies.items():
+        for text in [reply] if isinstance(reply, str) else reply:
+            pieces = [text] if text in special else _new_pieces(text, vocabulary)
+            chains[name] += [vocabulary.setdefault(each, len(vocabulary)) for each in pieces]
     saved["model"]["vocab"] = vocabulary
     (folder / "tokenizer.json").write_text(json.dumps(saved))
 

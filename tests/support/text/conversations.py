@@ -244,5 +244,5 @@ def prompt_text(template, dialect, fields):
     unlimited = SimpleNamespace(
         check_characters=lambda characters: None, check_messages=lambda count: None
     )
-    service = SimpleNamespace(engine=SimpleNamespace(template=template, prompts=unlimited))
+    service = SimpleNamespace(engine=SimpleNamespace(template=template, prompt_checker=unlimited))
     return render(service, convert(fields, Conversation)).text

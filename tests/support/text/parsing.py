@@ -4,13 +4,28 @@ import json
 
 from stoker.contract.settings import Settings
 from stoker.text.format_selection import Formats
-from stoker.text.formats import TOOL_FORMATS
+from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser
 from stoker.text.tools import Tool
 
 NEWER_MISTRAL = Formats(Settings(model=""), "[TOOL_CALLS][ARGS]").tools
-FORMATS = {name: TOOL_FORMATS[name] for name in TOOL_FORMATS if name != "qwen3_xml"}
-FORMATS["newer mistral"] = NEWER_MISTRAL
+PHI_4_MINI = Formats(Settings(model=""), "<|/tool|>").tools
+
+
+def _without_aliases(formats):
+    """Returns each format under the first of its names."""
+    names = {}
+    for name, each in formats.items():
+        names.setdefault(each, name)
+    return {name: each for each, name in names.items()}
+
+
+FORMATS = _without_aliases(TOOL_FORMATS | {"newer mistral": NEWER_MISTRAL, "phi": PHI_4_MINI})
+# In these, calls are parts of the answer, and not messages of their own.
+INLINE_FORMATS = [name for name, each in FORMATS.items() if not each.channels]
+INLINE_REASONING = [
+    name for name, each in _without_aliases(REASONING_FORMATS).items() if not each.channels
+]
 PROPERTIES = {
     "text": {"type": "string"},
     "count": {"type": "integer"},
@@ -31,6 +46,29 @@ ARGUMENTS = {
     "mode": "1",
 }
 CALLS = [("edit", ARGUMENTS), ("now", {})]
+
+
+def reasoning_beside(name, reasoning):
+    """Returns the reasoning format of this name, or the one that the tool format needs."""
+    channels = FORMATS[name].channels
+    if not channels:
+        return REASONING_FORMATS[reasoning]
+    return next(each for each in REASONING_FORMATS.values() if each.channels == channels)
+
+
+def write_reply(shape, thought, text, calls):
+    """Returns what a model would write, from where the prompt of the shape's phase ends."""
+    reasoning, channels = shape.reasoning, shape.channels
+    if channels:
+        between = channels.end + channels.start + channels.role
+        header = "" if shape.phase == "answer" else channels.header(channels.answers[-1])
+        answer = (header + text + between if text or not header else "") + calls
+        thought += between
+    else:
+        answer = text + calls
+        thought += reasoning.padding[:1] + reasoning.end + 2 * reasoning.padding[:1]
+    start = reasoning.start + reasoning.label + reasoning.padding[:1]
+    return {"answer": "", "thinking": thought, "undecided": start + thought}[shape.phase] + answer
 
 
 def parse(shape, *chunks, cut=False):

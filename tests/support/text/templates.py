@@ -5,6 +5,8 @@ from stoker.media.processor import ImageProcessor
 from stoker.text.chat.template import ChatTemplate
 from stoker.tokenizer.tokenizer import Tokenizer
 
+FOLDER_VARIABLE = "STOKER_TEST_TEMPLATES"  # It names llama.cpp's folder models/templates.
+
 # Each real template, the parsers that it shows, and what ends an assistant's turn in it.
 PUBLISHED_TEMPLATES = {
     "glm-5.3-flash": ("glm47", "glm45", ""),

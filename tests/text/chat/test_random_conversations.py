@@ -16,12 +16,10 @@ from support.http.bodies import MESSAGES
 from support.marks import full
 from support.text.conversations import DIALECTS, WORD, Talk, body, prompt_text, random_talk
 from support.text.small_templates import SMALL
-from support.text.templates import PUBLISHED_TEMPLATES, template_of
+from support.text.templates import FOLDER_VARIABLE, PUBLISHED_TEMPLATES, template_of
 
-FOLDER_VARIABLE = "STOKER_TEST_TEMPLATES"  # It names llama.cpp's folder models/templates.
-# Every template there is tried, served or not, but for those that are for speech or translation,
-# and two of other families whose treatment of a turn depends on its place.
-LEFT_OUT = re.compile("(?i)-tts|-asr|translate|gemma-4|gpt-oss")
+# Each of llama.cpp's templates is tried, served or not, but for those for speech or translation.
+LEFT_OUT = re.compile("(?i)-tts|-asr|translate")
 PRINTED_PART = re.compile(r"""["']type["']: ["']text""")
 INSTRUCTING = ("system", "developer")
 SEEDS = [20, full(100)]  # Each seed makes a conversation in every dialect.
@@ -55,18 +53,44 @@ class Comparison:
         late = [{"role": role, "content": content} for role, content in turns]
         shown = words(self.in_transformers(Talk(late, [], None)))
         self.moves_late_system = "w2x" in shown and shown != words(late)
+        # Gemma 4's prints a system turn's parts as data only at the top. Stoker always joins them.
+        listed = [{"role": "system", "content": [{"type": "text", "text": "."}]}, late[0]]
+        self.prints_system_parts = PRINTED_PART.search(
+            self.in_transformers(Talk(listed, [], None)) or ""
+        )
         # Some templates leave out these two by design, and Stoker lets them.
         call = {"id": 9 * "a", "type": "function", "function": {"name": "f", "arguments": {}}}
         turns = [
             {"role": "system", "content": "w0x"},
             {"role": "user", "content": "."},
             {"role": "assistant", "content": "w1x", "tool_calls": [call]},
-            {"role": "tool", "content": ".", "tool_call_id": call["id"]},
+            {"role": "tool", "content": "w2x", "tool_call_id": call["id"]},
         ]
         functions = [{"name": "f", "description": ".", "parameters": {"properties": {}}}]
         shown = self.in_transformers(Talk(turns, functions, None)) or "w0x w1x"
         self.shows_system_after_result = "w0x" in shown
-        self.shows_text_beside_calls = "w1x" in shown
+        answered = [*turns, {"role": "assistant", "content": "."}, turns[1]]
+        shown_later = self.in_transformers(Talk(answered, functions, None)) or "w1x"
+        self.shows_text_beside_calls = "w1x" in shown and "w1x" in shown_later
+        self.puts_text_after_results = words(shown)[-2:] == ["w2x", "w1x"]
+
+    def is_improved(self, talk):
+        """Whether Stoker departs from transformers' prompt on purpose."""
+        formats = self.template.formats
+        calling = [message for message in talk.messages if "tool_calls" in message]
+        has_thought = any("reasoning_content" in message for message in talk.messages)
+        has_system_parts = any(
+            message["role"] in INSTRUCTING and isinstance(message["content"], list)
+            for message in talk.messages
+        )
+        return (
+            (self.prints_system_parts and has_system_parts)
+            or (formats.forced_tools.id_layout and calling)
+            or (formats.forced_tools.tool_list_layout and talk.tools)
+            or (formats.reasoning and formats.reasoning.is_content_part and has_thought)
+            or (formats.reasoning and formats.reasoning.efforts and talk.effort)
+            or (self.puts_text_after_results and any(message["content"] for message in calling))
+        )
 
     def in_transformers(self, talk, *, continues=False):
         messages = []
@@ -111,7 +135,7 @@ class Comparison:
         assert not PRINTED_PART.search(got), talk
         continues = dialect == MESSAGES and talk.messages[-1]["role"] == "assistant"
         want = self.in_transformers(talk, continues=continues)
-        if want is None or PRINTED_PART.search(want):
+        if want is None or PRINTED_PART.search(want) or self.is_improved(talk):
             return False
         names = [c["function"]["name"] for m in talk.messages for c in m.get("tool_calls", ())]
         drops_a_call = any(want.count(name) < got.count(name) for name in names)

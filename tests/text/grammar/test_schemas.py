@@ -10,7 +10,6 @@ from functools import partial
 from typing import Annotated
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 
@@ -23,12 +22,8 @@ from stoker.text.replies.parser import ReplyShape
 from stoker.text.tools import Tool
 from stoker.worker.sampling.constraints import GrammarCompiler
 from stoker.worker.sampling.grammar_check import fault_of
+from support.text.grammars import END, LEXICON, admits
 from support.text.parsing import FORMATS, parsed
-
-END = 256
-LEXICON = GrammarCompiler(
-    GrammarVocab([bytes([byte]) for byte in range(END)] + [b"end"], [END], [END])
-)
 
 
 def compiled(grammar):
@@ -38,21 +33,6 @@ def compiled(grammar):
 def vet(grammar):
     if fault := fault_of(LEXICON, final_grammar(grammar, after_reasoning=False)):
         raise ValueError(fault)
-
-
-def allowed(matcher):
-    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-    return np.unpackbits(bits, count=END + 1, bitorder="little")
-
-
-def admits(matcher, text):
-    """Whether the masks let a model write this text, a byte at a time, and then stop."""
-    matcher = matcher.deep_copy()
-    for token in [*text.encode(), END]:
-        if not allowed(matcher)[token] or matcher.is_error():
-            return False
-        matcher.consume_token(token)
-    return True
 
 
 def forced(parameters, name="hermes", *, strict=False):
@@ -71,6 +51,12 @@ def takes(call, arguments):
     matcher, shape = call
     spellings = [arguments, {key: json.dumps(value) for key, value in arguments.items()}]
     texts = [shape.tool_format.write([("f", each)]) for each in spellings]
+    if notation := shape.tool_format.notation:  # any value in a notation may also be JSON
+        members = [
+            notation.write_key(key, is_nested=False) + each for key, each in spellings[1].items()
+        ]
+        written = notation.opening + notation.separator.join(members) + notation.closing
+        texts[1] = texts[0].replace(notation.write_arguments(arguments), written)
     return any(
         admits(matcher, text) and parsed(shape, text)[2] == [("f", arguments)] for text in texts
     )
@@ -134,7 +120,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("case", EXACT)
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "pythonic"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_keyword_with_an_equivalent_is_enforced(case, name, strict):
     parameters, good, bad = EXACT[case]
@@ -156,7 +142,7 @@ INEXACT = [
 
 
 @pytest.mark.parametrize("parameters, keyword, good, bad", INEXACT, ids=lambda x: str(x)[:12])
-@pytest.mark.parametrize("name", ["hermes", "glm47"])
+@pytest.mark.parametrize("name", ["hermes", "glm47", "gemma4"])
 def test_another_keyword_is_dropped_unless_the_tool_is_strict(name, parameters, keyword, good, bad):
     call = forced(parameters, name)
     assert [value for value in good + bad if takes(call, {"v": value})] == good
@@ -165,7 +151,7 @@ def test_another_keyword_is_dropped_unless_the_tool_is_strict(name, parameters, 
         forced(parameters, name, strict=True)
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder", "gemma4", "olmo3"])
 def test_keywords_at_the_top_of_the_parameters(name):
     call = forced(ABC | {"minProperties": 1}, name, strict=True)
     assert takes(call, {"c": 1}) and takes(call, {"a": 1, "c": 1}) and not takes(call, {})
@@ -178,10 +164,34 @@ def test_keywords_at_the_top_of_the_parameters(name):
     assert not takes(call, {"v": 3}) and not takes(call, {})
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm47"])
+@pytest.mark.parametrize("name", ["hermes", "glm47", "gemma4"])
 def test_go_writes_null_for_no_properties_and_for_none_required(name):
     assert takes(forced({"type": "object", "properties": None, "required": None}, name), {})
     assert takes(forced(ABC | {"required": None}, name, strict=True), {"b": 1})
+
+
+class Node(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=3)
+    side: Side | None = None
+    is_done: bool = False
+    notes: dict = {}
+    children: list["Node"] = pydantic.Field([], max_length=2)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "pythonic", "olmo3"])
+def test_a_nested_schema_is_enforced_in_a_notations_own_spelling(name):
+    matcher, shape = forced(model_of(Node), name, strict=True)
+
+    def fits(node):
+        text = shape.tool_format.write([("f", {"v": node})])
+        return admits(matcher, text) and parsed(shape, text)[2] == [("f", {"v": node})]
+
+    leaf = {"name": '"}', "side": None, "is_done": True, "notes": {"a b": [1.5, {"c": "d"}]}}
+    assert fits({"name": "é", "side": "b", "children": [leaf, {"name": ""}]})
+    for wrong in ({"name": "long"}, {"side": "c"}, {"is_done": 1}, {"children": [leaf] * 3}):
+        assert not fits({"name": "a", "children": [leaf | wrong]})
+    assert not fits({})
+    assert not fits({"name": "a", "other": 1})
 
 
 def test_text_between_tags_holds_anything_but_its_closing_tag():
@@ -236,7 +246,7 @@ def test_look_aheads_are_rewritten_exactly(pattern):
         assert admits(matcher, json.dumps(text)) == bool(re.search(pattern, text)), text
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["hermes", "glm47", "qwen3_coder", "gemma4"])
 def test_seven_hundred_optional_properties(name):
     properties = {f"p{n}": {"$ref": "#/$defs/level"} for n in range(700)}
     call = forced({"properties": properties, "$defs": {"level": {"enum": [1, 2]}}}, name)

@@ -9,25 +9,42 @@ from hypothesis import given, settings
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.text.format_selection import Formats
-from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
+from stoker.text.formats import TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
-from support.text.parsing import CALLS, FORMATS, TOOLS, parse, parsed
+from support.text.parsing import (
+    CALLS,
+    FORMATS,
+    INLINE_REASONING,
+    TOOLS,
+    parse,
+    parsed,
+    reasoning_beside,
+    write_reply,
+)
 
-TAGGED = ["glm47", "glm45", "qwen3_coder"]
+TAGGED = ["glm47", "glm45", "qwen3_coder", "mimo", "minimax_m2"]
+BARE = ("llama3_json", "pythonic")  # these write no opener, so no text can come before a call
 
 
 def shape_of(name, phase="answer", reasoning="qwen3", **more):
-    return ReplyShape(REASONING_FORMATS[reasoning], phase, FORMATS[name], TOOLS, **more)
+    return ReplyShape(reasoning_beside(name, reasoning), phase, FORMATS[name], TOOLS, **more)
 
 
-def reply_in(name):
-    lead = "" if name == "llama3_json" else "Let me <look>."
-    return f"<think>\nHm, 1 < 2.\n</think>\n\n{lead}\n" + FORMATS[name].write(CALLS), lead
+def shape_for_calls(name):
+    """Returns a shape whose reply may begin with a call."""
+    return shape_of(name, "undecided" if FORMATS[name].channels else "answer")
+
+
+def reply_in(name, shape):
+    lead = "" if name in BARE or shape.constraint else "Let me <look>."
+    text = "" if shape.channels and not lead else lead + "\n"
+    return write_reply(shape, "Hm, 1 < 2.", text, FORMATS[name].write(CALLS)), lead
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
-    shape, (reply, lead) = shape_of(name, "undecided"), reply_in(name)
+    shape = shape_of(name, "undecided")
+    reply, lead = reply_in(name, shape)
     assert parsed(shape, reply) == ("Hm, 1 < 2.", lead, CALLS)
     whole = parse(shape, reply)
     assert parse(shape, *reply) == whole
@@ -38,16 +55,15 @@ def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("constraint", [None, "calls"])
 def test_a_reply_that_a_limit_ends_anywhere_leaks_no_markup(name, constraint):
-    shape, (reply, lead) = shape_of(name, "undecided", constraint=constraint), reply_in(name)
-    if constraint:
-        reply, lead = reply.replace(lead + "\n", "") if lead else reply, ""
+    shape = shape_of(name, "undecided", constraint=constraint)
+    reply, lead = reply_in(name, shape)
     _, _, all_calls, _ = parse(shape, reply)
     for at in range(len(reply)):
         reasoning, text, calls, unfinished = parse(shape, reply[:at], cut=True)
         assert (reasoning, text, calls, unfinished) == parse(shape, *reply[:at], cut=True)
         assert "Hm, 1 < 2.".startswith(reasoning.removesuffix("<").rstrip())
-        if not (name == "llama3_json" and not constraint and not calls):  # it may be plain JSON
-            assert lead.startswith(text.strip("<[\n")), reply[:at]
+        if not (name in BARE and not constraint and not calls):  # it may be JSON or a list
+            assert lead.startswith(text.strip("<[f\n")), reply[:at]  # these begin openers
         for (called, arguments), (want, whole) in zip(calls, all_calls, strict=False):
             assert called == want
             assert whole.startswith(arguments) or unfinished
@@ -58,6 +74,11 @@ FRAGMENTS_TEXT = """<think> </think> <tool_call> </tool_call> <|tool_call|> <|py
     <function= </function> <parameter= </parameter>
     {"name": "name" "edit" "now" "arguments": "parameters": {"name":"edit", "\\ud83d"
     <tool_call>edit<arg_key>text</arg_key><arg_value> <function=edit><parameter=count> NaN 1e999
+    <|start|> assistant <|channel|> analysis final commentary to= functions. <|message|> <|end|>
+    <|eom|> self user <atem:function_calls> <atem:invoke </atem:parameter> <invoke name= </invoke>
+    <|channel> thought <channel|> <|tool_call> call: <tool_call|> <|"|> <|tool_call_start|> ( ) = '
+    <|tool_call_begin|> <|tool_call_argument_begin|> <｜tool▁call▁begin｜> <｜tool▁sep｜> ``` \'\'\'
+    <function_calls> </function_calls> \\x4
     edit now text count maybe null < > { } [ ] , ; : " \\ 7 é"""
 FRAGMENTS = FRAGMENTS_TEXT.split()
 
@@ -66,7 +87,7 @@ FRAGMENTS = FRAGMENTS_TEXT.split()
 @given(
     name=st.sampled_from(list(FORMATS)),
     phase=st.sampled_from(["thinking", "undecided", "answer"]),
-    reasoning=st.sampled_from(list(REASONING_FORMATS)),
+    reasoning=st.sampled_from(INLINE_REASONING),
     constraint=st.sampled_from([None, None, "calls", "format", "strict"]),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     kept=st.integers(0, 400),
@@ -109,7 +130,7 @@ def test_valid_json_is_passed_on_as_it_was_written(arguments, indent):
 @given(name=st.sampled_from(list(FORMATS)), text=st.text() | st.text(' \n"\\<>/null0'))
 def test_strings_are_kept_exactly(name, text):
     calls = [("edit", {"text": text, "count": 1})]
-    assert parsed(shape_of(name), FORMATS[name].write(calls)) == ("", "", calls)
+    assert parsed(shape_for_calls(name), FORMATS[name].write(calls)) == ("", "", calls)
 
 
 @pytest.mark.parametrize("name", TAGGED)
@@ -142,14 +163,14 @@ def test_the_schema_decides_a_values_type(name, key, written, value):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_long_argument_streams_as_it_is_made(name):
-    reply = FORMATS[name].write([("edit", {"text": "x" * 5000})])
-    parser, made, seen = ReplyParser(shape_of(name)), 0, 0
+    reply = FORMATS[name].write([("edit", {"text": "q" * 5000})])
+    parser, made, seen = ReplyParser(shape_for_calls(name)), 0, 0
     for char in reply:
         parser.feed(char)
-        seen += sum(text.count("x") for kind, text in parser.take() if kind == "arguments")
-        made += char == "x"
-        assert made - seen <= 1  # the x of "text" may be waiting for the end of its key
-    assert seen == 5001
+        seen += sum(text.count("q") for kind, text in parser.take() if kind == "arguments")
+        made += char == "q"
+        assert made - seen == 0
+    assert seen == 5000
 
 
 NOW = [("now", {})]
@@ -187,6 +208,21 @@ NOW = [("now", {})]
         ("llama3_json", '{"city": "Oslo", "name": "now"}', '{"city": "Oslo", "name": "now"}', []),
         ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}, "id": "abcdefghi"}]', "", NOW),
         ("mistral", "[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]now{}", "", NOW * 2),
+        ("gemma4", '<|tool_call>:x{a: "b", c: [1, None]}', "", [("x", {"a": "b", "c": [1, None]})]),
+        ("gemma4", '<|tool_call>call:x(a=<|"|>b)<|"|>)<tool_call|>', "", [("x", {"a": "b)"})]),
+        ("gemma4", '<|tool_call>call:x{<|"|>a:b<|"|>:1,c d:2}', "", [("x", {"a:b": 1, "c d": 2})]),
+        ("gemma4", "<|tool_call>call:now<tool_call|>Done.", "Done.", NOW),
+        ("gemma4", "call:now{} is how.", "call:now{} is how.", []),
+        ("kimi_k2", "<|tool_call_begin|> now:12 <|tool_call_argument_begin|> {} ", "", NOW),
+        ("pythonic", "<|python_start|>[x(a='\\xe9', b=(1,),)]", "", [("x", {"a": "é", "b": [1]})]),
+        ("pythonic", "[print(1)] is a list.", "[print(1)] is a list.", []),
+        ("lfm2", "<|tool_call_start|>[x(a='f('it')', b=1)]", "", [("x", {"a": "f('it')", "b": 1})]),
+        ("lfm2", '<|tool_call_start|>[x(a="""1\n"2\\"""")]', "", [("x", {"a": '1\n"2"'})]),
+        ("lfm2", "<|tool_call_start|>[now()]<|tool_call_end|>Soon (now).", "Soon (now).", NOW),
+        ("olmo3", "now() tells the time.", "now() tells the time.", []),
+        ("phi4_mini_json", "import functools", "import functools", []),
+        ("phi", '[{"name": "now", "arguments": {}}]', "", NOW),
+        ("minimax_m2", "<invoke name=x><parameter name='a'>1</parameter>", "", [("x", {"a": 1})]),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -214,6 +250,35 @@ def test_what_models_really_write(name, reply, text, calls):
 )
 def test_reasoning_begins_where_the_prompt_left_off(phase, reasoning, reply, want):
     assert parsed(shape_of("glm47", phase, reasoning), reply) == want
+
+
+@pytest.mark.parametrize("reasoning", INLINE_REASONING)
+@pytest.mark.parametrize("phase", ["undecided", "thinking"])
+def test_each_reasoning_format_reads_its_block_wherever_a_limit_ends_it(reasoning, phase):
+    shape = shape_of("glm47", phase, reasoning)
+    reply = write_reply(shape, "Hm, 1 < 2.", "Yes.", "")
+    assert parsed(shape, reply) == ("Hm, 1 < 2.", "Yes.", [])
+    for at in range(2, len(reply)):
+        thought, text, _, _ = whole = parse(shape, reply[:at], cut=True)
+        assert parse(shape, *reply[:at], cut=True) == whole
+        # The first character of a marker is more likely text.
+        assert "Hm, 1 < 2.".startswith(thought.removesuffix(shape.reasoning.end[0]).rstrip())
+        assert "Yes.".startswith(text)
+
+
+def test_gemma_may_reason_after_a_closed_block_and_without_its_marker():
+    shape = shape_of("gemma4", "undecided", "gemma4")
+    assert shape.reasoning.phase_after("<|channel>thought\n<channel|>") == "undecided"
+    assert shape.reasoning.phase_after("<|channel>thought\n") == "thinking"
+    assert parsed(shape, "thought\nHm.<channel|>Yes.") == ("Hm.", "Yes.", [])
+    assert parsed(shape, "thoughts vary") == ("", "thoughts vary", [])
+    shape = shape._replace(phase="thinking")
+    assert parsed(shape, "thoughts vary<channel|>Yes.") == ("thoughts vary", "Yes.", [])
+
+
+def test_deepseeks_attribute_decides_a_type_that_the_schema_leaves_open():
+    calls = [("edit", {"maybe": "null", "unlisted": "12", "other": 12})]
+    assert parsed(shape_of("deepseek_v32"), FORMATS["deepseek_v32"].write(calls))[2] == calls
 
 
 def test_one_call_is_whole_whatever_becomes_of_those_that_are_dropped():

@@ -5,6 +5,7 @@ import random
 import re
 import tracemalloc
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import pytest
@@ -13,13 +14,31 @@ from stoker.text.formats import REASONING_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
 from stoker.text.replies.scanner import Scanner
 from stoker.text.tools import Tool
-from support.text.parsing import FORMATS, parse
+from support.text.parsing import (
+    FORMATS,
+    INLINE_FORMATS,
+    INLINE_REASONING,
+    parse,
+    reasoning_beside,
+    write_reply,
+)
 
 TAG = re.compile(
     r"</?(?:think|tool_call|arg_key|arg_value|function|parameter)(?:=\w+)?>"
-    r"|<\|(?:tool_call|python_tag)\|>|\[(?:TOOL_CALLS|ARGS)\]"
+    r"|</?(?:atem:|｜DSML｜|minimax:)?(?:invoke|parameter|function_calls|tool_calls?)(?: [^<>]+)?>"
+    r'|<\|[\w/"]+\|?>|<\w+\|>|<｜[^<>]+｜>|</?TOOLCALL>|\[(?:TOOL_CALLS|ARGS|/?THINK)\]'
 )
-MARKUP = re.compile(r"think\s*>|tool_call|arg_(key|value)|function|parameter|python_tag|ARGS", re.I)
+MARKUP = re.compile(
+    r"think\s*[>\]]|tool.?call|arg_(key|value)|function|parameter|invoke|python_|ARGS|[|｜]", re.I
+)
+NAME_TAG = re.compile(r'<(?:function=|\S*invoke name=")(\w+)')
+KEY_TAG = re.compile(r"<\S*parameter[= ]")
+RAW_QUOTE = '<|"|>'
+# A reply may lack these openers. After a thought they are kept, or one slip would leave no tag.
+OPTIONAL_OPENERS = {"llama3_json": "<|python_tag|>", "pythonic": "<|python_start|>"}
+# Granite's markers are words, which have no slips of this kind.
+TAGGED_REASONING = [name for name in INLINE_REASONING if name != "granite"]
+THINK_REASONING = ["glm45", "qwen3", "deepseek_r1"]
 VALUES = {
     "string": [
         *(
@@ -74,15 +93,16 @@ def well_formed(name: str, draw: random.Random) -> Reply:
         draw.shuffle(keys)
         calls.append((tool, {key: draw.choice(VALUES[signature[key]]) for key in keys}))
     phase = draw.choice(["answer", "thinking", "undecided"])
-    thought = {"answer": "", "thinking": f"{THOUGHT}\n</think>\n\n"}.get(
-        phase, f"<think>\n{THOUGHT}\n</think>\n\n"
-    )
-    lead = draw.choice(["", LEAD, LEAD + " ", LEAD + "\n\n"]) if name != "llama3_json" else ""
-    # Llama may leave its opener out. After a thought it is kept, or one slip would leave no tag.
-    opener = "<|python_tag|>" if name == "llama3_json" and (thought or draw.random() < 0.5) else ""
-    reasoning = REASONING_FORMATS[draw.choice(list(REASONING_FORMATS))]
+    reasoning = reasoning_beside(name, draw.choice(TAGGED_REASONING))
     shape = ReplyShape(reasoning, phase, FORMATS[name], TOOLS)
-    return Reply(thought + lead + opener + FORMATS[name].write(calls), shape, calls)
+    lead = draw.choice(["", LEAD, LEAD + " ", LEAD + "\n\n"])
+    opener = ""
+    if name in OPTIONAL_OPENERS:
+        lead = ""
+        opener = OPTIONAL_OPENERS[name] if phase != "answer" or draw.random() < 0.5 else ""
+    return Reply(
+        write_reply(shape, THOUGHT, lead, opener + FORMATS[name].write(calls)), shape, calls
+    )
 
 
 def slips(tag: str) -> Iterator[tuple[str, str]]:
@@ -101,13 +121,23 @@ def slips(tag: str) -> Iterator[tuple[str, str]]:
 def owner(reply: Reply, position: int) -> tuple[int, str | None]:
     """The index of the call, and the key of the argument, that the tag at a position belongs to."""
     form, before = reply.shape.tool_format, reply.text[: position + 1]
+    if reply.text.startswith(RAW_QUOTE, position):
+        quotes = [
+            (index, key)
+            for index, (_, arguments) in enumerate(reply.calls)
+            for key in form.notation.in_order(arguments)
+            for _ in range(form.notation.write_value(arguments[key]).count(RAW_QUOTE))
+        ]
+        return quotes[before.count(RAW_QUOTE)]
     if not form.has_tagged_arguments:
         return -1, None
-    index = sum(match.start() <= position for match in re.finditer("<tool_call>", reply.text)) - 1
+    name_tags = re.finditer(re.escape(form.tags.call_starts[-1]), reply.text)
+    call_starts = [match.start() for match in name_tags if match.start() <= position]
+    if not re.match(r"</?(arg_|\S*parameter)", reply.text[position:]):
+        return len(call_starts) - 1, None
     starts = re.finditer(re.escape(form.tags.key_start), reply.text)
-    count = sum(before.rfind("<tool_call>") < match.start() <= position for match in starts)
-    in_argument = count and re.match("</?(arg_|parameter)", reply.text[position:])
-    return index, list(reply.calls[index][1])[count - 1] if in_argument else None
+    count = sum(call_starts[-1] < match.start() <= position for match in starts)
+    return len(call_starts) - 1, list(reply.calls[len(call_starts) - 1][1])[count - 1]
 
 
 def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: random.Random) -> None:
@@ -123,22 +153,36 @@ def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: rando
 
     wanted = [(name, dict(arguments)) for name, arguments in reply.calls]
     index, key = owner(reply, tag.start())
-    if kind == "dropped" and tag[0] == "<function=now>":
+    around = reply.text[max(0, tag.start() - len('"now">\n')) :]
+    form = reply.shape.tool_format
+    name_tag = NAME_TAG.match(tag[0])
+    if kind == "dropped" and name_tag and name_tag[1] == "now" and not form.channels:
         del wanted[index]  # with no name and no key to tell the tool by, the call is given as text
-        content = re.sub(r"<tool_call>\s*</function>\s*</tool_call>", "", content)
-    elif key and kind == "dropped" and tag[0].startswith("<parameter="):
+        empty_call = r"<tool_call>\s*</function>\s*</tool_call>|<\S+>\s*</\S*invoke>(\s*</\S+>)?"
+        content = re.sub(empty_call, "", content)
+    elif kind == "dropped" and re.match(r'"now">\s*</\S*invoke>\s*<\S*invoke name="now"', around):
+        del wanted[index]  # what is left is one call whose tag was doubled
+    elif key and tag[0] == RAW_QUOTE and not isinstance(wanted[index][1][key], str):
+        # Inside a list or an object, no schema says where a string ends. That value may differ.
+        for _, arguments in (wanted[index], *calls[index : index + 1]):
+            arguments[key] = type(arguments.get(key))
+    elif key and kind == "dropped" and KEY_TAG.match(tag[0]):
         # The key has gone with the tag. If the schema cannot tell it, only that argument is lost.
         tool, arguments = wanted[index]
         others = SIGNATURES[tool].keys() - arguments.keys()
         is_told = key in TOOLS[tool].required_keys() or not others
         if key not in calls[index][1] and (not is_told or arguments[key] == ""):
             del arguments[key]
-    elif key and kind == "padded" and isinstance(wanted[index][1][key], str):
+    elif (
+        key and (kind == "padded" or tag[0] == RAW_QUOTE) and isinstance(wanted[index][1][key], str)
+    ):
         # White space on the value's side of a tag is part of the value.
         for _, arguments in (wanted[index], *calls[index : index + 1]):
             arguments[key] = arguments.get(key, "missing").strip()
     assert calls == wanted, text
-    if kind == "dropped" and "think" in tag[0]:  # nothing tells the thought from the answer now
+    markers = (reply.shape.reasoning.start, reply.shape.reasoning.end)
+    if kind == "dropped" and tag[0] in markers and not form.channels:
+        # Nothing tells the thought from the answer now.
         assert re.sub(r"\s", "", reasoning + content) in THOUGHT_AND_LEAD, text
     else:
         assert reasoning.strip() == ("" if reply.shape.phase == "answer" else THOUGHT), text
@@ -158,7 +202,7 @@ def test_a_slip_costs_neither_the_call_nor_another_argument(name, count):
 
 def read(name, text, phase="answer", reasoning="qwen3", tools=TOOLS, **more):
     """Parses a finished reply whole and a character at a time, which have to agree."""
-    shape = ReplyShape(REASONING_FORMATS[reasoning], phase, FORMATS[name], tools, **more)
+    shape = ReplyShape(reasoning_beside(name, reasoning), phase, FORMATS[name], tools, **more)
     thought, content, calls, _ = whole = parse(shape, text)
     assert parse(shape, *text) == whole
     return thought, content, [(called, json.loads(arguments)) for called, arguments in calls]
@@ -205,6 +249,13 @@ def test_several_tags_may_be_wrong_at_once(name, text, calls):
         ("qwen3_coder", "</parameter>", "</parameters>"),
         ("qwen3_coder", "</parameter>", "</parameter=command>"),
         ("qwen3_coder", "</parameter>", "</parameter>\nand"),
+        ("minimax_m2", '<parameter name="timeout">', "<parameter=timeout>"),
+        ("minimax_m2", '<parameter name="command">', ""),
+        ("deepseek_v32", ' string="false"', ""),
+        ("gemma4", "call:", ""),
+        ("gemma4", "}", ""),
+        ("deepseek_v3", "}", ""),
+        ("lfm2", ")", ""),
         ("glm47", "</arg_value>", "</arg_value>,"),
         ("glm47", "</arg_value>", "<arg_value>"),
         ("glm47", "<arg_value>", "</arg_value>"),
@@ -252,11 +303,12 @@ def test_a_value_may_quote_markup(name):
     call = FORMATS[name].write([("edit", {"path": "a", "old": "b"})])
     mentions = " and ".join(f"`{tag}`" for tag in TAG.findall("<think></think>" + call))
     calls = [("edit", {"new": mentions, "path": "notes.md"}), NOW]
-    assert read(name, FORMATS[name].write(calls)) == ("", "", calls)
+    phase = "undecided" if FORMATS[name].channels else "answer"
+    assert read(name, FORMATS[name].write(calls), phase) == ("", "", calls)
 
 
-@pytest.mark.parametrize("reasoning", REASONING_FORMATS)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("reasoning", THINK_REASONING)
+@pytest.mark.parametrize("name", INLINE_FORMATS)
 @pytest.mark.parametrize("thought", ["No {} is needed.", "Use `{}`?", "{} bash would do", "So: {}"])
 def test_naming_the_call_tag_does_not_end_a_thought(name, reasoning, thought):
     thought = thought.format(FORMATS[name].openers[0])
@@ -314,7 +366,10 @@ def test_pythons_types_and_literals_give_the_value_in_its_type(name, kind, writt
     assert got == {"x": value} and type(got["x"]) is type(value)
 
 
-@pytest.mark.parametrize("name", ["hermes", "granite", "llama3_json", "mistral", "newer mistral"])
+@pytest.mark.parametrize(
+    "name",
+    ["hermes", "granite", "llama3_json", "mistral", "newer mistral", "kimi_k2", "deepseek_v3"],
+)
 @pytest.mark.parametrize(
     "written, arguments",
     [
@@ -339,7 +394,7 @@ def test_a_dropped_quote_does_not_put_markup_in_the_value():
     assert read("hermes", text + "\n" + FORMATS["hermes"].write([NOW])) == ("", "", [LS, NOW])
 
 
-@pytest.mark.parametrize("name", ["glm47", "hermes", "newer mistral"])
+@pytest.mark.parametrize("name", ["glm47", "hermes", "newer mistral", "gemma4", "lfm2", "olmo3"])
 def test_a_call_that_escaped_its_grammar_is_not_a_strict_tools_call(name):
     text = FORMATS[name].write([LS]).removeprefix(FORMATS[name].openers[0])
     strict = {"bash": TOOLS["bash"]._replace(strict=True)}
@@ -347,15 +402,24 @@ def test_a_call_that_escaped_its_grammar_is_not_a_strict_tools_call(name):
     assert read(name, text, constraint="strict") == ("", "", [LS])
 
 
-@pytest.mark.parametrize("run", ["<tool_call>", "<tool_call>bash", '{"', "<parameter="])
-@pytest.mark.parametrize("name", ["qwen3_coder", "hermes"])
+@pytest.mark.parametrize(
+    "name, run",
+    [
+        *product(
+            ["qwen3_coder", "hermes"], ["<tool_call>", "<tool_call>bash", '{"', "<parameter="]
+        ),
+        *product(["gemma4"], ["<|tool_call>", "\ncall:bash{a:[", '<|tool_call>call:bash{a:<|"|>}']),
+        *product(["olmo3"], ["<function_calls>", "\nbash(a=[", "\nnow()"]),
+        *product(["openai"], [" <|start|>", " <|end|>a to=b", "<|channel|>final"]),
+    ],
+)
 def test_looking_ahead_reads_the_text_a_bounded_number_of_times(name, run, monkeypatch):
     lengths, take = [], Scanner.take
     monkeypatch.setattr(Scanner, "take", lambda self, n: lengths.append(n + 1) or take(self, n))
 
     def characters_read(count):
         lengths.clear()
-        shape = ReplyShape(REASONING_FORMATS["qwen3"], "thinking", FORMATS[name], TOOLS)
+        shape = ReplyShape(reasoning_beside(name, "qwen3"), "thinking", FORMATS[name], TOOLS)
         parse(shape, "Hm.", *[run] * count, "</think>So.", *[run] * count)
         return sum(lengths)
 

@@ -17,7 +17,7 @@ from stoker.text.tools import Tool
 from stoker.worker.sampling.constraints import ConstraintState, GrammarCompiler
 from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.tiny import END
-from support.text.parsing import FORMATS, parsed
+from support.text.parsing import FORMATS, INLINE_FORMATS, parsed
 
 SHORT = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -101,13 +101,22 @@ def test_a_structural_tag_binds_what_follows_its_trigger(llm):
     assert "<f>7</f>" in found and re.fullmatch(r"([^<]|<f>7</f>|<[f>7</]*\|)*", found)
 
 
+@pytest.fixture(scope="module")
+def roomy_llm(tiny):
+    with LLM(tiny, dtype="float32", max_model_len=1024) as model:
+        yield model
+
+
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_forced_call_always_fits_its_schema(llm, name):
+def test_a_forced_call_always_fits_its_schema(request, name):
+    has_long_tags = "DSML" in FORMATS[name].call_layout  # each of their bytes is a token here
+    llm = request.getfixturevalue("roomy_llm" if has_long_tags else "llm")
+    options = {"n": 24, "max_tokens": 960 if has_long_tags else 480}
     tools = {"edit": Tool("edit", SCHEMA, strict=True), "e": Tool("e", {}, strict=True)}
     form, seen = FORMATS[name], set()
     grammar = calls_grammar(form, tools.values(), parallel=True)
     shape = ReplyShape(tool_format=form, tools=tools, constraint="calls")
-    for output in replies(llm, {"grammar": grammar}, n=24, logit_bias={END: 8, ord("]"): 8}):
+    for output in replies(llm, {"grammar": grammar}, logit_bias={END: 8, ord("]"): 8}, **options):
         if output.finish_reason == "stop":
             _, text, calls = parsed(shape, output.text)
             assert calls and not text
@@ -117,7 +126,7 @@ def test_a_forced_call_always_fits_its_schema(llm, name):
     assert seen >= {"edit", "e", "name", "mode", "count"} and len(seen) > 7
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE_FORMATS)
 def test_every_way_into_a_strict_call_is_bound(name):
     form = FORMATS[name]
     lexicon = GrammarCompiler(
@@ -247,7 +256,7 @@ def test_a_grammar_binds_the_answer_and_leaves_the_reasoning_alone(reasoner):
         jsonschema.validate(json.loads(bound.text.partition("</think>")[2]), SCHEMA)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE_FORMATS)
 def test_a_thinking_budget_ends_at_a_call_but_not_at_a_mention_of_its_tag(name):
     form = FORMATS[name]
     opener, call = form.openers[0], form.write([("edit", {"name": "a"})])
@@ -267,7 +276,7 @@ def test_a_thinking_budget_ends_at_a_call_but_not_at_a_mention_of_its_tag(name):
         return None
 
     assert first_forced(f"No {opener} is needed for this sum, which is nine.", 40) == 40
-    for budget in (len(opener), len(opener) + 3, 60):
+    for budget in (len(opener.encode()), len(opener.encode()) + 3, 60):
         assert first_forced(opener + call.removeprefix(opener) + "x" * 99, budget) is None
     assert first_forced(opener + " " * 400, 30) == 30 + 128
 

@@ -8,11 +8,7 @@ from typing import Any, NamedTuple
 from stoker.api.generate.prompts import build_prompt
 from stoker.api.generate.sampling import build_sampling_params
 from stoker.api.generate.schema import ChatRequest, Conversation
-from stoker.api.generate.tool_choice import (
-    build_tool_grammar,
-    format_or_tool_grammar,
-    shape_for_tools,
-)
+from stoker.api.generate.tool_choice import build_reply_grammar, shape_for_tools
 from stoker.api.web.http import Json, convert
 from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError
@@ -20,7 +16,7 @@ from stoker.contract.params import StructuredOutputs, number
 from stoker.engine.prepare.prompts import Prompt
 from stoker.text.chat.template import Rendered
 from stoker.text.chat.turns import REASONING_FIELDS, read_turn, turn_text
-from stoker.text.formats import ReasoningFormat, ReasoningPhase
+from stoker.text.format_types import ReasoningFormat, ReasoningPhase
 from stoker.text.replies.parser import ReplyShape
 
 # An image's URL is not prompt text, and a template may leave earlier reasoning out.
@@ -60,11 +56,13 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     if reasoning := engine.formats.reasoning:
         phase = _first_reasoning_phase(reasoning, conversation, text)
         shape = shape._replace(reasoning=reasoning, phase=phase)
-    if shape.tool_format and shape.constraint:
-        shape, grammar = build_tool_grammar(engine.prompt_checker.constraints, shape)
-        if shape.constraint == "format" and params.structured_outputs is not None:
-            grammar = format_or_tool_grammar(params.structured_outputs, grammar, grammar_field)
-        else:
+    has_markup = bool(shape.tool_format or shape.channels)
+    if has_markup and shape.constraint:
+        answer_format = params.structured_outputs if shape.constraint == "format" else None
+        shape, grammar = build_reply_grammar(
+            engine.prompt_checker, shape, answer_format, grammar_field
+        )
+        if answer_format is None:
             grammar_field = "tools"
         params.structured_outputs = StructuredOutputs(grammar=grammar)
 
@@ -77,7 +75,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
         images=images,
         reasoning_phase=shape.phase,
     )
-    if shape.tool_format or shape.phase != "answer":
+    if has_markup or shape.phase != "answer":
         # The parser must see the markers of calls and reasoning, even if they are special tokens.
         prompt = prompt._replace(visible=engine.prompt_checker.constraints.marker_tokens)
     return PreparedChat(body, prompt, shape)

@@ -9,7 +9,7 @@ from stoker.contract.params import MAX_CHOICES, MAX_LISTED_IDS, SamplingParams
 from stoker.engine.engine import Engine
 from stoker.engine.prepare.prompts import Prompt
 from stoker.media.images import SourceImage
-from stoker.text.formats import ReasoningPhase
+from stoker.text.format_types import ReasoningPhase
 
 
 def build_prompt(

@@ -11,8 +11,15 @@ from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError, short_repr
 from stoker.contract.params import StructuredOutputs
 from stoker.engine.prepare.constraints import ConstraintBuilder, grammar_error
+from stoker.engine.prepare.prompts import PromptChecker
 from stoker.text.chat.tool_lists import as_function
-from stoker.text.grammar.grammars import answer_grammar, calls_grammar, either
+from stoker.text.grammar.grammars import (
+    after_message_start,
+    answer_grammar,
+    answer_message,
+    calls_grammar,
+    either,
+)
 from stoker.text.grammar.relaxation import relax_tools
 from stoker.text.replies.parser import ReplyShape
 from stoker.text.tools import Tool
@@ -74,7 +81,35 @@ def shape_for_tools(
     return shape
 
 
-def build_tool_grammar(constraints: ConstraintBuilder, shape: ReplyShape) -> tuple[ReplyShape, str]:
+def build_reply_grammar(
+    prompts: PromptChecker,
+    shape: ReplyShape,
+    answer_format: StructuredOutputs | None,
+    grammar_field: str,
+) -> tuple[ReplyShape, str]:
+    """Returns the grammar of the calls, of an answer in the format, or of either.
+
+    The shape comes back with the tools' schemas as far as they can be enforced. An error in
+    `answer_format` names `grammar_field`.
+    """
+    channels = None if shape.begins_in_text else shape.channels
+    grammars = []
+    if shape.tool_format:
+        shape, calls = _build_tool_grammar(prompts.constraints, shape)
+        grammars.append(calls)
+    if answer_format is not None:
+        try:
+            answer = answer_grammar(prompts.with_whitespace_rule(answer_format))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise grammar_error(grammar_field, error) from None
+        grammars.insert(0, answer_message(channels, answer) if channels else answer)
+    grammar = either(*grammars) if len(grammars) > 1 else grammars[0]
+    return shape, after_message_start(channels, grammar) if channels else grammar
+
+
+def _build_tool_grammar(
+    constraints: ConstraintBuilder, shape: ReplyShape
+) -> tuple[ReplyShape, str]:
     """Returns the shape with the schemas that can be enforced, and the grammar that does so."""
     assert shape.tool_format
     grammar_of = partial(
@@ -82,6 +117,7 @@ def build_tool_grammar(constraints: ConstraintBuilder, shape: ReplyShape) -> tup
         shape.tool_format,
         parallel=shape.parallel,
         after_text=shape.constraint == "strict",
+        begins_in_text=shape.begins_in_text,
     )
     check_grammar = partial(constraints.check_grammar, phase=shape.phase)
     try:
@@ -91,16 +127,6 @@ def build_tool_grammar(constraints: ConstraintBuilder, shape: ReplyShape) -> tup
     except (ValueError, RecursionError) as error:
         raise grammar_error("tools", error) from None
     return shape._replace(tools={tool.name: tool for tool in tools}), grammar
-
-
-def format_or_tool_grammar(
-    answer_format: StructuredOutputs, tool_grammar: str, grammar_field: str
-) -> str:
-    """Returns a grammar that allows either an answer in the format or tool calls."""
-    try:
-        return either(answer_grammar(answer_format), tool_grammar)
-    except (ValueError, RecursionError) as error:
-        raise grammar_error(grammar_field, error) from None
 
 
 def _read_functions(offered: list[Json]) -> dict[str, Function]:

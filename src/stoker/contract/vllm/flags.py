@@ -60,7 +60,9 @@ UNUSED_FLAGS = {
     "enable_prompt_tokens_details": _ALWAYS,
     "enable_server_load_tracking": _ALWAYS,
     "enable_scale_out": _ALWAYS,
-    "tokenizer_mode": UnusedFlag("tokenizer.json is always used", ("auto", "hf", "slow")),
+    "tokenizer_mode": UnusedFlag(
+        "tokenizer.json is always used", ("auto", "hf", "slow", "deepseek_v32")
+    ),
     "task": UnusedFlag("text generation is the only task", ("auto", "generate")),
     "runner": UnusedFlag("text generation is the only task", ("auto", "generate")),
     "kv_transfer_config": UnusedFlag("the cache is not shared between servers", ()),

@@ -9,7 +9,7 @@ from stoker.contract.messages import ConstraintSpec, GrammarVocab, Thinking
 from stoker.contract.params import SamplingParams
 from stoker.engine.prepare.grammar_check import GrammarChecker
 from stoker.text.format_selection import Formats
-from stoker.text.formats import ReasoningPhase
+from stoker.text.format_types import ReasoningPhase
 from stoker.text.grammar.grammars import answer_grammar, final_grammar
 from stoker.text.grammar.lark import check_length
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -123,7 +123,7 @@ class ConstraintBuilder:
             raise RequestError("The end of reasoning is not in this model's vocabulary.")
         return Thinking(
             opened=phase == "thinking",
-            start=reasoning_format.start.encode(),
+            start=(reasoning_format.start + reasoning_format.label).encode(),
             end=reasoning_format.end.encode(),
             budget=budget,
             closing=closing,

@@ -11,13 +11,13 @@ import msgspec
 from stoker.contract.budget import Budget, stop_if_client_left
 from stoker.contract.errors import PromptTooLongError, RequestError, short_repr
 from stoker.contract.messages import Capacity, ConstraintSpec, ImageTile
-from stoker.contract.params import SamplingParams, number, token_ids
+from stoker.contract.params import SamplingParams, StructuredOutputs, number, token_ids
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.constraints import ConstraintBuilder
 from stoker.media.images import SourceImage
 from stoker.media.processor import ImageProcessor, narrow_to_whole_images
 from stoker.text.format_selection import Formats
-from stoker.text.formats import ReasoningPhase
+from stoker.text.format_types import ReasoningPhase
 from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.tokenizer.windows import WindowedTokenizer
 
@@ -194,6 +194,12 @@ class PromptChecker:
             stop_tokens |= self.end_tokens
         return sorted(stop_tokens)
 
+    def with_whitespace_rule(self, outputs: StructuredOutputs) -> StructuredOutputs:
+        """Returns a request's structured output under the server's `disable_any_whitespace`."""
+        if self._settings.structured_outputs_config.get("disable_any_whitespace"):
+            return msgspec.structs.replace(outputs, disable_any_whitespace=True)
+        return outputs
+
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         """Refuses ids outside the vocabulary. `name` is the request's field that holds them."""
         remaining = iter(ids)
@@ -233,11 +239,8 @@ class PromptChecker:
         room = self._max_model_len - prompt_length
         fitted.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         fitted.min_tokens = min(params.min_tokens, fitted.max_tokens)
-        is_compact = self._settings.structured_outputs_config.get("disable_any_whitespace")
-        if is_compact and params.structured_outputs:
-            fitted.structured_outputs = msgspec.structs.replace(
-                params.structured_outputs, disable_any_whitespace=True
-            )
+        if params.structured_outputs:
+            fitted.structured_outputs = self.with_whitespace_rule(params.structured_outputs)
         return fitted
 
     def _encode_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:

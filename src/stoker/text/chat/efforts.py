@@ -1,6 +1,7 @@
 """Rounds a request's reasoning effort to a level that the chat template knows."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 
 from stoker.text.chat.probes import TemplateProbes
@@ -19,15 +20,18 @@ class EffortLevels:
         self._probes = probes
         self._known_levels = cache(self._find_known_levels)
 
-    def nearest(self, effort: str) -> str:
-        """Returns the nearest known level, or the higher of two. Other words are kept as given."""
-        if effort not in LEVELS or "reasoning_effort" not in self._source:
+    def nearest(self, effort: str, *, among: Sequence[str] = ()) -> str:
+        """Returns the nearest known level, or the higher of two. Other words are kept as given.
+
+        `among` are the model's levels from the lowest, if they need not be found from the template.
+        """
+        if effort not in LEVELS or not (among or "reasoning_effort" in self._source):
             return effort
 
         def distance(level: str) -> int:
             return abs(LEVELS.index(level) - LEVELS.index(effort))
 
-        highest_first = reversed(self._known_levels(thinking=effort != "none"))
+        highest_first = reversed(among or self._known_levels(thinking=effort != "none"))
         return min(highest_first, key=distance, default=effort)
 
     def _find_known_levels(self, *, thinking: bool) -> list[str]:

@@ -4,12 +4,13 @@ An adapted turn depends only on its neighbours. So an earlier prompt stays a pre
 up to its last turn, and the prefix cache still works.
 """
 
+import re
 from collections.abc import Iterator
 from hashlib import blake2b
 
 from stoker.text.chat.probes import Support, TemplateProbes
-from stoker.text.chat.turns import Turn, turn_kind, turn_text
-from stoker.text.formats import ToolFormat
+from stoker.text.chat.turns import REASONING_FIELDS, Turn, turn_kind, turn_text
+from stoker.text.format_types import ToolFormat, fill_call_layout
 from stoker.text.json_text import parse_arguments
 
 _SHORT_ID_LENGTH = 9
@@ -27,6 +28,8 @@ def candidate_histories(
     """
     if tool_format.id_length:
         turns = [_shorten_call_ids(turn, tool_format.id_length) for turn in turns]
+    if tool_format.id_layout:
+        turns = _rename_call_ids(turns, tool_format.id_layout)
     yield _adapt_turn_kinds(turns, probes, tool_format, unsupported={Support.DROPPED})
     yield _adapt_all_refusals(turns, probes, tool_format)
     keep_system = probes.role_support("system") is Support.SHOWN
@@ -45,6 +48,8 @@ def _adapt_turn_kinds(
         if probes.call_support in unsupported:
             turns = [_write_calls_as_text(turn, tool_format) for turn in turns]
         else:
+            if probes.puts_text_after_results:
+                turns = _move_latest_texts_to_reasoning(turns)
             if probes.parallel_call_support in unsupported:
                 turns = _split_parallel_calls(turns)
             if probes.call_with_text_support in unsupported:
@@ -68,6 +73,8 @@ def _adapt_all_refusals(
     """Adapts what the template drops, and every kind and order of turns that it refuses."""
     if not probes.accepts_any_call_id:
         turns = [_shorten_call_ids(turn, _SHORT_ID_LENGTH) for turn in turns]
+    if not probes.accepts_reasoning_with_text_and_call:
+        turns = list(map(_move_reasoning_to_text, turns))
     if not probes.accepts_nameless_results:
         turns = _name_results(turns)
     if not probes.accepts_empty_assistant_turns:
@@ -255,6 +262,36 @@ def _split_text_from_calls(turn: Turn) -> list[Turn]:
     return [_without_calls(turn), _calls_only_turn(turn["tool_calls"])]
 
 
+def _reasoning_and_text(turn: Turn) -> str:
+    texts = [str(turn.get("reasoning", "")), turn_text(turn)]
+    return "\n\n".join(filter(None, texts))
+
+
+def _move_reasoning_to_text(turn: Turn) -> Turn:
+    """Joins the reasoning and the text beside a turn's calls, as its text."""
+    if not (turn["content"] and "tool_calls" in turn):
+        return turn
+    kept = {name: value for name, value in turn.items() if name not in REASONING_FIELDS}
+    return kept | {"content": _reasoning_and_text(turn)}
+
+
+def _move_latest_texts_to_reasoning(turns: list[Turn]) -> list[Turn]:
+    """Makes the text beside each call since the last user turn a part of its reasoning.
+
+    Gemma 4's template writes such text after the results and then ends the turn, so the model
+    would have no turn to go on with. It shows no reasoning before the last user turn.
+    """
+    adapted = list(turns)
+    for index in reversed(range(len(turns))):
+        turn = turns[index]
+        if turn["role"] == "user":
+            break
+        if turn["content"] and "tool_calls" in turn:
+            reasoning = dict.fromkeys(REASONING_FIELDS, _reasoning_and_text(turn))
+            adapted[index] = turn | reasoning | {"content": ""}
+    return adapted
+
+
 def _write_calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
     """Moves the calls into the turn's text, in the markup that the model is asked to write."""
     if "tool_calls" not in turn:
@@ -288,6 +325,36 @@ def _name_results(turns: list[Turn]) -> list[Turn]:
             turn = {"name": name_of_id.get(str(turn.get("tool_call_id")), "tool")} | turn
         named.append(turn)
     return named
+
+
+def _rename_call_ids(turns: list[Turn], layout: str) -> list[Turn]:
+    """Gives each call and its result an id in this layout, unless they have one already.
+
+    The index counts the conversation's calls, as it does when the model writes the id itself.
+    """
+    renamed = []
+    num_calls = 0
+    new_ids: dict[str, list[str]] = {}  # a client may give several calls of a turn the same id
+    for turn in turns:
+        if "tool_calls" in turn:
+            calls = []
+            for call in turn["tool_calls"]:
+                new_ids.pop(str(call.get("id")), None)
+            for call in turn["tool_calls"]:
+                old_id = str(call.get("id"))
+                stated_index = re.search(r"[0-9]{1,6}$", old_id)
+                name = call["function"]["name"]
+                index = int(stated_index[0]) if stated_index else num_calls
+                if old_id != fill_call_layout(layout, name=name, index=index):
+                    index = num_calls
+                calls.append(call | {"id": fill_call_layout(layout, name=name, index=index)})
+                new_ids.setdefault(old_id, []).append(calls[-1]["id"])
+                num_calls += 1
+            turn = turn | {"tool_calls": calls}
+        elif unanswered := new_ids.get(str(turn.get("tool_call_id"))):
+            turn = turn | {"tool_call_id": unanswered.pop(0)}
+        renamed.append(turn)
+    return renamed
 
 
 def _shorten_call_ids(turn: Turn, length: int) -> Turn:

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 import jinja2
 
-from stoker.text.chat.turns import Turn, with_reasoning_fields
+from stoker.text.chat.turns import REASONING_FIELDS, Turn, with_reasoning_fields
 
 # These marker words are in no template.
 _TEXT = "f0e1d2c3"
 _OTHER_TEXT = "b4a59687"
+_RESULT = "a7b8c9d0"
 _TOOL_NAME = "c5d6e7f8"
 _DEFERRED_TOOL_NAME = "d9c8b7a6"
 # Some templates insist on call ids of nine characters.
@@ -104,6 +105,39 @@ class TemplateProbes:
         without_fields = self.try_render(turns, variables)
         with_fields = self.try_render(list(map(with_reasoning_fields, turns)), variables)
         return without_fields is None and with_fields is not None
+
+    @cached_property
+    def needs_reasoning_as_part(self) -> bool:
+        """Returns whether earlier reasoning is shown only as a `thinking` part of the content."""
+        user = self._turn("user")
+        in_fields = self._turn("assistant") | dict.fromkeys(REASONING_FIELDS, _TEXT)
+        as_part = _message("assistant", [{"type": "thinking", "thinking": _TEXT}, _text_part(".")])
+        if _TEXT in (self._probe([user, in_fields]) or ""):
+            return False
+        return _TEXT in (self._probe([user, as_part]) or "")
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Returns whether the prompt lists the request's tools."""
+        user = self._turn("user")
+        prompts = (self._probe([user]), self._probe([self._turn("system"), user]))
+        return any(_TOOL_NAME in (prompt or "") for prompt in prompts)
+
+    @cached_property
+    def accepts_reasoning_with_text_and_call(self) -> bool:
+        """Returns False if a turn with a call may have text or reasoning, but not both."""
+        user = self._turn("user")
+        reasoning = dict.fromkeys(REASONING_FIELDS, ".")
+        with_both = self._accepts([user, self._call_turn(text=".") | reasoning])
+        return with_both or not self._accepts([user, self._call_turn() | reasoning])
+
+    @cached_property
+    def puts_text_after_results(self) -> bool:
+        """Returns whether the text beside a call follows its result, and its reasoning does not."""
+        reasoning = dict.fromkeys(REASONING_FIELDS, _OTHER_TEXT)
+        calling = self._call_turn(text=_TEXT) | reasoning
+        prompt = self._probe([self._turn("user"), calling, self._turn("tool", _RESULT)]) or ""
+        return 0 <= prompt.find(_OTHER_TEXT) < prompt.find(_RESULT) < prompt.find(_TEXT)
 
     @cached_property
     def call_support(self) -> Support:
@@ -234,7 +268,8 @@ class TemplateProbes:
     def _support_for_calls(self, calling: Turn, *, leading: bool = False) -> Support:
         """Looks for the tool's name once for each call in the turn.
 
-        The list of tools names the tool too, so only the increase over a plain prompt counts.
+        The list of tools names the tool too, so only the increase over a plain prompt counts. A
+        call's id will do too, since Kimi's template writes only that, and its ids hold the name.
         """
         user = self._turn("user")
         turns = [calling, user] if leading else [user, calling]
@@ -246,7 +281,9 @@ class TemplateProbes:
         plain_prompt = self._probe([user]) or ""
         num_names = max(prompt.count(_TOOL_NAME), longer_prompt.count(_TOOL_NAME))
         num_shown = num_names - plain_prompt.count(_TOOL_NAME)
-        return Support.SHOWN if num_shown >= len(calling["tool_calls"]) else Support.DROPPED
+        calls = calling["tool_calls"]
+        shows_ids = all(call["id"] in prompt for call in calls)
+        return Support.SHOWN if num_shown >= len(calls) or shows_ids else Support.DROPPED
 
     def _render_tool_search(self, result: Any) -> str:
         """Returns the prompt after a call with this result, when one of the tools is deferred."""

@@ -21,6 +21,7 @@ from stoker.text.chat.tool_lists import (
     adapt_references,
     adapt_tools,
     as_function,
+    write_tool_list,
 )
 from stoker.text.chat.turns import (
     ImagePart,
@@ -31,10 +32,13 @@ from stoker.text.chat.turns import (
     with_reasoning_fields,
 )
 from stoker.text.format_selection import Formats
+from stoker.text.format_types import ReasoningFormat
 from stoker.tokenizer.tokenizer import Tokenizer
 
 # The content of any other kind of turn gets the form that the template wants of the user's.
 _PROBED_KINDS = ("system", "developer", "assistant", "calling", "tool")
+# A model that publishes no template gets the one here that is named after its `model_type`.
+_OWN_TEMPLATES = Path(__file__).with_name("templates")
 
 
 class Rendered(NamedTuple):
@@ -51,18 +55,21 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         image_processor: ImageProcessor,
         settings: Settings,
+        *,
+        model_type: str = "",
     ) -> None:
         self._environment = make_environment()
-        self._default_variables = {"documents": None, "tools": None, **tokenizer.named_tokens}
-        self._default_variables |= settings.default_chat_template_kwargs
         self._image_processor = image_processor
         self._content_format = settings.chat_template_content_format
         flag_value = settings.chat_template
         if flag_value is None:
-            sources = read_templates(folder, tokenizer.config)
+            sources = read_templates(folder, tokenizer.config) or _read_own_template(model_type)
         else:
             sources = {"default": _read_template_flag(flag_value)}
         self.formats = Formats(settings, "\n".join(sources.values()))
+        self._reasoning = self.formats.reasoning or ReasoningFormat()
+        self._default_variables = {"documents": None, "tools": None, **tokenizer.named_tokens}
+        self._default_variables |= self._with_own_names(settings.default_chat_template_kwargs)
         try:
             self._templates = {name: self._compile(source) for name, source in sources.items()}
         except jinja2.TemplateSyntaxError as error:
@@ -106,13 +113,20 @@ class ChatTemplate:
         if end_mark:
             turns[-1]["content"] = _append_text(turns[-1]["content"], end_mark + " ")
 
-        context: dict[str, Any] = dict(self._default_variables)
+        asked: dict[str, Any] = {}
         if effort:
-            context["reasoning_effort"] = compiled.effort_levels.nearest(effort)
-            context["enable_thinking"] = effort != "none"
-        context |= variables or {}
+            asked["reasoning_effort"] = compiled.effort_levels.nearest(
+                effort, among=self._reasoning.efforts
+            )
+            asked["enable_thinking"] = effort != "none"
+        asked |= variables or {}
+        context = self._default_variables | self._with_own_names(asked)
         if tools:
             tools = [adapt_defer_loading(as_function(tool), probes) for tool in tools]
+            if self.formats.forced_tools.tool_list_layout and not probes.shows_tools:
+                turns = _add_to_system_turn(
+                    turns, write_tool_list(tools, self.formats.forced_tools)
+                )
         context["tools"] = tools
         context["add_generation_prompt"] = add_generation_prompt
         if compiled.needs_function_variables:
@@ -124,6 +138,7 @@ class ChatTemplate:
             context=context,
             image_processor=self._image_processor,
             content_format=self._content_format,
+            reasoning_as_part=self._reasoning.is_content_part and probes.needs_reasoning_as_part,
         )
         turns, text = renderer.render_most_faithful(turns, self.formats, end_mark=end_mark)
         images = renderer.open_images(turns)
@@ -131,6 +146,15 @@ class ChatTemplate:
             before, _, after = text.rpartition(end_mark)
             text = before if after.startswith(" ") else before.rstrip()
         return Rendered(text, images)
+
+    def _with_own_names(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the variables with those for reasoning also under the template's own names."""
+        own_names = {
+            "enable_thinking": self._reasoning.switch_variable,
+            "reasoning_effort": self._reasoning.effort_variable,
+        }
+        renamed = {own: variables[usual] for usual, own in own_names.items() if usual in variables}
+        return renamed | dict(variables)
 
     def _select_template(self, source: str | None, *, has_tools: bool) -> CompiledTemplate:
         if source is not None:
@@ -164,12 +188,14 @@ class _Renderer:
         context: dict[str, Any],
         image_processor: ImageProcessor,
         content_format: str,
+        reasoning_as_part: bool,
     ) -> None:
         self._template = template
         self._probes = probes
         self._context = context
         self._image_processor = image_processor
         self._content_format = content_format
+        self._reasoning_as_part = reasoning_as_part
 
     def render_most_faithful(
         self, turns: list[Turn], formats: Formats, *, end_mark: str
@@ -179,7 +205,7 @@ class _Renderer:
         The prompt must contain `end_mark`. If no version works, the first one's error is raised.
         """
         errors: list[RequestError] = []
-        for history in candidate_histories(turns, self._probes, formats.forced_tools):
+        for history in candidate_histories(turns, self._probes, formats.tools_in_text):
             candidate = adapt_references(history, self._context["tools"], self._probes)
             messages = self._to_messages(candidate)
             result = self._try_render(messages)
@@ -242,7 +268,8 @@ class _Renderer:
     def _to_messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
         if self._probes.needs_reasoning_fields:
             turns = list(map(with_reasoning_fields, turns))
-        return [turn | {"content": self._content_of(turn)} for turn in turns]
+        messages = [turn | {"content": self._content_of(turn)} for turn in turns]
+        return list(map(_with_reasoning_part, messages)) if self._reasoning_as_part else messages
 
     def _content_of(self, turn: Turn) -> Any:
         """Returns the content as a string or as a list of parts.
@@ -278,6 +305,23 @@ def _template_part(part: str | ImagePart | ToolReference) -> dict[str, str]:
     return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
 
 
+def _with_reasoning_part(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns an assistant's message with its reasoning as the first part of its content."""
+    reasoning = message.get("reasoning")
+    if message["role"] != "assistant" or not reasoning or not isinstance(reasoning, str):
+        return message
+    content = message["content"]
+    parts = [_template_part(content)] if isinstance(content, str) else content
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
+
+
+def _add_to_system_turn(turns: list[Turn], text: str) -> list[Turn]:
+    first, *rest = turns
+    if first["role"] != "system":
+        return [{"role": "system", "content": text.lstrip()}, *turns]
+    return [first | {"content": _append_text(first["content"], text)}, *rest]
+
+
 def _label_images(turns: list[Turn], labels: list[str]) -> list[Turn]:
     """Returns the turns with the labels, in order, in place of their images."""
     unused = iter(labels)
@@ -299,6 +343,11 @@ def _append_text(content: Any, text: str) -> Any:
 
 def _contains_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
+
+
+def _read_own_template(model_type: str) -> dict[str, str]:
+    paths = {path.stem: path for path in _OWN_TEMPLATES.glob("*.jinja")}
+    return {"default": read_text(paths[model_type])} if model_type in paths else {}
 
 
 def _read_template_flag(value: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from stoker.text.chat.probes import TemplateProbes
 from stoker.text.chat.turns import ToolReference, Turn
+from stoker.text.format_types import ToolFormat
 
 Json = dict[str, Any]
 
@@ -46,6 +47,13 @@ def adapt_defer_loading(tool: Json, probes: TemplateProbes) -> Json:
                 rest["function"] = {**function, "defer_loading": True}
             return rest
     return tool
+
+
+def write_tool_list(tools: list[Json], tool_format: ToolFormat) -> str:
+    """Returns the text that tells the model of its tools, where the template does not."""
+    functions = json.dumps(list(map(_function_of, tools)), ensure_ascii=False, default=str)
+    example = tool_format.write([("tool_name", {"parameter_name": "value"})])
+    return tool_format.tool_list_layout.replace("{example}", example).replace("{tools}", functions)
 
 
 def adapt_references(

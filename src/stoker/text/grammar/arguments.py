@@ -4,10 +4,10 @@ Between tags, a string is usually written raw, without quotes or escapes. Any ot
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.contract.errors import short_repr
-from stoker.text.formats import ToolFormat
+from stoker.text.format_types import ToolFormat, fill_key_end
 from stoker.text.grammar import lark
 from stoker.text.grammar.lark import ANY_TEXT, LOOSE_JSON, TIGHT_JSON, literal
 from stoker.text.grammar.normalise import normalise_schema, referenced_parts
@@ -40,11 +40,19 @@ _FLAT_OBJECT_KEYWORDS = {
 _EMBEDDED_ROOT = "#/$defs/root"
 
 
+class ListedArguments(NamedTuple):
+    """The arguments of a tool, for a markup in which each is enforced by itself."""
+
+    keys: list[str]  # in the order of their schema
+    required: list[str]
+    needs_any: bool  # none is required, but one of them must be present
+
+
 def json_arguments(tool: Tool) -> str:
     """Returns the grammar of the arguments as one JSON object."""
     if not tool.enforced:
         return lark.json_value({"type": "object"}, LOOSE_JSON)
-    schema: Schema = _normalise_parameters(tool) | {"type": "object"}
+    schema: Schema = normalise_parameters(tool) | {"type": "object"}
     if schema.keys() <= _FLAT_OBJECT_KEYWORDS:
         # Arguments that the tool does not know are of no use, so they are forbidden by default.
         properties = dict.fromkeys(_check_required(tool, schema), True)
@@ -57,13 +65,49 @@ def tagged_arguments(tool_format: ToolFormat, tool: Tool) -> str:
     """Returns the grammar of the arguments between tags, in the order of their schema."""
     before_key, after_key, after_value = tool_format.argument_parts
     without_end_tag = lark.text_without(after_value.strip())
+
+    def key_ends(*is_string: bool, lead: str = "") -> str:
+        """Returns `lead` and then the text after a key, for values that are strings or not."""
+        ends = [fill_key_end(after_key, is_string=each) for each in is_string]
+        return "(" + " | ".join(literal(lead + end) for end in dict.fromkeys(ends)) + ")"
+
     if not tool.enforced:
+        key_text = '/[^<>"]+/' if tool_format.tags.has_attributes else "/[^<>]+/"
         return lark.nested(
             f"start: ({literal(before_key)} KEY VALUE)*\n"
-            f"KEY: /[^<>]+/ {literal(after_key)}\n"
+            f"KEY: {key_text} {key_ends(True, False)}\n"
             f"VALUE: ({ANY_TEXT} & {without_end_tag}) {literal(after_value)}"
         )
-    _normalise_parameters(tool)  # only to raise for a malformed schema
+    normalise_parameters(tool)  # only to raise for a malformed schema
+    listed = list_arguments(tool)
+    required = set(listed.required)
+    arguments = []  # the names of their rules, with a `?` on the optional ones
+    rules = []
+    length = 0
+    for index, key in enumerate(listed.keys):
+        raw = _raw_value(tool, key)
+        if raw is not None:
+            rules.append(f"VALUE{index}: (({raw}) & {without_end_tag}) {literal(after_value)}")
+            value = f"VALUE{index}"
+            is_string = (True, False) if "null" in tool.types_of(key) else (True,)
+        elif (as_json := _json_value(tool, key, is_required=key in required)) is not None:
+            value = f"{as_json} {literal(after_value)}"
+            is_string = (False,)
+        else:
+            continue
+        rules.append(f"argument{index}: {key_ends(*is_string, lead=before_key + key)} {value}")
+        arguments.append(f"argument{index}" if key in required else f"argument{index}?")
+        length += len(raw or value)
+        lark.check_length(length)
+    if listed.needs_any:
+        start_rules = _at_least_one(arguments)
+    else:
+        start_rules = [f'start: "" {" ".join(arguments)}']
+    return lark.nested("\n".join(start_rules + rules))
+
+
+def list_arguments(tool: Tool) -> ListedArguments:
+    """Raises `ValueError` if a strict tool's schema relates its arguments to one another."""
     schema = dereference(tool.parameters, tool.parameters)
     if not isinstance(schema, dict):
         raise ValueError(f"the parameters of {short_repr(tool.name)} are not an object")
@@ -74,40 +118,19 @@ def tagged_arguments(tool_format: ToolFormat, tool: Tool) -> str:
     meets_minimum = needs_any_argument or (isinstance(minimum, int) and minimum <= len(required))
     if tool.strict:
         _check_top_level(tool, schema, enforces_min_properties=meets_minimum)
-
-    arguments = []  # the names of their rules, with a `?` on the optional ones
-    rules = []
-    length = 0
-    for index, key in enumerate(properties | required):
-        raw = _raw_value(tool, key)
-        if raw is not None:
-            rules.append(f"VALUE{index}: (({raw}) & {without_end_tag}) {literal(after_value)}")
-            value = f"VALUE{index}"
-        elif (as_json := _json_value(tool, key, is_required=key in required)) is not None:
-            value = f"{as_json} {literal(after_value)}"
-        else:
-            continue
-        rules.append(f"argument{index}: {literal(before_key + key + after_key)} {value}")
-        arguments.append(f"argument{index}" if key in required else f"argument{index}?")
-        length += len(raw or value)
-        lark.check_length(length)
-    if needs_any_argument:
-        start_rules = _at_least_one(arguments)
-    else:
-        start_rules = [f'start: "" {" ".join(arguments)}']
-    return lark.nested("\n".join(start_rules + rules))
+    return ListedArguments(list(properties | required), list(required), needs_any_argument)
 
 
 def flatten_parameters(tool: Tool) -> Tool:
     """Returns the tool with the arguments of all the schemas that it combines at the top level.
 
-    Between tags each argument is enforced by itself, so it may then match any of its schemas.
+    Outside JSON each argument is enforced by itself, so it may then match any of its schemas.
     """
     parameters = tool.parameters
     top = dereference(parameters, parameters)
     if not isinstance(top, dict) or not top.keys() & {"$ref", *COMBINATORS}:
         return tool
-    _normalise_parameters(tool)  # only to raise for a malformed schema
+    normalise_parameters(tool)  # only to raise for a malformed schema
     schemas_by_key: dict[str, list[Any]] = {}
     for property_map in tool.property_maps():
         for key, schema in property_map.items():
@@ -168,9 +191,15 @@ def _at_least_one(arguments: list[str]) -> list[str]:
 def _json_value(tool: Tool, key: str, *, is_required: bool) -> str | None:
     """Returns the grammar of an argument written as JSON, or None if it can only be left out."""
     original = tool.schema_of(key)
-    own = normalise_schema(original, f"{tool.name}.{key}", root=_EMBEDDED_ROOT, type_aliases=True)
-    if own is False and not is_required:
+    path = f"{tool.name}.{key}"
+    if not is_required and normalise_schema(original, path) is False:
         return None
+    return embedded_json(tool, original, path)
+
+
+def embedded_json(tool: Tool, original: Any, path: str) -> str:
+    """Returns the grammar of JSON that matches a part of the tool's schema, which `path` names."""
+    own = normalise_schema(original, path, root=_EMBEDDED_ROOT, type_aliases=True)
     schema: Schema = {"allOf": [own]}
     if referenced := referenced_parts(original, tool.parameters):
         root = normalise_schema(referenced, tool.name, root=_EMBEDDED_ROOT, type_aliases=True)
@@ -229,7 +258,7 @@ def _unwrap_optional(schema: Any, root: Schema) -> tuple[Any, bool]:
     return schema, has_null_branch
 
 
-def _normalise_parameters(tool: Tool) -> Schema:
+def normalise_parameters(tool: Tool) -> Schema:
     schema = normalise_schema(tool.parameters, tool.name, type_aliases=True)
     if not isinstance(schema, dict):
         raise ValueError(f"no arguments fit the parameters of {short_repr(tool.name)}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from stoker.contract.errors import short_repr
-from stoker.text.formats import ToolFormat
+from stoker.text.format_types import ToolFormat
 from stoker.text.grammar.arguments import flatten_parameters
 from stoker.text.grammar.grammars import calls_grammar
 from stoker.text.schemas import ANNOTATIONS, SCHEMA_MAP_KEYWORDS
@@ -48,7 +48,7 @@ def relax_tools(
     `check_grammar` must raise `ValueError` for a grammar that does not compile. This function
     raises it if dropping keywords is not allowed or does not help.
     """
-    if tool_format.has_tagged_arguments:
+    if tool_format.has_tagged_arguments or tool_format.notation:
         tools = [
             flatten_parameters(tool) if tool.forced and not tool.strict else tool for tool in tools
         ]

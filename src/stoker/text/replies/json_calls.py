@@ -8,7 +8,7 @@ import re
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from stoker.text.formats import NAME_CHARACTERS, ToolFormat
+from stoker.text.format_types import NAME_CHARACTERS, ToolFormat
 from stoker.text.json_text import json_string, parse_json
 from stoker.text.markers import markers
 from stoker.text.replies.deltas import DeltaBuffer

@@ -40,6 +40,10 @@ class JsonRepairer:
     `openers` begin the next call and `closers` end this one, so either shows that a value is over.
     """
 
+    _unquoted_key = _UNQUOTED_KEY
+    _unquoted_text = _UNQUOTED_TEXT
+    _key_ends: tuple[str, ...] = (":",)
+
     def __init__(
         self,
         scanner: Scanner,
@@ -52,10 +56,11 @@ class JsonRepairer:
         self._sink = sink
         self._call_openers = markers(*openers)
         self._call_closers = markers(padded=closers)
-        self._call_markers = markers(*openers, padded=closers)
+        self._markers = markers(*openers, padded=closers)
         self._owed_brackets: list[str] = []  # closing brackets, with the innermost last
         self._expected: _Expected = "value"
         self._held_comma: list[str] = []  # a comma and the space after it, dropped if it trails
+        self._last_key = ""  # the last one that had no quotes
         self._is_complete = True
 
     def read(self) -> Parsing[bool]:
@@ -71,19 +76,22 @@ class JsonRepairer:
             if not char and scanner.truncated:
                 self._sink("".join(self._held_comma))
                 return False
-            if char in ("", "<") or (
-                char == "[" and (yield from scanner.peek_marker(self._call_openers))
-            ):
-                self._close_brackets(len(self._owed_brackets))
-            elif char in "}]),:":
-                self._read_punctuation(char)
-            elif char in _CLOSING_BRACKET and self._next_is_key():
-                scanner.take(1)  # the bracket was doubled
-            elif char == "/" and self._expected != "value" and (yield from self._accept_comment()):
-                yield from scanner.read_while(_REST_OF_LINE, discard)
-            else:
-                yield from self._read_item(char)
+            yield from self._read_next(char)
         return self._is_complete
+
+    def _read_next(self, char: str) -> Parsing[None]:
+        """Reads what begins with this character, which is empty at the reply's end."""
+        scanner = self._scanner
+        if char in ("", "<") or (char in "[`" and (yield from scanner.peek_marker(self._markers))):
+            self._close_brackets(len(self._owed_brackets))
+        elif char in "}]),:":
+            self._read_punctuation(char)
+        elif char in _CLOSING_BRACKET and self._next_is_key():
+            scanner.take(1)  # the bracket was doubled
+        elif char == "/" and self._expected != "value" and (yield from self._accept_comment()):
+            yield from scanner.read_while(_REST_OF_LINE, discard)
+        else:
+            yield from self._read_item(char)
 
     def _read_punctuation(self, char: str) -> None:
         if not self._owed_brackets:  # the value is missing, and the character is the caller's
@@ -119,11 +127,15 @@ class JsonRepairer:
     def _accept_comment(self) -> Parsing[bool]:
         return bool((yield from self._scanner.accept(markers("//"))))
 
-    def _read_item(self, char: str) -> Parsing[None]:
-        """Reads a key, a scalar or an opening bracket, and first writes the separator before it."""
-        is_key = self._next_is_key()
+    def _begin_item(self) -> bool:
+        """Writes the separator before an item, and returns whether the item is a key."""
         self._sink(_MISSING_SEPARATOR.get(self._expected, "".join(self._held_comma)))
         self._held_comma = []
+        return self._next_is_key()
+
+    def _read_item(self, char: str) -> Parsing[None]:
+        """Reads a key, a scalar or an opening bracket."""
+        is_key = self._begin_item()
         if char in _CLOSING_BRACKET:
             self._scanner.take(1)
             self._sink("{" if char == "{" else "[")
@@ -133,7 +145,8 @@ class JsonRepairer:
         if char in QUOTES:
             yield from self._read_string(is_key=is_key)
         elif is_key:
-            self._sink(json_string((yield from self._scanner.read_while(_UNQUOTED_KEY))))
+            self._last_key = (yield from self._scanner.read_while(self._unquoted_key)).rstrip()
+            self._sink(json_string(self._last_key))
         else:
             yield from self._read_unquoted_value()
         self._expected = "colon" if is_key else "comma"
@@ -148,7 +161,7 @@ class JsonRepairer:
         elif _SCALAR.fullmatch(word):
             self._sink(word)
         else:
-            text = word + (yield from scanner.read_while(_UNQUOTED_TEXT))
+            text = word + (yield from scanner.read_while(self._unquoted_text))
             self._sink(json_string(text.rstrip()))
 
     def _read_string(self, *, is_key: bool) -> Parsing[None]:
@@ -234,8 +247,8 @@ class JsonRepairer:
         if char == "," or (space and char in QUOTES):
             yield from scanner.accept(markers(","))
             ends_string = in_list or (yield from self._member_follows())
-        elif char in ("<", "["):
-            ends_string = bool((yield from scanner.peek_marker(self._call_markers)))
+        elif char in ("<", "[", "`"):
+            ends_string = bool((yield from scanner.peek_marker(self._markers)))
         elif char == "/":
             ends_string = bool(space) and (yield from self._accept_comment())
         else:
@@ -256,9 +269,9 @@ class JsonRepairer:
         elif char in "},</":
             return True
         else:
-            yield from scanner.read_while(_UNQUOTED_KEY, discard)
+            yield from scanner.read_while(self._unquoted_key, discard)
         yield from scanner.read_while(SPACE)
-        return (yield from scanner.peek()) in ("", ":")
+        return (yield from scanner.peek()) in ("", *self._key_ends)
 
 
 def repair_json(text: str) -> str:

@@ -1,23 +1,27 @@
 """Splits a streamed reply into reasoning, text and tool calls, for every format.
 
-A reply is an optional reasoning block and then the answer, which is text and calls. Models drop,
-double and misplace markers. The parser recovers from that as it reads, in the ways that the format
-allows, and no recovery changes how well-formed output is read.
+A reply is an optional reasoning block and then the answer, which is text and calls. A reply that is
+a series of messages with headers is left to `channels.py`. Models drop, double and misplace
+markers. The parser recovers from that as it reads, in the ways that the format allows, and no
+recovery changes how well-formed output is read.
 """
 
 import re
-from typing import Literal, NamedTuple
 
-from stoker.text.formats import ReasoningFormat, ReasoningPhase, ToolFormat
+from stoker.text.format_types import ReasoningFormat, ToolFormat
 from stoker.text.markers import Markers, markers
 from stoker.text.replies.answer import AnswerText
+from stoker.text.replies.channels import ChannelReader
 from stoker.text.replies.deltas import DeltaBuffer, ReplyDelta
 from stoker.text.replies.json_calls import JsonCallParser
+from stoker.text.replies.named_calls import NamedCallParser
 from stoker.text.replies.scanner import SPACE, Parsing, Scanner, StreamingRstrip, discard
+from stoker.text.replies.shape import ReplyShape
 from stoker.text.replies.tagged_calls import TaggedCallParser
-from stoker.text.tools import Tool
 
 __all__ = ["ReplyDelta", "ReplyParser", "ReplyShape"]
+
+_CallParser = JsonCallParser | NamedCallParser | TaggedCallParser
 
 _NEWLINES = re.compile(r"\n*")
 # These match the two characters before a marker that the model is only mentioning.
@@ -25,36 +29,22 @@ _IN_SENTENCE = re.compile(r"[^\s.!?] ")  # before a reasoning marker in the answ
 _AFTER_WORD_OR_BACKTICK = re.compile(r"\w |.?`", re.DOTALL)  # before an opener in the reasoning
 
 
-class ReplyShape(NamedTuple):
-    """What a reply may contain. By default it is only text."""
-
-    reasoning: ReasoningFormat | None = None  # None if reasoning is not parsed
-    phase: ReasoningPhase = "answer"  # where the reply begins
-    tool_format: ToolFormat | None = None  # None if calls are not parsed
-    tools: dict[str, Tool] = {}  # noqa: RUF012
-    parallel: bool = True  # whether there may be more than one call
-    # What a grammar holds the answer to, if there is one:
-    # - "calls": only calls, because `tool_choice` demands one.
-    # - "format": the request's structured output, or else calls.
-    # - "strict": free text, which may be followed by calls that are valid.
-    constraint: Literal["calls", "format", "strict"] | None = None
-
-    @property
-    def has_free_text(self) -> bool:
-        """Returns whether the answer may hold any text, and so may hold malformed markup."""
-        return self.constraint in (None, "strict")
-
-
 class ReplyParser:
     """Parses one choice. Call `feed` for each token and then `finish`, and `take` at any time."""
 
     def __init__(self, shape: ReplyShape) -> None:
-        self.thinking = shape.phase == "thinking"  # whether the text fed so far ends in reasoning
+        self._thinking = shape.phase == "thinking"
+        self._channel_reader: ChannelReader | None = None
         self._shape = shape
         self._scanner = Scanner()
         self._deltas = DeltaBuffer(expects_calls=bool(shape.tool_format), parallel=shape.parallel)
         self._num_quoted_starts = 0  # reasoning start markers in the answer that are still open
         self._parsing = self._read_reply()
+
+    @property
+    def thinking(self) -> bool:
+        """Returns whether the text fed so far ends in reasoning."""
+        return self._channel_reader.thinking if self._channel_reader else self._thinking
 
     @property
     def num_calls(self) -> int:
@@ -85,12 +75,20 @@ class ReplyParser:
         if not tool_format and not shape.reasoning:
             yield from self._scanner.read_until(markers(), self._deltas.add_text)
             return
-        # A call without an opener has escaped any grammar, so it cannot be an enforced tool's.
-        self._unenforced_names = {name for name, tool in shape.tools.items() if not tool.enforced}
-        by_name = tool_format and tool_format.without_opener == "by_name" and shape.has_free_text
-        self._text = AnswerText(self._unenforced_names if by_name else (), self._deltas.add_text)
         if tool_format:
             self._call_parser = self._make_call_parser(tool_format)
+        if shape.channels:
+            call_parser = self._call_parser if tool_format else None
+            assert not isinstance(call_parser, JsonCallParser)
+            self._channel_reader = ChannelReader(self._scanner, self._deltas, shape, call_parser)
+            yield from self._channel_reader.read()
+            return
+        # A call without an opener has escaped any grammar, so it cannot be an enforced tool's.
+        self._unenforced_names = {name for name, tool in shape.tools.items() if not tool.enforced}
+        call_starts = []
+        if tool_format and tool_format.without_opener == "by_name" and shape.has_free_text:
+            call_starts = [tool_format.name_lead + name for name in self._unenforced_names]
+        self._text = AnswerText(call_starts, self._deltas.add_text)
         if shape.reasoning and shape.phase != "answer":
             yield from self._read_reasoning(shape.reasoning)
         yield from self._read_answer()
@@ -101,8 +99,10 @@ class ReplyParser:
             return markers(*texts, padded=padded)
         return markers(padded=(*texts, *padded))
 
-    def _make_call_parser(self, tool_format: ToolFormat) -> JsonCallParser | TaggedCallParser:
+    def _make_call_parser(self, tool_format: ToolFormat) -> _CallParser:
         shape = self._shape
+        if tool_format.has_name_in_header:
+            return NamedCallParser(self._scanner, self._deltas, tool_format, tools=shape.tools)
         if not tool_format.has_tagged_arguments:
             return JsonCallParser(self._scanner, self._deltas, tool_format, tools=shape.tools)
         return TaggedCallParser(
@@ -120,9 +120,14 @@ class ReplyParser:
         start_marker = self._markers(reasoning.start)
         # Under a grammar, the worker lets only line breaks come before the marker.
         yield from scanner.read_while(_NEWLINES if shape.constraint else SPACE)
-        if not (yield from scanner.accept(start_marker)):
+        # A label on a line of its own has lost the marker before it.
+        lone_label = markers(f"{reasoning.label}\n" if reasoning.label else "")
+        is_opened = (yield from scanner.accept(start_marker)) or (
+            not shape.constraint and (yield from scanner.accept(lone_label))
+        )
+        if not is_opened:
             if scanner.truncated and scanner.drop_partial_marker(start_marker, min_length=2):
-                self.thinking = False
+                self._thinking = False
                 return
             if shape.phase == "undecided" and not shape.has_free_text:
                 return  # the skipped line breaks are no part of what the grammar describes
@@ -138,10 +143,13 @@ class ReplyParser:
         """Reads up to the answer, which may begin with a call that ended the block."""
         scanner = self._scanner
         shape = self._shape
-        self.thinking = True
+        self._thinking = True
         yield from scanner.skip_all(self._markers(reasoning.start))
+        if reasoning.label and scanner.position > 0:
+            yield from self._read_label(reasoning.label)
+        padding = SPACE if " " in reasoning.padding else _NEWLINES
         if reasoning.padding:
-            yield from scanner.read_while(_NEWLINES)
+            yield from scanner.read_while(padding)
         # A grammar starts only at the end marker, so under one a call before that is reasoning.
         opener = shape.tool_format.openers[0] if shape.tool_format and not shape.constraint else ""
         stops = self._markers(reasoning.end, opener)
@@ -158,8 +166,16 @@ class ReplyParser:
                 scanner.seek(opener_start)
                 break
             text.push(scanner.text_since(opener_start))
-        self.thinking = False
-        yield from scanner.read_while(_NEWLINES)
+        self._thinking = False
+        # White space other than line breaks may be the start of what a grammar describes.
+        yield from scanner.read_while(padding if shape.has_free_text else _NEWLINES)
+
+    def _read_label(self, label: str) -> Parsing[None]:
+        """Reads the word that follows the start of reasoning, if it is there."""
+        scanner = self._scanner
+        is_there = yield from scanner.accept_after_space(markers(label))
+        if not is_there and scanner.truncated:
+            scanner.drop_partial_marker(markers(label))
 
     def _call_ends_reasoning(
         self, reasoning: ReasoningFormat, opener: str, *, in_sentence: bool
@@ -170,7 +186,7 @@ class ReplyParser:
             return False
         start = scanner.position
         # The first tokens of what is probably a call must not count as reasoning tokens.
-        self.thinking = not reasoning.ends_at_call
+        self._thinking = not reasoning.ends_at_call
         name = yield from self._call_parser.read_name(opener)
         is_partial_call = (
             not name
@@ -181,7 +197,7 @@ class ReplyParser:
         is_expected = reasoning.ends_at_call and name in self._shape.tools
         if (reasoning.ends_at_call and is_partial_call) or (is_expected and not in_sentence):
             return True
-        self.thinking = True
+        self._thinking = True
         if not name:
             return False
         # The model may only be planning a call. It has made one if it never ends the reasoning.
@@ -297,7 +313,11 @@ class ReplyParser:
         if scanner.may_look_far_ahead and not self._text.in_code:
             scanner.seek(start)
             is_call = bool(name)
-            if isinstance(parser, JsonCallParser) and tool_format.without_opener != "by_name":
+            # A name before a tag shows a call at once. Before a mere bracket, it may be prose.
+            is_uncertain = tool_format.without_opener != "by_name" or (
+                is_call and tool_format.has_name_in_header
+            )
+            if is_uncertain and not isinstance(parser, TaggedCallParser):
                 is_call = yield from parser.is_call_without_opener(self._unenforced_names)
                 scanner.seek(start)
             if is_call and (yield from parser.read(opener="")):

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple, get_args
 
-from stoker.text.formats import Tags, is_plausible_name
+from stoker.text.format_types import Tags, is_plausible_name
 from stoker.text.markers import NEVER_MATCHES, markers, padded_atoms
 from stoker.text.replies.scanner import SPACE
 from stoker.text.replies.values import to_non_string_json
@@ -79,7 +79,7 @@ class TagIndex:
         self._format = tags
         self._tool_names = tool_names
         self._truncated = truncated
-        self._tags = [_tag_of_match(match) for match in _tag_regex(tags).finditer(reply)]
+        self._tags = [_tag_of_match(match, tags) for match in _tag_regex(tags).finditer(reply)]
         self._starts = [tag.start for tag in self._tags]
         next_tag = None
         for tag in reversed(self._tags):
@@ -92,10 +92,12 @@ class TagIndex:
         return set(first.keys) if first else set()
 
     def before_indent(self, position: int) -> int:
-        """Moves a position back to the line break before it, if only blanks lie between."""
+        """Moves a position back over the blanks that indent it, to where a value would begin."""
         line_break = self._reply.rfind("\n", 0, position)
         is_indent = line_break >= 0 and self._reply[line_break:position].isspace()
-        return line_break if is_indent else position
+        if not is_indent:
+            return position
+        return line_break if self._format.value_on_own_lines else line_break + 1
 
     def repeated_opening_end(
         self, value: OpenValue, position: int, *, lacks_start_tag: bool
@@ -117,7 +119,8 @@ class TagIndex:
         """Returns where a value ends, given that it reaches `position`. None if it never does."""
         reply = self._reply
         tags = self._format
-        opening_stem = (tags.value_start or tags.key_start).rstrip("=>")  # XML may add attributes
+        # XML may add attributes to an opening.
+        opening_stem = tags.value_start.removesuffix(">") or tags.key_start_stem
         num_unclosed = 0  # quoted openings in the value that no closing has matched
         counted_up_to = value.start
         strays_start = None  # where the run of stray tags just before the current tag begins
@@ -200,7 +203,7 @@ class TagIndex:
             return False
         if self._format.value_start:  # the two tags after the key are evidence enough
             return True
-        key = value.tool.normalise_key(match["key"])
+        key = value.tool.normalise_key(self._format.label(match["key"]))
         return value.tool.declares(key) and key not in value.seen_keys
 
     def _precedes_keyless_value(self, value: OpenValue, closing: _Tag) -> bool:
@@ -210,7 +213,8 @@ class TagIndex:
             return False
         absent = value.tool.declared_keys() - value.seen_keys - closing.keys.keys()
         # The dropped tag may have left its line behind, empty.
-        if absent and self._reply.startswith("\n\n", closing.end):
+        gap = "\n\n" if self._format.value_on_own_lines else self._format.argument_gap
+        if absent and self._reply.startswith(gap, closing.end):
             return True
         if absent & value.tool.required_keys():
             return True
@@ -272,9 +276,9 @@ class TagIndex:
             tag.is_doubled = later.kind == "closing" and (later.is_regular or later.is_doubled)
 
 
-def _tag_of_match(match: re.Match[str]) -> _Tag:
+def _tag_of_match(match: re.Match[str], tags: Tags) -> _Tag:
     groups = match.groupdict()
-    label = (groups["name"] or groups["key"] or "").strip()
+    label = tags.label(groups["name"] or groups["key"] or "").strip()
     return _Tag(
         kind=next(kind for kind in _TAG_KINDS if groups[kind] is not None),
         start=match.start(),
@@ -317,6 +321,6 @@ def _untagged_key_regex(tags: Tags) -> re.Pattern[str]:
         wrong_tag = _any_tag(tags.value_start)
         after_key = rf"{_any_tag(tags.key_end)}\s*{_any_tag(tags.value_start)}"
     else:
-        wrong_tag = rf"{re.escape(tags.key_start_stem)}(?: name=|>)"
+        wrong_tag = rf"{re.escape(tags.key_start_stem)}(?: name=|>|=)"
         after_key = _any_tag(tags.key_end)
     return re.compile(rf"\s*(?:{wrong_tag})?(?P<key>[^<>\s][^<>\n]{{0,255}}){after_key}")

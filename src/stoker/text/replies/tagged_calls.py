@@ -7,7 +7,7 @@ doubled or padded. Inside a value a tag may be quoted text, and `tag_index.py` d
 import re
 from collections.abc import Mapping
 
-from stoker.text.formats import ToolFormat, is_plausible_name
+from stoker.text.format_types import ToolFormat, is_plausible_name
 from stoker.text.grammar.arguments import is_raw
 from stoker.text.json_text import json_string
 from stoker.text.markers import markers
@@ -23,6 +23,7 @@ _NAME = re.compile(r"[^<>\n]*")
 _BLANKS = re.compile(r"[ \t\r]*")
 # This is what follows `<parameter` in `<parameter name="path">` or `<parameter>path>`.
 _MISSPELT_KEY = re.compile(r"""\s*(?:name\s*=|:)?\s*["']?([^"']*)["']?\s*""")
+_STRING_ATTRIBUTE = re.compile(r"""\sstring\s*=\s*["']?true""")
 _NULLS = ("null", "None")
 _AROUND_MENTION = (" ", "`")  # a tag between these characters is only being mentioned
 
@@ -45,6 +46,8 @@ class TaggedCallParser:
         self._tools = tools
         self._reasoning_end = reasoning_end
         self._tags = tags
+        self._calls_share_opener = bool(tool_format.prefix)
+        self._key_says_string = False  # the last key's tag has the attribute `string="true"`
         self._call_starts = markers(padded=tags.call_starts)
         self._call_ends = markers(padded=tags.call_ends)
         self._key_start = markers(padded=(tags.key_start,))
@@ -60,13 +63,26 @@ class TaggedCallParser:
         # Once a value's end had to be recovered, the grammar no longer describes what follows.
         self._has_left_grammar = False
 
-    def read(self, opener: str) -> Parsing[bool]:
-        """Reads the call after an opener, which may be empty. Returns whether there was a call."""
+    def read(self, opener: str, *, recipient: str = "") -> Parsing[bool]:
+        """Reads the call after an opener, which may be empty. Returns whether there was a call.
+
+        `recipient` is the tool to which the call's message is addressed, if there is one.
+        """
+        scanner = self._scanner
+        name = yield from self.read_name(opener, recipient=recipient)
+        is_call = bool(name)
+        while name:
+            yield from self._read_arguments(name)
+            name = ""
+            # A later call of the same block has no other opener than the tag with its name.
+            if self._calls_share_opener and (yield from scanner.peek_marker(self._key_start)):
+                name = yield from self._infer_name_from_keys()
+        return is_call
+
+    def _read_arguments(self, name: str) -> Parsing[None]:
+        """Emits a call, and reads to the end of its closing tags."""
         scanner = self._scanner
         deltas = self._deltas
-        name = yield from self.read_name(opener)
-        if not name:
-            return False
         deltas.begin_call(name)
         tool = self._tools.get(name, Tool(name, {}))
         seen_keys: set[str] = set()
@@ -77,7 +93,7 @@ class TaggedCallParser:
                 break
             lacks_start_tag = not (yield from self._read_value_start())
             if (yield from scanner.is_truncated_here()) and lacks_start_tag:
-                return True
+                return
             before_key = ", " if seen_keys else "{"
             deltas.add_arguments(f"{before_key}{json_string(key)}: ")
             seen_keys.add(key)
@@ -85,16 +101,15 @@ class TaggedCallParser:
                 tool, key, seen_keys, lacks_start_tag=lacks_start_tag
             )
         if (yield from scanner.is_truncated_here()):
-            return True
+            return
         deltas.add_arguments("}" if seen_keys else "{}")
         if is_complete:
             deltas.end_call()
         yield from scanner.skip_all(markers(padded=(*self._tags.call_ends, self._tags.value_end)))
         yield from scanner.read_while(SPACE)
         scanner.drop_partial_marker(self._call_ends)
-        return True
 
-    def read_name(self, opener: str) -> Parsing[str]:
+    def read_name(self, opener: str, *, recipient: str = "") -> Parsing[str]:
         """Reads up to the arguments of the call after an opener, and returns its name.
 
         Returns "" if no call follows.
@@ -106,10 +121,16 @@ class TaggedCallParser:
             last_tag = tag
         is_padded = bool((yield from scanner.read_while(SPACE)))
         scanner.drop_partial_marker(self._call_starts)
+        if recipient in self._tools and (yield from scanner.peek_marker(self._after_value)):
+            return recipient
         if tags.name_end and (yield from scanner.peek_marker(self._key_start)):
             return (yield from self._infer_name_from_keys())
         name_start = scanner.position
-        name = (yield from scanner.read_while(_NAME)).rstrip()
+        name = tags.label((yield from scanner.read_while(_NAME))).rstrip()
+        namespace, _, short_name = name.partition(".")
+        # Muse's prompt offers the tool `f` as the namespace `f.*`, so the model may write `f.f`.
+        if recipient and namespace == short_name and name not in self._tools:
+            name = short_name
         is_known = name in self._tools
         if not is_known and tags.value_start and (yield from scanner.peek_marker(self._key_end)):
             name = self._split_name_from_key(name)
@@ -138,7 +159,8 @@ class TaggedCallParser:
             yield from scanner.skip_all(name_end)
             start = scanner.position
             repeats = yield from scanner.accept_after_space(name_start)
-            if not repeats or (yield from scanner.read_while(_NAME)).strip() != name:
+            written = (yield from scanner.read_while(_NAME)) if repeats else ""
+            if self._tags.label(written).strip() != name:
                 scanner.seek(start)
                 return
 
@@ -188,10 +210,13 @@ class TaggedCallParser:
             yield from scanner.read_while(SPACE)
             scanner.drop_partial_marker(self._after_value)
             start = scanner.position
+            self._key_says_string = False
             if (yield from scanner.accept(self._key_start)):
                 key = yield from self._read_key()
                 if key is not None:
-                    return tool.normalise_key(key)
+                    if tags.has_attributes and _STRING_ATTRIBUTE.search(key):
+                        self._key_says_string = True
+                    return tool.normalise_key(tags.label(key))
                 continue
             key = yield from self._read_key_without_start(tool)
             if key is not None:
@@ -256,11 +281,11 @@ class TaggedCallParser:
         scanner = self._scanner
         tags = self._tags
         if not tags.value_start and (yield from scanner.accept(markers(tags.key_start_stem))):
-            yield from scanner.accept(markers(">"))
+            yield from scanner.accept(markers(">", "=" if tags.has_attributes else ""))
             match = _MISSPELT_KEY.fullmatch((yield from scanner.read_while(_NAME)))
             is_closed = yield from scanner.accept(self._key_end)
             return match[1].strip() if match and is_closed else None
-        key = tool.normalise_key((yield from scanner.read_while(_NAME)))
+        key = tool.normalise_key(tags.label((yield from scanner.read_while(_NAME))))
         is_closed = yield from scanner.accept_after_space(self._key_end)
         if is_closed and (tool.declares(key) or (key and tags.value_start)):
             return key
@@ -313,6 +338,8 @@ class TaggedCallParser:
             line_break = yield from self._read_line_break()
             value = value._replace(start=scanner.position, on_own_lines=bool(line_break))
         types = tool.types_of(key)
+        if self._key_says_string and not tool.enforced and (not types or "string" in types):
+            types = {"string"}
         is_string = "string" in types and types <= {"string", "null"}
         if is_string and not ("null" in types and (yield from self._may_be_null())):
             emit('"')

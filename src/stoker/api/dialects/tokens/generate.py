@@ -23,7 +23,7 @@ from stoker.api.web.http import Json, convert, read_fields
 from stoker.api.web.service import Service
 from stoker.engine.outputs import Logprob, logprob_table
 from stoker.engine.request_state import RequestState
-from stoker.text.formats import ReasoningPhase
+from stoker.text.format_types import ReasoningPhase
 
 
 class JobSampling(SamplingFields, kw_only=True):
