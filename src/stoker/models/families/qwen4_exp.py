@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next, which transformers calls Qwen4-Exp.
+"""Qwen3.8-Flash-Next: the successor of Qwen3-Next, which transformers calls Qwen4-Exp.
 
 It has Qwen3.5's mixers, experts and tower. Its residual is several streams, which gates join to
 each sublayer in the place of norms. Its attention reads only what an indexer chooses, and an early
