@@ -41,6 +41,12 @@ MODELS = [
     ("tiny-qwen4-exp", {"kv_cache_dtype": "fp8", "language_model_only": True}),
     ("tiny-qwen3-next", {"kv_cache_dtype": "fp8", "quantization": "int4"}),
 ]
+# Of these, only the ops that no earlier model calls are taken.
+MODELS_WITH_MORE_OPS = [
+    ("tiny-gemma4-e", {"hf_overrides": {"vocab_size": 263}}),
+    ("tiny-granite-4", {"tensor_parallel_size": 2}),
+    ("tiny-lfm2-moe", {}),
+]
 
 
 def calls_of_other_models(ops):
@@ -97,14 +103,21 @@ def test_attentions_options_pass_and_a_lost_one_is_noticed(monkeypatch, dtype, l
     assert faulty == ({"attention"} if lost else set())
 
 
+def calls_of_model(ops, name, changes):
+    settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
+    traced = trace(ops, declare_without_weights(settings, settings.ranks - 1))
+    traced += trace(ops, declare_without_weights(settings, 0))
+    return at_sizes(traced, {37})
+
+
 def ragged_cases(ops):
     calls = at_sizes(calls_of_other_models(ops), {37})
     calls += at_sizes(calls_with_attention_options(ops), {37})
     for name, changes in MODELS:
-        settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
-        traced = trace(ops, declare_without_weights(settings, settings.ranks - 1))
-        traced += trace(ops, declare_without_weights(settings, 0))
-        calls += at_sizes(traced, {37})
+        calls += calls_of_model(ops, name, changes)
+    for name, changes in MODELS_WITH_MORE_OPS:
+        known = {call.op for call in calls}
+        calls += [call for call in calls_of_model(ops, name, changes) if call.op not in known]
     return [case for call in calls for case in cases_of(call, 300)]
 
 
