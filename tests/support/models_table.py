@@ -40,7 +40,11 @@ def row_of(module):
 def with_current_table(page):
     names = [each.name for each in pkgutil.iter_modules(families.__path__)]
     rows = [row_of(importlib.import_module(f"{families.__name__}.{name}")) for name in names]
-    table = HEADER + "|---|---|---|---|---|\n" + "".join(sorted(rows, key=str.lower))
+    table = (
+        HEADER
+        + "|---|---|---|---|---|\n"
+        + "".join(sorted(rows, key=lambda row: row.lower().split(" | ")[0]))
+    )
     updated, count = re.subn(r"\| Family \|.*\n(\|.*\n)+", lambda match: table, page)
     assert count == 1
     return updated
