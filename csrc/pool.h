@@ -22,8 +22,8 @@ namespace STOKER_MODULE {
 // steps, so a busy server never pays for a wake-up.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Pauses within a spin loop. Every 512th spin yields the core to another process, such as the API
-// server, and returns true.
+// Pauses within a spin loop. Every 512th spin yields the core to another process, such as the
+// front, and returns true.
 inline bool spin_pause(int spins) {
 #if defined(__SSE2__)
   _mm_pause();

@@ -19,7 +19,7 @@ class Mailboxes {
  public:
   static constexpr int kBufferFloats = 1 << 19;
 
-  // `asleep` points to a byte that is 1 while this rank sleeps in wait for another. The API process
+  // `asleep` points to a byte that is 1 while this rank sleeps in wait for another. The front
   // reads it to tell a rank that hangs from one that waits.
   Mailboxes(void* memory, int rank, int size, uint8_t* asleep)
       : rank(rank), size(size), mailboxes_(static_cast<Mailbox*>(memory)), asleep_(asleep) {}

@@ -115,8 +115,8 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
                                             const uint8_t* next, const Window* windows) {
   constexpr int kTurnsPerPair = 2 * Bfloat16::kTurns / kSide;
   constexpr int kLines = kSqueezedBytes / 64;
-  // A unit's two registers lie side by side, unless one spans the panel. Then both feed one sum,
-  // and the second must wait for all the turns of the first.
+  // A unit's two registers lie side by side, unless one register holds all 16 outputs. Then both
+  // feed one sum, and the second must wait for all the turns of the first.
   constexpr int kSideBySide = std::min(2, kSideVecs);
   Bytes tables[Panels];
   UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {

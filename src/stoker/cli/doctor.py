@@ -151,9 +151,9 @@ def _machine_lines(machine: Machine) -> Iterator[str]:
     yield f"Processor  {machine.processor}, {machine.cores} core(s)"
     yield f"Kernels    {', '.join(machine.instruction_sets) or 'none for the CPU'}"
     yield f"Memory     {size_text(machine.memory_bytes)}"
-    for index, gpu in enumerate(machine.cards):
+    for index, gpu in enumerate(machine.gpus):
         yield f"GPU {index:<7}{gpu.name} ({gpu.architecture}), {size_text(gpu.memory_bytes)}"
-    if not machine.cards:
+    if not machine.gpus:
         yield f"GPU        {machine.why_no_gpu or 'none'}"
     if machine.driver:
         yield f"Driver     {machine.driver}"

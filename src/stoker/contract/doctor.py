@@ -34,7 +34,7 @@ class Machine(Finding, kw_only=True):
     instruction_sets: list[str]  # the builds of the CPU kernels that run here, best first
     memory_bytes: int
     free_memory_bytes: int
-    cards: list[GpuInfo]
+    gpus: list[GpuInfo]
     why_no_gpu: str | None  # set if there is a driver, but no GPU can be used
     driver: str | None
     libraries: dict[str, str]  # the version of each, by name

@@ -54,7 +54,7 @@ class Start(Message):
     # lane 0, and a step never mixes lanes. See `engine/replicas/isolation.py`.
     lanes: dict[int, int] = {}
     rank_info: RankInfo = msgspec.field(default_factory=RankInfo)
-    checkup: DoctorRequest | None = None  # set by `stoker doctor`
+    doctor_request: DoctorRequest | None = None  # set by `stoker doctor`
 
 
 class ImageTile(msgspec.Struct, array_like=True):

@@ -72,7 +72,7 @@ class Doctor:
             settings=self._settings,
             files=self._files,
             rank_info=RankInfo(num_local_ranks=num_ranks, starting=num_ranks),
-            checkup=DoctorRequest(
+            doctor_request=DoctorRequest(
                 rank=self._only_rank,
                 proves_collectives=self._proves_collectives,
                 cases_done=dict(self._num_cases_done),

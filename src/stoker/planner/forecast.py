@@ -14,7 +14,8 @@ from stoker.worker.startup.cache_layout import CacheLayout
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.startup.machine import free_memory
 
-PACKED_BFLOAT16_SHARE = 0.76  # of their bytes, once the native kernels hold them in 12 bits
+# The native kernels squeeze bf16 weights into 12 bits, which leaves this share of their bytes.
+SQUEEZED_BFLOAT16_SHARE = 0.76
 
 
 class RankForecast(msgspec.Struct, kw_only=True):
@@ -87,12 +88,12 @@ class Forecaster:
         return sizing.workspace_bytes(settings, rank) + overhead
 
     def _figures(self, settings: Settings, rank: Declaration, sizes: sizing.Sizes) -> RankForecast:
-        packs_bfloat16 = not self.device_memory and settings.backend in ("auto", "native")
+        squeezes_bfloat16 = not self.device_memory and settings.backend in ("auto", "native")
 
         def saved_bytes(matrix: MatrixSpec) -> float:
-            if not packs_bfloat16:
+            if not squeezes_bfloat16:
                 return 0
-            return (1 - PACKED_BFLOAT16_SHARE) * matrix.storage.bfloat16_bytes
+            return (1 - SQUEEZED_BFLOAT16_SHARE) * matrix.storage.bfloat16_bytes
 
         manifest = rank.manifest
         layout = CacheLayout(settings, manifest)

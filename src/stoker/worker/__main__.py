@@ -63,7 +63,7 @@ def main() -> None:
         (start,) = front.inbox.receive(wait=True)
         front.pulse_seconds = min(1, start.settings.step_timeout / 8)
         front.begin("meeting the other ranks")
-        if start.checkup:
+        if start.doctor_request:
             from stoker.worker.doctor.run import run_doctor
 
             run_doctor(front, start, StepNote(note))

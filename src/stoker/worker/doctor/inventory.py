@@ -25,7 +25,7 @@ def describe_machine(rank: int) -> Machine:
         instruction_sets=instruction_sets(),
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         free_memory_bytes=free_memory(),
-        cards=[],
+        gpus=[],
         why_no_gpu=why_no_gpu(),
         driver=None,
         libraries={"stoker": version(), "python": platform.python_version()},
@@ -60,4 +60,4 @@ def _add_gpus(machine: Machine) -> None:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-        machine.cards.append(GpuInfo(gpu.name, architecture, gpu.total_memory))
+        machine.gpus.append(GpuInfo(gpu.name, architecture, gpu.total_memory))

@@ -50,11 +50,11 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
     def report(finding: AnyFinding) -> None:
         front.send(Found(finding))
 
-    checkup = start.checkup
+    request = start.doctor_request
     rank_info = start.rank_info
-    assert checkup is not None
-    rank = rank_info.rank if checkup.rank is None else checkup.rank
-    control = ControlChannel(rank_info, start.settings.ranks if checkup.rank is None else 1, note)
+    assert request is not None
+    rank = rank_info.rank if request.rank is None else request.rank
+    control = ControlChannel(rank_info, start.settings.ranks if request.rank is None else 1, note)
     front.begin("looking at the machine")
     settings = resolve_backend(start.settings)
     settings = replace(settings, revision=start.files.commit or settings.revision)
@@ -64,7 +64,7 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
     declaration = declare_without_weights(settings, rank)
     sharding = declaration.model.sharding
     ops = open_backend(settings, declaration.model.store.dtype, control, front)
-    if control.size > 1 and checkup.proves_collectives:
+    if control.size > 1 and request.proves_collectives:
         # The ranks meet first, or one that refuses the model would look like a failed collective.
         control.gather()
         for collective in collectives(sharding, connect(sharding, control, ops, front)):
@@ -89,7 +89,7 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
         operations_per_second=examination.timer.arithmetic,
     )
     report(setup)
-    for case in examination.cases[checkup.cases_done.get(rank, 0) :]:
+    for case in examination.cases[request.cases_done.get(rank, 0) :]:
         report(CaseBegun(rank=rank, op=case.call.op, case=case.description))
         report(examination.run(case, rank))
     report(Finished(rank=rank))
