@@ -11,7 +11,8 @@ from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Scratch
 from stoker.ops.interface import Array, Ops
 
-# A checkpoint with a vision tower keeps its language model under one of these.
+# When transformers saves a multimodal model, it puts the language model under one of these names,
+# whatever that model's own family is.
 _NESTED_ROOTS = ("model.language_model", "model.text_model")
 
 

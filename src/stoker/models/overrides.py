@@ -18,6 +18,8 @@ ROPE_OBJECTS = ("rope_parameters", "rope_scaling")  # the newer name, and the ol
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # These belong to the model and not to its scaling, so they outlast a change of scaling.
 _UNSCALED_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+# In config.json these are three spellings of the number of routed experts. transformers maps each
+# to the one that a family uses, so a file may hold several, and an override must change them all.
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 # An object in config.json that restates top-level fields, as in `Architecture.restated_fields`.

@@ -130,14 +130,16 @@ def needs_mtp(settings: Settings) -> bool:
 
 
 def draft_settings(settings: Settings) -> Settings:
-    """Returns settings that find the draft model. A length of 1 suits any context limit."""
+    """Returns settings that find the draft model.
+
+    They leave out `max_model_len`, so the draft's own context limit is not checked against it.
+    """
     speculation = settings.speculation
     assert speculation is not None
     return Settings(
         model=speculation.model,
         revision=speculation.revision,
         download_dir=settings.download_dir,
-        max_model_len=1,
     )
 
 
