@@ -161,7 +161,8 @@ def test_which_modules_are_assumed_to_be_packed(stated, packed):
     layer, assumed = "model.layers.1.", InferredQuantisation({"quantization_config": stated})
     names = {"q": f"{layer}self_attn.q_proj", "up": f"{layer}mlp.up_proj", "head": "lm_head"}
     names |= {"router": f"{layer}mlp.gate", "tower": "model.visual.blocks.0.mlp.up_proj"}
-    assert [k for k, n in names.items() if assumed.packed(f"{n}.weight", (128, 128))] == packed
+    tensors = {k: assumed.quantised_tensors(f"{n}.weight", (128, 128)) for k, n in names.items()}
+    assert [key for key, found in tensors.items() if found] == packed
 
 
 @pytest.mark.full

@@ -41,7 +41,7 @@ class InferredSource(TensorSource):
         self._inferred = inferred
 
     def weight(self, piece: Piece, inputs: int) -> StoredWeight:
-        self.tensors |= self._inferred.packed(piece.name, piece.shape)
+        self.tensors |= self._inferred.quantised_tensors(piece.name, piece.shape)
         return super().weight(piece, inputs)
 
 

@@ -1,4 +1,4 @@
-"""Random weights in the place of a checkpoint's, for timing a model that is not at hand."""
+"""Makes random weights in the place of a checkpoint's, for timing a model that is not at hand."""
 
 import functools
 import math
@@ -17,23 +17,28 @@ from stoker.weights.formats import Expected, Stored
 from stoker.weights.index import shard_names
 from stoker.weights.inferred import InferredQuantisation
 
-POOL_BYTES = 8 << 20  # of random values, which all tensors share
-RANDOM, ONES, UNASSIGNED = map(Path, ("random", "ones", "-1"))  # the last for inputs' groups
+POOL_BYTES = 8 << 20  # All tensors of one type share a pool of values of this size.
+_NO_FILE = Path()
 
 
 class RandomTensor(StoredTensor):
-    """Its `path` says what it holds, and its `offset` where in the pool it starts."""
+    """A tensor that is in no file. Its `offset` says where in the pool of values it starts."""
+
+    def _pool(self) -> NDArray[np.uint8]:
+        return _make_pool(self.dtype, ones=False)
 
     def rows(self, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
-        if self.path == UNASSIGNED:
-            return np.full((count, row_bytes), 255, np.uint8)
-        pool, size = _pool(self.dtype, ones=self.path == ONES), count * row_bytes
+        pool = self._pool()
+        size = count * row_bytes
         start = (self.offset + first * row_bytes) % POOL_BYTES
-        if start + size > len(pool):
-            pool, start = np.resize(pool[start : start + POOL_BYTES], size), 0
-        return pool[start : start + size].reshape(count, row_bytes)
+        if start + size <= len(pool):
+            data = pool[start : start + size]
+        else:
+            data = np.resize(pool[start : start + POOL_BYTES], size)  # This repeats the values.
+        return data.reshape(count, row_bytes)
 
     def equals(self, other: StoredTensor) -> bool:
+        """Only a tied embedding and head are compared, and those count as equal."""
         return True
 
     def array(self) -> NDArray[Any]:
@@ -43,41 +48,65 @@ class RandomTensor(StoredTensor):
         return np.array(data.view(f"<i{ITEM_BYTES[self.dtype]}").reshape(self.shape))
 
 
+class _NormWeight(RandomTensor):
+    """A norm's weight is all ones."""
+
+    def _pool(self) -> NDArray[np.uint8]:
+        return _make_pool(self.dtype, ones=True)
+
+
+class _GroupIndex(RandomTensor):
+    """Every input's group is -1, which leaves the inputs in their order."""
+
+    def rows(self, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
+        return np.full((count, row_bytes), 0xFF, np.uint8)
+
+
 def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]) -> Stored:
-    """The tensors of the model's checkpoint or, if there is none, those that `declare` gives,
-    packed as its config says."""
-    folder, is_lone_config = files.folder, files.config_name != CONFIG_FILE
+    """Returns random tensors like those of the model's checkpoint.
+
+    If there is no checkpoint, they are those that `declare` gives, quantised as the config says.
+    """
+    folder = files.folder
+    is_lone_config = files.config_name != CONFIG_FILE
     if not is_lone_config and all((folder / name).exists() for name in shard_names(folder)):
         return random_like(read_headers(folder))
-    assumed = InferredQuantisation(files.config)
+    inferred = InferredQuantisation(files.config)
     tensors: Stored = {}
     for name, (shape, dtypes) in declare().items():
-        packed = {n: _tensor(n, t.shape, t.dtype) for n, t in assumed.packed(name, shape).items()}
-        tensors |= packed or {name: _tensor(name, shape, next(iter(dtypes)))}
+        if quantised := inferred.quantised_tensors(name, shape):
+            tensors |= random_like(quantised)
+        else:
+            tensors[name] = _random_tensor(name, shape, next(iter(dtypes)))
     return tensors
 
 
 def random_like(stored: Stored) -> Stored:
-    """Random tensors with the names, types and shapes of these, which need only be headers."""
-    return {name: _tensor(name, tensor.shape, tensor.dtype) for name, tensor in stored.items()}
+    """Returns random tensors with the names, types and shapes of these, and reads no data."""
+    return {name: _random_tensor(name, each.shape, each.dtype) for name, each in stored.items()}
 
 
-def _tensor(name: str, shape: tuple[int, ...], dtype: str) -> StoredTensor:
-    kind = (
-        UNASSIGNED if name.endswith("g_idx") else ONES if name.endswith("norm.weight") else RANDOM
-    )
+def _random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> RandomTensor:
+    kind = RandomTensor
+    if name.endswith("g_idx"):
+        kind = _GroupIndex
+    elif name.endswith("norm.weight"):
+        kind = _NormWeight
+    offset = 4 * zlib.crc32(name.encode())  # A multiple of 4 never starts inside a float.
     size = math.prod(shape) * ITEM_BYTES.get(dtype, 1)
-    return RandomTensor(kind, 4 * zlib.crc32(name.encode()), size, dtype, shape)
+    return kind(_NO_FILE, offset, size, dtype, shape)
 
 
 @functools.cache
-def _pool(dtype: str, *, ones: bool) -> NDArray[np.uint8]:
-    """Twice over, so that a slice may start anywhere."""
+def _make_pool(dtype: str, *, ones: bool) -> NDArray[np.uint8]:
+    """Returns the pool's bytes twice over, so that a slice may start anywhere in it."""
     random = np.random.default_rng(0)
     if dtype not in FLOAT_TYPES:
-        mask = 0xBF if dtype == "F8_E4M3" else 0xFF  # those stay below 2
+        # Without the exponent's highest bit, FP8 values stay below 2.
+        mask = 0xBF if dtype == "F8_E4M3" else 0xFF
         return np.tile(random.integers(0, 256, POOL_BYTES, np.uint8) & mask, 2)
     count = POOL_BYTES // ITEM_BYTES[dtype]
     values = np.ones(count, "f4") if ones else 0.02 * random.standard_normal(count, np.float32)
+    # A bf16 value is the upper half of an fp32 one.
     stored = values.view("<u2")[1::2] if dtype == "BF16" else values.astype(FLOAT_TYPES[dtype])
     return np.tile(stored, 2).view(np.uint8)

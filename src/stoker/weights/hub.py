@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine.
+"""Finds the folder on this machine that a model's name stands for, and downloads into it.
 
 A cached snapshot is used without the network only if it is known to be whole, by the list of the
 commit's files that `huggingface_hub` keeps in its cache.
@@ -50,11 +50,11 @@ class Snapshot(NamedTuple):
     name: str
     folder: Path
     commit: str | None = None
-    cache: str | None = None
+    cache: str | None = None  # the Hub cache's folder, unless it is the default one
     listing: frozenset[str] | None = None  # the commit's files, if the cache has their list
 
     def shards(self, *, mtp: bool = False) -> list[str]:
-        """The safetensors files, whether or not they are downloaded."""
+        """Returns the names of the safetensors files, whether or not they are downloaded."""
         exists = None if self.listing is None else self.listing.__contains__
         return shard_names(self.folder, exists, mtp=mtp)
 
@@ -62,7 +62,7 @@ class Snapshot(NamedTuple):
         return all((self.folder / name).exists() for name in names)
 
     def lacks(self, patterns: list[str]) -> bool:
-        """Whether the commit is known to have a file that matches a pattern and is absent here."""
+        """Returns whether a file that matches a pattern is listed in the commit but absent here."""
         listed = self.listing or ()
         return not all(self.holds(fnmatch.filter(listed, pattern)) for pattern in patterns)
 
@@ -77,7 +77,7 @@ class Snapshot(NamedTuple):
             snapshot_download(
                 self.name, revision=self.commit, cache_dir=self.cache, allow_patterns=patterns
             )
-        except Exception as error:  # the library lets its HTTP client's many errors through
+        except Exception as error:  # The library lets its HTTP client's many errors through.
             raise _download_error(self.name, error) from None
 
 
@@ -101,16 +101,16 @@ def find_snapshot(
     """
     if folder := local_folder(name):
         return Snapshot(name, folder.absolute())
-    cached = _cached(name, revision, cache)
+    cached = _find_cached(name, revision, cache)
     if cached and cached.holds([required]) and (not for_weights or cached.holds(cached.shards())):
         if cached.listing is not None and not cached.lacks(patterns):
             return cached
         revision = cached.commit
     try:
         snapshot = _download(name, revision, cache, required, patterns)
-    except Exception as error:  # the library lets its HTTP client's many errors through
+    except Exception as error:  # The library lets its HTTP client's many errors through.
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
-        cached = _cached(name, revision, cache)  # the attempt may have added the list of files
+        cached = _find_cached(name, revision, cache)  # The attempt may have added the listing.
         if not cached or cached.lacks(needed):
             raise _download_error(name, error) from None
         snapshot = cached
@@ -124,7 +124,7 @@ def find_snapshot(
 
 
 def local_folder(name: str) -> Path | None:
-    """None for what can only be a Hub id."""
+    """Returns the folder of that name, or None if the name can only be a Hub id."""
     folder = user_path(name)
     if folder.is_file():
         raise StartupError(f"{folder} is a file; name the folder that holds config.json")
@@ -136,7 +136,7 @@ def local_folder(name: str) -> Path | None:
 
 
 def is_path(name: str) -> bool:
-    """Whether the name's form rules out a Hub id."""
+    """Returns whether the name's form rules out a Hub id."""
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
@@ -151,31 +151,32 @@ def _download(
     path = hub.snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns)
     # Asking by the revision's name has the cache note which commit that name stands for.
     hub.hf_hub_download(name, required, revision=revision, cache_dir=cache)
-    return _snapshot(name, Path(path), cache)
+    return _snapshot_in_cache(name, Path(path), cache)
 
 
-def _cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
-    """The cached snapshot of the revision, whole or not."""
+def _find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
+    """Returns the cached snapshot of the revision, even if it is incomplete."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = user_path(cache or HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    try:  # a ref that was written by hand may end in a line break
+    try:  # A ref that was written by hand may end in a line break.
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except (OSError, ValueError):
         commit = revision or "main"
     folder = repository.absolute() / "snapshots" / commit
     try:
-        return _snapshot(name, folder, cache) if folder.is_dir() else None
-    except (OSError, ValueError):  # a name that no repository can have
+        return _snapshot_in_cache(name, folder, cache) if folder.is_dir() else None
+    except (OSError, ValueError):  # No repository can have this name.
         return None
 
 
-def _snapshot(name: str, folder: Path, cache: str | None) -> Snapshot:
-    return Snapshot(name, folder, folder.name, cache, _listing(name, folder, cache))
+def _snapshot_in_cache(name: str, folder: Path, cache: str | None) -> Snapshot:
+    listing = _read_listing(name, folder, cache)
+    return Snapshot(name, folder, commit=folder.name, cache=cache, listing=listing)
 
 
-def _listing(name: str, folder: Path, cache: str | None) -> frozenset[str] | None:
-    """The commit's files, from the list that `huggingface_hub` keeps beside the snapshots.
+def _read_listing(name: str, folder: Path, cache: str | None) -> frozenset[str] | None:
+    """Reads the commit's files from the list that `huggingface_hub` keeps beside the snapshots.
 
     The library's own reader imports its HTTP client, which would add 0.4 s and 24 MiB to every
     start. So it is asked only if the list is not in the one format that is known here.

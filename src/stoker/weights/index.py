@@ -9,7 +9,8 @@ from stoker.contract.files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-# exllamav3 leaves these out of the index: sparse attention's pooling weights, and the MTP layer.
+# These names are conventions of EXL3 checkpoints, whose index leaves out both files. The first
+# holds a sparse attention's pooling weights, and the second holds the MTP layer.
 POOLING_FILE = "kpool_aux.safetensors"
 MTP_FILE = "mtp.safetensors"
 
@@ -17,7 +18,7 @@ MTP_FILE = "mtp.safetensors"
 def shard_names(
     folder: Path, exists: Callable[[str], bool] | None = None, *, mtp: bool = False
 ) -> list[str]:
-    """The files that hold the weights, with those that the index leaves out at the end.
+    """Returns the files that hold the weights. Those that the index leaves out come last.
 
     `exists` answers for a repository that is not downloaded yet. `mtp` asks for the MTP layer.
     """
@@ -28,7 +29,7 @@ def shard_names(
 
 
 def weight_map(folder: Path) -> dict[str, str]:
-    """The index: for each tensor, the file that holds it."""
+    """Reads the index, which gives for each tensor the file that holds it."""
     files = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
@@ -43,6 +44,7 @@ def _main_shards(folder: Path, exists: Callable[[str], bool]) -> list[str]:
         return sorted(set(weight_map(folder).values()))
     with contextlib.suppress(StartupError):
         # A quantiser may put the MTP layer in a file of its own, and then index the two.
-        if SINGLE_FILE in (indexed := set(weight_map(folder).values())):
+        indexed = set(weight_map(folder).values())
+        if SINGLE_FILE in indexed:
             return sorted(filter(exists, indexed))
     return [SINGLE_FILE]

@@ -1,4 +1,4 @@
-"""A model's matrix, made of pieces of stored weights, and the layout that each piece takes."""
+"""Puts a model's matrix together from pieces of stored weights, and gives each its layout."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,16 @@ from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, Rows, Trellis, decode
 from stoker.weights.formats import Order, StoredWeight
 
-TRANSPOSED_ROWS = 64  # are transposed at a time, so that their cache lines stay in L1
+TRANSPOSED_ROWS = 64  # This many are transposed at a time, so that their cache lines stay in L1.
 
 
 class PieceReader(NamedTuple):
+    """Reads one piece of a matrix from the stored weight that it is cut from."""
+
     piece: Piece
     weight: StoredWeight
-    float_layout: Layout  # a quantised piece keeps its own layout, unless it has to be transposed
+    # This is for floats. A quantised piece keeps its own layout, unless it has to be transposed.
+    float_layout: Layout
 
     @property
     def shares_inputs(self) -> bool:
@@ -27,25 +30,29 @@ class PieceReader(NamedTuple):
         return bool(self.piece.columns) and not self.piece.transposed
 
     def size(self, inputs: int) -> int:
-        return self._held(self.weight.layout).size(self.piece.outputs, inputs)
+        """Returns the bytes that the piece will take, going by the headers alone."""
+        return self._held_layout(self.weight.layout).size(self.piece.outputs, inputs)
 
     def resolve_layout(self) -> tuple[Layout, Order]:
-        layout, order = (None, None) if self.piece.transposed else self.weight.resolve_layout()
+        """Returns the layout in which the piece is held, and the order of its inputs."""
+        if self.piece.transposed:
+            return self.float_layout, None
+        layout, order = self.weight.resolve_layout()
         if order is not None and self.piece.columns:
             raise StartupError(f"{self.piece.name} is reordered, which config.json does not say")
-        return self._held(layout), order
+        return self._held_layout(layout), order
 
-    def _held(self, stored: Layout | None) -> Layout:
+    def _held_layout(self, stored: Layout | None) -> Layout:
         if stored is None or self.piece.transposed:
             return self.float_layout
-        if columns := self.piece.columns:  # one scale may have covered all of a row
+        if columns := self.piece.columns:  # One scale may have covered all of a row.
             return stored._replace(group=min(stored.group, padded(len(columns), SPAN)))
         return stored
 
     def rows(self) -> Iterator[Rows]:
         runs = self.weight.read(self.piece.first, self.piece.rows)
         if not self.piece.transposed:
-            yield from (self._narrowed(run) for run in runs)
+            yield from (self._own_columns(run) for run in runs)
             return
         layout, order = self.weight.resolve_layout()
         if layout:
@@ -54,13 +61,15 @@ class PieceReader(NamedTuple):
         columns = self.piece.columns or range(self.piece.outputs)
         yield _transposed(cast(Iterator[Floats], runs), self.piece.rows, columns)
 
-    def _narrowed(self, rows: Rows) -> Rows:
+    def _own_columns(self, rows: Rows) -> Rows:
+        """Cuts the rows down to the inputs that this rank holds."""
         if not self.piece.columns:
             return rows
-        first, end = self.piece.columns.start, self.piece.columns.stop
+        first = self.piece.columns.start
+        end = self.piece.columns.stop
         if isinstance(rows, Floats):
-            size = DTYPE_BYTES[rows.dtype]
-            return rows._replace(data=rows.data[:, first * size : end * size].copy())
+            item_bytes = DTYPE_BYTES[rows.dtype]
+            return rows._replace(data=rows.data[:, first * item_bytes : end * item_bytes].copy())
         if isinstance(rows, Trellis):
             data = rows.data[first // BLOCK_SIDE : end // BLOCK_SIDE]
             return rows._replace(data=data, input_scales=rows.input_scales[first:end].copy())
@@ -76,11 +85,11 @@ class PieceReader(NamedTuple):
 def _transposed(runs: Iterator[Floats], num_rows: int, columns: range) -> Floats:
     """Returns these columns of consecutive runs of rows, as rows in the same dtype."""
     first = next(runs)
-    item = f"u{DTYPE_BYTES[first.dtype]}"
-    out = np.empty((len(columns), num_rows), item)
+    item_type = f"u{DTYPE_BYTES[first.dtype]}"
+    out = np.empty((len(columns), num_rows), item_type)
     done = 0
     for run in itertools.chain([first], runs):
-        values = run.data.view(item)[:, columns.start : columns.stop : columns.step]
+        values = run.data.view(item_type)[:, columns.start : columns.stop : columns.step]
         for row in range(0, len(values), TRANSPOSED_ROWS):
             band = values[row : row + TRANSPOSED_ROWS]
             out[:, done : done + len(band)] = band.T
@@ -89,21 +98,28 @@ def _transposed(runs: Iterator[Floats], num_rows: int, columns: range) -> Floats
 
 
 def parts(shape: MatrixShape, readers: Sequence[PieceReader]) -> Iterator[Part]:
-    """One expert's pieces, with neighbours fused where their layouts and input orders agree."""
-    settled = [reader.resolve_layout() for reader in readers]
+    """Yields one expert's parts. Neighbours are fused if their layouts and input orders agree."""
+    resolved = [reader.resolve_layout() for reader in readers]
 
-    def fusion(index: int) -> object:
-        layout, order = settled[index]
-        return index if layout.kind == "trellis" else (layout, order is None or order.tobytes())
+    def fusion_key(index: int) -> object:
+        layout, order = resolved[index]
+        if layout.kind == "trellis":  # Each EXL3 tensor is a part of its own.
+            return index
+        return layout, None if order is None else order.tobytes()
 
-    groups = [list(group) for _, group in itertools.groupby(range(len(readers)), fusion)]
-    top = 0
+    groups = [list(group) for _, group in itertools.groupby(range(len(readers)), fusion_key)]
+    first_row = 0  # In a gated matrix, this counts through the gate rows and then the up rows.
     for group in groups:
-        layout, order = settled[group[0]]
-        rows = itertools.chain.from_iterable([readers[index].rows() for index in group])
-        count = sum(readers[index].piece.outputs for index in group)
-        part = Part(layout, min(count, shape.outputs), rows, top % shape.outputs, order=order)
+        layout, order = resolved[group[0]]
+        num_rows = sum(readers[index].piece.outputs for index in group)
+        part = Part(
+            layout,
+            outputs=min(num_rows, shape.outputs),
+            rows=itertools.chain.from_iterable([readers[index].rows() for index in group]),
+            column=first_row % shape.outputs,
+            order=order,
+        )
         if shape.gated and len(groups) > 1:
-            part = part._replace(role="up" if top else "gate")
+            part = part._replace(role="up" if first_row else "gate")
         yield part
-        top += count
+        first_row += num_rows

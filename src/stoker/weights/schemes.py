@@ -1,4 +1,4 @@
-"""`quantization_config` of config.json, read into the schemes that its modules may use.
+"""Reads the `quantization_config` of config.json into the schemes that its modules may use.
 
 Lists of targets and exceptions are not read: they are sometimes wrong, and the tensors are not.
 They are read only for what tensors cannot show, which is whether a module is symmetric.
@@ -17,43 +17,55 @@ from stoker.contract.errors import StartupError, short_repr
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
+_COMPRESSED_STORAGES = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "dense",
+    "",
+)
+
 
 class Scheme(NamedTuple):
+    """One way in which a checkpoint quantises modules."""
+
     method: str  # `quant_method`
     format: Literal["int", "float8", "awq", "gptq", "exl3"]
     bits: int = 8
     group: int = 0  # inputs that share a scale; 0 is all of them
     row_block: int = 1  # outputs that share a scale; 0 is all of them
-    zeros: bool = False
-    reordered: bool = False
+    zeros: bool = False  # whether it is asymmetric, and so has zero points
+    reordered: bool = False  # whether inputs are grouped by activation order
     zero_offset: int = 0  # what to add to a stored zero
     targets: tuple[str, ...] = ()  # as the config lists them; for GPTQ, one `dynamic` pattern
 
 
-class Names:
-    """Modules as configs list them: by a part of the name, by `re:` and a pattern, or by class."""
+class ModuleList:
+    """A config lists a module by a part of its name, by `re:` and a pattern, or by its class."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         # Configs nest the language model in different ways, so names are compared without that.
         entries = [re.sub(r"language_model\\?\.", "", entry) for entry in entries]
         self._names = {entry for entry in entries if not entry.startswith("re:")}
         self._patterns = []
-        for entry in {*entries} - self._names:
+        for entry in set(entries) - self._names:
             with contextlib.suppress(re.error):
-                self._patterns.append(re.compile(entry[3:]))
+                self._patterns.append(re.compile(entry.removeprefix("re:")))
 
     def __contains__(self, module: str) -> bool:
-        parts = module.split(".")
-        runs = (".".join(parts[a:b]) for a, b in itertools.combinations(range(len(parts) + 1), 2))
-        return (
-            "Linear" in self._names
-            or any(pattern.match(module) for pattern in self._patterns)
-            or bool(self._names and not self._names.isdisjoint(runs))
-        )
+        if "Linear" in self._names or any(pattern.match(module) for pattern in self._patterns):
+            return True
+        if not self._names:
+            return False
+        words = module.split(".")
+        spans = itertools.combinations(range(len(words) + 1), 2)
+        return any(".".join(words[start:end]) in self._names for start, end in spans)
 
 
-class _Weights(msgspec.Struct):
-    """compressed-tensors' description of one group of modules, with that library's defaults."""
+class _CompressedWeights(msgspec.Struct):
+    """This is how compressed-tensors describes one group of modules, with its own defaults."""
 
     num_bits: int = 8
     type: str = "int"
@@ -64,13 +76,15 @@ class _Weights(msgspec.Struct):
     actorder: str | bool | None = None
 
 
-class _Group(msgspec.Struct):
-    weights: _Weights | None = None
+class _CompressedGroup(msgspec.Struct):
+    weights: _CompressedWeights | None = None
     targets: Any = None
     format: str = ""
 
 
 class _Config(msgspec.Struct):
+    """This has the fields of every method's `quantization_config`."""
+
     quant_method: str
     bits: float = 4
     group_size: int = 128
@@ -80,27 +94,28 @@ class _Config(msgspec.Struct):
     format: str = ""
     checkpoint_format: str = ""
     desc_act: bool = False
-    sym: bool = False  # where it is not stated, the stored zeros are believed
+    sym: bool = False  # Where it is not stated, the stored zeros are believed.
     dynamic: dict[str, dict[str, Any]] = {}
     fmt: str = "e4m3"
     weight_block_size: tuple[Size, Size] | None = None
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _CompressedGroup] = {}
     sparsity_config: dict[str, Any] = {}
     transform_config: dict[str, Any] = {}
 
 
 def stated_quantisation(config: dict[str, Any]) -> Any:
-    """From wherever in a config.json it is kept."""
+    """Returns the `quantization_config`, from wherever in a config.json it is kept."""
     text = config.get("text_config")
     nested = text.get("quantization_config") if isinstance(text, dict) else None
     return config.get("quantization_config") or nested or config.get("compression_config")
 
 
 def read_schemes(stated: Any) -> tuple[Scheme, ...]:
+    """Returns the distinct schemes of a `quantization_config`, or refuses it."""
     if not stated:
         return ()
     try:
-        schemes = _schemes(msgspec.convert(_without_nulls(stated), _Config, strict=False))
+        schemes = _schemes_of_method(msgspec.convert(_without_nulls(stated), _Config, strict=False))
         for scheme in schemes:
             _require(scheme.bits in (4, 8), f"{scheme.bits}-bit {scheme.method}")
             _require(scheme.group % 8 == 0, f"a group size of {scheme.group}, no multiple of 8,")
@@ -109,8 +124,8 @@ def read_schemes(stated: Any) -> tuple[Scheme, ...]:
     return tuple(dict.fromkeys(schemes))
 
 
-def candidates(schemes: Collection[Scheme], module: str) -> list[Scheme]:
-    """Those that the module may use.
+def candidate_schemes(schemes: Collection[Scheme], module: str) -> list[Scheme]:
+    """Returns the schemes that the module may use.
 
     GPTQ stores zeros whether or not they count. So there, as in vLLM, the first `dynamic` pattern
     that matches the module says whether it is symmetric.
@@ -119,19 +134,21 @@ def candidates(schemes: Collection[Scheme], module: str) -> list[Scheme]:
         return list(schemes)
     usual, *dynamic = schemes
     spellings = module, module.replace("language_model.", "")
-    matching = (e for e in dynamic if any(re.match(e.targets[0], name) for name in spellings))
+    matching = (
+        scheme for scheme in dynamic if any(re.match(scheme.targets[0], name) for name in spellings)
+    )
     zeros = next(matching, usual).zeros
     # The tensors still choose the bits and the group.
-    return list({each._replace(zeros=zeros, targets=()): None for each in schemes})
+    return list(dict.fromkeys(each._replace(zeros=zeros, targets=()) for each in schemes))
 
 
 def is_mixed(schemes: Collection[Scheme]) -> bool:
-    """Whether some are symmetric and some are not."""
+    """Returns whether some of the schemes are symmetric and some are not."""
     return len({each.zeros for each in schemes}) > 1
 
 
 def target_rank(scheme: Scheme, module: str) -> int:
-    """How well the scheme's targets name the module, from 0 for not at all.
+    """Returns how well the scheme's targets name the module, from 0 for not at all.
 
     As in compressed-tensors, a name outranks a pattern, and a pattern a class.
     """
@@ -141,15 +158,17 @@ def target_rank(scheme: Scheme, module: str) -> int:
         return 3
     if module in patterns:
         return 2
-    is_table = module.endswith("embed_tokens")
-    return int(any(each.endswith("Embedding") == is_table for each in classes))
+    is_embedding = module.endswith("embed_tokens")
+    is_of_listed_class = any(each.endswith("Embedding") == is_embedding for each in classes)
+    return 1 if is_of_listed_class else 0
 
 
 @cache
-def _split_targets(targets: tuple[str, ...]) -> tuple[set[str], Names, Names]:
+def _split_targets(targets: tuple[str, ...]) -> tuple[set[str], ModuleList, ModuleList]:
+    """Returns the targets that are classes, those that are patterns, and those that are names."""
     classes = {each for each in targets if each.isidentifier() and each[0].isupper()}
     patterns = {each for each in targets if each.startswith("re:")}
-    return classes, Names(patterns), Names({*targets} - patterns - classes)
+    return classes, ModuleList(patterns), ModuleList(set(targets) - patterns - classes)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -158,29 +177,29 @@ def _without_nulls(value: Any) -> Any:
     return {name: _without_nulls(each) for name, each in value.items() if each is not None}
 
 
-def _require(holds: object, what: str) -> None:
-    if not holds:
+def _require(is_implemented: object, what: str) -> None:
+    if not is_implemented:
         raise StartupError(f"{what} is not implemented")
 
 
-def _schemes(config: _Config) -> list[Scheme]:
+def _schemes_of_method(config: _Config) -> list[Scheme]:
     method = config.quant_method.strip().lower().replace("_", "-")
-    group = max(0, config.group_size)
     if method == "exl3":
         return [Scheme(method, "exl3")]
     if method == "fp8":
         is_e4m3 = config.fmt.lower().removeprefix("float8_").startswith("e4m3")
         _require(is_e4m3, f"FP8 as {short_repr(config.fmt)}")
-        rows, inputs = config.weight_block_size or (0, 0)
-        return [Scheme(method, "float8", 8, inputs, rows)]
+        row_block, group = config.weight_block_size or (0, 0)
+        return [Scheme(method, "float8", group=group, row_block=row_block)]
     if method == "awq":
         version = str(config.format or config.version).lower()
         _require(version.endswith("gemm"), f"AWQ's {short_repr(version)} packing")
         bits = config.w_bit or config.bits
         _require(bits == 4, f"{bits:g}-bit awq")
-        return [Scheme(method, "awq", 4, max(0, config.q_group_size or group), zeros=True)]
+        group = max(0, config.q_group_size or config.group_size)
+        return [Scheme(method, "awq", bits=4, group=group, zeros=True)]
     if method == "gptq":
-        return _gptq(config)
+        return _gptq_schemes(config)
     if method != "compressed-tensors":
         raise StartupError(
             f"quant_method {short_repr(method)} is not supported; "
@@ -188,17 +207,17 @@ def _schemes(config: _Config) -> list[Scheme]:
         )
     _require(config.sparsity_config.get("format", "dense") == "dense", "sparse storage")
     _require(not config.transform_config, "transform_config")
-    return [
-        _compressed(each.weights, (each.format or config.format).lower())._replace(
-            targets=tuple(map(str, each.targets)) if isinstance(each.targets, list) else ()
-        )
-        for each in config.config_groups.values()
-        if each.weights
-    ]
+    schemes = []
+    for modules in config.config_groups.values():
+        if modules.weights:
+            storage = (modules.format or config.format).lower()
+            targets = tuple(map(str, modules.targets)) if isinstance(modules.targets, list) else ()
+            schemes.append(_compressed_scheme(modules.weights, storage, targets))
+    return schemes
 
 
-def _gptq(config: _Config) -> list[Scheme]:
-    """The usual scheme, and then one for each `dynamic` entry that does not exclude modules."""
+def _gptq_schemes(config: _Config) -> list[Scheme]:
+    """Returns the usual scheme, and then one for each `dynamic` entry that is no exclusion."""
     packing = (config.checkpoint_format or config.format or "gptq").lower()
     _require(packing in ("gptq", "gptq_v2"), f"GPTQ's {short_repr(packing)} packing")
     usual = {"bits": config.bits, "group_size": config.group_size, "sym": config.sym}
@@ -206,13 +225,13 @@ def _gptq(config: _Config) -> list[Scheme]:
     def scheme(changes: dict[str, Any], targets: tuple[str, ...]) -> Scheme:
         stated = msgspec.convert({"quant_method": "gptq"} | usual | changes, _Config, strict=False)
         return Scheme(
-            "gptq",
-            "gptq",
-            int(stated.bits),
-            max(0, stated.group_size),
+            method="gptq",
+            format="gptq",
+            bits=int(stated.bits),
+            group=max(0, stated.group_size),
             zeros=not stated.sym,
             reordered=config.desc_act,
-            zero_offset=int(packing == "gptq"),
+            zero_offset=1 if packing == "gptq" else 0,
             targets=targets,
         )
 
@@ -222,7 +241,7 @@ def _gptq(config: _Config) -> list[Scheme]:
         if not pattern.startswith("-:")
     }
     schemes = [scheme({}, ()), *(scheme(each, (pattern,)) for pattern, each in entries.items())]
-    if not is_mixed(schemes):  # then no pattern is read, and equal schemes can merge
+    if not is_mixed(schemes):  # No pattern is read then, so equal schemes can merge.
         return [each._replace(targets=()) for each in schemes]
     for pattern in entries:
         try:
@@ -234,28 +253,35 @@ def _gptq(config: _Config) -> list[Scheme]:
     return schemes
 
 
-def _compressed(weights: _Weights, storage: str) -> Scheme:
-    known = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-    _require(
-        storage in (*known, "mixed-precision", "dense", ""), f"the format {short_repr(storage)}"
-    )
-    kind, bits, group = weights.type.lower(), weights.num_bits, weights.group_size
-    _require(kind == "int" or (kind, bits) == ("float", 8), f"{bits}-bit {short_repr(kind)}")
-    implied = "tensor" if group is None else "group" if group > 0 else "channel"
-    strategy = (weights.strategy or implied).lower()
+def _compressed_scheme(
+    weights: _CompressedWeights, storage: str, targets: tuple[str, ...]
+) -> Scheme:
+    _require(storage in _COMPRESSED_STORAGES, f"the format {short_repr(storage)}")
+    kind = weights.type.lower()
+    bits = weights.num_bits
+    _require(kind == "int" or (kind == "float" and bits == 8), f"{bits}-bit {short_repr(kind)}")
+    if weights.strategy:
+        strategy = weights.strategy.lower()
+    elif weights.group_size is None:
+        strategy = "tensor"
+    else:
+        strategy = "group" if weights.group_size > 0 else "channel"
+    # Each strategy has one scale for so many outputs and so many inputs, where 0 is all of them.
     blocks = {
         "tensor": (0, 0),
         "channel": (1, 0),
-        "group": (1, max(0, group or 0)),
+        "group": (1, max(0, weights.group_size or 0)),
         "block": weights.block_structure or (128, 128),
     }
     _require(strategy in blocks, f"the strategy {short_repr(strategy)}")
+    row_block, group = blocks[strategy]
     return Scheme(
-        "compressed-tensors",
-        "int" if kind == "int" else "float8",
-        bits,
-        group=blocks[strategy][1],
-        row_block=blocks[strategy][0],
+        method="compressed-tensors",
+        format="int" if kind == "int" else "float8",
+        bits=bits,
+        group=group,
+        row_block=row_block,
         zeros=not weights.symmetric,
         reordered=str(weights.actorder).lower() in ("group", "dynamic", "true"),
+        targets=targets,
     )

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from stoker.manifest.records import Piece
-from stoker.weights.formats import Stored, StoredWeight, bias_size, find_weight, is_quantised
+from stoker.weights.detection import bias_size, find_weight, is_quantised
+from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.schemes import Scheme
 
 _SCRAMBLING_TENSORS = ("trellis", "g_idx", "weight_g_idx")  # these rotate or reorder a weight

@@ -107,7 +107,9 @@ class WeightStore:
         known = expected.tensors.keys() | expected.ignored | expected.ignored_if_zero
         skipped = re.compile("|".join(manifest.skipped_tensors))
         unused = [name for name in stored if name not in known and not skipped.fullmatch(name)]
-        missing, misshapen, mistyped = [], [], []
+        missing = []
+        misshapen = []
+        mistyped = []
         for name, (shape, dtypes) in expected.tensors.items():
             tensor = stored.get(name)
             if tensor is None:
