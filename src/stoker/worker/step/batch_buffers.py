@@ -10,6 +10,7 @@ from stoker.layers.rope import ROTARY_AXES
 from stoker.manifest.records import RowInputSpec
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array, Batch
+from stoker.ops.layouts import padded
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.step.commands import ChunkInput
 
@@ -37,7 +38,14 @@ class BatchBuffers:
         self._ops = ops
         self._page_tokens = context.size * PAGE_TOKENS
         self._first_own_token = context.rank * PAGE_TOKENS  # within each page
-        self._positions = integers(max_rows)
+        declared = [each.name for each in model.manifest.local(RowInputSpec)]
+        # The positions, and then those of each rotary axis, share one buffer. They change in every
+        # step, and so they reach a GPU in one transfer.
+        self._rotary_axes = [name for name in declared if name in ROTARY_AXES]
+        self._host_positions = np.zeros((1 + len(self._rotary_axes), padded(max_rows)), np.int32)
+        self._all_positions = integers(self._host_positions.size)
+        self._positions, *by_axis = self._all_positions.reshape(self._host_positions.shape)
+        self._rotary_inputs = dict(zip(self._rotary_axes, by_axis, strict=True))
         self._local_positions = integers(max_rows) if context.size > 1 else None
         self._query_starts = integers(max_sequences + 1)
         self._state_slots = integers(max_sequences)
@@ -45,8 +53,9 @@ class BatchBuffers:
         max_pages = -(-max_model_len // self._page_tokens)
         self._page_tables = [integers(max_sequences, max_pages) for _ in cache_groups]
         self._slot_mappings = [integers(max_rows) for _ in cache_groups]
-        row_inputs = model.manifest.local(RowInputSpec)
-        self._row_inputs = {each.name: integers(max_rows) for each in row_inputs}
+        self._row_inputs = {
+            name: integers(max_rows) for name in declared if name not in ROTARY_AXES
+        }
         self._last_written: dict[object, object] = {}
 
     def forward_batch(self, num_rows: int) -> ForwardBatch:
@@ -62,7 +71,8 @@ class BatchBuffers:
             )
             for group, name in enumerate(self._cache_groups)
         }
-        inputs = {name: buffer[:num_rows] for name, buffer in self._row_inputs.items()}
+        buffers = self._rotary_inputs | self._row_inputs
+        inputs = {name: buffer[:num_rows] for name, buffer in buffers.items()}
         return ForwardBatch(groups, inputs)
 
     def write(self, chunks: list[ChunkInput], row_inputs: Mapping[str, list[int]]) -> None:
@@ -72,7 +82,7 @@ class BatchBuffers:
         for chunk in chunks:
             positions += range(chunk.start, chunk.end)
             query_starts.append(len(positions))
-        self._update("positions", self._positions, positions)
+        self._write_positions(positions, row_inputs)
         self._update("query starts", self._query_starts, query_starts)
         self._update("state slots", self._state_slots, [chunk.state_slot for chunk in chunks])
         if self._local_positions is not None:
@@ -81,8 +91,16 @@ class BatchBuffers:
         for group in range(len(self._cache_groups)):
             self._write_pages(group, chunks)
         for name, buffer in self._row_inputs.items():
-            default = positions if name in ROTARY_AXES else [0] * len(positions)
-            self._update(("row input", name), buffer, row_inputs.get(name, default))
+            self._update(("row input", name), buffer, row_inputs.get(name, [0] * len(positions)))
+
+    def _write_positions(self, positions: list[int], row_inputs: Mapping[str, list[int]]) -> None:
+        kinds = [positions, *(row_inputs.get(axis, positions) for axis in self._rotary_axes)]
+        if not self._has_changed("positions", kinds):
+            return
+        host = self._host_positions
+        host[:, : len(positions)] = kinds
+        end_of_last_kind = host.size - host.shape[1] + len(positions)
+        self._ops.write(self._all_positions, host.reshape(-1)[:end_of_last_kind])
 
     def _write_pages(self, group: int, chunks: list[ChunkInput]) -> None:
         slot_mapping = []
