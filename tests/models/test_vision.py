@@ -12,6 +12,11 @@ import transformers
 from safetensors.torch import load_file
 
 from stoker import LLM, SamplingParams
+from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
+from stoker.models.resolve import resolve
+from stoker.text.loading import open_text
+from stoker.worker.loop import Worker
 from support.checkpoints.editing import copy_model, edit_json, edit_tensors
 from support.checkpoints.oracle import logprob_errors
 from support.checkpoints.tiny import SIZES, load_oracle, write_hybrid
@@ -19,6 +24,7 @@ from support.files import CAT, SMOLVLM, downloaded
 from support.http.server import serve
 from support.images import IMAGE_MARKERS, image_prompt, noise_image
 from support.marks import full
+from support.worker.in_process import PROMPTS, Replies, start_worker
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=2)
 
@@ -70,16 +76,22 @@ def test_glm_with_images_matches_transformers(glm, backend):
         assert torch.cat(logprob_errors(llm, oracle, asked, 20, **inputs)).max() < 1e-4
 
 
-def test_a_tiny_smolvlm_matches_transformers(tmp_path):
+def write_smolvlm(folder):
+    """Returns the oracle, and the settings of the image processor."""
     tower = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2}
     tower |= {"num_hidden_layers": 2, "patch_size": 4, "image_size": 24, "initializer_range": 0.2}
     text = SIZES | {"model_type": "llama", "initializer_range": 0.15, "pad_token_id": 0}
     settings = {"model_type": "idefics3", "scale_factor": 3, "image_token_id": 0}
-    oracle = write_hybrid(tmp_path, settings | {"vision_config": tower, "text_config": text})
+    oracle = write_hybrid(folder, settings | {"vision_config": tower, "text_config": text})
     sizes = {"max_image_size": {"longest_edge": 24}, "size": {"longest_edge": 48}}
     sizes |= {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.3, 0.5, 0.9]}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(sizes))
-    (tmp_path / "processor_config.json").write_text('{"image_seq_len": 4}')
+    (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
+    (folder / "processor_config.json").write_text('{"image_seq_len": 4}')
+    return oracle, sizes
+
+
+def test_a_tiny_smolvlm_matches_transformers(tmp_path):
+    oracle, sizes = write_smolvlm(tmp_path)
     image = noise_image(0, 60, 25)
     inputs = transformers.Idefics3ImageProcessorPil(**sizes)([image], return_tensors="pt")
     with LLM(tmp_path, dtype="float32", max_num_batched_tokens=7) as llm:
@@ -162,3 +174,37 @@ def test_smolvlm_gives_transformers_answer_about_a_cat(tmp_path, split):
     print(f"SmolVLM: {want!r}")
     assert reply.usage.prompt_tokens == length
     assert reply.choices[0].message.content == want and "cat" in want
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "smolvlm",
+        "tiny-qwen3-vl",
+        "tiny-mistral3",
+        full("tiny-qwen2.5-vl"),
+        full("tiny-glm5-next"),
+        full("tiny-muse-glimmer"),
+        full("tiny-gemma3"),
+        full("tiny-gemma4-e"),
+        full("tiny-gemma4-unified"),
+    ],
+)
+def test_language_model_only_reads_no_setting_of_the_tower_or_the_processor(tmp_path, name):
+    """The tower's tensors stay in the checkpoint, and a text keeps its bits."""
+    if name == "smolvlm":
+        write_smolvlm(tmp_path)
+    else:
+        write_hybrid(tmp_path, name)
+    settings = {"dtype": "float32", "max_model_len": 256}
+    want = Replies(start_worker(tmp_path, **settings), PROMPTS[:1])
+
+    processor = {"size": {"height": 512, "width": 512}, "image_std": [0, 0, 0]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    edit_json(tmp_path / "config.json", vision_config={"patch_size": -1})
+    with pytest.raises(StartupError):
+        resolve(Settings(model=str(tmp_path), **settings))
+    text_only = Settings(model=str(tmp_path), language_model_only=True, **settings)
+    files = resolve(text_only)
+    open_text(files, text_only)
+    assert Replies(Worker.alone(text_only, files), PROMPTS[:1]).bits == want.bits

@@ -49,6 +49,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     config_text: str  # JSON, with the overrides applied; MessagePack cannot hold every JSON value
     config_name: str = CONFIG_FILE  # `stoker plan` takes a lone config under any name
     image_settings_text: str | None = None  # JSON; None if they are still to be read
+    language_model_only: bool = False  # the tower's and the image processor's settings go unread
     commit: str | None = None  # None for a folder of the user's own
     cache: str | None = None  # the Hub cache that `--download-dir` names
     tokenizer_location: str | None = None  # None: the model's own folder

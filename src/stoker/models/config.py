@@ -16,7 +16,7 @@ from stoker.weights.schemes import Scheme
 PLAIN_TOKENIZER = "TokenizersBackend"
 
 _ALLOWED_IN_EVERY_FAMILY: AllowedValues = {"is_causal": (True,), "per_layer_config": ({},)}
-_DERIVED_FIELDS = ("sliding_window", "rope", "ropes", "vision", "schemes")
+_DERIVED_FIELDS = ("sliding_window", "rope", "ropes", "vision", "vision_class", "schemes")
 
 
 class ModelConfig(msgspec.Struct, kw_only=True):
@@ -37,7 +37,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
 
     # These are derived, and not copied from the file.
     sliding_window: int | None = None  # in tokens, if any layer has one
-    vision: VisionConfig | None = None
+    vision: VisionConfig | None = None  # None under `--language-model-only` too
+    # This is set whenever the checkpoint has a tower, since it knows the names of its tensors.
+    vision_class: type[VisionConfig] | None = None
     schemes: tuple[Scheme, ...] = ()  # of quantisation
 
     hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # names of the MLP's activation

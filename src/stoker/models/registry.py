@@ -98,6 +98,8 @@ def _read_config(files: ModelFiles) -> ModelConfig:
             text["tie_word_embeddings"] = raw["tie_word_embeddings"]
     config = architecture.read_config(text)
     if architecture.vision and architecture.vision.is_present(files):
-        config.set_vision(architecture.vision.read(files, config.hidden_size))
+        config.vision_class = architecture.vision
+        if not files.language_model_only:
+            config.set_vision(architecture.vision.read(files, config.hidden_size))
     config.schemes = read_schemes(stated_quantisation(raw))
     return config

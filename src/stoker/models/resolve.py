@@ -85,6 +85,7 @@ def read_small_files(
         location=str(snapshot.folder),
         config_text=config_text,
         config_name=config_name,
+        language_model_only=settings.language_model_only,
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
@@ -140,6 +141,7 @@ def draft_settings(settings: Settings) -> Settings:
         model=speculation.model,
         revision=speculation.revision,
         download_dir=settings.download_dir,
+        language_model_only=settings.language_model_only,
     )
 
 

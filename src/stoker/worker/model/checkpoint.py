@@ -23,8 +23,8 @@ class Checkpoint(NamedTuple):
     def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":
         """Gives the tensors the names that the family's layers ask for."""
         renames = dict(config.tensor_renames)
-        if config.vision:
-            renames |= config.vision.tensor_renames
+        if config.vision_class:
+            renames |= config.vision_class.tensor_renames
         return cls(config, TensorSource(renamed(tensors, renames), config.schemes))
 
 

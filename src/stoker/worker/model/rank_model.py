@@ -109,8 +109,8 @@ def declare_model(
         tower = declared if is_first_rank else None
         if config.images_see_ahead:
             builder.uncut("image", config.vision.max_tokens)
-    elif config.vision:
-        builder.skip(config.vision.tensor_pattern)
+    elif config.vision_class:
+        builder.skip(config.vision_class.tensor_pattern)
     return RankModel(config, builder, store, network=model, head=head, tower=tower)
 
 
