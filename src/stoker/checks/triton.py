@@ -102,7 +102,8 @@ class DeviceTimer(Timer):
         x = torch.randn((shape.experts, call.rows, shape.inputs), **options)
         weights = torch.randn((shape.experts, outputs, shape.inputs), **options)
         if shape.experts == 1:
-            x, weights = x[0], weights[0]
+            x = x[0]
+            weights = weights[0]
         out = x @ weights.mT
         return self._device.seconds(lambda: torch.matmul(x, weights.mT, out=out))
 
@@ -111,7 +112,8 @@ class TritonExamination(Examination):
     """Makes the cases for one rank's calls, and runs them on the Triton kernels."""
 
     def __init__(self, ops: TritonOps, calls: list[Call], settings: Settings, threads: int) -> None:
-        self._device, self._finder = ops.device, VariantFinder(ops)
+        self._device = ops.device
+        self._finder = VariantFinder(ops)
         super().__init__(ops, calls, settings, threads)
 
     def variants_of(self, call: Call) -> list[Variant]:

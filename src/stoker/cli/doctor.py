@@ -20,8 +20,21 @@ JSON_VERSION = 1
 _SHORT_HELP = """model_tag config backend dtype quantization kv_cache_dtype max_num_seqs
     max_num_batched_tokens tensor_parallel_size enable_expert_parallel
     decode_context_parallel_size pipeline_parallel_size"""
-_OP_ROW = "{:<6} {:>4}  {:<16} {:>8} {:>8} {:>10} {:>8} {:>10}  {}"
-_OP_HEADING = ("", "rank", "op", "error", "allowed", "time", "of limit", "library", "case")
+_OP_ROW = (
+    "{status:<6} {rank:>4}  {op:<16} {error:>8} {allowed:>8} {time:>10} {of_limit:>8} "
+    "{library:>10}  {case}"
+)
+_OP_HEADING = _OP_ROW.format(
+    status="",
+    rank="rank",
+    op="op",
+    error="error",
+    allowed="allowed",
+    time="time",
+    of_limit="of limit",
+    library="library",
+    case="case",
+)
 
 
 def add_arguments(parser: Parser) -> None:
@@ -101,7 +114,7 @@ class Report:
                 return [f"{_status(finding):<7}rank {finding.rank}: {finding.collective}"]
             case OpResult():
                 self.ops.append(finding)
-                heading = ["", _OP_ROW.format(*_OP_HEADING)] if len(self.ops) == 1 else []
+                heading = ["", _OP_HEADING] if len(self.ops) == 1 else []
                 return [*heading, _op_line(finding)]
         return []
 
@@ -178,15 +191,15 @@ def _op_line(result: OpResult) -> str:
         return cell(None if seconds is None else 1e6 * seconds, "{:,.0f} us")
 
     return _OP_ROW.format(
-        _status(result),
-        result.rank,
-        result.op,
-        cell(result.error, "{:.1e}"),
-        cell(result.tolerance, "{:.1e}"),
-        microseconds(result.seconds),
-        cell(result.share_of_limit, "{:.2f}"),
-        microseconds(result.library_seconds),
-        result.case,
+        status=_status(result),
+        rank=result.rank,
+        op=result.op,
+        error=cell(result.error, "{:.1e}"),
+        allowed=cell(result.tolerance, "{:.1e}"),
+        time=microseconds(result.seconds),
+        of_limit=cell(result.share_of_limit, "{:.2f}"),
+        library=microseconds(result.library_seconds),
+        case=result.case,
     )
 
 

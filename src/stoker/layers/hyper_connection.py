@@ -47,7 +47,8 @@ class HyperConnection:
             eps=self._eps,
             rounds=self._sinkhorn_rounds,
         )
-        x, y = self._input.rows(rows), self._output.rows(rows)
+        x = self._input.rows(rows)
+        y = self._output.rows(rows)
         ops.enter_streams(x, y, coefficients, streams, mixing)
         return x, y
 

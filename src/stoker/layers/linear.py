@@ -84,7 +84,9 @@ class Linear:
             assert self._result, "this layer has no scratch buffer of its own"
             out = self._result.rows(len(x))
         bias = self.bias.value if self.bias else None
-        ops.linear(out, x, self.matrix.value, bias, scale, accumulate, self.glu)
+        ops.linear(
+            out, x, self.matrix.value, bias, scale=scale, accumulate=accumulate, glu=self.glu
+        )
         return out
 
 

@@ -295,7 +295,8 @@ def _stacks(
     """Only their shapes show whether stacks are transposed. At least one of them is not square."""
     if names.interleaved:
         return InterleavedStacks(sizes, first, down)
-    hidden_size, inner = sizes.hidden_size, sizes.intermediate_size
+    hidden_size = sizes.hidden_size
+    inner = sizes.intermediate_size
     shapes = builder.checkpoint.shape(first)[1:], builder.checkpoint.shape(down)[1:]
     if sizes.is_gated and shapes == ((hidden_size, 2 * inner), (inner, hidden_size)):
         return TransposedStacks(sizes, first, down)

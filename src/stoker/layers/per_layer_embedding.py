@@ -85,7 +85,8 @@ class PerLayerInput:
     def __init__(
         self, builder: ManifestBuilder, layer: str, index: int, shape: PerLayerShape
     ) -> None:
-        hidden_size, width = shape.hidden_size, shape.width
+        hidden_size = shape.hidden_size
+        width = shape.width
         self._columns = slice(index * width, (index + 1) * width)
         gate = {f"{layer}.per_layer_input_gate": width}
         self.gate = Linear(builder, gate, hidden_size, scratch="per-layer gate")

@@ -82,7 +82,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
 
         YaRN is often added to a config without raising that limit, so it counts from the original.
         """
-        limit, rope = self.max_position_embeddings, self.rope
+        limit = self.max_position_embeddings
+        rope = self.rope
         if rope.rope_type in ("linear", "dynamic"):
             limit = max(limit, int(limit * rope.factor))
         elif rope.rope_type == "yarn":

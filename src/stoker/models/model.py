@@ -190,7 +190,8 @@ class Model:
 
     def embed(self, ops: Ops, tokens: Array) -> None:
         """Every stream starts as a copy of the embedding."""
-        x, width = self.hidden.rows(len(tokens)), self.hparams.hidden_size
+        x = self.hidden.rows(len(tokens))
+        width = self.hparams.hidden_size
         for stream in range(self.hparams.num_streams):
             self.embedding(ops, tokens, out=x[:, stream * width : (stream + 1) * width])
         if self.embedding_norm:  # Other ranks' tokens are zeros here, and the norm keeps them so.

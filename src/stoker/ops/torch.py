@@ -418,7 +418,8 @@ class TorchOps(Backend):
             if selection is not None:
                 positions = selection.positions[row, : int(selection.lasts[row]) + 1]
             slots = cache.places(batch.page_table[sequence], positions)
-            latents, rotary_keys = cache.read(slots), rotary_cache.read(slots)
+            latents = cache.read(slots)
+            rotary_keys = rotary_cache.read(slots)
             scores = queries[row].view(-1, latents.shape[1]) @ latents.T
             scores += rotary_queries[row].view(-1, rotary_keys.shape[1]) @ rotary_keys.T
             out[row] = ((scores * scale).softmax(-1) @ latents).flatten()

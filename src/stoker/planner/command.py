@@ -130,12 +130,14 @@ def _lines(facts: Json) -> Iterator[str]:
     rows = [["rank", "weights", *_COLUMNS[1:]]]
     rows += [[str(n), *(_cell(rank[name]) for name in _COLUMNS)] for n, rank in enumerate(ranks)]
     yield f"\n{table(rows)}\n"
-    logged, resident = facts["weight_bytes_per_rank"], facts["resident_weight_bytes_per_rank"]
+    logged = facts["weight_bytes_per_rank"]
+    resident = facts["resident_weight_bytes_per_rank"]
     if resident != logged:
         yield f"Weights   {_cell(resident)} in memory, as the CPU kernels hold bfloat16 in 12 bits"
         yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
     if facts["fits"]:
-        length, limit = facts["max_model_len"], facts["model_context_limit"]
+        length = facts["max_model_len"]
+        limit = facts["model_context_limit"]
         allowed = f" (the model allows {limit:,})" if length < limit else ""
         yield f"Cache     {facts['cache_tokens']:,} tokens"
         yield (

@@ -51,7 +51,8 @@ class FrontLink(Progress):
         def watch() -> None:
             reads, pages = _paging()
             while not has_ended.wait(self.pulse_seconds):
-                earlier_reads, earlier_pages = reads, pages
+                earlier_reads = reads
+                earlier_pages = pages
                 reads, pages = _paging()
                 if reads > earlier_reads or abs(pages - earlier_pages) > IDLE_PAGES:
                     self.pulse()

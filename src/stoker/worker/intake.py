@@ -71,7 +71,8 @@ class Intake:
     def _add_pixels(self, submit: Submit) -> None:
         for tile in submit.request.image_tiles:
             pixels = self._pixels[tile.digest]
-            tile.pixels, tile.compressed = pixels.data, pixels.compressed
+            tile.pixels = pixels.data
+            tile.compressed = pixels.compressed
         self._pixels.clear()
 
     def _abort(self, ids: list[int]) -> None:

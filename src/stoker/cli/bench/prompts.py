@@ -70,7 +70,8 @@ class Dataset:
 
         The first is sent even for a file of prompts, to check that the server answers.
         """
-        short_words, long_words = 4, 24
+        short_words = 4
+        long_words = 24
         short_tokens = count_tokens(self._random_words(short_words))
         if not short_tokens or self._file_turns:
             return

@@ -162,7 +162,8 @@ class Attention:
     def __call__(
         self, ops: Ops, x: Array, batch: ForwardBatch, *, add_to: Array, scale: float = 1.0
     ) -> None:
-        cache, pages = self.cache.value, batch.for_cache(self.cache)
+        cache = self.cache.value
+        pages = batch.for_cache(self.cache)
         qk_width = self._q_width + self._k_width
         qk, v, gate = split_columns(self.qkv_proj(ops, x), qk_width, self._v_width)
         q, k = split_columns(qk, self._q_width)
@@ -280,7 +281,8 @@ class Attention:
         norms = {f"{name}.{q_norm}": shape.num_heads}
         if self._writes_cache:
             norms[f"{name}.{k_norm}"] = shape.num_kv_heads
-        head_dim, eps = shape.head_dim, options.eps
+        head_dim = shape.head_dim
+        eps = options.eps
         for module, num_heads in norms.items():
             if options.over == "all_heads":
                 norm = _AllHeadsNorm(builder, module, num_heads, head_dim, options)

@@ -29,11 +29,13 @@ class ContextParallelAttention:
             self._all_log_sums = builder.scratch("all log sums", size * size * num_heads)
 
     def __call__(self, ops: Ops, attend: Attend, queries: Array, *, out: Array) -> Array:
-        group, rows = self._group, len(queries)
+        group = self._group
+        rows = len(queries)
         if group.size == 1:
             attend(out, queries, None)
             return out
-        answers, log_sums = self._answers.rows(rows), self._log_sums.rows(rows)
+        answers = self._answers.rows(rows)
+        log_sums = self._log_sums.rows(rows)
         attend(answers, group.low_precision.all_gather(self._queries.rows(rows), queries), log_sums)
         if self._uses_all_to_all:
             group.low_precision.all_to_all(answers, answers)

@@ -164,7 +164,8 @@ class GatedDeltaNet:
     @staticmethod
     def _interleaved_projections(sharding: Sharding, name: str, shape: DeltaShape) -> Projections:
         """In this form, all the rows that belong to one key head are stored together."""
-        qkvz, ba = f"{name}.in_proj_qkvz", f"{name}.in_proj_ba"
+        qkvz = f"{name}.in_proj_qkvz"
+        ba = f"{name}.in_proj_ba"
         modules = {qkvz: shape.qkv_width + shape.value_width, ba: 2 * shape.num_value_heads}
         key_heads = sharding.share(shape.num_key_heads)
         heads_per_key = shape.num_value_heads // shape.num_key_heads

@@ -65,8 +65,10 @@ class TokenIndexer:
         angles: Array,
         out: Selection,
     ) -> None:
-        dim, rows = self._sparsity.head_dim, len(x)
-        cache, pages = self.cache.value, batch.for_cache(self.cache).local()
+        dim = self._sparsity.head_dim
+        rows = len(x)
+        cache = self.cache.value
+        pages = batch.for_cache(self.cache).local()
         keys, head_weights = split_columns(self.in_proj(ops, x), dim)
         self.key_norm(ops, keys, out=keys)
         queries = self.query_proj(ops, q_latent)

@@ -56,7 +56,8 @@ class LatentProjection:
         builder.sharding.cached_heads(1)  # All heads read the same latent.
         self.num_heads = len(heads)  # of this rank
         self._shape = shape
-        q_rank, kv_rank = shape.q_lora_rank, shape.kv_lora_rank
+        q_rank = shape.q_lora_rank
+        kv_rank = shape.kv_lora_rank
 
         modules = {f"{name}.q_a_proj": q_rank} if q_rank else {}
         modules[f"{name}.kv_a_proj_with_mqa"] = kv_rank + shape.rotary_dim

@@ -62,7 +62,8 @@ class Indexer:
     def __call__(
         self, ops: Ops, x: Array, q_latent: Array, batch: ForwardBatch, *, out: Selection
     ) -> None:
-        dim, rows = self._head_dim, len(x)
+        dim = self._head_dim
+        rows = len(x)
         keys, gates, head_weights = split_columns(self.in_proj(ops, x), dim, dim)
         self.key_norm(ops, keys, out=keys)
         self._journal(ops, batch, keys, gates)
@@ -120,7 +121,8 @@ class SparseAttention:
         self, ops: Ops, x: Array, batch: ForwardBatch, *, add_to: Array, scale: float = 1.0
     ) -> None:
         rows = len(x)
-        cache, pages = self.cache.value, batch.for_cache(self.cache)
+        cache = self.cache.value
+        pages = batch.for_cache(self.cache)
         q_latent, kv_latent, _ = self.projection.compress(ops, x)
         ops.write_rows(cache, kv_latent, pages.slot_mapping)
         selection = Selection(self._selected.rows(rows), self._last_selected.rows(rows))
@@ -128,7 +130,9 @@ class SparseAttention:
             self.indexer(ops, x, q_latent, batch, out=selection)
 
         def attend(out: Array, q: Array, log_sums: Array | None) -> None:
-            ops.sparse_attention(out, q, cache, selection, pages, self._softmax_scale, log_sums)
+            ops.sparse_attention(
+                out, q, cache, selection, pages, scale=self._softmax_scale, log_sums=log_sums
+            )
 
         queries, _ = self.projection.queries(ops, q_latent)
         self.projection.attend_and_expand(ops, attend, queries, add_to=add_to, scale=scale)

@@ -334,7 +334,8 @@ class ParallelExperts:
     """Turns the dense MLP's output y into norm(y) + norm(experts(norm(x)))."""
 
     def __init__(self, builder: ManifestBuilder, layer: str, config: Gemma4Config) -> None:
-        hparams, hidden_size = config.hparams, config.hidden_size
+        hparams = config.hparams
+        hidden_size = config.hidden_size
         self.dense_norm = hparams.rms_norm(builder, f"{layer}.post_feedforward_layernorm_1")
         self.input_norm = hparams.rms_norm(
             builder, f"{layer}.pre_feedforward_layernorm_2", "normed"

@@ -96,7 +96,8 @@ class PixelEmbedder:
     """Computes embedder(norm(norm(projection(norm(pixels))) + position))."""
 
     def __init__(self, builder: ManifestBuilder, config: PixelEmbedderConfig, outputs: int) -> None:
-        width, num_values = config.mm_embed_dim, 3 * config.patch_size**2
+        width = config.mm_embed_dim
+        num_values = 3 * config.patch_size**2
         self.pixel_norm = LayerNorm(builder, f"{EMBEDDER}.patch_ln1", num_values, LAYER_NORM_EPS)
         dense = {f"{EMBEDDER}.patch_dense": width}
         self.projection = VisionLinear(builder, dense, num_values, bias=True)

@@ -388,7 +388,8 @@ class GlmTower:
 
     def __init__(self, builder: ManifestBuilder, name: str, config: GlmVisionConfig) -> None:
         self._config = config
-        width, outputs = config.hidden_size, config.out_hidden_size
+        width = config.hidden_size
+        outputs = config.out_hidden_size
         blocks = [f"{name}.blocks.{index}" for index in range(config.num_hidden_layers)]
         self.encoder = Encoder(builder, config, [self._block(builder, each) for each in blocks])
         patch = 3, config.temporal_patch_size, config.patch_size, config.patch_size
@@ -398,7 +399,8 @@ class GlmTower:
         self.norm = RmsNorm(builder, f"{name}.post_layernorm", width, config.rms_norm_eps)
 
         square = width, config.merge_size, config.merge_size
-        merger, inner = f"{name}.merger", config.projection_intermediate_size
+        merger = f"{name}.merger"
+        inner = config.projection_intermediate_size
         self.downsample = VisionLinear(builder, {f"{name}.downsample": outputs}, square, bias=True)
         self.proj = VisionLinear(builder, {f"{merger}.proj": outputs}, outputs)
         self.proj_norm = LayerNorm(builder, f"{merger}.post_projection_norm", outputs, 1e-5)
@@ -432,7 +434,8 @@ class GlmTower:
 
     def _block(self, builder: ManifestBuilder, name: str) -> EncoderBlock:
         config = self._config
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         head_dim = width // config.num_attention_heads
         bias = config.attention_bias
         qkv = {f"{name}.attn.qkv": 3 * width}
@@ -487,7 +490,8 @@ class CanvasTiling:
     def _grid(self, size: Size) -> Size:
         """Returns the canvas's size in tokens."""
         width, height = size
-        fewest, most = self._processor.min_image_tokens, self._processor.max_image_tokens
+        fewest = self._processor.min_image_tokens
+        most = self._processor.max_image_tokens
 
         def covering(across: int, down: int) -> Size:
             return -(-across // self._token_side), -(-down // self._token_side)

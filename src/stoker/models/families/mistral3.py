@@ -185,7 +185,8 @@ class PixtralTower:
         return out
 
     def _block(self, builder: ManifestBuilder, name: str) -> EncoderBlock:
-        width, inner = self._config.hidden_size, self._config.intermediate_size
+        width = self._config.hidden_size
+        inner = self._config.intermediate_size
         qkv = {f"{name}.attention.{each}_proj": width for each in "qkv"}
         gate_up = {f"{name}.feed_forward.{each}_proj": inner for each in ("gate", "up")}
         return EncoderBlock(

@@ -210,7 +210,8 @@ class MuseTower:
 
     def __init__(self, builder: ManifestBuilder, config: MuseVisionConfig, outputs: int) -> None:
         self._config = config
-        name, width = "model.vision_tower", config.hidden_size
+        name = "model.vision_tower"
+        width = config.hidden_size
         patch_width = config.patch_temporal * 3 * config.patch_size**2
         self.patch_embedding = VisionLinear(
             builder, {f"{name}.patch_embedder.patch_embedding": width}, patch_width
@@ -225,7 +226,8 @@ class MuseTower:
         self.encoder = Encoder(builder, config, blocks)
         self.post_norm = LayerNorm(builder, f"{name}.ln_post", width, config.layer_norm_eps)
 
-        square, inner = width * config.merge_size**2, config.projector_hidden_size
+        square = width * config.merge_size**2
+        inner = config.projector_hidden_size
         self.fc1 = VisionLinear(builder, {"model.vision_adapter.fc1": inner}, square)
         self.fc2 = VisionLinear(builder, {"model.vision_adapter.fc2": inner}, inner)
         self.projection = VisionLinear(builder, {"model.vision_projection": outputs}, inner)
@@ -279,7 +281,8 @@ class MuseTower:
         return angles
 
     def _block(self, builder: ManifestBuilder, name: str, layer_type: str) -> EncoderBlock:
-        width, inner = self._config.hidden_size, self._config.intermediate_size
+        width = self._config.hidden_size
+        inner = self._config.intermediate_size
         qkv = {f"{name}.attn.{each}_proj": width for each in "qkv"}
         return EncoderBlock(
             attention_norm=LayerNorm(builder, f"{name}.norm1", width, NORM_EPS),

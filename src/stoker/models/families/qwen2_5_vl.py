@@ -101,7 +101,8 @@ class WindowedTower:
         return out
 
     def _block(self, builder: ManifestBuilder, name: str, index: int) -> EncoderBlock:
-        width, inner = self._config.hidden_size, self._config.intermediate_size
+        width = self._config.hidden_size
+        inner = self._config.intermediate_size
         gate_up, spans = gate_up_modules(builder, f"{name}.mlp", inner, channels=range(inner))
         return EncoderBlock(
             attention_norm=RmsNorm(builder, f"{name}.norm1", width, NORM_EPS),

@@ -61,7 +61,8 @@ class Encoder:
     def __init__(
         self, builder: ManifestBuilder, config: VisionConfig, blocks: Sequence[EncoderBlock]
     ) -> None:
-        width, num_heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        num_heads = config.num_attention_heads
         self.blocks = blocks
         self._heads = Heads(num_heads, width // num_heads, builder.dtype)
         self._run_widths = width, 3 * width, blocks[0].up_proj.outputs

@@ -86,7 +86,8 @@ class BudgetTiling:
     def _in_tokens(self, size: Size) -> Size:
         """Returns the numbers of columns and of rows."""
         width, height = size
-        side, budget = self._grid.token_side, self._processor.max_soft_tokens
+        side = self._grid.token_side
+        budget = self._processor.max_soft_tokens
         factor = math.sqrt(budget * side**2 / (width * height))
         columns = math.floor(factor * width / side)
         rows = math.floor(factor * height / side)

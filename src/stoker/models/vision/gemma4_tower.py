@@ -180,7 +180,8 @@ class _RunBuffers:
 
     @staticmethod
     def widths(config: Gemma4VisionConfig) -> tuple[int, ...]:
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         heads_width = config.num_attention_heads * config.head_dim
         return width, 3 * heads_width, inner, inner, max(width, heads_width, inner)
 
@@ -221,8 +222,11 @@ class _Block:
     """Computes x += norm(attention(norm(x))), and then x += norm(mlp(norm(x)))."""
 
     def __init__(self, builder: ManifestBuilder, name: str, config: Gemma4VisionConfig) -> None:
-        width, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        head_dim, num_heads = config.head_dim, config.num_attention_heads
+        width = config.hidden_size
+        inner = config.intermediate_size
+        eps = config.rms_norm_eps
+        head_dim = config.head_dim
+        num_heads = config.num_attention_heads
         self._heads_width = num_heads * head_dim
 
         # A stored head has the pairs of the patch's column in its first half, and those of its row

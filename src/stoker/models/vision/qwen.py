@@ -229,7 +229,8 @@ class AreaTiling:
                 "messages",
             )
         side = self._token_side
-        fewest, most = self._processor.fewest_pixels, self._processor.most_pixels
+        fewest = self._processor.fewest_pixels
+        most = self._processor.most_pixels
         columns, rows = (round(length / side) for length in size)
         if columns * rows * side**2 > most:
             shrinkage = math.sqrt(math.prod(size) / most)

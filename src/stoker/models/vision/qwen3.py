@@ -101,7 +101,8 @@ class Qwen3Tower:
         return out
 
     def _block(self, builder: ManifestBuilder, name: str) -> EncoderBlock:
-        width, inner = self._config.hidden_size, self._config.intermediate_size
+        width = self._config.hidden_size
+        inner = self._config.intermediate_size
         return EncoderBlock(
             attention_norm=LayerNorm(builder, f"{name}.norm1", width, NORM_EPS),
             qkv_proj=VisionLinear(builder, {f"{name}.attn.qkv": 3 * width}, width, bias=True),

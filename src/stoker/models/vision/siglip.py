@@ -58,7 +58,8 @@ class Siglip:
 
 
 def _block(builder: ManifestBuilder, name: str, config: SiglipConfig) -> EncoderBlock:
-    width, inner = config.hidden_size, config.intermediate_size
+    width = config.hidden_size
+    inner = config.intermediate_size
     qkv = {f"{name}.self_attn.{each}_proj": width for each in "qkv"}
     return EncoderBlock(
         attention_norm=LayerNorm(builder, f"{name}.layer_norm1", width, config.layer_norm_eps),

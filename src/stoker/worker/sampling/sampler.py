@@ -70,7 +70,8 @@ class Sampler:
         return token if 0 <= token < self._vocab_size else -1
 
     def _allowed(self, sequence: Sequence) -> Mask | None:
-        request, params = sequence.request, sequence.request.params
+        request = sequence.request
+        params = sequence.request.params
         state = self._constraint_state(sequence)
         if state and (forced := state.forced()) is not None:
             return self._only([forced])
@@ -108,7 +109,8 @@ class Sampler:
 
     def _changes(self, sequence: Sequence) -> Iterator[Change]:
         """Yields the biases and penalties, in the order that vLLM applies them."""
-        request, params = sequence.request, sequence.request.params
+        request = sequence.request
+        params = sequence.request.params
         if params.logit_bias:
             yield _offset(list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:

@@ -41,7 +41,8 @@ class TokenBytes:
 
 class NgramDrafter:
     def __init__(self, speculation: Speculation) -> None:
-        self._shortest, self._longest = speculation.prompt_lookup_min, speculation.prompt_lookup_max
+        self._shortest = speculation.prompt_lookup_min
+        self._longest = speculation.prompt_lookup_max
         self._draft_length = speculation.num_speculative_tokens
         self._texts: WeakKeyDictionary[Sequence, TokenBytes] = WeakKeyDictionary()
 

@@ -48,7 +48,8 @@ def dry_run(ops: Backend, declaration: Declaration) -> None:
 
     def exchange(out: Array, x: Array, scatter: bool, summed: bool) -> None:
         """A collective holds a copy of what it sends and of what it receives."""
-        sent, received = math.prod(x.shape), math.prod(out.shape)
+        sent = math.prod(x.shape)
+        received = math.prod(out.shape)
         ops.buffer((sent + max(sent, received),))
 
     for group in (model.sharding.tensor, model.sharding.context):

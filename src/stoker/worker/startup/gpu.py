@@ -53,7 +53,8 @@ def prepare_kernels(
     need if they have not passed one here before.
     """
     assert isinstance(ops, TritonOps)
-    settings, device = declaration.settings, ops.device
+    settings = declaration.settings
+    device = ops.device
     if settings.skip_kernel_check and not isinstance(device, Gpu):
         return None, None
     progress.begin("making a dry run of the model's steps")

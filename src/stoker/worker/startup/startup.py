@@ -98,7 +98,8 @@ class _Startup:
         return ring
 
     def capacity(self) -> Capacity:
-        model, manifest = self.declaration.model, self.declaration.manifest
+        model = self.declaration.model
+        manifest = self.declaration.manifest
         cache_dtype = self._settings.kv_cache_dtype
         return Capacity(
             dtype=self.declaration.weight_formats,

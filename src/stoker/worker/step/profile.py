@@ -185,7 +185,8 @@ def _sequence_ends(batch: Batch, num_rows: int) -> list[int]:
 
 def _bandwidth(ops: NativeOps) -> float:
     """Returns the best bytes per second of one row times a matrix far larger than any CPU cache."""
-    side, num_blocks = 2048, 32
+    side = 2048
+    num_blocks = 32
     block = np.ones((side, side), np.float32).view(np.uint8)
     part = Part(Layout.plain("float32"), num_blocks * side, [Floats(block, "float32")] * num_blocks)
     matrix = ops.matrix(MatrixShape(num_blocks * side, side), [[part]])

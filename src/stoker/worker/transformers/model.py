@@ -86,7 +86,8 @@ class PagedAttention:
         return attended.to(qkv[0].dtype, copy=True).view(1, num_rows, self._layer.num_heads, -1)
 
     def run_ops(self, ops: Ops, batch: ForwardBatch, num_rows: int) -> Array:
-        layer, cache = self._layer, self._cache.value
+        layer = self._layer
+        cache = self._cache.value
         queries, keys, values = (scratch.rows(num_rows) for scratch in self._inputs)
         attended = self._attended.rows(num_rows)
         metadata = batch.for_cache(self._cache)

@@ -222,7 +222,8 @@ class LatentAttention(Attention):
         log_sums: Tensor | None = None,
     ) -> None:
         rows, width = queries.shape
-        dim, rotary_dim = cache.values.shape[1], rotary_cache.values.shape[1]
+        dim = cache.values.shape[1]
+        rotary_dim = rotary_cache.values.shape[1]
         heads = width // dim
         block = next_power_of_2(dim, 16)
         self._check_width("latents", dim, max_bytes=2048)
