@@ -149,10 +149,21 @@ DERIVED_IN_GLM = {"head_dim", "qk_head_dim", "num_key_value_heads"}
 UNREAD_IN_MAMBA = {
     "granitemoehybrid": {"mamba_chunk_size"},
     "nemotron_h": {
-        *("chunk_size", "use_mamba_kernels", "moe_shared_expert_overlap", "num_logits_to_keep"),
-        *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
-        *("num_nextn_predict_layers", "attention_bias", "mamba_proj_bias", "expand"),
-        *("hidden_dropout", "mamba_ssm_cache_dtype", "residual_in_fp32"),
+        "chunk_size",
+        "use_mamba_kernels",
+        "moe_shared_expert_overlap",
+        "num_logits_to_keep",
+        "time_step_min",
+        "time_step_max",
+        "time_step_floor",
+        "rescale_prenorm_residual",
+        "num_nextn_predict_layers",
+        "attention_bias",
+        "mamba_proj_bias",
+        "expand",
+        "hidden_dropout",
+        "mamba_ssm_cache_dtype",
+        "residual_in_fp32",
     },
 }
 # The first is the sum of two other fields, and the tensors show whether there is an MTP layer.

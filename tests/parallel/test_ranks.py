@@ -86,8 +86,12 @@ def assert_matches_one_rank(folder, text):
             (name, text)
             for name in ("qwen", "glm")
             for text in (
-                *("tp=2", "tp=4", "tp=2 ep dcp=2", "tp=2 dcp=2 merge=ag_rs"),
-                *("tp=4 ep dcp=2", "tp=4 ep dcp=4 merge=ag_rs"),
+                "tp=2",
+                "tp=4",
+                "tp=2 ep dcp=2",
+                "tp=2 dcp=2 merge=ag_rs",
+                "tp=4 ep dcp=2",
+                "tp=4 ep dcp=4 merge=ag_rs",
             )
         ),
     ],
@@ -123,9 +127,9 @@ def logprobs(results):
     ],
 )
 def test_processes_match_one_rank(models, name, text):
-    prompts = PROMPTS + [image_prompt(f"See {IMAGE_MARKERS}.", noise_image(0, 200, 90))] * (
-        name == "glm"
-    )
+    prompts = list(PROMPTS)
+    if name == "glm":
+        prompts.append(image_prompt(f"See {IMAGE_MARKERS}.", noise_image(0, 200, 90)))
     with LLM(models / name, dtype="float32") as llm:
         want = logprobs(llm.generate(prompts, SCORED))
     with LLM(

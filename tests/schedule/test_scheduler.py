@@ -321,7 +321,8 @@ def test_a_reply_that_a_stop_string_ended_earlier_is_still_resumed():
     batch.add(first)
     while len(first.tokens) < 340:
         batch.schedule()
-        first.tokens.extend([9] * (first.num_computed_tokens == len(first.tokens)))
+        if first.num_computed_tokens == len(first.tokens):
+            first.tokens.append(9)
     batch.finish(0)
     assert run_alone(batch, sequence(1, [*first.tokens[:330], 5, 5])) >= 330 - 64
 
@@ -390,7 +391,8 @@ def test_identical_replies_do_not_keep_each_others_snapshots():
     while not all(each.finish_reason() for each in pair):
         batch.schedule()
         for each in pair:
-            each.tokens.extend([9] * (each.num_computed_tokens == len(each.tokens)))
+            if each.num_computed_tokens == len(each.tokens):
+                each.tokens.append(9)
     assert batch.cache.pools[0].num_touched <= 2 * (2100 // PAGE_TOKENS + 1) + 4 * 50
 
 
@@ -402,7 +404,8 @@ def test_a_prompts_snapshot_lasts_as_long_as_its_pages():
         batch.add(sequence(other, [other + 10] * 200))
         for _ in range(20):
             batch.schedule()
-            long.tokens.extend([9] * (long.num_computed_tokens == len(long.tokens)))
+            if long.num_computed_tokens == len(long.tokens):
+                long.tokens.append(9)
         batch.finish(other)
     batch.finish(0)
     assert run_alone(batch, sequence(99, [1] * 400 + [2] * 30, 1)) >= 400 - 64

@@ -130,7 +130,9 @@ def test_a_decode_at_position_174807_beside_a_chunk_of_2047(tmp_path):
             worker.handle(Submit(chunk))
         plan = worker.schedule()
         shape = [(start, end) for _, start, end in plan.chunks]
-        assert shape == [(position, position + 1)] * deep + [(0, 2047)] * beside
+        decode = [(position, position + 1)] if deep else []
+        prefill = [(0, 2047)] if beside else []
+        assert shape == decode + prefill
         return worker.run(plan).outputs
 
     together = step(deep=True, beside=True)

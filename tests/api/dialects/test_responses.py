@@ -118,7 +118,8 @@ def test_input_items_are_listed_in_pages_and_outlive_earlier_responses(scripted)
     items = list(listing.list(second["id"], order="asc", limit=2))
     assert [item.type for item in items] == [
         *(item.get("type", "message") for item in HISTORY),
-        *("message", "message"),
+        "message",
+        "message",
     ]
     assert (items[5].id, items[7].id) == ("msg_mine", first["output"][0]["id"])
     assert items[-1].content[0].text == "More."

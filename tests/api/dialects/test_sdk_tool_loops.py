@@ -55,7 +55,8 @@ def test_chat_completions(granite, common, stream):
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
     second = ask([*QUESTION, first.choices[0].message, result])
     check(
-        *(call.function.name, json.loads(call.function.arguments)),
+        call.function.name,
+        json.loads(call.function.arguments),
         answer=second.choices[0].message.content,
         first_turn_tokens=first.usage.prompt_tokens,
         cached=second.usage.prompt_tokens_details.cached_tokens,

@@ -50,8 +50,11 @@ def servers(tiny, tmp_path_factory):
 
     @functools.cache
     def start(name):
-        model, folder = hybrid if "hybrid" in name else tiny, tmp_path_factory.mktemp("faults")
-        flags = "--max-num-batched-tokens", "64", *["--step-timeout", "2"] * ("watched" in name)
+        model = hybrid if "hybrid" in name else tiny
+        folder = tmp_path_factory.mktemp("faults")
+        flags = ["--max-num-batched-tokens", "64"]
+        if "watched" in name:
+            flags += ["--step-timeout", "2"]
         server = running.enter_context(serve_faulty(model, folder, *flags))
         server.usual = complete_together(server, BODIES)
         return server
@@ -80,8 +83,10 @@ STAGES = {
 }
 CAUSES = {"SIGKILL": "signal 9", "SIGSEGV": "signal 11", "SIGSTOP": "stopped.*no progress"}
 QUICK = [
-    *(("dense", "prefill", "SIGKILL"), ("dense", "decode", "SIGSTOP")),
-    *(("hybrid", "prefill", "SIGSEGV"), ("hybrid", "decode", "SIGKILL")),
+    ("dense", "prefill", "SIGKILL"),
+    ("dense", "decode", "SIGSTOP"),
+    ("hybrid", "prefill", "SIGSEGV"),
+    ("hybrid", "decode", "SIGKILL"),
 ]
 
 
@@ -89,8 +94,10 @@ QUICK = [
     "server, stage, name",
     [
         pytest.param(
-            *(model + ", watched" * (name == "SIGSTOP"), stage, name),
-            marks=[pytest.mark.full] * ((model, stage, name) not in QUICK),
+            f"{model}, watched" if name == "SIGSTOP" else model,
+            stage,
+            name,
+            marks=[] if (model, stage, name) in QUICK else [pytest.mark.full],
         )
         for model, stage, name in itertools.product(("dense", "hybrid"), STAGES, CAUSES)
     ],
@@ -143,8 +150,10 @@ def test_pausing_the_whole_server_is_no_hang(server):
         reply = pool.submit(complete, server, BODIES[0])
         wait_for(lambda: in_flight(server))
         for pid, number, seconds in [
-            *((worker, signal.SIGSTOP, 0.1), (front, signal.SIGSTOP, 2.2)),
-            *((front, signal.SIGCONT, 0.3), (worker, signal.SIGCONT, 0)),
+            (worker, signal.SIGSTOP, 0.1),
+            (front, signal.SIGSTOP, 2.2),
+            (front, signal.SIGCONT, 0.3),
+            (worker, signal.SIGCONT, 0),
         ]:
             os.kill(pid, number)
             time.sleep(seconds)

@@ -53,13 +53,15 @@ def assert_decodes(ops, folder, config, stored, want, tolerance=0.0):
 @pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float32])
 def test_a_format_decodes_as_its_oracle_does(plain_ops, tmp_path, name, stored_as):
     stored, want = FORMATS[name].pack(torch.tensor(normal(40, 160)).to(stored_as))
-    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, 1e-5 * (name == "exl3"))
+    tolerance = 1e-5 if name == "exl3" else 0
+    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, tolerance)
 
 
 @pytest.mark.parametrize("name", ["int4 by channel", "int8", "fp8 by tensor", "block fp8", "exl3"])
 def test_ragged_sizes_decode(plain_ops, tmp_path, name):
     stored, want = FORMATS[name].pack(torch.tensor(normal(131, 77)))
-    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, 1e-5 * (name == "exl3"))
+    tolerance = 1e-5 if name == "exl3" else 0
+    assert_decodes(plain_ops, tmp_path, FORMATS[name].config, stored, want, tolerance)
 
 
 GPTQ = {"quant_method": "gptq", "group_size": 32}

@@ -55,7 +55,10 @@ def ops():
 
 
 @pytest.fixture(
-    params=[pytest.param(n, marks=[pytest.mark.full] * (n != "float16")) for n in TRITON_DTYPES]
+    params=[
+        dtype if dtype == "float16" else pytest.param(dtype, marks=pytest.mark.full)
+        for dtype in TRITON_DTYPES
+    ]
 )
 def rounding_ops(request):
     return triton_ops(request.param)

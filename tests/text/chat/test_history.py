@@ -59,7 +59,11 @@ def test_a_template_for_tools_is_probed_with_tools(tmp_path):
 def test_parallel_calls_are_split_and_each_gets_its_own_result(prompt):
     talk = [QUESTION, calling("a", "b", text="Both."), result("b"), result("a")]
     assert turns(prompt(small.ONE_CALL, messages=talk)) == [
-        *("[user]Q", "[assistant]Both.<a>", "[tool]A", "[assistant]<b>", "[tool]B")
+        "[user]Q",
+        "[assistant]Both.<a>",
+        "[tool]A",
+        "[assistant]<b>",
+        "[tool]B",
     ]
 
 

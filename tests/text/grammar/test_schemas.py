@@ -230,8 +230,14 @@ def test_zods_optional_string_stands_between_tags_without_quotes():
 @pytest.mark.parametrize(
     "pattern",
     [
-        *(r"^(?!a\.)", r"^(?!ab$)", r"^(?!$)", r"^(?!(?:ab|\.))a?b", r"^(?!.*[ab])", DECIMAL),
-        *(r"^(?!.*\.\.)(?=.{2,3}$)", r"^(?=a|b1)(?![^a]).*1$"),
+        r"^(?!a\.)",
+        r"^(?!ab$)",
+        r"^(?!$)",
+        r"^(?!(?:ab|\.))a?b",
+        r"^(?!.*[ab])",
+        DECIMAL,
+        r"^(?!.*\.\.)(?=.{2,3}$)",
+        r"^(?=a|b1)(?![^a]).*1$",
     ],
 )
 def test_look_aheads_are_rewritten_exactly(pattern):
