@@ -223,7 +223,7 @@ def break_one_gpu_and_hang_in_sampling(context: Context, *, broken_pid: int) -> 
 def spoil_native_rope(context: Context) -> None:
     """`rope` turns by 1% too much, and `rope_angles` crashes."""
     rope = NativeOps.rope
-    _patch(NativeOps, "rope", lambda ops, x, angles, width: rope(ops, x, angles * 1.01, width))
+    _patch(NativeOps, "rope", lambda ops, x, angles, *rest: rope(ops, x, angles * 1.01, *rest))
     _patch(NativeOps, "rope_angles", lambda *arguments: segfault(context))
 
 
