@@ -67,7 +67,8 @@ class GatedResidual:
 
     def read(self, ops: Ops, streams: Array) -> tuple[Array, Array]:
         """Returns the sublayer's input, and zeros for it to add its output to."""
-        x, y = self._input.rows(len(streams)), self._output.rows(len(streams))
+        x = self._input.rows(len(streams))
+        y = self._output.rows(len(streams))
         self.merge(ops, streams, out=x, zeros=y)
         return x, y
 
@@ -78,7 +79,8 @@ class GatedResidual:
 
     def merge(self, ops: Ops, streams: Array, *, out: Array, zeros: Array | None = None) -> None:
         """Sets `out`, which may be one of the streams, to their gated mean."""
-        rows, shape = len(streams), self._shape
+        rows = len(streams)
+        shape = self._shape
         normed = self.norm(ops, streams, out=self._normed.rows(rows))
         logits = self.down(ops, normed, out=self._logits.rows(rows), scale=1 / shape.num_streams)
         narrow = logits[:, : shape.gate_rank]

@@ -78,7 +78,8 @@ class NgramTable:
 
     def _hash(self, histories: Sequence[Sequence[int]]) -> Indices:
         """Returns the table's row for each token and head. The heads of bigrams come first."""
-        reach, boundary = self._spec.reach, self._spec.boundary_token
+        reach = self._spec.reach
+        boundary = self._spec.boundary_token
         tokens = np.array([token for history in histories for token in history], np.int64)
         is_in_step = [place >= reach for history in histories for place in range(len(history))]
         places = np.flatnonzero(is_in_step)

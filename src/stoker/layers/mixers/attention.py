@@ -199,9 +199,13 @@ class Attention:
         def attend(out: Array, queries: Array, log_sums: Array | None) -> None:
             factor = self._softmax_scale
             if selection is None:
-                ops.attention(out, queries, cache, pages, factor, log_sums, options)
+                ops.attention(
+                    out, queries, cache, pages, factor, log_sums=log_sums, options=options
+                )
             else:
-                ops.indexed_attention(out, queries, cache, selection, pages, factor, log_sums)
+                ops.indexed_attention(
+                    out, queries, cache, selection, pages, factor, log_sums=log_sums
+                )
 
         attended = self._context_parallel(ops, attend, q, out=self._attended.rows(len(x)))
         if self._has_output_gate:

@@ -61,7 +61,8 @@ class AveragingIndexer:
             self._all_candidates = builder.scratch("all candidates", self._group.size * width)
 
     def __call__(self, ops: Ops, x: Array, batch: ForwardBatch) -> Selection:
-        shape, rows = self._shape, len(x)
+        shape = self._shape
+        rows = len(x)
         angles = self._rope.angles(rows)
         queries, keys = split_columns(self.qk_proj(ops, x), shape.num_heads * shape.head_dim)
         self._journal(ops, batch, keys, angles)
