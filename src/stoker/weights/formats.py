@@ -41,6 +41,7 @@ class StoredWeight(ABC):
 
     expected: dict[str, Expected]
     layout: Layout | None = None  # It is None for floats, which take whatever layout is asked for.
+    square_block: int = 0  # In stacked FP8 experts, squares of this side may share a scale.
     ignored: tuple[str, ...] = ()  # These tensors may stand beside it, and change nothing.
     ignored_if_zero: tuple[str, ...] = ()  # So may these, as long as they hold only zeros.
 
@@ -84,6 +85,12 @@ class Quantised(StoredWeight):
         self._inputs = inputs
         self._scheme = scheme
         self._declare()
+
+    @property
+    def square_fp8_block(self) -> int:
+        """The side of the square blocks that share a scale, or 0 for any other scheme."""
+        scheme = self._scheme
+        return scheme.group if scheme.format == "float8" and scheme.group == scheme.row_block else 0
 
     @abstractmethod
     def _declare(self) -> None:
@@ -368,6 +375,8 @@ class Stacked(StoredWeight):
         self._experts = experts
         self._rows_per_expert = rows_per_expert
         self.layout = experts[0].layout
+        if isinstance(experts[0], Quantised):
+            self.square_block = experts[0].square_fp8_block
         self.expected = {}
         for own_name, (shape, dtypes) in experts[0].expected.items():
             if not own_name.endswith("g_idx"):

@@ -10,7 +10,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import DTYPE_BYTES
 from stoker.manifest.records import Piece
 from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
-from stoker.ops.rows import Floats, Part, Rows, Trellis, decode
+from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, decode
 from stoker.weights.formats import Order, StoredWeight
 
 TRANSPOSED_ROWS = 64  # This many are transposed at a time, so that their cache lines stay in L1.
@@ -21,13 +21,20 @@ class PieceReader(NamedTuple):
 
     piece: Piece
     weight: StoredWeight
-    # This is for floats. A quantised piece keeps its own layout, unless it has to be transposed.
+    # This is for floats. A quantised piece keeps its own layout, unless transposing breaks it.
     float_layout: Layout
 
     @property
     def shares_inputs(self) -> bool:
         """Whether other ranks hold the rest of each row, in the format in which it is stored."""
         return bool(self.piece.columns) and not self.piece.transposed
+
+    @property
+    def _transposed_block(self) -> int:
+        """The side of the FP8 blocks that survive transposing, or 0 if the piece becomes floats."""
+        side = self.weight.square_block if self.piece.transposed else 0
+        starts_a_block = side and self.piece.first % self.piece.shape[-2] % side == 0
+        return side if starts_a_block else 0
 
     def size(self, inputs: int) -> int:
         """Returns the bytes that the piece will take, going by the headers alone."""
@@ -36,13 +43,15 @@ class PieceReader(NamedTuple):
     def resolve_layout(self) -> tuple[Layout, Order]:
         """Returns the layout in which the piece is held, and the order of its inputs."""
         if self.piece.transposed:
-            return self.float_layout, None
+            return self._held_layout(self.weight.layout), None
         layout, order = self.weight.resolve_layout()
         if order is not None and self.piece.columns:
             raise StartupError(f"{self.piece.name} is reordered, which config.json does not say")
         return self._held_layout(layout), order
 
     def _held_layout(self, stored: Layout | None) -> Layout:
+        if stored and (side := self._transposed_block):
+            return stored._replace(group=min(side, padded(self.piece.rows, SPAN)))
         if stored is None or self.piece.transposed:
             return self.float_layout
         if columns := self.piece.columns:  # One scale may have covered all of a row.
@@ -54,11 +63,15 @@ class PieceReader(NamedTuple):
         if not self.piece.transposed:
             yield from (self._own_columns(run) for run in runs)
             return
+        columns = self.piece.columns or range(self.piece.outputs)
+        if side := self._transposed_block:
+            (levels,) = runs
+            yield _transposed_levels(cast(Levels, levels), side, columns)
+            return
         layout, order = self.weight.resolve_layout()
         if layout:
             decoded = (np.ascontiguousarray(decode(run, layout, order)) for run in runs)
             runs = (Floats(values.view(np.uint8), "float32") for values in decoded)
-        columns = self.piece.columns or range(self.piece.outputs)
         yield _transposed(cast(Iterator[Floats], runs), self.piece.rows, columns)
 
     def _own_columns(self, rows: Rows) -> Rows:
@@ -95,6 +108,20 @@ def _transposed(runs: Iterator[Floats], num_rows: int, columns: range) -> Floats
             out[:, done : done + len(band)] = band.T
             done += len(band)
     return Floats(out.view(np.uint8), first.dtype)
+
+
+def _transposed_levels(levels: Levels, side: int, columns: range) -> Levels:
+    """Returns these columns of FP8 rows as rows. Square blocks of this side share a scale."""
+    taken = slice(columns.start, columns.stop, columns.step)
+    data = np.ascontiguousarray(levels.data.reshape(levels.rows, -1)[:, taken].T)
+    return Levels(
+        data.reshape(-1),
+        row_bits=np.arange(len(columns)) * 8 * levels.rows,
+        input_bits=np.arange(levels.rows) * 8,
+        signed=False,
+        scales=levels.scales[::side].T[np.array(columns) // side].copy(),
+        zeros=None,
+    )
 
 
 def parts(shape: MatrixShape, readers: Sequence[PieceReader]) -> Iterator[Part]:
