@@ -278,13 +278,73 @@ def test_plan_counts_the_tower_of_qwen3_6(tmp_path):
     assert read_config(files).vision.max_tokens == 16384
 
 
-def test_a_checkpoint_that_has_lost_its_tower_names_the_flag_that_serves_it(written, tmp_path):
-    folder = copy_model(written("qwen3.5").folder, tmp_path)
+def strip_tower(folder):
     stored = load_file(folder / "model.safetensors")
     edit_tensors(folder, {name: None for name in stored if "visual." in name})
+
+
+def spoil_tower(folder):
+    edit_tensors(
+        folder, {"model.visual.merger.linear_fc1.weight": torch.zeros(3, dtype=torch.uint8)}
+    )
+
+
+def remove_processor(folder):
+    (folder / "preprocessor_config.json").unlink()
+
+
+def spoil_processor(folder):
+    (folder / "preprocessor_config.json").write_text("{")
+
+
+def resize_processor(folder):
+    edit_json(folder / "preprocessor_config.json", patch_size=14)
+
+
+def test_a_checkpoint_that_has_lost_its_tower_names_the_flag_that_serves_it(written, tmp_path):
+    folder = copy_model(written("qwen3-vl").folder, tmp_path)
+    strip_tower(folder)
     with pytest.raises(StartupError, match="--language-model-only"):
         start_worker(folder)
     assert start_worker(folder, language_model_only=True).images is None
+
+
+@pytest.mark.parametrize(
+    "damage, cause",
+    [
+        (strip_tower, "the checkpoint has none"),
+        (resize_processor, "patch_size"),
+        full(spoil_tower, "merger.linear_fc1"),
+        full(remove_processor, "no preprocessor_config.json"),
+        full(spoil_processor, "preprocessor_config.json"),
+    ],
+)
+def test_qwen3_5_serves_text_without_a_usable_tower(written, tmp_path, caplog, damage, cause):
+    folder = copy_model(written("qwen3.5").folder, tmp_path)
+    prompt = prepare(folder, "Only a text.")
+    whole = start_worker(folder)
+    prompt.submit(whole, 0, replace(PARAMS, temperature=0))
+    want, _ = run_to_the_end(whole)[0][0]
+    text_bytes = plan_facts(folder, "--language-model-only")["weight_bytes_per_rank"]
+
+    damage(folder)
+    planned_bytes = plan_facts(folder, "")["weight_bytes_per_rank"]
+    assert planned_bytes == pytest.approx(text_bytes, abs=32)  # M-RoPE's frequencies may remain.
+    with LLM(folder) as llm:
+        (result,) = llm.generate("Only a text.", replace(PARAMS, temperature=0))
+        with pytest.raises(RequestError, match=f"Images are turned off: .*{cause}"):
+            llm.generate(image_prompt("<|image|>", IMAGES[0]), PARAMS)
+    assert list(result.outputs[0].token_ids) == want
+    (line,) = (each for each in caplog.messages if "Images are turned off" in each)
+    assert cause in line
+
+
+def test_leaving_out_qwen3_5s_tower_hides_no_fault_of_the_language_model(written, tmp_path):
+    folder = copy_model(written("qwen3.5").folder, tmp_path)
+    strip_tower(folder)
+    edit_tensors(folder, {"model.language_model.layers.0.input_layernorm.weight": None})
+    with pytest.raises(StartupError, match=r"missing: .*layers.0.input_layernorm"):
+        start_worker(folder)
 
 
 def test_a_config_may_leave_out_the_tower(written, tmp_path):

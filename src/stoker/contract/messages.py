@@ -216,6 +216,7 @@ class Capacity(Message):
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
     default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
     max_image_tokens: int | None = None  # the token budget, if an image has to fit into one step
+    why_no_images: str | None = None  # why an optional vision tower's tensors were left out
 
 
 class Loading(Message):

@@ -50,6 +50,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     config_name: str = CONFIG_FILE  # `stoker plan` takes a lone config under any name
     image_settings_text: str | None = None  # JSON; None if they are still to be read
     language_model_only: bool = False  # the tower's and the image processor's settings go unread
+    why_no_images: str | None = None  # set if unusable settings made it `language_model_only`
     commit: str | None = None  # None for a folder of the user's own
     cache: str | None = None  # the Hub cache that `--download-dir` names
     tokenizer_location: str | None = None  # None: the model's own folder

@@ -302,6 +302,10 @@ class Engine:
     def _set_capacity(self, capacity: Capacity) -> None:
         """Makes the prompt checker, which needs the context length and the vocabulary's size."""
         self.capacity = capacity
+        if capacity.why_no_images:
+            self.image_processor.turn_off(capacity.why_no_images)
+        if reason := self.image_processor.why_no_images:
+            self._startup_log.log_images_off(reason)
         eos_ids = set(self._config_eos_ids)
         if self.tokenizer.eos_id is not None:
             eos_ids.add(self.tokenizer.eos_id)

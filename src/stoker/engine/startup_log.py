@@ -51,6 +51,9 @@ class StartupLog:
         log.info("Parsers: %s", parsers)
         self._log_context_length(capacity)
 
+    def log_images_off(self, reason: str) -> None:
+        log.warning("Images are turned off, and only text is served: %s", reason)
+
     def open_progress_bar(self, weight_bytes: int) -> None:
         from tqdm import tqdm  # importing it at the top would delay the start of the workers
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.contract.budget import Budget
-from stoker.contract.errors import RequestError, short_repr
+from stoker.contract.errors import RequestError, StartupError, short_repr
 from stoker.contract.messages import ImageTile
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
@@ -49,6 +49,7 @@ class ImageProcessor:
         self._limit = settings.image_limit
         self._fetcher = Fetcher(settings)
         self._tiling: Tiling | None = None
+        self.why_no_images: str | None = None  # set if the model has an unusable tower
         vision = architecture.vision if architecture else None
         if vision is None or not vision.is_present(files):
             # A text-only export may still state the `model_type` of its source.
@@ -57,8 +58,21 @@ class ImageProcessor:
             self._refusal = f"Images are not supported for {short_repr(model_type)} models."
         elif settings.language_model_only:
             self._refusal = "Images are turned off: the model was loaded without its vision tower."
+        elif files.why_no_images:
+            self.turn_off(files.why_no_images)
         else:
-            self._tiling = vision.build_tiling(files, tokenizer)
+            try:
+                self._tiling = vision.build_tiling(files, tokenizer)
+            except StartupError as error:
+                if not vision.is_optional:
+                    raise
+                self.turn_off(str(error))
+
+    def turn_off(self, reason: str) -> None:
+        """Refuses images from now on, since the model's optional tower cannot be used."""
+        self._tiling = None
+        self.why_no_images = reason
+        self._refusal = f"Images are turned off: {reason}."
 
     @property
     def tiling(self) -> Tiling:

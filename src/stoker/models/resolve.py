@@ -91,9 +91,29 @@ def read_small_files(
     )
     if settings.model_impl == "transformers":
         _check_for_transformers(files)
-    elif read_config(files, settings.max_model_len).vision:
-        files = replace(files, image_settings_text=json.dumps(files.image_settings()))
+    else:
+        if reason := _why_tower_is_left_out(files):
+            files = replace(files, language_model_only=True, why_no_images=reason)
+        if read_config(files, settings.max_model_len).vision:
+            files = replace(files, image_settings_text=json.dumps(files.image_settings()))
     return replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
+
+
+def _why_tower_is_left_out(files: ModelFiles) -> str | None:
+    """Returns what is wrong with the settings of an optional tower, if anything is."""
+    vision = read_config_for_any_length(replace(files, language_model_only=True)).vision_class
+    if files.language_model_only or vision is None or not vision.is_optional:
+        return None
+    try:
+        read_config_for_any_length(files)
+    except StartupError as error:
+        # A client sees the reason, and has no use for this machine's paths.
+        return str(error).replace(f"{files.folder}/", "")
+    # A config without a checkpoint is being planned for, and would come with a processor.
+    is_checkpoint = files.commit is not None or any(files.folder.glob("*.safetensors"))
+    if is_checkpoint and not files.is_lone_config and not files.image_settings():
+        return "the checkpoint has no preprocessor_config.json"
+    return None
 
 
 def _check_for_transformers(files: ModelFiles) -> None:

@@ -21,6 +21,7 @@ from stoker.worker.startup.declaration import (
     Declaration,
     declare_features,
     declare_rank_model,
+    has_optional_tower,
     read_served_config,
 )
 
@@ -62,8 +63,19 @@ class MemoryModel:
         self._draft: Checkpoint | None = None
         self._declared: dict[str, Declaration] = {}
         self._store_class: type[WeightStore] = OneExpertStore
+        self._leaves_out_tower = False
         if self.inferred or settings.model_impl == "transformers":
             return
+        try:
+            self._check_tensors(settings)
+        except StartupError:
+            if not has_optional_tower(settings, config):
+                raise
+            self._leaves_out_tower = True
+            self._declared.clear()
+            self._check_tensors(settings)
+
+    def _check_tensors(self, settings: Settings) -> None:
         model = self.rank(settings, 0).model
         if _experts_are_alike(self._checkpoint.source.tensors, model):
             skipped = (*model.manifest.skipped_tensors, r".*\.experts\.[1-9].*")
@@ -82,6 +94,8 @@ class MemoryModel:
 
     def _declare(self, settings: Settings, rank: int) -> Declaration:
         checkpoint = self._checkpoint
+        if self._leaves_out_tower:
+            settings = msgspec.structs.replace(settings, language_model_only=True)
         if self.inferred:
             checkpoint = Checkpoint(self.config, InferredSource(self.inferred, self.config.schemes))
             if self.inferred.is_float16 and settings.dtype == "auto":

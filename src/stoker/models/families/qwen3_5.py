@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors: Qwen3-Next's layers, with M-RoPE and Qwen's tower."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from stoker.models.config import Architecture
 from stoker.models.families.qwen3_next import DenseHybridConfig, Qwen3NextConfig
@@ -24,6 +24,12 @@ class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
         return super().read(raw | {"decoder_sparse_step": 1, "mlp_only_layers": []})
 
 
+class Qwen35VisionConfig(Qwen3VisionConfig, kw_only=True):
+    """Many text-only fine-tunes keep the multimodal config, but not the tower or the processor."""
+
+    is_optional: ClassVar[bool] = True
+
+
 ARCHITECTURES = [
     Architecture(
         "Qwen3_5ForCausalLM",
@@ -44,7 +50,7 @@ ARCHITECTURES = [
         "qwen3_5",
         Qwen35Config.read,
         may_nest=True,
-        vision=Qwen3VisionConfig,
+        vision=Qwen35VisionConfig,
         tokenizer_class=TOKENIZER,
     ),
     Architecture(
@@ -52,7 +58,7 @@ ARCHITECTURES = [
         "qwen3_5_moe",
         Qwen35MoeConfig.read,
         may_nest=True,
-        vision=Qwen3VisionConfig,
+        vision=Qwen35VisionConfig,
         tokenizer_class=TOKENIZER,
     ),
 ]

@@ -136,6 +136,8 @@ class VisionConfig(msgspec.Struct, kw_only=True):
 
     tensor_pattern: ClassVar[str]  # matches the names of all the tower's tensors
     tiles_differ_in_size: ClassVar[bool] = False  # A tile's last run may then have any length.
+    # If so, a tower that cannot be used turns images off, and does not stop the start.
+    is_optional: ClassVar[bool] = False
     # These are added to the language model's `tensor_renames`.
     tensor_renames: ClassVar[Mapping[str, str]] = {}
 

@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from stoker.contract.errors import StartupError
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Dtype, Settings
 from stoker.models.config import ModelConfig
@@ -35,6 +38,7 @@ class Declaration:
         self.settings = settings
         self.model = model
         self.features = features
+        self.why_no_images: str | None = None  # set if an optional tower had to be left out
         self.models = [model, *(each for feature in features for each in feature.models)]
         manifests = [each.manifest for each in self.models] + [each.manifest for each in features]
         self.manifest = functools.reduce(operator.add, manifests)
@@ -105,9 +109,25 @@ def read_served_config(settings: Settings, files: ModelFiles) -> ModelConfig:
 def declare(
     settings: Settings, checkpoint: Checkpoint, rank: int, open_draft: OpenDraft | None = None
 ) -> Declaration:
-    model = declare_rank_model(settings, checkpoint, rank)
-    model.check()
-    return Declaration(settings, model, declare_features(settings, model, open_draft))
+    why_no_images = None
+    try:
+        model = declare_rank_model(settings, checkpoint, rank)
+        model.check()
+    except StartupError as error:
+        if not has_optional_tower(settings, checkpoint.config):
+            raise
+        # Every rank checks the tower, so all decide alike. A fault elsewhere is raised again here.
+        why_no_images = str(error)
+        settings = replace(settings, language_model_only=True)
+        model = declare_rank_model(settings, checkpoint, rank)
+        model.check()
+    declaration = Declaration(settings, model, declare_features(settings, model, open_draft))
+    declaration.why_no_images = why_no_images
+    return declaration
+
+
+def has_optional_tower(settings: Settings, config: ModelConfig) -> bool:
+    return bool(config.vision and config.vision.is_optional and not settings.language_model_only)
 
 
 def declare_rank_model(

@@ -117,6 +117,7 @@ class _Startup:
             max_image_tokens=self.declaration.settings.token_budget
             if manifest.uncut_tokens
             else None,
+            why_no_images=self.declaration.why_no_images,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
         )
