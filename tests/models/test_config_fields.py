@@ -224,3 +224,9 @@ def test_the_benchmarks_configs_mean_what_the_published_ones_do(tmp_path, ours, 
     got, want = read_config(ROOT / "benchmarks/configs" / ours), read_config(tmp_path)
     want.schemes = want.schemes or got.schemes  # Qwen's is published unquantised
     assert got == want
+
+
+def test_granite_with_experts_must_choose_some(tmp_path):
+    config = json.loads((CONFIGS / "tiny-granite-4.json").read_text())
+    with pytest.raises(StartupError, match="num_experts_per_tok"):
+        resolved(tmp_path, config | {"num_experts_per_tok": 0})

@@ -43,6 +43,7 @@ VARIANTS = {
         GRANITE,
         {
             "num_local_experts": 0,
+            "num_experts_per_tok": 0,
             "position_embedding_type": "rope",
             "rope_theta": 500.0,
             "attention_bias": True,

@@ -55,6 +55,8 @@ def check_per_layer(
 def check_top_k(top_k: int, num_experts: int) -> None:
     if 0 < num_experts < top_k:
         raise StartupError("num_experts_per_tok exceeds the number of experts")
+    if num_experts and not top_k:
+        raise StartupError("num_experts_per_tok must be at least 1 in a model with experts")
 
 
 def check_expert_groups(top_k: int, num_experts: int, *, num_groups: int, top_groups: int) -> None:

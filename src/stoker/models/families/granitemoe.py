@@ -10,7 +10,7 @@ from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import PLAIN_TOKENIZER, Architecture
 from stoker.models.decoder import DecoderConfig
-from stoker.models.fields import AllowedValues, Count, CountOrZero, Json, Positive, check_top_k
+from stoker.models.fields import AllowedValues, CountOrZero, Json, Positive, check_top_k
 from stoker.models.model import Hyperparameters
 
 # The published checkpoints have older names than those that transformers now saves.
@@ -55,7 +55,7 @@ class GraniteBaseConfig(DecoderConfig, kw_only=True):
 
 class GraniteMoeConfig(GraniteBaseConfig, kw_only=True):
     num_experts: CountOrZero = 8
-    num_experts_per_tok: Count = 2
+    num_experts_per_tok: CountOrZero = 2  # Granite 4's dense models state 0 for both.
 
     field_aliases: ClassVar[Mapping[str, str]] = {"num_local_experts": "num_experts"}
 
