@@ -8,6 +8,7 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Settings, flag
 from stoker.text.format_types import Channels, ReasoningFormat, ToolFormat
 from stoker.text.formats import (
+    REASONING_FORMAT_VARIANTS,
     REASONING_FORMATS,
     REASONING_TEMPLATE_PATTERNS,
     TOOL_FORMAT_VARIANTS,
@@ -34,7 +35,7 @@ class Formats:
         # Calls and reasoning that are messages of one reply cannot be read without each other.
         if self.tools and self.tools.channels and not _is_named(settings.reasoning_parser):
             reasoning_name = _name_with_channels(REASONING_FORMATS, self.tools.channels)
-        self.reasoning = REASONING_FORMATS.get(reasoning_name)
+        self.reasoning = _reasoning_format(reasoning_name, template)
         channels = self.reasoning.channels if self.reasoning else None
         default_tool_name = _FALLBACK_TOOL_FORMAT
         if channels:
@@ -79,6 +80,7 @@ class Formats:
             markers.append(tools.notation.raw_quote)
         if self.reasoning:
             markers += [self.reasoning.start, self.reasoning.end]
+            markers += [self.reasoning.answer_start, self.reasoning.answer_end]
         return " ".join(markers)
 
     def end_tokens(self, tokenizer: Tokenizer, eos_ids: set[int]) -> set[int]:
@@ -120,6 +122,13 @@ def _select_tool_format(name: str, template: str) -> tuple[str, ToolFormat | Non
         if marker in template:
             return name, variant
     return name, TOOL_FORMATS.get(name)
+
+
+def _reasoning_format(name: str, template: str) -> ReasoningFormat | None:
+    for marker, variant in REASONING_FORMAT_VARIANTS.get(name, {}).items():
+        if marker in template:
+            return variant
+    return REASONING_FORMATS.get(name)
 
 
 def _detect(patterns: dict[str, str], template: str) -> str:

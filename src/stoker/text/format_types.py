@@ -68,8 +68,10 @@ class ReasoningFormat(NamedTuple):
     may_reopen: bool = False
     # If this is set, the block is one message of a reply that has headers.
     channels: Channels | None = None
-    # These are the template's own names for `enable_thinking` and `reasoning_effort`.
-    switch_variable: str = "enable_thinking"
+    # After a block of reasoning, the model puts its answer between these two tags.
+    answer_start: str = ""
+    answer_end: str = ""
+    # This is the template's own name for `reasoning_effort`.
     effort_variable: str = "reasoning_effort"
     # The model knows these efforts, for a template that would print any word that it is given.
     efforts: tuple[str, ...] = ()

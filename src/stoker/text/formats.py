@@ -256,14 +256,14 @@ def _reasoning_channel(channels: Channels) -> ReasoningFormat:
 
 _UNPADDED_THINK = ReasoningFormat(padding="", ends_at_call=True)
 _PADDED_THINK = ReasoningFormat(ends_at_call=True)
-_DEEPSEEK_THINK = ReasoningFormat(switch_variable="thinking")
+_GRANITE_3_3_TEMPLATE = "between <response></response>"
 
 # The values of --reasoning-parser.
 REASONING_FORMATS = {
     "glm45": _UNPADDED_THINK,
     "glm47": _UNPADDED_THINK,
     "mimo": _UNPADDED_THINK,
-    "kimi_k2": _UNPADDED_THINK._replace(switch_variable="thinking"),
+    "kimi_k2": _UNPADDED_THINK,
     "qwen3": _PADDED_THINK,
     "step3p5": _PADDED_THINK,
     "nemotron_v3": _PADDED_THINK,
@@ -272,8 +272,8 @@ REASONING_FORMATS = {
     "minimax_m2": _PADDED_THINK,
     "minimax_m2_append_think": _PADDED_THINK,
     "deepseek_r1": ReasoningFormat(),
-    "deepseek_v3": _DEEPSEEK_THINK,
-    "deepseek_v4": _DEEPSEEK_THINK,
+    "deepseek_v3": ReasoningFormat(),
+    "deepseek_v4": ReasoningFormat(),
     "olmo3": ReasoningFormat(),
     "mistral": ReasoningFormat(
         start="[THINK]",
@@ -296,12 +296,16 @@ REASONING_FORMATS = {
         end="Here is my response:",
         padding="\n ",
         closing="\n\nHere is my response:",
-        switch_variable="thinking",
     ),
     "openai_gptoss": _reasoning_channel(_HARMONY)._replace(efforts=("low", "medium", "high")),
     "muse_glimmer": _reasoning_channel(_MUSE)._replace(
         effort_variable="reasoning_strength", efforts=("low", "medium", "high", "xhigh")
     ),
+}
+REASONING_FORMAT_VARIANTS = {
+    "granite": {
+        _GRANITE_3_3_TEMPLATE: ReasoningFormat(answer_start="<response>", answer_end="</response>"),
+    },
 }
 
 
@@ -345,7 +349,7 @@ REASONING_TEMPLATE_PATTERNS = {
     "muse_glimmer": "<atem:invoke",
     "gemma4": r"<\|channel>",
     "mistral": r"\[THINK\]",
-    "granite": "Here is my thought process:",
+    "granite": f"Here is my thought process:|{_GRANITE_3_3_TEMPLATE}",
     "deepseek_v3": _all_of("<｜Assistant｜>", r"\bthinking is defined", "</think>"),
     "kimi_k2": _all_of(r"<\|im_assistant\|>", "</think>"),
     "minimax_m2": _all_of("<minimax:tool_call>", "</think>"),

@@ -7,6 +7,7 @@ from stoker.text.format_selection import Formats
 from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser
 from stoker.text.tools import Tool
+from support.marks import full
 
 NEWER_MISTRAL = Formats(Settings(model=""), "[TOOL_CALLS][ARGS]").tools
 PHI_4_MINI = Formats(Settings(model=""), "<|/tool|>").tools
@@ -21,6 +22,10 @@ def _without_aliases(formats):
 
 
 FORMATS = _without_aliases(TOOL_FORMATS | {"newer mistral": NEWER_MISTRAL, "phi": PHI_4_MINI})
+# These stand for each layout: tags, tags with attributes, JSON, a name in a header, the two
+# notations, and messages. Only `make test-full` runs the slow tests on the other formats.
+_SAMPLED = ("glm47", "qwen3_coder", "minimax_m2", "hermes", "kimi_k2", "gemma4", "lfm2", "openai")
+SAMPLED_FORMATS = [*_SAMPLED, *(full(name) for name in FORMATS if name not in _SAMPLED)]
 # In these, calls are parts of the answer, and not messages of their own.
 INLINE_FORMATS = [name for name, each in FORMATS.items() if not each.channels]
 INLINE_REASONING = [

@@ -45,7 +45,7 @@ REAL = {
     "LFM2-8B-A1B": ("lfm2", "none", "<|im_end|>"),
     "LFM2.5-8B-A1B": ("lfm2", "qwen3", "<|im_end|>"),
     "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral", "mistral", "</s>"),
-    "ibm-granite-granite-3.3-2B-Instruct": ("granite", "deepseek_r1", "<|end_of_text|>"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("granite", "granite", "<|end_of_text|>"),
     "ibm-granite-granite-4.0": ("granite4", "none", "<|end_of_text|>"),
     "NVIDIA-Nemotron-Nano-v2": ("nemotron_json", "deepseek_r1", "<SPECIAL_12>"),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("qwen3_coder", "qwen3", "<|im_end|>"),
@@ -132,6 +132,19 @@ def test_smollm3_reasons_and_calls_in_qwens_markup(folder):
     assert read_back(template, calling(CALLS, "On it."), "<|im_end|>")[1] == ("", "On it.", CALLS)
 
 
+def test_granite_3_3_reasons_when_asked_and_answers_without_its_tags(folder):
+    model = downloaded("ibm-granite/granite-3.3-2b-instruct", weights=False)
+    source = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
+    template = template_of(folder, source)
+    assert "<think>" not in template.render(ASKED[1:]).text
+    assert "<think>" not in template.render(ASKED[1:], effort="none").text
+    prompt = template.render(ASKED[1:], effort="high").text
+    assert "<think>" in prompt
+    reasoning = template.formats.reasoning
+    shape = ReplyShape(reasoning, reasoning.phase_after(prompt))
+    assert parsed(shape, "<think>hm</think><response>Hi</response>") == ("hm", "Hi", [])
+
+
 @pytest.mark.parametrize("name", FORMAT_TEMPLATES)
 def test_every_special_token_of_a_reply_reaches_the_parser(folder, name):
     template = small(folder, name)
@@ -195,8 +208,11 @@ def test_an_effort_reaches_the_template_in_its_own_words(folder, name, effort, s
     assert shown in small(folder, name).render(ASKED, effort=effort).text
 
 
-def test_a_requests_switch_for_thinking_overrides_the_servers_under_either_name(folder):
-    template = small(folder, "deepseek v3.1", default_chat_template_kwargs={"thinking": True})
+@pytest.mark.parametrize("parser", ["auto", "deepseek_r1", "none"])
+@pytest.mark.parametrize("switch", ["thinking", "enable_thinking"])
+def test_a_requests_switch_for_thinking_overrides_the_servers(folder, switch, parser):
+    settings = {"default_chat_template_kwargs": {switch: True}, "reasoning_parser": parser}
+    template = small(folder, "deepseek v3.1", **settings)
     assert "[thinking]" in template.render(ASKED).text
     assert "[thinking]" not in template.render(ASKED, effort="none").text
     assert "[thinking]" not in template.render(ASKED, variables={"enable_thinking": False}).text

@@ -4,6 +4,7 @@ import pytest
 
 from stoker.text.grammar.grammars import calls_grammar, final_grammar
 from stoker.text.replies.parser import ReplyParser, ReplyShape
+from stoker.text.replies.scanner import Scanner
 from stoker.text.tools import Tool
 from support.text.grammars import LEXICON, admits
 from support.text.parsing import FORMATS, TOOLS, parse, parsed, reasoning_beside, write_reply
@@ -97,6 +98,19 @@ def test_an_answer_in_a_format_may_quote_a_whole_message():
     answer = f'"{NEXT}{ANALYSIS}"'
     shape = shape_of(constraint="format")
     assert read(shape, f"{ANALYSIS}Hm.{NEXT}{FINAL}{answer}") == ("Hm.", answer, [])
+
+
+@pytest.mark.parametrize("name", ["openai", "muse_glimmer"])
+def test_a_header_that_repeats_its_recipient_is_read_a_bounded_number_of_times(name, monkeypatch):
+    lengths, take = [], Scanner.take
+    monkeypatch.setattr(Scanner, "take", lambda self, n: lengths.append(n + 1) or take(self, n))
+
+    def characters_read(count):
+        lengths.clear()
+        parse(shape_of(name), *[" to=functions.now"] * count)
+        return sum(lengths)
+
+    assert characters_read(400) < 5 * characters_read(100)
 
 
 def test_only_a_reasoning_body_counts_as_thinking():

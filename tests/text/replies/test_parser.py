@@ -11,10 +11,12 @@ from stoker.contract.settings import Settings
 from stoker.text.format_selection import Formats
 from stoker.text.formats import TOOL_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
+from support.marks import full
 from support.text.parsing import (
     CALLS,
     FORMATS,
     INLINE_REASONING,
+    SAMPLED_FORMATS,
     TOOLS,
     parse,
     parsed,
@@ -41,7 +43,7 @@ def reply_in(name, shape):
     return write_reply(shape, "Hm, 1 < 2.", text, FORMATS[name].write(CALLS)), lead
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", SAMPLED_FORMATS)
 def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
     shape = shape_of(name, "undecided")
     reply, lead = reply_in(name, shape)
@@ -52,7 +54,7 @@ def test_every_cut_gives_the_same_reasoning_text_and_calls(name):
         assert parse(shape, reply[:at], reply[at:]) == whole
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", SAMPLED_FORMATS)
 @pytest.mark.parametrize("constraint", [None, "calls"])
 def test_a_reply_that_a_limit_ends_anywhere_leaks_no_markup(name, constraint):
     shape = shape_of(name, "undecided", constraint=constraint)
@@ -83,8 +85,7 @@ FRAGMENTS_TEXT = """<think> </think> <tool_call> </tool_call> <|tool_call|> <|py
 FRAGMENTS = FRAGMENTS_TEXT.split()
 
 
-@settings(max_examples=1500)
-@given(
+any_text = given(
     name=st.sampled_from(list(FORMATS)),
     phase=st.sampled_from(["thinking", "undecided", "answer"]),
     reasoning=st.sampled_from(INLINE_REASONING),
@@ -93,9 +94,9 @@ FRAGMENTS = FRAGMENTS_TEXT.split()
     kept=st.integers(0, 400),
     noise=st.lists(st.sampled_from([*FRAGMENTS, " ", "\n"]) | st.text(max_size=2), max_size=25),
 )
-def test_any_text_parses_alike_however_it_is_cut(
-    name, phase, reasoning, constraint, flags, kept, noise
-):
+
+
+def check_any_text(name, phase, reasoning, constraint, flags, kept, noise):
     cut, parallel, strict = flags
     tools = {key: tool._replace(strict=strict) for key, tool in TOOLS.items()}
     shape = shape_of(name, phase, reasoning, constraint=constraint, parallel=parallel)._replace(
@@ -108,6 +109,11 @@ def test_any_text_parses_alike_however_it_is_cut(
     json.dumps(whole, ensure_ascii=False).encode()
     for _, arguments in whole[2][: -1 if cut else None]:
         assert isinstance(json.loads(arguments), dict)
+
+
+@pytest.mark.parametrize("count", [300, full(1500)])
+def test_any_text_parses_alike_however_it_is_cut(count):
+    settings(max_examples=count)(any_text(check_any_text))()
 
 
 _TEXTS = st.text(max_size=4) | st.lists(st.sampled_from([*FRAGMENTS, "'", "\n"])).map("".join)
@@ -215,6 +221,8 @@ NOW = [("now", {})]
         ("gemma4", "call:now{} is how.", "call:now{} is how.", []),
         ("kimi_k2", "<|tool_call_begin|> now:12 <|tool_call_argument_begin|> {} ", "", NOW),
         ("pythonic", "<|python_start|>[x(a='\\xe9', b=(1,),)]", "", [("x", {"a": "é", "b": [1]})]),
+        ("lfm2", r"<|tool_call_start|>[x(a='\U0001f642')]", "", [("x", {"a": "🙂"})]),
+        ("lfm2", r"<|tool_call_start|>[x(a='\Uffffffff')]", "", [("x", {"a": r"\Uffffffff"})]),
         ("pythonic", "[print(1)] is a list.", "[print(1)] is a list.", []),
         ("lfm2", "<|tool_call_start|>[x(a='f('it')', b=1)]", "", [("x", {"a": "f('it')", "b": 1})]),
         ("lfm2", '<|tool_call_start|>[x(a="""1\n"2\\"""")]', "", [("x", {"a": '1\n"2"'})]),
@@ -274,6 +282,45 @@ def test_gemma_may_reason_after_a_closed_block_and_without_its_marker():
     assert parsed(shape, "thoughts vary") == ("", "thoughts vary", [])
     shape = shape._replace(phase="thinking")
     assert parsed(shape, "thoughts vary<channel|>Yes.") == ("thoughts vary", "Yes.", [])
+
+
+def granite_3_3(**more):
+    formats = Formats(Settings(model=""), "<|tool_call|> between <response></response>")
+    return ReplyShape(formats.reasoning, "undecided", formats.tools, TOOLS, **more)
+
+
+BARE_NOW = '[{"name": "now", "arguments": {}}]'
+
+
+@pytest.mark.parametrize(
+    "constraint, answer, text, calls",
+    [
+        (None, "<response>Hi</response>", "Hi", []),
+        (None, " <response>\nHi</response>\n", "Hi", []),
+        (None, "<response>Hi", "Hi", []),
+        (None, "<response><response>1</response> ok</response>", "<response>1</response> ok", []),
+        (None, "See <response>1</response>", "See <response>1</response>", []),
+        (None, f"<response>Hi</response>\n<|tool_call|>{BARE_NOW}", "Hi", NOW),
+        (None, f"<response><|tool_call|>{BARE_NOW}</response>", "", NOW),
+        ("strict", f"<response>{BARE_NOW} is one.</response>", f"{BARE_NOW} is one.", []),
+        ("format", "<response>1</response>", "<response>1</response>", []),
+    ],
+)
+def test_granites_tags_around_an_answer_are_no_part_of_it(constraint, answer, text, calls):
+    shape = granite_3_3(constraint=constraint)
+    reply = "<think>hm</think>" + answer
+    assert parsed(shape, reply) == ("hm", text, calls)
+    assert parse(shape, *reply) == parse(shape, reply)
+
+
+def test_granites_tags_are_markup_only_after_reasoning_and_never_leak_in_part():
+    answer = "<response>Hi</response>"
+    assert parsed(granite_3_3(), answer) == ("", answer, [])
+    for at in range(len(answer)):
+        reply = "<think>hm</think>" + answer[:at]
+        _, text, _, _ = whole = parse(granite_3_3(), reply, cut=True)
+        assert parse(granite_3_3(), *reply, cut=True) == whole
+        assert "Hi".startswith(text.removesuffix("<"))
 
 
 def test_deepseeks_attribute_decides_a_type_that_the_schema_leaves_open():

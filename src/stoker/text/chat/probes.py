@@ -117,6 +117,16 @@ class TemplateProbes:
         return _TEXT in (self._probe([user, as_part]) or "")
 
     @cached_property
+    def thinking_switch(self) -> str:
+        """Returns the variable that turns reasoning on, which some templates call `thinking`."""
+        # Granite's template ignores the switch if there are tools or a system turn.
+        turns = [self._turn("user")]
+        variables = {"tools": None, "add_generation_prompt": True}
+        when_on = self.try_render(turns, variables | {"thinking": True})
+        when_off = self.try_render(turns, variables | {"thinking": False})
+        return "enable_thinking" if when_on == when_off else "thinking"
+
+    @cached_property
     def shows_tools(self) -> bool:
         """Returns whether the prompt lists the request's tools."""
         user = self._turn("user")

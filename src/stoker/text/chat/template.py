@@ -69,7 +69,7 @@ class ChatTemplate:
         self.formats = Formats(settings, "\n".join(sources.values()))
         self._reasoning = self.formats.reasoning or ReasoningFormat()
         self._default_variables = {"documents": None, "tools": None, **tokenizer.named_tokens}
-        self._default_variables |= self._with_own_names(settings.default_chat_template_kwargs)
+        self._default_variables |= settings.default_chat_template_kwargs
         try:
             self._templates = {name: self._compile(source) for name, source in sources.items()}
         except jinja2.TemplateSyntaxError as error:
@@ -120,7 +120,8 @@ class ChatTemplate:
             )
             asked["enable_thinking"] = effort != "none"
         asked |= variables or {}
-        context = self._default_variables | self._with_own_names(asked)
+        context = self._with_own_names(self._default_variables, probes)
+        context |= self._with_own_names(asked, probes)
         if tools:
             tools = [adapt_defer_loading(as_function(tool), probes) for tool in tools]
             if self.formats.forced_tools.tool_list_layout and not probes.shows_tools:
@@ -147,10 +148,12 @@ class ChatTemplate:
             text = before if after.startswith(" ") else before.rstrip()
         return Rendered(text, images)
 
-    def _with_own_names(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_own_names(
+        self, variables: Mapping[str, Any], probes: TemplateProbes
+    ) -> dict[str, Any]:
         """Returns the variables with those for reasoning also under the template's own names."""
         own_names = {
-            "enable_thinking": self._reasoning.switch_variable,
+            "enable_thinking": probes.thinking_switch,
             "reasoning_effort": self._reasoning.effort_variable,
         }
         renamed = {own: variables[usual] for usual, own in own_names.items() if usual in variables}

@@ -146,7 +146,9 @@ class ChannelReader:
         """Reads the name after `to=`, which runs on into the next word if a tag was dropped."""
         scanner = self._scanner
         start = scanner.position
-        written = yield from scanner.read_while(_UP_TO_BODY)
+        # A model that repeats `to=` without end would have its line read once for each.
+        extent = _UP_TO_BODY if scanner.may_look_far_ahead else NAME_CHARACTERS
+        written = yield from scanner.read_while(extent)
         if (yield from self._is_cut(self._header_parts)):
             return written
         has_body_start = bool((yield from scanner.peek_marker(self._body_start)))

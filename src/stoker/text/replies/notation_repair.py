@@ -5,6 +5,7 @@ notations have: `=` after a key, round brackets, triple quotes and raw strings.
 """
 
 import re
+import sys
 
 from stoker.text.format_types import ToolFormat
 from stoker.text.json_text import json_string
@@ -19,6 +20,8 @@ _SCALAR_WORD = re.compile(r"true|false|null|True|False|None|-?[0-9][0-9.eE+-]*")
 _CLOSING_BRACKETS = re.compile(r"[}\]]*")
 _PLAIN_IN_RAW_STRING = re.compile(r"[^<,}\]]*")
 _HEX_DIGIT = re.compile("[0-9a-fA-F]")
+_NUM_ESCAPE_DIGITS = {"\\x": 2, "\\U": 8}
+_SURROGATES = range(0xD800, 0xE000)
 _AFTER_VALUE = ("", ",", "}", "]", ")")
 
 
@@ -83,15 +86,17 @@ class NotationRepairer(JsonRepairer):
         self._end_string(is_closed=bool(marker))
 
     def _read_escape(self) -> Parsing[None]:
-        """Reads an escape, which may also be Python's `\\xe9`."""
+        """Reads an escape, which may also be Python's `\\xe9` or `\\U0001f642`."""
         scanner = self._scanner
         start = scanner.position
         digits = ""
-        if (yield from scanner.accept(markers("\\x"))):
-            while len(digits) < 2 and _HEX_DIGIT.match((yield from scanner.peek())):
-                digits += scanner.take(1)
-        if len(digits) == 2:
-            self._emit(chr(int(digits, 16)))
+        escape = yield from scanner.accept(markers(*_NUM_ESCAPE_DIGITS))
+        num_digits = _NUM_ESCAPE_DIGITS.get(escape, 0)
+        while len(digits) < num_digits and _HEX_DIGIT.match((yield from scanner.peek())):
+            digits += scanner.take(1)
+        code = int(digits, 16) if escape and len(digits) == num_digits else -1
+        if 0 <= code <= sys.maxunicode and code not in _SURROGATES:
+            self._emit(chr(code))
         else:
             scanner.seek(start)
             yield from super()._read_escape()

@@ -39,6 +39,7 @@ class ReplyParser:
         self._scanner = Scanner()
         self._deltas = DeltaBuffer(expects_calls=bool(shape.tool_format), parallel=shape.parallel)
         self._num_quoted_starts = 0  # reasoning start markers in the answer that are still open
+        self._answer_end = ""  # the closing tag, if the answer began with an opening one
         self._parsing = self._read_reply()
 
     @property
@@ -138,6 +139,18 @@ class ReplyParser:
         # A model may begin to reason again before it has answered anything.
         while not shape.constraint and (yield from scanner.accept_after_space(start_marker)):
             yield from self._read_reasoning_block(reasoning)
+        if reasoning.answer_start and shape.has_free_text:
+            yield from self._read_answer_start(reasoning)
+
+    def _read_answer_start(self, reasoning: ReasoningFormat) -> Parsing[None]:
+        """Reads the tag that opens the answer after reasoning, if it is there."""
+        scanner = self._scanner
+        tag = self._markers(reasoning.answer_start)
+        if (yield from scanner.accept_after_space(tag)):
+            self._answer_end = reasoning.answer_end
+            yield from scanner.read_while(_NEWLINES)
+        elif scanner.truncated:
+            scanner.drop_partial_marker(tag, min_length=2)
 
     def _read_reasoning_block(self, reasoning: ReasoningFormat) -> Parsing[None]:
         """Reads up to the answer, which may begin with a call that ended the block."""
@@ -220,12 +233,15 @@ class ReplyParser:
         scanner = self._scanner
         shape = self._shape
         text = self._text
-        marker = yield from self._read_leading_opener()
+        marker = ""
+        # To a grammar, a bare list after the answer's tag is free text, and so it is no call.
+        if not (self._answer_end and shape.constraint):
+            marker = yield from self._read_leading_opener()
         openers = shape.tool_format.openers if shape.tool_format else ()
         if shape.constraint == "format" and not marker:
             openers = ()  # the answer is structured output, whose strings may quote an opener
         stops = self._answer_markers(openers)
-        droppable = markers(*openers)
+        droppable = markers(*openers, self._answer_end)
         while True:
             if not marker:
                 marker = yield from scanner.read_until(stops, text.push, drop_partial=droppable)
@@ -236,6 +252,8 @@ class ReplyParser:
                 text.flush()
                 if not (yield from self._read_calls_after_opener(marker)):
                     return
+            elif marker == self._answer_end:
+                yield from self._handle_answer_end(openers)
             elif shape.reasoning and marker in (shape.reasoning.start, shape.reasoning.end):
                 next_marker = yield from self._handle_reasoning_marker(shape.reasoning, marker)
             else:
@@ -251,7 +269,7 @@ class ReplyParser:
             return markers(*openers)
         reasoning = (shape.reasoning.start, shape.reasoning.end) if shape.reasoning else ()
         without_opener = shape.tool_format.markers_without_opener if shape.tool_format else ()
-        return self._markers(*openers, *reasoning, padded=without_opener)
+        return self._markers(*openers, *reasoning, self._answer_end, padded=without_opener)
 
     def _read_leading_opener(self) -> Parsing[str]:
         """Reads and returns an opener at the answer's start.
@@ -331,6 +349,14 @@ class ReplyParser:
         """Skips the white space after calls."""
         yield from self._scanner.read_while(SPACE)
         self._text.restart()
+
+    def _handle_answer_end(self, openers: tuple[str, ...]) -> Parsing[None]:
+        """Keeps the answer's closing tag as text, unless the reply's end or a call follows it."""
+        scanner = self._scanner
+        tag_start = scanner.marker_start
+        yield from scanner.read_while(SPACE)
+        if (yield from scanner.peek()) and not (yield from scanner.peek_marker(markers(*openers))):
+            self._text.push(scanner.text_since(tag_start))
 
     def _handle_reasoning_marker(self, reasoning: ReasoningFormat, marker: str) -> Parsing[str]:
         """Keeps a reasoning marker in the answer as text, unless it is a stray end marker.
