@@ -188,6 +188,24 @@ def test_a_format_or_else_calls(scripted):
     assert got[1:3] == ("", [("files__read", {"path": "a"})])
 
 
+def test_the_servers_rule_on_white_space_binds_a_format_beside_tools(scripted):
+    (space,) = scripted.post("/tokenize", prompt=" ", add_special_tokens=False)["tokens"]
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    fields = {"tools": TOOLS[CHAT], "temperature": 0, "max_tokens": 8}
+    fields["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": schema},
+    }
+    fields["chat_template_kwargs"] = {"enable_thinking": False}
+    (bracket,) = scripted.post("/tokenize", prompt="[", add_special_tokens=False)["tokens"]
+    fields["logit_bias"] = {str(space): 30, str(bracket): 40}
+    assert reply_to(scripted, CHAT, **fields)[1].startswith("[ ")
+    rule = json.dumps({"disable_any_whitespace": True})
+    with serve(scripted.folder, "--structured-outputs-config", rule) as tight:
+        tight.says = {}
+        assert reply_to(tight, CHAT, **fields)[1] == "[1, 1]"
+
+
 def test_a_strict_tool_fits_its_schema_though_the_model_chooses_to_call(scripted):
     schema = {"properties": {"city": {"const": "Rome"}}, "required": ["city"]}
     tools = [
@@ -205,6 +223,11 @@ HARMONY_REPLIES = {
         "assistant<|channel|>commentary to=functions.weather ",
         *("<|constrain|>", 'json<|message|>{"city": "Oslo", "days": 3}', "<|call|>"),
         "<|start|>assistant<|channel|>final<|message|>This comes after the stop token.",
+    ],
+    "preamble": [
+        "<|channel|>analysis<|message|>A plan.<|end|>",
+        "<|start|>assistant<|channel|>commentary<|message|>Looking.<|end|>",
+        "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
     ],
     "answer": [
         "<|channel|>analysis<|message|>Let me see.<|end|>",
@@ -228,6 +251,8 @@ def test_harmonys_channels_and_stop_token(harmony, path):
     called = ("One tool.", "", CALLS[:1], "tool_calls")
     assert reply_to(harmony, path, "call", tools=TOOLS[path]) == called
     assert reply_to(harmony, path, "answer") == ("Let me see.", "It is four.", [], "stop")
+    with_preamble = ("A plan.", "Looking.", CALLS[1:], "tool_calls")
+    assert reply_to(harmony, path, "preamble", tools=TOOLS[path]) == with_preamble
     cut_short = reply_to(harmony, path, "call", tools=TOOLS[path], thinking_token_budget=1)
     assert cut_short == ("One", *called[1:])
 

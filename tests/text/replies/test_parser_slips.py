@@ -14,10 +14,12 @@ from stoker.text.formats import REASONING_FORMATS
 from stoker.text.replies.parser import ReplyParser, ReplyShape
 from stoker.text.replies.scanner import Scanner
 from stoker.text.tools import Tool
+from support.marks import full
 from support.text.parsing import (
     FORMATS,
     INLINE_FORMATS,
     INLINE_REASONING,
+    SAMPLED_FORMATS,
     parse,
     reasoning_beside,
     write_reply,
@@ -194,8 +196,8 @@ def check(reply: Reply, tag: re.Match[str], kind: str, written: str, draw: rando
         assert content.strip() == (LEAD if LEAD in text else ""), text
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", SAMPLED_FORMATS)
+@pytest.mark.parametrize("count", [2, full(4), full(40)])
 def test_a_slip_costs_neither_the_call_nor_another_argument(name, count):
     draw = random.Random(f"{name} {count}")
     for _ in range(count):
