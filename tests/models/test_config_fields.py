@@ -76,6 +76,22 @@ def test_rope_settings_that_name_no_layer_type_are_the_full_layers(
     assert [(rope.rope_type, rope.rope_theta) for rope in ropes] == [sliding] * 3 + [full]
 
 
+@pytest.mark.parametrize("model_type", ["gemma4_text", "laguna"])
+@pytest.mark.parametrize(
+    "overrides", [{"rope_theta": 9}, {"rope_parameters": {"full_attention": {"rope_theta": 9}}}]
+)
+def test_a_rope_override_leaves_the_sliding_layers_whole_heads(tmp_path, model_type, overrides):
+    partial = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+    config = SIZES | {"model_type": model_type, "num_hidden_layers": 2, "head_dim": 16}
+    config["layer_types"] = ["sliding_attention", "full_attention"]
+    config["rope_parameters"] = BY_TYPE | {"full_attention": BY_TYPE["full_attention"] | partial}
+    found = read_config(resolved(tmp_path, config, hf_overrides=overrides))
+    sliding = found.layer_rope(0)
+    assert (sliding.rope_theta, sliding.rotary_dim) == (300, 16)
+    full = found.layer_rope(1)
+    assert (full.rope_theta, full.partial_rotary_factor) == (9, 0.25)
+
+
 @pytest.mark.parametrize(
     "config, overrides, read",
     [

@@ -7,7 +7,7 @@ in the place that is read first.
 from collections.abc import Mapping
 
 from stoker.contract.settings import merged
-from stoker.models.fields import Json
+from stoker.models.fields import Json, without_nulls
 
 FULL_ATTENTION = "full_attention"  # in `layer_types`, a layer that sees the whole context
 
@@ -62,7 +62,10 @@ def _rope(config: Json, overrides: Json) -> Json:
         return {}  # Reading the config refuses this.
     config, by_type = split_rope_by_layer_type(config)
     overrides, changes_by_type = split_rope_by_layer_type(overrides)
-    if FULL_ATTENTION in by_type:  # An override that names no type of layer is for this one.
+    # A share that names no type of layer holds for all of them, so it has to stay where it is.
+    shared = {"partial_rotary_factor": rope_parameters(config).get("partial_rotary_factor")}
+    is_keyed = FULL_ATTENTION in by_type
+    if is_keyed:  # An override that names no type of layer is for this one.
         config = with_rope_parameters(config, by_type.pop(FULL_ATTENTION))
     rope = rope_parameters(config)
     stated = [overrides[name] for name in ROPE_OBJECTS if name in overrides]
@@ -72,7 +75,9 @@ def _rope(config: Json, overrides: Json) -> Json:
         kept = (*_UNSCALED_FIELDS, *(name for name in _ROPE_FIELDS if name in config))
         rope = {name: rope[name] for name in kept if name in rope}
     rope |= {name: overrides[name] for name in _ROPE_FIELDS if name in overrides} | changes
-    rope |= merged(by_type, changes_by_type)
+    if is_keyed:
+        rope = without_nulls(shared) | {FULL_ATTENTION: rope}
+    rope = merged(rope | by_type, changes_by_type)
     return {"rope_parameters": rope} | dict.fromkeys(("rope_scaling", *_ROPE_FIELDS))
 
 
