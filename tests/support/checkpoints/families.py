@@ -55,6 +55,7 @@ FAMILIES = [
     Family("ministral3", changes=MINISTRAL3),
     Family("phi3", changes=PHI3, real_configs=("Phi-3-mini-128k-instruct.json",)),
     Family("mistral", changes={"sliding_window": 21}),
+    Family("ministral", changes={"head_dim": 12, "sliding_window": 21, "layer_types": ALTERNATING}),
     Family("qwen2"),
     Family("qwen2", changes=WINDOW | {"max_window_layers": 3}),
     Family("qwen3", changes=WINDOW | {"head_dim": 16, "layer_types": ALTERNATING}),

@@ -24,5 +24,9 @@ class MistralConfig(WindowedConfig, kw_only=True):
 ARCHITECTURES = [
     Architecture(
         "MistralForCausalLM", "mistral", MistralConfig.read, tokenizer_class=PLAIN_TOKENIZER
-    )
+    ),
+    # transformers gives this name to a Mistral whose config has `layer_types`.
+    Architecture(
+        "MinistralForCausalLM", "ministral", MistralConfig.read, tokenizer_class=PLAIN_TOKENIZER
+    ),
 ]
