@@ -120,6 +120,7 @@ class Scheduler:
             and self.lanes.has_turn(sequence)
             and self.tiles.is_ready(sequence)
         ]
+        self.cache.release_passed(ready)
         for sequence in ready:
             end = sequence.num_schedulable_tokens
             while sequence.id in self.running and not self.cache.grow(sequence, end):

@@ -94,6 +94,10 @@ class CacheManager:
         sequence.page_tables = [array("i") for _ in self.pools]
         return [copy for policy in reversed(self.policies) for copy in policy.admit(sequence, hit)]
 
+    def release_passed(self, sequences: list[Sequence]) -> None:
+        for policy in reversed(self.policies):
+            policy.release_passed(sequences)
+
     def grow(self, sequence: Sequence, end: int, spare_pages: int = 0) -> bool:
         """Makes room for the positions up to `end`, or changes nothing and returns false."""
         for policy in self.policies:

@@ -43,6 +43,13 @@ class CachePolicy:
         """Takes what the whole prompt needs. Returns the copies to make before its first step."""
         return []
 
+    def release_passed(self, sequences: list[Sequence]) -> None:
+        """Takes back the pages that these sequences' next chunks will not read.
+
+        It is called only as a step is scheduled. A draft gets its pages before that, while a draft
+        network has yet to read the last chunk.
+        """
+
     def can_grow(self, sequence: Sequence, end: int, spare_pages: int) -> bool:
         """Returns whether positions up to `end` fit. Any new page must leave `spare_pages` free."""
         return True

@@ -86,18 +86,16 @@ class WindowPages(CachePolicy):
         self._take_pages(sequence, end)
         return []
 
+    def release_passed(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            for page in self._passed(sequence):
+                self._give_back(sequence, page)
+
     def can_grow(self, sequence: Sequence, end: int, spare_pages: int) -> bool:
         num_new = self._num_missing_pages(sequence, self._assured_end(sequence, end))
-        if num_new <= 0:
-            return True
-        table = sequence.page_tables[self._group]
-        num_freed = sum(self.pool.has_one_holder(table[page]) for page in self._passed(sequence))
-        return num_new + spare_pages <= self.pool.num_free + num_freed
+        return num_new <= 0 or num_new + spare_pages <= self.pool.num_free
 
     def grow(self, sequence: Sequence, end: int) -> None:
-        """Pages are given back only here, when every step that reads them has been scheduled."""
-        for page in self._passed(sequence):
-            self._give_back(sequence, page)
         self._take_pages(sequence, self._assured_end(sequence, end))
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
