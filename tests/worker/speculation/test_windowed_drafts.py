@@ -5,8 +5,10 @@ import random
 import pytest
 
 from stoker import SamplingParams
+from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.schedule.cache.window_pages import NO_PAGE, pages_for_one_sequence
+from stoker.schedule.plan import StepPlan
 from stoker.worker.speculation.draft_runner import RunDraftStep
 from support.checkpoints import tiny
 from support.marks import full
@@ -57,6 +59,23 @@ def test_a_windowed_model_accepts_all_of_its_own_drafts(folder, token_budget, de
     got = Replies(worker, prompts, params)
     assert got.bits == Replies(start_worker(folder), prompts, params).bits
     assert got.accepted == got.drafted > 0
+
+
+def test_a_chunk_is_read_after_its_sequence_was_preempted_and_has_resumed(folder):
+    """The sequence then holds only its last window, and the chunk in flight needs earlier pages."""
+    worker = start_worker(folder, drafts_by(folder, 3))
+    keep_in_flight(worker, 2)
+    refuse_missing_pages(worker)
+    prompt = random.Random(0).choices(range(3, 250), k=190)
+    params = SamplingParams(max_tokens=10, temperature=0)
+    worker.handle(Submit(Request(0, prompt, len(prompt), params, 0, [])))
+    worker.run(worker.schedule())
+    worker.scheduler._preempt(StepPlan())
+    tokens = []
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
+            tokens += output.tokens
+    assert [tokens] == Replies(start_worker(folder), [prompt], [params]).tokens
 
 
 @pytest.mark.parametrize("seed", [0, 1, *map(full, range(2, 40))])

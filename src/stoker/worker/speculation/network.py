@@ -56,7 +56,9 @@ class NetworkDrafter:
             page_tables = chunk.page_tables
             if self._reads_ahead and sequence in lengths:
                 end += 1
-                page_tables = page_tables_of(sequence)
+                # It may have been preempted and have resumed, without this chunk's earlier pages.
+                tables = zip(page_tables, page_tables_of(sequence), strict=True)
+                page_tables = tuple(then + now[len(then) :] for then, now in tables)
             num_rows = end - chunk.start
             tokens = sequence.tokens[chunk.start + self._shift : end + self._shift].tolist()
             if chunk.start == 0 and self._blanks_first_token:
