@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.manifest.manifest import Manifest
 from stoker.manifest.records import CacheSpec
-from stoker.worker.startup.cache_layout import CacheLayout
+from stoker.schedule.cache.window_pages import MARGIN
+from stoker.worker.startup.cache_layout import USUAL_REQUEST_TOKENS, CacheLayout
 from support.commands import plan_facts
 from support.files import outside_file
 
@@ -38,6 +39,13 @@ def test_a_division_fits_wastes_little_and_can_run_its_longest_request(nbytes, c
     if context and layout.nbytes(layout.for_one_request(context)) <= nbytes:
         assert pages[0] * PAGE_TOKENS >= context
     assert layout.capped(pages, pages[0]) == pages
+
+
+@pytest.mark.parametrize("window", [16, 128, 1024])
+def test_the_windows_hold_as_many_requests_of_the_usual_length_as_the_full_layers(window):
+    full_pages, window_pages = layout_of({0: 100, window: 100}).divide(10**9, context=None)
+    num_requests = full_pages * PAGE_TOKENS // USUAL_REQUEST_TOKENS
+    assert window_pages >= num_requests * ((window + MARGIN) // PAGE_TOKENS + 1)
 
 
 @pytest.mark.parametrize("device", ["", "--device-memory 96GiB"])

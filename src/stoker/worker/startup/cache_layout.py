@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stoker.contract.settings import PAGE_TOKENS, Settings
 from stoker.manifest.manifest import Manifest
-from stoker.schedule.cache.window_pages import assured_chunk, pages_for_one_sequence
+from stoker.schedule.cache.window_pages import MARGIN, assured_chunk, pages_for_one_sequence
 
 MAX_PAGES = 2**31 // PAGE_TOKENS  # A slot mapping is int32.
 # A window group is sized for requests of this many tokens, or of this many windows if that is more.
@@ -62,7 +62,8 @@ class CacheLayout:
         counts = []
         for window, fewest in zip(self._windows, least, strict=True):
             usual_tokens = max(USUAL_REQUEST_TOKENS, USUAL_REQUEST_WINDOWS * window)
-            counts.append(min(num_pages, fewest + num_pages * window // usual_tokens))
+            held_tokens = MARGIN + window + self._settings.page_tokens  # by a decoding request
+            counts.append(min(num_pages, fewest + num_pages * held_tokens // usual_tokens))
         return tuple(counts)
 
     def _largest(self, layout: Callable[[int], PagesPerGroup], nbytes: int) -> PagesPerGroup:
