@@ -34,6 +34,7 @@ CASES = {
     "llama3 rope": ("llama", rope(LLAMA3)),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24, "num_key_value_heads": 1}),
+    "phi3 with an odd rotary width": ("phi3", {"partial_rotary_factor": 0.45}),
     "qwen2": ("qwen2", {"num_key_value_heads": 4}),
     "qwen2 yarn": ("qwen2", rope(YARN)),
     "qwen3": ("qwen3", {"head_dim": 24, "attention_bias": True}),

@@ -155,7 +155,7 @@ def test_the_real_configs_are_read(tmp_path, name, recurrent, attending):
         (QWEN, {"layer_types": [LINEAR]}, "1 entries for 4 layers"),
         (QWEN, {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         (QWEN, {"linear_num_key_heads": 3}, "multiple of linear_num_key_heads"),
-        (QWEN, {"partial_rotary_factor": 0.2}, "even width"),
+        (QWEN, {"partial_rotary_factor": 0.01}, "even width"),
         (GLM, {"index_kpool": 3, "index_topk": 9}, "index_kpool"),
         (GLM, {"qk_rope_head_dim": 8}, "qk_rope_head_dim"),
         (GLM, {"n_group": 2}, "n_group"),

@@ -63,3 +63,10 @@ def test_files_read_as_windows_saves_them(tiny, tmp_path, llm, encoding):
 def test_a_config_edited_by_hand_reads_like_a_clean_one(tiny, tmp_path):
     edited = {"hidden_act": "SiLU", "max_position_embeddings": 32768.0, "hidden_size": "48"}
     assert read_config(copy_model(tiny, tmp_path, **edited, head_dim=None)) == read_config(tiny)
+
+
+def test_null_kv_heads_are_as_many_as_the_attention_heads(tiny, tmp_path):
+    config = json.loads((tiny / "config.json").read_text())
+    config |= {"architectures": ["MistralForCausalLM"], "num_key_value_heads": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_config(tmp_path).num_key_value_heads == config["num_attention_heads"]

@@ -26,6 +26,8 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     """Holds the `rope_parameters` of config.json, and the width that they apply to."""
 
     rotary_dim: int = 0  # the leading columns of each head that are rotated
+    # The config implies an odd width, one less. As in transformers, that spaces the frequencies.
+    is_rounded_up: bool = False
     rope_type: RopeType = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     original_max_position_embeddings: _Finite = 2048
@@ -58,9 +60,9 @@ class RopeConfig(msgspec.Struct, kw_only=True):
 
         Most scalings slow some pairs down by `factor`, and blend between slowed and kept.
         """
-        width = self.rotary_dim
+        width = self.rotary_dim - 1 if self.is_rounded_up else self.rotary_dim
         frequencies = []
-        for pair in range(width // 2):
+        for pair in range(self.rotary_dim // 2):
             plain = self._base() ** (-2 * pair / width)
             slowed = min(1.0, max(0.0, self._slowed_share(pair, width, plain)))
             frequencies.append(plain * (1 - slowed + slowed / self.factor))

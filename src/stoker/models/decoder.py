@@ -61,7 +61,9 @@ class DecoderConfig(ModelConfig, kw_only=True):
     window_ends_context: ClassVar[bool] = True
 
     def complete(self, raw: Json) -> None:
-        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        # As in transformers, a null stands for as many heads, whatever the family's default is.
+        if not self.num_key_value_heads or raw.get("num_key_value_heads", True) is None:
+            self.num_key_value_heads = self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         if self.num_attention_heads % self.num_key_value_heads:
             raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -187,7 +189,9 @@ class DecoderConfig(ModelConfig, kw_only=True):
             fields["factor"] = self.max_position_embeddings / original
         if kind not in ("default", "proportional") and "factor" not in fields:
             raise StartupError(f"RoPE scaling of type {kind} needs a factor")
-        fields["rotary_dim"] = self._rotary_dim(fields, head_dim)
+        width = self._rotary_width(fields, head_dim)
+        fields["rotary_dim"] = width + width % 2
+        fields["is_rounded_up"] = width % 2 == 1
         fields["pair_axes"] = ()
         fields["max_model_len"] = 0
         rope = msgspec.convert({"rope": fields}, _NamedRope, strict=False).rope
@@ -198,7 +202,7 @@ class DecoderConfig(ModelConfig, kw_only=True):
             )
         return rope
 
-    def _rotary_dim(self, rope: Json, head_dim: int) -> int:
+    def _rotary_width(self, rope: Json, head_dim: int) -> int:
         share = read_field(rope, "partial_rotary_factor", _Share)
         if rope["rope_type"] == "proportional":  # Its frequencies are zero beyond the share.
             share = 1
@@ -207,7 +211,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
         rotary_dim = int(head_dim * share)
         if rope.get("rope_dim") not in (None, 0, rotary_dim):
             raise StartupError("rope_dim is not implemented; state partial_rotary_factor instead")
-        if rotary_dim % 2 or not rotary_dim:
+        may_round_up = rope["rope_type"] == "default" and rotary_dim < head_dim
+        if not rotary_dim or (rotary_dim % 2 and not may_round_up):
             raise StartupError(f"rotary positions need an even width, not {rotary_dim}")
         return rotary_dim
 
