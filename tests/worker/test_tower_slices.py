@@ -66,9 +66,9 @@ def test_a_stream_gets_a_step_after_every_slice_and_no_slice_outweighs_a_full_st
     }
 
     # Steps are replayed, so only the tower calls these.
-    def counted_linear(out, x, matrix, *others):
+    def counted_linear(out, x, matrix, *others, **named):
         works[-1] += len(x) * sizes[id(matrix)]
-        linear(out, x, matrix, *others)
+        linear(out, x, matrix, *others, **named)
 
     def counted_attention(out, queries, cache, batch, scale):
         works[-1] += 2 * queries.size * (int(batch.positions[0]) + 1)
@@ -79,6 +79,7 @@ def test_a_stream_gets_a_step_after_every_slice_and_no_slice_outweighs_a_full_st
     prepare(folder, "Count.").submit(worker, 1, STREAM)
     gave_token = []
     while 0 not in worker.scheduler.running:
+        assert 0 in worker.scheduler.waiting, "the image's request has failed"
         works.append(0)
         gave_token.append(any(output.id == 1 for output in turn(worker)[1].outputs))
     assert len(gave_token) > 40 and all(gave_token[::2])

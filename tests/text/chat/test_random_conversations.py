@@ -143,6 +143,10 @@ class Comparison:
         has_late_system = any(message["role"] in INSTRUCTING for message in talk.messages[1:])
         moves_text = self.moves_late_system and has_late_system
         may_round_effort = talk.effort and "reasoning_effort" in self.source
+        # transformers does not turn an effort into the switch that these templates read.
+        may_round_effort = may_round_effort or (
+            talk.effort and re.search(r"if.* thinking\b", self.source)
+        )
         # Stoker leaves out an empty instruction that the template does not show, and some
         # templates write the turn before it differently once that is the last.
         last = talk.messages[-1]

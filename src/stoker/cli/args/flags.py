@@ -16,7 +16,6 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
 from stoker.contract.speculation import SHORTHANDS
 from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
-from stoker.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _JSON: dict[str, Any] = {"action": JsonObject, "metavar": "JSON"}
 
@@ -98,11 +97,11 @@ def _add_chat_flags(parser: Parser) -> None:
     add("--chat-template-content-format", metavar="FORM", help="auto (default), string or openai")
     add("--default-chat-template-kwargs", **_JSON, help="template variables for every request")
     add("--enable-auto-tool-choice", action=Switch, help="let the model call tools (default: on)")
-    for name, formats in (("tool-call", TOOL_FORMATS), ("reasoning", REASONING_FORMATS)):
+    for name in ("tool-call", "reasoning"):
         add(
             f"--{name}-parser",
             metavar="NAME",
-            help=f"{', '.join(formats)} or none (default: detected from the chat template)",
+            help="one of vLLM's parsers, or none (default: detected from the chat template)",
         )
     add("--reasoning-config", **_JSON, help="reasoning_start_str and reasoning_end_str")
     add("--structured-outputs-config", **_JSON, help="disable_any_whitespace, for every request")
