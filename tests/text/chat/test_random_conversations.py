@@ -142,11 +142,9 @@ class Comparison:
         drops_text = not set(words(got)) <= set(words(want))
         has_late_system = any(message["role"] in INSTRUCTING for message in talk.messages[1:])
         moves_text = self.moves_late_system and has_late_system
-        may_round_effort = talk.effort and "reasoning_effort" in self.source
-        # transformers does not turn an effort into the switch that these templates read.
-        may_round_effort = may_round_effort or (
-            talk.effort and re.search(r"if.* thinking\b", self.source)
-        )
+        # Stoker rounds an effort to a template's levels, or turns it into the switch `thinking`.
+        reads_effort = re.search(r"reasoning_effort|if.* thinking\b", self.source)
+        may_round_effort = talk.effort and reads_effort
         # Stoker leaves out an empty instruction that the template does not show, and some
         # templates write the turn before it differently once that is the last.
         last = talk.messages[-1]
