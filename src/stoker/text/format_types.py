@@ -185,6 +185,8 @@ class ToolFormat(NamedTuple):
     # This is added to the system turn if the chat template does not show the tools. `{tools}` is
     # their JSON, and `{example}` is a call.
     tool_list_layout: str = ""
+    # That text goes into this field of the system turn.
+    tool_list_field: str = "content"
 
     @property
     def has_name_in_header(self) -> bool:

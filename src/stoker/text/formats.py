@@ -135,6 +135,8 @@ TOOL_FORMATS = {
         prefix="functools[",
         separator=", ",
         suffix="]",
+        # vLLM's template writes earlier calls as bare objects, which the model may imitate.
+        bare_start="{",
         without_opener="at_end",
     ),
     "nemotron_json": ToolFormat(
@@ -194,6 +196,9 @@ TOOL_FORMATS = {
         prefix="<function_calls>",
         suffix="</function_calls>",
         without_opener="by_name",
+        # Olmo 3 Think's template ignores `tools`, and denies having any without this field.
+        tool_list_layout="{tools}",
+        tool_list_field="functions",
     ),
     "openai": ToolFormat(
         openers=("<|channel|>commentary to=",),

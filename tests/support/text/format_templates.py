@@ -236,7 +236,16 @@ FORMAT_TEMPLATES = {
         "olmo3",
         "olmo3",
     ),
-    # Like the real one, this reads tools from a field of the system turn, and shows no calls.
+    # Like the real ones, these two read tools from a field of the system turn, and show no calls.
+    "olmo 3 think": FormatTemplate(
+        _template(
+            "{{ '<function_calls>' + m.function_calls if m.function_calls }}",
+            thought=_thought(),
+            top="<functions>{{ messages[0].functions }}</functions>",
+        ),
+        "olmo3",
+        "olmo3",
+    ),
     "phi-4-mini": FormatTemplate(
         _template("", top="{{ '<|/tool|>' if messages[0].tools }}"), "phi4_mini_json"
     ),

@@ -249,6 +249,14 @@ def test_tools_that_a_template_would_not_show_go_into_the_system_turn(folder, na
     assert "edit" not in template.render(talk).text
 
 
+@pytest.mark.parametrize("talk", [ASKED, ASKED[1:]], ids=["system", "no system"])
+def test_olmo_3_think_gets_its_tools_in_the_field_that_it_reads(folder, talk):
+    text = small(folder, "olmo 3 think").render(talk, tools=OFFERED).text
+    functions = json.dumps([tool["function"] for tool in OFFERED], ensure_ascii=False)
+    system = "Be brief." if talk is ASKED else ""
+    assert text.startswith(f"<functions>{functions}</functions>[system]{system}[end]")
+
+
 def test_gpt_oss_gets_each_call_of_a_turn_with_its_reasoning_and_text(folder):
     talk = [*ASKED, calling(CALLS, "On it."), result("b", "Noon."), result("a", "Edited.")]
     text = real(folder, "openai-gpt-oss-120b").render(talk, tools=OFFERED, effort="xhigh").text

@@ -229,6 +229,8 @@ NOW = [("now", {})]
         ("lfm2", "<|tool_call_start|>[now()]<|tool_call_end|>Soon (now).", "Soon (now).", NOW),
         ("olmo3", "now() tells the time.", "now() tells the time.", []),
         ("phi4_mini_json", "import functools", "import functools", []),
+        ("phi4_mini_json", '{"name": "now", "arguments": {}},{"name": "now"}', "", NOW + NOW),
+        ("phi4_mini_json", '{"name": "Ada"}', '{"name": "Ada"}', []),
         ("phi", '[{"name": "now", "arguments": {}}]', "", NOW),
         ("minimax_m2", "<invoke name=x><parameter name='a'>1</parameter>", "", [("x", {"a": 1})]),
     ],

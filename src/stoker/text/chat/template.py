@@ -124,10 +124,10 @@ class ChatTemplate:
         context |= self._with_own_names(asked, probes)
         if tools:
             tools = [adapt_defer_loading(as_function(tool), probes) for tool in tools]
-            if self.formats.forced_tools.tool_list_layout and not probes.shows_tools:
-                turns = _add_to_system_turn(
-                    turns, write_tool_list(tools, self.formats.forced_tools)
-                )
+            tool_format = self.formats.forced_tools
+            if tool_format.tool_list_layout and not probes.shows_tools:
+                tool_list = write_tool_list(tools, tool_format)
+                turns = _add_to_system_turn(turns, tool_list, field=tool_format.tool_list_field)
         context["tools"] = tools
         context["add_generation_prompt"] = add_generation_prompt
         if compiled.needs_function_variables:
@@ -318,11 +318,12 @@ def _with_reasoning_part(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
 
 
-def _add_to_system_turn(turns: list[Turn], text: str) -> list[Turn]:
+def _add_to_system_turn(turns: list[Turn], text: str, *, field: str) -> list[Turn]:
     first, *rest = turns
     if first["role"] != "system":
-        return [{"role": "system", "content": text.lstrip()}, *turns]
-    return [first | {"content": _append_text(first["content"], text)}, *rest]
+        return [{"role": "system", "content": ""} | {field: text.lstrip()}, *turns]
+    value = _append_text(first["content"], text) if field == "content" else text
+    return [first | {field: value}, *rest]
 
 
 def _label_images(turns: list[Turn], labels: list[str]) -> list[Turn]:
