@@ -10,7 +10,6 @@ LINES queries, and KEYS keys at a time.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import triton.language as tl
@@ -27,7 +26,14 @@ from stoker.ops.triton.mixers.caches import (
     load_values,
     row_cache_arguments,
 )
-from stoker.ops.triton.numbers import INFINITY, dot, soft_capped
+from stoker.ops.triton.mixers.softmax import (
+    online_softmax_step,
+    sliced_scores,
+    split_buffers,
+    split_range,
+    store_split,
+)
+from stoker.ops.triton.numbers import INFINITY, soft_capped
 from stoker.ops.triton.ragged import (
     PAGE,
     find_by_row,
@@ -50,14 +56,6 @@ EVERY_SEQUENCE = {"starts": None, "sequences": 0, "live": None, "rows": 0}
 
 
 @inline
-def _split_range(length: tensor, KEYS: constexpr) -> tuple[tensor, tensor]:
-    """Returns the range of keys in this program's split: whole tiles, and at least two."""
-    tiles = tl.maximum((length + KEYS * tl.num_programs(2) - 1) // (KEYS * tl.num_programs(2)), 2)
-    begin = tl.program_id(2) * tiles * KEYS
-    return begin, tl.minimum(begin + tiles * KEYS, length)
-
-
-@inline
 def _cached_before(position: tensor, rank: tensor, RANKS: constexpr) -> tensor:
     """Returns how many of the tokens before a position are in this rank's cache."""
     count = position
@@ -65,60 +63,6 @@ def _cached_before(position: tensor, rank: tensor, RANKS: constexpr) -> tensor:
         in_last_page = tl.minimum(tl.maximum(position % (RANKS * PAGE) - rank * PAGE, 0), PAGE)
         count = position // (RANKS * PAGE) * PAGE + in_last_page
     return count
-
-
-@inline
-def _online_softmax_step(
-    scores: tensor, values: tensor, best: tensor, total: tensor, result: tensor
-) -> tuple[tensor, tensor, tensor]:
-    """Adds a tile of keys to the running maximum, sum of weights and unnormalised result."""
-    top = tl.maximum(best, tl.max(scores, 1))
-    weights = tl.exp(scores - top[:, None])
-    rescale = tl.exp(best - top)
-    result = dot(weights.to(values.dtype), values, result * rescale[:, None])
-    return top, total * rescale + tl.sum(weights, 1), result
-
-
-@inline
-def _sliced_scores(query: tensor, keys: tensor, SLICES: constexpr) -> tensor:
-    """Returns query @ keys.T, with the head dimension cut into SLICES.
-
-    Each warp then holds one slice of the operands, and not their full width.
-    """
-    if SLICES == 1:
-        scores = dot(query, tl.trans(keys))
-    else:
-        WIDTH: constexpr = query.shape[1] // SLICES
-        left = tl.permute(tl.reshape(query, (query.shape[0], SLICES, WIDTH)), (1, 0, 2))
-        right = tl.permute(tl.reshape(keys, (keys.shape[0], SLICES, WIDTH)), (1, 2, 0))
-        scores = tl.sum(dot(left, right), 0)
-    return scores
-
-
-@inline
-def _store_split(
-    out: tensor,
-    out_stride: tensor,
-    log_sums: tensor,
-    log_sums_stride: tensor,
-    row: tensor,
-    head: tensor,
-    heads: tensor,
-    wanted: tensor,
-    best: tensor,
-    total: tensor,
-    result: tensor,
-    DIM: constexpr,
-) -> None:
-    """Stores this split's results and log-sum-exps, side by side with the other splits'."""
-    head += tl.program_id(2) * heads
-    if log_sums is not None:
-        tl.store(log_sums + row * log_sums_stride + head, best + tl.log(total), wanted)
-    wanted &= (total != 0) | (tl.num_programs(2) == 1)  # the merge skips an empty part
-    column = tl.arange(0, result.shape[1])[None, :]
-    result /= tl.where(total == 0, 1.0, total)[:, None]
-    out += (row * out_stride + head * DIM)[:, None] + column
-    tl.store(out, result, wanted[:, None] & (column < DIM))
 
 
 @Kernel
@@ -196,11 +140,11 @@ def _attend(
     # From here on, tokens are counted among those in this rank's cache.
     last = _cached_before(last + 1, rank, RANKS) - 1
     if window is None:
-        begin, end = _split_range(tl.max(last) + 1, KEYS)
+        begin, end = split_range(tl.max(last) + 1, KEYS)
     else:
         earliest = _cached_before(tl.maximum(position + 1 - window, 0), rank, RANKS)
         skipped = tl.min(tl.where(wanted, earliest, tl.max(earliest)))
-        begin, end = _split_range(tl.max(last) + 1 - skipped, KEYS)
+        begin, end = split_range(tl.max(last) + 1 - skipped, KEYS)
         begin += skipped
         end += skipped
     queries += (row * queries_stride + head * DIM)[:, None] + column
@@ -226,7 +170,7 @@ def _attend(
         )
         at = cache + (slot * cache_stride + key_head * PITCH)[:, None] + column
         inside = found[:, None] & (column < DIM)
-        scores = _sliced_scores(query, load_values(at, inside, OPERAND), SLICES) * scale
+        scores = sliced_scores(query, load_values(at, inside, OPERAND), SLICES) * scale
         if soft_cap is not None:
             scores = soft_capped(scores, soft_cap)
         is_visible = index[None, :] <= last[:, None]
@@ -235,11 +179,11 @@ def _attend(
         scores = tl.where(is_visible, scores, -INFINITY)
         at = cached_values + (slot * cache_stride + key_head * VALUE_PITCH)[:, None] + value_column
         values = load_values(at, found[:, None] & (value_column < VALUE_DIM), OPERAND)
-        best, total, result = _online_softmax_step(scores, values, best, total, result)
+        best, total, result = online_softmax_step(scores, values, best, total, result)
     if DECODE:  # parts are kept by sequence, since a step may have far more rows
         row = tl.where(tl.num_programs(2) > 1, sequence, row)
     heads = tl.num_programs(1) * GROUP
-    _store_split(
+    store_split(
         out=out,
         out_stride=out_stride,
         log_sums=log_sums,
@@ -306,7 +250,7 @@ def _attend_sparsely(
     total = tl.full((LINES,), 0, tl.float32)
     result = tl.full((LINES, BLOCK), 0, tl.float32)
     table += sequence * table_stride
-    begin, end = _split_range(
+    begin, end = split_range(
         tl.minimum(tl.load(lasts + row * lasts_stride) + 1, max_selected), KEYS
     )
     for start in range(begin, end, KEYS):
@@ -331,9 +275,9 @@ def _attend_sparsely(
             BLOCK=BLOCK,
             OPERAND=OPERAND,
         )
-        scores = tl.where(found[None, :], _sliced_scores(query, latents, SLICES) * scale, -INFINITY)
-        best, total, result = _online_softmax_step(scores, latents, best, total, result)
-    _store_split(
+        scores = tl.where(found[None, :], sliced_scores(query, latents, SLICES) * scale, -INFINITY)
+        best, total, result = online_softmax_step(scores, latents, best, total, result)
+    store_split(
         out=out,
         out_stride=out_stride,
         log_sums=log_sums,
@@ -456,7 +400,7 @@ class Attention(DeviceOps):
                 busy_tiles = cdiv(next_power_of_2(rows) * group, lines)
             warps = 8 if sliced or lines * widest > 8192 else 4
             splits = self._splits(busy_tiles * key_heads, max_splits)
-            parts, part_log_sums = _split_buffers(
+            parts, part_log_sums = split_buffers(
                 allocate, out, log_sums, items=items, splits=splits, dim=value_dim
             )
             self._launch(
@@ -525,7 +469,7 @@ class Attention(DeviceOps):
         warps = 8 if lines * block > 4096 else 4
         max_splits = min(MAX_SPLITS, cdiv(max_selected, 2 * keys))
         splits = self._splits(next_power_of_2(rows) * tiles, max_splits)
-        parts, part_log_sums = _split_buffers(
+        parts, part_log_sums = split_buffers(
             self.device.scratch(), out, log_sums, items=rows, splits=splits, dim=dim
         )
         self._launch(
@@ -589,17 +533,3 @@ class Attention(DeviceOps):
             DIM=dim,
             BLOCK=next_power_of_2(dim),
         )
-
-
-def _split_buffers(
-    allocate: Callable[..., Tensor],
-    out: Tensor,
-    log_sums: Tensor | None,
-    items: int,
-    splits: int,
-    dim: int,
-) -> tuple[Tensor, Tensor | None]:
-    """Returns where the splits store their results and log-sum-exps."""
-    if splits == 1:
-        return out, log_sums
-    return allocate(items, splits * out.shape[1]), allocate(items, splits * out.shape[1] // dim)

@@ -19,12 +19,14 @@ from stoker.ops.triton.mixers.attention import (
     MAX_HEAD_DIM,
     MAX_SPLITS,
     Attention,
-    _online_softmax_step,
-    _split_buffers,
-    _split_range,
-    _store_split,
 )
 from stoker.ops.triton.mixers.caches import kv_cache_arguments, load_values
+from stoker.ops.triton.mixers.softmax import (
+    online_softmax_step,
+    split_buffers,
+    split_range,
+    store_split,
+)
 from stoker.ops.triton.numbers import INFINITY, dot
 from stoker.ops.triton.ragged import find_by_row, locate, sequence_arguments, state_of
 
@@ -192,7 +194,7 @@ def _attend_to_selection(
     result = tl.full((LINES, VALUE_BLOCK), 0, tl.float32)
     table += sequence * table_stride
     count = tl.minimum(tl.load(lasts + row * lasts_stride) + 1, max_selected)
-    begin, end = _split_range(count, KEYS)
+    begin, end = split_range(count, KEYS)
     for start in range(begin, end, KEYS):
         index = start + tl.arange(0, KEYS)
         position = tl.load(chosen + row * chosen_stride + index, index < end, other=-1)
@@ -209,8 +211,8 @@ def _attend_to_selection(
         scores = tl.where(found[None, :], dot(query, tl.trans(keys)) * scale, -INFINITY)
         at = cached_values + (slot * cache_stride + key_head * VALUE_PITCH)[:, None] + value_column
         values = load_values(at, found[:, None] & (value_column < VALUE_DIM), OPERAND)
-        best, total, result = _online_softmax_step(scores, values, best, total, result)
-    _store_split(
+        best, total, result = online_softmax_step(scores, values, best, total, result)
+    store_split(
         out=out,
         out_stride=out_stride,
         log_sums=log_sums,
@@ -282,7 +284,7 @@ class IndexedAttention(Attention):
         tiles = cdiv(group, lines)
         max_splits = min(MAX_SPLITS, cdiv(max_selected, 2 * keys))
         splits = self._splits(next_power_of_2(rows) * tiles * key_heads, max_splits)
-        parts, part_log_sums = _split_buffers(
+        parts, part_log_sums = split_buffers(
             self.device.scratch(), out, log_sums, items=rows, splits=splits, dim=value_dim
         )
         self._launch(

@@ -25,13 +25,15 @@ from stoker.ops.triton.mixers.attention import (
     LOWEST,
     MAX_SPLITS,
     Attention,
-    _online_softmax_step,
-    _sliced_scores,
-    _split_buffers,
-    _split_range,
-    _store_split,
 )
 from stoker.ops.triton.mixers.caches import load_rows, row_cache_arguments
+from stoker.ops.triton.mixers.softmax import (
+    online_softmax_step,
+    sliced_scores,
+    split_buffers,
+    split_range,
+    store_split,
+)
 from stoker.ops.triton.numbers import INFINITY, dot
 from stoker.ops.triton.ragged import (
     find_by_row,
@@ -134,7 +136,7 @@ def _attend_to_latents(
     total = tl.full((LINES,), 0, tl.float32)
     result = tl.full((LINES, BLOCK), 0, tl.float32)
     table += sequence * table_stride
-    begin, split_end = _split_range(tl.max(last) + 1, KEYS)
+    begin, split_end = split_range(tl.max(last) + 1, KEYS)
     end = split_end
     if PREFILL:
         # The tiles of keys that every line sees come first, and then those that need a causal mask.
@@ -180,7 +182,7 @@ def _attend_to_latents(
                 OPERAND=OPERAND,
             )
             # Scaling each product apart keeps Triton from chaining them (see miscompiles.py).
-            scores = _sliced_scores(query, latents, SLICES) * scale
+            scores = sliced_scores(query, latents, SLICES) * scale
             scores += dot(rotary_query, tl.trans(rotary_keys)) * scale
             scores = tl.where(found[None, :], scores, -INFINITY)
             if IS_CAUSAL:
@@ -189,10 +191,10 @@ def _attend_to_latents(
                 # that see that token still get NaN from its score.
                 values = latents.to(tl.float32)
                 latents = tl.where(tl.abs(values) < INFINITY, values, 0.0).to(OPERAND)
-            best, total, result = _online_softmax_step(scores, latents, best, total, result)
+            best, total, result = online_softmax_step(scores, latents, best, total, result)
     if not PREFILL and chosen is None:  # parts are kept by sequence, as `_merge` expects of decodes
         row = tl.where(tl.num_programs(2) > 1, sequence, row)
-    _store_split(
+    store_split(
         out=out,
         out_stride=out_stride,
         log_sums=log_sums,
@@ -256,7 +258,7 @@ class LatentAttention(Attention):
             if selection:
                 max_splits = min(max_splits, cdiv(max_context, 2 * keys))
             splits = self._splits(busy_tiles, max_splits)
-            parts, part_log_sums = _split_buffers(
+            parts, part_log_sums = split_buffers(
                 allocate, out, log_sums, items=items, splits=splits, dim=dim
             )
             warps = 8 if lines * block > 4096 else 4
