@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 from stoker.system.streams import BACKLOG_BYTES
-from support.commands import STOKER
+from support.commands import STOKER, after_shell
 from support.faults import actions
 from support.faults.injection import Faults
 from support.http.mock_server import mock_server
@@ -94,7 +94,7 @@ def test_a_command_is_quiet_when_its_stdout_is_closed_or_its_reader_has_gone(tin
     command = [*STOKER, *(tiny if word == "MODEL" else word for word in words.split())]
     options = {"stderr": subprocess.PIPE, "timeout": 120}
     options["env"] = os.environ | {"PYTHONUNBUFFERED": ""}
-    closed = subprocess.run(command, preexec_fn=lambda: os.close(1), **options)
+    closed = subprocess.run(after_shell("exec >&-", command), **options)
     assert (closed.returncode, closed.stderr) == (0, b"")
     reader, writer = os.pipe()
     os.close(reader)
@@ -112,7 +112,8 @@ def test_llm_works_with_all_three_streams_closed(tiny):
         (result,) = llm.generate("a", SamplingParams(max_tokens=7, ignore_eos=True))
         sys.exit(len(result.outputs[0].token_ids))
     """
-    assert run_python(program, tiny, preexec_fn=lambda: os.closerange(0, 3)).returncode == 7
+    command = [sys.executable, "-c", textwrap.dedent(program), tiny]
+    assert subprocess.run(after_shell("exec <&- >&- 2>&-", command), timeout=120).returncode == 7
 
 
 @pytest.mark.parametrize("kind", ["pipe", full("socket")])
@@ -132,10 +133,9 @@ def test_a_server_goes_on_whatever_the_reader_of_its_stderr_does(tiny, tmp_path,
     faults = Faults(tmp_path)
     ends = os.pipe() if kind == "pipe" else [each.detach() for each in socket.socketpair()]
     server = subprocess.Popen(
-        [*STOKER, "serve", tiny, "--port", "0"],
+        after_shell("exec >&-", [*STOKER, "serve", tiny, "--port", "0"]),
         stderr=ends[1],
         env=os.environ | faults.environment,
-        preexec_fn=lambda: os.close(1),
     )
     os.close(ends[1])
     with contextlib.ExitStack() as cleanup:

@@ -34,6 +34,11 @@ def stoker_with(constants):
     return [sys.executable, PROGRAMS / "stoker_with_constants.py", json.dumps(by_name)]
 
 
+def after_shell(line, command):
+    """Returns `command`, to be run by a shell after a line such as `ulimit -n 96`."""
+    return ["sh", "-c", f'{line}; exec "$@"', "sh", *command]
+
+
 class Terminal:
     """A command whose controlling terminal is a pseudo-terminal, so that Ctrl-C is a signal."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,9 @@ HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
 MAX_PREFAULT_BYTES = 32 << 20
+# Without this flag Linux counts untouched pages as promised, and refuses to fork a process whose
+# neighbouring mappings add up to more than the machine's memory. Python names it only from 3.13.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
@@ -23,7 +27,7 @@ def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
     Huge pages spare the TLB and fault less often, but commit 2 MiB at once.
     """
     length = padded(size, HUGE_PAGE) if huge else max(size, 1)
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
     if huge:
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE)

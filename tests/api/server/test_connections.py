@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import resource
 import signal
 import socket
 import ssl
@@ -18,7 +17,7 @@ import pytest
 from stoker.api.server import acceptor
 from stoker.api.server import connection as connection_limits
 from stoker.api.server.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
-from support.commands import stoker_with
+from support.commands import STOKER, after_shell, stoker_with
 from support.faults.injection import serve_faulty
 from support.http.server import certify, complete, in_flight, serve
 from support.marks import full
@@ -27,10 +26,7 @@ from support.processes import wait_for, worker_pids
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 UPLOAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 FEW_FILES = 96
-
-
-def limit_files():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (FEW_FILES, FEW_FILES))
+LIMIT_FILES = f"ulimit -n {FEW_FILES}"
 
 
 def connect(server, data=b""):
@@ -209,7 +205,7 @@ def test_idle_connections_leave_room_for_a_restart_and_for_new_clients(tiny, tmp
         verify = ssl.create_default_context(cafile=certificate)
     command = stoker_with({connection_limits: {"HEAD_SECONDS": 600}})
     with contextlib.ExitStack() as held:
-        server = held.enter_context(serve(tiny, *flags, command=command, preexec_fn=limit_files))
+        server = held.enter_context(serve(tiny, *flags, command=after_shell(LIMIT_FILES, command)))
 
         def answer():
             body = {"prompt": "a", "seed": 1}
@@ -227,7 +223,7 @@ def test_idle_connections_leave_room_for_a_restart_and_for_new_clients(tiny, tmp
 
 def test_more_clients_than_descriptors_all_get_their_answers(tiny, tmp_path):
     body = json.dumps({"prompt": "a", "max_tokens": 2}).encode()
-    with serve_faulty(tiny, tmp_path, preexec_fn=limit_files) as server:
+    with serve_faulty(tiny, tmp_path, command=after_shell(LIMIT_FILES, STOKER)) as server:
         with server.faults.held():
             clients = [connect(server, UPLOAD % len(body) + body) for _ in range(2 * FEW_FILES)]
             wait_for(lambda: "connections are open" in server.log)

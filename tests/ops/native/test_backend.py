@@ -1,5 +1,8 @@
 """What only the native backend has: tapes, and bfloat16 weights that are held in 12 bits."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -56,3 +59,18 @@ def test_arrays_are_never_copied_behind_a_tapes_back(plain_native_ops):
         plain_native_ops.gather(out, np.ones((2, 4), np.float64), np.zeros(2, np.int32))
     with pytest.raises(ValueError, match="widths"):
         plain_native_ops.gather(out, np.ones((2, 5), np.float32), np.zeros(2, np.int32))
+
+
+def test_a_process_can_fork_with_more_untouched_arenas_than_the_machine_has_memory():
+    program = """
+import os
+from stoker.ops.packing import ARENA_BYTES, zero_pages
+
+memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+arenas = [zero_pages(ARENA_BYTES, huge=True) for _ in range(3 * memory // ARENA_BYTES)]
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
