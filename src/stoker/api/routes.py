@@ -14,6 +14,7 @@ from stoker.api.dialects.responses.routes import ResponsesRoutes
 from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
 from stoker.api.observe.metrics import Metrics
+from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
@@ -35,9 +36,22 @@ class Route(NamedTuple):
     method: str
     path: str
     handler: Handler
+    is_control: bool = False  # If so, no web page of another origin may call it.
 
 
-def route_table(metrics: Metrics) -> list[Route]:
+def route_table(metrics: Metrics, options: ServerOptions) -> list[Route]:
+    return _public_routes(metrics) + [
+        route._replace(is_control=True) for route in _control_routes(options)
+    ]
+
+
+def _control_routes(options: ServerOptions) -> list[Route]:
+    """Returns the control routes that were asked for. The others are not even imported."""
+    routes: list[Route] = []
+    return routes
+
+
+def _public_routes(metrics: Metrics) -> list[Route]:
     responses = ResponsesRoutes()
     return [
         Route("POST", "/v1/chat/completions", chat.create_chat_completion),

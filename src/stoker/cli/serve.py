@@ -18,6 +18,7 @@ from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
 
+_USED_VARIABLES = {"VLLM_API_KEY", "VLLM_SERVER_DEV_MODE"}
 _SHORT_HELP = """model_tag config host port served_model_name api_key chat_template
     tool_call_parser reasoning_parser dtype quantization kv_cache_dtype max_model_len
     kv_cache_memory_bytes gpu_memory_utilization max_num_seqs tensor_parallel_size"""
@@ -77,14 +78,20 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
     """Checks the HTTP server's flags, and fills in their defaults. It does not try the port."""
     if not args.api_key and (key := os.environ.get("VLLM_API_KEY")):
         args.api_key = [key]
+    if args.enable_control_routes is None:
+        args.enable_control_routes = is_switched_on("VLLM_SERVER_DEV_MODE")
     args.served_model_name = args.served_model_name or [args.model]
     if not 0 <= args.port <= 65535:
         raise StartupError(f"--port must be from 0 to 65535, not {args.port}")
     return ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
 def _log_ignored_variables() -> None:
-    names = sorted({name for name in os.environ if name.startswith("VLLM_")} - {"VLLM_API_KEY"})
+    names = sorted({name for name in os.environ if name.startswith("VLLM_")} - _USED_VARIABLES)
     if names:
         log.info("These variables are vLLM's, and change nothing here: %s", ", ".join(names))
 

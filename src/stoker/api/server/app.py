@@ -20,16 +20,19 @@ from stoker.api.server.middleware import (
     RootPathMiddleware,
     error_response,
 )
+from stoker.api.server.origins import OriginCheck
 from stoker.api.web.request_context import serve_in_context
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, RequestError
 
 
 def build_app(service: Service, metrics: Metrics) -> ASGIApp:
-    routes = route_table(metrics)
+    routes = route_table(metrics, service.options)
+    origins = OriginCheck(service.options)
     handlers: dict[str, dict[str, Handler]] = {}  # by path, and then by method
     for route in routes + reference_routes(routes):
-        handlers.setdefault(route.path, {})[route.method] = route.handler
+        handler = partial(_control, origins, route.handler) if route.is_control else route.handler
+        handlers.setdefault(route.path, {})[route.method] = handler
     errors = (RequestError, EngineError, HTTPException, ClientDisconnect, Exception)
     app: ASGIApp = Starlette(
         routes=[_starlette_route(service, path, by_method) for path, by_method in handlers.items()],
@@ -48,6 +51,14 @@ def build_app(service: Service, metrics: Metrics) -> ASGIApp:
     )
     app = MetricsMiddleware(app, metrics, known_paths=handlers)
     return RootPathMiddleware(app, options.root_path, known_paths=handlers)
+
+
+async def _control(
+    origins: OriginCheck, handler: Handler, service: Service, request: Request
+) -> Response:
+    """Guards a control route. `AccessMiddleware` has checked the API key already."""
+    origins.check_control(request.headers)
+    return await handler(service, request)
 
 
 def _starlette_route(service: Service, path: str, by_method: dict[str, Handler]) -> routing.Route:

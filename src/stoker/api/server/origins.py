@@ -22,7 +22,8 @@ class OriginCheck:
         self._allows_all = "*" in self._listed
         names = ("", "localhost", "127.0.0.1", options.host, socket.gethostname())
         self._own_names = {name.lower() for name in names}
-        self._should_warn = not options.api_key
+        self._has_key = bool(options.api_key)
+        self._should_warn = not self._has_key
 
     def check(self, headers: Headers) -> None:
         """Raises a 403 for an origin that is not allowed, and warns once of an open server."""
@@ -41,6 +42,24 @@ class OriginCheck:
             self._warn(f"from the origin {short_repr(origin, 200)}")
         elif not self._is_own_host(host := headers.get("host", "")):
             self._warn(f"for the Host {short_repr(host, 200)}")
+
+    def check_control(self, headers: Headers) -> None:
+        """Raises a 403 if a page other than the server's own sent this to a control route."""
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        if origin is None and site in (None, "none"):  # It is from a program, or the address bar.
+            return
+        if not (site == "same-origin" if origin is None else _is_same_origin(headers)):
+            source = "another site" if origin is None else f"the origin {short_repr(origin, 200)}"
+            raise RequestError(
+                f"A control route refuses {source}, whatever --allowed-origins says.", status=403
+            )
+        # After DNS rebinding a foreign page has the server's origin, but it has no key.
+        if not self._has_key and not self._is_own_host(host := headers.get("host", "")):
+            raise RequestError(
+                f"Without --api-key, a control route refuses a web page of the Host "
+                f"{short_repr(host, 200)}.",
+                status=403,
+            )
 
     def _is_own_host(self, host: str) -> bool:
         """Returns whether the Host header rules out DNS rebinding.

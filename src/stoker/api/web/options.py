@@ -1,8 +1,12 @@
 """The HTTP server's own settings, checked before the model loads."""
 
+import os
+from pathlib import Path
+
 import msgspec
 
-from stoker.contract.errors import StartupError
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.files import user_path
 
 
 class ServerOptions(msgspec.Struct, kw_only=True):
@@ -19,6 +23,8 @@ class ServerOptions(msgspec.Struct, kw_only=True):
     allowed_headers: list[str] = msgspec.field(default_factory=lambda: ["*"])
     allow_credentials: bool = False
     trust_request_chat_template: bool = False
+    enable_control_routes: bool = False
+    allowed_control_folders: list[str] = []  # as real paths, once the options are made
     enable_auto_tool_choice: bool = True
     enable_force_include_usage: bool = False
     enable_log_requests: bool = False
@@ -37,6 +43,7 @@ class ServerOptions(msgspec.Struct, kw_only=True):
         self.api_key = [key.strip() for key in self.api_key]
         if not all(self.api_key):  # An unset shell variable must not leave the server open.
             raise StartupError("--api-key must not be empty")
+        self.allowed_control_folders = [_real_folder(name) for name in self.allowed_control_folders]
         if self.max_num_queued_reqs < 1:
             raise StartupError("--max-num-queued-reqs must be at least 1")
         if not 0 <= self.shutdown_timeout <= 10**9:
@@ -60,3 +67,12 @@ class ServerOptions(msgspec.Struct, kw_only=True):
                 f"--ssl-certfile and --ssl-keyfile need a PEM certificate and its unencrypted key "
                 f"({files}): {error.strerror}"
             ) from None
+
+
+def _real_folder(name: str) -> str:
+    if not name.strip():  # An unset shell variable must not open the working directory.
+        raise StartupError("--allowed-control-folders must not have an empty name")
+    path = os.path.realpath(user_path(name))
+    if Path(path).is_file():  # It need not exist, since a trainer may make it later.
+        raise StartupError(f"--allowed-control-folders: {short_repr(name, 200)} is not a folder")
+    return path

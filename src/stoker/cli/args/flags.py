@@ -74,6 +74,17 @@ def _add_access_flags(parser: Parser) -> None:
         help="fetch images only from these, even if they are private (default: any public host)",
     )
     add("--trust-request-chat-template", action=Switch, help="accept a request's own template")
+    add(
+        "--enable-control-routes",
+        action=Switch,
+        help="serve /sleep, /pause, weight updates and the like, as VLLM_SERVER_DEV_MODE=1 does",
+    )
+    add(
+        "--allowed-control-folders",
+        nargs="+",
+        metavar="FOLDER",
+        help="where control routes may read weights and adapters (default: nowhere)",
+    )
 
 
 def _add_log_flags(parser: Parser) -> None:
