@@ -70,7 +70,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b c=d", "--lora-modules"),
         ("--load-format gguf", "--load-format must be one of"),
-        ("--task embed", "--task 'embed'"),
+        ("--task transcription", "--task must be one of"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),
         ("--max-loras 4", "'--max-loras' is one of vLLM's, and is not supported"),
@@ -202,7 +202,7 @@ def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
 def test_harmless_values_get_one_line_each(caplog):
     with caplog.at_level(logging.INFO, "stoker"):
         check_vllm_flags(
-            {"tokenizer_mode": "auto", "enable_lora": False, "task": "Generate", "dtype": "x"}
+            {"tokenizer_mode": "auto", "enable_lora": False, "block_size": 32, "dtype": "x"}
         )
     assert len(caplog.messages) == 3
 

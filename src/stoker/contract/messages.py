@@ -15,6 +15,7 @@ import msgspec
 from stoker.contract.doctor import AnyFinding, DoctorRequest
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
+from stoker.contract.pooling import Pooled, PoolingSpec
 from stoker.contract.settings import Settings
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -125,6 +126,7 @@ class Request(msgspec.Struct, array_like=True):
     constraint: ConstraintSpec | None = None
     bad_words: list[list[int]] = []  # token sequences that the output may not contain
     priority: int = 0  # lower goes first, if the scheduling policy is "priority"
+    pooling: PoolingSpec | None = None  # It then gets a `Pooled` result, and no tokens.
 
 
 class Pixels(Message):
@@ -273,6 +275,7 @@ class StepOutput(msgspec.Struct, array_like=True):
     dead_end: bool = False  # whether the request's own constraints allow no token
     fault: str = ""  # the exception that the request's own work raised
     drafted: int = 0  # the number of draft tokens; all of `tokens` but the last are accepted ones
+    pooled: Pooled | None = None  # the result of a pooling request, which ends with it
 
 
 class Report(Message):

@@ -14,6 +14,7 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_image_settings, read_json, read_text
+from stoker.contract.pooling import PoolingModel
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -57,6 +58,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     shards: list[str] = []  # the safetensors files; empty if the weights were not asked for
     stamps: dict[str, Stamp] = {}  # for the shards and their index, by file name
     draft: "ModelFiles | None" = None  # the draft model for speculative decoding
+    pooling: PoolingModel | None = None  # None for a model that generates
 
     @classmethod
     def of(cls, source: "Path | Self") -> Self:

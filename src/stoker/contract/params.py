@@ -54,7 +54,7 @@ class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
     whitespace_pattern: str | None = None
 
 
-class _KnownFieldsOnly(msgspec.StructMeta):
+class KnownFieldsOnly(msgspec.StructMeta):
     """Refuses unknown keywords. It is a metaclass because a `Struct` cannot define `__init__`."""
 
     def __call__(cls, *arguments: Any, **fields: Any) -> Any:
@@ -63,7 +63,7 @@ class _KnownFieldsOnly(msgspec.StructMeta):
         return super().__call__(*arguments, **fields)
 
 
-class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass=_KnownFieldsOnly):
+class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass=KnownFieldsOnly):
     """Sampling settings, with vLLM's names and defaults. A bad value raises `ValueError`."""
 
     n: int = 1

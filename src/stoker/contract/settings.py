@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.pooling import PoolerConfig, read_pooler_config
 from stoker.contract.speculation import Speculation, read_speculation
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -33,6 +34,16 @@ _STRUCTURED_OUTPUTS_KEYS = (
     "disable_any_whitespace",
     "reasoning_parser",
 )
+# vLLM's older `--task` stands for a `--runner` and a `--convert`.
+_TASKS = {
+    "auto": ("auto", "auto"),
+    "generate": ("generate", "auto"),
+    "embed": ("pooling", "embed"),
+    "embedding": ("pooling", "embed"),
+    "classify": ("pooling", "classify"),
+    "score": ("pooling", "auto"),
+    "reward": ("pooling", "auto"),
+}
 _MEDIA_KINDS = {"image", "video", "audio"}
 
 # The tables below stand in for `Literal` and `msgspec.Meta`. msgspec applies those only when it
@@ -41,6 +52,9 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "dtype": ("auto", *get_args(Dtype)),
     "backend": BACKENDS,
     "model_impl": ("auto", "vllm", "transformers"),  # The first two mean Stoker's own families.
+    "runner": ("auto", "generate", "pooling", "draft"),  # "draft" is taken as "generate"
+    "convert": ("auto", "none", "embed", "classify"),
+    "task": tuple(_TASKS),
     "load_format": LOAD_FORMATS,
     "quantization": QUANTIZATIONS,
     "kv_cache_dtype": CACHE_DTYPES,
@@ -110,6 +124,10 @@ class Settings(msgspec.Struct, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     hf_overrides: dict[str, Any] = {}
+    runner: str = "auto"  # whether the model generates or pools
+    convert: str = "auto"  # what a generating model's hidden states are pooled for
+    task: str = "auto"
+    pooler_config: dict[str, Any] = {}
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     override_generation_config: dict[str, Any] = {}
@@ -129,6 +147,7 @@ class Settings(msgspec.Struct, kw_only=True):
         self._check_choices()
         self._check_numbers()
         self._check_parallelism()
+        self._read_pooling_settings()
         self._normalise_paths_and_containers()
         self._read_parser_settings()
         _ = self.speculation  # raises for a bad `speculative_config`
@@ -206,6 +225,20 @@ class Settings(msgspec.Struct, kw_only=True):
             raise StartupError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {short_repr(share)}"
             )
+
+    def _read_pooling_settings(self) -> None:
+        runner, convert = _TASKS[self.task]
+        self.runner = runner if self.runner == "auto" else self.runner
+        self.convert = convert if self.convert == "auto" else self.convert
+        if self.runner == "draft":
+            self.runner = "generate"
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise StartupError(f"--convert {self.convert} needs --runner pooling")
+        given: object = self.pooler_config
+        if isinstance(given, PoolerConfig):
+            self.pooler_config = msgspec.to_builtins(given)
+        if isinstance(self.pooler_config, dict):  # Anything else is refused later.
+            read_pooler_config(self.pooler_config)
 
     def _adapt_to_transformers(self) -> None:
         """transformers' Python runs in every step, and takes text alone on one rank."""

@@ -41,6 +41,7 @@ from stoker.contract.messages import (
 )
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
+from stoker.engine.prepare.pooling import PoolingChecker
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
 from stoker.engine.replicas.fleet import Fleet
 from stoker.engine.replicas.replica import Replica, RequestBlamed, WorkerRestarted
@@ -72,9 +73,10 @@ class Observer:
 
 
 class Engine:
-    # These two exist once `wait_until_ready` has returned.
+    # These exist once `wait_until_ready` has returned.
     capacity: Capacity  # that of the replica with the smallest KV cache
-    prompts: PromptChecker
+    prompt_checker: PromptChecker
+    pooling_checker: PoolingChecker
 
     def __init__(self, settings: Settings) -> None:
         """Returns while the workers are still loading, so that the caller can prepare meanwhile."""
@@ -94,7 +96,8 @@ class Engine:
             self.fleet = Fleet(settings, self._selector, self._grammar_vocab)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
-            files = resolve(settings)
+            self.files = files = resolve(settings)
+            self.pooling = files.pooling  # None if the model generates
             self.sampling_defaults = sampling_defaults(files, settings)
             self.fleet.load(files)
             self.tokenizer, self.image_processor, self.template = open_text(files, settings)
@@ -220,6 +223,7 @@ class Engine:
                 constraint=prompt.constraint,
                 bad_words=prompt.bad_words,
                 priority=prompt.priority,
+                pooling=prompt.pooling,
             )
             state = RequestState(request, prompt, self.tokenizer, notify, prompt_scorer)
             states.append(state)
@@ -316,6 +320,10 @@ class Engine:
             settings=self.settings,
             capacity=capacity,
             end_tokens=self.formats.end_tokens(self.tokenizer, eos_ids),
+            pooling=self.pooling,
+        )
+        self.pooling_checker = PoolingChecker(
+            self.pooling, self.prompt_checker, capacity.max_model_len
         )
         self._cleanup.callback(self.prompt_checker.constraints.close)
         self._startup_log.log_capacity(capacity, parsers=self.formats.summary)

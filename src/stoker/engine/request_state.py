@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.messages import FinishReason, Request, StepOutput
+from stoker.contract.pooling import Pooled
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.scores import ScoreList
 from stoker.tokenizer.detokenizer import Detokenizer, StopMatcher
@@ -43,6 +44,7 @@ class RequestState:
         self.prompt_scores: ScoreList = (
             prompt_scorer.prompt_scores if prompt_scorer else ScoreList()
         )
+        self.pooled: Pooled | None = None  # the result of a pooling request
         self.cached_tokens = 0  # the number of prompt tokens that came from the prefix cache
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the stop token or stop string that matched
@@ -83,6 +85,7 @@ class RequestState:
     def add_output(self, output: StepOutput) -> None:
         """Appends and detokenises one step's tokens. Those after a stop string are dropped."""
         params = self.prompt.params
+        self.pooled = output.pooled
         self.prompt_scores.extend(output.prompt_scores)
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)

@@ -134,6 +134,10 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     )
     add("--backend", help="auto (default), native for a CPU, triton for a GPU, or torch")
     add("--model-impl", help="auto (default), or transformers: slower, for other architectures")
+    add("--runner", help="auto (default), generate, or pooling: embeddings and scores, not text")
+    add("--convert", help="auto (default), none, embed or classify: what a decoder is pooled for")
+    add("--task", help="the older spelling of those two: generate, embed, classify or score")
+    add("--pooler-config", **_JSON, help='changes to the pooling, like {"pooling_type": "MEAN"}')
     add("--load-format", help="auto (default), or dummy: random weights, for timing")
     add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(

@@ -63,8 +63,6 @@ UNUSED_FLAGS = {
     "tokenizer_mode": UnusedFlag(
         "tokenizer.json is always used", ("auto", "hf", "slow", "deepseek_v32")
     ),
-    "task": UnusedFlag("text generation is the only task", ("auto", "generate")),
-    "runner": UnusedFlag("text generation is the only task", ("auto", "generate")),
     "kv_transfer_config": UnusedFlag("the cache is not shared between servers", ()),
     "enable_lora": _LORA._replace(values=0),
     "lora_modules": _LORA._replace(values="+"),

@@ -12,6 +12,7 @@ from stoker.contract.budget import Budget, stop_if_client_left
 from stoker.contract.errors import PromptTooLongError, RequestError, short_repr
 from stoker.contract.messages import Capacity, ConstraintSpec, ImageTile
 from stoker.contract.params import SamplingParams, StructuredOutputs, number, token_ids
+from stoker.contract.pooling import PoolingModel, PoolingSpec
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.constraints import ConstraintBuilder
 from stoker.media.images import SourceImage
@@ -46,6 +47,7 @@ class Prompt(NamedTuple):
     bad_words: list[list[int]] = []  # noqa: RUF012
     visible: frozenset[int] = frozenset()  # special tokens that the reply's text keeps
     priority: int = 0
+    pooling: PoolingSpec | None = None  # set by `PoolingChecker`
 
 
 class PromptChecker:
@@ -59,6 +61,7 @@ class PromptChecker:
         settings: Settings,
         capacity: Capacity,
         end_tokens: set[int],
+        pooling: PoolingModel | None = None,
     ) -> None:
         vocab_size = capacity.vocab_size
         self.max_logprobs = vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
@@ -68,6 +71,7 @@ class PromptChecker:
         self._tokenizer = tokenizer
         self._image_processor = image_processor
         self._settings = settings
+        self._pooling = pooling
         self._vocab_size = vocab_size
         self._max_model_len = capacity.max_model_len
         self._max_image_tokens = capacity.max_image_tokens
@@ -93,6 +97,7 @@ class PromptChecker:
         comes first, if a parser is going to split off its reasoning.
         """
         stop_if_client_left()
+        self.check_generates()
         # The context must have room for one output token, unless the prompt is only to be scored.
         room = self._max_model_len if params.max_tokens == 0 else self._max_model_len - 1
         if truncate_to is not None:
@@ -142,6 +147,16 @@ class PromptChecker:
             visible=self.constraints.marker_tokens if constraint else frozenset(),
             priority=number("priority", priority, int, -(2**63), 2**63 - 1),
         )
+
+    def check_generates(self) -> None:
+        """Refuses a request for text if the model pools."""
+        if self._pooling:
+            remedy = "" if self._pooling.is_encoder else " To get text, use --runner generate."
+            raise RequestError(
+                "This is a pooling model, which does not generate text. It supports "
+                f"{' and '.join(self._pooling.tasks)}.{remedy}",
+                "model",
+            )
 
     def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
         """Returns the text's tokens. With `must_fit`, one far too long is refused part way."""
