@@ -15,6 +15,7 @@ import msgspec
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_image_settings, read_json, read_text
 from stoker.contract.pooling import PoolingModel
+from stoker.contract.settings import Dtype
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -39,6 +40,33 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True):
         return (self.size, self.digest) == (other.size, other.digest)
 
 
+class TensorPlace(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where the bytes of a tensor are."""
+
+    file: str  # one of the model's shards by name, or else the absolute path of a staged file
+    offset: int
+    size: int
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+
+class WeightUpdate(msgspec.Struct):
+    """The weights after an update. A worker that has this reads no header of the model's files."""
+
+    number: int  # counts the server's updates
+    dtype: Dtype  # what `--dtype auto` meant at the start, which an update does not change
+    tensors: dict[str, TensorPlace]  # by the family's names; random tensors are left out
+
+    def check_staged_files(self) -> None:
+        for name, place in self.tensors.items():
+            path = Path(place.file)
+            if path.is_absolute() and not (path.is_file() and path.stat().st_size == place.size):
+                raise StartupError(
+                    f"{path}, which holds the updated {name}, is missing or damaged, and replies "
+                    "cannot go on with other weights"
+                )
+
+
 class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     """A model at one commit, or a folder as it was when the server started.
 
@@ -58,6 +86,8 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     shards: list[str] = []  # the safetensors files; empty if the weights were not asked for
     stamps: dict[str, Stamp] = {}  # for the shards and their index, by file name
     draft: "ModelFiles | None" = None  # the draft model for speculative decoding
+    # After an update, `stamps` has only the shards from which a tensor is still read.
+    update: WeightUpdate | None = None
     pooling: PoolingModel | None = None  # None for a model that generates
 
     @classmethod
@@ -111,6 +141,8 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
                     f"{self.folder / name} has changed since the server started{evidence}, and "
                     "replies cannot go on with other weights; start the server again"
                 )
+        if self.update:
+            self.update.check_staged_files()
         if self.draft:
             self.draft.check_unchanged()
 

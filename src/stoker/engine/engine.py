@@ -96,6 +96,7 @@ class Engine:
             self.fleet = Fleet(settings, self._selector, self._grammar_vocab)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
+            self.standing = self.fleet.standing
             self.files = files = resolve(settings)
             self.pooling = files.pooling  # None if the model generates
             self.sampling_defaults = sampling_defaults(files, settings)

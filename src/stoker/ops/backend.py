@@ -1,7 +1,9 @@
 """A backend runs the ops. It also packs weights, captures steps and samples tokens."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,6 +51,19 @@ class Scores(NamedTuple):
     ranks: Array  # [rows]: the scored token's rank, counted from 1
 
 
+class Capture:
+    """A pass and its recording. The recording holds addresses, and can be made again."""
+
+    def __init__(self, forward: Callable[[int], object], most_rows: int) -> None:
+        self.forward = forward
+        self.most_rows = most_rows
+        self.replay: Callable[[int], object] | None = None
+
+    def __call__(self, rows: int) -> object:
+        assert self.replay, "the captures have been released"
+        return self.replay(rows)
+
+
 class Backend(Ops):
     description: str
     dtype: Dtype  # of the caches; float32 also keeps activations from being rounded
@@ -68,6 +83,9 @@ class Backend(Ops):
     def loaded(self) -> None:
         """Tells the backend that the last matrix has been made."""
 
+    def unloaded(self) -> None:
+        """Tells the backend that its matrices have been dropped, so that it frees their memory."""
+
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""
 
@@ -77,7 +95,34 @@ class Backend(Ops):
         The GPU backend captures CUDA graphs, and the CPU backend records its kernel launches. So
         `forward` must only call ops, and must pass each the first `rows` rows of fixed buffers.
         """
+        capture = Capture(forward, most_rows)
+        capture.replay = self._record(forward, most_rows)
+        self._captures[capture] = None
+        return capture
+
+    def release_captures(self) -> None:
+        """Forgets what every capture has recorded, so that weights and caches can be replaced."""
+        for capture in self._captures:
+            capture.replay = None
+        self._are_captures_released = True
+
+    def restore_captures(self) -> None:
+        """Records any released captures again, in their first order, as collectives need."""
+        if self._are_captures_released:
+            for capture in list(self._captures):
+                capture.replay = self._record(capture.forward, capture.most_rows)
+            self._are_captures_released = False
+
+    def _record(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+        """The backend's own part of `capture`."""
         return forward
+
+    _are_captures_released = False
+
+    @cached_property
+    def _captures(self) -> weakref.WeakKeyDictionary[Capture, None]:
+        """The captures that are still in use, oldest first."""
+        return weakref.WeakKeyDictionary()
 
     pulse: Callable[[], object] = staticmethod(lambda: None)
     """The worker's heartbeat. A backend calls it between launches, and never while waiting."""

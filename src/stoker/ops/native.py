@@ -99,6 +99,9 @@ class NativeOps(Backend):
     def loaded(self) -> None:
         self._packer.release_staging()
 
+    def unloaded(self) -> None:
+        self._packer.release_arena()
+
     def kv_cache(
         self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
     ) -> KvCache:
@@ -108,7 +111,7 @@ class NativeOps(Backend):
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
 
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+    def _record(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         """Records `forward` on tapes. A host call, or a due heartbeat, starts a new tape."""
         recorded: list[Any] = []
         self._recording = recorded

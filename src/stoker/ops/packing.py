@@ -58,6 +58,11 @@ class Packer:
     def release_staging(self) -> None:
         self._staging = zero_pages(0, huge=False)
 
+    def release_arena(self) -> None:
+        """An arena is unmapped once neither its matrices nor its free part are in use."""
+        self._arena = zero_pages(0, huge=False)
+        self._committed = 0
+
     def _matrix(self, part: Part, inputs: int, gated: bool) -> Any:
         layout = part.layout
         dtypes = self._kernels.Dtype

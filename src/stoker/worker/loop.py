@@ -80,6 +80,7 @@ class Worker:
         self.executor = rank.executor
         self.ops = rank.executor.runner.ops
         self.profile = rank.profile
+        self.weights = rank.weights
         cache = CacheManager(rank.cache_sizes, settings)
         model = rank.declaration.model
         self.scheduler = Scheduler(settings, cache, tile_limits(model.config))

@@ -16,6 +16,7 @@ from stoker.contract.settings import MAX_PARALLEL_SIZE, Settings
 from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.replica import Replica
 from stoker.engine.replicas.router import Router
+from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Fleet:
         self.replicas: list[Replica] = []
         self.failure: str | None = None  # why no replica can serve
         self.resize_error: str | None = None  # why the latest `resize` fell short
+        self.standing = StandingCalls()
         self._settings = settings
         self._selector = selector
         self._get_grammar_vocab = get_grammar_vocab
@@ -64,9 +66,15 @@ class Fleet:
         return is_starting or bool(self._drain_deadlines)
 
     def load(self, files: ModelFiles) -> None:
-        self._files = files
+        self.files = files
         for replica in self.replicas:
             replica.load(files)
+
+    def use_files(self, files: ModelFiles) -> None:
+        """Makes these the weights of every worker that starts from now on."""
+        self.files = files
+        for replica in self.replicas:
+            replica.files = files
 
     def fix_capacity(self, capacity: Capacity) -> None:
         """Holds later workers to the first ones' context length, and to no more pages."""
@@ -117,7 +125,7 @@ class Fleet:
         except OSError as error:
             self.resize_error = f"no process could start: {error}"
         for replica in self.replicas[old_size:]:
-            replica.load(self._files, self.replicas[0].load_seconds)
+            replica.load(self.files, self.replicas[0].load_seconds)
 
     def remove_failed_and_drained(self) -> None:
         """Removes such replicas, or sets `failure` if no other replica could take over."""
@@ -153,6 +161,7 @@ class Fleet:
                 settings=self._settings,
                 selector=self._selector,
                 cluster=self._cluster,
+                standing=self.standing,
                 get_rank_info=self.rank_info,
                 get_grammar_vocab=self._get_grammar_vocab,
             )

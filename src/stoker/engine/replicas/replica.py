@@ -43,6 +43,7 @@ from stoker.engine.replicas.ranks import (
     Crash,
     Ranks,
 )
+from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
@@ -56,12 +57,13 @@ LOAD_SECONDS = 10
 ReplicaStatus = Literal[
     "loading",  # the workers are starting
     "probing",  # they run a harmless request, because a user's was blamed for the last crash
+    "restoring",  # they answer the standing calls
     "serving",
     "exiting",  # they have been killed, and may still hold their memory
     "backing_off",  # there are no workers until the next restart
     "failed",  # the replica has been given up or closed
 ]
-_RUNNING_STATUSES = ("loading", "probing", "serving")
+_RUNNING_STATUSES = ("loading", "probing", "restoring", "serving")
 _IDLE_STATS = Scheduled(running=0, cache_usage=0.0)
 
 log = logging.getLogger("stoker")
@@ -91,6 +93,7 @@ class Replica:
         settings: Settings,
         selector: selectors.BaseSelector,
         cluster: "Cluster | None",
+        standing: StandingCalls,
         get_rank_info: Callable[["Replica"], RankInfo],
         get_grammar_vocab: Callable[[], GrammarVocab],
     ) -> None:
@@ -110,6 +113,7 @@ class Replica:
         self._settings = settings
         self._selector = selector
         self._cluster = cluster
+        self._standing = standing
         self._get_rank_info = get_rank_info
         self._get_grammar_vocab = get_grammar_vocab
 
@@ -132,7 +136,7 @@ class Replica:
 
     def load(self, files: ModelFiles, load_seconds: float | None = None) -> None:
         """Has the workers load the model. `load_seconds` may be taken from another replica."""
-        self._files = files
+        self.files = files
         self.load_seconds = load_seconds or self.load_seconds
         self._send_start()
 
@@ -163,7 +167,7 @@ class Replica:
     def _send_start(self) -> None:
         start = Start(
             settings=self._settings,
-            files=self._files,
+            files=self.files,
             lanes=self._isolation.lanes,
             rank_info=self._get_rank_info(self),
         )
@@ -208,7 +212,7 @@ class Replica:
             match message:
                 case Report() if self.status == "probing":
                     if any(output.finish_reason for output in message.outputs):
-                        self._begin_serving()
+                        self._restore()
                 case Report():
                     self.stats = message
                     if message.outputs:
@@ -216,6 +220,8 @@ class Replica:
                     for_engine.append(message)
                 case Scheduled() if self.status == "serving":
                     self.stats = message
+                case CallResult() if self.status == "restoring":
+                    self._track_restoring(message)
                 case CallResult():
                     self._owed_replies.discard(message.call_id)
                     if call := self.calls.pop(message.call_id, None):
@@ -236,7 +242,24 @@ class Replica:
                 self.status = "probing"
                 self._ranks.send(Submit(probe_request(self._settings.max_model_len or 1)))
             else:
-                self._begin_serving()
+                self._restore()
+
+    def _restore(self) -> None:
+        """Sends a worker that has become ready the standing calls."""
+        calls = self._standing.messages()
+        if not calls:
+            self._begin_serving()
+            return
+        self.status = "restoring"
+        self._owed_replies |= {call.call_id for call in calls}
+        self._send(*calls)
+
+    def _track_restoring(self, reply: CallResult) -> None:
+        self._owed_replies.discard(reply.call_id)
+        if reply.error is not None:
+            self._give_up(f"a new worker could not take on the state of the last: {reply.error}")
+        elif not self._owed_replies:
+            self._begin_serving()
 
     def _begin_serving(self) -> None:
         """Sends a worker that has become ready all the calls and requests that wait for it."""
@@ -278,7 +301,7 @@ class Replica:
     @property
     def _timeout(self) -> float:
         """The seconds of silence after which busy workers count as hung."""
-        if self.status != "loading":
+        if self.status not in ("loading", "restoring"):
             return self._settings.step_timeout
         if self._cluster and not self.has_served and not self._ranks.have_all_begun:
             return math.inf  # placing the ranks and downloading to a node have limits of their own

@@ -70,7 +70,10 @@ class TritonOps(
     def check_queue(self) -> None:
         self.device.check_queue()
 
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+    def unloaded(self) -> None:
+        self.device.release()
+
+    def _record(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
         if self.eager:
             return forward
         sizes = buckets(most_rows)

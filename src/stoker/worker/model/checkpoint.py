@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stoker.contract.model_files import ModelFiles
 from stoker.models.config import ModelConfig
-from stoker.weights.checkpoint import read_headers
+from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.weights.dummy import random_weights
 from stoker.weights.formats import Expected, Stored
 from stoker.weights.names import renamed
@@ -33,9 +33,20 @@ OpenDraft = Callable[[], Checkpoint]  # It is called only if the settings name a
 
 def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
     """Reads the headers. Files that were resolved without weights get random tensors."""
+    if files.update:
+        return updated_checkpoint(config, files)
     if not files.shards:
         return dummy_checkpoint(config, files)
     return Checkpoint.of(config, read_headers(files.folder, files.shards))
+
+
+def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
+    assert files.update
+    tensors = {} if files.shards else dict(dummy_checkpoint(config, files).source.tensors)
+    for name, place in files.update.tensors.items():
+        path = files.folder / place.file
+        tensors[name] = StoredTensor(path, place.offset, place.size, place.dtype, place.shape)
+    return Checkpoint(config, TensorSource(tensors, config.schemes))
 
 
 def dummy_checkpoint(config: ModelConfig, model: ModelFiles | Path) -> Checkpoint:

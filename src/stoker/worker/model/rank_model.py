@@ -72,7 +72,14 @@ class RankModel:
         for state in self.manifest.local(StateSpec):
             self.handles[state].value = self.states[:, first : first + state.num_floats]
             first += padded(state.num_floats)
+        self.load_weights(ops, on_loaded)
+
+    def load_weights(self, ops: Backend, on_loaded: OnLoaded) -> None:
         self.store.load(ops, self.manifest, self.handles, on_loaded)
+
+    def drop_weights(self) -> None:
+        for spec in self.manifest.weights:
+            self.handles[spec].value = None
 
     def allocate_caches(self, ops: Backend, num_pages: PageCounts) -> None:
         """Replaces any earlier caches, so steps have to be captured afterwards."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from stoker.contract.messages import Capacity, Loading
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.progress import Progress
@@ -14,6 +16,7 @@ from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.cache.manager import CacheSizes
 from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
+from stoker.worker.model.rank_weights import RankWeights
 from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
 from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare, read_served_config
@@ -35,6 +38,7 @@ class Rank(NamedTuple):
     executor: Executor
     cache_sizes: CacheSizes
     profile: "Profile | None"
+    weights: RankWeights
 
 
 def start_rank(
@@ -50,7 +54,8 @@ def start_rank(
     on_news(startup.capacity())
     startup.load(on_news)
     executor = startup.capture(ring)
-    return Rank(startup.declaration, executor, startup.cache_sizes(), startup.profile)
+    weights = startup.weights(executor)
+    return Rank(startup.declaration, executor, startup.cache_sizes(), startup.profile, weights)
 
 
 class _Startup:
@@ -64,6 +69,8 @@ class _Startup:
         self._is_backend_auto = settings.backend == "auto"
         progress.begin("reading the checkpoint's headers")
         files.check_unchanged()
+        if files.update:
+            settings = replace(settings, dtype=files.update.dtype)
         self._settings = settings = resolve_backend(settings)
         checkpoint = open_checkpoint(read_served_config(settings, files), files)
         self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
@@ -163,6 +170,25 @@ class _Startup:
             for model in self.declaration.models:
                 self.profile.add_caches(model)
         return self.declaration.capture(self._ops, self._control, ring)
+
+    def weights(self, executor: Executor) -> RankWeights:
+        def on_loaded(weight: Handle[Any]) -> None:
+            self._progress.pulse()
+            if self.profile:
+                self.profile.add_weight(weight)
+
+        def on_changed() -> None:
+            for feature in self.declaration.features:
+                feature.weights_changed()
+
+        return RankWeights(
+            self.declaration.models,
+            self._files,
+            executor,
+            self._control,
+            on_loaded=on_loaded,
+            on_changed=on_changed,
+        )
 
     def cache_sizes(self) -> CacheSizes:
         return CacheSizes(

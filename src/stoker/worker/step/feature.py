@@ -14,7 +14,7 @@ from stoker.worker.step.model_runner import StepLimits
 class Feature:
     """The methods are called in this order, and by default do nothing.
 
-    All but the last are called on every rank. On a GPU they are called more than once, since a dry
+    All but `step_hook` are called on every rank. On a GPU they are called more than once, since a dry
     run and a trial come before the real start.
     """
 
@@ -32,6 +32,9 @@ class Feature:
 
     def attach(self, executor: Executor, limits: StepLimits) -> None:
         """Captures its own steps, and registers its commands."""
+
+    def weights_changed(self) -> None:
+        """Is called on every rank whenever an update's weights have been loaded."""
 
     def step_hook(self, executor: Executor, scheduler: Scheduler) -> StepHook:
         return StepHook()

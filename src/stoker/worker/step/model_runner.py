@@ -75,6 +75,7 @@ class ModelRunner:
 
     def prepare(self, step: RunStep) -> None:
         """Readies the states and the input arrays, and starts the hidden states."""
+        self.ops.restore_captures()
         self.states.copy_in(step.copies_in)
         for chunk in step.chunks:
             if chunk.start == 0:

@@ -21,7 +21,7 @@ from stoker.ops.interface import Array, AttentionOptions, Ops
 from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import Checkpoint
 from stoker.worker.model.precision import choose_precision
-from stoker.worker.model.rank_model import OnLoaded, PageCounts, RankModel
+from stoker.worker.model.rank_model import OnLoaded, RankModel
 from stoker.worker.transformers.module import CausalLm, read_hf_config
 from stoker.worker.transformers.probes import AttentionLayer, check_rows_stand_alone, outline
 
@@ -130,6 +130,9 @@ class TransformersNetwork:
         self._model.module.to(torch.as_tensor(self.hidden.value).device)
         check_rows_stand_alone(self._model, self._config.vocab_size)
 
+    def drop(self) -> None:
+        self._model = self.weights.value = None
+
     def embed(self, ops: Ops, tokens: Array) -> None:
         """The decoder looks the tokens up itself, so this only notes where they are."""
         self._tokens = tokens
@@ -175,18 +178,11 @@ class TransformersRankModel(RankModel):
     def check(self) -> None:
         """transformers matches the checkpoint's tensors to the model as it loads them."""
 
-    def load(
-        self,
-        ops: Backend,
-        *,
-        num_rows: int,
-        num_pages: PageCounts,
-        num_slots: int,
-        on_loaded: OnLoaded,
-    ) -> None:
-        super().load(
-            ops, num_rows=num_rows, num_pages=num_pages, num_slots=num_slots, on_loaded=on_loaded
-        )
+    def drop_weights(self) -> None:
+        self.network.drop()
+
+    def load_weights(self, ops: Backend, on_loaded: OnLoaded) -> None:
+        super().load_weights(ops, on_loaded)
         if not ops.is_dry_run:
             with _errors_name_the_flag():
                 self.network.load()

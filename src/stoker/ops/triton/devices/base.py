@@ -79,6 +79,9 @@ class Device(ABC):
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
         """Loads the kernels that have compiled, and raises the error of any that has failed to."""
 
+    def release(self) -> None:  # noqa: B027
+        """Gives unused memory back to the driver."""
+
     def check_queue(self) -> None:  # noqa: B027
         """Raises any error of the queued launches, without waiting for them."""
 
