@@ -16,12 +16,12 @@ from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.cache.manager import CacheSizes
 from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
-from stoker.worker.model.rank_weights import RankWeights
 from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
 from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare, read_served_config
 from stoker.worker.startup.sizing import Sizes, choose_sizes, fewest_pages
 from stoker.worker.step.executor import Executor
+from stoker.worker.step.rank_weights import RankWeights
 
 if TYPE_CHECKING:
     from stoker.checks.startup import KernelCheck

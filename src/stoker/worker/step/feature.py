@@ -14,8 +14,8 @@ from stoker.worker.step.model_runner import StepLimits
 class Feature:
     """The methods are called in this order, and by default do nothing.
 
-    All but `step_hook` are called on every rank. On a GPU they are called more than once, since a dry
-    run and a trial come before the real start.
+    All but `step_hook` are called on every rank. On a GPU they are called more than once, since a
+    dry run and a trial come before the real start.
     """
 
     models: Sequence[RankModel] = ()  # further networks, which use the same page and slot numbers
