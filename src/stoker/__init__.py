@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stoker.contract.params import SamplingParams
-    from stoker.engine.llm import LLM
+    from stoker.engine.offline.llm import LLM
 
 __all__ = ["LLM", "SamplingParams"]
 
 # These are imported on first use. A worker process also imports this package, and it has no need
 # of the tokenizer and the engine that `LLM` brings in.
-_MODULE_OF = {"LLM": "stoker.engine.llm", "SamplingParams": "stoker.contract.params"}
+_MODULE_OF = {"LLM": "stoker.engine.offline.llm", "SamplingParams": "stoker.contract.params"}
 
 
 def __getattr__(name: str) -> Any:

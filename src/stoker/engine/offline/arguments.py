@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from numbers import Integral
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
 from stoker.contract.params import SamplingParams
@@ -123,3 +123,31 @@ def prompt_images(prompt: Any) -> list[Any]:
     if images is None:
         return []
     return list(images) if isinstance(images, list | tuple) else [images]
+
+
+class Tokenization(NamedTuple):
+    """What `tokenization_kwargs` ask for, under the names of `PromptChecker.check`."""
+
+    add_special_tokens: bool = True
+    truncate_to: int | None = None
+    truncation_side: str = "left"
+
+
+def read_tokenization(given: Any, *, add_special_tokens: bool = True) -> Tokenization:
+    """Reads `tokenization_kwargs`, which may have vLLM's names or transformers'."""
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"tokenization_kwargs must be a dict, not {short_repr(given)}.")
+    options = {name: value for name, value in (given or {}).items() if value is not None}
+    add_special_tokens = bool(options.pop("add_special_tokens", add_special_tokens))
+    truncate_to = options.pop("truncate_prompt_tokens", None)
+    max_length = options.pop("max_length", -1)
+    side = "left"
+    if options.pop("truncation", False) not in (False, "do_not_truncate"):
+        truncate_to, side = max_length, "right"  # transformers keeps the start of a text
+    side = options.pop("truncation_side", side)
+    if side not in ("left", "right"):
+        raise RequestError(f"truncation_side must be left or right, not {short_repr(side)}.")
+    for name, value in options.items():
+        if value not in (False, "do_not_pad"):
+            raise ArgumentError(f"tokenization_kwargs does not support {short_repr(name)}.")
+    return Tokenization(add_special_tokens, truncate_to, side)

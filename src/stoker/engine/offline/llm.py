@@ -2,18 +2,14 @@
 
 import itertools
 import os
-import weakref
 from collections.abc import Callable, Sequence, Sized
-from functools import partial
-from typing import Any, Self
-
-from tqdm import tqdm
+from typing import Any
 
 from stoker.contract.errors import ArgumentError, RequestError, short_repr
-from stoker.contract.messages import AnyCall, ResetPrefixCache
 from stoker.contract.params import SamplingParams
 from stoker.engine.engine import Engine
-from stoker.engine.llm_arguments import (
+from stoker.engine.offline.adapters import AdapterMethods, LoRARequests, with_adapters
+from stoker.engine.offline.arguments import (
     as_prompt_list,
     known_arguments_only,
     params_for_each_prompt,
@@ -21,15 +17,17 @@ from stoker.engine.llm_arguments import (
     read_settings,
     text_or_token_ids,
 )
+from stoker.engine.offline.control import ControlMethods
+from stoker.engine.offline.pooling import PoolingMethods
+from stoker.engine.offline.waiting import UseTqdm, let_others_run, until_finished
+from stoker.engine.offline.weights import WeightMethods
 from stoker.engine.outputs import RequestOutput, request_output
 from stoker.engine.prepare.prompts import Prompt
-from stoker.engine.thread import EngineThread, Task
-from stoker.system.streams import open_missing_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
     """A model in a worker process, which ends with this object or with the program.
 
     The keyword arguments are `stoker serve`'s flags with underscores, apart from those of the
@@ -37,16 +35,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        open_missing_streams()
-        engine = Engine(read_settings(model, settings))
-        self._engine = engine
-        self._thread = EngineThread(engine)
-        try:
-            weakref.finalize(self, self._thread.close)
-            self._thread.run(lambda task: engine.wait_until_ready())
-        except BaseException:
-            self.close()
-            raise
+        self._start(read_settings(model, settings))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the model's own defaults, which apply to a call without `sampling_params`."""
@@ -58,7 +47,8 @@ class LLM:
         prompts: Any,
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output per prompt, in order. The prompts of one call are batched.
@@ -80,14 +70,15 @@ class LLM:
 
         all_params = self._params_for_each(sampling_params, len(prompts))
         inputs = list(zip(prompts, all_params, priorities, strict=True))
-        return self._thread.run(partial(_generate, engine, prepare, inputs, use_tqdm=use_tqdm))
+        return self._run(_generate, prepare, inputs, lora_request, use_tqdm)
 
     @known_arguments_only
     def chat(
         self,
         messages: Sequence[Any],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -115,28 +106,7 @@ class LLM:
 
         all_params = self._params_for_each(sampling_params, len(conversations))
         inputs = list(zip(conversations, all_params, strict=True))
-        return self._thread.run(partial(_generate, engine, prepare, inputs, use_tqdm=use_tqdm))
-
-    @known_arguments_only
-    def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """Empties the prefix cache of every replica, and returns whether all were emptied.
-
-        The arguments are vLLM's and change nothing: calls to an `LLM` run one after another, so no
-        request is running, and there is no KV connector.
-        """
-        return all(self._thread.run(partial(_call_workers, self._engine, ResetPrefixCache)))
-
-    def close(self) -> None:
-        """Ends the worker and frees its memory now."""
-        self._thread.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return self._run(_generate, prepare, inputs, lora_request, use_tqdm)
 
     def _params_for_each(self, params: Params, num_prompts: int) -> list[SamplingParams]:
         if params is None:
@@ -144,50 +114,21 @@ class LLM:
         return params_for_each_prompt(params, num_prompts)
 
 
-def _generate(
+async def _generate(
     engine: Engine,
     prepare: Callable[..., Prompt],
     inputs: Sequence[tuple[Any, ...]],
-    task: Task[list[RequestOutput]],
-    *,
-    use_tqdm: bool,
+    lora_request: LoRARequests,
+    use_tqdm: UseTqdm,
 ) -> list[RequestOutput]:
-    """Runs on the engine's thread. Each of `inputs` holds the arguments of one `prepare` call."""
+    """Each of `inputs` holds the arguments of one `prepare` call."""
     prompts = []
     for arguments in inputs:
-        engine.raise_if_failed()
-        if task.cancelled:
-            return []
+        await let_others_run(engine)
         prompts.append(prepare(*arguments))
-    num_requests = sum(prompt.params.n for prompt in prompts)
-    with tqdm(total=num_requests, desc="Generating", disable=not use_tqdm) as progress_bar:
-        try:
-            states = engine.submit(prompts, notify=lambda: None)
-            while engine.live and not task.cancelled and not engine.failure:
-                engine.poll(wait=True)
-                num_finished = num_requests - len(engine.live)
-                progress_bar.update(num_finished - progress_bar.n)
-        finally:
-            engine.abort(list(engine.live.values()))
-    engine.raise_if_failed()
-    if task.cancelled:
-        return []
+    prompts = await with_adapters(engine, prompts, lora_request)
+    states = engine.submit(prompts, notify=lambda: None)
+    await until_finished(engine, states, use_tqdm, "Generating")
     remaining = iter(states)
     groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
     return [request_output(engine.tokenizer, group) for group in groups]
-
-
-def _call_workers(
-    engine: Engine, make_call: Callable[[int], AnyCall], task: Task[list[Any]]
-) -> list[Any]:
-    """Runs on the engine's thread, and returns each replica's result."""
-    results = engine.start_call(make_call)
-    try:
-        while not results.done():
-            engine.raise_if_failed()
-            if task.cancelled:
-                return []
-            engine.poll(wait=True)
-        return results.result()
-    finally:
-        results.cancel()

@@ -1,0 +1,1 @@
+"""The Python API, which vLLM calls offline inference: `LLM`, `AsyncLLM` and `LLMEngine`."""
