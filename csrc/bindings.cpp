@@ -4,6 +4,7 @@
 //   bindings/   checks NumPy arguments, and wraps each kernel as a `Launch` (see tape.h)
 //   kernels/    the ops; kernels/layouts/matrix.h defines the words that the GEMM uses
 //   simd/       vector types, and the element formats of weights and of the KV cache
+#include "bindings/encoder_ops.h"
 #include "bindings/ops.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -74,7 +75,10 @@ void bind_runtime(nb::module_& module) {
   nb::enum_<GluActivation>(module, "GluActivation")
       .value("silu", GluActivation::kSilu)
       .value("gelu_tanh", GluActivation::kGeluTanh)
-      .value("relu2", GluActivation::kRelu2);
+      .value("gelu", GluActivation::kGelu)
+      .value("relu2", GluActivation::kRelu2)
+      .value("plain_gelu", GluActivation::kPlainGelu)
+      .value("plain_gelu_tanh", GluActivation::kPlainGeluTanh);
   nb::class_<Glu>(module, "Glu")
       .def("__init__", [](Glu* self, GluActivation kind, float limit, float slope, float offset) {
         new (self) Glu{kind, limit, slope, offset};
@@ -121,6 +125,8 @@ void bind_module(nb::module_& module) {
   define(module, "rope", ops::rope);
   define(module, "write_cache", ops::write_cache);
   define(module, "attention", ops::attention);
+  define(module, "encoder_attention", ops::encoder_attention);
+  define(module, "mean_rows", ops::mean_rows);
   define(module, "write_rows", ops::write_rows);
   define(module, "pool_keys", ops::pool_keys);
   define(module, "average_keys", ops::average_keys);

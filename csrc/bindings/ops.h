@@ -33,7 +33,7 @@ Launch embed(Out out, Ids tokens, Packed table, float scale, int first) {
 }
 
 void check_glu(const Glu& glu, const Weights& weights) {
-  require(!weights.gated || glu.activation != GluActivation::kRelu2, "relu2 takes no gate");
+  require(!weights.gated || glu.is_gated(), "this activation takes no gate");
 }
 
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,

@@ -55,6 +55,19 @@ STOKER_INLINE Vec gelu_tanh(Vec x) {
   return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+// The exact GELU, to within 4e-7 plus a rounding. It is max(x, 0) - |x| * P(Z > |x|) for a standard
+// normal Z. The polynomial is a minimax fit to the base-2 logarithm of that probability, up to the
+// point where the product is under 1e-8.
+STOKER_INLINE Vec gelu(Vec x) {
+  const Vec size = min(Vec(Words(x) & 0x7FFFFFFF), splat(6));
+  Vec logarithm = splat(2.65809046e-5f);
+  UNROLLED_FOR (float term : {-7.1107413e-4f, 7.88586198e-3f, -5.31054692e-2f, -0.459001677f,
+                              -1.15112771f, -1.f}) {
+    logarithm = fma(logarithm, size, splat(term));
+  }
+  return fma(-size, exp2(logarithm), max(Vec{}, x));
+}
+
 STOKER_INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::kSigmoid) {
     return sigmoid(x);
@@ -187,6 +200,24 @@ inline void clear(Pool& pool, int rows, Rows<float> x) {
 inline void gather(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
                    const int32_t* sources) {
   for_rows(pool, rows, x.width, [&](int row) { std::copy_n(x[sources[row]], x.width, out[row]); });
+}
+
+// Each row of `out` becomes the mean of a span of the rows of `x`, which are summed in order.
+inline void mean_rows(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
+                      Rows<const int32_t> spans) {
+  pool.for_each(rows, [&](int row) {
+    const int begin = spans[row][0];
+    const int end = spans[row][1];
+    float* to = out[row];
+    std::fill_n(to, x.width, 0.f);
+    for (int source = begin; source < end; ++source) {
+      for (int at = 0; at < x.width; at += kLanes) {
+        const int left = x.width - at;
+        store_first(to + at, load_first(to + at, left) + load_first(x[source] + at, left), left);
+      }
+    }
+    multiply_row(to, x.width, 1.f / std::max(1, end - begin));
+  });
 }
 
 // Each row of `out` becomes its position's cosines, then its sines.

@@ -40,6 +40,9 @@ QUICK_ON_TRITON = {
     "test_interleaved_rope[triton-10-6]",
     "test_a_draft_of_a_few_rows_shares_out_its_context[triton]",
     "test_gated_norm[triton-3-21]",
+    "test_encoder_attention_on_short_sequences[triton]",
+    "test_mean_rows[triton-21]",
+    "test_a_product_ends_in_gelu[float32-triton-3-7-48-plain_gelu]",
 }
 
 

@@ -10,21 +10,35 @@
 
 namespace STOKER_MODULE {
 
-enum class GluActivation { kSilu, kGeluTanh, kRelu2 };
+enum class GluActivation { kSilu, kGeluTanh, kGelu, kRelu2, kPlainGelu, kPlainGeluTanh };
 
 // A gated linear unit: activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
-// kRelu2 is instead the activation of a matrix that has no gate.
+// Those from kRelu2 on are instead the activations of a matrix that has no gate.
 struct Glu {
   GluActivation activation = GluActivation::kSilu;
   float limit = kInfinity;
   float slope = 1;  // kSilu is x * sigmoid(slope * x)
   float up_offset = 0;
 
+  bool is_gated() const { return activation < GluActivation::kRelu2; }
+
   STOKER_INLINE Vec operator()(Vec gate, Vec up) const {
     gate = min(splat(limit), gate);
-    const bool is_silu = activation == GluActivation::kSilu;
-    gate = is_silu ? gate / one_plus_exp(gate * -slope) : gelu_tanh(gate);
+    if (activation == GluActivation::kSilu) {
+      gate = gate / one_plus_exp(gate * -slope);
+    } else {
+      gate = activation == GluActivation::kGelu ? gelu(gate) : gelu_tanh(gate);
+    }
     return gate * (max(splat(-limit), min(splat(limit), up)) + up_offset);
+  }
+
+  // Applies an activation that takes no gate.
+  STOKER_INLINE Vec operator()(Vec x) const {
+    if (activation == GluActivation::kRelu2) {
+      x = max(Vec{}, x);
+      return x * x;
+    }
+    return activation == GluActivation::kPlainGelu ? gelu(x) : gelu_tanh(x);
   }
 };
 
@@ -65,9 +79,8 @@ STOKER_INLINE void finish(const Product& product, int row, int column, int count
   }
   if (part.matrix.gated) {
     sum = product.glu(sum, up);
-  } else if (product.glu.activation == GluActivation::kRelu2) {
-    sum = max(Vec{}, sum);
-    sum *= sum;
+  } else if (!product.glu.is_gated()) {
+    sum = product.glu(sum);
   }
   if (part.role == Role::kUp) {
     sum = product.glu(load_first(to, count), sum);

@@ -22,6 +22,7 @@ ROUNDING_OPS = {
     "linear",
     "moe",
     "attention",
+    "encoder_attention",
     "sparse_attention",
     "latent_attention",
     "indexed_attention",

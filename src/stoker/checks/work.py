@@ -51,6 +51,15 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
         # Attention has two products, and the indexer has one for each pool.
         products = 1 / arguments.cache.pool if call.op == "select_tokens" else 2
         operations = 2 * products * attended * arguments.queries.shape[1]
+    elif call.op == "encoder_attention":
+        lengths = np.diff(arguments.query_starts).astype(np.int64)
+        reach = rows if arguments.window is None else arguments.window
+        # A pair of rows that are too far apart is missing twice from a sequence's square.
+        beyond = np.maximum(lengths - 1 - reach, 0)
+        attended = int((lengths**2 - beyond * (beyond + 1)).sum())
+        operations = 4 * attended * arguments.queries.shape[1]
+    elif call.op == "mean_rows":
+        moved += 4.0 * int(np.diff(arguments.spans).sum()) * arguments.x.shape[1]
     elif call.op == "latent_attention":
         lasts = arguments.selection.lasts if arguments.selection else arguments.batch.positions
         attended = int((lasts + 1).sum())

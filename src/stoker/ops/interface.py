@@ -132,22 +132,26 @@ class Glu(NamedTuple):
     """The activation between an MLP's two products.
 
     It joins a gated matrix's halves as activation(min(gate, limit)) * (clamp(up, -limit, limit) +
-    up_offset). The exception is "relu2", which is relu(y) ** 2 of a matrix that has no gate. The
-    other activations leave such a matrix's outputs as they are.
+    up_offset). The exceptions are for a matrix that has no gate: "relu2" is relu(y) ** 2, and the
+    "plain" ones are the activation of y. The others leave such a matrix's outputs as they are.
     """
 
-    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu2", "plain_gelu", "plain_gelu_tanh"] = (
+        "silu"
+    )
     limit: float = math.inf
     slope: float = 1.0  # "silu" is x * sigmoid(slope * x)
     up_offset: float = 0.0
 
     @property
     def is_gated(self) -> bool:
-        return self.activation != "relu2"
+        return self.activation in ("silu", "gelu", "gelu_tanh")
 
 
 SWIGLU = Glu()
+GEGLU = Glu("gelu")
 RELU2 = Glu("relu2")
+GELU = Glu("plain_gelu")
 
 
 class SigmoidRouting(NamedTuple):
@@ -205,6 +209,10 @@ class Ops(ABC):
     @abstractmethod
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         """Sets out = x[sources]."""
+
+    @abstractmethod
+    def mean_rows(self, out: Array, x: Array, spans: Array) -> None:
+        """Sets out[i] to the mean of x[spans[i, 0] : spans[i, 1]], or to zeros if that is empty."""
 
     def copy(self, out: Array, x: Array) -> None:
         """Sets out = x, for as many rows as both have. In a capture, `out` may be the shorter."""
@@ -331,6 +339,24 @@ class Ops(ABC):
         Positions may repeat: if all rows give the last position, attention is not causal.
         `log_sums`, [rows, heads], receives the log-sum-exp of the scaled scores and the sink. A row
         that sees no token, as at position -1, gets zeros. Heads of `out` are as wide as the values.
+        """
+
+    @abstractmethod
+    def encoder_attention(
+        self,
+        out: Array,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        query_starts: Array,
+        head_dim: int,
+        scale: float,
+        window: int | None = None,
+    ) -> None:
+        """Lets each row attend to all the rows of its sequence, which must be whole in this step.
+
+        `query_starts` is as in `Batch`. Neighbouring query heads may share a key and a value. With
+        a `window`, a row sees only the rows that are at most so far from it, on either side.
         """
 
     @abstractmethod

@@ -183,6 +183,9 @@ class NativeOps(Backend):
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         self._issue(self._kernels.gather(out, x, sources))
 
+    def mean_rows(self, out: Array, x: Array, spans: Array) -> None:
+        self._issue(self._kernels.mean_rows(out, x, spans))
+
     def rms_norm(self, out: Array, x: Array, weight: Array, eps: float) -> None:
         self._issue(self._kernels.rms_norm(out, x, weight, eps))
 
@@ -258,6 +261,24 @@ class NativeOps(Backend):
             options.soft_cap or 0.0,
             options.rank,
             options.num_ranks,
+        )
+        self._issue(launch)
+
+    def encoder_attention(
+        self,
+        out: Array,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        query_starts: Array,
+        head_dim: int,
+        scale: float,
+        window: int | None = None,
+    ) -> None:
+        reach = -1 if window is None else window
+        may_round = self.dtype == "bfloat16"
+        launch = self._kernels.encoder_attention(
+            out, queries, keys, values, query_starts, head_dim, scale, reach, may_round
         )
         self._issue(launch)
 

@@ -6,6 +6,7 @@ It is slow and obvious. The tests and `stoker doctor` compare each kernel with i
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(gelu, approximate="tanh"),
     "softplus": softplus,
 }
+UNGATED_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu2": lambda y: y.relu().square(),
+    "plain_gelu": ACTIVATIONS["gelu"],
+    "plain_gelu_tanh": ACTIVATIONS["gelu_tanh"],
+}
 
 
 class Weights(NamedTuple):
@@ -58,13 +64,13 @@ class Weights(NamedTuple):
         """Returns one expert's x @ weights.T + bias, with a gated matrix's halves joined."""
         y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
         if not self.shape.gated:
-            return y.relu().square() if glu.activation == "relu2" else y
+            return y if glu.is_gated else UNGATED_ACTIVATIONS[glu.activation](y)
         gate, up = y.chunk(2, dim=-1)
         gate = gate.clamp(max=glu.limit)
         if glu.activation == "silu":
             gate = gate * torch.sigmoid(glu.slope * gate)
         else:
-            gate = gelu(gate, approximate="tanh")
+            gate = gelu(gate, approximate="none" if glu.activation == "gelu" else "tanh")
         return gate * (up.clamp(-glu.limit, glu.limit) + glu.up_offset)
 
 
@@ -154,6 +160,10 @@ class TorchOps(Backend):
 
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         out[:] = x[sources]
+
+    def mean_rows(self, out: Tensor, x: Tensor, spans: Tensor) -> None:
+        for row, (begin, end) in enumerate(spans.tolist()):
+            out[row] = x[begin:end].mean(0) if begin < end else 0
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         out[:] = (_rms(x.reshape(len(x), -1, len(weight)), eps) * weight).flatten(1)
@@ -262,6 +272,33 @@ class TorchOps(Backend):
             out[rows] = torch.einsum("qhgk,khd->qhgd", probabilities, values).flatten(1)
             if log_sums is not None:
                 log_sums[rows] = logits.logsumexp(-1).flatten(1)
+
+    def encoder_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_starts: Tensor,
+        head_dim: int,
+        scale: float,
+        window: int | None = None,
+    ) -> None:
+        for start, end in pairwise(query_starts.tolist()):
+            if start >= len(queries):
+                break
+            own_keys = torch.unflatten(keys[start:end], 1, (-1, head_dim))
+            own_values = torch.unflatten(values[start:end], 1, (-1, head_dim))
+            # A few rows at a time, so that memory does not grow with the square of the length.
+            for rows in torch.arange(start, end).split(256):
+                grouped = torch.unflatten(queries[rows], 1, (own_keys.shape[1], -1, head_dim))
+                scores = torch.einsum("qhgd,khd->hgqk", grouped, own_keys) * scale
+                if window is not None:
+                    distances = (rows[:, None] - torch.arange(start, end)).abs()
+                    scores.masked_fill_(distances > window, -torch.inf)
+                results = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), own_values)
+                out[rows] = results.flatten(1)
+                self.pulse()
 
     def merge_attention(
         self, out: Tensor, parts: Tensor, log_sums: Tensor, heads: int, first: int = 0

@@ -47,6 +47,8 @@ def test_one_variant_of_each_kernel_compiles():
         "gate_streams",
         "add_to_streams",
         "match_streams",
+        "attend_both_ways",
+        "mean_rows",
     }  # see the next test
 
 
@@ -76,6 +78,9 @@ def test_the_variants_that_no_deployment_launches_compile():
         "gate_streams",
         "add_to_streams",
         "match_streams",
+        "attend_both_ways",
+        "mean_rows",
+        "multiply",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

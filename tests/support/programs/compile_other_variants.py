@@ -3,6 +3,7 @@
 from triton.backends.compiler import GPUTarget
 
 from stoker.ops.interface import (
+    GELU,
     Batch,
     Glu,
     ScanConstants,
@@ -63,6 +64,12 @@ ops.norm_streams(out, out, weight, count=2, eps=1e-6)
 ops.gate_streams(half, out, out, zeros=half)
 ops.add_to_streams(out, half, out[:, :2])
 ops.match_streams(out, out, half)
+
+# An encoder: attention in a window, pooling, and a product that ends in the exact GELU.
+ops.encoder_attention(x, x, x, x, indices[:3], head_dim=32, scale=0.1, window=64)
+ops.mean_rows(half, x, ops.buffer((1, 2), "int32"))
+part = Part(Layout.plain("bfloat16"), outputs=256, rows=[])
+ops.linear(out, out, ops.matrix(MatrixShape(256, 256), [[part]]), glu=GELU)
 
 for variant in device.variants:
     variant.compile(hardware)

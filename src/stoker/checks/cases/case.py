@@ -166,6 +166,8 @@ def _describe_operands(call: Call) -> str:
             words.append("fp8")
     if call.op == "attention" and call.arguments["options"].window:
         words.append(f"window {call.arguments['options'].window}")
+    if call.op == "encoder_attention" and call.arguments["window"] is not None:
+        words.append(f"window {call.arguments['window']}")
     if call.op == "activate":
         words.append(call.arguments["kind"])
     return ", ".join(words)

@@ -20,6 +20,7 @@ Arguments = SimpleNamespace
 LARGEST_POSITION = 300_000
 LIKELY_TOKENS = 12
 LOOK_AHEAD_RUN = 11
+LONGEST_ENCODED = 1100  # tokens; the reference takes time by the square of this
 
 
 def prepare(op: str, random: Random, arguments: Arguments) -> None:
@@ -56,6 +57,22 @@ def _embed(random: Random, arguments: Arguments) -> None:
 
 def _gather(random: Random, arguments: Arguments) -> None:
     arguments.sources[:] = random.integers(0, len(arguments.x), len(arguments.sources))
+
+
+def _mean_rows(random: Random, arguments: Arguments) -> None:
+    arguments.spans[:] = np.sort(random.integers(0, len(arguments.x) + 1, arguments.spans.shape))
+    arguments.spans[0] = 0, len(arguments.x)
+
+
+def _encoder_attention(random: Random, arguments: Arguments) -> None:
+    """Halves the lengths from one sequence to the next, so that there are long and short ones."""
+    starts = arguments.query_starts
+    rows = len(arguments.queries)
+    starts[0] = 0
+    for sequence in range(1, len(starts)):
+        left = rows - starts[sequence - 1]
+        starts[sequence] = starts[sequence - 1] + min(-(-left // 2), LONGEST_ENCODED)
+    starts[-1] = rows
 
 
 def _clamp(random: Random, arguments: Arguments) -> None:
@@ -215,6 +232,8 @@ def _score(random: Random, arguments: Arguments) -> None:
 _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "embed": _embed,
     "gather": _gather,
+    "mean_rows": _mean_rows,
+    "encoder_attention": _encoder_attention,
     "clamp": _clamp,
     "rope_angles": _rope_angles,
     "scale_by_position": _scale_by_position,

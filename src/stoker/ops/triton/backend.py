@@ -13,6 +13,7 @@ from stoker.ops.triton.matmul.moe import Experts
 from stoker.ops.triton.mixers.attention import Attention
 from stoker.ops.triton.mixers.caches import Caches
 from stoker.ops.triton.mixers.convolution import Convolution
+from stoker.ops.triton.mixers.encoder_attention import EncoderAttention
 from stoker.ops.triton.mixers.indexed_attention import IndexedAttention
 from stoker.ops.triton.mixers.indexer import Indexer
 from stoker.ops.triton.mixers.latent_attention import LatentAttention
@@ -46,6 +47,7 @@ class TritonOps(
     LatentAttention,
     IndexedAttention,
     Attention,
+    EncoderAttention,
     Indexer,
     Convolution,
     Recurrence,

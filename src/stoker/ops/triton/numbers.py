@@ -51,6 +51,12 @@ def softplus(x: tensor) -> tensor:
 
 
 @inline
+def gelu_gate(x: tensor) -> tensor:
+    """Returns the factor by which the exact GELU multiplies `x`."""
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@inline
 def gelu_tanh_gate(x: tensor) -> tensor:
     """Returns the factor by which the tanh form of GELU multiplies `x`."""
     return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import Activation
 from stoker.ops.triton.base import TILE, DeviceOps, cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
-from stoker.ops.triton.numbers import gelu_tanh_gate, sigmoid, soft_capped, softplus
+from stoker.ops.triton.numbers import gelu_gate, gelu_tanh_gate, sigmoid, soft_capped, softplus
 
 TILE_COLUMNS = tl.constexpr(256)
 TILE_ROWS = tl.constexpr(TILE // 256)
@@ -85,7 +85,7 @@ def _activate(
     elif KIND == "softplus":
         activated = softplus(activated)
     elif KIND == "gelu":
-        activated *= 0.5 + 0.5 * tl.erf(activated * 0.7071067811865476)
+        activated *= gelu_gate(activated)
     else:
         activated *= gelu_tanh_gate(activated)
     tl.store(x + row * x_stride + column, activated if gate is None else value * activated, inside)
@@ -194,6 +194,30 @@ def _gather(
 
 
 @Kernel
+def _mean_rows(
+    out: Values,
+    out_stride: Size,
+    x: Values,
+    x_stride: Size,
+    spans: Indices,
+    spans_stride: Count,
+    height: Count,
+    width: Size,
+) -> None:
+    """Averages one tile of columns over one span. The grid is (spans, tiles of columns)."""
+    item = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    begin = tl.maximum(tl.load(spans + item * spans_stride), 0)
+    end = tl.minimum(tl.load(spans + item * spans_stride + 1), height)
+    total = tl.full((TILE_ROWS, TILE_COLUMNS), 0, tl.float32)
+    for start in range(begin, end, TILE_ROWS):
+        row = (start + tl.arange(0, TILE_ROWS)[:, None]).to(tl.int64)
+        total += tl.load(x + row * x_stride + column, (row < end) & (column < width), other=0.0)
+    mean = tl.sum(total, 0)[None, :] / tl.maximum(end - begin, 1)
+    tl.store(out + item * out_stride + column, mean, column < width)
+
+
+@Kernel
 def _rope_angles(
     out: Values,
     out_stride: Size,
@@ -250,6 +274,11 @@ class Pointwise(DeviceOps):
             height=len(x),
             width=out.shape[1],
         )
+
+    def mean_rows(self, out: Tensor, x: Tensor, spans: Tensor) -> None:
+        width = out.shape[1]
+        grid = len(out), cdiv(width, TILE_COLUMNS.value)
+        self._launch(_mean_rows, grid, out=out, x=x, spans=spans, height=len(x), width=width)
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         rows = min(len(out), len(x))

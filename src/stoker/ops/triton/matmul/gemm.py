@@ -32,6 +32,7 @@ from stoker.ops.triton.matmul.matrices import Bank, Matrix, pack
 from stoker.ops.triton.numbers import (
     clamp,
     compensated_dot,
+    gelu_gate,
     gelu_tanh_gate,
     hadamard,
     round_weights,
@@ -89,10 +90,17 @@ def _apply_epilogue(
             up += tl.load(bias + outputs + column, column < outputs)
     if GATED:
         y = tl.where(y > limit, limit, y)
-        factor = sigmoid(slope * y) if ACTIVATION == "silu" else gelu_tanh_gate(y)
+        if ACTIVATION == "silu":
+            factor = sigmoid(slope * y)
+        else:
+            factor = gelu_gate(y) if ACTIVATION == "gelu" else gelu_tanh_gate(y)
         y *= factor * (clamp(up, limit) + up_offset)
     elif ACTIVATION == "relu2":
         y = tl.where(y < 0, 0.0, y * y)
+    elif ACTIVATION == "plain_gelu":
+        y *= gelu_gate(y)
+    elif ACTIVATION == "plain_gelu_tanh":
+        y *= gelu_tanh_gate(y)
     y = y * scale + tl.load(out, inside & (accumulate != 0), other=0.0).to(tl.float32)
     tl.store(out, y.to(out.dtype.element_ty), inside)
 

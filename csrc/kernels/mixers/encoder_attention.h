@@ -1,0 +1,270 @@
+// An encoder's attention: bidirectional, over packed sequences, and with no cache.
+//
+// A task is one head of a chunk, which is up to 256 consecutive rows of one sequence. It takes the
+// keys and values that the chunk sees a segment at a time, lays them out as blocks in the thread's
+// scratch memory, and adds them to each row's online softmax. Chunks and segments are counted from
+// the sequence's own first row, so no bit depends on the other sequences or on the threads.
+//
+// Both products run on the micro-kernel in matmul/tile.h, with the queries as the tile's rows.
+#pragma once
+
+#include "kernels/matmul/tile.h"
+#include "simd/transpose.h"
+
+namespace STOKER_MODULE {
+
+struct EncoderAttention {
+  Rows<float> out;
+  Rows<const float> queries, keys, values;
+  const int32_t* starts;  // each sequence's first row, and then the number of rows
+  int max_sequences;
+  int head_dim;
+  float scale;
+  int window;  // a row sees the rows that are at most this far from it
+};
+
+// The rows of a sequence that one task computes. `first` counts from the sequence's `start`.
+struct QueryChunk {
+  int start, length;  // of the sequence
+  int first, rows;
+};
+
+// Computes one head of one chunk. `Format` is Float32, or Bfloat16 if it has a dot product.
+template <class Format>
+class ChunkAttention {
+  using Element = typename Format::Stored;
+  static_assert(std::is_same_v<Element, typename Format::Operand>);
+
+ public:
+  static constexpr int kChunkRows = 256;
+  static constexpr int kSegmentKeys = 256;
+
+  ChunkAttention(const EncoderAttention& args, const QueryChunk& chunk, int head)
+      : args_(args),
+        chunk_(chunk),
+        column_(head * args.head_dim),
+        key_column_(head / (args.queries.width / args.keys.width) * args.head_dim) {
+    thread_local Scratch elements, floats;
+    queries_ = elements.reserve<Element>((kChunkRows + 2 * kSegmentKeys + kSide) * width_);
+    keys_ = queries_ + kChunkRows * width_;
+    values_ = keys_ + kSegmentKeys * width_;
+    lines_ = values_ + kSegmentKeys * width_;
+    totals_ = floats.reserve<float>((kChunkRows + kTileRows) * width_);
+    partial_ = totals_ + kChunkRows * width_;
+  }
+
+  void run() {
+    const int begin = first_key(0);
+    const int end = end_key(chunk_.rows - 1);
+    put_queries();
+    for (int segment = begin; segment < end; segment += kSegmentKeys) {
+      const int count = std::min(kSegmentKeys, end - segment);
+      for (int at = 0; at < count; at += kSide) {
+        put_keys_and_values(at / kSide, chunk_.start + segment + at, std::min(kSide, count - at));
+      }
+      for (int tile = 0; tile < tiling_.tiles; ++tile) {
+        add_segment(tiling_.first(tile), tiling_.height(tile), segment, count);
+      }
+    }
+    for (int row = 0; row < chunk_.rows; ++row) {
+      float* to = args_.out[chunk_.start + chunk_.first + row] + column_;
+      const float inverse = 1 / sum_of(weight_sums_[row]);
+      for (int at = 0; at < args_.head_dim; at += kLanes) {
+        store_first(to + at, load(totals_ + row * width_ + at) * inverse, args_.head_dim - at);
+      }
+    }
+  }
+
+ private:
+  // These bound the keys that a row of the chunk sees, counted from the sequence's start.
+  int first_key(int row) const { return std::max(0, chunk_.first + row - args_.window); }
+  int end_key(int row) const {
+    return std::min(chunk_.length, chunk_.first + row + args_.window + 1);
+  }
+
+  // Converts the queries, scaled so that scores are in base 2, and starts each row's softmax.
+  void put_queries() {
+    for (int tile = 0; tile < tiling_.tiles; ++tile) {
+      const int first = tiling_.first(tile);
+      const int height = tiling_.height(tile);
+      for (int row = 0; row < height; ++row) {
+        const float* query = args_.queries[chunk_.start + chunk_.first + first + row] + column_;
+        put_operands<Format>(queries_ + first * width_, height, row, query, args_.head_dim,
+                             args_.scale * kLog2E);
+      }
+    }
+    std::fill_n(totals_, chunk_.rows * width_, 0.f);
+    std::fill_n(weight_sums_, chunk_.rows, Vec{});
+    // With a finite start, a segment in which a row sees nothing yields no inf - inf.
+    std::fill_n(tops_, chunk_.rows, std::numeric_limits<float>::lowest());
+  }
+
+  // Converts one head of `count` rows to the 16 `lines_`. The others are zero, since what follows a
+  // sequence may be NaN, which a weight of zero does not cancel.
+  STOKER_INLINE void put_lines(Rows<const float> rows, int count) {
+    for (int line = 0; line < count; ++line) {
+      put_operands<Format>(lines_ + line * width_, 1, 0, rows[line], args_.head_dim);
+    }
+    std::fill(lines_ + count * width_, lines_ + kSide * width_, Element{});
+  }
+
+  // Stores `count` tokens from `row` on as one group of 16. Keys and values are both [group][step].
+  // The inputs of a key's block are dimensions, and those of a value's block are tokens.
+  void put_keys_and_values(int group, int row, int count) {
+    const Element* lines[kSide];
+    for (int line = 0; line < kSide; ++line) {
+      lines[line] = lines_ + line * width_;
+    }
+    put_lines(args_.keys.from(row, key_column_), count);
+    transpose_lines<Format>(keys_ + group * steps_ * kBlockSize, lines, steps_);
+
+    put_lines(args_.values.from(row, key_column_), count);
+    for (int step = 0; step < steps_; ++step) {
+      Element* block = values_ + (group * steps_ + step) * kBlockSize;
+      UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
+        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+          const int at = step * kSide + lane;
+          if constexpr (sizeof(Element) == sizeof(float)) {
+            store(block + Format::index(turn, lane), load(lines[turn] + at));
+          } else {
+            Words even = __builtin_convertvector(load<Halves>(lines[2 * turn] + at), Words);
+            Words odd = __builtin_convertvector(load<Halves>(lines[2 * turn + 1] + at), Words);
+            store(block + Format::index(2 * turn, lane), even | odd << 16);
+          }
+        }
+      }
+    }
+  }
+
+  // Adds the `count` keys from `segment` on to the softmax of a tile's rows.
+  void add_segment(int first, int height, int segment, int count) {
+    const int first_group = std::max(0, first_key(first) - segment) / kSide;
+    const int end = std::min(count, end_key(first + height - 1) - segment);
+    const int groups = ceil_div(end, kSide) - first_group;
+    if (groups <= 0) {
+      return;
+    }
+    const int stride = height * kSide;  // from one group's scores to the next
+    const int size = steps_ * kBlockSize;
+    alignas(64) float scores[kSegmentKeys * kTileRows];
+    alignas(64) Element weights[kSegmentKeys * kTileRows];
+    multiply_tile<Format>(scores, queries_ + first * width_, height, steps_, groups,
+                          [keys = keys_ + first_group * size, size](int group, int step) {
+                            const Element* block = keys + group * size + step * kBlockSize;
+                            return BlockRef<Format>{block, block};
+                          });
+
+    alignas(64) float kept[kSide] = {};  // the factor on what each row has summed so far
+    const int origin = segment + first_group * kSide;
+    for (int row = 0; row < height; ++row) {
+      float* own = scores + row * kSide;
+      mask_outside(own, stride, groups, first_key(first + row) - origin,
+                   end_key(first + row) - origin);
+      Vec top = splat(tops_[first + row]);
+      for (int at = 0; at < groups * stride; at += stride) {
+        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+          top = max(top, load(own + at + lane));
+        }
+      }
+      const float previous = std::exchange(tops_[first + row], max_of(top));
+      kept[row] = previous - tops_[first + row];
+    }
+    UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+      store(kept + lane, exp2(load(kept + lane)));
+    }
+    for (int row = 0; row < height; ++row) {
+      const Vec top = splat(tops_[first + row]);
+      Vec sums = weight_sums_[first + row] * kept[row];
+      for (int at = row * kSide; at < groups * stride; at += stride) {
+        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+          const Vec weight = exp2(load(scores + at + lane) - top);
+          Format::store_operand(weights + at + lane, weight);
+          sums += weight;
+        }
+      }
+      weight_sums_[first + row] = sums;
+    }
+
+    multiply_tile<Format>(partial_, weights, height, groups, steps_,
+                          [values = values_ + first_group * size, size](int step, int group) {
+                            const Element* block = values + group * size + step * kBlockSize;
+                            return BlockRef<Format>{block, block};
+                          });
+    for (int row = 0; row < height; ++row) {
+      for (int step = 0; step < steps_; ++step) {
+        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+          float* total = totals_ + (first + row) * width_ + step * kSide + lane;
+          const Vec added = load(partial_ + step * stride + row * kSide + lane);
+          store(total, fma(load(total), splat(kept[row]), added));
+        }
+      }
+    }
+  }
+
+  // Sets one row's scores to -inf, except for the keys from `begin` to `end`.
+  static STOKER_INLINE void mask_outside(float* scores, int stride, int groups, int begin,
+                                         int end) {
+    auto mask_group = [&](int group) STOKER_INLINE_LAMBDA {
+      static constexpr int32_t kPlaces[kSide] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                 8, 9, 10, 11, 12, 13, 14, 15};
+      UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+        const Ints keys = load<Ints>(kPlaces + lane) + group * kSide;
+        float* at = scores + group * stride + lane;
+        Vec value = keys < begin ? splat(-kInfinity) : load(at);
+        store(at, keys < end ? value : splat(-kInfinity));
+      }
+    };
+    for (int group = 0; group < groups && group * kSide < begin; ++group) {
+      mask_group(group);
+    }
+    for (int group = std::max(0, end) / kSide; group < groups; ++group) {
+      mask_group(group);
+    }
+  }
+
+  const EncoderAttention args_;
+  const QueryChunk chunk_;
+  const int column_, key_column_;
+  const int steps_ = ceil_div(args_.head_dim, kSide);
+  const int width_ = steps_ * kSide;
+  const Tiling tiling_{chunk_.rows};
+  Element *queries_, *keys_, *values_, *lines_;
+  float* totals_;   // [row][width]: the values, summed by their unnormalised weights
+  float* partial_;  // [step][height][16]: one segment's part of a tile's totals
+  // Each row's largest score so far, and its sum of weights, which stays spread over the lanes.
+  float tops_[kChunkRows];
+  Vec weight_sums_[kChunkRows];
+};
+
+template <class Format>
+void attend_in_chunks(Pool& pool, int rows, const EncoderAttention& args) {
+  constexpr int kRows = ChunkAttention<Format>::kChunkRows;
+  std::vector<QueryChunk> chunks;
+  for (int sequence = 0; sequence < args.max_sequences && args.starts[sequence] < rows;
+       ++sequence) {
+    const int start = args.starts[sequence];
+    const int length = std::min(rows, args.starts[sequence + 1]) - start;
+    for (int first = 0; first < length; first += kRows) {
+      chunks.push_back({start, length, first, std::min(kRows, length - first)});
+    }
+  }
+  // Consecutive tasks are a chunk's heads, which lie side by side in memory.
+  const int heads = args.queries.width / args.head_dim;
+  pool.for_ranges(int(chunks.size()) * heads, [&](int begin, int end) {
+    for (int task = begin; task < end; ++task) {
+      ChunkAttention<Format>(args, chunks[task / heads], task % heads).run();
+    }
+  });
+}
+
+// With `may_round`, a processor that has bfloat16 dot products multiplies in bfloat16.
+inline void encoder_attention(Pool& pool, int rows, const EncoderAttention& args, bool may_round) {
+  using Rounded = std::conditional_t<std::is_same_v<Bfloat16::Operand, float>, Float32, Bfloat16>;
+  if (may_round) {
+    attend_in_chunks<Rounded>(pool, rows, args);
+  } else {
+    attend_in_chunks<Float32>(pool, rows, args);
+  }
+}
+
+}  // namespace STOKER_MODULE
