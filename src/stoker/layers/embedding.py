@@ -1,6 +1,9 @@
 """The embedding table and the language-model head. Each rank has a run of the vocabulary."""
 
+import copy
+
 from stoker.contract.errors import StartupError
+from stoker.layers.adapters import embedding_adapters, linear_adapters
 from stoker.layers.linear import Linear, Span
 from stoker.manifest.builder import ManifestBuilder, TensorIndex
 from stoker.manifest.records import MatrixRole
@@ -27,13 +30,15 @@ class VocabParallelEmbedding:
         self.is_tied = tied and _has_one_table(checkpoint, module)
         self.own_tokens = builder.sharding.padded_share(vocab_size, "tokens")
         self._scale = scale
+        stored = module
         if self.is_tied:
             builder.skip(rf"{HEAD_MODULE}\.weight")
             if not checkpoint.holds(module) and checkpoint.holds(HEAD_MODULE):
-                module = HEAD_MODULE
-        if not checkpoint.has_plain_rows(module):
-            raise StartupError(f"{module} is rotated or reordered, so it cannot embed tokens")
-        self.table = self.declare_rows(builder, module, "dense" if self.is_tied else "lookup")
+                stored = HEAD_MODULE
+        if not checkpoint.has_plain_rows(stored):
+            raise StartupError(f"{stored} is rotated or reordered, so it cannot embed tokens")
+        self.table = self.declare_rows(builder, stored, "dense" if self.is_tied else "lookup")
+        self._adapters = embedding_adapters(builder, self.table.matrix.spec, module)
 
     def declare_rows(self, builder: ManifestBuilder, module: str, role: MatrixRole) -> Linear:
         """Declares this rank's rows of a module that has one for each token."""
@@ -44,11 +49,14 @@ class VocabParallelEmbedding:
             spans=[Span(module, self.own_tokens.start, len(self.own_tokens))],
             min_precision="int8",
             role=role,
+            takes_adapters=False,
         )
 
     def __call__(self, ops: Ops, tokens: Array, *, out: Array) -> None:
         """Other ranks' tokens give zeros, so the ranks' results have yet to be summed."""
-        ops.embed(out, tokens, self.table.matrix.value, self._scale, self.own_tokens.start)
+        table = self.table.matrix.value
+        adapters = self._adapters.for_rows(len(tokens))
+        ops.embed(out, tokens, table, self._scale, self.own_tokens.start, adapters)
 
 
 class LmHead:
@@ -70,9 +78,12 @@ class LmHead:
         self._columns_per_rank = -(-self.vocab_size // self._group.size)
         self.padded_vocab_size = self._group.size * self._columns_per_rank
         if embedding.is_tied:
-            self.linear = embedding.table
+            # As in PEFT, the head and the embedding still have an adapter each.
+            self.linear = copy.copy(embedding.table)
         else:
             self.linear = embedding.declare_rows(builder, HEAD_MODULE, "dense")
+        matrix = self.linear.matrix.spec
+        self.linear.adapters = linear_adapters(builder, matrix, [HEAD_MODULE], is_head=True)
 
     def __call__(self, ops: Ops, x: Array, *, out: Array) -> None:
         """`out` is [rows, padded_vocab_size]."""

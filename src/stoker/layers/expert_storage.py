@@ -47,11 +47,11 @@ class ExpertStorage(ABC):
     def _down_bias_shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     def first_biases(self, experts: range) -> BiasRuns:
-        offsets = [expert * self._first_outputs for expert in experts]
+        offsets = [expert * self.first_outputs for expert in experts]
         runs = [
             range(offset + half.start, offset + half.stop, half.step)
             for offset in offsets
-            for half in self._halves
+            for half in self.halves
         ]
         return BiasRuns(self._first_bias_shapes(), runs)
 
@@ -60,13 +60,13 @@ class ExpertStorage(ABC):
         return BiasRuns(self._down_bias_shapes(), [run])
 
     @property
-    def _first_outputs(self) -> int:
+    def first_outputs(self) -> int:
         return 2 * self.intermediate_size if self.is_gated else self.intermediate_size
 
     @property
-    def _halves(self) -> list[range]:
+    def halves(self) -> list[range]:
         """The places of this rank's gate outputs and up outputs, among one expert's."""
-        starts = range(self.channels.start, self._first_outputs, self.intermediate_size)
+        starts = range(self.channels.start, self.first_outputs, self.intermediate_size)
         return [range(start, start + len(self.channels)) for start in starts]
 
     @property
@@ -125,10 +125,10 @@ class ExpertStacks(ExpertStorage):
         self.down_name = down_name
 
     def first_pieces(self) -> tuple[Piece, ...]:
-        shape = self.num_experts, self._first_outputs, self.hidden_size
+        shape = self.num_experts, self.first_outputs, self.hidden_size
         return tuple(
-            Piece(self.first_name, shape, half.start, len(half), expert_stride=self._first_outputs)
-            for half in self._halves
+            Piece(self.first_name, shape, half.start, len(half), expert_stride=self.first_outputs)
+            for half in self.halves
         )
 
     def down_piece(self) -> Piece:
@@ -142,7 +142,7 @@ class ExpertStacks(ExpertStorage):
         )
 
     def _first_bias_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {f"{self.first_name}_bias": (self.num_experts, self._first_outputs)}
+        return {f"{self.first_name}_bias": (self.num_experts, self.first_outputs)}
 
     def _down_bias_shapes(self) -> dict[str, tuple[int, ...]]:
         return {f"{self.down_name}_bias": (self.num_experts, self.hidden_size)}
@@ -155,14 +155,14 @@ class TransposedStacks(ExpertStacks):
         return tuple(
             Piece(
                 name=self.first_name,
-                shape=(self.num_experts, self.hidden_size, self._first_outputs),
+                shape=(self.num_experts, self.hidden_size, self.first_outputs),
                 first=0,
                 rows=self.hidden_size,
                 expert_stride=self.hidden_size,
                 transposed=True,
                 columns=half,
             )
-            for half in self._halves
+            for half in self.halves
         )
 
     def down_piece(self) -> Piece:
@@ -180,5 +180,5 @@ class InterleavedStacks(TransposedStacks):
     """Gate outputs alternate with up ones."""
 
     @property
-    def _halves(self) -> list[range]:
+    def halves(self) -> list[range]:
         return [range(2 * self.channels.start + odd, 2 * self.channels.stop, 2) for odd in (0, 1)]

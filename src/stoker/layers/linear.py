@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from stoker.layers.adapters import AdapterSlots, linear_adapters
 from stoker.manifest.builder import ManifestBuilder, fused_name
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import MatrixRole, MatrixSpec, MinPrecision, Piece, TensorSpec
@@ -39,6 +40,7 @@ class Linear:
         | Span = "",  # a module, or one of `spans`, that is never rounded to 4 bits
         role: MatrixRole = "dense",
         scratch: str = "",  # the buffer that gets the result of a call without `out`
+        takes_adapters: bool = True,  # a vision tower's layers and lookups never do
     ) -> None:
         input_shape = (inputs,) if isinstance(inputs, int) else inputs
         spans = spans or [Span(module, 0, outputs) for module, outputs in modules.items()]
@@ -69,6 +71,10 @@ class Linear:
             )
         )
         self.bias = _declare_bias(builder, modules, spans, columns) if bias else None
+        self.adapters = AdapterSlots(builder)
+        if takes_adapters and role == "dense":
+            owners = [span.module for span in spans]
+            self.adapters = linear_adapters(builder, self.matrix.spec, owners)
         self._result = builder.scratch(scratch, self.outputs) if scratch else None
 
     def __call__(
@@ -85,7 +91,14 @@ class Linear:
             out = self._result.rows(len(x))
         bias = self.bias.value if self.bias else None
         ops.linear(
-            out, x, self.matrix.value, bias, scale=scale, accumulate=accumulate, glu=self.glu
+            out,
+            x,
+            self.matrix.value,
+            bias,
+            scale=scale,
+            accumulate=accumulate,
+            glu=self.glu,
+            adapters=self.adapters.for_rows(len(x)),
         )
         return out
 

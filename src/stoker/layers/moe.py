@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from stoker.layers.adapters import AdapterSlots, ExpertNames, expert_adapters
 from stoker.layers.expert_storage import (
     ExpertModules,
     ExpertSizes,
@@ -115,6 +116,9 @@ class Moe:
         if self._own_experts != every_expert:
             with builder.held_here(False):
                 self._declare_experts(builder, name, storage, every_expert)
+        self._gate_up_adapters, self._down_adapters = self._declare_adapters(
+            builder, name, names, storage
+        )
         self.gate_up_bias: Handle[TensorSpec] | None = None
         self.down_bias: Handle[TensorSpec] | None = None
         if bias:
@@ -151,6 +155,8 @@ class Moe:
                 glu=self._glu,
                 gate_up_bias=self.gate_up_bias.value if self.gate_up_bias else None,
                 down_bias=self.down_bias.value if self.down_bias else None,
+                gate_up_adapters=self._gate_up_adapters.for_rows(len(x)),
+                down_adapters=self._down_adapters.for_rows(len(x)),
             )
             if self.shared_expert:
                 gate = shared_gate if self._gates_shared_expert else None
@@ -200,6 +206,41 @@ class Moe:
             active_share=active_share,
         )
         return builder.matrix(gate_up), builder.matrix(down)
+
+    def _declare_adapters(
+        self, builder: ManifestBuilder, name: str, names: MoeNames, storage: ExpertStorage
+    ) -> tuple[AdapterSlots, AdapterSlots]:
+        def called(projection: str, stacks: tuple[str, ...]) -> ExpertNames:
+            return ExpertNames(
+                modules=[f"{name}.experts.{{expert}}.{projection}"],
+                stacks=[f"{name}.{stack.removesuffix('.weight')}" for stack in stacks],
+            )
+
+        hidden_size, intermediate_size, num_experts, top_k = self._shape
+        first_stacks, down_stacks = zip(*names.stacks, strict=True)
+        own = names.projections
+        first_modules = [own.gate, own.up] if storage.is_gated else [own.up]
+        gate_up = expert_adapters(
+            builder,
+            self.gate_up.spec,
+            [called(module, first_stacks) for module in first_modules],
+            stack_shape=(num_experts, storage.first_outputs, hidden_size),
+            stack_rows=storage.halves,
+            own_rows=storage.channels,
+            own_inputs=range(hidden_size),
+            top_k=top_k,
+        )
+        down = expert_adapters(
+            builder,
+            self.down.spec,
+            [called(own.down, down_stacks)],
+            stack_shape=(num_experts, hidden_size, intermediate_size),
+            stack_rows=[range(hidden_size)],
+            own_rows=range(hidden_size),
+            own_inputs=storage.channels,
+            top_k=top_k,
+        )
+        return gate_up, down
 
     def _declare_biases(
         self, builder: ManifestBuilder, storage: ExpertStorage

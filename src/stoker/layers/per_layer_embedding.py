@@ -6,6 +6,7 @@ across ranks with the embedding, and travel with it through a pipeline and to th
 
 from typing import NamedTuple
 
+from stoker.layers.adapters import embedding_adapters
 from stoker.layers.embedding import NO_TOKEN, VocabParallelEmbedding
 from stoker.layers.linear import Linear, Span
 from stoker.layers.norm import RmsNorm
@@ -56,6 +57,7 @@ class PerLayerEmbedding:
                 min_precision="int8",
                 role="lookup",
             )
+            self._image_adapters = embedding_adapters(builder, self.image_row.matrix.spec, module)
         projection = {f"{root}.per_layer_model_projection": shape.total_width}
         self.projection = Linear(builder, projection, shape.hidden_size, min_precision="int8")
         self.norm = RmsNorm(
@@ -69,7 +71,9 @@ class PerLayerEmbedding:
         if self.image_row:
             # An image's rows have `NO_TOKEN`, which is the only token of this table of one row.
             term = self._term.rows(len(tokens))
-            ops.embed(term, tokens, self.image_row.matrix.value, self._table_scale, NO_TOKEN)
+            row = self.image_row.matrix.value
+            adapters = self._image_adapters.for_rows(len(tokens))
+            ops.embed(term, tokens, row, self._table_scale, NO_TOKEN, adapters)
             ops.add(out, term)
 
     def add_projection(self, ops: Ops, embeddings: Array, *, add_to: Array) -> None:

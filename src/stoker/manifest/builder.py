@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar, cast
 from msgspec.structs import replace
 
 from stoker.contract.settings import Dtype
+from stoker.manifest.adapters import AdapterLimits, AdapterRows
 from stoker.manifest.handles import Handle, Handles, Scratch
 from stoker.manifest.manifest import Manifest
 from stoker.manifest.records import (
@@ -72,10 +73,12 @@ class ManifestBuilder:
         sharding: Sharding | None = None,
         *,
         fp8_cache: bool = False,
+        adapters: AdapterLimits | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.sharding = sharding or Sharding()
         self.dtype = sizer.dtype
+        self.adapters = AdapterRows(adapters)
         self.handles: Handles = {}
         self._sizer = sizer
         self._fp8_cache = fp8_cache

@@ -7,6 +7,8 @@ import msgspec
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.manifest.records import (
     FULL_ATTENTION,
+    AdapterSpec,
+    AdapterTarget,
     CacheSpec,
     MatrixSpec,
     ModuleSpec,
@@ -79,12 +81,30 @@ class Manifest(msgspec.Struct, frozen=True):
         return sum(weight.nbytes for weight in (*self.weights, *self.local(ModuleSpec)))
 
     @property
+    def adapter_targets(self) -> dict[str, AdapterTarget]:
+        """The modules that a LoRA adapter may name, whichever rank holds them."""
+        return {
+            share.module.replace("{expert}", str(expert)): share.target
+            for spec in self.everywhere(AdapterSpec)
+            for module in spec.modules
+            for share in module.shares
+            for expert in range(spec.num_experts if "{expert}" in share.module else 1)
+        }
+
+    @property
+    def adapter_bytes(self) -> int:
+        return sum(spec.shape.nbytes for spec in self.local(AdapterSpec))
+
+    @property
     def workspace_bytes(self) -> int:
-        return sum(workspace.nbytes for workspace in self.local(WorkspaceSpec))
+        """This includes the adapter slots, which also stay the same size for any step."""
+        return self.adapter_bytes + sum(each.nbytes for each in self.local(WorkspaceSpec))
 
     @property
     def scratch_bytes_per_token(self) -> int:
-        return sum(each.width * _ITEM_BYTES[each.dtype] for each in self.local(ScratchSpec))
+        buffers = sum(each.width * _ITEM_BYTES[each.dtype] for each in self.local(ScratchSpec))
+        adapting = max((spec.floats_per_row for spec in self.local(AdapterSpec)), default=0)
+        return buffers + 4 * adapting
 
     @property
     def page_bytes(self) -> int:

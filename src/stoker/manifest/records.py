@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from stoker.ops.interface import BufferType
-from stoker.ops.layouts import MatrixShape
+from stoker.ops.layouts import AdapterShape, MatrixShape
 
 # The lowest precision that a matrix may be rounded to as it loads. "dtype" is that of `--dtype`,
 # and "stored" also keeps weights that are stored in fp32 as they are.
@@ -14,6 +14,9 @@ MinPrecision = Literal["int4", "int8", "dtype", "stored"]
 # Every step multiplies by a "dense" matrix, and by only some of an "expert" one. A "lookup" is an
 # embedding table that no head shares.
 MatrixRole = Literal["dense", "expert", "lookup", "vision"]
+# How an adapter's A and B become a matrix's. Under "heads", each of the matrix's experts is a run
+# of one module's outputs. With "transposed heads" those are its inputs, and A and B change places.
+AdapterForm = Literal["plain", "embedding", "heads", "transposed heads"]
 Transform = Literal["none", "plus_one", "exp", "zero", "transpose"]
 
 FULL_ATTENTION = "full"  # the cache group of layers that keep every token
@@ -79,6 +82,44 @@ class MatrixSpec(Record, frozen=True, kw_only=True):
         shape = self.shape
         num_rows = 2 * shape.outputs if shape.gated else shape.outputs
         return round(num_rows * shape.inputs * shape.experts * self.active_share)
+
+
+class AdapterTarget(NamedTuple):
+    """A module that can take a LoRA adapter, with the sizes that it has on a single rank."""
+
+    outputs: int
+    inputs: int
+    max_rank: int
+    experts: int = 0  # for a parameter that stacks them
+    is_embedding: bool = False  # its inputs are then the vocabulary's tokens
+    takes_dora: bool = True
+
+
+class AdapterShare(NamedTuple):
+    """The part of a module's adapter that goes into a matrix on this rank."""
+
+    module: str  # "{expert}" in it stands for an expert's number
+    target: AdapterTarget
+    rows: tuple[range, ...]  # of B, in the matrix's order
+    inputs: range  # the columns of A
+
+
+class AdaptedModule(NamedTuple):
+    """Outputs of a matrix that share an A."""
+
+    shares: tuple[AdapterShare, ...]  # one for each name by which an adapter may know them
+    pieces: tuple[Piece, ...]  # of the base's matrix, whose norms DoRA needs
+
+
+class AdapterSpec(Record, frozen=True, kw_only=True):
+    """The LoRA adapter slots of one matrix. They are empty until an adapter is written."""
+
+    shape: AdapterShape
+    modules: tuple[AdaptedModule, ...]  # in the order of the shape's
+    form: AdapterForm = "plain"
+    experts: range = range(1)  # as in the matrix
+    num_experts: int = 1  # on all ranks together
+    floats_per_row: int = 0  # that a backend needs for each token of a step, while it adapts it
 
 
 class TensorSpec(Record, frozen=True, kw_only=True):

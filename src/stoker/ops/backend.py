@@ -2,7 +2,7 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,12 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.interface import Array, BufferType, Matrix, Ops
-from stoker.ops.layouts import MatrixShape
+from stoker.ops.interface import AdapterWeights, Array, BufferType, Matrix, Ops
+from stoker.ops.layouts import AdapterShape, MatrixShape
 from stoker.ops.rows import Part
 
 T = TypeVar("T")
 Later = Callable[[], T]  # a result that is read by calling it, which waits for the device
+
+# A backend's other abstract methods all compute.
+STORAGE_OPS = {
+    "buffer",
+    "write",
+    "matrix",
+    "kv_cache",
+    "row_cache",
+    "adapter_weights",
+    "write_adapter",
+}
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
@@ -64,6 +75,14 @@ class Capture:
         return self.replay(rows)
 
 
+class LowRank(NamedTuple):
+    """One module's LoRA adapter, for each of a matrix's experts. The arrays are contiguous."""
+
+    a: NDArray[np.float32]  # [experts, rank, inputs]
+    b: NDArray[np.float32]  # [experts, the module's outputs in the matrix, rank]
+    gains: NDArray[np.float32] | None = None  # DoRA's, [experts, the same outputs]
+
+
 class Backend(Ops):
     description: str
     dtype: Dtype  # of the caches; float32 also keeps activations from being rounded
@@ -79,6 +98,16 @@ class Backend(Ops):
     @abstractmethod
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
         """Packs each expert's parts, reading their rows one run at a time."""
+
+    @abstractmethod
+    def adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
+        """Returns a matrix's adapter slots, which are empty."""
+
+    @abstractmethod
+    def write_adapter(
+        self, weights: AdapterWeights, slot: int, modules: Sequence[LowRank | None]
+    ) -> None:
+        """Replaces what a slot holds. A module that has None is not adapted."""
 
     def loaded(self) -> None:
         """Tells the backend that the last matrix has been made."""

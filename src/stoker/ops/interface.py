@@ -20,9 +20,11 @@ Array = Any  # a NumPy array or a torch tensor
 Matrix = Any  # weights in the backend's own layout, from `Backend.matrix`
 KvCache = Any  # one layer's pages of keys and values, in the backend's own layout; has `heads`
 RowCache = Any  # one layer's pages of plain vectors: MLA's latents, or an indexer's keys
+AdapterWeights = Any  # a matrix's LoRA adapter slots, from `Backend.adapter_weights`
 BufferType = Literal["float32", "float64", "int32", "uint8"]
 Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "softplus"]
 
+NO_ADAPTER = 0  # the adapter slot of a row that the base model alone computes
 FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
 
@@ -154,6 +156,18 @@ RELU2 = Glu("relu2")
 GELU = Glu("plain_gelu")
 
 
+class Adapters(NamedTuple):
+    """The LoRA adapters of a matrix, and the one that each row uses.
+
+    With them, a row's product is gains * (x @ matrix.T) + (x @ A.T) @ B.T, where the gains are
+    DoRA's or else 1. Any bias, activation and scale come after that. A row whose slot is
+    `NO_ADAPTER`, or is empty, gets what it would get without them.
+    """
+
+    weights: AdapterWeights
+    slots: Array  # [rows] of int32, counted from 1
+
+
 class SigmoidRouting(NamedTuple):
     """The options of `Ops.route` that apply when it has a bias."""
 
@@ -203,8 +217,19 @@ class Ops(ABC):
         function(rows)
 
     @abstractmethod
-    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
-        """Sets out = table[tokens - first] * scale, or zeros for a token outside this shard."""
+    def embed(
+        self,
+        out: Array,
+        tokens: Array,
+        table: Matrix,
+        scale: float,
+        first: int = 0,
+        adapters: Adapters | None = None,
+    ) -> None:
+        """Sets out = table[tokens - first] * scale, or zeros for a token outside this shard.
+
+        To `adapters`, a token is a one-hot row, and the matrix is the table's transpose.
+        """
 
     @abstractmethod
     def gather(self, out: Array, x: Array, sources: Array) -> None:
@@ -275,6 +300,7 @@ class Ops(ABC):
         scale: float = 1.0,
         accumulate: bool = False,
         glu: Glu = SWIGLU,
+        adapters: Adapters | None = None,
     ) -> None:
         """Stores scale * (x @ matrix.T + bias) in `out`, or adds it with `accumulate`.
 
@@ -632,6 +658,8 @@ class Ops(ABC):
         glu: Glu = SWIGLU,
         gate_up_bias: Array | None = None,
         down_bias: Array | None = None,
+        gate_up_adapters: Adapters | None = None,
+        down_adapters: Adapters | None = None,
     ) -> None:
         """Adds scale * the weighted sum of the chosen experts' outputs to `out`.
 

@@ -29,6 +29,32 @@ class MatrixShape(NamedTuple):
     gated: bool = False
 
 
+class AdapterShape(NamedTuple):
+    """The LoRA adapters of one matrix: in each slot, an A and a B for each expert and module."""
+
+    num_slots: int
+    max_rank: int
+    inputs: int
+    # For each module that is fused into the matrix, its runs of the outputs. Those of a gated
+    # matrix count through the gate and then the up projection.
+    modules: tuple[tuple[range, ...], ...]
+    dtype: Dtype
+    experts: int = 1
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(run) for runs in self.modules for run in runs)
+
+    @property
+    def nbytes(self) -> int:
+        """An upper bound on every backend. It includes DoRA's fp32 gain for each output."""
+        sides = [self.inputs] * len(self.modules)
+        sides += [len(run) for runs in self.modules for run in runs]
+        values = padded(self.max_rank) * sum(padded(side, 4 * BLOCK_SIDE) for side in sides)
+        one_adapter = values * DTYPE_BYTES[self.dtype] + 4 * padded(self.outputs)
+        return self.num_slots * self.experts * one_adapter
+
+
 class Layout(NamedTuple):
     """How weights are held. A quantised weight is (level - zero point) * scale."""
 

@@ -8,7 +8,7 @@ is a "tape", the CPU's counterpart of a CUDA graph.
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,12 +19,14 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
-from stoker.ops.backend import Backend, Draw, Scores
+from stoker.ops.backend import Backend, Draw, LowRank, Scores
 from stoker.ops.interface import (
     CAUSAL,
     PLAIN_SIGMOID,
     SWIGLU,
     Activation,
+    Adapters,
+    AdapterWeights,
     Array,
     AttentionOptions,
     Batch,
@@ -39,7 +41,7 @@ from stoker.ops.interface import (
     SigmoidRouting,
     StreamMixing,
 )
-from stoker.ops.layouts import MatrixShape
+from stoker.ops.layouts import AdapterShape, MatrixShape
 from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
 from stoker.ops.rows import Part
 
@@ -91,6 +93,25 @@ class NativeOps(Backend):
 
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
         return self._packer.pack(shape, experts)
+
+    def adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
+        memory = self.buffer((shape.nbytes,), "uint8")
+        runs = [
+            (module, run.start, len(run))
+            for module, its_runs in enumerate(shape.modules)
+            for run in its_runs
+        ]
+        sizes = shape.num_slots, shape.experts, shape.max_rank, shape.inputs
+        dtype = self._kernels.Dtype[shape.dtype]
+        return self._kernels.AdapterWeights(memory, np.array(runs, np.int32), dtype, *sizes)
+
+    def write_adapter(
+        self, weights: AdapterWeights, slot: int, modules: Sequence[LowRank | None]
+    ) -> None:
+        weights.clear(slot)
+        for index, module in enumerate(modules):
+            if module:
+                weights.write(self._pool, slot, index, *module)
 
     @property
     def packed_bytes(self) -> int:
@@ -177,8 +198,22 @@ class NativeOps(Backend):
         activation = self._kernels.GluActivation[glu.activation]
         return self._kernels.Glu(activation, glu.limit, glu.slope, glu.up_offset)
 
-    def embed(self, out: Array, tokens: Array, table: Matrix, scale: float, first: int = 0) -> None:
+    def _native_adapters(self, adapters: Adapters | None) -> Any:
+        return self._kernels.Adapters(*adapters) if adapters else None
+
+    def embed(
+        self,
+        out: Array,
+        tokens: Array,
+        table: Matrix,
+        scale: float,
+        first: int = 0,
+        adapters: Adapters | None = None,
+    ) -> None:
         self._issue(self._kernels.embed(out, tokens, table, scale, first))
+        if adapters:
+            native = self._native_adapters(adapters)
+            self._issue(self._kernels.adapt_embeddings(out, tokens, native, scale, first))
 
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         self._issue(self._kernels.gather(out, x, sources))
@@ -225,6 +260,7 @@ class NativeOps(Backend):
         scale: float = 1.0,
         accumulate: bool = False,
         glu: Glu = SWIGLU,
+        adapters: Adapters | None = None,
     ) -> None:
         native_glu = self._native_glu(glu)
         self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate, native_glu))
@@ -511,6 +547,8 @@ class NativeOps(Backend):
         glu: Glu = SWIGLU,
         gate_up_bias: Array | None = None,
         down_bias: Array | None = None,
+        gate_up_adapters: Adapters | None = None,
+        down_adapters: Adapters | None = None,
     ) -> None:
         first_product = gate_up, gate_up_bias, self._native_glu(glu)
         launch = self._kernels.moe(

@@ -4,7 +4,7 @@ It is slow and obvious. The tests and `stoker doctor` compare each kernel with i
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.backend import Backend, Draw, Scores
+from stoker.ops.backend import Backend, Draw, LowRank, Scores, upload
 from stoker.ops.interface import (
     CAUSAL,
     FP8_SCALED,
     PLAIN_SIGMOID,
     SWIGLU,
     Activation,
+    Adapters,
     AttentionOptions,
     Batch,
     BufferType,
@@ -33,7 +34,7 @@ from stoker.ops.interface import (
     SigmoidRouting,
     StreamMixing,
 )
-from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
+from stoker.ops.layouts import SPAN, AdapterShape, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, decode
 
 FP8 = torch.float8_e4m3fn
@@ -52,6 +53,34 @@ UNGATED_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class SlotTensors(NamedTuple):
+    """`AdapterWeights`, which the Triton backend uses too. Slot 1 is at index 0.
+
+    Only the first `ranks` of a module's A and B are defined, and its gains only if it has a rank.
+    """
+
+    a: Tensor  # [slot, expert, module, rank, inputs]
+    b: Tensor  # [slot, expert, outputs, rank]
+    gains: Tensor  # [slot, expert, outputs]
+    ranks: Tensor  # [slot, module]
+    owners: Tensor  # [outputs]: the module of each
+    shape: AdapterShape
+
+    def adapt(self, y: Tensor, x: Tensor, slots: Tensor, expert: int = 0) -> None:
+        """Turns `y` from the base's product into the adapted one. `x` is its input, or tokens."""
+        for index, ranks in enumerate(self.ranks.tolist()):
+            (rows,) = torch.where(slots == index + 1)
+            for module, rank in enumerate(ranks):
+                if not rank or not len(rows):
+                    continue
+                (columns,) = torch.where(self.owners == module)
+                a = self.a[index, expert, module, :rank].float()
+                b = self.b[index, expert, columns, :rank].float()
+                low = x[rows] @ a.T if x.is_floating_point() else a.T[x[rows]]
+                own = rows[:, None], columns
+                y[own] = y[own] * self.gains[index, expert, columns] + low @ b.T
+
+
 class Weights(NamedTuple):
     """The reference form of a matrix."""
 
@@ -59,10 +88,19 @@ class Weights(NamedTuple):
     shape: MatrixShape
 
     def apply(
-        self, x: Tensor, expert: int = 0, bias: Tensor | None = None, glu: Glu = SWIGLU
+        self,
+        x: Tensor,
+        expert: int = 0,
+        bias: Tensor | None = None,
+        glu: Glu = SWIGLU,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         """Returns one expert's x @ weights.T + bias, with a gated matrix's halves joined."""
-        y = torch.nn.functional.linear(x, self.experts[expert].float(), bias)
+        y = x @ self.experts[expert].float().T
+        if adapters:
+            adapters.weights.adapt(y, x, adapters.slots, expert)
+        if bias is not None:
+            y += bias
         if not self.shape.gated:
             return y if glu.is_gated else UNGATED_ACTIVATIONS[glu.activation](y)
         gate, up = y.chunk(2, dim=-1)
@@ -136,6 +174,47 @@ class TorchOps(Backend):
             [torch.cat([run for part in parts for run in runs(part)]) for parts in experts], shape
         )
 
+    def adapter_weights(self, shape: AdapterShape) -> Any:
+        def stored(*sides: int) -> Tensor:
+            dtype = getattr(torch, shape.dtype)
+            row_bytes = sides[-1] * dtype.itemsize
+            size = shape.num_slots, shape.experts, *sides[:-1], row_bytes
+            return self.buffer(size, "uint8").view(dtype)
+
+        num_modules = len(shape.modules)
+        ranks = np.zeros((shape.num_slots, num_modules), np.int32)
+        owners = np.zeros(shape.outputs, np.int32)
+        for module, runs in enumerate(shape.modules):
+            for run in runs:
+                owners[run.start : run.stop] = module
+        return SlotTensors(
+            a=stored(num_modules, shape.max_rank, shape.inputs),
+            b=stored(shape.outputs, shape.max_rank),
+            gains=self.buffer((shape.num_slots, shape.experts, shape.outputs)),
+            ranks=upload(self, ranks, "int32"),
+            owners=upload(self, owners, "int32"),
+            shape=shape,
+        )
+
+    def write_adapter(self, weights: Any, slot: int, modules: Sequence[LowRank | None]) -> None:
+        index = slot - 1
+        self.write(weights.ranks[index], [each.a.shape[1] if each else 0 for each in modules])
+        if not any(modules):
+            return
+        a = torch.zeros_like(weights.a[index], device="cpu")
+        b = torch.zeros_like(weights.b[index], device="cpu")
+        gains = torch.ones_like(weights.gains[index], device="cpu")
+        for module, each in enumerate(modules):
+            if each:
+                rank = each.a.shape[1]
+                columns = [column for run in weights.shape.modules[module] for column in run]
+                a[:, module, :rank] = torch.from_numpy(each.a)
+                b[:, columns, :rank] = torch.from_numpy(each.b).to(b.dtype)
+                if each.gains is not None:
+                    gains[:, columns] = torch.from_numpy(each.gains)
+        for stored, values in ((weights.a, a), (weights.b, b), (weights.gains, gains)):
+            self.write(stored[index].view(torch.uint8), values.view(torch.uint8).numpy())
+
     def kv_cache(
         self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
     ) -> CachedHeads:
@@ -151,12 +230,20 @@ class TorchOps(Backend):
         return CachedRows(rows.view(FP8 if fp8 else self._stored)[:, :width], scales, pool)
 
     def embed(
-        self, out: Tensor, tokens: Tensor, table: Weights, scale: float, first: int = 0
+        self,
+        out: Tensor,
+        tokens: Tensor,
+        table: Weights,
+        scale: float,
+        first: int = 0,
+        adapters: Adapters | None = None,
     ) -> None:
         indices = tokens - first
         clamped = indices.clamp(0, table.shape.outputs - 1)
-        rows = table.experts[0][clamped].float() * scale
-        out[:] = torch.where((clamped == indices)[:, None], rows, 0)
+        rows = table.experts[0][clamped].float()
+        if adapters:
+            adapters.weights.adapt(rows, clamped, adapters.slots)
+        out[:] = torch.where((clamped == indices)[:, None], rows * scale, 0)
 
     def gather(self, out: Tensor, x: Tensor, sources: Tensor) -> None:
         out[:] = x[sources]
@@ -207,9 +294,12 @@ class TorchOps(Backend):
         scale: float = 1.0,
         accumulate: bool = False,
         glu: Glu = SWIGLU,
+        adapters: Adapters | None = None,
     ) -> None:
         inputs = x.chunk(matrix.shape.experts, dim=1)
-        outputs = [matrix.apply(own, expert, bias, glu) for expert, own in enumerate(inputs)]
+        outputs = [
+            matrix.apply(own, expert, bias, glu, adapters) for expert, own in enumerate(inputs)
+        ]
         y = torch.cat(outputs, dim=1) * scale
         out[:] = out + y if accumulate else y
         self.pulse()
@@ -642,14 +732,21 @@ class TorchOps(Backend):
         glu: Glu = SWIGLU,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        gate_up_adapters: Adapters | None = None,
+        down_adapters: Adapters | None = None,
     ) -> None:
         def bias_of(biases: Tensor | None, expert: int) -> Tensor | None:
             return None if biases is None else biases.view(down.shape.experts, -1)[expert]
 
+        def of_rows(adapters: Adapters | None, rows: Tensor) -> Adapters | None:
+            return adapters._replace(slots=adapters.slots[rows]) if adapters else None
+
         for expert in set((experts - first).flatten().tolist()) & set(range(down.shape.experts)):
             rows, choices = torch.where(experts - first == expert)
-            hidden = gate_up.apply(x[rows], expert, bias_of(gate_up_bias, expert), glu)
-            y = down.apply(hidden, expert, bias_of(down_bias, expert))
+            bias = bias_of(gate_up_bias, expert)
+            hidden = gate_up.apply(x[rows], expert, bias, glu, of_rows(gate_up_adapters, rows))
+            bias = bias_of(down_bias, expert)
+            y = down.apply(hidden, expert, bias, adapters=of_rows(down_adapters, rows))
             out[rows] += y * weights[rows, choices, None] * scale
 
     def reweigh(

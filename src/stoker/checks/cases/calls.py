@@ -6,7 +6,7 @@ memory, and weight layouts.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -14,12 +14,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.ops.backend import Backend
+from stoker.ops.backend import STORAGE_OPS, Backend, LowRank
 from stoker.ops.interface import Batch, BufferType
-from stoker.ops.layouts import RUN, Layout, MatrixShape
+from stoker.ops.layouts import RUN, AdapterShape, Layout, MatrixShape
 from stoker.ops.rows import Part, Trellis
 
-STORAGE_OPS = {"buffer", "write", "matrix", "kv_cache", "row_cache"}
 # `Backend` states these in terms of other ops, and a backend may give them a kernel of their own.
 FUSABLE_OPS = {"copy", "rotate_and_cache", "enter_streams"}
 COMPUTING_OPS = (Backend.__abstractmethods__ - STORAGE_OPS) | FUSABLE_OPS
@@ -77,6 +76,11 @@ class TracedMatrix:
     @property
     def kinds(self) -> set[str]:
         return {part.layout.kind for part in self.distinct_parts}
+
+
+@dataclass(frozen=True)
+class TracedAdapters:
+    shape: AdapterShape
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,12 @@ class Tracer:
             )
         self.pulse()
         return self._matrices[shape, traced]
+
+    def adapter_weights(self, shape: AdapterShape) -> TracedAdapters:
+        return TracedAdapters(shape)
+
+    def write_adapter(self, weights: Any, slot: int, modules: Sequence[LowRank | None]) -> None:
+        pass
 
     def kv_cache(
         self, pages: Any, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from stoker.layers.adapters import absorbed_adapters
 from stoker.layers.linear import (
     Linear,
     RowParallelLinear,
@@ -76,9 +77,12 @@ class LatentProjection:
             spans=_query_spans(builder, q_module, shape, heads),
             scratch="heads",
         )
-        into_latent, out_of_latent = _absorbed_matrices(f"{name}.kv_b_proj", shape, heads)
+        up_module = f"{name}.kv_b_proj"
+        into_latent, out_of_latent = _absorbed_matrices(up_module, shape, heads)
         self.into_latent = builder.matrix(into_latent)
         self.out_of_latent = builder.matrix(out_of_latent)
+        self._key_adapters = absorbed_adapters(builder, into_latent, up_module)
+        self._value_adapters = absorbed_adapters(builder, out_of_latent, up_module)
         self.o_proj = RowParallelLinear(
             builder,
             f"{name}.o_proj",
@@ -105,7 +109,8 @@ class LatentProjection:
         plain_width = self.num_heads * self._shape.key_dim
         plain, rotary = split_columns(self.q_proj(ops, q_latent), plain_width)
         absorbed = self._latent_queries.rows(len(q_latent))
-        ops.linear(absorbed, plain, self.into_latent.value)
+        adapters = self._key_adapters.for_rows(len(plain))
+        ops.linear(absorbed, plain, self.into_latent.value, adapters=adapters)
         return absorbed, rotary
 
     def attend_and_expand(
@@ -115,7 +120,8 @@ class LatentProjection:
         rows = len(queries)
         attended = self._context_parallel(ops, attend, queries, out=self._latent_results.rows(rows))
         values = self._values.rows(rows)
-        ops.linear(values, attended, self.out_of_latent.value)
+        adapters = self._value_adapters.for_rows(rows)
+        ops.linear(values, attended, self.out_of_latent.value, adapters=adapters)
         self.o_proj(ops, values, add_to=add_to, scale=scale)
 
 

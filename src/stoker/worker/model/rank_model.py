@@ -5,9 +5,10 @@ from typing import Any
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS
+from stoker.manifest.adapters import AdapterLimits
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
-from stoker.manifest.records import CacheSpec, ScratchSpec, StateSpec
+from stoker.manifest.records import AdapterSpec, CacheSpec, ScratchSpec, StateSpec
 from stoker.models.config import ModelConfig
 from stoker.models.model import Head, Model, Network
 from stoker.models.vision.tower import Tower
@@ -41,6 +42,7 @@ class RankModel:
         self.sharding = builder.sharding
         self.manifest = builder.finish()
         self.handles = builder.handles
+        self.adapters = builder.adapters
         self.states: Array = None  # [state slots, the manifest's state_floats]
         self.cache_pages: dict[CacheSpec, Array] = {}  # each cache's memory, as [pages, bytes]
 
@@ -66,6 +68,8 @@ class RankModel:
         """Fills every handle of the manifest. `num_rows` is the most tokens in a step."""
         for scratch in self.manifest.local(ScratchSpec):
             self.handles[scratch].value = ops.buffer((num_rows, scratch.width), scratch.dtype)
+        for adapters in self.manifest.local(AdapterSpec):
+            self.handles[adapters].value = ops.adapter_weights(adapters.shape)
         self.allocate_caches(ops, num_pages)
         self.states = ops.buffer((num_slots, self.manifest.state_floats))
         first = 0
@@ -104,8 +108,9 @@ def declare_model(
     *,
     fp8_cache: bool = False,
     with_tower: bool = True,
+    adapters: AdapterLimits | None = None,
 ) -> RankModel:
-    builder = ManifestBuilder(store.source, store, sharding, fp8_cache=fp8_cache)
+    builder = ManifestBuilder(store.source, store, sharding, fp8_cache=fp8_cache, adapters=adapters)
     model = config.build(builder)
     head = model.build_lm_head(builder)
     tower = None

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from stoker.manifest.adapters import ADAPTER_SLOTS
 from stoker.manifest.records import NgramTableSpec
 from stoker.ops.backend import Backend, upload
 from stoker.ops.interface import Array
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.step.batch_buffers import BatchBuffers
 from stoker.worker.step.commands import RunStep
+from stoker.worker.step.head_slots import HeadSlots
 from stoker.worker.step.states import States
 
 if TYPE_CHECKING:
@@ -54,6 +56,9 @@ class ModelRunner:
         self._is_first_stage = model.sharding.stage == 0
         self._tokens = ops.buffer((limits.max_rows,), "int32")
         self._ngram_tables = model.manifest.local(NgramTableSpec)
+        self._head_slots = None
+        if self._is_first_stage and model.adapters.limits:
+            self._head_slots = HeadSlots(ops, LOGIT_ROWS, is_pipelined=ring is not None)
         self._replay_layers = ops.capture(self._layers, limits.max_rows)
         if self._is_first_stage:
             # Collectives carry fp32, so the int32 tokens are viewed as that. An all-gather copies
@@ -88,6 +93,8 @@ class ModelRunner:
         if not self._is_first_stage:
             self.receive_hidden(len(step.tokens))
             return
+        if self._head_slots:
+            self._head_slots.launched(step)
         if step.sampled_rows:
             self._take_sampled_tokens(step.sampled_rows)
         self._replay_embedding(len(step.tokens))
@@ -102,10 +109,14 @@ class ModelRunner:
     def receive_hidden(self, num_rows: int) -> None:
         assert self.ring
         self.ring.receive(self._network.hidden.rows(num_rows))
+        if self._head_slots:
+            self._head_slots.came_back()
 
     def compute_logits(self, rows: list[int]) -> Array:
         """Returns [rows, vocab_size] for at most `LOGIT_ROWS` rows. The next call overwrites it."""
         self.ops.write(self._head_rows, rows)
+        if self._head_slots:
+            self._head_slots.gather(rows)
         self._replay_head(len(rows))
         return self._logits[: len(rows), : self.model.head.vocab_size]
 
@@ -118,16 +129,22 @@ class ModelRunner:
         self._tokens[rows] = self.sampled_tokens[indices]
 
     def _embedding(self, num_rows: int) -> None:
-        self._network.embed(self.ops, self._tokens[:num_rows])
+        slots = self.batch.forward_batch(num_rows).inputs.get(ADAPTER_SLOTS)
+        with self.model.adapters.applied(slots):
+            self._network.embed(self.ops, self._tokens[:num_rows])
 
     def _layers(self, num_rows: int) -> None:
         hidden = self._network.hidden.rows(num_rows)
         if self._is_first_stage:  # Each token's embedding is on one rank, and zeros on the others.
             self._tensor_group.all_reduce(hidden)
-        self._network.forward(self.ops, hidden, self.batch.forward_batch(num_rows))
+        batch = self.batch.forward_batch(num_rows)
+        with self.model.adapters.applied(batch.inputs.get(ADAPTER_SLOTS)):
+            self._network.forward(self.ops, hidden, batch)
 
     def _head(self, num_rows: int) -> None:
         x = self._head_input[:num_rows]
         self.ops.gather(x, self._network.hidden.value, self._head_rows[:num_rows])
-        x = self._network.final_hidden(self.ops, x)
-        self.model.head(self.ops, x, out=self._logits[:num_rows])
+        slots = self._head_slots.buffer[:num_rows] if self._head_slots else None
+        with self.model.adapters.applied(slots):
+            x = self._network.final_hidden(self.ops, x)
+            self.model.head(self.ops, x, out=self._logits[:num_rows])

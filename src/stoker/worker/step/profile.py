@@ -14,7 +14,7 @@ import numpy as np
 from stoker.contract.errors import StartupError
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import CacheSpec, MatrixSpec
-from stoker.ops.backend import Backend
+from stoker.ops.backend import STORAGE_OPS, Backend
 from stoker.ops.interface import Batch
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
@@ -22,7 +22,6 @@ from stoker.ops.rows import Floats, Part
 from stoker.worker.model.rank_model import RankModel
 
 REPORT_SECONDS = 10
-STORAGE_OPS = {"buffer", "write", "matrix", "kv_cache", "row_cache"}  # All others compute.
 OUTSIDE = "outside kernels"
 NEEDS_NATIVE = "--enable-step-profile needs --backend native"
 

@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stoker.ops.interface import SWIGLU, Glu
+from stoker.ops.interface import SWIGLU, Adapters, Glu
 from stoker.ops.layouts import RUN, MatrixShape
 from stoker.ops.rows import Part
 from stoker.ops.triton.base import DeviceOps, cdiv, next_power_of_2
@@ -458,7 +458,15 @@ class Products(DeviceOps):
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
         return pack(self.device, shape, experts)
 
-    def embed(self, out: Tensor, tokens: Tensor, table: Any, scale: float, first: int = 0) -> None:
+    def embed(
+        self,
+        out: Tensor,
+        tokens: Tensor,
+        table: Any,
+        scale: float,
+        first: int = 0,
+        adapters: Adapters | None = None,
+    ) -> None:
         (bank,) = table.banks
         self._launch(
             _embed,
@@ -488,6 +496,7 @@ class Products(DeviceOps):
         scale: float = 1.0,
         accumulate: bool = False,
         glu: Glu = SWIGLU,
+        adapters: Adapters | None = None,
     ) -> None:
         if len(x):
             heads = (matrix.shape.experts, -1)

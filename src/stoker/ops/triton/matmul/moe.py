@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Glu, SigmoidRouting
+from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Adapters, Glu, SigmoidRouting
 from stoker.ops.triton.base import cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
 from stoker.ops.triton.matmul.gemm import (
@@ -250,6 +250,8 @@ class Experts(Products):
         glu: Glu = SWIGLU,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        gate_up_adapters: Adapters | None = None,
+        down_adapters: Adapters | None = None,
     ) -> None:
         rows, choices = experts.shape
         if not rows:
