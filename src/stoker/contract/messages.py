@@ -13,6 +13,7 @@ from typing import Any, Literal
 import msgspec
 
 from stoker.contract.doctor import AnyFinding, DoctorRequest
+from stoker.contract.lora import AdapterConfig
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
 from stoker.contract.pooling import Pooled, PoolingSpec
@@ -127,6 +128,21 @@ class Request(msgspec.Struct, array_like=True):
     bad_words: list[list[int]] = []  # token sequences that the output may not contain
     priority: int = 0  # lower goes first, if the scheduling policy is "priority"
     pooling: PoolingSpec | None = None  # It then gets a `Pooled` result, and no tokens.
+    adapter: bytes = b""  # the digest of its LoRA adapter, which the worker must have been sent
+
+
+class AdapterPart(Message):
+    """The next part of the safetensors file of the next `AddAdapter`."""
+
+    data: bytes
+
+
+class AddAdapter(Message):
+    """Gives rank 0 a LoRA adapter to hold, whose tensors came in the parts before it."""
+
+    digest: bytes
+    config: AdapterConfig
+    evicted: list[bytes]  # the digests of adapters to let go of, which no request needs
 
 
 class Pixels(Message):
@@ -177,6 +193,13 @@ class Call(Message):
 
 class ResetPrefixCache(Call):
     """Empties the prefix cache. The result is false if running requests hold pages."""
+
+
+class CheckAdapter(Call):
+    """Checks a held adapter against the model. The result is its fault or "", and any warnings."""
+
+    digest: bytes
+    other_base: str  # the base that its config names, if that does not seem to be this model
 
 
 class CallResult(Message):
@@ -290,8 +313,8 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-AnyCall = ResetPrefixCache  # the union of the concrete calls
-ToWorker = Start | GrammarVocab | Pixels | Submit | Abort | AnyCall
+AnyCall = CheckAdapter | ResetPrefixCache  # the union of the concrete calls
+ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (
     Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult
 )

@@ -6,6 +6,13 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.lora import (
+    DEFAULT_MAX_RANK,
+    HIGHEST_RANK,
+    MOST_SLOTS,
+    read_image_adapter,
+    read_lora_modules,
+)
 from stoker.contract.pooling import PoolerConfig, read_pooler_config
 from stoker.contract.speculation import Speculation, read_speculation
 
@@ -58,6 +65,7 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "load_format": LOAD_FORMATS,
     "quantization": QUANTIZATIONS,
     "kv_cache_dtype": CACHE_DTYPES,
+    "lora_dtype": ("auto", *get_args(Dtype)),
     "scheduling_policy": ("fcfs", "priority"),
 }
 _INTEGER_RANGES = {
@@ -71,8 +79,19 @@ _INTEGER_RANGES = {
     "decode_context_parallel_size": (1, MAX_PARALLEL_SIZE),
     "pipeline_parallel_size": (1, MAX_PARALLEL_SIZE),
     "data_parallel_size": (1, MAX_PARALLEL_SIZE),
+    "max_loras": (1, MOST_SLOTS),
+    "max_cpu_loras": (1, 2**31),
+    "max_lora_rank": (1, HIGHEST_RANK),
+    "max_expert_lora_rank": (1, HIGHEST_RANK),
 }
-_OPTIONAL_INTEGERS = ("max_num_batched_tokens", "max_model_len", "kv_cache_memory_bytes")
+_OPTIONAL_INTEGERS = (
+    "max_num_batched_tokens",
+    "max_model_len",
+    "kv_cache_memory_bytes",
+    "max_cpu_loras",
+    "max_lora_rank",
+    "max_expert_lora_rank",
+)
 _MAX_STEP_TIMEOUT = 10**9  # seconds
 _CASE_INSENSITIVE = (*_CHOICES, "dcp_comm_backend", "distributed_executor_backend")
 _SWITCHES = (
@@ -81,6 +100,7 @@ _SWITCHES = (
     "enable_prefix_caching",
     "enable_expert_parallel",
     "language_model_only",
+    "enable_lora_embedding_modules",
 )
 
 
@@ -110,6 +130,15 @@ class Settings(msgspec.Struct, kw_only=True):
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
     speculative_config: dict[str, Any] = {}
+
+    enable_lora: bool | None = None  # None: on if another setting names an adapter
+    max_loras: int = 1  # the adapters in one step
+    max_cpu_loras: int | None = None  # the idle adapters that a worker keeps; None: `max_loras`
+    max_lora_rank: int | None = None  # None: the default, or that of an adapter given as the model
+    max_expert_lora_rank: int | None = None  # None: `max_lora_rank`
+    lora_dtype: str = "auto"
+    lora_target_modules: list[str] = []
+    enable_lora_embedding_modules: bool = True
 
     tensor_parallel_size: int = 1
     enable_expert_parallel: bool = False
@@ -141,6 +170,8 @@ class Settings(msgspec.Struct, kw_only=True):
     structured_outputs_config: dict[str, Any] = {}
     allowed_local_media_path: str | None = None
     allowed_media_domains: list[str] = []
+    lora_modules: list[str] = []
+    default_mm_loras: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         self._normalise_spellings()
@@ -150,6 +181,7 @@ class Settings(msgspec.Struct, kw_only=True):
         self._read_pooling_settings()
         self._normalise_paths_and_containers()
         self._read_parser_settings()
+        self._read_lora_settings()
         _ = self.speculation  # raises for a bad `speculative_config`
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         if self.image_limit == 0:
@@ -164,6 +196,11 @@ class Settings(msgspec.Struct, kw_only=True):
     @property
     def speculation(self) -> Speculation | None:
         return read_speculation(self.speculative_config) if self.speculative_config else None
+
+    @property
+    def lora_rank(self) -> int:
+        """The highest rank that an adapter may have."""
+        return self.max_lora_rank or DEFAULT_MAX_RANK
 
     @property
     def token_budget(self) -> int:
@@ -190,8 +227,9 @@ class Settings(msgspec.Struct, kw_only=True):
         self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
         self.model = str(self.model)
         self.generation_config = str(self.generation_config)
-        dtype = self.dtype.removeprefix("torch.")
-        self.dtype = DTYPE_ALIASES.get(dtype, dtype)
+        for name in ("dtype", "lora_dtype"):
+            dtype = getattr(self, name).removeprefix("torch.")
+            setattr(self, name, DTYPE_ALIASES.get(dtype, dtype))
         # vLLM may name a kernel after the method, as in awq_marlin.
         method = self.quantization.removesuffix("_marlin").replace("_", "-")
         self.quantization = "auto" if method == "none" else method
@@ -246,6 +284,7 @@ class Settings(msgspec.Struct, kw_only=True):
         speculation = self.speculation
         unsupported = {
             "tensor or pipeline parallelism": self.ranks > 1,
+            "LoRA": self.enable_lora,
             "--quantization": self.quantization != "auto",
             "--load-format dummy": self.load_format == "dummy",
             "speculation other than ngram": speculation and speculation.method != "ngram",
@@ -278,6 +317,23 @@ class Settings(msgspec.Struct, kw_only=True):
                 except (TypeError, ValueError, OverflowError) as error:
                     raise StartupError(f"{flag(field.name)} is invalid: {error}") from None
                 setattr(self, field.name, value)
+
+    def _read_lora_settings(self) -> None:
+        modules = read_lora_modules(self.lora_modules)
+        names_adapters = bool(read_image_adapter(self.default_mm_loras) or modules)
+        self.enable_lora = names_adapters if self.enable_lora is None else bool(self.enable_lora)
+        if names_adapters and not self.enable_lora:
+            raise StartupError("--lora-modules and --default-mm-loras need --enable-lora")
+        if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
+            raise StartupError(
+                f"--max-cpu-loras {self.max_cpu_loras} must be at least --max-loras, which is "
+                f"{self.max_loras}"
+            )
+        if self.max_lora_rank and (self.max_expert_lora_rank or 0) > self.max_lora_rank:
+            raise StartupError(
+                f"--max-expert-lora-rank {self.max_expert_lora_rank} must be at most "
+                f"--max-lora-rank, which is {self.max_lora_rank}"
+            )
 
     def _read_parser_settings(self) -> None:
         structured = self.structured_outputs_config

@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -39,7 +39,9 @@ from stoker.contract.messages import (
     Report,
     Request,
 )
+from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
+from stoker.engine.adapters import Adapters
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.engine.prepare.pooling import PoolingChecker
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
@@ -47,8 +49,11 @@ from stoker.engine.replicas.fleet import Fleet
 from stoker.engine.replicas.replica import Replica, RequestBlamed, WorkerRestarted
 from stoker.engine.request_state import RequestState
 from stoker.engine.startup_log import StartupLog
-from stoker.models.resolve import resolve
+from stoker.models.resolve import download_folder, resolve
 from stoker.text.loading import open_text
+
+if TYPE_CHECKING:
+    from stoker.lora.adapter import Adapter
 
 TICK_SECONDS = 0.25  # the longest time between two checks of the replicas' deadlines
 
@@ -84,6 +89,7 @@ class Engine:
         self.observer = Observer()
         self.live: dict[int, RequestState] = {}  # the unfinished requests, by id
         self.failure: str | None = None  # why the engine has stopped, if it has
+        self.adapters = Adapters(self)
         self._request_ids = itertools.count()
         self._call_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
@@ -97,13 +103,15 @@ class Engine:
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
             self.standing = self.fleet.standing
-            self.files = files = resolve(settings)
+            self.files = files = self._resolve_model()
+            settings = self.settings
             self.pooling = files.pooling  # None if the model generates
             self.sampling_defaults = sampling_defaults(files, settings)
             self.fleet.load(files)
             self.tokenizer, self.image_processor, self.template = open_text(files, settings)
             self.formats = self.template.formats
             self._config_eos_ids = end_tokens(files)
+            self.adapters.read_at_start()
         except BaseException:
             self.close()
             raise
@@ -126,6 +134,7 @@ class Engine:
             self._startup_log.log_measured_cache(self.capacity)
         self.fleet.fix_capacity(self.capacity)
         self._startup_log.log_phases()
+        self.adapters.check_at_start()
 
     def submit(
         self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""
@@ -138,7 +147,7 @@ class Engine:
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
         states = []
         for prompt in prompts:
-            states += self._make_requests(prompt, notify, salt)
+            states += self._make_requests(self.adapters.with_default(prompt), notify, salt)
         self.live |= {state.request.id: state for state in states}
         for _, siblings in itertools.groupby(states, key=lambda state: id(state.prompt)):
             self.fleet.submit(list(siblings))
@@ -157,14 +166,17 @@ class Engine:
         state.error = error
         self._finish([state], abort_in_worker=True)
 
-    def start_call(self, make_call: Callable[[int], AnyCall]) -> Future[list[Any]]:
+    def start_call(
+        self, make_call: Callable[[int], AnyCall], adapter: "Adapter | None" = None
+    ) -> Future[list[Any]]:
         """Sends a call to every replica, and returns a future of their results.
 
         `make_call` builds the message from its id. The future completes inside `poll`, and raises
         `EngineError` if a worker refuses the call, crashes twice on it, or cannot be restarted.
+        Each worker is first sent the `adapter` that the call is about, if there is one.
         """
         self.raise_if_failed()
-        return self.fleet.send_call(make_call(next(self._call_ids))).future
+        return self.fleet.send_call(make_call(next(self._call_ids)), adapter).future
 
     async def call(self, make_call: Callable[[int], AnyCall]) -> list[Any]:
         """Awaits `start_call`, on the event loop that polls this engine."""
@@ -200,6 +212,22 @@ class Engine:
         self.failure = self.failure or "it was shut down"
         self._cleanup.close()
 
+    def _resolve_model(self) -> ModelFiles:
+        """Finds the model's files. If it is a LoRA adapter, the settings change to its base's."""
+        try:
+            return resolve(self.settings)
+        except StartupError:
+            from stoker.lora.as_model import adapter_as_model, errors_name_the_base
+
+            found = adapter_as_model(self.settings, download_folder(self.settings))
+            if found is None:
+                raise
+        self.settings, self.adapters.as_model = found
+        self.fleet.use_settings(self.settings)
+        self._startup_log = StartupLog(self.settings)
+        with errors_name_the_base(self.adapters.as_model):
+            return resolve(self.settings)
+
     def _make_requests(
         self, prompt: Prompt, notify: Callable[[], object], cache_salt: bytes
     ) -> list[RequestState]:
@@ -209,6 +237,9 @@ class Engine:
         worker_params.stop = None  # the front matches stop strings, on text
         worker_params.structured_outputs = None  # `constraint` holds the grammar
         worker_params.bad_words = None  # `bad_words` holds their tokens
+        adapter = prompt.adapter.digest if prompt.adapter else b""
+        if adapter:  # An adapter changes keys and values, so its pages are cached apart.
+            cache_salt = blake2b(adapter + cache_salt, person=b"adapter").digest()
         states = []
         prompt_scorer = None
         for index in range(prompt.params.n):
@@ -224,6 +255,7 @@ class Engine:
                 constraint=prompt.constraint,
                 bad_words=prompt.bad_words,
                 priority=prompt.priority,
+                adapter=adapter,
                 pooling=prompt.pooling,
             )
             state = RequestState(request, prompt, self.tokenizer, notify, prompt_scorer)

@@ -1,12 +1,18 @@
 """The server's shared state, which every route's handler is given."""
 
 import time
+from typing import TYPE_CHECKING
 
 from stoker.api.web.admission import AdmissionControl, overload_error
 from stoker.api.web.event_stream import KeepAliveTimer
 from stoker.api.web.options import ServerOptions
 from stoker.contract.errors import RequestError, short_repr
 from stoker.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from stoker.lora.adapter import Adapter
+
+_MOST_NAMES_LISTED = 32
 
 
 class Service:
@@ -33,12 +39,25 @@ class Service:
         if load and load + num_choices > limit:  # An idle server takes any one request.
             raise overload_error(load, limit)
 
-    def check_model(self, name: str | None) -> None:
-        """Raises a 404 if the request names a model that is not served here."""
-        if name and name not in self.model_names:
-            raise RequestError(
-                f"The model {short_repr(name, 200)} does not exist. "
-                f"Served here: {', '.join(self.model_names)}.",
-                "model",
-                status=404,
-            )
+    def check_model(self, name: str | None) -> "Adapter | None":
+        """Returns the LoRA adapter that a request's `model` names, or None for the model itself.
+
+        It raises a 404 if nothing of that name is served here.
+        """
+        if not name or name in self.model_names:
+            return None
+        adapters = self.engine.adapters.by_name
+        if isinstance(name, str) and (adapter := adapters.get(name)):
+            return adapter
+        names = [*self.model_names, *adapters]
+        more = " and more" if len(names) > _MOST_NAMES_LISTED else ""
+        raise RequestError(
+            f"The model {short_repr(name, 200)} does not exist. "
+            f"Served here: {', '.join(names[:_MOST_NAMES_LISTED])}{more}.",
+            "model",
+            status=404,
+        )
+
+    def name_of(self, adapter: "Adapter | None") -> str:
+        """Returns the `model` of a reply, given what `check_model` returned for its request."""
+        return adapter.name if adapter else self.model_name

@@ -34,6 +34,7 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     _add_log_flags(parser)
     _add_chat_flags(parser)
     _add_model_flags(parser, defaults)
+    _add_lora_flags(parser, defaults)
     _add_batching_flags(parser, defaults)
     _add_overload_flags(parser, defaults)
     _add_parallelism_flags(parser)
@@ -174,6 +175,35 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--rope-scaling", **_JSON, help="the same as --hf-overrides.rope_scaling")
     add("--max-logprobs", type=int, metavar="N", help="the most logprobs per token (default: 20)")
     add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
+
+
+def _add_lora_flags(parser: Parser, defaults: Settings) -> None:
+    add = parser.add_argument_group("LoRA adapters").add_argument
+    count: dict[str, Any] = {"type": int, "metavar": "N"}
+    add("--enable-lora", action=Switch, help="serve adapters (default: on if a flag names one)")
+    add(
+        "--lora-modules",
+        nargs="+",
+        metavar="NAME=PATH",
+        help='adapters that a request may name as its model; also {"name": ..., "path": ...}',
+    )
+    add("--max-loras", **count, help=f"the most in one step (default: {defaults.max_loras})")
+    add("--max-cpu-loras", **count, help="the most that a worker keeps (default: --max-loras)")
+    add("--max-lora-rank", **count, help=f"the highest rank (default: {defaults.lora_rank})")
+    add("--max-expert-lora-rank", **count, help="a lower limit for routed experts, to save memory")
+    add("--lora-dtype", metavar="TYPE", help="auto (default: --dtype), or one of its types")
+    add(
+        "--lora-target-modules",
+        nargs="+",
+        metavar="NAME",
+        help="apply adapters only to these modules, such as o_proj (default: all)",
+    )
+    add(
+        "--enable-lora-embedding-modules",
+        action=Switch,
+        help="let adapters change the embedding and lm_head (default: on)",
+    )
+    add("--default-mm-loras", **_JSON, help='the adapter for prompts with images: {"image": PATH}')
 
 
 def _add_batching_flags(parser: Parser, defaults: Settings) -> None:

@@ -25,7 +25,6 @@ _KERNEL = UnusedFlag("it picks one of vLLM's kernels")
 _SPEED = UnusedFlag("it only tunes vLLM's speed")
 _SPEED_SWITCH = _SPEED._replace(values=0)
 _ALWAYS = UnusedFlag("that is always on", values=0)
-_LORA = UnusedFlag("LoRA adapters are not supported; merge the adapter into the model", ("false",))
 
 UNUSED_FLAGS = {
     "trust_remote_code": UnusedFlag("a checkpoint's code is never run", values=0),
@@ -42,7 +41,13 @@ UNUSED_FLAGS = {
     "mm_processor_cache_gb": _SPEED,
     "mm_encoder_tp_mode": _SPEED,
     "mamba_cache_mode": _SPEED,
-    "max_lora_rank": UnusedFlag("it only sizes LoRA buffers"),
+    "fully_sharded_loras": _SPEED_SWITCH,
+    "specialize_active_lora": _SPEED_SWITCH,
+    "lora_split_k_reduction": _KERNEL,
+    "lora_extra_vocab_size": UnusedFlag("an adapter cannot add tokens"),
+    "max_lora_cls_labels": UnusedFlag("an adapter's classifier has as many labels as the model's"),
+    "enable_mixed_moe_lora_format": _ALWAYS,
+    "enable_moe_shared_loras": _ALWAYS,
     "disable_cascade_attn": _SPEED_SWITCH,
     "disable_frontend_multiprocessing": _SPEED_SWITCH,
     "all2all_backend": _KERNEL,
@@ -64,8 +69,9 @@ UNUSED_FLAGS = {
         "tokenizer.json is always used", ("auto", "hf", "slow", "deepseek_v32")
     ),
     "kv_transfer_config": UnusedFlag("the cache is not shared between servers", ()),
-    "enable_lora": _LORA._replace(values=0),
-    "lora_modules": _LORA._replace(values="+"),
+    "enable_tower_connector_lora": UnusedFlag(
+        "an adapter cannot change a vision tower", ("false",), values=0
+    ),
 }
 
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,9 @@ from stoker.text.format_selection import Formats
 from stoker.text.format_types import ReasoningPhase
 from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.tokenizer.windows import WindowedTokenizer
+
+if TYPE_CHECKING:
+    from stoker.lora.adapter import Adapter
 
 # A text with at most this many characters per token of context may fit, so it is always tokenised.
 _PLAUSIBLE_CHARACTERS_PER_TOKEN = 16
@@ -48,6 +51,7 @@ class Prompt(NamedTuple):
     visible: frozenset[int] = frozenset()  # special tokens that the reply's text keeps
     priority: int = 0
     pooling: PoolingSpec | None = None  # set by `PoolingChecker`
+    adapter: "Adapter | None" = None
 
 
 class PromptChecker:

@@ -2,10 +2,13 @@
 
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.contract.errors import EngineError
 from stoker.contract.messages import AnyCall, CallResult
+
+if TYPE_CHECKING:
+    from stoker.lora.adapter import Adapter
 
 
 class PendingCall:
@@ -15,8 +18,11 @@ class PendingCall:
     `EngineError`. Cancelling it drops the call, though a worker that has it will still run it.
     """
 
-    def __init__(self, message: AnyCall, replicas: Iterable[Hashable]) -> None:
+    def __init__(
+        self, message: AnyCall, replicas: Iterable[Hashable], adapter: "Adapter | None" = None
+    ) -> None:
         self.message = message
+        self.adapter = adapter  # A worker must hold it before it gets the message.
         self.future = Future[list[Any]]()
         self._replies: dict[Hashable, CallResult | None] = dict.fromkeys(replicas)
         self._crashed_once: set[Hashable] = set()

@@ -21,6 +21,7 @@ from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
+    from stoker.lora.adapter import Adapter
 
 log = logging.getLogger("stoker")
 
@@ -65,6 +66,12 @@ class Fleet:
         is_starting = not all(replica.has_served for replica in self.replicas)
         return is_starting or bool(self._drain_deadlines)
 
+    def use_settings(self, settings: Settings) -> None:
+        """Replaces the settings before `load`. They must ask for the same ranks and replicas."""
+        self._settings = settings
+        for replica in self.replicas:
+            replica.use_settings(settings)
+
     def load(self, files: ModelFiles) -> None:
         self.files = files
         for replica in self.replicas:
@@ -96,9 +103,9 @@ class Fleet:
             chosen = (candidates or self.replicas)[0]
         chosen.submit(states)
 
-    def send_call(self, message: AnyCall) -> PendingCall:
+    def send_call(self, message: AnyCall, adapter: "Adapter | None" = None) -> PendingCall:
         """Sends the call to every replica."""
-        call = PendingCall(message, self.replicas)
+        call = PendingCall(message, self.replicas, adapter)
         for replica in self.replicas:
             replica.send_call(call)
             if isinstance(message, ResetPrefixCache):  # prompts routed from now on arrive after it

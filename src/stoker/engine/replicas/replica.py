@@ -43,11 +43,13 @@ from stoker.engine.replicas.ranks import (
     Crash,
     Ranks,
 )
+from stoker.engine.replicas.sent_adapters import SentAdapters
 from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
+    from stoker.lora.adapter import Adapter
 
 # The seconds to wait before each restart in a row that does not help. After the last, it gives up.
 BACKOFF = (0, 0, 0.5, 1, 2)
@@ -134,6 +136,9 @@ class Replica:
 
     # Sending to the worker
 
+    def use_settings(self, settings: Settings) -> None:
+        self._settings = settings
+
     def load(self, files: ModelFiles, load_seconds: float | None = None) -> None:
         """Has the workers load the model. `load_seconds` may be taken from another replica."""
         self.files = files
@@ -172,6 +177,7 @@ class Replica:
             rank_info=self._get_rank_info(self),
         )
         self._ranks.start(start)
+        self._adapters = SentAdapters(self._settings.max_cpu_loras or self._settings.max_loras)
         self.status = "loading"
         self._deadline = time.monotonic() + self._timeout
 
@@ -179,6 +185,7 @@ class Replica:
         if not self._has_grammar_vocab and any(state.request.constraint for state in states):
             self._send(self._get_grammar_vocab())
             self._has_grammar_vocab = True
+        self._send_adapters(state.prompt.adapter for state in states)
         for state in states:
             state.discard_partial_prompt_scores()
         messages: list[ToWorker] = []
@@ -188,7 +195,16 @@ class Replica:
 
     def _send_call(self, call: PendingCall) -> None:
         self._owed_replies.add(call.message.call_id)
+        self._send_adapters([call.adapter])
         self._send(call.message)
+
+    def _send_adapters(self, needed: "Iterable[Adapter | None]") -> None:
+        in_use = itertools.chain(
+            (state.prompt.adapter for state in self.live.values()),
+            (call.adapter for call in self.calls.values()),
+        )
+        for message in self._adapters.messages_for(needed, in_use):
+            self._send(message)  # Under Ray, all that is sent at once is also copied at once.
 
     def _send(self, *messages: ToWorker) -> None:
         """Starts the timeout too, so that a hang is noticed even if the client then leaves."""

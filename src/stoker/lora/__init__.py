@@ -1,0 +1,1 @@
+"""LoRA adapters as the front knows them: their requests, their configs and their files."""
