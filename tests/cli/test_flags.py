@@ -67,13 +67,13 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("-tp 0", "--tensor-parallel-size must be a whole number from 1"),
         ("--decode_context_parallel_size=2", "--decode-context-parallel-size 2 must divide"),
         ("--speculative-config.method eagle3", "--speculative-config"),
-        ("--enable-lora", "--enable-lora is not supported"),
-        ("--lora-modules a=b c=d", "--lora-modules"),
+        ("--enable-tower-connector-lora", "--enable-tower-connector-lora is not supported"),
+        ("--lora-modules a=b a=d", "--lora-modules names 'a' twice"),
         ("--load-format gguf", "--load-format must be one of"),
         ("--task transcription", "--task must be one of"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),
-        ("--max-loras 4", "'--max-loras' is one of vLLM's, and is not supported"),
+        ("--grpc", "'--grpc' is one of vLLM's, and is not supported"),
         ("--max-num-queued-token 5", "is not supported; --help"),
         ("--zzz", "'--zzz' is not supported; --help"),
         ("extra", "unexpected argument 'extra'"),
@@ -104,7 +104,7 @@ def test_a_real_flag_is_never_taken_for_a_typo(command, capsys):
     parser = Parser()
     importlib.import_module(COMMANDS[command][0]).add_arguments(parser)
     names = {*VLLM_FLAGS, "--no-enable-log-outputs"} - {*parser.actions_by_flag}
-    assert {"--max-loras", "--max-num-queued-tokens", "--log-level", "-dc"} <= names
+    assert {"--grpc", "--max-num-queued-tokens", "--log-level", "-dc"} <= names
     for name in names:
         with pytest.raises(SystemExit):
             parser.parse_args([f"{name}=1"])
@@ -202,7 +202,12 @@ def test_a_bad_template_file_is_named(tmp_path, refusal, content, cause):
 def test_harmless_values_get_one_line_each(caplog):
     with caplog.at_level(logging.INFO, "stoker"):
         check_vllm_flags(
-            {"tokenizer_mode": "auto", "enable_lora": False, "block_size": 32, "dtype": "x"}
+            {
+                "tokenizer_mode": "auto",
+                "enable_tower_connector_lora": False,
+                "block_size": 32,
+                "dtype": "x",
+            }
         )
     assert len(caplog.messages) == 3
 

@@ -20,7 +20,7 @@ PROMPT = list(b"Once upon a time")
     [
         ({"max_model_length": 5}, "no argument 'max_model_length'; did you mean max_model_len?"),
         ({"zzz": None}, "LLM has no argument 'zzz'"),
-        ({"max_loras": 4}, "does not support vLLM's argument 'max_loras'"),
+        ({"grpc": True}, "does not support vLLM's argument 'grpc'"),
         ({"max_num_queued_reqs": 4}, "does not support vLLM's argument 'max_num_queued_reqs'"),
         ({"model": None}, "model must be a Hub id or a folder, not None"),
     ],
@@ -71,8 +71,8 @@ def test_overrides_another_tokenizer_and_remote_code(tiny, tmp_path):
         with LLM(folder, max_model_len=64, **settings, **more) as llm:
             scores.append(llm.generate("some words", params)[0].prompt_logprobs)
     assert scores[0] == scores[1] != scores[2] and not (tmp_path / "ran").exists()
-    with pytest.raises(ValueError, match="--enable-lora"):
-        LLM(tiny, enable_lora=True)
+    with pytest.raises(ValueError, match="--enable-tower-connector-lora"):
+        LLM(tiny, enable_tower_connector_lora=True)
 
 
 def test_llm_takes_priorities(tiny):
