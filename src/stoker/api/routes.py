@@ -48,6 +48,19 @@ def route_table(metrics: Metrics, options: ServerOptions) -> list[Route]:
 def _control_routes(options: ServerOptions) -> list[Route]:
     """Returns the control routes that were asked for. The others are not even imported."""
     routes: list[Route] = []
+    if options.enable_control_routes:
+        from stoker.api.control import routes as control
+
+        routes += [
+            Route("POST", "/sleep", control.sleep),
+            Route("POST", "/wake_up", control.wake_up),
+            Route("GET", "/is_sleeping", control.is_sleeping),
+            Route("POST", "/pause", control.pause),
+            Route("POST", "/resume", control.resume),
+            Route("GET", "/is_paused", control.is_paused),
+            Route("POST", "/abort_requests", control.abort_requests),
+            Route("POST", "/reset_prefix_cache", control.reset_prefix_cache),
+        ]
     return routes
 
 

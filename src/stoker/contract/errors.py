@@ -38,6 +38,11 @@ class EngineError(RuntimeError):
     """A well-formed request could not be served."""
 
 
+def interrupted_error() -> RequestError:
+    """Returns the error for an aborted request that has no way to give a partial result."""
+    return RequestError("This request was aborted by a pause, a sleep or an abort.", status=503)
+
+
 def explained(error: Exception) -> str:
     """Returns the error as one line for a terminal."""
     if isinstance(error, OSError) and error.strerror:

@@ -20,6 +20,7 @@ from stoker.contract.pooling import Pooled, PoolingSpec
 from stoker.contract.settings import Settings
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+WeightsPlace = Literal["device", "host", "dropped"]  # On a CPU, the first two are the same.
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -202,6 +203,17 @@ class CheckAdapter(Call):
     other_base: str  # the base that its config names, if that does not seem to be this model
 
 
+class Barrier(Call):
+    """Does nothing. Its result follows the reports of all that the worker did before it."""
+
+
+class SetMemory(Call):
+    """Puts a worker that has no requests to sleep, or wakes it. Repeating it changes nothing."""
+
+    weights: WeightsPlace
+    has_cache: bool
+
+
 class CallResult(Message):
     """The worker's answer to the `Call` that has this id."""
 
@@ -313,7 +325,7 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-AnyCall = CheckAdapter | ResetPrefixCache  # the union of the concrete calls
+AnyCall = Barrier | CheckAdapter | ResetPrefixCache | SetMemory  # the union of the concrete calls
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (
     Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult

@@ -24,12 +24,13 @@ import selectors
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from stoker.contract.errors import EngineError, StartupError
+from stoker.contract.errors import EngineError, RequestError, StartupError
 from stoker.contract.messages import (
     AnyCall,
     Capacity,
@@ -53,6 +54,7 @@ from stoker.models.resolve import download_folder, resolve
 from stoker.text.loading import open_text
 
 if TYPE_CHECKING:
+    from stoker.engine.control import Control
     from stoker.lora.adapter import Adapter
 
 TICK_SECONDS = 0.25  # the longest time between two checks of the replicas' deadlines
@@ -90,6 +92,7 @@ class Engine:
         self.live: dict[int, RequestState] = {}  # the unfinished requests, by id
         self.failure: str | None = None  # why the engine has stopped, if it has
         self.adapters = Adapters(self)
+        self.refusal: str | None = None  # why it takes no requests, during a pause or a sleep
         self._request_ids = itertools.count()
         self._call_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
@@ -144,6 +147,7 @@ class Engine:
         `notify` is called whenever one of them gains tokens or ends.
         """
         self.raise_if_failed()
+        self.check_accepting()
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
         states = []
         for prompt in prompts:
@@ -200,6 +204,16 @@ class Engine:
         self.fleet.remove_failed_and_drained()
         if self.fleet.failure:
             self._stop(self.fleet.failure)
+
+    @cached_property
+    def control(self) -> "Control":
+        from stoker.engine.control import Control  # It imports asyncio.
+
+        return Control(self)
+
+    def check_accepting(self) -> None:
+        if self.refusal:
+            raise RequestError(self.refusal, status=503)
 
     def raise_if_failed(self) -> None:
         if self.failure:

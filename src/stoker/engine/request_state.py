@@ -49,6 +49,8 @@ class RequestState:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the stop token or stop string that matched
         self.error: EngineError | RequestError | None = None
+        self.was_interrupted = False  # whether it was aborted while its client still waited
+        self.names: tuple[str, ...] = ()  # the ids by which /abort_requests knows it
 
         # These are readings of `time.monotonic()`.
         self.arrived_at = time.monotonic()
@@ -81,6 +83,12 @@ class RequestState:
         """Prepares for a new worker, which scores the whole prompt unless there is output."""
         if not self.tokens and not self._prompt_scorer:
             self.prompt_scores.clear()
+
+    def interrupt(self) -> None:
+        """Prepares for an abort after which the text so far is still read."""
+        self.was_interrupted = True
+        if self.texts:
+            self.texts[-1] += self._stop_matcher.flush()
 
     def add_output(self, output: StepOutput) -> None:
         """Appends and detokenises one step's tokens. Those after a stop string are dropped."""

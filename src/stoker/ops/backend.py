@@ -16,6 +16,7 @@ from stoker.ops.rows import Part
 
 T = TypeVar("T")
 Later = Callable[[], T]  # a result that is read by calling it, which waits for the device
+Restore = Callable[[], object]  # takes back memory that was freed
 
 # A backend's other abstract methods all compute.
 STORAGE_OPS = {
@@ -114,6 +115,14 @@ class Backend(Ops):
 
     def unloaded(self) -> None:
         """Tells the backend that its matrices have been dropped, so that it frees their memory."""
+
+    @abstractmethod
+    def discard(self, buffers: list[Array]) -> Restore:
+        """Frees whole buffers. Once restored, they and their views work again, as if new."""
+
+    def offload(self, weights: list[Matrix | Array]) -> Restore:
+        """Moves weights from a GPU to the host's memory, until they are restored."""
+        return lambda: None
 
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""

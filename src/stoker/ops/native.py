@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
-from stoker.ops.backend import Backend, Draw, LowRank, Scores
+from stoker.ops.backend import Backend, Draw, LowRank, Restore, Scores
 from stoker.ops.interface import (
     CAUSAL,
     PLAIN_SIGMOID,
@@ -42,7 +42,7 @@ from stoker.ops.interface import (
     StreamMixing,
 )
 from stoker.ops.layouts import AdapterShape, MatrixShape
-from stoker.ops.packing import HUGE_PAGE, Packer, zero_pages
+from stoker.ops.packing import HUGE_PAGE, Packer, give_back, zero_pages
 from stoker.ops.rows import Part
 
 LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
@@ -122,6 +122,12 @@ class NativeOps(Backend):
 
     def unloaded(self) -> None:
         self._packer.release_arena()
+
+    def discard(self, buffers: list[Array]) -> Restore:
+        """The addresses stay mapped, so the tapes stay valid and there is nothing to restore."""
+        for buffer in buffers:
+            give_back(buffer)
+        return lambda: None
 
     def kv_cache(
         self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0

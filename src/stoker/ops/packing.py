@@ -34,6 +34,14 @@ def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8, size)
 
 
+def give_back(buffer: NDArray[Any]) -> None:
+    """Returns all the memory of a view of `zero_pages` to the OS. It then reads as zeros again."""
+    owner: Any = buffer
+    while not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    owner.madvise(mmap.MADV_DONTNEED)
+
+
 class Packer:
     """Packs matrices one after another into large arenas of huge pages."""
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, pad, silu, softplus
 
 from stoker.contract.settings import PAGE_TOKENS, Dtype
-from stoker.ops.backend import Backend, Draw, LowRank, Scores, upload
+from stoker.ops.backend import Backend, Draw, LowRank, Restore, Scores, upload
 from stoker.ops.interface import (
     CAUSAL,
     FP8_SCALED,
@@ -36,6 +36,7 @@ from stoker.ops.interface import (
 )
 from stoker.ops.layouts import SPAN, AdapterShape, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Part, decode
+from stoker.ops.storages import free_storages
 
 FP8 = torch.float8_e4m3fn
 FP8_LARGEST = 448.0
@@ -214,6 +215,9 @@ class TorchOps(Backend):
                     gains[:, columns] = torch.from_numpy(each.gains)
         for stored, values in ((weights.a, a), (weights.b, b), (weights.gains, gains)):
             self.write(stored[index].view(torch.uint8), values.view(torch.uint8).numpy())
+
+    def discard(self, buffers: list[Tensor]) -> Restore:
+        return free_storages(buffers, keep_contents=False)
 
     def kv_cache(
         self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0

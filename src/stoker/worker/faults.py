@@ -21,13 +21,13 @@ def fail_only(*sequences: Sequence, on_device: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if on_device and not isinstance(error, _HARMLESS) and not _is_out_of_memory(error):
+        if on_device and not isinstance(error, _HARMLESS) and not is_out_of_memory(error):
             raise
         for sequence in sequences:
             sequence.fault = sequence.fault or one_line(error)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """Knows the errors of `mmap`, of torch on a GPU, and of torch on the CPU."""
     return (
         getattr(error, "errno", None) == errno.ENOMEM

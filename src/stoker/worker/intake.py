@@ -61,8 +61,11 @@ class Intake:
             # The wait is brief, as other requests may arrive.
             wait([each.prepared for each in self._held], 0.01, FIRST_COMPLETED)
         held, self._held = self._held, []
-        for each in held:
-            if not each.prepared.done():
+        # A pause sends a request again under its id, and that must not pass the aborted original.
+        # So the later ones are looked at first, in case both finish compiling meanwhile.
+        are_done = [each.prepared.done() for each in reversed(held)]
+        for each, is_done in zip(held, reversed(are_done), strict=True):
+            if not is_done:
                 self._held.append(each)
             elif not each.prepared.cancelled():
                 ready += [each.submit, Abort(each.aborted)] if each.aborted else [each.submit]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker.contract.channel import StepNote, StepShape
 from stoker.contract.messages import (
     Abort,
+    Barrier,
     Call,
     CallResult,
     RankInfo,
@@ -18,6 +19,7 @@ from stoker.contract.messages import (
     Request,
     ResetPrefixCache,
     Scheduled,
+    SetMemory,
     StepOutput,
     Submit,
 )
@@ -81,6 +83,7 @@ class Worker:
         self.ops = rank.executor.runner.ops
         self.profile = rank.profile
         self.weights = rank.weights
+        self.memory = rank.memory
         cache = CacheManager(rank.cache_sizes, settings)
         model = rank.declaration.model
         self.scheduler = Scheduler(settings, cache, tile_limits(model.config))
@@ -115,7 +118,18 @@ class Worker:
     def handle_call(self, call: Call) -> CallResult:
         if isinstance(call, ResetPrefixCache):
             return CallResult(call.call_id, result=self.scheduler.cache.reset())
+        if isinstance(call, Barrier):
+            return CallResult(call.call_id)
+        if isinstance(call, SetMemory):
+            self.drain()
+            fault = self.memory.set(call.weights, has_cache=call.has_cache)
+            return CallResult(call.call_id, error=fault)
         return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
+
+    def drain(self) -> None:
+        """Finishes the steps in flight. All their requests must have been aborted."""
+        while self.driver.in_flight:
+            self.run(StepPlan())
 
     def schedule(self) -> StepPlan:
         plan = self.scheduler.schedule()

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from stoker.api.generate.reader import ChoiceReader, ChoiceUpdate
 from stoker.api.web.request_context import current_context
 from stoker.api.web.service import Service
-from stoker.contract.errors import short_repr
+from stoker.contract.errors import interrupted_error, short_repr
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.request_state import RequestState
 from stoker.text.replies.parser import ReplyShape
@@ -36,12 +36,14 @@ class Generation:
         cache_salt: str,
         in_background: bool = False,
         is_admitted: bool = False,
+        returns_partial: bool = False,
     ) -> None:
         """Starts generating at once, or raises a 429.
 
         `shapes` says how to parse each prompt's replies, and is empty if they are plain text. The
         choices are aborted when the client leaves, unless they run `in_background`. A request that
-        runs as several generations checks the load itself, and passes `is_admitted`.
+        runs as several generations checks the load itself, and passes `is_admitted`. A choice that
+        a control route aborts is an error, unless the dialect `returns_partial` replies.
         """
         n = prompts[0].params.n
         context = current_context()
@@ -51,6 +53,9 @@ class Generation:
         self._keep_alive_timer = service.keep_alive_timer
         self._changed = asyncio.Event()  # The engine sets it whenever a choice changes.
         self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
+        for choice in self.choices:
+            choice.names = (request_id,)
+        self._returns_partial = returns_partial
         self.readers = [
             ChoiceReader(index, choice, shapes[index // n] if shapes else ReplyShape())
             for index, choice in enumerate(self.choices)
@@ -82,7 +87,7 @@ class Generation:
                     if num_tokens_left <= 0:
                         yield batch
                         await asyncio.sleep(0)
-                        _raise_if_failed_or_aborted(self.choices)
+                        self._raise_if_failed_or_aborted(self.choices)
                         batch = []
                         num_tokens_left = MAX_BATCH_TOKENS
                     update = reader.read(tokens_per_update or num_tokens_left)
@@ -107,7 +112,7 @@ class Generation:
             while unfinished:
                 await self._changed.wait()
                 self._changed.clear()
-                _raise_if_failed_or_aborted(unfinished)
+                self._raise_if_failed_or_aborted(unfinished)
                 unfinished = [choice for choice in unfinished if not choice.finish_reason]
                 yield
         finally:
@@ -115,13 +120,21 @@ class Generation:
             self._detach_from_context()
             self.abort()
 
+    def _raise_if_failed_or_aborted(self, choices: list[RequestState]) -> None:
+        for choice in choices:
+            if choice.error:
+                raise choice.error
+            if choice.finish_reason != "abort":
+                continue
+            if not choice.was_interrupted:
+                raise ClientDisconnect
+            if not self._returns_partial or _lacks_prompt_scores(choice):
+                raise interrupted_error()
 
-def _raise_if_failed_or_aborted(choices: list[RequestState]) -> None:
-    for choice in choices:
-        if choice.error:
-            raise choice.error
-        if choice.finish_reason == "abort":
-            raise ClientDisconnect
+
+def _lacks_prompt_scores(choice: RequestState) -> bool:
+    is_wanted = choice.prompt.params.prompt_logprobs is not None
+    return is_wanted and len(choice.prompt_scores) < len(choice.prompt.tokens) - 1
 
 
 def _log_request(request_id: str, prompts: list[Prompt]) -> None:

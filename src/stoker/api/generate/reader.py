@@ -78,7 +78,7 @@ class ChoiceReader:
             if was_thinking or parser.thinking:  # The markers on both sides count too.
                 self.num_reasoning_tokens += 1
         if finish_reason:
-            parser.finish(truncated=finish_reason == "length")
+            parser.finish(truncated=finish_reason in ("length", "abort"))
             self._has_read_end = True
         return ChoiceUpdate(
             reader=self,

@@ -211,6 +211,7 @@ class Metrics(Observer):
             load.kv_cache_usage,
         )
         self.registry.register(_CacheConfig(self._engine))
+        self._register_sleep_state()
         start_time = self._register(
             Gauge, "stoker_start_time_seconds", "When this server became ready, in Unix time."
         )
@@ -220,6 +221,21 @@ class Metrics(Observer):
             "Replicas that are not loading or restarting.",
             load.num_replicas_serving,
         )
+
+    def _register_sleep_state(self) -> None:
+        """As in vLLM, all three are 0 at level 0."""
+        gauge = Gauge(
+            "vllm:engine_sleep_state",
+            "1 for the state that the engine is in: awake, or asleep at level 1 or 2.",
+            [*self._labels, "sleep_state"],
+            registry=self.registry,
+        )
+
+        def is_at(level: int | None) -> bool:
+            return self._engine.control.sleep_level == level
+
+        for state, level in (("awake", None), ("weights_offloaded", 1), ("discard_all", 2)):
+            gauge.labels(**self._labels, sleep_state=state).set_function(partial(is_at, level))
 
     def _register_finish_counters(self) -> dict[str | None, Counter]:
         """Returns a counter for each finish reason. Only vLLM ever counts `repetition`."""

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stoker.api.control.routes import AbortRequest, PauseQuery, ResetQuery, SleepQuery, WakeQuery
 from stoker.api.dialects.anthropic.request import CountTokensRequest, MessagesRequest
 from stoker.api.dialects.openai.chat import Conversations
 from stoker.api.dialects.responses.request import ResponsesRequest
@@ -12,7 +13,7 @@ from stoker.api.dialects.tokens.generate import GenerateRequest
 from stoker.api.dialects.tokens.scoring import ScoringRequest
 from stoker.api.generate import schema
 from stoker.api.observe.routes import ScaleRequest
-from stoker.api.reference import replies
+from stoker.api.reference import control, replies
 from stoker.api.web.http import Json
 
 
@@ -179,6 +180,22 @@ OPERATIONS = {
         body=RequestBody(_CHAT_EXAMPLE, (schema.GenerationRequest,)),
         reply_types=(replies.ChatCompletion, replies.Completion),
         event_types=(replies.ChatChunk, replies.Completion, replies.Error),
+    ),
+    "POST /sleep": Operation("Free memory", reply_types=(control.Asleep,), query=SleepQuery),
+    "POST /wake_up": Operation("End a sleep", reply_types=(control.Woken,), query=WakeQuery),
+    "GET /is_sleeping": Operation("Whether the engine sleeps", reply_types=(control.IsSleeping,)),
+    "POST /pause": Operation(
+        "Stop generating", reply_types=(control.PauseStatus,), query=PauseQuery
+    ),
+    "POST /resume": Operation("End a pause", reply_types=(control.PauseStatus,)),
+    "GET /is_paused": Operation("Whether the engine is paused", reply_types=(control.IsPaused,)),
+    "POST /abort_requests": Operation(
+        "End requests in flight",
+        body=RequestBody({"request_ids": ["chatcmpl-1"]}, (AbortRequest,)),
+        reply_types=(control.Aborted,),
+    ),
+    "POST /reset_prefix_cache": Operation(
+        "Empty the prefix cache", reply_types=(control.CacheReset,), query=ResetQuery
     ),
     "GET /": Operation("A page to chat in, with live charts", media_type="text/html"),
     "GET /health": Operation("200 while the engine lives"),

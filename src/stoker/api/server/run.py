@@ -106,7 +106,9 @@ class _Server(uvicorn.Server):
             self._engine.close()
             os._exit(128 + number)  # A normal exit would wait for threads that fetch images.
         self._was_signalled = True
-        self._drain(self._options.shutdown_timeout)
+        # Nobody could resume the requests that a pause holds, since no connection is accepted.
+        is_held = self._engine.fleet.standby.holds_requests and self._engine.control.is_paused
+        self._drain(0 if is_held else self._options.shutdown_timeout)
 
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)

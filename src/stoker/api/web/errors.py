@@ -9,6 +9,7 @@ _ERROR_TYPES = {
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",
+    503: "ServiceUnavailableError",
 }
 
 

@@ -28,10 +28,13 @@ class Service:
     def check_load(self, num_choices: int = 1, *, is_prepared: bool = False) -> None:
         """Raises a 429 if this many more choices would exceed `--max-num-queued-reqs`.
 
+        It raises a 503 while the engine is paused or asleep.
+
         A route checks before it prepares a request, so that a refusal is cheap. It checks again
         once it knows the number of choices. Requests that are still preparing do not count then,
         so that finished work is not thrown away for theirs.
         """
+        self.engine.check_accepting()
         load = len(self.engine.live)
         if not is_prepared:
             load += self.admission.num_others_preparing()

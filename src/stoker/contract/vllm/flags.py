@@ -65,6 +65,9 @@ UNUSED_FLAGS = {
     "enable_prompt_tokens_details": _ALWAYS,
     "enable_server_load_tracking": _ALWAYS,
     "enable_scale_out": _ALWAYS,
+    "enable_sleep_mode": UnusedFlag(
+        "sleep always frees memory; its routes need --enable-control-routes", values=0
+    ),
     "tokenizer_mode": UnusedFlag(
         "tokenizer.json is always used", ("auto", "hf", "slow", "deepseek_v32")
     ),

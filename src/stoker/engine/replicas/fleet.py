@@ -16,6 +16,7 @@ from stoker.contract.settings import MAX_PARALLEL_SIZE, Settings
 from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.replica import Replica
 from stoker.engine.replicas.router import Router
+from stoker.engine.replicas.standby import Standby
 from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
@@ -38,6 +39,7 @@ class Fleet:
         self.failure: str | None = None  # why no replica can serve
         self.resize_error: str | None = None  # why the latest `resize` fell short
         self.standing = StandingCalls()
+        self.standby = Standby()
         self._settings = settings
         self._selector = selector
         self._get_grammar_vocab = get_grammar_vocab
@@ -102,6 +104,22 @@ class Fleet:
         else:
             chosen = (candidates or self.replicas)[0]
         chosen.submit(states)
+
+    def hold_requests(self) -> None:
+        """Takes the live requests out of the workers, and keeps new ones from them.
+
+        Reports may still bring tokens, so a call has to be answered before `release_requests`.
+        """
+        if not self.standby.holds_requests:
+            self.standby.holds_requests = True
+            for replica in self.replicas:
+                replica.withdraw_requests()
+
+    def release_requests(self) -> None:
+        if self.standby.holds_requests:
+            self.standby.holds_requests = False
+            for replica in self.replicas:
+                replica.resume_requests()
 
     def send_call(self, message: AnyCall, adapter: "Adapter | None" = None) -> PendingCall:
         """Sends the call to every replica."""
@@ -169,6 +187,7 @@ class Fleet:
                 selector=self._selector,
                 cluster=self._cluster,
                 standing=self.standing,
+                standby=self.standby,
                 get_rank_info=self.rank_info,
                 get_grammar_vocab=self._get_grammar_vocab,
             )

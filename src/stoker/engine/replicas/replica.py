@@ -44,6 +44,7 @@ from stoker.engine.replicas.ranks import (
     Ranks,
 )
 from stoker.engine.replicas.sent_adapters import SentAdapters
+from stoker.engine.replicas.standby import Standby
 from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
@@ -96,6 +97,7 @@ class Replica:
         selector: selectors.BaseSelector,
         cluster: "Cluster | None",
         standing: StandingCalls,
+        standby: Standby,
         get_rank_info: Callable[["Replica"], RankInfo],
         get_grammar_vocab: Callable[[], GrammarVocab],
     ) -> None:
@@ -116,6 +118,7 @@ class Replica:
         self._selector = selector
         self._cluster = cluster
         self._standing = standing
+        self._standby = standby
         self._get_rank_info = get_rank_info
         self._get_grammar_vocab = get_grammar_vocab
 
@@ -148,13 +151,24 @@ class Replica:
     def submit(self, states: list[RequestState]) -> None:
         """Sends requests, which may have output already. During a restart they are held back."""
         self.live |= {state.request.id: state for state in states}
-        if self.status == "serving":
+        if self._takes_requests:
+            self._send_requests(states)
+
+    def withdraw_requests(self) -> None:
+        """Aborts the live requests in the worker alone, so that they can be resumed later."""
+        if self.live and self.status == "serving":
+            self._send(Abort(list(self.live)))
+
+    def resume_requests(self) -> None:
+        """Sends every live request. Those that had been scheduled go ahead of those that waited."""
+        if self._takes_requests:
+            states = sorted(self.live.values(), key=lambda state: state.started_at is None)
             self._send_requests(states)
 
     def remove(self, request_ids: Iterable[int], *, abort_in_worker: bool) -> None:
         """Forgets finished requests. The ids of other replicas' requests are ignored."""
         removed = [request_id for request_id in request_ids if self.live.pop(request_id, None)]
-        if removed and abort_in_worker and self.status == "serving":
+        if removed and abort_in_worker and self._takes_requests:
             self._send(Abort(removed))
 
     def send_call(self, call: PendingCall) -> None:
@@ -168,6 +182,14 @@ class Replica:
     def close(self) -> None:
         self._give_up(self.failure or "it was shut down")
         self._ranks.close()
+
+    @property
+    def _takes_requests(self) -> bool:
+        return self.status == "serving" and not self._standby.holds_requests
+
+    @property
+    def _has_requests_to_run(self) -> bool:
+        return bool(self.live) and not self._standby.holds_requests
 
     def _send_start(self) -> None:
         start = Start(
@@ -288,12 +310,11 @@ class Replica:
         self.has_served = True
         self._needs_probe = False
         self._has_grammar_vocab = False
-        if not self.live:  # with nothing to resume, being ready is all that a restart can achieve
+        if not self._has_requests_to_run:  # Then being ready is all that a restart can achieve.
             self._num_failed_restarts = 0
         for call in self.calls.values():
             self._send_call(call)
-        # Requests that had been scheduled before go ahead of those that were still waiting.
-        self._send_requests(sorted(self.live.values(), key=lambda state: state.started_at is None))
+        self.resume_requests()
 
     # Replacing workers that have died or hung
 
@@ -309,7 +330,8 @@ class Replica:
                     events.append(blamed)
             elif time.monotonic() > self._deadline:
                 self._give_up(f"a killed worker has not exited after {EXIT_TIMEOUT_SECONDS} s")
-        if self.status == "backing_off" and time.monotonic() >= self._deadline:
+        is_needed = self.calls or not self._standby.defers_restarts
+        if self.status == "backing_off" and time.monotonic() >= self._deadline and is_needed:
             events.append(WorkerRestarted())
             self._restart()
         return events
@@ -327,7 +349,7 @@ class Replica:
         now = time.monotonic()
         if self._newest_message is not None:
             is_busy = (
-                self.live
+                self._has_requests_to_run
                 or self._owed_replies
                 or self.status != "serving"
                 or isinstance(self._newest_message, Scheduled)  # the step's report is still to come

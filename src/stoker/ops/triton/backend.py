@@ -3,8 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from stoker.contract.settings import Dtype
+from stoker.ops.backend import Restore
+from stoker.ops.storages import free_storages
 from stoker.ops.triton.devices.base import EVERY_ROW, Device
 from stoker.ops.triton.gated_streams import GatedStreams
 from stoker.ops.triton.logits.sampling import Sampling
@@ -68,6 +71,19 @@ class TritonOps(
 
     def loaded(self) -> None:
         self.device.check_kernels(wait=True)
+
+    def discard(self, buffers: list[Any]) -> Restore:
+        return self._free(buffers, keep_contents=False)
+
+    def offload(self, weights: list[Any]) -> Restore:
+        return self._free(weights, keep_contents=True)
+
+    def _free(self, values: list[Any], *, keep_contents: bool) -> Restore:
+        """The memory comes back at other addresses, so the graphs have to be captured again."""
+        self.release_captures()
+        restore = free_storages(values, keep_contents=keep_contents)
+        self.device.release()
+        return restore
 
     def check_queue(self) -> None:
         self.device.check_queue()

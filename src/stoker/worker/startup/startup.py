@@ -21,6 +21,7 @@ from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare, read_served_config
 from stoker.worker.startup.sizing import Sizes, choose_sizes, fewest_pages
 from stoker.worker.step.executor import Executor
+from stoker.worker.step.rank_memory import RankMemory
 from stoker.worker.step.rank_weights import RankWeights
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Rank(NamedTuple):
     cache_sizes: CacheSizes
     profile: "Profile | None"
     weights: RankWeights
+    memory: RankMemory
 
 
 def start_rank(
@@ -55,7 +57,9 @@ def start_rank(
     startup.load(on_news)
     executor = startup.capture(ring)
     weights = startup.weights(executor)
-    return Rank(startup.declaration, executor, startup.cache_sizes(), startup.profile, weights)
+    memory = RankMemory(startup.declaration.models, weights, executor, control)
+    sizes = startup.cache_sizes()
+    return Rank(startup.declaration, executor, sizes, startup.profile, weights, memory)
 
 
 class _Startup:

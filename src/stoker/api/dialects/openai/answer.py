@@ -54,7 +54,11 @@ async def answer(service: Service, request: Request, fields: Json, prepare: Prep
         request_id=request_id,
         shapes=prepared.shapes,
         cache_salt=body.cache_salt,
+        returns_partial=True,
     )
+    if reply_id := envelope.get("id"):  # vLLM knows a completion's prompts by their index too.
+        for index, choice in enumerate(generation.choices):
+            choice.names += (reply_id, f"{reply_id}-{index // choice.prompt.params.n}")
     if body.stream:
         return event_stream(_chunks(service, prepared, generation, envelope), final_data=b"[DONE]")
     await generation.wait_until_finished()
