@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.cli.args.parser import Parser
+from stoker.args.parser import Parser
 from stoker.contract.errors import EngineError, StartupError, explained, short_repr
 from stoker.contract.settings import version
 from stoker.system.streams import open_missing_streams

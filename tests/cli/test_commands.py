@@ -109,4 +109,4 @@ def test_serve_imports_nothing_of_the_other_commands(tiny):
 def test_help_does_not_import_the_http_client(line):
     command = [sys.executable, "-X", "importtime", "-m", "stoker", *line.split()]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "stoker.cli.args.parser" in log and "httpx" not in log
+    assert "stoker.args.parser" in log and "httpx" not in log

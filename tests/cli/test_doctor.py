@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from stoker.args.parser import Parser
 from stoker.checks.passes import FOLDER
 from stoker.cli import doctor
-from stoker.cli.args.parser import Parser
 from stoker.contract.settings import version
 from stoker.engine.doctor import Doctor
 from stoker.engine.replicas import ranks

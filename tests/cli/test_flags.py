@@ -10,8 +10,8 @@ import shlex
 import pytest
 
 from stoker.__main__ import COMMANDS, main
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser, amount
+from stoker.args import flags
+from stoker.args.parser import Parser, amount
 from stoker.contract.vllm.flag_names import VLLM_FLAGS, is_vllm_flag
 from stoker.contract.vllm.flags import check_vllm_flags
 from support.commands import parse_flags

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from support.commands import parse_flags

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.contract.settings import flag
 from stoker.contract.vllm.flags import UNUSED_FLAGS
 from support.commands import ENVIRONMENT, STOKER

@@ -9,8 +9,8 @@ import shlex
 import subprocess
 import sys
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.planner import command as plan
 from support.files import PROGRAMS
 from support.processes import wait_for

@@ -7,7 +7,7 @@ import re
 
 import stoker
 from stoker.__main__ import COMMANDS
-from stoker.cli.args.parser import Parser
+from stoker.args.parser import Parser
 from stoker.contract.settings import Settings
 
 TALK = [{"role": "user", "content": "Hello"}]

@@ -13,9 +13,9 @@ from stoker.api.dialects.openai import chat, completions, info, sagemaker
 from stoker.api.dialects.responses.routes import ResponsesRoutes
 from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
-from stoker.api.observe.metrics import Metrics
 from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
+from stoker.engine.observe.metrics import Metrics
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.cli.client.event_loop import run_async
 from stoker.cli.client.http import CHAT, Client, Json, ServerError, UnreachableError, server_url
 from stoker.cli.client.temp_server import temporary_server

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.cli.terminal import strip_control_characters
 from stoker.contract.doctor import AnyFinding, CollectiveResult, Machine, OpResult, Setup
 from stoker.contract.errors import StartupError, explained, size_text

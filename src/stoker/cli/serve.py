@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from stoker.api.web.options import ServerOptions
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser
+from stoker.args import flags
+from stoker.args.parser import Parser
 from stoker.contract.errors import StartupError
 from stoker.system.streams import stop_waiting_for_stderr
 

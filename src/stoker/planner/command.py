@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser, amount
+from stoker.args import flags
+from stoker.args.parser import Parser, amount
 from stoker.cli.serve import server_options
 from stoker.cli.terminal import table
 from stoker.contract.errors import StartupError, size_text

@@ -15,8 +15,8 @@ from starlette.datastructures import Headers
 from stoker.api.routes import OPEN_PATHS
 from stoker.api.server.origins import OriginCheck
 from stoker.api.web.options import ServerOptions
-from stoker.cli.args.flags import add_arguments, given
-from stoker.cli.args.parser import Parser
+from stoker.args.flags import add_arguments, given
+from stoker.args.parser import Parser
 from stoker.contract.channel import Inbox
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import ToWorker

@@ -1,1 +1,1 @@
-"""Metrics, the periodic log lines, and the routes that orchestrators and routers call."""
+"""The routes that orchestrators, routers and Prometheus call."""

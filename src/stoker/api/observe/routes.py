@@ -7,12 +7,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.observe.metrics import Metrics
 from stoker.api.web.http import convert, json_response, read_fields
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.params import number
 from stoker.contract.settings import version as installed_version
+from stoker.engine.observe.metrics import Metrics
 
 _SCALE_POLL_SECONDS = 0.05
 

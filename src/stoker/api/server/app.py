@@ -10,7 +10,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from stoker.api.observe.metrics import Metrics
 from stoker.api.reference.pages import reference_routes
 from stoker.api.routes import Handler, route_table
 from stoker.api.server.middleware import (
@@ -24,6 +23,7 @@ from stoker.api.server.origins import OriginCheck
 from stoker.api.web.request_context import serve_in_context
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError, RequestError
+from stoker.engine.observe.metrics import Metrics
 
 
 def build_app(service: Service, metrics: Metrics) -> ASGIApp:

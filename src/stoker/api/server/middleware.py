@@ -11,13 +11,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.api.dialects.anthropic.reply import error_body as anthropic_error_body
-from stoker.api.observe.metrics import Metrics
 from stoker.api.routes import OPEN_PATHS
 from stoker.api.server.origins import OriginCheck
 from stoker.api.web.errors import error_body, error_status
 from stoker.api.web.http import json_response
 from stoker.api.web.options import ServerOptions
 from stoker.contract.errors import RequestError
+from stoker.engine.observe.metrics import Metrics
 
 MATCHED_ROUTE = "handler"  # the key in the ASGI scope of the matched route's path pattern
 RETRY_AFTER_SECONDS = 1  # A 429 can be retried soon, since any request that ends makes room.

@@ -11,7 +11,6 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from stoker.api.observe.metrics import Metrics
 from stoker.api.playground import is_not_a_poll
 from stoker.api.server.acceptor import Acceptor
 from stoker.api.server.access_log import redact_request_logs
@@ -22,6 +21,7 @@ from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
 from stoker.contract.errors import EngineError
 from stoker.engine.engine import TICK_SECONDS, Engine
+from stoker.engine.observe.metrics import Metrics
 
 LOG_PERIOD_SECONDS = 10
 UNHEALTHY_SECONDS = 2  # After the engine fails, /health answers 503 for this long before the exit.

@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from stoker.cli.args import flags
-from stoker.cli.args.parser import Parser, positive
+from stoker.args import flags
+from stoker.args.parser import Parser, positive
 from stoker.cli.batch.output_file import OutputFile, is_custom_id, make_record
 from stoker.cli.client.event_loop import run_async
 from stoker.cli.client.http import CHAT, COMPLETIONS, Client, Json, error_message

@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from stoker.cli.args.parser import Parser
+from stoker.args.parser import Parser
 from stoker.cli.bench import flags, report
 from stoker.cli.bench.load import Endpoint, run_load
 from stoker.cli.bench.plot import plot

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from stoker.cli.args.parser import JsonObject, Parser, amount, amount_or_auto, string_list
+from stoker.args.parser import JsonObject, Parser, amount, amount_or_auto, string_list
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, Settings, flag
 from stoker.contract.speculation import SHORTHANDS

@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
-from stoker.api.observe import load
 from stoker.engine.engine import Engine
+from stoker.engine.observe import load
 
 HIT_RATE_REQUESTS = 1000  # The prefix cache's hit rate covers this many recent requests.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from stoker.cli.args.help import make_formatter, print_help
+from stoker.args.help import make_formatter, print_help
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path
 from stoker.contract.settings import merged
@@ -70,7 +70,7 @@ class Parser(argparse.ArgumentParser):
         The result's `origins` maps each flag whose value came from the file to its file and line.
         An error that is raised later, when the value is used, can then point there.
         """
-        from stoker.cli.args.config import read_config_file  # PyYAML is slow to import.
+        from stoker.args.config import read_config_file  # PyYAML is slow to import.
 
         try:
             entries = read_config_file(user_path(path), self.actions_by_flag)

@@ -10,12 +10,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from stoker.api.observe import load
-from stoker.api.observe.buckets import buckets
-from stoker.api.observe.speculation import DraftMetrics
-from stoker.api.observe.stats_log import StatsLog
 from stoker.contract.messages import FinishReason, Report
 from stoker.engine.engine import Engine, Observer
+from stoker.engine.observe import load
+from stoker.engine.observe.buckets import buckets
+from stoker.engine.observe.speculation import DraftMetrics
+from stoker.engine.observe.stats_log import StatsLog
 from stoker.engine.request_state import RequestState
 
 # These tables give each metric's name, without `vllm:`, and its help text.

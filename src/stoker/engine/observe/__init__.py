@@ -1,0 +1,1 @@
+"""Metrics under vLLM's names, and the periodic log lines."""
