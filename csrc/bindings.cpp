@@ -105,8 +105,10 @@ void bind_runtime(nb::module_& module) {
 void bind_module(nb::module_& module) {
   bind_runtime(module);
   bind_matrices(module);
+  bind_adapters(module);
   bind_caches(module);
   define(module, "embed", ops::embed);
+  define(module, "adapt_embeddings", ops::adapt_embeddings);
   define(module, "linear", ops::linear);
   define(module, "route", ops::route);
   define(module, "moe", ops::moe);

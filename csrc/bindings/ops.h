@@ -2,6 +2,7 @@
 // arrays alive. stoker/ops/interface.py says what the ops compute.
 #pragma once
 
+#include "bindings/adapters.h"
 #include "bindings/storage.h"
 #include "kernels/exchange.h"
 #include "kernels/gated_streams.h"
@@ -37,7 +38,8 @@ void check_glu(const Glu& glu, const Weights& weights) {
 }
 
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,
-              bool accumulate, Glu glu) {
+              bool accumulate, Glu glu, MaybeAdapters adapters) {
+  check_adapters(adapters, *weights, min_rows(out, x));
   check_glu(glu, *weights);
   const int heads = int(weights->experts.size());
   require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
@@ -52,7 +54,8 @@ Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float s
                     .bias = bias ? bias->data() : nullptr,
                     .scale = scale,
                     .accumulate = accumulate,
-                    .glu = glu});
+                    .glu = glu},
+                   view(adapters));
           }};
 }
 
@@ -88,7 +91,10 @@ Launch route(Table<int32_t> experts, Out weights, In logits, bool renormalise,
 
 Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_up,
            std::optional<Floats> gate_up_bias, Glu glu, Packed down,
-           std::optional<Floats> down_bias, DenseTable<float> workspace, float scale, int first) {
+           std::optional<Floats> down_bias, DenseTable<float> workspace, float scale, int first,
+           MaybeAdapters gate_up_adapters, MaybeAdapters down_adapters) {
+  check_adapters(gate_up_adapters, *gate_up, min_rows(out, x));
+  check_adapters(down_adapters, *down, min_rows(out, x));
   check_glu(glu, *gate_up);
   const size_t count = down->experts.size();
   require(!gate_up_bias || gate_up_bias->size() == count * (gate_up->outputs << gate_up->gated));
@@ -110,7 +116,9 @@ Launch moe(Out out, In x, Table<const int32_t> experts, In weights, Packed gate_
                  .first = first,
                  .glu = glu,
                  .gate_up_bias = gate_up_bias ? gate_up_bias->data() : nullptr,
-                 .down_bias = down_bias ? down_bias->data() : nullptr});
+                 .down_bias = down_bias ? down_bias->data() : nullptr,
+                 .gate_up_adapters = view(gate_up_adapters),
+                 .down_adapters = view(down_adapters)});
           }};
 }
 

@@ -27,6 +27,8 @@ QUICK_ON_TRITON = {
     "test_every_option_on_a_short_sequence[triton]",
     "test_gated_streams[triton-3-21]",
     "test_match_streams[triton-3-21]",
+    "test_an_adapted_product[float32-triton-gated]",
+    "test_adapted_embeddings[float32-triton]",
     "test_clear[triton]",
     "test_gather[triton]",
     "test_embedding_returns_every_weight_exactly[float32-triton-shape0-bfloat16]",

@@ -5,6 +5,7 @@
 // times one strip. There is no split-K: the thread that begins a sum also finishes it.
 #pragma once
 
+#include "kernels/matmul/adapters.h"
 #include "kernels/matmul/decoders.h"
 #include "kernels/pointwise.h"
 
@@ -54,6 +55,7 @@ struct Product {
   float scale = 1;
   bool accumulate = false;  // add to `out` instead of replacing it
   Glu glu = {};
+  const Adapted* adapted = nullptr;  // if not null, what LoRA does to each row's sums
 
   // Set by `Gemm::add`.
   const Weights* weights = nullptr;
@@ -66,11 +68,20 @@ struct Band {
   int first_task, panels_per_task;
 };
 
-// The epilogue. It applies the bias, the activation and the scale to `count` sums, and stores them
-// from `column` on. `up` is read only if the matrix is gated.
+// The epilogue. It applies any adapter, the bias, the activation and the scale to `count` sums, and
+// stores them from `column` on. `up` is read only if the matrix is gated.
 STOKER_INLINE void finish(const Product& product, int row, int column, int count, Vec sum, Vec up) {
   const Weights::Part& part = *product.part;
   float* to = product.out[row] + column;
+  if (product.adapted && product.adapted[row].delta) {
+    const Adapted& adapt = product.adapted[row];
+    const int outputs = product.weights->outputs;
+    const int output = part.column + column + (part.role == Role::kUp ? outputs : 0);
+    sum = adapt(sum, output, count);
+    if (part.matrix.gated) {
+      up = adapt(up, outputs + output, count);
+    }
+  }
   if (product.bias) {
     sum += load_first(product.bias + column, count);
     if (part.matrix.gated) {
@@ -260,6 +271,9 @@ class Gemm {
         Product band = product;
         band.rows = std::min(size, rows - row);
         band.out = product.out.from(row);
+        if (product.adapted) {
+          band.adapted += row;
+        }
         if (product.sources) {
           band.sources += row;
         } else {
@@ -299,9 +313,19 @@ class Gemm {
 
 // Runs a dense layer. A matrix of several experts is block diagonal here: each expert ("head")
 // takes its own run of the columns of `x` and of `out`.
-inline void linear(Pool& pool, const Weights& weights, Product product) {
+inline void linear(Pool& pool, const Weights& weights, Product product,
+                   const Adapters& adapters = {}) {
+  const int heads = int(weights.experts.size());
+  Deltas deltas(adapters, heads * product.rows);
+  for (int head = 0; adapters.weights && head < heads; ++head) {
+    for (int row = 0; row < product.rows; ++row) {
+      deltas.add(head * product.rows + row, row, head, product.x[row] + head * weights.inputs);
+    }
+  }
+  deltas.compute(pool);
   Gemm gemm(pool);
-  for (int head = 0; head < int(weights.experts.size()); ++head) {
+  for (int head = 0; head < heads; ++head) {
+    product.adapted = deltas.from(head * product.rows);
     gemm.add(weights, head, product);
     product.x = product.x.from(0, weights.inputs);
     product.out = product.out.from(0, weights.outputs);

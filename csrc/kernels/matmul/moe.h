@@ -124,6 +124,7 @@ struct Moe {
   int first;         // the id of this rank's first expert
   Glu glu;
   const float *gate_up_bias, *down_bias;  // either may be null
+  Adapters gate_up_adapters, down_adapters;
 };
 
 // Returns one expert's run of `biases`, which has an entry for each row of the matrix.
@@ -156,6 +157,13 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
   int width = args.down.outputs;
   Rows<float> hidden{args.workspace, inner, inner};
   Rows<float> results{hidden[pairs], width, width};
+  Deltas first_deltas(args.gate_up_adapters, pairs), second_deltas(args.down_adapters, pairs);
+  for (int expert = 0; expert < int(num_local_experts); ++expert) {
+    for (int place = starts[expert]; place < starts[expert + 1]; ++place) {
+      first_deltas.add(place, sources[place], expert, args.x[sources[place]]);
+      second_deltas.add(place, sources[place], expert, hidden[place]);
+    }
+  }
   Gemm first(pool), second(pool);
   for (int expert = 0; expert < int(num_local_experts); ++expert) {
     int row = starts[expert];
@@ -169,14 +177,18 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
                .rows = count,
                .sources = &sources[row],
                .bias = bias_of(args.gate_up_bias, args.gate_up, expert),
-               .glu = args.glu});
+               .glu = args.glu,
+               .adapted = first_deltas.from(row)});
     second.add(args.down, expert,
                {.out = results.from(row),
                 .x = hidden.from(row),
                 .rows = count,
-                .bias = bias_of(args.down_bias, args.down, expert)});
+                .bias = bias_of(args.down_bias, args.down, expert),
+                .adapted = second_deltas.from(row)});
   }
+  first_deltas.compute(pool);
   first.run();
+  second_deltas.compute(pool);
   second.run();
 
   // Summing in top-k order, not in the order that experts finish, keeps the bits repeatable.

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checks.cases import caches
+from stoker.checks.cases.adapters import filled_slots
 from stoker.checks.cases.calls import (
     Call,
+    TracedAdapters,
     TracedArray,
     TracedBatch,
     TracedCache,
@@ -30,8 +32,8 @@ from stoker.checks.cases.case import (
 from stoker.checks.cases.inputs import erase_undefined
 from stoker.checks.cases.weights import Expert
 from stoker.ops.backend import Backend, to_numpy
-from stoker.ops.interface import Array, Batch, Matrix
-from stoker.ops.layouts import padded
+from stoker.ops.interface import AdapterWeights, Array, Batch, Matrix
+from stoker.ops.layouts import AdapterShape, padded
 from stoker.ops.native import NativeOps
 
 Weights = dict[TracedMatrix, list[Expert]]
@@ -105,6 +107,8 @@ class Runner:
                     return traced.view(buffers[traced.buffer])
                 case TracedMatrix():
                     return self._matrices[traced]
+                case TracedAdapters(adapter_shape):
+                    return self._adapter_weights(adapter_shape)
                 case TracedKvCache(heads, head_dim, fp8, value_dim):
                     return ops.kv_cache(pages[traced], heads, head_dim, fp8, value_dim)
                 case TracedRowCache(width, pool, fp8):
@@ -159,6 +163,9 @@ class Runner:
         for buffer, values in zip(placed.buffers, inputs.steps[-1].buffers, strict=True):
             if values.dtype.kind == "i":
                 self._write(buffer, values)
+
+    def _adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
+        return filled_slots(self.ops, shape)
 
     def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Matrix:
         distinct = {id(expert): expert for expert in experts}

@@ -13,7 +13,8 @@ from stoker.checks.examination import Coverage, Examination
 from stoker.checks.runner import Runner
 from stoker.checks.timing import Timer
 from stoker.contract.settings import DTYPE_BYTES, Settings
-from stoker.ops.interface import Matrix
+from stoker.ops.interface import AdapterWeights, Matrix
+from stoker.ops.layouts import AdapterShape
 from stoker.ops.rows import Part, Trellis
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.devices.base import Device
@@ -47,6 +48,10 @@ class VariantFinder(Runner):
             self.place(case, batch, page_count=1).run()
             self._found[call] = list(self.device.variants)
         return self._found[call]
+
+    def _adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
+        """A dry run reads no value, so the slots stay empty."""
+        return self.ops.adapter_weights(shape)
 
     def _pack(self, traced: TracedMatrix, experts: list[Expert]) -> Matrix:
         """Returns a matrix without weights. A dry run reads only where an EXL3 tensor starts."""

@@ -46,6 +46,7 @@ from stoker.ops.packing import HUGE_PAGE, Packer, give_back, zero_pages
 from stoker.ops.rows import Part
 
 LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
+ADAPTER_ARENA_BYTES = 256 << 20  # Small matrices' adapter slots share huge pages of this much.
 
 
 def instruction_sets() -> list[str]:
@@ -79,6 +80,7 @@ class NativeOps(Backend):
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
         self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
+        self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         self.instruction_set: str = self._kernels.__name__.rpartition("_kernels_")[2]
         noun = "threads" if threads > 1 else "thread"
@@ -95,7 +97,9 @@ class NativeOps(Backend):
         return self._packer.pack(shape, experts)
 
     def adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
-        memory = self.buffer((shape.nbytes,), "uint8")
+        if len(self._adapter_arena) < shape.nbytes:
+            self._adapter_arena = zero_pages(max(shape.nbytes, ADAPTER_ARENA_BYTES), huge=True)
+        memory, self._adapter_arena = np.split(self._adapter_arena, [shape.nbytes])
         runs = [
             (module, run.start, len(run))
             for module, its_runs in enumerate(shape.modules)
@@ -268,8 +272,9 @@ class NativeOps(Backend):
         glu: Glu = SWIGLU,
         adapters: Adapters | None = None,
     ) -> None:
-        native_glu = self._native_glu(glu)
-        self._issue(self._kernels.linear(out, x, matrix, bias, scale, accumulate, native_glu))
+        epilogue = bias, scale, accumulate, self._native_glu(glu)
+        launch = self._kernels.linear(out, x, matrix, *epilogue, self._native_adapters(adapters))
+        self._issue(launch)
 
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))
@@ -557,8 +562,10 @@ class NativeOps(Backend):
         down_adapters: Adapters | None = None,
     ) -> None:
         first_product = gate_up, gate_up_bias, self._native_glu(glu)
+        products = *first_product, down, down_bias
+        adapters = map(self._native_adapters, (gate_up_adapters, down_adapters))
         launch = self._kernels.moe(
-            out, x, experts, weights, *first_product, down, down_bias, workspace, scale, first
+            out, x, experts, weights, *products, workspace, scale, first, *adapters
         )
         self._issue(launch)
 

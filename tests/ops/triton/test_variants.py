@@ -49,6 +49,9 @@ def test_one_variant_of_each_kernel_compiles():
         "match_streams",
         "attend_both_ways",
         "mean_rows",
+        "shrink",
+        "expand",
+        "look_up",
     }  # see the next test
 
 
@@ -81,6 +84,12 @@ def test_the_variants_that_no_deployment_launches_compile():
         "attend_both_ways",
         "mean_rows",
         "multiply",
+        "multiply",
+        "shrink",
+        "expand",
+        "finish",
+        "embed",
+        "look_up",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

@@ -4,6 +4,7 @@ from triton.backends.compiler import GPUTarget
 
 from stoker.ops.interface import (
     GELU,
+    Adapters,
     Batch,
     Glu,
     ScanConstants,
@@ -12,7 +13,7 @@ from stoker.ops.interface import (
     row_bytes,
     scan_state_floats,
 )
-from stoker.ops.layouts import Layout, MatrixShape
+from stoker.ops.layouts import AdapterShape, Layout, MatrixShape
 from stoker.ops.rows import Part
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.dry_run import DryRunDevice
@@ -70,6 +71,13 @@ ops.encoder_attention(x, x, x, x, indices[:3], head_dim=32, scale=0.1, window=64
 ops.mean_rows(half, x, ops.buffer((1, 2), "int32"))
 part = Part(Layout.plain("bfloat16"), outputs=256, rows=[])
 ops.linear(out, out, ops.matrix(MatrixShape(256, 256), [[part]]), glu=GELU)
+
+# LoRA on that product and on an embedding.
+square = ops.matrix(MatrixShape(256, 256), [[part]])
+shape = AdapterShape(2, 16, inputs=256, modules=((range(256),),), dtype="bfloat16")
+adapters = Adapters(ops.adapter_weights(shape), ids)
+ops.linear(out, out, square, adapters=adapters)
+ops.embed(out, ids, square, scale=1.0, adapters=adapters)
 
 for variant in device.variants:
     variant.compile(hardware)

@@ -17,6 +17,7 @@ from stoker.checks.cases.batches import (
 from stoker.checks.cases.calls import (
     GUARD,
     Call,
+    TracedAdapters,
     TracedArray,
     TracedBatch,
     TracedCache,
@@ -156,7 +157,8 @@ def host_arguments(call: Call, buffers: Buffers, batch: Batch | None) -> inputs.
 
 def _describe_operands(call: Call) -> str:
     if matrices := call.arguments_of(TracedMatrix):
-        return " and ".join(map(_describe_matrix, matrices))
+        text = " and ".join(map(_describe_matrix, matrices))
+        return f"{text}, LoRA" if call.arguments_of(TracedAdapters) else text
     widest = max(array.shape[-1] for array in call.arguments_of(TracedArray)[:2])
     words = [f"width {widest}"]
     for cache in call.arguments_of(TracedCache):

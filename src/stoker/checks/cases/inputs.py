@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.checks.cases.adapters import choose_slots
 from stoker.checks.cases.values import Random
 from stoker.contract.settings import PAGE_TOKENS
+from stoker.ops.interface import Adapters
 
 # An op's arguments by name. Arrays are NumPy views, and matrices and caches stay traced.
 Arguments = SimpleNamespace
@@ -27,6 +29,9 @@ def prepare(op: str, random: Random, arguments: Arguments) -> None:
     """Overwrites the arrays that cannot be noise."""
     if op in _PREPARERS:
         _PREPARERS[op](random, arguments)
+    for value in vars(arguments).values():
+        if isinstance(value, Adapters):
+            choose_slots(random, value)
 
 
 def erase_undefined(op: str, arguments: Arguments) -> None:

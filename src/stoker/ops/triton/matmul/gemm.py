@@ -9,6 +9,8 @@ A product takes up to three kernels:
 - `_stage` prepares the activations, if they need rotating, reordering or rounding.
 - `_multiply` runs once for each bank, perhaps with the inputs split among programs (split-K).
 - `_finish` adds the splits and applies the epilogue, unless `_multiply` could do that itself.
+
+With LoRA, the kernels of `adapters.py` change the sums before `_finish`.
 """
 
 from __future__ import annotations
@@ -25,8 +27,9 @@ from triton.language import constexpr, tensor
 from stoker.ops.interface import SWIGLU, Adapters, Glu
 from stoker.ops.layouts import RUN, MatrixShape
 from stoker.ops.rows import Part
-from stoker.ops.triton.base import DeviceOps, cdiv, next_power_of_2
+from stoker.ops.triton.base import cdiv, next_power_of_2
 from stoker.ops.triton.kernel import Count, Indices, Kernel, Real, Size, Values, inline
+from stoker.ops.triton.matmul.adapters import Adapting
 from stoker.ops.triton.matmul.decoders import decode_rows, decode_trellis
 from stoker.ops.triton.matmul.matrices import Bank, Matrix, pack
 from stoker.ops.triton.numbers import (
@@ -454,7 +457,7 @@ def block_lines(lines: int, dtype: torch.dtype) -> int:
     return 64 if lines <= 256 or dtype == torch.float32 else 128
 
 
-class Products(DeviceOps):
+class Products(Adapting):
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
         return pack(self.device, shape, experts)
 
@@ -486,6 +489,8 @@ class Products(DeviceOps):
             KIND=bank.layout.kind,
             SHARED=math.gcd(bank.layout.group, 32),
         )
+        if adapters:
+            self._adapt_embeddings(out, tokens, adapters, scale, first)
 
     def linear(
         self,
@@ -506,6 +511,7 @@ class Products(DeviceOps):
                 x=torch.unflatten(x, 1, heads),
                 matrix=matrix,
                 epilogue=Epilogue(bias=bias, scale=scale, accumulate=int(accumulate), glu=glu),
+                adapters=adapters,
             )
 
     def _product(
@@ -516,6 +522,7 @@ class Products(DeviceOps):
         matrix: Matrix,
         routing: Routing | None = None,
         epilogue: Epilogue = Epilogue(),  # noqa: B008
+        adapters: Adapters | None = None,
     ) -> Tensor:
         """Multiplies `x` by the matrix into `out`.
 
@@ -543,7 +550,7 @@ class Products(DeviceOps):
         splits = self._splits(row_tiles * column_tiles, inputs // 256)
 
         can_fuse = all(bank.layout.kind != "trellis" and bank.halves == halves for bank in banks)
-        fuses_epilogue = out is not None and can_fuse and splits == 1
+        fuses_epilogue = out is not None and can_fuse and splits == 1 and not adapters
         width = shape.outputs * halves
         sums = out if out is not None and fuses_epilogue else allocate(rows, choices, splits, width)
 
@@ -606,6 +613,10 @@ class Products(DeviceOps):
                 warps=4 if lines == FEW else 8,
                 stages=hardware.stages,
             )
+        if adapters and routing:
+            self._adapt(allocate, sums, x, adapters, routing.experts, routing.first)
+        elif adapters:
+            self._adapt(allocate, sums, x, adapters)
         if out is not None and not fuses_epilogue:
             parts = SUMMED.value if splits > 3 else 1
             self._launch(

@@ -291,8 +291,11 @@ class Experts(Products):
             matrix=gate_up,
             routing=routing,
             epilogue=Epilogue(bias=gate_up_bias, glu=glu),
+            adapters=gate_up_adapters,
         )
-        sums = self._product(allocate, out=None, x=hidden, matrix=down, routing=routing)
+        sums = self._product(
+            allocate, out=None, x=hidden, matrix=down, routing=routing, adapters=down_adapters
+        )
         parts = SUMMED.value if rows <= 2 * FEW else 1
         self._launch(
             _combine,
