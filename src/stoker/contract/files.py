@@ -42,16 +42,20 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Returns the file's JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
+    content = read_json_value(path)
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     text = read_text(path)
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise StartupError(f"{path}, line {error.lineno}: {json_fault(error)}") from None
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path}: {json_fault(error)}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
 
 
 def json_fault(error: ValueError | RecursionError) -> str:

@@ -14,7 +14,7 @@ import msgspec
 
 from stoker.contract.errors import StartupError
 from stoker.contract.files import read_image_settings, read_json, read_text
-from stoker.contract.pooling import PoolingModel
+from stoker.contract.pooling import DenseModule, PoolingModel
 from stoker.contract.settings import Dtype
 
 CONFIG_FILE = "config.json"
@@ -22,6 +22,10 @@ GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TIKTOKEN_FILE = "tiktoken.model"  # Kimi's, which is read only where there is no tokenizer.json
 TEMPLATE_FOLDER = "additional_chat_templates"
+# These three are sentence-transformers'.
+MODULES_FILE = "modules.json"
+SENTENCE_LENGTH_FILE = "sentence_bert_config.json"
+SENTENCE_CONFIG_FILE = "config_sentence_transformers.json"
 
 # Hashing whole checkpoints would double the time of a start, so files are sampled.
 SAMPLE_BYTES = 4096
@@ -111,6 +115,11 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     def config_path(self) -> Path:
         """The path to name in errors. For the content use `config`, which has the overrides."""
         return self.folder / self.config_name
+
+    @property
+    def dense_modules(self) -> tuple[DenseModule, ...]:
+        """The layers whose weights are in files of their own, which `shards` does not list."""
+        return self.pooling.dense_modules if self.pooling else ()
 
     @cached_property
     def config(self) -> dict[str, Any]:

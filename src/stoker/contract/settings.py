@@ -203,6 +203,10 @@ class Settings(msgspec.Struct, kw_only=True):
         return self.max_lora_rank or DEFAULT_MAX_RANK
 
     @property
+    def asks_for_pooling(self) -> bool:
+        return self.runner == "pooling" or self.convert in ("embed", "classify")
+
+    @property
     def token_budget(self) -> int:
         """The most tokens in one step. A worker resolves the backend `auto` before it asks."""
         default = GPU_TOKEN_BUDGET if self.backend == "triton" else CPU_TOKEN_BUDGET
@@ -286,6 +290,7 @@ class Settings(msgspec.Struct, kw_only=True):
             "tensor or pipeline parallelism": self.ranks > 1,
             "LoRA": self.enable_lora,
             "--quantization": self.quantization != "auto",
+            "pooling": self.asks_for_pooling or self.pooler_config,
             "--load-format dummy": self.load_format == "dummy",
             "speculation other than ngram": speculation and speculation.method != "ngram",
         }

@@ -37,6 +37,7 @@ class VocabParallelEmbedding:
                 stored = HEAD_MODULE
         if not checkpoint.has_plain_rows(stored):
             raise StartupError(f"{stored} is rotated or reordered, so it cannot embed tokens")
+        self.stored_module = stored
         self.table = self.declare_rows(builder, stored, "dense" if self.is_tied else "lookup")
         self._adapters = embedding_adapters(builder, self.table.matrix.spec, module)
 

@@ -49,10 +49,16 @@ class WeightlessRmsNorm:
 
 
 class LayerNorm:
-    def __init__(self, builder: ManifestBuilder, name: str, width: int, eps: float) -> None:
+    def __init__(
+        self, builder: ManifestBuilder, name: str, width: int, eps: float, *, bias: bool = True
+    ) -> None:
         self.eps = eps
         self.weight = builder.tensor({f"{name}.weight": (width,)})
-        self.bias = builder.tensor({f"{name}.bias": (width,)})
+        self.bias = (
+            builder.tensor({f"{name}.bias": (width,)})
+            if bias
+            else builder.constant("zeros", [0.0] * width)
+        )
 
     def __call__(self, ops: Ops, x: Array, *, out: Array) -> Array:
         """`out` may be `x`."""

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import msgspec
 
+from stoker.contract.pooling import PoolingModel
 from stoker.manifest.builder import ManifestBuilder
 from stoker.models.fields import AllowedValues, Count, Json, check_allowed, without_nulls
 from stoker.models.model import Hyperparameters, Model
@@ -16,7 +17,15 @@ from stoker.weights.schemes import Scheme
 PLAIN_TOKENIZER = "TokenizersBackend"
 
 _ALLOWED_IN_EVERY_FAMILY: AllowedValues = {"is_causal": (True,), "per_layer_config": ({},)}
-_DERIVED_FIELDS = ("sliding_window", "rope", "ropes", "vision", "vision_class", "schemes")
+_DERIVED_FIELDS = (
+    "sliding_window",
+    "rope",
+    "ropes",
+    "vision",
+    "vision_class",
+    "schemes",
+    "pooling",
+)
 
 
 class ModelConfig(msgspec.Struct, kw_only=True):
@@ -41,7 +50,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     # This is set whenever the checkpoint has a tower, since it knows the names of its tensors.
     vision_class: type[VisionConfig] | None = None
     schemes: tuple[Scheme, ...] = ()  # of quantisation
+    pooling: PoolingModel | None = None  # None if the model generates
 
+    is_encoder: ClassVar[bool] = False  # true for an `EncoderConfig`
     hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # names of the MLP's activation
     allowed_values: ClassVar[AllowedValues] = {}
     field_aliases: ClassVar[Mapping[str, str]] = {}  # from an alias to its field; the alias wins
@@ -89,7 +100,8 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     @property
     def default_max_model_len(self) -> int:
         """The context that is served without `--max-model-len`, if the cache can hold it."""
-        return self.context_limit
+        trained_length = self.pooling and self.pooling.max_seq_length
+        return min(self.context_limit, trained_length or self.context_limit)
 
     @property
     def images_see_ahead(self) -> bool:

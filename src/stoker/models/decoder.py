@@ -99,8 +99,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
         """A RoPE that follows the served length is left as it is for short sequences."""
         if self.rope.follows_length:
             original = math.ceil(self.rope.original_max_position_embeddings)
-            return min(self.context_limit, original)
-        return self.context_limit
+            return min(super().default_max_model_len, original)
+        return super().default_max_model_len
 
     def set_max_model_len(self, length: int) -> None:
         for rope in (self.rope, *map(self.layer_rope, range(self.num_hidden_layers))):

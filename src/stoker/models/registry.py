@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from stoker.weights.schemes import read_schemes, stated_quantisation
 _ALLOWED_WEIGHT_FILES: AllowedValues = {
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json")
 }
+# A decoder's other classes have its name with one of these endings. They pool, and do not generate.
+_POOLING_NAME = re.compile(r"(\w+?)(?:Text)?(Model|For(?:Sequence|Token)Classification)")
 
 
 def architectures(likely_type: str = "") -> Iterator[Architecture]:
@@ -27,7 +30,7 @@ def architectures(likely_type: str = "") -> Iterator[Architecture]:
     start does not get slower as families are added.
     """
     names = [module.name for module in pkgutil.iter_modules(families.__path__)]
-    likely = sorted(filter(likely_type.startswith, names), key=len, reverse=True)
+    likely = sorted(filter(likely_type.replace("-", "_").startswith, names), key=len, reverse=True)
     for name in dict.fromkeys(likely + names):
         yield from importlib.import_module(f"{families.__name__}.{name}").ARCHITECTURES
 
@@ -42,7 +45,26 @@ def find_architecture(raw: Json) -> Architecture | None:
     model_type = str(raw.get("model_type"))
     if not isinstance(names, list):
         return architecture_of_type(model_type)
+    if match := _pooling_name(raw):
+        typed = architecture_of_type(model_type)
+        if typed and typed.name.startswith(f"{match[1]}For"):
+            return typed
     return next((each for each in architectures(model_type) if each.name in names), None)
+
+
+def pooling_suffix(raw: Json) -> str:
+    """Returns the ending of the config's class, such as "Model", or "" if it has no pooling one."""
+    match = _pooling_name(raw)
+    return match[2] if match else ""
+
+
+def _pooling_name(raw: Json) -> re.Match[str] | None:
+    """A list that also names a class that generates does not count."""
+    names = raw.get("architectures")
+    if not isinstance(names, list) or not names:
+        return None
+    matches = [_POOLING_NAME.fullmatch(str(name)) for name in names]
+    return matches[0] if all(matches) else None
 
 
 def read_config(model: ModelFiles | Path, max_model_len: int | None = None) -> ModelConfig:
@@ -101,5 +123,6 @@ def _read_config(files: ModelFiles) -> ModelConfig:
         config.vision_class = architecture.vision
         if not files.language_model_only:
             config.set_vision(architecture.vision.read(files, config.hidden_size))
+    config.pooling = files.pooling
     config.schemes = read_schemes(stated_quantisation(raw))
     return config

@@ -17,6 +17,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json, read_text, user_path
 from stoker.contract.model_files import (
     CONFIG_FILE,
+    MODULES_FILE,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
     ModelFiles,
@@ -24,10 +25,12 @@ from stoker.contract.model_files import (
     stamp_files,
 )
 from stoker.contract.settings import Settings
+from stoker.models.config import ModelConfig
 from stoker.models.overrides import overridden
 from stoker.models.registry import (
     check_draft_config,
     find_architecture,
+    pooling_suffix,
     read_config,
     read_config_for_any_length,
 )
@@ -89,20 +92,37 @@ def read_small_files(
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
+    files = replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
     if settings.model_impl == "transformers":
         _check_for_transformers(files)
-    else:
-        if reason := _why_tower_is_left_out(files):
-            files = replace(files, language_model_only=True, why_no_images=reason)
-        if read_config(files, settings.max_model_len).vision:
-            files = replace(files, image_settings_text=json.dumps(files.image_settings()))
-    return replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
+        return files
+    text_config = read_config_for_any_length(replace(files, language_model_only=True))
+    if _may_pool(settings, files, text_config):
+        from stoker.models.pooling.resolve import resolve_pooling
+
+        files = replace(files, pooling=resolve_pooling(settings, snapshot, files, text_config))
+    if reason := _why_tower_is_left_out(files, text_config):
+        files = replace(files, language_model_only=True, why_no_images=reason)
+    if read_config(files, settings.max_model_len).vision:
+        files = replace(files, image_settings_text=json.dumps(files.image_settings()))
+    return files
 
 
-def _why_tower_is_left_out(files: ModelFiles) -> str | None:
-    """Returns what is wrong with the settings of an optional tower, if anything is."""
-    vision = read_config_for_any_length(replace(files, language_model_only=True)).vision_class
-    if files.language_model_only or vision is None or not vision.is_optional:
+def _may_pool(settings: Settings, files: ModelFiles, config: ModelConfig) -> bool:
+    """Is false for an ordinary language model, whose start then imports nothing of pooling."""
+    is_asked = settings.asks_for_pooling or settings.pooler_config
+    has_modules = (files.folder / MODULES_FILE).exists()
+    return bool(is_asked or has_modules or config.is_encoder or pooling_suffix(files.config))
+
+
+def _why_tower_is_left_out(files: ModelFiles, text_config: ModelConfig) -> str | None:
+    """Returns why a tower goes unused, such as a fault in the settings of an optional one."""
+    vision = text_config.vision_class
+    if files.language_model_only or vision is None:
+        return None
+    if files.pooling:
+        return "pooling takes only text"
+    if not vision.is_optional:
         return None
     try:
         read_config_for_any_length(files)
@@ -160,6 +180,7 @@ def draft_settings(settings: Settings) -> Settings:
     return Settings(
         model=speculation.model,
         revision=speculation.revision,
+        runner="generate",
         download_dir=settings.download_dir,
         language_model_only=settings.language_model_only,
     )
@@ -209,8 +230,9 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
 
 def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:
     shards = snapshot.shards(mtp=mtp)
-    snapshot.fetch(shards)
-    stamped = [*shards, INDEX_FILE] if snapshot.holds([INDEX_FILE]) else shards
+    weight_files = [*shards, *(dense.weights_file for dense in files.dense_modules)]
+    snapshot.fetch(weight_files)
+    stamped = [*weight_files, INDEX_FILE] if snapshot.holds([INDEX_FILE]) else weight_files
     return replace(files, shards=shards, stamps=stamp_files(snapshot.folder, stamped))
 
 

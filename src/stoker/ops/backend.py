@@ -96,6 +96,11 @@ class Backend(Ops):
         values = buffer.tolist()
         return lambda: values
 
+    def read_array(self, buffer: Array) -> Later[NDArray[Any]]:
+        """Does what `read` does, for contents that are too large for a list."""
+        values = to_numpy(buffer)
+        return lambda: values
+
     @abstractmethod
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
         """Packs each expert's parts, reading their rows one run at a time."""

@@ -58,6 +58,8 @@ class Sequence:
     @property
     def num_reusable_pages(self) -> int:
         """A cached page gives no logits, so a hit can only cover positions that need none."""
+        if self.request.pooling and not self.request.pooling.reads_prefix_cache:
+            return 0
         if self.unscored_positions:
             return self.unscored_positions.start // self.page_tokens
         return (len(self.tokens) - 1) // self.page_tokens

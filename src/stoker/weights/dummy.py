@@ -77,16 +77,16 @@ def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]
         if quantised := inferred.quantised_tensors(name, shape):
             tensors |= random_like(quantised)
         else:
-            tensors[name] = _random_tensor(name, shape, next(iter(dtypes)))
+            tensors[name] = random_tensor(name, shape, next(iter(dtypes)))
     return tensors
 
 
 def random_like(stored: Stored) -> Stored:
     """Returns random tensors with the names, types and shapes of these, and reads no data."""
-    return {name: _random_tensor(name, each.shape, each.dtype) for name, each in stored.items()}
+    return {name: random_tensor(name, each.shape, each.dtype) for name, each in stored.items()}
 
 
-def _random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> RandomTensor:
+def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> RandomTensor:
     kind = RandomTensor
     if name.endswith("g_idx"):
         kind = _GroupIndex

@@ -17,6 +17,9 @@ from stoker.contract.files import read_json, user_path
 from stoker.contract.model_files import (
     CONFIG_FILE,
     GENERATION_FILE,
+    MODULES_FILE,
+    SENTENCE_CONFIG_FILE,
+    SENTENCE_LENGTH_FILE,
     TEMPLATE_FOLDER,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
@@ -36,6 +39,9 @@ SMALL_FILES = [
     f"{TEMPLATE_FOLDER}/*.jinja",
     "processor_config.json",
     "preprocessor_config.json",
+    MODULES_FILE,
+    SENTENCE_CONFIG_FILE,
+    SENTENCE_LENGTH_FILE,
     INDEX_FILE,
 ]
 # This file nearly always repeats tokenizer.json, so its absence does not stop an offline start.

@@ -9,6 +9,21 @@ T = TypeVar("T")
 
 # torch.compile wraps a model, or each of its layers, in a module of this name.
 COMPILED_MODULES = {"_orig_mod.": ""}
+ROOT = "model."  # begins the names of a decoder's tensors, apart from those of its head
+
+
+def with_root(
+    tensors: dict[str, T], renames: Mapping[str, str], outside: tuple[str, ...] = ()
+) -> dict[str, T]:
+    """Names a decoder that was saved without a head as one that has a head.
+
+    Such a checkpoint has `layers.0` for `model.layers.0`. `renames` are the family's own, and
+    `outside` has the prefixes of any further tensors that are no part of the decoder.
+    """
+    if any(name.startswith(ROOT) for name in renamed(tensors, renames)):
+        return tensors
+    heads = ("lm_head.", "score.", *outside)
+    return {name if name.startswith(heads) else ROOT + name: each for name, each in tensors.items()}
 
 
 def renamed(tensors: dict[str, T], renames: Mapping[str, str]) -> dict[str, T]:

@@ -33,6 +33,7 @@ from stoker.schedule.cache.manager import CacheManager
 from stoker.schedule.plan import Chunk, StepPlan
 from stoker.schedule.scheduler import Scheduler
 from stoker.schedule.sequence import Sequence
+from stoker.schedule.whole_inputs import WholeInputScheduler
 from stoker.worker.faults import fail_only
 from stoker.worker.front_link import FrontLink
 from stoker.worker.intake import Intake
@@ -86,7 +87,8 @@ class Worker:
         self.memory = rank.memory
         cache = CacheManager(rank.cache_sizes, settings)
         model = rank.declaration.model
-        self.scheduler = Scheduler(settings, cache, tile_limits(model.config))
+        scheduler_class = WholeInputScheduler if model.config.is_encoder else Scheduler
+        self.scheduler = scheduler_class(settings, cache, tile_limits(model.config))
         self.images = ImageEncoder(self.ops, model, settings.token_budget) if model.tower else None
         hooks = [
             each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.contract.errors import StartupError
@@ -49,6 +50,10 @@ class DeviceOps(TorchOps):
 
     def read(self, buffer: Tensor) -> Later[list[Any]]:
         return self.device.download(buffer)
+
+    def read_array(self, buffer: Tensor) -> Later[NDArray[Any]]:
+        read = self.device.copy_to_host(buffer)
+        return lambda: read().numpy()
 
     def _launch(
         self,

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from stoker.contract.model_files import ModelFiles
 from stoker.models.config import ModelConfig
 from stoker.weights.checkpoint import StoredTensor, read_headers
+from stoker.weights.dense import dense_tensors, random_dense_tensors
 from stoker.weights.dummy import random_weights
 from stoker.weights.formats import Expected, Stored
-from stoker.weights.names import renamed
+from stoker.weights.names import renamed, with_root
 from stoker.weights.source import TensorSource
 from stoker.weights.store import WeightStore
 from stoker.worker.model.rank_model import declare_model
@@ -25,6 +26,9 @@ class Checkpoint(NamedTuple):
         renames = dict(config.tensor_renames)
         if config.vision_class:
             renames |= config.vision_class.tensor_renames
+        if config.pooling and not config.is_encoder:
+            dense = tuple(f"{each.path}." for each in config.pooling.dense_modules)
+            tensors = with_root(tensors, renames, outside=dense)
         return cls(config, TensorSource(renamed(tensors, renames), config.schemes))
 
 
@@ -37,7 +41,7 @@ def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
         return updated_checkpoint(config, files)
     if not files.shards:
         return dummy_checkpoint(config, files)
-    return Checkpoint.of(config, read_headers(files.folder, files.shards))
+    return Checkpoint.of(config, read_headers(files.folder, files.shards) | dense_tensors(files))
 
 
 def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
@@ -54,4 +58,6 @@ def dummy_checkpoint(config: ModelConfig, model: ModelFiles | Path) -> Checkpoin
         store = WeightStore(TensorSource({}), "bfloat16")
         return store.expectations(declare_model(config, store).manifest).tensors
 
-    return Checkpoint.of(config, random_weights(ModelFiles.of(model), expected_tensors))
+    files = ModelFiles.of(model)
+    tensors = random_weights(files, expected_tensors) | random_dense_tensors(files)
+    return Checkpoint.of(config, tensors)

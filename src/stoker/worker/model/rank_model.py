@@ -111,8 +111,15 @@ def declare_model(
     adapters: AdapterLimits | None = None,
 ) -> RankModel:
     builder = ManifestBuilder(store.source, store, sharding, fp8_cache=fp8_cache, adapters=adapters)
-    model = config.build(builder)
-    head = model.build_lm_head(builder)
+    model: Network
+    head: Head
+    if config.pooling:
+        from stoker.models.pooling.build import build_pooling_model
+
+        model, head = build_pooling_model(builder, config, config.pooling)
+    else:
+        model = config.build(builder)
+        head = model.build_lm_head(builder)
     tower = None
     if config.vision and with_tower:
         is_first_rank = builder.sharding.rank == 0

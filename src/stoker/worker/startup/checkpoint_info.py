@@ -8,6 +8,7 @@ from stoker.contract.model_files import CONFIG_FILE, ModelFiles
 from stoker.contract.settings import Settings
 from stoker.models.resolve import needs_mtp, resolve_without_weights
 from stoker.weights.checkpoint import StoredTensor, combine_shards, read_headers
+from stoker.weights.dense import random_dense_tensors
 from stoker.weights.formats import Stored
 from stoker.weights.hub import Snapshot
 
@@ -29,10 +30,11 @@ def read_checkpoint_info(settings: Settings) -> CheckpointInfo:
     snapshot, files = resolve_without_weights(settings)
     if files.config_name != CONFIG_FILE:
         return CheckpointInfo(files, None)
+    dense = random_dense_tensors(files)
     try:
         shards = snapshot.shards(mtp=needs_mtp(settings))
         if snapshot.commit is None or snapshot.holds(shards):
-            return CheckpointInfo(files, read_headers(snapshot.folder, shards))
+            return CheckpointInfo(files, read_headers(snapshot.folder, shards) | dense)
     except StartupError as error:
         has_any = any(snapshot.folder.glob("*.safetensors"))
         return CheckpointInfo(files, None, str(error) if has_any else "")
@@ -42,7 +44,7 @@ def read_checkpoint_info(settings: Settings) -> CheckpointInfo:
         return CheckpointInfo(
             files, None, f"the Hub gave no headers: {short_repr(str(error), 100)}"
         )
-    return CheckpointInfo(files, combine_shards(snapshot.folder, headers))
+    return CheckpointInfo(files, combine_shards(snapshot.folder, headers) | dense)
 
 
 def _remote_headers(snapshot: Snapshot, shards: list[str]) -> dict[str, Stored]:

@@ -63,7 +63,7 @@ class Declaration:
         state_copies = max((feature.state_copies for feature in self.features), default=1)
         self.model.load(
             ops,
-            num_rows=self.settings.token_budget,
+            num_rows=max_step_rows(self.settings, self.model.config),
             num_pages=num_pages,
             num_slots=state_copies * num_slots,
             on_loaded=on_loaded,
@@ -84,7 +84,7 @@ class Declaration:
     ) -> Executor:
         """Captures the loaded model's steps, and those of its features."""
         limits = StepLimits(
-            max_rows=self.settings.token_budget,
+            max_rows=max_step_rows(self.settings, self.model.config),
             max_sequences=min(self.settings.token_budget, self.settings.max_num_seqs),
             max_model_len=self.max_model_len,
             cache_groups=self.manifest.cache_groups,
@@ -95,6 +95,13 @@ class Declaration:
         for feature in self.features:
             feature.attach(executor, limits)
         return executor
+
+
+def max_step_rows(settings: Settings, config: ModelConfig) -> int:
+    """Returns the most rows in a step. An encoder's longest input may exceed the token budget."""
+    if config.is_encoder:
+        return max(settings.token_budget, settings.max_model_len or config.default_max_model_len)
+    return settings.token_budget
 
 
 def read_served_config(settings: Settings, files: ModelFiles) -> ModelConfig:
@@ -159,4 +166,8 @@ def declare_features(
         from stoker.worker.speculation.feature import SpeculationFeature
 
         features.append(SpeculationFeature(settings, model, open_draft))
+    if pooling := model.config.pooling:
+        from stoker.worker.pooling.feature import PoolingFeature
+
+        features.append(PoolingFeature(pooling))
     return features

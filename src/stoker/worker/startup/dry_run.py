@@ -69,11 +69,11 @@ def dry_run(ops: Backend, declaration: Declaration) -> None:
 def run_largest_steps(
     ops: Backend, declaration: Declaration, *, every_tile_size: bool = False
 ) -> tuple[Executor, Sampler | None]:
-    """Captures the steps, and encodes the largest image tile. Only rank 0 gets a sampler."""
+    """Captures the steps, and encodes the largest image tile. Only rank 0 may get a sampler."""
     model = declaration.model
     executor = declaration.capture(ops, ControlChannel(RankInfo(), 1))
     sampler = None
-    if model.sharding.rank == 0:
+    if model.sharding.rank == 0 and not model.config.pooling:
         sampler = Sampler(ops, LOGIT_ROWS, model.config.vocab_size)
     if model.tower and (vision := model.config.vision):
         run_work = slice_work(model, declaration.settings.token_budget) // RUNS_PER_SLICE

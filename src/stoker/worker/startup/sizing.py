@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stoker.contract.errors import StartupError, size_text
 from stoker.contract.settings import Settings
 from stoker.worker.startup.cache_layout import CacheLayout, PagesPerGroup
-from stoker.worker.startup.declaration import Declaration
+from stoker.worker.startup.declaration import Declaration, max_step_rows
 from stoker.worker.step import images
 from stoker.worker.step.model_runner import LOGIT_ROWS
 
@@ -50,9 +50,10 @@ class FreeMemory(NamedTuple):
 
 def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
     manifest = declaration.manifest
-    nbytes = manifest.scratch_bytes_per_token * settings.token_budget + manifest.workspace_bytes
+    num_rows = max_step_rows(settings, declaration.model.config)
+    nbytes = manifest.scratch_bytes_per_token * num_rows + manifest.workspace_bytes
     # The head and the sampler have a buffer of logits each.
-    logits_bytes = 2 * 4 * LOGIT_ROWS * declaration.model.config.vocab_size
+    logits_bytes = 2 * 4 * LOGIT_ROWS * declaration.model.head.vocab_size
     return nbytes + logits_bytes + KERNEL_BYTES + image_cache_bytes(declaration)
 
 
@@ -74,6 +75,9 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
     layout = CacheLayout(settings, manifest)
     state_bytes = manifest.state_bytes
     spare = _spare_bytes(settings, declaration, memory)
+    default_length = declaration.model.config.default_max_model_len
+    if declaration.model.config.is_encoder:  # It caches nothing, and only a warm-up names a page.
+        return Sizes((1,), settings.max_model_len or default_length, settings.max_num_seqs)
     most_for_states = int(spare * STATE_SHARE)
 
     context_bytes = layout.nbytes(layout.for_one_request(settings.max_model_len or 1))
@@ -105,7 +109,6 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
     num_slots = settings.max_num_seqs
     if state_bytes:
         num_slots = min(num_slots, 1 + min(spare - cache_bytes, most_for_states) // state_bytes)
-    default_length = declaration.model.config.default_max_model_len
     return Sizes(pages, settings.max_model_len or min(default_length, num_tokens), num_slots)
 
 
@@ -143,7 +146,9 @@ def _spare_bytes(settings: Settings, declaration: Declaration, memory: FreeMemor
     if declaration.model.store.dtype == "float32":
         clauses.append("--dtype bfloat16 halves the weights")
     if weight_bytes < memory.free:
-        clauses.append("a lower --max-num-batched-tokens shrinks the workspace")
+        is_for_one_input = max_step_rows(settings, declaration.model.config) > settings.token_budget
+        limit = "--max-model-len" if is_for_one_input else "--max-num-batched-tokens"
+        clauses.append(f"a lower {limit} shrinks the workspace")
     if manifest.has_vision_tower:
         clauses.append("--language-model-only leaves out the vision tower")
     if memory.gpu_needs:

@@ -205,6 +205,8 @@ class _Startup:
 
     @property
     def _measures_the_gpu(self) -> bool:
+        if self.declaration.model.config.is_encoder:  # It has no cache to size.
+            return False
         return bool(self._memory.gpu_needs) and self._settings.kv_cache_memory_bytes is None
 
     def _open_draft(self) -> Checkpoint:

@@ -50,6 +50,7 @@ class BatchBuffers:
         self._query_starts = integers(max_sequences + 1)
         self._state_slots = integers(max_sequences)
         self._cache_groups = cache_groups
+        self._has_pages = not model.config.is_encoder
         max_pages = -(-max_model_len // self._page_tokens)
         self._page_tables = [integers(max_sequences, max_pages) for _ in cache_groups]
         self._slot_mappings = [integers(max_rows) for _ in cache_groups]
@@ -88,8 +89,9 @@ class BatchBuffers:
         if self._local_positions is not None:
             local_positions = list(map(self._local_position, positions))
             self._update("local positions", self._local_positions, local_positions)
-        for group in range(len(self._cache_groups)):
-            self._write_pages(group, chunks)
+        if self._has_pages:
+            for group in range(len(self._cache_groups)):
+                self._write_pages(group, chunks)
         for name, buffer in self._row_inputs.items():
             self._update(("row input", name), buffer, row_inputs.get(name, [0] * len(positions)))
 

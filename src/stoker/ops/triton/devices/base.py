@@ -73,8 +73,14 @@ class Device(ABC):
         out.copy_(torch.from_numpy(np.array(values)))
 
     def download(self, x: Tensor) -> Later[list[Any]]:
+        """Does what `copy_to_host` does, and gives the values as a list."""
+        read = self.copy_to_host(x)
+        return lambda: read().tolist()
+
+    def copy_to_host(self, x: Tensor) -> Later[Tensor]:
         """Queues a copy to the host, and returns a function that waits for it."""
-        return x.clone().tolist
+        copied = x.clone()
+        return lambda: copied
 
     def check_kernels(self, *, wait: bool) -> None:  # noqa: B027
         """Loads the kernels that have compiled, and raises the error of any that has failed to."""

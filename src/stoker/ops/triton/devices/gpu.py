@@ -203,16 +203,16 @@ class Gpu(Device):
             np.copyto(pinned.numpy(), part)
             out[start : start + rows].copy_(pinned, non_blocking=True)
 
-    def download(self, x: Tensor) -> Later[list[Any]]:
+    def copy_to_host(self, x: Tensor) -> Later[Tensor]:
         pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
         pinned.copy_(x, non_blocking=True)
         copied = _record_event()
 
-        def values() -> list[Any]:
+        def values() -> Tensor:
             self._waiting[0] = 1
             copied.synchronize()
             self._waiting[0] = 0
-            return pinned.tolist()
+            return pinned
 
         return values
 
