@@ -26,6 +26,9 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
     target_parameters: list[str] = []
+    # These two are derived from other fields.
+    targets_every_layer: bool = False
+    may_swap_experts: bool = False  # Before PEFT 0.19, most experts' A was over their outputs.
 
     @property
     def highest_rank(self) -> int:

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
+from stoker.contract.errors import RequestError, StartupError, short_repr
 from stoker.contract.lora import read_image_adapter, read_lora_modules
 from stoker.contract.messages import CheckAdapter
 from stoker.engine.prepare.prompts import Prompt
@@ -19,6 +19,8 @@ from stoker.lora.request import LoRARequest
 from stoker.models.resolve import download_folder
 
 if TYPE_CHECKING:
+    import asyncio
+
     from stoker.engine.engine import Engine
     from stoker.lora.adapter import Adapter
 
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
 REMEMBERED_REQUESTS = 64
 
 log = logging.getLogger("stoker")
+
+
+class AllowedFolder(NamedTuple):
+    """What a control route has found out about the path that it was given."""
+
+    folder: Path | None  # the real path, or None for a Hub id
+    roots: Sequence[Path]  # Nothing outside these folders may be read.
 
 
 class Adapters:
@@ -38,6 +47,8 @@ class Adapters:
         self._engine = engine
         self._for_images: Adapter | None = None
         self._by_id: OrderedDict[int, Adapter] = OrderedDict()  # the least recently used first
+        self._pinned_ids: set[int] = set()
+        self._loading: dict[tuple[int, str], asyncio.Future[Adapter]] = {}  # by id and path
         self._unchecked: list[Adapter] = []
 
     def read_at_start(self) -> None:
@@ -65,7 +76,7 @@ class Adapters:
         default = (self._for_images if prompt.image_tiles else None) or self.as_model
         return prompt._replace(adapter=default) if default and not prompt.adapter else prompt
 
-    def read(self, name: str, path: str, folder: Path | None = None) -> "Adapter":
+    def read(self, name: str, path: str, allowed: AllowedFolder | None = None) -> "Adapter":
         """Returns an adapter that has yet to be checked, or raises `RequestError`. It blocks."""
         settings = self._engine.settings
         if not settings.enable_lora:
@@ -73,74 +84,64 @@ class Adapters:
                 f"The LoRA adapter {short_repr(name, 200)} cannot be used, since LoRA is not "
                 "enabled. Start with --enable-lora, or with enable_lora=True in Python."
             )
-        from stoker.lora.adapter import read_adapter
+        from stoker.lora.adapter import read_adapter, refusal
+        from stoker.lora.base import why_another_base
 
-        return read_adapter(name, path, download_folder(settings), folder)
+        cache = download_folder(settings)
+        folder, roots = allowed or (None, None)
+        adapter = read_adapter(name, path, cache, folder)
+        if reason := why_another_base(adapter.base, self._engine.files.config, cache, roots):
+            raise refusal(name, reason)
+        return adapter
 
-    async def load(self, name: str, path: str, folder: Path | None = None) -> "Adapter":
+    async def load(self, name: str, path: str, allowed: AllowedFolder | None = None) -> "Adapter":
         """Reads and checks an adapter, on the event loop that polls the engine."""
         import asyncio  # importing it at the top would delay the start of the workers
 
-        adapter = await asyncio.to_thread(self.read, name, path, folder)
+        adapter = await asyncio.to_thread(self.read, name, path, allowed)
         self._judge(adapter, await asyncio.wrap_future(self._start_check(adapter)))
         return adapter
 
     # The adapters of `LoRARequest`s
 
-    def for_prompts(self, lora_request: Any, num_prompts: int) -> "list[Adapter | None]":
-        """Returns each prompt's adapter, given None, a request or a list. It polls the engine."""
-        is_list = isinstance(lora_request, Sequence) and not isinstance(lora_request, str)
-        requests = list(lora_request) if is_list else [lora_request] * num_prompts
-        if len(requests) != num_prompts:
-            raise RequestError(
-                f"There are {num_prompts} prompts but {len(requests)} in lora_request."
-            )
-        found: dict[tuple[int, str], Adapter] = {}  # A call reads each adapter at most once.
-        adapters: list[Adapter | None] = []
-        for request in map(_checked_request, requests):
-            if request is None:
-                adapters.append(None)
-                continue
-            key = request.lora_int_id, request.lora_path
-            if key not in found:
-                adapter = self._remembered(request)
-                if adapter is None:
-                    adapter = self.read(request.lora_name, request.lora_path)
-                    self._check_blocking(adapter)
-                found[key] = self._remember(request, adapter)
-            adapters.append(found[key])
-        return adapters
-
-    async def for_request(self, lora_request: Any) -> "Adapter | None":
+    async def for_request(self, request: LoRARequest) -> "Adapter":
         """Returns the request's adapter, on the event loop that polls the engine."""
-        request = _checked_request(lora_request)
-        if request is None:
-            return None
-        adapter = self._remembered(request) or await self.load(request.lora_name, request.lora_path)
-        return self._remember(request, adapter)
+        import asyncio
+
+        lora_id, path = request.lora_int_id, request.lora_path
+        adapter = self._by_id.get(lora_id)
+        if not adapter or adapter.path != path or request.load_inplace:
+            # Requests that arrive together share one read, unless they ask for the latest files.
+            key = lora_id, path
+            if key not in self._loading or request.load_inplace:
+                self._loading[key] = asyncio.ensure_future(self.load(request.lora_name, path))
+                self._loading[key].add_done_callback(lambda _: self._loading.pop(key, None))
+            adapter = await asyncio.shield(self._loading[key])
+        self._by_id[lora_id] = adapter
+        self._by_id.move_to_end(lora_id)
+        most = max(REMEMBERED_REQUESTS, self._engine.settings.max_cpu_loras or 0)
+        if len(self._by_id) - len(self._pinned_ids) > most:
+            del self._by_id[next(each for each in self._by_id if each not in self._pinned_ids)]
+        return adapter
 
     def ids(self) -> set[int]:
         return set(self._by_id)
 
-    def remove_id(self, lora_int_id: int) -> bool:
-        return self._by_id.pop(lora_int_id, None) is not None
+    def pin_id(self, lora_id: int) -> bool:
+        if lora_id in self._by_id:
+            self._pinned_ids.add(lora_id)
+        return lora_id in self._by_id
 
-    def _remembered(self, request: LoRARequest) -> "Adapter | None":
-        adapter = self._by_id.get(request.lora_int_id)
-        is_usable = adapter and adapter.path == request.lora_path and not request.load_inplace
-        return adapter if is_usable else None
-
-    def _remember(self, request: LoRARequest, adapter: "Adapter") -> "Adapter":
-        self._by_id[request.lora_int_id] = adapter
-        self._by_id.move_to_end(request.lora_int_id)
-        if len(self._by_id) > max(REMEMBERED_REQUESTS, self._engine.settings.max_cpu_loras or 0):
-            self._by_id.popitem(last=False)
-        return adapter
+    def remove_id(self, lora_id: int) -> bool:
+        self._pinned_ids.discard(lora_id)
+        return self._by_id.pop(lora_id, None) is not None
 
     # The workers' check
 
     def _start_check(self, adapter: "Adapter") -> Future[list[Any]]:
-        names_other_base = _names_differ(adapter.base, self._engine.settings.model)
+        from stoker.lora.base import names_differ
+
+        names_other_base = names_differ(adapter.base, self._engine.settings.model)
         other_base = adapter.base if names_other_base else ""
         return self._engine.start_call(
             lambda call_id: CheckAdapter(call_id, adapter.digest, other_base), adapter
@@ -167,18 +168,3 @@ class Adapters:
         log.info("Loaded the LoRA adapter %s from %s", name, short_repr(adapter.path, 200))
         for warning in dict.fromkeys(each for _, warnings in verdicts for each in warnings):
             log.warning("The LoRA adapter %s %s.", name, warning)
-
-
-def _checked_request(request: Any) -> LoRARequest | None:
-    if request is not None and not isinstance(request, LoRARequest):
-        raise ArgumentError(f"lora_request must be a LoRARequest, not {short_repr(request)}.")
-    return request
-
-
-def _names_differ(base: str, model: str) -> bool:
-    """Returns whether two folders or Hub ids seem to be of different models.
-
-    A folder is often named after its repository, and the Hub's cache has that name further up.
-    """
-    base_name, model_name = (Path(each).name.lower() for each in (base, model))
-    return base_name not in model.lower() and model_name not in base.lower()

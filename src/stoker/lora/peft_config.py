@@ -23,6 +23,7 @@ _UNSUPPORTED = {
 _VARIANT_FIELD = re.compile(r"use_.*|.*_config")
 _IMPLEMENTED_VARIANTS = ("use_rslora", "use_dora")
 _TRAINING_ONLY = (
+    "astra_config",
     "corda_config",
     "eva_config",
     "loftq_config",
@@ -31,7 +32,7 @@ _TRAINING_ONLY = (
     "runtime_config",
 )
 # The other ways to initialise an adapter, such as PiSSA, also change the weights of its base.
-_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica")
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _CLASSIFIERS = ("classifier", "score")  # PEFT lists both in `modules_to_save`, whichever exists.
 
 
@@ -41,11 +42,22 @@ def read_peft_config(folder: Path) -> tuple[AdapterConfig, dict[str, Any]]:
     fields = {name: value for name, value in stored.items() if value is not None}
     _refuse_unsupported(fields)
     try:
-        config = msgspec.convert(fields, AdapterConfig, strict=False)
+        config = msgspec.convert(fields | _derived_fields(fields), AdapterConfig, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{ADAPTER_CONFIG_FILE} is invalid: {error}") from None
     _check_values(config)
     return config, fields
+
+
+def _derived_fields(fields: dict[str, Any]) -> dict[str, bool]:
+    targets = fields.get("target_modules")
+    names_no_layer = isinstance(targets, list) and not re.search(r"\.\d+\.", str(targets))
+    is_narrowed = fields.get("layers_to_transform", []) != [] or fields.get("exclude_modules")
+    return {
+        "targets_every_layer": names_no_layer and not is_narrowed,
+        # No earlier version notes itself in the file.
+        "may_swap_experts": str(fields.get("peft_version")).startswith(("0.18.0", "0.18.1")),
+    }
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:

@@ -1,9 +1,11 @@
 """Continuous batching: each step mixes decodes with chunks of prompts, within a token budget."""
 
 import math
+from collections.abc import Iterator
 from itertools import chain, islice
 
 from stoker.contract.settings import Settings
+from stoker.schedule.adapters import AdapterTurns
 from stoker.schedule.cache.manager import CacheManager
 from stoker.schedule.cache.policy import CacheCopy
 from stoker.schedule.fairness import LOOKAHEAD, Overtaking
@@ -33,6 +35,7 @@ class Scheduler:
         self.token_budget = settings.token_budget
         self.pipeline_depth = settings.pipeline_parallel_size
         self._priority = self.waiting.priority
+        self.adapters = AdapterTurns(settings.max_loras, settings.max_num_seqs, self._priority)
         self._overtaking = Overtaking(cache, self._priority)
         self._whole_images = WholeImages(is_needed=cache.uncut_tokens > 0)
 
@@ -51,20 +54,23 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        self.adapters.add(sequence)
 
     def finish(self, request_id: int, *, failed: bool = False) -> None:
         """Ends a request, if it is still here. One that failed leaves nothing in the cache."""
         if sequence := self.running.pop(request_id, None) or self.waiting.pop(request_id):
             sequence.is_finished = True
+            self.adapters.remove(sequence)
             self.cache.finish(sequence, failed=failed or bool(sequence.fault))
         if self.is_idle:
             self.cache.check_idle()
 
     def schedule(self) -> StepPlan:
         plan = StepPlan()
-        self.tiles.plan_slice(plan, chain(self.running.values(), islice(self.waiting, LOOKAHEAD)))
+        self.tiles.plan_slice(plan, chain(self.running.values(), self._next_waiting()))
         if plan.tile_slice:
             return plan
+        self.adapters.begin_step(self.running.values())
         for _ in self.lanes.take_turns():
             self._fill(plan)
             if plan.chunks:
@@ -118,6 +124,7 @@ class Scheduler:
             for sequence in self.running.values()
             if _num_tokens_left(sequence) > 0
             and self.lanes.has_turn(sequence)
+            and self.adapters.has_turn(sequence)
             and self.tiles.is_ready(sequence)
         ]
         self.cache.release_passed(ready)
@@ -146,7 +153,7 @@ class Scheduler:
         Returns any that had to wait for pages.
         """
         while self.waiting and self._may_admit(plan):
-            sequence = next(filter(self.tiles.is_ready, islice(self.waiting, LOOKAHEAD)), None)
+            sequence = next(filter(self.tiles.is_ready, self._next_waiting()), None)
             if sequence is None:
                 break
             if self._priority(sequence) >= more_urgent_than or not self.lanes.has_turn(sequence):
@@ -162,7 +169,7 @@ class Scheduler:
         """Fills the step to `token_limit` with prompts shorter than `long`, and returns those."""
         others = list(prefills)
         if self._may_admit(plan):
-            others += filter(self.lanes.has_turn, islice(self.waiting, LOOKAHEAD))
+            others += filter(self.lanes.has_turn, self._next_waiting())
         passed = []
         for sequence in self._overtaking.shorter_prompts(long, others):
             if plan.num_tokens >= token_limit:
@@ -177,6 +184,10 @@ class Scheduler:
                 passed.append(sequence)
         return passed
 
+    def _next_waiting(self) -> Iterator[Sequence]:
+        """Returns the first waiting requests, passing those whose adapter has no turn."""
+        return islice(self.adapters.admissible(self.waiting), LOOKAHEAD)
+
     def _may_admit(self, plan: StepPlan) -> bool:
         has_room = plan.num_tokens < self.token_budget and self.cache.has_free_slot
         return has_room and not plan.num_preemptions and not plan.has_deferred_image
@@ -189,6 +200,7 @@ class Scheduler:
             return False
         plan.copies_in += self.cache.admit(sequence, hit)
         sequence.num_computed_tokens = hit.num_pages * sequence.page_tokens
+        self.adapters.count_admission(self.waiting)
         self.waiting.pop(sequence.id)
         self.running[sequence.id] = sequence
         if not sequence.was_admitted:

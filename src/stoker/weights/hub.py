@@ -107,7 +107,7 @@ def find_snapshot(
     """
     if folder := local_folder(name):
         return Snapshot(name, folder.absolute())
-    cached = _find_cached(name, revision, cache)
+    cached = find_cached(name, revision, cache)
     if cached and cached.holds([required]) and (not for_weights or cached.holds(cached.shards())):
         if cached.listing is not None and not cached.lacks(patterns):
             return cached
@@ -116,7 +116,7 @@ def find_snapshot(
         snapshot = _download(name, revision, cache, required, patterns)
     except Exception as error:  # The library lets its HTTP client's many errors through.
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
-        cached = _find_cached(name, revision, cache)  # The attempt may have added the listing.
+        cached = find_cached(name, revision, cache)  # The attempt may have added the listing.
         if not cached or cached.lacks(needed):
             raise _download_error(name, error) from None
         snapshot = cached
@@ -160,7 +160,7 @@ def _download(
     return _snapshot_in_cache(name, Path(path), cache)
 
 
-def _find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
+def find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
     """Returns the cached snapshot of the revision, even if it is incomplete."""
     from huggingface_hub.constants import HF_HUB_CACHE
 

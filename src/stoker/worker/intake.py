@@ -8,12 +8,24 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stoker.contract.messages import Abort, Call, ConstraintSpec, GrammarVocab, Pixels, Submit
+from stoker.contract.messages import (
+    Abort,
+    AdapterPart,
+    AddAdapter,
+    Call,
+    ConstraintSpec,
+    GrammarVocab,
+    Pixels,
+    Submit,
+)
 from stoker.worker.sampling.constraints import GrammarCompiler
 
 KEPT_GRAMMARS = 32
 # llguidance recurses over a grammar. One that reaches here has compiled on a far smaller stack.
 STACK_BYTES = 64 << 20
+
+
+ForWorker = Submit | Abort | AdapterPart | AddAdapter | Call
 
 
 class _Held(NamedTuple):
@@ -35,16 +47,16 @@ class Intake:
     def is_busy(self) -> bool:
         return bool(self._held)
 
-    def pass_on(self, messages: list[Any], *, idle: bool) -> list[Submit | Abort | Call]:
+    def pass_on(self, messages: list[Any], *, idle: bool) -> list[ForWorker]:
         """Returns the messages that the worker can take now, of these and of those held back."""
-        ready: list[Submit | Abort | Call] = []
+        ready: list[ForWorker] = []
         for message in messages:
             if isinstance(message, GrammarVocab):
                 self._compiler = GrammarCompiler(message)
                 self._compile = lru_cache(KEPT_GRAMMARS)(self._compiler.compile)
             elif isinstance(message, Pixels):
                 self._pixels[message.digest] = message
-            elif isinstance(message, Call):
+            elif isinstance(message, Call | AdapterPart | AddAdapter):
                 ready.append(message)
             elif isinstance(message, Abort):
                 ready.append(message)

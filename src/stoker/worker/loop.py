@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from stoker.contract.channel import StepNote, StepShape
 from stoker.contract.messages import (
     Abort,
+    AdapterPart,
+    AddAdapter,
     Barrier,
     Call,
     CallResult,
@@ -109,13 +111,15 @@ class Worker:
     def is_idle(self) -> bool:
         return self.scheduler.is_idle and not self.driver.in_flight
 
-    def handle(self, message: Submit | Abort) -> None:
+    def handle(self, message: Submit | Abort | AdapterPart | AddAdapter) -> None:
         if isinstance(message, Submit):
             for request in message.requests():
                 self.scheduler.add(Sequence(request, self.settings.page_tokens))
-        else:
+        elif isinstance(message, Abort):
             for request_id in message.ids:
                 self.scheduler.finish(request_id)
+        else:
+            self.executor.execute(message)  # Every rank holds every adapter.
 
     def handle_call(self, call: Call) -> CallResult:
         if isinstance(call, ResetPrefixCache):
@@ -126,6 +130,9 @@ class Worker:
             self.drain()
             fault = self.memory.set(call.weights, has_cache=call.has_cache)
             return CallResult(call.call_id, error=fault)
+        for hook in self.driver.hooks:
+            if result := hook.answer(call):
+                return result
         return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
 
     def drain(self) -> None:

@@ -23,9 +23,7 @@ class Checkpoint(NamedTuple):
     @classmethod
     def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":
         """Gives the tensors the names that the family's layers ask for."""
-        renames = dict(config.tensor_renames)
-        if config.vision_class:
-            renames |= config.vision_class.tensor_renames
+        renames = tensor_renames(config)
         if config.pooling and not config.is_encoder:
             dense = tuple(f"{each.path}." for each in config.pooling.dense_modules)
             tensors = with_root(tensors, renames, outside=dense)
@@ -33,6 +31,12 @@ class Checkpoint(NamedTuple):
 
 
 OpenDraft = Callable[[], Checkpoint]  # It is called only if the settings name a draft model.
+
+
+def tensor_renames(config: ModelConfig) -> dict[str, str]:
+    """Returns the renames of the language model's tensors, and then those of the tower's."""
+    vision = config.vision_class
+    return {**config.tensor_renames, **(vision.tensor_renames if vision else {})}
 
 
 def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:

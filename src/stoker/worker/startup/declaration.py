@@ -3,13 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Dtype, Settings
+from stoker.manifest.adapters import AdapterLimits
 from stoker.models.config import ModelConfig
 from stoker.models.registry import read_config
 from stoker.ops.backend import Backend
@@ -152,9 +153,22 @@ def declare_rank_model(
         Sharding(settings, rank),
         fp8_cache=precision.fp8_cache,
         with_tower=not settings.language_model_only,
+        adapters=adapter_limits(settings),
     )
     check_cache_format(settings, model.manifest)
     return model
+
+
+def adapter_limits(settings: Settings) -> AdapterLimits | None:
+    if not settings.enable_lora:
+        return None
+    return AdapterLimits(
+        num_slots=settings.max_loras,
+        max_rank=settings.lora_rank,
+        max_expert_rank=settings.max_expert_lora_rank or 0,
+        dtype=None if settings.lora_dtype == "auto" else cast(Dtype, settings.lora_dtype),
+        target_modules=tuple(settings.lora_target_modules),
+    )
 
 
 def declare_features(
@@ -170,4 +184,8 @@ def declare_features(
         from stoker.worker.pooling.feature import PoolingFeature
 
         features.append(PoolingFeature(pooling))
+    if settings.enable_lora:
+        from stoker.worker.lora.feature import LoraFeature
+
+        features.append(LoraFeature(settings, model))
     return features

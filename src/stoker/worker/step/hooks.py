@@ -1,6 +1,6 @@
 """How a feature such as speculation takes part in rank 0's steps, beside any other feature."""
 
-from stoker.contract.messages import StepOutput
+from stoker.contract.messages import Call, CallResult, StepOutput
 from stoker.schedule.plan import StepPlan
 from stoker.schedule.sequence import Sequence
 from stoker.worker.step.commands import RunStep
@@ -16,6 +16,10 @@ class StepHook:
     """
 
     allows_overlap = True  # whether a step may be scheduled before the last one's tokens are read
+
+    def answer(self, call: Call) -> CallResult | None:
+        """May answer a call that is meant for this feature, between two steps."""
+        return None
 
     def extend_plan(self, plan: StepPlan) -> None:
         """May add to what the scheduler has planned."""
