@@ -15,8 +15,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.messages import Request, Submit
 from stoker.manifest.records import CacheSpec
 from stoker.models.registry import architectures
-from support.checkpoints import tiny
-from support.checkpoints.families import FAMILIES
+from support.checkpoints.families import FAMILIES, is_config_file, write_family
 from support.checkpoints.oracle import by_cpu, marker_ids, mean_error_on_prose, oracle_logprobs
 from support.commands import plan_facts
 from support.files import CONFIGS, ROOT, SMOL, downloaded, outside_file
@@ -36,10 +35,6 @@ class Checkpoint(NamedTuple):
     oracle: object
 
 
-def is_config_file(family):
-    return (CONFIGS / f"{family.name}.json").exists()
-
-
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """Returns a function that writes a family's tiny checkpoint, once."""
@@ -48,14 +43,8 @@ def written(tmp_path_factory):
     def write(family):
         key = repr(family)
         if key not in checkpoints:
-            folder, changes = tmp_path_factory.mktemp("family"), family.changes or {}
-            if is_config_file(family):
-                oracle = tiny.write_hybrid(folder, family.name, **changes)
-            else:
-                oracle = tiny.write_model(folder, family.name, **{"num_hidden_layers": 4} | changes)
-            if family.rewrite:
-                family.rewrite(folder)
-            checkpoints[key] = Checkpoint(folder, oracle)
+            folder = tmp_path_factory.mktemp("family")
+            checkpoints[key] = Checkpoint(folder, write_family(folder, family))
         return checkpoints[key]
 
     return write

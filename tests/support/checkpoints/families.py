@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from support.checkpoints import gemma, latent, tiny, towers
-from support.files import GRANITE, SMOL
+from support.files import CONFIGS, GRANITE, SMOL
 
 
 class Family(NamedTuple):
@@ -23,6 +23,22 @@ class Family(NamedTuple):
     rewrite: Callable | None = None
     also: tuple[str, ...] = ()  # further model types that this line stands for
     layouts: tuple[str, ...] = ("tp=2", "tp=4", "tp=4 dcp=2")  # of ranks; the first is not `full`
+
+
+def is_config_file(family):
+    return (CONFIGS / f"{family.name}.json").exists()
+
+
+def write_family(folder, family):
+    """Writes the family's tiny checkpoint, and returns its oracle."""
+    changes = family.changes or {}
+    if is_config_file(family):
+        oracle = tiny.write_hybrid(folder, family.name, **changes)
+    else:
+        oracle = tiny.write_model(folder, family.name, **{"num_hidden_layers": 4} | changes)
+    if family.rewrite:
+        family.rewrite(folder)
+    return oracle
 
 
 MINISTRAL3 = {
