@@ -21,8 +21,12 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path, writing
 from stoker.system.streams import stop_waiting_for_stderr
 
-ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
-MAX_ATTEMPTS = 60  # for a request that the server keeps answering with 429
+ROUTES = (
+    *(CHAT, COMPLETIONS, "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
+    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
+MAX_ATTEMPTS = 60  # in a row that get a 429, while no other request is answered either
 MAX_RETRY_SECONDS = 60
 MAX_ERRORS_SHOWN = 5
 # A record holds one complete reply, so these fields are removed from each request.
@@ -111,6 +115,8 @@ def _request_error(request: Json) -> str:
         return f"url must be one of {', '.join(ROUTES)}, not {short_repr(url)}"
     if not isinstance(request.get("body"), dict):
         return "body must be a JSON object"
+    if request["body"].get("encoding_format") in ("bytes", "bytes_only"):
+        return "encoding_format must be float or base64, since a record is JSON"
     return ""
 
 
@@ -143,7 +149,7 @@ async def _send_all(
 
     async def send_until_done() -> None:
         for line in unsent:
-            output.add(line, await _send(client, line, args.input_file))
+            output.add(line, await _send(client, line, args.input_file, output))
             progress.update()
 
     num_done = len(output.records)
@@ -153,16 +159,20 @@ async def _send_all(
         await asyncio.gather(*(send_until_done() for _ in range(num_senders)))
 
 
-async def _send(client: Client, line: Line, input_path: Path) -> Json:
+async def _send(client: Client, line: Line, input_path: Path, output: OutputFile) -> Json:
     """Returns the line's record. While the server is overloaded, this waits and tries again."""
     route = _normalise_route(line.fields["url"])
     body = {key: value for key, value in line.fields["body"].items() if key not in _DROPPED_FIELDS}
-    for _ in range(MAX_ATTEMPTS):
+    num_attempts = 0
+    while num_attempts < MAX_ATTEMPTS:
+        num_done = len(output.records)
         reply = await client.post(route, body)
         if reply.status != 429:
             break
         seconds = int(reply.retry_after) if reply.retry_after.isdecimal() else 1
         await asyncio.sleep(min(seconds, MAX_RETRY_SECONDS))
+        # Each text to embed counts as load, so a batch's own requests can fill the queue for long.
+        num_attempts = num_attempts + 1 if len(output.records) == num_done else 0
     response = {
         "status_code": reply.status,
         "request_id": f"req_{uuid.uuid4().hex}",

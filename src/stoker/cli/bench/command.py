@@ -11,8 +11,14 @@ from pathlib import Path
 
 from stoker.args.parser import Parser
 from stoker.cli.bench import flags, report
-from stoker.cli.bench.load import Endpoint, run_load
+from stoker.cli.bench.load import Endpoint, GenerationEndpoint, run_load
 from stoker.cli.bench.plot import plot
+from stoker.cli.bench.pooling import (
+    POOLING_BACKENDS,
+    RERANK_BACKEND,
+    PoolingEndpoint,
+    choose_pooling_backend,
+)
 from stoker.cli.bench.prompts import Dataset
 from stoker.cli.client.event_loop import run_async
 from stoker.cli.client.http import Client, Json, server_url
@@ -33,11 +39,12 @@ def run(args: argparse.Namespace) -> int:
             "which --url names, and --model picks among that server's models"
         )
     args.dataset_name = args.dataset_name or ("custom" if args.dataset_path else "random")
+    pooling_backend = _pooling_backend(args)
     rng = random.Random(args.seed)
     dataset = Dataset(args, rng)
     result_path = _result_path(args)
     _check_output_paths(result_path, args.plot)
-    endpoint = _make_endpoint(args)
+    endpoint = _make_endpoint(args, pooling_backend)
     dataset.calibrate(endpoint.count_prompt_tokens)
     if args.num_warmups:
         run_load(endpoint, dataset.sample(args.num_warmups), intervals=[0] * args.num_warmups)
@@ -60,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
             max_concurrency=max_concurrency,
             progress_label=None if args.disable_tqdm else report.load_label(result),
         )
-        results.append(result | report.summary(outcome, args.metric_percentiles))
+        summary = report.pooling_summary if pooling_backend else report.summary
+        results.append(result | summary(outcome, args.metric_percentiles))
         if outcome.is_client_bound:
             note("This command kept a whole core busy, so the server may be faster than it shows.")
         if outcome.interrupted:
@@ -94,7 +102,24 @@ def draw_interval(rng: random.Random, request_rate: float, burstiness: float) ->
     return rng.gammavariate(alpha=burstiness, beta=1 / (request_rate * burstiness))
 
 
-def _make_endpoint(args: argparse.Namespace) -> Endpoint:
+def _pooling_backend(args: argparse.Namespace) -> str | None:
+    """Returns None for generation. It checks that the dataset fits, and may choose one."""
+    route = args.endpoint or args.base_url
+    backend = choose_pooling_backend(args.backend, route, args.dataset_name)
+    if backend == RERANK_BACKEND and args.dataset_name == "random":
+        args.dataset_name = "random-rerank"
+    if backend == RERANK_BACKEND and args.dataset_name not in ("random-rerank", "custom"):
+        raise StartupError(f"{RERANK_BACKEND} needs --dataset-name random-rerank or custom")
+    if backend != RERANK_BACKEND and args.dataset_name == "random-rerank":
+        raise StartupError(f"--dataset-name random-rerank needs --backend {RERANK_BACKEND}")
+    if backend and args.dataset_name == "multi-turn":
+        raise StartupError(f"--dataset-name multi-turn needs replies, which {backend} lacks")
+    if not backend and args.random_batch_size > 1:
+        raise StartupError("--random-batch-size needs a --backend for embeddings or reranking")
+    return backend
+
+
+def _make_endpoint(args: argparse.Namespace, pooling_backend: str | None) -> Endpoint:
     headers = {}
     for header in args.header:
         name, equals, value = header.partition("=")
@@ -103,15 +128,25 @@ def _make_endpoint(args: argparse.Namespace) -> Endpoint:
         headers[name] = value
     client = Client(args.base_url or server_url(args.host, args.port), args.api_key, headers)
 
+    model = args.served_model_name or args.model or run_async(client.list_models())[0]
+    route = "/" + args.endpoint.lstrip("/") if args.endpoint else None
+    if pooling_backend:
+        return PoolingEndpoint(
+            client=client,
+            backend=pooling_backend,
+            route=route or POOLING_BACKENDS[pooling_backend],
+            request_fields={"model": model} | (args.extra_body or {}),
+        )
+
     values = vars(args)
     fields = {name: values[name] for name in flags.SAMPLING_FIELDS if values[name] is not None}
-    fields["model"] = args.served_model_name or args.model or run_async(client.list_models())[0]
+    fields["model"] = model
     if args.ignore_eos or (args.ignore_eos is None and args.dataset_name != "custom"):
         fields["ignore_eos"] = True
-    return Endpoint(
+    return GenerationEndpoint(
         client=client,
         is_chat=_uses_chat(args),
-        route="/" + args.endpoint.lstrip("/") if args.endpoint else None,
+        route=route,
         request_fields=fields | (args.extra_body or {}),
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stoker.cli.bench.pooling import POOLING_BACKENDS
 from stoker.args.parser import JsonObject, Parser, amount, positive
 from stoker.cli.bench.prompts import DATASETS
 from stoker.contract.errors import short_repr
@@ -15,7 +16,7 @@ from stoker.contract.files import user_path
 SAMPLING_FIELDS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}
 _LONG_HELP_ONLY = """host port served_model_name header endpoint extra_body seed
     prefix_repetition_num_prefixes random_range_ratio burstiness num_warmups result_filename
-    result_dir disable_tqdm"""
+    result_dir disable_tqdm no_reranker"""
 
 
 def add_arguments(parser: Parser) -> None:
@@ -42,9 +43,10 @@ def _add_server_flags(parser: Parser) -> None:
     add("--header", nargs="+", default=[], metavar="NAME=VALUE", help="for every request")
     add(
         "--backend",
-        choices=("vllm", "openai", "openai-chat"),
+        choices=("vllm", "openai", "openai-chat", *POOLING_BACKENDS),
         metavar="NAME",
-        help="openai for completions, or openai-chat (default: chat for multi-turn and custom)",
+        help="openai for completions, openai-chat, openai-embeddings or vllm-rerank "
+        "(default: chat for multi-turn and custom)",
     )
     add("--endpoint", metavar="PATH", help="the route, if it is not the usual one")
 
@@ -90,6 +92,14 @@ def _add_prompt_flags(parser: Parser) -> None:
         metavar="SHARE",
         help="lengths vary by up to this share",
     )
+    add(
+        "--random-batch-size",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="texts to embed or rerank in one request",
+    )
+    add("--no-reranker", action="store_true", help="random-rerank is for an embedder")
     add("--seed", type=int, metavar="N", help="repeat prompts and arrivals (default: fresh ones)")
     add("--ignore-eos", action=Switch, help="run each reply to its length (default: unless custom)")
     for name, kind in SAMPLING_FIELDS.items():

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tqdm import tqdm
 
@@ -22,6 +22,7 @@ class Timing(NamedTuple):
     num_cached_tokens: int
     num_output_tokens: int
     text: str
+    num_inputs: int = 1  # the texts that a pooling request had embedded, or its documents
 
 
 class Outcome(NamedTuple):
@@ -39,8 +40,19 @@ class Outcome(NamedTuple):
         return self.seconds > 1 and self.cpu_seconds > 0.8 * self.seconds
 
 
-class Endpoint(NamedTuple):
+class Endpoint(Protocol):
     """The server under test, and how to word a request for it."""
+
+    @property
+    def request_fields(self) -> Json: ...
+
+    def count_prompt_tokens(self, prompt: str) -> int | None: ...
+
+    async def send(self, turn: Turn, history: list[Json]) -> Timing: ...
+
+
+class GenerationEndpoint(NamedTuple):
+    """A route that streams generated tokens."""
 
     client: Client
     is_chat: bool  # whether a plain prompt goes to chat completions, and not to completions

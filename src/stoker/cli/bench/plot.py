@@ -1,10 +1,10 @@
-"""Draws a sweep as SVG: throughput, time to first token and inter-token latency against load."""
+"""Draws a sweep as SVG: throughput and latencies against load."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from stoker.cli.bench import svg
-from stoker.cli.bench.report import LATENCY_TITLES, load_label, named_percentiles
+from stoker.cli.bench.report import LATENCY_TITLES, is_pooling, load_label, named_percentiles
 from stoker.cli.client.http import Json
 
 _COLOURS = ("#1f6feb", "#d9730d", "#b3261e", "#6e40c9")
@@ -21,8 +21,13 @@ _BOTTOM_MARGIN = 90
 
 def plot(results: list[Json], percentiles: Sequence[float]) -> str:
     # Each panel maps the names in its legend to keys of a result.
-    panels = {"Output tokens/s": {"": "output_throughput"}}
-    for metric in ("ttft", "itl"):
+    if is_pooling(results[0]):
+        panels = {"Inputs/s": {"": "input_sequence_throughput"}}
+        metrics = ["e2el"]
+    else:
+        panels = {"Output tokens/s": {"": "output_throughput"}}
+        metrics = ["ttft", "itl"]
+    for metric in metrics:
         curves = {name: f"{name}_{metric}_ms" for name in named_percentiles(percentiles)}
         panels[f"{LATENCY_TITLES[metric]} (ms)"] = curves
 

@@ -14,7 +14,7 @@ from stoker.cli.client.http import Json
 from stoker.cli.client.jsonl import Line, json_lines
 from stoker.contract.errors import StartupError
 
-DATASETS = ("random", "prefix_repetition", "multi-turn", "custom")
+DATASETS = ("random", "random-rerank", "prefix_repetition", "multi-turn", "custom")
 DEFAULT_NUM_PROMPTS = 32
 DEFAULT_OUTPUT_LEN = 128
 MAX_TOTAL_TOKENS = 10**8  # in all the prompts of one run
@@ -39,7 +39,9 @@ _WORDS = _WORD_LIST.split()
 
 class Turn(NamedTuple):
     content: str | list[Json]  # a plain prompt, or a list of chat messages
-    max_tokens: int
+    max_tokens: int = 0
+    # A pooling request's further inputs. To rerank, `content` is the query of these documents.
+    more_texts: tuple[str, ...] = ()
 
     def messages(self) -> list[Json]:
         if isinstance(self.content, str):
@@ -82,8 +84,10 @@ class Dataset:
 
     def sample(self, num_prompts: int | None) -> list[Conversation]:
         """Returns new random conversations, or the file's lines, repeated if there are too few."""
+        if self._args.dataset_name == "random-rerank":
+            return self._random_rerank_requests(num_prompts or DEFAULT_NUM_PROMPTS)
         if not self._file_turns:
-            return self._random_conversations(num_prompts or DEFAULT_NUM_PROMPTS)
+            return self._batched(self._random_conversations(num_prompts or DEFAULT_NUM_PROMPTS))
         repeated = itertools.cycle(self._file_turns)
         return [[next(repeated)] for _ in range(num_prompts or len(self._file_turns))]
 
@@ -97,8 +101,7 @@ class Dataset:
         else:
             prefix_len = args.prefix_len or 0
             num_prefixes = 1
-        if num_prompts * (num_turns * input_len + prefix_len) > MAX_TOTAL_TOKENS:
-            raise StartupError(f"the prompts would add up to over {MAX_TOTAL_TOKENS} tokens")
+        _check_total_tokens(num_prompts * (num_turns * input_len + prefix_len))
 
         prefixes = [
             self._random_text(prefix_len) if prefix_len else "" for _ in range(num_prefixes)
@@ -109,6 +112,35 @@ class Dataset:
             later_turns = [self._random_turn(input_len) for _ in range(num_turns - 1)]
             conversations.append([first_turn, *later_turns])
         return conversations
+
+    def _batched(self, conversations: list[Conversation]) -> list[Conversation]:
+        """Joins each `--random-batch-size` prompts into one pooling request."""
+        if self._args.random_batch_size == 1:
+            return conversations
+        batches = self._batches([str(turn.content) for (turn,) in conversations])
+        return [[Turn(batch[0], more_texts=batch[1:])] for batch in batches]
+
+    def _random_rerank_requests(self, num_documents: int) -> list[Conversation]:
+        """Returns batches of documents for one query.
+
+        A cross-encoder's pair has `--input-len` tokens. Under `--no-reranker` each text has.
+        """
+        args = self._args
+        input_len = args.input_len or 1024
+        _check_total_tokens(num_documents * input_len)
+        # The calibration's query of one word is among the template's tokens.
+        special_tokens = max(0.0, self._template_tokens - 1)
+        if args.no_reranker:
+            text_len = input_len - special_tokens / 2
+        else:
+            text_len = (input_len - special_tokens) / 2
+        query = self._random_text(text_len)
+        documents = [str(self._random_turn(text_len).content) for _ in range(num_documents)]
+        return [[Turn(query, more_texts=batch)] for batch in self._batches(documents)]
+
+    def _batches(self, texts: list[str]) -> list[tuple[str, ...]]:
+        size = self._args.random_batch_size
+        return [tuple(texts[start : start + size]) for start in range(0, len(texts), size)]
 
     def _random_turn(self, input_len: float, prefix: str = "") -> Turn:
         ratio = self._args.random_range_ratio
@@ -125,6 +157,11 @@ class Dataset:
 
     def _random_words(self, num_words: int) -> str:
         return " " + " ".join(self._rng.choices(_WORDS, k=num_words))
+
+
+def _check_total_tokens(num_tokens: int) -> None:
+    if num_tokens > MAX_TOTAL_TOKENS:
+        raise StartupError(f"the prompts would add up to over {MAX_TOTAL_TOKENS} tokens")
 
 
 def _read_turns(path: Path, output_len: int | None) -> list[Turn]:
@@ -146,6 +183,12 @@ def _parse_turn(line: Line, output_len: int | None) -> Turn:
     fields = line.fields
     if isinstance(fields.get("body"), dict):  # This is a line of a `run-batch` input.
         fields = fields["body"]
+    if not (fields.get("messages") or fields.get("prompt")):
+        match fields:
+            case {"query": query, "documents": [*documents]}:
+                return _pooling_turn([query, *documents])
+            case {"input": texts}:
+                return _pooling_turn(texts if isinstance(texts, list) else [texts])
 
     content = fields.get("messages") or fields.get("prompt")
     expected_type = list if fields.get("messages") else str
@@ -160,3 +203,10 @@ def _parse_turn(line: Line, output_len: int | None) -> Turn:
     if not content:
         raise ValueError("the prompt is empty")
     return Turn(content, max_tokens=int(digits))
+
+
+def _pooling_turn(texts: list[object]) -> Turn:
+    strings = [text for text in texts if isinstance(text, str) and text]
+    if not strings or len(strings) < len(texts):
+        raise ValueError("`input`, `query` and `documents` must hold strings that are not empty")
+    return Turn(strings[0], DEFAULT_OUTPUT_LEN, more_texts=tuple(strings[1:]))

@@ -44,6 +44,24 @@ def summary(outcome: Outcome, percentiles: Sequence[float]) -> Json:
     return figures
 
 
+def pooling_summary(outcome: Outcome, percentiles: Sequence[float]) -> Json:
+    """Returns the figures of a run that generated nothing, and counts its inputs instead."""
+    of_generation = ("output", "ttft", "itl", "tpot")
+    figures = {
+        key: value
+        for key, value in summary(outcome, percentiles).items()
+        if not any(word in key.split("_") for word in of_generation)
+    }
+    num_inputs = sum(timing.num_inputs for timing in outcome.timings)
+    figures["total_input_sequences"] = num_inputs
+    figures["input_sequence_throughput"] = num_inputs / outcome.seconds
+    return figures
+
+
+def is_pooling(result: Json) -> bool:
+    return "total_input_sequences" in result
+
+
 def _latency_samples(timings: list[Timing]) -> dict[str, list[float]]:
     """Returns the samples of each latency, in seconds."""
     samples: dict[str, list[float]] = {metric: [] for metric in LATENCY_TITLES}
@@ -84,6 +102,8 @@ def format_table(results: list[Json], percentiles: Sequence[float]) -> str:
     """Returns a table with a row for each figure and a column for each result."""
 
     def row(title: str, key: str, number_format: str = ",.1f") -> list[str]:
+        if key not in results[0]:  # Generation and pooling each have figures of their own.
+            return []
         values = [result[key] for result in results]
         return [title, *("-" if value is None else f"{value:{number_format}}" for value in values)]
 
@@ -92,15 +112,19 @@ def format_table(results: list[Json], percentiles: Sequence[float]) -> str:
         row("Requests answered", "completed", ","),
         row("Requests failed", "failed", ","),
         row("Duration (s)", "duration", ",.2f"),
+        row("Inputs", "total_input_sequences", ","),
         row("Prompt tokens", "total_input_tokens", ","),
         row("  of those, cached", "total_cached_tokens", ","),
         row("Output tokens", "total_output_tokens", ","),
         row("Requests/s", "request_throughput", ",.2f"),
+        row("Inputs/s", "input_sequence_throughput"),
         row("Output tokens/s", "output_throughput"),
         row("All tokens/s", "total_token_throughput"),
     ]
     for metric, title in LATENCY_TITLES.items():
+        if f"mean_{metric}_ms" not in results[0]:
+            continue
         rows.append([f"{title} (ms)", *("" for _ in results)])
         for statistic in ("mean", *named_percentiles(percentiles)):
             rows.append(row(f"  {statistic}", f"{statistic}_{metric}_ms"))
-    return table(rows)
+    return table([each for each in rows if each])

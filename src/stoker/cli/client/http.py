@@ -69,6 +69,12 @@ class Client:
                 retry_after=response.headers.get("Retry-After", ""),
             )
 
+    async def post_or_raise(self, path: str, body: Json, *, on_send: Callable[[], None]) -> Any:
+        """Returns the body of a successful reply. `on_send` is called as in `stream`."""
+        async with self._request("POST", path, body, on_send) as response:
+            await self._raise_for_status(response)
+            return _json_or_text(await response.aread())
+
     async def stream(
         self, path: str, body: Json, *, on_send: Callable[[], None] | None = None
     ) -> AsyncGenerator[Json]:
@@ -158,7 +164,8 @@ def error_message(body: Any) -> str:
 def _root_url(url: str) -> str:
     """Returns the scheme, host, port and path prefix, to which a route such as /v1/models joins."""
     with_scheme = url.strip() if "://" in url else f"http://{url.strip()}"
-    without_route = re.sub("(/v1(/chat/completions|/completions|/models)?)?/*$", "", with_scheme)
+    routes = "chat/completions|completions|embeddings|rerank|models"
+    without_route = re.sub(f"(/v1(/({routes}))?)?/*$", "", with_scheme)
     with contextlib.suppress(ValueError):  # `parts.port` raises this if the port is out of range
         parts = urlsplit(without_route)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
