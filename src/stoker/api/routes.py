@@ -10,6 +10,7 @@ from starlette.responses import Response
 from stoker.api import playground
 from stoker.api.dialects.anthropic import routes as anthropic
 from stoker.api.dialects.openai import chat, completions, info, sagemaker
+from stoker.api.dialects.pooling import routes as pooling
 from stoker.api.dialects.responses.routes import ResponsesRoutes
 from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
@@ -78,6 +79,10 @@ def _public_routes(metrics: Metrics) -> list[Route]:
         Route("POST", "/v1/responses/{response_id}/cancel", responses.cancel),
         Route("POST", "/v1/messages", anthropic.create_message),
         Route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
+        *(
+            Route("POST", path, partial(pooling.handle, handler))
+            for path, handler in pooling.HANDLERS.items()
+        ),
         Route("GET", "/v1/models", info.list_models),
         Route("POST", "/tokenize", info.tokenize),
         Route("POST", "/detokenize", info.detokenize),

@@ -214,6 +214,12 @@ class SetMemory(Call):
     has_cache: bool
 
 
+class MaxSim(Call):
+    """Scores pairs of a query's and a document's token embeddings. The result has a float each."""
+
+    pairs: list[tuple[Pooled, Pooled]]
+
+
 class CallResult(Message):
     """The worker's answer to the `Call` that has this id."""
 
@@ -325,7 +331,9 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
-AnyCall = Barrier | CheckAdapter | ResetPrefixCache | SetMemory  # the union of the concrete calls
+AnyCall = (
+    Barrier | CheckAdapter | ResetPrefixCache | MaxSim | SetMemory
+)  # the union of the concrete calls
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (
     Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult

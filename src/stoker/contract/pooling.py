@@ -36,6 +36,7 @@ class PoolingParams(msgspec.Struct, omit_defaults=True, metaclass=KnownFieldsOnl
     returned_token_ids: list[int] | None = None  # STEP pooling keeps only these columns
     task: PoolingTask | None = None
     skip_reading_prefix_cache: bool | None = None
+    extra_kwargs: dict[str, Any] | None = None  # the options of `LLM.score`
 
     def __post_init__(self) -> None:
         for name in ("use_activation", "skip_reading_prefix_cache"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stoker.contract.errors import RequestError
 from stoker.tokenizer.files import empty_tokenizer, load_tokenizer
+from stoker.tokenizer.pairs import PairLayout, find_pair_layout
 from stoker.tokenizer.token_bytes import ByteSpelling
 
 
@@ -30,16 +31,25 @@ class Tokenizer:
         """Returns the most characters in one token, which bounds how few tokens a text can make."""
         return max(map(len, self._backend.get_vocab()))
 
+    @cached_property
+    def pair_layout(self) -> PairLayout:
+        return find_pair_layout(self._backend)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        (tokens,) = self.encode_batch([text], add_special_tokens=add_special_tokens)
+        return tokens
+
+    def encode_batch(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeEncodeError:
             raise RequestError(
                 "The prompt holds an unpaired surrogate, which is not text."
             ) from None
-        # Unlike `encode`, the batch form releases the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        # Unlike the library's `encode`, its batch form releases the GIL.
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))

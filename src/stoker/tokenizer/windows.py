@@ -7,9 +7,9 @@ windows' tokens are joined inside it, at a place where both agree with the overl
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from stoker.contract.budget import Budget, borrowed, stop_if_client_left
@@ -76,6 +76,23 @@ class WindowedTokenizer:
             end = _extend_over_space(text, 2 * end - start)
             tokens = self._encode(text[start:end])
         yield tokens[num_yielded:] + suffix
+
+    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """Yields each text's tokens, without special ones. Short texts share a call."""
+        batch: list[str] = []
+        num_characters = 0
+        for text in texts:
+            if batch and num_characters + len(text) > WINDOW:
+                yield from self._encode_batch(batch)
+                batch = []
+                num_characters = 0
+            if len(text) > WINDOW:
+                yield list(chain.from_iterable(self.encode(text, add_special_tokens=False)))
+            else:
+                batch.append(text)
+                num_characters += len(text)
+        if batch:
+            yield from self._encode_batch(batch)
 
     def find_overlap(self, text: str, tokens: list[int]) -> Overlap | None:
         """Returns an ending of the text whose own tokens end as the whole text's `tokens` do."""
@@ -157,12 +174,20 @@ class WindowedTokenizer:
         return [bisect_left(ends, ends[-1] * quarter / 4) for quarter in (1, 2, 3)]
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        estimated_bytes = len(text) if text.isascii() else 3 * len(text)
-        with borrowed(self._budget, _WORK_BYTES_PER_BYTE * estimated_bytes):
+        with borrowed(self._budget, _work_bytes(text)):
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        with borrowed(self._budget, sum(map(_work_bytes, texts))):
+            return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens))
+
+
+def _work_bytes(text: str) -> int:
+    estimated_bytes = len(text) if text.isascii() else 3 * len(text)
+    return _WORK_BYTES_PER_BYTE * estimated_bytes
 
 
 def _extend_over_space(text: str, end: int) -> int:

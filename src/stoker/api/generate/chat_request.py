@@ -32,6 +32,7 @@ class PreparedChat(NamedTuple):
 def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     """Renders and tokenises the conversation, or raises `RequestError` for any mistake in it."""
     engine = service.engine
+    engine.prompt_checker.check_generates()
     body = convert(fields, ChatRequest)
     service.check_model(body.model)
     conversation = convert(fields, Conversation)

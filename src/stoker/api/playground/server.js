@@ -61,11 +61,22 @@ function forgetModel() {
   modelIsDue = true;
 }
 
+const POOLING_ROUTES = {embed: "/v1/embeddings or /v1/rerank", classify: "/classify, or to /v1/rerank if it is a reranker"};
+
+// A pooling model cannot chat, so a note takes the place of the message box.
+function showPoolingTask(task) {
+  $("chat").classList.toggle("pooling", Boolean(task));
+  $("no-chat").textContent = task
+    ? `This model's task is ${task}, so it does not chat. Send requests to ${POOLING_ROUTES[task] ?? "/pooling"}. The API page has a form for each route.`
+    : "";
+}
+
 async function showModel() {
   modelIsDue = false;
   try {
     const {data: [card]} = await (await request("v1/models")).json();
     $("model").textContent = `${card.id} · ${card.max_model_len.toLocaleString("en")} tokens of context`;
+    showPoolingTask(card.pooling_task);
   } catch (error) {
     // The next poll tries again, unless the page is waiting for a key.
     if (!(error instanceof KeyError)) modelIsDue = true;

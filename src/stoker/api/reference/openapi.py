@@ -10,7 +10,8 @@ import msgspec
 from stoker.api.dialects.anthropic.request import MessagesRequest
 from stoker.api.dialects.responses.request import ResponsesRequest
 from stoker.api.generate.schema import SHARED_CHAT_FIELDS, ChatRequest, Conversation
-from stoker.api.reference.inputs import FIELD_TYPES, MessageItem
+from stoker.api.reference import inputs, pooling
+from stoker.api.reference.inputs import MessageItem
 from stoker.api.reference.operations import OPERATIONS, Operation
 from stoker.api.routes import OPEN_PATHS, Route
 from stoker.api.web.html_page import read_files
@@ -19,6 +20,7 @@ from stoker.api.web.options import ServerOptions
 from stoker.contract.settings import version
 
 _DESCRIPTIONS = tomllib.loads(read_files("reference/descriptions.toml"))
+FIELD_TYPES = inputs.FIELD_TYPES | pooling.FIELD_TYPES
 
 
 class _Schemas:

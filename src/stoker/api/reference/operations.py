@@ -7,13 +7,14 @@ from msgspec import Struct
 from stoker.api.control.routes import AbortRequest, PauseQuery, ResetQuery, SleepQuery, WakeQuery
 from stoker.api.dialects.anthropic.request import CountTokensRequest, MessagesRequest
 from stoker.api.dialects.openai.chat import Conversations
+from stoker.api.dialects.pooling import schema as pooling_schema
 from stoker.api.dialects.responses.request import ResponsesRequest
 from stoker.api.dialects.tokens.derender import ChatDerenderRequest, CompletionDerenderRequest
 from stoker.api.dialects.tokens.generate import GenerateRequest
 from stoker.api.dialects.tokens.scoring import ScoringRequest
 from stoker.api.generate import schema
 from stoker.api.observe.routes import ScaleRequest
-from stoker.api.reference import control, replies
+from stoker.api.reference import control, pooling, replies
 from stoker.api.web.http import Json
 
 
@@ -66,6 +67,22 @@ _MESSAGE_EVENTS = (
     replies.MessageStop,
     replies.Ping,
     replies.MessagesError,
+)
+
+_DOCUMENTS = ["Paris is in France.", "Cats sleep a lot."]
+_SCORE = Operation(
+    "Score documents against queries",
+    body=RequestBody(
+        {"queries": "Where is Paris?", "documents": _DOCUMENTS}, (pooling_schema.ScoreRequest,)
+    ),
+    reply_types=(pooling.PairScores,),
+)
+_RERANK = Operation(
+    "Sort documents by their scores",
+    body=RequestBody(
+        {"query": "Where is Paris?", "documents": _DOCUMENTS}, (pooling_schema.RerankRequest,)
+    ),
+    reply_types=(pooling.Ranking,),
 )
 
 OPERATIONS = {
@@ -128,6 +145,33 @@ OPERATIONS = {
         reply_types=(replies.MessagesTokenCount,),
         error_type=replies.MessagesError,
     ),
+    "POST /v1/embeddings": Operation(
+        "Embed texts",
+        body=RequestBody({"input": _DOCUMENTS}, (pooling_schema.EmbeddingRequest,)),
+        reply_types=(pooling.Embeddings,),
+        media_type="application/octet-stream",
+    ),
+    "POST /v2/embed": Operation(
+        "Embed texts in Cohere's dialect",
+        body=RequestBody({"texts": _DOCUMENTS}, (pooling_schema.CohereEmbedRequest,)),
+        reply_types=(pooling.CohereEmbeddings,),
+    ),
+    "POST /pooling": Operation(
+        "Get the results of any pooling task",
+        body=RequestBody({"input": "Hello"}, (pooling_schema.PoolingRequest,)),
+        reply_types=(pooling.PoolingResults,),
+        media_type="application/octet-stream",
+    ),
+    "POST /classify": Operation(
+        "Classify texts",
+        body=RequestBody({"input": _DOCUMENTS}, (pooling_schema.ClassifyRequest,)),
+        reply_types=(pooling.Classifications,),
+    ),
+    "POST /score": _SCORE,
+    "POST /v1/score": _SCORE,
+    "POST /rerank": _RERANK,
+    "POST /v1/rerank": _RERANK,
+    "POST /v2/rerank": _RERANK,
     "GET /v1/models": Operation("List the served names", reply_types=(replies.ModelList,)),
     "POST /tokenize": Operation(
         "Tokenise a prompt, or chat messages",
@@ -176,9 +220,12 @@ OPERATIONS = {
         reply_types=(replies.Scores,),
     ),
     "POST /invocations": Operation(
-        "Chat or completion, for SageMaker",
+        "Any request that runs the model, for SageMaker",
         body=RequestBody(_CHAT_EXAMPLE, (schema.GenerationRequest,)),
-        reply_types=(replies.ChatCompletion, replies.Completion),
+        reply_types=(
+            *(replies.ChatCompletion, replies.Completion, pooling.Embeddings),
+            *(pooling.PoolingResults, pooling.Classifications, pooling.PairScores, pooling.Ranking),
+        ),
         event_types=(replies.ChatChunk, replies.Completion, replies.Error),
     ),
     "POST /sleep": Operation("Free memory", reply_types=(control.Asleep,), query=SleepQuery),

@@ -11,6 +11,7 @@ from stoker.api.dialects.tokens.derender import StreamState
 from stoker.api.dialects.tokens.generate import GenerateRequest
 from stoker.api.reference import inputs
 from stoker.api.web.http import Json
+from stoker.contract.pooling import PoolingTask
 
 # Chat completions and completions
 
@@ -442,6 +443,7 @@ class ModelCard(Struct):
     root: str
     parent: None
     max_model_len: int
+    pooling_task: PoolingTask | UnsetType = UNSET
 
 
 class ModelList(Struct):

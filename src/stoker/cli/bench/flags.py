@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.cli.bench.pooling import POOLING_BACKENDS
 from stoker.args.parser import JsonObject, Parser, amount, positive
+from stoker.cli.bench.pooling import POOLING_BACKENDS
 from stoker.cli.bench.prompts import DATASETS
 from stoker.contract.errors import short_repr
 from stoker.contract.files import user_path

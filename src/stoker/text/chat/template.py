@@ -66,6 +66,7 @@ class ChatTemplate:
             sources = read_templates(folder, tokenizer.config) or _read_own_template(model_type)
         else:
             sources = {"default": _read_template_flag(flag_value)}
+        self.default_source = sources.get("default")
         self.formats = Formats(settings, "\n".join(sources.values()))
         self._reasoning = self.formats.reasoning or ReasoningFormat()
         self._default_variables = {"documents": None, "tools": None, **tokenizer.named_tokens}

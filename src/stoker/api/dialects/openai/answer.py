@@ -46,7 +46,7 @@ async def answer(service: Service, request: Request, fields: Json, prepare: Prep
     fields.clear()  # This frees the parsed body, since the reply may take long.
 
     body = prepared.body
-    request_id = choose_request_id(request, body)
+    request_id = choose_request_id(request, body.request_id)
     envelope = prepared.writer.envelope(request_id)
     generation = Generation(
         service,
@@ -67,8 +67,8 @@ async def answer(service: Service, request: Request, fields: Json, prepare: Prep
     return json_response(envelope | reply)
 
 
-def choose_request_id(request: Request, body: GenerationRequest) -> str:
-    request_id = request.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
+def choose_request_id(request: Request, in_body: str | None) -> str:
+    request_id = request.headers.get("x-request-id") or in_body or uuid.uuid4().hex
     return request_id[:MAX_REQUEST_ID_LENGTH]
 
 

@@ -25,6 +25,8 @@ async def list_models(service: Service, request: Request) -> Response:
         "parent": None,
         "max_model_len": service.engine.capacity.max_model_len,
     }
+    if pooling := service.engine.pooling:
+        model_fields["pooling_task"] = pooling.task
     models = [{"id": name} | model_fields for name in service.model_names]
     return json_response({"object": "list", "data": models})
 

@@ -6,11 +6,14 @@ from starlette.responses import Response
 from stoker.api.dialects.openai.answer import answer
 from stoker.api.dialects.openai.chat import prepare_chat_completion
 from stoker.api.dialects.openai.completions import prepare_completion
+from stoker.api.dialects.pooling.routes import handler_for
 from stoker.api.web.http import read_fields
 from stoker.api.web.service import Service
 
 
 async def invocations(service: Service, request: Request) -> Response:
     fields = await read_fields(request)
+    if pooling_handler := handler_for(service.engine.pooling, fields):
+        return await pooling_handler(service, request, fields)
     prepare = prepare_chat_completion if "messages" in fields else prepare_completion
     return await answer(service, request, fields, prepare)

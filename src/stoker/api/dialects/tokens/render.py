@@ -41,7 +41,7 @@ def _render(service: Service, request: Request, fields: Json, prepare: Prepare) 
     reserve_memory(
         _REPLY_COPIES * repeated_bytes, what="prompts times sampling parameters", param="prompt"
     )
-    request_id = f"{prepared.writer.id_prefix}-{choose_request_id(request, body)}"
+    request_id = f"{prepared.writer.id_prefix}-{choose_request_id(request, body.request_id)}"
     return [
         {
             "request_id": request_id if len(prompts) == 1 else f"{request_id}-{index}",

@@ -1,0 +1,1 @@
+"""The routes of a pooling model: embeddings, classification, scores and reranking."""

@@ -1,0 +1,97 @@
+"""The results of pooling that the Python API returns, under vLLM's names."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from stoker.contract.pooling import Pooled
+from stoker.engine.pooling.results import values_of
+
+Output = TypeVar("Output")
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    """`data` is a vector, or has a row for each token.
+
+    Stoker imports no array library for it. It is a torch tensor if the program has imported torch,
+    or else a NumPy array if it has imported NumPy, or else a list that has `shape` and `tolist`.
+    """
+
+    data: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.tolist() == other.data.tolist()
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Output]):
+    """The result for one input of `LLM.encode`, whose `outputs` is a `PoolingOutput`."""
+
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """The result for one input of `LLM.embed`."""
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """The result for one input of `LLM.classify`."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """The result for one pair of `LLM.score`."""
+
+
+class _ValueList(list[Any]):
+    """Stands in for an array. Its items are floats, or rows of them."""
+
+    def __init__(self, items: list[Any], shape: tuple[int, ...]) -> None:
+        super().__init__(items)
+        self.shape = shape
+        self.ndim = len(shape)
+
+    def tolist(self) -> list[Any]:
+        return list(self)
+
+
+def pooling_output(result: Pooled) -> PoolingOutput:
+    if numpy := sys.modules.get("numpy"):  # torch imports it too
+        array = numpy.frombuffer(bytearray(result.data), numpy.float32).reshape(result.shape)
+        torch = sys.modules.get("torch")
+        return PoolingOutput(torch.from_numpy(array) if torch else array)
+    items: list[Any] = values_of(result).tolist()
+    if len(result.shape) == 2:
+        width = result.shape[1]
+        items = [items[start : start + width] for start in range(0, len(items), width)]
+    return PoolingOutput(_ValueList(items, result.shape))
