@@ -16,6 +16,7 @@ from stoker.contract.messages import (
     Barrier,
     Call,
     CallResult,
+    MaxSim,
     RankInfo,
     Report,
     Request,
@@ -39,6 +40,7 @@ from stoker.schedule.whole_inputs import WholeInputScheduler
 from stoker.worker.faults import fail_only
 from stoker.worker.front_link import FrontLink
 from stoker.worker.intake import Intake
+from stoker.worker.sampling.max_sim import max_sim
 from stoker.worker.startup.startup import OnNews, Rank, start_rank
 from stoker.worker.step.commands import CopyOut
 from stoker.worker.step.driver import StepDriver
@@ -133,6 +135,8 @@ class Worker:
         for hook in self.driver.hooks:
             if result := hook.answer(call):
                 return result
+        if isinstance(call, MaxSim):
+            return CallResult(call.call_id, result=[max_sim(*pair) for pair in call.pairs])
         return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
 
     def drain(self) -> None:
