@@ -92,6 +92,7 @@ class EncoderConfig(ModelConfig, kw_only=True):
     def complete(self, raw: Json) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise StartupError("hidden_size must be a multiple of num_attention_heads")
+        super().complete(raw)
 
     @property
     def num_token_types(self) -> int:
