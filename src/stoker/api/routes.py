@@ -51,6 +51,7 @@ def _control_routes(options: ServerOptions) -> list[Route]:
     routes: list[Route] = []
     if options.enable_control_routes:
         from stoker.api.control import routes as control
+        from stoker.api.control import server_info, weight_routes
 
         routes += [
             Route("POST", "/sleep", control.sleep),
@@ -61,6 +62,16 @@ def _control_routes(options: ServerOptions) -> list[Route]:
             Route("GET", "/is_paused", control.is_paused),
             Route("POST", "/abort_requests", control.abort_requests),
             Route("POST", "/reset_prefix_cache", control.reset_prefix_cache),
+            Route("GET", "/server_info", server_info.server_info),
+            Route("GET", "/get_world_size", weight_routes.get_world_size),
+            Route("POST", "/init_weight_transfer_engine", weight_routes.init_transfer),
+            Route("POST", "/shutdown_weight_transfer_engine", weight_routes.shut_down_transfer),
+            Route("POST", "/start_weight_update", weight_routes.start_weight_update),
+            Route("POST", "/update_weights", weight_routes.update_weights),
+            Route("POST", "/finish_weight_update", weight_routes.finish_weight_update),
+            Route("POST", "/update_weight_version", weight_routes.update_weight_version),
+            Route("GET", "/weight_info", weight_routes.weight_info),
+            Route("POST", "/collective_rpc", weight_routes.collective_rpc),
         ]
     return routes
 

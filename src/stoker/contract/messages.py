@@ -220,6 +220,20 @@ class MaxSim(Call):
     pairs: list[tuple[Pooled, Pooled]]
 
 
+class DescribeWeights(Call):
+    """Its result is the model's `Catalog`, encoded."""
+
+
+class UseWeights(Call):
+    """Loads an update's weights and empties the caches. The worker must hold no request.
+
+    A worker that cannot read them refuses, and changes nothing. Without `may_refuse`, it ends.
+    """
+
+    files: ModelFiles
+    may_refuse: bool = True
+
+
 class CallResult(Message):
     """The worker's answer to the `Call` that has this id."""
 
@@ -260,6 +274,7 @@ class Capacity(Message):
     default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
     max_image_tokens: int | None = None  # the token budget, if an image has to fit into one step
     why_no_images: str | None = None  # why an optional vision tower's tensors were left out
+    float_dtype: str = ""  # of the weights that are not quantised
 
 
 class Loading(Message):
@@ -332,7 +347,7 @@ class Report(Message):
 
 
 AnyCall = (
-    Barrier | CheckAdapter | ResetPrefixCache | MaxSim | SetMemory
+    DescribeWeights | UseWeights | (Barrier | CheckAdapter | ResetPrefixCache | MaxSim | SetMemory)
 )  # the union of the concrete calls
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (

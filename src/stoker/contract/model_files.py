@@ -57,14 +57,15 @@ class TensorPlace(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class WeightUpdate(msgspec.Struct):
     """The weights after an update. A worker that has this reads no header of the model's files."""
 
-    number: int  # counts the server's updates
+    number: int  # tells these weights from any others; 0 for those of the model's own files
     dtype: Dtype  # what `--dtype auto` meant at the start, which an update does not change
     tensors: dict[str, TensorPlace]  # by the family's names; random tensors are left out
 
     def check_staged_files(self) -> None:
         for name, place in self.tensors.items():
             path = Path(place.file)
-            if path.is_absolute() and not (path.is_file() and path.stat().st_size == place.size):
+            end = place.offset + place.size
+            if path.is_absolute() and not (path.is_file() and path.stat().st_size >= end):
                 raise StartupError(
                     f"{path}, which holds the updated {name}, is missing or damaged, and replies "
                     "cannot go on with other weights"
@@ -120,6 +121,10 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     def dense_modules(self) -> tuple[DenseModule, ...]:
         """The layers whose weights are in files of their own, which `shards` does not list."""
         return self.pooling.dense_modules if self.pooling else ()
+
+    @property
+    def update_number(self) -> int:
+        return self.update.number if self.update else 0
 
     @cached_property
     def config(self) -> dict[str, Any]:

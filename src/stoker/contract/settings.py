@@ -168,6 +168,7 @@ class Settings(msgspec.Struct, kw_only=True):
     reasoning_parser: str = "auto"
     reasoning_config: dict[str, Any] = {}
     structured_outputs_config: dict[str, Any] = {}
+    weight_transfer_config: dict[str, Any] = {}
     allowed_local_media_path: str | None = None
     allowed_media_domains: list[str] = []
     lora_modules: list[str] = []
@@ -183,6 +184,10 @@ class Settings(msgspec.Struct, kw_only=True):
         self._read_parser_settings()
         self._read_lora_settings()
         _ = self.speculation  # raises for a bad `speculative_config`
+        if self.weight_transfer_config:
+            from stoker.contract.weight_transfer import read_weight_transfer
+
+            read_weight_transfer(self.weight_transfer_config)
         self.limit_mm_per_prompt = _media_limits(self.limit_mm_per_prompt)
         if self.image_limit == 0:
             self.language_model_only = True

@@ -55,6 +55,7 @@ from stoker.text.loading import open_text
 
 if TYPE_CHECKING:
     from stoker.engine.control import Control
+    from stoker.engine.updates.updates import WeightUpdates
     from stoker.lora.adapter import Adapter
 
 TICK_SECONDS = 0.25  # the longest time between two checks of the replicas' deadlines
@@ -210,6 +211,14 @@ class Engine:
         from stoker.engine.control import Control  # It imports asyncio.
 
         return Control(self)
+
+    @cached_property
+    def updates(self) -> "WeightUpdates":
+        from stoker.engine.updates.updates import WeightUpdates
+
+        updates = WeightUpdates(self)
+        self._cleanup.callback(updates.close)
+        return updates
 
     def check_accepting(self) -> None:
         if self.refusal:

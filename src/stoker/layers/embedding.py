@@ -38,6 +38,9 @@ class VocabParallelEmbedding:
         if not checkpoint.has_plain_rows(stored):
             raise StartupError(f"{stored} is rotated or reordered, so it cannot embed tokens")
         self.stored_module = stored
+        # A tied table is loaded under one of its two names, and an update may use the other.
+        other = HEAD_MODULE if stored == module else module
+        self.aliases = {f"{other}.weight": f"{stored}.weight"} if self.is_tied else {}
         self.table = self.declare_rows(builder, stored, "dense" if self.is_tied else "lookup")
         self._adapters = embedding_adapters(builder, self.table.matrix.spec, module)
 

@@ -109,6 +109,13 @@ class TileQueue:
         """Learns that the latest slice was the tile's last."""
         self._encoded[tile.digest] = self._begun.pop(tile.digest)
 
+    def forget(self) -> list[bytes]:
+        """Forgets every tile, and returns the digests of those that were encoded or begun."""
+        digests = [*self._encoded, *self._begun]
+        self._encoded.clear()
+        self._begun.clear()
+        return digests
+
     def _missing(self, tiles: list[ImageTile]) -> list[ImageTile]:
         return [tile for tile in tiles if tile.digest not in self._encoded]
 

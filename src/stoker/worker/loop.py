@@ -9,6 +9,7 @@ from typing import NoReturn, Self
 from msgspec.structs import replace
 
 from stoker.contract.channel import StepNote, StepShape
+from stoker.contract.errors import StartupError
 from stoker.contract.messages import (
     Abort,
     AdapterPart,
@@ -16,6 +17,7 @@ from stoker.contract.messages import (
     Barrier,
     Call,
     CallResult,
+    DescribeWeights,
     MaxSim,
     RankInfo,
     Report,
@@ -25,6 +27,7 @@ from stoker.contract.messages import (
     SetMemory,
     StepOutput,
     Submit,
+    UseWeights,
 )
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.params import SamplingParams
@@ -137,6 +140,13 @@ class Worker:
                 return result
         if isinstance(call, MaxSim):
             return CallResult(call.call_id, result=[max_sim(*pair) for pair in call.pairs])
+        if isinstance(call, DescribeWeights):
+            from stoker.worker.catalog import encoded_catalog
+
+            catalog = encoded_catalog(self.declaration, self.weights.files, self.ops)
+            return CallResult(call.call_id, result=catalog)
+        if isinstance(call, UseWeights):
+            return CallResult(call.call_id, error=self._use_weights(call))
         return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
 
     def drain(self) -> None:
@@ -210,6 +220,25 @@ class Worker:
             and self.driver.allows_overlap
             and not self.scheduler.is_isolating
         )
+
+    def _use_weights(self, call: UseWeights) -> str | None:
+        """Returns why it refuses, if it does."""
+        if call.files.update_number == self.weights.files.update_number:
+            return None
+        self.drain()
+        try:
+            self.weights.check(call.files)
+        except StartupError as error:
+            if call.may_refuse:
+                return str(error)
+            raise
+        if not self.scheduler.cache.reset():
+            raise AssertionError("a request is running during a weight update")
+        if self.images:
+            for digest in self.scheduler.tiles.forget():
+                self.images.drop(digest)
+        self.weights.replace(call.files)
+        return None
 
     def _finish_oldest_step(self) -> list[StepOutput]:
         outputs = self.driver.finish()

@@ -1,22 +1,15 @@
 """The routes that pause the engine, put it to sleep, abort requests and reset the cache."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stoker.api.web.http import convert, json_response
-from stoker.api.web.json_parser import parse_object
-from stoker.api.web.request_context import run_on_thread
+from stoker.api.control.inputs import read_optional_body, read_query
+from stoker.api.web.http import json_response
 from stoker.api.web.service import Service
-from stoker.api.web.upload import read_body
 from stoker.engine.control import PauseMode, WakeTag
-
-T = TypeVar("T")
-
-# FastAPI reads these words as booleans too, in any letter case.
-_SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 class SleepQuery(msgspec.Struct):
@@ -44,7 +37,7 @@ class AbortRequest(msgspec.Struct):
 
 
 async def sleep(service: Service, request: Request) -> Response:
-    query = _read_query(request, SleepQuery)
+    query = read_query(request, SleepQuery)
     await service.engine.control.sleep(query.level, query.mode)
     return json_response({"status": "sleeping", "level": query.level})
 
@@ -60,7 +53,7 @@ async def is_sleeping(service: Service, request: Request) -> Response:
 
 
 async def pause(service: Service, request: Request) -> Response:
-    query = _read_query(request, PauseQuery)
+    query = read_query(request, PauseQuery)
     mode = "wait" if query.wait_for_inflight_requests else query.mode
     await service.engine.control.pause(mode, clear_cache=query.clear_cache)
     return json_response({"status": "paused"})
@@ -76,16 +69,14 @@ async def is_paused(service: Service, request: Request) -> Response:
 
 
 async def reset_prefix_cache(service: Service, request: Request) -> Response:
-    query = _read_query(request, ResetQuery)
+    query = read_query(request, ResetQuery)
     control = service.engine.control
     success = await control.reset_prefix_cache(reset_running_requests=query.reset_running_requests)
     return json_response({"success": success})
 
 
 async def abort_requests(service: Service, request: Request) -> Response:
-    data = await read_body(request)
-    fields = await run_on_thread(parse_object, data) if data else {}
-    wanted = set(convert(fields, AbortRequest).request_ids)
+    wanted = set((await read_optional_body(request, AbortRequest)).request_ids)
     engine = service.engine
     states = [
         state for state in engine.live.values() if not wanted or not wanted.isdisjoint(state.names)
@@ -93,8 +84,3 @@ async def abort_requests(service: Service, request: Request) -> Response:
     engine.control.abort(states)
     # The choices of one request share one `notify` callback.
     return json_response({"status": "aborted", "aborted": len({state.notify for state in states})})
-
-
-def _read_query(request: Request, schema: type[T]) -> T:
-    values = {name: value.lower() for name, value in request.query_params.items()}
-    return convert({name: _SWITCH_WORDS.get(each, each) for name, each in values.items()}, schema)

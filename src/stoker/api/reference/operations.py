@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stoker.api.control import weight_routes
 from stoker.api.control.routes import AbortRequest, PauseQuery, ResetQuery, SleepQuery, WakeQuery
+from stoker.api.control.server_info import ServerInfoQuery
 from stoker.api.dialects.anthropic.request import CountTokensRequest, MessagesRequest
 from stoker.api.dialects.openai.chat import Conversations
 from stoker.api.dialects.pooling import schema as pooling_schema
@@ -14,7 +16,7 @@ from stoker.api.dialects.tokens.generate import GenerateRequest
 from stoker.api.dialects.tokens.scoring import ScoringRequest
 from stoker.api.generate import schema
 from stoker.api.observe.routes import ScaleRequest
-from stoker.api.reference import control, pooling, replies
+from stoker.api.reference import control, pooling, replies, weights
 from stoker.api.web.http import Json
 
 
@@ -227,6 +229,55 @@ OPERATIONS = {
             *(pooling.PoolingResults, pooling.Classifications, pooling.PairScores, pooling.Ranking),
         ),
         event_types=(replies.ChatChunk, replies.Completion, replies.Error),
+    ),
+    "GET /server_info": Operation(
+        "The settings that concern a trainer",
+        reply_types=(weights.ServerInfo,),
+        query=ServerInfoQuery,
+    ),
+    "GET /get_world_size": Operation(
+        "Count the server's ranks in a trainer's group",
+        reply_types=(weights.WorldSize,),
+        query=weight_routes.WorldSizeQuery,
+    ),
+    "POST /init_weight_transfer_engine": Operation(
+        "Join a trainer's group",
+        body=RequestBody(
+            {"init_info": {"master_address": "127.0.0.1", "master_port": 29500, "world_size": 2}},
+            (weight_routes.InitTransferRequest,),
+        ),
+        reply_types=(weights.Acknowledgement,),
+    ),
+    "POST /shutdown_weight_transfer_engine": Operation(
+        "Leave the trainer's group", reply_types=(weights.Acknowledgement,)
+    ),
+    "POST /start_weight_update": Operation(
+        "Begin an update by broadcast",
+        body=RequestBody({}, (weight_routes.StartUpdateRequest,)),
+        reply_types=(weights.Acknowledgement,),
+    ),
+    "POST /update_weights": Operation(
+        "Load a folder, or receive a broadcast",
+        body=RequestBody(
+            {"weight_dir": "/checkpoints/step-1"}, (weight_routes.UpdateWeightsRequest,)
+        ),
+        reply_types=(weights.Acknowledgement,),
+    ),
+    "POST /finish_weight_update": Operation(
+        "Load what has been broadcast",
+        body=RequestBody({"weight_version": "1"}, (weight_routes.FinishUpdateRequest,)),
+        reply_types=(weights.Acknowledgement,),
+    ),
+    "POST /update_weight_version": Operation(
+        "Label the weights",
+        body=RequestBody({"new_version": "1"}, (weight_routes.NewVersionRequest,)),
+        reply_types=(weights.VersionSet,),
+    ),
+    "GET /weight_info": Operation("The weights' label", reply_types=(weights.WeightInfo,)),
+    "POST /collective_rpc": Operation(
+        "Update weights by a worker's method",
+        body=RequestBody({"method": "reload_weights"}, (weight_routes.RpcRequest,)),
+        reply_types=(weights.RpcResults,),
     ),
     "POST /sleep": Operation("Free memory", reply_types=(control.Asleep,), query=SleepQuery),
     "POST /wake_up": Operation("End a sleep", reply_types=(control.Woken,), query=WakeQuery),

@@ -114,6 +114,7 @@ class _Startup:
         cache_dtype = self._settings.kv_cache_dtype
         return Capacity(
             dtype=self.declaration.weight_formats,
+            float_dtype=model.store.dtype,
             cache_dtype=model.store.dtype if cache_dtype == "auto" else cache_dtype,
             backend=self._ops.description,
             vocab_size=model.config.vocab_size,

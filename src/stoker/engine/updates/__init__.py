@@ -1,0 +1,1 @@
+"""Weight updates: how new weights are staged, checked and then loaded by every replica."""
