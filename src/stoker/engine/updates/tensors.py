@@ -55,7 +55,9 @@ def _write(name: str, tensor: Any, file: BinaryIO) -> TensorHeader:
             raise ArgumentError(
                 f"{short_repr(name, 200)} is sharded, sparse or without data. Pass a whole tensor."
             )
-        file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        # Even a CPU's tensor is copied, since `numpy()` would forbid FSDP to free its storage.
+        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        file.write(copy.view(-1).view(torch.uint8).numpy())
     elif numpy and isinstance(tensor, numpy.ndarray | numpy.generic):
         header = tensor_header(name, tensor.dtype.name, tensor.shape)
         ordered = numpy.ascontiguousarray(tensor, tensor.dtype.newbyteorder("="))
