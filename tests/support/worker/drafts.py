@@ -3,12 +3,13 @@
 import random
 
 from stoker.worker.speculation.pacing import Draft
+from stoker.worker.speculation.speculator import Speculator
 
 
 def force_drafts(worker, replies, right):
     """Each guess is the token of `replies[id]` with the chance `right`. A network still runs."""
     chance = random.Random(0)
-    (speculator,) = worker.driver.hooks
+    (speculator,) = (hook for hook in worker.driver.hooks if isinstance(hook, Speculator))
 
     def guesses(sequence):
         true = replies[sequence.id][sequence.num_output_tokens :][:64]

@@ -13,17 +13,16 @@ class HeadSlots:
     Under a pipeline, that is the last one that came back, and later ones may have been launched.
     """
 
-    def __init__(self, ops: Backend, max_rows: int, *, is_pipelined: bool) -> None:
+    def __init__(self, ops: Backend, max_rows: int) -> None:
         self.buffer = ops.buffer((max_rows,), "int32")
         self._ops = ops
-        self._is_pipelined = is_pipelined
         self._in_flight: deque[list[int]] = deque()
         self._step_slots: list[int] = []  # empty if no row has an adapter
         self._written: list[int] = []
 
-    def launched(self, step: RunStep) -> None:
+    def launched(self, step: RunStep, *, is_pipelined: bool) -> None:
         slots = step.row_inputs.get(ADAPTER_SLOTS, [])
-        if self._is_pipelined:
+        if is_pipelined:
             self._in_flight.append(slots)
         else:
             self._step_slots = slots

@@ -58,7 +58,7 @@ class ModelRunner:
         self._ngram_tables = model.manifest.local(NgramTableSpec)
         self._head_slots = None
         if self._is_first_stage and model.adapters.limits:
-            self._head_slots = HeadSlots(ops, LOGIT_ROWS, is_pipelined=ring is not None)
+            self._head_slots = HeadSlots(ops, LOGIT_ROWS)
         self._replay_layers = ops.capture(self._layers, limits.max_rows)
         if self._is_first_stage:
             # Collectives carry fp32, so the int32 tokens are viewed as that. An all-gather copies
@@ -94,7 +94,7 @@ class ModelRunner:
             self.receive_hidden(len(step.tokens))
             return
         if self._head_slots:
-            self._head_slots.launched(step)
+            self._head_slots.launched(step, is_pipelined=self.ring is not None)
         if step.sampled_rows:
             self._take_sampled_tokens(step.sampled_rows)
         self._replay_embedding(len(step.tokens))
