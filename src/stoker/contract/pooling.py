@@ -159,6 +159,17 @@ class PoolingModel(msgspec.Struct, frozen=True, kw_only=True):
         """The values in a vector, or in a token's row, before `dimensions` cuts it."""
         return len(self.labels) if self.is_classifier else self.embedding_size
 
+    @property
+    def how_to_use(self) -> str:
+        """A sentence for the error of a request that the model cannot serve."""
+        if not self.is_classifier:
+            return "Use /v1/embeddings or /v1/rerank, or in Python embed or score."
+        if "classify" not in self.tasks:
+            return "Use /pooling, or in Python encode."
+        if len(self.labels) == 1:
+            return "Use /v1/rerank, /score or /classify, or in Python score or classify."
+        return "Use /classify, or in Python classify."
+
     def why_not_dimensions(self, dimensions: int) -> str | None:
         """Returns why an embedding cannot be cut to this size, or None if it can."""
         if not self.is_matryoshka:

@@ -28,6 +28,7 @@ def prepare_inputs(
     the special tokens. If `max_text_tokens` is not 0, a text is first cut to that many tokens.
     """
     refuse_empty(inputs, param)
+    checker = engine.pooling_checker
     tokenizing = Tokenizing(engine, spec, options)
     opening, closing = engine.prompt_checker.windows.special_tokens
     if options.add_special_tokens is False:
@@ -61,11 +62,17 @@ def prepare_inputs(
             tokenizing.check_fits(len(each), name, param)
             tokens = _own_token_ids(engine, tokenizing.cut(each, tokenizing.limit), param)
         tokenizing.reserve(len(tokens), param)
-        prompts.append(
-            engine.pooling_checker.check(
-                tokens, spec, num_prefix_tokens=num_prefix_tokens, priority=options.priority
-            )
+        fits = len(tokens) <= checker.max_model_len  # Otherwise it is to be run in pieces.
+        prompt = checker.check(
+            tokens if fits else tokens[: checker.max_model_len],
+            spec,
+            num_prefix_tokens=num_prefix_tokens,
+            priority=options.priority,
         )
+        if not fits:
+            engine.prompt_checker.check_ids(param, tokens)
+            prompt = prompt._replace(tokens=tokens)
+        prompts.append(prompt)
     return prompts
 
 

@@ -151,7 +151,8 @@ def _scoring_task(model: PoolingModel) -> PoolingTask:
         kind = "token" if "classify" not in model.tasks else "text"
         raise RequestError(
             f"This model gives {len(model.labels)} label(s) to each {kind}, but a score needs an "
-            "embedder, or a classifier with exactly one label for each text.",
+            "embedder, or a classifier with exactly one label for each text. "
+            f"{model.how_to_use}",
             "model",
         )
     return "classify"
@@ -192,7 +193,7 @@ def _is_qwen3_reranker(engine: Engine) -> bool:
     if tokenizer.token_id("<|im_start|>") is None:
         return False
     answers = [tokenizer.piece(token) for token in engine.pooling_checker.model.classifier_tokens]
-    is_named = "qwen3-reranker" in engine.settings.model.lower().replace("_", "-")
+    is_named = "qwen3-reranker" in engine.files.name.lower().replace("_", "-")
     return is_named or (answers == ["no", "yes"] and tokenizer.token_id("<think>") is not None)
 
 

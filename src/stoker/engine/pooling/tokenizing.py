@@ -26,6 +26,7 @@ class InputOptions(NamedTuple):
     truncate_to: int | None = None  # -1 is the model's context, and None refuses a longer input
     truncation_side: str | None = None  # the side that loses tokens; None is "right"
     priority: int = 0
+    allows_pieces: bool = False  # whether the caller runs a long input as `chunking` does
 
 
 class Tokenizing:
@@ -35,6 +36,9 @@ class Tokenizing:
         checker = engine.pooling_checker
         self.truncates = options.truncate_to is not None
         self.limit = checker.max_tokens(spec)  # the most tokens in an input, special ones included
+        if not options.allows_pieces:
+            self.limit = min(self.limit, checker.max_model_len)
+        self._piece_length = checker.max_model_len
         if options.truncate_to is not None:
             asked = number("truncate_prompt_tokens", options.truncate_to, int, -1, self.limit)
             if asked == 0:
@@ -82,7 +86,8 @@ class Tokenizing:
 
     def reserve(self, num_tokens: int, param: str) -> None:
         """Counts the memory of an input and of its result, which are held until the reply ends."""
-        num_rows = num_tokens if self._has_row_for_each_token else 1
+        num_pieces = -(-num_tokens // self._piece_length)
+        num_rows = num_tokens if self._has_row_for_each_token else num_pieces
         self._unreserved_bytes += _BYTES_PER_TOKEN * num_tokens + num_rows * self._row_bytes
         if self._unreserved_bytes > _FREE_BYTES:
             keep(self._unreserved_bytes, "inputs and their results", param)

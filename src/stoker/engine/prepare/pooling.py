@@ -16,6 +16,7 @@ from stoker.contract.pooling import (
 )
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
 
+DEFAULT_MAX_EMBED_LEN = 1 << 20  # tokens, under chunked processing
 _NO_OUTPUT = SamplingParams(max_tokens=0)
 
 
@@ -47,7 +48,8 @@ class PoolingChecker:
         task = params.task or model.task
         if task not in model.tasks:
             raise RequestError(
-                f"This model does not support the task {task}, only {' and '.join(model.tasks)}.",
+                f"This model does not support the task {task}, only {' and '.join(model.tasks)}. "
+                f"{model.how_to_use}",
                 "task",
             )
         use_activation = params.use_activation
@@ -67,11 +69,11 @@ class PoolingChecker:
     def max_tokens(self, spec: PoolingSpec) -> int:
         """Returns the length of the longest input, which may have to be checked in pieces."""
         config = self.model.config
-        if spec.task != "embed" or not config.max_embed_len:
+        if spec.task != "embed":
             return self.max_model_len
         if config.enable_chunked_processing:
-            return config.max_embed_len
-        return min(config.max_embed_len, self.max_model_len)
+            return config.max_embed_len or max(DEFAULT_MAX_EMBED_LEN, self.max_model_len)
+        return min(config.max_embed_len or self.max_model_len, self.max_model_len)
 
     def check(
         self,

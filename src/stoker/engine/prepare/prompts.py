@@ -158,7 +158,7 @@ class PromptChecker:
             remedy = "" if self._pooling.is_encoder else " To get text, use --runner generate."
             raise RequestError(
                 "This is a pooling model, which does not generate text. It supports "
-                f"{' and '.join(self._pooling.tasks)}.{remedy}",
+                f"{' and '.join(self._pooling.tasks)}. {self._pooling.how_to_use}{remedy}",
                 "model",
             )
 

@@ -1,5 +1,6 @@
 """The steps that every pooling route takes: prepare the prompts, run them, and count the usage."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES
 from stoker.contract.pooling import Pooled
+from stoker.engine.pooling.chunking import merge_pieces, split_into_pieces
 from stoker.engine.pooling.results import results_of
 from stoker.engine.prepare.prompts import Prompt
 
@@ -67,10 +69,16 @@ class PoolingCall(Generic[Body]):
         """Waits for every result. If the client leaves or one input fails, the rest are aborted."""
         if self._adapter:
             prompts = [prompt._replace(adapter=self._adapter) for prompt in prompts]
+        context = self._service.engine.capacity.max_model_len
+        all_fit = all(len(prompt.tokens) <= context for prompt in prompts)
+        pieces = prompts if all_fit else split_into_pieces(prompts, context)
         generation = Generation(
-            self._service, prompts, request_id=self._request_id, cache_salt=self.body.cache_salt
+            self._service, pieces, request_id=self._request_id, cache_salt=self.body.cache_salt
         )
         await generation.wait_until_finished()
+        results = results_of(generation.choices)
+        if not all_fit:
+            results = await asyncio.to_thread(merge_pieces, prompts, context, results)
         usage = usage_counts(
             prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
             completion_tokens=0,
@@ -79,7 +87,7 @@ class PoolingCall(Generic[Body]):
         return Answer(
             id=f"{id_prefix}-{self._request_id}",
             model_name=self._service.name_of(self._adapter),
-            results=results_of(generation.choices),
+            results=results,
             usage=usage,
         )
 

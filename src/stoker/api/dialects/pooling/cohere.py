@@ -63,6 +63,7 @@ def _prepare(service: Service, body: CohereEmbedRequest) -> list[Prompt]:
         truncate_to=None if body.truncate == "NONE" else limit,
         truncation_side="left" if body.truncate == "START" else "right",
         priority=body.priority,
+        allows_pieces=True,
     )
     prefix = prompt_prefix(checker.model, body.input_type)
     prompts = prepare_inputs(engine, texts, spec, options, prefix=prefix, param=param)

@@ -57,7 +57,7 @@ def _prepare(service: Service, body: ClassifyRequest, task: PoolingTask | None) 
         # vLLM ignores this field here, so clients may send it to a model that has no prompts.
         input_type = body.input_type if any(model.prompts.values()) else None
     spec = engine.pooling_checker.check_params(params)
-    options = body.input_options()
+    options = body.input_options()._replace(allows_pieces=True)
 
     param = "input" if body.messages is None else "messages"
     given = getattr(body, param)
