@@ -65,6 +65,7 @@ nb::list instruction_sets() {
 void bind_runtime(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("instruction_sets", instruction_sets);
+  module.def("prefers_one_stream", prefers_one_stream);
   nb::enum_<Activation>(module, "Activation")
       .value("sigmoid", Activation::kSigmoid)
       .value("silu", Activation::kSilu)

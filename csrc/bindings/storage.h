@@ -97,10 +97,10 @@ struct PackedMatrix : Matrix {
 
   // Compresses a plain bfloat16 matrix into `smaller`, which is three quarters of its size (see
   // simd/squeeze.h). Returns false, and changes nothing, if the weights do not compress.
-  bool squeeze_into(Pool& pool, List<uint8_t> smaller) {
+  bool squeeze_into(Pool& pool, List<uint8_t> smaller, bool is_one_stream) {
     require(dtype == Dtype::kBfloat16 && !squeeze, "only plain bfloat16 squeezes");
     require(smaller.size() >= bytes() / 4 * 3, "too little memory for the matrix");
-    squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this);
+    squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this, is_one_stream);
     if (squeeze) {
       place(smaller);
     }

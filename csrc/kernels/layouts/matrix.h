@@ -42,6 +42,7 @@ struct Window {
 struct Squeeze {
   std::vector<Window> windows;
   std::vector<Outlier> outliers;
+  bool is_one_stream = false;  // whether the panels lie in their own order; see `kMemoryStreams`
 
   std::span<const Outlier> outliers_of(int panel) const {
     return {outliers.data() + windows[panel].first, windows[panel].count};
@@ -80,7 +81,8 @@ constexpr int kSpan = 32;           // inputs in a span, which share one activat
 
 // A core gets far more bandwidth from several long sequential reads than from one, or from short
 // ones. So a matrix's panels go round-robin to this many regions of memory ("streams"), which a
-// kernel reads side by side. A round is one panel in each stream.
+// kernel reads side by side. A round is one panel in each stream. `prefers_one_stream` in
+// matmul/squeezed.h names the exception.
 constexpr int kMemoryStreams = 4;
 
 // A few neighbouring panels, each in a different stream.
@@ -136,7 +138,7 @@ struct Matrix {
   // Returns a panel's position in memory. The last few panels, which do not make a whole round,
   // stay in their own order.
   int place_of(int index) const {
-    const int rounds = panels() / kMemoryStreams;
+    const int rounds = squeeze && squeeze->is_one_stream ? 0 : panels() / kMemoryStreams;
     return index < rounds * kMemoryStreams
                ? index % kMemoryStreams * rounds + index / kMemoryStreams
                : index;

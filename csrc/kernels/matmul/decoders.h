@@ -92,8 +92,7 @@ struct SqueezedDecoder : FloatDecoder<Bfloat16> {
     if (blocks) {
       multiply_blocks(sums, operands, tile, strip, blocks);
     } else {
-      multiply_squeezed(sums, operands, height, steps, strip,
-                        &matrix.squeeze->windows[strip.first_panel]);
+      multiply_squeezed_strip(sums, operands, height, matrix, strip);
     }
     for (int panel = 0; panel < strip.panels; ++panel) {
       add_outliers(sums + panel * height * kSide, operands, height, *matrix.squeeze,

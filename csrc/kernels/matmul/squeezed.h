@@ -43,11 +43,13 @@ inline std::pair<uint8_t, int> best_window(const uint16_t* values, int blocks) {
 
 // Squeezes a plain bfloat16 matrix into `blocks`, three quarters of its size. Returns null, and
 // writes nothing, if so many values are outliers that the plain matrix is the faster.
-inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matrix& plain) {
+inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matrix& plain,
+                                        bool is_one_stream) {
   constexpr size_t kMinValuesPerOutlier = 2 * kBlockSize;
   const int panels = plain.panels();
   const int steps = plain.steps();
   auto result = std::make_shared<Squeeze>();
+  result->is_one_stream = is_one_stream;
   auto& windows = result->windows;
   windows.resize(panels);
   pool.for_ranges(panels, [&](int begin, int end) {
@@ -71,7 +73,8 @@ inline std::shared_ptr<Squeeze> squeeze(Pool& pool, uint8_t* blocks, const Matri
       const uint8_t base = windows[panel].base;
       Outlier* next = result->outliers.data() + windows[panel].first;
       const uint16_t* values = plain.panel<uint16_t>(panel);
-      uint8_t* to = blocks + size_t(plain.place_of(panel)) * steps * kSqueezedBytes;
+      const size_t place = is_one_stream ? panel : plain.place_of(panel);
+      uint8_t* to = blocks + place * steps * kSqueezedBytes;
       for (int step = 0; step < steps; ++step, values += kBlockSize) {
         squeeze_block(to + step * kSqueezedBytes, values, base);
         if (!count_outliers(values, 1, base)) {
@@ -108,8 +111,8 @@ constexpr int kSqueezedSums = kRegisters / 2;
 constexpr int kSqueezedRows = std::min(kTileRows, kSqueezedSums / kSideVecs);
 
 // Does for squeezed blocks what `multiply_panels` does, with the same multiply-adds in the same
-// order.
-template <int Height, int Panels>
+// order. `Locality` is that of the prefetches, from 0 (non-temporal) to 3.
+template <int Height, int Panels, int Locality>
 STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand* operands,
                                             int steps, const uint8_t* blocks, size_t stride,
                                             const uint8_t* next, const Window* windows) {
@@ -133,7 +136,7 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
       UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
         UNROLLED_FOR (int line = unit * kLines / kUnits; line < (unit + 1) * kLines / kUnits;
                       ++line) {
-          __builtin_prefetch(ahead + panel * stride + 64 * line);
+          __builtin_prefetch(ahead + panel * stride + 64 * line, 0, Locality);
         }
         Unit restored = restore_unit(blocks + panel * stride, unit, tables[panel]);
         UNROLLED_FOR (int part = 0; part < 2 / kSideBySide * kTurnsPerPair; ++part) {
@@ -156,20 +159,22 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
   store_sums(out, sums);
 }
 
-// Sets out[panel][height][16] for a strip, with placeholders in place of the outliers.
-template <int Height = 1, int Panels = kMaxPanels>
+// Sets out[panel][height][16] for a strip, with placeholders in place of the outliers. It reads up
+// to `Widest` panels side by side.
+template <int Widest, int Locality, int Height = 1, int Panels = Widest>
 void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height, int steps,
                        Strip strip, const Window* windows) {
-  if constexpr (Height < kSqueezedRows && Panels == kMaxPanels) {
+  if constexpr (Height < kSqueezedRows && Panels == Widest) {
     if (height > Height) {
-      return multiply_squeezed<Height + 1>(out, operands, height, steps, strip, windows);
+      return multiply_squeezed<Widest, Locality, Height + 1>(out, operands, height, steps, strip,
+                                                             windows);
     }
   }
   if constexpr (Height * Panels * kSideVecs <= kSqueezedSums) {
     for (; strip.panels >= Panels; strip.panels -= Panels) {
       const uint8_t* next = strip.panels > Panels ? strip.data + Panels * strip.stride : strip.next;
-      multiply_squeezed_panels<Height, Panels>(out, operands, steps, strip.data, strip.stride, next,
-                                               windows);
+      multiply_squeezed_panels<Height, Panels, Locality>(out, operands, steps, strip.data,
+                                                         strip.stride, next, windows);
       out += Panels * Height * kSide;
       windows += Panels;
       strip.data = next;
@@ -177,9 +182,34 @@ void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height
   }
   if constexpr (Panels > 1) {
     if (strip.panels) {
-      multiply_squeezed<Height, Panels / 2>(out, operands, height, steps, strip, windows);
+      multiply_squeezed<Widest, Locality, Height, Panels / 2>(out, operands, height, steps, strip,
+                                                              windows);
     }
   }
+}
+
+// Returns whether this processor reads weights fastest in a single stream. Zen 5 does so if the
+// prefetches are non-temporal, which spares it from moving each line on to the L3 cache. One
+// panel's chain of sums keeps up with memory only if it uses BF16 dot products.
+inline bool prefers_one_stream() {
+#if defined(__AVX512BF16__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+  return false;
+#endif
+}
+
+// Multiplies by a strip in the order of reading that suits the matrix's layout. No bit depends on
+// that order.
+STOKER_INLINE void multiply_squeezed_strip(float* out, const Bfloat16::Operand* operands,
+                                           int height, const Matrix& matrix, const Strip& strip) {
+  const Window* windows = &matrix.squeeze->windows[strip.first_panel];
+#if defined(__AVX512BF16__)
+  if (matrix.squeeze->is_one_stream) {
+    return multiply_squeezed<1, 0>(out, operands, height, matrix.steps(), strip, windows);
+  }
+#endif
+  multiply_squeezed<kMaxPanels, 3>(out, operands, height, matrix.steps(), strip, windows);
 }
 
 }  // namespace STOKER_MODULE

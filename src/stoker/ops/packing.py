@@ -16,6 +16,8 @@ HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
 MAX_PREFAULT_BYTES = 32 << 20
+# A matrix in one stream bypasses the L3 cache, in which a model of smaller matrices may fit whole.
+MIN_STREAMED_BYTES = 512 << 10
 # Without this flag Linux counts untouched pages as promised, and refuses to fork a process whose
 # neighbouring mappings add up to more than the machine's memory. Python names it only from 3.13.
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -102,7 +104,8 @@ class Packer:
                 matrix.fill_levels(self._pool, first_row, *rows)
             first_row += rows.rows
         if squeezing:
-            squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)))
+            one_stream = len(memory) >= MIN_STREAMED_BYTES and self._kernels.prefers_one_stream()
+            squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)), one_stream)
             kept = self._take(matrix.bytes)
             if not squeezed:
                 kept[:] = memory

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.ops import packing
 from stoker.ops.native import NativeOps
 from support.kernels.comparison import matrix, normal, put, stored_bytes, weights_with_outliers
 
@@ -22,7 +23,8 @@ def test_bfloat16_is_squeezed_only_when_few_values_are_outliers(kernels, kind):
     plain = kernels.Matrix(bf16, 64, 256, False)
     plain.place(np.zeros(plain.bytes, np.uint8))
     plain.fill(pool, 0, stored_bytes(weights, "bfloat16"), bf16)
-    assert plain.squeeze_into(pool, np.zeros(64 * 256 * 3 // 2, np.uint8)) == (kind == "bell")
+    smaller = np.zeros(64 * 256 * 3 // 2, np.uint8)
+    assert plain.squeeze_into(pool, smaller, False) == (kind == "bell")
 
     # The identity reads each weight back through the GEMM, in registers and through memory.
     ops, want = NativeOps("bfloat16", 2, kernels), torch.tensor(weights).bfloat16().float().T
@@ -31,6 +33,25 @@ def test_bfloat16_is_squeezed_only_when_few_values_are_outliers(kernels, kind):
         for row in range(0, 256, size):
             ops.linear(out[row : row + size], np.eye(256, dtype="f4")[row : row + size], packed)
         np.testing.assert_allclose(out, want, rtol=0, atol=2**-38 * 40)
+
+
+@pytest.mark.parametrize("outputs, inputs, gated", [(150, 531, False), (704, 2816, True)])
+def test_a_matrix_in_one_stream_gives_the_bits_of_one_in_four(
+    kernels, monkeypatch, outputs, inputs, gated
+):
+    weights = weights_with_outliers(1, outputs << gated, inputs)
+    monkeypatch.setattr(packing, "MIN_STREAMED_BYTES", 0)
+
+    def products(one_stream):
+        monkeypatch.setattr(kernels, "prefers_one_stream", lambda: one_stream)
+        ops = NativeOps("bfloat16", 3, kernels)
+        packed = matrix(ops, weights, gated=gated)
+        for rows in (1, 2, 5, 12, 13):
+            out = ops.buffer((rows, outputs))
+            ops.linear(out, normal(rows, inputs), packed)
+            yield out
+
+    np.testing.assert_array_equal(np.vstack([*products(True)]), np.vstack([*products(False)]))
 
 
 def test_a_tape_replays_with_any_row_count_and_stops_for_host_calls(plain_native_ops):
