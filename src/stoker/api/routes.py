@@ -62,6 +62,8 @@ def _control_routes(options: ServerOptions) -> list[Route]:
             Route("GET", "/is_paused", control.is_paused),
             Route("POST", "/abort_requests", control.abort_requests),
             Route("POST", "/reset_prefix_cache", control.reset_prefix_cache),
+            Route("POST", "/reset_encoder_cache", control.reset_encoder_cache),
+            Route("POST", "/reset_mm_cache", control.reset_mm_cache),
             Route("GET", "/server_info", server_info.server_info),
             Route("GET", "/get_world_size", weight_routes.get_world_size),
             Route("POST", "/init_weight_transfer_engine", weight_routes.init_transfer),

@@ -175,6 +175,16 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--hf-overrides", **_JSON, help="changes to config.json")
     add("--rope-scaling", **_JSON, help="the same as --hf-overrides.rope_scaling")
     add("--max-logprobs", type=int, metavar="N", help="the most logprobs per token (default: 20)")
+    add(
+        "--logprobs-mode",
+        metavar="MODE",
+        help="raw_logprobs (default), raw_logits, processed_logprobs or processed_logits",
+    )
+    add(
+        "--enable-return-routed-experts",
+        action=Switch,
+        help="add to each reply the experts that its tokens were routed to",
+    )
     add("--seed", type=int, help="seeds requests that have no seed of their own (default: 0)")
 
 

@@ -128,6 +128,7 @@ class Request(msgspec.Struct, array_like=True):
     constraint: ConstraintSpec | None = None
     bad_words: list[list[int]] = []  # token sequences that the output may not contain
     priority: int = 0  # lower goes first, if the scheduling policy is "priority"
+    needs_raw_logprobs: bool = False  # whatever --logprobs-mode says
     pooling: PoolingSpec | None = None  # It then gets a `Pooled` result, and no tokens.
     adapter: bytes = b""  # the digest of its LoRA adapter, which the worker must have been sent
 
@@ -203,6 +204,10 @@ class CheckAdapter(Call):
     other_base: str  # the base that its config names, if that does not seem to be this model
 
 
+class ResetEncoderCache(Call):
+    """Forgets the features of images. A request that still needs some has them encoded again."""
+
+
 class Barrier(Call):
     """Does nothing. Its result follows the reports of all that the worker did before it."""
 
@@ -274,6 +279,7 @@ class Capacity(Message):
     default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
     max_image_tokens: int | None = None  # the token budget, if an image has to fit into one step
     why_no_images: str | None = None  # why an optional vision tower's tensors were left out
+    output_bytes_per_token: int = 0  # what features, such as routed experts, add to a reply
     float_dtype: str = ""  # of the weights that are not quantised
 
 
@@ -311,12 +317,36 @@ class Failed(Message):
 
 
 class Score(msgspec.Struct, array_like=True):
-    """A token's logprob under the unmodified logits, and those of its top alternatives."""
+    """A token's logprob and those of its top alternatives, or what --logprobs-mode asks for."""
 
     logprob: float
     rank: int  # 1 for the most likely token
     best: list[tuple[int, float]]  # ids and logprobs of the top tokens, or of `logprob_token_ids`
     ranks: list[int] = []  # the ranks of `best`, given only for `logprob_token_ids`
+
+
+class RoutingLayout(msgspec.Struct, array_like=True):
+    """One token's routed experts are [num_layers, top_k] unsigned integers."""
+
+    num_layers: int
+    top_k: int
+    item_bytes: int
+
+    @property
+    def dtype(self) -> str:
+        """NumPy's name for the type."""
+        return "|u1" if self.item_bytes == 1 else "<u2"
+
+    @property
+    def row_bytes(self) -> int:
+        return self.num_layers * self.top_k * self.item_bytes
+
+
+class RoutedExperts(msgspec.Struct, array_like=True):
+    """The experts of a request's next tokens, up to the one before its newest."""
+
+    layout: RoutingLayout
+    data: bytes
 
 
 class StepOutput(msgspec.Struct, array_like=True):
@@ -331,6 +361,7 @@ class StepOutput(msgspec.Struct, array_like=True):
     dead_end: bool = False  # whether the request's own constraints allow no token
     fault: str = ""  # the exception that the request's own work raised
     drafted: int = 0  # the number of draft tokens; all of `tokens` but the last are accepted ones
+    routed_experts: RoutedExperts | None = None
     pooled: Pooled | None = None  # the result of a pooling request, which ends with it
 
 
@@ -347,7 +378,9 @@ class Report(Message):
 
 
 AnyCall = (
-    DescribeWeights | UseWeights | (Barrier | CheckAdapter | ResetPrefixCache | MaxSim | SetMemory)
+    DescribeWeights
+    | UseWeights
+    | (Barrier | CheckAdapter | ResetEncoderCache | ResetPrefixCache | MaxSim | SetMemory)
 )  # the union of the concrete calls
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (

@@ -34,6 +34,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_tokens": (int, 0, _INT64_MAX),
     "logprobs": (int, 0, _INT64_MAX),  # the engine applies --max-logprobs
     "prompt_logprobs": (int, 0, _INT64_MAX),
+    "routed_experts_prompt_start": (int, 0, _INT64_MAX),
     "thinking_token_budget": (int, -1, _INT64_MAX),
 }
 _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
@@ -89,6 +90,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass
     logprob_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+    routed_experts_prompt_start: int = 0  # the prompt's tokens that `routed_experts` leaves out
     structured_outputs: StructuredOutputs | None = None  # or a dict of its fields
 
     def __post_init__(self) -> None:

@@ -25,6 +25,7 @@ LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "dum
 ROUNDINGS = ("int8", "int4")  # what `quantization` can do to 16-bit weights
 QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8", "exl3")
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
+LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 PAGE_TOKENS = 16  # the tokens in one page of the KV cache, which is vLLM's block size
 # These are the defaults of `max_num_batched_tokens`. A CPU reaches its best rate with few tokens,
@@ -67,6 +68,7 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "kv_cache_dtype": CACHE_DTYPES,
     "lora_dtype": ("auto", *get_args(Dtype)),
     "scheduling_policy": ("fcfs", "priority"),
+    "logprobs_mode": LOGPROBS_MODES,
 }
 _INTEGER_RANGES = {
     "max_num_seqs": (1, 2**16),
@@ -99,6 +101,7 @@ _SWITCHES = (
     "skip_kernel_check",
     "enable_prefix_caching",
     "enable_expert_parallel",
+    "enable_return_routed_experts",
     "language_model_only",
     "enable_lora_embedding_modules",
 )
@@ -130,6 +133,8 @@ class Settings(msgspec.Struct, kw_only=True):
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}
     speculative_config: dict[str, Any] = {}
+    logprobs_mode: str = "raw_logprobs"
+    enable_return_routed_experts: bool = False
 
     enable_lora: bool | None = None  # None: on if another setting names an adapter
     max_loras: int = 1  # the adapters in one step

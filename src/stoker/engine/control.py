@@ -13,7 +13,13 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 from stoker.contract.errors import EngineError, RequestError, short_repr
-from stoker.contract.messages import Barrier, ResetPrefixCache, SetMemory, WeightsPlace
+from stoker.contract.messages import (
+    Barrier,
+    ResetEncoderCache,
+    ResetPrefixCache,
+    SetMemory,
+    WeightsPlace,
+)
 from stoker.contract.params import number
 from stoker.engine.request_state import RequestState
 
@@ -140,6 +146,9 @@ class Control:
             return True
         with self._requests_held() if reset_running_requests else contextlib.nullcontext():
             return all(await self._engine.call(ResetPrefixCache))
+
+    async def reset_encoder_cache(self) -> None:
+        await self._engine.call(ResetEncoderCache)
 
     @_in_turn
     async def exclusively(self, work: Callable[[], Awaitable[T]]) -> T:

@@ -278,6 +278,7 @@ class Engine:
                 constraint=prompt.constraint,
                 bad_words=prompt.bad_words,
                 priority=prompt.priority,
+                needs_raw_logprobs=prompt.needs_raw_logprobs,
                 adapter=adapter,
                 pooling=prompt.pooling,
             )

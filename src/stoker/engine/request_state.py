@@ -8,6 +8,7 @@ from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.messages import FinishReason, Request, StepOutput
 from stoker.contract.pooling import Pooled
 from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.routed_experts import RoutedExpertList
 from stoker.engine.scores import ScoreList
 from stoker.tokenizer.detokenizer import Detokenizer, StopMatcher
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -45,6 +46,7 @@ class RequestState:
             prompt_scorer.prompt_scores if prompt_scorer else ScoreList()
         )
         self.pooled: Pooled | None = None  # the result of a pooling request
+        self.routed_experts: RoutedExpertList | None = None
         self.cached_tokens = 0  # the number of prompt tokens that came from the prefix cache
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the stop token or stop string that matched
@@ -95,6 +97,9 @@ class RequestState:
         params = self.prompt.params
         self.pooled = output.pooled
         self.prompt_scores.extend(output.prompt_scores)
+        if routed := output.routed_experts:
+            self.routed_experts = self.routed_experts or RoutedExpertList(routed.layout)
+            self.routed_experts.extend(routed.data)
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
             self.scores.extend(output.scores[index : index + 1])  # empty without logprobs
@@ -109,6 +114,8 @@ class RequestState:
             if stop_string is not None:
                 self.finish_reason = "stop"
                 self.stop_reason = stop_string
+                if self.routed_experts:
+                    self.routed_experts.drop_last(len(output.tokens) - index - 1)
                 return
         if output.dead_end:
             self.error = RequestError(

@@ -16,7 +16,7 @@ from stoker.layers.linear import Linear, split_columns
 from stoker.layers.mlp import USUAL_PROJECTIONS, Mlp, MlpNames
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.handles import Handle
-from stoker.manifest.records import ConstantSpec, MatrixSpec, TensorSpec
+from stoker.manifest.records import ChosenExpertsSpec, ConstantSpec, MatrixSpec, TensorSpec
 from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Array, Glu, Ops, SigmoidRouting
 from stoker.ops.layouts import MatrixShape
 
@@ -125,6 +125,8 @@ class Moe:
             self.gate_up_bias, self.down_bias = self._declare_biases(builder, storage)
 
         self._chosen = builder.scratch("chosen experts", shape.top_k, "int32")
+        kept = ChosenExpertsSpec(name=name, top_k=shape.top_k, num_experts=shape.num_experts)
+        self._kept_choices = builder.register(Handle(kept))  # If filled, it replaces `_chosen`.
         self._weights = builder.scratch("expert weights", shape.top_k)
         workspace_width = shape.top_k * (len(channels) + shape.hidden_size)
         self._workspace = builder.scratch("experts", workspace_width)
@@ -165,7 +167,8 @@ class Moe:
     def _route(self, ops: Ops, logits: Array) -> tuple[Array, Array]:
         """Returns each row's chosen experts, and their weights."""
         routing = self._routing
-        chosen = self._chosen.rows(len(logits))
+        kept = self._kept_choices.value
+        chosen = self._chosen.rows(len(logits)) if kept is None else kept[: len(logits)]
         weights = self._weights.rows(len(logits))
         ops.route(
             chosen,

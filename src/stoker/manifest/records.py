@@ -188,6 +188,13 @@ class JournalSpec(Record, frozen=True, kw_only=True):
     widths: tuple[int, ...]
 
 
+class ChosenExpertsSpec(Record, frozen=True, kw_only=True):
+    """The experts that a layer's router picks for each row, which a feature may have it keep."""
+
+    top_k: int
+    num_experts: int
+
+
 class ScratchSpec(Record, frozen=True, kw_only=True):
     """A buffer with a row for each token of a step. Layers that declare equal records share it."""
 

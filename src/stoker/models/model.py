@@ -211,6 +211,10 @@ class Model:
             if layer is not self._deferred_layer:
                 layer.feed_forward(ops, x)
 
+    def run_last_mlp_on_every_row(self) -> None:
+        """Has `forward` leave nothing out. It must be called before steps are captured."""
+        self._deferred_layer = None
+
     def finish_layers(self, ops: Ops, x: Array) -> None:
         """Runs, on some rows, the MLP that `forward` has left out."""
         if self._deferred_layer:

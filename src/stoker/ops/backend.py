@@ -54,6 +54,10 @@ class Draw(NamedTuple):
     min_p: float
     uniform: float  # a random number in [0, 1), located on the kept tokens' CDF in id order
 
+    @property
+    def has_filter(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
+
 
 class Scores(NamedTuple):
     """Log-probabilities for some rows of logits. Of two equal logits, the lower id ranks first."""
@@ -184,6 +188,14 @@ class Backend(Ops):
         """Returns a new int32 array with a token for each row.
 
         A row gets -1 if it holds NaN or its largest logit is not finite.
+        """
+
+    @abstractmethod
+    def process_logits(self, out: Array, logits: Array, draws: list[Draw], tokens: Array) -> None:
+        """Divides each row by its temperature, and puts minus infinity where its filters drop.
+
+        `out` may be `logits`. A greedy row stays as it is. The row's sampled token is always kept,
+        in case `sample` rounded differently at a filter's very edge.
         """
 
     @abstractmethod

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
 from stoker.ops.backend import Backend, Draw, LowRank, Restore, Scores
+from stoker.ops.filters import process_row
 from stoker.ops.interface import (
     CAUSAL,
     PLAIN_SIGMOID,
@@ -579,6 +580,10 @@ class NativeOps(Backend):
         tokens = np.empty(len(draws), np.int32)
         self._kernels.sample(tokens, logits, np.array(draws, np.float64)).run(self._pool)
         return tokens
+
+    def process_logits(self, out: Array, logits: Array, draws: list[Draw], tokens: Array) -> None:
+        for row, draw in enumerate(draws):
+            process_row(out[row], logits[row], draw, tokens[row])
 
     def score(self, logits: Array, tokens: Array, best: int) -> Scores:
         ids = np.empty((len(tokens), 1 + best), np.int32)

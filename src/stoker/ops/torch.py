@@ -764,6 +764,20 @@ class TorchOps(Backend):
         tokens = [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
 
+    def process_logits(
+        self, out: Tensor, logits: Tensor, draws: list[Draw], tokens: Tensor
+    ) -> None:
+        """The Triton backend runs this too, and nothing in it makes the host wait for a GPU."""
+        for row, draw in enumerate(draws):
+            values = logits[row] / (draw.temperature or 1)
+            if draw.temperature and draw.has_filter:
+                ranking = _ranking(logits[row])
+                is_dropped = (_kept_weights(logits[row], ranking, draw) == 0) & (
+                    ranking != tokens[row]
+                )
+                values = values.masked_fill(is_dropped.scatter(0, ranking, is_dropped), -torch.inf)
+            out[row] = values
+
     def score(self, logits: Tensor, tokens: Tensor, best: int) -> Scores:
         own = tokens.clamp(0, logits.shape[1] - 1)[:, None]
         ranking = _ranking(logits)
@@ -842,17 +856,23 @@ def _ranking(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
+def _kept_weights(logits: Tensor, ranking: Tensor, draw: Draw) -> Tensor:
+    """Returns the tokens' weights in the order of `ranking`, with 0 for those that are dropped."""
+    weights = ((logits[ranking].double() - logits.max()) / draw.temperature).exp()
+    weights.masked_fill_(weights < draw.min_p, 0)
+    if draw.top_k:
+        weights[draw.top_k :] = 0
+    if draw.top_p < 1:
+        mass_before = weights.cumsum(0) - weights
+        weights.masked_fill_(mass_before >= draw.top_p * weights.sum(), 0)
+    return weights
+
+
 def _draw_token(logits: Tensor, draw: Draw) -> int:
     if not logits.max().isfinite():
         return -1
     ranking = _ranking(logits)
     if draw.temperature == 0:
         return int(ranking[0])
-    weights = ((logits[ranking].double() - logits.max()) / draw.temperature).exp()
-    weights[weights < draw.min_p] = 0
-    if draw.top_k:
-        weights[draw.top_k :] = 0
-    mass_before = weights.cumsum(0) - weights
-    weights[mass_before >= draw.top_p * weights.sum()] = 0
-    cumulative = weights[ranking.argsort()].cumsum(0)
+    cumulative = _kept_weights(logits, ranking, draw)[ranking.argsort()].cumsum(0)
     return int(torch.searchsorted(cumulative, draw.uniform * cumulative[-1], right=True))

@@ -22,6 +22,7 @@ from stoker.contract.messages import (
     RankInfo,
     Report,
     Request,
+    ResetEncoderCache,
     ResetPrefixCache,
     Scheduled,
     SetMemory,
@@ -100,7 +101,7 @@ class Worker:
         hooks = [
             each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features
         ]
-        self.driver = StepDriver(self.executor, hooks, self.images)
+        self.driver = StepDriver(self.executor, hooks, self.images, settings.logprobs_mode)
         self._warm_up()
 
     @classmethod
@@ -129,10 +130,14 @@ class Worker:
     def handle_call(self, call: Call) -> CallResult:
         if isinstance(call, ResetPrefixCache):
             return CallResult(call.call_id, result=self.scheduler.cache.reset())
+        if isinstance(call, ResetEncoderCache):
+            self.forget_images()
+            return CallResult(call.call_id)
         if isinstance(call, Barrier):
             return CallResult(call.call_id)
         if isinstance(call, SetMemory):
             self.drain()
+            self.forget_images()
             fault = self.memory.set(call.weights, has_cache=call.has_cache)
             return CallResult(call.call_id, error=fault)
         for hook in self.driver.hooks:
@@ -148,6 +153,11 @@ class Worker:
         if isinstance(call, UseWeights):
             return CallResult(call.call_id, error=self._use_weights(call))
         return CallResult(call.call_id, error=f"the worker has no answer to {type(call).__name__}")
+
+    def forget_images(self) -> None:
+        if self.images:
+            for digest in self.scheduler.tiles.forget():
+                self.images.drop(digest)
 
     def drain(self) -> None:
         """Finishes the steps in flight. All their requests must have been aborted."""
@@ -234,9 +244,7 @@ class Worker:
             raise
         if not self.scheduler.cache.reset():
             raise AssertionError("a request is running during a weight update")
-        if self.images:
-            for digest in self.scheduler.tiles.forget():
-                self.images.drop(digest)
+        self.forget_images()
         self.weights.replace(call.files)
         return None
 

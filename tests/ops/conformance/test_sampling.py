@@ -6,6 +6,7 @@ import pytest
 from stoker.ops.backend import Draw
 from stoker.ops.torch import TorchOps
 from support.kernels.comparison import normal, put
+from support.marks import full
 
 
 @pytest.mark.parametrize("width", [1, 7, 263, 5001])
@@ -50,3 +51,21 @@ def test_reweigh(plain_ops):
         logits = put(ops, [4, -4, 1, 8])
         ops.reweigh(logits, np.array([0, 1, 3]), 2.0, np.array([1, 0, -np.inf], np.float32))
         assert logits.tolist() == [3, -8, 1, -np.inf]
+
+
+@pytest.mark.parametrize("width", [1, 7, 263, full(50_001)])
+def test_process_logits(plain_ops, width):
+    rng = np.random.default_rng(width)
+    logits = (3 * normal(40, width)).round(1)  # with ties
+    logits[:, 1::5] = -np.inf
+    options = ([0, 0.3, 1, 50], [0, 0, 1, 3, 40], [1, 1, 1e-6, 0.31, 0.93], [0, 0, 0.05, 1])
+    draws = [Draw(*(each[rng.integers(len(each))] for each in options), 0) for _ in logits]
+
+    def case(ops):
+        values = put(ops, logits)
+        ops.process_logits(values, values, draws, put(ops, [0] * len(draws), "int32"))
+        return np.array(ops.read(values)())
+
+    got, want = case(plain_ops), case(TorchOps("float32", 1))
+    assert np.isfinite(got[:, 0]).all()  # The sampled token is kept.
+    np.testing.assert_allclose(got, want, rtol=1e-6)

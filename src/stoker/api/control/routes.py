@@ -75,6 +75,16 @@ async def reset_prefix_cache(service: Service, request: Request) -> Response:
     return json_response({"success": success})
 
 
+async def reset_encoder_cache(service: Service, request: Request) -> Response:
+    await service.engine.control.reset_encoder_cache()
+    return Response()
+
+
+async def reset_mm_cache(service: Service, request: Request) -> Response:
+    """The front keeps no processed image from one request to the next, so this has no work."""
+    return Response()
+
+
 async def abort_requests(service: Service, request: Request) -> Response:
     wanted = set((await read_optional_body(request, AbortRequest)).request_ids)
     engine = service.engine

@@ -49,6 +49,14 @@ class PromptCollector:
         self.prompts.append(prompt)
 
 
+def reserve_for_features(prompts: list[Prompt], bytes_per_token: int) -> None:
+    """Reserves the prompts' routed experts. Each choice has them raw, in base64 and as JSON."""
+    params = prompts[0].params
+    num_rows = sum(len(prompt.tokens) - params.routed_experts_prompt_start for prompt in prompts)
+    num_bytes = 4 * params.n * num_rows * bytes_per_token
+    reserve_memory(num_bytes, what="prompts' routed experts", param="prompt")
+
+
 def reserve_for_generation(prompts: list[Prompt], *, echoes_prompts: bool) -> None:
     """Reserves what running the prompts adds: their copies for `n`, and their logprobs."""
     params = prompts[0].params

@@ -104,6 +104,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     logprob_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+    routed_experts_prompt_start: int | None = None
     structured_outputs: StructuredOutputs | None = None
 
 

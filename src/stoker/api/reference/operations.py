@@ -295,6 +295,8 @@ OPERATIONS = {
     "POST /reset_prefix_cache": Operation(
         "Empty the prefix cache", reply_types=(control.CacheReset,), query=ResetQuery
     ),
+    "POST /reset_encoder_cache": Operation("Forget the features of images"),
+    "POST /reset_mm_cache": Operation("Accepted for vLLM's clients"),
     "GET /": Operation("A page to chat in, with live charts", media_type="text/html"),
     "GET /health": Operation("200 while the engine lives"),
     "GET /ping": Operation("The same as /health"),

@@ -62,6 +62,7 @@ class Choice(Struct, kw_only=True):
     finish_reason: FinishReason | None
     stop_reason: int | str | UnsetType | None = UNSET
     token_ids: list[int] | UnsetType | None = UNSET
+    routed_experts: str | UnsetType | None = UNSET
 
 
 class ReplyMessage(Struct):

@@ -52,6 +52,7 @@ class Prompt(NamedTuple):
     priority: int = 0
     pooling: PoolingSpec | None = None  # set by `PoolingChecker`
     adapter: "Adapter | None" = None
+    needs_raw_logprobs: bool = False  # whatever --logprobs-mode says
 
 
 class PromptChecker:
@@ -254,6 +255,8 @@ class PromptChecker:
 
     def _fit_params(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
         """Returns a copy whose lengths fit the context, with the server's rule on whitespace."""
+        start = params.routed_experts_prompt_start
+        number("routed_experts_prompt_start", start, int, 0, prompt_length)
         fitted = copy.copy(params)
         room = self._max_model_len - prompt_length
         fitted.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)

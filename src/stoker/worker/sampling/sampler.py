@@ -54,7 +54,9 @@ class Sampler:
                 # Adding is several times faster than assigning to the banned places.
                 self._ops.write(self._bans, np.multiply(~mask, _MINUS_INFINITY).view(np.float32))
                 logits[row] += self._bans
-        tokens = self._ops.sample(logits, [draw_for(each, self._vocab_size) for each in sequences])
+        draws = [draw_for(each, self._vocab_size) for each in sequences]
+        self._latest = logits, draws
+        tokens = self._ops.sample(logits, draws)
         for row, state in enumerate(map(self._constraints.get, sequences)):
             replacements = state.replacements() if state else {}
             for sampled, replacement in replacements.items():
@@ -63,6 +65,16 @@ class Sampler:
                 token += (token == sampled) * (replacement - sampled)
         read = self._ops.read(tokens)
         return tokens, lambda: list(map(self._checked, read(), masks))
+
+    def processed_logits(self, rows: slice, tokens: Array) -> Array:
+        """Returns the logits that these rows of the latest `sample` drew their `tokens` from.
+
+        They have the penalties, masks, temperature and filters applied. The next call to `sample`
+        may overwrite them.
+        """
+        logits, draws = self._latest
+        self._ops.process_logits(self._changed[rows], logits[rows], draws[rows], tokens[rows])
+        return self._changed[rows]
 
     def _checked(self, token: int, mask: Mask | None) -> int:
         if token < 0 and mask is not None and not mask.any():

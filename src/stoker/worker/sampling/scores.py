@@ -1,4 +1,7 @@
-"""Computes log-probabilities under the unmodified logits. They are queued now, and read later."""
+"""Scores tokens under rows of logits. The scores are queued now, and read later.
+
+With `as_logits`, a score holds the logits themselves in place of their log-probabilities.
+"""
 
 import numpy as np
 
@@ -8,14 +11,22 @@ from stoker.ops.interface import Array
 
 
 def score_given(
-    ops: Backend, logits: Array, tokens: list[int], num_best: int
+    ops: Backend, logits: Array, tokens: list[int], num_best: int, as_logits: bool = False
 ) -> Later[list[Score]]:
-    return score(ops, logits, upload(ops, np.array(tokens), "int32"), num_best)
+    return score(ops, logits, upload(ops, np.array(tokens), "int32"), num_best, as_logits)
 
 
-def score(ops: Backend, logits: Array, tokens: Array, num_best: int) -> Later[list[Score]]:
+def score(
+    ops: Backend, logits: Array, tokens: Array, num_best: int, as_logits: bool = False
+) -> Later[list[Score]]:
     """Scores each row's token, and the `num_best` most likely ones."""
-    columns = list(map(ops.read, ops.score(logits, tokens, min(num_best, logits.shape[1]))))
+    scores = ops.score(logits, tokens, min(num_best, logits.shape[1]))
+    if as_logits:
+        rows = upload(ops, np.arange(len(logits))[:, None], "int32")
+        # A row that holds NaN may have any ids, and has to keep its NaN, which fails its request.
+        picked = logits[rows, scores.ids.clip(0, logits.shape[1] - 1)]
+        scores = scores._replace(logprobs=picked + 0 * scores.logprobs.clip(-1, 0))
+    columns = list(map(ops.read, scores))
     return lambda: [
         Score(logprobs[0], rank, list(zip(ids, logprobs, strict=True))[1:])
         for ids, logprobs, rank in zip(*(read() for read in columns), strict=True)
@@ -23,11 +34,11 @@ def score(ops: Backend, logits: Array, tokens: Array, num_best: int) -> Later[li
 
 
 def score_among(
-    ops: Backend, logits: Array, tokens: Array, listed: list[int]
+    ops: Backend, logits: Array, tokens: Array, listed: list[int], as_logits: bool = False
 ) -> Later[list[Score]]:
     """Scores each row's token, and the listed tokens in place of the most likely ones."""
-    own = score(ops, logits, tokens, 0)
-    others = [score_given(ops, logits, [each] * len(tokens), 0) for each in listed]
+    own = score(ops, logits, tokens, 0, as_logits)
+    others = [score_given(ops, logits, [each] * len(tokens), 0, as_logits) for each in listed]
 
     def read() -> list[Score]:
         scores = own()

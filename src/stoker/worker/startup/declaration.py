@@ -188,4 +188,8 @@ def declare_features(
         from stoker.worker.lora.feature import LoraFeature
 
         features.append(LoraFeature(settings, model))
+    if settings.enable_return_routed_experts:
+        from stoker.worker.routing.feature import RoutingFeature
+
+        features.append(RoutingFeature(settings, model))
     return features

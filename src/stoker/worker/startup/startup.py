@@ -130,6 +130,9 @@ class _Startup:
             if manifest.uncut_tokens
             else None,
             why_no_images=self.declaration.why_no_images,
+            output_bytes_per_token=sum(
+                feature.output_bytes_per_token for feature in self.declaration.features
+            ),
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
         )

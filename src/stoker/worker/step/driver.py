@@ -41,7 +41,11 @@ class LaunchedStep(NamedTuple):
 
 class StepDriver:
     def __init__(
-        self, executor: Executor, hooks: list[StepHook], images: ImageEncoder | None = None
+        self,
+        executor: Executor,
+        hooks: list[StepHook],
+        images: ImageEncoder | None = None,
+        logprobs_mode: str = "raw_logprobs",
     ) -> None:
         self.hooks = hooks
         self.in_flight: deque[LaunchedStep] = deque()  # launched and not finished, oldest first
@@ -49,10 +53,11 @@ class StepDriver:
         self._executor = executor
         runner = self._runner = executor.runner
         self._images = images
+        self._logprobs_mode = logprobs_mode
         self._image_positions = ImagePositions(runner.model)
         self._histories = TokenHistories(runner.model)
         self._sampler = Sampler(runner.ops, LOGIT_ROWS, runner.model.head.vocab_size)
-        self._results = StepResults(runner.ops, self._sampler)  # of the oldest step
+        self._results = StepResults(runner.ops, self._sampler, logprobs_mode)  # of the oldest step
 
     @property
     def allows_overlap(self) -> bool:
@@ -110,7 +115,7 @@ class StepDriver:
     def finish(self) -> list[StepOutput]:
         """Waits for the oldest step, appends each new token to its sequence, and returns them."""
         outputs = self._results.finish()
-        self._results = StepResults(self._runner.ops, self._sampler)
+        self._results = StepResults(self._runner.ops, self._sampler, self._logprobs_mode)
         self.is_sampling = False
         plan, step = self.in_flight.popleft()
         for hook in self.hooks:

@@ -20,6 +20,7 @@ class Feature:
 
     models: Sequence[RankModel] = ()  # further networks, which use the same page and slot numbers
     manifest = Manifest()  # what it needs beside those, so that sizing leaves room
+    output_bytes_per_token = 0  # what it adds to a reply, which the front has to hold
     state_copies = 1  # how many recurrent states the model needs for each running sequence
 
     def load(

@@ -14,13 +14,15 @@ from stoker.worker.sampling.scores import score, score_among, score_given
 
 
 class StepResults:
-    def __init__(self, ops: Backend, sampler: Sampler) -> None:
+    def __init__(self, ops: Backend, sampler: Sampler, logprobs_mode: str = "raw_logprobs") -> None:
         self.outputs: dict[Sequence, StepOutput] = {}
         self.at_last_token: list[Sequence] = []  # those whose last known token is in the step
         self.sample_indices: dict[Sequence, int] = {}  # in the model runner's `sampled_tokens`
         self.readers: list[Later[object]] = []  # each waits for one result, and records it
         self._ops = ops
         self._sampler = sampler
+        self._is_processed = logprobs_mode.startswith("processed")
+        self._gives_logits = logprobs_mode.endswith("logits")
 
     def score_prompts(self, logits: Array, next_tokens: list[tuple[Sequence, int]]) -> None:
         """Each row comes with its sequence, and the token that follows in that one's prompt."""
@@ -30,7 +32,8 @@ class StepResults:
             start, end = end, end + len(tokens)
             with fail_only(sequence, on_device=True):
                 num_best = sequence.request.params.prompt_logprobs or 0
-                scores = score_given(self._ops, logits[start:end], tokens, num_best)
+                as_logits = self._gives_logits and not sequence.request.needs_raw_logprobs
+                scores = score_given(self._ops, logits[start:end], tokens, num_best, as_logits)
                 self.readers.append(partial(self._take_prompt_scores, sequence, scores))
 
     def sample(self, logits: Array, sequences: list[Sequence]) -> Array:
@@ -38,11 +41,14 @@ class StepResults:
         tokens, read = self._sampler.sample(logits, sequences)
         self.readers.append(partial(self._take_tokens, sequences, read))
         end = 0
-        for (num_best, _), neighbours in groupby(sequences, key=_wanted_scores):
+        for (num_best, _, is_raw), neighbours in groupby(sequences, key=_wanted_scores):
             alike = list(neighbours)
             start, end = end, end + len(alike)
             if num_best is not None:
-                self._score_sampled(logits[start:end], tokens[start:end], alike)
+                scored = logits[start:end]
+                if self._is_processed and not is_raw:
+                    scored = self._sampler.processed_logits(slice(start, end), tokens)
+                self._score_sampled(scored, tokens[start:end], alike)
         return tokens
 
     def read(self) -> None:
@@ -70,14 +76,15 @@ class StepResults:
 
     def _score_sampled(self, logits: Array, tokens: Array, alike: list[Sequence]) -> None:
         """Scores all rows at once. If that fails, it goes row by row to find the culprit."""
-        num_best, listed = _wanted_scores(alike[0])
+        num_best, listed, is_raw = _wanted_scores(alike[0])
+        as_logits = self._gives_logits and not is_raw
         is_single = len(alike) == 1
         blamed = alike if is_single else []
         with fail_only(*blamed, on_device=True):
             if listed:
-                scores = score_among(self._ops, logits, tokens, listed)
+                scores = score_among(self._ops, logits, tokens, listed, as_logits)
             else:
-                scores = score(self._ops, logits, tokens, num_best or 0)
+                scores = score(self._ops, logits, tokens, num_best or 0, as_logits)
             self.readers.append(partial(self._take_scores, alike, scores))
             return
         if not is_single:
@@ -109,5 +116,6 @@ class StepResults:
                     output.scores.append(each)
 
 
-def _wanted_scores(sequence: Sequence) -> tuple[int | None, list[int] | None]:
-    return sequence.request.params.logprobs, sequence.request.params.logprob_token_ids
+def _wanted_scores(sequence: Sequence) -> tuple[int | None, list[int] | None, bool]:
+    request = sequence.request
+    return request.params.logprobs, request.params.logprob_token_ids, request.needs_raw_logprobs

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from stoker.api.dialects.openai.writer import ReplyWriter
 from stoker.api.generate.generation import Generation
-from stoker.api.generate.memory import reserve_for_generation
+from stoker.api.generate.memory import reserve_for_features, reserve_for_generation
 from stoker.api.generate.reader import ChoiceReader
 from stoker.api.generate.schema import GenerationRequest, StreamOptions, refuse_unsupported
 from stoker.api.web.errors import error_body
@@ -76,6 +76,7 @@ def _prepare_and_reserve(service: Service, fields: Json, prepare: Prepare) -> Pr
     prepared = prepare(service, fields)
     is_chat = bool(prepared.shapes)  # A chat's `echo` repeats one turn, and not the prompt.
     reserve_for_generation(prepared.prompts, echoes_prompts=prepared.body.echo and not is_chat)
+    reserve_for_features(prepared.prompts, service.engine.capacity.output_bytes_per_token)
     return prepared
 
 

@@ -1,5 +1,6 @@
 """Writes the JSON that all replies with `choices` share, whether whole or in chunks."""
 
+import base64
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
@@ -27,6 +28,7 @@ class ReplyWriter(ABC, Generic[Body]):
         self.body = body
         self.tokenizer = service.engine.tokenizer
         self._model_name = service.model_name
+        self._returns_routed_experts = service.engine.settings.enable_return_routed_experts
         self._prompt_logprobs: dict[ScoreList, Any] = {}
 
     @abstractmethod
@@ -89,13 +91,17 @@ class ReplyWriter(ABC, Generic[Body]):
 
     def _choice(self, update: ChoiceUpdate) -> Json:
         choice = update.choice
-        return {
+        fields = {
             "index": update.reader.index,
             "finish_reason": update.finish_reason,
             **self.choice_fields(update),
             "stop_reason": choice.stop_reason if update.finish_reason else None,
             "token_ids": choice.tokens[update.span] if self.body.return_token_ids else None,
         }
+        if self._returns_routed_experts:
+            experts = choice.routed_experts if update.finish_reason else None
+            fields["routed_experts"] = experts and base64.b64encode(experts.to_npy()).decode()
+        return fields
 
 
 def usage_counts(*, prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:

@@ -116,5 +116,6 @@ def _next_group(service: Service, body: ScoringRequest, pairs: Pairs, first: int
         if num_tokens > MAX_GROUP_TOKENS and prompts:
             break
         tokens = pairs.tokens(pair)
-        prompts.append(service.engine.prompt_checker.check(tokens, params, priority=body.priority))
+        prompt = service.engine.prompt_checker.check(tokens, params, priority=body.priority)
+        prompts.append(prompt._replace(needs_raw_logprobs=True))
     return prompts
