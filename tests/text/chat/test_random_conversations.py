@@ -103,6 +103,8 @@ class Comparison:
                 message = message | {"content": [{"type": "text", "text": text}]}
             messages.append(message)
         effort = {"reasoning_effort": talk.effort, "enable_thinking": True} if talk.effort else {}
+        if effort and "enable_thinking" not in self.source:
+            effort["thinking"] = True  # DeepSeek's and Granite's name for that switch
         try:
             return self.oracle.apply_chat_template(
                 messages,
@@ -142,9 +144,7 @@ class Comparison:
         drops_text = not set(words(got)) <= set(words(want))
         has_late_system = any(message["role"] in INSTRUCTING for message in talk.messages[1:])
         moves_text = self.moves_late_system and has_late_system
-        # Stoker rounds an effort to a template's levels, or turns it into the switch `thinking`.
-        reads_effort = re.search(r"reasoning_effort|if.* thinking\b", self.source)
-        may_round_effort = talk.effort and reads_effort
+        may_round_effort = talk.effort and "reasoning_effort" in self.source
         # Stoker leaves out an empty instruction that the template does not show, and some
         # templates write the turn before it differently once that is the last.
         last = talk.messages[-1]
