@@ -75,6 +75,15 @@ def _control_routes(options: ServerOptions) -> list[Route]:
             Route("GET", "/weight_info", weight_routes.weight_info),
             Route("POST", "/collective_rpc", weight_routes.collective_rpc),
         ]
+    if options.enable_control_routes or options.enable_lora_routes:
+        from stoker.api.control import lora_routes as lora
+
+        routes += [
+            Route("POST", "/v1/load_lora_adapter", lora.load_adapter),
+            Route("POST", "/v1/unload_lora_adapter", lora.unload_adapter),
+            Route("POST", "/adapters", lora.load_for_sagemaker),
+            Route("DELETE", "/adapters/{adapter_name}", lora.unload_for_sagemaker),
+        ]
     return routes
 
 

@@ -60,10 +60,11 @@ def run(args: argparse.Namespace) -> int:
     if args.rank is not None and not 0 <= args.rank < settings.ranks:
         raise StartupError(f"--rank must be from 0 to {settings.ranks - 1}, not {args.rank}")
     # These imports are late so that `--help` is quick.
+    from stoker.engine.adapters import read_model_or_base
     from stoker.engine.doctor import Doctor
     from stoker.models.resolve import resolve_without_weights
 
-    _, files = resolve_without_weights(settings)
+    (_, files), settings, _ = read_model_or_base(resolve_without_weights, settings)
     report = Report(settings)
     try:
         for finding in Doctor(settings, files, args.rank):

@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator
 from stoker.api.web.options import ServerOptions
 from stoker.args import flags
 from stoker.args.parser import Parser
-from stoker.contract.errors import StartupError
+from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.lora import read_lora_modules, why_bad_name
 from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
 
-_USED_VARIABLES = {"VLLM_API_KEY", "VLLM_SERVER_DEV_MODE"}
+_USED_VARIABLES = {"VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}
 _SHORT_HELP = """model_tag config host port served_model_name api_key chat_template
     tool_call_parser reasoning_parser dtype quantization kv_cache_dtype max_model_len
     kv_cache_memory_bytes gpu_memory_utilization max_num_seqs tensor_parallel_size"""
@@ -50,6 +51,8 @@ def serve(args: argparse.Namespace, on_ready: Callable[[str], None]) -> None:
     settings = flags.read_settings(args)
     options = server_options(args)
     _log_ignored_variables()
+    if options.enable_lora_routes and not options.allowed_control_folders:
+        log.warning("/v1/load_lora_adapter can read nothing without --allowed-control-folders.")
 
     # The port is bound first, so that a clash shows before the model loads. Connections to it are
     # refused until `listen` is called.
@@ -81,6 +84,10 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
     if args.enable_control_routes is None:
         args.enable_control_routes = is_switched_on("VLLM_SERVER_DEV_MODE")
     args.served_model_name = args.served_model_name or [args.model]
+    args.enable_lora_routes = is_switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    for module in read_lora_modules(args.lora_modules or []):
+        if reason := why_bad_name(module.name, args.served_model_name):
+            raise StartupError(f"--lora-modules: {short_repr(module.name, 200)} {reason}")
     if not 0 <= args.port <= 65535:
         raise StartupError(f"--port must be from 0 to 65535, not {args.port}")
     return ServerOptions(**flags.given(args, ServerOptions.__struct_fields__))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +12,7 @@ from stoker.contract.errors import StartupError, short_repr
 DEFAULT_MAX_RANK = 16  # as in vLLM
 HIGHEST_RANK = 512
 MOST_SLOTS = 1024
+MAX_NAME_LENGTH = 512
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -88,6 +90,15 @@ def _read_value(value: str) -> list[LoraModule]:
 def _name_and_path(value: str) -> LoraModule:
     name, _, path = value.partition("=")
     return LoraModule(name.strip(), path.strip())
+
+
+def why_bad_name(name: str, model_names: Collection[str]) -> str | None:
+    """Returns why an adapter cannot have this name, in words that follow the adapter."""
+    if name in model_names:
+        return "has the name of the served model"
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        return f"needs a name of at most {MAX_NAME_LENGTH} printable characters"
+    return None
 
 
 def read_image_adapter(default_mm_loras: dict[str, Any]) -> str | None:

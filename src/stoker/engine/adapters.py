@@ -6,14 +6,15 @@ their model. A prompt holds its `Adapter`, so unloading or replacing one disturb
 
 import logging
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from stoker.contract.errors import RequestError, StartupError, short_repr
 from stoker.contract.lora import read_image_adapter, read_lora_modules
 from stoker.contract.messages import CheckAdapter
+from stoker.contract.settings import Settings
 from stoker.engine.prepare.prompts import Prompt
 from stoker.lora.request import LoRARequest
 from stoker.models.resolve import download_folder
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 # A training loop makes a new `LoRARequest` after each update, so only this many are remembered,
 # unless `max_cpu_loras` is larger. An older one is read again from its files.
 REMEMBERED_REQUESTS = 64
+
+T = TypeVar("T")
 
 log = logging.getLogger("stoker")
 
@@ -168,3 +171,28 @@ class Adapters:
         log.info("Loaded the LoRA adapter %s from %s", name, short_repr(adapter.path, 200))
         for warning in dict.fromkeys(each for _, warnings in verdicts for each in warnings):
             log.warning("The LoRA adapter %s %s.", name, warning)
+
+
+def read_model_or_base(
+    read: Callable[[Settings], T], settings: Settings
+) -> "tuple[T, Settings, Adapter | None]":
+    """Returns what `read` finds of the model, or of its base if the model is a LoRA adapter.
+
+    The settings that it used come next, and then that adapter.
+    """
+    try:
+        return read(settings), settings, None
+    except StartupError:
+        from stoker.lora.as_model import adapter_as_model
+
+        found = adapter_as_model(settings, download_folder(settings))
+        if found is None:
+            raise
+    settings, adapter = found
+    try:
+        return read(settings), settings, adapter
+    except StartupError as error:
+        raise StartupError(
+            f"{short_repr(adapter.name, 200)} is a LoRA adapter, and its base "
+            f"{short_repr(adapter.base, 200)} cannot be served: {error}"
+        ) from None

@@ -42,7 +42,7 @@ from stoker.contract.messages import (
 )
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
-from stoker.engine.adapters import Adapters
+from stoker.engine.adapters import Adapters, read_model_or_base
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.engine.prepare.pooling import PoolingChecker
 from stoker.engine.prepare.prompts import Prompt, PromptChecker
@@ -50,7 +50,7 @@ from stoker.engine.replicas.fleet import Fleet
 from stoker.engine.replicas.replica import Replica, RequestBlamed, WorkerRestarted
 from stoker.engine.request_state import RequestState
 from stoker.engine.startup_log import StartupLog
-from stoker.models.resolve import download_folder, resolve
+from stoker.models.resolve import resolve
 from stoker.text.loading import open_text
 
 if TYPE_CHECKING:
@@ -237,19 +237,11 @@ class Engine:
 
     def _resolve_model(self) -> ModelFiles:
         """Finds the model's files. If it is a LoRA adapter, the settings change to its base's."""
-        try:
-            return resolve(self.settings)
-        except StartupError:
-            from stoker.lora.as_model import adapter_as_model, errors_name_the_base
-
-            found = adapter_as_model(self.settings, download_folder(self.settings))
-            if found is None:
-                raise
-        self.settings, self.adapters.as_model = found
-        self.fleet.use_settings(self.settings)
-        self._startup_log = StartupLog(self.settings)
-        with errors_name_the_base(self.adapters.as_model):
-            return resolve(self.settings)
+        files, self.settings, self.adapters.as_model = read_model_or_base(resolve, self.settings)
+        if self.adapters.as_model:
+            self.fleet.use_settings(self.settings)
+            self._startup_log = StartupLog(self.settings)
+        return files
 
     def _make_requests(
         self, prompt: Prompt, notify: Callable[[], object], cache_salt: bytes

@@ -1,7 +1,5 @@
 """Lets an adapter's folder or Hub id stand for a model: its base, with the adapter always on."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,17 +58,6 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
         max_lora_rank=settings.max_lora_rank or rank,
     )
     return base_settings, adapter
-
-
-@contextlib.contextmanager
-def errors_name_the_base(adapter: Adapter) -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(
-            f"{short_repr(adapter.name, 200)} is a LoRA adapter, and its base "
-            f"{short_repr(adapter.base, 200)} cannot be served: {error}"
-        ) from None
 
 
 def _find_base(base: str, folder: Path) -> str:

@@ -1,6 +1,5 @@
 """Reads PEFT's `adapter_config.json`, and refuses each field that cannot be served faithfully."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -96,8 +95,10 @@ def _check_values(config: AdapterConfig) -> None:
     for name, ranks in (("r", [config.r]), ("rank_pattern", config.rank_pattern.values())):
         if not all(0 < rank < 2**31 for rank in ranks):
             raise StartupError(f"{name} in {ADAPTER_CONFIG_FILE} must be a rank of at least 1")
-    if not all(map(math.isfinite, [config.lora_alpha, *config.alpha_pattern.values()])):
-        raise StartupError(f"lora_alpha and alpha_pattern in {ADAPTER_CONFIG_FILE} must be finite")
+    if not all(abs(alpha) < 2**31 for alpha in (config.lora_alpha, *config.alpha_pattern.values())):
+        raise StartupError(
+            f"lora_alpha and alpha_pattern in {ADAPTER_CONFIG_FILE} must be finite, and below 2^31"
+        )
     for name in ("rank_pattern", "alpha_pattern"):
         for key in getattr(config, name):
             try:

@@ -64,6 +64,7 @@ def _read_settings(args: argparse.Namespace) -> Settings:
 def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
+    from stoker.engine.adapters import read_model_or_base
     from stoker.engine.preflight import check_front
     from stoker.planner.forecast import Forecaster
     from stoker.planner.memory_model import MemoryModel
@@ -73,9 +74,13 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
 
     if settings.enable_step_profile and settings.backend not in ("auto", "native"):
         raise StartupError(NEEDS_NATIVE)
-    info = read_checkpoint_info(settings)
+    info, settings, _ = read_model_or_base(read_checkpoint_info, settings)
     check_front(info.files, settings)
     model = MemoryModel(settings, info)
+    if settings.lora_modules:
+        from stoker.planner.adapters import check_adapters
+
+        check_adapters(settings, model.rank(settings, 0).model)
     forecaster = Forecaster(model, device_memory)
     formats, ranks, sizes, full_length_requests, refusal = forecaster.forecast(settings)
     remedies = Remedies(forecaster, settings).find() if refusal else []
@@ -100,6 +105,10 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "settings_that_fit": list(map(_as_flags, remedies)),
         "weight_bytes_per_rank": max(rank.weights for rank in ranks),
         "resident_weight_bytes_per_rank": max(rank.resident_weights for rank in ranks),
+        "lora_slots": settings.max_loras if settings.enable_lora else 0,
+        "lora_bytes_per_rank": max(
+            model.rank(settings, rank).manifest.adapter_bytes for rank in range(settings.ranks)
+        ),
         "ranks": list(map(msgspec.structs.asdict, ranks)),
         "cache_tokens": tokens,
         "max_model_len": sizes.max_model_len,
@@ -135,6 +144,9 @@ def _lines(facts: Json) -> Iterator[str]:
     if resident != logged:
         yield f"Weights   {_cell(resident)} in memory, as the CPU kernels hold bfloat16 in 12 bits"
         yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
+    if facts["lora_slots"]:
+        size = _cell(facts["lora_bytes_per_rank"])
+        yield f"LoRA      {size} of the workspace, for --max-loras {facts['lora_slots']}"
     if facts["fits"]:
         length = facts["max_model_len"]
         limit = facts["model_context_limit"]

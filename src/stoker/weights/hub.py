@@ -160,11 +160,15 @@ def _download(
     return _snapshot_in_cache(name, Path(path), cache)
 
 
-def find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
-    """Returns the cached snapshot of the revision, even if it is incomplete."""
+def cache_folder(cache: str | None) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = user_path(cache or HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    return user_path(cache or HF_HUB_CACHE)
+
+
+def find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
+    """Returns the cached snapshot of the revision, even if it is incomplete."""
+    repository = cache_folder(cache) / f"models--{name.replace('/', '--')}"
     try:  # A ref that was written by hand may end in a line break.
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except (OSError, ValueError):

@@ -34,7 +34,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     engine = service.engine
     engine.prompt_checker.check_generates()
     body = convert(fields, ChatRequest)
-    service.check_model(body.model)
+    adapter = service.check_model(body.model)
     conversation = convert(fields, Conversation)
 
     max_logprobs = engine.prompt_checker.max_logprobs
@@ -79,7 +79,7 @@ def prepare_chat(service: Service, fields: Json) -> PreparedChat:
     if has_markup or shape.phase != "answer":
         # The parser must see the markers of calls and reasoning, even if they are special tokens.
         prompt = prompt._replace(visible=engine.prompt_checker.constraints.marker_tokens)
-    return PreparedChat(body, prompt, shape)
+    return PreparedChat(body, prompt._replace(adapter=adapter), shape)
 
 
 def render(service: Service, conversation: Conversation) -> Rendered:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stoker.api.control import lora_routes as lora
 from stoker.api.control import weight_routes
 from stoker.api.control.routes import AbortRequest, PauseQuery, ResetQuery, SleepQuery, WakeQuery
 from stoker.api.control.server_info import ServerInfoQuery
@@ -297,6 +298,26 @@ OPERATIONS = {
     ),
     "POST /reset_encoder_cache": Operation("Forget the features of images"),
     "POST /reset_mm_cache": Operation("Accepted for vLLM's clients"),
+    "POST /v1/load_lora_adapter": Operation(
+        "Load a LoRA adapter",
+        body=RequestBody(
+            {"lora_name": "sql", "lora_path": "/adapters/sql"}, (lora.LoadAdapterRequest,)
+        ),
+        media_type="text/plain",
+    ),
+    "POST /v1/unload_lora_adapter": Operation(
+        "Unload a LoRA adapter",
+        body=RequestBody({"lora_name": "sql"}, (lora.UnloadAdapterRequest,)),
+        media_type="text/plain",
+    ),
+    "POST /adapters": Operation(
+        "Load a LoRA adapter, for SageMaker",
+        body=RequestBody({"name": "sql", "src": "/adapters/sql"}, (lora.SageMakerAdapter,)),
+        media_type="text/plain",
+    ),
+    "DELETE /adapters/{adapter_name}": Operation(
+        "Unload a LoRA adapter, for SageMaker", media_type="text/plain"
+    ),
     "GET /": Operation("A page to chat in, with live charts", media_type="text/html"),
     "GET /health": Operation("200 while the engine lives"),
     "GET /ping": Operation("The same as /health"),

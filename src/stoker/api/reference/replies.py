@@ -442,8 +442,8 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     root: str
-    parent: None
-    max_model_len: int
+    parent: str | None
+    max_model_len: int | None
     pooling_task: PoolingTask | UnsetType = UNSET
 
 

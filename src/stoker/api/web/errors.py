@@ -28,5 +28,7 @@ def error_body(error: Exception) -> Json:
     error_type = _ERROR_TYPES.get(status, "BadRequestError")
     if param in ("response_id", "previous_response_id"):  # The Responses API has its own name.
         error_type = "invalid_request_error"
+    elif param == "lora_name" and status == 400:  # So does vLLM, for an adapter's name.
+        error_type = "InvalidUserInput"
     message = error_message(error)
     return {"error": {"message": message, "type": error_type, "param": param, "code": status}}

@@ -24,6 +24,7 @@ class ServerOptions(msgspec.Struct, kw_only=True):
     allow_credentials: bool = False
     trust_request_chat_template: bool = False
     enable_control_routes: bool = False
+    enable_lora_routes: bool = False  # They are also on with the other control routes.
     allowed_control_folders: list[str] = []  # as real paths, once the options are made
     enable_auto_tool_choice: bool = True
     enable_force_include_usage: bool = False

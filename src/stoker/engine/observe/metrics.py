@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from stoker.contract.messages import FinishReason, Report
 from stoker.engine.engine import Engine, Observer
 from stoker.engine.observe import load
+from stoker.engine.observe.adapters import AdapterRequests
 from stoker.engine.observe.buckets import buckets
 from stoker.engine.observe.speculation import DraftMetrics
 from stoker.engine.observe.stats_log import StatsLog
@@ -211,6 +212,8 @@ class Metrics(Observer):
             load.kv_cache_usage,
         )
         self.registry.register(_CacheConfig(self._engine))
+        if self._engine.settings.enable_lora:
+            self.registry.register(AdapterRequests(self._engine))
         self._register_sleep_state()
         start_time = self._register(
             Gauge, "stoker_start_time_seconds", "When this server became ready, in Unix time."

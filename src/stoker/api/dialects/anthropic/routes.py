@@ -30,7 +30,9 @@ async def create_message(service: Service, request: Request) -> Response:
     )
     num_free_tokens = service.engine.capacity.max_model_len - len(prompt.tokens)
     is_cut_by_context = num_free_tokens < (body.max_tokens or 0)
-    writer = MessageWriter(message_id, service.model_name, is_cut_by_context=is_cut_by_context)
+    writer = MessageWriter(
+        message_id, service.name_of(prompt.adapter), is_cut_by_context=is_cut_by_context
+    )
     if body.stream:
         return event_stream(_events(generation, writer), keep_alive_event={"type": "ping"})
     await generation.wait_until_finished()

@@ -47,7 +47,7 @@ async def answer(service: Service, request: Request, fields: Json, prepare: Prep
 
     body = prepared.body
     request_id = choose_request_id(request, body.request_id)
-    envelope = prepared.writer.envelope(request_id)
+    envelope = prepared.writer.envelope(request_id, service.name_of(prepared.prompts[0].adapter))
     generation = Generation(
         service,
         prepared.prompts,

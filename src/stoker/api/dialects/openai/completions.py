@@ -34,7 +34,7 @@ def prepare_completion(service: Service, fields: Json) -> PreparedRequest:
     if "truncate_prompt_tokens" not in fields:
         refuse_long_ids(engine, fields.get("prompt"))
     body = convert(fields, CompletionRequest)
-    service.check_model(body.model)
+    adapter = service.check_model(body.model)
     if body.logprob_token_ids and body.logprobs is None:
         body.logprobs = 0
     params, grammar_field = build_sampling_params(
@@ -47,7 +47,8 @@ def prepare_completion(service: Service, fields: Json) -> PreparedRequest:
     check_num_prompts(len(texts_or_ids), params)
     collector = PromptCollector("prompt")
     for text_or_ids in texts_or_ids:
-        collector.add(build_prompt(engine, body, text_or_ids, params, grammar_field=grammar_field))
+        prompt = build_prompt(engine, body, text_or_ids, params, grammar_field=grammar_field)
+        collector.add(prompt._replace(adapter=adapter))
     prompts = collector.prompts
     body.prompt = ""  # This frees whatever truncation has dropped.
 

@@ -17,17 +17,23 @@ from stoker.api.web.service import Service
 
 
 async def list_models(service: Service, request: Request) -> Response:
+    adapters = service.engine.adapters
     model_fields = {
         "object": "model",
         "created": service.created,
         "owned_by": "stoker",
-        "root": service.engine.settings.model,
+        "root": adapters.as_model.path if adapters.as_model else service.engine.settings.model,
         "parent": None,
         "max_model_len": service.engine.capacity.max_model_len,
     }
     if pooling := service.engine.pooling:
         model_fields["pooling_task"] = pooling.task
     models = [{"id": name} | model_fields for name in service.model_names]
+    parent = service.engine.settings.model if adapters.as_model else service.model_name
+    models += [
+        {"id": name} | model_fields | {"root": each.path, "parent": parent, "max_model_len": None}
+        for name, each in adapters.by_name.items()
+    ]
     return json_response({"object": "list", "data": models})
 
 

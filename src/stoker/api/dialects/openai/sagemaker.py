@@ -13,6 +13,8 @@ from stoker.api.web.service import Service
 
 async def invocations(service: Service, request: Request) -> Response:
     fields = await read_fields(request)
+    if adapter := request.headers.get("x-amzn-sagemaker-adapter-identifier"):
+        fields["model"] = adapter
     if pooling_handler := handler_for(service.engine.pooling, fields):
         return await pooling_handler(service, request, fields)
     prepare = prepare_chat_completion if "messages" in fields else prepare_completion

@@ -27,7 +27,6 @@ class ReplyWriter(ABC, Generic[Body]):
     def __init__(self, service: Service, body: Body) -> None:
         self.body = body
         self.tokenizer = service.engine.tokenizer
-        self._model_name = service.model_name
         self._returns_routed_experts = service.engine.settings.enable_return_routed_experts
         self._prompt_logprobs: dict[ScoreList, Any] = {}
 
@@ -47,13 +46,13 @@ class ReplyWriter(ABC, Generic[Body]):
         """Returns the route's own fields of `usage`, for the tokens that have been read."""
         return {}
 
-    def envelope(self, request_id: str) -> Json:
+    def envelope(self, request_id: str, model: str) -> Json:
         """Returns the fields that a reply and each of its chunks begin with."""
         return {
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if self.body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": self._model_name,
+            "model": model,
         }
 
     def write(self, updates: list[ChoiceUpdate]) -> Json:

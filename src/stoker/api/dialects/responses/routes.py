@@ -57,7 +57,7 @@ class ResponsesRoutes:
             fields,
             body,
             key=_new_key(request, body),
-            model=service.model_name,
+            model=service.name_of(chat.prompt.adapter),
             params=chat.prompt.params,
         )
         # These three lines free the parsed input, since the reply may take long.

@@ -130,11 +130,11 @@ def _derender(
     num_prompt_tokens: int,
 ) -> Json:
     """Returns what the `original` request would have got. `replies` has one for each prompt."""
-    service.check_model(body.model)
+    model = service.name_of(service.check_model(body.model) or original.prompts[0].adapter)
     original.body.stream = body.stream
     _reserve_for_replay(body, replies)
     if body.stream:
-        return _derender_chunk(service, body, original)
+        return _derender_chunk(service, body, original, model)
     if not replies or not all(reply.choices for reply in replies):
         raise RequestError("There is no generate_response with choices.", "generate_response")
 
@@ -161,11 +161,13 @@ def _derender(
         cached_tokens=min(num_prompt_tokens, sum(map(_num_cached_tokens, replies))),
     )
     usage |= writer.usage_details([update.reader for update in updates])
-    envelope = writer.envelope(request_id[:MAX_REQUEST_ID_LENGTH])
+    envelope = writer.envelope(request_id[:MAX_REQUEST_ID_LENGTH], model)
     return envelope | writer.write(updates) | {"usage": usage}
 
 
-def _derender_chunk(service: Service, body: DerenderRequest, original: PreparedRequest) -> Json:
+def _derender_chunk(
+    service: Service, body: DerenderRequest, original: PreparedRequest, model: str
+) -> Json:
     """Returns one chunk of the stream, and the state that the client must send with the next."""
     reply = body.generate_chunk
     if reply is None:
@@ -187,7 +189,7 @@ def _derender_chunk(service: Service, body: DerenderRequest, original: PreparedR
         state.token_ids[str(generated.index)] = earlier_tokens + (generated.token_ids or [])
 
     writer = original.writer
-    chunk = writer.envelope(state.name[:MAX_REQUEST_ID_LENGTH]) | writer.write(updates)
+    chunk = writer.envelope(state.name[:MAX_REQUEST_ID_LENGTH], model) | writer.write(updates)
     for update, choice in zip(updates, chunk["choices"], strict=True):
         if update.is_first and "delta" in choice:  # There is no opening chunk to carry the role.
             choice["delta"]["role"] = "assistant"

@@ -57,7 +57,7 @@ def _prepare_job(service: Service, fields: Json) -> PreparedRequest:
     engine = service.engine
     refuse_long_ids(engine, fields.get("token_ids"))
     job = convert(fields, GenerateRequest)
-    service.check_model(job.model)
+    adapter = service.check_model(job.model)
     refuse_unsupported(fields["sampling_params"])
     sampling = {
         name: getattr(job.sampling_params, name) for name in SamplingFields.__struct_fields__
@@ -87,7 +87,7 @@ def _prepare_job(service: Service, fields: Json) -> PreparedRequest:
         reasoning_phase=job.reasoning_stage,
     )
     writer = TokenWriter(service, body, include_text=job.output_mode == "text")
-    return PreparedRequest(body=body, prompts=[prompt], writer=writer)
+    return PreparedRequest(body=body, prompts=[prompt._replace(adapter=adapter)], writer=writer)
 
 
 class TokenWriter(ReplyWriter[GenerationRequest]):
@@ -95,7 +95,7 @@ class TokenWriter(ReplyWriter[GenerationRequest]):
         super().__init__(service, body)
         self._include_text = include_text
 
-    def envelope(self, request_id: str) -> Json:
+    def envelope(self, request_id: str, model: str) -> Json:
         return {"request_id": request_id}
 
     def choice_fields(self, update: ChoiceUpdate) -> Json:

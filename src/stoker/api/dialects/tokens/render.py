@@ -48,7 +48,7 @@ def _render(service: Service, request: Request, fields: Json, prepare: Prepare) 
             "token_ids": id_list(prompt.tokens),
             # Every field is spelt out, so that the next server's defaults do not matter.
             "sampling_params": msgspec.structs.asdict(prompt.params),
-            "model": service.model_name,
+            "model": service.name_of(prompt.adapter),
             "stream": body.stream,
             "stream_options": body.stream_options,
             "cache_salt": body.cache_salt or None,

@@ -20,6 +20,7 @@ from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LOGPROB_TOKEN_IDS, SamplingParams
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.request_state import RequestState
+from stoker.lora.adapter import Adapter
 
 # The engine holds every prompt in full and hashes it between two steps, so a long query's items go
 # to it in groups of this many tokens. The prefix cache keeps the query from one group to the next.
@@ -41,7 +42,7 @@ class ScoringRequest(msgspec.Struct, kw_only=True):
 async def generative_scoring(service: Service, request: Request) -> Response:
     fields = await read_fields(request)
     service.check_load()
-    body, pairs = await run_on_thread(_prepare, service, fields)
+    body, pairs, adapter = await run_on_thread(_prepare, service, fields)
     fields.clear()  # This frees the parsed body, since the reply may take long.
     request_id = f"generative-scoring-{uuid.uuid4().hex}"
     service.check_load(len(pairs.prompts), is_prepared=True)
@@ -50,6 +51,7 @@ async def generative_scoring(service: Service, request: Request) -> Response:
     num_cached_tokens = 0
     while len(results) < len(pairs.prompts):
         prompts = await run_on_thread(_next_group, service, body, pairs, first=len(results))
+        prompts = [prompt._replace(adapter=adapter) for prompt in prompts]
         generation = Generation(
             service, prompts, request_id=request_id, cache_salt=body.cache_salt, is_admitted=True
         )
@@ -69,7 +71,7 @@ async def generative_scoring(service: Service, request: Request) -> Response:
             "id": request_id,
             "object": "list",
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_of(adapter),
             "data": results,
             "usage": usage,
         }
@@ -86,12 +88,12 @@ def _first_label_probability(choice: RequestState, *, among_labels: bool) -> flo
     return weights[0] / sum(weights)
 
 
-def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
-    """Returns the body, emptied of its query and items to free them, and the prompts."""
+def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs, Adapter | None]:
+    """Returns the body, emptied of its query and items, the prompts and the adapter."""
     checker = service.engine.prompt_checker
     refuse_long_ids(service.engine, fields.get("query"))
     body = convert(fields, ScoringRequest)
-    service.check_model(body.model)
+    adapter = service.check_model(body.model)
     for name, limit in (("items", MAX_CHOICES), ("label_token_ids", MAX_LOGPROB_TOKEN_IDS)):
         if not 0 < len(getattr(body, name)) <= limit:
             raise RequestError(f"{name} must have from 1 to {limit} entries.", name)
@@ -103,7 +105,7 @@ def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs]:
         item_first=body.item_first,
         add_special_tokens=body.add_special_tokens,
     )
-    return msgspec.structs.replace(body, query="", items=[]), pairs
+    return msgspec.structs.replace(body, query="", items=[]), pairs, adapter
 
 
 def _next_group(service: Service, body: ScoringRequest, pairs: Pairs, first: int) -> list[Prompt]:
