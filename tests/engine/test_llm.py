@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-import stoker
 from stoker import LLM, SamplingParams
 from support.checkpoints.editing import copy_model
 from support.checkpoints.tiny import END, START, VOCABULARY
@@ -80,7 +79,7 @@ def test_llm_takes_priorities(tiny):
         params = SamplingParams(seed=1)
         ranked, plain = (llm.generate(["a", "b"], params, priority=p) for p in ([1, 0], None))
         assert [each.outputs for each in ranked] == [each.outputs for each in plain]
-        for bad in ([1], 1, [0, "high"]):
+        for bad in ([1], 0.5, [0, "high"]):
             with pytest.raises(ValueError, match="priority"):
                 llm.generate(["a", "b"], priority=bad)
 
@@ -136,7 +135,3 @@ def test_a_script_needs_no_main_guard_and_imports_no_heavy_library(tiny, tmp_pat
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "AAA set()\n")
     assert "Loading weights" in done.stderr
-
-
-def test_the_public_names():
-    assert stoker.__all__ == ["LLM", "SamplingParams"]

@@ -28,6 +28,13 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     parser.add_argument(
         "--config", metavar="FILE", help="a YAML file of flags; the command line wins"
     )
+    add_flag_groups(parser)
+    added = {action.dest for action in parser.group_titles if action not in earlier_actions}
+    parser.long_help_only |= added - set(shown)
+
+
+def add_flag_groups(parser: Any) -> None:
+    """Adds all but the model and `--config`. It calls only the parser's `add_argument_group`."""
     defaults = Settings(model="")
     _add_server_flags(parser)
     _add_access_flags(parser)
@@ -39,8 +46,6 @@ def add_arguments(parser: Parser, shown: Collection[str] = ()) -> None:
     _add_overload_flags(parser, defaults)
     _add_parallelism_flags(parser)
     _add_unused_vllm_flags(parser)
-    added = {action.dest for action in parser.group_titles if action not in earlier_actions}
-    parser.long_help_only |= added - set(shown)
 
 
 def _add_server_flags(parser: Parser) -> None:

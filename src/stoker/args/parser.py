@@ -5,7 +5,7 @@ import copy
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -110,6 +110,15 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"stoker: error: {self._error_prefix}{message}\n")
 
 
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """A parser for users' scripts, which takes `--a_b` for `--a-b`, and dotted JSON keys."""
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        own_flags = self._option_string_actions  # a script may itself spell a flag as `--a_b`
+        return super().parse_known_args(list(_normalise(words, own_flags)), namespace)
+
+
 class _Help(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, topic: Any, option_string: Any = None) -> None:
         print_help(
@@ -135,12 +144,12 @@ def _flag_name(word: str) -> str:
     return word.partition("=")[0]
 
 
-def _normalise(words: Iterable[str]) -> Iterator[str]:
+def _normalise(words: Iterable[str], kept: Container[str] = ()) -> Iterator[str]:
     """Rewrites vLLM's spellings for argparse: `--a_b.c 1` becomes `--a-b={"c": 1}`."""
     remaining = iter(words)
     for word in remaining:
         # Only long flags, and short ones with a dotted key such as `-sc.method`, can change.
-        if not re.match(r"--|-[a-z]+\.", word):
+        if not re.match(r"--|-[a-z]+\.", word) or _flag_name(word) in kept:
             yield word
             continue
         dotted_name, equals, text = word.partition("=")

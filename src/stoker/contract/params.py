@@ -39,11 +39,11 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget")
 _SWITCHES = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
-_CONSTRAINT_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+CONSTRAINT_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 class StructuredOutputs(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What the answer must match. Exactly one of the fields in `_CONSTRAINT_KINDS` is set."""
+    """What the answer must match. Exactly one of the fields in `CONSTRAINT_KINDS` is set."""
 
     json: str | dict[str, Any] | bool | None = None
     regex: str | None = None
@@ -103,7 +103,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, metaclass
             self.bad_words = _strings(
                 "bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH
             )
-        self.structured_outputs = _structured_outputs(self.structured_outputs)
+        self.structured_outputs = read_structured_outputs(self.structured_outputs)
 
     def clone(self) -> Self:
         """Returns a copy that is validated again, since callers may have assigned to fields."""
@@ -187,7 +187,7 @@ def _strings(name: str, given: Any, max_count: int, max_length: int) -> list[str
     return list(strings)
 
 
-def _structured_outputs(given: Any) -> StructuredOutputs | None:
+def read_structured_outputs(given: Any) -> StructuredOutputs | None:
     """Returns a checked copy of a `StructuredOutputs` or a dict, or None if it sets nothing."""
     name = "structured_outputs"
     fields = msgspec.structs.asdict(given) if isinstance(given, StructuredOutputs) else given
@@ -200,9 +200,9 @@ def _structured_outputs(given: Any) -> StructuredOutputs | None:
     if all(value is None for value in fields.values()):
         return None
     structured.json_object = structured.json_object or None  # false asks for nothing
-    kinds = [kind for kind in _CONSTRAINT_KINDS if getattr(structured, kind) is not None]
+    kinds = [kind for kind in CONSTRAINT_KINDS if getattr(structured, kind) is not None]
     if len(kinds) != 1:
-        raise RequestError(f"{name} must hold exactly one of {', '.join(_CONSTRAINT_KINDS)}.", name)
+        raise RequestError(f"{name} must hold exactly one of {', '.join(CONSTRAINT_KINDS)}.", name)
     return structured
 
 

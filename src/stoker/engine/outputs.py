@@ -1,33 +1,55 @@
-"""The results that `LLM` returns, under vLLM's names."""
+"""The results of generation in the Python API, under vLLM's names."""
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from stoker.contract.messages import Score
-from stoker.engine.request_state import RequestState
-from stoker.tokenizer.tokenizer import Tokenizer
+from stoker.lora.request import LoRARequest
 
 
 @dataclass
 class Logprob:
     logprob: float
-    rank: int
-    decoded_token: str
+    rank: int | None = None  # 1 for the most likely token
+    decoded_token: str | None = None  # None under `detokenize=False`
+
+
+SampleLogprobs: TypeAlias = list[dict[int, Logprob]]  # each position's, by token id
+PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]  # the first token has none
 
 
 @dataclass
 class CompletionOutput:
+    """One of the `n` replies to a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None
-    stop_reason: int | str | None
+    logprobs: SampleLogprobs | None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    lora_request: LoRARequest | None = field(default=None, compare=False)
+    # Under `enable_return_routed_experts`, a finished output has a NumPy array here.
+    routed_experts: Any = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass
+class RequestStateStats:
+    """A request's timing. Each `_ts` is a reading of `time.monotonic()`, or 0 until it happens."""
+
+    num_generation_tokens: int = 0
+    arrival_time: float = 0.0  # a reading of `time.time()`
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # seconds
 
 
 @dataclass
@@ -35,61 +57,25 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: PromptLogprobs | None
     outputs: list[CompletionOutput]
     finished: bool
-    num_cached_tokens: int
+    metrics: RequestStateStats | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None
+    encoder_prompt: None = None  # only encoder-decoder models would have these two
+    encoder_prompt_token_ids: None = None
+    num_cached_tokens: int = 0
 
 
-def logprob_table(tokenizer: Tokenizer, token: int, score: Score) -> dict[int, Logprob]:
+def logprob_table(
+    token_text: Callable[[int], str] | None, token: int, score: Score
+) -> dict[int, Logprob]:
     """Returns one position's logprobs by token id: the token itself, then its alternatives."""
     entries = {token: (score.logprob, score.rank)}
     ranks = score.ranks or itertools.count(1)  # the top alternatives come in order of rank
     for (alternative, logprob), rank in zip(score.best, ranks, strict=False):
         entries[alternative] = (logprob, rank)
     return {
-        token_id: Logprob(logprob, rank, tokenizer.token_text(token_id))
+        token_id: Logprob(logprob, rank, token_text(token_id) if token_text else None)
         for token_id, (logprob, rank) in entries.items()
     }
-
-
-def request_output(tokenizer: Tokenizer, states: list[RequestState]) -> RequestOutput:
-    """Returns the result for one prompt, given the finished requests of its `n` choices."""
-    first = states[0]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-    if first.prompt.params.prompt_logprobs is not None:
-        tables = _logprob_tables(tokenizer, first.prompt.tokens[1:], first.prompt_scores)
-        prompt_logprobs = [None, *tables]  # nothing predicts the first token
-    return RequestOutput(
-        request_id=str(first.request.id),
-        prompt=first.prompt.text,
-        prompt_token_ids=first.prompt.tokens,
-        prompt_logprobs=prompt_logprobs,
-        outputs=[_completion_output(tokenizer, index, state) for index, state in enumerate(states)],
-        finished=True,
-        num_cached_tokens=first.cached_tokens,
-    )
-
-
-def _completion_output(tokenizer: Tokenizer, index: int, state: RequestState) -> CompletionOutput:
-    cumulative_logprob = None
-    logprobs = None
-    if state.prompt.params.logprobs is not None:
-        cumulative_logprob = sum(score.logprob for score in state.scores)
-        logprobs = _logprob_tables(tokenizer, state.tokens, state.scores)
-    return CompletionOutput(
-        index=index,
-        text=state.text,
-        token_ids=state.tokens,
-        cumulative_logprob=cumulative_logprob,
-        logprobs=logprobs,
-        finish_reason=state.finish_reason,
-        stop_reason=state.stop_reason,
-    )
-
-
-def _logprob_tables(
-    tokenizer: Tokenizer, tokens: list[int], scores: Iterable[Score]
-) -> list[dict[int, Logprob]]:
-    pairs = zip(tokens, scores, strict=False)  # a request that failed may lack some scores
-    return [logprob_table(tokenizer, token, score) for token, score in pairs]

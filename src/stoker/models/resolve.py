@@ -219,12 +219,16 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
         return None
     if name == settings.model and model.commit is None:  # A folder has no revisions.
         return None
-    cache = download_folder(settings)
+    return str(find_tokenizer_folder(name, revision, download_folder(settings)))
+
+
+def find_tokenizer_folder(name: str, revision: str | None, cache: str | None) -> Path:
+    """Resolves a folder or a Hub id, which need hold no model."""
     try:
-        return str(find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder)
+        return find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder
     except StartupError:
         with contextlib.suppress(StartupError):
-            return str(find_snapshot(name, revision, cache, required=TIKTOKEN_FILE).folder)
+            return find_snapshot(name, revision, cache, required=TIKTOKEN_FILE).folder
         raise
 
 

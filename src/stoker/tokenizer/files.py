@@ -19,7 +19,7 @@ from stoker.tokenizer.classes import apply_class
 from stoker.tokenizer.tiktoken import read_tiktoken, reserved_tokens
 
 # transformers adds the named tokens that a vocabulary lacks in this order, and then any others.
-_USUAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+USUAL_TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 log = logging.getLogger("stoker")
 
@@ -153,7 +153,7 @@ def _special_tokens(
     config: dict[str, Any], legacy_map: dict[str, Any]
 ) -> tuple[dict[str, _AddedToken], list[_AddedToken]]:
     """Returns the special tokens that have names, such as `eos_token`, and those that have none."""
-    fields = dict.fromkeys(_USUAL_NAMES) | config | legacy_map
+    fields = dict.fromkeys(USUAL_TOKEN_NAMES) | config | legacy_map
     named = {name: value for name, value in fields.items() if name.endswith("_token")}
     unnamed: list[Any] = []
     for source in (config, legacy_map):

@@ -70,7 +70,7 @@ def prompt_logprobs_list(tokenizer: Tokenizer, choice: RequestState) -> Any:
         first = max(1, span.start)
         span_scores = scores[first - 1 : span.stop - 1]
         for token, score in zip(tokens[first : span.stop], span_scores, strict=False):
-            table = logprob_table(tokenizer, token, score)
+            table = logprob_table(tokenizer.token_text, token, score)
             for entry in table.values():
                 entry.logprob = finite_logprob(entry.logprob)
             tables.append(table)

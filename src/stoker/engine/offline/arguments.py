@@ -1,28 +1,22 @@
-"""Reads the arguments of `LLM` and of its methods, in each of the forms that vLLM accepts."""
+"""Reads the arguments of the Python API's methods, in each of the forms that vLLM accepts."""
 
 import inspect
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from functools import wraps
 from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from stoker.contract.errors import ArgumentError, RequestError, StartupError, short_repr
-from stoker.contract.params import SamplingParams
-from stoker.contract.settings import Settings, flag, merged
-from stoker.contract.speculation import SHORTHANDS
-from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
-from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
+import msgspec
+
+from stoker.contract import params as contract
+from stoker.contract.errors import ArgumentError, RequestError, short_repr
+from stoker.engine.offline.params import SamplingParams
+from stoker.engine.offline.settings import asks_for_nothing
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-
-class _SettingError(StartupError, TypeError):
-    """An argument of `LLM` is unknown or of the wrong type.
-
-    Python and vLLM raise `TypeError` for that, and the manual promises `ValueError`.
-    """
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", "cache_salt")
 
 
 def known_arguments_only(method: Callable[P, T]) -> Callable[P, T]:
@@ -40,33 +34,19 @@ def known_arguments_only(method: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
-def read_settings(model: object, arguments: dict[str, Any]) -> Settings:
-    """Returns the settings for the arguments of `LLM`, in which None means the default."""
-    if not isinstance(model, str | os.PathLike):
-        raise _SettingError(f"model must be a Hub id or a folder, not {short_repr(model)}")
-    _refuse_unknown_arguments(arguments)
-    check_vllm_flags(arguments)
-    given = {name: value for name, value in arguments.items() if value is not None}
-    fields = {name: given[name] for name in Settings.__struct_fields__ if name in given}
-    speculation = {key: given[name] for name, key in SHORTHANDS.items() if name in given}
-    if speculation:
-        fields["speculative_config"] = merged(fields.get("speculative_config"), speculation)
-    return Settings(model=os.fspath(model), **fields)
-
-
-def _refuse_unknown_arguments(arguments: dict[str, Any]) -> None:
-    """Lets an unsupported argument of vLLM's through only if it is None."""
-    accepted = (*Settings.__struct_fields__, *SHORTHANDS, *UNUSED_FLAGS, "disable_log_stats")
+def refuse_unless_empty(**arguments: object) -> None:
+    """Refuses the first of these unsupported arguments of vLLM's that asks for something."""
     for name, value in arguments.items():
-        if name in accepted:
-            continue
-        if not is_vllm_flag(flag(name)):
-            name_of_flag = {flag(known): known for known in accepted}
-            closest = closest_flag(flag(name), name_of_flag)
-            hint = f"; did you mean {name_of_flag[closest]}?" if closest else ""
-            raise _SettingError(f"LLM has no argument {short_repr(name)}{hint}")
-        if value is not None:
-            raise _SettingError(f"LLM does not support vLLM's argument {short_repr(name)}")
+        if not asks_for_nothing(value):
+            raise ArgumentError(f"vLLM's argument {name} is not supported.", name)
+
+
+def as_request_ids(given: Any) -> set[str]:
+    """Returns a set of ids, given either several or a single one."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, str) for each in listed):
+        raise ArgumentError(f"A request's id must be a string, not {short_repr(given)}.")
+    return set(listed)
 
 
 def as_prompt_list(prompts: Any) -> list[Any]:
@@ -83,31 +63,45 @@ def as_prompt_list(prompts: Any) -> list[Any]:
     return [items] if is_token_ids else items
 
 
+def as_sampling_params(params: object) -> SamplingParams:
+    """Returns a copy that is checked again, since callers may have assigned to fields."""
+    if not isinstance(params, contract.SamplingParams):
+        raise ArgumentError(f"sampling_params must be a SamplingParams, not {short_repr(params)}.")
+    return SamplingParams(**msgspec.structs.asdict(params))
+
+
 def params_for_each_prompt(params: Any, num_prompts: int) -> list[SamplingParams]:
     """Returns checked copies, given one `SamplingParams` for all prompts or one for each."""
-    if isinstance(params, SamplingParams):
-        return [params.clone()] * num_prompts
-    if not isinstance(params, Collection) or not all(
-        isinstance(item, SamplingParams) for item in params
-    ):
-        raise ArgumentError(
-            f"sampling_params must be a SamplingParams or a list of them, not {short_repr(params)}."
-        )
-    if len(params) != num_prompts:
-        raise RequestError(f"There are {num_prompts} prompts but {len(params)} sampling_params.")
-    return [item.clone() for item in params]
+    if not isinstance(params, Collection) or isinstance(params, Mapping | str):
+        return [as_sampling_params(params)] * num_prompts
+    copies = list(map(as_sampling_params, params))
+    if len(copies) != num_prompts:
+        raise RequestError(f"There are {num_prompts} prompts but {len(copies)} sampling_params.")
+    return copies
+
+
+def priority_for_each_prompt(priority: Any, num_prompts: int) -> list[Any]:
+    """Returns a list, given None, one priority for all prompts, or one for each."""
+    if not isinstance(priority, Sized):
+        return [priority or 0] * num_prompts
+    if len(priority) != num_prompts or not isinstance(priority, Iterable):
+        raise RequestError(f"priority must have a number for each of {num_prompts} prompts.")
+    return list(priority)
 
 
 def text_or_token_ids(prompt: Any) -> Any:
     if not isinstance(prompt, Mapping):
         return prompt
-    keys = set(prompt) - {"multi_modal_data"}
-    if not keys or keys - {"prompt", "prompt_token_ids"}:
-        raise RequestError(
-            'A prompt given as a dict holds "prompt" or "prompt_token_ids", and may hold '
-            '"multi_modal_data".'
-        )
-    return prompt.get("prompt_token_ids", prompt.get("prompt"))
+    for key, value in prompt.items():
+        if key not in _PROMPT_KEYS and not asks_for_nothing(value):
+            raise RequestError(
+                f"A prompt's {short_repr(key)} is not supported. A prompt given as a dict holds "
+                '"prompt" or "prompt_token_ids", and may hold "multi_modal_data" and "cache_salt".'
+            )
+    for key in ("prompt_token_ids", "prompt"):
+        if prompt.get(key) is not None:
+            return prompt[key]
+    raise RequestError('A prompt given as a dict holds "prompt" or "prompt_token_ids".')
 
 
 def prompt_images(prompt: Any) -> list[Any]:
@@ -140,11 +134,10 @@ def read_tokenization(given: Any, *, add_special_tokens: bool = True) -> Tokeniz
     options = {name: value for name, value in (given or {}).items() if value is not None}
     add_special_tokens = bool(options.pop("add_special_tokens", add_special_tokens))
     truncate_to = options.pop("truncate_prompt_tokens", None)
-    max_length = options.pop("max_length", -1)
-    side = "left"
-    if options.pop("truncation", False) not in (False, "do_not_truncate"):
-        truncate_to, side = max_length, "right"  # transformers keeps the start of a text
-    side = options.pop("truncation_side", side)
+    max_length = options.pop("max_length", None)
+    if options.pop("truncation", max_length is not None) not in (False, "do_not_truncate"):
+        truncate_to = -1 if max_length is None else max_length
+    side = options.pop("truncation_side", "left")
     if side not in ("left", "right"):
         raise RequestError(f"truncation_side must be left or right, not {short_repr(side)}.")
     for name, value in options.items():

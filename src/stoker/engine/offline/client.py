@@ -5,28 +5,38 @@ method only reads its arguments, and hands a coroutine function to `_run` or `_r
 """
 
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-from stoker.contract.settings import Settings
 from stoker.engine.engine import Engine
-from stoker.engine.offline.request_ids import RequestIds
+from stoker.engine.offline.settings import read_settings
 from stoker.engine.request_state import RequestState
 from stoker.system.streams import open_missing_streams
+
+if TYPE_CHECKING:
+    from stoker.engine.offline.model_config import ModelConfig
+    from stoker.engine.offline.tokenizer import TokenizerLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Client:
-    """Owns an engine, whose workers end with this object or with the program."""
+class _Lifetime:
+    """Is held by each client of an engine, which is closed when the last of them has gone."""
 
-    def _start(self, settings: Settings) -> None:
-        """Returns once the model is loaded."""
+
+class Client:
+    """Has an engine, whose workers end with its last client or with the program."""
+
+    def _start(self, model: object, arguments: Mapping[str, Any]) -> None:
+        """Takes the arguments of `LLM`, and returns once the model is loaded."""
         open_missing_streams()
+        settings = read_settings(model, arguments)
+        names = arguments.get("served_model_name") or settings.model
+        self._model_name = str(names[0] if isinstance(names, list | tuple) else names)
+        self._lifetime = _Lifetime()
         self._engine = Engine(settings)
-        self._request_ids = RequestIds()
         try:
             # This imports asyncio, which would delay the start of the workers at the top.
             from stoker.engine.offline.thread import EngineThread
@@ -36,11 +46,36 @@ class Client:
             self._engine.close()
             raise
         try:
-            weakref.finalize(self, self._thread.close)
+            weakref.finalize(self._lifetime, self._thread.close)
             self._run(_wait_until_ready)
+            if arguments.get("disable_log_stats") is False:
+                self._run(_keep_metrics, self._model_name)
         except BaseException:
             self.close()
             raise
+
+    def _share(self, owner: "Client") -> None:
+        """Uses the owner's engine, in place of `_start`."""
+        self._model_name = owner._model_name
+        self._lifetime = owner._lifetime
+        self._engine = owner._engine
+        self._thread = owner._thread
+
+    @cached_property
+    def model_config(self) -> "ModelConfig":
+        from stoker.engine.offline.model_config import ModelConfig
+
+        return ModelConfig.of(self._engine, self._model_name)
+
+    @cached_property
+    def tokenizer(self) -> "TokenizerLike":
+        from stoker.engine.offline.tokenizer import open_tokenizer
+
+        return open_tokenizer(self._engine.files.tokenizer_folder, self.model_config.tokenizer)
+
+    def get_tokenizer(self) -> "TokenizerLike":
+        """Returns a tokenizer with transformers' interface. Changing it changes no request."""
+        return self.tokenizer
 
     def close(self) -> None:
         """Ends the worker and frees its memory now."""
@@ -72,8 +107,15 @@ class Client:
 
     def _track(self, request_id: str, states: Sequence[RequestState]) -> None:
         """Lets `abort` find these requests by their caller's id. It runs on the engine's thread."""
-        self._request_ids.add(self._engine, request_id, states)
+        for state in states:
+            state.names = (request_id,)
 
 
 async def _wait_until_ready(engine: Engine) -> None:
     engine.wait_until_ready()
+
+
+async def _keep_metrics(engine: Engine, model_name: str) -> None:
+    from stoker.engine.observe.metrics import Metrics
+
+    engine.observer = Metrics(engine, model_name)

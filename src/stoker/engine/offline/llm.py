@@ -1,33 +1,40 @@
-"""Generation from Python, without a server."""
+"""`LLM`, whose calls return when all their prompts are answered."""
 
 import itertools
 import os
-from collections.abc import Callable, Sequence, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
-from stoker.contract.errors import ArgumentError, RequestError, short_repr
-from stoker.contract.params import SamplingParams
+from stoker.contract.errors import ArgumentError, short_repr
 from stoker.engine.engine import Engine
-from stoker.engine.offline.adapters import AdapterMethods, LoRARequests, with_adapters
+from stoker.engine.offline.adapters import LoRARequests
 from stoker.engine.offline.arguments import (
     as_prompt_list,
     known_arguments_only,
     params_for_each_prompt,
-    prompt_images,
-    read_settings,
-    text_or_token_ids,
+    priority_for_each_prompt,
+    read_tokenization,
+    refuse_unless_empty,
 )
-from stoker.engine.offline.control import ControlMethods
+from stoker.engine.offline.beam_search import BeamSearchMethods
+from stoker.engine.offline.inputs import PromptType
+from stoker.engine.offline.llm_engine import BlockingMethods, LLMEngine
+from stoker.engine.offline.params import RequestOutputKind, SamplingParams
 from stoker.engine.offline.pooling import PoolingMethods
+from stoker.engine.offline.submission import Submission, attach_adapters
 from stoker.engine.offline.waiting import UseTqdm, let_others_run, until_finished
-from stoker.engine.offline.weights import WeightMethods
-from stoker.engine.outputs import RequestOutput, request_output
-from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.outputs import RequestOutput
+
+if TYPE_CHECKING:
+    from stoker.engine.offline.engine_args import EngineArgs
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None  # for all prompts, or for each
+_Check = Callable[[], Submission]  # checks one prompt of a call, on the engine's thread
 
 
-class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
+class LLM(BlockingMethods, PoolingMethods, BeamSearchMethods):
     """A model in a worker process, which ends with this object or with the program.
 
     The keyword arguments are `stoker serve`'s flags with underscores, apart from those of the
@@ -35,7 +42,18 @@ class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._start(read_settings(model, settings))
+        self._enqueued: list[Submission] = []
+        self._enqueued_ids = itertools.count()
+        self._start(model, settings)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: "EngineArgs") -> Self:
+        return cls(**vars(engine_args))
+
+    @cached_property
+    def llm_engine(self) -> LLMEngine:
+        """The same model, to be given requests one by one."""
+        return LLMEngine._sharing(self)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the model's own defaults, which apply to a call without `sampling_params`."""
@@ -44,33 +62,23 @@ class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
     @known_arguments_only
     def generate(
         self,
-        prompts: Any,
+        prompts: PromptType | Iterable[PromptType],
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
         lora_request: LoRARequests = None,
-        priority: Sequence[int] | None = None,
+        priority: Priority = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output per prompt, in order. The prompts of one call are batched.
 
-        A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`.
-        A dict may add `"multi_modal_data": {"image": ...}`, with a PIL image or a list of them.
-        `priority` has a number for each prompt, for `scheduling_policy="priority"`.
+        A prompt is a string, a list of token ids, a `TextPrompt` or a `TokensPrompt`. `priority`
+        counts under `scheduling_policy="priority"`, where a lower one goes first.
         """
-        prompts = as_prompt_list(prompts)
-        priorities = [0] * len(prompts) if priority is None else priority
-        if not isinstance(priorities, Sized) or len(priorities) != len(prompts):
-            raise RequestError(f"priority must have a number for each of {len(prompts)} prompts.")
-        engine = self._engine
-
-        def prepare(prompt: Any, params: SamplingParams, priority: int) -> Prompt:
-            source = text_or_token_ids(prompt)
-            images = engine.image_processor.open(prompt_images(prompt))
-            return engine.prompt_checker.check(source, params, images, priority=priority)
-
-        all_params = self._params_for_each(sampling_params, len(prompts))
-        inputs = list(zip(prompts, all_params, priorities, strict=True))
-        return self._run(_generate, prepare, inputs, lora_request, use_tqdm)
+        refuse_unless_empty(mm_processor_kwargs=mm_processor_kwargs)
+        checks = self._prompt_checks(prompts, sampling_params, priority, tokenization_kwargs)
+        return self._run(_generate, checks, lora_request, use_tqdm)
 
     @known_arguments_only
     def chat(
@@ -80,20 +88,26 @@ class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
         use_tqdm: UseTqdm = True,
         lora_request: LoRARequests = None,
         *,
+        priority: Priority = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output per conversation. `messages` is a conversation or a list of them."""
+        refuse_unless_empty(mm_processor_kwargs=mm_processor_kwargs)
         if not isinstance(messages, Sequence):
             raise ArgumentError(f"messages must be a list, not {short_repr(messages)}.")
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = messages if is_batch else [messages]
+        tokenization = read_tokenization(tokenization_kwargs, add_special_tokens=False)
         engine = self._engine
 
-        def prepare(conversation: Sequence[Any], params: SamplingParams) -> Prompt:
+        def check(conversation: Sequence[Any], params: SamplingParams, priority: int) -> Submission:
             text, images = engine.template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
@@ -101,34 +115,86 @@ class LLM(PoolingMethods, AdapterMethods, ControlMethods, WeightMethods):
                 tools=tools,
                 variables=chat_template_kwargs,
                 source=chat_template,
+                content_format=chat_template_content_format,
             )
-            return engine.prompt_checker.check(text, params, images, add_special_tokens=False)
+            return Submission(engine, text, params, tokenization, priority, images)
 
-        all_params = self._params_for_each(sampling_params, len(conversations))
-        inputs = list(zip(conversations, all_params, strict=True))
-        return self._run(_generate, prepare, inputs, lora_request, use_tqdm)
+        each = self._with_params(conversations, sampling_params, priority)
+        checks: list[_Check] = [partial(check, *arguments) for arguments in each]
+        return self._run(_generate, checks, lora_request, use_tqdm)
 
-    def _params_for_each(self, params: Params, num_prompts: int) -> list[SamplingParams]:
+    @known_arguments_only
+    def enqueue(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Params = None,
+        lora_request: LoRARequests = None,
+        priority: Priority = None,
+        use_tqdm: UseTqdm = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Checks prompts as `generate` does, and returns ids. `wait_for_completion` runs them."""
+        refuse_unless_empty(mm_processor_kwargs=mm_processor_kwargs)
+        checks = self._prompt_checks(prompts, sampling_params, priority, tokenization_kwargs)
+        submissions = self._run(_check_all, checks, lora_request)
+        request_ids = [str(next(self._enqueued_ids)) for _ in submissions]
+        for submission, request_id in zip(submissions, request_ids, strict=True):
+            submission.request_id = request_id
+        self._enqueued += submissions
+        return request_ids
+
+    @known_arguments_only
+    def wait_for_completion(
+        self, output_type: type[RequestOutput] | None = None, *, use_tqdm: UseTqdm = True
+    ) -> list[RequestOutput]:
+        """Returns the outputs of the prompts that `enqueue` was given, in order."""
+        submissions, self._enqueued = self._enqueued, []
+        return self._run(_run_all, submissions, use_tqdm)
+
+    def _prompt_checks(
+        self, prompts: Any, params: Params, priority: Priority, tokenization_kwargs: Any
+    ) -> list[_Check]:
+        tokenization = read_tokenization(tokenization_kwargs)
+        each = self._with_params(as_prompt_list(prompts), params, priority)
+        return [
+            partial(Submission, self._engine, prompt, own_params, tokenization, own_priority)
+            for prompt, own_params, own_priority in each
+        ]
+
+    def _with_params(
+        self, prompts: Sequence[Any], params: Params, priority: Priority
+    ) -> Iterable[tuple[Any, SamplingParams, int]]:
         if params is None:
             params = self.get_default_sampling_params()
-        return params_for_each_prompt(params, num_prompts)
+        priorities = priority_for_each_prompt(priority, len(prompts))
+        return zip(prompts, params_for_each_prompt(params, len(prompts)), priorities, strict=True)
 
 
 async def _generate(
-    engine: Engine,
-    prepare: Callable[..., Prompt],
-    inputs: Sequence[tuple[Any, ...]],
-    lora_request: LoRARequests,
-    use_tqdm: UseTqdm,
+    engine: Engine, checks: list[_Check], lora_request: LoRARequests, use_tqdm: UseTqdm
 ) -> list[RequestOutput]:
-    """Each of `inputs` holds the arguments of one `prepare` call."""
-    prompts = []
-    for arguments in inputs:
+    return await _run_all(engine, await _check_all(engine, checks, lora_request), use_tqdm)
+
+
+async def _check_all(
+    engine: Engine, checks: list[_Check], lora_request: LoRARequests
+) -> list[Submission]:
+    """One bad prompt fails the whole call, before any has started."""
+    submissions = []
+    for check in checks:
         await let_others_run(engine)
-        prompts.append(prepare(*arguments))
-    prompts = await with_adapters(engine, prompts, lora_request)
-    states = engine.submit(prompts, notify=lambda: None)
+        submissions.append(check())
+    await attach_adapters(engine, submissions, lora_request)
+    return submissions
+
+
+async def _run_all(
+    engine: Engine, submissions: list[Submission], use_tqdm: UseTqdm
+) -> list[RequestOutput]:
+    for submission in submissions:
+        submission.output_kind = RequestOutputKind.FINAL_ONLY
+        submission.start(engine, notify=lambda: None)
+    states = [state for submission in submissions for state in submission.states]
     await until_finished(engine, states, use_tqdm, "Generating")
-    remaining = iter(states)
-    groups = [list(itertools.islice(remaining, prompt.params.n)) for prompt in prompts]
-    return [request_output(engine.tokenizer, group) for group in groups]
+    return [submission.take_output() for submission in submissions]

@@ -14,6 +14,7 @@ import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -42,6 +43,12 @@ class _Job(Generic[T]):
             return (await self.function(),)
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
             return error
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix="stoker-job"))
+    return loop
 
 
 class EngineThread:
@@ -154,11 +161,16 @@ class EngineThread:
 
     def _main(self) -> None:
         try:
-            # The runner cancels the jobs that are left when it ends, and waits for them.
-            with contextlib.closing(self._engine), asyncio.Runner() as runner:
-                self._loop = runner.get_loop()
+            with contextlib.closing(self._engine), contextlib.closing(_new_loop()) as loop:
+                self._loop = loop
                 self._wake()
-                self._loop.run_forever()
+                loop.run_forever()
+                if tasks := asyncio.all_tasks(loop):
+                    for task in tasks:
+                        task.cancel()
+                    loop.run_until_complete(asyncio.wait(tasks))
+                for job in self._running.values():  # these ended in the loop's last turn
+                    job.deliver(self._engine.stopped_error())
         finally:
             self._has_exited = True
             self._refuse_new_jobs()
@@ -167,7 +179,7 @@ class EngineThread:
     def _update_jobs(self, loop: asyncio.AbstractEventLoop) -> None:
         """Cancels the jobs that were abandoned, and then starts the new ones."""
         if self._is_closing:
-            if self._loop is not None:  # a second stop would cut the runner's own ending short
+            if self._loop is not None:  # a second stop would cut the ending of the jobs short
                 self._loop = None
                 self._set_polling(loop, False)
                 loop.stop()

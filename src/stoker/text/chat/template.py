@@ -87,13 +87,17 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         source: str | None = None,
         effort: str | None = None,
+        content_format: str = "auto",
     ) -> Rendered:
         """Returns the prompt's text and its images, or raises `RequestError`.
 
         `variables` are the request's `chat_template_kwargs`, and `source` is a template to use in
         place of the model's. `effort` is the request's reasoning effort. It sets `reasoning_effort`
-        and `enable_thinking`, unless `variables` has them.
+        and `enable_thinking`, unless `variables` has them. A `content_format` other than "auto"
+        replaces the settings' own.
         """
+        if content_format not in ("auto", "string", "openai"):
+            raise RequestError("chat_template_content_format must be auto, string or openai.")
         compiled = self._select_template(source, has_tools=bool(tools))
         if not messages:
             raise RequestError("messages must not be empty.", "messages")
@@ -139,7 +143,7 @@ class ChatTemplate:
             probes,
             context=context,
             image_processor=self._image_processor,
-            content_format=self._content_format,
+            content_format=self._content_format if content_format == "auto" else content_format,
             reasoning_as_part=self._reasoning.is_content_part and probes.needs_reasoning_as_part,
         )
         turns, text = renderer.render_most_faithful(turns, self.formats, end_mark=end_mark)

@@ -114,7 +114,7 @@ class TokenWriter(ReplyWriter[GenerationRequest]):
     def _logprob_entries(self, choice: RequestState, span: slice) -> list[Json]:
         entries = []
         for token, score in zip(choice.tokens[span], choice.scores[span], strict=False):
-            table = logprob_table(self.tokenizer, token, score)
+            table = logprob_table(self.tokenizer.token_text, token, score)
             alternatives = [_entry(other, table[other]) for other, _ in score.best]
             entries.append(_entry(token, table[token]) | {"top_logprobs": alternatives})
         return entries
