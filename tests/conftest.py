@@ -18,6 +18,7 @@ from stoker.ops.native import NativeOps
 from support.checkpoints.scripted import write_scripted
 from support.checkpoints.tiny import write_model
 from support.faults.injection import serve_faulty
+from support.http.pooling import serve_embedder, serve_reranker
 from support.http.server import serve
 from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernels
 
@@ -83,6 +84,18 @@ def server(tiny):
 def faulty_server(tiny, tmp_path_factory):
     with serve_faulty(tiny, tmp_path_factory.mktemp("faults")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    with serve_embedder(tmp_path_factory.mktemp("embedder")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    with serve_reranker(tmp_path_factory.mktemp("reranker")) as running:
+        yield running
 
 
 @pytest.fixture(params=BUILDS)

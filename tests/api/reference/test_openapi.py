@@ -1,61 +1,16 @@
 """/openapi.json describes every route and field, and real requests and replies fit it."""
 
-import copy
 import json
 
-import jsonschema
 import pytest
 
+from stoker.api.dialects.pooling.routes import HANDLERS as POOLING_PATHS
 from support.http.bodies import ASK, CHAT, CODEX_TOOLS, MESSAGES, RESPONSES, TALK, TOOLS
-from support.http.sdks import read_events
+from support.http.described import Described
 
 COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 NULL = {"type": "null"}
 STORED = "/v1/responses/{response_id}"
-
-
-class Described:
-    """A client that holds each request and reply to the server's own schema."""
-
-    def __init__(self, server):
-        self.server = server
-        self.schema = server.http.get("/openapi.json").json()
-        # A field that the schema does not name is a fault too.
-        self._closed = copy.deepcopy(self.schema["components"])
-        for each in self._closed["schemas"].values():
-            each["additionalProperties"] = False
-
-    def call(self, method, path, body=None, *, status=200, query=None, **in_path):
-        """Returns the reply, or the list of a stream's events."""
-        operation = self.schema["paths"][path][method.lower()]
-        if body is not None and status == 200:
-            wanted = operation["requestBody"]["content"]["application/json"]["schema"]
-            stated = {name: value for name, value in body.items() if value is not None}
-            self._check(stated, wanted, self.schema["components"])
-        assert set(query or ()) <= {each["name"] for each in operation.get("parameters", ())}
-        reply = self.server.http.request(method, path.format(**in_path), json=body, params=query)
-        assert reply.status_code == status, reply.text
-        content = operation["responses"]["200" if status == 200 else "default"]["content"]
-        if not reply.content:
-            assert not content
-            return None
-        media_type = reply.headers["content-type"].split(";")[0]
-        wanted = content[media_type]["schema"]
-        if media_type == "text/event-stream":
-            value, wanted = read_events(reply.text), {"items": wanted, "minItems": 1}
-        else:
-            value = reply.json() if media_type == "application/json" else reply.text
-        self._check(value, wanted, self._closed)
-        return value
-
-    def post(self, path, **body):
-        return self.call("POST", path, body)
-
-    def _check(self, value, wanted, components):
-        validator = jsonschema.Draft202012Validator(wanted | {"components": components})
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
-            causes = [each.message[-200:] for each in error.context]
-            pytest.fail(f"{error.json_path}: {error.message} {causes}")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +54,9 @@ def test_the_reply_to_each_routes_example_is_as_described(api):
     for method, path, operation in operations(api.schema):
         if "{" not in path:
             content = operation.get("requestBody", {}).get("content", {})
-            api.call(method, path, content.get("application/json", {}).get("example"))
+            example = content.get("application/json", {}).get("example")
+            # This model generates. The pooling routes' own tests send their examples to others.
+            api.call(method, path, example, status=400 if path in POOLING_PATHS else 200)
 
 
 @pytest.mark.parametrize("stream", [False, True])
