@@ -57,9 +57,13 @@ def test_langchain_retrieves_and_litellm_reranks(servers, litellm, monkeypatch):
 
     embedding, reranking = servers
     embeddings = langchain_openai.OpenAIEmbeddings(
-        model="m", base_url=f"{embedding.url}/v1", api_key="none", check_embedding_ctx_length=False
+        model="m",
+        base_url=f"{embedding.url}/v1",
+        api_key="none",
+        check_embedding_ctx_length=False,
+        model_kwargs={"extra_body": {"truncate_prompt_tokens": -1}},
     )
-    store = InMemoryVectorStore.from_texts(PASSAGES, embeddings)
+    store = InMemoryVectorStore.from_texts([*PASSAGES, "Far too long. " * 200], embeddings)
     for query, answer in ANSWERS.items():
         candidates = [each.page_content for each in store.similarity_search(query, k=3)]
         assert best_passage(litellm, reranking, query, candidates) == PASSAGES[answer]

@@ -86,7 +86,8 @@ def test_a_token_embedder_gives_tensors_and_scores_by_max_sim(token_embedder):
     )
     (result,) = token_embedder.embed(texts[0])
     torch.testing.assert_close(result.outputs.data, query)
-    assert token_embedder.encode(texts[0], pooling_task="embed")[0].outputs.data.shape == (48,)
+    (pooled,) = token_embedder.encode(texts[0], pooling_task="embed")
+    assert EmbeddingRequestOutput.from_base(pooled).outputs.hidden_size == 48
     wanted = [(query @ each.T).max(1).values.sum().item() for each in documents]
     found = [each.outputs.score for each in token_embedder.score(texts[0], texts[1:])]
     assert found == pytest.approx(wanted, abs=1e-4)
@@ -111,6 +112,16 @@ def test_qwen3s_reranker_gets_its_template_and_scores_yes_against_no(qwen3):
     assert result.outputs.score == pytest.approx((yes - no).sigmoid().item(), abs=1e-4)
     (classified,) = qwen3.classify(qwen3_text("why?", "because"))
     assert classified.outputs.probs == [result.outputs.score]
+
+
+def test_a_prompts_own_salt_or_the_calls_keeps_it_from_the_cache(qwen3):
+    def is_cached(prompt, **options):
+        return qwen3.classify(prompt, **options)[0].num_cached_tokens > 0
+
+    text = "salted " * 9
+    assert [is_cached(text), is_cached(text)] == [False, True]
+    assert not is_cached({"prompt": text, "cache_salt": "a"})
+    assert [is_cached(text, cache_salt="a"), is_cached(text, cache_salt="b")] == [True, False]
 
 
 def test_the_template_takes_an_instruction_survives_truncation_and_is_applied_once(qwen3):

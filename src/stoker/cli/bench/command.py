@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     result_path = _result_path(args)
     _check_output_paths(result_path, args.plot)
     endpoint = _make_endpoint(args, pooling_backend)
-    dataset.calibrate(endpoint.count_prompt_tokens)
+    # A pooling request is cut to the context without a word, so its sample is kept short.
+    dataset.calibrate(endpoint.count_prompt_tokens, long_words=10 if pooling_backend else 24)
     if args.num_warmups:
         run_load(endpoint, dataset.sample(args.num_warmups), intervals=[0] * args.num_warmups)
 

@@ -67,13 +67,12 @@ class Dataset:
         if args.dataset_path:
             self._file_turns = _read_turns(args.dataset_path, args.output_len)
 
-    def calibrate(self, count_tokens: Callable[[str], int | None]) -> None:
+    def calibrate(self, count_tokens: Callable[[str], int | None], *, long_words: int) -> None:
         """Finds the tokens per word and the template's length, from two short requests.
 
         The first is sent even for a file of prompts, to check that the server answers.
         """
         short_words = 4
-        long_words = 24
         short_tokens = count_tokens(self._random_words(short_words))
         if not short_tokens or self._file_turns:
             return

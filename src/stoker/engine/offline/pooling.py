@@ -1,8 +1,8 @@
 """The methods of `LLM` and `AsyncLLM` for embeddings, scores and classes."""
 
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from itertools import groupby, zip_longest
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from stoker.engine.offline.arguments import (
     known_arguments_only,
     prompt_images,
     read_tokenization,
+    refuse_unless_empty,
     text_or_token_ids,
 )
 from stoker.engine.offline.client import Client
@@ -61,11 +62,16 @@ class PoolingMethods(Client):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         truncate_prompt_tokens: int | None = None,
         cache_salt: str | None = None,
+        media_io_kwargs: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Returns each prompt's vector, or its row for each token, as `.outputs.data`.
 
         `pooling_task` is one that the model supports, and by default the model's own.
         """
+        refuse_unless_empty(
+            media_io_kwargs=media_io_kwargs, mm_processor_kwargs=mm_processor_kwargs
+        )
         options = input_options(tokenization_kwargs, truncate_prompt_tokens)
         run = _Run(use_tqdm, lora_request, cache_salt)
         states = self._run(_pool, prompts, pooling_params, pooling_task, options, run)
@@ -82,11 +88,16 @@ class PoolingMethods(Client):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         truncate_prompt_tokens: int | None = None,
         cache_salt: str | None = None,
+        media_io_kwargs: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[PoolingRequestOutput[Any]]:
         """Returns an `EmbeddingRequestOutput` for each prompt, with `.outputs.embedding`.
 
         For a model whose task is `token_embed`, it returns what `encode` does.
         """
+        refuse_unless_empty(
+            media_io_kwargs=media_io_kwargs, mm_processor_kwargs=mm_processor_kwargs
+        )
         options = input_options(tokenization_kwargs, truncate_prompt_tokens)
         run = _Run(use_tqdm, lora_request, cache_salt)
         if self._engine.pooling_checker.model.task == "token_embed":
@@ -108,8 +119,13 @@ class PoolingMethods(Client):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         truncate_prompt_tokens: int | None = None,
         cache_salt: str | None = None,
+        media_io_kwargs: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[ClassificationRequestOutput]:
         """Returns the probability of each class for each prompt, as `.outputs.probs`."""
+        refuse_unless_empty(
+            media_io_kwargs=media_io_kwargs, mm_processor_kwargs=mm_processor_kwargs
+        )
         options = input_options(tokenization_kwargs, truncate_prompt_tokens)
         run = _Run(use_tqdm, lora_request, cache_salt)
         states = self._run(_pool, prompts, pooling_params, "classify", options, run)
@@ -132,7 +148,10 @@ class PoolingMethods(Client):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         truncate_prompt_tokens: int | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
         cache_salt: str | None = None,
+        media_io_kwargs: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[ScoringRequestOutput]:
         """Returns `.outputs.score` for each document in `data_2`.
 
@@ -140,6 +159,9 @@ class PoolingMethods(Client):
         `pooling_params.extra_kwargs` may hold `chat_template_kwargs`, such as an `instruction`, and
         `max_tokens_per_query` and `max_tokens_per_doc`.
         """
+        refuse_unless_empty(
+            media_io_kwargs=media_io_kwargs, mm_processor_kwargs=mm_processor_kwargs
+        )
         (params,) = _params_for_each(pooling_params, 1)
         extra = params.extra_kwargs or {}
         scoring = ScoreOptions(
@@ -191,10 +213,16 @@ class _Run(NamedTuple):
     cache_salt: str | None
     on_submit: Callable[[list[RequestState]], None] = lambda states: None
 
-    async def finish(self, engine: Engine, prompts: list[Prompt]) -> list[RequestState]:
+    async def finish(
+        self, engine: Engine, prompts: list[Prompt], own_salts: Sequence[str] = ()
+    ) -> list[RequestState]:
+        """`own_salts` has each prompt's own `cache_salt`, which wins unless it is empty."""
         prompts = await with_adapters(engine, prompts, self.lora_request)
-        states = engine.submit(prompts, lambda: None, self.cache_salt or "")
+        salted = zip_longest(prompts, own_salts)
+        states: list[RequestState] = []
         try:
+            for salt, alike in groupby(salted, key=lambda pair: pair[1] or self.cache_salt or ""):
+                states += engine.submit([prompt for prompt, _ in alike], lambda: None, salt)
             self.on_submit(states)
             await until_finished(engine, states, self.use_tqdm, "Pooling")
         finally:
@@ -239,6 +267,10 @@ def pooling_outputs(states: list[RequestState]) -> list[PoolingRequestOutput[Poo
     return _outputs(PoolingRequestOutput, states, pooling_output)
 
 
+def cache_salt_of(prompt: Any) -> str:
+    return str(prompt.get("cache_salt") or "") if isinstance(prompt, Mapping) else ""
+
+
 async def _pool(
     engine: Engine,
     prompts: Any,
@@ -253,7 +285,7 @@ async def _pool(
     prepared = await asyncio.to_thread(
         pooling_prompts, engine, prompts, pooling_params, options, task
     )
-    return await run.finish(engine, prepared)
+    return await run.finish(engine, prepared, list(map(cache_salt_of, prompts)))
 
 
 async def _score(

@@ -13,7 +13,12 @@ from stoker.engine.engine import Engine
 from stoker.engine.offline.adapters import LoRARequests, with_adapters
 from stoker.engine.offline.arguments import Tokenization, prompt_images, text_or_token_ids
 from stoker.engine.offline.params import RequestOutputKind, SamplingParams, engine_params
-from stoker.engine.offline.pooling import input_options, pooling_outputs, pooling_prompts
+from stoker.engine.offline.pooling import (
+    cache_salt_of,
+    input_options,
+    pooling_outputs,
+    pooling_prompts,
+)
 from stoker.engine.outputs import (
     CompletionOutput,
     Logprob,
@@ -208,9 +213,10 @@ class PoolingSubmission:
         self.states: list[RequestState] = []
         options = input_options(tokenization_kwargs)._replace(priority=priority)
         (self.prompt,) = pooling_prompts(engine, [given], params, options)
+        self._cache_salt = cache_salt_of(given)
 
     def start(self, engine: Engine, notify: Callable[[], object]) -> None:
-        self.states = engine.submit([self.prompt], notify)
+        self.states = engine.submit([self.prompt], notify, self._cache_salt)
 
     @property
     def has_news(self) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from stoker.contract.pooling import Pooled
 from stoker.engine.pooling.results import values_of
@@ -64,13 +64,34 @@ class PoolingRequestOutput(Generic[Output]):
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
     """The result for one input of `LLM.embed`."""
 
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls(**vars(base) | {"outputs": EmbeddingOutput(_vector_of(base))})
+
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     """The result for one input of `LLM.classify`."""
 
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls(**vars(base) | {"outputs": ClassificationOutput(_vector_of(base))})
+
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     """The result for one pair of `LLM.score`."""
+
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        values = _vector_of(base)
+        if len(values) != 1:
+            raise ValueError(f"A score is one value, but this result has {len(values)}.")
+        return cls(**vars(base) | {"outputs": ScoringOutput(values[0])})
+
+
+def _vector_of(base: PoolingRequestOutput[PoolingOutput]) -> list[float]:
+    if base.outputs.data.ndim != 1:
+        raise ValueError("This result has a row for each token, and is not one vector.")
+    return list(base.outputs.data.tolist())
 
 
 class _ValueList(list[Any]):

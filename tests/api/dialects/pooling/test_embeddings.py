@@ -11,6 +11,7 @@ import torch
 
 from stoker.api.dialects.pooling.encoding import pack
 from stoker.contract.pooling import Pooled
+from support.checkpoints.encoders import write_decoder
 from support.checkpoints.tiny import END, START
 from support.http.pooling import (
     CONTEXT,
@@ -21,7 +22,7 @@ from support.http.pooling import (
     serve_embedder,
     tokens_of,
 )
-from support.http.server import in_flight, send_without_reading
+from support.http.server import in_flight, send_without_reading, serve
 from support.processes import wait_for
 
 EMBEDDINGS, COHERE = "/v1/embeddings", "/v2/embed"
@@ -200,9 +201,24 @@ def test_a_bad_request_is_told_its_cause(embedder, path, body, cause):
 def test_a_client_that_leaves_aborts_its_inputs(embedder):
     with embedder.faults.held():
         with send_without_reading(embedder, EMBEDDINGS, input=["a"] * 9):
-            wait_for(lambda: in_flight(embedder) == 9)
+            wait_for(lambda: in_flight(embedder))
         wait_for(lambda: in_flight(embedder) == 0)
     assert embedder.metric("request_success_total", "abort") == 9
+
+
+@pytest.mark.full
+def test_a_request_names_an_adapter_by_its_model(tmp_path):
+    from support.checkpoints.peft_adapters import write_adapter  # PEFT is slow to import.
+
+    base = write_decoder(tmp_path / "base", head="ForCausalLM")
+    twin = write_adapter(tmp_path / "adapter", tmp_path / "base")
+    flags = ["--runner", "pooling", "--dtype", "float32", "--enable-lora"]
+    with serve(tmp_path / "base", *flags, "--lora-modules", f"a={tmp_path}/adapter") as server:
+        for name, oracle in (("m", base), ("a", twin)):
+            reply = server.post(EMBEDDINGS, model=name, input="a cat" * 9, use_activation=False)
+            wanted = hidden_states(oracle.model, list(b"a cat" * 9))[-1].tolist()
+            assert reply["model"] == name
+            assert reply["data"][0]["embedding"] == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.full
