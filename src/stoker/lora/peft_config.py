@@ -32,7 +32,8 @@ _TRAINING_ONLY = (
 )
 # The other ways to initialise an adapter, such as PiSSA, also change the weights of its base.
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-_CLASSIFIERS = ("classifier", "score")  # PEFT lists both in `modules_to_save`, whichever exists.
+CLASSIFIERS = ("classifier", "score")  # PEFT lists both in `modules_to_save`, whichever exists.
+_HEAD_MODULES = (*CLASSIFIERS, "pooler", "head")
 
 
 def read_peft_config(folder: Path) -> tuple[AdapterConfig, dict[str, Any]]:
@@ -84,7 +85,7 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
         )
     saved = fields.get("modules_to_save") or []
     for module in saved if isinstance(saved, list) else [saved]:
-        if module not in _CLASSIFIERS:
+        if set(_HEAD_MODULES).isdisjoint(str(module).split(".")):
             raise refusal(
                 "modules_to_save",
                 f"an adapter cannot replace the whole of {short_repr(module)}. Merge it instead",

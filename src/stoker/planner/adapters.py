@@ -14,7 +14,7 @@ from stoker.worker.model.rank_model import RankModel
 
 def check_adapters(settings: Settings, model: RankModel) -> None:
     """Checks the names and shapes of those in folders. A plan downloads no weights."""
-    names = ModuleNames(model)
+    names = ModuleNames(model, settings.lora_rank)
     for name, path, _ in read_lora_modules(settings.lora_modules):
         folder = user_path(path)
         if not is_path(path) and not folder.exists():

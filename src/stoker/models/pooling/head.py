@@ -1,7 +1,8 @@
 """The small layers that turn pooled hidden states into an embedding, or into classes' logits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from stoker.contract.pooling import DenseActivation, PoolingModel
 from stoker.layers.embedding import HEAD_MODULE
@@ -14,6 +15,13 @@ from stoker.ops.interface import Array, Ops
 HeadLayer = Callable[[Ops, Array], Array]
 
 SCORE_MODULE = "score"  # a decoder's classifier
+
+
+class ReplacedLayer(NamedTuple):
+    """A LoRA adapter's own weights for a `Projection`, as fp32 arrays on the host."""
+
+    weight: Any  # [outputs, inputs]
+    bias: Any | None
 
 
 class Projection:
@@ -29,6 +37,9 @@ class Projection:
         bias: bool = True,
         activation: DenseActivation = "identity",
     ) -> None:
+        self.module = module
+        self.shape = outputs, inputs
+        self.has_bias = bias
         self._linear = Linear(
             builder,
             {module: outputs},
@@ -43,7 +54,9 @@ class Projection:
             self._bounds = builder.constant("relu", [0.0, math.inf])
 
     def __call__(self, ops: Ops, x: Array) -> Array:
-        y = self._linear(ops, x)
+        return self.activate(ops, self._linear(ops, x))
+
+    def activate(self, ops: Ops, y: Array) -> Array:
         match self._activation:
             case "identity":
                 pass
@@ -93,6 +106,8 @@ class PoolingHead:
         self.input = builder.scratch("pooled", hidden_size)
         self.output = builder.scratch("projected", width) if layers else self.input
         self.layers = layers
+        # The layers that LoRA adapters replace, by each adapter's digest and then by module.
+        self.replaced: dict[bytes, Mapping[str, ReplacedLayer]] = {}
 
     def __call__(self, ops: Ops, x: Array, *, out: Array) -> None:
         ops.copy(out, x)

@@ -25,7 +25,7 @@ _LAYER = re.compile(r"\blayers?\.(\d+)\.(.*)")
 
 
 def check_values(fit: Fit, reader: TensorReader, pulse: Callable[[], object]) -> None:
-    for name, tensor in fit.stored_factors():
+    for name, tensor in fit.applied_tensors():
         if not np.isfinite(reader(tensor)).all():
             raise StartupError(f"its tensors for {name} hold values that are not finite")
         pulse()

@@ -12,6 +12,7 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.lora import AdapterConfig
 from stoker.contract.settings import Settings
 from stoker.layers.embedding import HEAD_MODULE
+from stoker.lora.peft_config import CLASSIFIERS
 from stoker.weights.checkpoint import StoredTensor
 from stoker.worker.lora.files import TensorReader
 from stoker.worker.lora.names import ModuleNames
@@ -54,18 +55,23 @@ class Fit:
         self.modules: dict[str, FittedModule] = {}  # by the name of the model's target
         self.left_out: list[str] = []  # modules that --lora-target-modules does not list
         self.in_tower: dict[str, Factors] = {}  # These are harmless only if they are untrained.
-        self.whole_tensors: list[WholeTensor]
+        # These two are of a pooling head's layers. The second is by module and "weight" or "bias".
+        self.head_modules: dict[str, FittedModule] = {}
+        self.head_tensors: dict[tuple[str, str], StoredTensor] = {}
+        self.whole_tensors: list[WholeTensor] = []  # Each must be a copy of the model's own.
         self._config = config
         self._names = names
         self._settings = settings
         self._scaling = Scaling(config)
-        by_module, self.whole_tensors = sort_tensors(tensors, config)
+        by_module, whole_tensors = sort_tensors(tensors, config)
         wrappers: dict[str, list[Factors]] = {}  # the innermost first
         for module in sorted(by_module, key=lambda name: -name.count(".base_layer")):
             wrappers.setdefault(_WRAPPED.sub("", module), []).append(by_module[module])
         for module, nested in wrappers.items():
             self._fit(module, nested)
-        if not self.modules:
+        for whole in whole_tensors:
+            self._fit_whole(whole)
+        if not (self.modules or self.head_modules or self.head_tensors):
             reason = " that --lora-target-modules lists" if self.left_out else ""
             raise StartupError(f"it adapts none of the model's modules{reason}")
 
@@ -83,6 +89,25 @@ class Fit:
             self._add(name, f"{module}.weight" if is_parameter else module, factors)
         else:
             self._leave_unmatched(module, factors)
+
+    def _fit_whole(self, whole: WholeTensor) -> None:
+        shown = short_repr(f"{whole.module}.{whole.kind}", 200)
+        layer = self._names.head_layers.get(self._names.find(whole.module) or "")
+        if layer is None or (whole.kind == "bias" and not layer.has_bias):
+            if not set(CLASSIFIERS).isdisjoint(whole.module.split(".")):
+                raise StartupError(
+                    f"it has a classifier (modules_to_save), but this model has no {shown} to "
+                    "replace. Serve a base that has such a classifier, or merge the adapter"
+                )
+            self.whole_tensors.append(whole)
+            return
+        shape = layer.shape if whole.kind == "weight" else layer.shape[:1]
+        if whole.tensor.shape != shape:
+            raise StartupError(
+                f"it holds {shown} of the shape {list(whole.tensor.shape)}, and this model's is "
+                f"{list(shape)}. Its classifier must have as many labels as the model's"
+            )
+        self.head_tensors[layer.module, whole.kind] = whole.tensor
 
     def _leave_unmatched(self, module: str, factors: Factors) -> None:
         names = self._names
@@ -197,11 +222,12 @@ class Fit:
                 f"{list(a_shape)} and lora_B {list(b_shape)}"
             )
         self._check_allowed(name, shown, factors)
-        self.modules[name] = FittedModule(factors, scale, target.experts, is_swapped)
+        modules = self.head_modules if name in self._names.head_layers else self.modules
+        modules[name] = FittedModule(factors, scale, target.experts, is_swapped)
 
     def _check_allowed(self, name: str, shown: str, factors: Factors) -> None:
         target = self._names.targets[name]
-        if name in self.modules:
+        if name in self.modules or name in self.head_modules:
             raise StartupError(f"it adapts {name} under two names, one of which is {shown}")
         if factors.magnitude and (not target.takes_dora or target.experts):
             raise StartupError(f"use_dora is not supported on its module {shown}")
@@ -215,7 +241,9 @@ class Fit:
         if not is_allowed and (target.is_embedding or name == HEAD_MODULE):
             raise StartupError(f"its module {shown} needs --enable-lora-embedding-modules")
 
-    def stored_factors(self) -> Iterator[tuple[str, StoredTensor]]:
-        for name, module in self.modules.items():
+    def applied_tensors(self) -> Iterator[tuple[str, StoredTensor]]:
+        """Yields each tensor that changes an answer, with its module's name."""
+        yield from ((name, tensor) for (name, _), tensor in self.head_tensors.items())
+        for name, module in (self.modules | self.head_modules).items():
             a, b, magnitude, _ = module.factors
             yield from ((name, tensor) for tensor in (a, b, magnitude) if tensor)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from stoker.layers.embedding import HEAD_MODULE
 from stoker.manifest.adapters import AdapterTarget
+from stoker.models.pooling.head import PoolingHead, Projection
 from stoker.worker.model.checkpoint import tensor_renames
 from stoker.worker.model.rank_model import RankModel
 
@@ -26,8 +27,13 @@ _ROUTER = re.compile(r"\.mlp\.router(\.layer)?$")
 
 
 class ModuleNames:
-    def __init__(self, model: RankModel) -> None:
-        self.targets: dict[str, AdapterTarget] = model.manifest.adapter_targets
+    def __init__(self, model: RankModel, max_rank: int) -> None:
+        layers = model.head.layers if isinstance(model.head, PoolingHead) else ()
+        # A pooling head's layers have no slots, but an adapter may change or replace them.
+        self.head_layers = {each.module: each for each in layers if isinstance(each, Projection)}
+        self.targets: dict[str, AdapterTarget] = model.manifest.adapter_targets | {
+            name: AdapterTarget(*layer.shape, max_rank) for name, layer in self.head_layers.items()
+        }
         self._model = model
         self._renames = tensor_renames(model.config)
         self._by_spelling = {_spelling(name): name for name in self.targets}
@@ -54,14 +60,21 @@ class ModuleNames:
 
     def is_unused(self, module: str) -> bool:
         """Returns whether the module is of a part of the checkpoint that is never run."""
-        is_head = _spelling(module) == HEAD_MODULE  # A tied head's tensor is unread, but it runs.
-        return not is_head and any(
-            self._matches(pattern, module) for pattern in self._model.manifest.skipped_tensors
+        if _spelling(module) == HEAD_MODULE:  # A tied head's tensor is unread, but it runs.
+            return False
+        may_be_skipped = self._model.manifest.skipped_tensors
+        return any(self._matches(pattern, module) for pattern in may_be_skipped) and (
+            _spelling(self._renamed(module)) not in self._read_modules
         )
 
     def is_in_tower(self, module: str) -> bool:
         vision = self._model.config.vision_class
         return vision is not None and self._matches(vision.tensor_pattern, module)
+
+    @cached_property
+    def _read_modules(self) -> set[str]:
+        read = self._model.store.expectations(self._model.manifest).tensors
+        return {_spelling(name.rpartition(".")[0]) for name in read}
 
     @cached_property
     def _stored_modules(self) -> dict[str, str]:

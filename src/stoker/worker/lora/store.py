@@ -5,12 +5,14 @@ from typing import IO
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.messages import AdapterPart, AddAdapter, CheckAdapter, Message
 from stoker.contract.settings import Settings
+from stoker.models.pooling.head import PoolingHead
 from stoker.ops.backend import Backend
 from stoker.system.limits import allow_many_files
 from stoker.system.scratch import scratch_file
 from stoker.worker.lora.checks import check_copy, check_depth, check_values
 from stoker.worker.lora.files import AdapterFile
 from stoker.worker.lora.fitting import Fit
+from stoker.worker.lora.heads import replaced_layers
 from stoker.worker.lora.names import ModuleNames
 from stoker.worker.model.adapter_slots import write_slot
 from stoker.worker.model.rank_model import RankModel
@@ -27,9 +29,10 @@ class AdapterStore:
         self._ops = ops
         self._model = model
         self._settings = settings
-        self._names = ModuleNames(model)
+        self._names = ModuleNames(model, settings.lora_rank)
         self._files: dict[bytes, AdapterFile] = {}  # by digest
         self._fits: dict[bytes, Fit] = {}
+        self._digests: dict[int, bytes] = {}  # by slot
         self._arriving: IO[bytes] | None = None
 
     def receive_part(self, part: AdapterPart) -> None:
@@ -55,6 +58,7 @@ class AdapterStore:
         if call.other_base:
             check_depth(fit, file.config, self._names, call.other_base)
         check_values(fit, file.reader(), self._ops.pulse)
+        replaced_layers(fit, file.reader(), self._model.store.source)  # It may refuse a layer.
         warnings = [
             f"holds all of {short_repr(whole.module, 200)}, which is taken to be the model's own"
             for whole in fit.whole_tensors
@@ -71,9 +75,16 @@ class AdapterStore:
 
     def fill(self, command: FillSlot) -> None:
         reader = self._files[command.digest].reader()
-        modules = self._fit(command.digest).modules
-        weights = {name: module.read(reader) for name, module in modules.items()}
+        fit = self._fit(command.digest)
+        weights = {name: module.read(reader) for name, module in fit.modules.items()}
         write_slot(self._ops, self._model, command.slot, weights)
+        self._digests[command.slot] = command.digest
+        head = self._model.head
+        if isinstance(head, PoolingHead) and self._model.sharding.rank == 0:
+            for digest in head.replaced.keys() - self._digests.values():
+                del head.replaced[digest]
+            if layers := replaced_layers(fit, reader, self._model.store.source):
+                head.replaced[command.digest] = layers
 
     def _fit(self, digest: bytes) -> Fit:
         if digest not in self._fits:

@@ -69,11 +69,14 @@ class Pooler(StepHook):
                 parts.append(_Part(sequence, spec, start, end, first_row - start))
             first_row += end - start
         if for_vectors and (ending := self._take_vectors(for_vectors)):
-            read = self._runner.project()
+            read = self._runner.project([part.sequence.request.adapter for part in ending])
             results.readers.append(partial(self._end_vectors, ending, read, results))
         if for_tokens:  # STEP pooling drops the rows of other tokens only afterwards.
             self._runner.take_rows([row for part in for_tokens for row in part.rows(0, part.end)])
-            read = self._runner.project()
+            adapters = [
+                part.sequence.request.adapter for part in for_tokens for _ in part.rows(0, part.end)
+            ]
+            read = self._runner.project(adapters)
             results.readers.append(partial(self._add_token_rows, for_tokens, read, results))
         return []
 

@@ -1,9 +1,11 @@
 """The device's part of pooling, on rank 0: it fills the head's input, and runs the head."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.models.pooling.head import PoolingHead
+from stoker.models.pooling.head import PoolingHead, Projection
 from stoker.ops.backend import Later, upload
 from stoker.worker.step.commands import ComputeLogits
 from stoker.worker.step.executor import Executor
@@ -57,11 +59,37 @@ class PoolingRunner:
         """Waits for the device, and returns a copy of what was taken."""
         return self._ops.read_array(self._head.input.rows(self._num_rows))()
 
-    def project(self) -> Later[Floats]:
-        """Runs the head on what was taken. The result is a copy, [rows, the head's outputs]."""
+    def project(self, adapters: Sequence[bytes]) -> Later[Floats]:
+        """Runs the head on what was taken. The result is a copy, [rows, the head's outputs].
+
+        `adapters` has the digest of each row's LoRA adapter, which may have a head of its own.
+        """
         if self._head.layers:
             self._replay_head(self._num_rows)
-        return self._ops.read_array(self._head.output.rows(self._num_rows))
+        read = self._ops.read_array(self._head.output.rows(self._num_rows))
+        if not (with_own_head := self._head.replaced.keys() & adapters):
+            return read
+        projected = read()
+        for adapter in with_own_head:
+            rows = [row for row, each in enumerate(adapters) if each == adapter]
+            projected[rows] = self._project_replaced(adapter, rows)
+        return lambda: projected
+
+    def _project_replaced(self, adapter: bytes, rows: list[int]) -> Floats:
+        ops = self._ops
+        replaced = self._head.replaced[adapter]
+        x = self._head.input.rows(self._num_rows)
+        for layer in self._head.layers:
+            if not isinstance(layer, Projection) or layer.module not in replaced:
+                x = layer(ops, x)
+                continue
+            weight, bias = replaced[layer.module]
+            inputs = ops.read_array(x)()
+            outputs = np.zeros((len(inputs), len(weight)), np.float32)
+            for row in rows:  # One product of them all would make a row's bits depend on the rest.
+                outputs[row] = (weight * inputs[row]).sum(axis=1) + (0 if bias is None else bias)
+            x = layer.activate(ops, upload(ops, outputs, "float32"))
+        return ops.read_array(x)()[rows]
 
     def _means(self, num_rows: int) -> None:
         means = self._head.input.rows(num_rows)
