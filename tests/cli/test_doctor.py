@@ -17,6 +17,7 @@ from stoker.contract.settings import version
 from stoker.engine.doctor import Doctor
 from stoker.engine.replicas import ranks
 from support.checkpoints import real_layout
+from support.checkpoints.encoders import write_encoder
 from support.checkpoints.tiny import write_hybrid
 from support.commands import STOKER, stoker_with
 from support.faults import actions
@@ -233,3 +234,14 @@ def test_it_passes_on_the_small_hybrids_on_triton(tmp_path, name, pack, kind):
     report = passing_report(tmp_path, "--backend", "triton", "--max-num-batched-tokens", "64")
     assert any(each["op"] == "moe" and kind in each["case"] for each in report["ops"])
     assert all(each["variants"] for each in report["ops"])
+
+
+@pytest.mark.parametrize(
+    "model_type, flags", [full("bert", ()), full("modernbert", ()), full("bert", INTERPRETED)]
+)
+def test_it_checks_an_encoders_ops(tmp_path, model_type, flags):
+    head = "ForSequenceClassification"
+    write_encoder(tmp_path, model_type, head, num_hidden_layers=2)
+    ops = {each["op"] for each in passing_report(tmp_path, *SMALL, *flags)["ops"]}
+    assert {"encoder_attention", "layer_norm", "mean_rows", "linear"} < ops
+    assert not ops & {"attention", "sample"}

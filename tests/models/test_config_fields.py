@@ -153,7 +153,12 @@ def test_a_field_with_another_spelling(tmp_path, config, changes, field, value):
 # What transformers' configs declare and the forward pass does not depend on.
 FOR_TRAINING = {"attention_dropout", "initializer_range", "pretraining_tp", "use_cache"}
 FOR_TRAINING |= {"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}
-FOR_TRAINING |= {"resid_pdrop", "embd_pdrop"}
+FOR_TRAINING |= {"resid_pdrop", "embd_pdrop", "hidden_dropout_prob", "attention_probs_dropout_prob"}
+FOR_TRAINING |= {"classifier_dropout", "embedding_dropout", "mlp_dropout"}
+FOR_TRAINING |= {"initializer_cutoff_factor", "deterministic_flash_attn"}
+# These are for the masked-language-model head, which is not run, or repeat the tokenizer's ids.
+UNREAD_IN_MODERNBERT = {"decoder_bias", "sparse_prediction", "sparse_pred_ignore_index"}
+UNREAD_IN_MODERNBERT |= {"cls_token_id", "sep_token_id"}
 TOKEN_IDS = {
     "bos_token_id",
     "pad_token_id",
@@ -208,6 +213,8 @@ def test_every_field_that_transformers_declares_is_read(tmp_path, model_type):
         stated = {"model_type": model_type.removesuffix("_text"), "text_config": stated}
     resolved(tmp_path, stated, max_model_len=16)
     declared -= UNREAD_IN_MAMBA.get(model_type, set())
+    if model_type == "modernbert":
+        declared -= UNREAD_IN_MODERNBERT
     unread = set()
     declared.discard("number_of_conv_states")  # transformers derives this for its own cache.
     declared.discard("_sliding_window_pattern")  # transformers saves this, and never reads it.

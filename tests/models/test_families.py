@@ -24,8 +24,8 @@ from support.worker.drafts import force_drafts
 from support.worker.in_process import PARAMS, PROMPTS, Replies, start_worker
 from support.worker.ranks import parallel_settings, ranks_in_threads
 
-# test_hybrids.py and test_vision.py check these.
-OTHER_TYPES = re.compile(r"qwen3_next|qwen3_5.*|glm5_next.*|idefics3|smolvlm")
+# test_hybrids.py, test_vision.py and test_encoders.py check these.
+OTHER_TYPES = re.compile(r"qwen3_next|qwen3_5.*|glm5_next.*|idefics3|smolvlm|.*berta?")
 PROMPT = random.Random(0).choices(range(250), k=290)
 FP32 = {"dtype": "float32", "max_model_len": 400, "max_num_batched_tokens": 100}
 

@@ -18,6 +18,7 @@ OUTSIDE = Path(os.environ.get("STOKER_TEST_FILES", ROOT.parent / "shared"))
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 

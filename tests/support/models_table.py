@@ -6,14 +6,16 @@ import re
 
 from stoker.models import families
 from stoker.models.config import ModelConfig
+from support.checkpoints.encoders import PUBLISHED_ENCODERS
 from support.checkpoints.families import FAMILIES
 from support.files import ROOT, SMOLVLM
 
 MODELS_PAGE = ROOT / "docs/models.md"
 HEADER = "| Family | `architectures` | Images | MTP | Real weights that match transformers |\n"
-# By `model_type`. tests/models/test_vision.py checks the last.
+# By `model_type`. tests/models/test_vision.py checks SmolVLM.
 PUBLISHED = {each.name: each.published for each in FAMILIES if each.published}
 PUBLISHED["idefics3"] = SMOLVLM
+PUBLISHED |= PUBLISHED_ENCODERS
 
 
 def has_mtp(architecture):

@@ -21,6 +21,8 @@ CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TIKTOKEN_FILE = "tiktoken.model"  # Kimi's, which is read only where there is no tokenizer.json
+WORDPIECE_FILE = "vocab.txt"  # BERT's, likewise
+VOCABULARY_FILES = TOKENIZER_FILE, TIKTOKEN_FILE, WORDPIECE_FILE  # in order of preference
 TEMPLATE_FOLDER = "additional_chat_templates"
 # These three are sentence-transformers'.
 MODULES_FILE = "modules.json"
@@ -168,7 +170,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
 
 def find_tokenizer_file(folder: Path) -> Path | None:
     """Returns the file that holds the vocabulary, if the folder has one."""
-    return next(filter(Path.exists, (folder / TOKENIZER_FILE, folder / TIKTOKEN_FILE)), None)
+    return next(filter(Path.exists, (folder / name for name in VOCABULARY_FILES)), None)
 
 
 def stamp_files(folder: Path, names: list[str]) -> dict[str, Stamp]:

@@ -170,6 +170,19 @@ class PoolingModel(msgspec.Struct, frozen=True, kw_only=True):
             return "Use /v1/rerank, /score or /classify, or in Python score or classify."
         return "Use /classify, or in Python classify."
 
+    @property
+    def summary(self) -> str:
+        """A few words for the log and for `stoker plan`."""
+        width = self.config.dimensions or self.width
+        noun = "label(s)" if self.is_classifier else "dimensions"
+        kind = self.token_pooling if self.task in TOKEN_TASKS else self.sequence_pooling
+        activation = self.score_activation if self.is_classifier else "normalised"
+        facts = [f"{width} {noun}", f"{kind} pooling"]
+        if self.use_activation and activation != "identity":
+            facts.append(activation)
+        others = "".join(f"; also {task}" for task in self.tasks[1:])
+        return f"{self.task} ({', '.join(facts)}){others}"
+
     def why_not_dimensions(self, dimensions: int) -> str | None:
         """Returns why an embedding cannot be cut to this size, or None if it can."""
         if not self.is_matryoshka:

@@ -375,7 +375,7 @@ class Engine:
             self.pooling, self.prompt_checker, capacity.max_model_len
         )
         self._cleanup.callback(self.prompt_checker.constraints.close)
-        self._startup_log.log_capacity(capacity, parsers=self.formats.summary)
+        self._startup_log.log_capacity(capacity, parsers=self.formats.summary, pooling=self.pooling)
         self._startup_log.open_progress_bar(capacity.weight_bytes)
 
     def _grammar_vocab(self) -> GrammarVocab:

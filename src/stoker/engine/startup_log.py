@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.contract.errors import size_text
 from stoker.contract.messages import Capacity, Loading
+from stoker.contract.pooling import PoolingModel
 from stoker.contract.settings import Settings
 
 LOG_FILE_BAR_SECONDS = 10  # between two copies of the progress bar, if stderr is not a terminal
@@ -21,7 +22,9 @@ class StartupLog:
         self._began_at = time.monotonic()
         self._progress_bar: Any = None
 
-    def log_capacity(self, capacity: Capacity, *, parsers: str) -> None:
+    def log_capacity(
+        self, capacity: Capacity, *, parsers: str, pooling: PoolingModel | None
+    ) -> None:
         """Describes what is about to be loaded."""
         log.info(
             "Model: %s, %s of %s weights, on %s",
@@ -35,7 +38,10 @@ class StartupLog:
                 "transformers computes this model, which is the slower path, and a reply's last "
                 "bits may depend on its batch"
             )
-        log.info("Cache: up to %s, committed as it is used", self._cache_size(capacity))
+        if pooling and pooling.is_encoder:
+            log.info("Cache: none, since an encoder computes each input in one step")
+        else:
+            log.info("Cache: up to %s, committed as it is used", self._cache_size(capacity))
         if capacity.state_bytes:
             is_limited = capacity.slots < self._settings.max_num_seqs
             log.info(
@@ -48,8 +54,11 @@ class StartupLog:
             log.warning("Serving on the CPU, because %s", capacity.why_no_gpu)
         if capacity.checks_kernels:
             log.info("Kernels: new on this GPU, so each is checked against its reference this once")
-        log.info("Parsers: %s", parsers)
-        self._log_context_length(capacity)
+        if pooling:
+            log.info("Pooling: %s", pooling.summary)
+        else:
+            log.info("Parsers: %s", parsers)
+        self._log_context_length(capacity, pooling)
 
     def log_images_off(self, reason: str) -> None:
         log.warning("Images are turned off, and only text is served: %s", reason)
@@ -89,11 +98,18 @@ class StartupLog:
         num_tokens = capacity.pages * self._settings.page_tokens
         return f"{size_text(capacity.cache_bytes)} for {num_tokens} tokens"
 
-    def _log_context_length(self, capacity: Capacity) -> None:
+    def _log_context_length(self, capacity: Capacity, pooling: PoolingModel | None) -> None:
         if self._settings.max_model_len is not None:
             log.info("Context: %d tokens", capacity.max_model_len)
         elif capacity.max_model_len == capacity.model_limit:
             log.info("Context: max_model_len is %d, the model's own limit", capacity.max_model_len)
+        elif pooling and capacity.max_model_len == pooling.max_seq_length:
+            log.info(
+                "Context: max_model_len is %d, the length that the model's files state. "
+                "--max-model-len raises it as far as %d.",
+                capacity.max_model_len,
+                capacity.model_limit,
+            )
         elif capacity.max_model_len == capacity.default_max_model_len:
             log.info(
                 "Context: max_model_len is %d, the most that needs no longer RoPE. "

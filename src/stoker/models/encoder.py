@@ -10,7 +10,7 @@ from stoker.layers.embedding import VocabParallelEmbedding
 from stoker.layers.interface import ForwardBatch
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
-from stoker.models.config import Architecture, ModelConfig
+from stoker.models.config import ModelConfig
 from stoker.models.fields import GELU_TANH_NAMES, AllowedValues, Json
 from stoker.models.pooling.head import HeadLayer
 from stoker.ops.interface import Array, Ops
@@ -109,14 +109,6 @@ class EncoderConfig(ModelConfig, kw_only=True):
     def build_classifier(self, builder: ManifestBuilder, pooling: PoolingModel) -> list[HeadLayer]:
         """Returns the layers that give the logits of `pooling.task`."""
         raise NotImplementedError
-
-
-def encoder_architectures(
-    prefix: str, model_type: str, config: type[EncoderConfig], *, also: Sequence[str] = ()
-) -> list[Architecture]:
-    """Returns transformers' classes of one family, whose names all begin with `prefix`."""
-    heads = ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", *also)
-    return [Architecture(prefix + head, model_type, config.read) for head in heads]
 
 
 def is_exact_gelu(name: str) -> bool:

@@ -20,6 +20,7 @@ from stoker.contract.model_files import (
     MODULES_FILE,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
+    WORDPIECE_FILE,
     ModelFiles,
     find_tokenizer_file,
     stamp_files,
@@ -92,6 +93,8 @@ def read_small_files(
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
+    if find_tokenizer_file(snapshot.folder) is None and snapshot.lacks([WORDPIECE_FILE]):
+        snapshot.fetch([WORDPIECE_FILE])
     files = replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
     if settings.model_impl == "transformers":
         _check_for_transformers(files)
@@ -198,8 +201,8 @@ def check_has_tokenizer(files: ModelFiles) -> None:
     folder = files.tokenizer_folder
     if find_tokenizer_file(folder) is None:
         raise StartupError(
-            f"{folder} has no tokenizer.json, and the only other format read is Kimi's "
-            f"{TIKTOKEN_FILE}"
+            f"{folder} has no tokenizer.json, and the only other formats read are Kimi's "
+            f"{TIKTOKEN_FILE} and BERT's {WORDPIECE_FILE}"
         )
 
 
@@ -227,8 +230,9 @@ def find_tokenizer_folder(name: str, revision: str | None, cache: str | None) ->
     try:
         return find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder
     except StartupError:
-        with contextlib.suppress(StartupError):
-            return find_snapshot(name, revision, cache, required=TIKTOKEN_FILE).folder
+        for other in (TIKTOKEN_FILE, WORDPIECE_FILE):
+            with contextlib.suppress(StartupError):
+                return find_snapshot(name, revision, cache, required=other).folder
         raise
 
 
@@ -242,7 +246,7 @@ def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelF
 
 def _vocabulary(path: Path) -> Any:
     """Returns the vocabulary without its added tokens, which fine-tunes often rename."""
-    if path.name == TIKTOKEN_FILE:
+    if path.name != TOKENIZER_FILE:
         return read_text(path).split()
     model = read_json(path).get("model")
     return model.get("vocab") if isinstance(model, dict) else None

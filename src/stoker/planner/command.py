@@ -84,7 +84,8 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     forecaster = Forecaster(model, device_memory)
     formats, ranks, sizes, full_length_requests, refusal = forecaster.forecast(settings)
     remedies = Remedies(forecaster, settings).find() if refusal else []
-    tokens = 0 if refusal else sizes.pages[0] * settings.page_tokens
+    pooling = info.files.pooling
+    tokens = 0 if refusal or model.config.is_encoder else sizes.pages[0] * settings.page_tokens
 
     # GPUs read side by side, and stages one after another. CPU ranks share one memory.
     reads = [rank.read_per_token for rank in ranks]
@@ -96,6 +97,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     return {
         "model": settings.model,
         "formats": formats,
+        "pooling": pooling and pooling.summary,
         "assumed": model.inferred and model.inferred.description + why_not,
         "device_memory_bytes": device_memory,
         "gpu_memory_utilization": forecaster.memory_share(settings),
@@ -117,7 +119,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "max_running_requests": 0 if refusal else sizes.num_slots,
         "bytes_read_per_token": read,
         "memory_bandwidth": bandwidth,
-        "decode_tokens_per_second": bandwidth / read,
+        "decode_tokens_per_second": None if pooling else bandwidth / read,
     }
 
 
@@ -151,15 +153,21 @@ def _lines(facts: Json) -> Iterator[str]:
         length = facts["max_model_len"]
         limit = facts["model_context_limit"]
         allowed = f" (the model allows {limit:,})" if length < limit else ""
-        yield f"Cache     {facts['cache_tokens']:,} tokens"
+        tokens = facts["cache_tokens"]
+        yield (
+            f"Cache     {tokens:,} tokens" if tokens else "Cache     none, as an encoder needs none"
+        )
         yield (
             f"Requests  {facts['full_length_requests']:,} at the full {length:,} tokens{allowed}, "
             f"and up to {facts['max_running_requests']:,} at once"
         )
-    yield (
-        f"Decode    at most {facts['decode_tokens_per_second']:,.1f} tokens/s for one short stream"
-        f", at --memory-bandwidth {facts['memory_bandwidth'] / 1e9:g}GB/s"
-    )
+    if facts["pooling"]:
+        yield f"Pooling   {facts['pooling']}"
+    else:
+        yield (
+            f"Decode    at most {facts['decode_tokens_per_second']:,.1f} tokens/s for one short "
+            f"stream, at --memory-bandwidth {facts['memory_bandwidth'] / 1e9:g}GB/s"
+        )
     if not facts["fits"]:
         yield "\n" + textwrap.fill(f"It does not fit: {facts['refusal'].partition(';')[0]}.", 100)
         yield "Any one of these would:" if facts["settings_that_fit"] else "No setting would help."

@@ -96,6 +96,7 @@ class Forecaster:
             return (1 - SQUEEZED_BFLOAT16_SHARE) * matrix.storage.bfloat16_bytes
 
         manifest = rank.manifest
+        has_cache = not rank.model.config.is_encoder
         layout = CacheLayout(settings, manifest)
         weights_read = sum(
             (matrix.nbytes - saved_bytes(matrix)) * matrix.active_share
@@ -104,10 +105,11 @@ class Forecaster:
         )
         weights_read += sum(module.nbytes for module in manifest.local(ModuleSpec))
         all_saved = int(sum(map(saved_bytes, manifest.local(MatrixSpec))))
+        request_bytes = layout.nbytes(layout.for_one_request(sizes.max_model_len))
         held = {
             "resident_weights": manifest.weight_bytes - all_saved,
             "state": manifest.state_bytes * sizes.num_slots,
-            "cache": layout.nbytes(sizes.pages),
+            "cache": layout.nbytes(sizes.pages) if has_cache else 0,
             "workspace": self._workspace_bytes(settings, rank),
         }
         return RankForecast(
@@ -116,12 +118,14 @@ class Forecaster:
             total=sum(held.values()),
             available=self.available_bytes(settings),
             read_per_token=int(weights_read) + 2 * manifest.state_bytes,  # It is written as well.
-            cache_per_token=manifest.page_bytes / settings.page_tokens,
-            cache_per_request=layout.nbytes(layout.for_one_request(sizes.max_model_len)),
+            cache_per_token=manifest.page_bytes / settings.page_tokens if has_cache else 0,
+            cache_per_request=request_bytes if has_cache else 0,
         )
 
 
 def _full_length_requests(settings: Settings, rank: Declaration, sizes: sizing.Sizes) -> int:
+    if rank.model.config.is_encoder:  # Only those in one step run at once.
+        return min(sizes.num_slots, max(1, settings.token_budget // sizes.max_model_len))
     _, *window_needs = CacheLayout(settings, rank.manifest).for_one_request(sizes.max_model_len)
     by_windows = [pages // need for pages, need in zip(sizes.pages[1:], window_needs, strict=True)]
     by_tokens = sizes.pages[0] * settings.page_tokens // sizes.max_model_len

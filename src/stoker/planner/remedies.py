@@ -65,7 +65,7 @@ class Remedies:
             yield {"max_num_batched_tokens": 256}
         if settings.dtype == "float32":
             yield {"dtype": "bfloat16"}
-        if "fp8" not in settings.kv_cache_dtype:
+        if "fp8" not in settings.kv_cache_dtype and not self._model.config.is_encoder:
             yield {"kv_cache_dtype": "fp8_ds_mla" if is_latent else "fp8"}
         if self._manifest.has_vision_tower:
             yield {"language_model_only": True}
@@ -99,7 +99,10 @@ class Remedies:
         def is_too_long(num_pages: int) -> bool:
             return not self._fits(changes | {"max_model_len": num_pages * page_tokens})
 
-        candidates = range(1, (self._settings.max_model_len or 0) // page_tokens + 1)
+        config = self._model.config
+        # A decoder's default context shrinks to fit, but an encoder's sizes its workspace.
+        default_length = config.default_max_model_len if config.is_encoder else 0
+        candidates = range(1, (self._settings.max_model_len or default_length) // page_tokens + 1)
         num_pages = bisect.bisect(candidates, False, key=is_too_long)
         if not self._forecaster.device_memory:
             num_pages = int(0.95 * num_pages)  # A CPU's free memory wanders from moment to moment.

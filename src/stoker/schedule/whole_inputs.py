@@ -12,16 +12,18 @@ class WholeInputScheduler(Scheduler):
     """
 
     def _fill(self, plan: StepPlan) -> None:
-        for sequence in self.waiting:
+        max_inputs = len(self.cache.free_slots)  # No input takes a slot, so this is --max-num-seqs.
+        while len(plan.chunks) < max_inputs:
+            sequence = next(self._next_waiting(), None)
+            if sequence is None or not self.lanes.has_turn(sequence):
+                return
             length = len(sequence.tokens)
-            is_full = len(plan.chunks) == len(self.cache.free_slots)  # which is --max-num-seqs
-            is_full = is_full or plan.num_tokens + length > self.token_budget
-            if (is_full and plan.chunks) or not self.lanes.has_turn(sequence):
-                break
-            plan.add(Chunk(sequence, 0, length))
-        for sequence, _, length in plan.chunks:
+            if plan.chunks and plan.num_tokens + length > self.token_budget:
+                return
+            self.adapters.count_admission(self.waiting)
             self.waiting.pop(sequence.id)
             self.running[sequence.id] = sequence
             sequence.was_admitted = True
             sequence.num_computed_tokens = length
             plan.admitted.append((sequence.id, 0))
+            plan.add(Chunk(sequence, 0, length))

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from stoker.models.registry import architecture_of_type
+from stoker.tokenizer.wordpiece import apply_bert_settings
 
 SPACE = "\u2581"  # SentencePiece's spelling of a space
 
@@ -36,10 +37,16 @@ def apply_class(
     A file whose vocabulary is not of its class's kind stays as it is, since the class's steps would
     then lose text.
     """
-    if not isinstance(backend.model, models.BPE):
-        return backend
     name = _class_name(config, model_config)
     add_prefix_space = config.get("add_prefix_space")
+    if name == "BertTokenizer":
+        apply_bert_settings(backend, config)
+    elif name == "XLMRobertaTokenizer" and isinstance(backend.model, models.Unigram):
+        scheme = "never" if add_prefix_space is False else "always"
+        spaces = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(spaces)
+    if not isinstance(backend.model, models.BPE):
+        return backend
     steps = _pre_tokenizer_steps(backend)
     byte_level = [step for step in steps if step["type"] == "ByteLevel"]
     if name in ("LlamaTokenizer", "CodeLlamaTokenizer") and not byte_level:
@@ -50,7 +57,7 @@ def apply_class(
         words = pre_tokenizers.Split(Regex(_QWEN_WORDS[name]), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(bool(add_prefix_space), use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-    elif name in ("GPT2Tokenizer", "GPTNeoXTokenizer") and byte_level:
+    elif name in ("GPT2Tokenizer", "GPTNeoXTokenizer", "RobertaTokenizer") and byte_level:
         # transformers also drops the file's other steps, such as the one that splits SmolLM's
         # digits. The model was trained with those, so they stay.
         _step(backend, steps.index(byte_level[0])).add_prefix_space = bool(add_prefix_space)

@@ -13,10 +13,12 @@ from stoker.contract.model_files import (
     CONFIG_FILE,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
+    WORDPIECE_FILE,
     find_tokenizer_file,
 )
 from stoker.tokenizer.classes import apply_class
 from stoker.tokenizer.tiktoken import read_tiktoken, reserved_tokens
+from stoker.tokenizer.wordpiece import read_wordpiece
 
 # transformers adds the named tokens that a vocabulary lacks in this order, and then any others.
 USUAL_TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -56,8 +58,8 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     """Raises `StartupError` if one of the files is malformed."""
     path = find_tokenizer_file(folder) or folder / TOKENIZER_FILE
     config = read_json(folder / "tokenizer_config.json", optional=True)
-    read = _read_tiktoken_file if path.name == TIKTOKEN_FILE else _read_tokenizer_file
-    backend = read(path, config)
+    readers = {TIKTOKEN_FILE: _read_tiktoken_file, WORDPIECE_FILE: read_wordpiece}
+    backend = readers.get(path.name, _read_tokenizer_file)(path, config)
     backend.no_truncation()
     backend.no_padding()
     # The library's cache of words saves a sixth of the time, but takes about 10 MiB in each thread.

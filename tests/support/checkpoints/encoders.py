@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from support.checkpoints import tiny
+from support.files import MINILM
 
 ENCODER_SIZES = {
     "vocab_size": tiny.VOCABULARY,
@@ -31,6 +32,13 @@ ENCODERS = {
         **dict.fromkeys(("bos_token_id", "cls_token_id"), tiny.START),
         **dict.fromkeys(("eos_token_id", "sep_token_id"), tiny.END),
     },
+}
+# tests/models/pooling/test_published.py checks these, among others.
+PUBLISHED_ENCODERS = {
+    "bert": MINILM,
+    "roberta": "FacebookAI/roberta-base",
+    "xlm-roberta": "FacebookAI/xlm-roberta-base",
+    "modernbert": "ibm-granite/granite-embedding-small-english-r2",
 }
 
 

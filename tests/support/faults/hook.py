@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.layers.interface import ForwardBatch
+from stoker.models.encoder import Encoder
 from stoker.models.model import Model
 from stoker.ops.backend import Backend
 from stoker.ops.interface import Array
@@ -23,7 +24,11 @@ def call_before_each_step(callback: Callback) -> None:
 
     A forward pass runs once, to be recorded, so the callback has to be a host call in it.
     """
-    model_class: Any = Model
+    for model_class in (Model, Encoder):
+        _call_before_each_step_of(model_class, callback)
+
+
+def _call_before_each_step_of(model_class: Any, callback: Callback) -> None:
     embed = model_class.embed
     forward = model_class.forward
 

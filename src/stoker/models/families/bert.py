@@ -10,12 +10,12 @@ from stoker.layers.mixers.encoder_attention import EncoderAttention
 from stoker.layers.mlp import Mlp, MlpNames
 from stoker.layers.norm import LayerNorm
 from stoker.manifest.builder import ManifestBuilder
+from stoker.models.config import Architecture
 from stoker.models.encoder import (
     ALLOWED_IN_ENCODERS,
     TOKEN_TYPES,
     Encoder,
     EncoderConfig,
-    encoder_architectures,
     is_exact_gelu,
 )
 from stoker.models.fields import AllowedValues, Count, Positive
@@ -147,4 +147,14 @@ class BertLayer:
         self._mlp_norm(ops, x, out=x)
 
 
-ARCHITECTURES = encoder_architectures("Bert", "bert", BertConfig, also=["ForPreTraining"])
+_NAMES = (
+    "BertModel",
+    "BertForMaskedLM",
+    "BertForPreTraining",
+    "BertForSequenceClassification",
+    "BertForTokenClassification",
+)
+ARCHITECTURES = [
+    Architecture(name, "bert", BertConfig.read, default_tokenizer_class="BertTokenizer")
+    for name in _NAMES
+]

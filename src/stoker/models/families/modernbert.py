@@ -12,13 +12,13 @@ from stoker.layers.mlp import Mlp, MlpNames
 from stoker.layers.norm import LayerNorm
 from stoker.layers.rope import RotaryEmbedding
 from stoker.manifest.builder import ManifestBuilder
+from stoker.models.config import Architecture
 from stoker.models.encoder import (
     ALLOWED_IN_ENCODERS,
     GELU_NAMES,
     Encoder,
     EncoderConfig,
     EncoderLayer,
-    encoder_architectures,
     is_exact_gelu,
 )
 from stoker.models.fields import AllowedValues, Count, Json, Positive
@@ -149,4 +149,10 @@ class ModernBertLayer:
         self._mlp(ops, self._mlp_norm(ops, x, out=normed), add_to=x)
 
 
-ARCHITECTURES = encoder_architectures("ModernBert", "modernbert", ModernBertConfig)
+_NAMES = (
+    "ModernBertModel",
+    "ModernBertForMaskedLM",
+    "ModernBertForSequenceClassification",
+    "ModernBertForTokenClassification",
+)
+ARCHITECTURES = [Architecture(name, "modernbert", ModernBertConfig.read) for name in _NAMES]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from stoker.contract.errors import StartupError
-from stoker.models.encoder import encoder_architectures
+from stoker.models.config import Architecture
 from stoker.models.families.bert import OLD_NORM_NAMES, BertConfig
 from stoker.models.fields import Count, CountOrZero, Json
 
@@ -27,4 +27,13 @@ class RobertaConfig(BertConfig, kw_only=True):
         return self.pad_token_id + 1
 
 
-ARCHITECTURES = encoder_architectures("Roberta", "roberta", RobertaConfig)
+_NAMES = (
+    "RobertaModel",
+    "RobertaForMaskedLM",
+    "RobertaForSequenceClassification",
+    "RobertaForTokenClassification",
+)
+ARCHITECTURES = [
+    Architecture(name, "roberta", RobertaConfig.read, default_tokenizer_class="RobertaTokenizer")
+    for name in _NAMES
+]

@@ -1,6 +1,6 @@
 """XLM-RoBERTa: RoBERTa with a multilingual vocabulary."""
 
-from stoker.models.encoder import encoder_architectures
+from stoker.models.config import Architecture
 from stoker.models.families.roberta import RobertaConfig
 from stoker.models.fields import Count
 
@@ -9,4 +9,15 @@ class XlmRobertaConfig(RobertaConfig, kw_only=True):
     vocab_size: Count = 30522
 
 
-ARCHITECTURES = encoder_architectures("XLMRoberta", "xlm-roberta", XlmRobertaConfig)
+_NAMES = (
+    "XLMRobertaModel",
+    "XLMRobertaForMaskedLM",
+    "XLMRobertaForSequenceClassification",
+    "XLMRobertaForTokenClassification",
+)
+ARCHITECTURES = [
+    Architecture(
+        name, "xlm-roberta", XlmRobertaConfig.read, default_tokenizer_class="XLMRobertaTokenizer"
+    )
+    for name in _NAMES
+]
