@@ -40,8 +40,7 @@ class StructuredOutputsParams(StructuredOutputs, kw_only=True, metaclass=KnownFi
     def __post_init__(self) -> None:
         if to_schema := getattr(self.json, "model_json_schema", None):  # a Pydantic model
             self.json = to_schema()
-        if contract.read_structured_outputs(self) is None:
-            raise RequestError(f"{type(self).__name__} sets no constraint.", "structured_outputs")
+        contract.read_structured_outputs(self)  # raises unless exactly one constraint is set
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self | None:
@@ -163,7 +162,11 @@ def engine_params(
                 name,
             )
         fields[name] = vocab_size
-    return contract.SamplingParams(**fields)
+    # Passing them to the constructor would check and copy their lists again for each prompt.
+    shared = contract.SamplingParams()
+    for name, value in fields.items():
+        setattr(shared, name, value)
+    return shared
 
 
 class BeamSearchParams(msgspec.Struct, metaclass=KnownFieldsOnly):

@@ -87,6 +87,7 @@ class Submission:
         self.prompt = checker.check(
             source, checked, images, priority=priority, **tokenization._asdict()
         )
+        self._prompt_token_ids = list(self.prompt.tokens)  # a caller may change this one
         options = given if isinstance(given, Mapping) else {}
         self._prompt_text = source if isinstance(source, str) else options.get("prompt")
         self.cache_salt = options.get("cache_salt") or ""
@@ -128,7 +129,7 @@ class Submission:
         return RequestOutput(
             request_id=str(first.request.id) if self.request_id is None else self.request_id,
             prompt=self._prompt_text,
-            prompt_token_ids=list(self.prompt.tokens),
+            prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
             outputs=outputs,
             finished=all(choice.has_ended for choice in self._choices),

@@ -1,11 +1,15 @@
 """The Python API: what `LLM` takes, and how it refuses the rest."""
 
+import io
 import subprocess
 import sys
+import time
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
+from tqdm import tqdm
 
 from stoker import LLM, SamplingParams
 from support.checkpoints.editing import copy_model
@@ -135,3 +139,85 @@ def test_a_script_needs_no_main_guard_and_imports_no_heavy_library(tiny, tmp_pat
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "AAA set()\n")
     assert "Loading weights" in done.stderr
+
+
+def test_without_detokenizing_there_are_only_ids(llm):
+    usual, bare = (reply(llm, seed=1, logprobs=1, detokenize=each) for each in (True, False))
+    assert usual.text and not bare.text and usual.token_ids == bare.token_ids
+    assert {entry.decoded_token for table in bare.logprobs for entry in table.values()} == {None}
+
+
+def test_minus_one_logprobs_are_the_whole_vocabulary(llm, tiny_and_oracle):
+    folder, oracle = tiny_and_oracle
+    params = SamplingParams(max_tokens=1, logprobs=-1, prompt_logprobs=-1)
+    with pytest.raises(ValueError, match="max_logprobs=-1"):
+        llm.generate([PROMPT], params)
+    with LLM(folder, dtype="float32", max_logprobs=-1, max_model_len=64) as unlimited:
+        (result,) = unlimited.generate([PROMPT], params)
+    tables = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    logprobs = [[table[token].logprob for token in range(VOCABULARY)] for table in tables]
+    expected = oracle(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+    torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-4, rtol=0)
+
+
+def test_a_results_metrics_are_in_order(llm):
+    began, began_wall = time.monotonic(), time.time()
+    stats = llm.generate("a", SamplingParams(n=2, ignore_eos=True))[0].metrics
+    assert began < stats.queued_ts <= stats.scheduled_ts < stats.first_token_ts
+    assert stats.first_token_ts <= stats.last_token_ts < time.monotonic()
+    assert began_wall <= stats.arrival_time <= time.time()
+    assert stats.first_token_latency == stats.first_token_ts - stats.queued_ts
+    assert stats.num_generation_tokens == 32
+    with pytest.raises(ValueError, match="disable_log_stats=False"):
+        llm.get_metrics()
+
+
+def test_a_prompt_may_be_truncated(llm):
+    def tokens(params=None, **tokenization):
+        return llm.generate("abcde", params, tokenization_kwargs=tokenization)[0].prompt_token_ids
+
+    assert tokens(truncate_prompt_tokens=2) == tokens(truncation=True, max_length=2) == [*b"de"]
+    assert tokens(SamplingParams(truncate_prompt_tokens=3), truncation_side="right") == [*b"abc"]
+    assert tokens(padding=False, truncation=False, max_length=2) == [*b"abcde"]
+    with pytest.raises(ValueError, match="'padding'"):
+        tokens(padding=True)
+
+
+def test_salted_prompts_share_no_cache(llm):
+    def cached(salt, **params):
+        prompt = {"prompt": "salt" * 10, "cache_salt": salt, "mm_processor_kwargs": None}
+        return llm.generate(prompt, SamplingParams(max_tokens=1, **params))[0].num_cached_tokens
+
+    assert [cached("a"), cached("b"), cached("a")] == [0, 0, 32]
+    assert cached("a", skip_reading_prefix_cache=True) == 0
+
+
+def test_unsupported_parts_of_a_call_are_refused_by_name(llm):
+    with pytest.raises(ValueError, match="prompt_embeds"):
+        llm.generate({"prompt_embeds": torch.zeros(2, 48)})
+    with pytest.raises(ValueError, match="mm_processor_kwargs"):
+        llm.generate("a", mm_processor_kwargs={"max_pixels": 9})
+
+
+def test_a_callable_makes_the_progress_bar(llm):
+    shown = io.StringIO()
+    llm.generate(["a", "b"], use_tqdm=partial(tqdm, file=shown))
+    assert "2/2" in shown.getvalue()
+
+
+def test_a_chat_may_choose_its_content_format(llm):
+    talk = [{"role": "user", "content": "hi"}]
+    options = {"chat_template": "{{ messages[0].content is string }}", "use_tqdm": False}
+    for form, prompt in (("string", "True"), ("openai", "False")):
+        assert llm.chat(talk, chat_template_content_format=form, **options)[0].prompt == prompt
+
+
+def test_enqueued_prompts_are_answered_together(llm):
+    params = SamplingParams(seed=1)
+    request_ids = llm.enqueue("a", params) + llm.enqueue(["b"], params)
+    results = llm.wait_for_completion()
+    assert [each.request_id for each in results] == request_ids
+    assert [each.outputs for each in results] == [
+        e.outputs for e in llm.generate(["a", "b"], params)
+    ]
+    assert llm.wait_for_completion() == []
