@@ -33,7 +33,7 @@ _TRAINING_ONLY = (
 # The other ways to initialise an adapter, such as PiSSA, also change the weights of its base.
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 CLASSIFIERS = ("classifier", "score")  # PEFT lists both in `modules_to_save`, whichever exists.
-_HEAD_MODULES = (*CLASSIFIERS, "pooler", "head")
+_HEAD_MODULES = (*CLASSIFIERS, "pre_classifier", "pooler", "head")
 
 
 def read_peft_config(folder: Path) -> tuple[AdapterConfig, dict[str, Any]]:

@@ -1,0 +1,183 @@
+"""Adapters through `LLM`: shared steps, slots, the prefix cache, ranks, and what they survive."""
+
+import os
+import shutil
+import signal
+
+import pytest
+import safetensors.torch
+
+from stoker import LLM, SamplingParams
+from stoker.lora.request import LoRARequest
+from support.checkpoints.peft_adapters import (
+    TOKENS,
+    edited_copy,
+    request_for,
+    served_logprobs,
+    twin_logprobs,
+    write_adapter,
+)
+from support.commands import plan_facts
+from support.marks import full
+from support.processes import worker_pids
+from support.worker.ranks import parallel_settings
+
+SETTINGS = {"dtype": "float32", "max_model_len": 256, "enable_lora": True, "max_lora_rank": 32}
+# A reply is longer than an adapter's turn.
+PARAMS = SamplingParams(max_tokens=80, ignore_eos=True, seed=3, logprobs=0)
+
+
+def replies(llm, requests, params=PARAMS):
+    outputs = llm.generate([TOKENS] * len(requests), params, lora_request=requests, use_tqdm=False)
+    return [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in outputs]
+
+
+@pytest.fixture(scope="module")
+def model(tiny, llm):
+    others = set(worker_pids(os.getpid()))
+    with LLM(tiny, max_loras=2, enable_sleep_mode=True, **SETTINGS) as llm:
+        llm.own_workers = lambda: set(worker_pids(os.getpid())) - others
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def requests(made):
+    return [*(request_for(each.folder) for each in made.values()), None]
+
+
+@pytest.fixture(scope="module")
+def alone(model, requests):
+    return [replies(model, [request])[0] for request in requests]
+
+
+def test_a_requests_bits_do_not_depend_on_the_adapters_beside_it(model, llm, requests, alone):
+    assert len({logprob for _, logprob in alone}) == 4
+    model.reset_prefix_cache()
+    assert replies(model, requests * 2) == alone * 2
+    assert replies(model, requests[::-1]) == alone[::-1]
+    assert replies(llm, [None]) == alone[-1:]
+
+
+def test_the_prefix_cache_is_keyed_on_an_adapters_content(model, made, tmp_path):
+    def run(request):
+        params = SamplingParams(max_tokens=1, logprobs=0, temperature=0)
+        (output,) = model.generate([TOKENS], params, lora_request=request, use_tqdm=False)
+        return output.num_cached_tokens, output.outputs[0].cumulative_logprob
+
+    model.reset_prefix_cache()
+    folder = shutil.copytree(made["plain"].folder, tmp_path / "a")
+    request = request_for(folder)
+    (_, base), (cached, plain) = run(None), run(request)
+    assert cached == 0 and plain != base
+    assert run(request_for(made["plain"].folder)) == (32, plain)
+    assert run(request_for(edited_copy(folder, tmp_path / "b", lora_alpha=7)))[0] == 0
+
+    shutil.copytree(made["dora"].folder, folder, dirs_exist_ok=True)
+    assert run(request) == (32, plain)
+    request.load_inplace = True
+    cached, dora = run(request)
+    assert cached == 0 and dora != plain
+    assert run(request_for(made["dora"].folder)) == (32, dora)
+
+
+def test_an_id_that_is_used_again_for_another_path_gets_that_adapter(model, made):
+    for each in made.values():
+        served = served_logprobs(model, LoRARequest("same", 10**7, each.folder))
+        assert served == pytest.approx(each.logprobs, abs=1e-4)
+    assert model.pin_lora(10**7) and model.remove_lora(10**7)
+    assert not model.remove_lora(10**7) and 10**7 not in model.list_loras()
+
+
+def test_adapters_survive_a_crash_and_sleep_without_their_files(model, made, alone, tmp_path):
+    request = request_for(shutil.copytree(made["dora"].folder, tmp_path / "a"))
+    assert model.add_lora(request)
+    shutil.rmtree(tmp_path / "a")
+    (worker,) = model.own_workers()
+    os.kill(worker, signal.SIGKILL)
+    assert replies(model, [request]) == alone[1:2]
+    for level, name in ((1, "plain"), (2, "tables")):
+        model.sleep(level)
+        added = request_for(made[name].folder)
+        assert model.add_lora(added)
+        model.wake_up()
+        assert replies(model, [request, added]) == [alone[1], alone[list(made).index(name)]]
+
+
+def test_dora_follows_an_update_of_the_weights(model, tiny, made, requests, alone, tmp_path):
+    name = "model.layers.0.self_attn.v_proj.weight"
+    tensors = safetensors.torch.load_file(tiny / "model.safetensors")
+    updated = shutil.copytree(tiny, tmp_path / "updated")
+    changed = {name: 2 * tensors[name]}
+    safetensors.torch.save_file(tensors | changed, updated / "model.safetensors")
+    assert replies(model, requests[1:2]) == alone[1:2]
+    model.update_weights(changed)
+    after = replies(model, requests[1:2])
+    model.update_weights({name: tensors[name]})
+    with LLM(updated, **SETTINGS) as fresh:
+        assert after == replies(fresh, requests[1:2]) != alone[1:2]
+    assert replies(model, requests[1:2]) == alone[1:2]
+
+
+@pytest.mark.parametrize(
+    "layout, max_tokens", [("pp=2", 4), full("tp=2 pp=2", 80), full("data_parallel_size=2", 80)]
+)
+def test_several_ranks_with_fewer_slots_than_adapters(tiny, made, requests, layout, max_tokens):
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=3, logprobs=0)
+    with LLM(tiny, **SETTINGS, **parallel_settings(layout)) as llm:
+        for request, each in zip(requests, made.values(), strict=False):
+            assert served_logprobs(llm, request) == pytest.approx(each.logprobs, abs=1e-4)
+        alone = [replies(llm, [request], params)[0] for request in requests]
+        assert replies(llm, requests, params) == alone
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation_changes_no_bit(tiny, requests, alone, method):
+    config = {"method": method, "num_speculative_tokens": 3}
+    config |= {"model": str(tiny)} if method == "draft_model" else {}
+    with LLM(tiny, speculative_config=config, **SETTINGS) as llm:
+        assert replies(llm, requests) == alone
+
+
+def test_an_adapter_as_the_model(made, tmp_path):
+    """Its rank is over the default limit."""
+    folder, expected = made["tables"]
+    with LLM(folder, dtype="float32", max_model_len=64) as llm:
+        assert served_logprobs(llm, None) == pytest.approx(expected, abs=1e-4)
+    assert plan_facts(folder)["lora_slots"] == 1
+    lost = edited_copy(folder, tmp_path / "a", base_model_name_or_path="/no/base")
+    with pytest.raises(ValueError, match="is a LoRA adapter, and its base '/no/base' cannot"):
+        plan_facts(lost)
+
+
+@pytest.mark.full
+def test_lora_target_modules_applies_only_those(tiny, tmp_path, caplog):
+    twin = write_adapter(tmp_path / "a", tiny, target_modules=["q_proj", "up_proj"])
+
+    def with_more(tensors):
+        more = {k.replace("up_", "gate_"): v for k, v in tensors.items() if "up_proj" in k}
+        return tensors | more
+
+    request = request_for(edited_copy(tmp_path / "a", tmp_path / "b", with_more))
+    with LLM(tiny, lora_target_modules=["qkv_proj", "up_proj"], **SETTINGS) as llm:
+        assert served_logprobs(llm, request) == pytest.approx(twin_logprobs(twin), abs=1e-4)
+    assert "is not applied to 2 modules" in caplog.text
+
+
+def test_plan_counts_the_slots_and_refuses_what_serve_would(tiny, made):
+    plain, one, four = (
+        plan_facts(tiny, flags) for flags in ("", "--enable-lora", "--enable-lora --max-loras 4")
+    )
+    assert plain["lora_bytes_per_rank"] == 0 < one["lora_bytes_per_rank"]
+    added = four["lora_bytes_per_rank"] - one["lora_bytes_per_rank"]
+    assert four["ranks"][0]["workspace"] - one["ranks"][0]["workspace"] == added > 0
+    modules = f"--lora-modules big={made['tables'].folder}"
+    assert plan_facts(tiny, f"{modules} --max-lora-rank 32")["fits"]
+    for flags, cause in (
+        ("", "'big' cannot be loaded: .* over the 16 of --max-lora-rank"),
+        ("--max-lora-rank 32 --no-enable-lora-embedding-modules", "needs --enable-lora-embedding"),
+        ("--lora-target-modules nothing", "names no module of this model"),
+        ("--served-model-name big", "has the name of the served model"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            plan_facts(tiny, f"{modules} {flags}")
