@@ -32,18 +32,25 @@ inline void rms_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
 inline void layer_norm(Pool& pool, int rows, Rows<float> out, Rows<const float> x,
                        const float* weight, const float* bias, float eps) {
   for_rows(pool, rows, x.width, [&](int row) {
-    Vec sums = {};
-    for (int at = 0; at < x.width; at += kLanes) {
-      sums += load_first(x[row] + at, x.width - at);
-    }
-    float mean = sum_of(sums) / x.width;
+    const float* from = x[row];
     float* to = out[row];
-    for (int at = 0; at < x.width; ++at) {
-      to[at] = x[row][at] - mean;
+    const int width = x.width;
+    Vec sums = {};
+    for (int at = 0; at < width; at += kLanes) {
+      sums += load_first(from + at, width - at);
     }
-    normalise_row(to, to, weight, x.width, eps);
-    for (int at = 0; at < x.width; ++at) {
-      to[at] += bias[at];
+    const float mean = sum_of(sums) / width;
+    Vec squares = {};
+    for (int at = 0; at < width; at += kLanes) {
+      const Vec centred = load_first(from + at, width - at, mean) - mean;
+      squares = fma(centred, centred, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_of(squares) / width + eps);
+    for (int at = 0; at < width; at += kLanes) {
+      const int left = width - at;
+      const Vec normed = (load_first(from + at, left) - mean) * scale;
+      store_first(to + at, normed * load_first(weight + at, left) + load_first(bias + at, left),
+                  left);
     }
   });
 }

@@ -35,6 +35,25 @@ STOKER_INLINE void transpose(Words (&rows)[kLanes]) {
   }
 }
 
+// Combines the lanes of each of `kLanes` vectors, as a fixed tree. Lane i of the result is that of
+// rows[i]. This takes far fewer instructions than a `reduce` of each.
+template <int Run = kLanes / 2, class Combine>
+STOKER_INLINE Vec reduce_each(const Vec* rows, Combine combine) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+  Vec halved[Run];
+  UNROLLED_FOR (int row = 0; row < Run; ++row) {
+    const Words a = Words(rows[row]);
+    const Words b = Words(rows[row + Run]);
+    halved[row] = combine(Vec(swap_runs<Run, false>(a, b, kEachLane)),
+                          Vec(swap_runs<Run, true>(a, b, kEachLane)));
+  }
+  if constexpr (Run > 1) {
+    return reduce_each<Run / 2>(halved, combine);
+  } else {
+    return halved[0];
+  }
+}
+
 // Writes `steps` consecutive blocks. `lines` points to 16 rows, which become the blocks' outputs.
 template <class Format>
 STOKER_INLINE void transpose_lines(typename Format::Stored* blocks,

@@ -100,11 +100,69 @@ STOKER_INLINE void finish(const Product& product, int row, int column, int count
   store_first(to, product.accumulate ? sum + load_first(to, count) : sum, count);
 }
 
+// Does what `finish` does to one vector of a tile's columns, with the choices made outside the loop
+// over its rows. `activate` takes a row's gate sums and up sums.
+template <class Activate>
+STOKER_INLINE void finish_rows(const Product& product, const float* sums, int first_row, int height,
+                               int column, Activate activate) {
+  const int gated = product.part->matrix.gated;
+  const Vec none = splat(-0.f);  // adding it changes no bit
+  const float* biases = product.bias;
+  const Vec bias = biases ? load(biases + column) : none;
+  const Vec up_bias = biases && gated ? load(biases + product.weights->outputs + column) : none;
+  float* to = product.out[first_row] + column;
+  for (int row = 0; row < height; ++row, sums += kSide, to += product.out.stride) {
+    const Vec up = load(sums + gated * height * kSide) + up_bias;
+    const Vec sum = activate(load(sums) + bias, up) * product.scale;
+    store(to, product.accumulate ? sum + load(to) : sum);
+  }
+}
+
+// Runs the epilogue on a tile that has no padding and no adapter, of a matrix whose role is kWhole.
+// The branches in `finish` count when a product has as few inputs as a small encoder's.
+__attribute__((noinline)) inline void finish_full_tile(const Product& shared, const float* sums,
+                                                       int first_row, int height,
+                                                       const Strip& strip) {
+  const Product product = shared;  // a copy, which no store to an output can alias
+  const int gated = product.part->matrix.gated;
+  for (int panel = 0; panel < strip.panels; panel += 1 + gated) {
+    for (int lane = 0; lane < kSide; lane += kLanes) {
+      auto finish_with = [&](auto activate) STOKER_INLINE_LAMBDA {
+        finish_rows(product, sums + panel * height * kSide + lane, first_row, height,
+                    ((strip.first_panel + panel) >> gated) * kSide + lane, activate);
+      };
+      if (gated) {
+        finish_with([&](Vec gate, Vec up) STOKER_INLINE_LAMBDA { return product.glu(gate, up); });
+      } else if (product.glu.is_gated()) {
+        finish_with([](Vec sum, Vec) STOKER_INLINE_LAMBDA { return sum; });
+      } else {
+        finish_with([&](Vec sum, Vec) STOKER_INLINE_LAMBDA { return product.glu(sum); });
+      }
+    }
+  }
+}
+
+// Prefetches a tile's outputs, so that the epilogue does not wait for them.
+STOKER_INLINE void prefetch_outputs(const Product& product, int first_row, int height,
+                                    const Strip& strip) {
+  const int gated = product.part->matrix.gated;
+  for (int panel = 0; panel < strip.panels; panel += 1 + gated) {
+    const float* to = product.out[first_row] + ((strip.first_panel + panel) >> gated) * kSide;
+    for (int row = 0; row < height; ++row) {
+      __builtin_prefetch(to + row * product.out.stride, 1);
+    }
+  }
+}
+
 // Runs the epilogue on a tile's sums, which are [panel][height][16].
 STOKER_INLINE void finish_tile(const Product& product, const float* sums, int first_row, int height,
                                const Strip& strip) {
   const Matrix& matrix = product.part->matrix;
   const int gated = matrix.gated;
+  const bool is_full = ((strip.first_panel + strip.panels) >> gated) * kSide <= matrix.outputs;
+  if (height > 2 && is_full && product.part->role == Role::kWhole && !product.adapted) {
+    return finish_full_tile(product, sums, first_row, height, strip);
+  }
   for (int panel = 0; panel < strip.panels; panel += 1 + gated) {
     for (int row = 0; row < height; ++row) {
       UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
@@ -209,6 +267,9 @@ void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
     for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
       const int first = decoder.tiling.first(tile);
       const int height = decoder.tiling.height(tile);
+      if (decoder.tiling.tiles > 1) {
+        prefetch_outputs(product, first, height, strip);
+      }
       decoder.multiply(sums, operands + first * decoder.row_size(), tile, strip);
       if (matrix.dtype == Dtype::kTrellis) {
         finish_rotated_tile(product, sums, first, height, strip);

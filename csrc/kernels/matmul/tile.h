@@ -64,6 +64,33 @@ STOKER_INLINE void store_sums(float* out, const Vec (&sums)[Height][Width]) {
   }
 }
 
+#if defined(__AVX512BF16__) && defined(__AVX2__)  // which an emulated build lacks
+// Runs one turn of a tall tile in as few instructions as the load ports allow, which matters when
+// two hardware threads share a core. Every other row is broadcast by the dot product itself.
+// Compilers do not choose that form, and they also copy sums from register to register.
+template <int Height>
+  requires(Height > kTileRows / 2)
+STOKER_INLINE void multiply_tall_turn(Vec (&sums)[Height][2], const uint16_t* operands,
+                                      const BlockRef<Bfloat16> (&refs)[2], int turn) {
+  const Words weights[2] = {Bfloat16::weights(refs[0].block, turn, 0),
+                            Bfloat16::weights(refs[1].block, turn, 0)};
+  UNROLLED_FOR (int row = 0; row < Height; ++row) {
+    const auto& pair = *reinterpret_cast<const char (*)[4]>(operands + row * kSide + 2 * turn);
+    UNROLLED_FOR (int vec = 0; vec < 2; ++vec) {
+      if (row % 2) {
+        asm volatile("vdpbf16ps %1%{1to16%}, %2, %0"
+                     : "+v"(sums[row][vec])
+                     : "m"(pair), "v"(weights[vec]));
+      } else {
+        asm volatile("vdpbf16ps %1, %2, %0"
+                     : "+v"(sums[row][vec])
+                     : "v"(Bfloat16::operand(operands + row * kSide, turn)), "v"(weights[vec]));
+      }
+    }
+  }
+}
+#endif
+
 // Computes the sums of `Height` rows and `Panels` panels, all in registers.
 template <class Format, int Height, int Panels, class Locate>
 STOKER_INLINE void multiply_panels(float* out, const typename Format::Operand* operands, int steps,
@@ -88,8 +115,10 @@ STOKER_INLINE void multiply_panels(float* out, const typename Format::Operand* o
             Format::operand(operands + row * kSide, turn),
             Format::weights(refs[vec / kSideVecs].block, turn, vec % kSideVecs), sums[row][vec]);
       };
-      // The shorter side goes in the inner loop, as its values stay in registers meanwhile.
-      if constexpr (Height < kWidth) {
+      if constexpr (requires { multiply_tall_turn(sums, operands, refs, turn); }) {
+        multiply_tall_turn(sums, operands, refs, turn);
+      } else if constexpr (Height < kWidth) {
+        // The shorter side goes in the inner loop, as its values stay in registers meanwhile.
         UNROLLED_FOR (int vec = 0; vec < kWidth; ++vec) {
           UNROLLED_FOR (int row = 0; row < Height; ++row) {
             multiply(row, vec);

@@ -1,6 +1,6 @@
 // An encoder's attention: bidirectional, over packed sequences, and with no cache.
 //
-// A task is one head of a chunk, which is up to 256 consecutive rows of one sequence. It takes the
+// A chunk is up to 256 consecutive rows of one sequence. For each of its heads, a thread takes the
 // keys and values that the chunk sees a segment at a time, lays them out as blocks in the thread's
 // scratch memory, and adds them to each row's online softmax. Chunks and segments are counted from
 // the sequence's own first row, so no bit depends on the other sequences or on the threads.
@@ -23,7 +23,7 @@ struct EncoderAttention {
   int window;  // a row sees the rows that are at most this far from it
 };
 
-// The rows of a sequence that one task computes. `first` counts from the sequence's `start`.
+// The rows of a sequence that are computed together. `first` counts from the sequence's `start`.
 struct QueryChunk {
   int start, length;  // of the sequence
   int first, rows;
@@ -39,9 +39,10 @@ class ChunkAttention {
   static constexpr int kChunkRows = 256;
   static constexpr int kSegmentKeys = 256;
 
-  ChunkAttention(const EncoderAttention& args, const QueryChunk& chunk, int head)
+  ChunkAttention(const EncoderAttention& args, const QueryChunk& chunk, int head, bool has_next)
       : args_(args),
         chunk_(chunk),
+        has_next_(has_next),
         column_(head * args.head_dim),
         key_column_(head / (args.queries.width / args.keys.width) * args.head_dim) {
     thread_local Scratch elements, floats;
@@ -66,13 +67,7 @@ class ChunkAttention {
         add_segment(tiling_.first(tile), tiling_.height(tile), segment, count);
       }
     }
-    for (int row = 0; row < chunk_.rows; ++row) {
-      float* to = args_.out[chunk_.start + chunk_.first + row] + column_;
-      const float inverse = 1 / sum_of(weight_sums_[row]);
-      for (int at = 0; at < args_.head_dim; at += kLanes) {
-        store_first(to + at, load(totals_ + row * width_ + at) * inverse, args_.head_dim - at);
-      }
-    }
+    write_outputs();
   }
 
  private:
@@ -94,9 +89,9 @@ class ChunkAttention {
       }
     }
     std::fill_n(totals_, chunk_.rows * width_, 0.f);
-    std::fill_n(weight_sums_, chunk_.rows, Vec{});
+    std::fill_n(weight_sums_, round_up(chunk_.rows, kLanes), Vec{});
     // With a finite start, a segment in which a row sees nothing yields no inf - inf.
-    std::fill_n(tops_, chunk_.rows, std::numeric_limits<float>::lowest());
+    std::fill_n(tops_, chunk_.rows + kSide, std::numeric_limits<float>::lowest());
   }
 
   // Converts one head of `count` rows to the 16 `lines_`. The others are zero, since what follows a
@@ -154,25 +149,34 @@ class ChunkAttention {
                             return BlockRef<Format>{block, block};
                           });
 
-    alignas(64) float kept[kSide] = {};  // the factor on what each row has summed so far
     const int origin = segment + first_group * kSide;
+    Vec largest[kSide];
     for (int row = 0; row < height; ++row) {
       float* own = scores + row * kSide;
       mask_outside(own, stride, groups, first_key(first + row) - origin,
                    end_key(first + row) - origin);
-      Vec top = splat(tops_[first + row]);
+      Vec top = splat(-kInfinity);
       for (int at = 0; at < groups * stride; at += stride) {
         UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
           top = max(top, load(own + at + lane));
         }
       }
-      const float previous = std::exchange(tops_[first + row], max_of(top));
-      kept[row] = previous - tops_[first + row];
+      largest[row] = top;
     }
-    UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
-      store(kept + lane, exp2(load(kept + lane)));
+    // The rows after the tile's keep their tops.
+    std::fill(largest + height, largest + kSide, splat(-kInfinity));
+    alignas(64) float kept[kSide];  // the factor on what each row has summed so far
+    auto larger = [](Vec a, Vec b) STOKER_INLINE_LAMBDA { return max(a, b); };
+    UNROLLED_FOR (int row = 0; row < kTileRows; row += kLanes) {
+      const Vec previous = load(tops_ + first + row);
+      const Vec tops = max(previous, reduce_each(largest + row, larger));
+      store(tops_ + first + row, tops);
+      store(kept + row, exp2(previous - tops));
     }
     for (int row = 0; row < height; ++row) {
+      if (has_next_) {
+        prefetch_next_head(first + row);
+      }
       const Vec top = splat(tops_[first + row]);
       Vec sums = weight_sums_[first + row] * kept[row];
       for (int at = row * kSide; at < groups * stride; at += stride) {
@@ -201,6 +205,33 @@ class ChunkAttention {
     }
   }
 
+  void write_outputs() {
+    auto add = [](Vec a, Vec b) STOKER_INLINE_LAMBDA { return a + b; };
+    for (int first = 0; first < chunk_.rows; first += kLanes) {
+      alignas(64) float inverses[kLanes];
+      store(inverses, 1 / reduce_each(weight_sums_ + first, add));
+      for (int row = first; row < std::min(chunk_.rows, first + kLanes); ++row) {
+        float* to = args_.out[chunk_.start + chunk_.first + row] + column_;
+        for (int at = 0; at < args_.head_dim; at += kLanes) {
+          const Vec total = load(totals_ + row * width_ + at);
+          store_first(to + at, total * inverses[row - first], args_.head_dim - at);
+        }
+      }
+    }
+  }
+
+  // Prefetches what the next head reads and writes of one row. A head is only a few cache lines of
+  // each row, which is a pattern that the processor does not prefetch itself.
+  STOKER_INLINE void prefetch_next_head(int row) const {
+    const int at = chunk_.start + chunk_.first + row;
+    for (int next = args_.head_dim; next < 2 * args_.head_dim; next += 64 / sizeof(float)) {
+      __builtin_prefetch(args_.queries[at] + column_ + next, 0, 2);
+      __builtin_prefetch(args_.keys[at] + key_column_ + next, 0, 2);
+      __builtin_prefetch(args_.values[at] + key_column_ + next, 0, 2);
+      __builtin_prefetch(args_.out[at] + column_ + next, 0, 2);
+    }
+  }
+
   // Sets one row's scores to -inf, except for the keys from `begin` to `end`.
   static STOKER_INLINE void mask_outside(float* scores, int stride, int groups, int begin,
                                          int end) {
@@ -224,6 +255,7 @@ class ChunkAttention {
 
   const EncoderAttention args_;
   const QueryChunk chunk_;
+  const bool has_next_;  // whether this thread goes on to the next head
   const int column_, key_column_;
   const int steps_ = ceil_div(args_.head_dim, kSide);
   const int width_ = steps_ * kSide;
@@ -232,7 +264,7 @@ class ChunkAttention {
   float* totals_;   // [row][width]: the values, summed by their unnormalised weights
   float* partial_;  // [step][height][16]: one segment's part of a tile's totals
   // Each row's largest score so far, and its sum of weights, which stays spread over the lanes.
-  float tops_[kChunkRows];
+  float tops_[kChunkRows + kSide];
   Vec weight_sums_[kChunkRows];
 };
 
@@ -248,11 +280,20 @@ void attend_in_chunks(Pool& pool, int rows, const EncoderAttention& args) {
       chunks.push_back({start, length, first, std::min(kRows, length - first)});
     }
   }
-  // Consecutive tasks are a chunk's heads, which lie side by side in memory.
+  // The dearest chunks go first, so that the threads finish together. A task is a run of heads,
+  // which lie side by side in memory. Runs are short only if the threads would lack tasks.
+  std::ranges::sort(chunks, std::greater{}, [&](const QueryChunk& chunk) {
+    return int64_t(chunk.rows) * std::min(chunk.length, 2 * args.window + 1);
+  });
+  constexpr int kTasksPerThread = 8;
   const int heads = args.queries.width / args.head_dim;
-  pool.for_ranges(int(chunks.size()) * heads, [&](int begin, int end) {
-    for (int task = begin; task < end; ++task) {
-      ChunkAttention<Format>(args, chunks[task / heads], task % heads).run();
+  const int tasks_wanted = kTasksPerThread * pool.threads();
+  const int run = std::clamp(int(chunks.size()) * heads / tasks_wanted, 1, heads);
+  const int runs = ceil_div(heads, run);
+  pool.for_each(int(chunks.size()) * runs, [&](int task) {
+    const int end = (task % runs + 1) * heads / runs;
+    for (int head = task % runs * heads / runs; head < end; ++head) {
+      ChunkAttention<Format>(args, chunks[task / runs], head, head + 1 < end).run();
     }
   });
 }
