@@ -194,7 +194,9 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     onnxruntime.disable_telemetry_events()
     if args.onnx is None:
-        args.onnx = [hf_hub_download(MINILM_ONNX, "onnx/model.onnx")] if args.model == MINILM else []
+        args.onnx = (
+            [hf_hub_download(MINILM_ONNX, "onnx/model.onnx")] if args.model == MINILM else []
+        )
 
     def load(dtype: str) -> Any:
         return SentenceTransformer(args.model, device="cpu", model_kwargs={"dtype": dtype})

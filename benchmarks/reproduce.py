@@ -30,6 +30,7 @@ DEFAULT_TEXT = TEST_FILES / "data/wikitext-2-valid.txt"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_EMBEDDER = "ibm-granite/granite-embedding-small-english-r2"
 # These are made from tests/configs, with random weights.
 QWEN_SLICE = "slice-qwen3-next"
 SMALL_GLM = "small-glm5-next"
@@ -82,6 +83,7 @@ SCRIPTS = {
         f"ranks.py {SMALL_GLM} tensor=2 tensor=2,decode_context=2 --rounds 0",
     ],
     "speculation": [f"""speculation.py {SMOL_360M} '{{"method": "ngram"}}'"""],
+    "embeddings": ["embeddings.py", f"embeddings.py {GRANITE_EMBEDDER} --texts 256"],
     "front": [f"front.py {SMOL_360M} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "memory": ["memory.py"],
     "recovery": [f"recovery.py pause {SMOL_135M}", f"recovery.py streams {SMOL_135M}"],

@@ -75,12 +75,17 @@ def load_kernels(name: str | None = None) -> Any:
 
 
 class NativeOps(Backend):
-    def __init__(self, dtype: Dtype, threads: int, kernels: Any = None) -> None:
+    def __init__(
+        self, dtype: Dtype, threads: int, kernels: Any = None, *, squeeze: bool = True
+    ) -> None:
+        """Without `squeeze`, bf16 weights stay in 16 bits, which suits steps of many rows."""
         self.dtype = dtype
         self.threads = threads
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
-        self._packer = Packer(self._kernels, self._pool, round_activations=dtype != "float32")
+        self._packer = Packer(
+            self._kernels, self._pool, round_activations=dtype != "float32", squeeze=squeeze
+        )
         self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         self.instruction_set: str = self._kernels.__name__.rpartition("_kernels_")[2]

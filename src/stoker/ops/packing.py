@@ -47,10 +47,11 @@ def give_back(buffer: NDArray[Any]) -> None:
 class Packer:
     """Packs matrices one after another into large arenas of huge pages."""
 
-    def __init__(self, kernels: Any, pool: Any, *, round_activations: bool) -> None:
+    def __init__(self, kernels: Any, pool: Any, *, round_activations: bool, squeeze: bool) -> None:
         self._kernels = kernels
         self._pool = pool
         self._round_activations = round_activations
+        self._squeeze = squeeze
         self._arena = zero_pages(0, huge=False)  # the part that is still free
         self._staging = zero_pages(0, huge=False)
         self.packed_bytes = 0
@@ -92,7 +93,7 @@ class Packer:
             self._commit_ahead()
         # bfloat16 is packed in a staging buffer, and then compressed without loss to 12 bits
         # ("squeezed", see csrc/simd/squeeze.h) if its values allow.
-        squeezing = layout.kind == "bfloat16"
+        squeezing = self._squeeze and layout.kind == "bfloat16"
         ragged = bool(part.outputs % BLOCK_SIDE or inputs % BLOCK_SIDE)
         memory = self._stage(matrix.bytes, ragged) if squeezing else self._take(matrix.bytes)
         matrix.place(memory)

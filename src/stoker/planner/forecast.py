@@ -89,6 +89,7 @@ class Forecaster:
 
     def _figures(self, settings: Settings, rank: Declaration, sizes: sizing.Sizes) -> RankForecast:
         squeezes_bfloat16 = not self.device_memory and settings.backend in ("auto", "native")
+        squeezes_bfloat16 = squeezes_bfloat16 and not rank.model.config.is_encoder
 
         def saved_bytes(matrix: MatrixSpec) -> float:
             if not squeezes_bfloat16:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.ops.interface import GEGLU, GELU, Glu
+from stoker.ops.interface import GEGLU, GELU, SWIGLU, Glu
 from stoker.ops.native import NativeOps
 from support.kernels.comparison import (
     BUILDS,
@@ -97,6 +97,20 @@ def test_a_product_ends_in_gelu(ops, glu, rows, outputs, inputs):
         return out.result()
 
     agree(ops, case)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("glu", [GELU, GEGLU, SWIGLU], ids=lambda glu: glu.activation)
+def test_a_tall_tile_and_its_epilogue_give_the_bits_of_single_rows(build, glu):
+    ops = NativeOps("bfloat16", 2, build_kernels(build), squeeze=False)
+    height = 2 * 70 if glu.is_gated else 70
+    weights = matrix(ops, normal(1, height, 48) / 4, gated=glu.is_gated)
+    x, bias = normal(23, 48), normal(height)
+    together, apart = normal(23, 70), normal(23, 70)
+    ops.linear(together, x, weights, bias, 0.3, True, glu)
+    for row in range(23):
+        ops.linear(apart[row : row + 1], x[row : row + 1], weights, bias, 0.3, True, glu)
+    assert np.array_equal(together, apart)
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -35,6 +35,13 @@ def test_bfloat16_is_squeezed_only_when_few_values_are_outliers(kernels, kind):
         np.testing.assert_allclose(out, want, rtol=0, atol=2**-38 * 40)
 
 
+def test_a_backend_that_does_not_squeeze_keeps_16_bits(kernels):
+    for squeeze, bits in [(True, 12), (False, 16)]:
+        ops = NativeOps("bfloat16", 1, kernels, squeeze=squeeze)
+        matrix(ops, weights_with_outliers(1, 64, 256))
+        assert ops.packed_bytes == 64 * 256 * bits // 8
+
+
 @pytest.mark.parametrize("outputs, inputs, gated", [(150, 531, False), (704, 2816, True)])
 def test_a_matrix_in_one_stream_gives_the_bits_of_one_in_four(
     kernels, monkeypatch, outputs, inputs, gated

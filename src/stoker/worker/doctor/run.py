@@ -63,7 +63,7 @@ def _check(front: FrontLink, start: Start, note: StepNote) -> None:
     front.begin("reading the checkpoint's headers")
     declaration = declare_without_weights(settings, rank)
     sharding = declaration.model.sharding
-    ops = open_backend(settings, declaration.model.store.dtype, control, front)
+    ops = open_backend(settings, declaration.model, control, front)
     if control.size > 1 and request.proves_collectives:
         # The ranks meet first, or one that refuses the model would look like a failed collective.
         control.gather()

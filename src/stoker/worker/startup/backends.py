@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from stoker.contract.errors import StartupError
 from stoker.contract.messages import RankInfo
 from stoker.contract.progress import Progress
-from stoker.contract.settings import Dtype, Settings
+from stoker.contract.settings import Settings
 from stoker.ops.backend import Backend
 from stoker.parallel.control import ControlChannel
+from stoker.worker.model.rank_model import RankModel
 from stoker.worker.startup.machine import claim_cores, free_memory
 from stoker.worker.startup.sizing import FreeMemory
 
@@ -58,8 +59,9 @@ def why_no_gpu() -> str | None:
 
 
 def open_backend(
-    settings: Settings, dtype: Dtype, control: ControlChannel, progress: Progress
+    settings: Settings, model: RankModel, control: ControlChannel, progress: Progress
 ) -> Backend:
+    dtype = model.store.dtype
     name = backend_name(settings)
     threads = claim_cores(control.rank_info.local_rank, control.rank_info.num_local_ranks)
     ops: Backend
@@ -67,7 +69,8 @@ def open_backend(
         if name == "native":
             from stoker.ops.native import NativeOps
 
-            ops = NativeOps(dtype, threads)
+            # An encoder never decodes, so it is bound by arithmetic and not by reading weights.
+            ops = NativeOps(dtype, threads, squeeze=not model.config.is_encoder)
         elif name == "torch":
             from stoker.ops.torch import TorchOps
 

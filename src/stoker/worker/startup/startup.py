@@ -80,7 +80,7 @@ class _Startup:
         self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
 
         self._memory = host_memory(settings, control.rank_info)
-        self._ops = open_backend(settings, self.declaration.model.store.dtype, control, progress)
+        self._ops = open_backend(settings, self.declaration.model, control, progress)
         self._kernel_check: KernelCheck | None = None
         if settings.backend == "triton":
             from stoker.worker.startup.gpu import prepare_kernels
