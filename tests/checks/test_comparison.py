@@ -103,6 +103,32 @@ def test_attentions_options_pass_and_a_lost_one_is_noticed(monkeypatch, dtype, l
     assert faulty == ({"attention"} if lost else set())
 
 
+def calls_of_an_encoder(ops):
+    """Records attention in a window, and the pooling after it."""
+    tracer = Tracer(ops)
+    qkv, out, pooled = tracer.buffer((40, 144)), tracer.buffer((40, 48)), tracer.buffer((40, 48))
+    starts, spans = tracer.buffer((5,), "int32"), tracer.buffer((40, 2), "int32")
+
+    def forward(rows):
+        queries, keys, values = np.split(qkv[:rows], 3, axis=1)
+        tracer.encoder_attention(out[:rows], queries, keys, values, starts, 24, 0.2, window=6)
+        tracer.mean_rows(pooled[:rows], out, spans[:rows])
+
+    tracer.capture(forward, 40)
+    return list(tracer.calls)
+
+
+@pytest.mark.parametrize("window", [6, 7, None])
+def test_an_encoders_ops_pass_and_a_wrong_window_is_noticed(monkeypatch, window):
+    ops = NativeOps("bfloat16", 1)
+    attention = ops.encoder_attention
+    monkeypatch.setattr(ops, "encoder_attention", lambda *given: attention(*given[:-1], window))
+    calls = at_sizes(calls_of_an_encoder(ops), {1, 37})
+    cases = [case for call in calls for case in cases_of(call, 0)]
+    faulty = {case.call.op for case in cases if comparer(ops).compare(case).fault}
+    assert faulty == (set() if window == 6 else {"encoder_attention"})
+
+
 def calls_of_model(ops, name, changes):
     settings = Settings(model=CONFIGS / f"{name}.json", dtype=ops.dtype, **SIZES | changes)
     traced = trace(ops, declare_without_weights(settings, settings.ranks - 1))
@@ -113,6 +139,7 @@ def calls_of_model(ops, name, changes):
 def ragged_cases(ops):
     calls = at_sizes(calls_of_other_models(ops), {37})
     calls += at_sizes(calls_with_attention_options(ops), {37})
+    calls += at_sizes(calls_of_an_encoder(ops), {37})
     for name, changes in MODELS:
         calls += calls_of_model(ops, name, changes)
     for name, changes in MODELS_WITH_MORE_OPS:
