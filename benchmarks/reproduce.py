@@ -87,6 +87,7 @@ SCRIPTS = {
     "front": [f"front.py {SMOL_360M} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "memory": ["memory.py"],
     "recovery": [f"recovery.py pause {SMOL_135M}", f"recovery.py streams {SMOL_135M}"],
+    "sleep": [f"sleep.py {SMOL_135M} --kv-cache-memory-bytes 128M --max-model-len 1024"],
     "soak": ["../tests/soak.py"],
     "accuracy": ["-m pytest ../tests -m 'full or not full' -s -k 'prose or fresh_install'"],
 }

@@ -3,16 +3,18 @@
 import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.http.bodies import ASK, CHAT, MESSAGES, RESPONSES
 from support.http.server import complete, in_flight, restarts, serve
+from support.marks import full
 from support.processes import wait_for, worker_pids
 
 SHORT = {"prompt": "Once upon a time, in a small town", "max_tokens": 8, "seed": 1, "logprobs": 0}
-LONG = SHORT | {"max_tokens": 1500, "ignore_eos": True, "n": 2}
+LONG = SHORT | {"max_tokens": 1000, "ignore_eos": True, "n": 2}
 ENDLESS = SHORT | {"max_tokens": 30000, "ignore_eos": True}
 DEV_MODE = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
 
@@ -124,7 +126,7 @@ def test_a_pause_aborts_with_the_reply_so_far(server, pool, stream):
     assert server.post("/pause") == {"status": "paused"}
     reply = running.result()[0]
     assert reply["end"] == ("abort", None)
-    assert reply["ids"][:1500] == server.long[0]["ids"][: len(reply["ids"])]
+    assert reply["ids"][:1000] == server.long[0]["ids"][: len(reply["ids"])]
     assert state(server) == (False, True, ["awake"])
     assert "is paused" in complete(server, SHORT | {"stream": False})["message"]
     assert server.post("/resume") == {"status": "resumed"}
@@ -139,7 +141,7 @@ def test_a_dialect_without_the_finish_reason_gets_an_error(server, pool):
     assert running.result().status_code == 503
 
 
-@pytest.mark.parametrize("path", ["/pause", "/sleep"])
+@pytest.mark.parametrize("path", ["/pause", full("/sleep")])
 def test_the_mode_wait_lets_requests_finish(server, pool, path):
     running = start(pool, server, LONG)
     server.post(f"{path}?mode=wait")
@@ -148,7 +150,8 @@ def test_the_mode_wait_lets_requests_finish(server, pool, path):
 
 
 @pytest.mark.parametrize(
-    "path", ["/pause?mode=keep", "/pause?mode=keep&clear_cache=False", "/sleep?level=2&mode=keep"]
+    "path",
+    ["/pause?mode=keep", full("/pause?mode=keep&clear_cache=False"), "/sleep?level=2&mode=keep"],
 )
 def test_kept_requests_stand_still_and_end_with_the_same_bits(server, pool, path):
     running = start(pool, server, LONG)
@@ -208,6 +211,7 @@ def test_a_sleep_and_its_kept_requests_outlast_a_crash(server, pool):
     assert running.result() == server.long
 
 
+@pytest.mark.full
 def test_level_2_stays_asleep_while_its_files_have_changed(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     weights = folder / "model.safetensors"
@@ -246,3 +250,42 @@ def test_ranks_and_replicas_sleep_together(tiny, flags):
             server.post("/wake_up")
             assert running.result() == expected
         assert restarts(server) == 1
+
+
+@pytest.mark.full
+def test_held_requests_are_no_hang_and_a_new_replica_sleeps_too(tiny):
+    flags = ["--enable-control-routes", "--step-timeout", "2"]
+    with serve(tiny, *flags) as server, ThreadPoolExecutor() as pool:
+        running = start(pool, server, LONG)
+        server.post("/sleep?level=2&mode=keep")
+        server.post("/scale_elastic_ep", new_data_parallel_size=2)
+        time.sleep(2.5)
+        assert (restarts(server), running.done()) == (0, False)
+        server.post("/wake_up")
+        again = [pool.submit(complete, server, LONG) for _ in range(2)]
+        assert [each.result() for each in again] == [running.result()] * 2
+
+
+@pytest.mark.full
+def test_a_shutdown_does_not_wait_for_kept_requests(tiny):
+    with serve(tiny, "--enable-control-routes") as server, ThreadPoolExecutor() as pool:
+        running = start(pool, server, ENDLESS)
+        server.post("/pause?mode=keep")
+        server.process.terminate()
+        assert "shutting down" in running.result()["message"]
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.full
+def test_a_gpus_worker_that_dies_in_sleep_is_replaced_only_on_waking(tiny):
+    flags = ["--backend", "triton", "--skip-kernel-check", "--max-model-len", "32"]
+    body = {"prompt": "Hi", "max_tokens": 2, "seed": 0, "logprobs": 0}
+    with serve(tiny, "--enable-control-routes", *flags) as server:
+        before = complete(server, body)
+        server.post("/sleep")
+        os.kill(worker_pids(server.process.pid)[0], signal.SIGKILL)
+        wait_for(lambda: "restarting" in server.log)
+        time.sleep(1)
+        assert not worker_pids(server.process.pid)
+        server.post("/wake_up")
+        assert complete(server, body) == before
