@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stoker.contract.errors import EngineError, StartupError
-from stoker.contract.messages import AnyCall, Capacity, GrammarVocab, RankInfo, ResetPrefixCache
+from stoker.contract.messages import (
+    AnyCall,
+    Capacity,
+    GrammarVocab,
+    RankInfo,
+    ResetPrefixCache,
+    UseWeights,
+)
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import MAX_PARALLEL_SIZE, Settings
 from stoker.engine.replicas.calls import PendingCall
@@ -126,7 +133,7 @@ class Fleet:
         call = PendingCall(message, self.replicas, adapter)
         for replica in self.replicas:
             replica.send_call(call)
-            if isinstance(message, ResetPrefixCache):  # prompts routed from now on arrive after it
+            if isinstance(message, ResetPrefixCache | UseWeights):  # later prompts arrive after it
                 self._router.forget(replica)
         return call
 

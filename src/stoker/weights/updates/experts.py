@@ -97,8 +97,13 @@ class Experts:
         if catalog.has_interleaved_experts:  # They have that layout in memory too.
             return
         for name, dtypes in catalog.used.items():
-            if (contents := _contents(name)) and set(dtypes) == FLOAT_TYPES.keys():
+            contents = _contents(name)
+            if contents and contents.expert is None and len(catalog.stored[name].shape) != 3:
+                continue  # Granite's shared MLP is named as a stack is.
+            if contents and set(dtypes) == FLOAT_TYPES.keys():
                 self._layers.setdefault(contents.layer, _Layer()).tensors[name] = contents
+            elif contents:
+                self._quantised_layers.add(contents.layer)
             elif ".experts." in name and not name.endswith("bias"):
                 self._quantised_layers.add(name.partition(".experts.")[0])
         for name in self._quantised_layers:

@@ -21,6 +21,8 @@ _NAMES_IN_MEMORY = (
     (".LayerNorm.weight", ".LayerNorm.gamma"),
     (".LayerNorm.bias", ".LayerNorm.beta"),
 )
+# A checkpoint may cut an n-gram table into runs of rows, which transformers joins.
+_TABLE_SHARD = re.compile(r"(.+)\.shard_(\d+)\.weight")
 _PEFT_PARTS = (".lora_A.", ".lora_B.", ".base_layer.")
 
 
@@ -29,16 +31,20 @@ class TensorNames:
         self._catalog = catalog
         self._experts = experts
         self._skipped = re.compile("|".join(catalog.skipped))
+        self.table_shards: dict[str, list[str]] = {}  # in order, by the whole table's name
+        shards = filter(None, map(_TABLE_SHARD.fullmatch, catalog.used))
+        for shard in sorted(shards, key=lambda match: int(match[2])):
+            self.table_shards.setdefault(f"{shard[1]}.weight", []).append(shard[0])
         # Each tensor and each layer of experts, by its name without the root.
         self._without_root: dict[str, list[str]] = defaultdict(list)
-        for name in {*catalog.stored, *catalog.aliases, *experts.layer_names}:
+        for name in {*catalog.stored, *catalog.aliases, *self.table_shards, *experts.layer_names}:
             self._without_root[_ROOTS.sub("", name)].append(name)
 
     def find(self, header: TensorHeader) -> str | None:
         """Returns the family's name for the tensor, or None if the model does not read it.
 
-        It may be an alias, or name experts in another arrangement than the model's. A tensor that
-        does not fit raises `RequestError`.
+        It may be an alias, or name a whole table or experts that the model stores otherwise. A
+        tensor that does not fit raises `RequestError`.
         """
         catalog = self._catalog
         name = self._family_name(header.name)
@@ -46,6 +52,10 @@ class TensorNames:
         if self._experts.can_rearrange(name):
             _check_type(header, tuple(FLOAT_TYPES))
             _check_shape(header, self._experts.allowed_shapes(name))
+        elif shards := self.table_shards.get(name):
+            shapes = [catalog.stored[shard].shape for shard in shards]
+            _check_type(header, catalog.used[shards[0]])
+            _check_shape(header, [(sum(rows for rows, _ in shapes), shapes[0][1])])
         elif loaded_name in catalog.used:
             _check_type(header, catalog.used[loaded_name])
             _check_shape(header, [catalog.stored[loaded_name].shape])
@@ -94,7 +104,8 @@ _QUANTISED_ADVICE = (
 def _check_type(header: TensorHeader, allowed: tuple[str, ...]) -> None:
     dtype = "F32" if header.dtype == "F64" else header.dtype  # The stager rounds it.
     if dtype not in allowed:
-        advice = f"; it is quantised, {_QUANTISED_ADVICE}" if dtype in FLOAT_TYPES else ""
+        is_quantised = dtype in FLOAT_TYPES and FLOAT_TYPES.keys().isdisjoint(allowed)
+        advice = f"; it is quantised, {_QUANTISED_ADVICE}" if is_quantised else ""
         raise RequestError(
             f"{short_repr(header.name, 200)} has the type {header.dtype}, and the model needs "
             f"{' or '.join(allowed)}{advice}"

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.contract.errors import RequestError
 from stoker.contract.model_files import CONFIG_FILE, TensorPlace, stamp_files
 from stoker.contract.weight_updates import (
@@ -84,6 +86,13 @@ class Stager:
             place = tensors.pop(alias, None)
             if place and not self._are_equal(place, tensors.setdefault(name, place)):
                 raise RequestError(f"{name} and {alias} differ, and this model ties the two")
+        for table, shards in self._names.table_shards.items():
+            if whole := tensors.pop(table, None):
+                offset = whole.offset
+                for shard in shards:
+                    header = TensorHeader(shard, whole.dtype, self._catalog.stored[shard].shape)
+                    tensors[shard] = replace(header.alone_in(whole.file), offset=offset)
+                    offset += header.size
         experts = {
             name: tensors.pop(name) for name in list(filter(self._experts.can_rearrange, tensors))
         }
