@@ -21,7 +21,7 @@ class WeightTransferConfig(msgspec.Struct, forbid_unknown_fields=True):
 
     backend: str = "nccl"  # A server without a GPU uses Gloo, whichever this names.
     # The seconds for which a trainer may be silent, before its update is given up.
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 300
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 120
     staging_dir: str | None = None  # where updated weights are kept; None: the temporary folder
 
 

@@ -122,6 +122,8 @@ def _gloo_prefix(store: dist.Store) -> str:
     `init_process_group`, `new_group` and a bare `ProcessGroupGloo` each use another prefix. Gloo
     adds the number of its device and then the rank.
     """
+    if not hasattr(store, "list_keys"):
+        raise RuntimeError(f"torch {torch.__version__} cannot list a store's keys; upgrade it")
     while True:
         for key in store.list_keys():
             if f"/{key}".endswith("/0/0"):
