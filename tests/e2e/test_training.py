@@ -22,7 +22,7 @@ def test_training_raises_the_reward_and_each_update_equals_a_fresh_server(tmp_pa
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     pytest.importorskip("trl")
     model = downloaded(SMOL)
-    example = runpy.run_path(str(ROOT / "examples/train_with_rl.py"))
+    example = runpy.run_path(str(ROOT / "examples/training/train_with_rl.py"))
     staging = ("--weight-transfer-config.staging_dir", tmp_path / "staging")
     with (
         serve(model, *FLAGS, *staging, "--enable-control-routes") as server,

@@ -5,7 +5,7 @@ and the new weights travel over Gloo, since TRL's own transfer needs NCCL.
 
     pip install 'stoker[distributed]' trl
     stoker serve HuggingFaceTB/SmolLM2-135M-Instruct --enable-control-routes &
-    python examples/train_with_rl.py
+    python examples/training/train_with_rl.py
 """
 
 import argparse
