@@ -152,8 +152,10 @@ class Control:
 
     @_in_turn
     async def exclusively(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Awaits `work`, whose calls find no request in any worker. It must make at least one."""
+        """Awaits `work`, whose calls find no request in any worker."""
         with self._requests_held():
+            # A call that one replica refuses fails at once, while another may still owe tokens.
+            await self._engine.call(Barrier)
             return await work()
 
     @contextlib.contextmanager
