@@ -109,8 +109,7 @@ def _add_tokens(
     tokenizer_config.json has no `added_tokens_decoder`. They then override that file.
     """
     is_legacy = "added_tokens_decoder" not in config
-    legacy_map = read_json(folder / "special_tokens_map.json", optional=True) if is_legacy else {}
-    named, unnamed = _special_tokens(config, legacy_map)
+    named, unnamed = _special_tokens(config, _read_legacy_map(folder, config))
     special = [*named.values(), *unnamed]
     existing = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     if is_legacy:
@@ -149,6 +148,18 @@ def _read_added_tokens_decoder(folder: Path, config: dict[str, Any]) -> dict[int
     except msgspec.ValidationError as error:
         path = folder / "tokenizer_config.json"
         raise StartupError(f"{path}: added_tokens_decoder: {error}") from None
+
+
+def unnamed_special_tokens(folder: Path, config: dict[str, Any]) -> list[str]:
+    """Returns the special tokens that the files list beside those such as `eos_token`."""
+    _, unnamed = _special_tokens(config, _read_legacy_map(folder, config))
+    return [token.content for token in unnamed]
+
+
+def _read_legacy_map(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    if "added_tokens_decoder" in config:
+        return {}
+    return read_json(folder / "special_tokens_map.json", optional=True)
 
 
 def _special_tokens(

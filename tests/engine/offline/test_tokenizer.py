@@ -8,6 +8,7 @@ import transformers
 from stoker.renderers.hf import resolve_chat_template
 from stoker.tokenizers import get_tokenizer
 from support.checkpoints import encoders
+from support.checkpoints.editing import edit_json
 from support.files import SMOL, downloaded
 from support.marks import full
 
@@ -64,6 +65,7 @@ def answers(tokenizer):
 def test_the_light_tokenizer_gives_what_transformers_gives(kind, tiny, tmp_path):
     if kind == "encoder":
         encoders.write_encoder(tmp_path, "modernbert")
+        edit_json(tmp_path / "tokenizer_config.json", extra_special_tokens=["<extra>"])
     folder = downloaded(SMOL) if kind == "real" else {"decoder": tiny, "encoder": tmp_path}[kind]
     real, light = get_tokenizer(folder), light_tokenizer(folder)
     assert isinstance(real, transformers.PreTrainedTokenizerBase) and type(light) is not type(real)

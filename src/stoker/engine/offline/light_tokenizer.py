@@ -14,7 +14,7 @@ import tokenizers
 from stoker.contract.errors import ArgumentError, RequestError
 from stoker.contract.model_files import read_templates
 from stoker.text.chat.jinja import make_environment
-from stoker.tokenizer.files import USUAL_TOKEN_NAMES, load_tokenizer
+from stoker.tokenizer.files import USUAL_TOKEN_NAMES, load_tokenizer, unnamed_special_tokens
 
 _ADVICE = "needs transformers, which is not installed or cannot read this tokenizer"
 _NO_LENGTH_LIMIT = int(1e30)  # transformers' own default
@@ -48,6 +48,7 @@ class LightTokenizer:
         self._lock = threading.Lock()  # truncation and padding are settings of the backend
         self.backend_tokenizer = backend
         self.name_or_path = str(folder)
+        self.extra_special_tokens = unnamed_special_tokens(folder, config)
         self.chat_template = templates.get("default") if len(templates) <= 1 else templates
         self.model_max_length = int(config.get("model_max_length") or _NO_LENGTH_LIMIT)
         self.truncation_side = truncation_side
@@ -81,9 +82,7 @@ class LightTokenizer:
 
     @property
     def all_special_tokens(self) -> list[str]:
-        added = self.backend_tokenizer.get_added_tokens_decoder().values()
-        others = [token.content for token in added if token.special]
-        return list(dict.fromkeys([*self.special_tokens_map.values(), *others]))
+        return list(dict.fromkeys([*self.special_tokens_map.values(), *self.extra_special_tokens]))
 
     @property
     def all_special_ids(self) -> list[int]:
