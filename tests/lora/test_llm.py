@@ -6,6 +6,8 @@ import signal
 
 import pytest
 import safetensors.torch
+import transformers
+from PIL import Image
 
 from stoker import LLM, SamplingParams
 from stoker.lora.request import LoRARequest
@@ -17,7 +19,9 @@ from support.checkpoints.peft_adapters import (
     twin_logprobs,
     write_adapter,
 )
+from support.checkpoints.tiny import write_hybrid
 from support.commands import plan_facts
+from support.files import SMOL, downloaded
 from support.marks import full
 from support.processes import worker_pids
 from support.worker.ranks import parallel_settings
@@ -181,3 +185,44 @@ def test_plan_counts_the_slots_and_refuses_what_serve_would(tiny, made):
     ):
         with pytest.raises(ValueError, match=cause):
             plan_facts(tiny, f"{modules} {flags}")
+
+
+def test_dora_fails_alone_if_the_bases_files_have_gone(tiny, made, requests, alone, tmp_path):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    plain, dora = requests[:2]
+    with LLM(base, **SETTINGS) as llm:
+        llm.add_lora(dora)
+        (base / "model.safetensors").unlink()
+        (output,) = llm.generate([TOKENS], PARAMS, lora_request=dora, use_tqdm=False)
+        assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("error", [])
+        with pytest.raises(ValueError, match="which have changed or gone"):
+            llm.add_lora(request_for(made["tables"].folder))
+        assert replies(llm, [plain]) == alone[:1]
+
+
+@pytest.mark.full
+def test_prompts_with_images_get_their_default_adapter(tmp_path):
+    oracle = write_hybrid(tmp_path / "base", "tiny-qwen3-vl")
+    write_adapter(tmp_path / "a", None, model=oracle, target_modules=["o_proj"])
+    seeing = {
+        "prompt": "<|vision_start|><|image|><|vision_end|>",
+        "multi_modal_data": {"image": Image.new("RGB", (64, 64), "red")},
+    }
+
+    def logprobs(llm, request):
+        outputs = llm.generate([seeing, "text"], PARAMS, lora_request=request, use_tqdm=False)
+        return [each.outputs[0].cumulative_logprob for each in outputs]
+
+    with LLM(tmp_path / "base", default_mm_loras={"image": tmp_path / "a"}, **SETTINGS) as llm:
+        by_default, asked_for = logprobs(llm, None), logprobs(llm, request_for(tmp_path / "a"))
+    assert by_default[0] == asked_for[0] and by_default[1] != asked_for[1]
+
+
+@pytest.mark.full
+def test_a_real_model(tmp_path):
+    folder = downloaded(SMOL)
+    twin = write_adapter(tmp_path, folder, r=16, lora_alpha=2, use_dora=True)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode("Paris is in France. " * 3)
+    with LLM(folder, **SETTINGS) as llm:
+        served = served_logprobs(llm, request_for(tmp_path), tokens)
+    assert served == pytest.approx(twin_logprobs(twin, tokens), abs=1e-4)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from stoker.contract.errors import RequestError, StartupError, short_repr
-from stoker.contract.lora import read_image_adapter, read_lora_modules
+from stoker.contract.lora import ADAPTER_CONFIG_FILE, read_image_adapter, read_lora_modules
 from stoker.contract.messages import CheckAdapter
 from stoker.contract.settings import Settings
 from stoker.engine.prepare.prompts import Prompt
@@ -57,6 +57,11 @@ class Adapters:
     def read_at_start(self) -> None:
         """Reads the adapters that the settings name, while the workers load."""
         settings = self._engine.settings
+        if (self._engine.files.folder / ADAPTER_CONFIG_FILE).exists():
+            log.warning(
+                "The model's folder also holds a LoRA adapter, which is not applied to the weights "
+                "there. To apply it, give it in --lora-modules."
+            )
         try:
             for module in read_lora_modules(settings.lora_modules):
                 self.by_name[module.name] = self.read(module.name, module.path)

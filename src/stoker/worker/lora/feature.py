@@ -47,6 +47,7 @@ class LoraFeature(Feature):
     def weights_changed(self) -> None:
         """A slot that holds DoRA depends on the norms of the base's weights."""
         self._slots.clear()
+        self._store.base_files.remember()
 
     def step_hook(self, executor: Executor, scheduler: Scheduler) -> StepHook:
         return _SlotKeeper(executor, scheduler, self._store, self._slots, self._settings.max_loras)
@@ -81,20 +82,31 @@ class _SlotKeeper(StepHook):
             return
         self._steps_in_flight.update(adapters)
         for digest in adapters:
-            if digest not in self._slots:
-                self._slots[digest] = slot = self._free_slot()
-                self._executor.execute(FillSlot(slot, digest))
-            self._slots.move_to_end(digest)
+            if digest in self._slots:
+                self._slots.move_to_end(digest)
+            else:
+                self._fill_a_slot(digest, plan)
         row_slots = step.row_inputs[ADAPTER_SLOTS] = []
         for sequence, start, end in plan.chunks:
-            digest = sequence.request.adapter
-            row_slots += [self._slots[digest] if digest else NO_ADAPTER] * (end - start)
+            row_slots += [self._slots.get(sequence.request.adapter, NO_ADAPTER)] * (end - start)
 
     def after_finish(self, plan: StepPlan, step: RunStep, outputs: list[StepOutput]) -> None:
         for digest in _adapters_of(plan):
             self._steps_in_flight[digest] -= 1
             if not self._steps_in_flight[digest]:
                 del self._steps_in_flight[digest]
+
+    def _fill_a_slot(self, digest: bytes, plan: StepPlan) -> None:
+        """If that cannot be done, the adapter's requests fail with this step, and give nothing."""
+        try:
+            self._store.check_can_fill(digest)
+        except StartupError as error:
+            for sequence, _, _ in plan.chunks:
+                if sequence.request.adapter == digest:
+                    sequence.fault = str(error)
+            return
+        self._slots[digest] = slot = self._free_slot()
+        self._executor.execute(FillSlot(slot, digest))
 
     def _free_slot(self) -> int:
         """Slots count from 1. The scheduler leaves one that no step in flight uses."""

@@ -75,6 +75,11 @@ class Fit:
             reason = " that --lora-target-modules lists" if self.left_out else ""
             raise StartupError(f"it adapts none of the model's modules{reason}")
 
+    @property
+    def reads_base(self) -> bool:
+        """Whether applying the adapter takes reading the base's weights from their files."""
+        return bool(self._config.use_dora or self.head_modules or self.head_tensors)
+
     def _fit(self, module: str, nested: list[Factors]) -> None:
         names = self._names
         factors = nested[0]

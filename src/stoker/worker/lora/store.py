@@ -9,6 +9,7 @@ from stoker.models.pooling.head import PoolingHead
 from stoker.ops.backend import Backend
 from stoker.system.limits import allow_many_files
 from stoker.system.scratch import scratch_file
+from stoker.worker.lora.base_files import BaseFiles
 from stoker.worker.lora.checks import check_copy, check_depth, check_values
 from stoker.worker.lora.files import AdapterFile
 from stoker.worker.lora.fitting import Fit
@@ -30,6 +31,7 @@ class AdapterStore:
         self._model = model
         self._settings = settings
         self._names = ModuleNames(model, settings.lora_rank)
+        self.base_files = BaseFiles(model.store)
         self._files: dict[bytes, AdapterFile] = {}  # by digest
         self._fits: dict[bytes, Fit] = {}
         self._digests: dict[int, bytes] = {}  # by slot
@@ -55,6 +57,8 @@ class AdapterStore:
         if file is None:
             raise StartupError("the worker no longer holds it")
         fit = self._fit(call.digest)
+        if fit.whole_tensors or fit.reads_base:
+            self.base_files.check()
         if call.other_base:
             check_depth(fit, file.config, self._names, call.other_base)
         check_values(fit, file.reader(), self._ops.pulse)
@@ -72,6 +76,11 @@ class AdapterStore:
         if call.other_base:
             warnings.append(f"fits this model, but was made for {short_repr(call.other_base, 200)}")
         return warnings
+
+    def check_can_fill(self, digest: bytes) -> None:
+        """Rank 0 asks this first, since an error in `fill` would end a worker."""
+        if self._fit(digest).reads_base:
+            self.base_files.check()
 
     def fill(self, command: FillSlot) -> None:
         reader = self._files[command.digest].reader()
