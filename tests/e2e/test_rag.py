@@ -19,7 +19,7 @@ PASSAGES = [
 ]
 ANSWERS = {
     "How high is the famous iron landmark in Paris?": 0,
-    "How do insects communicate the location of food?": 2,
+    "How do bees communicate the location of food?": 2,
     "Why does cooking take longer at high altitude?": 4,
     "Who keeps the fire going on a steamer?": 7,
 }
