@@ -5,10 +5,10 @@ import ctypes
 import pickletools
 import time
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 
 from stoker.contract.errors import RequestError
 from stoker.contract.weight_updates import JoinGroup
@@ -41,9 +41,9 @@ class GlooGroup:
     def __init__(self, message: JoinGroup) -> None:
         store = _connect(message)
         if prefix := _gloo_prefix(store):
-            store = dist.PrefixStore(prefix, store)
+            store = PrefixStore(prefix, store)
         timeout = timedelta(seconds=message.timeout)
-        self._group = dist.ProcessGroupGloo(store, message.rank, message.info.world_size, timeout)
+        self._group: Any = ProcessGroupGloo(store, message.rank, message.info.world_size, timeout)
 
     def receive(self, buffer: torch.Tensor, source_rank: int) -> None:
         self._group.broadcast(buffer, source_rank).wait()
@@ -108,15 +108,15 @@ def nccl_id_in_pickle(data: bytes) -> bytes:
     return found[0]
 
 
-def _connect(message: JoinGroup) -> dist.Store:
+def _connect(message: JoinGroup) -> Store:
     """Connects to the store that the trainer's rank 0 serves."""
     info = message.info
     assert info.master_address and info.master_port
     timeout = timedelta(seconds=message.timeout)
-    return dist.TCPStore(info.master_address, info.master_port, info.world_size, timeout=timeout)
+    return TCPStore(info.master_address, info.master_port, info.world_size, timeout=timeout)
 
 
-def _gloo_prefix(store: dist.Store) -> str:
+def _gloo_prefix(store: Store) -> str:
     """Waits for rank 0's address to appear in the store, and returns the prefix of its key.
 
     `init_process_group`, `new_group` and a bare `ProcessGroupGloo` each use another prefix. Gloo
