@@ -11,6 +11,7 @@ from stoker.contract.pooling import PoolerConfig
 from stoker.contract.settings import Settings
 from stoker.models.registry import read_config
 from stoker.models.resolve import resolve, resolve_without_weights
+from stoker.planner import command as plan
 from support.checkpoints import tiny
 from support.checkpoints.editing import edit_json
 from support.checkpoints.encoders import write_modules
@@ -239,6 +240,8 @@ def test_a_plan_shows_the_pooling_and_an_encoders_lack_of_a_cache(tmp_path):
     assert facts["fits"] and facts["max_model_len"] == 100
     assert facts["cache_tokens"] == facts["ranks"][0]["cache"] == 0
     assert facts["decode_tokens_per_second"] is None
+    shown = "\n".join(plan._lines(facts))
+    assert "Cache     none" in shown and "Pooling   embed" in shown and "Decode" not in shown
 
     write_config(tmp_path, max_position_embeddings=2**20)
     write_modules(tmp_path)

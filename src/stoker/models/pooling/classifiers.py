@@ -90,7 +90,9 @@ def find_tokens(tokenizer_folder: Path, names: list[str]) -> tuple[int, ...]:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    tokens = []
     for name in names:
-        if tokenizer.token_to_id(name) is None:
+        if (token := tokenizer.token_to_id(name)) is None:
             raise StartupError(f"classifier_from_token: {short_repr(name)} is not a token")
-    return tuple(map(tokenizer.token_to_id, names))
+        tokens.append(token)
+    return tuple(tokens)

@@ -130,7 +130,7 @@ class Pooler(StepHook):
             alike[part.spec.use_activation, part.spec.dimensions].append(index)
         for indices in alike.values():
             vectors = finish_rows(self._model, parts[indices[0]].spec, projected[indices])
-            are_finite = np.isfinite(vectors).all(axis=1).tolist()
+            are_finite = np.asarray(np.isfinite(vectors).all(axis=1)).tolist()
             for index, vector, is_finite in zip(indices, vectors, are_finite, strict=True):
                 _end(parts[index].sequence, vector, results, is_finite=is_finite)
 
