@@ -135,6 +135,11 @@ def test_the_template_takes_an_instruction_survives_truncation_and_is_applied_on
     assert tokens("q", "abc", chat_template_kwargs=asked) == wanted
     assert tokens("qr", "abcé", chat_template_kwargs=asked, **CUTS) == wanted
     assert tokens("q", "abc" * 500, limit=len(wanted), chat_template_kwargs=asked) == wanted
+    assert tokens("q" * 9000, "abc", limit=len(wanted) + 2, chat_template_kwargs=asked) == (
+        qwen3.tokens_of(qwen3_text("qqq", "abc", "Find it"))
+    )
+    with pytest.raises(ValueError, match="template and instruction"):
+        tokens("q", "d", chat_template_kwargs={"instruction": "x" * 10**6})
     query, _, document = qwen3_text("q", "abc", "Find it").partition("<Document>")
     assert tokens(query, "<Document>" + document) == wanted
 

@@ -33,7 +33,7 @@ from stoker.engine.pooling.outputs import (
     ScoringRequestOutput,
     pooling_output,
 )
-from stoker.engine.pooling.results import results_of, values_of
+from stoker.engine.pooling.results import list_of_values, results_of
 from stoker.engine.pooling.scoring import ScoreOptions, compute_scores, prepare_scores, score_texts
 from stoker.engine.pooling.tokenizing import InputOptions
 from stoker.engine.prepare.prompts import Prompt
@@ -105,7 +105,7 @@ class PoolingMethods(Client):
             return pooling_outputs(states)
         states = self._run(_pool, prompts, pooling_params, "embed", options, run)
         return _outputs(
-            EmbeddingRequestOutput, states, lambda each: EmbeddingOutput(values_of(each).tolist())
+            EmbeddingRequestOutput, states, lambda each: EmbeddingOutput(list_of_values(each))
         )
 
     @known_arguments_only
@@ -132,7 +132,7 @@ class PoolingMethods(Client):
         return _outputs(
             ClassificationRequestOutput,
             states,
-            lambda each: ClassificationOutput(values_of(each).tolist()),
+            lambda each: ClassificationOutput(list_of_values(each)),
         )
 
     @known_arguments_only

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from stoker.contract.pooling import Pooled
-from stoker.engine.pooling.results import values_of
+from stoker.engine.pooling.results import list_of_values
 
 Output = TypeVar("Output")
 
@@ -60,13 +60,19 @@ class PoolingRequestOutput(Generic[Output]):
     num_cached_tokens: int
     finished: bool
 
+    @classmethod
+    def _like(cls, base: "PoolingRequestOutput[PoolingOutput]", outputs: Output) -> Self:
+        return cls(
+            base.request_id, outputs, base.prompt_token_ids, base.num_cached_tokens, base.finished
+        )
+
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
     """The result for one input of `LLM.embed`."""
 
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
-        return cls(**vars(base) | {"outputs": EmbeddingOutput(_vector_of(base))})
+        return cls._like(base, EmbeddingOutput(_vector_of(base)))
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
@@ -74,7 +80,7 @@ class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
 
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
-        return cls(**vars(base) | {"outputs": ClassificationOutput(_vector_of(base))})
+        return cls._like(base, ClassificationOutput(_vector_of(base)))
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
@@ -85,7 +91,7 @@ class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
         values = _vector_of(base)
         if len(values) != 1:
             raise ValueError(f"A score is one value, but this result has {len(values)}.")
-        return cls(**vars(base) | {"outputs": ScoringOutput(values[0])})
+        return cls._like(base, ScoringOutput(values[0]))
 
 
 def _vector_of(base: PoolingRequestOutput[PoolingOutput]) -> list[float]:
@@ -111,7 +117,7 @@ def pooling_output(result: Pooled) -> PoolingOutput:
         array = numpy.frombuffer(bytearray(result.data), numpy.float32).reshape(result.shape)
         torch = sys.modules.get("torch")
         return PoolingOutput(torch.from_numpy(array) if torch else array)
-    items: list[Any] = values_of(result).tolist()
+    items: list[Any] = list_of_values(result)
     if len(result.shape) == 2:
         width = result.shape[1]
         items = [items[start : start + width] for start in range(0, len(items), width)]

@@ -66,10 +66,16 @@ class PairBuilder:
         opening, closing = windows.special_tokens if has_special_tokens else ([], [])
 
         def encode(query: str, document: str) -> list[int]:
-            (tokens,) = windows.encode_each([render(query, document)])
+            text = render(query, document)
+            self._tokenizing.check_rendered(text, self._param)
+            (tokens,) = windows.encode_each([text])
             return opening + tokens + closing
 
-        query_texts = self._limit_texts(queries, self._max_query_tokens)
+        max_query_tokens = self._max_query_tokens
+        if self._tokenizing.truncates:  # A long query is cut once, and not again for each pair.
+            limit = self._tokenizing.limit
+            max_query_tokens = min(max_query_tokens or limit, limit)
+        query_texts = self._limit_texts(queries, max_query_tokens)
         document_texts = self._limit_texts(documents, self._max_document_tokens)
         prompts = []
         for index, (query, document) in enumerate(

@@ -1,6 +1,7 @@
 """Reads the results of pooling requests, which arrive as the bytes of fp32 values."""
 
 from collections.abc import Iterable
+from typing import cast
 
 from stoker.contract.errors import EngineError
 from stoker.contract.pooling import Pooled
@@ -20,3 +21,7 @@ def results_of(states: Iterable[RequestState]) -> list[Pooled]:
 def values_of(result: Pooled) -> "memoryview[float]":
     """Returns all of the values in one row, without copying them."""
     return memoryview(result.data).cast("f")
+
+
+def list_of_values(result: Pooled) -> list[float]:
+    return cast(list[float], values_of(result).tolist())  # The stubs know only views of ints.

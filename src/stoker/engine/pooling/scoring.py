@@ -19,7 +19,7 @@ from stoker.contract.pooling import Pooled, PoolingModel, PoolingParams, Pooling
 from stoker.engine.engine import Engine
 from stoker.engine.pooling.inputs import prepare_inputs, prompt_prefix
 from stoker.engine.pooling.pairs import PairBuilder
-from stoker.engine.pooling.results import values_of
+from stoker.engine.pooling.results import list_of_values, values_of
 from stoker.engine.pooling.tokenizing import InputOptions, item_name, refuse_empty
 from stoker.engine.prepare.prompts import Prompt
 from stoker.text.chat import score_template
@@ -171,7 +171,7 @@ def _join_pairs(
         return builder.join_as_text(queries, documents, render, is_template=True)
     if engine.pooling_checker.model.use_sep_token:
         return builder.join_by_tokenizer(queries, documents)
-    return builder.join_as_text(queries, documents, operator.concat, is_template=False)
+    return builder.join_as_text(queries, documents, operator.add, is_template=False)
 
 
 def _template(engine: Engine, scoring: ScoreOptions) -> Render | None:
@@ -198,7 +198,7 @@ def _is_qwen3_reranker(engine: Engine) -> bool:
 
 
 def _cosine(first: Pooled, second: Pooled) -> float:
-    a, b = values_of(first).tolist(), values_of(second).tolist()
+    a, b = list_of_values(first), list_of_values(second)
     lengths = math.hypot(*a) * math.hypot(*b)
     return sum(map(operator.mul, a, b)) / lengths if lengths else 0.0
 

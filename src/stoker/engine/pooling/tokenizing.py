@@ -84,6 +84,15 @@ class Tokenizing:
         if num_tokens > self.limit and not self.truncates:
             raise self._too_long(f"{name} has {num_tokens} tokens", param)
 
+    def check_rendered(self, text: str, param: str) -> None:
+        """Refuses what a template made of two texts, if it is too long to be worth tokenising."""
+        if len(text) > 3 * self._max_characters:
+            raise RequestError(
+                f"With its template and instruction, a pair has {len(text)} characters, which is "
+                f"far more than this model's {self.limit} tokens.",
+                param,
+            )
+
     def reserve(self, num_tokens: int, param: str) -> None:
         """Counts the memory of an input and of its result, which are held until the reply ends."""
         num_pieces = -(-num_tokens // self._piece_length)

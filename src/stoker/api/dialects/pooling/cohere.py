@@ -14,13 +14,13 @@ from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError
 from stoker.contract.pooling import Pooled, PoolingParams
 from stoker.engine.pooling.inputs import prepare_inputs, prompt_prefix
-from stoker.engine.pooling.results import values_of
+from stoker.engine.pooling.results import list_of_values
 from stoker.engine.pooling.scoring import score_texts
 from stoker.engine.pooling.tokenizing import InputOptions
 from stoker.engine.prepare.prompts import Prompt
 
 _ENCODERS: dict[CohereType, Callable[[Pooled], object]] = {
-    "float": lambda result: values_of(result).tolist(),
+    "float": list_of_values,
     "base64": lambda result: pack(result, "float32", "little"),  # msgspec writes bytes as base64
     "ubinary": lambda result: list(pack_signs(result)),
     "binary": lambda result: [byte - 128 for byte in pack_signs(result)],

@@ -15,7 +15,7 @@ from stoker.api.web.service import Service
 from stoker.contract.errors import RequestError
 from stoker.contract.pooling import PoolingParams, PoolingTask
 from stoker.engine.pooling.inputs import Input, prepare_inputs, prompt_prefix
-from stoker.engine.pooling.results import values_of
+from stoker.engine.pooling.results import list_of_values
 from stoker.engine.prepare.prompts import Prompt
 
 
@@ -40,7 +40,7 @@ async def classify(service: Service, request: Request, fields: Json) -> Response
     answer = await call.run(prompts, id_prefix="classify")
 
     def row(index: int) -> Json:
-        probs = values_of(answer.results[index]).tolist()
+        probs = list_of_values(answer.results[index])
         label = call.model.labels[probs.index(max(probs))]
         return {"index": index, "label": label, "probs": probs, "num_classes": len(probs)}
 

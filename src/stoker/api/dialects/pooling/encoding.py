@@ -19,7 +19,7 @@ from stoker.api.dialects.pooling.schema import EmbeddingRequest, EmbedDtype, End
 from stoker.api.web.http import Json, json_response
 from stoker.api.web.lazy_json import LazyList
 from stoker.contract.pooling import Pooled
-from stoker.engine.pooling.results import values_of
+from stoker.engine.pooling.results import list_of_values, values_of
 
 # Up to this many values are written at once, in about 3 ms. A longer reply is written in slices of
 # this size, on a thread.
@@ -43,7 +43,7 @@ def encoded_reply(answer: Answer, body: EmbeddingRequest, *, kind: str, field: s
         dtype, endianness = body.embed_dtype, body.endianness
         rows = list_of(results, lambda index: row(index, pack(results[index], dtype, endianness)))
     elif len(results[0].shape) == 1:
-        rows = list_of(results, lambda index: row(index, values_of(results[index]).tolist()))
+        rows = list_of(results, lambda index: row(index, list_of_values(results[index])))
     else:
         is_short = _num_values(results) <= SLICE_VALUES
         rows = [row(index, _matrix(each, is_short=is_short)) for index, each in enumerate(results)]
