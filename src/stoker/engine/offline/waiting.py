@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tqdm import tqdm
-
 from stoker.engine.engine import Engine
 from stoker.engine.request_state import RequestState
 
@@ -17,6 +15,8 @@ UseTqdm = (
 def progress_bar(use_tqdm: UseTqdm, total: int, description: str) -> Any:
     if callable(use_tqdm):
         return use_tqdm(total=total, desc=description)
+    from tqdm import tqdm  # importing it at the top would delay the start of the workers
+
     return tqdm(total=total, desc=description, disable=not use_tqdm)
 
 
