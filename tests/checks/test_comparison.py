@@ -26,7 +26,7 @@ from stoker.ops.triton.kernel import Hardware
 from stoker.worker.doctor.run import declare_without_weights
 from stoker.worker.model.checkpoint import dummy_checkpoint
 from stoker.worker.startup.declaration import declare
-from stoker.worker.startup.dry_run import dry_run, trace
+from stoker.worker.startup.dry_run import DRAWS, dry_run, trace
 from support.files import CONFIGS, ROOT
 from support.kernels.triton_backend import triton_ops
 from support.marks import full
@@ -61,6 +61,13 @@ def calls_of_other_models(ops):
         tracer.add(residual[:rows], hidden[:rows])
 
     tracer.capture(forward, 40)
+    return list(tracer.calls)
+
+
+def calls_of_processed_logprobs(ops):
+    tracer = Tracer(ops)
+    out, logits = tracer.buffer((len(DRAWS), 263)), tracer.buffer((len(DRAWS), 263))
+    tracer.process_logits(out, logits, DRAWS, tracer.buffer((len(DRAWS),), "int32"))
     return list(tracer.calls)
 
 
@@ -140,6 +147,7 @@ def ragged_cases(ops):
     calls = at_sizes(calls_of_other_models(ops), {37})
     calls += at_sizes(calls_with_attention_options(ops), {37})
     calls += at_sizes(calls_of_an_encoder(ops), {37})
+    calls += calls_of_processed_logprobs(ops)
     for name, changes in MODELS:
         calls += calls_of_model(ops, name, changes)
     for name, changes in MODELS_WITH_MORE_OPS:
@@ -163,6 +171,12 @@ def test_every_build_passes_in_every_type(native_ops):
     assert not {str(case): fault for case in cases if (fault := compare(case).fault)}
 
 
+def test_processed_logits_pass_with_their_infinities():
+    ops = NativeOps("float32", 1)
+    (call,) = calls_of_processed_logprobs(ops)
+    assert [comparer(ops).compare(case).fault for case in cases_of(call, 0)] == [None]
+
+
 def test_every_op_is_found_out_if_it_does_nothing(monkeypatch, cases):
     """Inputs that left an op with no work would pass any kernel."""
     ops = NativeOps("float32", 1)
@@ -170,6 +184,7 @@ def test_every_op_is_found_out_if_it_does_nothing(monkeypatch, cases):
     monkeypatch.setattr(ops, "_issue", lambda launch: None)
     monkeypatch.setattr(ops, "reweigh", lambda *arguments: None)
     monkeypatch.setattr(ops, "sample", lambda logits, draws: np.zeros(len(draws), np.int32))
+    monkeypatch.setattr(ops, "process_logits", lambda *arguments: None)
     score = ops.score
     monkeypatch.setattr(ops, "score", lambda logits, *rest: score(0 * logits, *rest))
     compare = comparer(ops).compare

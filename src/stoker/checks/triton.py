@@ -22,7 +22,7 @@ from stoker.ops.triton.dry_run import DryRunDevice
 from stoker.ops.triton.kernel import Variant
 
 # These copy from the host or allocate their results, so a step runs them outside its graph.
-UNCAPTURED_OPS = {"reweigh", "sample", "score"}
+UNCAPTURED_OPS = {"reweigh", "sample", "process_logits", "score"}
 
 
 class VariantFinder(Runner):

@@ -27,6 +27,7 @@ STORAGE_OPS = {
     "row_cache",
     "adapter_weights",
     "write_adapter",
+    "discard",
 }
 
 

@@ -767,7 +767,6 @@ class TorchOps(Backend):
     def process_logits(
         self, out: Tensor, logits: Tensor, draws: list[Draw], tokens: Tensor
     ) -> None:
-        """The Triton backend runs this too, and nothing in it makes the host wait for a GPU."""
         for row, draw in enumerate(draws):
             values = logits[row] / (draw.temperature or 1)
             if draw.temperature and draw.has_filter:

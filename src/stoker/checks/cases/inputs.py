@@ -234,6 +234,11 @@ def _score(random: Random, arguments: Arguments) -> None:
     arguments.tokens[:] = random.integers(0, arguments.logits.shape[1], len(arguments.tokens))
 
 
+def _process_logits(random: Random, arguments: Arguments) -> None:
+    _sample(random, arguments)
+    _score(random, arguments)
+
+
 _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "embed": _embed,
     "gather": _gather,
@@ -260,5 +265,6 @@ _PREPARERS: dict[str, Callable[[Random, Arguments], None]] = {
     "moe": _moe,
     "reweigh": _reweigh,
     "sample": _sample,
+    "process_logits": _process_logits,
     "score": _score,
 }

@@ -63,7 +63,10 @@ def dry_run(ops: Backend, declaration: Declaration) -> None:
     ops.reweigh(copied[0], np.arange(vocab_size), PENALTY, np.zeros(vocab_size, np.float32))
     for logits in (executor.runner.compute_logits([0]), copied):
         draws = [DRAWS[row % len(DRAWS)] for row in range(len(logits))]
-        ops.score(logits, ops.sample(logits, draws), min(NUM_LOGPROBS, vocab_size))
+        tokens = ops.sample(logits, draws)
+        if declaration.settings.logprobs_mode.startswith("processed"):
+            ops.process_logits(copied[: len(logits)], logits, draws, tokens)
+        ops.score(logits, tokens, min(NUM_LOGPROBS, vocab_size))
 
 
 def run_largest_steps(

@@ -28,6 +28,7 @@ RUN = tl.constexpr(128)  # logits in a run
 RUNS_PER_PROGRAM = tl.constexpr(8)  # with few warps, most sums then stay within one warp
 BLOCK = tl.constexpr(4096)
 MIN_WEIGHT = tl.constexpr(1e-37)  # a token below this is never drawn, since its weight may be 0
+LOWEST_LOGIT = tl.constexpr(-3e38)  # about the lowest that is finite
 FIELDS = tl.constexpr(len(Draw._fields))  # columns of the table of sampling parameters
 
 
@@ -315,6 +316,56 @@ def _sample(
 
 
 @Kernel
+def _process_logits(
+    out: Indices,
+    out_stride: Count,
+    logits: Indices,
+    logits_stride: Count,
+    width: Count,
+    draws: Indices,
+    tokens: Indices,
+) -> None:
+    """Finds one row's cutoff as `_sample` does, but among all its logits, and writes the row."""
+    row = tl.program_id(0).to(tl.int64)
+    out += row * out_stride
+    logits += row * logits_stride
+    draws += row * FIELDS
+    temperature = tl.load(draws)
+    top_k = tl.minimum(tl.load(draws + 1), width).to(tl.int32)
+    top_p = tl.load(draws + 2)
+    min_p = tl.load(draws + 3)
+    # The row keeps the logits above `cutoff`, and the first `ties` of those equal to it.
+    cutoff = tl.full((), -INFINITY, tl.float32)
+    ties = tl.full((), 0, tl.int32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        _, _, _, top = _measure_from(logits, width, INFINITY, 0.0, temperature)
+        bound = top + temperature * tl.log(tl.maximum(min_p, MIN_WEIGHT))
+        bound = tl.where(min_p > 0, bound, LOWEST_LOGIT)
+        ties, mass, cutoff, _ = _measure_from(logits, width, bound, top, temperature)
+        max_kept = tl.where(top_k > 0, tl.minimum(top_k, ties), ties)
+        limit = tl.full((), INFINITY, tl.float32)
+        if (max_kept < ties) & (mass < INFINITY):
+            cutoff, ties, mass = _find_cutoff(
+                logits, width, cutoff, max_kept, limit, top, temperature
+            )
+        if (top_p < 1) & (mass < INFINITY):
+            cutoff, ties, mass = _find_cutoff(
+                logits, width, cutoff, max_kept, top_p * mass, top, temperature
+            )
+    tl.debug_barrier()  # `out` may be `logits`
+    sampled = tl.load(tokens + row)
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        logit = tl.load(logits + token, token < width, other=-INFINITY)
+        tied = (logit == cutoff).to(tl.int32)
+        dropped = (logit < cutoff) | ((logit == cutoff) & (tl.cumsum(tied, 0) > ties))
+        value = logit / tl.where(temperature > 0, temperature, 1.0)
+        value = tl.where(dropped & (token != sampled), -INFINITY, value)
+        tl.store(out + token, value, token < width)
+        ties -= tl.sum(tied)
+
+
+@Kernel
 def _reweigh(
     logits: Indices, width: Count, tokens: Indices, offsets: Indices, count: Count, penalty: Real
 ) -> None:
@@ -355,6 +406,22 @@ class Sampling(DeviceOps):
         self.write(table, draws)
         self.draw(tokens, logits, table)
         return tokens
+
+    def process_logits(
+        self, out: Tensor, logits: Tensor, draws: list[Draw], tokens: Tensor
+    ) -> None:
+        table = self.buffer((len(draws), FIELDS.value))
+        self.write(table, draws)
+        self._launch(
+            _process_logits,
+            (len(draws),),
+            out=out,
+            logits=logits,
+            width=logits.shape[1],
+            draws=table,
+            tokens=tokens,
+            warps=16,
+        )
 
     def draw(self, tokens: Tensor, logits: Tensor, draws: Tensor) -> None:
         """Samples into `tokens`. `draws` is on the device, with the fields of `Draw` as columns."""
