@@ -52,6 +52,7 @@ def test_one_variant_of_each_kernel_compiles():
         "shrink",
         "expand",
         "look_up",
+        "process_logits",
     }  # see the next test
 
 
@@ -90,6 +91,7 @@ def test_the_variants_that_no_deployment_launches_compile():
         "finish",
         "embed",
         "look_up",
+        "process_logits",
     ]
     assert done.stdout.count("ACTIVATION=gelu_tanh") == 3
 

@@ -2,6 +2,7 @@
 
 from triton.backends.compiler import GPUTarget
 
+from stoker.ops.backend import Draw
 from stoker.ops.interface import (
     GELU,
     Adapters,
@@ -78,6 +79,9 @@ shape = AdapterShape(2, 16, inputs=256, modules=((range(256),),), dtype="bfloat1
 adapters = Adapters(ops.adapter_weights(shape), ids)
 ops.linear(out, out, square, adapters=adapters)
 ops.embed(out, ids, square, scale=1.0, adapters=adapters)
+
+# --logprobs-mode processed_logprobs
+ops.process_logits(out, out, [Draw(0.8, 0, 0.9, 0, 0)], ids)
 
 for variant in device.variants:
     variant.compile(hardware)
