@@ -117,9 +117,7 @@ def read_text_settings(folder: Path) -> TextSettings:
 
 def read_pipeline(snapshot: Snapshot, modules: list[Module]) -> Pipeline:
     """Downloads and reads the modules' configs, and refuses by name what is not implemented."""
-    modules = [
-        module for module in modules if module.kind != "Dropout"
-    ]  # It acts in training.
+    modules = [module for module in modules if module.kind != "Dropout"]  # It acts in training.
     _check_modules(modules, snapshot.folder / MODULES_FILE)
     configured = [module for module in modules if module.kind not in ("Transformer", "Normalize")]
     names = [f"{module.path}/{CONFIG_FILE}" for module in configured]
