@@ -75,7 +75,7 @@ def packed_aligned(tensors, buffer_bytes):
 
 
 def packed_whole(tensors, buffer_bytes):
-    """Returns the broadcasts of vLLM before 0.28."""
+    """Returns the broadcasts of vLLM before 0.35."""
     groups = [[]]
     for tensor in tensors.values():
         if sum(map(len, groups[-1])) > buffer_bytes:

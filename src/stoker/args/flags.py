@@ -91,7 +91,7 @@ def _add_access_flags(parser: Parser) -> None:
         metavar="FOLDER",
         help="where control routes may read weights and adapters (default: nowhere)",
     )
-    add("--weight-transfer-config", **_JSON, help="backend, timeout and staging_dir of updates")
+    add("--weight-transfer-config", **_JSON, help="how weight updates reach the server")
 
 
 def _add_log_flags(parser: Parser) -> None:

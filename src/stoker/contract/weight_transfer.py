@@ -3,7 +3,7 @@
 The names are vLLM's.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,7 @@ from stoker.contract.errors import StartupError, short_repr
 
 BACKENDS = ("nccl", "gloo")
 DEFAULT_BUFFER_BYTES = 1 << 30
+NCCL_ID_BYTES = 128
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 BufferBytes = Annotated[int, msgspec.Meta(ge=16, lt=2**40)]
@@ -23,6 +24,9 @@ class WeightTransferConfig(msgspec.Struct, forbid_unknown_fields=True):
     # The seconds for which a trainer may be silent, before its update is given up.
     timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 120
     staging_dir: str | None = None  # where updated weights are kept; None: the temporary folder
+    # The layout that `packed` in `init_info` stands for. vLLM changed it in 0.35, and a trainer
+    # sends nothing that tells the two apart.
+    packing: Literal["aligned", "whole"] = "aligned"
 
 
 def read_weight_transfer(given: dict[str, Any]) -> WeightTransferConfig:

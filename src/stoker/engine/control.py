@@ -2,7 +2,7 @@
 
 A worker knows nothing of pauses. The requests that a pause keeps are taken out of the workers and
 sent again later, as after a crash, so a worker that dies meanwhile loses nothing. Only sleep's
-memory is the workers' own state, and a standing call gives that to any new worker.
+memory is the workers' own state, and the fleet's `Standby` gives that to any new worker.
 """
 
 import asyncio
@@ -204,13 +204,11 @@ class Control:
         self._weights_place = weights
         self._has_cache = has_cache
         is_whole = weights == "device" and has_cache
-        if is_whole:
-            engine.standing.clear("memory")
-        else:
-            engine.standing.set("memory", SetMemory(0, weights, has_cache), last=True)
+        standby = engine.fleet.standby
+        standby.sleep_call = None if is_whole else SetMemory(0, weights, has_cache)
         # A trainer has the GPU meanwhile, so a worker that started now might not fit.
         is_on_gpu = engine.capacity.backend.startswith("triton")
-        engine.fleet.standby.defers_restarts = is_on_gpu and not is_whole
+        standby.defers_restarts = is_on_gpu and not is_whole
         await engine.call(lambda call_id: SetMemory(call_id, weights, has_cache))
 
 

@@ -106,7 +106,6 @@ class Engine:
             self.fleet = Fleet(settings, self._selector, self._grammar_vocab)
             self._cleanup.callback(self.fleet.close)
             self.replicas = self.fleet.replicas
-            self.standing = self.fleet.standing
             self.files = files = self._resolve_model()
             settings = self.settings
             self.pooling = files.pooling  # None if the model generates

@@ -130,9 +130,9 @@ class Backend(Ops):
     def discard(self, buffers: list[Array]) -> Restore:
         """Frees whole buffers. Once restored, they and their views work again, as if new."""
 
-    def offload(self, weights: list[Matrix | Array]) -> Restore:
-        """Moves weights from a GPU to the host's memory, until they are restored."""
-        return lambda: None
+    def offload(self, weights: list[Matrix | Array]) -> Restore | None:
+        """Moves weights from a GPU to the host's memory until they are restored. A CPU's stay."""
+        return None
 
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""

@@ -245,6 +245,7 @@ class Worker:
         if not self.scheduler.cache.reset():
             raise AssertionError("a request is running during a weight update")
         self.forget_images()
+        self.memory.drop_offloaded_weights()
         self.weights.replace(call.files)
         return None
 

@@ -167,6 +167,16 @@ def test_a_packed_update_may_reuse_the_last_names(policy):
 
 
 @pytest.mark.full
+def test_a_trainer_before_vllm_0_35_packs_whole_tensors_though_it_says_the_same(policy, tiny):
+    tensors = policy.tensors[1]
+    flags = ["--weight-transfer-config.packing", "whole", "--max-model-len", 4096]
+    with serve(tiny, "--enable-control-routes", *flags) as server:
+        trainer = Trainer(server, packed=True, packed_buffer_size_bytes=4000)
+        trainer.update(update_info(tensors), packed_whole(tensors, 4000))
+        assert served_bits(server) == policy.bits[1]
+
+
+@pytest.mark.full
 def test_a_silent_trainer_is_given_up_on_time(tiny, tmp_path):
     config = f'{{"timeout": 4, "staging_dir": "{tmp_path}"}}'
     with serve(tiny, "--enable-control-routes", "--weight-transfer-config", config) as server:

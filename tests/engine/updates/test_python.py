@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ class Policy:
         self.second_folder = save_like(self.folder, root / "second", self.second)
         self.second_bits = fresh_bits(self.second_folder)
         others = set(worker_pids(os.getpid()))
-        config = {"staging_dir": self.staging}
+        config = {"staging_dir": self.staging, "timeout": 30}
         self.llm = LLM(self.folder, max_model_len=128, weight_transfer_config=config)
         self._other_workers = others
         self.first_bits = bits(self.llm)
@@ -105,6 +106,24 @@ def test_several_calls_are_one_update(policy):
     assert bits(llm) == before
     llm.finish_weight_update("whole")
     assert (bits(llm), llm.get_weight_version()) == (policy.first_bits, "whole")
+
+
+def test_the_parts_of_an_update_may_come_at_once(policy):
+    llm = policy.llm
+    llm.start_weight_update()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda pair: llm.update_weights([pair]), policy.second.items()))
+    llm.finish_weight_update()
+    assert bits(llm) == policy.second_bits
+
+
+def test_the_rest_of_an_update_that_was_given_up_is_not_loaded_alone(policy):
+    llm = policy.llm
+    llm.start_weight_update()
+    llm.shutdown_weight_transfer_engine()
+    for call in (lambda: llm.update_weights({NORM: policy.first[NORM]}), llm.finish_weight_update):
+        with pytest.raises(ValueError, match=r"given up.*its group was shut down"):
+            call()
 
 
 def truncated(folder):

@@ -4,13 +4,17 @@ import os
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from stoker.contract.messages import ResetPrefixCache, SetMemory
+from stoker.contract.messages import ResetPrefixCache, SetMemory, UseWeights
+from stoker.contract.model_files import TensorPlace, WeightUpdate
 from stoker.manifest.records import MatrixSpec
+from stoker.weights.checkpoint import read_headers
 from support.checkpoints.tiny import write_hybrid, write_model
 from support.kernels.fake_gpu import FakeGpu
 from support.marks import full, needs_fake_gpu
 from support.processes import mebibytes
+from support.updates import perturbed, save_like, stored_tensors
 from support.worker.in_process import Replies, start_worker
 from support.worker.on_triton import generate, requests, start_on_triton
 
@@ -77,6 +81,44 @@ def test_a_gpu_holds_nothing_asleep_and_replays_no_graph_from_before(tiny, monke
     gpu.running = False
     worker.ops.restore_captures()
     assert torch.equal(run(), before)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weights", ["device", "host", "dropped"])
+def test_an_update_on_triton_takes_no_memory_until_waking(tiny, tmp_path, weights):
+    def run(worker):
+        return generate(worker, requests(2, tokens=1))
+
+    save_like(tiny, tmp_path, perturbed(stored_tensors(tiny), seed=1))
+    places = {
+        name: TensorPlace(str(each.path), each.offset, each.size, each.dtype, each.shape)
+        for name, each in read_headers(tmp_path, ["model.safetensors"]).items()
+    }
+    settings = {"max_num_batched_tokens": 4, "kv_cache_memory_bytes": 1 << 20}
+    worker, _ = start_on_triton(tiny, **settings)
+    files = replace(worker.weights.files, update=WeightUpdate(1, "float32", places))
+    set_memory(worker, weights, has_cache=False)
+    assert worker.handle_call(UseWeights(0, files)).error is None
+    assert worker.weights.are_loaded == (weights == "device")
+    assert set_memory(worker, "device", has_cache=True) is None
+    assert torch.equal(run(worker), run(start_on_triton(tmp_path, **settings)[0]))
+
+
+def test_weights_that_find_no_room_stay_dropped_and_can_be_loaded_later(tiny, monkeypatch):
+    worker = start_worker(tiny)
+    before = Replies(worker, [[5, 6, 7]])
+    set_memory(worker, "dropped", has_cache=False)
+
+    def refuse():
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.ops, "loaded", refuse)
+        assert "not enough free memory" in set_memory(worker, "device", has_cache=True)
+    model = worker.declaration.model
+    assert all(model.handles[spec].value is None for spec in model.manifest.weights)
+    assert set_memory(worker, "device", has_cache=True) is None
+    assert Replies(worker, [[5, 6, 7]]).bits == before.bits
 
 
 @pytest.mark.full

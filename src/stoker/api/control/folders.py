@@ -18,7 +18,7 @@ def allowed_folder(options: ServerOptions, given: str, param: str) -> Path:
 
     It raises a 403 if the folder, or a file that a loader would open in it, is outside
     `--allowed-control-folders`. That error is the same whether or not the path exists. Only a path
-    that is allowed can get the 404 for a missing folder. This reads the disk, so call it on a thread.
+    that is allowed can get the 404 for a missing folder. It reads the disk, so call it on a thread.
     """
     roots = [Path(root) for root in options.allowed_control_folders]
     folder = _real_path(given, param)

@@ -24,7 +24,6 @@ from stoker.engine.replicas.calls import PendingCall
 from stoker.engine.replicas.replica import Replica
 from stoker.engine.replicas.router import Router
 from stoker.engine.replicas.standby import Standby
-from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
@@ -45,7 +44,6 @@ class Fleet:
         self.replicas: list[Replica] = []
         self.failure: str | None = None  # why no replica can serve
         self.resize_error: str | None = None  # why the latest `resize` fell short
-        self.standing = StandingCalls()
         self.standby = Standby()
         self._settings = settings
         self._selector = selector
@@ -193,7 +191,6 @@ class Fleet:
                 settings=self._settings,
                 selector=self._selector,
                 cluster=self._cluster,
-                standing=self.standing,
                 standby=self.standby,
                 get_rank_info=self.rank_info,
                 get_grammar_vocab=self._get_grammar_vocab,

@@ -45,7 +45,6 @@ from stoker.engine.replicas.ranks import (
 )
 from stoker.engine.replicas.sent_adapters import SentAdapters
 from stoker.engine.replicas.standby import Standby
-from stoker.engine.replicas.standing import StandingCalls
 from stoker.engine.request_state import RequestState
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ LOAD_SECONDS = 10
 ReplicaStatus = Literal[
     "loading",  # the workers are starting
     "probing",  # they run a harmless request, because a user's was blamed for the last crash
-    "restoring",  # they answer the standing calls
+    "restoring",  # they go to sleep, as the others have
     "serving",
     "exiting",  # they have been killed, and may still hold their memory
     "backing_off",  # there are no workers until the next restart
@@ -96,7 +95,6 @@ class Replica:
         settings: Settings,
         selector: selectors.BaseSelector,
         cluster: "Cluster | None",
-        standing: StandingCalls,
         standby: Standby,
         get_rank_info: Callable[["Replica"], RankInfo],
         get_grammar_vocab: Callable[[], GrammarVocab],
@@ -117,7 +115,6 @@ class Replica:
         self._settings = settings
         self._selector = selector
         self._cluster = cluster
-        self._standing = standing
         self._standby = standby
         self._get_rank_info = get_rank_info
         self._get_grammar_vocab = get_grammar_vocab
@@ -283,21 +280,18 @@ class Replica:
                 self._restore()
 
     def _restore(self) -> None:
-        """Sends a worker that has become ready the standing calls."""
-        calls = self._standing.messages()
-        if not calls:
+        """Puts a worker that has become ready to sleep, if the engine is asleep."""
+        if self._standby.sleep_call:
+            self.status = "restoring"
+            self._send(self._standby.sleep_call)
+        else:
             self._begin_serving()
-            return
-        self.status = "restoring"
-        self._owed_replies |= {call.call_id for call in calls}
-        self._send(*calls)
 
     def _track_restoring(self, reply: CallResult) -> None:
-        self._owed_replies.discard(reply.call_id)
-        if reply.error is not None:
-            self._give_up(f"a new worker could not take on the state of the last: {reply.error}")
-        elif not self._owed_replies:
+        if reply.error is None:
             self._begin_serving()
+        else:
+            self._give_up(f"a new worker could not go to sleep: {reply.error}")
 
     def _begin_serving(self) -> None:
         """Sends a worker that has become ready all the calls and requests that wait for it."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stoker.contract.messages import SetMemory
+
 
 @dataclass
 class Standby:
@@ -9,3 +11,4 @@ class Standby:
 
     holds_requests: bool = False  # Live requests stay in the front, and no worker has any.
     defers_restarts: bool = False  # A worker that dies is replaced only once a call needs it.
+    sleep_call: SetMemory | None = None  # A new worker answers this before anything else.

@@ -10,7 +10,12 @@ from pathlib import Path
 
 from stoker.contract.errors import EngineError, RequestError
 from stoker.contract.model_files import TensorPlace
-from stoker.contract.weight_transfer import InitInfo, UpdateInfo
+from stoker.contract.weight_transfer import (
+    NCCL_ID_BYTES,
+    InitInfo,
+    UpdateInfo,
+    WeightTransferConfig,
+)
 from stoker.contract.weight_updates import (
     JoinGroup,
     Packing,
@@ -23,18 +28,20 @@ from stoker.engine.updates.tensors import tensor_header
 
 IMPORT_SECONDS = 10  # Joining may take this much longer than the timeout, to import torch.
 DRAIN_SECONDS = 5  # A refused broadcast has this long to end, once the trainer begins the next.
-_NCCL_ID_BYTES = 128
 _INIT_AGAIN = "The group is closed, so call init_weight_transfer_engine again"
 
 
 class TransferGroup:
-    def __init__(self, info: InitInfo, gpus: list[int | None], timeout: float) -> None:
+    def __init__(
+        self, info: InitInfo, gpus: list[int | None], config: WeightTransferConfig
+    ) -> None:
         """`gpus` has an entry for each member, which is None if the group uses Gloo."""
         _check_init_info(info, len(gpus), uses_nccl=gpus[0] is not None)
         self.is_open = True
         self._info = info
         self._gpus = gpus
-        self._timeout = timeout
+        self._timeout = config.timeout
+        self._packing = config.packing
         self._receivers: list[Helper] = []
         self._last_headers: dict[int, list[TensorHeader]] = {}  # by the rank that sent them
         self._draining: asyncio.Task[None] | None = None
@@ -108,7 +115,7 @@ class TransferGroup:
     ) -> None:
         packing: Packing = "none"
         if self._info.packed and info.packed is not False:
-            packing = "aligned"
+            packing = self._packing
         elif info.packed:
             packing = "whole"
         buffer_bytes = info.packed_buffer_size_bytes or self._info.packed_buffer_size_bytes
@@ -156,7 +163,7 @@ def _check_init_info(info: InitInfo, num_members: int, *, uses_nccl: bool) -> No
         num_bytes = len(base64.b64decode(info.nccl_unique_id_b64, validate=True))
     except ValueError:
         num_bytes = 0
-    if num_bytes != _NCCL_ID_BYTES:
+    if num_bytes != NCCL_ID_BYTES:
         raise RequestError(
-            f"nccl_unique_id_b64 must be {_NCCL_ID_BYTES} bytes in base64.", "init_info"
+            f"nccl_unique_id_b64 must be {NCCL_ID_BYTES} bytes in base64.", "init_info"
         )

@@ -20,6 +20,7 @@ class Helper:
             raise EngineError(f"no process could start: {error}") from None
         self._kind = kind
         self._timeout = timeout
+        self._turn = asyncio.Lock()  # An answer does not say which message it belongs to.
 
     async def ask(self, message: ToStager | ToReceiver, *, extra_seconds: float = 0) -> Outcome:
         """Raises `RequestError` for a refusal, and `EngineError` for anything else.
@@ -27,9 +28,10 @@ class Helper:
         Their messages are clauses. After a timeout or a cancellation, the helper must be closed.
         """
         try:
-            # With a socket of its own, this sees the end of the stream if the helper is closed.
-            with self._child.socket.dup() as connection:
-                outcome = await _exchange(connection, message, self._timeout + extra_seconds)
+            async with self._turn:
+                # With a socket of its own, this sees the end of the stream if the helper is closed.
+                with self._child.socket.dup() as connection:
+                    outcome = await _exchange(connection, message, self._timeout + extra_seconds)
         except TimeoutError:
             raise EngineError(
                 f"the {self._kind} made no progress for {self._timeout:g} s"

@@ -126,7 +126,7 @@ class WeightUpdates:
         catalog = (await self._weights()).catalog
         uses_nccl = catalog.is_on_gpu and self._config.backend == "nccl"
         gpus = [index if uses_nccl else None for index in range(self.world_size())]
-        group = TransferGroup(info, gpus, self._config.timeout)
+        group = TransferGroup(info, gpus, self._config)
         await self.close_group()
         self._group = group
         await group.join()
@@ -135,9 +135,9 @@ class WeightUpdates:
         """Leaves the group, and gives up the update under way."""
         if self._group:
             self._group.close()
-        started, self._started, self._group = self._started, None, None
-        if started:
-            await self.give_up(started, "its group was shut down")
+        self._group = None
+        if self._started:  # It stays the one under way, so that its later parts are refused too.
+            await self.give_up(self._started, "its group was shut down")
 
     async def start(self) -> None:
         """Begins an update of several calls. One that was never finished is given up."""
@@ -214,7 +214,8 @@ class WeightUpdates:
             )
         if self._started.failure:
             raise RequestError(
-                f"The weight update was given up, and changed nothing: {self._started.failure}.",
+                f"The weight update was given up, and changed nothing: {self._started.failure}. "
+                "Call start_weight_update to begin again.",
                 status=409,
             )
         return self._started

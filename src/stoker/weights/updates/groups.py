@@ -11,9 +11,9 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 
 from stoker.contract.errors import RequestError
+from stoker.contract.weight_transfer import NCCL_ID_BYTES
 from stoker.contract.weight_updates import JoinGroup
 
-NCCL_ID_BYTES = 128
 # vLLM's StatelessProcessGroup leaves rank 0's first object, which is NCCL's id, under this key.
 NCCL_ID_KEY = "broadcast_from/0/0"
 _MAX_PICKLE_BYTES = 4096

@@ -6,7 +6,7 @@
 | "aligned" | A buffer's worth of one stream, whose tensors start at multiples of 16 bytes |
 | "whole" | Whole tensors without gaps, up to the first that makes it larger than the buffer |
 
-vLLM's trainers pack "aligned" now. Those that put `packed` in `update_info` pack "whole".
+vLLM's trainers pack "aligned" from 0.35 on, and "whole" before that.
 """
 
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _MAY_BE_INFINITE = re.compile(r".*\.(input|output)_(min|max)")
 
 def checked_blocks(name: str, place: TensorPlace, dtype: Dtype) -> Iterator[bytes]:
     """Yields the tensor's bytes, with float64 rounded to fp32. `dtype` is the model's own."""
-    with open(place.file, "rb") as file:  # noqa: PTH123
+    with Path(place.file).open("rb") as file:
         file.seek(place.offset)
         for left in range(place.size, 0, -BLOCK_BYTES):
             block = file.read(min(left, BLOCK_BYTES))

@@ -35,7 +35,7 @@ class ReceiveRouting(Message):
 
 
 class RoutingRecorder(StepHook):
-    _read_step: Later[list[Any]]  # the experts of the step that is being sampled
+    _read_step: Later[NDArray[Any]]  # the experts of the step that is being sampled
 
     def __init__(self, executor: Executor, layout: RoutingLayout, page_tokens: int) -> None:
         self._executor = executor
@@ -56,12 +56,12 @@ class RoutingRecorder(StepHook):
         self, plan: StepPlan, rows: list[SampleRow], results: StepResults
     ) -> list[SampleRow]:
         table = self._executor.execute(ReceiveRouting(plan.num_tokens))
-        self._read_step = self._executor.runner.ops.read(table.reshape(-1))
+        self._read_step = self._executor.runner.ops.read_array(table)
         return rows
 
     def after_finish(self, plan: StepPlan, step: RunStep, outputs: list[StepOutput]) -> None:
         """Stores every chunk before it reads any, since two may share a page of this very step."""
-        rows = np.array(self._read_step(), self._dtype).reshape(-1, *self._row_shape)
+        rows = self._read_step().astype(self._dtype)
         for chunk in step.chunks:
             for stored in self._runs(chunk, chunk.start, chunk.end):
                 stored[:] = rows[: len(stored)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from stoker.contract.errors import StartupError
 from stoker.contract.messages import Message, WeightsPlace
 from stoker.manifest.records import ScratchSpec
 from stoker.ops.backend import Restore
@@ -11,7 +10,7 @@ from stoker.parallel.control import ControlChannel
 from stoker.worker.faults import is_out_of_memory
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.step.executor import Executor
-from stoker.worker.step.rank_weights import RankWeights
+from stoker.worker.step.rank_weights import NO_ROOM, RankWeights, first_fault
 
 
 class MoveMemory(Message):
@@ -41,17 +40,17 @@ class RankMemory:
 
     def set(self, weights: WeightsPlace, *, has_cache: bool) -> str | None:
         """Rank 0 calls this, with no step in flight. Returns why it failed, if it did."""
-        if weights == "device" and not self._weights.are_loaded:
-            try:
-                self._weights.check(self._weights.files)
-            except StartupError as error:
-                return f"the weights cannot be loaded again: {error}"
         if weights == "dropped":
             self._weights.drop()
-        elif weights == "device":
-            self._weights.load()
+        elif weights == "device" and (reason := self._weights.load()):
+            return f"the weights cannot be loaded again: {reason}"
         fault: str | None = self._executor.execute(MoveMemory(weights == "host", has_cache))
         return fault
+
+    def drop_offloaded_weights(self) -> None:
+        """Makes an update wait for the wake-up, since a trainer has the GPU's memory until then."""
+        if self._restore_weights:
+            self._weights.drop()
 
     def _move(self, command: MoveMemory) -> str | None:
         fault = None
@@ -61,8 +60,8 @@ class RankMemory:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            fault = "there is not enough free memory, which another process may still hold"
-        return next(filter(None, self._control.gather(fault)), None)
+            fault = NO_ROOM
+        return first_fault(self._control, fault)
 
     def _free(self, command: MoveMemory) -> None:
         if not command.has_cache and not self._restore_cache:

@@ -12,9 +12,12 @@ from stoker.contract.errors import StartupError
 from stoker.contract.messages import Message
 from stoker.contract.model_files import ModelFiles
 from stoker.parallel.control import ControlChannel
+from stoker.worker.faults import is_out_of_memory
 from stoker.worker.model.checkpoint import updated_checkpoint
 from stoker.worker.model.rank_model import OnLoaded, RankModel
 from stoker.worker.step.executor import Executor
+
+NO_ROOM = "there is not enough free memory, which another process may still hold"
 
 
 class DropWeights(Message):
@@ -60,18 +63,16 @@ class RankWeights:
         self._on_changed = on_changed
         self._has_changed = False
         executor.register(DropWeights, lambda command: self._drop())
-        executor.register(LoadWeights, lambda command: self._load())
-        executor.register(CheckFiles, lambda command: self._first_fault(command.files))
+        executor.register(LoadWeights, lambda command: self._try_to_load())
+        executor.register(CheckFiles, lambda command: self._check(command.files))
         executor.register(UseFiles, lambda command: self._use(command.files))
 
     def drop(self) -> None:
         self._executor.execute(DropWeights())
 
-    def load(self) -> None:
-        """Loads the current weights, or raises `StartupError` if their files have changed."""
-        if not self.are_loaded:
-            self.check(self.files)
-            self._executor.execute(LoadWeights())
+    def load(self) -> str | None:
+        """Loads the current weights if they are dropped. Returns why they stay so, if they do."""
+        return None if self.are_loaded else self._executor.execute(LoadWeights())
 
     def check(self, files: ModelFiles) -> None:
         """Raises `StartupError` unless every rank can read these weights. It changes nothing."""
@@ -91,8 +92,23 @@ class RankWeights:
         self.are_loaded = False
         self._control.gather()
 
+    def _try_to_load(self) -> str | None:
+        """If any rank fails, all drop what they have loaded."""
+        fault = None
+        try:
+            self.files.check_unchanged()
+            self._load()
+        except StartupError as error:
+            fault = str(error)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            fault = NO_ROOM
+        if fault := first_fault(self._control, fault):
+            self._drop()
+        return fault
+
     def _load(self) -> None:
-        """An error here leaves half a model, so it ends the worker."""
         for model in self._models:
             model.load_weights(self._ops, self._on_loaded)
         self.files.check_unchanged()  # A file may have been replaced while the others were read.
@@ -100,15 +116,14 @@ class RankWeights:
         if self._has_changed:
             self._has_changed = False
             self._on_changed()
-        self._control.gather()
 
-    def _first_fault(self, files: ModelFiles) -> str | None:
+    def _check(self, files: ModelFiles) -> str | None:
         fault = None
         try:
             files.check_unchanged()
         except StartupError as error:
             fault = str(error)
-        return next(filter(None, self._control.gather(fault)), None)
+        return first_fault(self._control, fault)
 
     def _use(self, files: ModelFiles) -> None:
         target = self._models[0]
@@ -118,4 +133,10 @@ class RankWeights:
         self._has_changed = True
         if self.are_loaded:
             self._drop()
-            self._load()
+            self._load()  # An error leaves half a model, so it ends the worker.
+            self._control.gather()
+
+
+def first_fault(control: ControlChannel, own: str | None) -> str | None:
+    """Every rank calls this, and gets the fault of the lowest rank that has one."""
+    return next(filter(None, control.gather(own)), None)
