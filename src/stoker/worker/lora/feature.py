@@ -47,7 +47,7 @@ class LoraFeature(Feature):
     def weights_changed(self) -> None:
         """A slot that holds DoRA depends on the norms of the base's weights."""
         self._slots.clear()
-        self._store.base_files.remember()
+        self._store.weights_changed()
 
     def step_hook(self, executor: Executor, scheduler: Scheduler) -> StepHook:
         return _SlotKeeper(executor, scheduler, self._store, self._slots, self._settings.max_loras)

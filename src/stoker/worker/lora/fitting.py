@@ -71,14 +71,13 @@ class Fit:
             self._fit(module, nested)
         for whole in whole_tensors:
             self._fit_whole(whole)
-        if not (self.modules or self.head_modules or self.head_tensors):
+        if not self.modules and not self.changes_head:
             reason = " that --lora-target-modules lists" if self.left_out else ""
             raise StartupError(f"it adapts none of the model's modules{reason}")
 
     @property
-    def reads_base(self) -> bool:
-        """Whether applying the adapter takes reading the base's weights from their files."""
-        return bool(self._config.use_dora or self.head_modules or self.head_tensors)
+    def changes_head(self) -> bool:
+        return bool(self.head_modules or self.head_tensors)
 
     def _fit(self, module: str, nested: list[Factors]) -> None:
         names = self._names

@@ -15,7 +15,7 @@ from stoker.worker.lora.files import AdapterFile
 from stoker.worker.lora.fitting import Fit
 from stoker.worker.lora.heads import replaced_layers
 from stoker.worker.lora.names import ModuleNames
-from stoker.worker.model.adapter_slots import write_slot
+from stoker.worker.model.adapter_slots import Norms, write_slot
 from stoker.worker.model.rank_model import RankModel
 
 
@@ -31,9 +31,10 @@ class AdapterStore:
         self._model = model
         self._settings = settings
         self._names = ModuleNames(model, settings.lora_rank)
-        self.base_files = BaseFiles(model.store)
+        self._base_files = BaseFiles(model.store)
         self._files: dict[bytes, AdapterFile] = {}  # by digest
         self._fits: dict[bytes, Fit] = {}
+        self._norms: dict[bytes, Norms] = {}  # of the adapters that have had a slot
         self._digests: dict[int, bytes] = {}  # by slot
         self._arriving: IO[bytes] | None = None
 
@@ -49,6 +50,7 @@ class AdapterStore:
         self._arriving = None
         for digest in message.evicted:
             self._fits.pop(digest, None)
+            self._norms.pop(digest, None)
             self._files.pop(digest).close()
 
     def check(self, call: CheckAdapter) -> list[str]:
@@ -57,8 +59,8 @@ class AdapterStore:
         if file is None:
             raise StartupError("the worker no longer holds it")
         fit = self._fit(call.digest)
-        if fit.whole_tensors or fit.reads_base:
-            self.base_files.check()
+        if fit.whole_tensors or fit.changes_head or file.config.use_dora:
+            self._base_files.check()
         if call.other_base:
             check_depth(fit, file.config, self._names, call.other_base)
         check_values(fit, file.reader(), self._ops.pulse)
@@ -79,14 +81,20 @@ class AdapterStore:
 
     def check_can_fill(self, digest: bytes) -> None:
         """Rank 0 asks this first, since an error in `fill` would end a worker."""
-        if self._fit(digest).reads_base:
-            self.base_files.check()
+        needs_norms = self._files[digest].config.use_dora and digest not in self._norms
+        if needs_norms or self._fit(digest).changes_head:
+            self._base_files.check()
+
+    def weights_changed(self) -> None:
+        self._norms.clear()
+        self._base_files.remember()
 
     def fill(self, command: FillSlot) -> None:
         reader = self._files[command.digest].reader()
         fit = self._fit(command.digest)
         weights = {name: module.read(reader) for name, module in fit.modules.items()}
-        write_slot(self._ops, self._model, command.slot, weights)
+        norms = self._norms.setdefault(command.digest, {})
+        write_slot(self._ops, self._model, command.slot, weights, norms)
         self._digests[command.slot] = command.digest
         head = self._model.head
         if isinstance(head, PoolingHead) and self._model.sharding.rank == 0:

@@ -19,6 +19,7 @@ from stoker.weights.source import TensorSource
 from stoker.worker.model.rank_model import RankModel
 
 Floats = NDArray[np.float32]
+Norms = dict[tuple[AdaptedModule, int], Floats]  # DoRA's for one adapter, by module and expert
 
 DECODED_VALUES = 1 << 22  # DoRA decodes about this many of the base's weights at a time.
 
@@ -41,16 +42,24 @@ class _Cut(NamedTuple):
 
 
 def write_slot(
-    ops: Backend, model: RankModel, slot: int, adapter: Mapping[str, LoraWeights]
+    ops: Backend,
+    model: RankModel,
+    slot: int,
+    adapter: Mapping[str, LoraWeights],
+    known_norms: Norms | None = None,
 ) -> None:
     """Replaces all that the slot holds on this rank. An empty adapter clears it.
 
-    The adapter must have been checked against the manifest's `adapter_targets`.
+    The adapter must have been checked against the manifest's `adapter_targets`. DoRA's norms take
+    reading all of the base, so they are added to `known_norms`, from which a later call takes them.
     """
+    norms = {} if known_norms is None else known_norms
     source = model.store.source
     for spec in model.manifest.local(AdapterSpec):
         modules = [
-            _stacked([_cut(source, spec, module, expert, adapter) for expert in spec.experts])
+            _stacked(
+                [_cut(source, spec, module, expert, adapter, norms) for expert in spec.experts]
+            )
             for module in spec.modules
         ]
         ops.write_adapter(model.handles[spec].value, slot, modules)
@@ -63,6 +72,7 @@ def _cut(
     module: AdaptedModule,
     expert: int,
     adapter: Mapping[str, LoraWeights],
+    known_norms: Norms,
 ) -> _Cut | None:
     """Returns None if the adapter leaves this module alone."""
     for share in module.shares:
@@ -83,7 +93,10 @@ def _cut(
     if weights.magnitude is None:
         return _Cut(b.T, own_a.T) if spec.form == "transposed heads" else _Cut(own_a, b)
     assert share.target.takes_dora
-    norms = _merged_norms(source, share, [each.of_expert(expert) for each in module.pieces], a, b)
+    if (module, expert) not in known_norms:
+        pieces = [each.of_expert(expert) for each in module.pieces]
+        known_norms[module, expert] = _merged_norms(source, share, pieces, a, b)
+    norms = known_norms[module, expert]
     # A row of zeros stays one, where PEFT would divide by zero.
     gains = np.divide(weights.magnitude[rows], norms, out=np.zeros_like(norms), where=norms > 0)
     return _Cut(own_a, b * gains[:, None], gains)
