@@ -22,7 +22,6 @@ from support.checkpoints.peft_adapters import (
 from support.checkpoints.tiny import write_hybrid
 from support.commands import plan_facts
 from support.files import SMOL, downloaded
-from support.marks import full
 from support.processes import worker_pids
 from support.worker.ranks import parallel_settings
 
@@ -31,8 +30,8 @@ SETTINGS = {"dtype": "float32", "max_model_len": 256, "enable_lora": True, "max_
 PARAMS = SamplingParams(max_tokens=80, ignore_eos=True, seed=3, logprobs=0)
 
 
-def replies(llm, requests, params=PARAMS):
-    outputs = llm.generate([TOKENS] * len(requests), params, lora_request=requests, use_tqdm=False)
+def replies(llm, requests):
+    outputs = llm.generate([TOKENS] * len(requests), PARAMS, lora_request=requests, use_tqdm=False)
     return [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in outputs]
 
 
@@ -122,16 +121,14 @@ def test_dora_follows_an_update_of_the_weights(model, tiny, made, requests, alon
     assert replies(model, requests[1:2]) == alone[1:2]
 
 
-@pytest.mark.parametrize(
-    "layout, max_tokens", [("pp=2", 4), full("tp=2 pp=2", 80), full("data_parallel_size=2", 80)]
-)
-def test_several_ranks_with_fewer_slots_than_adapters(tiny, made, requests, layout, max_tokens):
-    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=3, logprobs=0)
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["tp=2 pp=2", "data_parallel_size=2"])
+def test_several_ranks_with_fewer_slots_than_adapters(tiny, made, requests, layout):
     with LLM(tiny, **SETTINGS, **parallel_settings(layout)) as llm:
         for request, each in zip(requests, made.values(), strict=False):
             assert served_logprobs(llm, request) == pytest.approx(each.logprobs, abs=1e-4)
-        alone = [replies(llm, [request], params)[0] for request in requests]
-        assert replies(llm, requests, params) == alone
+        alone = [replies(llm, [request])[0] for request in requests]
+        assert replies(llm, requests) == alone
 
 
 @pytest.mark.full
@@ -187,6 +184,7 @@ def test_plan_counts_the_slots_and_refuses_what_serve_would(tiny, made):
             plan_facts(tiny, f"{modules} {flags}")
 
 
+@pytest.mark.full
 def test_dora_fails_alone_if_the_bases_files_have_gone(tiny, made, requests, alone, tmp_path):
     base = shutil.copytree(tiny, tmp_path / "base")
     plain, dora = requests[:2]

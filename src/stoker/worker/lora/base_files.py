@@ -1,6 +1,6 @@
 """Notices if the files of the base's weights change, since some adapters are combined with them.
 
-DoRA's norms are computed from those files when its adapter first gets a slot, long after the model loaded.
+DoRA's norms are computed from them when an adapter first gets a slot, long after the model loaded.
 """
 
 from pathlib import Path
