@@ -187,7 +187,8 @@ def main() -> None:
     parser.add_argument("--most-words", type=int, default=200, help="in the longest text")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--trials", type=int, default=2, help="of each setting of a peer")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--torch-batches", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--onnx-batches", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--torch-dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--request-size", type=int, default=32, help="texts in a request to Stoker")
     parser.add_argument("--concurrency", type=int, default=4, help="requests to Stoker at once")
@@ -210,9 +211,9 @@ def main() -> None:
     )
     want = normalised(reference.encode(texts))
     peers = [
-        sentence_transformers_settings(load(each), args.batch_sizes) for each in args.torch_dtypes
+        sentence_transformers_settings(load(each), args.torch_batches) for each in args.torch_dtypes
     ]
-    peers += [onnx_settings(path, reference, args.batch_sizes) for path in args.onnx]
+    peers += [onnx_settings(path, reference, args.onnx_batches) for path in args.onnx]
     best = [fastest(settings, texts, args.trials) for settings in peers]
     # The rounds repeat their texts, which a decoder would otherwise find in its cache.
     with launch(args.model, "--no-enable-prefix-caching", *flags) as (http, _):
