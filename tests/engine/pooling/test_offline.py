@@ -1,6 +1,7 @@
 """`LLM.embed`, `classify`, `score` and `encode`, and the templates of rerankers."""
 
 import asyncio
+import subprocess
 import sys
 from functools import partial
 
@@ -9,11 +10,11 @@ import tokenizers
 import torch
 
 from stoker import LLM
-from stoker.contract.pooling import Pooled, PoolingParams
-from stoker.engine.pooling.outputs import EmbeddingRequestOutput, pooling_output
+from stoker.contract.pooling import PoolingParams
+from stoker.engine.pooling.outputs import EmbeddingRequestOutput
 from support.checkpoints.encoders import write_decoder, write_encoder, write_modules
 from support.checkpoints.tiny import END
-from support.http.pooling import hidden_states, tokens_of
+from support.http.pooling import hidden_states, pair_logit, tokens_of
 
 QWEN3_OPENING = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
@@ -93,15 +94,48 @@ def test_a_token_embedder_gives_tensors_and_scores_by_max_sim(token_embedder):
     assert found == pytest.approx(wanted, abs=1e-4)
 
 
-def test_data_is_the_best_kind_of_array_that_the_program_has_imported(monkeypatch):
-    rows = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
-    result = Pooled(torch.tensor(rows).numpy().tobytes(), (3, 2))
-    for library in ("torch", "numpy", "stoker"):
-        data = pooling_output(result).data
-        assert type(data).__module__.startswith(library)
-        assert (tuple(data.shape), data.tolist()) == ((3, 2), rows)
-        if library != "stoker":
-            monkeypatch.delitem(sys.modules, library)
+@pytest.mark.parametrize(
+    ("setup", "kind"),
+    [
+        pytest.param("", "torch.Tensor", marks=pytest.mark.full),  # torch is slow to import.
+        ("sys.modules['torch'] = None", "numpy.ndarray"),  # Python then finds no such module.
+    ],
+)
+def test_the_type_of_data_depends_only_on_what_is_installed(setup, kind):
+    script = f"""
+import array, sys
+from stoker.engine.offline.pooling import float_tensor
+assert not {{"numpy", "torch"}} & sys.modules.keys()
+{setup}
+data = float_tensor(array.array("f", range(4)).tobytes(), (2, 2))
+data += 1
+print(type(data), data.tolist(), tuple(float_tensor(b"", (0, 2)).shape))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == f"<class '{kind}'> [[1.0, 2.0], [3.0, 4.0]] (0, 2)\n"
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({"instruction": "Find it"}, "does not support 'instruction'"),
+        ({"chat_template_kwargs": "Find it"}, "chat_template_kwargs must be a dict"),
+        (["Find it"], "extra_kwargs must be a dict"),
+    ],
+)
+def test_an_option_that_score_would_not_read_is_refused(qwen3, extra, cause):
+    with pytest.raises(ValueError, match=cause):
+        qwen3.score("q", "d", pooling_params=PoolingParams(extra_kwargs=extra))
+
+
+def test_a_cross_encoders_default_prompt_goes_before_the_query(tmp_path):
+    oracle = write_encoder(tmp_path, head="ForSequenceClassification", num_labels=1)
+    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.Transformer"}]')
+    settings = '{"prompts": {"query": "q: "}, "default_prompt_name": "query"}'
+    (tmp_path / "config_sentence_transformers.json").write_text(settings)
+    with LLM(tmp_path, dtype="float32") as llm:
+        (result,) = llm.score("a", "b", pooling_params=PoolingParams(use_activation=False))
+    assert result.outputs.score == pytest.approx(pair_logit(oracle, "q: a", "b").item(), abs=1e-4)
 
 
 def test_qwen3s_reranker_gets_its_template_and_scores_yes_against_no(qwen3):

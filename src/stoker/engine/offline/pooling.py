@@ -31,13 +31,13 @@ from stoker.engine.pooling.outputs import (
     PoolingRequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
-    pooling_output,
 )
 from stoker.engine.pooling.results import list_of_values, results_of
 from stoker.engine.pooling.scoring import ScoreOptions, compute_scores, prepare_scores, score_texts
 from stoker.engine.pooling.tokenizing import InputOptions
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.request_state import RequestState
+from stoker.system.arrays import float_tensor
 
 ManyParams = PoolingParams | Sequence[PoolingParams] | None  # for all prompts, or for each
 Result = TypeVar("Result", bound=PoolingRequestOutput[Any])
@@ -163,15 +163,7 @@ class PoolingMethods(Client):
             media_io_kwargs=media_io_kwargs, mm_processor_kwargs=mm_processor_kwargs
         )
         (params,) = _params_for_each(pooling_params, 1)
-        extra = params.extra_kwargs or {}
-        scoring = ScoreOptions(
-            max_tokens_per_query=extra.get("max_tokens_per_query", 0),
-            max_tokens_per_doc=extra.get("max_tokens_per_doc", 0),
-            template_variables=extra.get("chat_template_kwargs") or {},
-            template=chat_template,
-            query_param="data_1",
-            document_param="data_2",
-        )
+        scoring = _score_options(params.extra_kwargs, chat_template)
         return self._run(
             _score,
             score_texts(data_1, "data_1"),
@@ -264,7 +256,11 @@ def pooling_prompts(
 
 def pooling_outputs(states: list[RequestState]) -> list[PoolingRequestOutput[PoolingOutput]]:
     """Returns the result of each finished request, or raises the error of one that failed."""
-    return _outputs(PoolingRequestOutput, states, pooling_output)
+    return _outputs(
+        PoolingRequestOutput,
+        states,
+        lambda each: PoolingOutput(float_tensor(each.data, each.shape)),
+    )
 
 
 def cache_salt_of(prompt: Any) -> str:
@@ -336,6 +332,31 @@ def _outputs(
         )
         for state, result in zip(states, results_of(states), strict=True)
     ]
+
+
+def _score_options(extra_kwargs: Any, template: str | None) -> ScoreOptions:
+    extra = _as_dict("extra_kwargs", extra_kwargs)
+    options = ScoreOptions(
+        max_tokens_per_query=extra.pop("max_tokens_per_query", 0),
+        max_tokens_per_doc=extra.pop("max_tokens_per_doc", 0),
+        template_variables=_as_dict("chat_template_kwargs", extra.pop("chat_template_kwargs", {})),
+        template=template,
+        query_param="data_1",
+        document_param="data_2",
+    )
+    if extra:
+        raise ArgumentError(
+            f"extra_kwargs does not support {short_repr(next(iter(extra)))}, only "
+            "chat_template_kwargs, max_tokens_per_query and max_tokens_per_doc."
+        )
+    return options
+
+
+def _as_dict(name: str, given: Any) -> dict[str, Any]:
+    """Returns a copy without the values that are None."""
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"{name} must be a dict, not {short_repr(given)}.")
+    return {key: value for key, value in (given or {}).items() if value is not None}
 
 
 def _params_for_each(params: Any, num_prompts: int) -> list[PoolingParams]:

@@ -81,9 +81,10 @@ def prompt_prefix(model: PoolingModel, input_type: str | None = None) -> str:
     if input_type is None:
         return model.prompts.get(model.default_prompt_name or "", "")
     if input_type not in model.prompts:
-        known = f"only {', '.join(sorted(model.prompts))}" if model.prompts else "nor any other"
+        known = ", ".join(sorted(model.prompts))
+        advice = f"It has only {known}." if known else "It has none, so leave input_type out."
         raise RequestError(
-            f"This model has no prompt for the input_type {short_repr(input_type)}, {known}.",
+            f"This model has no prompt for the input_type {short_repr(input_type)}. {advice}",
             "input_type",
         )
     return model.prompts[input_type]

@@ -1,11 +1,7 @@
 """The results of pooling that the Python API returns, under vLLM's names."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
-
-from stoker.contract.pooling import Pooled
-from stoker.engine.pooling.results import list_of_values
 
 Output = TypeVar("Output")
 
@@ -14,8 +10,7 @@ Output = TypeVar("Output")
 class PoolingOutput:
     """`data` is a vector, or has a row for each token.
 
-    Stoker imports no array library for it. It is a torch tensor if the program has imported torch,
-    or else a NumPy array if it has imported NumPy, or else a list that has `shape` and `tolist`.
+    It is a torch tensor of fp32, or a NumPy array if torch is not installed.
     """
 
     data: Any
@@ -98,27 +93,3 @@ def _vector_of(base: PoolingRequestOutput[PoolingOutput]) -> list[float]:
     if base.outputs.data.ndim != 1:
         raise ValueError("This result has a row for each token, and is not one vector.")
     return list(base.outputs.data.tolist())
-
-
-class _ValueList(list[Any]):
-    """Stands in for an array. Its items are floats, or rows of them."""
-
-    def __init__(self, items: list[Any], shape: tuple[int, ...]) -> None:
-        super().__init__(items)
-        self.shape = shape
-        self.ndim = len(shape)
-
-    def tolist(self) -> list[Any]:
-        return list(self)
-
-
-def pooling_output(result: Pooled) -> PoolingOutput:
-    if numpy := sys.modules.get("numpy"):  # torch imports it too
-        array = numpy.frombuffer(bytearray(result.data), numpy.float32).reshape(result.shape)
-        torch = sys.modules.get("torch")
-        return PoolingOutput(torch.from_numpy(array) if torch else array)
-    items: list[Any] = list_of_values(result)
-    if len(result.shape) == 2:
-        width = result.shape[1]
-        items = [items[start : start + width] for start in range(0, len(items), width)]
-    return PoolingOutput(_ValueList(items, result.shape))

@@ -26,6 +26,7 @@ from stoker.text.chat import score_template
 from stoker.text.chat.score_template import Render
 
 _MAX_SIM_CALL_BYTES = 4 << 20  # A worker scores about this much between two steps.
+_IMAGE_KEYS = ("image", "multi_modal_data")  # as Jina's clients and vLLM's prompts name them
 
 
 class ScoreOptions(NamedTuple):
@@ -61,10 +62,12 @@ def score_texts(given: Any, param: str) -> list[str]:
     texts = []
     for index, item in enumerate(items):
         match item:
+            case Mapping() if any(item.get(name) for name in _IMAGE_KEYS):
+                raise _only_text_error(param)
             case str(text) | {"text": str(text)} | {"prompt": str(text)}:
                 texts.append(text)
             case {"content": [*parts]}:
-                texts.append(join_text_parts(parts, param))
+                texts.append(_join_text_parts(parts, param))
             case _:
                 name = item_name(param, index, len(items))
                 raise RequestError(f"{name} must be a text, not {short_repr(item)}.", param)
@@ -72,15 +75,19 @@ def score_texts(given: Any, param: str) -> list[str]:
     return texts
 
 
-def join_text_parts(parts: Sequence[Any], param: str) -> str:
+def _join_text_parts(parts: Sequence[Any], param: str) -> str:
     texts = []
     for part in parts:
         match part:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case _:
-                raise RequestError(f"{param} may hold only text, since no image is pooled.", param)
+                raise _only_text_error(param)
     return "\n".join(texts)
+
+
+def _only_text_error(param: str) -> RequestError:
+    return RequestError(f"{param} may hold only text, since no image is pooled.", param)
 
 
 def prepare_scores(
@@ -169,7 +176,9 @@ def _join_pairs(
     if render:
         render = score_template.unless_written_out(render)
         return builder.join_as_text(queries, documents, render, is_template=True)
-    if engine.pooling_checker.model.use_sep_token:
+    model = engine.pooling_checker.model
+    queries = [prompt_prefix(model) + query for query in queries]  # as in sentence-transformers
+    if model.use_sep_token:
         return builder.join_by_tokenizer(queries, documents)
     return builder.join_as_text(queries, documents, operator.add, is_template=False)
 
@@ -200,7 +209,8 @@ def _is_qwen3_reranker(engine: Engine) -> bool:
 def _cosine(first: Pooled, second: Pooled) -> float:
     a, b = list_of_values(first), list_of_values(second)
     lengths = math.hypot(*a) * math.hypot(*b)
-    return sum(map(operator.mul, a, b)) / lengths if lengths else 0.0
+    cosine = sum(map(operator.mul, a, b)) / lengths if lengths else 0.0
+    return max(-1.0, min(1.0, cosine))  # Rounding can take it just outside.
 
 
 def _bounded_groups(pairs: list[tuple[Pooled, Pooled]]) -> Iterator[list[tuple[Pooled, Pooled]]]:

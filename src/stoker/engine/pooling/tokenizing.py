@@ -23,7 +23,7 @@ class InputOptions(NamedTuple):
     """A request's options for making tokens of its inputs."""
 
     add_special_tokens: bool | None = None  # None adds them, unless a template wrote the text
-    truncate_to: int | None = None  # -1 is the model's context, and None refuses a longer input
+    truncate_to: int | None = None  # -1 is the model's limit, and None refuses a longer input
     truncation_side: str | None = None  # the side that loses tokens; None is "right"
     priority: int = 0
     allows_pieces: bool = False  # whether the caller runs a long input as `chunking` does

@@ -4,6 +4,10 @@ import numpy as np
 
 from stoker.contract.pooling import Pooled
 
+_MAX_PRODUCTS = 1 << 22  # held at once, in 16 MiB; two long inputs have gigabytes of them
+    1 << 22
+)  # These are held at once, in 16 MiB. Two long inputs have gigabytes of them.
+
 
 def max_sim(query: Pooled, document: Pooled) -> float:
     """Returns the sum, over the query's tokens, of the best product with a document's token."""
@@ -12,4 +16,6 @@ def max_sim(query: Pooled, document: Pooled) -> float:
     )
     if not len(documents):  # STEP pooling may have kept no row.
         return 0.0
-    return float((queries @ documents.T).max(axis=1).sum())
+    num_rows = max(1, _MAX_PRODUCTS // len(documents))
+    blocks = (queries[first : first + num_rows] for first in range(0, len(queries), num_rows))
+    return sum((float((block @ documents.T).max(axis=1).sum()) for block in blocks), 0.0)

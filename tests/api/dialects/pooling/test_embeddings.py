@@ -182,6 +182,12 @@ def test_coheres_types_prompts_and_truncation(embedder):
         (EMBEDDINGS, {"input": "a", "encoding_format": "hex"}, "encoding_format"),
         (EMBEDDINGS, {"messages": []}, "messages must be a conversation"),
         (EMBEDDINGS, {"messages": [{"role": "user"}], "chat_template": "x"}, "--trust-request"),
+        (EMBEDDINGS, {"input": "a", "messages": [{"role": "user"}]}, "not both"),
+        (
+            EMBEDDINGS,
+            {"messages": [[{"role": "user"}]] * 1024, "chat_template_kwargs": {"x": "x" * 9000}},
+            "for each of 1024 conversations",
+        ),
         ("/pooling", {"input": "a", "task": "classify"}, "only embed and token_embed"),
         ("/classify", {"input": "a"}, "Use /v1/embeddings"),
         ("/v1/completions", {"prompt": "a"}, "Use /v1/embeddings"),

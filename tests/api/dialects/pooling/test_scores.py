@@ -53,6 +53,8 @@ def test_an_embedders_score_is_the_cosine(embedder):
     np.testing.assert_allclose(found, np.array(documents) @ query, atol=1e-5)
     cut = scores(embedder, queries=["ab", "cd"], documents=["cde", "cde"], max_tokens_per_doc=2)
     assert cut[0] < 0.999 and cut[1] == pytest.approx(1)
+    letters = list("abcdefghijklmnop")
+    assert max(scores(embedder, queries=letters, documents=letters)) <= 1
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
@@ -91,6 +93,7 @@ def test_classify_names_the_label(reranker):
         ("/rerank", {"query": "a", "documents": "b", "max_tokens_per_doc": -1}, "per_doc"),
         ("/rerank", {"query": "a", "documents": "b", "truncate_prompt_tokens": 2}, "no room"),
         ("/rerank", {"query": "a", "documents": {"content": [{"type": "image_url"}]}}, "only text"),
+        ("/rerank", {"query": "a", "documents": [{"text": "b", "image": "c"}]}, "only text"),
         ("/v1/embeddings", {"input": "a"}, "Use /v1/rerank"),
         ("/pooling", {"input": "a", "dimensions": 1}, "takes no dimensions"),
         # This model has no chat template either, which is not what the user needs to hear.

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -12,11 +13,12 @@ from stoker.api.generate.chat_request import render
 from stoker.api.generate.schema import Conversation
 from stoker.api.web.http import Json, convert, json_response
 from stoker.api.web.service import Service
+from stoker.contract.budget import stop_if_client_left
 from stoker.contract.errors import RequestError
 from stoker.contract.pooling import PoolingParams, PoolingTask
 from stoker.engine.pooling.inputs import Input, prepare_inputs, prompt_prefix
 from stoker.engine.pooling.results import list_of_values
-from stoker.engine.prepare.prompts import Prompt
+from stoker.engine.prepare.prompts import MAX_TEXT_LENGTH, Prompt
 
 
 async def create_embeddings(service: Service, request: Request, fields: Json) -> Response:
@@ -59,14 +61,16 @@ def _prepare(service: Service, body: ClassifyRequest, task: PoolingTask | None) 
     spec = engine.pooling_checker.check_params(params)
     options = body.input_options()._replace(allows_pieces=True)
 
+    if body.input is not None and body.messages is not None:
+        raise RequestError("The request may have input or messages, but not both.", "input")
     param = "input" if body.messages is None else "messages"
     given = getattr(body, param)
     body.input = body.messages = None
-    inputs: list[Input]
     if conversations := _conversations(given, param):
-        inputs = [_render(service, body, messages) for messages in conversations]
+        _check_shared_variables(body, len(conversations))
+        texts = [_render(service, body, messages) for messages in conversations]
         options = options._replace(add_special_tokens=bool(body.add_special_tokens))
-        return prepare_inputs(engine, inputs, spec, options, param=param)
+        return prepare_inputs(engine, texts, spec, options, param=param)
     if param == "messages":
         raise RequestError("messages must be a conversation, or a list of them.", param)
     prefix = prompt_prefix(model, input_type)
@@ -84,7 +88,19 @@ def _conversations(given: object, param: str) -> list[object]:
     return []
 
 
+def _check_shared_variables(body: ClassifyRequest, num_conversations: int) -> None:
+    """The template reads these again for each conversation, and may copy them into each text."""
+    size = len(msgspec.json.encode(body.chat_template_kwargs))
+    if size * num_conversations > MAX_TEXT_LENGTH:
+        raise RequestError(
+            f"chat_template_kwargs has {size} bytes for each of {num_conversations} conversations, "
+            f"which is more than {MAX_TEXT_LENGTH} in all. Send fewer conversations at once.",
+            "chat_template_kwargs",
+        )
+
+
 def _render(service: Service, body: ClassifyRequest, messages: object) -> str:
+    stop_if_client_left()
     fields = {
         "messages": messages,
         "add_generation_prompt": body.add_generation_prompt,
