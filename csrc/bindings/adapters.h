@@ -12,24 +12,22 @@ struct PackedAdapters : AdapterWeights {
 
   List<uint8_t> memory;
 
-  // Each row of `runs` is a module, and the first and the number of a run of its outputs.
-  PackedAdapters(List<uint8_t> bytes_to_use, DenseTable<const int32_t> runs, Dtype type, int slots,
+  // Each row of `table` is a run: its module, its first output and its number of outputs.
+  PackedAdapters(List<uint8_t> bytes_to_use, DenseTable<const int32_t> table, Dtype type, int slots,
                  int num_experts, int rank, int num_inputs)
       : AdapterWeights{bytes_to_use.data(), type, slots, num_experts, rank, num_inputs},
         memory(bytes_to_use) {
-    require(is_plain(type) && std::min({slots, num_experts, rank, num_inputs}) > 0 &&
-                width(runs) == 3,
-            "an unsupported shape of adapters");
+    require(
+        is_plain(type) && std::min({slots, num_experts, rank, num_inputs}) > 0 && width(table) == 3,
+        "an unsupported shape of adapters");
     int end = 0;
-    for (int row = 0; row < min_rows(runs); ++row) {
-      const int32_t* run = view(runs)[row];
-      require(run[0] >= 0 && run[1] >= 0 && run[2] > 0, "a run outside the matrix");
-      modules.resize(std::max<size_t>(modules.size(), run[0] + 1));
-      modules[run[0]].runs.push_back({run[1], run[2]});
-      end = std::max(end, run[1] + run[2]);
+    for (int row = 0; row < min_rows(table); ++row) {
+      const int32_t* run = view(table)[row];
+      require(run[0] >= 0 && run[1] == end && run[2] > 0, "the runs must follow one another");
+      runs.push_back({run[0], run[1], run[2]});
+      end += run[2];
     }
     lay_out();
-    require(end == outputs, "the runs must cover the outputs");
     require(memory.size() >= bytes(), "too little memory for the adapters");
   }
 

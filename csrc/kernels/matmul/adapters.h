@@ -1,8 +1,9 @@
-// LoRA. One parallel loop computes the deltas (x @ A.T) @ B.T of all of a product's adapters, and
-// the base product's epilogue then adds them to its sums. layouts/adapters.h defines the streams.
+// LoRA, in two halves. One parallel loop "shrinks" the rows of all adapters to x @ A.T. The base
+// product then "expands" those by B.T into each tile of its sums, so no delta is written to memory.
+// layouts/adapters.h says how A and B are stored.
 //
-// A line is one row of the product, or one pair of a row and an expert. Its delta is the same bits
-// whatever other lines there are: each stream's sum is one chain, and the four are added in order.
+// A line is one row of the product, or one pair of a row and an expert. Its bits do not depend on
+// the other lines: each stream of A is one chain, and the four sums are added in order.
 #pragma once
 
 #include "kernels/layouts/adapters.h"
@@ -10,47 +11,133 @@
 
 namespace STOKER_MODULE {
 
-// What an adapter does to one line's sums. Both arrays have a value for each output.
-struct Adapted {
-  const float* delta = nullptr;  // null if the line has no adapter
-  const float* gains = nullptr;  // null without DoRA
-
-  STOKER_INLINE Vec operator()(Vec sum, int column, int count) const {
-    const Vec added = load_first(delta + column, count);
-    return gains ? fma(sum, load_first(gains + column, count), added) : sum + added;
-  }
-};
-
 // A matrix's adapters, and each row's slot. `weights` is null if the matrix has none.
 struct Adapters {
   const AdapterWeights* weights = nullptr;
   const int32_t* slots = nullptr;
 };
 
-constexpr int kStreamsAtOnce = kMemoryStreams / kSideVecs;  // They fill four registers for a line.
-constexpr int kAdapterTileRows = std::min(4, kSumRegisters / kMemoryStreams);
-constexpr int kAdapterPrefetchBytes = 1024;  // how far ahead each stream is fetched
+// One line's adapter.
+struct AdaptedLine {
+  const uint8_t* entry = nullptr;              // null if it has none
+  const AdapterWeights::Held* held = nullptr;  // for each module
+  const float* x = nullptr;                    // its input, or null if that is one-hot at `token`
+  int token = 0;
+  void* shrunk = nullptr;  // x @ A.T as operands, [module][the slots' largest rank]
+};
 
-// Multiplies `Height` lines by `steps` blocks of each stream, and calls emit(stream, line, vec, sum)
-// in the order of the streams. With `Shared`, all streams take the same operands. Otherwise each
-// stream's follow the last one's.
-template <class Format, int Height, bool Shared, class Emit>
-STOKER_INLINE void multiply_streams(const typename Format::Operand* all_operands,
-                                    const typename Format::Stored* blocks, size_t stream_size,
-                                    int steps, const Emit& emit) {
+// The adapters of a product's lines. It is false if no line has one.
+class Expansion {
+ public:
+  Expansion() = default;
+  Expansion(const AdapterWeights* weights, const AdaptedLine* lines)
+      : weights_(weights), lines_(lines) {}
+
+  explicit operator bool() const { return lines_; }
+  Expansion from(int line) const { return {weights_, lines_ ? lines_ + line : nullptr}; }
+
+  // Starts to fetch the panel of B that holds `output`, for each of the first `height` lines.
+  void prefetch(int height, int output) const {
+    const AdapterWeights::Run& run = weights_->run_of(output);
+    const uint8_t* last_entry = nullptr;
+    for (const AdaptedLine& line : std::span(lines_, height)) {
+      if (line.entry && line.entry != last_entry) {
+        last_entry = line.entry;
+        const size_t size = line.held[run.module].rank_steps * block_bytes(weights_->dtype);
+        const uint8_t* panel = line.entry + weights_->modules[run.module].b_offset +
+                               (run.first_panel + (output - run.first) / kSide) * size;
+        for (size_t byte = 0; byte < size; byte += 64) {
+          __builtin_prefetch(panel + byte, 0, 2);
+        }
+      }
+    }
+  }
+
+  // Adapts `sums`, which is [height][16] and begins with `count` outputs from `output` on.
+  void apply(float* sums, int height, int output, int count) const {
+    with_format(weights_->dtype, [&]<class Format>(Format) {
+      for (int done = 0; done < count;) {
+        done += apply_panel<Format>(sums, height, output + done, done, count - done);
+      }
+    });
+  }
+
+ private:
+  // Adapts the sums from `place` on, as far as one panel of B reaches. Returns how many those are.
+  // It is all 16 unless a module, or a part of the matrix, begins at an odd place.
+  template <class Format>
+  int apply_panel(float* sums, int height, int output, int place, int left) const {
+    const AdapterWeights::Run run = weights_->run_of(output);
+    const size_t panel = run.first_panel + (output - run.first) / kSide;
+    const int skipped = (output - run.first) % kSide;
+    const int count = std::min({left, kSide - skipped, run.first + run.count - output});
+    const size_t b_offset = weights_->modules[run.module].b_offset;
+    const size_t gains_offset = weights_->gains_offset + output * sizeof(float);
+    const int shrunk_offset = run.module * weights_->max_rank_steps() * kSide;
+    for (const AdaptedLine& line : std::span(lines_, height)) {
+      float* to = sums + (&line - lines_) * kSide + place;
+      const auto [steps, has_gains] = line.entry ? line.held[run.module] : AdapterWeights::Held{};
+      if (!steps) {
+        continue;
+      }
+      const auto* shrunk =
+          static_cast<const typename Format::Operand*>(line.shrunk) + shrunk_offset;
+      const auto* block = reinterpret_cast<const typename Format::Stored*>(line.entry + b_offset) +
+                          panel * steps * kBlockSize;
+      Vec deltas[kSideVecs] = {};
+      for (int step = 0; step < steps; ++step, shrunk += kSide, block += kBlockSize) {
+        UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
+          UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+            deltas[vec] = Format::madd(Format::operand(shrunk, turn),
+                                       Format::weights(block, turn, vec), deltas[vec]);
+          }
+        }
+      }
+      const float* gains = reinterpret_cast<const float*>(line.entry + gains_offset);
+      if (count == kSide) [[likely]] {
+        UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+          const Vec base = load(to + vec * kLanes);
+          store(to + vec * kLanes,
+                (has_gains ? base * load(gains + vec * kLanes) : base) + deltas[vec]);
+        }
+        continue;
+      }
+      float lanes[kSide];
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        store(lanes + vec * kLanes, deltas[vec]);
+      }
+      for (int at = 0; at < count; ++at) {
+        to[at] = (has_gains ? to[at] * gains[at] : to[at]) + lanes[skipped + at];
+      }
+    }
+    return count;
+  }
+
+  const AdapterWeights* weights_ = nullptr;
+  const AdaptedLine* lines_ = nullptr;
+};
+
+constexpr int kStreamsAtOnce = kMemoryStreams / kSideVecs;  // They fill four registers for a line.
+constexpr int kShrinkRows = std::min(4, kSumRegisters / kMemoryStreams);
+constexpr int kShrinkPrefetchBytes = 1024;  // how far ahead each stream of A is fetched
+
+// Sets `totals` to `Height` lines' operands, which are [step][line][16], times one panel of A.
+template <class Format, int Height>
+STOKER_INLINE void shrink_panel(Vec (&totals)[Height][kSideVecs],
+                                const typename Format::Operand* all_operands,
+                                const typename Format::Stored* blocks, size_t stream_size,
+                                int steps) {
   constexpr int kTurnsPerLine =
       Format::kTurns * 64 / (kBlockSize * sizeof(typename Format::Stored));
-  const size_t operand_stride = Shared ? 0 : size_t(steps) * Height * kSide;
   for (int first = 0; first < kMemoryStreams; first += kStreamsAtOnce) {
     Vec sums[kStreamsAtOnce][Height][kSideVecs] = {};
     for (int step = 0; step < steps; ++step) {
       UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
         UNROLLED_FOR (int stream = 0; stream < kStreamsAtOnce; ++stream) {
           const auto* block = blocks + (first + stream) * stream_size + step * kBlockSize;
-          const auto* operands =
-              all_operands + (first + stream) * operand_stride + step * Height * kSide;
+          const auto* operands = all_operands + ((first + stream) * steps + step) * Height * kSide;
           if (turn % kTurnsPerLine == 0) {
-            const char* ahead = reinterpret_cast<const char*>(block) + kAdapterPrefetchBytes;
+            const char* ahead = reinterpret_cast<const char*>(block) + kShrinkPrefetchBytes;
             __builtin_prefetch(ahead + turn / kTurnsPerLine * 64, 0, 2);
           }
           UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
@@ -67,235 +154,165 @@ STOKER_INLINE void multiply_streams(const typename Format::Operand* all_operands
     UNROLLED_FOR (int stream = 0; stream < kStreamsAtOnce; ++stream) {
       UNROLLED_FOR (int line = 0; line < Height; ++line) {
         UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-          emit(first + stream, line, vec, sums[stream][line][vec]);
+          totals[line][vec] += sums[stream][line][vec];
         }
       }
     }
   }
 }
 
-// Collects the lines of one product, and computes the deltas of those that have an adapter.
-class Deltas {
+// Collects the lines of one product, and shrinks those that have an adapter.
+class Shrink {
  public:
-  Deltas(const Adapters& adapters, int num_lines) : adapters_(adapters), num_lines_(num_lines) {}
+  Shrink(const Adapters& adapters, int num_lines)
+      : weights_(adapters.weights), slots_(adapters.slots), num_lines_(num_lines) {}
 
   // `row` has the line's slot. `x` is its input, or null if that is one-hot at `token`.
   void add(int line, int row, int expert, const float* x, int token = 0) {
-    if (!adapters_.weights) {
+    const int slot = weights_ ? slots_[row] : 0;
+    if (slot < 1 || slot > weights_->num_slots ||
+        std::ranges::none_of(weights_->held_in(slot), &AdapterWeights::Held::rank_steps)) {
       return;
     }
-    const AdapterWeights& weights = *adapters_.weights;
-    const int slot = adapters_.slots[row];
-    if (slot < 1 || slot > weights.num_slots ||
-        std::ranges::none_of(weights.held_in(slot), &AdapterWeights::Held::rank_steps)) {
-      return;
-    }
-    adapted_.resize(num_lines_);
-    if (std::ranges::any_of(weights.held_in(slot), &AdapterWeights::Held::has_gains)) {
-      adapted_[line].gains = weights.gains(slot, expert);
-    }
-    lines_.push_back({slot, expert, line, token, x});
+    lines_.resize(num_lines_);
+    lines_[line] = {weights_->entry(slot, expert), weights_->held_in(slot).data(), x, token};
+    adapted_.push_back(&lines_[line]);
   }
 
-  // Returns what an epilogue needs for the lines from this one on, or null if none has an adapter.
-  // It is valid after `compute`, and until this thread computes other deltas.
-  const Adapted* from(int line) const { return adapted_.empty() ? nullptr : &adapted_[line]; }
+  // The result can be applied after `run`, and until this thread runs another `Shrink`.
+  Expansion expansion() const { return {weights_, lines_.empty() ? nullptr : lines_.data()}; }
 
-  void compute(Pool& pool) {
-    if (lines_.empty()) {
+  // `one_hot` is the value of a one-hot input.
+  void run(Pool& pool, float one_hot = 1) {
+    if (adapted_.empty()) {
       return;
     }
-    const AdapterWeights& weights = *adapters_.weights;
+    std::ranges::stable_sort(adapted_, {}, &AdaptedLine::entry);
+    const int modules = int(weights_->modules.size());
+    const size_t size = modules * weights_->max_rank_steps() * kSide;
     thread_local Scratch scratch;
-    const size_t stride = round_up(weights.outputs, kSide);
-    float* deltas = scratch.reserve<float>(lines_.size() * stride);
-    std::ranges::sort(lines_, {}, [](const Line& each) {
-      return std::tuple(each.slot, each.expert, each.index);
-    });
-    for (Line& line : lines_) {
-      adapted_[line.index].delta = line.delta = deltas;
-      deltas += stride;
+    float* memory = scratch.reserve<float>(adapted_.size() * size);  // No operand is wider.
+    // A tile is a few lines of one entry, and a task is one module of a tile.
+    std::vector<std::span<AdaptedLine* const>> tiles;
+    for (size_t first = 0, end = 0; first < adapted_.size(); first = end) {
+      const size_t last = std::min(adapted_.size(), first + kShrinkRows);
+      for (; end < last && adapted_[end]->entry == adapted_[first]->entry; ++end) {
+        adapted_[end]->shrunk = memory + end * size;
+      }
+      tiles.emplace_back(&adapted_[first], end - first);
     }
-    const std::vector<Task> tasks = divide(pool.threads());
-    pool.for_each(int(tasks.size()), [&](int task) {
-      with_format(weights.dtype, [&]<class Format>(Format) { run<Format>(tasks[task]); });
+    pool.for_ranges(int(tiles.size()) * modules, [&](int begin, int end) {
+      with_format(weights_->dtype, [&]<class Format>(Format) {
+        for (int task = begin; task < end; ++task) {
+          const auto tile = tiles[task / modules];
+          const int module = task % modules;
+          if (!tile[0]->held[module].rank_steps) {
+            continue;
+          }
+          if (tile[0]->x) {
+            multiply<Format>(tile, module);
+          } else {
+            look_up<Format>(tile, module, one_hot);
+          }
+        }
+      });
     });
   }
 
  private:
-  struct Line {
-    int slot, expert, index, token;
-    const float* x;
-    float* delta = nullptr;
-  };
-
-  // One module, for some lines that have the same slot and expert.
-  struct Task {
-    const Line* lines;
-    int count, module;
-    int part = 0, parts = 1;  // its share of the module's outputs
-  };
-
-  std::vector<Task> divide(int threads) const {
-    constexpr int kTaskLines = 8 * kAdapterTileRows;
-    std::vector<Task> tasks;
-    for (size_t first = 0, end = 0; first < lines_.size(); first = end) {
-      const Line& leader = lines_[first];
-      while (end < std::min(lines_.size(), first + kTaskLines) && lines_[end].slot == leader.slot &&
-             lines_[end].expert == leader.expert) {
-        ++end;
-      }
-      for (int module = 0; module < int(adapters_.weights->modules.size()); ++module) {
-        tasks.push_back({&leader, int(end - first), module});
-      }
-    }
-    // Threads that would be idle share a wide module's outputs. Each then repeats x @ A.T.
-    const int count = int(tasks.size());
-    for (int index = 0; index < count; ++index) {
-      const int outputs = adapters_.weights->modules[tasks[index].module].outputs;
-      tasks[index].parts = std::max(1, std::min(threads / count, outputs / 1024));
-      for (Task task = tasks[index]; ++task.part < task.parts;) {
-        tasks.push_back(task);
-      }
-    }
-    return tasks;
+  template <class Format>
+  const auto* a_of(const AdaptedLine* line, int module) const {
+    const uint8_t* start = line->entry + weights_->modules[module].a_offset;
+    return reinterpret_cast<const typename Format::Stored*>(start);
   }
 
   template <class Format>
-  void run(const Task& task) const {
-    const AdapterWeights& weights = *adapters_.weights;
-    if (!weights.held_in(task.lines->slot)[task.module].rank_steps) {
-      for (int line = 0; task.part == 0 && line < task.count; ++line) {
-        for (const AdapterWeights::Run& run : weights.modules[task.module].runs) {
-          std::fill_n(task.lines[line].delta + run.first, run.count, 0.f);
-        }
-      }
-      return;
-    }
-    for (int first = 0; first < task.count; first += kAdapterTileRows) {
-      run_tile<Format>(task, task.lines + first, task.count - first);
-    }
+  auto* result_of(const AdaptedLine* line, int module, int panel) const {
+    const int offset = (module * weights_->max_rank_steps() + panel) * kSide;
+    return static_cast<typename Format::Operand*>(line->shrunk) + offset;
   }
 
   // The recursion turns the number of lines into a template argument.
-  template <class Format, int Height = kAdapterTileRows>
-  void run_tile(const Task& task, const Line* lines, int count) const {
+  template <class Format, int Height = kShrinkRows>
+  void multiply(std::span<AdaptedLine* const> tile, int module) const {
     if constexpr (Height > 1) {
-      if (count < Height) {
-        return run_tile<Format, Height - 1>(task, lines, count);
+      if (tile.size() < Height) {
+        return multiply<Format, Height - 1>(tile, module);
       }
     }
-    const AdapterWeights& weights = *adapters_.weights;
-    const AdapterWeights::Module& module = weights.modules[task.module];
-    const int rank_steps = weights.held_in(lines->slot)[task.module].rank_steps;
-    const auto* blocks = reinterpret_cast<const typename Format::Stored*>(
-        weights.entry(lines->slot, lines->expert) + module.offset);
-    const size_t stream_size = size_t(module.blocks) * rank_steps * kBlockSize;
-
-    thread_local Scratch scratch;
-    auto* low = scratch.reserve<typename Format::Operand>(rank_steps * Height * kSide);
-    if (lines->x) {
-      shrink<Format, Height>(low, lines, blocks, stream_size, rank_steps);
-    } else {
-      look_up<Format, Height>(low, lines, blocks, stream_size, rank_steps);
-    }
-    blocks += size_t(per_stream(weights.inputs)) * rank_steps * kBlockSize;
-    for (const AdapterWeights::Run& run : module.runs) {
-      const int panels = per_stream(run.count);
-      float* to[Height];
-      UNROLLED_FOR (int line = 0; line < Height; ++line) {
-        to[line] = lines[line].delta + run.first;
-      }
-      const int outputs = run.count;
-      const int end = panels * (task.part + 1) / task.parts;
-      for (int panel = panels * task.part / task.parts; panel < end; ++panel) {
-        multiply_streams<Format, Height, true>(
-            low, blocks + size_t(panel) * rank_steps * kBlockSize, stream_size, rank_steps,
-            [&](int stream, int line, int vec, Vec sum) STOKER_INLINE_LAMBDA {
-              const int column = (stream * panels + panel) * kSide + vec * kLanes;
-              store_first(to[line] + column, sum, outputs - column);
-            });
-      }
-      blocks += size_t(panels) * rank_steps * kBlockSize;
-    }
-  }
-
-  // Sets `low` to the lines' x @ A.T, as operands.
-  template <class Format, int Height>
-  void shrink(typename Format::Operand* low, const Line* lines,
-              const typename Format::Stored* blocks, size_t stream_size, int rank_steps) const {
+    const int inputs = weights_->inputs;
+    const int steps = weights_->stream_steps();
+    const int panels = tile[0]->held[module].rank_steps;
+    const size_t stream_size = size_t(panels) * steps * kBlockSize;
+    const auto* blocks = a_of<Format>(tile[0], module);
     for (int stream = 0; stream < kMemoryStreams; ++stream) {
       const char* start = reinterpret_cast<const char*>(blocks + stream * stream_size);
-      for (int byte = 0; byte < kAdapterPrefetchBytes; byte += 64) {
+      for (int byte = 0; byte < kShrinkPrefetchBytes; byte += 64) {
         __builtin_prefetch(start + byte, 0, 2);
       }
     }
-    const int inputs = adapters_.weights->inputs;
-    const int steps = per_stream(inputs);
     const size_t size = size_t(kMemoryStreams) * steps * Height * kSide;
     thread_local Scratch scratch;
     auto* operands = scratch.reserve<typename Format::Operand>(size);
     std::fill(operands + ceil_div(inputs, kSide) * Height * kSide, operands + size, 0);
     for (int line = 0; line < Height; ++line) {
-      put_operands<Format>(operands, Height, line, lines[line].x, inputs);
+      put_operands<Format>(operands, Height, line, tile[line]->x, inputs);
     }
-    for (int panel = 0; panel < rank_steps; ++panel, low += Height * kSide) {
+    for (int panel = 0; panel < panels; ++panel, blocks += size_t(steps) * kBlockSize) {
       Vec totals[Height][kSideVecs] = {};
-      multiply_streams<Format, Height, false>(
-          operands, blocks + size_t(panel) * steps * kBlockSize, stream_size, steps,
-          [&](int, int line, int vec, Vec sum) STOKER_INLINE_LAMBDA { totals[line][vec] += sum; });
+      shrink_panel<Format, Height>(totals, operands, blocks, stream_size, steps);
       UNROLLED_FOR (int line = 0; line < Height; ++line) {
         UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-          Format::store_operand(low + line * kSide + vec * kLanes, totals[line][vec]);
+          auto* to = result_of<Format>(tile[line], module, panel) + vec * kLanes;
+          Format::store_operand(to, totals[line][vec]);
         }
       }
     }
   }
 
-  // Sets `low` to each line's column of A, as operands.
-  template <class Format, int Height>
-  void look_up(typename Format::Operand* low, const Line* lines,
-               const typename Format::Stored* blocks, size_t stream_size, int rank_steps) const {
-    const int steps = per_stream(adapters_.weights->inputs);
-    for (int line = 0; line < Height; ++line) {
-      const int token = lines[line].token;
-      const int step = token / kSide;
-      const auto* block = blocks + step / steps * stream_size + size_t(step % steps) * kBlockSize;
-      for (int panel = 0; panel < rank_steps; ++panel, block += size_t(steps) * kBlockSize) {
+  // A one-hot input picks a column of A.
+  template <class Format>
+  void look_up(std::span<AdaptedLine* const> tile, int module, float one_hot) const {
+    const size_t steps = weights_->stream_steps();
+    const int panels = tile[0]->held[module].rank_steps;
+    for (const AdaptedLine* line : tile) {
+      const int step = line->token / kSide;
+      for (int panel = 0; panel < panels; ++panel) {
+        const size_t place = (step / steps * panels + panel) * steps + step % steps;
+        const auto* block = a_of<Format>(line, module) + place * kBlockSize;
         float column[kSide];
         for (int at = 0; at < kSide; ++at) {
-          column[at] = Format::decode(block[Format::index(token % kSide, at)]);
+          column[at] = Format::decode(block[Format::index(line->token % kSide, at)]);
         }
-        put_operands<Format>(low + panel * Height * kSide, Height, line, column, kSide);
+        put_operands<Format>(result_of<Format>(line, module, panel), 1, 0, column, kSide, one_hot);
       }
     }
   }
 
-  Adapters adapters_;
+  const AdapterWeights* weights_;
+  const int32_t* slots_;
   int num_lines_;
-  std::vector<Line> lines_;       // those that have an adapter
-  std::vector<Adapted> adapted_;  // for all lines, or empty
+  std::vector<AdaptedLine> lines_;     // all of them, or none if none has an adapter
+  std::vector<AdaptedLine*> adapted_;  // those that have one
 };
 
 // Adapts embeddings that `embed` has written to `out`, and has already multiplied by `scale`.
 inline void adapt_embeddings(Pool& pool, int rows, Rows<float> out, const int32_t* tokens,
                              const Adapters& adapters, float scale, int first) {
-  Deltas deltas(adapters, rows);
+  Shrink shrink(adapters, rows);
   for (int row = 0; row < rows; ++row) {
     if (int token = tokens[row] - first; token >= 0 && token < adapters.weights->inputs) {
-      deltas.add(row, row, 0, nullptr, token);
+      shrink.add(row, row, 0, nullptr, token);
     }
   }
-  if (!deltas.from(0)) {
-    return;
+  shrink.run(pool, scale);
+  if (const Expansion expansion = shrink.expansion()) {
+    for_rows(pool, rows, 8 * out.width, [&](int row) {
+      for (int at = 0; at < out.width; at += kSide) {
+        expansion.from(row).apply(out[row] + at, 1, at, std::min(kSide, out.width - at));
+      }
+    });
   }
-  deltas.compute(pool);
-  for_rows(pool, rows, out.width, [&](int row) {
-    const auto [delta, gains] = *deltas.from(row);
-    for (int at = 0; delta && at < out.width; ++at) {
-      out[row][at] = out[row][at] * (gains ? gains[at] : 1) + delta[at] * scale;
-    }
-  });
 }
 
 }  // namespace STOKER_MODULE

@@ -55,11 +55,16 @@ struct Product {
   float scale = 1;
   bool accumulate = false;  // add to `out` instead of replacing it
   Glu glu = {};
-  const Adapted* adapted = nullptr;  // if not null, what LoRA does to each row's sums
+  Expansion lora = {};  // It changes the sums before the epilogue.
 
   // Set by `Gemm::add`.
   const Weights* weights = nullptr;
   const Weights::Part* part = nullptr;
+
+  // Returns the place of one of the part's columns among the outputs that adapters count.
+  int adapted_output(int column, bool is_up = false) const {
+    return part->column + column + (is_up || part->role == Role::kUp ? weights->outputs : 0);
+  }
 };
 
 // A product over a run of rows, and its place among a job's tasks.
@@ -68,20 +73,11 @@ struct Band {
   int first_task, panels_per_task;
 };
 
-// The epilogue. It applies any adapter, the bias, the activation and the scale to `count` sums, and
-// stores them from `column` on. `up` is read only if the matrix is gated.
+// The epilogue. It applies the bias, the activation and the scale to `count` sums, and stores them
+// from `column` on. `up` is read only if the matrix is gated.
 STOKER_INLINE void finish(const Product& product, int row, int column, int count, Vec sum, Vec up) {
   const Weights::Part& part = *product.part;
   float* to = product.out[row] + column;
-  if (product.adapted && product.adapted[row].delta) {
-    const Adapted& adapt = product.adapted[row];
-    const int outputs = product.weights->outputs;
-    const int output = part.column + column + (part.role == Role::kUp ? outputs : 0);
-    sum = adapt(sum, output, count);
-    if (part.matrix.gated) {
-      up = adapt(up, outputs + output, count);
-    }
-  }
   if (product.bias) {
     sum += load_first(product.bias + column, count);
     if (part.matrix.gated) {
@@ -118,7 +114,7 @@ STOKER_INLINE void finish_rows(const Product& product, const float* sums, int fi
   }
 }
 
-// Runs the epilogue on a tile that has no padding and no adapter, of a matrix whose role is kWhole.
+// Runs the epilogue on a tile that has no padding, of a matrix whose role is kWhole.
 // The branches in `finish` count when a product has as few inputs as a small encoder's.
 __attribute__((noinline)) inline void finish_full_tile(const Product& shared, const float* sums,
                                                        int first_row, int height,
@@ -154,13 +150,43 @@ STOKER_INLINE void prefetch_outputs(const Product& product, int first_row, int h
   }
 }
 
+// Calls work(panel, output, count) with the outputs of each panel, as adapters count them.
+template <class Work>
+STOKER_INLINE void for_adapted_panels(const Product& product, const Strip& strip,
+                                      const Work& work) {
+  const Matrix& matrix = product.part->matrix;
+  for (int panel = 0; panel < strip.panels; ++panel) {
+    const int index = strip.first_panel + panel;
+    const int column = (index >> matrix.gated) * kSide;
+    const int output = product.adapted_output(column, matrix.gated && index % 2);
+    work(panel, output, std::min(kSide, matrix.outputs - column));
+  }
+}
+
+// Starts to fetch the adapters' B for a tile, so that it arrives while the base is multiplied.
+__attribute__((noinline)) inline void prefetch_adapters(const Product& product, int first_row,
+                                                        int height, const Strip& strip) {
+  const Expansion lora = product.lora.from(first_row);
+  for_adapted_panels(product, strip, [&](int, int output, int) { lora.prefetch(height, output); });
+  compiler_barrier();  // Otherwise GCC may drop a call that does nothing but prefetch.
+}
+
+// Adds the adapters' deltas to a tile's sums, which are [panel][height][16].
+__attribute__((noinline)) inline void adapt_tile(const Product& product, float* sums, int first_row,
+                                                 int height, const Strip& strip) {
+  const Expansion lora = product.lora.from(first_row);
+  for_adapted_panels(product, strip, [&](int panel, int output, int count) {
+    lora.apply(sums + panel * height * kSide, height, output, count);
+  });
+}
+
 // Runs the epilogue on a tile's sums, which are [panel][height][16].
 STOKER_INLINE void finish_tile(const Product& product, const float* sums, int first_row, int height,
                                const Strip& strip) {
   const Matrix& matrix = product.part->matrix;
   const int gated = matrix.gated;
   const bool is_full = ((strip.first_panel + strip.panels) >> gated) * kSide <= matrix.outputs;
-  if (height > 2 && is_full && product.part->role == Role::kWhole && !product.adapted) {
+  if (height > 2 && is_full && product.part->role == Role::kWhole) {
     return finish_full_tile(product, sums, first_row, height, strip);
   }
   for (int panel = 0; panel < strip.panels; panel += 1 + gated) {
@@ -193,11 +219,20 @@ inline void finish_rotated_tile(const Product& product, const float* sums, int f
       continue;
     }
     hadamard(run);
+    const int begin = std::max(first, skipped);
     const int end = std::min(first + kHadamardSize, skipped + matrix.outputs);
-    for (int at = std::max(first, skipped); at < end; at += kLanes) {
+    for (int at = begin; at < end; at += kLanes) {
       Vec scales = load_first(matrix.trellis.output_scales + at, end - at);
-      finish(product, first_row + row, at - skipped, end - at,
-             load_first(run + at - first, end - at) * scales, Vec{});
+      store_first(run + at - first, load_first(run + at - first, end - at) * scales, end - at);
+    }
+    for (int at = begin; product.lora && at < end; at += kSide) {
+      const Expansion lora = product.lora.from(first_row + row);
+      const int output = product.adapted_output(at - skipped);
+      lora.apply(run + at - first, 1, output, std::min(kSide, end - at));
+    }
+    for (int at = begin; at < end; at += kLanes) {
+      const Vec sum = load_first(run + at - first, end - at);
+      finish(product, first_row + row, at - skipped, end - at, sum, Vec{});
     }
   }
 }
@@ -260,6 +295,7 @@ void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
   Decoder decoder(matrix, shared.rows);
   const auto* operands = band_operands(decoder, shared, job);
   const Product product = shared;  // a copy, which no store to an output can alias
+  const bool expands = product.lora && matrix.dtype != Dtype::kTrellis;  // EXL3's sums must wait.
   alignas(64) float sums[kMaxPanels * kTileRows * kSide];
   for (int panel = begin; panel < end; panel += decoder.width) {
     const Strip strip = matrix.strip(panel, std::min(decoder.width, end - panel));
@@ -270,7 +306,13 @@ void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
       if (decoder.tiling.tiles > 1) {
         prefetch_outputs(product, first, height, strip);
       }
+      if (expands) {
+        prefetch_adapters(shared, first, height, strip);
+      }
       decoder.multiply(sums, operands + first * decoder.row_size(), tile, strip);
+      if (expands) {
+        adapt_tile(shared, sums, first, height, strip);
+      }
       if (matrix.dtype == Dtype::kTrellis) {
         finish_rotated_tile(product, sums, first, height, strip);
       } else {
@@ -332,9 +374,7 @@ class Gemm {
         Product band = product;
         band.rows = std::min(size, rows - row);
         band.out = product.out.from(row);
-        if (product.adapted) {
-          band.adapted += row;
-        }
+        band.lora = product.lora.from(row);
         if (product.sources) {
           band.sources += row;
         } else {
@@ -377,16 +417,16 @@ class Gemm {
 inline void linear(Pool& pool, const Weights& weights, Product product,
                    const Adapters& adapters = {}) {
   const int heads = int(weights.experts.size());
-  Deltas deltas(adapters, heads * product.rows);
+  Shrink shrink(adapters, heads * product.rows);
   for (int head = 0; adapters.weights && head < heads; ++head) {
     for (int row = 0; row < product.rows; ++row) {
-      deltas.add(head * product.rows + row, row, head, product.x[row] + head * weights.inputs);
+      shrink.add(head * product.rows + row, row, head, product.x[row] + head * weights.inputs);
     }
   }
-  deltas.compute(pool);
+  shrink.run(pool);
   Gemm gemm(pool);
   for (int head = 0; head < heads; ++head) {
-    product.adapted = deltas.from(head * product.rows);
+    product.lora = shrink.expansion().from(head * product.rows);
     gemm.add(weights, head, product);
     product.x = product.x.from(0, weights.inputs);
     product.out = product.out.from(0, weights.outputs);

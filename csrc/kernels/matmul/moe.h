@@ -157,11 +157,11 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
   int width = args.down.outputs;
   Rows<float> hidden{args.workspace, inner, inner};
   Rows<float> results{hidden[pairs], width, width};
-  Deltas first_deltas(args.gate_up_adapters, pairs), second_deltas(args.down_adapters, pairs);
+  Shrink first_shrink(args.gate_up_adapters, pairs), second_shrink(args.down_adapters, pairs);
   for (int expert = 0; expert < int(num_local_experts); ++expert) {
     for (int place = starts[expert]; place < starts[expert + 1]; ++place) {
-      first_deltas.add(place, sources[place], expert, args.x[sources[place]]);
-      second_deltas.add(place, sources[place], expert, hidden[place]);
+      first_shrink.add(place, sources[place], expert, args.x[sources[place]]);
+      second_shrink.add(place, sources[place], expert, hidden[place]);
     }
   }
   Gemm first(pool), second(pool);
@@ -178,17 +178,17 @@ inline void moe(Pool& pool, int rows, const Moe& args) {
                .sources = &sources[row],
                .bias = bias_of(args.gate_up_bias, args.gate_up, expert),
                .glu = args.glu,
-               .adapted = first_deltas.from(row)});
+               .lora = first_shrink.expansion().from(row)});
     second.add(args.down, expert,
                {.out = results.from(row),
                 .x = hidden.from(row),
                 .rows = count,
                 .bias = bias_of(args.down_bias, args.down, expert),
-                .adapted = second_deltas.from(row)});
+                .lora = second_shrink.expansion().from(row)});
   }
-  first_deltas.compute(pool);
+  first_shrink.run(pool);
   first.run();
-  second_deltas.compute(pool);
+  second_shrink.run(pool);
   second.run();
 
   // Summing in top-k order, not in the order that experts finish, keeps the bits repeatable.

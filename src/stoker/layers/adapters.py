@@ -58,7 +58,7 @@ class ExpertNames(NamedTuple):
 
 
 def linear_adapters(
-    builder: ManifestBuilder, matrix: MatrixSpec, modules: Sequence[str], *, is_head: bool = False
+    builder: ManifestBuilder, matrix: MatrixSpec, modules: Sequence[str]
 ) -> AdapterSlots:
     """`modules` has the module of each of the matrix's pieces."""
     if not (limits := builder.adapters.limits):
@@ -82,7 +82,6 @@ def linear_adapters(
         name="+".join(dict.fromkeys(modules)),
         shape=shape,
         modules=tuple(adapted),
-        floats_per_row=0 if is_head else shape.outputs,
     )
     return AdapterSlots(builder, spec)
 
@@ -101,7 +100,6 @@ def embedding_adapters(builder: ManifestBuilder, table: MatrixSpec, module: str)
         shape=_shape(builder, limits.max_rank, len(own_tokens), [share.rows]),
         modules=(AdaptedModule(_wanted(builder, [share]), (piece,)),),
         form="embedding",
-        floats_per_row=width,
     )
     return AdapterSlots(builder, spec)
 
@@ -127,7 +125,6 @@ def absorbed_adapters(builder: ManifestBuilder, matrix: MatrixSpec, module: str)
         modules=(AdaptedModule(_wanted(builder, [share]), (piece,)),),
         form=form,
         experts=matrix.experts,
-        floats_per_row=heads * matrix.shape.outputs,
     )
     return AdapterSlots(builder, spec)
 
@@ -141,7 +138,6 @@ def expert_adapters(
     stack_rows: Sequence[range],  # each piece's outputs, among those
     own_rows: range,  # and among those of an expert's own module
     own_inputs: range,
-    top_k: int,
 ) -> AdapterSlots:
     """An adapter may store its experts either way, however the checkpoint stores them."""
     if not (limits := builder.adapters.limits):
@@ -164,7 +160,6 @@ def expert_adapters(
         modules=tuple(adapted),
         experts=matrix.experts,
         num_experts=num_experts,
-        floats_per_row=top_k * shape.outputs,
     )
     return AdapterSlots(builder, spec)
 

@@ -87,7 +87,7 @@ class LmHead:
         else:
             self.linear = embedding.declare_rows(builder, HEAD_MODULE, "dense")
         matrix = self.linear.matrix.spec
-        self.linear.adapters = linear_adapters(builder, matrix, [HEAD_MODULE], is_head=True)
+        self.linear.adapters = linear_adapters(builder, matrix, [HEAD_MODULE])
 
     def __call__(self, ops: Ops, x: Array, *, out: Array) -> None:
         """`out` is [rows, padded_vocab_size]."""

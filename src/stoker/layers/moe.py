@@ -219,7 +219,7 @@ class Moe:
                 stacks=[f"{name}.{stack.removesuffix('.weight')}" for stack in stacks],
             )
 
-        hidden_size, intermediate_size, num_experts, top_k = self._shape
+        hidden_size, intermediate_size, num_experts, _ = self._shape
         first_stacks, down_stacks = zip(*names.stacks, strict=True)
         own = names.projections
         first_modules = [own.gate, own.up] if storage.is_gated else [own.up]
@@ -231,7 +231,6 @@ class Moe:
             stack_rows=storage.halves,
             own_rows=storage.channels,
             own_inputs=range(hidden_size),
-            top_k=top_k,
         )
         down = expert_adapters(
             builder,
@@ -241,7 +240,6 @@ class Moe:
             stack_rows=[range(hidden_size)],
             own_rows=range(hidden_size),
             own_inputs=storage.channels,
-            top_k=top_k,
         )
         return gate_up, down
 

@@ -102,9 +102,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def scratch_bytes_per_token(self) -> int:
-        buffers = sum(each.width * _ITEM_BYTES[each.dtype] for each in self.local(ScratchSpec))
-        adapting = max((spec.floats_per_row for spec in self.local(AdapterSpec)), default=0)
-        return buffers + 4 * adapting
+        return sum(each.width * _ITEM_BYTES[each.dtype] for each in self.local(ScratchSpec))
 
     @property
     def page_bytes(self) -> int:

@@ -119,7 +119,6 @@ class AdapterSpec(Record, frozen=True, kw_only=True):
     form: AdapterForm = "plain"
     experts: range = range(1)  # as in the matrix
     num_experts: int = 1  # on all ranks together
-    floats_per_row: int = 0  # that a backend needs for each token of a step, while it adapts it
 
 
 class TensorSpec(Record, frozen=True, kw_only=True):

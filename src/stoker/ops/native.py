@@ -111,6 +111,7 @@ class NativeOps(Backend):
             for module, its_runs in enumerate(shape.modules)
             for run in its_runs
         ]
+        runs.sort(key=lambda run: run[1])
         sizes = shape.num_slots, shape.experts, shape.max_rank, shape.inputs
         dtype = self._kernels.Dtype[shape.dtype]
         return self._kernels.AdapterWeights(memory, np.array(runs, np.int32), dtype, *sizes)

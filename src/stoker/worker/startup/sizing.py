@@ -52,9 +52,9 @@ def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
     manifest = declaration.manifest
     num_rows = max_step_rows(settings, declaration.model.config)
     nbytes = manifest.scratch_bytes_per_token * num_rows + manifest.workspace_bytes
-    # The head and the sampler have a buffer of logits each, and the head's LoRA needs a third.
+    # The head and the sampler have a buffer of logits each.
     logits_bytes = (
-        (3 if settings.enable_lora else 2) * 4 * LOGIT_ROWS * declaration.model.head.vocab_size
+        2 * 4 * LOGIT_ROWS * declaration.model.head.vocab_size
     )
     return nbytes + logits_bytes + KERNEL_BYTES + image_cache_bytes(declaration)
 
