@@ -84,6 +84,7 @@ SCRIPTS = {
     ],
     "speculation": [f"""speculation.py {SMOL_360M} '{{"method": "ngram"}}'"""],
     "embeddings": ["embeddings.py", f"embeddings.py {GRANITE_EMBEDDER} --texts 256"],
+    "lora": [f"lora.py {SMOL_360M}", f"lora.py {SMOL_360M} --quantization int4"],
     "front": [f"front.py {SMOL_360M} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "memory": ["memory.py"],
     "recovery": [f"recovery.py pause {SMOL_135M}", f"recovery.py streams {SMOL_135M}"],

@@ -208,10 +208,23 @@ def test_a_wrong_activation_or_limit_is_noticed(monkeypatch, wrong_glu):
     assert comparer(ops).compare(case).fault is None
 
     def linear(*arguments):
-        NativeOps.linear(ops, *arguments[:-1], glu=wrong_glu)
+        NativeOps.linear(ops, *arguments[:-2], glu=wrong_glu)
 
     monkeypatch.setattr(ops, "linear", linear)
     assert "differs from its reference" in comparer(ops).compare(case).fault
+
+
+@pytest.mark.parametrize("ignores_adapters", [False, True])
+def test_the_cases_of_a_model_with_lora_exercise_its_adapters(monkeypatch, ignores_adapters):
+    ops = NativeOps("float32", 1)
+    calls = calls_of_model(ops, "tiny-deepseek-v3", {"enable_lora": True, "max_loras": 4})
+    cases = [case for call in calls for case in cases_of(call, 0) if "LoRA" in case.description]
+    assert {case.call.op for case in cases} == {"embed", "linear", "moe"}
+    if ignores_adapters:
+        monkeypatch.setattr(ops, "_native_adapters", lambda adapters: None)
+        monkeypatch.setattr(ops, "embed", lambda *given: NativeOps.embed(ops, *given[:-1]))
+    compare = comparer(ops).compare
+    assert {bool(compare(case).fault) for case in cases} == {ignores_adapters}
 
 
 def spoil_one_value(out, runs):

@@ -119,7 +119,7 @@ class Expansion {
 
 constexpr int kStreamsAtOnce = kMemoryStreams / kSideVecs;  // They fill four registers for a line.
 constexpr int kShrinkRows = std::min(4, kSumRegisters / kMemoryStreams);
-constexpr int kShrinkPrefetchBytes = 1024;  // how far ahead each stream of A is fetched
+constexpr int kShrinkPrefetchBytes = 2048;  // how far ahead each stream of A is fetched
 
 // Sets `totals` to `Height` lines' operands, which are [step][line][16], times one panel of A.
 template <class Format, int Height>
@@ -138,7 +138,7 @@ STOKER_INLINE void shrink_panel(Vec (&totals)[Height][kSideVecs],
           const auto* operands = all_operands + ((first + stream) * steps + step) * Height * kSide;
           if (turn % kTurnsPerLine == 0) {
             const char* ahead = reinterpret_cast<const char*>(block) + kShrinkPrefetchBytes;
-            __builtin_prefetch(ahead + turn / kTurnsPerLine * 64, 0, 2);
+            __builtin_prefetch(ahead + turn / kTurnsPerLine * 64);
           }
           UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
             const auto weights = Format::weights(block, turn, vec);
@@ -248,7 +248,7 @@ class Shrink {
     for (int stream = 0; stream < kMemoryStreams; ++stream) {
       const char* start = reinterpret_cast<const char*>(blocks + stream * stream_size);
       for (int byte = 0; byte < kShrinkPrefetchBytes; byte += 64) {
-        __builtin_prefetch(start + byte, 0, 2);
+        __builtin_prefetch(start + byte);
       }
     }
     const size_t size = size_t(kMemoryStreams) * steps * Height * kSide;
