@@ -151,7 +151,11 @@ def test_the_mode_wait_lets_requests_finish(server, pool, path):
 
 @pytest.mark.parametrize(
     "path",
-    ["/pause?mode=keep", full("/pause?mode=keep&clear_cache=False"), "/sleep?level=2&mode=keep"],
+    [
+        "/pause?mode=keep",
+        full("/pause?mode=keep&clear_cache=False"),
+        full("/sleep?level=2&mode=keep"),
+    ],
 )
 def test_kept_requests_stand_still_and_end_with_the_same_bits(server, pool, path):
     running = start(pool, server, LONG)
@@ -187,9 +191,7 @@ def test_running_requests_fail_a_reset_unless_they_are_reset_too(server, pool):
 
 
 def test_requests_are_aborted_by_id_or_all_at_once(server, pool):
-    futures = {
-        name: pool.submit(complete, server, ENDLESS | {"request_id": name}) for name in "abcd"
-    }
+    futures = [pool.submit(complete, server, ENDLESS | {"request_id": name}) for name in "abcd"]
     wait_for(lambda: in_flight(server) == 4)
     assert server.post("/abort_requests", request_ids=["e"])["aborted"] == 0
     assert server.http.post("/abort_requests", json={"request_ids": "a"}).status_code == 400

@@ -38,7 +38,8 @@ def test_each_level_frees_what_it_promises_on_a_cpu(tmp_path):
     assert at_level_1 - mebibytes(os.getpid()) > 0.9 * model.manifest.weight_bytes / 2**20
 
 
-@pytest.mark.parametrize("backend", ["native", full("torch")])
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_hybrid_with_a_draft_model_wakes_with_the_same_bits(tmp_path, backend):
     write_hybrid(tmp_path, "tiny-qwen3-next")
     config = {"model": str(tmp_path), "num_speculative_tokens": 2}
