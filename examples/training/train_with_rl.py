@@ -11,7 +11,7 @@ and the new weights travel over Gloo, since TRL's own transfer needs NCCL.
 import argparse
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import requests
 import torch
@@ -46,7 +46,7 @@ class Trainer:
         """Makes one update, and returns the mean reward before it."""
         groups = [self._roll_out(prompt, seed) for prompt in PROMPTS]
         for group in groups:
-            self._loss(group).backward()
+            torch.autograd.backward(self._loss(group))
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._send_weights()
@@ -68,7 +68,7 @@ class Trainer:
             joined.result()
 
     def _roll_out(self, prompt: str, seed: int) -> list[Rollout]:
-        body = {"prompt": prompt, "n": GROUP_SIZE, "seed": seed, "temperature": 1}
+        body: dict[str, Any] = {"prompt": prompt, "n": GROUP_SIZE, "seed": seed, "temperature": 1}
         body |= {"max_tokens": NEW_TOKENS, "ignore_eos": True, "return_token_ids": True}
         reply = requests.post(f"{self.client.server_url}/v1/completions", json=body, timeout=120)
         reply.raise_for_status()
@@ -82,7 +82,7 @@ class Trainer:
         rewards = torch.tensor([rollout.reward for rollout in group])
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
         tokens = torch.tensor([rollout.prompt + rollout.reply for rollout in group])
-        logits = self.model(tokens[:, :-1], logits_to_keep=NEW_TOKENS).logits
+        logits: torch.Tensor = self.model(tokens[:, :-1], logits_to_keep=NEW_TOKENS).logits
         logprobs = logits.log_softmax(-1).gather(-1, tokens[:, -NEW_TOKENS:, None])
         return -(advantages[:, None, None] * logprobs).mean()
 

@@ -11,7 +11,8 @@ import PIL.Image
 import pytest
 import torch
 
-from stoker import LLM, SamplingParams
+from stoker import LLM, LLMEngine, SamplingParams
+from stoker.engine.offline.settings import read_settings
 from support.checkpoints import encoders, towers
 from support.checkpoints.peft_adapters import write_adapter
 from support.checkpoints.tiny import END, START, load_oracle, write_hybrid
@@ -21,6 +22,25 @@ from support.updates import perturbed, save_like, stored_tensors
 
 EXAMPLES = ROOT / "examples"
 FRANCE = "The capital of France is"
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny, dtype="float32", kv_cache_memory_bytes=2**23) as model:
+        yield model
+
+
+@pytest.fixture
+def shared_worker(llm, monkeypatch):
+    """Spares a script the start of a worker. It must ask for the very settings of `llm`."""
+
+    def share(client, model, arguments):
+        assert read_settings(model, arguments) == llm._engine.settings
+        client._share(llm)
+
+    llm.reset_prefix_cache()
+    for client_class in (LLM, LLMEngine):
+        monkeypatch.setattr(client_class, "_start", share)
 
 
 @pytest.fixture
@@ -78,7 +98,7 @@ def test_generate(printed, tiny, oracle):
     assert all(map(is_greedy, said["Text"], [oracle] * 3, said["Prompt"]))
 
 
-def test_chat(printed, tiny, oracle):
+def test_chat(printed, shared_worker, tiny, oracle):
     said = printed(tiny)
     assert said["Prompt"][1] == (
         "<s>system: Answer briefly.</s><s>user: Name a blue fruit.</s><s>assistant: "
@@ -87,14 +107,14 @@ def test_chat(printed, tiny, oracle):
         assert is_greedy(text, oracle, prompt, 24)
 
 
-def test_chat_with_tools(printed, tiny, oracle):
+def test_chat_with_tools(printed, shared_worker, tiny, oracle):
     said = {label: value for label, (value,) in printed(tiny).items()}
     assert said["Result"].endswith(f"degrees in {json.loads(said['Arguments'])['city']}.")
     assert said["Result"] in said["Prompt"]
     assert is_greedy(said["Text"], oracle, said["Prompt"], 32)
 
 
-def test_structured_outputs(printed, tiny):
+def test_structured_outputs(printed, shared_worker, tiny):
     said = {label: value for label, (value,) in printed(tiny).items()}
     assert said["Choice"] in ("good", "bad")
     assert re.fullmatch(r"\d{3}-\d{4}", said["Regex"])
@@ -110,20 +130,20 @@ def test_async_streaming(printed, tiny, oracle):
     assert len(texts) == 2 and all(is_greedy(text, oracle, each) for each, text in texts.items())
 
 
-def test_llm_engine(printed, tiny, oracle, llm):
+def test_llm_engine(printed, shared_worker, tiny, oracle, llm):
     said = printed(tiny)
     assert is_greedy(said["greedy"][0][0], oracle, FRANCE)
     (sampled,) = llm.generate("Once upon a time", SamplingParams(n=2, temperature=0.8, seed=1))
     assert said["sampled"] == [[choice.text for choice in sampled.outputs]]
 
 
-def test_prefix_caching(printed, tiny):
+def test_prefix_caching(printed, shared_worker, tiny):
     said = printed(tiny)
     assert said["Cached tokens"] == [0, 288, 0]
     assert said["Text"][1] == said["Text"][2]
 
 
-def test_beam_search(printed, tiny, oracle):
+def test_beam_search(printed, shared_worker, tiny, oracle):
     said = printed(tiny)
     beams = oracle.generate(
         byte_tokens(FRANCE),
@@ -134,7 +154,7 @@ def test_beam_search(printed, tiny, oracle):
     assert said["Logprob"] == pytest.approx((6 * beams.sequences_scores).tolist(), abs=1e-3)
 
 
-def test_logprobs(printed, tiny, oracle):
+def test_logprobs(printed, shared_worker, tiny, oracle):
     said = printed(tiny)
     with torch.no_grad():
         result = oracle(byte_tokens(FRANCE), labels=byte_tokens(FRANCE))
@@ -145,7 +165,7 @@ def test_logprobs(printed, tiny, oracle):
     assert list(logprobs) == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
-def test_token_ids(printed, tiny, oracle):
+def test_token_ids(printed, shared_worker, tiny, oracle):
     prompt = "<s>user: What is the capital of France?</s><s>assistant: "
     tokens = greedy_tokens(oracle, prompt, 12).tolist()
     assert printed(tiny) == {"Tokens": [tokens], "Text": [text_of(tokens)]}

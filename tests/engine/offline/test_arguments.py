@@ -95,6 +95,11 @@ def test_sampling_params_survive_every_kind_of_copy():
     assert params.stop == ["a"]
 
 
+def test_a_bool_counts_as_a_number_of_logprobs():
+    params = SamplingParams(logprobs=True, prompt_logprobs=False)
+    assert repr(params) == "SamplingParams(logprobs=1, prompt_logprobs=0)"
+
+
 def test_from_optional_gives_none_the_default():
     params = SamplingParams.from_optional(n=None, top_p=0.5, max_tokens=None, best_of=1)
     assert repr(params) == "SamplingParams(top_p=0.5, max_tokens=None, best_of=1)"

@@ -12,8 +12,10 @@ import torch
 from tqdm import tqdm
 
 from stoker import LLM, SamplingParams
+from stoker.distributed import cleanup_dist_env_and_memory
 from support.checkpoints.editing import copy_model
 from support.checkpoints.tiny import END, START, VOCABULARY
+from support.processes import is_running
 
 PROMPT = list(b"Once upon a time")
 
@@ -23,6 +25,7 @@ PROMPT = list(b"Once upon a time")
     [
         ({"max_model_length": 5}, "no argument 'max_model_length'; did you mean max_model_len?"),
         ({"zzz": None}, "LLM has no argument 'zzz'"),
+        ({"temperature": 0}, "LLM has no argument 'temperature'"),  # It is a flag of `vllm bench`.
         ({"grpc": True}, "does not support vLLM's argument 'grpc'"),
         ({"max_num_queued_reqs": 4}, "does not support vLLM's argument 'max_num_queued_reqs'"),
         ({"model": None}, "model must be a Hub id or a folder, not None"),
@@ -60,6 +63,15 @@ def test_llm_takes_the_short_forms_of_speculation_and_unset_arguments_of_vllm(ti
     with LLM(tiny, spec_method="ngram", spec_tokens=3, max_model_len=64, hf_token=None) as llm:
         speculation = llm._engine.settings.speculation
     assert (speculation.method, speculation.num_speculative_tokens) == ("ngram", 3)
+
+
+def test_the_clean_up_call_ends_a_deleted_model_that_a_cycle_kept(tiny):
+    llm = LLM(tiny, max_model_len=64)
+    pid = llm._engine.replicas[0]._ranks._processes[0]._process.pid
+    llm.cycle = llm
+    del llm
+    cleanup_dist_env_and_memory()
+    assert not is_running(pid)
 
 
 def test_overrides_another_tokenizer_and_remote_code(tiny, tmp_path):
@@ -215,6 +227,12 @@ def test_a_chat_may_choose_its_content_format(llm):
 def test_enqueued_prompts_are_answered_together(llm):
     params = SamplingParams(seed=1)
     request_ids = llm.enqueue("a", params) + llm.enqueue(["b"], params)
+    llm.sleep(level=0)
+    try:
+        with pytest.raises(ValueError, match=r"sleep|paused"):
+            llm.wait_for_completion()
+    finally:
+        llm.wake_up()
     results = llm.wait_for_completion()
     assert [each.request_id for each in results] == request_ids
     assert [each.outputs for each in results] == [

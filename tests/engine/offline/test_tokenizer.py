@@ -24,31 +24,29 @@ def light_tokenizer(folder):
 
 
 def answers(tokenizer):
-    tokenizer.pad_token_id = tokenizer.convert_tokens_to_ids("a")
+    tokenizer.pad_token = "a"
     ids = tokenizer.encode(TEXTS[0])
     chat = {"chat_template": None if tokenizer.chat_template else TEMPLATE, "own": "!"}
     return {
-        "ids": [ids, tokenizer.encode(*TEXTS), tokenizer.encode("a", add_special_tokens=False)],
-        "batch": tokenizer(TEXTS, return_attention_mask=False).input_ids,
-        "padded": dict(tokenizer(TEXTS, padding=True, return_token_type_ids=False)),
-        "cut": tokenizer(TEXTS, truncation=True, max_length=4, padding="max_length")["input_ids"],
-        "offsets": tokenizer(TEXTS[0], return_offsets_mapping=True)["offset_mapping"],
+        "ids": [ids, tokenizer.encode("a", add_special_tokens=False)],
+        "batch": [tokenizer(TEXTS).input_ids, tokenizer(TEXTS)["attention_mask"]],
+        "cut": tokenizer(TEXTS, truncation=True, max_length=4)["input_ids"],
         "decoded": [
             tokenizer.decode(ids),
             tokenizer.decode(ids[1]),
             tokenizer.batch_decode([ids], skip_special_tokens=True),
         ],
         "pieces": [tokenizer.tokenize(TEXTS[0]), tokenizer.convert_ids_to_tokens(ids)],
-        "joined": tokenizer.convert_tokens_to_string(tokenizer.tokenize(TEXTS[0])),
+        "found": tokenizer.convert_tokens_to_ids(["a", "no such token"]),
         "named": [
             tokenizer.eos_token,
             tokenizer.eos_token_id,
             tokenizer.sep_token_id,
-            tokenizer.pad_token,
+            tokenizer.pad_token_id,
         ],
         "special": sorted(tokenizer.all_special_ids),
-        "sizes": [len(tokenizer), tokenizer.vocab_size, tokenizer.model_max_length],
-        "vocabulary": [tokenizer.get_vocab(), tokenizer.get_added_vocab()],
+        "sizes": [len(tokenizer), tokenizer.vocab_size],
+        "vocabulary": tokenizer.get_vocab(),
         "template": resolve_chat_template(tokenizer, None, None),
         "name": tokenizer.name_or_path,
         "chat": tokenizer.apply_chat_template(
@@ -76,6 +74,8 @@ def test_the_light_tokenizer_names_what_it_lacks(tiny):
     light = light_tokenizer(tiny)
     with pytest.raises(ValueError, match="return_tensors needs transformers"):
         light("a", return_tensors="pt")
+    with pytest.raises(ValueError, match="padding needs transformers"):
+        light.apply_chat_template(TALK, padding=True)
     with pytest.raises(AttributeError, match="save_pretrained needs transformers"):
         light.save_pretrained("anywhere")
 

@@ -136,7 +136,8 @@ _EARLIER = """
     --override-pooler-config --preemption-mode --rope-scaling --rope-theta --scheduler-delay-factor
     --speculative-model --tokenizer-pool-size --use-v2-block-manager
 """
-VLLM_FLAGS = frozenset((_SERVE + _OTHER_COMMANDS + _EARLIER).split())
+VLLM_SERVE_FLAGS = frozenset((_SERVE + _EARLIER).split())
+VLLM_FLAGS = VLLM_SERVE_FLAGS.union(_OTHER_COMMANDS.split())
 
 
 def is_vllm_flag(name: str) -> bool:

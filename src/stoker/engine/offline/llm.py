@@ -149,6 +149,7 @@ class LLM(BlockingMethods, PoolingMethods, BeamSearchMethods):
         self, output_type: type[RequestOutput] | None = None, *, use_tqdm: UseTqdm = True
     ) -> list[RequestOutput]:
         """Returns the outputs of the prompts that `enqueue` was given, in order."""
+        self._engine.check_accepting()  # The prompts are kept during a pause or a sleep.
         submissions, self._enqueued = self._enqueued, []
         return self._run(_run_all, submissions, use_tqdm)
 

@@ -108,8 +108,12 @@ class SamplingParams(contract.SamplingParams, kw_only=True):
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
         """Gives a field that is None its default. `max_tokens=None` still means no limit."""
-        given = fields.items()
-        return cls(**{key: val for key, val in given if val is not None or key == "max_tokens"})
+        given = {
+            name: value
+            for name, value in fields.items()
+            if value is not None or name == "max_tokens"
+        }
+        return cls(**given)
 
     def __repr__(self) -> str:
         defaults = type(self)()
@@ -136,7 +140,7 @@ class SamplingParams(contract.SamplingParams, kw_only=True):
         for name in _LOGPROB_COUNTS:
             if (count := getattr(self, name)) is None:
                 continue
-            count = int(count) if count is True else count  # vLLM takes True for 1
+            count = int(count) if isinstance(count, bool) else count  # as in vLLM
             if number(name, count, int, WHOLE_VOCABULARY, 2**63 - 1) == WHOLE_VOCABULARY:
                 kept[name] = WHOLE_VOCABULARY
             setattr(self, name, max(count, 0))

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Settings, flag, merged
 from stoker.contract.speculation import SHORTHANDS
-from stoker.contract.vllm.flag_names import closest_flag, is_vllm_flag
+from stoker.contract.vllm.flag_names import VLLM_SERVE_FLAGS, closest_flag
 from stoker.contract.vllm.flags import UNUSED_FLAGS, check_vllm_flags
 
 # These are read here or by `Client`, and are no fields of `Settings`.
@@ -27,7 +27,6 @@ _TUNING = {
     "enable_extensible_kv_cache",
     "enable_flashinfer_autotune",
     "enable_log_requests",
-    "fully_sharded_loras",
     "kernel_config",
     "linear_backend",
     "max_long_partial_prefills",
@@ -37,7 +36,6 @@ _TUNING = {
     "renderer_num_workers",
     "skip_mm_profiling",
     "skip_tokenizer_init",
-    "specialize_active_lora",
     "tokenizer_pool_size",
     "use_tqdm_on_load",
     "use_v2_block_manager",
@@ -88,7 +86,7 @@ def refuse_unknown_arguments(arguments: Mapping[str, Any], owner: str) -> None:
     for name, value in arguments.items():
         if name in ARGUMENT_NAMES:
             continue
-        if not is_vllm_flag(flag(name)):
+        if flag(name) not in VLLM_SERVE_FLAGS:
             name_of_flag = {flag(known): known for known in ARGUMENT_NAMES}
             closest = closest_flag(flag(name), name_of_flag)
             hint = f"; did you mean {name_of_flag[closest]}?" if closest else ""

@@ -7,9 +7,8 @@ from typing import Any
 from stoker.engine.engine import Engine
 from stoker.engine.request_state import RequestState
 
-UseTqdm = (
-    bool | Callable[..., Any]
-)  # a callable makes the bar, as `partial(tqdm, leave=False)` does
+# A callable makes the bar, as `partial(tqdm, leave=False)` does.
+UseTqdm = bool | Callable[..., Any]
 
 
 def progress_bar(use_tqdm: UseTqdm, total: int, description: str) -> Any:

@@ -51,6 +51,15 @@ def make_environment() -> jinja2.Environment:
     return environment
 
 
+def cut_at_end_mark(text: str, end_mark: str) -> str:
+    """Cuts off what a template put after a turn, to which the mark and a space had been added.
+
+    The space shows whether the template trims the turn's own spaces.
+    """
+    before, _, after = text.rpartition(end_mark)
+    return before if after.startswith(" ") else before.rstrip()
+
+
 def function_variables(tools: list[dict[str, Any]] | None) -> dict[str, str]:
     """Returns what templates such as FireFunction's read in place of `tools` and `strftime_now`."""
     functions = _to_json(tools or [], indent=2, default=str)

@@ -14,7 +14,12 @@ from stoker.contract.settings import Settings
 from stoker.media.images import SourceImage
 from stoker.media.processor import ChatImages, ImageProcessor
 from stoker.text.chat.history import candidate_histories
-from stoker.text.chat.jinja import CompiledTemplate, function_variables, make_environment
+from stoker.text.chat.jinja import (
+    CompiledTemplate,
+    cut_at_end_mark,
+    function_variables,
+    make_environment,
+)
 from stoker.text.chat.probes import TemplateProbes
 from stoker.text.chat.tool_lists import (
     adapt_defer_loading,
@@ -112,8 +117,7 @@ class ChatTemplate:
         for turn in turns:
             if turn["role"] == "developer" and not compiled.knows_developer_role:
                 turn["role"] = "system"
-        # To continue a turn, mark where it ends and cut off what the template puts after that. The
-        # mark ends in a space, which shows whether the template trims the turn's own spaces.
+        # To continue a turn, mark where it ends and cut off what the template puts after that.
         end_mark = uuid.uuid4().hex if continue_final_message else ""
         if end_mark:
             turns[-1]["content"] = _append_text(turns[-1]["content"], end_mark + " ")
@@ -149,8 +153,7 @@ class ChatTemplate:
         turns, text = renderer.render_most_faithful(turns, self.formats, end_mark=end_mark)
         images = renderer.open_images(turns)
         if end_mark:
-            before, _, after = text.rpartition(end_mark)
-            text = before if after.startswith(" ") else before.rstrip()
+            text = cut_at_end_mark(text, end_mark)
         return Rendered(text, images)
 
     def _with_own_names(
