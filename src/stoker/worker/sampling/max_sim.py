@@ -5,8 +5,6 @@ import numpy as np
 from stoker.contract.pooling import Pooled
 
 _MAX_PRODUCTS = 1 << 22  # held at once, in 16 MiB; two long inputs have gigabytes of them
-    1 << 22
-)  # These are held at once, in 16 MiB. Two long inputs have gigabytes of them.
 
 
 def max_sim(query: Pooled, document: Pooled) -> float:
