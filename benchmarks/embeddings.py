@@ -158,7 +158,7 @@ def fastest(settings: list[Contender], texts: list[str], trials: int) -> Contend
     rates = np.max([[rate(each, texts) for each in settings] for _ in range(trials)], axis=0)
     for each, best in zip(settings, rates, strict=True):
         print(f"Trial of {each.name}, {each.setting}: {best:.0f} a second", flush=True)
-    return settings[rates.argmax()]
+    return settings[int(rates.argmax())]
 
 
 def compare(contenders: list[Contender], texts: list[str], want: Vectors, rounds: int) -> None:
