@@ -29,7 +29,7 @@ run: .venv/.serving
 test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-full: lint browser
+test-full: .venv/.testing-full lint browser
 	$(BIN)/pytest -m "full or not full" $(ARGS)
 
 test-gpu: $(GPU_ENV)/.testing
@@ -41,7 +41,7 @@ prove-gpu: BEGAN := $(shell date +%s)
 prove-gpu: $(GPU_ENV)/.testing
 	$(GPU_ENV)/bin/python -u benchmarks/prove_gpu.py --out "$(OUT)" --began $(BEGAN) $(ARGS)
 
-bench: .venv/.testing
+bench: .venv/.testing-full
 	$(BIN)/python -u benchmarks/reproduce.py $(ARGS)
 
 bench-gpu: $(GPU_ENV)/.testing
@@ -77,6 +77,10 @@ $(BIN)/pip:
 .venv/.testing: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) '.[test]'
 	touch $@ .venv/.serving
+
+.venv/.testing-full: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.[test,test-full]'
+	touch $@ .venv/.testing .venv/.serving
 
 # --system-site-packages would miss the packages of a $(PYTHON) that is a virtual environment too.
 $(OFFLINE)/.testing: $(SOURCES) $(WHEELS)
