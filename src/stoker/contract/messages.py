@@ -377,11 +377,17 @@ class Report(Message):
     cache_usage: float  # from 0 to 1
 
 
+# This is the union of the concrete calls.
 AnyCall = (
-    DescribeWeights
+    Barrier
+    | CheckAdapter
+    | DescribeWeights
+    | MaxSim
+    | ResetEncoderCache
+    | ResetPrefixCache
+    | SetMemory
     | UseWeights
-    | (Barrier | CheckAdapter | ResetEncoderCache | ResetPrefixCache | MaxSim | SetMemory)
-)  # the union of the concrete calls
+)
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (
     Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult

@@ -31,7 +31,7 @@ def shard_names(
 def weight_map(folder: Path) -> dict[str, str]:
     """Reads the index, which gives for each tensor the file that holds it."""
     files = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+    if not isinstance(files, dict) or {type(name) for name in files.values()} != {str}:
         raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
     return files
 

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from stoker import LLM
+from stoker.contract.errors import EngineError
 from support.checkpoints.tiny import write_model
 from support.processes import worker_pids
 from support.updates import bits, perturbed, save_like, stored_tensors
@@ -139,6 +140,12 @@ def without_norm(folder):
     return folder
 
 
+def with_an_empty_index(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    return folder
+
+
 def broken_iterator(tensors):
     yield from tensors.items()
     raise ValueError("the trainer fell over")
@@ -154,6 +161,7 @@ def broken_iterator(tensors):
         (lambda good, _: good | {NORM: [1.0]}, "must be a torch tensor or a NumPy array"),
         (lambda good, _: broken_iterator(good), "the trainer fell over"),
         (lambda _, folder: truncated(folder), "is truncated"),
+        (lambda _, folder: with_an_empty_index(folder), "has no weight_map"),
         (lambda _, folder: without_norm(folder), "lacks 1 of the model's tensors, such as model.n"),
     ],
 )
@@ -164,6 +172,17 @@ def test_a_bad_update_changes_nothing(policy, tmp_path, spoil, message):
     with pytest.raises(ValueError, match=message):
         policy.llm.update_weights(update, weight_version="bad")
     assert (bits(policy.llm), policy.llm.get_weight_version(), policy.staged_bytes) == before
+
+
+def test_an_update_whose_turn_fails_leaves_no_files(policy, monkeypatch):
+    async def fail(work):
+        raise EngineError("The worker crashed twice.")
+
+    before = policy.staged_bytes
+    monkeypatch.setattr(policy.llm._engine.control, "exclusively", fail)
+    with pytest.raises(EngineError, match="crashed twice"):
+        policy.llm.update_weights(policy.first)
+    assert policy.staged_bytes == before
 
 
 @pytest.mark.parametrize("method", ["close", "load_folder", print])

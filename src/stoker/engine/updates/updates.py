@@ -240,7 +240,10 @@ class WeightUpdates:
             self._staging = self._staging or StagingFolder(self._config.staging_dir)
             folder = self._staging.begin()
         except OSError as error:
-            raise EngineError(f"The weights cannot be staged: {explained(error)}.") from None
+            raise EngineError(
+                f"The weights cannot be staged: {explained(error)}. Name a folder that can be "
+                "written with --weight-transfer-config.staging_dir."
+            ) from None
         update = Update(folder, Helper("stager", self._config.timeout))
         self._unfinished.add(update)
         async with self._failing(update):
@@ -279,8 +282,12 @@ class WeightUpdates:
             self.set_version(update.version)
             await self._end(update)
 
-        # From here on, the update goes to its end even if its caller stops waiting.
-        await (self._engine.control.exclusively(load) if changed else load())
+        try:
+            # From here on, the update goes to its end even if its caller stops waiting.
+            await (self._engine.control.exclusively(load) if changed else load())
+        except EngineError as error:  # It may have come before `load` began.
+            await self.give_up(update, str(error))
+            raise
 
     async def _end(self, update: Update) -> None:
         assert self._staging and self._current
