@@ -261,3 +261,14 @@ def test_a_revision_in_a_download_folder(tiny, tmp_path):
     with LLM("some/model", revision="v2", download_dir=tmp_path) as llm:
         (result,) = llm.generate("a" * 70, SamplingParams(ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 7
+
+
+def test_a_token_opens_gated_repositories(hub, source):
+    hub.push(NAME, source)
+    hub.push(OTHER, source)
+    hub.token = "made-up"
+    with pytest.raises(StartupError, match="needs HF_TOKEN"):
+        resolve(Settings(model=NAME))
+    settings = Settings(model=NAME, tokenizer=OTHER, hf_token="made-up\n")  # as read from a file
+    assert read_checkpoint_info(settings).tensors  # It fetches the shards' headers alone.
+    assert (resolve(settings).folder / LAST_SHARD).exists()

@@ -175,6 +175,7 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--override-generation-config", **_JSON, help="changes to the sampling defaults")
     add("--revision", help="the Hub's branch, tag or commit")
     add("--download-dir", metavar="FOLDER", help="where to download, in place of the Hub's cache")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="the Hub's token, in place of HF_TOKEN")
     add("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
     add("--tokenizer-revision", metavar="REVISION", help="the tokenizer's branch, tag or commit")
     add("--hf-overrides", **_JSON, help="changes to config.json")

@@ -157,6 +157,7 @@ class Settings(msgspec.Struct, kw_only=True):
     # The rest concern only the front process.
     revision: str | None = None
     download_dir: str | None = None
+    hf_token: str | None = None  # None: HF_TOKEN, or the token of `hf auth login`
     hf_overrides: dict[str, Any] = {}
     runner: str = "auto"  # whether the model generates or pools
     convert: str = "auto"  # what a generating model's hidden states are pooled for
@@ -247,6 +248,7 @@ class Settings(msgspec.Struct, kw_only=True):
         # vLLM may name a kernel after the method, as in awq_marlin.
         method = self.quantization.removesuffix("_marlin").replace("_", "-")
         self.quantization = "auto" if method == "none" else method
+        self.hf_token = read_hf_token(self.hf_token)
         if self.max_model_len == -1:  # vLLM's spelling of "auto"
             self.max_model_len = None
 
@@ -400,6 +402,16 @@ def merged(old: Any, new: Any) -> Any:
 def flag(name: str) -> str:
     """Returns the command-line spelling of a setting's name."""
     return "--" + name.replace("_", "-")
+
+
+def read_hf_token(given: object) -> str | None:
+    """vLLM takes True for the Hub's own token. No message may show a token."""
+    if given is None or isinstance(given, bool):
+        return None
+    # An HTTP client would refuse any other in a message that quotes it.
+    if not isinstance(given, str) or not (given.isascii() and given.strip().isprintable()):
+        raise StartupError("--hf-token must be one line of ASCII text")
+    return given.strip() or None
 
 
 def version() -> str:

@@ -97,7 +97,7 @@ class Adapters:
 
         cache = download_folder(settings)
         folder, roots = allowed or (None, None)
-        adapter = read_adapter(name, path, cache, folder)
+        adapter = read_adapter(name, path, cache, folder, token=settings.hf_token)
         if reason := why_another_base(adapter.base, self._engine.files.config, cache, roots):
             raise refusal(name, reason)
         return adapter

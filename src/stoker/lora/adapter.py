@@ -64,6 +64,7 @@ def read_adapter(
     *,
     revision: str | None = None,
     also: tuple[str, ...] = (),
+    token: str | None = None,
 ) -> Adapter:
     """Returns the adapter at `path`, or raises `RequestError`, with 404 if there is none.
 
@@ -71,7 +72,7 @@ def read_adapter(
     with any further files that match the patterns in `also`.
     """
     try:
-        folder = folder or _find_folder(path, revision, cache, also)
+        folder = folder or _find_folder(path, revision, cache, also, token)
         _check_files(folder)
     except (StartupError, OSError, ValueError) as error:
         status = 400 if isinstance(error, _PickleError) else 404
@@ -87,11 +88,15 @@ def refusal(name: str, cause: str, status: int = 400) -> RequestError:
     return RequestError(message, "lora_path", status)
 
 
-def _find_folder(path: str, revision: str | None, cache: str | None, also: tuple[str, ...]) -> Path:
+def _find_folder(
+    path: str, revision: str | None, cache: str | None, also: tuple[str, ...], token: str | None
+) -> Path:
     if user_path(path).is_file():
         raise StartupError(f"{path} is a file; name the folder that holds {ADAPTER_CONFIG_FILE}")
     patterns = [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, *also]
-    snapshot = find_snapshot(path, revision, cache, required=ADAPTER_CONFIG_FILE, patterns=patterns)
+    snapshot = find_snapshot(
+        path, revision, cache, required=ADAPTER_CONFIG_FILE, patterns=patterns, token=token
+    )
     if snapshot.listing and ADAPTER_WEIGHTS_FILE not in snapshot.listing:
         _refuse_pickles(snapshot.listing.intersection(_PICKLES))
     return snapshot.folder

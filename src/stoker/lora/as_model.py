@@ -24,7 +24,12 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
     try:
         config = ADAPTER_CONFIG_FILE
         snapshot = find_snapshot(
-            settings.model, settings.revision, cache, required=config, patterns=[config]
+            settings.model,
+            settings.revision,
+            cache,
+            required=config,
+            patterns=[config],
+            token=settings.hf_token,
         )
     except StartupError:
         return None
@@ -37,7 +42,12 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
     try:
         small_files = tuple(name for name in SMALL_FILES if name != CONFIG_FILE)
         adapter = read_adapter(
-            settings.model, settings.model, cache, revision=snapshot.commit, also=small_files
+            settings.model,
+            settings.model,
+            cache,
+            revision=snapshot.commit,
+            also=small_files,
+            token=settings.hf_token,
         )
     except RequestError as error:
         raise StartupError(str(error)) from None

@@ -69,7 +69,9 @@ def resolve_without_weights(settings: Settings) -> tuple[Snapshot, ModelFiles]:
 
 def find_model(settings: Settings, *, for_weights: bool) -> Snapshot:
     cache = download_folder(settings)
-    return find_snapshot(settings.model, settings.revision, cache, for_weights=for_weights)
+    return find_snapshot(
+        settings.model, settings.revision, cache, for_weights=for_weights, token=settings.hf_token
+    )
 
 
 def read_small_files(
@@ -185,6 +187,7 @@ def draft_settings(settings: Settings) -> Settings:
         revision=speculation.revision,
         runner="generate",
         download_dir=settings.download_dir,
+        hf_token=settings.hf_token,
         language_model_only=settings.language_model_only,
     )
 
@@ -222,17 +225,19 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
         return None
     if name == settings.model and model.commit is None:  # A folder has no revisions.
         return None
-    return str(find_tokenizer_folder(name, revision, download_folder(settings)))
+    return str(find_tokenizer_folder(name, revision, download_folder(settings), settings.hf_token))
 
 
-def find_tokenizer_folder(name: str, revision: str | None, cache: str | None) -> Path:
+def find_tokenizer_folder(
+    name: str, revision: str | None, cache: str | None, token: str | None
+) -> Path:
     """Resolves a folder or a Hub id, which need hold no model."""
     try:
-        return find_snapshot(name, revision, cache, required=TOKENIZER_FILE).folder
+        return find_snapshot(name, revision, cache, required=TOKENIZER_FILE, token=token).folder
     except StartupError:
         for other in (TIKTOKEN_FILE, WORDPIECE_FILE):
             with contextlib.suppress(StartupError):
-                return find_snapshot(name, revision, cache, required=other).folder
+                return find_snapshot(name, revision, cache, required=other, token=token).folder
         raise
 
 

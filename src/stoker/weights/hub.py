@@ -58,6 +58,7 @@ class Snapshot(NamedTuple):
     commit: str | None = None
     cache: str | None = None  # the Hub cache's folder, unless it is the default one
     listing: frozenset[str] | None = None  # the commit's files, if the cache has their list
+    token: str | None = None  # replaces the Hub's own, such as HF_TOKEN
 
     def shards(self, *, mtp: bool = False) -> list[str]:
         """Returns the names of the safetensors files, whether or not they are downloaded."""
@@ -81,10 +82,14 @@ class Snapshot(NamedTuple):
         patterns = [glob.escape(name) for name in names]
         try:
             snapshot_download(
-                self.name, revision=self.commit, cache_dir=self.cache, allow_patterns=patterns
+                self.name,
+                revision=self.commit,
+                cache_dir=self.cache,
+                allow_patterns=patterns,
+                token=self.token,
             )
         except Exception as error:  # The library lets its HTTP client's many errors through.
-            raise _download_error(self.name, error) from None
+            raise _download_error(self.name, self.token, error) from None
 
 
 def find_snapshot(
@@ -95,6 +100,7 @@ def find_snapshot(
     required: str = CONFIG_FILE,
     patterns: list[str] = SMALL_FILES,
     for_weights: bool = False,
+    token: str | None = None,
 ) -> Snapshot:
     """Resolves the revision, and downloads the files that match `patterns`.
 
@@ -110,15 +116,15 @@ def find_snapshot(
     cached = find_cached(name, revision, cache)
     if cached and cached.holds([required]) and (not for_weights or cached.holds(cached.shards())):
         if cached.listing is not None and not cached.lacks(patterns):
-            return cached
+            return cached._replace(token=token)
         revision = cached.commit
     try:
-        snapshot = _download(name, revision, cache, required, patterns)
+        snapshot = _download(name, revision, cache, required, patterns, token)
     except Exception as error:  # The library lets its HTTP client's many errors through.
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
         cached = find_cached(name, revision, cache)  # The attempt may have added the listing.
         if not cached or cached.lacks(needed):
-            raise _download_error(name, error) from None
+            raise _download_error(name, token, error) from None
         snapshot = cached
     if snapshot.listing is None:
         log.warning(
@@ -126,7 +132,7 @@ def find_snapshot(
             short_repr(name, 200),
             snapshot.folder,
         )
-    return snapshot
+    return snapshot._replace(token=token)
 
 
 def local_folder(name: str) -> Path | None:
@@ -147,16 +153,24 @@ def is_path(name: str) -> bool:
 
 
 def _download(
-    name: str, revision: str | None, cache: str | None, required: str, patterns: list[str]
+    name: str,
+    revision: str | None,
+    cache: str | None,
+    required: str,
+    patterns: list[str],
+    token: str | None,
 ) -> Snapshot:
     import huggingface_hub as hub
 
     # This request fails at once if there is no network, where a download would retry for 23 s.
     url = hub.hf_hub_url(name, required, revision=revision)
-    commit = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT).commit_hash
-    path = hub.snapshot_download(name, revision=commit, cache_dir=cache, allow_patterns=patterns)
+    timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+    commit = hub.get_hf_file_metadata(url, token=token, timeout=timeout).commit_hash
+    path = hub.snapshot_download(
+        name, revision=commit, cache_dir=cache, allow_patterns=patterns, token=token
+    )
     # Asking by the revision's name has the cache note which commit that name stands for.
-    hub.hf_hub_download(name, required, revision=revision, cache_dir=cache)
+    hub.hf_hub_download(name, required, revision=revision, cache_dir=cache, token=token)
     return _snapshot_in_cache(name, Path(path), cache)
 
 
@@ -205,9 +219,10 @@ def _read_listing(name: str, folder: Path, cache: str | None) -> frozenset[str] 
     return frozenset(file.path for file in tree)
 
 
-def _download_error(name: str, error: Exception) -> StartupError:
+def _download_error(name: str, token: str | None, error: Exception) -> StartupError:
     reason = " ".join(str(error).split())[:400]
-    hint = "" if os.environ.get("HF_TOKEN") else " A private or gated model needs HF_TOKEN."
+    has_token = token or os.environ.get("HF_TOKEN")
+    hint = "" if has_token else " A private or gated model needs HF_TOKEN."
     return StartupError(
         f"{short_repr(name, 200)} is not a folder, and downloading it failed: {reason}{hint}"
     )

@@ -42,14 +42,19 @@ def test_arguments_that_ask_for_nothing_are_accepted():
         ("logits_processors", [object]),
         ("worker_extension_cls", "mine.Extension"),
         ("nnodes", 2),
-        ("hf_token", "secret"),
     ],
 )
 def test_any_other_is_refused_by_name(name, value):
     for read in (lambda: read_settings("m", {name: value}), lambda: EngineArgs(**{name: value})):
-        with pytest.raises(ValueError, match=f"does not support vLLM's argument '{name}'") as error:
+        with pytest.raises(ValueError, match=f"does not support vLLM's argument '{name}'"):
             read()
-        assert "secret" not in str(error.value)
+
+
+def test_a_token_is_never_shown():
+    assert "secret" not in repr(EngineArgs("m", hf_token="secret"))
+    with pytest.raises(ValueError, match="one line") as error:
+        read_settings("m", {"hf_token": "secret\nmore"})
+    assert "secret" not in str(error.value)
 
 
 def test_engine_args_is_a_dataclass_with_the_settings_defaults():

@@ -15,6 +15,7 @@ class Hub:
         self.requests = []  # the method and the path of each
         self.downloads = []  # the names of the files that were sent whole
         self.withheld = set()  # files that a broken network keeps from arriving
+        self.token = None  # if it is set, every request must carry it
         self._commits, self._refs = {}, {}
 
     def push(self, name, folder, branch="main"):
@@ -66,6 +67,8 @@ def running_hub():
         def do_GET(self):
             path = unquote(urlsplit(self.path).path)
             status, headers, body = hub.answer(self.command, path, self.headers["Range"])
+            if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+                status, headers, body = 401, {"X-Error-Code": "GatedRepo"}, b""
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)

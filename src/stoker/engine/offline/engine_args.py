@@ -51,7 +51,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         changed = [
-            f"{name}={getattr(self, name)!r}"
+            "hf_token=..." if name == "hf_token" else f"{name}={getattr(self, name)!r}"
             for name, default in _defaults().items()
             if getattr(self, name) != default
         ]

@@ -44,7 +44,6 @@ _TUNING = {
 _USUAL_VALUES: dict[str, tuple[object, ...]] = {
     "config_format": ("hf",),
     "data_parallel_backend": ("mp",),
-    "hf_token": (True,),  # the token of `hf auth login`, or of HF_TOKEN
     "mamba_ssm_cache_dtype": ("float32",),
     "nnodes": (1,),
     "offload_num_in_group": (1,),
@@ -93,10 +92,7 @@ def refuse_unknown_arguments(arguments: Mapping[str, Any], owner: str) -> None:
             raise _SettingError(f"{owner} has no argument {short_repr(name)}{hint}")
         is_usual = value in ("auto", *_USUAL_VALUES.get(name, ()))
         if not (name in _TUNING or asks_for_nothing(value) or is_usual):
-            advice = "; set HF_TOKEN instead" if name == "hf_token" else ""
-            raise _SettingError(
-                f"{owner} does not support vLLM's argument {short_repr(name)}{advice}"
-            )
+            raise _SettingError(f"{owner} does not support vLLM's argument {short_repr(name)}")
 
 
 def asks_for_nothing(value: object) -> bool:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
+from stoker.contract.settings import read_hf_token
 from stoker.contract.vllm.flags import check_vllm_flags
 from stoker.models.resolve import find_tokenizer_folder
 
@@ -29,6 +30,7 @@ def get_tokenizer(
     trust_remote_code: bool = False,
     revision: str | None = None,
     download_dir: str | None = None,
+    token: str | bool | None = None,
     **options: Any,
 ) -> TokenizerLike:
     """Returns the tokenizer of a Hub id or a folder. `options` go to transformers.
@@ -38,7 +40,8 @@ def get_tokenizer(
     if tokenizer_mode != "auto":
         check_vllm_flags({"tokenizer_mode": tokenizer_mode})
     name = os.fspath(tokenizer_name)
-    return open_tokenizer(find_tokenizer_folder(name, revision, download_dir), name, **options)
+    folder = find_tokenizer_folder(name, revision, download_dir, read_hf_token(token))
+    return open_tokenizer(folder, name, **options)
 
 
 def open_tokenizer(folder: Path, name: str, **options: Any) -> TokenizerLike:

@@ -69,7 +69,10 @@ def _find_folder(source: str, files: ModelFiles, settings: Settings) -> Path:
     try:
         cache = download_folder(settings)
         wanted = GENERATION_FILE
-        return find_snapshot(source, None, cache, required=wanted, patterns=[wanted]).folder
+        snapshot = find_snapshot(
+            source, None, cache, required=wanted, patterns=[wanted], token=settings.hf_token
+        )
+        return snapshot.folder
     except StartupError as error:
         raise StartupError(f"--generation-config: {error}") from None
 

@@ -55,7 +55,7 @@ def _remote_headers(snapshot: Snapshot, shards: list[str]) -> dict[str, Stored]:
 
     def read(shard: str) -> Stored:
         header = parse_safetensors_file_metadata(
-            snapshot.name, shard, revision=snapshot.commit, timeout=30
+            snapshot.name, shard, revision=snapshot.commit, token=snapshot.token, timeout=30
         )
         return {
             name: _RemoteTensor(Path(shard), 0, end - begin, tensor.dtype, tuple(tensor.shape))
