@@ -15,6 +15,7 @@ from stoker.args import flags
 from stoker.args.parser import Parser
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.lora import read_lora_modules, why_bad_name
+from stoker.contract.pooling import PoolingModel
 from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
@@ -33,20 +34,34 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     start_time = time.monotonic()
 
-    def announce(url: str) -> None:
+    def announce(url: str, pooling: PoolingModel | None) -> None:
         log.info("Ready in %.1f s at %s", time.monotonic() - start_time, url)
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         header = ' -H "Authorization: Bearer $API_KEY"' if args.api_key else ""
-        body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
-        log.info("Open %s/ to chat and watch, or try:", url)
-        print(f"curl {url}/v1/chat/completions{header} -d '{body}'", file=sys.stderr, flush=True)
+        route, body = _example_request(pooling)
+        log.info("Open %s/ to %s, or try:", url, "watch" if pooling else "chat and watch")
+        print(f"curl {url}{route}{header} -d '{body}'", file=sys.stderr, flush=True)
 
     serve(args, on_ready=announce)
     return 0
 
 
-def serve(args: argparse.Namespace, on_ready: Callable[[str], None]) -> None:
-    """Serves until a signal ends it. `on_ready` gets the URL once the model has warmed up."""
+def _example_request(pooling: PoolingModel | None) -> tuple[str, str]:
+    """Returns a route that the model serves, and a body for it."""
+    if pooling is None:
+        body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+        return "/v1/chat/completions", body
+    if pooling.task == "classify" and len(pooling.labels) == 1:
+        return "/v1/rerank", '{"query": "Where?", "documents": ["In Paris.", "Cats sleep."]}'
+    routes = {"embed": "/v1/embeddings", "classify": "/classify"}
+    return routes.get(pooling.task, "/pooling"), '{"input": "Hello"}'
+
+
+def serve(args: argparse.Namespace, on_ready: Callable[[str, PoolingModel | None], None]) -> None:
+    """Serves until a signal ends it.
+
+    Once the model has warmed up, `on_ready` gets the URL, and how the model pools if it does.
+    """
     stop_waiting_for_stderr()
     settings = flags.read_settings(args)
     options = server_options(args)
@@ -72,7 +87,7 @@ def serve(args: argparse.Namespace, on_ready: Callable[[str], None]) -> None:
         host, port = listener.getsockname()[:2]
         url_host = f"[{host}]" if ":" in host else host
         scheme = "https" if options.ssl_certfile else "http"
-        on_ready(f"{scheme}://{url_host}:{port}")
+        on_ready(f"{scheme}://{url_host}:{port}", engine.pooling)
         run_server(engine, options, listener)
         engine.raise_if_failed()
 

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from stoker.contract.errors import RequestError, size_text
 
 LEAST_SHARED_BYTES = 128 << 20  # the smallest budget that `Budget.beside_cache` makes
+FREE_BYTES = 64 << 10  # A smaller amount needs no reservation.
 
 
 class ClientLeftError(Exception):
@@ -158,6 +159,21 @@ def keep(size: int, what: str, param: str) -> None:
     """
     if size and (account := current_account.get()):
         account.keep(size, what, param)
+
+
+class MemoryMeter:
+    """Adds up small amounts as they are allocated, and reserves their sum whenever it is large."""
+
+    def __init__(self, *, what: str, param: str) -> None:
+        self._what = what
+        self._param = param
+        self._unreserved_bytes = 0
+
+    def add(self, num_bytes: int) -> None:
+        self._unreserved_bytes += num_bytes
+        if self._unreserved_bytes > FREE_BYTES:
+            keep(self._unreserved_bytes, self._what, self._param)
+            self._unreserved_bytes = 0
 
 
 @contextlib.contextmanager

@@ -54,12 +54,12 @@ def test_a_row_for_each_token_counts_against_the_memory_budget():
 
     def reserve(task):
         spec = checker.check_params(PoolingParams(task=task))
-        tokenizing = Tokenizing(engine, spec, InputOptions())
+        tokenizing = Tokenizing(engine, spec, InputOptions(), "input")
         account = Account(Budget(1 << 20))
         token = current_account.set(account)
         try:
             for _ in range(20):
-                tokenizing.reserve(512, "input")
+                tokenizing.reserve(512)
         finally:
             current_account.reset(token)
         return account.kept_bytes

@@ -221,6 +221,22 @@ def test_a_bad_list_of_modules_is_refused(tmp_path, index, changes, cause):
     assert cause in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "fields, warning",
+    [
+        ({"modality_config": {"text": {}}, "processing_kwargs": {}}, None),
+        ({"modality_config": {"text": {}, "message": {}}}, "send each text in messages"),
+        ({"processing_kwargs": {"text": {"max_length": 8}}}, "sets processing_kwargs"),
+    ],
+)
+def test_a_setting_that_would_change_the_tokens_is_warned_of(tmp_path, caplog, fields, warning):
+    write_config(tmp_path, "Qwen3Model")
+    write_modules(tmp_path)
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps(fields))
+    assert pooling_of(tmp_path).task == "embed"
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_a_dense_module_without_safetensors_is_never_left_out(tmp_path):
     write_config(tmp_path)
     write_modules(tmp_path, dense=[(48, 8, Tanh)])

@@ -5,33 +5,17 @@ logprobs, for example. A reservation blocks its thread until the shared budget h
 a 400 if one request would hold too much. Its `what` and `param` name the cause in that error.
 """
 
-from stoker.contract.budget import keep
+from stoker.contract.budget import FREE_BYTES, MemoryMeter, keep
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.scores import BYTES_PER_ENTRY
 
 BYTES_PER_LISTED_ID = 8  # a pointer in a list
 BYTES_PER_PACKED_ID = 4  # an item of an array
-_FREE_BYTES = 64 << 10  # A smaller amount needs no reservation.
 
 
 def reserve_memory(num_bytes: int, *, what: str, param: str) -> None:
-    if num_bytes > _FREE_BYTES:
+    if num_bytes > FREE_BYTES:
         keep(num_bytes, what, param)
-
-
-class MemoryMeter:
-    """Adds up small amounts as they are allocated, and reserves their sum whenever it is large."""
-
-    def __init__(self, *, what: str, param: str) -> None:
-        self._what = what
-        self._param = param
-        self._unreserved_bytes = 0
-
-    def add(self, num_bytes: int) -> None:
-        self._unreserved_bytes += num_bytes
-        if self._unreserved_bytes > _FREE_BYTES:
-            keep(self._unreserved_bytes, self._what, self._param)
-            self._unreserved_bytes = 0
 
 
 class PromptCollector:

@@ -22,9 +22,19 @@ from stoker.contract.files import user_path, writing
 from stoker.system.streams import stop_waiting_for_stderr
 
 ROUTES = (
-    *(CHAT, COMPLETIONS, "/v1/responses", "/v1/messages"),
-    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
-    *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    CHAT,
+    COMPLETIONS,
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
 )
 MAX_ATTEMPTS = 60  # in a row that get a 429, while no other request is answered either
 MAX_RETRY_SECONDS = 60

@@ -73,7 +73,7 @@ def _run_child(
         with contextlib.suppress(OSError):
             child_end.sendall(f"{line}\n".encode(errors="replace"))
 
-    def on_ready(url: str) -> None:
+    def on_ready(url: str, pooling: object) -> None:
         nonlocal has_started
         has_started = True
         logging.getLogger("stoker").setLevel(logging.WARNING)

@@ -29,20 +29,20 @@ def prepare_inputs(
     """
     refuse_empty(inputs, param)
     checker = engine.pooling_checker
-    tokenizing = Tokenizing(engine, spec, options)
+    tokenizing = Tokenizing(engine, spec, options, param)
     opening, closing = engine.prompt_checker.windows.special_tokens
     if options.add_special_tokens is False:
         opening, closing = [], []
-    (prefix_tokens,) = tokenizing.encode([prefix], param) if prefix else [[]]
+    (prefix_tokens,) = tokenizing.encode([prefix]) if prefix else [[]]
     texts = [each for each in inputs if isinstance(each, str)]
-    encoded = tokenizing.encode(texts, param, prefix=prefix, may_cut=max_text_tokens > 0)
+    encoded = tokenizing.encode(texts, prefix=prefix, may_cut=max_text_tokens > 0)
 
     def with_special_tokens(content: list[int], name: str) -> list[int]:
         num_special = len(opening) + len(closing)
         length = len(content)
         if max_text_tokens:
             length = min(length, len(prefix_tokens) + max_text_tokens)
-        tokenizing.check_fits(num_special + length, name, param)
+        tokenizing.check_fits(num_special + length, name)
         length = min(length, tokenizing.limit - num_special)
         if length < len(content):
             spared = content[: max(0, min(length, len(prefix_tokens)))]
@@ -59,9 +59,9 @@ def prepare_inputs(
             if prefix:
                 num_prefix_tokens = len(opening) + len(prefix_tokens)
         else:
-            tokenizing.check_fits(len(each), name, param)
+            tokenizing.check_fits(len(each), name)
             tokens = _own_token_ids(engine, tokenizing.cut(each, tokenizing.limit), param)
-        tokenizing.reserve(len(tokens), param)
+        tokenizing.reserve(len(tokens))
         fits = len(tokens) <= checker.max_model_len  # Otherwise it is to be run in pieces.
         prompt = checker.check(
             tokens if fits else tokens[: checker.max_model_len],

@@ -31,7 +31,7 @@ class PairBuilder:
         self._engine = engine
         self._spec = spec
         self._options = options
-        self._tokenizing = Tokenizing(engine, spec, options)
+        self._tokenizing = Tokenizing(engine, spec, options, param)
         self._max_query_tokens = max_query_tokens
         self._max_document_tokens = max_document_tokens
         self._param = param
@@ -67,7 +67,7 @@ class PairBuilder:
 
         def encode(query: str, document: str) -> list[int]:
             text = render(query, document)
-            self._tokenizing.check_rendered(text, self._param)
+            self._tokenizing.check_rendered(text)
             (tokens,) = windows.encode_each([text])
             return opening + tokens + closing
 
@@ -95,7 +95,7 @@ class PairBuilder:
         A text's tokens may differ a little inside a template, so this can take a second try.
         """
         tokenizing = self._tokenizing
-        query_tokens, document_tokens = tokenizing.encode([query, document], self._param)
+        query_tokens, document_tokens = tokenizing.encode([query, document])
         while True:
             lengths = shorten_longest_first(len(query_tokens), len(document_tokens), excess)
             tokens = encode(
@@ -107,16 +107,16 @@ class PairBuilder:
             excess += len(tokens) - tokenizing.limit
 
     def _encode_side(self, texts: Sequence[str], max_tokens: int) -> Iterator[list[int]]:
-        for tokens in self._tokenizing.encode(texts, self._param, may_cut=max_tokens > 0):
+        for tokens in self._tokenizing.encode(texts, may_cut=max_tokens > 0):
             yield self._tokenizing.cut(tokens, max_tokens) if max_tokens else tokens
 
     def _limit_texts(self, texts: Sequence[str], max_tokens: int) -> Iterator[str]:
         """Yields the texts, each cut to `max_tokens` and to what is worth tokenising."""
         tokenizing = self._tokenizing
         for whole in texts:
-            text = tokenizing.part_to_read(whole, self._param, may_cut=max_tokens > 0)
+            text = tokenizing.part_to_read(whole, may_cut=max_tokens > 0)
             if max_tokens:
-                (tokens,) = tokenizing.encode([text], self._param)
+                (tokens,) = tokenizing.encode([text])
                 text = self._cut_text(text, tokens, max_tokens)
             yield text
 
@@ -129,7 +129,7 @@ class PairBuilder:
     def _excess(self, num_tokens: int, index: int) -> int:
         """Returns how many tokens a pair must lose, or raises if the request does not truncate."""
         name = f"the query with {self._param}[{index}]"
-        self._tokenizing.check_fits(num_tokens, name, self._param)
+        self._tokenizing.check_fits(num_tokens, name)
         return max(0, num_tokens - self._tokenizing.limit)
 
     def _prompt(self, tokens: list[int], types: Sequence[int] = ()) -> Prompt:
@@ -139,7 +139,7 @@ class PairBuilder:
                 f"{len(tokens)} go around them.",
                 "truncate_prompt_tokens",
             )
-        self._tokenizing.reserve(len(tokens), self._param)
+        self._tokenizing.reserve(len(tokens))
         return self._engine.pooling_checker.check(
             tokens, self._spec, token_type_ids=types, priority=self._options.priority
         )

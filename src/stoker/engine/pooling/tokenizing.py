@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stoker.contract.budget import keep
+from stoker.contract.budget import MemoryMeter
 from stoker.contract.errors import RequestError, short_repr
 from stoker.contract.params import number
 from stoker.contract.pooling import TOKEN_TASKS, PoolingSpec
@@ -16,7 +16,6 @@ from stoker.tokenizer.windows import WINDOW
 _READ_CHARACTERS_PER_TOKEN = 64
 _BYTES_PER_TOKEN = 44  # a pointer in a list, an int object, and the copy that a worker is sent
 _BYTES_PER_VALUE = 4
-_FREE_BYTES = 64 << 10  # A smaller amount needs no reservation.
 
 
 class InputOptions(NamedTuple):
@@ -32,7 +31,11 @@ class InputOptions(NamedTuple):
 class Tokenizing:
     """Holds one request's limit, and reserves the memory of its inputs. Any thread may use it."""
 
-    def __init__(self, engine: Engine, spec: PoolingSpec, options: InputOptions) -> None:
+    def __init__(
+        self, engine: Engine, spec: PoolingSpec, options: InputOptions, param: str
+    ) -> None:
+        """`param` is the request's field that errors name."""
+        self._param = param
         checker = engine.pooling_checker
         self.truncates = options.truncate_to is not None
         self.limit = checker.max_tokens(spec)  # the most tokens in an input, special ones included
@@ -58,16 +61,16 @@ class Tokenizing:
         )
         self._row_bytes = _BYTES_PER_VALUE * (spec.dimensions or checker.model.width)
         self._has_row_for_each_token = spec.task in TOKEN_TASKS
-        self._unreserved_bytes = 0
+        self._memory = MemoryMeter(what="inputs and their results", param=param)
 
     def encode(
-        self, texts: Sequence[str], param: str, *, prefix: str = "", may_cut: bool = False
+        self, texts: Sequence[str], *, prefix: str = "", may_cut: bool = False
     ) -> Iterator[list[int]]:
         """Yields the tokens of `prefix` and each text's `part_to_read`, without special ones.
 
         `may_cut` says that the caller will cut the tokens even if the request does not truncate.
         """
-        parts = (prefix + self.part_to_read(text, param, may_cut=may_cut) for text in texts)
+        parts = (prefix + self.part_to_read(text, may_cut=may_cut) for text in texts)
         if self._lowers_case:
             parts = (part.lower() for part in parts)
         return self._windows.encode_each(parts)
@@ -79,44 +82,42 @@ class Tokenizing:
         length = max(0, length)
         return tokens[len(tokens) - length :] if self._cuts_left else tokens[:length]
 
-    def check_fits(self, num_tokens: int, name: str, param: str) -> None:
+    def check_fits(self, num_tokens: int, name: str) -> None:
         """Refuses an input over the limit, unless it is to be truncated. `name` says which one."""
         if num_tokens > self.limit and not self.truncates:
-            raise self._too_long(f"{name} has {num_tokens} tokens", param)
+            raise self._too_long(f"{name} has {num_tokens} tokens")
 
-    def check_rendered(self, text: str, param: str) -> None:
+    def check_rendered(self, text: str) -> None:
         """Refuses what a template made of two texts, if it is too long to be worth tokenising."""
         if len(text) > 3 * self._max_characters:
             raise RequestError(
                 f"With its template and instruction, a pair has {len(text)} characters, which is "
                 f"far more than this model's {self.limit} tokens.",
-                param,
+                self._param,
             )
 
-    def reserve(self, num_tokens: int, param: str) -> None:
+    def reserve(self, num_tokens: int) -> None:
         """Counts the memory of an input and of its result, which are held until the reply ends."""
         num_pieces = -(-num_tokens // self._piece_length)
         num_rows = num_tokens if self._has_row_for_each_token else num_pieces
-        self._unreserved_bytes += _BYTES_PER_TOKEN * num_tokens + num_rows * self._row_bytes
-        if self._unreserved_bytes > _FREE_BYTES:
-            keep(self._unreserved_bytes, "inputs and their results", param)
-            self._unreserved_bytes = 0
+        self._memory.add(_BYTES_PER_TOKEN * num_tokens + num_rows * self._row_bytes)
 
-    def part_to_read(self, text: str, param: str, *, may_cut: bool) -> str:
+    def part_to_read(self, text: str, *, may_cut: bool) -> str:
         """Returns the text, or the side that truncation keeps of one that is far too long."""
         most = self._max_characters
         if len(text) <= most:
             return text
         if not (self.truncates or may_cut):
-            finding = f"{param} has a text of {len(text)} characters, and only {most} are tokenised"
-            raise self._too_long(finding, param)
+            raise self._too_long(
+                f"{self._param} has a text of {len(text)} characters, and only {most} are tokenised"
+            )
         return text[-most:] if self._cuts_left else text[:most]
 
-    def _too_long(self, finding: str, param: str) -> RequestError:
+    def _too_long(self, finding: str) -> RequestError:
         return RequestError(
             f"This model's maximum context length is {self.limit} tokens. However, {finding}. "
             "Shorten it, or set truncate_prompt_tokens to -1.",
-            param,
+            self._param,
         )
 
 

@@ -21,6 +21,7 @@ from stoker.models.pooling.sentence_transformers import (
     read_modules,
     read_pipeline,
     read_text_settings,
+    warn_of_unfollowed_settings,
 )
 from stoker.models.registry import pooling_suffix
 from stoker.weights.hub import Snapshot
@@ -65,6 +66,7 @@ def resolve_pooling(
             model = _embedder(files, config, pipeline, text)
     except msgspec.ValidationError as error:
         raise StartupError(f"{files.config_path}: {error}") from None
+    warn_of_unfollowed_settings(text, is_embedder=not model.is_classifier)
     prompts = model.prompts or {name: prompt or "" for name, prompt in text.prompts.items()}
     if text.default_prompt_name not in (None, *prompts):
         name = short_repr(text.default_prompt_name)

@@ -1,5 +1,6 @@
 """Reads the files in which sentence-transformers describes what follows a transformer."""
 
+import logging
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from stoker.models.fields import Count, CountOrZero, Json, without_nulls
 from stoker.weights.hub import Snapshot
 
 T = TypeVar("T")
+
+log = logging.getLogger("stoker")
 
 # Each mode has a name, and in older files a switch.
 _POOLING_MODES: dict[str, tuple[str, SequencePooling]] = {
@@ -89,6 +92,11 @@ class TextSettings(msgspec.Struct):
     default_prompt_name: str | None = None
     activation_fn: str | None = None
     truncate_dim: Count | None = None
+    # These are not followed, and are read only to say so.
+    modality_config: dict[str, Any] = {}
+    processing_kwargs: dict[str, Any] = {}
+    query_length: int | None = None
+    document_length: int | None = None
 
 
 class Pipeline(msgspec.Struct):
@@ -113,6 +121,22 @@ def read_text_settings(folder: Path) -> TextSettings:
         fields |= _read_fields(folder / name, optional=True)
         settings = _convert(fields, TextSettings, folder / name)
     return settings
+
+
+def warn_of_unfollowed_settings(text: TextSettings, *, is_embedder: bool) -> None:
+    """Warns where sentence-transformers would make other tokens of a text than vLLM and Stoker."""
+    if is_embedder and "message" in text.modality_config:
+        log.warning(
+            "sentence-transformers puts this model's texts through its chat template. To get the "
+            "same vectors, send each text in messages, and not as a plain input."
+        )
+    names = ("processing_kwargs", "query_length", "document_length")
+    if stated := [name for name in names if getattr(text, name)]:
+        log.warning(
+            "%s sets %s, which Stoker ignores, so results may differ from sentence-transformers'.",
+            SENTENCE_LENGTH_FILE,
+            " and ".join(stated),
+        )
 
 
 def read_pipeline(snapshot: Snapshot, modules: list[Module]) -> Pipeline:

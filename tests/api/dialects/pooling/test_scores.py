@@ -1,5 +1,7 @@
 """/score, /rerank and /classify, SageMaker's route to them, and their descriptions."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,14 @@ def test_rerank_lists_the_best_first(reranker, path):
     wrapped = [{"text": each} for each in DOCUMENTS]
     reply = reranker.post(path, query=QUERY, documents=wrapped, top_n=1, return_documents=False)
     assert reply["results"] == [{"index": wanted[0]["index"], "relevance_score": max(found)}]
+
+
+def test_the_request_that_the_start_suggests_works(embedder, reranker):
+    for server, path in ((embedder, "/v1/embeddings"), (reranker, "/v1/rerank")):
+        server.http.get("/health")  # The suggestion is printed before any reply.
+        url, body = re.search(r"^curl (\S+) -d '(.*)'$", server.log, re.MULTILINE).groups()
+        assert url == server.url + path
+        assert server.http.post(path, content=body).status_code == 200
 
 
 def test_classify_names_the_label(reranker):

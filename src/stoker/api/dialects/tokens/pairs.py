@@ -7,7 +7,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.api.generate.memory import BYTES_PER_LISTED_ID, BYTES_PER_PACKED_ID, MemoryMeter
+from stoker.api.generate.memory import BYTES_PER_LISTED_ID, BYTES_PER_PACKED_ID
+from stoker.contract.budget import MemoryMeter
 from stoker.contract.errors import RequestError
 from stoker.engine.prepare.prompts import PromptChecker
 from stoker.tokenizer.windows import OVERLAP
