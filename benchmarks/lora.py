@@ -56,7 +56,12 @@ def rate(http: httpx2.Client, models: list[str], tokens_in: int, tokens_out: int
 
     def stream(model: str) -> None:
         prompt = np.random.default_rng().integers(*TOKEN_IDS, tokens_in).tolist()
-        body = {"model": model, "prompt": prompt, "max_tokens": tokens_out, "temperature": 0}
+        body: dict[str, object] = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": tokens_out,
+            "temperature": 0,
+        }
         body |= {"ignore_eos": True, "stream": True}
         http.post("/v1/completions", json=body).raise_for_status()
 
@@ -97,10 +102,11 @@ def main() -> None:
             }
             for load in loads.values():  # This fills the slots.
                 rate(*load, tokens_in=1, tokens_out=2)
-            rounds = [
-                [rate(*load, args.tokens_in, args.tokens_out) for load in loads.values()]
-                for _ in range(args.rounds)
-            ]
+            rounds = []
+            for number in range(1, args.rounds + 1):
+                rates = [rate(*load, args.tokens_in, args.tokens_out) for load in loads.values()]
+                print(f"Round {number}:", *(f"{each:.1f}" for each in rates), flush=True)
+                rounds.append(rates)
 
     print(f"{'':26}{'tokens/s':>10}{'ratio':>8}  each round's ratio")
     for index, name in enumerate(loads):
