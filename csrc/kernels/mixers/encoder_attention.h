@@ -141,9 +141,7 @@ class ChunkAttention {
     }
     const int stride = height * kSide;  // from one group's scores to the next
     const int size = steps_ * kBlockSize;
-    alignas(64) float scores[kSegmentKeys * kTileRows];
-    alignas(64) Element weights[kSegmentKeys * kTileRows];
-    multiply_tile<Format>(scores, queries_ + first * width_, height, steps_, groups,
+    multiply_tile<Format>(scores_, queries_ + first * width_, height, steps_, groups,
                           [keys = keys_ + first_group * size, size](int group, int step) {
                             const Element* block = keys + group * size + step * kBlockSize;
                             return BlockRef<Format>{block, block};
@@ -152,7 +150,7 @@ class ChunkAttention {
     const int origin = segment + first_group * kSide;
     Vec largest[kSide];
     for (int row = 0; row < height; ++row) {
-      float* own = scores + row * kSide;
+      float* own = scores_ + row * kSide;
       mask_outside(own, stride, groups, first_key(first + row) - origin,
                    end_key(first + row) - origin);
       Vec top = splat(-kInfinity);
@@ -181,15 +179,15 @@ class ChunkAttention {
       Vec sums = weight_sums_[first + row] * kept[row];
       for (int at = row * kSide; at < groups * stride; at += stride) {
         UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
-          const Vec weight = exp2(load(scores + at + lane) - top);
-          Format::store_operand(weights + at + lane, weight);
+          const Vec weight = exp2(load(scores_ + at + lane) - top);
+          Format::store_operand(weights_ + at + lane, weight);
           sums += weight;
         }
       }
       weight_sums_[first + row] = sums;
     }
 
-    multiply_tile<Format>(partial_, weights, height, groups, steps_,
+    multiply_tile<Format>(partial_, weights_, height, groups, steps_,
                           [values = values_ + first_group * size, size](int step, int group) {
                             const Element* block = values + group * size + step * kBlockSize;
                             return BlockRef<Format>{block, block};
@@ -266,6 +264,9 @@ class ChunkAttention {
   // Each row's largest score so far, and its sum of weights, which stays spread over the lanes.
   float tops_[kChunkRows + kSide];
   Vec weight_sums_[kChunkRows];
+  // One tile's scores for a segment, and their softmax weights. Both are [group][height][16].
+  alignas(64) float scores_[kSegmentKeys * kTileRows];
+  alignas(64) Element weights_[kSegmentKeys * kTileRows];
 };
 
 template <class Format>
