@@ -69,8 +69,12 @@ def test_python_and_http_give_the_same_bits(embedder):
         cut, whole = llm.embed(["a", "a"], pooling_params=sizes)
         with pytest.raises(ValueError, match=r"prompts\[1\] has 102 tokens"):
             llm.embed(texts)
+        with pytest.raises(ValueError, match=r"prompts\[1\] has 102 tokens"):
+            llm.embed(texts, pooling_params=sizes)
         with pytest.raises(ValueError, match="embed or score"):
             llm.classify("a")
+        with pytest.raises(ValueError, match="embed or score"):
+            llm.chat([{"role": "user", "content": "a"}])
     assert [each.outputs.embedding for each in results] == [
         rows[index]["embedding"] for index in (0, 1, 0)
     ]
@@ -155,7 +159,7 @@ def test_a_prompts_own_salt_or_the_calls_keeps_it_from_the_cache(qwen3):
     text = "salted " * 9
     assert [is_cached(text), is_cached(text)] == [False, True]
     assert not is_cached({"prompt": text, "cache_salt": "a"})
-    assert [is_cached(text, cache_salt="a"), is_cached(text, cache_salt="b")] == [True, False]
+    assert [is_cached(text, cache_salt="a"), is_cached(text, cache_salt=5)] == [True, False]
 
 
 def test_the_template_takes_an_instruction_survives_truncation_and_is_applied_once(qwen3):

@@ -106,6 +106,7 @@ class LLM(BlockingMethods, PoolingMethods, BeamSearchMethods):
         conversations = messages if is_batch else [messages]
         tokenization = read_tokenization(tokenization_kwargs, add_special_tokens=False)
         engine = self._engine
+        engine.prompt_checker.check_generates()  # A pooling model may have no chat template.
 
         def check(conversation: Sequence[Any], params: SamplingParams, priority: int) -> Submission:
             text, images = engine.template.render(

@@ -211,9 +211,10 @@ class _Run(NamedTuple):
         """`own_salts` has each prompt's own `cache_salt`, which wins unless it is empty."""
         prompts = await with_adapters(engine, prompts, self.lora_request)
         salted = zip_longest(prompts, own_salts)
+        shared_salt = str(self.cache_salt or "")
         states: list[RequestState] = []
         try:
-            for salt, alike in groupby(salted, key=lambda pair: pair[1] or self.cache_salt or ""):
+            for salt, alike in groupby(salted, key=lambda pair: pair[1] or shared_salt):
                 states += engine.submit([prompt for prompt, _ in alike], lambda: None, salt)
             self.on_submit(states)
             await until_finished(engine, states, self.use_tqdm, "Pooling")
@@ -243,14 +244,20 @@ def pooling_prompts(
     """Returns what `Engine.submit` takes for each of a Python caller's prompts."""
     checker = engine.pooling_checker
     prefix = prompt_prefix(checker.model)
-    inputs = zip(_params_for_each(pooling_params, len(prompts)), prompts, strict=True)
-    prepared = []
-    for params, alike in groupby(inputs, key=lambda pair: pair[0]):
+
+    def prepare(alike: Sequence[Any], params: PoolingParams, name: str) -> list[Prompt]:
         if task and params.task not in (None, task):
             raise RequestError(f"pooling_params has the task {params.task}, but this is {task}.")
         spec = checker.check_params(replace(params, task=task or params.task))
-        sources = [_input_of(prompt) for _, prompt in alike]
-        prepared += prepare_inputs(engine, sources, spec, options, prefix=prefix, param="prompts")
+        sources = list(map(_input_of, alike))
+        return prepare_inputs(engine, sources, spec, options, prefix=prefix, param=name)
+
+    each_params = _params_for_each(pooling_params, len(prompts))
+    if prompts and all(params == each_params[0] for params in each_params):
+        return prepare(prompts, each_params[0], "prompts")  # Their texts are tokenised together.
+    prepared = []
+    for index, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
+        prepared += prepare([prompt], params, f"prompts[{index}]")
     return prepared
 
 
