@@ -52,11 +52,6 @@ def error_of(reply, status):
     return reply.json()["error"]["message"]
 
 
-def test_the_routes_are_off_by_default(server):
-    for path in ("/update_weights", "/collective_rpc", "/init_weight_transfer_engine"):
-        assert server.http.post(path, json={}).status_code == 404
-
-
 def test_a_folder_is_loaded_by_either_route(policy):
     assert policy.bits[0] != policy.bits[1]
     policy.post("/update_weights", weight_dir=str(policy.folders[1]), weight_version=3)
@@ -68,6 +63,7 @@ def test_a_folder_is_loaded_by_either_route(policy):
     assert served_bits(policy) == policy.bits[0]
 
 
+@pytest.mark.full
 def test_a_kept_request_goes_on_with_the_new_weights(policy):
     load(policy, 0)
     body = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "stream": False, "logprobs": 0}

@@ -27,7 +27,7 @@ def pickled_id(data, protocol):
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_the_id_is_read_from_its_pickle(protocol):
-    data = bytes(range(128, 256))
+    data = b"C\x80\n" + bytes(range(125))  # It holds the marker that comes before it.
     assert nccl_id_in_pickle(pickled_id(data, protocol)) == data
 
 

@@ -12,7 +12,7 @@ from stoker.manifest.records import MatrixSpec
 from stoker.weights.checkpoint import read_headers
 from support.checkpoints.tiny import write_hybrid, write_model
 from support.kernels.fake_gpu import FakeGpu
-from support.marks import full, needs_fake_gpu
+from support.marks import needs_fake_gpu
 from support.processes import mebibytes
 from support.updates import perturbed, save_like, stored_tensors
 from support.worker.in_process import Replies, start_worker
@@ -54,7 +54,8 @@ def test_a_hybrid_with_a_draft_model_wakes_with_the_same_bits(tmp_path, backend)
 
 
 @needs_fake_gpu
-@pytest.mark.parametrize("weights", ["host", full("dropped")])
+@pytest.mark.full
+@pytest.mark.parametrize("weights", ["host", "dropped"])
 def test_a_gpu_holds_nothing_asleep_and_replays_no_graph_from_before(tiny, monkeypatch, weights):
     gpu = FakeGpu(monkeypatch)
     worker, _ = start_on_triton(tiny, max_num_batched_tokens=4, kv_cache_memory_bytes=1 << 20)

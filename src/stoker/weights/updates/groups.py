@@ -2,7 +2,7 @@
 
 import base64
 import ctypes
-import pickletools
+import re
 import time
 from datetime import timedelta
 from typing import Any, Protocol
@@ -16,7 +16,8 @@ from stoker.contract.weight_updates import JoinGroup
 
 # vLLM's StatelessProcessGroup leaves rank 0's first object, which is NCCL's id, under this key.
 NCCL_ID_KEY = "broadcast_from/0/0"
-_MAX_PICKLE_BYTES = 4096
+# A pickle holds a short string of bytes as the opcode C, the string's length, and the string.
+_PICKLED_ID = re.compile(rb"C\x80(.{128})", re.DOTALL)
 _POLL_SECONDS = 0.02
 # These are from nccl.h.
 _NCCL_UINT8 = 1
@@ -97,15 +98,11 @@ class NcclGroup:
 
 
 def nccl_id_in_pickle(data: bytes) -> bytes:
-    """Returns the id in a pickled `ncclUniqueId`. The pickle is only parsed, and never run."""
-    try:
-        operands = [operand for _, operand, _ in pickletools.genops(data[:_MAX_PICKLE_BYTES])]
-    except ValueError:
-        operands = []
-    found = [each for each in operands if isinstance(each, bytes) and len(each) == NCCL_ID_BYTES]
-    if len(found) != 1:
+    """Returns the id in a pickled `ncclUniqueId`. The pickle is only searched, and never run."""
+    found = _PICKLED_ID.search(data)
+    if found is None:
         raise RequestError("the trainer's store holds no NCCL id where vLLM's trainers put it")
-    return found[0]
+    return found[1]
 
 
 def _connect(message: JoinGroup) -> Store:
