@@ -7,7 +7,9 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
+from support.checkpoints.peft_adapters import write_adapter
 from support.files import SMOL, downloaded
 
 pytestmark = pytest.mark.full
@@ -78,3 +80,17 @@ def test_it_gives_the_results_of_the_transformers_backend(lm_eval, tmp_path):
         for own, other in zip(ours["choose"], theirs["choose"], strict=True):
             assert own == [(pytest.approx(logprob, abs=1e-3), top) for logprob, top in other]
     stoker.model.close()
+
+
+def test_it_scores_with_an_adapter(lm_eval, tiny, tmp_path):
+    from lm_eval.api.registry import get_model
+
+    merged = write_adapter(tmp_path / "adapter", tiny, seed=1)
+    backend = get_model("stoker")(
+        str(tiny), dtype="float32", max_model_len=64, lora_local_path=str(tmp_path / "adapter")
+    )
+    tokens = list(b"Once upon")
+    with backend.model:
+        ((logprob, _),) = backend._loglikelihood_tokens([(None, tokens[:1], tokens[1:])])
+    loss = merged(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.item()
+    assert logprob == pytest.approx(-loss * (len(tokens) - 1), abs=1e-3)

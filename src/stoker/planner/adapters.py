@@ -20,7 +20,7 @@ def check_adapters(settings: Settings, model: RankModel) -> None:
         if not is_path(path) and not folder.exists():
             continue
         try:
-            config = read_adapter(name, path, cache=None, token=settings.hf_token).config
+            config = read_adapter(name, path, cache=None).config
             Fit(read_headers(folder, [ADAPTER_WEIGHTS_FILE]), config, names, settings)
         except RequestError as error:
             raise StartupError(str(error)) from None

@@ -59,7 +59,7 @@ def test_a_token_is_never_shown():
 
 def test_engine_args_is_a_dataclass_with_the_settings_defaults():
     args = AsyncEngineArgs("m", seed=3, enable_log_requests=False)
-    assert settings_of(args) == Settings(model="m", seed=3)
+    assert settings_of(args) == Settings(model="m", seed=3) and args.enable_log_requests is False
     assert repr(dataclasses.replace(args, dtype="half")) == (
         "AsyncEngineArgs(model='m', dtype='half', seed=3)"
     )

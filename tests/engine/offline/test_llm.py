@@ -211,6 +211,11 @@ def test_unsupported_parts_of_a_call_are_refused_by_name(llm):
         llm.generate("a", mm_processor_kwargs={"max_pixels": 9})
 
 
+def test_a_prompt_may_list_media_that_it_lacks(llm):
+    prompt = {"prompt": "a", "multi_modal_data": {"image": [], "video": [], "audio": None}}
+    assert reply(llm, prompt, seed=1) == reply(llm, "a", seed=1)
+
+
 def test_a_callable_makes_the_progress_bar(llm):
     shown = io.StringIO()
     llm.generate(["a", "b"], use_tqdm=partial(tqdm, file=shown))

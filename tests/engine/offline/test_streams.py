@@ -181,7 +181,7 @@ def test_the_engine_pools_keeps_metrics_and_ends_with_its_object(tmp_path):
     (output,) = stepper.step()
     assert (output.request_id, output.outputs.data.shape) == ("id", (48,))
     assert not stepper.has_unfinished_requests()
-    assert stepper.model_config.runner_type == "pooling"
+    assert stepper.model_config.runner_type == "pooling" and "embed" in stepper.supported_tasks
 
     labels = {"model_name": "mine", "engine": "0"}
     metrics = {metric.name: metric for metric in stepper.get_metrics()}

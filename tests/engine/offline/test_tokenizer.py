@@ -34,6 +34,7 @@ def answers(tokenizer):
         "decoded": [
             tokenizer.decode(ids),
             tokenizer.decode(ids[1]),
+            tokenizer.decode([ids, ids[:2]]),
             tokenizer.batch_decode([ids], skip_special_tokens=True),
         ],
         "pieces": [tokenizer.tokenize(TEXTS[0]), tokenizer.convert_ids_to_tokens(ids)],

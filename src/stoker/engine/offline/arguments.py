@@ -111,8 +111,9 @@ def prompt_images(prompt: Any) -> list[Any]:
     media = prompt.get("multi_modal_data") or {}
     if not isinstance(media, Mapping):
         raise RequestError('multi_modal_data must be a dict such as {"image": ...}.')
-    if others := set(media) - {"image"}:
-        raise RequestError(f"multi_modal_data may hold images, but not {short_repr(others.pop())}.")
+    for kind, items in media.items():
+        if kind != "image" and not asks_for_nothing(items):
+            raise RequestError(f"multi_modal_data may hold images, but not {short_repr(kind)}.")
     images = media.get("image")
     if images is None:
         return []

@@ -67,6 +67,12 @@ class Client:
 
         return ModelConfig.of(self._engine, self._model_name)
 
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        """Is `("generate",)`, or a pooling model's tasks, such as "embed"."""
+        pooling = self._engine.pooling
+        return pooling.tasks if pooling else ("generate",)
+
     @cached_property
     def tokenizer(self) -> "TokenizerLike":
         from stoker.engine.offline.tokenizer import open_tokenizer

@@ -33,9 +33,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         refuse_unknown_arguments(settings, type(self).__name__)
-        given = settings | {"model": model}
-        for name, default in _defaults().items():
-            setattr(self, name, given.get(name, default))
+        vars(self).update(_defaults(), **settings, model=model)
 
     @staticmethod
     def add_cli_args(parser: AnyParser) -> AnyParser:

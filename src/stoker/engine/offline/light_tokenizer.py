@@ -98,9 +98,12 @@ class LightTokenizer:
     def tokenize(self, text: str) -> list[str]:
         return list(self._backend.encode(text, add_special_tokens=False).tokens)
 
-    def decode(self, token_ids: Any, skip_special_tokens: bool = False, **others: Any) -> str:
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False, **others: Any) -> Any:
+        """Returns a text, or a list of them for a list of lists."""
         _refuse(others)
-        listed = [token_ids] if isinstance(token_ids, Integral) else token_ids
+        listed: list[Any] = [token_ids] if isinstance(token_ids, Integral) else list(token_ids)
+        if listed and isinstance(listed[0], list | tuple):
+            return self.batch_decode(listed, skip_special_tokens)
         return str(self._backend.decode(list(map(int, listed)), skip_special_tokens))
 
     def batch_decode(
