@@ -10,7 +10,6 @@ from starlette.responses import Response
 from stoker.api import playground
 from stoker.api.dialects.anthropic import routes as anthropic
 from stoker.api.dialects.openai import chat, completions, info, sagemaker
-from stoker.api.dialects.pooling import routes as pooling
 from stoker.api.dialects.responses.routes import ResponsesRoutes
 from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
@@ -30,6 +29,17 @@ OPEN_PATHS = (
     "/docs",
     "/docs/oauth2-redirect",
     "/redoc",
+)
+_POOLING_PATHS = (
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
 )
 
 
@@ -87,6 +97,13 @@ def _control_routes(options: ServerOptions) -> list[Route]:
     return routes
 
 
+async def _pool(path: str, service: Service, request: Request) -> Response:
+    """The handlers are imported on first use, which spares a model that generates their cost."""
+    from stoker.api.dialects.pooling.routes import handle
+
+    return await handle(path, service, request)
+
+
 def _public_routes(metrics: Metrics) -> list[Route]:
     responses = ResponsesRoutes()
     return [
@@ -101,10 +118,7 @@ def _public_routes(metrics: Metrics) -> list[Route]:
         Route("POST", "/v1/responses/{response_id}/cancel", responses.cancel),
         Route("POST", "/v1/messages", anthropic.create_message),
         Route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
-        *(
-            Route("POST", path, partial(pooling.handle, handler))
-            for path, handler in pooling.HANDLERS.items()
-        ),
+        *(Route("POST", path, partial(_pool, path)) for path in _POOLING_PATHS),
         Route("GET", "/v1/models", info.list_models),
         Route("POST", "/tokenize", info.tokenize),
         Route("POST", "/detokenize", info.detokenize),

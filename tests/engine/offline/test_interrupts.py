@@ -24,6 +24,19 @@ def test_interrupts_at_random_moments_leave_it_answering_and_it_exits(tiny, coun
     assert started and not any(map(is_running, started))
 
 
+def test_asyncio_is_imported_where_no_interrupt_can_leave_it_broken(tiny):
+    program = (
+        "import sys, threading\n"
+        "def note(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'asyncio.base_events':\n"
+        "        print(threading.current_thread() is threading.main_thread())\n"
+        "sys.addaudithook(note)\n"
+        "from stoker import LLM\n"
+        "LLM(sys.argv[1], max_model_len=64)\n"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tiny], text=True) == "False\n"
+
+
 def test_closing_ends_the_calls_of_other_threads(tiny):
     endless = SamplingParams(n=64, max_tokens=None, ignore_eos=True)
     with ThreadPoolExecutor(2) as pool, LLM(tiny, max_model_len=30000) as llm:

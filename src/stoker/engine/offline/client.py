@@ -4,9 +4,11 @@ Each group of their methods, such as pooling's, is a subclass of `Client` in a f
 method only reads its arguments, and hands a coroutine function to `_run` or `_run_async`.
 """
 
+import threading
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from stoker.engine.engine import Engine
@@ -38,7 +40,7 @@ class Client:
         self._lifetime = _Lifetime()
         self._engine = Engine(settings)
         try:
-            # This imports asyncio, which would delay the start of the workers at the top.
+            _import_asyncio()  # Importing it at the top would delay the start of the workers.
             from stoker.engine.offline.thread import EngineThread
 
             self._thread = EngineThread(self._engine)
@@ -115,6 +117,13 @@ class Client:
         """Lets `abort` find these requests by their caller's id. It runs on the engine's thread."""
         for state in states:
             state.names = (request_id,)
+
+
+def _import_asyncio() -> None:
+    """Uses another thread, since asyncio cannot be imported again after a Ctrl-C in its import."""
+    importer = threading.Thread(target=import_module, args=["asyncio"], daemon=True)
+    importer.start()
+    importer.join()
 
 
 async def _wait_until_ready(engine: Engine) -> None:

@@ -25,8 +25,8 @@ HANDLERS: dict[str, PoolingHandler] = {
 }
 
 
-async def handle(handler: PoolingHandler, service: Service, request: Request) -> Response:
-    return await handler(service, request, await read_fields(request))
+async def handle(path: str, service: Service, request: Request) -> Response:
+    return await HANDLERS[path](service, request, await read_fields(request))
 
 
 def handler_for(model: PoolingModel | None, fields: Json) -> PoolingHandler | None:

@@ -3,6 +3,7 @@
 import math
 import time
 import uuid
+from typing import TYPE_CHECKING
 
 import msgspec
 from starlette.requests import Request
@@ -20,7 +21,9 @@ from stoker.contract.errors import RequestError
 from stoker.contract.params import MAX_CHOICES, MAX_LOGPROB_TOKEN_IDS, SamplingParams
 from stoker.engine.prepare.prompts import Prompt
 from stoker.engine.request_state import RequestState
-from stoker.lora.adapter import Adapter
+
+if TYPE_CHECKING:
+    from stoker.lora.adapter import Adapter
 
 # The engine holds every prompt in full and hashes it between two steps, so a long query's items go
 # to it in groups of this many tokens. The prefix cache keeps the query from one group to the next.
@@ -88,7 +91,7 @@ def _first_label_probability(choice: RequestState, *, among_labels: bool) -> flo
     return weights[0] / sum(weights)
 
 
-def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs, Adapter | None]:
+def _prepare(service: Service, fields: Json) -> tuple[ScoringRequest, Pairs, "Adapter | None"]:
     """Returns the body, emptied of its query and items, the prompts and the adapter."""
     checker = service.engine.prompt_checker
     refuse_long_ids(service.engine, fields.get("query"))
