@@ -13,7 +13,7 @@ The worker sends one `Report` for each step, which comes back up as the return v
 `RequestState`, and notifies whoever reads it.
 
 The engine has no thread of its own, and is not thread-safe. The HTTP server calls `poll` when the
-engine's descriptor is readable and every `TICK_SECONDS`, and `LLM` calls it in a loop.
+engine's descriptor is readable and every `TICK_SECONDS`, and so does the Python API's thread.
 """
 
 import contextlib
