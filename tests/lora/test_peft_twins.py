@@ -11,6 +11,8 @@ from support.checkpoints.peft_adapters import (
     twin_logprobs,
     write_adapter,
 )
+from support.checkpoints.quantised import FORMATS, quantise_folder, write_quantisable
+from support.marks import full
 
 TABLES = ["embed_tokens", "lm_head", "v_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -150,3 +152,31 @@ def swapped_as_in_older_peft(tensors):
 def test_other_layouts_of_experts(moe, moe_folder, tmp_path, layout):
     twin = write_adapter(tmp_path / "a", moe_folder, target_modules=[], target_parameters=EXPERTS)
     assert_matches(moe, edited_copy(tmp_path / "a", tmp_path / "b", layout), twin)
+
+
+def test_experts_that_share_a_factor(moe, moe_folder, tmp_path):
+    """The shared factors are those on the side of the hidden state: A of gate and up, B of down."""
+    write_adapter(tmp_path / "a", moe_folder, target_modules=[], target_parameters=EXPERTS)
+    twin = tiny_models.load_oracle(moe_folder).requires_grad_(False)
+
+    def share_and_merge(tensors):
+        shared = {}
+        for module, projection, a, b in by_projection(tensors):
+            a, b = (a, b[:1]) if projection == "w2" else (a[:1], b)
+            shared[f"{module}.{projection}.lora_A.weight"] = a
+            shared[f"{module}.{projection}.lora_B.weight"] = b
+            experts = twin.get_submodule(module.removeprefix("base_model.model."))
+            gate, up = experts.gate_up_proj.chunk(2, dim=1)
+            {"w1": gate, "w2": experts.down_proj, "w3": up}[projection].add_(6 / 4 * b @ a)
+        return shared
+
+    assert_matches(moe, edited_copy(tmp_path / "a", tmp_path / "b", share_and_merge), twin)
+
+
+@pytest.mark.parametrize("name", ["awq", *map(full, ["gptq reordered", "block fp8", "exl3"])])
+def test_a_quantised_copy_of_the_base(tmp_path, name):
+    folder = write_quantisable(tmp_path / "packed", "llama")
+    unpacked = quantise_folder(folder, FORMATS[name], lambda name: "_proj" in name)
+    with LLM(folder, dtype="float32", max_model_len=64, enable_lora=True) as llm:
+        for kind, config in {"lora": {}, "dora": {"use_dora": True}}.items():
+            assert_matches(llm, tmp_path / kind, write_adapter(tmp_path / kind, unpacked, **config))

@@ -1,12 +1,14 @@
 """A bad adapter is refused by name, is never served as the base, and disturbs nothing."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
 from stoker import LLM
 from stoker.lora.request import LoRARequest
+from support.checkpoints.editing import edit_json
 from support.checkpoints.peft_adapters import (
     edited_copy,
     request_for,
@@ -15,6 +17,7 @@ from support.checkpoints.peft_adapters import (
     write_adapter,
 )
 from support.checkpoints.tiny import write_model
+from support.commands import plan_facts
 
 LAYER = "base_model.model.model.layers.0"
 Q_A = f"{LAYER}.self_attn.q_proj.lora_A.weight"
@@ -109,14 +112,40 @@ def test_tensors_that_do_not_fit(model, good, tmp_path, edit, cause):
     [
         ("llama", {"hidden_size": 64}, "but this model's has 48 inputs"),
         ("llama", {"num_hidden_layers": 1}, "which has fewer layers"),
-        ("qwen2", {}, "has the model_type 'qwen2', and this model 'llama'"),
     ],
 )
-def test_an_adapter_for_another_base(model, tmp_path, family, sizes, cause):
+def test_an_adapter_for_another_base_that_is_not_at_hand(model, tmp_path, family, sizes, cause):
     write_model(tmp_path / "other", family, **sizes)
     write_adapter(tmp_path / "bad", tmp_path / "other", target_modules=["q_proj"])
+    shutil.rmtree(tmp_path / "other")
     assert_refused(model, tmp_path / "bad", "it is for another base")
     assert_refused(model, tmp_path / "bad", cause)
+
+
+@pytest.mark.parametrize(
+    "field, value",
+    [
+        ("model_type", "qwen2"),
+        ("model_type", "llama4"),
+        ("num_hidden_layers", 1),
+        ("num_attention_heads", 2),
+    ],
+)
+def test_another_base_whose_shapes_fit(model, tiny, good, tmp_path, field, value):
+    edit_json(shutil.copy(tiny / "config.json", tmp_path / "config.json"), **{field: value})
+    bad = edited_copy(good[0], tmp_path / "bad", base_model_name_or_path=str(tmp_path))
+    cause = f"has the {field} {value!r}, and this model"
+    assert_refused(model, bad, cause)
+    with pytest.raises(ValueError, match=cause):
+        plan_facts(tiny, f"--lora-modules bad={bad}")
+
+
+def test_a_relative_of_the_base_gets_a_warning(model, tiny, good, tmp_path, caplog):
+    base = shutil.copytree(tiny, tmp_path / "fine-tuned")
+    edit_json(base / "config.json", quantization_config={"quant_method": "awq"}, vocab_size=320)
+    folder = edited_copy(good[0], tmp_path / "a", base_model_name_or_path=str(base))
+    assert served_logprobs(model, request_for(folder)) == pytest.approx(good[1], abs=1e-4)
+    assert "fits this model, but was made for" in caplog.text
 
 
 def test_files_that_are_missing_damaged_or_pickled(model, good, tmp_path):

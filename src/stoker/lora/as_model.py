@@ -1,19 +1,24 @@
 """Lets an adapter's folder or Hub id stand for a model: its base, with the adapter always on."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from stoker.contract.errors import RequestError, StartupError, short_repr
 from stoker.contract.files import user_path
 from stoker.contract.lora import ADAPTER_CONFIG_FILE, DEFAULT_MAX_RANK, HIGHEST_RANK
-from stoker.contract.model_files import CONFIG_FILE, find_tokenizer_file
+from stoker.contract.model_files import CONFIG_FILE, MODULES_FILE, find_tokenizer_file
+from stoker.contract.pooling import read_pooler_config
 from stoker.contract.settings import Settings
 from stoker.lora.adapter import Adapter, read_adapter
-from stoker.weights.hub import SMALL_FILES, find_snapshot
+from stoker.weights.hub import SMALL_FILES, Snapshot, find_snapshot
 from stoker.weights.index import INDEX_FILE
 
 _MODEL_WEIGHTS = ("model.safetensors", INDEX_FILE)
+
+log = logging.getLogger("stoker")
 
 
 def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, Adapter] | None:
@@ -67,7 +72,36 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
         enable_lora=True,
         max_lora_rank=settings.max_lora_rank or rank,
     )
+    if (folder / MODULES_FILE).exists():
+        base_settings = _with_own_pooling(base_settings, snapshot)
     return base_settings, adapter
+
+
+def _with_own_pooling(settings: Settings, snapshot: Snapshot) -> Settings:
+    """sentence-transformers saves an adapter with the pooling that it was trained for."""
+    from stoker.models.pooling import sentence_transformers as files
+
+    name = short_repr(snapshot.name, 200)
+    pipeline = files.read_pipeline(snapshot, files.read_modules(snapshot.folder))
+    if pipeline.dense_modules:
+        raise StartupError(f"{name} is a LoRA adapter with Dense layers of its own. Merge it")
+    text = files.read_text_settings(snapshot.folder)
+    if any(text.prompts.values()) or text.do_lower_case or text.activation_fn:
+        log.warning("The base's prompts, do_lower_case and activation_fn apply, not %s's.", name)
+    if pipeline.pooling is None or settings.runner == "generate":
+        return settings
+    given = read_pooler_config(settings.pooler_config)
+    own: dict[str, Any] = {}
+    if given.seq_pooling_type is None:
+        own["seq_pooling_type"] = pipeline.pooling
+    if given.use_activation is None:
+        own["use_activation"] = pipeline.normalises
+    return replace(
+        settings,
+        runner="pooling",
+        pooler_config=settings.pooler_config | own,
+        max_model_len=settings.max_model_len or text.max_seq_length,
+    )
 
 
 def _find_base(base: str, folder: Path) -> str:

@@ -1,9 +1,10 @@
 """Judges from what an adapter's config says of its base whether it was made for another model.
 
-The name alone proves nothing: an adapter also serves on a copy or a quantisation of its base. But
-two families can have the very same shapes, so the base's config is compared if it is at hand.
+The name alone proves nothing: an adapter also serves on a fine-tune or a quantisation of its base.
+But two families can have the very same shapes, so the base's config is compared if it is at hand.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import read_json, user_path
 from stoker.contract.model_files import CONFIG_FILE
 from stoker.weights.hub import find_cached
+
+# A fine-tune or a quantisation keeps these. It may pad the MLP or the vocabulary.
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
+# Without these, qwen3_vl_moe_text is of the family qwen3_moe, and qwen2_5_vl of qwen2.
+_MULTIMODAL_MARKS = re.compile(r"(_5)?_vl|_text$")
 
 
 def names_differ(base: str, model: str) -> bool:
@@ -24,25 +30,24 @@ def names_differ(base: str, model: str) -> bool:
 
 
 def why_another_base(
-    base: str, served: dict[str, Any], cache: str | None, roots: Sequence[Path] | None
+    base: str, served: dict[str, Any], cache: str | None, roots: Sequence[Path] | None = None
 ) -> str | None:
-    """Compares the base's family with that of the `served` config, without the network.
+    """Compares the base's family and sizes with the `served` config's, without the network.
 
     With `roots`, a folder that is under none of them is not read.
     """
     try:
         folder = _find(base, cache, roots)
-        own = _family(read_json(folder / CONFIG_FILE)) if folder else ""
+        own = _traits(read_json(folder / CONFIG_FILE)) if folder else {}
     except (StartupError, OSError, ValueError, RuntimeError):
         return None
-    served_family = _family(served)
-    # A multimodal model's name, and that of its text model, begin with that of the family.
-    if own.startswith(served_family) or served_family.startswith(own):
-        return None
-    return (
-        f"it is for another base. {short_repr(base, 200)} has the model_type {short_repr(own)}, "
-        f"and this model {short_repr(served_family)}"
-    )
+    for name, value in _traits(served).items():
+        if own.get(name, value) != value:
+            return (
+                f"it is for another base. {short_repr(base, 200)} has the {name} "
+                f"{short_repr(own[name])}, and this model {short_repr(value)}"
+            )
+    return None
 
 
 def _find(base: str, cache: str | None, roots: Sequence[Path] | None) -> Path | None:
@@ -55,7 +60,10 @@ def _find(base: str, cache: str | None, roots: Sequence[Path] | None) -> Path | 
     return snapshot.folder if snapshot else None
 
 
-def _family(config: dict[str, Any]) -> str:
+def _traits(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns those that the config states of the text model's family and sizes."""
     text = config.get("text_config")
-    nested = text.get("model_type") if isinstance(text, dict) else None
-    return str(nested or config.get("model_type") or "").removesuffix("_text")
+    fields = config | text if isinstance(text, dict) else config
+    traits = {name: fields.get(name) for name in _SIZES}
+    family = _MULTIMODAL_MARKS.sub("", str(fields.get("model_type") or ""))
+    return {name: value for name, value in ({"model_type": family} | traits).items() if value}

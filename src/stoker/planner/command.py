@@ -80,7 +80,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     if settings.lora_modules:
         from stoker.planner.adapters import check_adapters
 
-        check_adapters(settings, model.rank(settings, 0).model)
+        check_adapters(settings, info.files, model.rank(settings, 0).model)
     forecaster = Forecaster(model, device_memory)
     formats, ranks, sizes, full_length_requests, refusal = forecaster.forecast(settings)
     remedies = Remedies(forecaster, settings).find() if refusal else []
