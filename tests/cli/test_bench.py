@@ -94,6 +94,18 @@ def test_another_vendors_server_and_a_file_of_prompts(tmp_path):
         assert "prompts.jsonl, line 3: it needs `prompt`" in refusal
 
 
+def test_conversations_are_shared_among_adapters():
+    def models(line):
+        with mock_server(lambda body: [delta("stop", content="a")]) as server:
+            bench(server, f"--backend openai-chat --max-concurrency 1 --lora-modules a b {line}")
+        return "".join(body["model"] for body in server.bodies if body["max_tokens"] > 1)
+
+    turns = "--dataset-name multi-turn --num-turns 2 --num-prompts 3"
+    assert models(f"--lora-assignment round-robin {turns}") == "aabbaa"
+    drawn = models("--num-prompts 20 --input-len 9 --seed 0")
+    assert set(drawn) == {"a", "b"} and "aa" in drawn
+
+
 def test_failed_requests_are_counted_and_explained():
     def answer(body):
         return [delta("stop" if body["max_tokens"] == 1 else None, content="a")]

@@ -7,6 +7,7 @@ import math
 import random
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.args.parser import Parser
@@ -47,8 +48,9 @@ def run(args: argparse.Namespace) -> int:
     endpoint = _make_endpoint(args, pooling_backend)
     # A pooling request is cut to the context without a word, so its sample is kept short.
     dataset.calibrate(endpoint.count_prompt_tokens, long_words=10 if pooling_backend else 24)
+    endpoints = _with_adapters(endpoint, args, rng)
     if args.num_warmups:
-        run_load(endpoint, dataset.sample(args.num_warmups), intervals=[0] * args.num_warmups)
+        run_load(endpoints, dataset.sample(args.num_warmups), intervals=[0] * args.num_warmups)
 
     sweep = _sweep(args)
     results: list[Json] = []
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         # Each run has new prompts, since repeated ones would hit the server's prefix cache.
         conversations = dataset.sample(args.num_prompts)
         outcome = run_load(
-            endpoint,
+            endpoints,
             conversations,
             intervals=[draw_interval(rng, request_rate, args.burstiness) for _ in conversations],
             max_concurrency=max_concurrency,
@@ -150,6 +152,18 @@ def _make_endpoint(args: argparse.Namespace, pooling_backend: str | None) -> End
         route=route,
         request_fields=fields | (args.extra_body or {}),
     )
+
+
+def _with_adapters(
+    endpoint: Endpoint, args: argparse.Namespace, rng: random.Random
+) -> Iterator[Endpoint]:
+    """Gives each conversation its endpoint, which asks for one of `--lora-modules` if any."""
+    if not args.lora_modules:
+        return itertools.repeat(endpoint)
+    adapted = [endpoint.for_model(name) for name in args.lora_modules]
+    if args.lora_assignment == "round-robin":
+        return itertools.cycle(adapted)
+    return (rng.choice(adapted) for _ in itertools.count())
 
 
 def _uses_chat(args: argparse.Namespace) -> bool:

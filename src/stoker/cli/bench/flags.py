@@ -16,7 +16,7 @@ from stoker.contract.files import user_path
 SAMPLING_FIELDS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}
 _LONG_HELP_ONLY = """host port served_model_name header endpoint extra_body seed
     prefix_repetition_num_prefixes random_range_ratio burstiness num_warmups result_filename
-    result_dir disable_tqdm no_reranker"""
+    result_dir disable_tqdm no_reranker lora_modules lora_assignment"""
 
 
 def add_arguments(parser: Parser) -> None:
@@ -39,6 +39,13 @@ def _add_server_flags(parser: Parser) -> None:
     add("--port", type=int, default=8000, help="(default: %(default)s)")
     add("--model", metavar="NAME", help="the model to ask for (default: the server's first)")
     add("--served-model-name", metavar="NAME", help="the same; it wins over --model")
+    add("--lora-modules", nargs="+", metavar="NAME", help="adapters to ask for in its place")
+    add(
+        "--lora-assignment",
+        choices=("random", "round-robin"),
+        default="random",
+        help="how each prompt gets one of them (default: %(default)s)",
+    )
     add("--api-key", metavar="KEY", help="(default: VLLM_API_KEY or OPENAI_API_KEY)")
     add("--header", nargs="+", default=[], metavar="NAME=VALUE", help="for every request")
     add(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from tqdm import tqdm
@@ -46,6 +46,8 @@ class Endpoint(Protocol):
     @property
     def request_fields(self) -> Json: ...
 
+    def for_model(self, model: str) -> "Endpoint": ...
+
     def count_prompt_tokens(self, prompt: str) -> int | None: ...
 
     async def send(self, turn: Turn, history: list[Json]) -> Timing: ...
@@ -58,6 +60,9 @@ class GenerationEndpoint(NamedTuple):
     is_chat: bool  # whether a plain prompt goes to chat completions, and not to completions
     route: str | None  # replaces the usual route
     request_fields: Json  # added to every request
+
+    def for_model(self, model: str) -> "GenerationEndpoint":
+        return self._replace(request_fields=self.request_fields | {"model": model})
 
     def count_prompt_tokens(self, prompt: str) -> int | None:
         """Sends the prompt, and returns its length as the server's usage reports it."""
@@ -117,7 +122,7 @@ def _carries_token(choice: Json, *, is_first: bool) -> bool:
 
 
 def run_load(
-    endpoint: Endpoint,
+    endpoints: Iterator[Endpoint],
     conversations: list[Conversation],
     *,
     intervals: Sequence[float],
@@ -126,13 +131,14 @@ def run_load(
 ) -> Outcome:
     """Runs each conversation as an asyncio task. After Ctrl-C, it returns what had finished.
 
-    `intervals` are the seconds from each conversation's start to the next one's.
+    Each goes to the next of the `endpoints`. `intervals` are the seconds from each conversation's
+    start to the next one's.
     """
     timings: list[Timing] = []
     errors: list[str] = []
     may_start = asyncio.Semaphore(max_concurrency or len(conversations))
 
-    async def converse(conversation: Conversation) -> None:
+    async def converse(endpoint: Endpoint, conversation: Conversation) -> None:
         history: list[Json] = []
         try:
             for turn in conversation:
@@ -153,7 +159,7 @@ def run_load(
             # wait until all the later ones have been prepared.
             await asyncio.sleep(max(0, due - time.perf_counter()))
             await may_start.acquire()
-            tasks.append(asyncio.create_task(converse(conversation)))
+            tasks.append(asyncio.create_task(converse(next(endpoints), conversation)))
             due += interval
         # Unlike `gather`, `wait` returns at once on Ctrl-C, so closing the streams is not timed.
         await asyncio.wait(tasks)

@@ -32,6 +32,9 @@ class PoolingEndpoint(NamedTuple):
     route: str
     request_fields: Json  # added to every request
 
+    def for_model(self, model: str) -> "PoolingEndpoint":
+        return self._replace(request_fields=self.request_fields | {"model": model})
+
     def count_prompt_tokens(self, prompt: str) -> int | None:
         """Returns the tokens of the prompt as one input, or as a document for a one-word query."""
         is_rerank = self.backend == RERANK_BACKEND
