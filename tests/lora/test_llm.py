@@ -1,5 +1,6 @@
 """Adapters through `LLM`: shared steps, slots, the prefix cache, ranks, and what they survive."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -9,8 +10,9 @@ import safetensors.torch
 import transformers
 from PIL import Image
 
-from stoker import LLM, SamplingParams
+from stoker import LLM, AsyncLLM, SamplingParams
 from stoker.lora.request import LoRARequest
+from stoker.sampling_params import BeamSearchParams
 from support.checkpoints.peft_adapters import (
     TOKENS,
     edited_copy,
@@ -139,6 +141,61 @@ def test_speculation_changes_no_bit(tiny, requests, alone, method):
     with LLM(tiny, speculative_config=config, **SETTINGS) as llm:
         assert replies(llm, requests) == alone
         assert replies(llm, requests[::-1]) == alone[::-1]  # Now each hits its own cached pages.
+
+
+@pytest.mark.full
+def test_a_speculating_hybrid_with_fewer_slots_than_adapters(tmp_path):
+    requests = [None]
+    for seed in range(3):
+        base = write_hybrid(tmp_path / "base", "tiny-qwen3-next")
+        config = {"target_modules": ["in_proj_qkvz", "q_proj"], "use_dora": seed == 1}
+        write_adapter(tmp_path / str(seed), None, model=base, seed=seed, **config)
+        requests.append(request_for(tmp_path / str(seed)))
+    drafts = {"method": "ngram", "num_speculative_tokens": 2}
+    with LLM(tmp_path / "base", max_loras=2, speculative_config=drafts, **SETTINGS) as llm:
+
+        def best_beams(requests):
+            prompts = [{"prompt_token_ids": TOKENS}] * len(requests)
+            outputs = llm.beam_search(prompts, BeamSearchParams(2, 4), lora_request=requests)
+            return [each.sequences[0].cum_logprob for each in outputs]
+
+        alone = [replies(llm, [request])[0] for request in requests]
+        assert replies(llm, requests * 3) == alone * 3
+        beams = [best_beams([request])[0] for request in requests]
+        assert best_beams(requests) == beams
+    assert len(set(beams)) == len({logprob for _, logprob in alone}) == 4
+
+
+@pytest.mark.full
+def test_requests_that_are_kept_during_sleep_keep_their_adapters(tiny, requests):
+    """The base is quantised as it loads, and again as it wakes from level 2."""
+
+    async def check(llm):
+        has_begun = asyncio.Event()
+
+        async def reply(number, request):
+            prompt = {"prompt_token_ids": TOKENS}
+            async for output in llm.generate(prompt, PARAMS, str(number), lora_request=request):
+                has_begun.set()
+                completion = output.outputs[0]
+            return completion.token_ids, completion.cumulative_logprob
+
+        alone = [await reply(0, request) for request in requests]
+        for level in (1, 2):
+            has_begun.clear()
+            together = asyncio.gather(*(reply(*each) for each in enumerate(requests * 2)))
+            await has_begun.wait()
+            await llm.sleep(level, mode="keep")
+            assert not together.done()
+            await llm.wake_up()
+            assert await together == alone * 2
+
+    settings = SETTINGS | {"dtype": "auto", "quantization": "int8", "max_num_seqs": 3}
+    llm = AsyncLLM(tiny, enable_sleep_mode=True, **settings)
+    try:
+        asyncio.run(check(llm))
+    finally:
+        llm.shutdown()
 
 
 def test_an_adapter_as_the_model(made, tmp_path):

@@ -12,7 +12,6 @@ from support.checkpoints.peft_adapters import (
     write_adapter,
 )
 from support.checkpoints.quantised import FORMATS, quantise_folder, write_quantisable
-from support.marks import full
 
 TABLES = ["embed_tokens", "lm_head", "v_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -173,7 +172,8 @@ def test_experts_that_share_a_factor(moe, moe_folder, tmp_path):
     assert_matches(moe, edited_copy(tmp_path / "a", tmp_path / "b", share_and_merge), twin)
 
 
-@pytest.mark.parametrize("name", ["awq", *map(full, ["gptq reordered", "block fp8", "exl3"])])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["awq", "gptq reordered", "block fp8", "exl3"])
 def test_a_quantised_copy_of_the_base(tmp_path, name):
     folder = write_quantisable(tmp_path / "packed", "llama")
     unpacked = quantise_folder(folder, FORMATS[name], lambda name: "_proj" in name)
