@@ -274,16 +274,9 @@ def test_prompts_with_images_get_their_default_adapter(tmp_path):
     assert by_default[0] == asked_for[0] and by_default[1] != asked_for[1]
 
 
-LONG_CHAINS = pytest.mark.xfail(
-    reason="The base's fp32 product is one chain over all inputs, which puts one token 2e-4 off.",
-    raises=AssertionError,
-)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "backend, use_dora",
-    [("native", False), pytest.param("native", True, marks=LONG_CHAINS), ("torch", True)],
+    "backend, use_dora", [("native", False), ("native", True), ("torch", True)]
 )
 def test_a_real_model(tmp_path, backend, use_dora):
     """The twin is merged and run in float64, since the first token magnifies any rounding."""
