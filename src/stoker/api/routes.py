@@ -15,6 +15,7 @@ from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
 from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
+from stoker.contract.pooling import POOLING_PATHS
 from stoker.engine.observe.metrics import Metrics
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
@@ -29,17 +30,6 @@ OPEN_PATHS = (
     "/docs",
     "/docs/oauth2-redirect",
     "/redoc",
-)
-_POOLING_PATHS = (
-    "/v1/embeddings",
-    "/v2/embed",
-    "/pooling",
-    "/classify",
-    "/score",
-    "/v1/score",
-    "/rerank",
-    "/v1/rerank",
-    "/v2/rerank",
 )
 
 
@@ -118,7 +108,7 @@ def _public_routes(metrics: Metrics) -> list[Route]:
         Route("POST", "/v1/responses/{response_id}/cancel", responses.cancel),
         Route("POST", "/v1/messages", anthropic.create_message),
         Route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
-        *(Route("POST", path, partial(_pool, path)) for path in _POOLING_PATHS),
+        *(Route("POST", path, partial(_pool, path)) for path in POOLING_PATHS),
         Route("GET", "/v1/models", info.list_models),
         Route("POST", "/tokenize", info.tokenize),
         Route("POST", "/detokenize", info.detokenize),

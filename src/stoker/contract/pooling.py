@@ -16,6 +16,18 @@ POOLING_TASKS: tuple[PoolingTask, ...] = get_args(PoolingTask)
 EMBEDDING_TASKS = ("embed", "token_embed")
 TOKEN_TASKS = ("token_embed", "token_classify")  # these give a row for each token
 
+POOLING_PATHS = (
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+)
+
 # vLLM has the first three, and the others are sentence-transformers' further modes.
 SequencePooling = Literal["CLS", "LAST", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN"]
 TokenPooling = Literal["ALL", "STEP"]

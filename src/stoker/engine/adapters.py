@@ -188,7 +188,7 @@ def read_model_or_base(
     try:
         return read(settings), settings, None
     except StartupError:
-        from stoker.lora.as_model import adapter_as_model
+        from stoker.engine.adapter_as_model import adapter_as_model
 
         found = adapter_as_model(settings, download_folder(settings))
         if found is None:

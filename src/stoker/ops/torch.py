@@ -384,7 +384,7 @@ class TorchOps(Backend):
             own_keys = torch.unflatten(keys[start:end], 1, (-1, head_dim))
             own_values = torch.unflatten(values[start:end], 1, (-1, head_dim))
             # A few rows at a time, so that memory does not grow with the square of the length.
-            for rows in torch.arange(start, end).split(256):
+            for rows in torch.split(torch.arange(start, end), 256):
                 grouped = torch.unflatten(queries[rows], 1, (own_keys.shape[1], -1, head_dim))
                 scores = torch.einsum("qhgd,khd->hgqk", grouped, own_keys) * scale
                 if window is not None:

@@ -19,23 +19,10 @@ from stoker.cli.client.temp_server import temporary_server
 from stoker.cli.terminal import note
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.files import user_path, writing
+from stoker.contract.pooling import POOLING_PATHS
 from stoker.system.streams import stop_waiting_for_stderr
 
-ROUTES = (
-    CHAT,
-    COMPLETIONS,
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/embeddings",
-    "/v2/embed",
-    "/pooling",
-    "/classify",
-    "/score",
-    "/v1/score",
-    "/rerank",
-    "/v1/rerank",
-    "/v2/rerank",
-)
+ROUTES = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", *POOLING_PATHS)
 MAX_ATTEMPTS = 60  # in a row that get a 429, while no other request is answered either
 MAX_RETRY_SECONDS = 60
 MAX_ERRORS_SHOWN = 5

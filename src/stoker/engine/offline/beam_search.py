@@ -103,7 +103,9 @@ class _Search:
         """Takes the alternatives for each running beam's next token, and keeps the best beams."""
         width = self._params.beam_width
         tables = [_alternatives(score, token_text) for score in scores]
-        going_on, ending = [], []
+        # A candidate is its cost, the index of its beam, and its token.
+        going_on: list[tuple[float, int, int]] = []
+        ending: list[tuple[float, int, int]] = []
         for index, (beam, table) in enumerate(zip(self._running, tables, strict=True)):
             for token, entry in table.items():
                 candidate = (-beam.cum_logprob - entry.logprob, index, token)

@@ -33,7 +33,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         refuse_unknown_arguments(settings, type(self).__name__)
-        vars(self).update(_defaults(), **settings, model=model)
+        self.__dict__.update(_defaults(), **settings, model=model)
 
     @staticmethod
     def add_cli_args(parser: AnyParser) -> AnyParser:

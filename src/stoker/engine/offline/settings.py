@@ -97,7 +97,7 @@ def refuse_unknown_arguments(arguments: Mapping[str, Any], owner: str) -> None:
 
 def asks_for_nothing(value: object) -> bool:
     """Returns whether the value is None, false, zero or empty. An array is never that."""
-    plain_types = bool | int | float | str | list | tuple | set | Mapping
+    plain_types = (bool, int, float, str, list, tuple, set, Mapping)
     return value is None or (isinstance(value, plain_types) and not value)
 
 

@@ -53,9 +53,7 @@ def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
     num_rows = max_step_rows(settings, declaration.model.config)
     nbytes = manifest.scratch_bytes_per_token * num_rows + manifest.workspace_bytes
     # The head and the sampler have a buffer of logits each.
-    logits_bytes = (
-        2 * 4 * LOGIT_ROWS * declaration.model.head.vocab_size
-    )
+    logits_bytes = 2 * 4 * LOGIT_ROWS * declaration.model.head.vocab_size
     return nbytes + logits_bytes + KERNEL_BYTES + image_cache_bytes(declaration)
 
 

@@ -13,6 +13,7 @@ from stoker.contract.model_files import CONFIG_FILE, MODULES_FILE, find_tokenize
 from stoker.contract.pooling import read_pooler_config
 from stoker.contract.settings import Settings
 from stoker.lora.adapter import Adapter, read_adapter
+from stoker.models.pooling import sentence_transformers as files
 from stoker.weights.hub import SMALL_FILES, Snapshot, find_snapshot
 from stoker.weights.index import INDEX_FILE
 
@@ -79,8 +80,6 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
 
 def _with_own_pooling(settings: Settings, snapshot: Snapshot) -> Settings:
     """sentence-transformers saves an adapter with the pooling that it was trained for."""
-    from stoker.models.pooling import sentence_transformers as files
-
     name = short_repr(snapshot.name, 200)
     pipeline = files.read_pipeline(snapshot, files.read_modules(snapshot.folder))
     if pipeline.dense_modules:
