@@ -94,14 +94,8 @@ def test_the_start_is_told_in_ten_lines_and_its_request_works(tiny):
 def test_serve_imports_nothing_of_the_other_commands(tiny):
     with serve(tiny, command=(sys.executable, "-X", "importtime", "-m", "stoker")) as server:
         imported = set(re.findall(r"\| +(\S+)$", server.log, re.MULTILINE))
-    own = {name.removeprefix("stoker.cli.") for name in imported if name.startswith("stoker.cli.")}
-    assert "args.flags" in own and own <= {
-        "args",
-        "args.parser",
-        "args.help",
-        "args.flags",
-        "serve",
-    }
+    commands = {name for name in imported if name.startswith("stoker.cli.")}
+    assert "stoker.args.flags" in imported and commands <= {"stoker.cli.serve"}
     assert not imported & {"numpy", "yaml", "readline", "httpx2"}
 
 

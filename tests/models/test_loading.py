@@ -39,7 +39,8 @@ def test_a_tied_head_is_shared_unless_the_stored_one_differs(tiny, tmp_path, sto
     tensors["model.embed_tokens.weight"] = None if stored == "head" else table
     folder = copy_with_tensors(tiny, tmp_path, tensors, tie_word_embeddings=True)
     model = declare(Settings(model=""), read_checkpoint(folder), rank=0).model
-    assert (model.head.linear is model.network.embedding.table) == ("differing" not in stored)
+    is_shared = model.head.linear.matrix is model.network.embedding.table.matrix
+    assert is_shared == ("differing" not in stored)
 
 
 def test_rope_scaling_added_to_a_newer_config_keeps_its_base(tiny, tmp_path):

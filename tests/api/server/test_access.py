@@ -14,12 +14,13 @@ from starlette.datastructures import Headers
 
 from stoker.api.routes import OPEN_PATHS
 from stoker.api.server.origins import OriginCheck
-from stoker.api.web.options import ServerOptions
-from stoker.args.flags import add_arguments, given
+from stoker.args.flags import add_arguments
 from stoker.args.parser import Parser
+from stoker.cli.serve import server_options
 from stoker.contract.channel import Inbox
 from stoker.contract.errors import RequestError
 from stoker.contract.messages import ToWorker
+from stoker.contract.pooling import POOLING_PATHS
 from support.files import ROOT
 from support.http.server import certify, serve
 from support.processes import wait_for
@@ -181,7 +182,7 @@ def test_an_empty_list_of_origins_leaves_only_the_servers_own():
     parser = Parser()
     add_arguments(parser)
     args = parser.parse_args(["--allowed-origins", "[]", "--served-model-name", "m"])
-    origins = OriginCheck(ServerOptions(**given(args, ServerOptions.__struct_fields__)))
+    origins = OriginCheck(server_options(args))
     origins.check(Headers({"host": "localhost:8000", "origin": "http://localhost:8000"}))
     with pytest.raises(RequestError, match="not in this server's --allowed-origins"):
         origins.check(Headers({"host": "localhost:8000", "origin": "https://other.test"}))
@@ -215,8 +216,9 @@ def test_the_pages_are_whole_and_load_nothing_from_outside(server):
 
 
 def test_each_routes_example_works(server):
+    """The pooling routes' own tests send their examples to models that pool."""
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
-        if body := methods.get("post", {}).get("requestBody"):
+        if path not in POOLING_PATHS and (body := methods.get("post", {}).get("requestBody")):
             server.post(path, **body["content"]["application/json"]["example"])
 
 

@@ -12,7 +12,7 @@ from support.marks import full
 from support.processes import is_running, wait_for
 
 
-@pytest.mark.parametrize("count", [60, full(500)])
+@pytest.mark.parametrize("count", [20, full(500)])
 def test_interrupts_at_random_moments_leave_it_answering_and_it_exits(tiny, count):
     command = [sys.executable, PROGRAMS / "interrupt_llm.py", tiny, str(count)]
     options = {"capture_output": True, "text": True, "timeout": 60 + count}

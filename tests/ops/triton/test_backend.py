@@ -17,10 +17,10 @@ from support.marks import needs_fake_gpu
 
 
 def test_no_op_falls_to_its_reference():
-    """Those that are left only make views."""
+    """Those that are left only make views, or allocate and upload."""
     ops = {*Backend.__abstractmethods__, "rotate_and_cache", "enter_streams"}
     left = {name for name in ops if getattr(TritonOps, name) is getattr(TorchOps, name)}
-    assert left == {"kv_cache", "row_cache"}
+    assert left == {"kv_cache", "row_cache", "adapter_weights", "write_adapter"}
 
 
 @needs_fake_gpu
