@@ -34,18 +34,20 @@ TASKS = {
 }
 
 
-@pytest.fixture
-def lm_eval(monkeypatch, tmp_path):
+@pytest.fixture(scope="module")
+def lm_eval(tmp_path_factory):
     """Has the backend "stoker", whose source is that of "vllm" with that word replaced."""
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    package = pytest.importorskip("lm_eval")
-    original = Path(importlib.util.find_spec("lm_eval.models.vllm_causallms").origin)
-    backend = types.ModuleType("stoker_causallms")
-    monkeypatch.setitem(sys.modules, backend.__name__, backend)
-    exec(compile(original.read_text().replace("vllm", "stoker"), original, "exec"), vars(backend))
-    return package
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        patch.setenv("HF_DATASETS_OFFLINE", "1")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        package = pytest.importorskip("lm_eval")
+        original = Path(importlib.util.find_spec("lm_eval.models.vllm_causallms").origin)
+        backend = types.ModuleType("stoker_causallms")
+        patch.setitem(sys.modules, backend.__name__, backend)
+        source = original.read_text().replace("vllm", "stoker")
+        exec(compile(source, original, "exec"), vars(backend))
+        yield package
 
 
 def test_it_gives_the_results_of_the_transformers_backend(lm_eval, tmp_path):
