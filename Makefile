@@ -26,7 +26,9 @@ GPU_TESTERS := httpx hypothesis pytest pytest-xdist $(call pinned,transformers) 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: lint browser
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-full: .venv/.testing-full lint browser

@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 
 from stoker.api.routes import OPEN_PATHS
 from stoker.api.server.origins import OriginCheck
+from stoker.api.web.options import ServerOptions
 from stoker.args.flags import add_arguments
 from stoker.args.parser import Parser
 from stoker.cli.serve import server_options
