@@ -61,6 +61,7 @@ def test_it_checks_mamba_on_ranks_that_divide_a_group():
     assert {"convolve", "selective_scan", "gated_mean_square", "gated_norm"} < ops
 
 
+@pytest.mark.full
 def test_it_checks_each_ranks_ops_and_the_collectives_from_a_config_alone():
     flags = "-tp", "2", "-dcp", "2", "-ep", "--language-model-only", *SMALL
     report = passing_report(CONFIGS / "tiny-glm5-next.json", *flags)

@@ -25,6 +25,7 @@ def test_the_openai_client_gets_a_real_answer(real_server):
     assert reply.choices[0].message.content == "The capital of France is Paris."
 
 
+@pytest.mark.full
 def test_the_conformance_script_passes(real_server):
     command = [
         sys.executable,

@@ -11,6 +11,8 @@ from support.files import ROOT
 from support.http.browser import hold_chats, recite, say, settle, steer
 from support.http.server import serve
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def faults(page, faulty_server):

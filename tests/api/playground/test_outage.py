@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import pytest
 from playwright.sync_api import expect
 
 from support.faults import actions, conditions
@@ -11,6 +12,8 @@ from support.faults.injection import serve_faulty
 from support.http.browser import chart, reading, say, settle, steady_address
 from support.http.server import send_without_reading, serve
 from support.processes import worker_pids
+
+pytestmark = pytest.mark.full
 
 
 def strokes(page, title):

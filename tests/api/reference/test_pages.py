@@ -11,6 +11,8 @@ from support.faults import actions, conditions
 from support.http.browser import hold_chats
 from support.processes import wait_for
 
+pytestmark = pytest.mark.full
+
 
 def unfold(page, route):
     """Opens a route's section of /docs, and returns it."""

@@ -24,6 +24,7 @@ def compile_variants(*flags):
     return done.stdout
 
 
+@pytest.mark.full
 def test_one_variant_of_each_kernel_compiles():
     report = compile_variants("--cards", "sm_120", "--one-each")
     sources = "".join(path.read_text() for path in (ROOT / "src/stoker/ops/triton").rglob("*.py"))
