@@ -1,10 +1,15 @@
 """The shapes of matrices, and the few layouts in which a backend holds their weights."""
 
+import math
 from typing import Literal, NamedTuple
 
 from stoker.contract.settings import DTYPE_BYTES, Dtype
 
-Kind = Dtype | Literal["float8", "int8", "int4", "trellis"]
+IntegerKind = Literal["int2", "int3", "int4", "int5", "int6", "int8"]
+TableKind = Literal["fp4", "iq4"]  # Their 4-bit levels index a table of 16 values.
+Kind = Dtype | IntegerKind | TableKind | Literal["float8", "trellis"]
+# The last three take one byte: a signed whole number, an FP8, and a power of two.
+ScaleDtype = Dtype | Literal["int8", "e4m3", "e8m0"]
 Codebook = Literal["3inst", "mcg", "mul1"]
 
 BLOCK_SIDE = 16  # matrices and heads are stored padded to a multiple of this
@@ -56,18 +61,44 @@ class AdapterShape(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How weights are held. A quantised weight is (level - zero point) * scale."""
+    """How weights are held.
+
+    A quantised weight is (level - zero point) * scale, or table[level] * scale, or
+    level * scale + minimum. Scales and minimums may be quantised in their turn, as in GGUF's
+    K types and NVFP4. Each is then multiplied by a super-scale or a super-minimum first.
+    """
 
     kind: Kind
     bits: int
     group: int = 0  # inputs that share a scale and a zero point; 0 if there are no groups
-    scale_dtype: Dtype = "float32"
+    scale_dtype: ScaleDtype = "float32"  # of minimums too
     zeros: bool = False  # whether zero points are stored; otherwise each is the middle level
     codebook: Codebook = "3inst"  # for EXL3
+    minimums: bool = False  # whether minimums are stored; there is then no zero point
+    super_group: int = 0  # inputs that share a super-scale, a multiple of `group`, or 0
+    super_dtype: Dtype = "float16"
 
     @classmethod
     def plain(cls, dtype: Dtype) -> "Layout":
         return cls(dtype, 8 * DTYPE_BYTES[dtype])
+
+    @property
+    def scale_bytes(self) -> int:
+        return {"float32": 4, "bfloat16": 2, "float16": 2}.get(self.scale_dtype, 1)
+
+    @property
+    def low_bits(self) -> int:
+        """The bits of a level's lower part. Levels of 3, 5 and 6 bits also have an upper part."""
+        return 1 << (self.bits.bit_length() - 1)
+
+    def cut_at(self, step: int) -> "Layout":
+        """Returns the layout of rows whose inputs are cut or moved in multiples of `step`.
+
+        A super-group that a cut runs through becomes several, which repeat its super-scale.
+        """
+        if not self.super_group:
+            return self
+        return self._replace(super_group=math.gcd(self.super_group, step))
 
     def size(self, rows: int, inputs: int) -> int:
         """Returns an upper bound on the bytes that so many rows take in memory."""
@@ -78,5 +109,8 @@ class Layout(NamedTuple):
         if not self.group:
             return padded(rows) * padded(inputs) * self.bits // 8
         inputs = padded(inputs, SPAN)
-        scales = -(-inputs // self.group) * (DTYPE_BYTES[self.scale_dtype] + self.zeros)
-        return padded(rows) * (inputs * self.bits // 8 + padded(scales, 4))
+        numbers = 1 + self.minimums
+        header = -(-inputs // self.group) * (numbers * self.scale_bytes + self.zeros)
+        if self.super_group:
+            header += -(-inputs // self.super_group) * numbers * DTYPE_BYTES[self.super_dtype]
+        return padded(rows) * (inputs * self.bits // 8 + padded(header, 4))

@@ -102,7 +102,7 @@ class Packer:
             if isinstance(rows, Floats):
                 matrix.fill(self._pool, first_row, rows.data, dtypes[rows.dtype])
             elif isinstance(rows, Levels):
-                matrix.fill_levels(self._pool, first_row, *rows)
+                matrix.fill_levels(self._pool, first_row, *rows[:6])
             first_row += rows.rows
         if squeezing:
             one_stream = len(memory) >= MIN_STREAMED_BYTES and self._kernels.prefers_one_stream()

@@ -6,13 +6,20 @@ applied. `decode` is the reference for what each layout means.
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, padded
+from stoker.ops.layouts import BLOCK_SIDE, RUN, Kind, Layout, padded
+
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# The value of each level, for the kinds that have a table.
+TABLES: dict[Kind, tuple[float, ...]] = {
+    "fp4": (*_E2M1, *(-size for size in _E2M1)),
+    "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+}
 
 
 class Floats(NamedTuple):
@@ -29,7 +36,9 @@ class Floats(NamedTuple):
 class Levels(NamedTuple):
     """Quantised rows. A level is at bit row_bits[row] + input_bits[input] of `data`, low bit first.
 
-    The formats that checkpoints use differ only in those two tables.
+    The formats that checkpoints use differ only in those two tables. A level of 3, 5 or 6 bits is
+    in two parts, and `high_bits` does for its upper part what `input_bits` does for its lower one.
+    No part crosses a byte. Scales and minimums are exact in the dtypes that the layout names.
     """
 
     data: NDArray[np.uint8]
@@ -38,6 +47,10 @@ class Levels(NamedTuple):
     signed: bool  # whether levels are two's complement bytes, counted from the middle level
     scales: NDArray[np.float32]  # [rows, groups]
     zeros: NDArray[np.uint8] | None  # [rows, groups] zero points; None if symmetric
+    high_bits: NDArray[np.int64] | None = None
+    minimums: NDArray[np.float32] | None = None  # [rows, groups]
+    super_scales: NDArray[np.float32] | None = None  # [rows, super-groups]
+    super_minimums: NDArray[np.float32] | None = None  # [rows, super-groups]
 
     @property
     def rows(self) -> int:
@@ -89,7 +102,7 @@ def fp8_values(data: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 def read_levels(data: NDArray[np.uint8], places: NDArray[np.int64], bits: int) -> NDArray[np.uint8]:
-    """Returns the 4 or 8 bits at each of these bit offsets."""
+    """Returns the few bits at each of these bit offsets."""
     mask = (1 << bits) - 1
     return np.asarray((data[places >> 3] >> (places & 7)) & mask, np.uint8)
 
@@ -100,16 +113,62 @@ def decode(rows: Rows, layout: Layout, order: NDArray[np.int32] | None) -> NDArr
         return as_floats(rows.data, rows.dtype)
     if isinstance(rows, Trellis):
         return _decode_trellis(rows, layout)
-    levels = read_levels(rows.data, rows.row_bits[:, None] + rows.input_bits, layout.bits)
-    groups = np.arange(len(rows.input_bits)) // layout.group
+    weights = _decode_levels(rows, layout)
+    return weights if order is None else weights[:, np.argsort(order)]
+
+
+def unpack_levels(rows: Levels, layout: Layout) -> NDArray[np.uint8]:
+    """Returns the unsigned levels as [rows, inputs], one in each byte."""
+    starts = rows.row_bits[:, None]
+    levels = read_levels(rows.data, starts + rows.input_bits, layout.low_bits)
+    if rows.high_bits is not None:
+        upper = read_levels(rows.data, starts + rows.high_bits, layout.bits - layout.low_bits)
+        levels |= upper << layout.low_bits
+    return levels ^ 128 if rows.signed else levels
+
+
+def _decode_levels(rows: Levels, layout: Layout) -> NDArray[np.float32]:
+    levels = unpack_levels(rows, layout)
+    inputs = np.arange(len(rows.input_bits))
+    groups = inputs // layout.group
+
+    def for_each_input(
+        numbers: NDArray[np.float32], supers: NDArray[np.float32] | None
+    ) -> NDArray[np.float32]:
+        if supers is None:
+            return numbers[:, groups]
+        return numbers[:, groups] * supers[:, inputs // layout.super_group]
+
+    scales = for_each_input(rows.scales, rows.super_scales)
+    if rows.minimums is not None:
+        return levels * scales + for_each_input(rows.minimums, rows.super_minimums)
     if layout.kind == "float8":
-        values = fp8_values(levels)
-    else:
-        zeros = 1 << (layout.bits - 1) if rows.zeros is None else rows.zeros[:, groups]
-        unsigned = levels ^ 128 if rows.signed else levels
-        values = unsigned.astype(np.float32) - zeros
-    weights = values * rows.scales[:, groups]
-    return np.asarray(weights if order is None else weights[:, np.argsort(order)], np.float32)
+        return fp8_values(levels) * scales
+    if layout.kind in TABLES:
+        return np.array(TABLES[layout.kind], np.float32)[levels] * scales
+    zeros = 1 << (layout.bits - 1) if rows.zeros is None else rows.zeros[:, groups]
+    return np.asarray((levels.astype(np.float32) - zeros) * scales, np.float32)
+
+
+def take_inputs(rows: Levels, layout: Layout, inputs: NDArray[np.int64], step: int) -> Levels:
+    """Returns rows of only these inputs, whose layout is `layout.cut_at(step)`.
+
+    `inputs` is made of runs of `step` consecutive ones, which keep each group whole.
+    """
+
+    def take(numbers: NDArray[Any] | None, size: int, new_size: int) -> Any:
+        return None if numbers is None else numbers.take(inputs[::new_size] // size, axis=1)
+
+    super_group = layout.cut_at(step).super_group
+    return rows._replace(
+        input_bits=rows.input_bits[inputs],
+        high_bits=None if rows.high_bits is None else rows.high_bits[inputs],
+        scales=take(rows.scales, layout.group, layout.group),
+        zeros=take(rows.zeros, layout.group, layout.group),
+        minimums=take(rows.minimums, layout.group, layout.group),
+        super_scales=take(rows.super_scales, layout.super_group, super_group),
+        super_minimums=take(rows.super_minimums, layout.super_group, super_group),
+    )
 
 
 def _decode_trellis(rows: Trellis, layout: Layout) -> NDArray[np.float32]:

@@ -1,6 +1,7 @@
 """Puts a model's matrix together from pieces of stored weights, and gives each its layout."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -10,7 +11,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import DTYPE_BYTES
 from stoker.manifest.records import Piece
 from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
-from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, decode
+from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, decode, take_inputs
 from stoker.weights.formats import Order, StoredWeight
 
 TRANSPOSED_ROWS = 64  # This many are transposed at a time, so that their cache lines stay in L1.
@@ -28,6 +29,13 @@ class PieceReader(NamedTuple):
     def shares_inputs(self) -> bool:
         """Whether other ranks hold the rest of each row, in the format in which it is stored."""
         return bool(self.piece.columns) and not self.piece.transposed
+
+    @property
+    def _cut_step(self) -> int:
+        """The most inputs of which both ends of this rank's columns are multiples."""
+        columns = self.piece.columns
+        assert columns
+        return math.gcd(columns.start, columns.stop)
 
     @property
     def _transposed_block(self) -> int:
@@ -55,7 +63,8 @@ class PieceReader(NamedTuple):
         if stored is None or self.piece.transposed:
             return self.float_layout
         if columns := self.piece.columns:  # One scale may have covered all of a row.
-            return stored._replace(group=min(stored.group, padded(len(columns), SPAN)))
+            group = min(stored.group, padded(len(columns), SPAN))
+            return stored.cut_at(self._cut_step)._replace(group=group)
         return stored
 
     def rows(self) -> Iterator[Rows]:
@@ -87,12 +96,7 @@ class PieceReader(NamedTuple):
             data = rows.data[first // BLOCK_SIDE : end // BLOCK_SIDE]
             return rows._replace(data=data, input_scales=rows.input_scales[first:end].copy())
         assert self.weight.layout
-        groups = slice(first // self.weight.layout.group, -(-end // self.weight.layout.group))
-        return rows._replace(
-            input_bits=rows.input_bits[first:end].copy(),
-            scales=rows.scales[:, groups].copy(),
-            zeros=None if rows.zeros is None else rows.zeros[:, groups].copy(),
-        )
+        return take_inputs(rows, self.weight.layout, np.arange(first, end), self._cut_step)
 
 
 def _transposed(runs: Iterator[Floats], num_rows: int, columns: range) -> Floats:
