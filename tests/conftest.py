@@ -6,6 +6,7 @@ from support.kernels.triton_backend import ON_GPU
 # isort: split
 
 import fcntl
+import os
 import signal
 from pathlib import Path
 
@@ -24,6 +25,9 @@ from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# No test may write to the user's weight cache. Those that want one name a folder of their own.
+os.environ["STOKER_NO_WEIGHT_CACHE"] = "1"
+os.environ.pop("STOKER_WEIGHT_CACHE_DIR", None)
 
 
 def pytest_configure():

@@ -2,6 +2,8 @@
 // pointers with the NumPy arrays that keep those pointers valid.
 #pragma once
 
+#include <string>
+
 #include "bindings/arrays.h"
 #include "kernels/layouts/quantise.h"
 #include "kernels/matmul/squeezed.h"
@@ -11,9 +13,10 @@
 namespace STOKER_MODULE {
 
 // Python describes the layout (`scale`, `reorder`, `rotate`), asks for `bytes`, gives the matrix
-// that much memory (`place`), and then fills it.
+// that much memory (`place`), and then fills it. Or it has the matrix `adopt` what another filled.
 struct PackedMatrix : Matrix {
   List<uint8_t> memory = {};
+  List<const uint8_t> adopted = {};
   Ids order_array = {};
   Floats input_scales = {}, output_scales = {};
 
@@ -44,7 +47,7 @@ struct PackedMatrix : Matrix {
   }
 
   void check_rows(int first_row, int rows) const {
-    require(data && !squeeze, "the matrix cannot be filled now");
+    require(memory.is_valid() && !squeeze, "the matrix cannot be filled now");
     require(first_row >= 0 && first_row < outputs << gated && first_row % outputs + rows <= outputs,
             "rows outside the matrix");
   }
@@ -106,6 +109,43 @@ struct PackedMatrix : Matrix {
     }
     return bool(squeeze);
   }
+
+  // Returns all that a squeezed matrix keeps beside its blocks: a byte for `is_one_stream`, the
+  // windows, and then the outliers. Any other matrix gives no bytes.
+  nb::bytes squeeze_tables() const {
+    std::string tables;
+    if (squeeze) {
+      tables += char(squeeze->is_one_stream);
+      tables.append(reinterpret_cast<const char*>(squeeze->windows.data()),
+                    squeeze->windows.size() * sizeof(Window));
+      tables.append(reinterpret_cast<const char*>(squeeze->outliers.data()),
+                    squeeze->outliers.size() * sizeof(Outlier));
+    }
+    return nb::bytes(tables.data(), tables.size());
+  }
+
+  // Gives the matrix the bytes and the `squeeze_tables` of one that was described alike and then
+  // filled. The bytes may be read-only, so the matrix cannot be filled.
+  void adopt(List<const uint8_t> filled, nb::bytes tables) {
+    if (tables.size()) {
+      const size_t first_outlier = 1 + panels() * sizeof(Window);
+      require(dtype == Dtype::kBfloat16 && tables.size() >= first_outlier, "wrong squeeze tables");
+      auto restored = std::make_shared<Squeeze>();
+      restored->is_one_stream = tables.c_str()[0];
+      restored->windows.resize(panels());
+      restored->outliers.resize((tables.size() - first_outlier) / sizeof(Outlier));
+      std::copy_n(tables.c_str() + 1, first_outlier - 1,
+                  reinterpret_cast<char*>(restored->windows.data()));
+      std::copy_n(tables.c_str() + first_outlier, restored->outliers.size() * sizeof(Outlier),
+                  reinterpret_cast<char*>(restored->outliers.data()));
+      const Window last = restored->windows.back();
+      require(last.first + last.count == restored->outliers.size(), "wrong squeeze tables");
+      squeeze = restored;
+    }
+    require(filled.size() >= bytes(), "too little memory for the matrix");
+    adopted = filled;
+    data = const_cast<uint8_t*>(filled.data());
+  }
 };
 
 struct PackedWeights : Weights {
@@ -162,7 +202,9 @@ inline void bind_matrices(nb::module_& module) {
       .def("fill", &PackedMatrix::fill)
       .def("fill_levels", &PackedMatrix::fill_levels)
       .def("fill_trellis", &PackedMatrix::fill_trellis)
-      .def("squeeze_into", &PackedMatrix::squeeze_into);
+      .def("squeeze_into", &PackedMatrix::squeeze_into)
+      .def("squeeze_tables", &PackedMatrix::squeeze_tables)
+      .def("adopt", &PackedMatrix::adopt);
   nb::class_<PackedWeights>(module, "Weights")
       .def("__init__",
            [](PackedWeights* self, int outputs, int inputs, int experts, bool gated) {

@@ -146,6 +146,16 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--task", help="the older spelling of those two: generate, embed, classify or score")
     add("--pooler-config", **_JSON, help='changes to the pooling, like {"pooling_type": "MEAN"}')
     add("--load-format", help="auto (default), or dummy: random weights, for timing")
+    add(
+        "--weight-cache",
+        action=Switch,
+        help="on a CPU, keep the packed weights on disk for later starts to map (default: on)",
+    )
+    add(
+        "--weight-cache-dir",
+        metavar="FOLDER",
+        help="where to keep them (default: ~/.cache/stoker/weights)",
+    )
     add("--enforce-eager", action=Switch, help="on a GPU, launch each kernel and use no graphs")
     add(
         "--skip-kernel-check",

@@ -135,6 +135,8 @@ class Settings(msgspec.Struct, kw_only=True):
     speculative_config: dict[str, Any] = {}
     logprobs_mode: str = "raw_logprobs"
     enable_return_routed_experts: bool = False
+    weight_cache: bool | None = None  # None: on, unless STOKER_NO_WEIGHT_CACHE is set
+    weight_cache_dir: str | None = None  # None: STOKER_WEIGHT_CACHE_DIR, or the user's cache folder
 
     enable_lora: bool | None = None  # None: on if another setting names an adapter
     max_loras: int = 1  # the adapters in one step
@@ -240,6 +242,7 @@ class Settings(msgspec.Struct, kw_only=True):
         for name in _SWITCHES:
             setattr(self, name, bool(getattr(self, name)))
         self.async_scheduling = self.async_scheduling is None or bool(self.async_scheduling)
+        self.weight_cache = None if self.weight_cache is None else bool(self.weight_cache)
         self.model = str(self.model)
         self.generation_config = str(self.generation_config)
         for name in ("dtype", "lora_dtype"):
