@@ -1,6 +1,6 @@
 """Compares a backend's results with the reference's, and with its own from another run."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from stoker.checks.cases.case import CACHE_WRITERS, Case, Inputs
 from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
 from stoker.ops.backend import Backend
+from stoker.ops.layouts import IntegerKind, TableKind
 from stoker.ops.native import NativeOps
 
 WRONG = 1.0  # the error of a wrong integer or NaN, and the most that is reported
@@ -18,6 +19,8 @@ OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the toleranc
 # Each tolerance is about three times the error that sound kernels show.
 EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
 ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
+# The CPU multiplies these kinds of weights by activations that are rounded to integers.
+INTEGER_PRODUCTS = {*get_args(IntegerKind), *get_args(TableKind)}
 ROUNDING_OPS = {
     "linear",
     "moe",
@@ -108,7 +111,7 @@ def _operand_type(ops: Backend, matrices: list[TracedMatrix]) -> str:
     """Returns the coarsest type that the backend rounds activations to in this product."""
     if not isinstance(ops, NativeOps):
         return ops.dtype
-    if ops.dtype != "float32" and any(matrix.kinds & {"int4", "int8"} for matrix in matrices):
+    if ops.dtype != "float32" and any(matrix.kinds & INTEGER_PRODUCTS for matrix in matrices):
         return "int8"
     return "bfloat16" if ops.dtype == "bfloat16" and "bf16" in ops.instruction_set else "float32"
 

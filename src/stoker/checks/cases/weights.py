@@ -6,20 +6,21 @@ wrong row or expert still reads other values.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checks.cases.calls import TracedMatrix, TracedPart, halves
-from stoker.checks.cases.values import FP8_BELOW_TWO, Random, normal, to_stored
+from stoker.checks.cases.levels import random_levels
+from stoker.checks.cases.values import Random, normal, to_stored
+from stoker.contract.settings import Dtype
 from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, padded
-from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, as_floats
+from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis
 
 PERIOD_ROWS = 509
 TRELLIS_PERIOD_ROWS = 3 * RUN
 DISTINCT_EXPERTS = 3
-LEVEL_SPREAD = {"int4": 4.6, "int8": 74.0, "float8": 0.55}  # the RMS of uniformly random levels
 
 
 class RandomPart(NamedTuple):
@@ -67,34 +68,15 @@ def _random_part(random: Random, matrix: TracedMatrix, traced: TracedPart) -> Ra
         if traced.layout.kind == "trellis":
             rows = min(TRELLIS_PERIOD_ROWS, padded(traced.skipped + traced.outputs, RUN))
             periods.append(_random_trellis(random, traced.layout, rows, inputs))
-        elif traced.layout.kind in ("int4", "int8", "float8"):
+        elif traced.layout.group:
             rows = min(PERIOD_ROWS, traced.outputs)
-            periods.append(_random_levels(random, traced.layout, rows, inputs))
+            periods.append(random_levels(random, traced.layout, rows, inputs))
         else:
             values = normal(random, (min(PERIOD_ROWS, traced.outputs), inputs)) / math.sqrt(inputs)
-            stored = to_stored(values, traced.layout.kind)
-            periods.append(Floats(stored.view(np.uint8), traced.layout.kind))
+            dtype = cast(Dtype, traced.layout.kind)
+            periods.append(Floats(to_stored(values, dtype).view(np.uint8), dtype))
     order = random.permutation(inputs).astype(np.int32) if traced.is_reordered else None
     return RandomPart(traced, periods, order)
-
-
-def _random_levels(random: Random, layout: Layout, rows: int, inputs: int) -> Levels:
-    row_bytes = -(-inputs * layout.bits // 8)
-    data = random.integers(0, 256, rows * row_bytes, np.uint8)
-    if layout.kind == "float8":
-        data &= FP8_BELOW_TWO
-    groups = (rows, -(-inputs // layout.group))
-    scales = random.uniform(0.5, 1.5, groups) / (LEVEL_SPREAD[layout.kind] * math.sqrt(inputs))
-    stored_scales = to_stored(scales.astype(np.float32), layout.scale_dtype)
-    middle = 1 << (layout.bits - 1)
-    return Levels(
-        data=data,
-        row_bits=np.arange(rows) * 8 * row_bytes,
-        input_bits=np.arange(inputs) * layout.bits,
-        signed=False,
-        scales=as_floats(stored_scales.view(np.uint8), layout.scale_dtype),
-        zeros=random.integers(middle - 3, middle + 4, groups, np.uint8) if layout.zeros else None,
-    )
 
 
 def _random_trellis(random: Random, layout: Layout, rows: int, inputs: int) -> Trellis:
@@ -126,10 +108,8 @@ def _repeat(period: Rows, traced: TracedPart) -> list[Rows]:
     if rest and isinstance(period, Floats):
         runs.append(period._replace(data=period.data[:rest]))
     elif rest and isinstance(period, Levels):
-        zeros = None if period.zeros is None else period.zeros[:rest]
-        runs.append(
-            period._replace(
-                row_bits=period.row_bits[:rest], scales=period.scales[:rest], zeros=zeros
-            )
-        )
+        by_row = "row_bits", "scales", "zeros", "minimums", "super_scales", "super_minimums"
+        arrays = {name: getattr(period, name) for name in by_row}
+        first_rows = {name: each[:rest] for name, each in arrays.items() if each is not None}
+        runs.append(period._replace(**first_rows))
     return runs
