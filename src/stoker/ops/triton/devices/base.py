@@ -72,6 +72,12 @@ class Device(ABC):
         """Queues a copy from the host without waiting for it. Both have the same dtype."""
         out.copy_(torch.from_numpy(np.array(values)))
 
+    def uploaded(self, values: NDArray[Any]) -> Tensor:
+        """Returns a new tensor, to which a copy of these values is queued."""
+        out = self.empty(values.shape, getattr(torch, values.dtype.name))
+        self.upload(out, values)
+        return out
+
     def download(self, x: Tensor) -> Later[list[Any]]:
         """Does what `copy_to_host` does, and gives the values as a list."""
         read = self.copy_to_host(x)

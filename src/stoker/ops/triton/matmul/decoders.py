@@ -11,11 +11,18 @@ from triton.language import constexpr, tensor
 from stoker.ops.triton.kernel import inline
 from stoker.ops.triton.numbers import from_fp8
 
+# The float 2 ** 23 + level is one OR away from a level, where a conversion takes several cycles.
+LEVEL_BITS = tl.constexpr(0x4B000000)
+LEVEL_OFFSET = tl.constexpr(2.0**23)
+WHOLE_NUMBERS = tl.constexpr(1.5 * 2.0**23)  # Adding this to a small fp32 rounds it to an integer.
+
 
 @inline
 def decode_rows(
     data: tensor,
+    high: tensor,
     scales: tensor,
+    super_scales: tensor,
     zeros: tensor,
     row: tensor,
     wanted: tensor,
@@ -23,40 +30,152 @@ def decode_rows(
     height: tensor,
     width: tensor,
     group: tensor,
+    super_group: tensor,
     KIND: constexpr,
+    BITS: constexpr,
+    SCALES: constexpr,
+    MINIMUMS: constexpr,
     SHARED: constexpr,
+    SUPER_SHARED: constexpr,
     DEPTH: constexpr,
 ) -> tensor:
     """Returns DEPTH inputs of the plain or group-quantised rows `row`, which is [rows, 1].
 
-    SHARED must divide `group`, so that each aligned run of SHARED inputs has one scale.
+    Each aligned run of SHARED inputs must have one scale, whose dtype SCALES names. Each run of
+    SUPER_SHARED inputs, which is either SHARED or DEPTH, must have one super-scale.
     """
-    if KIND == "int4":
-        pair = first_input // 2 + tl.arange(0, DEPTH // 2)[None, :]
-        pairs = tl.multiple_of(width // 2, 16)
-        stored = tl.load(data + row * pairs + pair, wanted & (pair < pairs), other=0).to(tl.int32)
-        stored = tl.reshape(tl.join(stored & 15, stored >> 4), (row.shape[0], DEPTH))
+    ROWS: constexpr = row.shape[0]
+    LOW_BITS: constexpr = 2 if BITS < 4 else 4
+    if BITS < 8:
+        stored = _load_lower(data, row, wanted, first_input, width, LOW_BITS, DEPTH)
     else:
         column = first_input + tl.arange(0, DEPTH)[None, :]
         stored = tl.load(data + row * width + column, wanted & (column < width), other=0)
+    if high is not None:
+        upper = _load_upper(high, row, wanted, first_input, height, width, BITS - LOW_BITS, DEPTH)
+        stored |= upper << LOW_BITS
     if scales is not None:
         first = first_input + tl.arange(0, DEPTH // SHARED)[None, :] * SHARED
         place = first // group * height + row
         present = wanted & (first < width)
-        stored = tl.reshape(stored, (row.shape[0], DEPTH // SHARED, SHARED))
+        scale, minimum = _load_scales(scales, place, present, SCALES, MINIMUMS)
+        if super_scales is not None:
+            start = first_input + tl.arange(0, DEPTH // SUPER_SHARED)[None, :] * SUPER_SHARED
+            super_scale, super_minimum = _load_scales(
+                super_scales,
+                start // super_group * height + row,
+                wanted & (start < width),
+                "",
+                MINIMUMS,
+            )
+            scale *= super_scale
+            minimum *= super_minimum
+        stored = tl.reshape(stored, (ROWS, DEPTH // SHARED, SHARED))
         if KIND == "float8":
             values = from_fp8(stored)
+        elif KIND == "fp4":
+            # A level's fields, moved into a float16, stand for 2 ** -14 of its value.
+            fields = (((stored << 28) >> 19) & 0x8E00).to(tl.int16)
+            values = fields.to(tl.float16, bitcast=True).to(tl.float32)
+            scale *= 16384.0
+        elif KIND == "iq4":
+            values = _from_iq4(stored)
         else:
-            # The float 2 ** 23 + level is one OR away, where a conversion takes several cycles.
-            values = (stored.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+            values = (stored.to(tl.int32) | LEVEL_BITS).to(tl.float32, bitcast=True)
             if zeros is None:
-                values -= 8388608.0 + (8 if KIND == "int4" else 128)
+                values -= LEVEL_OFFSET + (0 if MINIMUMS else 1 << (BITS - 1))
             else:
                 zero = tl.load(zeros + place, present, other=0).to(tl.float32)
-                values -= (8388608.0 + zero)[:, :, None]
-        values *= tl.load(scales + place, present, other=0.0).to(tl.float32)[:, :, None]
-        stored = tl.reshape(values, (row.shape[0], DEPTH))
+                values -= (zero + LEVEL_OFFSET)[:, :, None]
+        values *= scale[:, :, None]
+        if MINIMUMS:
+            values += minimum[:, :, None]
+        stored = tl.reshape(values, (ROWS, DEPTH))
     return stored
+
+
+@inline
+def _load_lower(
+    data: tensor,
+    row: tensor,
+    wanted: tensor,
+    first_input: tensor,
+    width: tensor,
+    BITS: constexpr,
+    DEPTH: constexpr,
+) -> tensor:
+    """Returns [rows, DEPTH] levels, or their lower parts, which have 2 or 4 BITS each."""
+    PER_BYTE: constexpr = 8 // BITS
+    byte = first_input // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
+    pitch = tl.multiple_of(width // PER_BYTE, 32 // PER_BYTE)
+    stored = tl.load(data + row * pitch + byte, wanted & (byte < pitch), other=0).to(tl.int32)
+    parts = tl.join(stored & 15, stored >> 4)
+    if BITS == 2:
+        parts = tl.join(parts & 3, parts >> 2)
+    return tl.reshape(parts, (row.shape[0], DEPTH))
+
+
+@inline
+def _load_upper(
+    words: tensor,
+    row: tensor,
+    wanted: tensor,
+    first_input: tensor,
+    height: tensor,
+    width: tensor,
+    BITS: constexpr,
+    DEPTH: constexpr,
+) -> tensor:
+    """Returns [rows, DEPTH] upper parts of levels, which have 1 or 2 BITS each."""
+    PER_WORD: constexpr = 32 // BITS
+    word = first_input // PER_WORD + tl.arange(0, DEPTH // PER_WORD)[None, :]
+    loaded = tl.load(words + word * height + row, wanted & (word * PER_WORD < width), other=0)
+    parts = loaded[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]
+    return tl.reshape(parts & ((1 << BITS) - 1), (row.shape[0], DEPTH))
+
+
+@inline
+def _load_scales(
+    scales: tensor, place: tensor, present: tensor, DTYPE: constexpr, MINIMUMS: constexpr
+) -> tuple[tensor, tensor]:
+    """Returns scales and minimums in fp32. Without MINIMUMS, the second result means nothing."""
+    if MINIMUMS:
+        # Both are loaded as one integer. Triton would pass a tile of pairs through shared memory.
+        STORED: constexpr = scales.dtype.element_ty
+        SIZE: constexpr = STORED.primitive_bitwidth
+        HALF: constexpr = tl.int8 if SIZE == 8 else tl.int16 if SIZE == 16 else tl.int32
+        PAIR: constexpr = tl.int16 if SIZE == 8 else tl.int32 if SIZE == 16 else tl.int64
+        pair = tl.load(scales.to(tl.pointer_type(PAIR)) + place, present, other=0)
+        scale = _from_scale(pair.to(HALF).to(STORED, bitcast=True), DTYPE)
+        minimum = _from_scale((pair >> SIZE).to(HALF).to(STORED, bitcast=True), DTYPE)
+    else:
+        scale = _from_scale(tl.load(scales + place, present, other=0.0), DTYPE)
+        minimum = scale
+    return scale, minimum
+
+
+@inline
+def _from_scale(stored: tensor, DTYPE: constexpr) -> tensor:
+    """Converts scales to fp32. DTYPE matters only for those that are stored as bytes."""
+    if DTYPE == "e4m3":
+        values = from_fp8(stored)
+    elif DTYPE == "e8m0":  # It is the exponent field of an fp32, but 0 stands for 2 ** -127.
+        values = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        values = stored.to(tl.float32)
+    return values
+
+
+@inline
+def _from_iq4(levels: tensor) -> tensor:
+    """Returns the values of IQ4's table, exactly and without a look-up.
+
+    This quartic in 16 + level is within 0.44 of each entry, so rounding it gives the entry. That
+    takes four multiply-adds, which a GPU issues faster than the shifts and selects of a table.
+    """
+    x = ((levels << 19) | 0x41800000).to(tl.float32, bitcast=True)
+    y = ((1.58586027e-3 * x - 7.04030871e-2) * x - 0.428513989) * x + 65.9732868
+    return (y * x + (WHOLE_NUMBERS - 888)) - WHOLE_NUMBERS
 
 
 @inline

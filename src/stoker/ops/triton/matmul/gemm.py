@@ -41,7 +41,7 @@ from stoker.ops.triton.numbers import (
     round_weights,
     sigmoid,
 )
-from stoker.ops.triton.pointwise import tile, tiles
+from stoker.ops.triton.pointwise import TILE_COLUMNS, tile, tiles
 
 FEW = 16  # lines; a product of no more is bound by reading its weights
 STAGED_LINES = tl.constexpr(16)  # lines for each program of `_stage`
@@ -166,8 +166,12 @@ def _multiply(
     members: Indices,
     data: Values,
     data_stride: Size,
+    high: Values,
+    high_stride: Size,
     scales: Values,
     scales_stride: Size,
+    super_scales: Values,
+    super_scales_stride: Size,
     zeros: Values,
     rows: Count,
     choices: Count,
@@ -175,6 +179,7 @@ def _multiply(
     width: Size,
     height: Size,
     group: Count,
+    super_group: Count,
     skipped: Size,
     outputs: Size,
     all_outputs: Size,
@@ -187,7 +192,11 @@ def _multiply(
     accumulate: Count,
     KIND: constexpr,
     BITS: constexpr,
+    SCALES: constexpr,
+    MINIMUMS: constexpr,
     SHARED: constexpr,
+    SUPER_SHARED: constexpr,
+    TRELLIS: constexpr,
     OPERAND: constexpr,
     BY_HAND: constexpr,
     GATED: constexpr,
@@ -201,9 +210,9 @@ def _multiply(
 
     The grid is (tiles of lines times tiles of outputs, heads, splits). The loop takes DEPTH inputs
     at a time. With FINISH it applies the epilogue, and otherwise it stores sums for `_finish`. The
-    weights are the left operand, which tensor cores can take straight from registers.
+    weights are the left operand, which tensor cores can take straight from registers. With
+    TRELLIS, KIND is the codebook.
     """
-    TRELLIS: constexpr = BITS > 0  # KIND is then the codebook
     place = tl.arange(0, LINES)[None, :]
     if blocks is None:  # dense: neighbouring programs share weights, and the rows stay in L2
         row_tiles = (rows + LINES - 1) // LINES
@@ -236,8 +245,12 @@ def _multiply(
     choice = choice.to(tl.int64)
     x += row * x_stride + choice * x_step
     data += member * data_stride
+    if high is not None:
+        high += member * high_stride
     if scales is not None:
         scales += member * scales_stride
+    if super_scales is not None:
+        super_scales += member * super_scales_stride
     if zeros is not None:
         zeros += member * scales_stride
     stored_row = first_column.to(tl.int64) + tl.arange(0, COLUMNS)[:, None]
@@ -273,7 +286,9 @@ def _multiply(
         else:
             weights = decode_rows(
                 data=data,
+                high=high,
                 scales=scales,
+                super_scales=super_scales,
                 zeros=zeros,
                 row=stored_row,
                 wanted=present,
@@ -281,15 +296,22 @@ def _multiply(
                 height=height,
                 width=width,
                 group=group,
+                super_group=super_group,
                 KIND=KIND,
+                BITS=BITS,
+                SCALES=SCALES,
+                MINIMUMS=MINIMUMS,
                 SHARED=SHARED,
+                SUPER_SHARED=SUPER_SHARED,
                 DEPTH=DEPTH,
             )
         y = compensated_dot(round_weights(weights, OPERAND, BY_HAND), operand, y, OPERAND)
         if GATED:
             weights = decode_rows(
                 data=data,
+                high=high,
                 scales=scales,
+                super_scales=super_scales,
                 zeros=zeros,
                 row=outputs + stored_row,
                 wanted=present,
@@ -297,8 +319,13 @@ def _multiply(
                 height=height,
                 width=width,
                 group=group,
+                super_group=super_group,
                 KIND=KIND,
+                BITS=BITS,
+                SCALES=SCALES,
+                MINIMUMS=MINIMUMS,
                 SHARED=SHARED,
+                SUPER_SHARED=SUPER_SHARED,
                 DEPTH=DEPTH,
             )
             up = compensated_dot(round_weights(weights, OPERAND, BY_HAND), operand, up, OPERAND)
@@ -417,7 +444,9 @@ def _embed(
     out_stride: Size,
     tokens: Indices,
     data: Values,
+    high: Values,
     scales: Values,
+    super_scales: Values,
     zeros: Values,
     rows: Count,
     first: Count,
@@ -425,9 +454,14 @@ def _embed(
     width: Size,
     height: Size,
     group: Count,
+    super_group: Count,
     scale: Real,
     KIND: constexpr,
+    BITS: constexpr,
+    SCALES: constexpr,
+    MINIMUMS: constexpr,
     SHARED: constexpr,
+    SUPER_SHARED: constexpr,
 ) -> None:
     row, column, inside = tile(rows, inputs)
     token = tl.load(tokens + row, row < rows, other=-1).to(tl.int64) - first
@@ -435,7 +469,9 @@ def _embed(
     known = (token >= 0) & (token < height)
     values = decode_rows(
         data=data,
+        high=high,
         scales=scales,
+        super_scales=super_scales,
         zeros=zeros,
         row=token,
         wanted=known,
@@ -443,8 +479,13 @@ def _embed(
         height=height,
         width=width,
         group=group,
+        super_group=super_group,
         KIND=KIND,
+        BITS=BITS,
+        SCALES=SCALES,
+        MINIMUMS=MINIMUMS,
         SHARED=SHARED,
+        SUPER_SHARED=SUPER_SHARED,
         DEPTH=column.shape[1],
     )
     tl.store(out + row * out_stride + column, values.to(tl.float32) * scale, inside)
@@ -455,6 +496,30 @@ def block_lines(lines: int, dtype: torch.dtype) -> int:
     if lines <= FEW:
         return FEW
     return 64 if lines <= 256 or dtype == torch.float32 else 128
+
+
+def _decoding(bank: Bank, depth: int) -> dict[str, Any]:
+    """Returns the arguments with which a kernel decodes `depth` inputs of the bank at a time."""
+    layout = bank.layout
+    shared = math.gcd(layout.group, depth)
+    has_one_super_scale = layout.super_group % depth == 0 or layout.super_group >= bank.width
+    return {
+        "data": bank.data,
+        "high": bank.high,
+        "scales": bank.scales,
+        "super_scales": bank.super_scales,
+        "zeros": bank.zeros,
+        "width": bank.width,
+        "height": bank.height,
+        "group": layout.group,
+        "super_group": layout.super_group,
+        "KIND": layout.codebook if layout.kind == "trellis" else layout.kind,
+        "BITS": layout.bits,
+        "SCALES": layout.scale_dtype,
+        "MINIMUMS": layout.minimums,
+        "SHARED": shared,
+        "SUPER_SHARED": depth if has_one_super_scale else shared,
+    }
 
 
 class Products(Adapting):
@@ -476,18 +541,11 @@ class Products(Adapting):
             tiles(*out.shape),
             out=out,
             tokens=tokens,
-            data=bank.data,
-            scales=bank.scales,
-            zeros=bank.zeros,
             rows=len(out),
             first=first,
             inputs=out.shape[1],
-            width=bank.width,
-            height=bank.height,
-            group=bank.layout.group,
             scale=scale,
-            KIND=bank.layout.kind,
-            SHARED=math.gcd(bank.layout.group, 32),
+            **_decoding(bank, TILE_COLUMNS.value),
         )
         if adapters:
             self._adapt_embeddings(out, tokens, adapters, scale, first)
@@ -568,7 +626,6 @@ class Products(Adapting):
             )
             blocks = len(routing.blocks) if routing else cdiv(rows, lines)
             heads = 1 if routing else choices
-            is_trellis = bank.layout.kind == "trellis"
             bias = None
             if fuses_epilogue and epilogue.bias is not None:
                 bias = epilogue.bias[bank.column :]
@@ -580,15 +637,9 @@ class Products(Adapting):
                 sorted_lines=routing.lines if routing else None,
                 blocks=routing.blocks if routing else None,
                 members=bank.members,
-                data=bank.data,
-                scales=bank.scales,
-                zeros=bank.zeros,
                 rows=rows,
                 choices=choices,
                 inputs=staged.shape[2],
-                width=bank.width,
-                height=bank.height,
-                group=bank.layout.group,
                 skipped=bank.skipped,
                 outputs=bank.outputs,
                 all_outputs=shape.outputs,
@@ -599,9 +650,7 @@ class Products(Adapting):
                 bias=bias,
                 scale=epilogue.scale,
                 accumulate=epilogue.accumulate,
-                KIND=bank.layout.codebook if is_trellis else bank.layout.kind,
-                BITS=bank.layout.bits if is_trellis else 0,
-                SHARED=math.gcd(bank.layout.group, depth),
+                TRELLIS=bank.layout.kind == "trellis",
                 OPERAND=getattr(tl, str(operand).removeprefix("torch.")),
                 GATED=bank.halves == 2,
                 BY_HAND=operand == torch.bfloat16 and hardware.target.backend == "hip",
@@ -612,6 +661,7 @@ class Products(Adapting):
                 DEPTH=depth,
                 warps=4 if lines == FEW else 8,
                 stages=hardware.stages,
+                **_decoding(bank, depth),
             )
         if adapters and routing:
             self._adapt(allocate, sums, x, adapters, routing.experts, routing.first)

@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stoker.ops.layouts import BLOCK_SIDE, RUN, SPAN, Layout, MatrixShape, padded
+from stoker.ops.layouts import BLOCK_SIDE, RUN, SPAN, Layout, MatrixShape, ScaleDtype, padded
 from stoker.ops.rows import Floats, Levels, Part, Trellis
 from stoker.ops.torch import fit_levels
 from stoker.ops.triton.devices.base import Device
-
-REPACKED = 1 << 22  # the most weights that are quantised or rearranged at a time
+from stoker.ops.triton.matmul.levels import (
+    REPACKED,
+    bytes_in_order,
+    encode_scales,
+    pack_bits,
+    scale_type,
+    unpacked_levels,
+)
 
 
 class Bank(NamedTuple):
@@ -37,8 +41,13 @@ class Bank(NamedTuple):
     width: int  # stored inputs
     members: Tensor | None  # each expert's index in `data` or -1; None if all are members
     data: Tensor
-    scales: Tensor | None  # [member, group, row]; EXL3 has one group
-    zeros: Tensor | None  # zero points, in the same shape
+    # The upper parts of levels that have 3, 5 or 6 bits, in int32 words, as [member, word, row].
+    # A tile needs only a few bytes of each row, and this way those of its rows are neighbours.
+    high: Tensor | None
+    # [member, group, row]; EXL3 has one group. With minimums, each scale is followed by its own.
+    scales: Tensor | None
+    super_scales: Tensor | None  # likewise, for each super-group
+    zeros: Tensor | None  # zero points, as [member, group, row]
     order: Tensor | None  # [member, inputs]: the input behind each stored column
     input_scales: Tensor | None  # for EXL3, [member, inputs]
 
@@ -67,7 +76,14 @@ def _bank(device: Device, shape: MatrixShape, parts: dict[int, Part]) -> Bank:
     height = halves * part.outputs
     width = padded(shape.inputs, SPAN)
     skipped = 0
-    scales = zeros = order = input_scales = members = None
+
+    def zeroed(dtype: torch.dtype, *sides: int) -> Tensor:
+        return device.empty((count, *sides), dtype).zero_()
+
+    def scales_for(group: int, dtype: ScaleDtype) -> Tensor:
+        return zeroed(scale_type(dtype), -(-width // group), height * (1 + layout.minimums))
+
+    high = scales = super_scales = zeros = order = input_scales = members = None
     if layout.kind == "trellis":
         # Only the rows themselves say where the part starts within a Hadamard transform. They can
         # be iterated once, so they are put back as a list.
@@ -81,18 +97,22 @@ def _bank(device: Device, shape: MatrixShape, parts: dict[int, Part]) -> Bank:
         scales = device.empty((count, 1, height), torch.float32)
         input_scales = device.empty((count, width), torch.float32)
     elif layout.group:
-        data = device.empty((count, height, width * layout.bits // 8), torch.uint8).zero_()
-        groups = count, -(-width // layout.group), height
-        scales = device.empty(groups, getattr(torch, layout.scale_dtype)).zero_()
-        zeros = device.empty(groups, torch.uint8).zero_() if layout.zeros else None
+        data = zeroed(torch.uint8, height, width * layout.low_bits // 8)
+        scales = scales_for(layout.group, layout.scale_dtype)
+        if layout.bits > layout.low_bits:
+            high = zeroed(torch.int32, width * (layout.bits - layout.low_bits) // 32, height)
+        if layout.super_group:
+            super_scales = scales_for(layout.super_group, layout.super_dtype)
+        if layout.zeros:
+            zeros = zeroed(torch.uint8, -(-width // layout.group), height)
     else:
-        data = device.empty((count, height, width), getattr(torch, layout.kind)).zero_()
+        data = zeroed(getattr(torch, layout.kind), height, width)
     if part.order is not None:
-        order = _to_device(device, np.stack([np.asarray(each.order) for each in parts.values()]))
+        order = device.uploaded(np.stack([np.asarray(each.order) for each in parts.values()]))
     if count < shape.experts:
         table = np.full(shape.experts, -1, np.int32)
         table[list(parts)] = np.arange(count)
-        members = _to_device(device, table)
+        members = device.uploaded(table)
     bank = Bank(
         layout=layout,
         outputs=part.outputs,
@@ -103,7 +123,9 @@ def _bank(device: Device, shape: MatrixShape, parts: dict[int, Part]) -> Bank:
         width=width,
         members=members,
         data=data,
+        high=high,
         scales=scales,
+        super_scales=super_scales,
         zeros=zeros,
         order=order,
         input_scales=input_scales,
@@ -139,7 +161,7 @@ def _fill_trellis(device: Device, bank: Bank, member: int, rows: Trellis) -> Non
 
 def _fill_floats(device: Device, bank: Bank, member: int, first_row: int, rows: Floats) -> None:
     """Uploads rows of floats, and quantises them on the device if the bank holds integers."""
-    values = _to_device(device, rows.data).view(getattr(torch, rows.dtype))
+    values = device.uploaded(rows.data).view(getattr(torch, rows.dtype))
     if bank.scales is None:
         bank.data[member, first_row : first_row + len(values), : values.shape[1]] = values
         return
@@ -152,48 +174,42 @@ def _fill_floats(device: Device, bank: Bank, member: int, first_row: int, rows: 
 
 def _fill_levels(device: Device, bank: Bank, member: int, first_row: int, rows: Levels) -> None:
     """Uploads quantised rows, and repacks them on the device unless they are in order already."""
-    bits = bank.layout.bits
-    inputs = len(rows.input_bits)
-    for stack, values in ((bank.scales, rows.scales), (bank.zeros, rows.zeros)):
-        if stack is not None and values is not None:
-            stack[member, : values.shape[1], first_row : first_row + rows.rows] = _to_device(
-                device, values
-            ).T
-    stored = _contiguous_levels(rows, bits)
+    layout = bank.layout
+    for stack, dtype, scales, minimums in (
+        (bank.scales, layout.scale_dtype, rows.scales, rows.minimums),
+        (bank.super_scales, layout.super_dtype, rows.super_scales, rows.super_minimums),
+    ):
+        if stack is not None:
+            values = [device.uploaded(each) for each in (scales, minimums) if each is not None]
+            _store_scales(stack[member], dtype, first_row, *values)
+    if bank.zeros is not None and rows.zeros is not None:
+        zeros = device.uploaded(rows.zeros).T
+        bank.zeros[member, : len(zeros), first_row : first_row + rows.rows] = zeros
+    stored = bytes_in_order(rows, layout)
     if stored is not None:
         out = bank.data[member, first_row : first_row + rows.rows, : stored.shape[1]]
         device.upload(out, stored)
         if rows.signed:
             out ^= 128
         return
-    data = _to_device(device, rows.data)
-    row_bits = _to_device(device, rows.row_bits)
-    input_bits = _to_device(device, rows.input_bits)
-    for run in torch.split(row_bits, max(1, REPACKED // inputs)):
-        places = run[:, None] + input_bits
-        levels = (data[places >> 3] >> (places & 7)) & ((1 << bits) - 1)
-        _store_levels(bank, member, first_row, levels ^ 128 if rows.signed else levels)
-        first_row += len(run)
+    for levels in unpacked_levels(device, rows, layout):
+        _store_levels(bank, member, first_row, levels)
+        first_row += len(levels)
 
 
-def _contiguous_levels(rows: Levels, bits: int) -> NDArray[np.uint8] | None:
-    """Returns a view of [rows, bytes] if the levels are stored row by row and in order."""
-    first = int(rows.row_bits[0] + rows.input_bits[0])
-    size = len(rows.input_bits) * bits
-    pitch = int(rows.row_bits[1] - rows.row_bits[0]) if rows.rows > 1 else 0
-    regular = (np.diff(rows.input_bits) == bits).all() and (np.diff(rows.row_bits) == pitch).all()
-    if not regular or first % 8 or pitch % 8:
-        return None
-    return as_strided(rows.data[first // 8 :], (rows.rows, -(-size // 8)), (pitch // 8, 1))
+def _store_scales(out: Tensor, dtype: ScaleDtype, first_row: int, *values: Tensor) -> None:
+    """Stores fp32 scales, and then any minimums, which are [rows, groups], in one member."""
+    by_group = encode_scales(torch.stack([each.T for each in values], -1), dtype).flatten(1)
+    first = first_row * len(values)
+    out[: len(by_group), first : first + by_group.shape[1]] = by_group
 
 
 def _store_levels(bank: Bank, member: int, first_row: int, levels: Tensor) -> None:
+    """Stores unsigned levels, which are [rows, inputs]."""
     levels = pad(levels.to(torch.uint8), (0, bank.width - levels.shape[1]))
-    packed = levels[:, ::2] | levels[:, 1::2] << 4 if bank.layout.bits == 4 else levels
-    bank.data[member, first_row : first_row + len(levels)] = packed
-
-
-def _to_device(device: Device, values: NDArray[Any]) -> Tensor:
-    out = device.empty(values.shape, getattr(torch, values.dtype.name))
-    device.upload(out, values)
-    return out
+    rows = slice(first_row, first_row + len(levels))
+    low_bits = bank.layout.low_bits
+    bank.data[member, rows] = pack_bits(levels, low_bits)
+    if bank.high is not None:
+        upper = pack_bits(levels >> low_bits, bank.layout.bits - low_bits)
+        bank.high[member, :, rows] = upper.view(torch.int32).T
