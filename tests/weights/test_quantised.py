@@ -17,7 +17,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.parallel.sharding import Sharding
 from stoker.weights.checkpoint import StoredTensor
-from stoker.weights.schemes import read_schemes
+from stoker.weights.quant_config import read_schemes
 from stoker.weights.store import WeightStore
 from stoker.worker.loop import Worker
 from stoker.worker.model.rank_model import declare_model, declare_mtp

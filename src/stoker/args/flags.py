@@ -132,7 +132,7 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
         "--quantization",
         "-q",
         metavar="TYPE",
-        help="int8 or int4 quantises a 16-bit checkpoint while it loads",
+        help="fp8, int8 or int4 quantises a 16-bit checkpoint while it loads",
     )
     add(
         "--kv-cache-dtype",

@@ -22,8 +22,31 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACKENDS = ("auto", "native", "triton", "torch")
 # All but "dummy" mean the same: weights are mapped from safetensors files.
 LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
-ROUNDINGS = ("int8", "int4")  # what `quantization` can do to 16-bit weights
-QUANTIZATIONS = ("auto", *ROUNDINGS, "compressed-tensors", "awq", "gptq", "fp8", "exl3")
+ROUNDINGS = ("int8", "int4")  # `quantization` can do these to any checkpoint's 16-bit weights
+QUANTIZATIONS = (
+    "auto",
+    *ROUNDINGS,
+    "compressed-tensors",
+    "modelopt",
+    "mxfp4",
+    "mxfp8",
+    "awq",
+    "gptq",
+    "auto-round",
+    "moe-wna16",
+    "fp8",
+    "exl3",
+)
+# vLLM has several names for some methods, of which each picks a kernel or a variant.
+QUANTIZATION_ALIASES = {
+    "auto-awq": "awq",
+    "auto-gptq": "gptq",
+    "gpt-oss-mxfp4": "mxfp4",
+    "inc": "auto-round",
+    "none": "auto",
+    **{f"modelopt-{variant}": "modelopt" for variant in ("fp4", "mxfp8", "int8", "mixed")},
+    **{f"fp8-per-{unit}": "fp8" for unit in ("tensor", "channel", "block")},
+}
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16", "float16")
 LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
@@ -250,7 +273,7 @@ class Settings(msgspec.Struct, kw_only=True):
             setattr(self, name, DTYPE_ALIASES.get(dtype, dtype))
         # vLLM may name a kernel after the method, as in awq_marlin.
         method = self.quantization.removesuffix("_marlin").replace("_", "-")
-        self.quantization = "auto" if method == "none" else method
+        self.quantization = QUANTIZATION_ALIASES.get(method, method)
         self.hf_token = read_hf_token(self.hf_token)
         if self.max_model_len == -1:  # vLLM's spelling of "auto"
             self.max_model_len = None

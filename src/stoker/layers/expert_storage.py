@@ -70,6 +70,11 @@ class ExpertStorage(ABC):
         return [range(start, start + len(self.channels)) for start in starts]
 
     @property
+    def interleaved_halves(self) -> list[range]:
+        """Those places if gate outputs alternate with up ones."""
+        return [range(2 * self.channels.start + odd, 2 * self.channels.stop, 2) for odd in (0, 1)]
+
+    @property
     def _down_columns(self) -> range | None:
         return self.channels if len(self.channels) < self.intermediate_size else None
 
@@ -126,8 +131,9 @@ class ExpertStacks(ExpertStorage):
 
     def first_pieces(self) -> tuple[Piece, ...]:
         shape = self.num_experts, self.first_outputs, self.hidden_size
+        stride = self.first_outputs
         return tuple(
-            Piece(self.first_name, shape, half.start, len(half), expert_stride=self.first_outputs)
+            Piece(self.first_name, shape, half.start, len(half), stride, step=half.step)
             for half in self.halves
         )
 
@@ -176,9 +182,13 @@ class TransposedStacks(ExpertStacks):
         )
 
 
-class InterleavedStacks(TransposedStacks):
+class InterleavedRows(ExpertStacks):
     """Gate outputs alternate with up ones."""
 
     @property
     def halves(self) -> list[range]:
-        return [range(2 * self.channels.start + odd, 2 * self.channels.stop, 2) for odd in (0, 1)]
+        return self.interleaved_halves
+
+
+class InterleavedStacks(InterleavedRows, TransposedStacks):
+    """Gate outputs alternate with up ones, in tensors of [experts, inputs, outputs]."""

@@ -9,6 +9,7 @@ from stoker.layers.expert_storage import (
     ExpertSizes,
     ExpertStacks,
     ExpertStorage,
+    InterleavedRows,
     InterleavedStacks,
     TransposedStacks,
 )
@@ -47,7 +48,7 @@ class MoeNames(NamedTuple):
     # each expert has modules of its own, whose names are `projections`.
     stacks: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
     projections: MlpNames = USUAL_PROJECTIONS
-    interleaved: bool = False  # the stacks are `InterleavedStacks`
+    interleaved: bool = False  # in a stack, gate outputs alternate with up ones
     # The bias by which sigmoid routing ranks experts. Without a name, there is none.
     score_biases: tuple[str, ...] = ("gate.e_score_correction_bias",)
     expert_scales: str = ""  # a vector that multiplies the chosen experts' weights, if there is one
@@ -228,7 +229,7 @@ class Moe:
             self.gate_up.spec,
             [called(module, first_stacks) for module in first_modules],
             stack_shape=(num_experts, storage.first_outputs, hidden_size),
-            stack_rows=storage.halves,
+            stack_rows=storage.interleaved_halves if names.interleaved else storage.halves,
             own_rows=storage.channels,
             own_inputs=range(hidden_size),
         )
@@ -326,6 +327,9 @@ def _find_experts(
     builder: ManifestBuilder, name: str, names: MoeNames, sizes: ExpertSizes
 ) -> ExpertStorage:
     for first, down in names.stacks:
+        if builder.checkpoint.is_microscaled_stack(f"{name}.{first}"):
+            storage = InterleavedRows if names.interleaved else ExpertStacks
+            return storage(sizes, f"{name}.{first}", f"{name}.{down}")
         if f"{name}.{first}" in builder.checkpoint:
             return _stacks(builder, names, sizes, f"{name}.{first}", f"{name}.{down}")
     return ExpertModules(sizes, f"{name}.experts", names.projections)

@@ -47,6 +47,9 @@ class TensorIndex(Protocol):
     def holds(self, module: str) -> bool:
         """Whether this module's weight is stored, in any format."""
 
+    def is_microscaled_stack(self, name: str) -> bool:
+        """Whether these stacked experts are in MXFP4, NVFP4 or MXFP8, which are read by output."""
+
     def has_plain_rows(self, module: str) -> bool:
         """Whether a row of this weight can be read without undoing a rotation or a reordering."""
 

@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     # The stored columns to take, if not all. Only those of a transposed piece may have a step.
     columns: range | None = None
     keep_8_bits: bool = False  # even where the rest of its matrix is rounded to 4
+    step: int = 1  # from one of its rows to the next; 2 where gate rows alternate with up ones
 
     @property
     def outputs(self) -> int:
@@ -121,6 +122,14 @@ class AdapterSpec(Record, frozen=True, kw_only=True):
     num_experts: int = 1  # on all ranks together
 
 
+class ScaleRun(NamedTuple):
+    """Consecutive values that are all one stored scale, or all its reciprocal."""
+
+    entry: int  # of the flattened tensor
+    length: int
+    is_reciprocal: bool
+
+
 class TensorSpec(Record, frozen=True, kw_only=True):
     """A small fp32 weight, such as a norm's. It is made of stored tensors, one under another."""
 
@@ -130,9 +139,12 @@ class TensorSpec(Record, frozen=True, kw_only=True):
     transform: Transform = "none"  # applied last
     # This spaces a convolution's transposed taps so many rows apart, with zeros between them.
     dilation: int = 1
+    scale_runs: tuple[ScaleRun, ...] = ()  # If there are any, they alone make up the weight.
 
     @property
     def nbytes(self) -> int:
+        if self.scale_runs:
+            return 4 * sum(run.length for run in self.scale_runs)
         shapes = [(math.prod(shape),) if self.flat else shape for _, shape in self.parts]
         num_rows = sum(map(len, self.rows)) or sum(shape[0] for shape in shapes)
         row_width = math.prod(shapes[0][1:])

@@ -24,6 +24,7 @@ _DERIVED_FIELDS = (
     "vision",
     "vision_class",
     "schemes",
+    "calibrates_another_cache",
     "pooling",
 )
 
@@ -50,6 +51,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     # This is set whenever the checkpoint has a tower, since it knows the names of its tensors.
     vision_class: type[VisionConfig] | None = None
     schemes: tuple[Scheme, ...] = ()  # of quantisation
+    calibrates_another_cache: bool = False  # so any stored KV scales do not suit an FP8 one
     pooling: PoolingModel | None = None  # None if the model generates
 
     is_encoder: ClassVar[bool] = False  # true for an `EncoderConfig`

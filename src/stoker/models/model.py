@@ -180,8 +180,9 @@ class Model:
         self._deferred_layer = self.layers[-1] if sharding.stages == 1 else None
 
         builder.skip(r".*\.rotary_emb\.inv_freq")  # Older exports store this derived buffer.
-        # An FP8 cache needs no calibrated scales here.
-        builder.skip(r".*\.self_attn\.(\w+\.)?(q|k|v|kv)_scale")
+        # Of all that calibrates attention, only an FP8 KV cache reads the scales that it needs.
+        calibration = r"(q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_scale)"
+        builder.skip(rf".*\.(self_attn|mixer)\.(\w+\.)?({calibration})")
 
     def build_lm_head(self, builder: ManifestBuilder) -> LmHead:
         with builder.held_here(builder.sharding.stage == 0):

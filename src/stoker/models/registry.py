@@ -13,7 +13,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.models import families
 from stoker.models.config import Architecture, ModelConfig
 from stoker.models.fields import AllowedValues, Json, check_allowed
-from stoker.weights.schemes import read_schemes, stated_quantisation
+from stoker.weights.quant_config import calibrates_another_cache, read_schemes, stated_quantisation
 
 # This stands at the top level, even where the language model's config is nested.
 _ALLOWED_WEIGHT_FILES: AllowedValues = {
@@ -124,5 +124,7 @@ def _read_config(files: ModelFiles) -> ModelConfig:
         if not files.language_model_only:
             config.set_vision(architecture.vision.read(files, config.hidden_size))
     config.pooling = files.pooling
-    config.schemes = read_schemes(stated_quantisation(raw))
+    quantisation = stated_quantisation(raw)
+    config.schemes = read_schemes(quantisation)
+    config.calibrates_another_cache = calibrates_another_cache(quantisation)
     return config

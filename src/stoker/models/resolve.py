@@ -37,7 +37,8 @@ from stoker.models.registry import (
 )
 from stoker.weights.hub import Snapshot, find_snapshot
 from stoker.weights.index import INDEX_FILE
-from stoker.weights.schemes import stated_quantisation
+from stoker.weights.modelopt_config import read_modelopt_file
+from stoker.weights.quant_config import stated_quantisation
 
 
 def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
@@ -79,6 +80,10 @@ def read_small_files(
 ) -> ModelFiles:
     """Reads all but the weights and the draft model, and refuses a config that cannot be served."""
     stored = read_json(snapshot.folder / config_name)
+    if config_name == CONFIG_FILE and (
+        modelopt := read_modelopt_file(snapshot.folder, stated_quantisation(stored))
+    ):
+        stored["quantization_config"] = modelopt
     architecture = find_architecture(stored | settings.hf_overrides)
     restated = architecture.restated_fields if architecture else {}
     config = overridden(stored, settings.hf_overrides, restated)

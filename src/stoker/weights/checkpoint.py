@@ -22,6 +22,7 @@ from stoker.weights.names import COMPILED_MODULES, renamed
 
 FLOAT_TYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ITEM_BYTES = {"F8_E4M3": 1, "I8": 1, "I16": 2, "BF16": 2, "F16": 2, "I32": 4, "F32": 4, "I64": 8}
+ITEM_BYTES |= {"U8": 1, "F8_E8M0": 1}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 COMPARED_BYTES = 1 << 20  # Two tensors are compared in parts of this size.

@@ -4,8 +4,45 @@ from collections.abc import Collection
 
 from stoker.ops.layouts import RUN, padded
 from stoker.weights.checkpoint import FLOAT_TYPES
-from stoker.weights.formats import FORMATS, Plain, Stacked, Stored, StoredWeight
+from stoker.weights.formats import (
+    Exl3,
+    Plain,
+    Quantised,
+    RowMajor,
+    Stacked,
+    Stored,
+    StoredWeight,
+    Transposed,
+)
+from stoker.weights.microscaled import Microscaled
 from stoker.weights.schemes import Scheme, candidate_schemes, is_mixed, target_rank
+
+FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`, apart from `MICROSCALED`
+    "int": RowMajor,
+    "float8": RowMajor,
+    "awq": Transposed,
+    "gptq": Transposed,
+    "exl3": Exl3,
+}
+MICROSCALED = ("nvfp4", "mxfp4", "mxfp8")
+
+
+def weight_in(stored: Stored, module: str, shape: tuple[int, int], scheme: Scheme) -> StoredWeight:
+    """Returns a module's weight of [rows, inputs] as this scheme stores it."""
+    if scheme.format in MICROSCALED:
+        return Microscaled(stored, f"{module}.weight", shape, scheme)
+    return FORMATS[scheme.format](stored, module, *shape, scheme)
+
+
+def is_microscaled_stack(stored: Stored, name: str) -> bool:
+    """Returns whether a stack of experts is stored in 4-bit floats or in MXFP8."""
+    if any(f"{name}_{suffix}" in stored for suffix in ("blocks", "weight_packed")):
+        return True
+    levels = stored.get(name)
+    scales = stored.get(f"{name}_scale" if name.endswith(".weight") else f"{name}_weight_scale")
+    if levels is None:
+        return False
+    return levels.dtype == "U8" or (scales is not None and scales.dtype not in FLOAT_TYPES)
 
 
 def is_quantised(stored: Stored, module: str) -> bool:
@@ -28,6 +65,10 @@ def find_weight(
     """Returns the weight `name` in the format that its tensors fit best."""
     module = name.removesuffix(".weight")
     schemes = candidate_schemes(schemes, module)
+    if len(shape) == 3 and is_microscaled_stack(stored, name):
+        stacks = (Microscaled(stored, name, shape, s) for s in schemes if s.format in MICROSCALED)
+        if best := min(stacks, key=lambda each: len(_wrong_tensors(stored, each)), default=None):
+            return best
     if schemes and len(shape) == 3 and name in stored and stored[name].dtype not in FLOAT_TYPES:
         return _stacked_experts(stored, schemes, name, shape)
     if not schemes or len(shape) != 2 or not is_quantised(stored, module):
@@ -61,17 +102,19 @@ def _best_fit(
     tensor, a symmetric one wins only if its targets name the module better. `targeted_as` is the
     module's name for that purpose.
     """
-    rows, inputs = shape
-    weights = {each: FORMATS[each.format](stored, module, rows, inputs, each) for each in schemes}
+    weights = {each: weight_in(stored, module, shape, each) for each in schemes}
     zero_point = f"{module}.weight_zero_point"
     is_symmetry_in_doubt = is_mixed(schemes) and zero_point not in stored
 
     def misfit(scheme: Scheme) -> tuple[int, ...]:
-        expected = weights[scheme].expected
-        wrong = {name for name, each in expected.items() if not each.matches(stored.get(name))}
+        wrong = _wrong_tensors(stored, weights[scheme])
         if not is_symmetry_in_doubt:
             return (len(wrong),)
         return len(wrong - {zero_point}), -target_rank(scheme, targeted_as), not scheme.zeros
 
     best = min(schemes, key=misfit) if len(weights) > 1 else next(iter(schemes))
     return weights[best]
+
+
+def _wrong_tensors(stored: Stored, weight: StoredWeight) -> set[str]:
+    return {name for name, each in weight.expected.items() if not each.matches(stored.get(name))}

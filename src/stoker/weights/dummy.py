@@ -16,6 +16,7 @@ from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor, rea
 from stoker.weights.formats import Expected, Stored
 from stoker.weights.index import shard_names
 from stoker.weights.inferred import InferredQuantisation
+from stoker.weights.microscaled import EXPONENT_TYPES
 
 POOL_BYTES = 8 << 20  # All tensors of one type share a pool of values of this size.
 _NO_FILE = Path()
@@ -25,7 +26,7 @@ class RandomTensor(StoredTensor):
     """A tensor that is in no file. Its `offset` says where in the pool of values it starts."""
 
     def _pool(self) -> NDArray[np.uint8]:
-        return _make_pool(self.dtype, ones=False)
+        return _make_pool(self.dtype)
 
     def rows(self, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
         pool = self._pool()
@@ -52,7 +53,21 @@ class _NormWeight(RandomTensor):
     """A norm's weight is all ones."""
 
     def _pool(self) -> NDArray[np.uint8]:
-        return _make_pool(self.dtype, ones=True)
+        return _make_pool(self.dtype, constant=1)
+
+
+class _GlobalScale(RandomTensor):
+    """It divides a module's weights, so it must not be near zero."""
+
+    def _pool(self) -> NDArray[np.uint8]:
+        return _make_pool(self.dtype, constant=64)
+
+
+class _Exponents(RandomTensor):
+    """Each byte stands for a scale of 2 ** (byte - 127), which is kept between 1/1024 and 1/128."""
+
+    def rows(self, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
+        return np.asarray(super().rows(first, count, row_bytes) % 4 + 117, np.uint8)
 
 
 class _GroupIndex(RandomTensor):
@@ -92,13 +107,17 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> RandomTensor
         kind = _GroupIndex
     elif name.endswith("norm.weight"):
         kind = _NormWeight
+    elif name.endswith("global_scale"):
+        kind = _GlobalScale
+    elif dtype in EXPONENT_TYPES and name.endswith(("scale", "scales", "scale_inv")):
+        kind = _Exponents
     offset = 4 * zlib.crc32(name.encode())  # A multiple of 4 never starts inside a float.
     size = math.prod(shape) * ITEM_BYTES.get(dtype, 1)
     return kind(_NO_FILE, offset, size, dtype, shape)
 
 
 @functools.cache
-def _make_pool(dtype: str, *, ones: bool) -> NDArray[np.uint8]:
+def _make_pool(dtype: str, *, constant: float | None = None) -> NDArray[np.uint8]:
     """Returns the pool's bytes twice over, so that a slice may start anywhere in it."""
     random = np.random.default_rng(0)
     if dtype not in FLOAT_TYPES:
@@ -106,7 +125,10 @@ def _make_pool(dtype: str, *, ones: bool) -> NDArray[np.uint8]:
         mask = 0xBF if dtype == "F8_E4M3" else 0xFF
         return np.tile(random.integers(0, 256, POOL_BYTES, np.uint8) & mask, 2)
     count = POOL_BYTES // ITEM_BYTES[dtype]
-    values = np.ones(count, "f4") if ones else 0.02 * random.standard_normal(count, np.float32)
+    if constant is None:
+        values = 0.02 * random.standard_normal(count, np.float32)
+    else:
+        values = np.full(count, constant, np.float32)
     # A bf16 value is the upper half of an fp32 one.
     stored = values.view("<u2")[1::2] if dtype == "BF16" else values.astype(FLOAT_TYPES[dtype])
     return np.tile(stored, 2).view(np.uint8)

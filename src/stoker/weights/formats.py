@@ -6,7 +6,7 @@ which are small integers or FP8 values, and a word is an int32 that holds severa
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
 from stoker.ops.layouts import BLOCK_SIDE, RUN, SPAN, Codebook, Kind, Layout, padded
-from stoker.ops.rows import Floats, Levels, Rows, Trellis, read_levels
+from stoker.ops.rows import Floats, Levels, Rows, Trellis
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
 from stoker.weights.kv_blocks import find_shared_blocks
 from stoker.weights.schemes import Scheme
 
 MAPPED_BYTES = 32 << 20  # This much of a plain tensor is in the process's memory at a time.
+UNPACKED_LEVELS = 1 << 21  # Levels that cross bytes are unpacked so many at a time.
 WORD_BITS = 32
 
 Stored = dict[str, StoredTensor]  # a checkpoint's tensors, by name
@@ -52,6 +53,11 @@ class StoredWeight(ABC):
     @abstractmethod
     def read(self, first: int, count: int) -> Iterator[Rows]:
         """Yields `count` rows from row `first` on, in one or more runs."""
+
+    def read_spaced(self, first: int, count: int, step: int) -> Iterator[Rows]:
+        """Yields `count` rows that are `step` apart. A format that stores them so is quicker."""
+        for row in range(first, first + count * step, step):
+            yield from self.read(row, 1)
 
 
 class Plain(StoredWeight):
@@ -128,13 +134,12 @@ class Scaled(Quantised):
         is_asymmetric = zero_points is not None and bool((zero_points != middle_level).any())
         return self.layout._replace(zeros=is_asymmetric), self._order()
 
-    def _declare_layout(self, kind: Kind, scales_suffix: str, *, zeros: bool) -> None:
+    def _declare_layout(self, kind: Kind, bits: int, scales_suffix: str, *, zeros: bool) -> None:
         group = self._scheme.group
         if not 0 < group < self._inputs:  # One group covers the whole row.
             group = padded(self._inputs, SPAN)
         scales = self._find(scales_suffix)
         scale_dtype: Dtype = FLOAT_TYPES.get(scales.dtype, "float32") if scales else "float32"
-        bits = 4 if kind == "int4" else 8
         self.layout = Layout(kind, bits, group, scale_dtype, zeros)
         self._num_groups = _divide_up(self._inputs, group)
         if self._scheme.reordered or self._find(self._group_index_suffix):
@@ -179,11 +184,12 @@ class RowMajor(Scaled):
             self._expect("weight", (self._rows, self._inputs), "I8" if is_int else "F8_E4M3")
 
         # In spite of its name, `weight_scale_inv` multiplies the levels as `weight_scale` does.
-        says_inverse = scheme.method == "fp8" and (scheme.group or self._find("weight_scale_inv"))
+        says_inverse = (scheme.method == "fp8" and scheme.group) or self._find("weight_scale_inv")
         self._scales_suffix = "weight_scale_inv" if says_inverse else "weight_scale"
         zero_points = self._find("weight_zero_point")
         has_zero_points = is_int and (scheme.zeros or zero_points is not None)
-        self._declare_layout(kind, self._scales_suffix, zeros=has_zero_points)
+        bits = 4 if kind == "int4" else 8
+        self._declare_layout(kind, bits, self._scales_suffix, zeros=has_zero_points)
 
         num_blocks = _divide_up(self._rows, scheme.row_block or self._rows)
         self._shared_blocks = None
@@ -207,11 +213,11 @@ class RowMajor(Scaled):
         self.ignored = tuple(f"{self._module}.{suffix}" for suffix in unused)
 
     def _expect_per_block(self, suffix: str, num_blocks: int, *dtypes: str) -> None:
-        """Expects [blocks, groups], but trailing ones may be left out, or a single one added."""
+        """Expects [blocks, groups], but dimensions of one may be left out or added."""
         shape: tuple[int, ...] = (num_blocks, self._num_groups)
         if tensor := self._find(suffix):
             with_two_dimensions = tensor.shape + (1,) * max(0, 2 - len(tensor.shape))
-            if with_two_dimensions in (shape, (*shape, 1)):
+            if with_two_dimensions in (shape, (*shape, 1), (num_blocks, 1, shape[1], 1)):
                 shape = tensor.shape
         self._expect(suffix, shape, *dtypes)
 
@@ -255,6 +261,7 @@ class Transposed(Scaled):
     """GPTQ and AWQ store the transpose of the weight.
 
     A word of GPTQ holds consecutive inputs. A word of AWQ holds eight outputs, the even ones first.
+    Levels of 3, 5, 6 and 7 bits run on from one word into the next. Those of 7 are held in 8.
     """
 
     _group_index_suffix = "g_idx"
@@ -262,13 +269,15 @@ class Transposed(Scaled):
     def _declare(self) -> None:
         scheme = self._scheme
         self._is_awq = scheme.format == "awq"
-        self._levels_per_word = WORD_BITS // scheme.bits
-        self._declare_layout("int4" if scheme.bits == 4 else "int8", "scales", zeros=scheme.zeros)
-        output_words = _divide_up(self._rows, self._levels_per_word)
+        held_bits = 8 if scheme.bits == 7 else scheme.bits
+        # This is added to levels and zero points alike, and keeps the middle level in the middle.
+        self._lift = (1 << (held_bits - 1)) - (1 << (scheme.bits - 1))
+        self._declare_layout(cast(Kind, f"int{held_bits}"), held_bits, "scales", zeros=scheme.zeros)
+        output_words = _divide_up(self._rows * scheme.bits, WORD_BITS)
         if self._is_awq:
             self._expect("qweight", (self._inputs, output_words), "I32")
         else:
-            input_words = _divide_up(self._inputs, self._levels_per_word)
+            input_words = _divide_up(self._inputs * scheme.bits, WORD_BITS)
             self._expect("qweight", (input_words, self._rows), "I32")
             # AutoGPTQ stores a bias of zeros where the model has none.
             self.ignored_if_zero = (f"{self._module}.bias",)
@@ -289,13 +298,17 @@ class Transposed(Scaled):
     def _zero_points(self) -> NDArray[np.uint8] | None:
         if not self._scheme.zeros:
             return None
-        bits = self.layout.bits
+        bits = self._scheme.bits
         places = self._packed_places(np.arange(self._rows))
         stored = _unpack(self._array("qzeros"), bits)[:, places]
         level_mask = (1 << bits) - 1
-        return np.ascontiguousarray((stored.T + self._scheme.zero_offset) & level_mask)
+        zero_points = (stored.T + self._scheme.zero_offset) & level_mask
+        return np.ascontiguousarray(zero_points + self._lift)
 
     def read(self, first: int, count: int) -> Iterator[Levels]:
+        if WORD_BITS % self._scheme.bits:
+            yield from self._read_unpacked(first, count)
+            return
         data = self._mapped("qweight")
         stored_row_bits = 8 * data.shape[1]
         outputs = np.arange(first, first + count)
@@ -304,7 +317,7 @@ class Transposed(Scaled):
             row_bits = self._packed_places(outputs) * self.layout.bits
             input_bits = inputs * stored_row_bits
         else:
-            word, within_word = np.divmod(inputs, self._levels_per_word)
+            word, within_word = np.divmod(inputs, WORD_BITS // self.layout.bits)
             row_bits = outputs * WORD_BITS
             input_bits = word * stored_row_bits + within_word * self.layout.bits
         zero_points = self._zero_points()
@@ -316,6 +329,27 @@ class Transposed(Scaled):
             scales=self._array("scales").T[outputs],
             zeros=None if zero_points is None else zero_points[outputs],
         )
+
+    def _read_unpacked(self, first: int, count: int) -> Iterator[Levels]:
+        """Gives each level a byte, since a backend reads no level that crosses one."""
+        words = self._mapped("qweight").view(np.int32)
+        scales = self._array("scales").T
+        zero_points = self._zero_points()
+        input_bits = 8 * self._ordered_inputs()
+        low_bits = self.layout.low_bits
+        rows_per_run = padded(max(1, UNPACKED_LEVELS // self._inputs))
+        for row in range(first, first + count, rows_per_run):
+            outputs = slice(row, min(row + rows_per_run, first + count))
+            levels = _unpack(words[:, outputs].T, self._scheme.bits) + np.uint8(self._lift)
+            yield Levels(
+                levels.reshape(-1),
+                row_bits=np.arange(len(levels)) * 8 * levels.shape[1],
+                input_bits=input_bits,
+                signed=False,
+                scales=np.ascontiguousarray(scales[outputs]),
+                zeros=None if zero_points is None else zero_points[outputs],
+                high_bits=input_bits + low_bits if low_bits < self.layout.bits else None,
+            )
 
 
 class Exl3(Quantised):
@@ -403,15 +437,6 @@ class Stacked(StoredWeight):
         return self._experts[expert].read(row, count)
 
 
-FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`
-    "int": RowMajor,
-    "float8": RowMajor,
-    "awq": Transposed,
-    "gptq": Transposed,
-    "exl3": Exl3,
-}
-
-
 def _divide_up(size: int, divisor: int) -> int:
     return -(-size // divisor)
 
@@ -419,5 +444,8 @@ def _divide_up(size: int, divisor: int) -> int:
 def _unpack(words: NDArray[np.int32], bits: int) -> NDArray[np.uint8]:
     """Returns the levels in each row of words. A word's first level is in its lowest bits."""
     data = np.ascontiguousarray(words).view(np.uint8)
-    places = np.arange(8 * data.size, step=bits).reshape(len(data), -1)
-    return read_levels(data.reshape(-1), places, bits)
+    places = np.arange(8 * data.shape[1] // bits) * bits
+    pairs = data.astype(np.uint16)  # Each is a byte with the next one, into which a level may run.
+    pairs[:, :-1] |= pairs[:, 1:] << 8
+    shifted = pairs.take(places >> 3, axis=1) >> (places & 7).astype(np.uint16)
+    return np.asarray(shifted & ((1 << bits) - 1), np.uint8)

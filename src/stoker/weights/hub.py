@@ -25,9 +25,11 @@ from stoker.contract.model_files import (
     TOKENIZER_FILE,
 )
 from stoker.weights.index import INDEX_FILE, shard_names
+from stoker.weights.modelopt_config import MODELOPT_FILE
 
 SMALL_FILES = [
     CONFIG_FILE,
+    MODELOPT_FILE,
     GENERATION_FILE,
     TOKENIZER_FILE,
     TIKTOKEN_FILE,

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor
-from stoker.weights.formats import FORMATS, Stored
-from stoker.weights.schemes import ModuleList, Scheme, read_schemes, stated_quantisation
+from stoker.weights.detection import MICROSCALED, weight_in
+from stoker.weights.formats import Stored
+from stoker.weights.quant_config import read_rules, stated_quantisation
+from stoker.weights.schemes import ModuleList, Scheme
 
 # This matches a projection of the language model, and captures the index of its layer.
 _PROJECTION = re.compile(r"model\.layers\.(\d+)\..*(proj\w*|\.w[123])")
-_EXCLUSION_FIELDS = ("ignore", "ignored_layers", "modules_to_not_convert")
+_EXCLUSION_FIELDS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _DEFAULT_EXL3_BITS = 4
 _DEFAULT_EXL3_HEAD_BITS = 6
 
@@ -27,23 +29,29 @@ class InferredQuantisation:
         dtypes = [each.get(key) for each in (config, text) for key in ("dtype", "torch_dtype")]
         self.is_float16 = "float16" in dtypes
         self._stated = stated_quantisation(config) or {}
-        self._schemes = read_schemes(self._stated)
+        rules = read_rules(self._stated)
+        self._rules = [(ModuleList(targets), scheme) for targets, scheme in rules]
+        self._schemes = [scheme for _, scheme in rules if scheme]
         self._only_experts = "routed_experts_only" in str(self._stated.get("scope"))
         self._excluded = _excluded_modules(self._stated)
-        self._schemes_by_target = _schemes_by_target(self._stated)
 
     @property
     def description(self) -> str:
         """A clause that tells the user what has been assumed."""
         if not self._schemes:
             return "no weight is quantised"
-        scheme = self._schemes[0]
-        bits = self._mean_exl3_bits if scheme.format == "exl3" else scheme.bits
+        formats = " or ".join(dict.fromkeys(map(self._describe, self._schemes)))
         if self._only_experts:
             which = "the routed experts"
         else:
             which = "the projections that quantization_config covers"
-        return f"{which} are {bits}-bit {scheme.method}, and the other weights are not quantised"
+        return f"{which} are {formats}, and the other weights are not quantised"
+
+    def _describe(self, scheme: Scheme) -> str:
+        if scheme.format in MICROSCALED:
+            return scheme.format.upper()
+        bits = self._mean_exl3_bits if scheme.format == "exl3" else scheme.bits
+        return f"{bits}-bit {scheme.method}"
 
     def quantised_tensors(self, name: str, shape: tuple[int, ...]) -> Stored:
         """Returns the headers that stand in this weight's place, or none if it stays as floats."""
@@ -59,13 +67,12 @@ class InferredQuantisation:
                 return {}
             tensors[f"{module}.trellis"] = _header((16 * bits,), "I16")
             tensors[f"{module}.mcg"] = _header((1,), "I32")
-        elif scheme.format == "int":
+        elif scheme.format == "int" and scheme.method == "compressed-tensors":
             tensors[f"{module}.weight_packed"] = _header((), "I32")
-        rows, inputs = shape
-        weight = FORMATS[scheme.format](tensors, module, rows, inputs, scheme)
+        weight = weight_in(tensors, module, (shape[0], shape[1]), scheme)
         for tensor_name, expected in weight.expected.items():
-            is_fp8_scale = scheme.method == "fp8" and "F32" in expected.dtypes
-            dtype = "F32" if is_fp8_scale else next(iter(expected.dtypes))
+            is_fp32 = scheme.method in ("fp8", "modelopt") and "F32" in expected.dtypes
+            dtype = "F32" if is_fp32 else next(iter(expected.dtypes))
             tensors[tensor_name] = _header(expected.shape, dtype)
         return tensors
 
@@ -75,11 +82,10 @@ class InferredQuantisation:
         if self._only_experts and ".experts." not in module:
             return None
         is_exl3_head = module == "lm_head" and self._schemes[0].format == "exl3"
-        if not is_exl3_head and not _PROJECTION.fullmatch(module):
-            return None
-        if not self._schemes_by_target:
-            return self._schemes[0]
-        matching = (scheme for targets, scheme in self._schemes_by_target if module in targets)
+        if is_exl3_head or _PROJECTION.fullmatch(module):
+            matching = (scheme for targets, scheme in self._rules if module in targets)
+        else:  # Quantisers leave the head, the embedding and the routers alone unless they say so.
+            matching = (scheme for targets, scheme in self._rules if targets.names(module))
         return next(matching, None)
 
     @property
@@ -103,17 +109,6 @@ def _excluded_modules(stated: dict[str, Any]) -> ModuleList:
         if pattern.startswith("-:"):  # This is how GPTQ marks an exclusion.
             entries.append("re:" + pattern.removeprefix("-:"))
     return ModuleList(entries)
-
-
-def _schemes_by_target(stated: dict[str, Any]) -> list[tuple[ModuleList, Scheme]]:
-    """Returns the targets and the scheme of each of compressed-tensors' groups."""
-    found = []
-    for group in (stated.get("config_groups") or {}).values():
-        schemes = read_schemes(stated | {"config_groups": {"": group}}) if group else ()
-        if schemes:
-            targets = _strings(group.get("targets")) or ["Linear"]
-            found.append((ModuleList(targets), schemes[0]))
-    return found
 
 
 def _strings(value: Any) -> list[str]:

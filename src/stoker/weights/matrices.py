@@ -13,6 +13,7 @@ from stoker.manifest.records import Piece
 from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, decode, take_inputs
 from stoker.weights.formats import Order, StoredWeight
+from stoker.weights.fp8_rounding import round_to_fp8
 
 TRANSPOSED_ROWS = 64  # This many are transposed at a time, so that their cache lines stay in L1.
 
@@ -34,7 +35,10 @@ class PieceReader(NamedTuple):
     def _cut_step(self) -> int:
         """The most inputs of which both ends of this rank's columns are multiples."""
         columns = self.piece.columns
-        assert columns
+        assert columns and self.weight.layout
+        super_group = self.weight.layout.super_group
+        if super_group >= self.piece.shape[-1]:  # One super-scale serves any part of the row.
+            return super_group
         return math.gcd(columns.start, columns.stop)
 
     @property
@@ -63,12 +67,25 @@ class PieceReader(NamedTuple):
         if stored is None or self.piece.transposed:
             return self.float_layout
         if columns := self.piece.columns:  # One scale may have covered all of a row.
-            group = min(stored.group, padded(len(columns), SPAN))
-            return stored.cut_at(self._cut_step)._replace(group=group)
+            width = padded(len(columns), SPAN)
+            cut = stored.cut_at(self._cut_step)
+            return cut._replace(
+                group=min(cut.group, width), super_group=min(cut.super_group, width)
+            )
         return stored
 
     def rows(self) -> Iterator[Rows]:
-        runs = self.weight.read(self.piece.first, self.piece.rows)
+        for run in self._stored_rows():
+            if isinstance(run, Floats) and self.float_layout.kind == "float8":
+                yield from round_to_fp8(run, self.float_layout)
+            else:
+                yield run
+
+    def _stored_rows(self) -> Iterator[Rows]:
+        if self.piece.step == 1:
+            runs = self.weight.read(self.piece.first, self.piece.rows)
+        else:
+            runs = self.weight.read_spaced(self.piece.first, self.piece.rows, self.piece.step)
         if not self.piece.transposed:
             yield from (self._own_columns(run) for run in runs)
             return

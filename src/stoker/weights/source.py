@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from stoker.manifest.records import Piece
-from stoker.weights.detection import bias_size, find_weight, is_quantised
+from stoker.weights.detection import bias_size, find_weight, is_microscaled_stack, is_quantised
 from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.schemes import Scheme
 
@@ -30,6 +30,9 @@ class TensorSource:
 
     def holds(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors or is_quantised(self.tensors, module)
+
+    def is_microscaled_stack(self, name: str) -> bool:
+        return is_microscaled_stack(self.tensors, name)
 
     def has_plain_rows(self, module: str) -> bool:
         return not any(f"{module}.{suffix}" in self.tensors for suffix in _SCRAMBLING_TENSORS)

@@ -17,6 +17,7 @@ from stoker.manifest.records import (
     MatrixStorage,
     NgramTableSpec,
     Piece,
+    ScaleRun,
     TensorSpec,
     Transform,
     WeightSpec,
@@ -24,6 +25,7 @@ from stoker.manifest.records import (
 from stoker.ops.backend import Backend, upload
 from stoker.ops.layouts import RUN, SPAN, Layout
 from stoker.weights.formats import Expected, StoredWeight
+from stoker.weights.fp8_rounding import fp8_layout
 from stoker.weights.matrices import PieceReader, parts
 from stoker.weights.ngram_table import NgramTable, expected_tensors
 from stoker.weights.source import TensorSource
@@ -50,7 +52,7 @@ class Expectations(NamedTuple):
 
 class WeightStore:
     def __init__(self, source: TensorSource, dtype: Dtype, round_to: str | None = None) -> None:
-        """`round_to` is "int4" or "int8", and applies to the weights that are stored as floats."""
+        """`round_to` is "int4", "int8" or "fp8", and applies to weights stored as floats."""
         self.source = source
         self.dtype = dtype
         self._round_to = round_to
@@ -153,6 +155,8 @@ class WeightStore:
         values = np.concatenate(
             [np.atleast_1d(self.source.tensors[name].array()) for name, _ in spec.parts]
         )
+        if spec.scale_runs:
+            return upload(ops, _spread_scales(values.reshape(-1), spec.scale_runs))
         if spec.flat:
             values = values.reshape(-1)
         if spec.rows:
@@ -193,7 +197,10 @@ class WeightStore:
 
     def _float_layout(self, matrix: MatrixSpec, piece: Piece) -> Layout:
         """Returns the layout that this piece takes if it is stored as floats."""
-        if self._round_to and matrix.min_precision in ("int4", "int8"):
+        if self._round_to == "fp8":
+            if matrix.min_precision == "int4":  # As in vLLM, the embedding and the head are kept.
+                return fp8_layout(matrix.shape.inputs)
+        elif self._round_to and matrix.min_precision in ("int4", "int8"):
             if self._round_to == matrix.min_precision == "int4" and not piece.keep_8_bits:
                 return Layout("int4", 4, SPAN, "bfloat16")
             return Layout("int8", 8, SPAN, "bfloat16")
@@ -202,6 +209,14 @@ class WeightStore:
             if tensor is not None and tensor.dtype == "F32":
                 return Layout.plain("float32")
         return Layout.plain(self.dtype)
+
+
+def _spread_scales(scales: Floats, runs: tuple[ScaleRun, ...]) -> Floats:
+    """A scale that was never calibrated may be zero, negative or NaN, and is then taken as 1."""
+    is_usable = np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)
+    entries, lengths, are_reciprocal = zip(*runs, strict=True)
+    chosen = np.where(is_usable, scales, np.float32(1))[list(entries)]
+    return np.repeat(np.where(are_reciprocal, 1 / chosen, chosen), lengths)
 
 
 def _dilated(taps: Floats, dilation: int) -> Floats:

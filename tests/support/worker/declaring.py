@@ -4,7 +4,7 @@ from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.records import MatrixSpec
 from stoker.models.registry import read_config
 from stoker.weights.checkpoint import read_headers
-from stoker.weights.schemes import read_schemes
+from stoker.weights.quant_config import read_schemes
 from stoker.weights.source import TensorSource
 from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ from stoker.api.control.inputs import read_query
 from stoker.api.web.http import Json, json_response
 from stoker.api.web.service import Service
 from stoker.contract.weight_transfer import read_weight_transfer
-from stoker.weights.schemes import stated_quantisation
+from stoker.weights.quant_config import stated_quantisation
 
 
 class ServerInfoQuery(msgspec.Struct):

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from stoker.layers.interface import ForwardBatch
 from stoker.layers.linear import Linear, RowParallelLinear, Span, spans_by_field, split_columns
+from stoker.layers.mixers.cache_scales import CacheScales, find_cache_scales
 from stoker.layers.mixers.context_parallel import ContextParallelAttention
 from stoker.layers.norm import RmsNorm, WeightlessRmsNorm
 from stoker.layers.rope import ROTARY_POSITIONS, RotaryEmbedding
@@ -145,6 +146,15 @@ class Attention:
         self.cache: Handle[CacheSpec] = shared_cache or builder.kv_cache(
             name, len(kv_heads), head_dim, window=window or 0, value_dim=value_dim
         )
+        self._cache_scales = None
+        if scale_names := find_cache_scales(builder, self.cache.spec, shape.num_kv_heads):
+            self._cache_scales = CacheScales(
+                builder,
+                self.cache.spec,
+                scale_names,
+                kv_head_of_query=[head * shape.num_kv_heads // shape.num_heads for head in heads],
+                written_heads=kv_heads if self._writes_cache else range(0),
+            )
 
         context = builder.sharding.context
         self._options = AttentionOptions(
@@ -172,6 +182,12 @@ class Attention:
         for norm, projection in zip(self._projection_norms, (q, k), strict=False):
             norm.normalise_in_place(ops, projection)
         angles = self._rope.angles(len(x)) if self._rope else None
+        head_norms = self._head_norms
+        if self._cache_scales:  # A norm that came later would undo the scales.
+            for head_norm, projection in zip(head_norms, (q, k), strict=False):
+                head_norm(ops, projection, out=projection)
+            head_norms = []
+            self._cache_scales.scale_inputs(ops, qk, v)
         if self._writes_cache:
             ops.rotate_and_cache(
                 cache,
@@ -180,11 +196,14 @@ class Attention:
                 pages.slot_mapping,
                 head_dim=self._head_dim,
                 angles=angles,
-                norms=[norm.weight.value for norm in self._head_norms],
+                norms=[norm.weight.value for norm in head_norms],
                 eps=self._norm_eps,
             )
         else:
-            self._rotate_queries(ops, q, angles)
+            for head_norm in head_norms:
+                head_norm(ops, q, out=q)
+            if angles is not None:
+                ops.rope(q, angles, self._head_dim)
         if self._query_scaling:
             beta, period = self._query_scaling
             ops.scale_by_position(q, batch.inputs[ROTARY_POSITIONS], beta, period)
@@ -208,6 +227,8 @@ class Attention:
                 )
 
         attended = self._context_parallel(ops, attend, q, out=self._attended.rows(len(x)))
+        if self._cache_scales:
+            self._cache_scales.scale_result(ops, attended)
         if self._has_output_gate:
             ops.activate(attended, "sigmoid", gate)
         if self._gate:
@@ -225,13 +246,6 @@ class Attention:
         elif self._copied_keys:
             ops.copy(v, projected)
         return v
-
-    def _rotate_queries(self, ops: Ops, q: Array, angles: Array | None) -> None:
-        """Does for queries alone what `rotate_and_cache` does for them beside their keys."""
-        for norm in self._head_norms:
-            norm(ops, q, out=q)
-        if angles is not None:
-            ops.rope(q, angles, self._head_dim)
 
     def _declare_qkv(
         self,

@@ -155,7 +155,9 @@ def _base_rows(source: TensorSource, piece: Piece) -> Iterator[Floats]:
     step = piece.rows if piece.transposed else max(1, DECODED_VALUES // inputs)
     weight = source.weight(piece, piece.shape[-1])
     for first in range(0, piece.rows, step):
-        run = piece._replace(first=piece.first + first, rows=min(step, piece.rows - first))
+        run = piece._replace(
+            first=piece.first + first * piece.step, rows=min(step, piece.rows - first)
+        )
         reader = PieceReader(run, weight, Layout.plain("float32"))
         layout, order = reader.resolve_layout()
         for rows in reader.rows():

@@ -24,6 +24,9 @@ class Checkpoint(NamedTuple):
     def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":
         """Gives the tensors the names that the family's layers ask for."""
         renames = tensor_renames(config)
+        if config.calibrates_another_cache:
+            scales = (".k_scale", ".v_scale", ".kv_scale")
+            tensors = {name: each for name, each in tensors.items() if not name.endswith(scales)}
         if config.pooling and not config.is_encoder:
             dense = tuple(f"{each.path}." for each in config.pooling.dense_modules)
             tensors = with_root(tensors, renames, outside=dense)

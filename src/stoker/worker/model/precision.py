@@ -12,7 +12,9 @@ from stoker.weights.formats import Stored
 
 class Precision(NamedTuple):
     dtype: Dtype  # of unquantised weights, and of the cache unless that is FP8
-    round_to: str | None = None  # "int4" or "int8", for the weights that are stored as floats
+    round_to: str | None = (
+        None  # "int4", "int8" or "fp8", for the weights that are stored as floats
+    )
     fp8_cache: bool = False
 
 
@@ -21,15 +23,18 @@ def choose_precision(settings: Settings, config: ModelConfig, tensors: Stored) -
     method = settings.quantization
     cache_dtype = settings.kv_cache_dtype
     stored_methods = {scheme.method for scheme in config.schemes}
-    if method not in ("auto", *ROUNDINGS, *stored_methods):
+    stored_formats = {scheme.format for scheme in config.schemes}
+    rounds = method in ROUNDINGS or (method == "fp8" and not config.schemes)
+    named_formats = {"awq", "gptq"} if method == "moe-wna16" else {method}
+    if not (rounds or method in ("auto", *stored_methods) or named_formats & stored_formats):
         found = f"is {stored_methods.pop()}" if stored_methods else "is not quantised"
         raise StartupError(
             f"--quantization {method} does not match the checkpoint, which {found}; "
-            "leave the flag out, or use int8 or int4 to round 16-bit weights"
+            "leave the flag out, or use fp8, int8 or int4 to round 16-bit weights"
         )
     if cache_dtype in ("bfloat16", "float16") and cache_dtype != dtype:
         raise StartupError(f"--kv-cache-dtype {cache_dtype} needs --dtype {cache_dtype}")
-    return Precision(dtype, method if method in ROUNDINGS else None, "fp8" in cache_dtype)
+    return Precision(dtype, method if rounds else None, "fp8" in cache_dtype)
 
 
 def check_cache_format(settings: Settings, manifest: Manifest) -> None:
