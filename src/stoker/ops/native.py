@@ -83,7 +83,7 @@ class NativeOps(Backend):
         self.threads = threads
         self._kernels = kernels or load_kernels()
         self._pool = self._kernels.Pool(threads)
-        self._packer = Packer(
+        self.packer = Packer(
             self._kernels, self._pool, round_activations=dtype != "float32", squeeze=squeeze
         )
         self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free
@@ -100,7 +100,7 @@ class NativeOps(Backend):
         buffer[: len(values)] = values
 
     def matrix(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Matrix:
-        return self._packer.pack(shape, experts)
+        return self.packer.assemble(shape, self.packer.pack(shape, experts))
 
     def adapter_weights(self, shape: AdapterShape) -> AdapterWeights:
         if len(self._adapter_arena) < shape.nbytes:
@@ -126,13 +126,13 @@ class NativeOps(Backend):
 
     @property
     def packed_bytes(self) -> int:
-        return self._packer.packed_bytes
+        return self.packer.packed_bytes
 
     def loaded(self) -> None:
-        self._packer.release_staging()
+        self.packer.release_staging()
 
     def unloaded(self) -> None:
-        self._packer.release_arena()
+        self.packer.release_arena()
 
     def discard(self, buffers: list[Array]) -> Restore:
         """The addresses stay mapped, so the tapes stay valid and there is nothing to restore."""

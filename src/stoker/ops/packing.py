@@ -3,13 +3,13 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.ops.layouts import BLOCK_SIDE, RUN, MatrixShape, padded
+from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Levels, Part, Trellis
 
 HUGE_PAGE = 2 << 20
@@ -44,6 +44,32 @@ def give_back(buffer: NDArray[Any]) -> None:
     owner.madvise(mmap.MADV_DONTNEED)
 
 
+class Rotation(NamedTuple):
+    """What surrounds an EXL3 part's blocks. See `Trellis` in csrc/kernels/layouts/matrix.h."""
+
+    input_scales: bytes  # fp32
+    output_scales: bytes  # fp32
+    skipped: int
+
+
+class PartForm(NamedTuple):
+    """Says how to read a packed part's memory. It is plain data, which the weight cache stores."""
+
+    expert: int
+    layout: Layout
+    outputs: int
+    column: int
+    role: str
+    order: bytes = b""  # int32; empty unless the inputs are reordered
+    rotation: Rotation | None = None
+
+
+class PackedPart(NamedTuple):
+    form: PartForm
+    memory: NDArray[np.uint8]  # It holds no addresses, so it works wherever it is copied to.
+    squeeze_tables: bytes = b""  # empty unless it is bfloat16 in 12 bits
+
+
 class Packer:
     """Packs matrices one after another into large arenas of huge pages."""
 
@@ -54,16 +80,23 @@ class Packer:
         self._squeeze = squeeze
         self._arena = zero_pages(0, huge=False)  # the part that is still free
         self._staging = zero_pages(0, huge=False)
-        self.packed_bytes = 0
+        self.packed_bytes = 0  # of the matrices that have been assembled
+        self._taken_bytes = 0  # from all arenas
         self._committed = 0  # bytes at the arena's start that are mapped already
 
-    def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Any:
-        weights = self._kernels.Weights(*shape)
+    def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Iterator[PackedPart]:
         for expert, parts in enumerate(experts):
             for part in parts:
-                gated = shape.gated and part.role == "whole"
-                matrix = self._matrix(part, shape.inputs, gated)
-                weights.add(expert, matrix, part.column, self._kernels.Role[part.role])
+                yield self._pack_part(shape, expert, part)
+
+    def assemble(self, shape: MatrixShape, parts: Iterable[PackedPart]) -> Any:
+        """Returns the matrix that the ops take. It reads the parts' memory where that lies."""
+        weights = self._kernels.Weights(*shape)
+        for form, memory, squeeze_tables in parts:
+            matrix = self._describe(shape, form)
+            matrix.adopt(memory, squeeze_tables)
+            weights.add(form.expert, matrix, form.column, self._kernels.Role[form.role])
+            self.packed_bytes += len(memory)
         return weights
 
     def release_staging(self) -> None:
@@ -74,53 +107,71 @@ class Packer:
         self._arena = zero_pages(0, huge=False)
         self._committed = 0
 
-    def _matrix(self, part: Part, inputs: int, gated: bool) -> Any:
-        layout = part.layout
+    def _describe(self, shape: MatrixShape, form: PartForm) -> Any:
+        """Returns the kernels' record of a part, which has no memory yet."""
+        layout = form.layout
         dtypes = self._kernels.Dtype
-        matrix = self._kernels.Matrix(dtypes[layout.kind], part.outputs, inputs, gated)
-        if layout.kind == "trellis":
-            (trellis,) = part.rows
-            assert isinstance(trellis, Trellis)
-            self._fill_trellis(matrix, part, trellis)
-            return matrix
-        if layout.group:
+        gated = shape.gated and form.role == "whole"
+        matrix = self._kernels.Matrix(dtypes[layout.kind], form.outputs, shape.inputs, gated)
+        if rotation := form.rotation:
+            before = np.frombuffer(rotation.input_scales, np.float32)
+            after = np.frombuffer(rotation.output_scales, np.float32)
+            codebook = self._kernels.Codebook[layout.codebook]
+            matrix.rotate(layout.bits, codebook, before, after, rotation.skipped)
+        elif layout.group:
             scale_dtype = dtypes[layout.scale_dtype]
             matrix.scale(layout.group, scale_dtype, layout.zeros, self._round_activations)
-        if part.order is not None:
-            matrix.reorder(part.order)
+        if form.order:
+            matrix.reorder(np.frombuffer(form.order, np.int32))
+        return matrix
 
+    def _pack_part(self, shape: MatrixShape, expert: int, part: Part) -> PackedPart:
+        order = b"" if part.order is None else np.asarray(part.order, np.int32).tobytes()
+        form = PartForm(expert, part.layout, part.outputs, part.column, part.role, order)
+        if part.layout.kind == "trellis":
+            (trellis,) = part.rows
+            assert isinstance(trellis, Trellis)
+            return self._pack_trellis(shape, form, trellis)
+
+        matrix = self._describe(shape, form)
         if self._committed < matrix.bytes < 2 * HUGE_PAGE:
             self._commit_ahead()
         # bfloat16 is packed in a staging buffer, and then compressed without loss to 12 bits
         # ("squeezed", see csrc/simd/squeeze.h) if its values allow.
-        squeezing = self._squeeze and layout.kind == "bfloat16"
-        ragged = bool(part.outputs % BLOCK_SIDE or inputs % BLOCK_SIDE)
+        squeezing = self._squeeze and part.layout.kind == "bfloat16"
+        ragged = bool(part.outputs % BLOCK_SIDE or shape.inputs % BLOCK_SIDE)
         memory = self._stage(matrix.bytes, ragged) if squeezing else self._take(matrix.bytes)
         matrix.place(memory)
+        self._fill(matrix, part)
+        if not squeezing:
+            return PackedPart(form, memory)
+        one_stream = len(memory) >= MIN_STREAMED_BYTES and self._kernels.prefers_one_stream()
+        squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)), one_stream)
+        kept = self._take(matrix.bytes)
+        if not squeezed:
+            kept[:] = memory
+        return PackedPart(form, kept, matrix.squeeze_tables())
+
+    def _fill(self, matrix: Any, part: Part) -> None:
         first_row = 0
         for rows in part.rows:
             if isinstance(rows, Floats):
-                matrix.fill(self._pool, first_row, rows.data, dtypes[rows.dtype])
+                matrix.fill(self._pool, first_row, rows.data, self._kernels.Dtype[rows.dtype])
             elif isinstance(rows, Levels):
                 matrix.fill_levels(self._pool, first_row, *rows[:6])
             first_row += rows.rows
-        if squeezing:
-            one_stream = len(memory) >= MIN_STREAMED_BYTES and self._kernels.prefers_one_stream()
-            squeezed = matrix.squeeze_into(self._pool, self._reserve(len(memory)), one_stream)
-            kept = self._take(matrix.bytes)
-            if not squeezed:
-                kept[:] = memory
-                matrix.place(kept)
-        return matrix
 
-    def _fill_trellis(self, matrix: Any, part: Part, rows: Trellis) -> None:
+    def _pack_trellis(self, shape: MatrixShape, form: PartForm, rows: Trellis) -> PackedPart:
         skipped = rows.first % RUN
         first_stored_row = rows.first - skipped
-        output_scales = rows.output_scales[first_stored_row : rows.first + rows.rows].copy()
-        codebook = self._kernels.Codebook[part.layout.codebook]
-        matrix.rotate(part.layout.bits, codebook, rows.input_scales, output_scales, skipped)
-        matrix.place(self._take(matrix.bytes))
+        output_scales = rows.output_scales[first_stored_row : rows.first + rows.rows]
+        rotation = Rotation(rows.input_scales.tobytes(), output_scales.tobytes(), skipped)
+        form = form._replace(rotation=rotation)
+        matrix = self._describe(shape, form)
+        memory = self._take(matrix.bytes)
+        matrix.place(memory)
         matrix.fill_trellis(self._pool, rows.data, first_stored_row // BLOCK_SIDE)
+        return PackedPart(form, memory)
 
     def _stage(self, size: int, zeroed: bool) -> NDArray[np.uint8]:
         """Returns temporary memory. Reusing it avoids page faults, and it may still be cached."""
@@ -148,7 +199,7 @@ class Packer:
         Otherwise a small matrix, such as an expert's, would leave them all waiting for one page's
         fault. At most 1/64 of the packed bytes is wasted.
         """
-        ahead = self._arena[self._committed :][: min(self.packed_bytes // 64, MAX_PREFAULT_BYTES)]
+        ahead = self._arena[self._committed :][: min(self._taken_bytes // 64, MAX_PREFAULT_BYTES)]
         if pages := len(ahead) // HUGE_PAGE:
             floats = ahead[: pages * HUGE_PAGE].view(np.float32).reshape(pages, -1)
             self._kernels.clear(floats[:, :8192]).run(self._pool)  # as wide as a thread's task
@@ -157,7 +208,7 @@ class Packer:
     def _take(self, size: int) -> NDArray[np.uint8]:
         """Returns the arena's next bytes, and marks them as used."""
         memory = self._reserve(size)
-        self.packed_bytes += size
+        self._taken_bytes += size
         self._arena = self._arena[padded(size, 64) :]
         self._committed = max(0, self._committed - padded(size, 64))
         return memory
