@@ -69,7 +69,7 @@ def test_a_real_launch_line_works(tiny, tmp_path):
         ("--speculative-config.method eagle3", "--speculative-config"),
         ("--enable-tower-connector-lora", "--enable-tower-connector-lora is not supported"),
         ("--lora-modules a=b a=d", "--lora-modules names 'a' twice"),
-        ("--load-format gguf", "--load-format must be one of"),
+        ("--load-format bitsandbytes", "--load-format must be one of"),
         ("--task transcription", "--task must be one of"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--tensor-paralel-size=2", "did you mean --tensor-parallel-size?"),

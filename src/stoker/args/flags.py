@@ -145,7 +145,8 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--convert", help="auto (default), none, embed or classify: what a decoder is pooled for")
     add("--task", help="the older spelling of those two: generate, embed, classify or score")
     add("--pooler-config", **_JSON, help='changes to the pooling, like {"pooling_type": "MEAN"}')
-    add("--load-format", help="auto (default), or dummy: random weights, for timing")
+    add("--load-format", help="auto (default), gguf, or dummy: random weights, for timing")
+    add("--hf-config-path", metavar="SOURCE", help="a Hub id or folder, whose config.json is used")
     add(
         "--weight-cache",
         action=Switch,

@@ -56,6 +56,24 @@ class TensorPlace(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: tuple[int, ...]
 
 
+class LongValue(msgspec.Struct, frozen=True, array_like=True):
+    """A value of a GGUF's metadata, such as its vocabulary, that is left in the first file."""
+
+    kind: int  # as GGUF numbers the types of values
+    offset: int
+    length: int  # an array's items, or a string's bytes
+
+
+class GgufHeader(msgspec.Struct):
+    """What a GGUF says of itself. Workers get this, and so never step through its vocabulary."""
+
+    files: list[str]  # its splits in order, by their names in the model's folder
+    metadata: dict[str, Any] = {}
+    long_values: dict[str, LongValue] = {}
+    tensors: dict[str, TensorPlace] = {}  # under GGUF's names and types; shapes are as in torch
+    vectors: dict[str, list[float]] = {}  # the values of the tensors that hold RoPE's settings
+
+
 class WeightUpdate(msgspec.Struct):
     """The weights after an update. A worker that has this reads no header of the model's files."""
 
@@ -83,14 +101,16 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     name: str  # the Hub id or path that the user gave
     location: str  # the folder on this machine
     config_text: str  # JSON, with the overrides applied; MessagePack cannot hold every JSON value
-    config_name: str = CONFIG_FILE  # `stoker plan` takes a lone config under any name
+    config_name: str = CONFIG_FILE  # or a GGUF's first file, or any lone config in `stoker plan`
+    config_location: str | None = None  # the folder of `--hf-config-path`
+    gguf: GgufHeader | None = None
     image_settings_text: str | None = None  # JSON; None if they are still to be read
     language_model_only: bool = False  # the tower's and the image processor's settings go unread
     why_no_images: str | None = None  # set if unusable settings made it `language_model_only`
     commit: str | None = None  # None for a folder of the user's own
     cache: str | None = None  # the Hub cache that `--download-dir` names
     tokenizer_location: str | None = None  # None: the model's own folder
-    shards: list[str] = []  # the safetensors files; empty if the weights were not asked for
+    shards: list[str] = []  # the weights' files; empty if the weights were not asked for
     stamps: dict[str, Stamp] = {}  # for the shards and their index, by file name
     draft: "ModelFiles | None" = None  # the draft model for speculative decoding
     # After an update, `stamps` has only the shards from which a tensor is still read.
@@ -117,7 +137,14 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     @property
     def config_path(self) -> Path:
         """The path to name in errors. For the content use `config`, which has the overrides."""
+        if self.config_location:
+            return Path(self.config_location) / CONFIG_FILE
         return self.folder / self.config_name
+
+    @property
+    def gguf_path(self) -> Path | None:
+        """The first file of a GGUF, which has its metadata. `stoker plan` does not download it."""
+        return self.folder / self.gguf.files[0] if self.gguf else None
 
     @property
     def dense_modules(self) -> tuple[DenseModule, ...]:
@@ -140,9 +167,9 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
         return {} if self.is_lone_config else read_image_settings(self.folder)
 
     def generation_config(self) -> dict[str, Any]:
-        if self.is_lone_config:
+        if self.is_lone_config and not self.config_location:
             return {}
-        return read_json(self.folder / GENERATION_FILE, optional=True)
+        return read_json(self.config_path.with_name(GENERATION_FILE), optional=True)
 
     def check_unchanged(self) -> None:
         """Refuses weights that may no longer be those that the server started with.
@@ -164,7 +191,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
 
     @property
     def is_lone_config(self) -> bool:
-        """Whether the user named a config file, so that the files beside it are not the model's."""
+        """Whether the config is a GGUF or a named file, beside which nothing is the model's."""
         return self.config_name != CONFIG_FILE
 
 
@@ -188,7 +215,8 @@ def _stamp(path: Path, num_samples: int) -> Stamp:
             for offset in sorted(offsets):
                 digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
     except FileNotFoundError:
-        raise StartupError(f"the safetensors file {path} is missing") from None
+        kind = "safetensors" if path.suffix == ".safetensors" else "model's"
+        raise StartupError(f"the {kind} file {path} is missing") from None
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     return Stamp(status.st_size, digest.digest(), status.st_mtime_ns)

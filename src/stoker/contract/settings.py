@@ -20,8 +20,8 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACKENDS = ("auto", "native", "triton", "torch")
-# All but "dummy" mean the same: weights are mapped from safetensors files.
-LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "dummy")
+# Weights are mapped from their files in each but "dummy". "gguf" passes over safetensors files.
+LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "gguf", "dummy")
 ROUNDINGS = ("int8", "int4")  # `quantization` can do these to any checkpoint's 16-bit weights
 QUANTIZATIONS = (
     "auto",
@@ -36,6 +36,7 @@ QUANTIZATIONS = (
     "moe-wna16",
     "fp8",
     "exl3",
+    "gguf",
 )
 # vLLM has several names for some methods, of which each picks a kernel or a variant.
 QUANTIZATION_ALIASES = {
@@ -183,6 +184,7 @@ class Settings(msgspec.Struct, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     hf_token: str | None = None  # None: HF_TOKEN, or the token of `hf auth login`
+    hf_config_path: str | None = None  # a folder or a Hub id, whose config replaces the model's
     hf_overrides: dict[str, Any] = {}
     runner: str = "auto"  # whether the model generates or pools
     convert: str = "auto"  # what a generating model's hidden states are pooled for

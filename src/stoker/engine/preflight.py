@@ -21,6 +21,8 @@ def check_front(files: ModelFiles, settings: Settings) -> None:
 
 def _is_config_only(files: ModelFiles) -> bool:
     """Returns whether the model is a lone config file, or a local folder with little else."""
+    if files.gguf_path:  # Of one on the Hub, only the header has been read.
+        return not files.gguf_path.exists()
     if files.config_name != CONFIG_FILE:
         return True
     has_tokenizer = find_tokenizer_file(files.folder) is not None

@@ -47,6 +47,8 @@ class RopeConfig(msgspec.Struct, kw_only=True):
     # LongRoPE divides each pair's frequency by its entry in one of these.
     short_factor: tuple[_Finite, ...] = ()
     long_factor: tuple[_Finite, ...] = ()
+    # A GGUF has no other trace of llama3's scaling than these, which apply under any type.
+    divisors: tuple[_Positive, ...] = ()
     # transformers lets "longrope" and "dynamic" follow a sequence's length as it grows, which
     # outdates its cached keys. Here they follow the longest context that is served, in tokens.
     max_model_len: int = 0
@@ -66,6 +68,8 @@ class RopeConfig(msgspec.Struct, kw_only=True):
             plain = self._base() ** (-2 * pair / width)
             slowed = min(1.0, max(0.0, self._slowed_share(pair, width, plain)))
             frequencies.append(plain * (1 - slowed + slowed / self.factor))
+        for pair, divisor in enumerate(self.divisors[: len(frequencies)]):
+            frequencies[pair] /= divisor
         if self.rope_type == "proportional":
             num_turning = int(self.partial_rotary_factor * width // 2)
             frequencies[num_turning:] = [0.0] * (width // 2 - num_turning)

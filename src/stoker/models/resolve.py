@@ -17,6 +17,7 @@ from stoker.contract.errors import StartupError
 from stoker.contract.files import read_json, read_text, user_path
 from stoker.contract.model_files import (
     CONFIG_FILE,
+    GENERATION_FILE,
     MODULES_FILE,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
@@ -35,7 +36,14 @@ from stoker.models.registry import (
     read_config,
     read_config_for_any_length,
 )
-from stoker.weights.hub import Snapshot, find_snapshot
+from stoker.weights.hub import (
+    AbsentFileError,
+    Snapshot,
+    find_cached,
+    find_snapshot,
+    local_folder,
+    names_gguf,
+)
 from stoker.weights.index import INDEX_FILE
 from stoker.weights.modelopt_config import read_modelopt_file
 from stoker.weights.quant_config import stated_quantisation
@@ -47,6 +55,8 @@ def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
     snapshot = find_model(settings, for_weights=has_weights)
     files = read_small_files(settings, snapshot)
     if needs_tokenizer:
+        if snapshot.gguf:  # Its first file has the tokenizer, which even random weights need.
+            snapshot.fetch(snapshot.gguf.files[:1])
         check_has_tokenizer(files)
     speculation = settings.speculation
     if speculation and speculation.method == "draft_model":
@@ -70,20 +80,42 @@ def resolve_without_weights(settings: Settings) -> tuple[Snapshot, ModelFiles]:
 
 def find_model(settings: Settings, *, for_weights: bool) -> Snapshot:
     cache = download_folder(settings)
-    return find_snapshot(
-        settings.model, settings.revision, cache, for_weights=for_weights, token=settings.hf_token
-    )
+    name = settings.model
+    if "gguf" in (settings.load_format, settings.quantization) or names_gguf(name):
+        from stoker.models.gguf.resolve import find_gguf_model
+
+        return find_gguf_model(settings, cache, download=for_weights)
+
+    def if_gguf(snapshot: Snapshot | None) -> Snapshot | None:
+        """Without a snapshot, the Hub is asked what the repository has."""
+        if snapshot and not snapshot.has_only_gguf:
+            return None
+        from stoker.models.gguf.resolve import guess_gguf_model
+
+        return guess_gguf_model(settings, cache, download=for_weights)
+
+    cached = None if local_folder(name) else find_cached(name, settings.revision, cache)
+    if cached and (gguf := if_gguf(cached)):
+        return gguf
+    try:
+        snapshot = find_snapshot(
+            name, settings.revision, cache, for_weights=for_weights, token=settings.hf_token
+        )
+    except AbsentFileError:  # A repository of GGUFs need have no config.json.
+        if gguf := if_gguf(None):
+            return gguf
+        raise
+    return if_gguf(snapshot) or snapshot
 
 
 def read_small_files(
     settings: Settings, snapshot: Snapshot, config_name: str = CONFIG_FILE
 ) -> ModelFiles:
     """Reads all but the weights and the draft model, and refuses a config that cannot be served."""
-    stored = read_json(snapshot.folder / config_name)
-    if config_name == CONFIG_FILE and (
-        modelopt := read_modelopt_file(snapshot.folder, stated_quantisation(stored))
-    ):
-        stored["quantization_config"] = modelopt
+    if snapshot.gguf:
+        config_name = snapshot.gguf.files[0]
+    config_folder = _find_config_folder(settings)
+    stored = _stored_config(snapshot, config_name, config_folder)
     architecture = find_architecture(stored | settings.hf_overrides)
     restated = architecture.restated_fields if architecture else {}
     config = overridden(stored, settings.hf_overrides, restated)
@@ -96,11 +128,14 @@ def read_small_files(
         location=str(snapshot.folder),
         config_text=config_text,
         config_name=config_name,
+        config_location=str(config_folder) if config_folder else None,
+        gguf=snapshot.gguf,
         language_model_only=settings.language_model_only,
         commit=snapshot.commit,
         cache=snapshot.cache,
     )
-    if find_tokenizer_file(snapshot.folder) is None and snapshot.lacks([WORDPIECE_FILE]):
+    has_tokenizer = snapshot.gguf or find_tokenizer_file(snapshot.folder)
+    if not has_tokenizer and snapshot.lacks([WORDPIECE_FILE]):
         snapshot.fetch([WORDPIECE_FILE])
     files = replace(files, tokenizer_location=_find_tokenizer(settings, snapshot))
     if settings.model_impl == "transformers":
@@ -116,6 +151,38 @@ def read_small_files(
     if read_config(files, settings.max_model_len).vision:
         files = replace(files, image_settings_text=json.dumps(files.image_settings()))
     return files
+
+
+def _find_config_folder(settings: Settings) -> Path | None:
+    """Resolves `--hf-config-path`. `--revision` is the model's, so it does not apply."""
+    if not settings.hf_config_path:
+        return None
+    name = str(settings.hf_config_path)
+    path = user_path(name)
+    if path.name == CONFIG_FILE and path.is_file():
+        return path.absolute().parent
+    patterns = [CONFIG_FILE, GENERATION_FILE]
+    cache = download_folder(settings)
+    try:
+        return find_snapshot(name, None, cache, patterns=patterns, token=settings.hf_token).folder
+    except StartupError as error:
+        raise StartupError(f"--hf-config-path: {error}") from None
+
+
+def _stored_config(snapshot: Snapshot, name: str, config_folder: Path | None) -> dict[str, Any]:
+    """Returns config.json, or what stands for it, before any override."""
+    if snapshot.gguf:
+        from stoker.models.gguf.resolve import gguf_config, without_quantisation
+
+        if config_folder:
+            return without_quantisation(read_json(config_folder / CONFIG_FILE))
+        return gguf_config(snapshot)
+    stored = read_json(config_folder / CONFIG_FILE if config_folder else snapshot.folder / name)
+    if name == CONFIG_FILE and (
+        modelopt := read_modelopt_file(snapshot.folder, stated_quantisation(stored))
+    ):
+        stored["quantization_config"] = modelopt
+    return stored
 
 
 def _may_pool(settings: Settings, files: ModelFiles, config: ModelConfig) -> bool:
@@ -158,7 +225,11 @@ def on_this_node(files: ModelFiles) -> ModelFiles:
     """Returns a cluster node's copy of the front's files, fetched at the same commit if need be."""
     names = list(files.stamps)
     folder = files.folder
-    if files.commit and not all((folder / name).exists() for name in (CONFIG_FILE, *names)):
+    if files.commit and files.gguf:
+        from stoker.models.gguf.resolve import fetch_gguf
+
+        folder = folder if all((folder / name).exists() for name in names) else fetch_gguf(files)
+    elif files.commit and not all((folder / name).exists() for name in (CONFIG_FILE, *names)):
         snapshot = find_snapshot(files.name, files.commit, files.cache)
         snapshot.fetch(names)
         folder = snapshot.folder

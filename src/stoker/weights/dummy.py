@@ -17,6 +17,7 @@ from stoker.weights.formats import Expected, Stored
 from stoker.weights.index import shard_names
 from stoker.weights.inferred import InferredQuantisation
 from stoker.weights.microscaled import EXPONENT_TYPES
+from stoker.weights.source import SelfDescribing
 
 POOL_BYTES = 8 << 20  # All tensors of one type share a pool of values of this size.
 _NO_FILE = Path()
@@ -98,7 +99,12 @@ def random_weights(files: ModelFiles, declare: Callable[[], dict[str, Expected]]
 
 def random_like(stored: Stored) -> Stored:
     """Returns random tensors with the names, types and shapes of these, and reads no data."""
-    return {name: random_tensor(name, each.shape, each.dtype) for name, each in stored.items()}
+    return {
+        name: each.at_random()
+        if isinstance(each, SelfDescribing)
+        else random_tensor(name, each.shape, each.dtype)
+        for name, each in stored.items()
+    }
 
 
 def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> RandomTensor:

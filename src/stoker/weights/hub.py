@@ -23,8 +23,9 @@ from stoker.contract.model_files import (
     TEMPLATE_FOLDER,
     TIKTOKEN_FILE,
     TOKENIZER_FILE,
+    GgufHeader,
 )
-from stoker.weights.index import INDEX_FILE, shard_names
+from stoker.weights.index import INDEX_FILE, SINGLE_FILE, shard_names
 from stoker.weights.modelopt_config import MODELOPT_FILE
 
 SMALL_FILES = [
@@ -52,6 +53,10 @@ _DISPENSABLE = ["added_tokens.json"]
 log = logging.getLogger("stoker")
 
 
+class AbsentFileError(StartupError):
+    """The Hub answered that the repository has no such file."""
+
+
 class Snapshot(NamedTuple):
     """A folder of the user's own, or one commit of a Hub repository in the cache."""
 
@@ -61,9 +66,30 @@ class Snapshot(NamedTuple):
     cache: str | None = None  # the Hub cache's folder, unless it is the default one
     listing: frozenset[str] | None = None  # the commit's files, if the cache has their list
     token: str | None = None  # replaces the Hub's own, such as HF_TOKEN
+    gguf: GgufHeader | None = None  # set if the model is a GGUF among these files
+
+    def file_names(self) -> list[str]:
+        """Returns the commit's files if they are listed, and otherwise those that are here.
+
+        Large GGUFs are published in a subfolder for each type, so one level of those counts.
+        """
+        if self.listing is not None:
+            return list(self.listing)
+        paths = (*self.folder.glob("*"), *self.folder.glob("*/*"))
+        return [str(path.relative_to(self.folder)) for path in paths if not path.is_dir()]
+
+    @property
+    def has_only_gguf(self) -> bool:
+        """Whether GGUF files are its only weights. A config.json often lies beside them."""
+        if self.holds([SINGLE_FILE]) or self.holds([INDEX_FILE]):
+            return False
+        suffixes = {Path(name).suffix.lower() for name in self.file_names()}
+        return ".gguf" in suffixes and ".safetensors" not in suffixes
 
     def shards(self, *, mtp: bool = False) -> list[str]:
-        """Returns the names of the safetensors files, whether or not they are downloaded."""
+        """Returns the names of the weights' files, whether or not they are downloaded."""
+        if self.gguf:
+            return self.gguf.files
         exists = None if self.listing is None else self.listing.__contains__
         return shard_names(self.folder, exists, mtp=mtp)
 
@@ -91,7 +117,7 @@ class Snapshot(NamedTuple):
                 token=self.token,
             )
         except Exception as error:  # The library lets its HTTP client's many errors through.
-            raise _download_error(self.name, self.token, error) from None
+            raise download_error(self.name, self.token, error) from None
 
 
 def find_snapshot(
@@ -126,7 +152,7 @@ def find_snapshot(
         needed = [pattern for pattern in patterns if pattern not in _DISPENSABLE]
         cached = find_cached(name, revision, cache)  # The attempt may have added the listing.
         if not cached or cached.lacks(needed):
-            raise _download_error(name, token, error) from None
+            raise download_error(name, token, error) from None
         snapshot = cached
     if snapshot.listing is None:
         log.warning(
@@ -141,12 +167,28 @@ def local_folder(name: str) -> Path | None:
     """Returns the folder of that name, or None if the name can only be a Hub id."""
     folder = user_path(name)
     if folder.is_file():
-        raise StartupError(f"{folder} is a file; name the folder that holds config.json")
+        raise StartupError(
+            f"{folder} is a file, and no GGUF; name the folder that holds config.json"
+        )
     if folder.is_dir():
         return folder
     if is_path(name):
         raise StartupError(f"there is no folder {short_repr(name, 200)}")
     return None
+
+
+def names_gguf(name: str) -> bool:
+    """Returns whether the name can only be a GGUF: it is one's file, or has a tag after a colon."""
+    path = user_path(name)
+    if path.is_dir():
+        return False
+    if path.suffix.lower() == ".gguf":
+        return True
+    if not path.is_file():
+        return ":" in name and "://" not in name
+    with contextlib.suppress(OSError), path.open("rb") as file:  # Ollama's files have no suffix.
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def is_path(name: str) -> bool:
@@ -184,16 +226,25 @@ def cache_folder(cache: str | None) -> Path:
 
 def find_cached(name: str, revision: str | None, cache: str | None) -> Snapshot | None:
     """Returns the cached snapshot of the revision, even if it is incomplete."""
-    repository = cache_folder(cache) / f"models--{name.replace('/', '--')}"
+    repository = _repository_folder(name, cache)
     try:  # A ref that was written by hand may end in a line break.
         commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except (OSError, ValueError):
         commit = revision or "main"
-    folder = repository.absolute() / "snapshots" / commit
+    folder = repository / "snapshots" / commit
     try:
         return _snapshot_in_cache(name, folder, cache) if folder.is_dir() else None
     except (OSError, ValueError):  # No repository can have this name.
         return None
+
+
+def snapshot_at(name: str, commit: str, cache: str | None) -> Snapshot:
+    """Returns the commit's place in the cache, which may not exist yet."""
+    return Snapshot(name, _repository_folder(name, cache) / "snapshots" / commit, commit, cache)
+
+
+def _repository_folder(name: str, cache: str | None) -> Path:
+    return cache_folder(cache).absolute() / f"models--{name.replace('/', '--')}"
 
 
 def _snapshot_in_cache(name: str, folder: Path, cache: str | None) -> Snapshot:
@@ -221,10 +272,13 @@ def _read_listing(name: str, folder: Path, cache: str | None) -> frozenset[str] 
     return frozenset(file.path for file in tree)
 
 
-def _download_error(name: str, token: str | None, error: Exception) -> StartupError:
+def download_error(name: str, token: str | None, error: Exception) -> StartupError:
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    kind = AbsentFileError if isinstance(error, RemoteEntryNotFoundError) else StartupError
     reason = " ".join(str(error).split())[:400]
     has_token = token or os.environ.get("HF_TOKEN")
     hint = "" if has_token else " A private or gated model needs HF_TOKEN."
-    return StartupError(
+    return kind(
         f"{short_repr(name, 200)} is not a folder, and downloading it failed: {reason}{hint}"
     )

@@ -3,11 +3,24 @@
 from collections.abc import Collection
 
 from stoker.manifest.records import Piece
+from stoker.weights.checkpoint import StoredTensor
 from stoker.weights.detection import bias_size, find_weight, is_microscaled_stack, is_quantised
 from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.schemes import Scheme
 
 _SCRAMBLING_TENSORS = ("trellis", "g_idx", "weight_g_idx")  # these rotate or reorder a weight
+
+
+class SelfDescribing(StoredTensor):
+    """A quantised weight that is one tensor with its scales inside, as in a GGUF."""
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
+        """Returns it as the weight of this name, of which the model expects this shape."""
+        raise NotImplementedError
+
+    def at_random(self) -> StoredTensor:
+        """Returns a tensor of the same type and shape that reads no file."""
+        raise NotImplementedError
 
 
 class TensorSource:
@@ -48,6 +61,8 @@ class TensorSource:
     def weight(self, piece: Piece, inputs: int) -> StoredWeight:
         """Returns the stored weight that a piece is cut from. `inputs` is the width of its rows."""
         name = piece.name
+        if name not in self._weights and isinstance(own := self.tensors.get(name), SelfDescribing):
+            self._weights[name] = own.weight(name, piece.shape)
         if name not in self._weights:
             self._weights[name] = find_weight(
                 self.tensors, self._schemes, name, piece.shape, inputs

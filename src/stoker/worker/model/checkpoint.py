@@ -8,7 +8,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.models.config import ModelConfig
 from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.weights.dense import dense_tensors, random_dense_tensors
-from stoker.weights.dummy import random_weights
+from stoker.weights.dummy import random_like, random_weights
 from stoker.weights.formats import Expected, Stored
 from stoker.weights.names import renamed, with_root
 from stoker.weights.source import TensorSource
@@ -48,7 +48,15 @@ def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
         return updated_checkpoint(config, files)
     if not files.shards:
         return dummy_checkpoint(config, files)
+    if files.gguf:
+        return Checkpoint.of(config, read_gguf_tensors(files))
     return Checkpoint.of(config, read_headers(files.folder, files.shards) | dense_tensors(files))
+
+
+def read_gguf_tensors(files: ModelFiles) -> Stored:
+    from stoker.worker.model.gguf import gguf_tensors
+
+    return gguf_tensors(files)
 
 
 def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
@@ -66,5 +74,7 @@ def dummy_checkpoint(config: ModelConfig, model: ModelFiles | Path) -> Checkpoin
         return store.expectations(declare_model(config, store).manifest).tensors
 
     files = ModelFiles.of(model)
+    if files.gguf:
+        return Checkpoint.of(config, random_like(read_gguf_tensors(files)))
     tensors = random_weights(files, expected_tensors) | random_dense_tensors(files)
     return Checkpoint.of(config, tensors)

@@ -26,7 +26,9 @@ def choose_precision(settings: Settings, config: ModelConfig, tensors: Stored) -
     stored_formats = {scheme.format for scheme in config.schemes}
     rounds = method in ROUNDINGS or (method == "fp8" and not config.schemes)
     named_formats = {"awq", "gptq"} if method == "moe-wna16" else {method}
-    if not (rounds or method in ("auto", *stored_methods) or named_formats & stored_formats):
+    if not (
+        rounds or method in ("auto", "gguf", *stored_methods) or named_formats & stored_formats
+    ):
         found = f"is {stored_methods.pop()}" if stored_methods else "is not quantised"
         raise StartupError(
             f"--quantization {method} does not match the checkpoint, which {found}; "

@@ -9,8 +9,10 @@ from stoker.contract.settings import Settings
 from stoker.models.resolve import needs_mtp, resolve_without_weights
 from stoker.weights.checkpoint import StoredTensor, combine_shards, read_headers
 from stoker.weights.dense import random_dense_tensors
+from stoker.weights.dummy import random_like
 from stoker.weights.formats import Stored
 from stoker.weights.hub import Snapshot
+from stoker.worker.model.checkpoint import read_gguf_tensors
 
 
 class CheckpointInfo(NamedTuple):
@@ -28,6 +30,8 @@ class _RemoteTensor(StoredTensor):
 def read_checkpoint_info(settings: Settings) -> CheckpointInfo:
     """The model is a Hub id, a folder, or a config file under any name."""
     snapshot, files = resolve_without_weights(settings)
+    if files.gguf:
+        return CheckpointInfo(files, random_like(read_gguf_tensors(files)))
     if files.config_name != CONFIG_FILE:
         return CheckpointInfo(files, None)
     dense = random_dense_tensors(files)

@@ -1,0 +1,48 @@
+"""Granite 3, dense and MoE. A Granite 4 that has no Mamba layers is converted as one of these."""
+
+from stoker.contract.errors import StartupError
+from stoker.models.fields import Json
+from stoker.models.gguf.family import GgufFamily, Names
+
+GRANITE_EXPERT_NAMES: Names = {
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+    "ffn_gate_exps": "block_sparse_moe.experts.{expert}.gate_proj",
+    "ffn_up_exps": "block_sparse_moe.experts.{expert}.up_proj",
+    "ffn_down_exps": "block_sparse_moe.experts.{expert}.down_proj",
+}
+
+
+class Granite(GgufFamily):
+    hf_class = "GraniteForCausalLM"
+    model_type = "granite"
+    pairs_neighbours = True
+
+    def config(self) -> Json:
+        if not self.field("rope.scaling.finetuned", bool, True):
+            raise StartupError("a Granite without RoPE is served only as a hybrid")
+        return super().config() | self.biases() | multipliers(self)
+
+
+class GraniteMoe(Granite):
+    hf_class = "GraniteMoeForCausalLM"
+    model_type = "granitemoe"
+    layer_names = Granite.layer_names | GRANITE_EXPERT_NAMES
+
+    def config(self) -> Json:
+        return super().config() | {
+            "num_local_experts": self.num_experts,
+            "num_experts_per_tok": self.count("expert_used_count"),
+        }
+
+
+def multipliers(family: GgufFamily) -> Json:
+    """As in llama.cpp, one that is zero or absent changes nothing."""
+    return {
+        "attention_multiplier": family.number("attention.scale", 0.0) or family.head_dim**-0.5,
+        "embedding_multiplier": family.number("embedding_scale", 0.0) or 1.0,
+        "residual_multiplier": family.number("residual_scale", 0.0) or 1.0,
+        "logits_scaling": family.number("logit_scale", 0.0) or 1.0,
+    }
+
+
+FAMILIES = {"granite": Granite, "granitemoe": GraniteMoe}

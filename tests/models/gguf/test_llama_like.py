@@ -1,0 +1,52 @@
+"""Files from llama.cpp's own converter give the answers of the checkpoints that they came from."""
+
+import pytest
+
+from support.checkpoints import families, tiny
+from support.checkpoints.editing import edit_json
+from support.gguf.llama_cpp import convert
+from support.gguf.twins import assert_twins
+
+pytestmark = pytest.mark.full
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5]}
+LONGROPE |= {"long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0], "partial_rotary_factor": 0.75}
+QWEN_MOE = tiny.QWEN_MOE | {"norm_topk_prob": True}
+CASES = {
+    "llama": ("llama", {}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3, "head_dim": 16, "tie_word_embeddings": True}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "ministral3": ("ministral3", families.MINISTRAL3),
+    "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 900.0}}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3moe": ("qwen3_moe", QWEN_MOE | {"mlp_only_layers": [1]}),
+    "granite": ("granite", tiny.MULTIPLIERS),
+    "granitemoe": ("granitemoe", tiny.GRANITE_MOE),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", families.PHI3),
+    "longrope": (
+        "phi3",
+        {"hidden_size": 64, "rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
+    ),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"sliding_window": 33, "rope_parameters": families.ROPE_BY_LAYER_TYPE}),
+}
+FUSED = ("llama with biases", "qwen2", "qwen3moe")
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [*((case, "") for case in CASES), *((c, "--fuse-qkv") for c in FUSED)],
+)
+def test_a_converted_file_matches_its_twin(tmp_path, case, flags):
+    model_type, settings = CASES[case]
+    folder = tmp_path / "model"
+    tiny.write_model(folder, model_type, num_hidden_layers=4, **settings)
+    if case == "longrope":  # The converter looks for this beside the RoPE settings.
+        edit_json(folder / "config.json", partial_rotary_factor=0.75)
+    assert_twins(convert(folder, *flags.split()), folder)

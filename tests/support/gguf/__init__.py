@@ -1,0 +1,1 @@
+"""Makes small GGUF files, and compares them with their safetensors twins."""
