@@ -5,7 +5,8 @@ import random
 import numpy as np
 
 from stoker import SamplingParams
-from support.worker.in_process import Replies, start_worker
+from stoker.contract.messages import Request, Submit
+from support.worker.in_process import start_worker
 
 # It is longer than the windows and the indexers' budgets of the tiny checkpoints.
 PROMPT = random.Random(0).choices(range(3, 250), k=90)
@@ -14,7 +15,11 @@ _PARAMS = SamplingParams(temperature=0, max_tokens=4, logprobs=0, prompt_logprob
 
 def logprobs_of(worker):
     """Returns the log-probability of each token of `PROMPT`, and of a few greedy ones."""
-    (scores,) = Replies(worker, [PROMPT], [_PARAMS]).scores
+    worker.handle(Submit(Request(0, PROMPT, len(PROMPT), _PARAMS, 0, [])))
+    scores = []
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
+            scores += output.prompt_scores + output.scores
     return np.array([each.logprob for each in scores])
 
 
