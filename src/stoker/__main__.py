@@ -34,6 +34,7 @@ COMMANDS = {
     "doctor": Command(
         "stoker.cli.doctor", "Check a model's kernels on this machine, without its weights"
     ),
+    "cache": Command("stoker.cli.cache", "List or prune the cache of packed weights"),
     "chat": Command("stoker.cli.chat", "Talk to a running server, or to a model"),
     "bench": Command("stoker.cli.bench.command", "Measure any OpenAI-compatible server under load"),
     "run-batch": Command(

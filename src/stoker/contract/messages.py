@@ -274,6 +274,7 @@ class Capacity(Message):
     pages: int  # the number of pages in the KV cache
     slots: int  # the most requests that can run at once
     state_bytes: int  # the recurrent state of one running request
+    paged_bytes: int = 0  # of the weights, those that are read from the disk as they are needed
     checks_kernels: bool = False  # whether this start compares the kernels with their references
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present
     default_max_model_len: int = 0  # It is below `model_limit` if a longer context changes RoPE.
@@ -295,6 +296,14 @@ class Ready(Message):
 
     seconds: dict[str, float]  # the duration of each phase of the start, by name
     pages: int  # as in `Capacity`, unless measuring the GPU's free memory has changed it
+
+
+class WeightCacheNews(Message):
+    """Says what the weight cache has done. It may come at any time, and from any rank."""
+
+    text: str = ""  # for the log
+    is_warning: bool = False
+    writers: int = 0  # 1 as a write begins in the background, and -1 as it ends
 
 
 class Scheduled(Message):
@@ -390,5 +399,15 @@ AnyCall = (
 )
 ToWorker = Start | GrammarVocab | Pixels | AdapterPart | AddAdapter | Submit | Abort | AnyCall
 ToFront = (
-    Phase | Found | Capacity | Loading | Ready | Scheduled | Working | Failed | Report | CallResult
+    Phase
+    | Found
+    | Capacity
+    | Loading
+    | Ready
+    | Scheduled
+    | Working
+    | Failed
+    | Report
+    | CallResult
+    | WeightCacheNews
 )

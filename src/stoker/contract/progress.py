@@ -1,5 +1,7 @@
 """The interface by which a worker's parts show the front that they are making progress."""
 
+from stoker.contract.messages import WeightCacheNews
+
 
 class Progress:
     """Does nothing, which suits a worker without a front. `FrontLink` sends the messages."""
@@ -12,3 +14,6 @@ class Progress:
 
         `activity` follows the word "while", and `advice` says what is known to cure a fault there.
         """
+
+    def tell(self, news: WeightCacheNews) -> None:
+        """Passes on news for the log. Any thread may call it."""

@@ -245,6 +245,17 @@ class Settings(msgspec.Struct, kw_only=True):
         return self.runner == "pooling" or self.convert in ("embed", "classify")
 
     @property
+    def uses_weight_cache(self) -> bool:
+        """Only the native backend has one. A flag overrules the variable."""
+        if self.backend not in ("auto", "native") or self.model_impl == "transformers":
+            return False
+        if self.load_format == "dummy" or self.weight_cache is False:
+            return False
+        variable = os.environ.get("STOKER_NO_WEIGHT_CACHE", "").strip().lower()
+        is_switched_off = variable in ("1", "true", "yes", "on")
+        return bool(self.weight_cache or self.weight_cache_dir) or not is_switched_off
+
+    @property
     def token_budget(self) -> int:
         """The most tokens in one step. A worker resolves the backend `auto` before it asks."""
         default = GPU_TOKEN_BUDGET if self.backend == "triton" else CPU_TOKEN_BUDGET

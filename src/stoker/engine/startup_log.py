@@ -33,6 +33,12 @@ class StartupLog:
             capacity.dtype,
             capacity.backend,
         )
+        if capacity.paged_bytes:
+            log.warning(
+                "The weights do not fit in memory, so %s of experts are read from the disk as "
+                "steps need them. `stoker plan` says what speed to expect.",
+                size_text(capacity.paged_bytes),
+            )
         if self._settings.model_impl == "transformers":
             log.warning(
                 "transformers computes this model, which is the slower path, and a reply's last "

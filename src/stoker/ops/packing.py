@@ -16,11 +16,17 @@ HUGE_PAGE = 2 << 20
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
 MAX_PREFAULT_BYTES = 32 << 20
+SQUEEZED_BFLOAT16_SHARE = 0.76  # of its bytes are left in 12 bits, with the outliers
 # A matrix in one stream bypasses the L3 cache, in which a model of smaller matrices may fit whole.
 MIN_STREAMED_BYTES = 512 << 10
 # Without this flag Linux counts untouched pages as promised, and refuses to fork a process whose
 # neighbouring mappings add up to more than the machine's memory. Python names it only from 3.13.
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def estimate_packed_bytes(nbytes: int, bfloat16_bytes: int) -> int:
+    """Returns what weights of these declared sizes are likely to take, once they are squeezed."""
+    return nbytes - int((1 - SQUEEZED_BFLOAT16_SHARE) * bfloat16_bytes)
 
 
 def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
@@ -81,7 +87,7 @@ class Packer:
         self._arena = zero_pages(0, huge=False)  # the part that is still free
         self._staging = zero_pages(0, huge=False)
         self.packed_bytes = 0  # of the matrices that have been assembled
-        self._taken_bytes = 0  # from all arenas
+        self.arena_bytes = 0  # taken since the arena was last released
         self._committed = 0  # bytes at the arena's start that are mapped already
 
     def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Iterator[PackedPart]:
@@ -105,7 +111,7 @@ class Packer:
     def release_arena(self) -> None:
         """An arena is unmapped once neither its matrices nor its free part are in use."""
         self._arena = zero_pages(0, huge=False)
-        self._committed = 0
+        self._committed = self.arena_bytes = 0
 
     def _describe(self, shape: MatrixShape, form: PartForm) -> Any:
         """Returns the kernels' record of a part, which has no memory yet."""
@@ -199,7 +205,7 @@ class Packer:
         Otherwise a small matrix, such as an expert's, would leave them all waiting for one page's
         fault. At most 1/64 of the packed bytes is wasted.
         """
-        ahead = self._arena[self._committed :][: min(self._taken_bytes // 64, MAX_PREFAULT_BYTES)]
+        ahead = self._arena[self._committed :][: min(self.arena_bytes // 64, MAX_PREFAULT_BYTES)]
         if pages := len(ahead) // HUGE_PAGE:
             floats = ahead[: pages * HUGE_PAGE].view(np.float32).reshape(pages, -1)
             self._kernels.clear(floats[:, :8192]).run(self._pool)  # as wide as a thread's task
@@ -208,7 +214,7 @@ class Packer:
     def _take(self, size: int) -> NDArray[np.uint8]:
         """Returns the arena's next bytes, and marks them as used."""
         memory = self._reserve(size)
-        self._taken_bytes += size
+        self.arena_bytes += size
         self._arena = self._arena[padded(size, 64) :]
         self._committed = max(0, self._committed - padded(size, 64))
         return memory

@@ -100,7 +100,8 @@ class MemoryModel:
             checkpoint = Checkpoint(self.config, InferredSource(self.inferred, self.config.schemes))
             if self.inferred.is_float16 and settings.dtype == "auto":
                 settings = msgspec.structs.replace(settings, dtype="float16")
-        model = declare_rank_model(settings, checkpoint, rank, self._store_class)
+        checkpoint = checkpoint._replace(make_store=self._store_class)
+        model = declare_rank_model(settings, checkpoint, rank)
         model.sharding.check()
         if self.inferred and needs_mtp(settings):
             raise StartupError("config.json alone does not show an MTP layer; name the checkpoint")

@@ -32,6 +32,7 @@ class TensorSource:
     def __init__(self, tensors: Stored, schemes: Collection[Scheme] = ()) -> None:
         self.tensors = tensors
         self.has_reordered_inputs = any(scheme.reordered for scheme in schemes)
+        self.comparisons: dict[tuple[str, str], bool] = {}  # what `are_equal` has had to read
         self._schemes = schemes
         self._weights: dict[str, StoredWeight] = {}
 
@@ -53,7 +54,10 @@ class TensorSource:
     def are_equal(self, module: str, other: str) -> bool:
         if is_quantised(self.tensors, module) or is_quantised(self.tensors, other):
             return False
-        return self.tensors[f"{module}.weight"].equals(self.tensors[f"{other}.weight"])
+        if (module, other) not in self.comparisons:
+            first, second = self.tensors[f"{module}.weight"], self.tensors[f"{other}.weight"]
+            self.comparisons[module, other] = first.equals(second)
+        return self.comparisons[module, other]
 
     def bias_size(self, module: str, outputs: int) -> int:
         return bias_size(self.tensors, module, outputs)

@@ -20,10 +20,11 @@ from stoker.manifest.records import (
     ScaleRun,
     TensorSpec,
     Transform,
-    WeightSpec,
 )
 from stoker.ops.backend import Backend, upload
+from stoker.ops.interface import Array, Matrix
 from stoker.ops.layouts import RUN, SPAN, Layout
+from stoker.ops.rows import Part
 from stoker.weights.formats import Expected, StoredWeight
 from stoker.weights.fp8_rounding import fp8_layout
 from stoker.weights.matrices import PieceReader, parts
@@ -31,6 +32,7 @@ from stoker.weights.ngram_table import NgramTable, expected_tensors
 from stoker.weights.source import TensorSource
 
 Floats = NDArray[np.float32]
+OnLoaded = Callable[[Handle[Any]], object]  # hears of each weight once it is in memory
 
 _TRANSFORMS: dict[Transform, Callable[[Floats], Floats]] = {
     "none": lambda values: values,
@@ -51,6 +53,10 @@ class Expectations(NamedTuple):
 
 
 class WeightStore:
+    # Sizing sets these if the memory is too small, and only for a store that has a weight cache.
+    must_map = False  # The matrices may not be held in this process's own memory.
+    pages_experts = False  # The experts are read from the disk as steps need them.
+
     def __init__(self, source: TensorSource, dtype: Dtype, round_to: str | None = None) -> None:
         """`round_to` is "int4", "int8" or "fp8", and applies to weights stored as floats."""
         self.source = source
@@ -130,26 +136,40 @@ class WeightStore:
         if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
             raise StartupError(f"the tensors do not match config.json; {'; '.join(found)}")
 
-    def load(
+    def load(self, ops: Backend, manifest: Manifest, handles: Handles, on_loaded: OnLoaded) -> None:
+        """Fills the handle of each of this rank's weights, and reports each to `on_loaded`."""
+
+        def make_matrix(spec: MatrixSpec) -> Matrix:
+            return ops.matrix(spec.shape, self.parts(spec))
+
+        self.check_ignored_biases(manifest)
+        self.fill(ops, manifest, handles, on_loaded, make_matrix)
+
+    def unload(self) -> None:
+        """Is called when the handles have been emptied, and lets go of the weights' memory."""
+
+    def fill(
         self,
         ops: Backend,
         manifest: Manifest,
         handles: Handles,
-        on_loaded: Callable[[Handle[Any]], object],
+        on_loaded: OnLoaded,
+        make_matrix: Callable[[MatrixSpec], Matrix],
     ) -> None:
-        """Fills the handle of each of this rank's weights, and reports each to `on_loaded`."""
-        self._check_ignored_biases(manifest)
         for table in manifest.local(NgramTableSpec):
             handles[table].value = NgramTable(table, self.source.tensors)
         for spec in manifest.weights:
-            handles[spec].value = self._read(ops, spec)
+            handles[spec].value = (
+                make_matrix(spec) if isinstance(spec, MatrixSpec) else self._read(ops, spec)
+            )
             on_loaded(handles[spec])
         ops.loaded()
 
-    def _read(self, ops: Backend, spec: WeightSpec) -> Any:
-        if isinstance(spec, MatrixSpec):
-            experts = (parts(spec.shape, self._readers(spec, expert)) for expert in spec.experts)
-            return ops.matrix(spec.shape, experts)
+    def parts(self, matrix: MatrixSpec) -> Iterator[Iterator[Part]]:
+        """Yields each expert's parts, whose rows are read only as they are packed."""
+        return (parts(matrix.shape, self._readers(matrix, expert)) for expert in matrix.experts)
+
+    def _read(self, ops: Backend, spec: TensorSpec | ConstantSpec) -> Array:
         if isinstance(spec, ConstantSpec):
             return upload(ops, np.array(spec.values, np.float32))
         values = np.concatenate(
@@ -163,7 +183,7 @@ class WeightStore:
             values = np.concatenate([values[run.start : run.stop : run.step] for run in spec.rows])
         return upload(ops, _dilated(_TRANSFORMS[spec.transform](values), spec.dilation))
 
-    def _check_ignored_biases(self, manifest: Manifest) -> None:
+    def check_ignored_biases(self, manifest: Manifest) -> None:
         """Some quantisers store a bias for every module, which is harmless only if it is zero."""
         if not any(each.storage.quantised_kinds for each in manifest.everywhere(MatrixSpec)):
             return

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.contract.channel import Inbox, frame
-from stoker.contract.messages import Phase, ToWorker, Working
+from stoker.contract.messages import Phase, ToWorker, WeightCacheNews, Working
 from stoker.contract.progress import Progress
 
 # The resident size of a process that only waits may change by this many pages between pulses.
@@ -37,6 +37,9 @@ class FrontLink(Progress):
 
     def begin(self, activity: str, advice: str = "") -> None:
         self.send(Phase(activity, advice))
+
+    def tell(self, news: WeightCacheNews) -> None:
+        self.send(news)
 
     @contextlib.contextmanager
     def pulsing_while_paging(self) -> Iterator[None]:

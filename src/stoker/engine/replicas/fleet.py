@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
     from stoker.lora.adapter import Adapter
 
+# Closing waits so long for the weight cache to be written, or a short script would never fill it.
+WEIGHT_CACHE_SECONDS = 10
+
 log = logging.getLogger("stoker")
 
 
@@ -182,8 +185,13 @@ class Fleet:
 
     def close(self) -> None:
         self.fail_calls(EngineError("The engine has stopped: it was shut down."))
-        for replica in self.replicas:
-            replica.close()
+        deadline = time.monotonic() + WEIGHT_CACHE_SECONDS
+        try:
+            for replica in self.replicas:
+                replica.wait_for_weight_cache(deadline)
+        finally:  # A second Ctrl-C ends the wait.
+            for replica in self.replicas:
+                replica.close()
 
     def _add_replicas(self, count: int) -> None:
         for _ in range(count):

@@ -1,13 +1,15 @@
 """The worker processes of one replica. They start together, and when one is lost they all end."""
 
+import logging
 import os
 import selectors
+import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.contract.channel import StepShape
-from stoker.contract.messages import Phase, Start, ToWorker
+from stoker.contract.messages import Phase, Start, ToWorker, WeightCacheNews
 from stoker.contract.settings import Settings
 from stoker.engine.replicas.worker_process import WorkerProcess
 
@@ -23,6 +25,9 @@ EXIT_TIMEOUT_SECONDS = 120
 FRONT_PAUSE_SECONDS = 1
 # `poll_crash` waits at most this long for a killed process.
 EXIT_POLL_SECONDS = 0.05
+WRITER_POLL_SECONDS = 0.01
+
+log = logging.getLogger("stoker")
 
 
 class Crash(NamedTuple):
@@ -51,6 +56,7 @@ class Ranks:
         self._selector = selector
         self._processes: list[WorkerProcess | RemoteProcess] = []
         self._phases: dict[int, Phase] = {}  # the latest of each rank
+        self._num_writers = 0  # the threads that are writing to the weight cache
         self._blamed_ranks = [0]  # the rank that was lost, or those that hung
         self._hang_reason: str | None = None
         try:
@@ -86,10 +92,25 @@ class Ranks:
         messages = []
         for rank, process in enumerate(self._processes):
             for message in process.receive():
+                if isinstance(message, WeightCacheNews):  # It is no sign that steps make progress.
+                    self._track_weight_cache(message)
+                    continue
                 messages.append(message)
                 if isinstance(message, Phase):
                     self._phases[rank] = message
         return messages
+
+    def wait_for_weight_cache(self, deadline: float) -> None:
+        """Lets the ranks finish writing it, before they are closed. Other messages are dropped."""
+        while self._num_writers and not self.is_any_lost and time.monotonic() < deadline:
+            self.receive()
+            time.sleep(WRITER_POLL_SECONDS)
+
+    def _track_weight_cache(self, news: WeightCacheNews) -> None:
+        self._num_writers += news.writers
+        if news.text:
+            level = logging.WARNING if news.is_warning else logging.INFO
+            log.log(level, "Weight cache: %s", news.text)
 
     @property
     def have_all_begun(self) -> bool:

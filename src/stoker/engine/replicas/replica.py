@@ -176,6 +176,10 @@ class Replica:
         if self.status == "serving":
             self._send_call(call)
 
+    def wait_for_weight_cache(self, deadline: float) -> None:
+        if self.status == "serving":
+            self._ranks.wait_for_weight_cache(deadline)
+
     def close(self) -> None:
         self._give_up(self.failure or "it was shut down")
         self._ranks.close()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.contract.model_files import ModelFiles
+from stoker.contract.settings import Dtype
 from stoker.models.config import ModelConfig
 from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.weights.dense import dense_tensors, random_dense_tensors
@@ -15,10 +16,13 @@ from stoker.weights.source import TensorSource
 from stoker.weights.store import WeightStore
 from stoker.worker.model.rank_model import declare_model
 
+MakeStore = Callable[[TensorSource, Dtype, str | None], WeightStore]
+
 
 class Checkpoint(NamedTuple):
     config: ModelConfig
     source: TensorSource
+    make_store: MakeStore = WeightStore  # The weight cache has a kind of its own.
 
     @classmethod
     def of(cls, config: ModelConfig, tensors: Stored) -> "Checkpoint":

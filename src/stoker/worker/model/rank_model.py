@@ -84,6 +84,7 @@ class RankModel:
     def drop_weights(self) -> None:
         for spec in self.manifest.weights:
             self.handles[spec].value = None
+        self.store.unload()
 
     def allocate_caches(self, ops: Backend, num_pages: PageCounts) -> None:
         """Replaces any earlier caches, so steps have to be captured afterwards."""

@@ -11,7 +11,6 @@ from stoker.ops.backend import Backend
 from stoker.parallel.sharding import Sharding
 from stoker.schedule.drafts import MAX_DRAFT_ROW
 from stoker.schedule.scheduler import Scheduler
-from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import OpenDraft
 from stoker.worker.model.precision import choose_precision
 from stoker.worker.model.rank_model import (
@@ -121,7 +120,7 @@ def _declare_network(
         check_draft_config(draft.config, target.config)
         own_settings = replace(settings, dtype=target.store.dtype, quantization=config.quantization)
         precision = choose_precision(own_settings, draft.config, draft.source.tensors)
-        store = WeightStore(draft.source, precision.dtype, precision.round_to)
+        store = draft.make_store(draft.source, precision.dtype, precision.round_to)
         network = declare_model(
             draft.config, store, sharding, fp8_cache=fp8_cache, with_tower=False
         )

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
@@ -16,8 +15,6 @@ from stoker.models.registry import read_config
 from stoker.ops.backend import Backend
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.sharding import Sharding
-from stoker.weights.source import TensorSource
-from stoker.weights.store import WeightStore
 from stoker.worker.model.checkpoint import Checkpoint, OpenDraft
 from stoker.worker.model.precision import check_cache_format, choose_precision
 from stoker.worker.model.rank_model import OnLoaded, PageCounts, RankModel, declare_model
@@ -28,8 +25,6 @@ from stoker.worker.step.model_runner import ModelRunner, StepLimits
 
 if TYPE_CHECKING:
     from stoker.parallel.distributed import Ring
-
-MakeStore = Callable[[TensorSource, Dtype, str | None], WeightStore]
 
 
 class Declaration:
@@ -138,9 +133,7 @@ def has_optional_tower(settings: Settings, config: ModelConfig) -> bool:
     return bool(config.vision and config.vision.is_optional and not settings.language_model_only)
 
 
-def declare_rank_model(
-    settings: Settings, checkpoint: Checkpoint, rank: int, make_store: MakeStore = WeightStore
-) -> RankModel:
+def declare_rank_model(settings: Settings, checkpoint: Checkpoint, rank: int) -> RankModel:
     """Declares the model alone, and leaves it to the caller to check it against the checkpoint."""
     if settings.model_impl == "transformers":
         from stoker.worker.transformers import model as transformers_model
@@ -149,7 +142,7 @@ def declare_rank_model(
     precision = choose_precision(settings, checkpoint.config, checkpoint.source.tensors)
     model = declare_model(
         checkpoint.config,
-        make_store(checkpoint.source, precision.dtype, precision.round_to),
+        checkpoint.make_store(checkpoint.source, precision.dtype, precision.round_to),
         Sharding(settings, rank),
         fp8_cache=precision.fp8_cache,
         with_tower=not settings.language_model_only,

@@ -46,6 +46,7 @@ class FreeMemory(NamedTuple):
     free: int
     # On a GPU, a dry run has shown what weights, workspace and one sequence's state should take.
     gpu_needs: int | None = None
+    cache_share: float = CACHE_SHARE
 
 
 def workspace_bytes(settings: Settings, declaration: Declaration) -> int:
@@ -86,7 +87,7 @@ def choose_sizes(settings: Settings, declaration: Declaration, memory: FreeMemor
         if memory.gpu_needs:
             usual = spare - min((settings.max_num_seqs - 1) * state_bytes, most_for_states)
         else:
-            usual = int(spare * CACHE_SHARE)
+            usual = int(spare * memory.cache_share)
         cache_bytes = min(spare, max(usual, context_bytes))  # A stated length may take more.
     elif cache_bytes > spare:
         raise StartupError(

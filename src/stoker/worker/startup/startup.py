@@ -19,7 +19,9 @@ from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
 from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
 from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare, read_served_config
-from stoker.worker.startup.sizing import Sizes, choose_sizes, fewest_pages
+from stoker.worker.startup.mapping import fit
+from stoker.worker.startup.sizing import Sizes, fewest_pages
+from stoker.worker.startup.weight_cache import with_weight_cache
 from stoker.worker.step.executor import Executor
 from stoker.worker.step.rank_memory import RankMemory
 from stoker.worker.step.rank_weights import RankWeights
@@ -77,6 +79,7 @@ class _Startup:
             settings = replace(settings, dtype=files.update.dtype)
         self._settings = settings = resolve_backend(settings)
         checkpoint = open_checkpoint(read_served_config(settings, files), files)
+        checkpoint = with_weight_cache(checkpoint, files, settings, control.rank_info, progress)
         self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
 
         self._memory = host_memory(settings, control.rank_info)
@@ -88,7 +91,11 @@ class _Startup:
             gpu_memory, self._kernel_check = prepare_kernels(self._ops, self.declaration, progress)
             self._memory = gpu_memory or self._memory
 
-        own_sizes = choose_sizes(settings, self.declaration, self._memory)
+        replicas = max(1, control.rank_info.starting // settings.ranks)
+        own_sizes, self._mapped = fit(settings, self.declaration, self._memory, files, replicas)
+        for model in self.declaration.models:
+            model.store.must_map = self._mapped is not None
+            model.store.pages_experts = bool(self._mapped and self._mapped.paged_bytes)
         self._sizes = Sizes.common([Sizes(*each) for each in control.gather(own_sizes)])
         self._set_pages(self._sizes.pages)
         self._pages_per_snapshot: int = max(control.gather(self.declaration.pages_per_snapshot))
@@ -133,6 +140,7 @@ class _Startup:
             output_bytes_per_token=sum(
                 feature.output_bytes_per_token for feature in self.declaration.features
             ),
+            paged_bytes=self._mapped.paged_bytes if self._mapped else 0,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
         )
@@ -216,7 +224,9 @@ class _Startup:
     def _open_draft(self) -> Checkpoint:
         draft = self._files.draft
         assert draft is not None
-        return open_checkpoint(read_config_for_any_length(draft), draft)
+        checkpoint = open_checkpoint(read_config_for_any_length(draft), draft)
+        rank_info = self._control.rank_info
+        return with_weight_cache(checkpoint, draft, self._settings, rank_info, self._progress)
 
     def _set_pages(self, pages: PagesPerGroup) -> None:
         """A restart takes no more than the first start did."""

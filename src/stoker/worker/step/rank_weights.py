@@ -18,6 +18,7 @@ from stoker.worker.model.rank_model import OnLoaded, RankModel
 from stoker.worker.step.executor import Executor
 
 NO_ROOM = "there is not enough free memory, which another process may still hold"
+TOO_LARGE = "this model runs only by mapping the weight cache, and updated weights would not fit"
 
 
 class DropWeights(Message):
@@ -118,7 +119,7 @@ class RankWeights:
             self._on_changed()
 
     def _check(self, files: ModelFiles) -> str | None:
-        fault = None
+        fault = TOO_LARGE if self._models[0].store.must_map else None
         try:
             files.check_unchanged()
         except StartupError as error:

@@ -1,0 +1,1 @@
+"""The cache of packed weights on disk, which docs/weight-cache.md describes."""
