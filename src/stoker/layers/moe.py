@@ -20,6 +20,7 @@ from stoker.manifest.handles import Handle
 from stoker.manifest.records import ChosenExpertsSpec, ConstantSpec, MatrixSpec, TensorSpec
 from stoker.ops.interface import PLAIN_SIGMOID, SWIGLU, Array, Glu, Ops, SigmoidRouting
 from stoker.ops.layouts import MatrixShape
+from stoker.parallel.sharding import Sharding
 
 
 class MoeShape(NamedTuple):
@@ -99,19 +100,22 @@ class Moe:
             self.expert_scales = builder.tensor({scales: (shape.num_experts,)})
 
         every_expert = self._own_experts = range(shape.num_experts)
-        channels = range(shape.intermediate_size)
-        # Inputs that are sorted by quantisation group cannot be shared out.
-        if builder.sharding.whole_experts or builder.checkpoint.has_reordered_inputs:
-            self._own_experts = builder.sharding.about_share(shape.num_experts, "experts")
-        else:
-            channels = builder.sharding.share(shape.intermediate_size, "channels per expert")
         sizes = ExpertSizes(
             hidden_size=shape.hidden_size,
             intermediate_size=shape.intermediate_size,
             num_experts=shape.num_experts,
             is_gated=glu.is_gated,
-            channels=channels,
+            channels=range(shape.intermediate_size),
         )
+        self._channel_group = 1  # A rank's channels begin at a multiple of this.
+        # Inputs that are sorted by quantisation group cannot be shared out.
+        if builder.sharding.whole_experts or builder.checkpoint.has_reordered_inputs:
+            self._own_experts = builder.sharding.about_share(shape.num_experts, "experts")
+        else:
+            down = _find_experts(builder, name, names, sizes).down_piece().of_expert(0)
+            self._channel_group = builder.checkpoint.fp4_group(down) or 1
+            own = _own_channels(builder.sharding, shape.intermediate_size, self._channel_group)
+            sizes = sizes._replace(channels=own)
         storage = _find_experts(builder, name, names, sizes)
         self.gate_up, self.down = self._declare_experts(builder, name, storage, self._own_experts)
         if self._own_experts != every_expert:
@@ -129,7 +133,7 @@ class Moe:
         kept = ChosenExpertsSpec(name=name, top_k=shape.top_k, num_experts=shape.num_experts)
         self._kept_choices = builder.register(Handle(kept))  # If filled, it replaces `_chosen`.
         self._weights = builder.scratch("expert weights", shape.top_k)
-        workspace_width = shape.top_k * (len(channels) + shape.hidden_size)
+        workspace_width = shape.top_k * (len(sizes.channels) + shape.hidden_size)
         self._workspace = builder.scratch("experts", workspace_width)
 
     def __call__(
@@ -209,7 +213,7 @@ class Moe:
             role="expert",
             active_share=active_share,
         )
-        return builder.matrix(gate_up), builder.matrix(down)
+        return builder.matrix(gate_up), builder.matrix(down, cut_at=self._channel_group)
 
     def _declare_adapters(
         self, builder: ManifestBuilder, name: str, names: MoeNames, storage: ExpertStorage
@@ -321,6 +325,18 @@ def _declare_score_bias(
         return builder.constant("no score bias", [0.0] * num_experts)
     stored = next((each for each in biases if each in builder.checkpoint), biases[-1])
     return builder.tensor({stored: (num_experts,)})
+
+
+def _own_channels(sharding: Sharding, count: int, group: int) -> range:
+    """Returns this rank's channels of each expert, in whole groups of 4-bit floats.
+
+    Those models' groups seldom divide evenly: gpt-oss has 90, and is served on 4 or 8 ranks. So
+    some ranks take one more group than the others.
+    """
+    if group == 1:
+        return sharding.share(count, "channels per expert")
+    groups = sharding.about_share(-(-count // group), f"groups of {group} channels per expert")
+    return range(count)[groups.start * group : groups.stop * group]
 
 
 def _find_experts(

@@ -16,6 +16,7 @@ from stoker.manifest.records import (
     ConstantSpec,
     MatrixSpec,
     MatrixStorage,
+    Piece,
     Record,
     RowInputSpec,
     ScratchSpec,
@@ -49,6 +50,9 @@ class TensorIndex(Protocol):
 
     def is_microscaled_stack(self, name: str) -> bool:
         """Whether these stacked experts are in MXFP4, NVFP4 or MXFP8, which are read by output."""
+
+    def fp4_group(self, piece: Piece) -> int:
+        """Returns how many of its inputs share a scale if it is in 4-bit floats, and else 0."""
 
     def has_plain_rows(self, module: str) -> bool:
         """Whether a row of this weight can be read without undoing a rotation or a reordering."""
@@ -106,10 +110,12 @@ class ManifestBuilder:
             return handle
         return cast(H, self.handles.setdefault(handle.spec, handle))
 
-    def matrix(self, spec: MatrixSpec) -> Handle[MatrixSpec]:
+    def matrix(self, spec: MatrixSpec, cut_at: int = 1) -> Handle[MatrixSpec]:
+        """With any number of ranks, each one's inputs begin at a multiple of `cut_at`."""
         storage = self._sizer.measure(spec)
         for inputs, group in sorted(storage.input_groups):
-            self.sharding.share(inputs, "inputs", group)
+            if cut_at % group:
+                self.sharding.share(inputs, "inputs", group)
         return self.register(Handle(replace(spec, storage=storage)))
 
     def tensor(

@@ -48,6 +48,10 @@ class TensorSource:
     def is_microscaled_stack(self, name: str) -> bool:
         return is_microscaled_stack(self.tensors, name)
 
+    def fp4_group(self, piece: Piece) -> int:
+        layout = None if piece.transposed else self.weight(piece, piece.shape[-1]).layout
+        return layout.group if layout and layout.kind == "fp4" else 0
+
     def has_plain_rows(self, module: str) -> bool:
         return not any(f"{module}.{suffix}" in self.tensors for suffix in _SCRAMBLING_TENSORS)
 

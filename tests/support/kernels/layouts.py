@@ -26,6 +26,7 @@ LAYOUTS = {
     "NVFP4": Layout("fp4", 4, 16, "e4m3", super_group=WHOLE_ROW, super_dtype="float32"),
     # Ranks that cut through super-groups leave smaller ones.
     "Q4_K cut": Layout("int4", 4, 32, "int8", minimums=True, super_group=32),
+    "Q6_K cut": Layout("int6", 6, 16, "int8", super_group=48),
     "NVFP4 cut": Layout("fp4", 4, 16, "e4m3", super_group=96, super_dtype="float32"),
 }
 

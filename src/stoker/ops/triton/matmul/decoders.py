@@ -77,7 +77,7 @@ def decode_rows(
             # A level's fields, moved into a float16, stand for 2 ** -14 of its value.
             fields = (((stored << 28) >> 19) & 0x8E00).to(tl.int16)
             values = fields.to(tl.float16, bitcast=True).to(tl.float32)
-            scale *= 16384.0
+            scale = tl.minimum(scale * 16384, 2.0**127)  # A zero times infinity would be NaN.
         elif KIND == "iq4":
             values = _from_iq4(stored)
         else:
