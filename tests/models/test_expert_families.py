@@ -44,7 +44,6 @@ def tiny_config(tmp_path, name, **changes):
 @pytest.mark.parametrize(
     "name, changes, message",
     [
-        ("tiny-gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("tiny-glm4-moe", {"n_group": 5}, "n_group must divide"),
         ("tiny-glm4-moe", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group"),
         ("tiny-glm4-moe", {"scoring_func": "softmax"}, "scoring_func"),

@@ -11,7 +11,6 @@ import transformers
 from msgspec.structs import replace
 
 from stoker import LLM, SamplingParams
-from stoker.contract.errors import StartupError
 from stoker.contract.messages import Request, Submit
 from stoker.manifest.records import CacheSpec
 from stoker.models.registry import architectures
@@ -190,20 +189,11 @@ def test_rounded_weights_and_caches_keep_their_bits_in_any_batch(written, family
 
 
 @pytest.mark.parametrize("name", [name for family in FAMILIES for name in family.real_configs])
-def test_plan_takes_the_real_config(tmp_path, name):
-    """Where the weight format is not built, the same config without its quantisation is taken."""
+def test_plan_takes_the_real_config(name):
     path = outside_file(f"reference/configs/families/{name}")
     num_ranks = 4 if name == "Qwen2.5-VL-7B.json" else 8  # That model has 28 heads.
     flags = f"--device-memory 141GiB -tp {num_ranks} -ep --max-model-len 4096"
-    try:
-        facts = plan_facts(path, flags)
-    except StartupError as error:
-        assert re.search("(?i)fp4|modelopt|mixed.precision", str(error).removeprefix(str(path)))
-        config = json.loads(path.read_text())
-        for fields in (config, config.get("text_config", {})):
-            fields.pop("quantization_config", None)
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        facts = plan_facts(tmp_path / "config.json", flags)
+    facts = plan_facts(path, flags)
     assert facts["weight_bytes_per_rank"] > 1e8 and facts["ranks"][0]["cache_per_request"] > 0
 
 

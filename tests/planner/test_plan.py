@@ -155,6 +155,25 @@ def test_the_decode_ceiling_counts_what_a_token_reads(tmp_path):
         ({"quant_method": "gptq", "dynamic": {"-:.*mlp.*": {}}}, ["q"]),
         ({"quant_method": "fp8", "ignored_layers": ["model.language_model.layers.1.mlp"]}, ["q"]),
         ({"quant_method": "exl3", "bits": 3.5}, ["q", "up", "head"]),
+        ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, ["up"]),
+        ({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["*.1.mlp*"]}}, ["q"]),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {
+                    "backbone.layers.1.self_attn": {"quant_algo": "FP8"},
+                    "lm_head": {"quant_algo": "NVFP4"},
+                },
+            },
+            ["q", "head"],
+        ),
+        (
+            {
+                "quant_method": "auto-round",
+                "extra_config": {"q_pro.*": {"bits": 16}, "lm_head": {}},
+            },
+            ["up", "head"],
+        ),
     ],
 )
 def test_which_modules_are_assumed_to_be_packed(stated, packed):

@@ -88,7 +88,8 @@ def test_every_packing_is_decoded(tmp_path, changes, packer):
 @pytest.mark.full
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize(
-    "packing, module", [("auto_round:auto_gptq", "qlinear_torch_zp"), ("auto_round", "qlinear_torch")]
+    "packing, module",
+    [("auto_round:auto_gptq", "qlinear_torch_zp"), ("auto_round", "qlinear_torch")],
 )
 def test_what_auto_round_packs_is_decoded_as_it_decodes_it(tmp_path, packing, module, bits):
     library = pytest.importorskip(f"auto_round_extension.torch.{module}")
@@ -139,7 +140,10 @@ def test_extra_config_gives_modules_formats_of_their_own(tmp_path, layout):
         ({"data_type": "mx_int"}, "4-bit 'mx_int'"),
         ({"data_type": "nvfp4_v2"}, "4-bit 'nvfp4_v2'"),
         ({"packing_format": "auto_round:mlx"}, "'auto_round:mlx' packing"),
-        ({"packing_format": "auto_round:auto_awq", "extra_config": {"a": {"bits": 8}}}, "8-bit awq"),
+        (
+            {"packing_format": "auto_round:auto_awq", "extra_config": {"a": {"bits": 8}}},
+            "8-bit awq",
+        ),
         ({"rotation_config": {"block_size": 32}}, "rotation_config"),
     ],
 )

@@ -22,9 +22,9 @@ VALUES = 2.0**-14  # and far below its smallest
 
 
 def write_out_of_range(folder, names, per_head=False):
-    """Writes a model that computes what its returned twin does, from keys and values off FP8's range.
+    """Writes a model that equals its returned twin, but for keys and values out of FP8's range.
 
-    Scaling by powers of two changes no rounding, so with the stored scales both caches are the same.
+    Powers of two change no rounding, so with the stored scales both caches are the same.
     """
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     write_model(folder, **sizes, num_hidden_layers=2, attention_bias=True)

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from stoker import LLM, SamplingParams
+from support.checkpoints.microscaled import MICROSCALED
+from support.files import CONFIGS
+from support.marks import full
 from support.worker.on_triton import generate, requests, start_on_triton
 
 
@@ -24,3 +27,16 @@ def test_dummy_weights_need_only_the_config(tiny, tmp_path, method):
     with LLM(tmp_path, load_format="dummy", backend="native") as llm:
         (result,) = llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
     assert len(result.outputs[0].token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("nvfp4", "modelopt mxfp4") else full(name) for name in MICROSCALED],
+)
+def test_dummy_scales_of_one_byte_give_finite_answers(tmp_path, name):
+    config = json.loads((CONFIGS / "tiny-gpt-oss.json").read_text())
+    config |= {"hidden_size": 64, "intermediate_size": 32}
+    config["quantization_config"] = MICROSCALED[name].config
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    worker, plan = start_on_triton(tmp_path, backend="native", load_format="dummy")
+    assert " and " in plan.dtype and generate(worker, requests(5, tokens=3)).isfinite().all()

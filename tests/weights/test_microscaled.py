@@ -106,7 +106,10 @@ def test_a_model_matches_its_twin_and_keeps_its_bits(tmp_path, family, name):
     assert_same_logprobs(start_worker(folder, dtype="float32"), twin)
     prompt = list(range(3, 70))
     alone = reply_scores(folder, [[prompt]])
-    assert reply_scores(folder, [[prompt, prompt[9:], prompt[30:]]], max_num_batched_tokens=13) == alone
+    assert (
+        reply_scores(folder, [[prompt, prompt[9:], prompt[30:]]], max_num_batched_tokens=13)
+        == alone
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from stoker.weights.formats import (
     Transposed,
 )
 from stoker.weights.microscaled import Microscaled
-from stoker.weights.schemes import Scheme, candidate_schemes, is_mixed, target_rank
+from stoker.weights.schemes import MICROSCALED, Scheme, candidate_schemes, is_mixed, target_rank
 
 FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`, apart from `MICROSCALED`
     "int": RowMajor,
@@ -24,7 +24,6 @@ FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`, apart from `MICRO
     "gptq": Transposed,
     "exl3": Exl3,
 }
-MICROSCALED = ("nvfp4", "mxfp4", "mxfp8")
 
 
 def weight_in(stored: Stored, module: str, shape: tuple[int, int], scheme: Scheme) -> StoredWeight:

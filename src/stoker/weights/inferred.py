@@ -10,14 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from stoker.weights.checkpoint import ITEM_BYTES, StoredTensor
-from stoker.weights.detection import MICROSCALED, weight_in
+from stoker.weights.detection import weight_in
 from stoker.weights.formats import Stored
 from stoker.weights.quant_config import read_rules, stated_quantisation
-from stoker.weights.schemes import ModuleList, Scheme
+from stoker.weights.schemes import MICROSCALED, ModuleList, Scheme
 
 # This matches a projection of the language model, and captures the index of its layer.
 _PROJECTION = re.compile(r"model\.layers\.(\d+)\..*(proj\w*|\.w[123])")
 _EXCLUSION_FIELDS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+# Without tensors, a model is declared with the first of these, but a config may list the second.
+_OTHER_NAMES = {
+    "in_proj_qkvz": "in_proj_qkv",
+    "in_proj_ba": "in_proj_b",
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
 _DEFAULT_EXL3_BITS = 4
 _DEFAULT_EXL3_HEAD_BITS = 6
 
@@ -77,13 +84,19 @@ class InferredQuantisation:
         return tensors
 
     def _scheme_of(self, module: str) -> Scheme | None:
-        if not self._schemes or module in self._excluded:
+        parent, dot, last = module.rpartition(".")
+        names = {module, parent + dot + _OTHER_NAMES.get(last, last)}
+
+        def is_in(modules: ModuleList) -> bool:
+            return any(name in modules for name in names)
+
+        if not self._schemes or is_in(self._excluded):
             return None
         if self._only_experts and ".experts." not in module:
             return None
         is_exl3_head = module == "lm_head" and self._schemes[0].format == "exl3"
         if is_exl3_head or _PROJECTION.fullmatch(module):
-            matching = (scheme for targets, scheme in self._rules if module in targets)
+            matching = (scheme for targets, scheme in self._rules if is_in(targets))
         else:  # Quantisers leave the head, the embedding and the routers alone unless they say so.
             matching = (scheme for targets, scheme in self._rules if targets.names(module))
         return next(matching, None)

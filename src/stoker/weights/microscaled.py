@@ -156,7 +156,7 @@ def _layout(scheme: Scheme, inputs: int) -> Layout:
         return Layout("float8", 8, scheme.group, "bfloat16")
     if scheme.format == "mxfp4":
         return Layout("fp4", 4, scheme.group, "e8m0")
-    whole_row = padded(inputs, math.lcm(SPAN, scheme.group))
+    whole_row = padded(inputs, max(SPAN, scheme.group))
     return Layout("fp4", 4, scheme.group, "e4m3", super_group=whole_row, super_dtype="float32")
 
 

@@ -14,6 +14,7 @@ from stoker.weights.auto_round_config import auto_round_rules, is_auto_round
 from stoker.weights.modelopt_config import flattened, is_modelopt, modelopt_rules
 from stoker.weights.schemes import (
     EVERY_LINEAR,
+    MICROSCALED,
     MX_GROUP,
     NVFP4_GROUP,
     Format,
@@ -100,16 +101,20 @@ def read_rules(stated: Any) -> list[Rule]:
     try:
         rules = _rules(msgspec.convert(_without_nulls(stated), dict[str, Any]))
         for scheme in filter(None, (rule.scheme for rule in rules)):
-            widths = range(2, 9) if scheme.format == "gptq" else (4, 8)
-            require(scheme.bits in widths, f"{scheme.bits}-bit {scheme.method}")
-            multiple = 8 if scheme.bits in (4, 8) else 16
-            require(
-                scheme.group % multiple == 0,
-                f"a group size of {scheme.group}, no multiple of {multiple},",
-            )
+            _check_sizes(scheme)
     except (StartupError, msgspec.ValidationError) as error:
         raise StartupError(f"quantization_config: {error}") from None
     return rules
+
+
+def _check_sizes(scheme: Scheme) -> None:
+    widths = range(2, 9) if scheme.format == "gptq" else (4, 8)
+    require(scheme.bits in widths, f"{scheme.bits}-bit {scheme.method}")
+    group = scheme.group
+    if scheme.format in MICROSCALED:
+        require(group == 16 or (group > 0 and group % 32 == 0), f"{scheme.format} in groups of {group}")
+    multiple = 8 if scheme.bits in (4, 8) else 16
+    require(group >= 0 and group % multiple == 0, f"a group size of {group}, no multiple of {multiple},")
 
 
 def calibrates_another_cache(stated: Any) -> bool:
@@ -230,7 +235,6 @@ def _compressed_scheme(
     if kind == "float" and (name := _small_group_format(weights, storage, strategy)):
         require(weights.symmetric, f"asymmetric {name}")
         group = weights.group_size or (NVFP4_GROUP if name == "nvfp4" else MX_GROUP)
-        require(group > 0 and group % 16 == 0, f"{name} in groups of {group}")
         return Scheme("compressed-tensors", name, bits, group, targets=targets)
     # Each strategy has one scale for so many outputs and so many inputs, where 0 is all of them.
     blocks = {

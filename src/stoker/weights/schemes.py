@@ -11,6 +11,7 @@ from stoker.contract.errors import StartupError
 
 Format = Literal["int", "float8", "awq", "gptq", "exl3", "nvfp4", "mxfp4", "mxfp8"]
 
+MICROSCALED = ("nvfp4", "mxfp4", "mxfp8")  # the formats whose scales are single bytes
 MX_GROUP = 32  # inputs that share a power of two in the microscaling formats, MXFP4 and MXFP8
 NVFP4_GROUP = 16
 EVERY_LINEAR = ("Linear",)  # as a list of targets

@@ -100,7 +100,9 @@ def write_gpt_oss(folder, maker="openai"):
             packed |= {name + suffix: each.contiguous() for suffix, each in stored.items()}
     edit_tensors(folder, packed)
     edit_tensors(twin, unpacked)
-    config = {"quant_method": "mxfp4"} if maker == "openai" else MICROSCALED["modelopt nvfp4"].config
+    config = (
+        {"quant_method": "mxfp4"} if maker == "openai" else MICROSCALED["modelopt nvfp4"].config
+    )
     edit_json(folder / "config.json", quantization_config=config)
     return twin
 

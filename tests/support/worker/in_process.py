@@ -4,6 +4,8 @@ import random
 from collections import deque
 from types import SimpleNamespace
 
+import pytest
+
 from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
@@ -88,3 +90,22 @@ def reply_scores(folder, prompts, **settings):
             for output in worker.run(worker.schedule()).outputs:
                 scores[output.id] += output.scores
     return scores[0]
+
+
+def prompt_logprobs(worker, length=50):
+    """Returns the log-probability of each token of one fixed prompt, after the first."""
+    prompt = random.Random(0).choices(range(3, 250), k=length)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    worker.handle(Submit(Request(0, prompt, length, params, 0, [])))
+    scores = []
+    while not worker.is_idle:
+        for output in worker.run(worker.schedule()).outputs:
+            scores += output.prompt_scores
+    assert len(scores) == length - 1
+    return [score.logprob for score in scores]
+
+
+def assert_same_logprobs(worker, twin, tolerance=2e-4):
+    """`twin` is a folder with the same weights as floats."""
+    want = prompt_logprobs(start_worker(twin, dtype="float32"))
+    assert prompt_logprobs(worker) == pytest.approx(want, abs=tolerance)

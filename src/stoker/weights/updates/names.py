@@ -90,7 +90,8 @@ class TensorNames:
         is_quantised = module != name and any(
             each.startswith(module) for each in self._catalog.used
         )
-        if is_quantised or self._experts.is_quantised(name):
+        is_packed_stack = f"{name}_blocks" in self._catalog.used
+        if is_quantised or is_packed_stack or self._experts.is_quantised(name):
             return f"is quantised in this model, {_QUANTISED_ADVICE}"
         return "is not a tensor of this model"
 
