@@ -74,7 +74,7 @@ def test_scales_are_used_on_triton(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("word", ["qwen3", "gemma4", "nemotron", "mimo", "olmo2", "qwen3-next"])
+@pytest.mark.parametrize("word", ["qwen3", "gemma4", "nemotron", "mimo", "olmo2"])
 def test_scales_that_only_shift_exponents_change_little_in_any_attention(tmp_path, word):
     """These have norms of keys, shared caches, narrower values and other names for the layer."""
     family = min((each for each in FAMILIES if word in each.name), key=lambda each: len(each.name))

@@ -112,9 +112,13 @@ def _check_sizes(scheme: Scheme) -> None:
     require(scheme.bits in widths, f"{scheme.bits}-bit {scheme.method}")
     group = scheme.group
     if scheme.format in MICROSCALED:
-        require(group == 16 or (group > 0 and group % 32 == 0), f"{scheme.format} in groups of {group}")
+        require(
+            group == 16 or (group > 0 and group % 32 == 0), f"{scheme.format} in groups of {group}"
+        )
     multiple = 8 if scheme.bits in (4, 8) else 16
-    require(group >= 0 and group % multiple == 0, f"a group size of {group}, no multiple of {multiple},")
+    require(
+        group >= 0 and group % multiple == 0, f"a group size of {group}, no multiple of {multiple},"
+    )
 
 
 def calibrates_another_cache(stated: Any) -> bool:
