@@ -19,7 +19,7 @@ KIMI_CLASS = "TikTokenTokenizer"
 MOST_ADDED_TOKENS = 258  # the ids after the file's own that Kimi's class keeps for added tokens
 
 
-def _kimi_words() -> str:
+def kimi_words() -> str:
     """Returns Kimi's pattern for cutting text into words. Han characters join no other letters."""
     caseless = r"\p{Lm}\p{Lo}\p{M}"
     upper = rf"[\p{{Lu}}\p{{Lt}}{caseless}&&[^\p{{Han}}]]"
@@ -49,7 +49,7 @@ def read_tiktoken(path: Path, config: dict[str, Any]) -> Tokenizer:
     ]
     # It also takes a word that is a token whole, which `ignore_merges` asks for.
     backend = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    words = pre_tokenizers.Split(Regex(_kimi_words()), "isolated")
+    words = pre_tokenizers.Split(Regex(kimi_words()), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
