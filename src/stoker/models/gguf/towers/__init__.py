@@ -1,0 +1,1 @@
+"""The vision towers that an mmproj file may hold, with a file for each kind."""
