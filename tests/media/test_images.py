@@ -381,4 +381,4 @@ def test_models_that_do_not_see_say_so(glm):
 
 def test_end_tokens_under_text_config(glm):
     edit_json(glm / "config.json", text_config={"eos_token_id": [3, 4]})
-    assert end_tokens(ModelFiles.of(glm)) == {3, 4}
+    assert end_tokens(ModelFiles.of(glm), Tokenizer(None)) == {3, 4}

@@ -207,7 +207,7 @@ def test_the_tokenizers_name_and_revision_default_to_the_models(
     (source / "config.json").unlink()  # a repository may hold a tokenizer alone
     commits |= {(OTHER, branch): hub.push(OTHER, source, branch) for branch in ("main", "v2")}
     files = resolve(Settings(model=NAME, **settings))
-    assert (files.commit, files.tokenizer_folder.name) == (commits[model], commits[tokenizer])
+    assert (files.commit, files.tokenizer_path.name) == (commits[model], commits[tokenizer])
 
 
 def test_a_tokenizer_may_be_a_repository_with_only_a_tiktoken_file(hub, source):
@@ -215,7 +215,7 @@ def test_a_tokenizer_may_be_a_repository_with_only_a_tiktoken_file(hub, source):
     (source / "tokenizer.json").rename(source / "tiktoken.model")
     hub.push(OTHER, source)
     files = resolve(Settings(model=NAME, tokenizer=OTHER))
-    assert (files.tokenizer_folder / "tiktoken.model").exists()
+    assert (files.tokenizer_path / "tiktoken.model").exists()
     assert (resolve(Settings(model=OTHER)).folder / "tiktoken.model").exists()
 
 

@@ -146,6 +146,7 @@ def _add_model_flags(parser: Parser, defaults: Settings) -> None:
     add("--task", help="the older spelling of those two: generate, embed, classify or score")
     add("--pooler-config", **_JSON, help='changes to the pooling, like {"pooling_type": "MEAN"}')
     add("--load-format", help="auto (default), gguf, or dummy: random weights, for timing")
+    add("--mmproj", metavar="FILE", help="a GGUF's vision tower (default: the one beside it)")
     add("--hf-config-path", metavar="SOURCE", help="a Hub id or folder, whose config.json is used")
     add(
         "--weight-cache",

@@ -104,12 +104,13 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     config_name: str = CONFIG_FILE  # or a GGUF's first file, or any lone config in `stoker plan`
     config_location: str | None = None  # the folder of `--hf-config-path`
     gguf: GgufHeader | None = None
+    mmproj: GgufHeader | None = None  # the file of a GGUF's vision tower, if that is used
     image_settings_text: str | None = None  # JSON; None if they are still to be read
     language_model_only: bool = False  # the tower's and the image processor's settings go unread
     why_no_images: str | None = None  # set if unusable settings made it `language_model_only`
     commit: str | None = None  # None for a folder of the user's own
     cache: str | None = None  # the Hub cache that `--download-dir` names
-    tokenizer_location: str | None = None  # None: the model's own folder
+    tokenizer_location: str | None = None  # None: the model's own folder or GGUF
     shards: list[str] = []  # the weights' files; empty if the weights were not asked for
     stamps: dict[str, Stamp] = {}  # for the shards and their index, by file name
     draft: "ModelFiles | None" = None  # the draft model for speculative decoding
@@ -130,9 +131,9 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
         return Path(self.location)
 
     @property
-    def tokenizer_folder(self) -> Path:
-        """The folder with the tokenizer and the chat templates."""
-        return Path(self.tokenizer_location or self.location)
+    def tokenizer_path(self) -> Path:
+        """The folder or the GGUF file that has the tokenizer and the chat templates."""
+        return Path(self.tokenizer_location or self.gguf_path or self.location)
 
     @property
     def config_path(self) -> Path:

@@ -185,6 +185,7 @@ class Settings(msgspec.Struct, kw_only=True):
     download_dir: str | None = None
     hf_token: str | None = None  # None: HF_TOKEN, or the token of `hf auth login`
     hf_config_path: str | None = None  # a folder or a Hub id, whose config replaces the model's
+    mmproj: str | None = None  # a GGUF's vision tower; by default it is looked for beside it
     hf_overrides: dict[str, Any] = {}
     runner: str = "auto"  # whether the model generates or pools
     convert: str = "auto"  # what a generating model's hidden states are pooled for

@@ -113,7 +113,7 @@ class Engine:
             self.fleet.load(files)
             self.tokenizer, self.image_processor, self.template = open_text(files, settings)
             self.formats = self.template.formats
-            self._config_eos_ids = end_tokens(files)
+            self._config_eos_ids = end_tokens(files, self.tokenizer)
             self.adapters.read_at_start()
         except BaseException:
             self.close()

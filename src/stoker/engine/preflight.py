@@ -5,12 +5,13 @@ from stoker.contract.settings import Settings
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.models.resolve import check_has_tokenizer
 from stoker.text.loading import check_text_settings, open_text
+from stoker.tokenizer.tokenizer import Tokenizer
 
 
 def check_front(files: ModelFiles, settings: Settings) -> None:
     """Raises the `StartupError` that a server's front would raise for this model, if any."""
     sampling_defaults(files, settings)
-    end_tokens(files)
+    end_tokens(files, Tokenizer(None))
     # A config by itself has no tokenizer to check, unless `--tokenizer` names one.
     if files.tokenizer_location or not _is_config_only(files):
         check_has_tokenizer(files)

@@ -51,7 +51,9 @@ class ImageProcessor:
         self._tiling: Tiling | None = None
         self.why_no_images: str | None = None  # set if the model has an unusable tower
         vision = architecture.vision if architecture else None
-        if vision is None or not vision.is_present(files):
+        if files.gguf and files.why_no_images:  # Its config then describes no tower.
+            self.turn_off(files.why_no_images)
+        elif vision is None or not vision.is_present(files):
             # A text-only export may still state the `model_type` of its source.
             stated_type = str(files.config.get("model_type")).lower()
             model_type = architecture.model_type if architecture else stated_type

@@ -146,7 +146,13 @@ def read_small_files(
         from stoker.models.pooling.resolve import resolve_pooling
 
         files = replace(files, pooling=resolve_pooling(settings, snapshot, files, text_config))
-    if reason := _why_tower_is_left_out(files, text_config):
+    if settings.mmproj and not files.gguf:
+        raise StartupError("--mmproj is only for a GGUF, which this model is not")
+    if files.gguf and not files.language_model_only and not files.pooling:
+        from stoker.models.gguf.mmproj import with_mmproj
+
+        files = with_mmproj(settings, snapshot, files)
+    elif reason := _why_tower_is_left_out(files, text_config):
         files = replace(files, language_model_only=True, why_no_images=reason)
     if read_config(files, settings.max_model_len).vision:
         files = replace(files, image_settings_text=json.dumps(files.image_settings()))
@@ -277,8 +283,8 @@ def errors_name_the_draft() -> Iterator[None]:
 
 
 def check_has_tokenizer(files: ModelFiles) -> None:
-    folder = files.tokenizer_folder
-    if find_tokenizer_file(folder) is None:
+    folder = files.tokenizer_path
+    if not folder.is_file() and find_tokenizer_file(folder) is None:
         raise StartupError(
             f"{folder} has no tokenizer.json, and the only other formats read are Kimi's "
             f"{TIKTOKEN_FILE} and BERT's {WORDPIECE_FILE}"
@@ -287,9 +293,11 @@ def check_has_tokenizer(files: ModelFiles) -> None:
 
 def check_draft_files(draft: ModelFiles, model: ModelFiles) -> None:
     check_draft_config(read_config_for_any_length(draft), read_config_for_any_length(model))
-    own = find_tokenizer_file(draft.tokenizer_folder)
-    models = find_tokenizer_file(model.tokenizer_folder)
-    if own and models and own.name == models.name and _vocabulary(own) != _vocabulary(models):
+    own_format, own = _vocabulary_file(draft.tokenizer_path)
+    models_format, models = _vocabulary_file(model.tokenizer_path)
+    if not own or not models or own_format != models_format:
+        return
+    if _vocabulary(own_format, own) != _vocabulary(models_format, models):
         raise StartupError(f"the vocabulary in {own} is not the model's")
 
 
@@ -301,13 +309,18 @@ def _find_tokenizer(settings: Settings, model: Snapshot) -> str | None:
         return None
     if name == settings.model and model.commit is None:  # A folder has no revisions.
         return None
-    return str(find_tokenizer_folder(name, revision, download_folder(settings), settings.hf_token))
+    return str(find_tokenizer_path(name, revision, download_folder(settings), settings.hf_token))
 
 
-def find_tokenizer_folder(
+def find_tokenizer_path(
     name: str, revision: str | None, cache: str | None, token: str | None
 ) -> Path:
-    """Resolves a folder or a Hub id, which need hold no model."""
+    """Resolves a folder or a Hub id, which need hold no model, or the name of a GGUF."""
+    if names_gguf(name):
+        from stoker.weights.gguf.locate import HubOptions, find_gguf
+
+        found = find_gguf(name, HubOptions(revision, cache, token), download=True)
+        return found.folder / found.shards()[0]
     try:
         return find_snapshot(name, revision, cache, required=TOKENIZER_FILE, token=token).folder
     except StartupError:
@@ -318,16 +331,28 @@ def find_tokenizer_folder(
 
 
 def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:
-    shards = snapshot.shards(mtp=mtp)
+    shards = [*snapshot.shards(mtp=mtp), *(files.mmproj.files if files.mmproj else ())]
     weight_files = [*shards, *(dense.weights_file for dense in files.dense_modules)]
     snapshot.fetch(weight_files)
     stamped = [*weight_files, INDEX_FILE] if snapshot.holds([INDEX_FILE]) else weight_files
     return replace(files, shards=shards, stamps=stamp_files(snapshot.folder, stamped))
 
 
-def _vocabulary(path: Path) -> Any:
+def _vocabulary_file(tokenizer_path: Path) -> tuple[str, Path | None]:
+    """Returns the name of the vocabulary's format, and its file if there is one."""
+    if tokenizer_path.is_file():
+        return "GGUF", tokenizer_path
+    path = find_tokenizer_file(tokenizer_path)
+    return (path.name if path else ""), path
+
+
+def _vocabulary(format_name: str, path: Path) -> Any:
     """Returns the vocabulary without its added tokens, which fine-tunes often rename."""
-    if path.name != TOKENIZER_FILE:
+    if format_name == "GGUF":
+        from stoker.models.gguf.resolve import ordinary_tokens
+
+        return ordinary_tokens(path)
+    if format_name != TOKENIZER_FILE:
         return read_text(path).split()
     model = read_json(path).get("model")
     return model.get("vocab") if isinstance(model, dict) else None

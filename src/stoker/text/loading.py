@@ -14,13 +14,27 @@ def open_text(
     files: ModelFiles, settings: Settings
 ) -> tuple[Tokenizer, ImageProcessor, ChatTemplate]:
     """Raises `StartupError` for a broken file, a broken template or an unknown parser."""
-    tokenizer = Tokenizer(files.tokenizer_folder)
+    tokenizer = Tokenizer(files.tokenizer_path)
     image_processor = ImageProcessor(files, tokenizer, settings)
     model_type = str(files.config.get("model_type"))
     template = ChatTemplate(
-        files.tokenizer_folder, tokenizer, image_processor, settings, model_type=model_type
+        files.tokenizer_path,
+        tokenizer,
+        image_processor,
+        settings,
+        model_type=model_type,
+        fallback=_gguf_templates(files) if files.tokenizer_location else {},
     )
     return tokenizer, image_processor, template
+
+
+def _gguf_templates(files: ModelFiles) -> dict[str, str]:
+    if not files.gguf:
+        return {}
+    from stoker.tokenizer.gguf.load import read_templates
+    from stoker.weights.gguf.container import Gguf
+
+    return read_templates(Gguf(files.folder, files.gguf))
 
 
 def check_text_settings(files: ModelFiles, settings: Settings) -> None:

@@ -54,17 +54,30 @@ def empty_tokenizer() -> LoadedTokenizer:
     return LoadedTokenizer(backend, config={}, named_tokens={})
 
 
-def load_tokenizer(folder: Path) -> LoadedTokenizer:
-    """Raises `StartupError` if one of the files is malformed."""
+def load_tokenizer(path: Path) -> LoadedTokenizer:
+    """Reads a folder or a GGUF file. Raises `StartupError` if one of the files is malformed."""
+    loaded = _read_gguf(path) if path.is_file() else _read_folder(path)
+    # The library's cache of words saves a sixth of the time, but takes about 10 MiB in each thread.
+    if resize_cache := getattr(loaded.backend.model, "_resize_cache", None):
+        resize_cache(0)
+    return loaded
+
+
+def _read_gguf(path: Path) -> LoadedTokenizer:
+    from stoker.tokenizer.gguf.load import read_tokenizer
+
+    backend, config = read_tokenizer(path)
+    named_tokens = {name: config[name] for name in USUAL_TOKEN_NAMES if name in config}
+    return LoadedTokenizer(backend, config, named_tokens)
+
+
+def _read_folder(folder: Path) -> LoadedTokenizer:
     path = find_tokenizer_file(folder) or folder / TOKENIZER_FILE
     config = read_json(folder / "tokenizer_config.json", optional=True)
     readers = {TIKTOKEN_FILE: _read_tiktoken_file, WORDPIECE_FILE: read_wordpiece}
     backend = readers.get(path.name, _read_tokenizer_file)(path, config)
     backend.no_truncation()
     backend.no_padding()
-    # The library's cache of words saves a sixth of the time, but takes about 10 MiB in each thread.
-    if resize_cache := getattr(backend.model, "_resize_cache", None):
-        resize_cache(0)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     if config.get("sanitize_control_tokens"):
         log.warning(

@@ -10,10 +10,10 @@ from stoker.tokenizer.token_bytes import ByteSpelling
 
 
 class Tokenizer:
-    """Wraps the tokenizer.json in a folder. With no folder, the vocabulary is empty."""
+    """Wraps the tokenizer of a folder or a GGUF file. With no path, the vocabulary is empty."""
 
-    def __init__(self, folder: Path | None) -> None:
-        loaded = load_tokenizer(folder) if folder else empty_tokenizer()
+    def __init__(self, path: Path | None) -> None:
+        loaded = load_tokenizer(path) if path else empty_tokenizer()
         self.config = loaded.config  # tokenizer_config.json
         self.named_tokens = loaded.named_tokens  # `bos_token` and the like
         self._backend = loaded.backend

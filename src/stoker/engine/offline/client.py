@@ -79,7 +79,7 @@ class Client:
     def tokenizer(self) -> "TokenizerLike":
         from stoker.engine.offline.tokenizer import open_tokenizer
 
-        return open_tokenizer(self._engine.files.tokenizer_folder, self.model_config.tokenizer)
+        return open_tokenizer(self._engine.files.tokenizer_path, self.model_config.tokenizer)
 
     def get_tokenizer(self) -> "TokenizerLike":
         """Returns a tokenizer with transformers' interface. Changing it changes no request."""

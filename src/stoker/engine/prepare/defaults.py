@@ -1,4 +1,7 @@
-"""Reads a model's default sampling parameters and its EOS ids from generation_config.json."""
+"""Reads a model's default sampling parameters and its EOS ids.
+
+They are in generation_config.json, or in a GGUF's metadata.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from stoker.contract.model_files import GENERATION_FILE, ModelFiles
 from stoker.contract.params import SamplingParams, token_ids
 from stoker.contract.settings import Settings
 from stoker.models.resolve import download_folder
+from stoker.tokenizer.tokenizer import Tokenizer
 from stoker.weights.hub import find_snapshot, is_path
 
 # vLLM takes these keys as defaults. Each maps to its name in `SamplingParams`.
@@ -23,6 +27,14 @@ _FIELDS = {
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
 }
+# A GGUF has these of them, under `general.sampling`.
+_GGUF_KEYS = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def sampling_defaults(files: ModelFiles, settings: Settings) -> dict[str, Any]:
@@ -30,8 +42,9 @@ def sampling_defaults(files: ModelFiles, settings: Settings) -> dict[str, Any]:
     source = settings.generation_config
     if source == "vllm":
         defaults = {}
-    elif source == "auto":
-        defaults = _read_defaults(files.generation_config(), str(files.folder / GENERATION_FILE))
+    elif source == "auto" or (files.gguf and source == files.name):
+        defaults = _read_defaults(_gguf_sampling(files), str(files.gguf_path))
+        defaults |= _read_defaults(files.generation_config(), str(files.folder / GENERATION_FILE))
     else:
         path = _find_folder(source, files, settings) / GENERATION_FILE
         defaults = _read_defaults(read_json(path), str(path))
@@ -44,8 +57,26 @@ def sampling_defaults(files: ModelFiles, settings: Settings) -> dict[str, Any]:
     return defaults | _read_defaults(overrides, flag_name)
 
 
-def end_tokens(files: ModelFiles) -> set[int]:
+def end_tokens(files: ModelFiles, tokenizer: Tokenizer) -> set[int]:
     """Returns the model's own EOS ids, whatever `--generation-config` says."""
+    if not files.gguf:
+        return _configured_end_tokens(files)
+    from stoker.tokenizer.gguf.ends import gguf_end_tokens
+
+    return _configured_end_tokens(files) | gguf_end_tokens(files, tokenizer)
+
+
+def _gguf_sampling(files: ModelFiles) -> dict[str, Any]:
+    """The file has 32-bit floats, so its 0.6 is rounded back from 0.6000000238."""
+    metadata = files.gguf.metadata if files.gguf else {}
+    stated = {name: metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
+    return {
+        name: float(f"{value:.7g}") if isinstance(value, float) else value
+        for name, value in stated.items()
+    }
+
+
+def _configured_end_tokens(files: ModelFiles) -> set[int]:
     candidates = [
         (files.folder / GENERATION_FILE, files.generation_config()),
         (files.config_path, files.config),

@@ -38,6 +38,7 @@ from stoker.models.vision.tiling import (
     Tiling,
     read_processor,
     stated_token,
+    token_id,
 )
 from stoker.models.vision.tower import Normalisation, Patches, Sliced, Tower, stated_vision_fields
 from stoker.models.windowed import SLIDING_ATTENTION, RopeByLayerTypeConfig
@@ -231,10 +232,13 @@ class SquareTiling:
     def __init__(self, files: ModelFiles, tokenizer: TextCodec) -> None:
         self._config = Gemma3VisionConfig.read(files, text_hidden_size=0)
         self._resample = read_processor(files, Processor).resample
-        self.token = stated_token(files, "boi_token_id", "boi_token_index", default=255999)
-        self._closer = stated_token(files, "eoi_token_id", "eoi_token_index", default=256000)
+        opener = token_id(tokenizer, "<start_of_image>", 255999)
+        closer = token_id(tokenizer, "<end_of_image>", 256000)
+        feature = token_id(tokenizer, "<image_soft_token>", 262144)
+        self.token = stated_token(files, "boi_token_id", "boi_token_index", default=opener)
+        self._closer = stated_token(files, "eoi_token_id", "eoi_token_index", default=closer)
         self.feature_token = stated_token(
-            files, "image_token_id", "image_token_index", default=262144
+            files, "image_token_id", "image_token_index", default=feature
         )
         self.marker = tokenizer.piece(self.token)
 

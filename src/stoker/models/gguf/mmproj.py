@@ -83,7 +83,7 @@ def _named_file(value: str, snapshot: Snapshot) -> str:
 
 
 def _candidates(snapshot: Snapshot, model: Gguf) -> list[str]:
-    """Returns the mmproj files beside the model or at the top of its folder, the likeliest first."""
+    """Returns the mmproj files beside the model or at its folder's top, the likeliest first."""
     own_folder = PurePosixPath(model.header.files[0]).parent
     folders = {own_folder, PurePosixPath()}
     names = snapshot.listing or [

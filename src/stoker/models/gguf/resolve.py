@@ -7,7 +7,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import ROUNDINGS, Settings
 from stoker.models.fields import Json
 from stoker.models.gguf.registry import errors_name, find_family
-from stoker.weights.gguf.container import Gguf
+from stoker.weights.gguf.container import Gguf, open_gguf
 from stoker.weights.gguf.locate import HubOptions, NoGgufError, find_gguf, parse_name
 from stoker.weights.hub import Snapshot, snapshot_at
 
@@ -65,3 +65,12 @@ def without_quantisation(config: Json) -> Json:
         for name, value in config.items()
         if name not in ("quantization_config", "compression_config")
     }
+
+
+def ordinary_tokens(path: Path) -> list[str]:
+    """Returns a file's vocabulary without its added tokens. Ordinary ones have the type 1."""
+    gguf = open_gguf(path)
+    with errors_name(gguf):
+        tokens = gguf.get("tokenizer.ggml.tokens", list[str], [])
+        types = gguf.get("tokenizer.ggml.token_type", list[int], [1] * len(tokens))
+    return [token for token, kind in zip(tokens, types, strict=False) if kind == 1]

@@ -1,5 +1,6 @@
 """Reads what config.json says of a classifier: its labels, its activation, and any label tokens."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -80,19 +81,29 @@ class ClassifierFields(msgspec.Struct):
         return activation or "softmax"
 
 
-def find_tokens(tokenizer_folder: Path, names: list[str]) -> tuple[int, ...]:
+def find_tokens(tokenizer_path: Path, names: list[str]) -> tuple[int, ...]:
     """Returns the ids of the tokens that the vocabulary spells like this."""
-    import tokenizers
-
-    path = tokenizer_folder / TOKENIZER_FILE
-    text = read_text(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    token_id = _token_finder(tokenizer_path)
     tokens = []
     for name in names:
-        if (token := tokenizer.token_to_id(name)) is None:
+        if (token := token_id(name)) is None:
             raise StartupError(f"classifier_from_token: {short_repr(name)} is not a token")
         tokens.append(token)
     return tuple(tokens)
+
+
+def _token_finder(tokenizer_path: Path) -> Callable[[str], int | None]:
+    if tokenizer_path.is_file():
+        from stoker.weights.gguf.container import open_gguf
+
+        pieces = open_gguf(tokenizer_path).get("tokenizer.ggml.tokens", list[str], [])
+        return {piece: token for token, piece in enumerate(pieces)}.get
+    import tokenizers
+
+    path = tokenizer_path / TOKENIZER_FILE
+    text = read_text(path)
+    try:
+        token_id: Callable[[str], int | None] = tokenizers.Tokenizer.from_str(text).token_to_id
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    return token_id

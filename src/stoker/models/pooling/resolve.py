@@ -123,7 +123,7 @@ def _classifier(
     tokens = pipeline.classifier_tokens
     labels = fields.labels(1 if tokens else None)
     if fields.classifier_from_token:
-        tokens = find_tokens(files.tokenizer_folder, fields.classifier_from_token)
+        tokens = find_tokens(files.tokenizer_path, fields.classifier_from_token)
         labels = fields.labels(1 if fields.method == "from_2_way_softmax" else len(tokens))
     if tokens and config.is_encoder:
         raise StartupError("only a decoder can take its classes from tokens")
@@ -150,7 +150,7 @@ def _tokenizer_limit(files: ModelFiles) -> int | None:
     """Returns the tokenizer's `model_max_length`. A tokenizer without a limit states 1e30."""
     if files.is_lone_config:
         return None
-    tokenizer: Json = read_json(files.tokenizer_folder / "tokenizer_config.json", optional=True)
+    tokenizer: Json = read_json(files.tokenizer_path / "tokenizer_config.json", optional=True)
     limit = tokenizer.get("model_max_length")
     return limit if type(limit) is int and 0 < limit < 2**31 else None
 

@@ -18,6 +18,7 @@ from stoker.models.vision.tiling import (
     TextCodec,
     read_processor,
     stated_token,
+    token_id,
 )
 from stoker.models.vision.tower import Normalisation, Rgb
 from stoker.ops.interface import Array, Ops
@@ -70,9 +71,15 @@ class BudgetTiling:
     def __init__(self, files: ModelFiles, tokenizer: TextCodec, grid: TokenGrid) -> None:
         self._processor = read_processor(files, Processor)
         self._grid = grid
-        self.token = stated_token(files, "image_token_id", default=258880)
-        self._opener = stated_token(files, "boi_token_id", default=255999)
-        self._closer = stated_token(files, "eoi_token_id", default=258882)
+        self.token = stated_token(
+            files, "image_token_id", default=token_id(tokenizer, "<|image|>", 258880)
+        )
+        self._opener = stated_token(
+            files, "boi_token_id", default=token_id(tokenizer, "<|image>", 255999)
+        )
+        self._closer = stated_token(
+            files, "eoi_token_id", default=token_id(tokenizer, "<image|>", 258882)
+        )
         self.marker = tokenizer.piece(self.token)
 
     def expand(self, size: Size) -> list[int]:

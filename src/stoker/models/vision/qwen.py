@@ -110,7 +110,8 @@ class QwenVisionConfig(VisionConfig, kw_only=True):
         }
         fields = stated | without_nulls(derived) | processor.as_fields()
         config = msgspec.convert(fields, cls, strict=False)
-        most_pixels = cls.published_max_pixels if files.is_lone_config else processor.most_pixels
+        has_processor = files.mmproj or not files.is_lone_config
+        most_pixels = processor.most_pixels if has_processor else cls.published_max_pixels
         config.max_tokens = max(1, most_pixels // config.token_side**2)
 
         if config.hidden_size % (4 * config.num_attention_heads):

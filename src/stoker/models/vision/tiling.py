@@ -76,6 +76,12 @@ def stated_token(files: ModelFiles, *fields: str, default: int) -> int:
     return int(read_field(stated, field, _TokenId, default))
 
 
+def token_id(tokenizer: TextCodec, text: str, default: int) -> int:
+    """Returns the id of the token that has this text, or the default if none has."""
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    return tokens[0] if len(tokens) == 1 else default
+
+
 def special_token(files: ModelFiles, field: str, usual_text: str, tokenizer: TextCodec) -> int:
     """Returns the id that this field of config.json states, or else that of the usual text."""
     stated = files.config.get(field)

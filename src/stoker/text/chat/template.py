@@ -62,13 +62,15 @@ class ChatTemplate:
         settings: Settings,
         *,
         model_type: str = "",
+        fallback: Mapping[str, str] = {},  # the templates to use if the tokenizer has none
     ) -> None:
         self._environment = make_environment()
         self._image_processor = image_processor
         self._content_format = settings.chat_template_content_format
         flag_value = settings.chat_template
         if flag_value is None:
-            sources = read_templates(folder, tokenizer.config) or _read_own_template(model_type)
+            sources = read_templates(folder, tokenizer.config) or dict(fallback)
+            sources = sources or _read_own_template(model_type)
         else:
             sources = {"default": _read_template_flag(flag_value)}
         self.default_source = sources.get("default")

@@ -4,9 +4,10 @@ The file states only one EOS id, where generation_config.json has a list. So, as
 other ends are recognised by their spelling.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
-from stoker.weights.gguf.container import Gguf
+from stoker.contract.model_files import ModelFiles
+from stoker.tokenizer.tokenizer import Tokenizer
 
 # The last three end a completion of code.
 _STATED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -29,11 +30,10 @@ def turn_ends(token_id: Callable[[str], int | None]) -> set[int]:
     return set(ids.values())
 
 
-def end_tokens(
-    gguf: Gguf, token_id: Callable[[str], int | None], special_ids: Container[int]
-) -> set[int]:
-    """`token_id` and `special_ids` are those of the tokenizer in use, which may be another's."""
-    stated = {gguf.get(f"tokenizer.ggml.{name}_token_id", int, -1) for name in _STATED_ENDS}
-    found = (token for token in map(token_id, _CONTROL_ENDS) if token is not None)
-    controls = {token for token in found if token in special_ids}
-    return {token for token in stated if token >= 0} | turn_ends(token_id) | controls
+def gguf_end_tokens(files: ModelFiles, tokenizer: Tokenizer) -> set[int]:
+    """The tokenizer is the file's own, or that of `--tokenizer`."""
+    assert files.gguf
+    stated = (files.gguf.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _STATED_ENDS)
+    controls = tokenizer.special_ids.intersection(map(tokenizer.token_id, _CONTROL_ENDS))
+    ends = {token for token in stated if type(token) is int} | controls
+    return ends | turn_ends(tokenizer.token_id)

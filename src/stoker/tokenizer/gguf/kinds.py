@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from stoker.contract.errors import short_repr
+from stoker.contract.errors import StartupError, short_repr
 from stoker.tokenizer.gguf.vocabulary import SPACE, TokenType, Vocabulary
 from stoker.tokenizer.gguf.words import WORDS
 
@@ -23,13 +23,9 @@ class Built(NamedTuple):
     adds_eos: bool = False
 
 
-class UnknownTokenizerError(Exception):
-    """The file names a tokenizer, or a way to cut words, that is not implemented."""
-
-
 def build(vocabulary: Vocabulary, model: str) -> Built:
     if model not in _BUILDERS:
-        raise UnknownTokenizerError(f"tokenizer.ggml.model {short_repr(model)}")
+        raise StartupError(f"the tokenizer.ggml.model {short_repr(model)} is not supported")
     return _BUILDERS[model](vocabulary)
 
 
@@ -43,7 +39,7 @@ def _bpe(vocabulary: Vocabulary) -> Built:
         )
     words = WORDS.get(name or "default")
     if words is None:
-        raise UnknownTokenizerError(f"tokenizer.ggml.pre {short_repr(name)}")
+        raise StartupError(f"the tokenizer.ggml.pre {short_repr(name)} is not supported")
     if not words.is_byte_level:
         return _spaced_bpe(vocabulary, starts_words=name == "mmbert")
     backend = Tokenizer(_with_stated_merges(vocabulary, ignore_merges=words.ignore_merges))
@@ -124,7 +120,8 @@ def _best_first(vocabulary: Vocabulary) -> list[str]:
     if len(set(scores)) == 1:
         # The file was made from a tokenizer.json, whose merges are lost. They followed the ids,
         # except that those of spaces came last.
-        scores = [-token if text.strip(SPACE) else -len(tokens) for token, text in enumerate(tokens)]
+        last = len(tokens)
+        scores = [-token if text.strip(SPACE) else -last for token, text in enumerate(tokens)]
     order = sorted(range(len(tokens)), key=list(map(len, tokens)).__getitem__, reverse=True)
     order.sort(key=scores.__getitem__, reverse=True)
     never_made = set(vocabulary.of_type(TokenType.BYTE, TokenType.UNUSED))
@@ -148,7 +145,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Built:
     named_ids = {name: ids[text] for name, text in usual.items() if text in ids}
     unknown = vocabulary.named_ids(named_ids).get("unk_token")
     if unknown is None:
-        raise ValueError("it has no unknown token")
+        raise StartupError("its tokenizer has no unknown token")
     backend = Tokenizer(models.WordPiece(ids, unk_token=vocabulary.tokens[unknown]))
     # Older files do not say whether the text is lowered, but only a cased vocabulary has capitals.
     lowercase = vocabulary.get("normalizer.lowercase", bool, "A" not in ids)
@@ -165,7 +162,7 @@ def _unigram(vocabulary: Vocabulary) -> Built:
     named_ids = {"pad_token": 0, "eos_token": 1, "unk_token": 2}
     unknown = vocabulary.named_ids(named_ids).get("unk_token")
     if unknown is None:
-        raise ValueError("it has no unknown token")
+        raise StartupError("its tokenizer has no unknown token")
     pieces = list(zip(vocabulary.tokens, vocabulary.scores(), strict=True))
     while vocabulary.types.get(len(pieces) - 1) == TokenType.UNUSED:
         pieces.pop()
@@ -187,7 +184,7 @@ def _checked_charsmap(table: list[int]) -> bytes:
     """Returns SentencePiece's table for normalising text, which starts with its trie's size."""
     data = bytes(value & 255 for value in table)  # A file may store the bytes as signed.
     if not 0 < int.from_bytes(data[:4], "little") < len(data) - 4:
-        raise ValueError("its precompiled_charsmap is cut short")
+        raise StartupError("its precompiled_charsmap is cut short")
     return data
 
 

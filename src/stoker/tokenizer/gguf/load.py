@@ -3,17 +3,17 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 
 from stoker.contract.errors import StartupError
 from stoker.tokenizer.gguf.ends import turn_ends
-from stoker.tokenizer.gguf.kinds import Built, UnknownTokenizerError, build
+from stoker.tokenizer.gguf.kinds import Built, build
 from stoker.tokenizer.gguf.vocabulary import TokenType, Vocabulary
-from stoker.weights.gguf.container import Gguf
+from stoker.weights.gguf.container import Gguf, open_gguf
 
-_REMEDY = "name the original model with --tokenizer"
 _TEMPLATE_KEY = "tokenizer.chat_template"
 # These are special tokens of Gemma 4's, which the converter stores as plain added ones.
 _GEMMA4_MARKERS = frozenset(
@@ -24,20 +24,17 @@ _GEMMA4_MARKERS = frozenset(
 )
 
 
-def read_tokenizer(gguf: Gguf) -> tuple[Tokenizer, dict[str, Any]]:
+def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
     """Returns the tokenizer, and what a tokenizer_config.json would state beside it."""
-    model = gguf.get("tokenizer.ggml.model", str, "none")
-    if model in ("none", "no_vocab") or "tokenizer.ggml.tokens" not in gguf:
-        raise StartupError(f"{gguf.path} holds no tokenizer; {_REMEDY}")
+    gguf = open_gguf(path)
     try:
+        model = gguf.get("tokenizer.ggml.model", str, "none")
+        if model in ("none", "no_vocab") or not gguf.length("tokenizer.ggml.tokens"):
+            raise StartupError("it holds no tokenizer")
         with _without_garbage_collection():
             return _read(Vocabulary(gguf), model)
-    except UnknownTokenizerError as error:
-        raise StartupError(f"{gguf.path}: the {error} is not supported; {_REMEDY}") from None
-    except StartupError:
-        raise
     except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"{gguf.path} has an invalid tokenizer: {error}; {_REMEDY}") from None
+        raise StartupError(f"{path}: {error}; name the original model with --tokenizer") from None
 
 
 def read_templates(gguf: Gguf) -> dict[str, str]:

@@ -75,7 +75,6 @@ class Vocabulary:
         values: list[Any] = self.get(key, list[kind], [])  # type: ignore[valid-type]
         if 0 < len(values) < len(self.tokens):
             raise StartupError(
-                f"{self.gguf.path}: tokenizer.ggml.{key} has {len(values)} entries for "
-                f"{len(self.tokens)} tokens"
+                f"tokenizer.ggml.{key} has {len(values)} entries for {len(self.tokens)} tokens"
             )
         return values[: len(self.tokens)]

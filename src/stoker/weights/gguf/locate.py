@@ -107,7 +107,7 @@ def _find_on_hub(
     for absent in sorted(set(split_names(name)) - snapshot.listing):
         raise StartupError(f"{repository} lacks the split {short_repr(absent, 200)}")
     if not snapshot.holds(split_names(name)):
-        header = _remote_header(snapshot, name, is_needed=not download)
+        header = remote_header(snapshot, name, is_needed=not download)
         if header:
             check(Gguf(Path(repository), header))
         if not download:
@@ -153,7 +153,7 @@ def _download(snapshot: Snapshot, names: list[str], revision: str | None) -> Non
         raise download_error(snapshot.name, snapshot.token, error) from None
 
 
-def _remote_header(snapshot: Snapshot, name: str, *, is_needed: bool) -> GgufHeader | None:
+def remote_header(snapshot: Snapshot, name: str, *, is_needed: bool) -> GgufHeader | None:
     """Range requests fetch only the start of each file. Some mirrors do not answer those."""
     try:
         return read_headers(name, functools.partial(_open_remote, snapshot))

@@ -12,4 +12,10 @@ def gguf_tensors(files: ModelFiles) -> Stored:
     assert files.gguf
     gguf = Gguf(files.folder, files.gguf)
     with errors_name(gguf):
-        return stored_tensors(files.folder, find_family(gguf).tensors())
+        views = find_family(gguf).tensors()
+    if files.mmproj:
+        from stoker.models.gguf.towers.registry import find_tower
+
+        views |= find_tower(Gguf(files.folder, files.mmproj)).tensors()
+    with errors_name(gguf):
+        return stored_tensors(files.folder, views)

@@ -80,7 +80,7 @@ class GgufTower:
 
     @property
     def swaps_mlp(self) -> bool:
-        """Files from before May 2025 call the MLP's first layer `ffn_down`, and its last `ffn_up`."""
+        """Older files call the MLP's first layer `ffn_down`, and its last `ffn_up`."""
         return self.size("v.blk.0.ffn_up.weight", -1) != self.width
 
     def check_model(self, model: Gguf) -> None:
@@ -92,9 +92,9 @@ class GgufTower:
         hidden_size = model.get(f"{architecture}.embedding_length", int)
         if outputs != hidden_size:
             raise StartupError(f"it is for a model that is {outputs} wide, and not {hidden_size}")
-        if self.required_token and "tokenizer.ggml.tokens" in model:
-            if self.required_token not in model.get("tokenizer.ggml.tokens", list[str]):
-                raise StartupError(f"the model has no token {self.required_token} for its images")
+        tokens = model.get("tokenizer.ggml.tokens", list[str], []) if self.required_token else []
+        if tokens and self.required_token not in tokens:
+            raise StartupError(f"the model has no token {self.required_token} for its images")
 
     def config(self, architecture: str, text: Json) -> Json:
         """Returns config.json, of which `text` is the language model's part."""
