@@ -7,6 +7,12 @@ BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 EDITABLE := --config-settings=cmake.define.STOKER_THIS_MACHINE_ONLY=ON --editable
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/editable $(EDITABLE)
+LIST_TEST_PACKAGES := import tomllib; \
+	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
+
+# Every instruction set's kernels compile at once, so that the last has no core standing idle.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= 5
 
 # Once `make gpu-wheels` has filled wheels/, the GPU targets need no network: they run in an
 # environment that adds those wheels to the packages of $(PYTHON), torch and Triton among them.
@@ -22,13 +28,16 @@ PACKER := --no-deps $(call pinned,compressed-tensors)
 GPU_TESTERS := httpx hypothesis pytest pytest-xdist $(call pinned,transformers) loguru psutil pydantic
 
 .PHONY: run test test-full test-gpu prove-gpu bench bench-gpu gpu-wheels lint soak browser
+.PHONY: lint-source
 
 run: .venv/.serving
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
 
+# pip, the linters and Chromium's install each keep only one core busy, so they run beside the compiler.
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
-test: lint browser
-	$(BIN)/python -m compileall -q src
+test:
+	$(MAKE) --no-print-directory --jobs 3 lint browser
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-full: .venv/.testing-full lint browser
@@ -59,30 +68,40 @@ gpu-wheels:
 soak: .venv/.testing
 	$(BIN)/python tests/soak.py $(ARGS)
 
-browser: .venv/.testing
+browser: .venv/.test-packages
 	@sh tests/install-chromium.sh $(BIN)/playwright || \
 		echo "Chromium could not be installed, so the browser tests will be skipped."
 
-lint: .venv/.testing
+lint: lint-source .venv/.testing
+	$(BIN)/lint-imports --no-cache
+
+lint-source: .venv/.test-packages
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.serving: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) .
+	touch $@ .venv/.stoker
+
+.venv/.stoker: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) . --no-deps
 	touch $@
 
-.venv/.testing: $(SOURCES) | $(BIN)/pip
-	$(INSTALL) '.[test]'
+.venv/.test-packages: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -c '$(LIST_TEST_PACKAGES)' > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	touch $@
+
+.venv/.testing: .venv/.stoker .venv/.test-packages
 	touch $@ .venv/.serving
 
 .venv/.testing-full: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) '.[test,test-full]'
-	touch $@ .venv/.testing .venv/.serving
+	touch $@ .venv/.stoker .venv/.test-packages .venv/.testing .venv/.serving
 
 # --system-site-packages would miss the packages of a $(PYTHON) that is a virtual environment too.
 $(OFFLINE)/.testing: $(SOURCES) $(WHEELS)

@@ -1,11 +1,13 @@
 """The fixtures that tests in several folders use, and the rules for sharing a GPU."""
 
-# This comes first, since Triton reads the variables that it sets while being imported.
+# These come first, since Triton and torch read the variables that they set while being imported.
+from support.cores import keep_torch_on_one_thread
 from support.kernels.triton_backend import ON_GPU
 
 # isort: split
 
 import fcntl
+import gc
 import os
 import signal
 from pathlib import Path
@@ -40,6 +42,16 @@ def pytest_configure():
             check_gpus(1)
         except StartupError as error:
             raise pytest.UsageError(error) from None
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking all of torch and transformers again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_runtest_setup():
+    keep_torch_on_one_thread()
 
 
 def pytest_ignore_collect(collection_path, config):
