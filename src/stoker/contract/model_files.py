@@ -150,7 +150,7 @@ class ModelFiles(msgspec.Struct, kw_only=True, dict=True):
     @property
     def dense_modules(self) -> tuple[DenseModule, ...]:
         """The layers whose weights are in files of their own, which `shards` does not list."""
-        return self.pooling.dense_modules if self.pooling else ()
+        return self.pooling.dense_modules if self.pooling and not self.gguf else ()
 
     @property
     def update_number(self) -> int:

@@ -195,7 +195,9 @@ def _may_pool(settings: Settings, files: ModelFiles, config: ModelConfig) -> boo
     """Is false for an ordinary language model, whose start then imports nothing of pooling."""
     is_asked = settings.asks_for_pooling or settings.pooler_config
     has_modules = (files.folder / MODULES_FILE).exists()
-    return bool(is_asked or has_modules or config.is_encoder or pooling_suffix(files.config))
+    keys = files.gguf.metadata if files.gguf else ()
+    is_stated = has_modules or any(key.endswith(".pooling_type") for key in keys)
+    return bool(is_asked or is_stated or config.is_encoder or pooling_suffix(files.config))
 
 
 def _why_tower_is_left_out(files: ModelFiles, text_config: ModelConfig) -> str | None:

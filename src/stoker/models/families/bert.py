@@ -36,6 +36,7 @@ class BertConfig(EncoderConfig, kw_only=True):
     type_vocab_size: Count = 2
     layer_norm_eps: Positive = 1e-12
     hidden_act: str = "gelu"
+    classifier_has_pooler: bool = True  # It is false only for a GGUF, whose converter drops that.
 
     allowed_values: ClassVar[AllowedValues] = {
         **ALLOWED_IN_ENCODERS,
@@ -75,7 +76,7 @@ class BertConfig(EncoderConfig, kw_only=True):
     def build_classifier(self, builder: ManifestBuilder, pooling: PoolingModel) -> list[HeadLayer]:
         width = self.hidden_size
         num_labels = len(pooling.labels)
-        if pooling.task == "token_classify":
+        if pooling.task == "token_classify" or not self.classifier_has_pooler:
             return [Projection(builder, "classifier", width, num_labels)]
         inner, outer = self.classifier_modules
         return [

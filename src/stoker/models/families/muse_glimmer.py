@@ -114,15 +114,19 @@ class MuseGlimmerConfig(WindowedConfig, kw_only=True):
     def build_mixer(
         self, builder: ManifestBuilder, layer: str, index: int, rope: RotaryEmbedding
     ) -> Mixer:
+        name = f"{layer}.self_attn"
+        # Only a GGUF has weights for the norms of queries and keys. They hold the factor.
+        has_weights = builder.checkpoint.holds(f"{name}.q_norm")
+        factor = 1.0 if has_weights else self.qk_scale_factor
         return Attention(
             builder,
-            f"{layer}.self_attn",
+            name,
             self.attention_shape,
             rope if self.layer_rope_theta[index] else None,
-            softmax_scale=self.qk_scale_factor * self.head_dim**-0.5,
+            softmax_scale=factor * self.head_dim**-0.5,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
-            qk_norm=QkNorm(self.rms_norm_eps, weightless=True),
+            qk_norm=QkNorm(self.rms_norm_eps, weightless=not has_weights),
             window=self.window(index),
             gate_projection=GateProjection("gate_proj"),
         )

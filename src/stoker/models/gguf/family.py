@@ -4,11 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from stoker.contract.errors import StartupError, short_repr
+from stoker.contract.pooling import SequencePooling
 from stoker.models.fields import Json
 from stoker.models.overrides import FULL_ATTENTION
 from stoker.models.windowed import SLIDING_ATTENTION
@@ -27,6 +28,29 @@ EXPERT_NAMES: Names = {
     "ffn_down_exps": "mlp.experts.{expert}.down_proj",
 }
 QK_NORM_NAMES: Names = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+SANDWICH_NORM_NAMES: Names = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+# These two have DeepSeek's names, which many families share.
+SIGMOID_EXPERT_NAMES: Names = EXPERT_NAMES | {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
+    "ffn_up_shexp": "mlp.shared_experts.up_proj",
+    "ffn_down_shexp": "mlp.shared_experts.down_proj",
+}
+APPENDED_MTP_NAMES: Names = {
+    "nextn.eh_proj": "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
+# These are sentence-transformers' Dense modules, each with its usual folder.
+DENSE_MODULES = {"dense_2": "2_Dense", "dense_3": "3_Dense"}
+
+Pooling = SequencePooling | Literal["RANK"]  # The last is that of a reranker.
+_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "MEAN", 2: "CLS", 3: "LAST", 4: "RANK"}
 
 EMBEDDING = "token_embd.weight"
 MOST_EXPERTS = 1 << 14
@@ -52,6 +76,7 @@ class GgufFamily:
         "token_embd": "model.embed_tokens",
         "output_norm": "model.norm",
         "output": "lm_head",
+        **{module: f"{folder}.linear" for module, folder in DENSE_MODULES.items()},
     }
     layer_names: ClassVar[Names] = {
         "attn_norm": "input_layernorm",
@@ -148,15 +173,21 @@ class GgufFamily:
 
     @property
     def head_dim(self) -> int:
-        size = self.count("attention.key_length", self.hidden_size // max(1, self.num_heads))
+        return self.head_width("attention.key_length", self.hidden_size // max(1, self.num_heads))
+
+    def head_width(self, key: str, default: Any = REQUIRED) -> int:
+        size = self.count(key, default)
         if not 0 < size <= _MOST_HEAD_DIM:
             raise StartupError(f"its heads cannot be {size} wide")
         return size
 
     @property
     def rotated_share(self) -> float:
-        """This is `partial_rotary_factor`, a shade high since its product is rounded down."""
-        width = self.count("rope.dimension_count", self.head_dim)
+        return self.share_of_head("rope.dimension_count")
+
+    def share_of_head(self, key: str) -> float:
+        """Returns a `partial_rotary_factor`, a shade high since its product is rounded down."""
+        width = self.count(key, self.head_dim)
         return 1.0 if width == self.head_dim else math.nextafter(width / self.head_dim, math.inf)
 
     @property
@@ -167,6 +198,12 @@ class GgufFamily:
     def num_experts(self) -> int:
         count: int = self.field("expert_count", Annotated[int, msgspec.Meta(gt=0, le=MOST_EXPERTS)])
         return count
+
+    def pooling_type(self, key: str = "pooling_type") -> Pooling | None:
+        number = self.field(key, int, 0)
+        if number not in _POOLINGS:
+            raise StartupError(f"{self.architecture}.{key} {number} is not implemented")
+        return _POOLINGS[number]
 
     # The config.
 
@@ -185,6 +222,7 @@ class GgufFamily:
             "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", None),
             "tie_word_embeddings": not self.holds("output.weight"),
             "rope_parameters": self.rope_parameters(),
+            "is_causal": self.field("attention.causal", bool, None),
         }
 
     def rope_parameters(self) -> Json:
@@ -209,11 +247,26 @@ class GgufFamily:
         has_qkv_bias = self.holds("blk.0.attn_q.bias") or self.holds("blk.0.attn_qkv.bias")
         return {"attention_bias": has_qkv_bias, "mlp_bias": self.holds("blk.0.ffn_down.bias")}
 
-    def layer_types(self, period: int) -> list[str]:
-        """Returns which layers slide. Unless the file says, every `period`th one is full."""
+    def routing(self) -> Json:
+        """Returns DeepSeek's fields for experts. An absent key means what it does to llama.cpp."""
+        return {
+            "n_routed_experts": self.num_experts,
+            "num_experts_per_tok": self.count("expert_used_count"),
+            "moe_intermediate_size": max(self.per_layer("expert_feed_forward_length")),
+            "n_group": self.field("expert_group_count", int, 0) or 1,
+            "topk_group": self.field("expert_group_used_count", int, 0) or 1,
+            "norm_topk_prob": self.field("expert_weights_norm", bool, False),
+            "routed_scaling_factor": self.number("expert_weights_scale", 0.0) or 1.0,
+        }
+
+    def layer_types(self, period: int, *, full_first: bool = False) -> list[str]:
+        """Returns which layers slide. Unless the file says, the last of each period is full."""
         slides = self.field("attention.sliding_window_pattern", _Size | list[bool], period)
         if not isinstance(slides, list):
-            slides = [not slides or (index + 1) % slides for index in range(self.num_layers)]
+            offset = 0 if full_first else 1
+            slides = [not slides or (index + offset) % slides for index in range(self.num_layers)]
+        if len(slides) < self.num_layers:
+            raise StartupError("its sliding_window_pattern lacks entries for some layers")
         return [SLIDING_ATTENTION if each else FULL_ATTENTION for each in slides[: self.num_layers]]
 
     def _yarn(self, factor: float) -> Json:
@@ -329,6 +382,15 @@ def renamed(tensors: Views, names: Names) -> Iterator[tuple[str, View]]:
             raise StartupError(f"{short_repr(view.name)} is no stack of experts")
         for expert in range(view.shape[0]):
             yield new_name.replace("{expert}", str(expert)), view[expert]
+
+
+def constant_like(view: View, value: float, *, size: int) -> View:
+    """Returns a vector of one value, for a tensor that a file may leave out.
+
+    Every view is made from a stored tensor, so this overwrites a weight of any one that is given.
+    """
+    first_row = view.reshape(-1, view.shape[-1])[0]
+    return first_row.take([0] * size) * 0.0 + value
 
 
 def unpaired(view: View, head_dim: int) -> View:

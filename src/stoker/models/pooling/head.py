@@ -15,6 +15,8 @@ from stoker.ops.interface import Array, Ops
 HeadLayer = Callable[[Ops, Array], Array]
 
 SCORE_MODULE = "score"  # a decoder's classifier
+# A reranker's GGUF has only the rows of the head that belong to its classifier's tokens.
+TOKEN_ROWS_MODULE = f"{SCORE_MODULE}.token_rows"
 
 
 class ReplacedLayer(NamedTuple):
@@ -137,8 +139,10 @@ def dense_layers(builder: ManifestBuilder, pooling: PoolingModel) -> list[HeadLa
 
 
 def decoder_classifier(builder: ManifestBuilder, model: Model, pooling: PoolingModel) -> HeadLayer:
-    if pooling.classifier_tokens:
-        return TokenLogits(builder, model, pooling.classifier_tokens)
-    has_bias = f"{SCORE_MODULE}.bias" in builder.checkpoint
     hidden_size = model.hparams.hidden_size
+    if tokens := pooling.classifier_tokens:
+        if builder.checkpoint.holds(TOKEN_ROWS_MODULE):
+            return Projection(builder, TOKEN_ROWS_MODULE, hidden_size, len(tokens), bias=False)
+        return TokenLogits(builder, model, tokens)
+    has_bias = f"{SCORE_MODULE}.bias" in builder.checkpoint
     return Projection(builder, SCORE_MODULE, hidden_size, len(pooling.labels), bias=has_bias)

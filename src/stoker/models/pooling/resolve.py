@@ -13,6 +13,7 @@ from stoker.contract.settings import Settings
 from stoker.models.config import ModelConfig
 from stoker.models.encoder import EncoderConfig
 from stoker.models.fields import Count, Json, without_nulls
+from stoker.models.gguf.pooling import read_gguf_pipeline
 from stoker.models.pooling.classifiers import ClassifierFields, find_tokens
 from stoker.models.pooling.sentence_transformers import (
     Module,
@@ -48,14 +49,16 @@ def resolve_pooling(
             raise StartupError("this model cannot generate text; leave out --runner generate")
         return None
     modules = [] if files.is_lone_config else read_modules(files.folder)
-    if not (config.is_encoder or suffix or settings.asks_for_pooling or _has_pooling(modules)):
+    stated = read_gguf_pipeline(files) if files.gguf else Pipeline()
+    has_pooling = _has_pooling(modules) or stated.pooling or stated.classifier_tokens
+    if not (config.is_encoder or suffix or settings.asks_for_pooling or has_pooling):
         if settings.pooler_config:
             raise StartupError("--pooler-config needs a pooling model; add --runner pooling")
         return None
     if settings.speculation:
         raise StartupError("a pooling model generates nothing, so it takes no --speculative-config")
 
-    pipeline = read_pipeline(snapshot, modules)
+    pipeline = stated if files.gguf else read_pipeline(snapshot, modules)
     text = read_text_settings(files.folder) if modules else TextSettings()
     has_classifier = suffix.endswith("Classification") or bool(pipeline.classifier_tokens)
     has_classifier = has_classifier or bool(files.config.get("classifier_from_token"))

@@ -2,6 +2,7 @@
 
 from stoker.models.fields import Json
 from stoker.models.gguf.family import EXPERT_NAMES, QK_NORM_NAMES, GgufFamily
+from stoker.weights.gguf.views import Views
 
 
 class Qwen2(GgufFamily):
@@ -12,10 +13,17 @@ class Qwen2(GgufFamily):
 class Qwen3(GgufFamily):
     hf_class = "Qwen3ForCausalLM"
     model_type = "qwen3"
+    model_names = GgufFamily.model_names | {"cls.output": "score.token_rows"}
     layer_names = GgufFamily.layer_names | QK_NORM_NAMES
 
     def config(self) -> Json:
         return super().config() | self.biases()
+
+    def restore_model(self, tensors: Views) -> None:
+        """A reranker has the head's rows for "yes" and "no". Its classifier takes "no" first."""
+        super().restore_model(tensors)
+        if answers := tensors.get("cls.output.weight"):
+            tensors["cls.output.weight"] = answers.take([1, 0])
 
 
 class Qwen3Moe(Qwen3):
