@@ -35,6 +35,13 @@ GRANITE_EMBEDDER = "ibm-granite/granite-embedding-small-english-r2"
 QWEN_SLICE = "slice-qwen3-next"
 SMALL_GLM = "small-glm5-next"
 FAMILY_SLICES = ("slice-gemma-4", "slice-gpt-oss", "slice-nemotron-h")
+# These are made by llama.cpp's tools from SmolLM2-1.7B-Instruct and GRANITE.
+SCORED_GGUFS = (
+    "smol1.7-Q4_K_M.gguf",
+    "smol1.7-Q8_0.gguf",
+    "smol1.7-IQ4_XS.gguf",
+    "granite-Q4_K_M.gguf",
+)
 
 # This is SmolLM2-360M's work for one token, with every value counted at 16 bits.
 WEIGHT_GB = 0.724  # the weights that it reads
@@ -49,11 +56,17 @@ class Race(NamedTuple):
     is_int4: bool = False
     workloads: tuple[str, ...] = tuple(WORKLOADS)
 
+    @property
+    def is_gguf(self) -> bool:
+        """Whether every server reads the same file, from the folder that --gguf names."""
+        return self.model.endswith(".gguf")
+
 
 RACES = {
     "smol": Race("SmolLM2-360M, bf16", SMOL_360M, kv_cache_bytes="640M"),
     "smol-q4": Race("SmolLM2-360M, 4-bit", SMOL_360M, kv_cache_bytes="640M", is_int4=True),
     "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, kv_cache_bytes="768M"),
+    "smol1.7-q4km": Race("SmolLM2-1.7B, Q4_K_M", "smol1.7-Q4_K_M.gguf", kv_cache_bytes="3G"),
     # The tokens take 32M. The rest is for state snapshots, which llama.cpp keeps outside its cache.
     "slice-q4": Race("Qwen3-Next slice, 4-bit", QWEN_SLICE, kv_cache_bytes="256M", is_int4=True),
 }
@@ -76,6 +89,7 @@ SCRIPTS = {
         f"{PERPLEXITY} --quantization int8",
         f"{PERPLEXITY} --quantization int4",
     ],
+    "gguf-perplexity": [f"perplexity.py {name} TEXT --chunks 32" for name in SCORED_GGUFS],
     "experts": [f"experts.py {QWEN_SLICE}"],
     "context": [f"context.py {SMALL_GLM} 2000 20000 200000"],
     "ranks": [
@@ -95,7 +109,9 @@ SCRIPTS = {
 
 
 def expand_placeholder(word: str, args: argparse.Namespace) -> str:
-    """Replaces TEXT by the text's path, and a random model's name by its folder, made if absent."""
+    """Gives the path of TEXT, of a GGUF, or of a random model, which is made if it is absent."""
+    if word.endswith(".gguf"):
+        return str(args.gguf.resolve() / word)
     if word == "TEXT":
         return str(args.text.resolve())
     if word not in (QWEN_SLICE, SMALL_GLM, *FAMILY_SLICES):
@@ -105,6 +121,18 @@ def expand_placeholder(word: str, args: argparse.Namespace) -> str:
         config = ROOT / f"tests/configs/{word}.json"
         subprocess.run([sys.executable, ROOT / "tests/make_model.py", config, folder], check=True)
     return str(folder)
+
+
+def gguf_path(name: str, args: argparse.Namespace) -> Path:
+    """Returns the file that llama.cpp serves in a race."""
+    race = RACES[name]
+    return Path(args.gguf, race.model if race.is_gguf else f"{name}.gguf")
+
+
+def ggufs_of_stoker(part: str) -> list[str]:
+    """Returns the files without which Stoker's side of a race or a script cannot be run."""
+    words = [RACES[part].model] if part in RACES else " ".join(SCRIPTS[part]).split()
+    return [word for word in words if word.endswith(".gguf")]
 
 
 def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
@@ -117,10 +145,12 @@ def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]
     if race.is_int4:
         stoker.append("--quantization=int4")
     commands = {"Stoker": stoker}
+    flags = ["-m", str(gguf_path(name, args)), *shlex.split("-np 16 -c 16384 --cache-ram 0")]
     if args.llama_server:
-        flags = shlex.split("-np 16 -kvu -c 16384 --cache-ram 0")
-        commands["llama.cpp"] = [args.llama_server, "-m", str(args.gguf / f"{name}.gguf"), *flags]
-    if args.vllm and not race.is_int4:
+        commands["llama.cpp"] = [args.llama_server, *flags, "-kvu"]
+    if args.ik_llama_server and race.is_gguf:  # Its cache is always shared among the requests.
+        commands["ik_llama.cpp"] = [args.ik_llama_server, *flags]
+    if args.vllm and not (race.is_int4 or race.is_gguf):
         one_cpu_per_core = ",".join(str(cpus[0]) for cpus in physical_cores())
         variables = [
             f"VLLM_CPU_OMP_THREADS_BIND={one_cpu_per_core}",
@@ -136,8 +166,8 @@ def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]
 
 def warm_page_cache(server: str, name: str, args: argparse.Namespace) -> None:
     """Reads the server's weights, so that its start time does not measure the disk."""
-    if server == "llama.cpp":
-        paths = [args.gguf / f"{name}.gguf"]
+    if server.endswith("llama.cpp"):
+        paths = [gguf_path(name, args)]
     else:
         model = resolve(Settings(model=expand_placeholder(RACES[name].model, args)))
         paths = [model.folder / shard for shard in model.shards]
@@ -211,7 +241,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="runs of each workload in a race")
     parser.add_argument("--out", type=Path, default=ROOT / "build/bench")
     parser.add_argument("--llama-server", help="llama.cpp's program")
-    parser.add_argument("--gguf", type=Path, default=Path(), help="llama.cpp's folder of RACE.gguf")
+    parser.add_argument("--gguf", type=Path, default=Path(), help="the folder of the GGUF files")
+    parser.add_argument("--ik-llama-server", help="ik_llama.cpp's program, for races on a GGUF")
     parser.add_argument("--vllm", help="vLLM's program")
     args = parser.parse_args()
     if not args.text.is_file():
@@ -224,6 +255,9 @@ def main() -> None:
     races = json.loads(races_file.read_text()) if races_file.exists() else {}
     for part in args.only:
         print(f"\n## {part}\n")
+        if absent := [name for name in ggufs_of_stoker(part) if not (args.gguf / name).exists()]:
+            print(f"Skipped, since the folder of --gguf lacks {', '.join(absent)}.")
+            continue
         for line in SCRIPTS.get(part, ()):
             words = [expand_placeholder(word, args) for word in shlex.split(line)]
             print("$", line)

@@ -8,7 +8,7 @@ import sys
 from textwrap import dedent
 
 import pytest
-from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from msgspec.structs import replace
 
 from stoker import LLM, SamplingParams
@@ -21,7 +21,7 @@ from stoker.weights.index import INDEX_FILE
 from stoker.worker.startup.checkpoint_info import read_checkpoint_info
 from support.checkpoints.editing import copy_model, edit_json
 from support.checkpoints.tiny import write_model
-from support.http.mock_hub import running_hub
+from support.http.mock_hub import hub_in_use
 from support.http.mock_server import silent_port
 
 NAME, OTHER = "owner/model", "owner/other"
@@ -31,16 +31,7 @@ LAST_SHARD = "model-00003-of-00003.safetensors"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The library reads its variables once, on import, so its constants are set here."""
-    with running_hub() as running:
-        layout = "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", running.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", running.url + layout)
-        monkeypatch.setattr(hf_api.api, "endpoint", running.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    with hub_in_use(tmp_path / "cache", monkeypatch) as running:
         yield running
 
 

@@ -134,7 +134,7 @@ class WeightStore:
             "of the wrong type": mistyped,
         }
         if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
-            raise StartupError(f"the tensors do not match config.json; {'; '.join(found)}")
+            raise StartupError(f"the tensors do not match the model's config; {'; '.join(found)}")
 
     def load(self, ops: Backend, manifest: Manifest, handles: Handles, on_loaded: OnLoaded) -> None:
         """Fills the handle of each of this rank's weights, and reports each to `on_loaded`."""

@@ -24,7 +24,7 @@ CASES = {
     "ministral3": ("ministral3", families.MINISTRAL3),
     "qwen2": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 900.0}}),
     "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3moe": ("qwen3_moe", QWEN_MOE | {"mlp_only_layers": [1]}),
+    "qwen3moe": ("qwen3_moe", QWEN_MOE),
     "granite": ("granite", tiny.MULTIPLIERS),
     "granitemoe": ("granitemoe", tiny.GRANITE_MOE),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 
 class Hub:
     def __init__(self, url):
@@ -30,6 +32,8 @@ class Hub:
     def answer(self, method, path, byte_range):
         """The status, the headers and the body."""
         self.requests.append((method, path))
+        if about := re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?", path):
+            return self._describe(about[1], about[2] or "main")
         routes = r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()", r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)"
         if not (found := next(filter(None, (re.fullmatch(each, path) for each in routes)), None)):
             return 404, {}, b""
@@ -55,6 +59,12 @@ class Hub:
         if method == "GET":
             self.downloads.append(file)
         return 200, headers, files[file]
+
+    def _describe(self, name, revision):
+        commit = self._refs.get((name, revision), revision)
+        if (name, commit) not in self._commits:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        return 200, {}, json.dumps({"id": name, "sha": commit}).encode()
 
 
 def _digest(data):
@@ -88,3 +98,18 @@ def running_hub():
             yield hub
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def hub_in_use(cache, monkeypatch):
+    """The library reads its variables once, on import, so its constants are set here."""
+    with running_hub() as running:
+        layout = "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", running.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", running.url + layout)
+        monkeypatch.setattr(hf_api.api, "endpoint", running.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield running

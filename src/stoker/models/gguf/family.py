@@ -270,13 +270,16 @@ class GgufFamily:
         return [SLIDING_ATTENTION if each else FULL_ATTENTION for each in slides[: self.num_layers]]
 
     def _yarn(self, factor: float) -> Json:
+        # The converter writes this for transformers' `attention_factor`, and also for the
+        # `attn_factor` by which some configs damp YaRN. transformers and llama.cpp ignore that one.
+        attention_factor = self.number("rope.scaling.yarn_attn_factor", 0.0)
         stated = {
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": self.original_context,
             "beta_fast": self.number("rope.scaling.yarn_beta_fast", None),
             "beta_slow": self.number("rope.scaling.yarn_beta_slow", None),
-            "attention_factor": self.number("rope.scaling.yarn_attn_factor", None),
+            "attention_factor": attention_factor if attention_factor >= 1 else None,
             "truncate": self.field("rope.scaling.yarn_truncate", bool, None),
         }
         return {name: value for name, value in stated.items() if value is not None}

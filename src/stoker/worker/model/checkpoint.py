@@ -66,7 +66,11 @@ def read_gguf_tensors(files: ModelFiles) -> Stored:
 def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
     assert files.update
     tensors = {} if files.shards else dict(dummy_checkpoint(config, files).source.tensors)
-    for name, place in files.update.tensors.items():
+    places = files.update.tensors
+    if files.gguf and files.shards:  # A place cannot describe a view, so only staged ones are used.
+        tensors = Checkpoint.of(config, read_gguf_tensors(files)).source.tensors
+        places = {name: place for name, place in places.items() if Path(place.file).is_absolute()}
+    for name, place in places.items():
         path = files.folder / place.file
         tensors[name] = StoredTensor(path, place.offset, place.size, place.dtype, place.shape)
     return Checkpoint(config, TensorSource(tensors, config.schemes))

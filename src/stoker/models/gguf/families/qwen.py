@@ -32,13 +32,11 @@ class Qwen3Moe(Qwen3):
     layer_names = Qwen3.layer_names | EXPERT_NAMES
 
     def config(self) -> Json:
-        layers = range(self.num_layers)
         return super().config() | {
             "num_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
             "moe_intermediate_size": self.count("expert_feed_forward_length"),
             "norm_topk_prob": True,  # The file does not say, and llama.cpp always renormalises.
-            "mlp_only_layers": [i for i in layers if self.holds(f"blk.{i}.ffn_down.weight")],
         }
 
 
