@@ -97,6 +97,7 @@ def test_what_auto_round_packs_is_decoded_as_it_decodes_it(tmp_path, packing, mo
     linear = torch.nn.Linear(128, 96, bias=False)
     linear.weight.data = ((levels - zeros) * scales).flatten(1)
     layer = library.QuantLinear(bits, 32, 128, 96, bias=False)
+    layer.device = "cpu"  # as its exporter sets it
     layer.pack(linear, scales[..., 0], zeros[..., 0], device="cpu")
     config = CONFIG | {"bits": bits, "sym": False, "packing_format": packing}
     _, got = decode_module(tmp_path, config, layer.state_dict(), WEIGHT.shape)
