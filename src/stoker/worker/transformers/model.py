@@ -190,7 +190,7 @@ class TransformersRankModel(RankModel):
 
 
 def declare_model(settings: Settings, checkpoint: Checkpoint) -> RankModel:
-    config, source = checkpoint
+    config, source = checkpoint.config, checkpoint.source
     assert isinstance(config, TransformersConfig)
     precision = choose_precision(settings, config, source.tensors)
     store = WeightStore(source, precision.dtype)
