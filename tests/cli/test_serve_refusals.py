@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from stoker.cli.serve import _bind
+from stoker.contract.errors import StartupError
 from support.checkpoints.editing import copy_model, copy_with_tensors
 from support.checkpoints.tiny import TINY_PAGE_BYTES, write_model
 from support.http.server import serve
+from support.marks import full
+from support.worker.in_process import start_worker
 
 
 def refusal(*words):
@@ -20,6 +23,25 @@ def refusal(*words):
     assert done.returncode in (1, 2)
     (line,) = (done.stdout + done.stderr).splitlines()
     return line
+
+
+def refusal_in_process(folder):
+    with pytest.raises(StartupError) as caught:
+        start_worker(folder)
+    (line,) = str(caught.value).splitlines()
+    return line
+
+
+# Starting the command takes a second, so by default it is given only one fault of each kind.
+either_way = pytest.mark.parametrize("refuse", [refusal_in_process, full(refusal)])
+
+
+def test_the_command_passes_on_a_fault_of_the_config_of_a_shard_and_of_a_tensor(tiny, tmp_path):
+    assert "gelu" in refusal(copy_model(tiny, tmp_path / "config", hidden_act="gelu"))
+    folder = copy_with_tensors(tiny, tmp_path / "tensors", {"lm_head.weight": None})
+    assert "missing: lm_head.weight" in refusal(folder)
+    (folder / "model.safetensors").write_bytes(b"")
+    assert re.search("model.safetensors.*truncated", refusal(folder))
 
 
 @pytest.mark.parametrize(
@@ -43,8 +65,9 @@ def refusal(*words):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_config_that_cannot_be_served(tiny, tmp_path, changes, cause):
-    assert re.search(cause, refusal(copy_model(tiny, tmp_path, **changes)))
+@either_way
+def test_a_config_that_cannot_be_served(tiny, tmp_path, changes, cause, refuse):
+    assert re.search(cause, refuse(copy_model(tiny, tmp_path, **changes)))
 
 
 @pytest.mark.parametrize(
@@ -59,11 +82,12 @@ def test_a_config_that_cannot_be_served(tiny, tmp_path, changes, cause):
         (lambda data: b"version 1\noid sha256:0\n", "Git LFS"),
     ],
 )
-def test_a_damaged_shard_is_named(tmp_path, damage, cause):
+@either_way
+def test_a_damaged_shard_is_named(tmp_path, damage, cause, refuse):
     write_model(tmp_path, save={"max_shard_size": "60KB"})
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.write_bytes(damage(shard.read_bytes())) if damage else shard.unlink()
-    line = refusal(tmp_path)
+    line = refuse(tmp_path)
     assert shard.name in line and cause in line
 
 
@@ -76,8 +100,9 @@ def test_a_damaged_shard_is_named(tmp_path, damage, cause):
         ("lm_head.weight", None),
     ],
 )
-def test_every_tensor_is_accounted_for(tiny, tmp_path, name, tensor):
-    assert name in refusal(copy_with_tensors(tiny, tmp_path, {name: tensor}))
+@either_way
+def test_every_tensor_is_accounted_for(tiny, tmp_path, name, tensor, refuse):
+    assert name in refuse(copy_with_tensors(tiny, tmp_path, {name: tensor}))
 
 
 @pytest.mark.parametrize(

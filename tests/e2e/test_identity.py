@@ -81,21 +81,32 @@ def alone(settings):
     return bits(results)
 
 
-def test_in_a_crowd(settings, alone):
+@pytest.fixture(scope="module")
+def shared_llm(settings):
+    with LLM(**settings) as llm:
+        yield llm
+
+
+@pytest.fixture
+def cold_llm(shared_llm):
+    """The model with its default limits, and nothing in its prefix cache."""
+    assert shared_llm.reset_prefix_cache()
+    return shared_llm
+
+
+def test_in_a_crowd(cold_llm, alone):
     crowd = [tokens(10 + n, 1 + 3 * n) for n in range(40)]
     others = [SamplingParams(max_tokens=5 + n, logprobs=n % 4 or None) for n in range(40)]
-    with LLM(**settings) as llm:
-        results = generate(
-            llm, crowd[:30] + PROMPTS + crowd[30:], others[:30] + PARAMS + others[30:]
-        )
+    results = generate(
+        cold_llm, crowd[:30] + PROMPTS + crowd[30:], others[:30] + PARAMS + others[30:]
+    )
     assert bits(results[30:34]) == alone
 
 
-def test_from_the_prefix_cache(settings, alone):
-    with LLM(**settings) as llm:
-        cold, warm = generate(llm), generate(llm)
+def test_from_the_prefix_cache(cold_llm, alone):
+    cold, warm = generate(cold_llm), generate(cold_llm)
     reused = [[result.num_cached_tokens for result in results] for results in (cold, warm)]
-    if llm._engine.capacity.state_bytes:
+    if cold_llm._engine.capacity.state_bytes:
         assert reused == [[0, 0, 0, 0], [272, 64, 0, 0]]
     else:
         assert reused == [[0, 64, 0, 0], [288, 80, 16, 0]]
@@ -122,9 +133,8 @@ class Preemptions(Observer):
 
 
 @pytest.mark.parametrize("caching", [False, True])
-def test_after_preemption(settings, alone, caching):
-    with LLM(**settings) as llm:
-        page_bytes = llm._engine.capacity.cache_bytes // llm._engine.capacity.pages
+def test_after_preemption(settings, shared_llm, alone, caching):
+    page_bytes = shared_llm._engine.capacity.cache_bytes // shared_llm._engine.capacity.pages
     scoring = [replace(params, prompt_logprobs=1) for params in PARAMS]
     with LLM(
         **settings, kv_cache_memory_bytes=28 * page_bytes, enable_prefix_caching=caching
@@ -136,12 +146,11 @@ def test_after_preemption(settings, alone, caching):
     assert [len(result.prompt_logprobs) for result in scored] == list(map(len, PROMPTS))
 
 
-def test_a_generated_token_scores_the_same_in_a_prompt_cold_or_warm(settings, alone):
+def test_a_generated_token_scores_the_same_in_a_prompt_cold_or_warm(cold_llm, alone):
     wholes = [prompt + made for prompt, (made, _) in zip(PROMPTS, alone, strict=True)]
-    with LLM(**settings) as llm:
-        for _ in range(2):
-            results = generate(llm, wholes, SamplingParams(max_tokens=0, prompt_logprobs=3))
-            assert [r.prompt_logprobs[-40:] for r in results] == [tables for _, tables in alone]
+    for _ in range(2):
+        results = generate(cold_llm, wholes, SamplingParams(max_tokens=0, prompt_logprobs=3))
+        assert [r.prompt_logprobs[-40:] for r in results] == [tables for _, tables in alone]
 
 
 def test_a_request_resumes_from_tokens_already_made(tiny):

@@ -7,7 +7,7 @@ from importlib.resources import files
 import pytest
 from playwright.sync_api import expect
 
-from support.http.browser import recite, say
+from support.http.browser import recite, say, watched_page
 
 
 def answer(page, server, text):
@@ -45,10 +45,19 @@ FENCES = {
 }
 
 
+@pytest.fixture(scope="module")
+def chat(browser, server):
+    """One conversation for many replies, since opening a page takes longer than a reply does."""
+    with watched_page(browser) as page:
+        page.goto(server.url)
+        yield page
+
+
 @pytest.mark.parametrize("name", FENCES)
-def test_a_fence_holds_exactly_its_code(page, server, name):
+def test_a_fence_holds_exactly_its_code(chat, name):
     text, code = FENCES[name]
-    shown = answer(page, server, text + "\n\nAfter")
+    recite(chat, text + "\n\nAfter")
+    shown = say(chat, "Hello").locator(".answer")
     assert shown.locator("pre").all_text_contents() == [code]
     expect(shown.locator("> p").last).to_have_text("After")
 
