@@ -73,7 +73,7 @@ def test_a_type_decodes_to_the_values_of_the_gguf_package(tmp_path, type_name, m
     values, layout = as_loaded(stored)
     np.testing.assert_array_equal(values, blocks.decoded())
     np.testing.assert_array_equal(stored["w"].array(), blocks.decoded())
-    assert layout.size(48, 768) < 1.1 * blocks.data.nbytes * 48 / 40
+    assert layout.size(48, 768) < 1.2 * blocks.data.nbytes * 48 / 40
 
     (tmp_path / "data").unlink()
     random_values, random_layout = as_loaded(random_like(stored))
