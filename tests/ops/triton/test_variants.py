@@ -113,6 +113,20 @@ def test_every_variant_of_each_familys_real_config_compiles_and_fits(target):
     assert re.search(rf"{target}: \d\d+ variants compiled.* 0 have the register race", report)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_90", "sm_120", "gfx1201"])
+def test_the_products_of_ggufs_types_and_4_bit_floats_compile_and_fit(target):
+    """Between them, these take every branch of the weight decoder."""
+    names = ["Q2_K", "Q5_1", "Q6_K", "IQ4_XS", "MXFP4", "NVFP4 cut"]
+    command = [sys.executable, ROOT / "tests/support/programs/compile_layouts.py", target, *names]
+    environment = UNINTERPRETED | {"PYTHONPATH": f"{ROOT / 'benchmarks'}:{ROOT / 'tests'}"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == 4 * len(names)
+    assert "RACES" not in done.stdout
+
+
 def sass(*lines):
     """Lays out instructions and labels as nvdisasm prints them."""
     return "\n".join(

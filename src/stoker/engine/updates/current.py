@@ -43,6 +43,11 @@ class CurrentWeights:
         """Asks the workers what the model is made of. No update may have been made yet."""
         if engine.settings.model_impl == "transformers":
             raise RequestError("The weights of --model-impl transformers cannot be updated.")
+        if engine.fleet.files.gguf:  # Its tensors are rearranged, so a place does not describe one.
+            raise RequestError(
+                "Weights that are read from a GGUF cannot be updated; serve the 16-bit checkpoint, "
+                "with --quantization int8 or int4 if need be."
+            )
         first, *_ = await engine.call(DescribeWeights)
         return cls(engine, msgspec.msgpack.decode(first, type=Catalog))
 
