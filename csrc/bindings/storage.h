@@ -20,9 +20,13 @@ struct PackedMatrix : Matrix {
   Ids order_array = {};
   Floats input_scales = {}, output_scales = {};
 
-  void scale(int group, Dtype scale_dtype, bool has_zeros, bool integer) {
-    require(group > 0 && group % 8 == 0 && is_plain(scale_dtype), "an unsupported scaling");
-    scaling = {group, scale_dtype, has_zeros, integer};
+  void scale(int group, ScaleDtype scale_dtype, bool has_zeros, bool has_minimums, int super_group,
+             ScaleDtype super_dtype, bool integer) {
+    const bool is_integer = dtype >= Dtype::kInt8 && dtype <= Dtype::kInt2;
+    require(group > 0 && group % 8 == 0 && super_group >= 0 && super_group % group == 0 &&
+                has_zeros + has_minimums <= is_integer,
+            "an unsupported scaling");
+    scaling = {group, scale_dtype, has_zeros, has_minimums, super_group, super_dtype, integer};
   }
 
   void reorder(Ids inputs_in_order) {
@@ -60,35 +64,47 @@ struct PackedMatrix : Matrix {
     if (is_plain(dtype)) {
       return pack_plain(pool, *this, first_row, rows, source.data(), source_dtype);
     }
-    require(scaling.group == kSpan && scaling.dtype == Dtype::kBfloat16 && !scaling.has_zeros &&
-                dtype != Dtype::kFloat8,
+    require(scaling.group == kSpan && scaling.dtype == ScaleDtype::kBfloat16 &&
+                !scaling.has_zeros && !scaling.has_minimums && !scaling.super_group &&
+                (dtype == Dtype::kInt4 || dtype == Dtype::kInt8),
             "floats cannot be rounded to this layout");
     const auto quantise_rows = dtype == Dtype::kInt4 ? quantise<4> : quantise<8>;
     quantise_rows(pool, *this, first_row, rows, source.data(), source_dtype);
   }
 
+  // Takes the fields of `Levels` in stoker/ops/rows.py.
   void fill_levels(Pool& pool, int first_row, List<const uint8_t> source,
                    List<const int64_t> row_bits, List<const int64_t> input_bits, bool is_signed,
-                   In scales, std::optional<Table<const uint8_t>> zeros) const {
+                   In scales, std::optional<Table<const uint8_t>> zeros,
+                   std::optional<List<const int64_t>> high_bits, std::optional<In> minimums,
+                   std::optional<In> super_scales, std::optional<In> super_minimums) const {
     const int rows = int(row_bits.size());
     check_rows(first_row, rows);
-    require(scaling.group && int(input_bits.size()) == inputs && min_rows(scales) == rows &&
-            width(scales) == ceil_div(inputs, scaling.group));
-    require(!scaling.has_zeros ||
-            (zeros && min_rows(*zeros) == rows && width(*zeros) == width(scales)));
+    require(scaling.group && rows && bool(high_bits) != std::has_single_bit(0u + level_bits(dtype)));
     auto last = [](auto bits) { return *std::max_element(bits.data(), bits.data() + bits.size()); };
-    require(size_t(last(row_bits) + last(input_bits)) < 8 * source.size(),
-            "levels outside the source");
-    const Levels levels{.data = source.data(),
-                        .row_bits = row_bits.data(),
-                        .input_bits = input_bits.data(),
-                        .flip = uint8_t(is_signed << 7),
-                        .scales = view(scales),
-                        .zeros = view(zeros)};
-    const auto pack = dtype == Dtype::kInt4   ? pack_levels<Dtype::kInt4>
-                      : dtype == Dtype::kInt8 ? pack_levels<Dtype::kInt8>
-                                              : pack_levels<Dtype::kFloat8>;
-    pack(pool, *this, first_row, rows, levels);
+    for (const auto& bits : {input_bits, high_bits.value_or(input_bits)}) {
+      require(int(bits.size()) == inputs && size_t(last(row_bits) + last(bits)) < 8 * source.size(),
+              "levels outside the source");
+    }
+    // Returns a table that has a number for each `group` inputs, or nothing if `group` is 0.
+    auto numbers = [&](const auto& table, int group) {
+      require(!group || (table && min_rows(*table) == rows &&
+                         width(*table) == ceil_div(inputs, group)),
+              "scales of the wrong shape");
+      return view(group ? table : std::nullopt);
+    };
+    const Levels levels{
+        .data = {source.data(), source.size()},
+        .row_bits = row_bits.data(),
+        .input_bits = input_bits.data(),
+        .high_bits = high_bits ? high_bits->data() : nullptr,
+        .flip = uint8_t(is_signed << 7),
+        .scales = numbers(std::optional(scales), scaling.group),
+        .minimums = numbers(minimums, scaling.has_minimums * scaling.group),
+        .super_scales = numbers(super_scales, scaling.super_group),
+        .super_minimums = numbers(super_minimums, scaling.has_minimums * scaling.super_group),
+        .zeros = numbers(zeros, scaling.has_zeros * scaling.group)};
+    pack_levels(pool, *this, first_row, rows, levels);
   }
 
   void fill_trellis(Pool& pool, DenseTable<const uint8_t> source, int first_panel) const {
@@ -179,8 +195,21 @@ inline void bind_matrices(nb::module_& module) {
       .value("float16", Dtype::kFloat16)
       .value("float8", Dtype::kFloat8)
       .value("int8", Dtype::kInt8)
+      .value("int6", Dtype::kInt6)
+      .value("int5", Dtype::kInt5)
       .value("int4", Dtype::kInt4)
+      .value("int3", Dtype::kInt3)
+      .value("int2", Dtype::kInt2)
+      .value("fp4", Dtype::kFp4)
+      .value("iq4", Dtype::kIq4)
       .value("trellis", Dtype::kTrellis);
+  nb::enum_<ScaleDtype>(module, "ScaleDtype")
+      .value("float32", ScaleDtype::kFloat32)
+      .value("bfloat16", ScaleDtype::kBfloat16)
+      .value("float16", ScaleDtype::kFloat16)
+      .value("int8", ScaleDtype::kInt8)
+      .value("e4m3", ScaleDtype::kE4m3)
+      .value("e8m0", ScaleDtype::kE8m0);
   nb::enum_<Codebook>(module, "Codebook")
       .value("3inst", Codebook::k3inst)
       .value("mcg", Codebook::kMcg)

@@ -1,6 +1,5 @@
-// Integer dot products over one span, which is 32 consecutive inputs. Quantised weights ("levels")
-// are unsigned. Activations ("operands") are signed and twice as wide: int8 for 4-bit weights, and
-// int16 for 8-bit ones.
+// Integer dot products over one span, which is 32 consecutive inputs. Activations ("operands") are
+// signed integers of 8 or 16 bits. Quantised weights ("levels") lie in slots of the same width.
 //
 // Each instruction set defines `Dot<Bits>` with these members:
 //
@@ -19,6 +18,22 @@ constexpr bool kHasIntegerDot = true;
 constexpr bool kHasIntegerDot = false;
 #endif
 
+// Whether levels in bytes are read as signed.
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kSignedLevels = true;
+#else
+constexpr bool kSignedLevels = false;
+#endif
+
+// Returns the largest level in a byte whose products with so many inputs cannot overflow a sum.
+constexpr int largest_byte_level([[maybe_unused]] int inputs) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  return INT16_MAX / (inputs / 2 * INT8_MAX);
+#else
+  return UINT8_MAX;
+#endif
+}
+
 template <int Bits>
 struct Dot;
 
@@ -30,7 +45,7 @@ struct Dot {
     return add(Sums{}, levels, operands);
   }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
-    sums = Sums(Bits == 4 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
+    sums = Sums(Bits == 8 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
                           : _mm512_dpwssd_epi32(__m512i(sums), __m512i(levels), __m512i(operands)));
 #if defined(__AVX2__)
     asm volatile("" : "+v"(sums));  // prevents a reordering that spills registers
@@ -56,16 +71,16 @@ STOKER_INLINE Ints short_products(Words a, Words b) {
 }
 #endif
 
-// With 4 bits, a span's 16 products of 15 * 127 just fit 16 bits, so they are widened only once.
+// Products of bytes are summed in 16 bits, and widened only once.
 template <int Bits>
 struct Dot {
   using Sums = Ints;
   static STOKER_INLINE Sums first(Words levels, Words operands) {
-    return Bits == 4 ? byte_products(levels, operands) : short_products(levels, operands);
+    return Bits == 8 ? byte_products(levels, operands) : short_products(levels, operands);
   }
   // Given plain additions, the compiler computes every product first and then spills them.
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
-    if constexpr (Bits == 4) {
+    if constexpr (Bits == 8) {
       asm volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
     } else {
       asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(first(levels, operands)));
@@ -73,12 +88,12 @@ struct Dot {
     return sums;
   }
   static STOKER_INLINE Ints total(Sums sums) {
-    return Bits == 4 ? short_products(Words(sums), Words{} + 0x10001) : sums;
+    return Bits == 8 ? short_products(Words(sums), Words{} + 0x10001) : sums;
   }
 };
 #elif defined(__ARM_FEATURE_DOTPROD)
 template <>
-struct Dot<4> {
+struct Dot<8> {
   using Sums = Ints;
   static STOKER_INLINE Sums first(Words levels, Words operands) {
     return add(Sums{}, levels, operands);
@@ -93,7 +108,7 @@ struct Dot<4> {
 
 // No instruction adds neighbouring 16-bit products, so they stay apart until the span ends.
 template <>
-struct Dot<8> {
+struct Dot<16> {
   struct Sums {
     int32x4_t low, high;
   };

@@ -21,9 +21,23 @@ namespace STOKER_MODULE {
 constexpr int kSide = 16;                  // inputs, and outputs, in a block
 constexpr int kSideVecs = kSide / kLanes;  // registers that hold a block's 16 outputs
 
-// The first three are "plain": they need no scales. Matrices of the other four are described in
+// The first three are "plain": they need no scales. Matrices of the others are described in
 // kernels/layouts/scaled.h and trellis.h. A KV cache is plain or Float8.
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kFloat8, kInt8, kInt4, kTrellis };
+enum class Dtype {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kFloat8,
+  kInt8,
+  kInt6,
+  kInt5,
+  kInt4,
+  kInt3,
+  kInt2,
+  kFp4,  // This and the next are indices of 4 bits into a table.
+  kIq4,
+  kTrellis
+};
 
 constexpr bool is_plain(Dtype dtype) { return dtype < Dtype::kFloat8; }
 constexpr int element_bytes(Dtype dtype) {

@@ -19,7 +19,6 @@ constexpr int kWindow = 8;  // distinct high bytes in a window, apart from the s
 
 // A block is restored unit by unit. A unit has one value for each byte of a register, and so fills
 // two registers once it is restored.
-using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
 constexpr int kUnitSize = sizeof(Bytes), kUnits = kBlockSize / kUnitSize;
 
 // Returns the lookup table from a nibble to its high byte, repeated in every 16 bytes of a

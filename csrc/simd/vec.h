@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -40,6 +41,13 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// A vector of any size.
+template <class T, int Count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Count)));
+};
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504088896341f;
@@ -113,22 +121,22 @@ STOKER_INLINE Vec max(Vec a, Vec b) {
 STOKER_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // Combines the lanes as a fixed tree, so the result depends on the values alone.
-template <class Combine>
-STOKER_INLINE float reduce(Vec value, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, value);
-  UNROLLED_FOR (int half = kLanes / 2; half; half /= 2) {
-    UNROLLED_FOR (int lane = 0; lane < half; ++lane) {
-      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-    }
+template <class V, class Combine>
+STOKER_INLINE float reduce(V value, Combine combine) {
+  if constexpr (sizeof(V) == 4 * sizeof(float)) {
+    value = combine(value, V{value[2], value[3], value[2], value[3]});
+    return combine(value, V{value[1], value[1], value[1], value[1]})[0];
+  } else {
+    typename VectorOf<float, sizeof(V) / sizeof(float) / 2>::Type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return reduce(combine(halves[0], halves[1]), combine);
   }
-  return lanes[0];
 }
 STOKER_INLINE float sum_of(Vec value) {
-  return reduce(value, [](float a, float b) { return a + b; });
+  return reduce(value, [](auto a, auto b) { return a + b; });
 }
 STOKER_INLINE float max_of(Vec value) {
-  return reduce(value, [](float a, float b) { return a > b ? a : b; });
+  return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Returns 2^x for x < 127, to about one unit in the last place. NaN stays NaN. From -127 down the
@@ -159,5 +167,58 @@ inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 // Rounds to the nearest whole number, for |x| under 2^22.
 STOKER_INLINE Vec rounded(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 STOKER_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
+
+// Reads an integer of one or two bytes for each lane. GCC 12's own conversion takes many steps.
+template <class T>
+STOKER_INLINE Ints widened(const void* from) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, uint16_t>) {
+    return Ints(_mm512_maskz_cvtepu16_epi32(0xFFFF, load<__m256i>(from)));
+  }
+  return Ints(std::is_signed_v<T> ? _mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from))
+                                  : _mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, uint16_t>) {
+    return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+  }
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  return __builtin_convertvector(load<typename VectorOf<T, kLanes>::Type>(from), Ints);
+#endif
+}
+
+// Writes the low one or two bytes of each lane.
+template <class T>
+STOKER_INLINE void store_narrowed(void* to, Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = __m256i(values & ((1 << 8 * sizeof(T)) - 1));
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  if constexpr (sizeof(T) == 2) {
+    store(to, halves);
+  } else {
+    store(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+  }
+#else
+  store(to, __builtin_convertvector(values, typename VectorOf<T, kLanes>::Type));
+#endif
+}
+
+// Returns table[index] for each byte. The table has 16 entries, in every 16 bytes of its register.
+STOKER_INLINE Bytes look_up(Bytes table, Bytes indices) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#elif defined(__aarch64__)
+  return vqtbl1q_u8(table, indices);
+#else
+  for (size_t at = 0; at < sizeof indices; ++at) {
+    indices[at] = table[indices[at]];
+  }
+  return indices;
+#endif
+}
 
 }  // namespace STOKER_MODULE

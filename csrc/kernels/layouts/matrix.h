@@ -56,12 +56,49 @@ struct Squeeze {
   }
 };
 
-// How the integer or FP8 levels of a matrix become weights: (level - zero) * scale.
+// The last three take one byte: a signed whole number, an FP8, and a power of two.
+enum class ScaleDtype { kFloat32, kBfloat16, kFloat16, kInt8, kE4m3, kE8m0 };
+
+constexpr int scale_bytes(ScaleDtype dtype) {
+  return dtype == ScaleDtype::kFloat32 ? 4 : dtype < ScaleDtype::kInt8 ? 2 : 1;
+}
+
+// Returns the bits of one weight, for every type but EXL3's.
+constexpr int level_bits(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kInt2:
+      return 2;
+    case Dtype::kInt3:
+      return 3;
+    case Dtype::kInt4:
+    case Dtype::kFp4:
+    case Dtype::kIq4:
+      return 4;
+    case Dtype::kInt5:
+      return 5;
+    case Dtype::kInt6:
+      return 6;
+    default:
+      return 8 * element_bytes(dtype);
+  }
+}
+
+// How a matrix's levels become weights: (level - zero) * scale, or level * scale + minimum. With
+// super-groups, each scale and minimum is first multiplied by one that more inputs share.
 struct Scaling {
-  int group = 0;                  // inputs that share a scale and a zero point; a multiple of 8
-  Dtype dtype = Dtype::kFloat32;  // of the scales
-  bool has_zeros = false;         // otherwise the zero point is the middle level
-  bool integer = false;           // whether activations may be quantised, for integer dot products
+  int group = 0;                            // inputs that share a scale; a multiple of 8
+  ScaleDtype dtype = ScaleDtype::kFloat32;  // of the scales and minimums
+  bool has_zeros = false;  // with neither these nor minimums, the zero point is the middle level
+  bool has_minimums = false;
+  int super_group = 0;  // inputs that share a super-scale; a multiple of `group`
+  ScaleDtype super_dtype = ScaleDtype::kFloat32;
+  bool integer = false;  // whether activations may be quantised, for integer dot products
+};
+
+// A quantised panel begins with a header, whose sections are each [group][16 outputs]. The scales
+// come first. These are the offsets of the others, which may be empty, and the size of it all.
+struct Header {
+  int minimums, zeros, super_scales, super_minimums, bytes;
 };
 
 enum class Codebook { k3inst, kMcg, kMul1 };
@@ -119,20 +156,26 @@ struct Matrix {
     return ceil_div(outputs, kSide) << gated;
   }
 
-  // A quantised panel begins with a header: its scales, [group][16], and then its zero points, if
-  // it has them, of one byte each.
   int groups() const { return scaling.group ? ceil_div(padded_inputs(), scaling.group) : 0; }
-  int header_bytes() const {
-    return round_up(groups() * kSide * (element_bytes(scaling.dtype) + scaling.has_zeros), 64);
+  Header header() const {
+    const int supers = scaling.super_group ? ceil_div(padded_inputs(), scaling.super_group) : 0;
+    const int scales_size = groups() * kSide * scale_bytes(scaling.dtype);
+    const int supers_size = supers * kSide * scale_bytes(scaling.super_dtype);
+    Header header;
+    header.minimums = scales_size;
+    header.zeros = header.minimums + scaling.has_minimums * scales_size;
+    header.super_scales = header.zeros + scaling.has_zeros * groups() * kSide;
+    header.super_minimums = header.super_scales + supers_size;
+    header.bytes = round_up(header.super_minimums + scaling.has_minimums * supers_size, 64);
+    return header;
   }
   int step_bytes() const {
     if (squeeze) {
       return kSqueezedBytes;
     }
-    int bits = dtype == Dtype::kInt4 ? 4 : 8 * element_bytes(dtype);
-    return kBlockSize / 8 * (dtype == Dtype::kTrellis ? trellis.bits : bits);
+    return kBlockSize / 8 * (dtype == Dtype::kTrellis ? trellis.bits : level_bits(dtype));
   }
-  size_t panel_bytes() const { return header_bytes() + size_t(steps()) * step_bytes(); }
+  size_t panel_bytes() const { return header().bytes + size_t(steps()) * step_bytes(); }
   size_t bytes() const { return panels() * panel_bytes(); }
 
   // Returns a panel's position in memory. The last few panels, which do not make a whole round,

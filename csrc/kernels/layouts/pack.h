@@ -85,57 +85,116 @@ inline void pack_plain(Pool& pool, const Matrix& matrix, int first_row, int rows
 }
 
 // Quantised rows in any of the formats that checkpoints use. The formats differ only in where they
-// put a level, which is at bit row_bits[row] + input_bits[input], low bits first.
+// put a level, which is at bit row_bits[row] + input_bits[input], low bits first. `high_bits` places
+// the upper part of a level of 3, 5 or 6 bits likewise.
 struct Levels {
-  const uint8_t* data;
-  const int64_t *row_bits, *input_bits;
-  uint8_t flip;               // 0x80 turns two's complement into an unsigned level
-  Rows<const float> scales;   // [row, group]
-  Rows<const uint8_t> zeros;  // [row, group], if the matrix has zero points
+  std::span<const uint8_t> data;
+  const int64_t *row_bits, *input_bits, *high_bits;
+  uint8_t flip;  // 0x80 turns two's complement into an unsigned level
+  // These are [row, group] or [row, super-group]. Those that the matrix lacks have no width.
+  Rows<const float> scales, minimums, super_scales, super_minimums;
+  Rows<const uint8_t> zeros;
 };
 
-inline void store_scale(const ScaledPanel& panel, int at, float scale) {
-  with_format(panel.scale_dtype, [&]<class Format>(Format) {
-    reinterpret_cast<typename Format::Stored*>(panel.scales)[at] = Format::encode(scale);
-  });
-}
+// Reads a few bits from the same place in each of a panel's rows. It keeps the last 32 bits that it
+// fetched from each, since neighbouring inputs mostly share them.
+class BitReader {
+ public:
+  BitReader(const Levels& source, const PanelRows& at)
+      : data_(source.data), starts_(source.row_bits + at.row), at_(at) {}
 
-template <Dtype Type>
-void pack_levels(Pool& pool, const Matrix& matrix, int first_row, int rows, const Levels& source) {
-  constexpr int kPerByte = Type == Dtype::kInt4 ? 2 : 1;
-  const int64_t* bits = source.input_bits;
-  const int inputs = matrix.inputs;
-  const int bytes = ceil_div(inputs, kPerByte);
-  bool whole_bytes = inputs % kPerByte == 0;
-  for (int input = 0; kPerByte == 2 && whole_bytes && input < inputs; input += 2) {
-    whole_bytes = bits[input] % 8 == 0 && bits[input + 1] == bits[input] + 4;
+  STOKER_INLINE Words read(int64_t bit, int bits, int lane) {
+    if (bit >> 5 != word_) {
+      fetch(bit >> 5);
+    }
+    return load<Words>(words_ + lane) >> int(bit & 31) & ((1 << bits) - 1);
   }
 
-  for_panels(pool, matrix, first_row, rows, [&](const PanelRows& at) {
-    const ScaledPanel panel(matrix, at.panel);
-    const int64_t* starts = source.row_bits + at.row;
-    const uint8_t* const data = source.data;
-    const uint8_t flip = source.flip;
-    auto nibble = [&](int64_t bit) { return data[bit >> 3] >> (bit & 7) & 15; };
-    // Lanes are the inner loop, since a transposed source has them side by side.
-    for (int byte = 0; byte < bytes; ++byte) {
-      uint8_t* to = panel.levels + level_place<Type>(byte, 0);
-      const int64_t low = bits[byte * kPerByte];
-      const int64_t high = bits[std::min(inputs, (byte + 1) * kPerByte) - 1];
-      for (int lane = at.first_lane, end = at.end_lane; lane < end; ++lane) {
-        to[level_place<Type>(0, lane)] =
-            whole_bytes ? data[(starts[lane] + low) >> 3] ^ flip
-                        : nibble(starts[lane] + low) | nibble(starts[lane] + high) << 4;
+ private:
+  void fetch(int64_t word) {
+    word_ = word;
+    for (int lane = at_.first_lane; lane < at_.end_lane; ++lane) {
+      const size_t byte = (starts_[lane] >> 3) + 4 * word;
+      uint64_t bytes = 0;
+      if (byte + sizeof bytes <= data_.size()) [[likely]] {
+        bytes = load<uint64_t>(data_.data() + byte);
+      } else {
+        std::memcpy(&bytes, data_.data() + byte, data_.size() - byte);
       }
+      words_[lane] = uint32_t(bytes >> (starts_[lane] & 7));
     }
-    for (int lane = at.first_lane; lane < at.end_lane; ++lane) {
-      for (int group = 0; group < source.scales.width; ++group) {
-        store_scale(panel, group * kSide + lane, source.scales[at.row + lane][group]);
-        if (panel.zeros) {
-          panel.zeros[group * kSide + lane] = source.zeros[at.row + lane][group];
+  }
+
+  const std::span<const uint8_t> data_;
+  const int64_t* const starts_;
+  const PanelRows at_;
+  int64_t word_ = -1;
+  alignas(64) uint32_t words_[kSide] = {};
+};
+
+// Stores a panel's levels. `to` is where they begin.
+template <class Format>
+void pack_spans(uint8_t* to, int inputs, const Levels& source, const PanelRows& at) {
+  BitReader lower(source, at), upper(source, at);
+  for (int first = 0; first < inputs; first += kSpan, to += Format::kBytes) {
+    alignas(64) SpanLevels levels;
+    for (int offset = 0; offset < kSpan; ++offset) {
+      const int input = std::min(first + offset, inputs - 1);  // Padding meets only zeros.
+      UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+        Words level = lower.read(source.input_bits[input], Format::kLowBits, lane) ^ source.flip;
+        if constexpr (Format::kHighBits) {
+          level |= upper.read(source.high_bits[input], Format::kHighBits, lane) << Format::kLowBits;
         }
+        store(levels[offset] + lane, level);
       }
     }
+    Format::pack(to, levels, at.first_lane, at.end_lane);
+  }
+}
+
+inline void pack_float8(uint8_t* to, int inputs, const Levels& source, const PanelRows& at) {
+  const uint8_t* const data = source.data.data();
+  const int64_t* const starts = source.row_bits + at.row;
+  // Lanes are the inner loop, since a transposed source has them side by side.
+  for (int input = 0; input < inputs; ++input, to += kSide) {
+    const int64_t bit = source.input_bits[input];
+    for (int lane = at.first_lane, end = at.end_lane; lane < end; ++lane) {
+      to[lane] = data[(starts[lane] + bit) >> 3];
+    }
+  }
+}
+
+inline void pack_header(uint8_t* panel, const Matrix& matrix, const Levels& source,
+                        const PanelRows& at) {
+  const Header header = matrix.header();
+  for (int lane = at.first_lane; lane < at.end_lane; ++lane) {
+    auto write = [&](int section, ScaleDtype dtype, Rows<const float> numbers) {
+      for (int group = 0; group < numbers.width; ++group) {
+        write_number(panel + section, dtype, group, lane, numbers[at.row + lane][group]);
+      }
+    };
+    write(0, matrix.scaling.dtype, source.scales);
+    write(header.minimums, matrix.scaling.dtype, source.minimums);
+    write(header.super_scales, matrix.scaling.super_dtype, source.super_scales);
+    write(header.super_minimums, matrix.scaling.super_dtype, source.super_minimums);
+    for (int group = 0; group < source.zeros.width; ++group) {
+      panel[header.zeros + group * kSide + lane] = source.zeros[at.row + lane][group];
+    }
+  }
+}
+
+inline void pack_levels(Pool& pool, const Matrix& matrix, int first_row, int rows,
+                        const Levels& source) {
+  for_panels(pool, matrix, first_row, rows, [&](const PanelRows& at) {
+    uint8_t* panel = matrix.panel(at.panel);
+    pack_header(panel, matrix, source, at);
+    uint8_t* levels = panel + matrix.header().bytes;
+    if (matrix.dtype == Dtype::kFloat8) {
+      return pack_float8(levels, matrix.inputs, source, at);
+    }
+    with_level_format(matrix.dtype, [&]<class Format>(Format) {
+      pack_spans<Format>(levels, matrix.inputs, source, at);
+    });
   });
 }
 

@@ -62,42 +62,34 @@ STOKER_INLINE Vec choose_scale(const float* values) {
 template <int Bits>
 void quantise(Pool& pool, const Matrix& matrix, int first_row, int rows, const void* source,
               Dtype dtype) {
-  constexpr int kTurns = Bits;
-  constexpr int kPerByte = 8 / Bits;
+  using Format = LevelFormat<Bits == 4 ? Dtype::kInt4 : Dtype::kInt8>;
   const size_t size = size_t(matrix.padded_inputs()) * kSide;
   for_panels(pool, matrix, first_row, rows, [&](const PanelRows& at) {
     thread_local Scratch scratch;
     float* values = scratch.reserve<float>(size);
     std::fill_n(values, size, 0.f);
     pack_panel<Float32>(values, at, source, dtype, matrix.inputs);
-    const ScaledPanel panel(matrix, at.panel);
+    uint8_t* panel = matrix.panel(at.panel);
+    uint8_t* to = panel + matrix.header().bytes;
     for (int span = 0; span < matrix.groups(); ++span, values += kSpan * kSide) {
-      uint32_t words[kTurns][kSide];
+      alignas(64) SpanLevels levels;
       float scales[kSide];
       for (int lane = 0; lane < kSide; lane += kLanes) {
         const Vec scale = choose_scale<Bits>(values + lane);
         const Vec inverse = inverse_or_zero(scale);
-        Words turns[kTurns] = {};
         // This is added to the scale, so that a weight that is not finite never becomes finite.
         Vec nan_if_not_finite = {};
         UNROLLED_FOR (int input = 0; input < kSpan; ++input) {
           Vec value = load(values + input * kSide + lane);
           Vec level = nearest_level<Bits>(value * inverse) + float(middle_level(Bits));
-          turns[input % 8 / kPerByte] |= Words(__builtin_convertvector(level, Ints))
-                                         << (input / 8 * 8 + input % kPerByte * Bits);
+          store(levels[input] + lane, __builtin_convertvector(level, Ints));
           nan_if_not_finite = fma(value, Vec{}, nan_if_not_finite);
         }
         store(scales + lane, scale + nan_if_not_finite);
-        UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) {
-          store(words[turn] + lane, turns[turn]);
-        }
       }
-      auto* to = reinterpret_cast<uint32_t*>(panel.levels) + span * kTurns * kSide;
-      for (int turn = 0; turn < kTurns; ++turn, to += kSide) {
-        std::copy(words[turn] + at.first_lane, words[turn] + at.end_lane, to + at.first_lane);
-      }
+      Format::pack(to + span * Format::kBytes, levels, at.first_lane, at.end_lane);
       for (int lane = at.first_lane; lane < at.end_lane; ++lane) {
-        store_scale(panel, span * kSide + lane, scales[lane]);
+        write_number(panel, ScaleDtype::kBfloat16, span, lane, scales[lane]);
       }
     }
   });

@@ -1,99 +1,143 @@
-// Matrices of int4, int8 or FP8 weights with a scale for each group of inputs. matrix.h defines
-// panel, span and level.
-//
-// A panel's levels follow its header. FP8 levels are plain blocks. Integer levels are unsigned, and
-// each span of them is [turn][16 outputs][4 bytes], where a turn is one 32-bit load for each
-// output. Byte j of turn t is input 8 j + t, or for int4 the inputs 8 j + 2 t and the next. In that
-// order, 32 quantised activations pack into bytes without a shuffle.
+// Matrices of integer, table or FP8 levels with a scale for each group of inputs. matrix.h defines
+// panel, span and level, and says what a panel's header holds. The levels follow the header: plain
+// blocks for FP8, and otherwise the spans of levels.h.
 #pragma once
 
-#include "kernels/layouts/matrix.h"
+#include "kernels/layouts/levels.h"
 
 namespace STOKER_MODULE {
 
-// Returns the zero point of symmetric quantisation.
-constexpr int middle_level(int bits) { return 1 << (bits - 1); }
+// One number for each output of a panel.
+struct PerOutput {
+  Vec vecs[kSideVecs];
+  STOKER_INLINE Vec operator[](int vec) const { return vecs[vec]; }
+};
 
-// Returns the offset, among a panel's levels, of byte `at` of an output's row in input order.
-template <Dtype Type>
-constexpr size_t level_place(int at, int output) {
-  if (Type == Dtype::kFloat8) {
-    return size_t(at) * kSide + output;
+// Reads the numbers of one group or super-group from a section of a header.
+STOKER_INLINE PerOutput read_numbers(const uint8_t* section, ScaleDtype dtype, size_t group) {
+  auto read = [&](int bytes, auto decode) STOKER_INLINE_LAMBDA {
+    PerOutput numbers;
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+      numbers.vecs[vec] = decode(section + (group * kSide + vec * kLanes) * bytes);
+    }
+    return numbers;
+  };
+  using From = const uint8_t*;
+  if (dtype == ScaleDtype::kInt8) {
+    return read(1, [](From from) { return to_floats(widened<int8_t>(from)); });
   }
-  constexpr int kTurns = Type == Dtype::kInt4 ? 4 : 8;
-  constexpr int kBytes = 4 * kTurns;
-  return size_t(at / kBytes * kTurns + at % kTurns) * 64 + output * 4 + at % kBytes / kTurns;
+  if (dtype == ScaleDtype::kFloat16) {
+    return read(2, [](From from) { return Float16::decode(load<Halves>(from)); });
+  }
+  if (dtype == ScaleDtype::kBfloat16) {
+    return read(2, [](From from) { return Vec(widened<uint16_t>(from) << 16); });
+  }
+  if (dtype == ScaleDtype::kFloat32) {
+    return read(4, [](From from) { return load(from); });
+  }
+  if (dtype == ScaleDtype::kE4m3) {
+    return read(1, [](From from) { return Float8::read(from) * Float8::kGain; });
+  }
+  return read(1, [](From from) { return Vec(widened<uint8_t>(from) << 23); });
 }
 
-STOKER_INLINE Words widened(Halves halves) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return Words(_mm256_cvtepu16_epi32(__m128i(halves)));  // GCC 12 would do it in two halves
-#else
-  return __builtin_convertvector(halves, Words);
-#endif
+// Stores `value`, which must be exact in `dtype`, as the number of one output and group.
+inline void write_number(uint8_t* section, ScaleDtype dtype, int group, int output, float value) {
+  uint8_t* to = section + size_t(group * kSide + output) * scale_bytes(dtype);
+  switch (dtype) {
+    case ScaleDtype::kFloat32:
+      return store(to, value);
+    case ScaleDtype::kBfloat16:
+      return store(to, Bfloat16::encode(value));
+    case ScaleDtype::kFloat16:
+      return store(to, Float16::encode(value));
+    case ScaleDtype::kInt8:
+      return store(to, int8_t(value));
+    case ScaleDtype::kE4m3:
+      return store(to, Float8::encode(value));
+    case ScaleDtype::kE8m0:
+      return store(to, uint8_t(std::bit_cast<uint32_t>(value) >> 23));
+  }
 }
 
-// Pointers to the three sections of one quantised panel.
-struct ScaledPanel {
-  uint8_t *scales, *zeros, *levels;  // `zeros` is null if quantisation is symmetric
-  Dtype scale_dtype;
+// The place of a group among a row's groups and super-groups.
+struct GroupIndex {
+  int group = 0, super_group = 0;
+};
 
-  ScaledPanel(const Matrix& matrix, int index)
-      : scales(matrix.panel(index)),
-        zeros(matrix.scaling.has_zeros
-                  ? scales + matrix.groups() * kSide * element_bytes(matrix.scaling.dtype)
-                  : nullptr),
-        levels(scales + matrix.header_bytes()),
-        scale_dtype(matrix.scaling.dtype) {}
+// Reads a matrix's headers. Each method takes the address of a panel.
+struct HeaderReader {
+  Scaling scaling;
+  Header header;
 
-  void advance(size_t bytes) {
-    scales += bytes;
-    levels += bytes;
-    zeros += zeros ? bytes : 0;
+  explicit HeaderReader(const Matrix& matrix) : scaling(matrix.scaling), header(matrix.header()) {}
+
+  GroupIndex index_of(unsigned input) const {
+    return {int(input / scaling.group), scaling.super_group ? int(input / scaling.super_group) : 0};
   }
 
-  STOKER_INLINE Vec scale(int group, int vec) const {
-    int at = group * kSide + vec * kLanes;
-    if (scale_dtype == Dtype::kFloat32) {
-      return load(scales + 4 * at);
-    }
-    Halves halves = load<Halves>(scales + 2 * at);
-    return scale_dtype == Dtype::kFloat16 ? Float16::decode(halves) : Vec(widened(halves) << 16);
+  STOKER_INLINE PerOutput scales(const uint8_t* panel, GroupIndex at) const {
+    return times_supers(panel, panel + header.super_scales, at);
+  }
+  STOKER_INLINE PerOutput minimums(const uint8_t* panel, GroupIndex at) const {
+    return times_supers(panel + header.minimums, panel + header.super_minimums, at);
+  }
+  STOKER_INLINE Vec zeros(const uint8_t* panel, GroupIndex at, int vec) const {
+    return to_floats(widened<uint8_t>(panel + header.zeros + at.group * kSide + vec * kLanes));
   }
 
-  STOKER_INLINE Vec zero(int group, int vec) const {
-    Ints wide;
-    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
-      wide[lane] = zeros[group * kSide + vec * kLanes + lane];
+ private:
+  STOKER_INLINE PerOutput times_supers(const uint8_t* section, const uint8_t* super_section,
+                                       GroupIndex at) const {
+    PerOutput numbers = read_numbers(section, scaling.dtype, at.group);
+    if (scaling.super_group) {
+      const PerOutput supers = read_numbers(super_section, scaling.super_dtype, at.super_group);
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        numbers.vecs[vec] *= supers[vec];
+      }
     }
-    return to_floats(wide);
+    return numbers;
   }
 };
 
-// Dequantises the panel's block at `step` to floats.
-template <Dtype Type>
-STOKER_INLINE void expand_scaled(float* block, const ScaledPanel& panel, int group_size, int step) {
-  constexpr int kBits = Type == Dtype::kInt4 ? 4 : 8;
-  constexpr int kPerByte = 8 / kBits;
-  UNROLLED_FOR (int half = 0; half < 2; ++half) {
-    const int first = step * kSide + 8 * half;
-    const int group = unsigned(first) / unsigned(group_size);
+// A group may be as short as half a step.
+constexpr int kHalfStep = kSide / 2;
+
+// Dequantises the block at `step` of a panel of FP8 levels to floats.
+STOKER_INLINE void expand_float8(float* block, const HeaderReader& reader, const uint8_t* panel,
+                                 int step) {
+  const uint8_t* levels = panel + reader.header.bytes + size_t(step) * kBlockSize;
+  UNROLLED_FOR (int first = 0; first < kSide; first += kHalfStep) {
+    const PerOutput scales = reader.scales(panel, reader.index_of(step * kSide + first));
     UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-      const Vec scale = panel.scale(group, vec);
-      float* to = block + 8 * half * kSide + vec * kLanes;
-      if constexpr (Type == Dtype::kFloat8) {
-        const uint8_t* from = panel.levels + level_place<Type>(first, vec * kLanes);
-        UNROLLED_FOR (int at = 0; at < 8; ++at) {
-          store(to + at * kSide, Float8::read(from + at * kSide) * (scale * Float8::kGain));
-        }
-      } else {
-        const Vec zero = panel.zeros ? panel.zero(group, vec) : splat(middle_level(kBits));
-        const uint8_t* span = panel.levels + size_t(step / 2) * kSpan * kSide / kPerByte;
-        UNROLLED_FOR (int at = 0; at < 8; ++at) {
-          Words words = load<Words>(span + at / kPerByte * 64 + vec * sizeof(Words));
-          Words levels = words >> (first % kSpan + at % kPerByte * kBits) & ((1 << kBits) - 1);
-          store(to + at * kSide, (to_floats(Ints(levels)) - zero) * scale);
-        }
+      const Vec scale = scales[vec] * Float8::kGain;
+      UNROLLED_FOR (int input = first; input < first + kHalfStep; ++input) {
+        const int at = input * kSide + vec * kLanes;
+        store(block + at, Float8::read(levels + at) * scale);
+      }
+    }
+  }
+}
+
+// Does the same for integer or table levels.
+template <class Format>
+void expand_levels(float* block, const HeaderReader& reader, const uint8_t* panel, int step) {
+  const uint8_t* span = panel + reader.header.bytes + size_t(step / 2) * Format::kBytes;
+  const Scaling& scaling = reader.scaling;
+  for (int first = 0; first < kSide; first += kHalfStep) {
+    const GroupIndex at = reader.index_of(step * kSide + first);
+    const PerOutput scales = reader.scales(panel, at);
+    const PerOutput minimums = scaling.has_minimums ? reader.minimums(panel, at) : PerOutput{};
+    for (int vec = 0; vec < kSideVecs; ++vec) {
+      const Vec zero = scaling.has_zeros ? reader.zeros(panel, at, vec)
+                                         : splat(scaling.has_minimums ? 0 : Format::kMiddle);
+      UNROLLED_FOR (int input = 0; input < kHalfStep; ++input) {
+        const unsigned turn = (step % 2 * kSide + first + input) / Format::kSlots;
+        const int slot = input % Format::kSlots;
+        const Words at_top = Format::levels(span, turn, vec) << (24 - slot * Format::kSlotBits);
+        const Ints level = Format::kMiddle ? Ints(at_top >> 24) : Ints(at_top) >> 24;
+        store(block + (first + input) * kSide + vec * kLanes,
+              (to_floats(level) - zero) * Format::kGain * scales[vec] + minimums[vec]);
       }
     }
   }

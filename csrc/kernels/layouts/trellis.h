@@ -106,7 +106,7 @@ inline void hadamard(float* run) {
   UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
     Vec value = load(run + vec * kLanes) * 0.0883883476f;
     UNROLLED_FOR (int apart = 1; apart < kLanes; apart *= 2) {
-      Vec partner, sign;
+      Vec partner = {}, sign = {};
       UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
         partner[lane] = value[lane ^ apart];
         sign[lane] = lane & apart ? -1 : 1;

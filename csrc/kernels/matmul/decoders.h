@@ -136,24 +136,29 @@ struct SqueezedDecoder : FloatDecoder<Bfloat16> {
 class Expander {
  public:
   explicit Expander(const Matrix& matrix)
-      : matrix_(matrix), trellis_(matrix.trellis), step_bytes_(matrix.step_bytes()) {}
+      : dtype_(matrix.dtype),
+        reader_(matrix),
+        trellis_(matrix.trellis),
+        step_bytes_(matrix.step_bytes()) {}
 
-  void operator()(float* block, const ScaledPanel& panel, int step) const {
-    const int group = matrix_.scaling.group;
-    switch (matrix_.dtype) {
-      case Dtype::kInt4:
-        return expand_scaled<Dtype::kInt4>(block, panel, group, step);
-      case Dtype::kInt8:
-        return expand_scaled<Dtype::kInt8>(block, panel, group, step);
-      case Dtype::kFloat8:
-        return expand_scaled<Dtype::kFloat8>(block, panel, group, step);
-      default:
-        return trellis_(block, panel.levels + step * step_bytes_);
+  const uint8_t* levels(const uint8_t* panel, int step) const {
+    return panel + reader_.header.bytes + step * step_bytes_;
+  }
+
+  void operator()(float* block, const uint8_t* panel, int step) const {
+    if (dtype_ == Dtype::kTrellis) {
+      return trellis_(block, levels(panel, step));
     }
+    if (dtype_ == Dtype::kFloat8) {
+      return expand_float8(block, reader_, panel, step);
+    }
+    with_level_format(
+        dtype_, [&]<class Format>(Format) { expand_levels<Format>(block, reader_, panel, step); });
   }
 
  private:
-  const Matrix& matrix_;
+  const Dtype dtype_;
+  const HeaderReader reader_;
   const TrellisDecoder trellis_;
   const size_t step_bytes_;
 };
@@ -175,7 +180,7 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
     thread_local Scratch scratch;
     blocks = scratch.reserve<float>(size_t(strip.panels) * steps * kBlockSize);
     for (int index = 0; index < strip.panels; ++index) {
-      const ScaledPanel panel(matrix, strip.first_panel + index);
+      const uint8_t* panel = strip.data + index * strip.stride;
       for (int step = 0; step < steps; ++step) {
         expand(blocks + size_t(index * steps + step) * kBlockSize, panel, step);
       }
@@ -187,12 +192,10 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
       return multiply_blocks(sums, operands, tile, strip, blocks);
     }
     alignas(64) float expanded[kMaxPanels][kBlockSize];
-    const ScaledPanel first(matrix, strip.first_panel);
     multiply_tile<Float32>(sums, operands, tiling.rows, steps, strip.panels,
                            [&](int index, int step) -> BlockRef<Float32> {
-                             ScaledPanel panel = first;
-                             panel.advance(index * strip.stride);
-                             const uint8_t* ahead = panel.levels + (step + 4) * step_bytes;
+                             const uint8_t* panel = strip.data + index * strip.stride;
+                             const uint8_t* ahead = expand.levels(panel, step + 4);
                              for (size_t at = 0; at < step_bytes; at += 64) {
                                __builtin_prefetch(ahead + at);
                              }
@@ -205,23 +208,34 @@ struct ExpandingDecoder : FloatDecoder<Float32> {
   float* blocks = nullptr;
 };
 
-// Multiplies int4 or int8 weights by quantised activations. A single tile reads the weights in
-// place. Several tiles unpack each strip once, to this thread's scratch memory.
+// Multiplies integer or table levels by activations that are quantised to `Bits` bits. A single
+// tile reads the weights in place. Several tiles unpack each strip once, to this thread's scratch.
 template <int Bits>
 struct IntegerDecoder {
   using Operand = Span<Bits>;
-  using Unpacked = UnpackedLevels<Bits>;
-  IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows} {}
+  IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows, kIntegerTileRows} {}
 
-  size_t row_size() const { return spans; }
-  static void put(Operand* tile, int height, int row, const float* from, int width) {
-    put_spans(tile, height, row, from, width);
+  // Calls work(format, runs) with the format of the levels, and the number of runs in a span.
+  template <class Work>
+  STOKER_INLINE void with_runs(const Work& work) const {
+    with_level_format(matrix.dtype, [&]<class Format>(Format format) {
+      if constexpr (Format::kSlotBits == Bits) {
+        if (Format::kAlwaysHalved || matrix.scaling.group % kSpan) {
+          work(format, std::integral_constant<int, 2>{});
+        } else if constexpr (!Format::kAlwaysHalved) {
+          work(format, std::integral_constant<int, 1>{});
+        }
+      }
+    });
   }
 
-  PackedLevels<Bits> packed(const Strip& strip, int index) const {
-    PackedLevels<Bits> levels = first;
-    levels.panel.advance(strip.data - matrix.data + index * strip.stride);
-    return levels;
+  size_t row_size() const { return spans; }
+  void put(Operand* tile, int height, int row, const float* from, int width) const {
+    SpanTarget target = {};
+    with_runs([&]<class Format>(Format, int runs) {
+      target = {runs == 2, Format::kMiddle, Format::kGain};
+    });
+    put_spans(tile, height, row, from, width, target);
   }
 
   void open(const Strip& strip) {
@@ -229,37 +243,44 @@ struct IntegerDecoder {
       return;
     }
     thread_local Scratch scratch;
-    records = scratch.reserve<typename Unpacked::Record>(width * spans);
-    for (int at = 0; at < strip.panels; ++at) {
-      Unpacked::unpack(records + at * spans, packed(strip, at), spans);
-    }
+    with_runs([&]<class Format>(Format, auto runs) {
+      const int panels = round_up(strip.panels, kIntegerPanels);
+      auto* to = scratch.reserve<UnpackedSpan<Bits, runs>>(panels / kIntegerPanels * spans);
+      for (int at = 0; at < panels; ++at) {
+        // A panel that has no partner is taken twice.
+        const uint8_t* panel = strip.data + std::min(at, strip.panels - 1) * strip.stride;
+        unpack_panel<Format, runs>(to + at / kIntegerPanels * spans,
+                                   at % kIntegerPanels * kSideVecs, spans, reader, panel);
+      }
+      unpacked = to;
+    });
   }
 
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
-    if (!records) {
-      return multiply_packed(sums, operands, height, spans, packed(strip, 0), strip);
-    }
-    for (int at = 0; at < strip.panels; ++at, sums += height * kSide) {
-      // Each tile prefetches a part of the next strip.
-      const uint8_t* ahead = strip.next + at * strip.stride + tile * prefetch_bytes_per_tile;
-      const Unpacked unpacked{records + at * spans, matrix.scaling.has_zeros};
-      if (advance > 128) {
-        multiply_unpacked<Bits + 1>(sums, operands, height, spans, unpacked, ahead, advance);
-      } else {
-        multiply_unpacked<2>(sums, operands, height, spans, unpacked, ahead, advance);
+    with_runs([&]<class Format>(Format, auto runs) {
+      if (!unpacked) {
+        return multiply_packed<Format, runs>(sums, operands, height, spans, reader, strip);
       }
-    }
+      const auto* weights = static_cast<const UnpackedSpan<Bits, runs>*>(unpacked);
+      for (int at = 0; at < strip.panels; at += kIntegerPanels, weights += spans) {
+        // Each tile prefetches a part of the next strip.
+        const Ahead ahead{strip.next + at * strip.stride + tile * prefetch_bytes_per_tile,
+                          strip.stride, prefetch_bytes_per_span};
+        multiply_unpacked(sums + at * height * kSide, operands, height, spans, weights,
+                          matrix.scaling.has_zeros || matrix.scaling.has_minimums, ahead);
+      }
+    });
   }
 
   const Matrix& matrix;
   const Tiling tiling;
-  const PackedLevels<Bits> first{{matrix, 0}, matrix.scaling.group / kSpan};
-  const size_t prefetch_bytes_per_tile = matrix.panel_bytes() / tiling.tiles;
+  const HeaderReader reader{matrix};
   const int spans = matrix.steps() / 2;
-  const int advance = ceil_div(int(prefetch_bytes_per_tile), spans);
-  const int width = tiling.tiles == 1 ? kMaxPanels : 1 + matrix.gated;
-  typename Unpacked::Record* records = nullptr;
+  const size_t prefetch_bytes_per_tile = matrix.panel_bytes() / tiling.tiles;
+  const int prefetch_bytes_per_span = ceil_div(int(prefetch_bytes_per_tile), spans);
+  const int width = tiling.tiles == 1 ? kMaxPanels : std::max(kIntegerPanels, 1 + matrix.gated);
+  const void* unpacked = nullptr;
 };
 
 // Calls `work` with the type of decoder that the matrix needs.
@@ -275,13 +296,11 @@ auto with_decoder(const Matrix& matrix, Work work) {
     });
   }
   if constexpr (kHasIntegerDot) {
-    if (matrix.scaling.integer && matrix.scaling.group % kSpan == 0) {
-      if (matrix.dtype == Dtype::kInt4) {
-        return work(type_identity<IntegerDecoder<4>>{});
-      }
-      if (matrix.dtype == Dtype::kInt8) {
-        return work(type_identity<IntegerDecoder<8>>{});
-      }
+    const bool has_levels = matrix.dtype != Dtype::kFloat8 && matrix.dtype != Dtype::kTrellis;
+    if (has_levels && matrix.scaling.integer && matrix.scaling.group % (kSpan / 2) == 0) {
+      return with_level_format(matrix.dtype, [&]<class Format>(Format) {
+        return work(type_identity<IntegerDecoder<Format::kSlotBits>>{});
+      });
     }
   }
   return work(type_identity<ExpandingDecoder>{});

@@ -41,7 +41,7 @@ inline void read_row(float* out, const Matrix& table, int row) {
   } else {
     alignas(64) float expanded[kBlockSize];
     const Expander expand(table);
-    const ScaledPanel scaled(table, panel);
+    const uint8_t* scaled = table.panel(panel);
     read_row<Float32>(out, table.inputs, output, [&](int step) {
       expand(expanded, scaled, step);
       return expanded;

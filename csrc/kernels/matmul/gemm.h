@@ -282,7 +282,7 @@ const auto* band_operands(const Decoder& decoder, const Product& product, uint64
     for (int row = 0; row < height; ++row) {
       int source = product.sources ? product.sources[first + row] : first + row;
       auto inputs = stored_inputs(decoder.matrix, product.x[source]);
-      Decoder::put(operands + first * row_size, height, row, inputs.data(), int(inputs.size()));
+      decoder.put(operands + first * row_size, height, row, inputs.data(), int(inputs.size()));
     }
   }
   return operands;

@@ -1,228 +1,274 @@
-// The integer micro-kernel: int4 or int8 weights times quantised activations (W4A8 and W8A16).
-// Activations are quantised as they arrive, with a scale for each span of 32 inputs of one token.
-// layouts/matrix.h defines span, level, panel, strip, tile and band.
+// The integer micro-kernel: integer or table levels times quantised activations (W4A8, W8A16 and
+// the like). Activations are quantised as they arrive, with a scale for each span of 32 inputs of
+// one token. layouts/matrix.h defines span, level, panel, strip, tile and band.
+//
+// A run is the inputs whose products are summed as integers: a span, or half of one.
 #pragma once
 
 #include "kernels/layouts/scaled.h"
 #include "kernels/matmul/tile.h"
-#include "simd/dot.h"
 
 namespace STOKER_MODULE {
 
-// One token's 32 quantised activations. A turn is one dot-product instruction for each output. A
-// stored word of weights serves two turns: first with its even levels, then with its odd ones.
+// One token's 32 activations, as integers of so many bits.
 template <int Bits>
 struct Span {
-  static constexpr int kTurns = 2 * Bits;
+  static constexpr int kTurns = Bits;  // see layouts/levels.h
   uint32_t words[kTurns];
   float scale;
-  // -(the sum of the quantised activations) * scale * the middle level. Adding it to a product
+  // For each run, -(the sum of its integers) * scale * the middle level. Adding it to a product
   // accounts for the weights' zero point.
-  float offset;
+  float offsets[2];
+};
 
-  uint32_t operand(int turn) const { return words[Bits == 4 ? turn : turn / 2 + turn % 2 * 8]; }
+// What activations have to know of the weights that they will meet.
+struct SpanTarget {
+  bool is_halved;
+  float middle_level, gain;
 };
 
 // Quantises `width` floats as one row of a tile's operands, which are laid out [span][height].
 template <int Bits>
-STOKER_INLINE void put_spans(Span<Bits>* tile, int height, int row, const float* from, int width) {
+STOKER_INLINE void put_spans(Span<Bits>* tile, int height, int row, const float* from, int width,
+                             SpanTarget target) {
+  using Integer = std::conditional_t<Bits == 8, int8_t, int16_t>;
   constexpr int kVecs = kSpan / kLanes;
-  constexpr float kLargest = middle_level(2 * Bits) - 1;
+  constexpr float kLargest = middle_level(Bits) - 1;
   for (int first = 0; first < width; first += kSpan, tile += height) {
+    Span<Bits>& span = tile[row];
     Vec values[kVecs];
     Vec largest = splat(1e-30f);
-    Vec sums = {};
     UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
       values[vec] = load_first(from + first + vec * kLanes, width - first - vec * kLanes);
       largest = max(Vec(Words(values[vec]) & 0x7FFFFFFF), largest);
     }
     const float top = max_of(largest);
     const float inverse = kLargest / top;
-    uint32_t levels[kSpan];
+    Vec sums[2] = {};
     UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
       Vec shifted = fma(values[vec], splat(inverse), splat(0x1.8p23f));  // rounds into the low bits
-      sums += shifted - 0x1.8p23f;
-      store(levels + vec * kLanes, Words(shifted) & ((1 << 2 * Bits) - 1));
+      sums[2 * vec / kVecs] += shifted - 0x1.8p23f;
+      store_narrowed<Integer>(span.words + vec * Bits / kVecs, Ints(shifted));
     }
-    using Eight = uint32_t __attribute__((vector_size(32)));
-    Eight parts[4];
-    std::memcpy(parts, levels, sizeof parts);
-    parts[0] |= parts[2] << 16;
-    parts[1] |= parts[3] << 16;
-    if (Bits == 4) {
-      parts[0] |= parts[1] << 8;
+    const float scale = top * (1 / kLargest) * target.gain;
+    auto offset = [&](Vec sum) { return sum_of(sum) * scale * -target.middle_level; };  // keeps NaN
+    span.scale = scale;
+    if (target.is_halved) {
+      span.offsets[0] = offset(sums[0]);
+      span.offsets[1] = offset(sums[1]);
+    } else {
+      span.offsets[0] = offset(sums[0] + sums[1]);
     }
-    std::memcpy(tile[row].words, parts, sizeof tile->words);
-    tile[row].scale = top * (1 / kLargest);
-    tile[row].offset = sum_of(sums) * tile[row].scale * -middle_level(Bits);  // keeps any NaN
   }
 }
 
-// A cursor that reads a panel in its stored form, one span after another.
-template <int Bits>
-struct PackedLevels {
-  ScaledPanel panel;
-  int spans_per_group;
-  int group = 0;
-  int left = spans_per_group;
+// A tile multiplies this many registers of outputs at once, so that each broadcast of an operand
+// feeds two dot products. On AVX-512 that is a pair of panels.
+constexpr int kIntegerVecs = std::max(2, kSideVecs);
+constexpr int kIntegerPanels = kIntegerVecs / kSideVecs;
+constexpr int kIntegerTileRows = kSumRegisters / kIntegerVecs;
 
-  STOKER_INLINE Words levels(int turn, int vec) const {
-    Words both = load<Words>(panel.levels + turn / 2 * 64 + vec * sizeof(Words));
-    return both >> turn % 2 * Bits & (Bits == 4 ? 0x0F0F0F0F : 0x00FF00FF);
+// The floats that turn a run's integer sums into products, for `Vecs` registers of outputs.
+template <int Vecs>
+struct Factors {
+  Vec scales[Vecs];
+  // These multiply a span's offset, to account for a zero point or a minimum.
+  Vec corrections[Vecs];
+};
+
+// Walks through the runs of a matrix's rows, and reads each one's factors from a panel's header.
+template <class Format, int Runs>
+class FactorCursor {
+ public:
+  explicit FactorCursor(const HeaderReader& reader) : reader_(reader) {}
+
+  bool has_corrections() const { return reader_.scaling.has_zeros || reader_.scaling.has_minimums; }
+
+  // Fills the factors of one panel, whose registers begin at `first`.
+  template <int Vecs>
+  STOKER_INLINE void read(Factors<Vecs>& out, int first, const uint8_t* panel) const {
+    constexpr float kPerMiddle = 1.f / middle_level(Format::kBits);
+    const PerOutput scales = reader_.scales(panel, at_);
+    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+      out.scales[first + vec] = scales[vec];
+    }
+    if (Format::kHasTable) {
+      return;
+    }
+    if (reader_.scaling.has_minimums) {
+      const PerOutput minimums = reader_.minimums(panel, at_);
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        out.corrections[first + vec] = fma(minimums[vec], splat(-kPerMiddle), -scales[vec]);
+      }
+    } else if (reader_.scaling.has_zeros) {
+      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
+        const Vec zeros = reader_.zeros(panel, at_, vec);
+        out.corrections[first + vec] = (zeros * kPerMiddle - 1) * scales[vec];
+      }
+    }
   }
-  STOKER_INLINE Vec scale(int vec) const { return panel.scale(group, vec); }
-  bool has_zeros() const { return panel.zeros; }
-  // Returns the factor of `Span::offset` that corrects for a zero point other than the middle
-  // level.
-  STOKER_INLINE Vec zero_correction(int vec) const {
-    return (panel.zero(group, vec) * (1.f / middle_level(Bits)) - 1) * scale(vec);
-  }
+
   STOKER_INLINE void next() {
-    panel.levels += kSpan * kSide * Bits / 8;
-    if (!--left) {
-      ++group;
-      left = spans_per_group;
+    inputs_ += kSpan / Runs;
+    if (inputs_ == group_end_) {
+      ++at_.group;
+      group_end_ += reader_.scaling.group;
     }
-  }
-};
-
-// The same cursor over a panel that has been unpacked once for all the tiles of a band.
-template <int Bits>
-struct UnpackedLevels {
-  struct Record {
-    Words levels[Span<Bits>::kTurns][kSideVecs];
-    Vec scales[kSideVecs], zero_corrections[kSideVecs];
-  };
-  const Record* record;
-  bool zeros;
-
-  static void unpack(Record* records, PackedLevels<Bits> from, int spans) {
-    for (Record* to = records; to < records + spans; ++to, from.next()) {
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
-          to->levels[turn][vec] = from.levels(turn, vec);
-        }
-        to->scales[vec] = from.scale(vec);
-        if (from.has_zeros()) {
-          to->zero_corrections[vec] = from.zero_correction(vec);
-        }
-      }
+    if (inputs_ == super_group_end_) {
+      ++at_.super_group;
+      super_group_end_ += reader_.scaling.super_group;
     }
   }
 
-  STOKER_INLINE Words levels(int turn, int vec) const { return record->levels[turn][vec]; }
-  STOKER_INLINE Vec scale(int vec) const { return record->scales[vec]; }
-  bool has_zeros() const { return zeros; }
-  STOKER_INLINE Vec zero_correction(int vec) const { return record->zero_corrections[vec]; }
-  STOKER_INLINE void next() { ++record; }
+ private:
+  const HeaderReader reader_;
+  GroupIndex at_;
+  int inputs_ = 0;
+  int group_end_ = reader_.scaling.group;
+  int super_group_end_ = reader_.scaling.super_group;
 };
 
-// Adds one span's products to out[height][16]. The integer sums are exact, and each output adds its
-// spans in order, so a token's bits do not depend on the tile's height.
-template <int Height, int Bits, class Levels>
-STOKER_INLINE void add_span_at_once(float* __restrict out, const Span<Bits>* operands,
-                                    const Levels& panel) {
+// Adds one run's products to out[panel][height][16], for `Rows` rows of a tile. levels_of(turn, vec)
+// gives the weights. The integer sums are exact, and each output adds its runs in order, so a
+// token's bits do not depend on the tile's shape.
+template <int Height, int Runs, int Rows = Height, int Bits, int Vecs, class LevelsOf>
+STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, int run,
+                           const LevelsOf& levels_of, const Factors<Vecs>& factors,
+                           bool has_corrections) {
   using Products = Dot<Bits>;
-  typename Products::Sums sums[Height][kSideVecs];
-  UNROLLED_FOR (int turn = 0; turn < Span<Bits>::kTurns; ++turn) {
-    if (Height > 3) {
+  using Sums = typename Products::Sums;
+  constexpr int kAtOnce = std::min<int>(Rows, kSumRegisters * sizeof(Vec) / sizeof(Sums[Vecs]));
+  constexpr int kTurns = Span<Bits>::kTurns / Runs;
+  Sums sums[kAtOnce][Vecs];
+  UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) {
+    if (kAtOnce > 3) {
       compiler_barrier();
     }
-    Words levels[kSideVecs];
-    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-      levels[vec] = panel.levels(turn, vec);
+    Words levels[Vecs];
+    UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+      levels[vec] = levels_of(run * kTurns + turn, vec);
     }
-    UNROLLED_FOR (int row = 0; row < Height; ++row) {
+    UNROLLED_FOR (int row = 0; row < kAtOnce; ++row) {
+      const Words operand = Words{} + operands[row].words[run * kTurns + turn];
+      UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+        sums[row][vec] = turn ? Products::add(sums[row][vec], levels[vec], operand)
+                              : Products::first(levels[vec], operand);
+      }
+    }
+  }
+  auto finish = [&](bool corrects) STOKER_INLINE_LAMBDA {
+    UNROLLED_FOR (int row = 0; row < kAtOnce; ++row) {
+      const Vec scale = splat(operands[row].scale);
+      const Vec offset = splat(operands[row].offsets[run]);
+      UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+        float* to = out + (vec / kSideVecs * Height + row) * kSide + vec % kSideVecs * kLanes;
+        const Vec centred = fma(to_floats(Products::total(sums[row][vec])), scale, offset);
+        const Vec sum = fma(centred, factors.scales[vec], load(to));
+        store(to, corrects ? fma(offset, factors.corrections[vec], sum) : sum);
+      }
+      if (kAtOnce > 3) {
+        compiler_barrier();
+      }
+    }
+  };
+  has_corrections ? finish(true) : finish(false);
+  if constexpr (Rows > kAtOnce) {  // The registers had no room for all the rows.
+    add_run<Height, Runs, Rows - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, run, levels_of,
+                                          factors, has_corrections);
+  }
+}
+
+// One span of `kIntegerPanels` panels, unpacked once for all the tiles of a band.
+template <int Bits, int Runs>
+struct UnpackedSpan {
+  Words levels[Span<Bits>::kTurns][kIntegerVecs];
+  Factors<kIntegerVecs> factors[Runs];
+};
+
+// Unpacks a panel into the registers from `first` on of each span.
+template <class Format, int Runs>
+void unpack_panel(UnpackedSpan<Format::kSlotBits, Runs>* out, int first, int spans,
+                  const HeaderReader& reader, const uint8_t* panel) {
+  FactorCursor<Format, Runs> cursor(reader);
+  const uint8_t* span = panel + reader.header.bytes;
+  for (; spans; --spans, ++out, span += Format::kBytes) {
+    UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        sums[row][vec] =
-            turn ? Products::add(sums[row][vec], levels[vec], Words{} + operands[row].operand(turn))
-                 : Products::first(levels[vec], Words{} + operands[row].operand(turn));
+        out->levels[turn][first + vec] = Format::levels(span, turn, vec);
       }
     }
-  }
-  Vec scales[kSideVecs];
-  UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-    scales[vec] = panel.scale(vec);
-  }
-  UNROLLED_FOR (int row = 0; row < Height; ++row) {
-    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-      float* to = out + row * kSide + vec * kLanes;
-      Vec sum = fma(to_floats(Products::total(sums[row][vec])), splat(operands[row].scale),
-                    splat(operands[row].offset));
-      store(to, fma(sum, scales[vec], load(to)));
-    }
-    if (Height > 3) {
-      compiler_barrier();
-    }
-  }
-  if (panel.has_zeros()) {
-    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-      const Vec zero_correction = panel.zero_correction(vec);
-      UNROLLED_FOR (int row = 0; row < Height; ++row) {
-        float* to = out + row * kSide + vec * kLanes;
-        store(to, fma(splat(operands[row].offset), zero_correction, load(to)));
-      }
+    for (int run = 0; run < Runs; ++run, cursor.next()) {
+      cursor.read(out->factors[run], first, panel);
     }
   }
 }
 
-// Calls `add_span_at_once` on as many rows at a time as have room in the registers.
-template <int Height, int Bits, class Levels>
-STOKER_INLINE void add_span(float* out, const Span<Bits>* operands, const Levels& panel) {
-  constexpr int kAtOnce = kTileRows * sizeof(Vec) / sizeof(typename Dot<Bits>::Sums);
-  add_span_at_once<std::min(Height, kAtOnce)>(out, operands, panel);
-  if constexpr (Height > kAtOnce) {
-    add_span<Height - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, panel);
-  }
-}
+// A share of the next strip, which a tile prefetches while it multiplies.
+struct Ahead {
+  const uint8_t* data;
+  size_t stride;  // bytes from one panel to the next
+  int advance;    // bytes for each span
+};
 
-// Sets out[height][16] to operands[span][height] times one unpacked panel. Each span prefetches
-// `Lines` cache lines from `ahead`, which then moves on by `advance` bytes.
-template <int Lines, int Height = 1, int Bits>
+// Sets out[panel][height][16] to operands[span][height] times unpacked panels.
+template <int Height = 1, int Bits, int Runs>
 void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                       UnpackedLevels<Bits> panel, const uint8_t* ahead, int advance) {
-  if constexpr (Height < kTileRows) {
+                       const UnpackedSpan<Bits, Runs>* weights, bool has_corrections, Ahead ahead) {
+  if constexpr (Height < kIntegerTileRows) {
     if (height > Height) {
-      return multiply_unpacked<Lines, Height + 1>(out, operands, height, spans, panel, ahead,
-                                                  advance);
+      return multiply_unpacked<Height + 1>(out, operands, height, spans, weights, has_corrections,
+                                           ahead);
     }
   }
-  std::fill_n(out, Height * kSide, 0.f);
-  for (; spans; --spans, panel.next(), operands += Height, ahead += advance) {
-    UNROLLED_FOR (int line = 0; line < Lines; ++line) {
-      __builtin_prefetch(ahead + 64 * line, 0, 2);
+  std::fill_n(out, kIntegerPanels * Height * kSide, 0.f);
+  for (; spans; --spans, ++weights, operands += Height, ahead.data += ahead.advance) {
+    for (int line = 0; line < ahead.advance; line += 64) {
+      UNROLLED_FOR (int panel = 0; panel < kIntegerPanels; ++panel) {
+        __builtin_prefetch(ahead.data + panel * ahead.stride + line, 0, 2);
+      }
     }
-    add_span<Height>(out, operands, panel);
+    auto levels_of = [&](int turn, int vec) STOKER_INLINE_LAMBDA {
+      return weights->levels[turn][vec];
+    };
+    UNROLLED_FOR (int run = 0; run < Runs; ++run) {
+      add_run<Height, Runs>(out, operands, run, levels_of, weights->factors[run], has_corrections);
+    }
   }
 }
 
 // Sets out[panel][height][16] for a strip, whose panels are read in place and side by side.
-template <int Height = 1, int Bits>
-void multiply_packed(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                     const PackedLevels<Bits>& first, const Strip& strip) {
-  if constexpr (Height < kTileRows) {
+template <class Format, int Runs, int Height = 1>
+void multiply_packed(float* __restrict out, const Span<Format::kSlotBits>* operands, int height,
+                     int spans, const HeaderReader& reader, const Strip& strip) {
+  if constexpr (Height < kIntegerTileRows) {
     if (height > Height) {
-      return multiply_packed<Height + 1>(out, operands, height, spans, first, strip);
+      return multiply_packed<Format, Runs, Height + 1>(out, operands, height, spans, reader, strip);
     }
   }
   const size_t panels = strip.panels;
   const size_t stride = strip.stride;
+  const uint8_t* const data = strip.data;
   std::fill_n(out, panels * Height * kSide, 0.f);
-  PackedLevels<Bits> cursor = first;  // a copy that can live in registers
-  // Prefetches run down each stream, and so from a panel's end on into the next one's scales.
-  const int advance = Bits * 64 + ceil_div(int(first.panel.levels - first.panel.scales), spans);
-  const uint8_t* ahead = first.panel.levels + advance;
-  for (; spans; --spans, cursor.next(), operands += Height, ahead += advance) {
-    PackedLevels<Bits> levels = cursor;
-    for (size_t at = 0; at < panels; ++at, levels.panel.advance(stride)) {
-      // Prefetches alternate among the streams, line by line. That is a tenth faster than bursts.
-      UNROLLED_FOR (int line = 0; line < Bits / kMemoryStreams; ++line) {
-        UNROLLED_FOR (int stream = 0; stream < kMemoryStreams; ++stream) {
-          __builtin_prefetch(ahead + stream * stride + 64 * (at * (Bits / kMemoryStreams) + line));
+  FactorCursor<Format, Runs> cursor(reader);
+  const bool has_corrections = !Format::kHasTable && cursor.has_corrections();
+  const uint8_t* span = data + reader.header.bytes;
+  // Prefetches run down each stream, and so from a panel's end on into the next one's header.
+  const int advance = Format::kBytes + ceil_div(reader.header.bytes, spans);
+  const uint8_t* ahead = span + advance;
+  for (; spans; --spans, span += Format::kBytes, operands += Height, ahead += advance) {
+    UNROLLED_FOR (int run = 0; run < Runs; ++run, cursor.next()) {
+      for (size_t panel = 0; panel < panels; ++panel) {
+        UNROLLED_FOR (int line = run; line <= Format::kBits; line += Runs) {
+          __builtin_prefetch(ahead + panel * stride + 64 * line);
         }
+        Factors<kSideVecs> factors = {};
+        cursor.read(factors, 0, data + panel * stride);
+        auto levels_of = [&](int turn, int vec) STOKER_INLINE_LAMBDA {
+          return Format::levels(span + panel * stride, turn, vec);
+        };
+        add_run<Height, Runs>(out + panel * Height * kSide, operands, run, levels_of, factors,
+                              has_corrections);
       }
-      __builtin_prefetch(ahead + at * stride + 64 * Bits);
-      add_span<Height>(out + at * Height * kSide, operands, levels);
     }
   }
 }

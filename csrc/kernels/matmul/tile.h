@@ -26,7 +26,8 @@ constexpr int panels_for(int rows) {
 // Cuts rows into as few tiles as possible, of even height: 16 rows become 5, 5 and 6.
 struct Tiling {
   int rows;
-  int tiles = ceil_div(rows, kTileRows);
+  int most_rows = kTileRows;
+  int tiles = ceil_div(rows, most_rows);
   int first(int tile) const { return tile * rows / tiles; }
   int height(int tile) const { return first(tile + 1) - first(tile); }
 };

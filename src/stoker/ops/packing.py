@@ -125,8 +125,16 @@ class Packer:
             codebook = self._kernels.Codebook[layout.codebook]
             matrix.rotate(layout.bits, codebook, before, after, rotation.skipped)
         elif layout.group:
-            scale_dtype = dtypes[layout.scale_dtype]
-            matrix.scale(layout.group, scale_dtype, layout.zeros, self._round_activations)
+            scale_dtypes = self._kernels.ScaleDtype
+            matrix.scale(
+                layout.group,
+                scale_dtypes[layout.scale_dtype],
+                layout.zeros,
+                layout.minimums,
+                layout.super_group,
+                scale_dtypes[layout.super_dtype],
+                self._round_activations,
+            )
         if form.order:
             matrix.reorder(np.frombuffer(form.order, np.int32))
         return matrix
@@ -164,7 +172,7 @@ class Packer:
             if isinstance(rows, Floats):
                 matrix.fill(self._pool, first_row, rows.data, self._kernels.Dtype[rows.dtype])
             elif isinstance(rows, Levels):
-                matrix.fill_levels(self._pool, first_row, *rows[:6])
+                matrix.fill_levels(self._pool, first_row, *rows)
             first_row += rows.rows
 
     def _pack_trellis(self, shape: MatrixShape, form: PartForm, rows: Trellis) -> PackedPart:
