@@ -93,6 +93,8 @@ struct Scaling {
   int super_group = 0;  // inputs that share a super-scale; a multiple of `group`
   ScaleDtype super_dtype = ScaleDtype::kFloat32;
   bool integer = false;  // whether activations may be quantised, for integer dot products
+
+  bool has_corrections() const { return has_zeros || has_minimums; }
 };
 
 // A quantised panel begins with a header, whose sections are each [group][16 outputs]. The scales

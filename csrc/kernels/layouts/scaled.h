@@ -69,8 +69,10 @@ struct GroupIndex {
 struct HeaderReader {
   Scaling scaling;
   Header header;
+  int bits;
 
-  explicit HeaderReader(const Matrix& matrix) : scaling(matrix.scaling), header(matrix.header()) {}
+  explicit HeaderReader(const Matrix& matrix)
+      : scaling(matrix.scaling), header(matrix.header()), bits(level_bits(matrix.dtype)) {}
 
   GroupIndex index_of(unsigned input) const {
     return {int(input / scaling.group), scaling.super_group ? int(input / scaling.super_group) : 0};
@@ -119,25 +121,40 @@ STOKER_INLINE void expand_float8(float* block, const HeaderReader& reader, const
   }
 }
 
-// Does the same for integer or table levels.
+// Writes the levels of the block at `step` as floats, less the middle level.
 template <class Format>
-void expand_levels(float* block, const HeaderReader& reader, const uint8_t* panel, int step) {
-  const uint8_t* span = panel + reader.header.bytes + size_t(step / 2) * Format::kBytes;
+void centre_levels(float* block, const uint8_t* levels, int step) {
+  const uint8_t* span = levels + size_t(step / 2) * Format::kBytes;
+  constexpr unsigned kTurns = Format::kTurns / 2;
+  for (unsigned turn = 0; turn < kTurns; ++turn) {
+    for (int vec = 0; vec < kSideVecs; ++vec) {
+      const Words slots = Format::levels(span, step % 2 * kTurns + turn, vec);
+      UNROLLED_FOR (int slot = 0; slot < Format::kSlots; ++slot) {
+        const Words at_top = ((slots >> slot * Format::kSlotBits) - Format::kMiddle) << 24;
+        store(block + (turn * Format::kSlots + slot) * kSide + vec * kLanes,
+              to_floats(Ints(at_top) >> 24) * Format::kGain);
+      }
+    }
+  }
+}
+
+// Does what `expand_float8` does, for integer or table levels.
+inline void expand_levels(float* block, Dtype dtype, const HeaderReader& reader,
+                          const uint8_t* panel, int step) {
+  with_level_format(dtype, [&]<class Format>(Format) {
+    centre_levels<Format>(block, panel + reader.header.bytes, step);
+  });
   const Scaling& scaling = reader.scaling;
+  const Vec middle = splat(scaling.has_corrections() ? middle_level(reader.bits) : 0);
   for (int first = 0; first < kSide; first += kHalfStep) {
     const GroupIndex at = reader.index_of(step * kSide + first);
     const PerOutput scales = reader.scales(panel, at);
     const PerOutput minimums = scaling.has_minimums ? reader.minimums(panel, at) : PerOutput{};
     for (int vec = 0; vec < kSideVecs; ++vec) {
-      const Vec zero = scaling.has_zeros ? reader.zeros(panel, at, vec)
-                                         : splat(scaling.has_minimums ? 0 : Format::kMiddle);
+      const Vec shift = scaling.has_zeros ? middle - reader.zeros(panel, at, vec) : middle;
       UNROLLED_FOR (int input = 0; input < kHalfStep; ++input) {
-        const unsigned turn = (step % 2 * kSide + first + input) / Format::kSlots;
-        const int slot = input % Format::kSlots;
-        const Words at_top = Format::levels(span, turn, vec) << (24 - slot * Format::kSlotBits);
-        const Ints level = Format::kMiddle ? Ints(at_top >> 24) : Ints(at_top) >> 24;
-        store(block + (first + input) * kSide + vec * kLanes,
-              (to_floats(level) - zero) * Format::kGain * scales[vec] + minimums[vec]);
+        float* weights = block + (first + input) * kSide + vec * kLanes;
+        store(weights, (load(weights) + shift) * scales[vec] + minimums[vec]);
       }
     }
   }

@@ -152,8 +152,7 @@ class Expander {
     if (dtype_ == Dtype::kFloat8) {
       return expand_float8(block, reader_, panel, step);
     }
-    with_level_format(
-        dtype_, [&]<class Format>(Format) { expand_levels<Format>(block, reader_, panel, step); });
+    expand_levels(block, dtype_, reader_, panel, step);
   }
 
  private:
@@ -215,26 +214,8 @@ struct IntegerDecoder {
   using Operand = Span<Bits>;
   IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows, kIntegerTileRows} {}
 
-  // Calls work(format, runs) with the format of the levels, and the number of runs in a span.
-  template <class Work>
-  STOKER_INLINE void with_runs(const Work& work) const {
-    with_level_format(matrix.dtype, [&]<class Format>(Format format) {
-      if constexpr (Format::kSlotBits == Bits) {
-        if (Format::kAlwaysHalved || matrix.scaling.group % kSpan) {
-          work(format, std::integral_constant<int, 2>{});
-        } else if constexpr (!Format::kAlwaysHalved) {
-          work(format, std::integral_constant<int, 1>{});
-        }
-      }
-    });
-  }
-
   size_t row_size() const { return spans; }
   void put(Operand* tile, int height, int row, const float* from, int width) const {
-    SpanTarget target = {};
-    with_runs([&]<class Format>(Format, int runs) {
-      target = {runs == 2, Format::kMiddle, Format::kGain};
-    });
     put_spans(tile, height, row, from, width, target);
   }
 
@@ -242,33 +223,49 @@ struct IntegerDecoder {
     if (tiling.tiles == 1) {
       return;
     }
-    thread_local Scratch scratch;
-    with_runs([&]<class Format>(Format, auto runs) {
-      const int panels = round_up(strip.panels, kIntegerPanels);
-      auto* to = scratch.reserve<UnpackedSpan<Bits, runs>>(panels / kIntegerPanels * spans);
-      for (int at = 0; at < panels; ++at) {
-        // A panel that has no partner is taken twice.
-        const uint8_t* panel = strip.data + std::min(at, strip.panels - 1) * strip.stride;
-        unpack_panel<Format, runs>(to + at / kIntegerPanels * spans,
-                                   at % kIntegerPanels * kSideVecs, spans, reader, panel);
-      }
-      unpacked = to;
-    });
+    thread_local Scratch levels_scratch, factors_scratch;
+    const int panels = round_up(strip.panels, kIntegerPanels);
+    levels = levels_scratch.reserve<UnpackedSpan<Bits>>(panels / kIntegerPanels * spans);
+    factors = factors_scratch.reserve<Factors>(panels * runs);
+    for (int at = 0; at < panels; ++at) {
+      // A panel that has no partner is taken twice.
+      const uint8_t* panel = strip.data + std::min(at, strip.panels - 1) * strip.stride;
+      read_factors(factors + at * runs, reader, panel, 0, kSpan >> target.is_halved, runs);
+      with_levels([&]<class Format>(Format) {
+        unpack_levels<Format>(levels + at / kIntegerPanels * spans, at % kIntegerPanels * kSideVecs,
+                              spans, panel + reader.header.bytes);
+      });
+    }
   }
 
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
     const int height = tiling.height(tile);
-    with_runs([&]<class Format>(Format, auto runs) {
-      if (!unpacked) {
-        return multiply_packed<Format, runs>(sums, operands, height, spans, reader, strip);
-      }
-      const auto* weights = static_cast<const UnpackedSpan<Bits, runs>*>(unpacked);
-      for (int at = 0; at < strip.panels; at += kIntegerPanels, weights += spans) {
-        // Each tile prefetches a part of the next strip.
-        const Ahead ahead{strip.next + at * strip.stride + tile * prefetch_bytes_per_tile,
-                          strip.stride, prefetch_bytes_per_span};
-        multiply_unpacked(sums + at * height * kSide, operands, height, spans, weights,
-                          matrix.scaling.has_zeros || matrix.scaling.has_minimums, ahead);
+    if (!levels) {
+      return with_levels([&]<class Format>(Format) {
+        constexpr int kFewestRuns = 1 + Format::kAlwaysHalved;
+        const auto multiply_strip =
+            target.is_halved ? multiply_packed<Format, 2> : multiply_packed<Format, kFewestRuns>;
+        multiply_strip(sums, operands, height, spans, reader, strip);
+      });
+    }
+    const auto multiply_panels =
+        target.is_halved ? multiply_unpacked<2, 1, Bits> : multiply_unpacked<1, 1, Bits>;
+    for (int at = 0; at < strip.panels; at += kIntegerPanels) {
+      // Each tile prefetches a part of the next strip.
+      const Ahead ahead{strip.next + at * strip.stride + tile * prefetch_bytes_per_tile,
+                        strip.stride, prefetch_bytes_per_span};
+      multiply_panels(sums + at * height * kSide, operands, height, spans,
+                      levels + at / kIntegerPanels * spans, factors + at * runs,
+                      matrix.scaling.has_corrections(), ahead);
+    }
+  }
+
+  // Calls `work` with the matrix's format, and compiles it only for formats that this decoder takes.
+  template <class Work>
+  void with_levels(const Work& work) const {
+    with_level_format(matrix.dtype, [&]<class Format>(Format format) {
+      if constexpr (Format::kSlotBits == Bits) {
+        work(format);
       }
     });
   }
@@ -276,11 +273,14 @@ struct IntegerDecoder {
   const Matrix& matrix;
   const Tiling tiling;
   const HeaderReader reader{matrix};
+  const SpanTarget target{matrix};
   const int spans = matrix.steps() / 2;
+  const int runs = spans << target.is_halved;
   const size_t prefetch_bytes_per_tile = matrix.panel_bytes() / tiling.tiles;
   const int prefetch_bytes_per_span = ceil_div(int(prefetch_bytes_per_tile), spans);
   const int width = tiling.tiles == 1 ? kMaxPanels : std::max(kIntegerPanels, 1 + matrix.gated);
-  const void* unpacked = nullptr;
+  UnpackedSpan<Bits>* levels = nullptr;
+  Factors* factors = nullptr;
 };
 
 // Calls `work` with the type of decoder that the matrix needs.

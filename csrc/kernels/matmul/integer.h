@@ -25,6 +25,14 @@ struct Span {
 struct SpanTarget {
   bool is_halved;
   float middle_level, gain;
+
+  explicit SpanTarget(const Matrix& matrix) {
+    with_level_format(matrix.dtype, [&]<class Format>(Format) {
+      is_halved = Format::kAlwaysHalved || matrix.scaling.group % kSpan;
+      middle_level = Format::kMiddle;
+      gain = Format::kGain;
+    });
+  }
 };
 
 // Quantises `width` floats as one row of a tile's operands, which are laid out [span][height].
@@ -68,72 +76,54 @@ constexpr int kIntegerVecs = std::max(2, kSideVecs);
 constexpr int kIntegerPanels = kIntegerVecs / kSideVecs;
 constexpr int kIntegerTileRows = kSumRegisters / kIntegerVecs;
 
-// The floats that turn a run's integer sums into products, for `Vecs` registers of outputs.
-template <int Vecs>
+// The floats that turn a run's integer sums into products, for the outputs of one panel.
 struct Factors {
-  Vec scales[Vecs];
-  // These multiply a span's offset, to account for a zero point or a minimum.
-  Vec corrections[Vecs];
+  PerOutput scales;
+  PerOutput corrections;  // These multiply the run's offset, for a zero point or a minimum.
 };
 
-// Walks through the runs of a matrix's rows, and reads each one's factors from a panel's header.
-template <class Format, int Runs>
-class FactorCursor {
- public:
-  explicit FactorCursor(const HeaderReader& reader) : reader_(reader) {}
-
-  bool has_corrections() const { return reader_.scaling.has_zeros || reader_.scaling.has_minimums; }
-
-  // Fills the factors of one panel, whose registers begin at `first`.
-  template <int Vecs>
-  STOKER_INLINE void read(Factors<Vecs>& out, int first, const uint8_t* panel) const {
-    constexpr float kPerMiddle = 1.f / middle_level(Format::kBits);
-    const PerOutput scales = reader_.scales(panel, at_);
-    UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-      out.scales[first + vec] = scales[vec];
-    }
-    if (Format::kHasTable) {
-      return;
-    }
-    if (reader_.scaling.has_minimums) {
-      const PerOutput minimums = reader_.minimums(panel, at_);
+// Reads the factors of `count` runs of `length` inputs from a panel's header, from input `first` on.
+// This is apart from the kernels, so that they need not know the many forms of a header.
+__attribute__((noinline)) inline void read_factors(Factors* __restrict out,
+                                                   const HeaderReader& __restrict reader,
+                                                   const uint8_t* panel, int first, int length,
+                                                   int count) {
+  const Scaling& scaling = reader.scaling;
+  const float per_middle = 1.f / middle_level(reader.bits);
+  GroupIndex at = reader.index_of(first);
+  int group_end = (at.group + 1) * scaling.group;
+  int super_group_end = (at.super_group + 1) * scaling.super_group;
+  for (int end = first + length; count; --count, ++out, end += length) {
+    const PerOutput scales = reader.scales(panel, at);
+    out->scales = scales;
+    if (scaling.has_minimums) {
+      const PerOutput minimums = reader.minimums(panel, at);
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        out.corrections[first + vec] = fma(minimums[vec], splat(-kPerMiddle), -scales[vec]);
+        out->corrections.vecs[vec] = fma(minimums[vec], splat(-per_middle), -scales[vec]);
       }
-    } else if (reader_.scaling.has_zeros) {
+    } else if (scaling.has_zeros) {
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        const Vec zeros = reader_.zeros(panel, at_, vec);
-        out.corrections[first + vec] = (zeros * kPerMiddle - 1) * scales[vec];
+        out->corrections.vecs[vec] = (reader.zeros(panel, at, vec) * per_middle - 1) * scales[vec];
       }
     }
-  }
-
-  STOKER_INLINE void next() {
-    inputs_ += kSpan / Runs;
-    if (inputs_ == group_end_) {
-      ++at_.group;
-      group_end_ += reader_.scaling.group;
+    if (end == group_end) {
+      ++at.group;
+      group_end += scaling.group;
     }
-    if (inputs_ == super_group_end_) {
-      ++at_.super_group;
-      super_group_end_ += reader_.scaling.super_group;
+    if (end == super_group_end) {
+      ++at.super_group;
+      super_group_end += scaling.super_group;
     }
   }
+}
 
- private:
-  const HeaderReader reader_;
-  GroupIndex at_;
-  int inputs_ = 0;
-  int group_end_ = reader_.scaling.group;
-  int super_group_end_ = reader_.scaling.super_group;
-};
-
-// Adds one run's products to out[panel][height][16], for `Rows` rows of a tile. levels_of(turn, vec)
-// gives the weights. The integer sums are exact, and each output adds its runs in order, so a
-// token's bits do not depend on the tile's shape.
-template <int Height, int Runs, int Rows = Height, int Bits, int Vecs, class LevelsOf>
+// Adds one run's products to out[panel][height][16], for `Rows` rows of a tile and `Vecs` registers
+// of outputs. levels_of(turn, vec) gives the weights, and factors[panel * factors_stride] the rest.
+// The integer sums are exact, and each output adds its runs in order, so a token's bits do not
+// depend on the tile's shape.
+template <int Height, int Vecs, int Runs, int Rows = Height, int Bits, class LevelsOf>
 STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, int run,
-                           const LevelsOf& levels_of, const Factors<Vecs>& factors,
+                           const LevelsOf& levels_of, const Factors* factors, size_t factors_stride,
                            bool has_corrections) {
   using Products = Dot<Bits>;
   using Sums = typename Products::Sums;
@@ -157,14 +147,20 @@ STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, in
     }
   }
   auto finish = [&](bool corrects) STOKER_INLINE_LAMBDA {
+    Vec scales[Vecs], corrections[Vecs];
+    UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+      const Factors& of_panel = factors[vec / kSideVecs * factors_stride];
+      scales[vec] = of_panel.scales[vec % kSideVecs];
+      corrections[vec] = corrects ? of_panel.corrections[vec % kSideVecs] : Vec{};
+    }
     UNROLLED_FOR (int row = 0; row < kAtOnce; ++row) {
       const Vec scale = splat(operands[row].scale);
       const Vec offset = splat(operands[row].offsets[run]);
       UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
         float* to = out + (vec / kSideVecs * Height + row) * kSide + vec % kSideVecs * kLanes;
         const Vec centred = fma(to_floats(Products::total(sums[row][vec])), scale, offset);
-        const Vec sum = fma(centred, factors.scales[vec], load(to));
-        store(to, corrects ? fma(offset, factors.corrections[vec], sum) : sum);
+        const Vec sum = fma(centred, scales[vec], load(to));
+        store(to, corrects ? fma(offset, corrections[vec], sum) : sum);
       }
       if (kAtOnce > 3) {
         compiler_barrier();
@@ -173,32 +169,27 @@ STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, in
   };
   has_corrections ? finish(true) : finish(false);
   if constexpr (Rows > kAtOnce) {  // The registers had no room for all the rows.
-    add_run<Height, Runs, Rows - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, run, levels_of,
-                                          factors, has_corrections);
+    add_run<Height, Vecs, Runs, Rows - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, run,
+                                                levels_of, factors, factors_stride,
+                                                has_corrections);
   }
 }
 
-// One span of `kIntegerPanels` panels, unpacked once for all the tiles of a band.
-template <int Bits, int Runs>
+// One span's levels of `kIntegerPanels` panels, unpacked once for all the tiles of a band.
+template <int Bits>
 struct UnpackedSpan {
   Words levels[Span<Bits>::kTurns][kIntegerVecs];
-  Factors<kIntegerVecs> factors[Runs];
 };
 
-// Unpacks a panel into the registers from `first` on of each span.
-template <class Format, int Runs>
-void unpack_panel(UnpackedSpan<Format::kSlotBits, Runs>* out, int first, int spans,
-                  const HeaderReader& reader, const uint8_t* panel) {
-  FactorCursor<Format, Runs> cursor(reader);
-  const uint8_t* span = panel + reader.header.bytes;
-  for (; spans; --spans, ++out, span += Format::kBytes) {
+// Unpacks a panel's levels into the registers from `first` on of each span.
+template <class Format>
+void unpack_levels(UnpackedSpan<Format::kSlotBits>* __restrict out, int first, int spans,
+                   const uint8_t* levels) {
+  for (; spans; --spans, ++out, levels += Format::kBytes) {
     UNROLLED_FOR (int turn = 0; turn < Format::kTurns; ++turn) {
       UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        out->levels[turn][first + vec] = Format::levels(span, turn, vec);
+        out->levels[turn][first + vec] = Format::levels(levels, turn, vec);
       }
-    }
-    for (int run = 0; run < Runs; ++run, cursor.next()) {
-      cursor.read(out->factors[run], first, panel);
     }
   }
 }
@@ -210,32 +201,44 @@ struct Ahead {
   int advance;    // bytes for each span
 };
 
-// Sets out[panel][height][16] to operands[span][height] times unpacked panels.
-template <int Height = 1, int Bits, int Runs>
+// Sets out[panel][height][16] to operands[span][height] times unpacked panels. `factors` is
+// [panel][run].
+template <int Runs, int Height = 1, int Bits>
 void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                       const UnpackedSpan<Bits, Runs>* weights, bool has_corrections, Ahead ahead) {
+                       const UnpackedSpan<Bits>* weights, const Factors* factors,
+                       bool has_corrections, Ahead ahead) {
   if constexpr (Height < kIntegerTileRows) {
     if (height > Height) {
-      return multiply_unpacked<Height + 1>(out, operands, height, spans, weights, has_corrections,
-                                           ahead);
+      return multiply_unpacked<Runs, Height + 1>(out, operands, height, spans, weights, factors,
+                                                 has_corrections, ahead);
     }
   }
   std::fill_n(out, kIntegerPanels * Height * kSide, 0.f);
+  const size_t runs = spans * Runs;
   for (; spans; --spans, ++weights, operands += Height, ahead.data += ahead.advance) {
     for (int line = 0; line < ahead.advance; line += 64) {
       UNROLLED_FOR (int panel = 0; panel < kIntegerPanels; ++panel) {
         __builtin_prefetch(ahead.data + panel * ahead.stride + line, 0, 2);
       }
     }
-    auto levels_of = [&](int turn, int vec) STOKER_INLINE_LAMBDA {
-      return weights->levels[turn][vec];
-    };
+    auto levels_of = [&](int turn, int vec)
+                         STOKER_INLINE_LAMBDA { return weights->levels[turn][vec]; };
     UNROLLED_FOR (int run = 0; run < Runs; ++run) {
-      add_run<Height, Runs>(out, operands, run, levels_of, weights->factors[run], has_corrections);
+      add_run<Height, kIntegerVecs, Runs>(out, operands, run, levels_of, factors++, runs,
+                                          has_corrections);
     }
   }
 }
 
+#ifndef CH
+#define CH 8
+#endif
+#ifndef DIST
+#define DIST 1024
+#endif
+#ifndef LOC
+#define LOC 3
+#endif
 // Sets out[panel][height][16] for a strip, whose panels are read in place and side by side.
 template <class Format, int Runs, int Height = 1>
 void multiply_packed(float* __restrict out, const Span<Format::kSlotBits>* operands, int height,
@@ -245,30 +248,36 @@ void multiply_packed(float* __restrict out, const Span<Format::kSlotBits>* opera
       return multiply_packed<Format, Runs, Height + 1>(out, operands, height, spans, reader, strip);
     }
   }
+  constexpr int kSpansAtOnce = CH;  // Their factors are read together, and stay in the L1 cache.
   const size_t panels = strip.panels;
   const size_t stride = strip.stride;
-  const uint8_t* const data = strip.data;
+  const bool has_corrections = !Format::kHasTable && reader.scaling.has_corrections();
   std::fill_n(out, panels * Height * kSide, 0.f);
-  FactorCursor<Format, Runs> cursor(reader);
-  const bool has_corrections = !Format::kHasTable && cursor.has_corrections();
-  const uint8_t* span = data + reader.header.bytes;
+  const uint8_t* span = strip.data + reader.header.bytes;
   // Prefetches run down each stream, and so from a panel's end on into the next one's header.
   const int advance = Format::kBytes + ceil_div(reader.header.bytes, spans);
-  const uint8_t* ahead = span + advance;
-  for (; spans; --spans, span += Format::kBytes, operands += Height, ahead += advance) {
-    UNROLLED_FOR (int run = 0; run < Runs; ++run, cursor.next()) {
-      for (size_t panel = 0; panel < panels; ++panel) {
-        UNROLLED_FOR (int line = run; line <= Format::kBits; line += Runs) {
-          __builtin_prefetch(ahead + panel * stride + 64 * line);
+  const uint8_t* ahead = span + DIST;
+  for (int first = 0; first < spans; first += kSpansAtOnce) {
+    const int count = std::min(kSpansAtOnce, spans - first);
+    Factors factors[kMaxPanels][kSpansAtOnce * Runs];
+    for (size_t panel = 0; panel < panels; ++panel) {
+      read_factors(factors[panel], reader, strip.data + panel * stride, first * kSpan, kSpan / Runs,
+                   count * Runs);
+    }
+    for (int at = 0; at < count; ++at, span += Format::kBytes, operands += Height) {
+      _Pragma("GCC unroll 1") for (size_t panel = 0; panel < panels; ++panel) {
+        UNROLLED_FOR (int line = 0; line <= Format::kBits; ++line) {
+          __builtin_prefetch(ahead + panel * stride + 64 * line, 0, LOC);
         }
-        Factors<kSideVecs> factors = {};
-        cursor.read(factors, 0, data + panel * stride);
         auto levels_of = [&](int turn, int vec) STOKER_INLINE_LAMBDA {
           return Format::levels(span + panel * stride, turn, vec);
         };
-        add_run<Height, Runs>(out + panel * Height * kSide, operands, run, levels_of, factors,
-                              has_corrections);
+        UNROLLED_FOR (int run = 0; run < Runs; ++run) {
+          add_run<Height, kSideVecs, Runs>(out + panel * Height * kSide, operands, run, levels_of,
+                                           &factors[panel][at * Runs + run], 0, has_corrections);
+        }
       }
+      ahead += advance;
     }
   }
 }
