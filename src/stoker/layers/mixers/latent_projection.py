@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stoker.layers.adapters import absorbed_adapters
 from stoker.layers.linear import (
     Linear,
@@ -14,6 +16,7 @@ from stoker.layers.linear import (
 from stoker.layers.mixers.context_parallel import Attend, ContextParallelAttention
 from stoker.layers.norm import RmsNorm
 from stoker.manifest.builder import ManifestBuilder
+from stoker.manifest.handles import Handle
 from stoker.manifest.records import MatrixSpec, Piece
 from stoker.ops.interface import Array, Ops
 from stoker.ops.layouts import MatrixShape
@@ -79,8 +82,8 @@ class LatentProjection:
         )
         up_module = f"{name}.kv_b_proj"
         into_latent, out_of_latent = _absorbed_matrices(up_module, shape, heads)
-        self.into_latent = builder.matrix(into_latent)
-        self.out_of_latent = builder.matrix(out_of_latent)
+        self.into_latent = _declare_absorbed(builder, into_latent, f"{name}.k_b_proj", shape)
+        self.out_of_latent = _declare_absorbed(builder, out_of_latent, f"{name}.v_b_proj", shape)
         self._key_adapters = absorbed_adapters(builder, into_latent, up_module)
         self._value_adapters = absorbed_adapters(builder, out_of_latent, up_module)
         self.o_proj = RowParallelLinear(
@@ -165,3 +168,18 @@ def _absorbed_matrices(
         min_precision="int8",
     )
     return into_latent, out_of_latent
+
+
+def _declare_absorbed(
+    builder: ManifestBuilder, matrix: MatrixSpec, module: str, shape: LatentShape
+) -> Handle[MatrixSpec]:
+    """Takes the matrix from `module` if the checkpoint has cut it out already, as GGUF does.
+
+    That weight is [heads, outputs, inputs], so it stays packed if it is quantised.
+    """
+    if builder.checkpoint.holds(module):
+        outputs = matrix.shape.outputs
+        stack = shape.num_heads, outputs, matrix.shape.inputs
+        piece = Piece(f"{module}.weight", stack, first=0, rows=outputs, expert_stride=outputs)
+        matrix = replace(matrix, pieces=(piece,))
+    return builder.matrix(matrix)
