@@ -35,6 +35,9 @@ class NgramShape(NamedTuple):
     num_shards: int
     seed: int
     conv_kernel_size: int
+    # If they are given, these replace what would follow from `seed` and `min_rows_per_head`.
+    multipliers: tuple[int, ...] = ()
+    head_rows: tuple[int, ...] = ()
 
     @property
     def num_heads(self) -> int:
@@ -102,8 +105,10 @@ def _table(
     builder: ManifestBuilder, name: str, shape: NgramShape, index: int, output: ScratchSpec
 ) -> NgramTableSpec:
     """Each head of each table has a different prime number of rows."""
-    primes = _primes_from(shape.min_rows_per_head, (index + 1) * shape.num_heads)
-    head_rows = primes[index * shape.num_heads :]
+    head_rows = shape.head_rows
+    if not head_rows:
+        primes = _primes_from(shape.min_rows_per_head, (index + 1) * shape.num_heads)
+        head_rows = primes[index * shape.num_heads :]
     num_rows = -(-sum(head_rows) // shape.row_multiple) * shape.row_multiple
     module = f"{name}.ngram_embedding"
     shards = [(f"{module}.weight", num_rows)]
@@ -117,7 +122,7 @@ def _table(
         name=name,
         shards=tuple(shards),
         width=shape.embedding_size // shape.num_heads,
-        multipliers=_multipliers(shape, shape.seed + _SEED_STEP * index),
+        multipliers=shape.multipliers or _multipliers(shape, shape.seed + _SEED_STEP * index),
         head_rows=head_rows,
         boundary_token=shape.boundary_token,
         output=output,

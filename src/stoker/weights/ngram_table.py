@@ -13,6 +13,7 @@ from stoker.weights.checkpoint import FLOAT_TYPES, StoredTensor
 from stoker.weights.dummy import RandomTensor
 from stoker.weights.formats import Expected, Stored
 from stoker.weights.mapped import Indices, MappedRows
+from stoker.weights.source import RowLookup, SelfDescribing
 
 FP8 = "F8_E4M3"
 SCALE = "ngram_embedding.weight_scale"  # of every value of an FP8 table
@@ -22,8 +23,10 @@ def expected_tensors(spec: NgramTableSpec, stored: Stored) -> dict[str, Expected
     """All shards must have the type of the first. The hash's constants need not be stored."""
     first = stored.get(spec.shards[0][0])
     dtypes = (first.dtype,) if first and first.dtype in (FP8, *FLOAT_TYPES) else (*FLOAT_TYPES, FP8)
+    if isinstance(first, SelfDescribing):
+        dtypes = (first.dtype,)
     expected = {name: Expected((rows, spec.width), dtypes) for name, rows in spec.shards}
-    if dtypes == (FP8,):
+    if dtypes == (FP8,) and not isinstance(first, SelfDescribing):
         scale = stored.get(f"{spec.name}.{SCALE}")
         expected[f"{spec.name}.{SCALE}"] = Expected(() if scale and not scale.shape else (1,))
     for name, values in _hash_constants(spec).items():
@@ -46,14 +49,8 @@ class NgramTable:
 
     def __init__(self, spec: NgramTableSpec, stored: Stored) -> None:
         self._spec = spec
-        shards = [stored[name] for name, _ in spec.shards]
-        is_dummy = isinstance(shards[0], RandomTensor)
-        self._read = _random_rows(shards[0]) if is_dummy else MappedRows(shards).read
-        self._dtype = shards[0].dtype
-        if self._dtype == FP8:
-            scale = stored[f"{spec.name}.{SCALE}"].array().reshape(1)
-            self._fp8_values = fp8_values(np.arange(256, dtype=np.uint8)) * scale
-
+        self._look_up = _lookup(spec, stored)
+        is_dummy = isinstance(stored[spec.shards[0][0]], RandomTensor)
         self._multipliers, self._head_rows, self._first_rows = (
             stored[name].array() if name in stored and not is_dummy else np.array(values, np.int64)
             for name, values in _hash_constants(spec).items()
@@ -69,12 +66,7 @@ class NgramTable:
     def embed(self, histories: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """Returns [tokens, heads * width] for a step, given its `RunStep.histories`."""
         rows = self._hash(histories)
-        data = self._read(rows.reshape(-1))
-        if self._dtype == FP8:
-            values: NDArray[np.float32] = self._fp8_values[data]
-        else:
-            values = as_floats(data, FLOAT_TYPES[self._dtype])
-        return values.reshape(len(rows), -1)
+        return self._look_up(rows.reshape(-1)).reshape(len(rows), -1)
 
     def _hash(self, histories: Sequence[Sequence[int]]) -> Indices:
         """Returns the table's row for each token and head. The heads of bigrams come first."""
@@ -94,6 +86,19 @@ class NgramTable:
         by_head = hashes.repeat(len(self._head_rows) // reach, axis=1)
         rows: Indices = by_head % self._head_rows + self._first_rows
         return rows
+
+
+def _lookup(spec: NgramTableSpec, stored: Stored) -> RowLookup:
+    shards = [stored[name] for name, _ in spec.shards]
+    first = shards[0]
+    if isinstance(first, SelfDescribing):  # A GGUF has the whole table in one tensor.
+        return first.lookup()
+    read = _random_rows(first) if isinstance(first, RandomTensor) else MappedRows(shards).read
+    if first.dtype != FP8:
+        return lambda rows: as_floats(read(rows), FLOAT_TYPES[first.dtype])
+    scale = stored[f"{spec.name}.{SCALE}"].array().reshape(1)
+    values = fp8_values(np.arange(256, dtype=np.uint8)) * scale
+    return lambda rows: values[read(rows)]
 
 
 def _random_rows(shard: StoredTensor) -> Callable[[Indices], NDArray[np.uint8]]:

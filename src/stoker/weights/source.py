@@ -1,12 +1,17 @@
 """A tensor source: a checkpoint's tensors by name, whatever format each weight is stored in."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.manifest.records import Piece
 from stoker.weights.checkpoint import StoredTensor
 from stoker.weights.detection import bias_size, find_weight, is_microscaled_stack, is_quantised
 from stoker.weights.formats import Stored, StoredWeight
 from stoker.weights.schemes import Scheme
+
+RowLookup = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # from rows' numbers to their values
 
 _SCRAMBLING_TENSORS = ("trellis", "g_idx", "weight_g_idx")  # these rotate or reorder a weight
 
@@ -16,6 +21,10 @@ class SelfDescribing(StoredTensor):
 
     def weight(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
         """Returns it as the weight of this name, of which the model expects this shape."""
+        raise NotImplementedError
+
+    def lookup(self) -> RowLookup:
+        """Maps it as a table that stays in its file, and of which single rows are decoded."""
         raise NotImplementedError
 
     def at_random(self) -> StoredTensor:

@@ -41,6 +41,7 @@ INDEXER_FIELDS = (
 # These bounds keep the search for a table's primes short.
 _SmallCount = Annotated[int, msgspec.Meta(gt=0, le=64)]
 _TableRows = Annotated[int, msgspec.Meta(gt=0, le=1 << 32)]
+_Multiplier = Annotated[int, msgspec.Meta(gt=0, le=(1 << 63) - 1)]
 
 
 class GatedLayer:
@@ -143,6 +144,11 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
     split_ngram_parts: Annotated[int, msgspec.Meta(gt=0, le=1 << 16)] = 512
     seed: int = 1234
     eos_token_id: CountOrZero | tuple[CountOrZero, ...] = ()
+    # A GGUF states its table's hash outright. These then replace what the three fields `seed`,
+    # `ngram_vocab_size_base` and `eos_token_id` imply.
+    ngram_multipliers: tuple[_Multiplier, ...] = ()
+    ngram_head_rows: tuple[_TableRows, ...] = ()
+    ngram_boundary_token: CountOrZero | None = None
 
     default_partial_rotary_factor: ClassVar[float | None] = 1.0
 
@@ -179,16 +185,23 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
     def _check_ngrams(self) -> None:
         if self.ple_layer_ids[-1] > self.num_hidden_layers:
             raise StartupError(f"ple_layer_ids must be from 1 to {self.num_hidden_layers}")
-        if self.eos_token_id == () or self.boundary_token >= self.vocab_size:
+        has_boundary = self.ngram_boundary_token is not None or self.eos_token_id != ()
+        if not has_boundary or self.boundary_token >= self.vocab_size:
             raise StartupError("the n-gram table needs an eos_token_id within the vocabulary")
         if self.ngram_size < 2:
             raise StartupError("ngram_size must be at least 2")
         num_heads = self.ngram_shape.num_heads
         if self.ple_embed_dim % num_heads:
             raise StartupError(f"ple_embed_dim must be a multiple of the {num_heads} n-gram heads")
+        if len(self.ngram_multipliers) not in (0, self.ngram_size):
+            raise StartupError(f"the n-gram hash needs {self.ngram_size} multipliers")
+        if len(self.ngram_head_rows) not in (0, num_heads):
+            raise StartupError(f"the n-gram table needs the sizes of {num_heads} heads")
 
     @property
     def boundary_token(self) -> int:
+        if self.ngram_boundary_token is not None:
+            return self.ngram_boundary_token
         return self.eos_token_id if isinstance(self.eos_token_id, int) else self.eos_token_id[0]
 
     @property
@@ -217,6 +230,8 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
             num_shards=self.split_ngram_parts,
             seed=self.seed,
             conv_kernel_size=self.ple_conv_kernel_size,
+            multipliers=self.ngram_multipliers,
+            head_rows=self.ngram_head_rows,
         )
 
     def build(self, builder: ManifestBuilder) -> Model:

@@ -19,7 +19,8 @@ from stoker.weights.formats import MAPPED_BYTES, Expected, Stored, StoredWeight
 from stoker.weights.gguf.blocks import as_levels, layout_of
 from stoker.weights.gguf.types import BY_NAME, TYPES_WITH_GLOBAL_SCALE
 from stoker.weights.gguf.views import StoredRows, View, Views
-from stoker.weights.source import SelfDescribing
+from stoker.weights.mapped import MappedRows
+from stoker.weights.source import RowLookup, SelfDescribing
 
 Indices = NDArray[np.int64]
 DECODED_WEIGHTS = 1 << 20  # This many are decoded at a time, since each takes several integers.
@@ -86,6 +87,19 @@ class QuantisedTensor(SelfDescribing):
     def weight(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
         return _QuantisedWeight(self, Expected(shape, (self.dtype,)), name)
 
+    def lookup(self) -> RowLookup:
+        assert self.view.operation == "stored"
+        source: StoredRows = self.view.argument
+        table = MappedRows([self])
+        scales_of = _global_scales(self.folder, source)
+
+        def read(rows: Indices) -> NDArray[np.float32]:
+            scales = scales_of(source.first + rows)
+            levels = as_levels(self.dtype, table.read(rows), np.arange(len(rows)), scales)
+            return decode(levels, self.layout, None)
+
+        return read
+
     def at_random(self) -> StoredTensor:
         tensor = _RandomBlocks(*self)
         tensor.folder, tensor.view = self.folder, self.view
@@ -113,6 +127,9 @@ class QuantisedTensor(SelfDescribing):
 
 
 class _RandomBlocks(QuantisedTensor):
+    def lookup(self) -> RowLookup:
+        return lambda rows: decode(self._read_levels(self.view.argument, rows), self.layout, None)
+
     def _read_levels(self, source: StoredRows, rows: Indices) -> Levels:
         # These bytes are numbers in any type of float.
         pool = random_tensor(self.view.name, (), "F8_E4M3")
@@ -202,11 +219,16 @@ def _mapped(folder: Path, source: StoredRows, rows: Indices) -> tuple[NDArray[np
     return _whole(folder, source.place).rows(low, high - low, source.row_bytes), rows - low
 
 
-def _read_levels(folder: Path, source: StoredRows, rows: Indices) -> Levels:
+def _global_scales(folder: Path, source: StoredRows) -> Callable[[Indices], NDArray[np.float32]]:
+    """Returns a function that gives each of some stored rows its global scale."""
     scales = np.ones(1, np.float32)
     if source.global_scale:
         scales = _whole(folder, source.global_scale).array().reshape(-1)
-    own_scales = scales[rows * len(scales) // source.num_stored_rows]
+    return lambda rows: scales[rows * len(scales) // source.num_stored_rows]
+
+
+def _read_levels(folder: Path, source: StoredRows, rows: Indices) -> Levels:
+    own_scales = _global_scales(folder, source)(rows)
     return as_levels(source.place.dtype, *_mapped(folder, source, rows), own_scales)
 
 

@@ -26,12 +26,27 @@ class Granite(GgufFamily):
 class GraniteMoe(Granite):
     hf_class = "GraniteMoeForCausalLM"
     model_type = "granitemoe"
-    layer_names = Granite.layer_names | GRANITE_EXPERT_NAMES
+    layer_names = {
+        **Granite.layer_names,
+        **GRANITE_EXPERT_NAMES,
+        "ffn_gate_shexp": "shared_mlp.gate_proj",
+        "ffn_up_shexp": "shared_mlp.up_proj",
+        "ffn_down_shexp": "shared_mlp.output_linear",
+    }
 
     def config(self) -> Json:
-        return super().config() | {
+        config = super().config() | {
             "num_local_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
+        }
+        if not self.holds("blk.0.ffn_down_shexp.weight"):
+            return config
+        return config | {  # Only Granite 4 has an MLP beside its experts.
+            "architectures": ["GraniteMoeHybridForCausalLM"],
+            "model_type": "granitemoehybrid",
+            "layer_types": ["attention"] * self.num_layers,
+            "position_embedding_type": "rope",
+            "shared_intermediate_size": self.count("expert_shared_feed_forward_length"),
         }
 
 
