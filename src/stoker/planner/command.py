@@ -25,6 +25,7 @@ _SHOWN = """model_tag config dtype quantization kv_cache_dtype max_model_len max
     decode_context_parallel_size pipeline_parallel_size"""
 _COLUMNS = ("resident_weights", "state", "cache", "workspace", "total", "available")
 EXAMPLE_BANDWIDTH = {"cpu": 50 * 10**9, "gpu": 10**12}  # bytes/s, if none is given
+EXAMPLE_DISK_BANDWIDTH = 2 * 10**9  # bytes/s, as of a modest NVMe drive
 
 
 def add_arguments(parser: Parser) -> None:
@@ -42,13 +43,20 @@ def add_arguments(parser: Parser) -> None:
         help="of each GPU, such as 95GiB (default: this machine's free RAM, and no GPU)",
     )
     add("--memory-bandwidth", type=_size, metavar="RATE", help="of each GPU, or of RAM: 1.8TB/s")
+    add(
+        "--disk-bandwidth",
+        type=_size,
+        metavar="RATE",
+        help="for experts that RAM cannot hold: 2GB/s",
+    )
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
 def run(args: argparse.Namespace) -> int:
     gc.disable()  # It would walk a large checkpoint's 150,000 headers again and again.
     logging.getLogger("stoker").setLevel(logging.WARNING)  # notices about flags are for `serve`
-    facts = _facts(_read_settings(args), args.device_memory, args.memory_bandwidth)
+    settings = _read_settings(args)
+    facts = _facts(settings, args.device_memory, args.memory_bandwidth, args.disk_bandwidth)
     print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
     return 0
 
@@ -61,7 +69,12 @@ def _read_settings(args: argparse.Namespace) -> Settings:
     return settings
 
 
-def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None) -> Json:
+def _facts(
+    settings: Settings,
+    device_memory: int | None,
+    bandwidth: int | None,
+    disk_bandwidth: int | None = None,
+) -> Json:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # only small files are fetched
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would only take time to start
     from stoker.engine.adapters import read_model_or_base
@@ -82,8 +95,8 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
 
         check_adapters(settings, info.files, model.rank(settings, 0).model)
     forecaster = Forecaster(model, device_memory)
-    formats, ranks, sizes, full_length_requests, refusal = forecaster.forecast(settings)
-    remedies = Remedies(forecaster, settings).find() if refusal else []
+    formats, ranks, sizes, full_length_requests, refusal, must_map = forecaster.forecast(settings)
+    remedies = Remedies(forecaster, settings).find() if refusal or must_map else []
     pooling = info.files.pooling
     tokens = 0 if refusal or model.config.is_encoder else sizes.pages[0] * settings.page_tokens
 
@@ -93,6 +106,9 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
     stages = [reads[first : first + stage_size] for first in range(0, len(reads), stage_size)]
     read = sum(map(max if device_memory else sum, stages))
     bandwidth = bandwidth or EXAMPLE_BANDWIDTH["gpu" if device_memory else "cpu"]
+    disk_bandwidth = disk_bandwidth or EXAMPLE_DISK_BANDWIDTH
+    disk_read = sum(rank.disk_read_per_token for rank in ranks)
+    seconds_per_token = read / bandwidth + disk_read / disk_bandwidth
     why_not = f" ({info.why_not})" if info.why_not else ""
     return {
         "model": settings.model,
@@ -104,6 +120,7 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "replicas": settings.data_parallel_size,
         "fits": not refusal,
         "refusal": refusal or None,
+        "needs_weight_cache": must_map,
         "settings_that_fit": list(map(_as_flags, remedies)),
         "weight_bytes_per_rank": max(rank.weights for rank in ranks),
         "resident_weight_bytes_per_rank": max(rank.resident_weights for rank in ranks),
@@ -119,7 +136,9 @@ def _facts(settings: Settings, device_memory: int | None, bandwidth: int | None)
         "max_running_requests": 0 if refusal else sizes.num_slots,
         "bytes_read_per_token": read,
         "memory_bandwidth": bandwidth,
-        "decode_tokens_per_second": None if pooling else bandwidth / read,
+        "decode_tokens_per_second": None if pooling else 1 / seconds_per_token,
+        "disk_bytes_read_per_token": disk_read,
+        "disk_bandwidth": disk_bandwidth,
     }
 
 
@@ -143,7 +162,9 @@ def _lines(facts: Json) -> Iterator[str]:
     yield f"\n{table(rows)}\n"
     logged = facts["weight_bytes_per_rank"]
     resident = facts["resident_weight_bytes_per_rank"]
-    if resident != logged:
+    if facts["needs_weight_cache"]:
+        yield from _mapping_lines(facts)
+    elif resident != logged:
         yield f"Weights   {_cell(resident)} in memory, as the CPU kernels hold bfloat16 in 12 bits"
         yield f"          {_cell(logged)} at 16 bits, which is what serve logs and makes room for"
     if facts["lora_slots"]:
@@ -172,6 +193,26 @@ def _lines(facts: Json) -> Iterator[str]:
         yield "\n" + textwrap.fill(f"It does not fit: {facts['refusal'].partition(';')[0]}.", 100)
         yield "Any one of these would:" if facts["settings_that_fit"] else "No setting would help."
         yield from (f"  {words}" for words in facts["settings_that_fit"])
+    elif facts["settings_that_fit"]:
+        yield "\nIt fits only with the weight cache. With any one of these it would fit without:"
+        yield from (f"  {words}" for words in facts["settings_that_fit"])
+
+
+def _mapping_lines(facts: Json) -> Iterator[str]:
+    """Says what to expect of weights that fit only because they are mapped."""
+    yield "Weights   mapped from the weight cache, which the first start writes before it serves"
+    if facts["replicas"] > 1:
+        yield "          held once for all replicas; the table gives each its share"
+    paged = sum(rank["paged_experts"] for rank in facts["ranks"])
+    on_disk = sum(rank["experts_on_disk"] for rank in facts["ranks"])
+    if on_disk:
+        rate = facts["disk_bandwidth"]
+        yield f"Experts   {_cell(on_disk)} of {_cell(paged)} do not fit, and are paged in from disk"
+        yield (
+            f"          {_cell(facts['disk_bytes_read_per_token'])} for each decoded token, if the "
+            f"experts are used evenly, at --disk-bandwidth {rate / 1e9:g}GB/s"
+        )
+        yield f"          up to {paged / rate:,.1f} s for a step of a prefill, which uses them all"
 
 
 def _cell(size: int) -> str:

@@ -8,14 +8,13 @@ import msgspec
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.manifest.records import MatrixSpec, ModuleSpec
+from stoker.ops.packing import SQUEEZED_BFLOAT16_SHARE
 from stoker.planner.memory_model import MemoryModel
 from stoker.worker.startup import sizing
 from stoker.worker.startup.cache_layout import CacheLayout
 from stoker.worker.startup.declaration import Declaration
 from stoker.worker.startup.machine import free_memory
-
-# The native kernels squeeze bf16 weights into 12 bits, which leaves this share of their bytes.
-SQUEEZED_BFLOAT16_SHARE = 0.76
+from stoker.worker.startup.mapping import Mapped, fit
 
 
 class RankForecast(msgspec.Struct, kw_only=True):
@@ -31,6 +30,10 @@ class RankForecast(msgspec.Struct, kw_only=True):
     read_per_token: int  # of weights and state, by one decoding step of one request
     cache_per_token: float  # in the layers that keep every token
     cache_per_request: int  # for one request of the full length, windows included
+    # These are 0 unless the experts are paged in from the weight cache.
+    paged_experts: int = 0
+    experts_on_disk: int = 0  # of those, what the memory has no room for
+    disk_read_per_token: int = 0  # if every expert is as likely to be chosen as any other
 
 
 class Forecast(NamedTuple):
@@ -39,6 +42,7 @@ class Forecast(NamedTuple):
     sizes: sizing.Sizes  # if the model does not fit, the least that was asked for
     full_length_requests: int  # how many of `sizes.max_model_len` tokens can run at once
     refusal: str  # what `stoker serve` would say; empty if the model fits
+    must_map: bool  # whether it fits only by mapping the weight cache
 
 
 class Forecaster:
@@ -51,9 +55,11 @@ class Forecaster:
     def forecast(self, settings: Settings) -> Forecast:
         ranks = [self.model.rank(settings, rank) for rank in range(settings.ranks)]
         refusal = ""
+        mappings: list[Mapped | None] = [None] * len(ranks)
         try:
-            chosen = [self.choose_sizes(settings, rank) for rank in ranks]
-            sizes = sizing.Sizes.common(chosen)
+            fitted = [self._fit(settings, rank) for rank in ranks]
+            sizes = sizing.Sizes.common([own_sizes for own_sizes, _ in fitted])
+            mappings = [mapped for _, mapped in fitted]
         except StartupError as error:
             refusal = str(error)
             length = settings.max_model_len or settings.page_tokens
@@ -61,17 +67,29 @@ class Forecaster:
             asked = layout.divide(settings.kv_cache_memory_bytes or 0, length)
             pages = tuple(map(max, asked, layout.for_one_request(length)))
             sizes = sizing.Sizes(pages, max_model_len=length, num_slots=1)
-        figures = [self._figures(settings, rank, sizes) for rank in ranks]
+        figures = [
+            self._figures(settings, rank, sizes, mapped)
+            for rank, mapped in zip(ranks, mappings, strict=True)
+        ]
         num_requests = 0 if refusal else _full_length_requests(settings, ranks[0], sizes)
-        return Forecast(ranks[0].weight_formats, figures, sizes, num_requests, refusal)
+        return Forecast(
+            ranks[0].weight_formats, figures, sizes, num_requests, refusal, any(mappings)
+        )
 
     def choose_sizes(self, settings: Settings, rank: Declaration) -> sizing.Sizes:
+        """Raises `StartupError` unless the rank fits without the help of the weight cache."""
+        return sizing.choose_sizes(settings, rank, self._memory(settings, rank))
+
+    def _fit(self, settings: Settings, rank: Declaration) -> tuple[sizing.Sizes, Mapped | None]:
+        memory = self._memory(settings, rank)
+        return fit(settings, rank, memory, self.model.files, settings.data_parallel_size)
+
+    def _memory(self, settings: Settings, rank: Declaration) -> sizing.FreeMemory:
         gpu_needs = None
         if self.device_memory:  # A server would measure this.
             gpu_needs = rank.manifest.weight_bytes + rank.manifest.state_bytes
             gpu_needs += self._workspace_bytes(settings, rank)
-        memory = sizing.FreeMemory(self.available_bytes(settings), gpu_needs)
-        return sizing.choose_sizes(settings, rank, memory)
+        return sizing.FreeMemory(self.available_bytes(settings), gpu_needs)
 
     def memory_share(self, settings: Settings) -> float:
         """Returns the share of each device's memory that may be used."""
@@ -87,7 +105,9 @@ class Forecaster:
         overhead = sizing.gpu_overhead(settings) if self.device_memory else 0
         return sizing.workspace_bytes(settings, rank) + overhead
 
-    def _figures(self, settings: Settings, rank: Declaration, sizes: sizing.Sizes) -> RankForecast:
+    def _figures(
+        self, settings: Settings, rank: Declaration, sizes: sizing.Sizes, mapped: Mapped | None
+    ) -> RankForecast:
         squeezes_bfloat16 = not self.device_memory and settings.backend in ("auto", "native")
         squeezes_bfloat16 = squeezes_bfloat16 and not rank.model.config.is_encoder
 
@@ -113,9 +133,26 @@ class Forecaster:
             "cache": layout.nbytes(sizes.pages) if has_cache else 0,
             "workspace": self._workspace_bytes(settings, rank),
         }
+        paging = {}
+        if mapped:  # A rank is charged its share of what all replicas map.
+            held["resident_weights"] //= mapped.replicas
+        if mapped and mapped.paged_bytes:
+            experts = [each for each in manifest.local(MatrixSpec) if each.role == "expert"]
+            packed = [(each.nbytes - saved_bytes(each), each.active_share) for each in experts]
+            paged = sum(nbytes for nbytes, _ in packed)
+            excess = max(0, sum(held.values()) - self.available_bytes(settings))
+            held["resident_weights"] -= excess
+            share_on_disk = min(1, excess * mapped.replicas / paged)
+            read = sum(nbytes * active_share for nbytes, active_share in packed)
+            paging = {
+                "paged_experts": int(paged),
+                "experts_on_disk": int(share_on_disk * paged),
+                "disk_read_per_token": int(share_on_disk * read),
+            }
         return RankForecast(
             weights=manifest.weight_bytes,
             **held,
+            **paging,
             total=sum(held.values()),
             available=self.available_bytes(settings),
             read_per_token=int(weights_read) + 2 * manifest.state_bytes,  # It is written as well.

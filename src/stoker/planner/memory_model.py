@@ -58,7 +58,7 @@ class MemoryModel:
         """Refuses what `stoker serve` would refuse, except for a lack of memory."""
         self.config = config = read_served_config(settings, info.files)
         self.inferred = InferredQuantisation(info.files.config) if info.tensors is None else None
-        self._files = info.files
+        self.files = info.files
         self._checkpoint = Checkpoint.of(config, info.tensors or {})
         self._draft: Checkpoint | None = None
         self._declared: dict[str, Declaration] = {}
@@ -113,7 +113,7 @@ class MemoryModel:
             info = read_checkpoint_info(draft_settings(settings))
             if info.why_not:
                 raise StartupError(info.why_not)
-            check_draft_files(info.files, self._files)
+            check_draft_files(info.files, self.files)
             config = read_config_for_any_length(info.files)
             if info.tensors:
                 self._draft = Checkpoint.of(config, info.tensors)

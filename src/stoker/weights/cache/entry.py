@@ -33,9 +33,10 @@ from stoker.weights.cache.folder import (
     WEIGHTS_FILE,
     CacheFolder,
     Summary,
+    read_summary,
     try_lock,
 )
-from stoker.weights.cache.sealed import read_sealed, write_sealed
+from stoker.weights.cache.sealed import write_sealed
 
 PART_ALIGNMENT = 64  # a cache line
 # Written pages count against a container's memory until they are on the disk.
@@ -150,7 +151,7 @@ class EntryWriter:
             time.sleep(POLL_SECONDS)
         with contextlib.ExitStack() as unless_returned:
             writer = unless_returned.enter_context(cls(path, file, folder, on_progress))
-            summary = read_sealed(path / SUMMARY_FILE, Summary)
+            summary = read_summary(path)
             if summary and MappedEntry.open(path, summary, folder, 1, on_progress):
                 return None
             file.truncate(nbytes)  # This takes no space, but shows others how much will be taken.
@@ -183,7 +184,9 @@ class EntryWriter:
         self._file.truncate(self.size)
         os.fsync(self._file.fileno())
         digest = joint_digest(self._chunk_digests)
-        summary = Summary(weights_digest=digest, index_offset=index_offset, **summary_fields)
+        summary = Summary(
+            name=self._path.name, weights_digest=digest, index_offset=index_offset, **summary_fields
+        )
         unfinished = self._path.with_suffix(UNFINISHED)
         write_sealed(unfinished / SUMMARY_FILE, summary)
         version = FileVersion.of(self._path / WEIGHTS_FILE, self._file.fileno())

@@ -31,6 +31,7 @@ _ENTRY_NAME = re.compile(rf"[0-9a-f]{{24}}-[0-9a-f]{{24}}({re.escape(UNFINISHED)
 class Summary(msgspec.Struct, kw_only=True):
     """What is known of an entry without opening its weights file."""
 
+    name: str  # of the entry, which shows whether the file is in its own place
     model: str  # as the user named it
     description: str  # the formats, the instruction set and the rank
     release: str
@@ -60,7 +61,7 @@ class Entry(NamedTuple):
         return self.path.suffix != UNFINISHED
 
     def summary(self) -> Summary | None:
-        return read_sealed(self.path / SUMMARY_FILE, Summary)
+        return read_summary(self.path)
 
     def is_in_use(self) -> bool:
         """Whether a process maps it, or is writing it."""
@@ -80,6 +81,11 @@ class Entry(NamedTuple):
             with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
                 shutil.rmtree(self.path)
         return True
+
+
+def read_summary(entry_path: Path) -> Summary | None:
+    summary = read_sealed(entry_path / SUMMARY_FILE, Summary)
+    return summary if summary and summary.name == entry_path.stem else None
 
 
 def try_lock(file: BinaryIO, kind: int) -> bool:
