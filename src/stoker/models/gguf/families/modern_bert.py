@@ -40,8 +40,10 @@ class ModernBert(GgufEncoder):
         types = self.layer_types(FULL_LAYER_INTERVAL, full_first=True)
         # As in llama.cpp, a classifier pools the mean unless its file says otherwise.
         pooling = self.pooling_type("classifier.pooling_type") or "MEAN"
+        # The converter takes the config's `norm_eps` for that of an RMS norm.
+        eps = self.number("attention.layer_norm_rms_epsilon", None)
         fields = {
-            "norm_eps": self.number("attention.layer_norm_epsilon"),
+            "norm_eps": eps or self.number("attention.layer_norm_epsilon"),
             "norm_bias": self.holds("token_embd_norm.bias"),
             "hidden_activation": self.field("hidden_activation", str, None),
             "local_attention": window or None,
