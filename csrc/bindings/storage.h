@@ -56,20 +56,22 @@ struct PackedMatrix : Matrix {
             "rows outside the matrix");
   }
 
-  // Packs rows of floats, and quantises them if the matrix holds integers.
-  void fill(Pool& pool, int first_row, DenseTable<const uint8_t> source, Dtype source_dtype) const {
+  // Packs rows of floats, and quantises them if the matrix holds integers. It takes the fields of
+  // `Floats` in stoker/ops/rows.py.
+  void fill(Pool& pool, int first_row, DenseTable<const uint8_t> source, Dtype source_dtype,
+            std::optional<Floats> importance, std::optional<Floats> peaks) const {
     const int rows = min_rows(source);
     check_rows(first_row, rows);
     require(is_plain(source_dtype) && width(source) == inputs * element_bytes(source_dtype));
     if (is_plain(dtype)) {
       return pack_plain(pool, *this, first_row, rows, source.data(), source_dtype);
     }
-    require(scaling.group == kSpan && scaling.dtype == ScaleDtype::kBfloat16 &&
-                !scaling.has_zeros && !scaling.has_minimums && !scaling.super_group &&
-                (dtype == Dtype::kInt4 || dtype == Dtype::kInt8),
-            "floats cannot be rounded to this layout");
-    const auto quantise_rows = dtype == Dtype::kInt4 ? quantise<4> : quantise<8>;
-    quantise_rows(pool, *this, first_row, rows, source.data(), source_dtype);
+    require(can_round_to(*this), "floats cannot be rounded to this layout");
+    require(!importance || int(importance->size()) == inputs);
+    require(!peaks || int(peaks->size()) == rows);
+    quantise(pool, *this, first_row, rows,
+             {source.data(), source_dtype, importance ? importance->data() : nullptr,
+              peaks ? peaks->data() : nullptr});
   }
 
   // Takes the fields of `Levels` in stoker/ops/rows.py.

@@ -36,6 +36,7 @@ QUICK_ON_TRITON = {
     "test_experts[float32-triton-IQ4_XS]",
     "test_fused_modules_in_different_layouts[float32-triton]",
     "test_clear[triton]",
+    "test_rounding_matches_the_twin[triton-21-65-float32-False-int5]",
     "test_gather[triton]",
     "test_embedding_returns_every_weight_exactly[float32-triton-shape0-bfloat16]",
     "test_route[triton-True-True-5-2]",

@@ -6,7 +6,7 @@ from stoker.contract.errors import StartupError
 from stoker.layers.adapters import embedding_adapters, linear_adapters
 from stoker.layers.linear import Linear, Span
 from stoker.manifest.builder import ManifestBuilder, TensorIndex
-from stoker.manifest.records import MatrixRole
+from stoker.manifest.records import MatrixRole, MinPrecision
 from stoker.ops.interface import Array, Ops
 
 HEAD_MODULE = "lm_head"
@@ -23,6 +23,7 @@ class VocabParallelEmbedding:
         *,
         tied: bool,  # config.json says that the head shares this table
         scale: float = 1.0,
+        lookup_precision: MinPrecision = "int4",  # A table that is a head too keeps 6 bits.
     ) -> None:
         checkpoint = builder.checkpoint
         self.vocab_size = vocab_size
@@ -30,6 +31,7 @@ class VocabParallelEmbedding:
         self.is_tied = tied and _has_one_table(checkpoint, module)
         self.own_tokens = builder.sharding.padded_share(vocab_size, "tokens")
         self._scale = scale
+        self._lookup_precision = lookup_precision
         stored = module
         if self.is_tied:
             builder.skip(rf"{HEAD_MODULE}\.weight")
@@ -51,7 +53,7 @@ class VocabParallelEmbedding:
             {module: self.vocab_size},
             self.hidden_size,
             spans=[Span(module, self.own_tokens.start, len(self.own_tokens))],
-            min_precision="int8",
+            min_precision=self._lookup_precision if role == "lookup" else "int6",
             role=role,
             takes_adapters=False,
         )

@@ -36,8 +36,7 @@ class Linear:
         bias: bool = False,
         glu: Glu | None = None,  # if it is gated, the two spans are a gate and an up projection
         min_precision: MinPrecision = "int4",
-        keep_8_bits: str
-        | Span = "",  # a module, or one of `spans`, that is never rounded to 4 bits
+        keep_6_bits: str | Span = "",  # a module, or one of `spans`, that never gets fewer
         role: MatrixRole = "dense",
         scratch: str = "",  # the buffer that gets the result of a call without `out`
         takes_adapters: bool = True,  # a vision tower's layers and lookups never do
@@ -56,7 +55,7 @@ class Linear:
                 first=first,
                 rows=count,
                 columns=columns,
-                keep_8_bits=keep_8_bits in (module, Span(module, first, count)),
+                keep_6_bits=keep_6_bits in (module, Span(module, first, count)),
             )
             for module, first, count in spans
         )
@@ -136,6 +135,7 @@ class RowParallelLinear:
         inputs: int,
         outputs: int,
         bias: bool = False,
+        min_precision: MinPrecision = "int4",
     ) -> None:
         sharding = builder.sharding
         self._group = sharding.tensor
@@ -149,7 +149,13 @@ class RowParallelLinear:
             columns = sharding.share(inputs)
         spans = [Span(module, self._own_outputs.start, len(self._own_outputs))]
         self._linear = Linear(
-            builder, {module: outputs}, inputs, spans=spans, columns=columns, bias=bias
+            builder,
+            {module: outputs},
+            inputs,
+            spans=spans,
+            columns=columns,
+            bias=bias,
+            min_precision=min_precision,
         )
 
     def __call__(self, ops: Ops, x: Array, *, add_to: Array, scale: float = 1.0) -> None:

@@ -49,7 +49,12 @@ class Mlp:
         )
         down = f"{name}.{names.down}"
         self.down = RowParallelLinear(
-            builder, down, inputs=intermediate_size, outputs=hidden_size, bias=bias
+            builder,
+            down,
+            inputs=intermediate_size,
+            outputs=hidden_size,
+            bias=bias,
+            min_precision=builder.down_precision,
         )
 
     def __call__(

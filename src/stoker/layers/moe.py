@@ -210,6 +210,7 @@ class Moe:
             shape=MatrixShape(hidden_size, channels, len(experts)),
             pieces=(storage.down_piece(),),
             experts=experts,
+            min_precision=builder.down_precision,
             role="expert",
             active_share=active_share,
         )

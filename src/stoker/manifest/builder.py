@@ -16,6 +16,7 @@ from stoker.manifest.records import (
     ConstantSpec,
     MatrixSpec,
     MatrixStorage,
+    MinPrecision,
     Piece,
     Record,
     RowInputSpec,
@@ -87,6 +88,7 @@ class ManifestBuilder:
         self.dtype = sizer.dtype
         self.adapters = AdapterRows(adapters)
         self.handles: Handles = {}
+        self.down_precision: MinPrecision = "int4"  # of the MLPs that are being declared
         self._sizer = sizer
         self._fp8_cache = fp8_cache
         self._is_local = True
@@ -102,6 +104,19 @@ class ManifestBuilder:
             yield
         finally:
             self._is_local = outer
+
+    @contextmanager
+    def in_layer(self, index: int, num_layers: int) -> Iterator[None]:
+        """Gives a fifth bit to the down projections of the first and the last eighth of the layers.
+
+        Those write and cancel the residual stream's few huge values, so their errors cost the most.
+        """
+        is_outer = min(index, num_layers - 1 - index) < num_layers // 8
+        self.down_precision = "int5" if is_outer else "int4"
+        try:
+            yield
+        finally:
+            self.down_precision = "int4"
 
     def register(self, handle: H) -> H:
         """Adds the handle's record. If an equal one is there, returns that one's handle."""

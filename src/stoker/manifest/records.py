@@ -10,7 +10,7 @@ from stoker.ops.layouts import AdapterShape, MatrixShape
 
 # The lowest precision that a matrix may be rounded to as it loads. "dtype" is that of `--dtype`,
 # and "stored" also keeps weights that are stored in fp32 as they are.
-MinPrecision = Literal["int4", "int8", "dtype", "stored"]
+MinPrecision = Literal["int4", "int5", "int6", "int8", "dtype", "stored"]
 # Every step multiplies by a "dense" matrix, and by only some of an "expert" one. A "lookup" is an
 # embedding table that no head shares.
 MatrixRole = Literal["dense", "expert", "lookup", "vision"]
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     transposed: bool = False  # these rows are the matrix's inputs
     # The stored columns to take, if not all. Only those of a transposed piece may have a step.
     columns: range | None = None
-    keep_8_bits: bool = False  # even where the rest of its matrix is rounded to 4
+    keep_6_bits: bool = False  # even where the rest of its matrix is rounded to 4
     step: int = 1  # from one of its rows to the next; 2 where gate rows alternate with up ones
 
     @property

@@ -58,7 +58,12 @@ class Encoder:
 
         with builder.held_here(sharding.stage == 0):
             self._embedding = VocabParallelEmbedding(
-                builder, embedding_module, config.vocab_size, config.hidden_size, tied=False
+                builder,
+                embedding_module,
+                config.vocab_size,
+                config.hidden_size,
+                tied=False,
+                lookup_precision="int8",
             )
         add(build_input, sharding.stage == 0)
         every_layer = range(config.num_hidden_layers)

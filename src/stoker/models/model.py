@@ -173,7 +173,7 @@ class Model:
         own_layers = sharding.layers(hparams.num_layers, stage_starts or every_layer)
         self.layers: list[DecoderLayer] = []
         for index in every_layer:
-            with builder.held_here(index in own_layers):
+            with builder.held_here(index in own_layers), builder.in_layer(index, len(every_layer)):
                 layer = build_layer(f"{self.root}.layers.{index}", index)
             if index in own_layers:
                 self.layers.append(layer)

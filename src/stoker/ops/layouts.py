@@ -82,6 +82,19 @@ class Layout(NamedTuple):
     def plain(cls, dtype: Dtype) -> "Layout":
         return cls(dtype, 8 * DTYPE_BYTES[dtype])
 
+    @classmethod
+    def rounded(cls, kind: Literal["int4", "int5", "int6", "int8"], inputs: int) -> "Layout":
+        """Returns the layout that `--quantization` gives rows of so many floats.
+
+        Below 8 bits, each span has a scale and a minimum of a byte each, under a super-scale and a
+        super-minimum for the whole row. That is half a bit for each weight, as a bf16 scale is.
+        """
+        bits = int(kind.removeprefix("int"))
+        if bits == 8:
+            return cls(kind, bits, SPAN, "bfloat16")
+        row = padded(inputs, SPAN)
+        return cls(kind, bits, SPAN, "int8", minimums=True, super_group=row, super_dtype="bfloat16")
+
     @property
     def scale_bytes(self) -> int:
         return {"float32": 4, "bfloat16": 2, "float16": 2}.get(self.scale_dtype, 1)

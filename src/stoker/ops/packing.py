@@ -170,7 +170,8 @@ class Packer:
         first_row = 0
         for rows in part.rows:
             if isinstance(rows, Floats):
-                matrix.fill(self._pool, first_row, rows.data, self._kernels.Dtype[rows.dtype])
+                dtype = self._kernels.Dtype[rows.dtype]
+                matrix.fill(self._pool, first_row, rows.data, dtype, rows.importance, rows.peaks)
             elif isinstance(rows, Levels):
                 matrix.fill_levels(self._pool, first_row, *rows)
             first_row += rows.rows

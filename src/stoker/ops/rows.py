@@ -27,6 +27,11 @@ class Floats(NamedTuple):
 
     data: NDArray[np.uint8]  # [rows, bytes]
     dtype: Dtype
+    # Rounding to a layout with minimums uses these two. The first weighs each input's squared
+    # error, and is at least 1. The second has the largest magnitude of each whole row, if other
+    # ranks hold a part of it.
+    importance: NDArray[np.float32] | None = None
+    peaks: NDArray[np.float32] | None = None
 
     @property
     def rows(self) -> int:

@@ -34,7 +34,8 @@ from stoker.ops.interface import (
     SigmoidRouting,
     StreamMixing,
 )
-from stoker.ops.layouts import SPAN, AdapterShape, Layout, MatrixShape, padded
+from stoker.ops.layouts import AdapterShape, Layout, MatrixShape, padded
+from stoker.ops.rounding import quantise
 from stoker.ops.rows import Floats, Part, decode
 from stoker.ops.storages import free_storages
 
@@ -169,7 +170,7 @@ class TorchOps(Backend):
         def runs(part: Part) -> Iterator[Tensor]:
             for rows in part.rows:
                 values = torch.from_numpy(decode(rows, part.layout, part.order))[:, : shape.inputs]
-                yield _rounded(values, part.layout) if isinstance(rows, Floats) else values
+                yield _rounded(values, rows, part.layout) if isinstance(rows, Floats) else values
 
         return Weights(
             [torch.cat([run for part in parts for run in runs(part)]) for parts in experts], shape
@@ -804,41 +805,12 @@ def _rms(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def _rounded(weights: Tensor, layout: Layout) -> Tensor:
-    """Rounds weights to what the layout holds: a float type, or levels times their scales."""
+def _rounded(weights: Tensor, rows: Floats, layout: Layout) -> Tensor:
+    """Rounds the weights of `rows` to what the layout holds: a float type, or levels and scales."""
     if not layout.group:
         return weights.to(getattr(torch, layout.kind))
-    levels, scales = fit_levels(weights, layout.bits)
-    return (levels * scales).flatten(1)[:, : weights.shape[1]]
-
-
-def fit_levels(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Quantises weights symmetrically, with a bfloat16 scale for each span of 32 inputs.
-
-    Returns signed levels as [row, span, input], and scales as [row, span, 1]. The value of largest
-    magnitude maps to the negative side, which has one more level. With 4 bits, several roundings
-    are tried, each with a least-squares scale, and the best is kept.
-    """
-    middle = 1 << (bits - 1)
-    spans = pad(weights, (0, -weights.shape[1] % SPAN)).reshape(len(weights), -1, SPAN)
-    low = spans.amin(-1, keepdim=True)
-    high = spans.amax(-1, keepdim=True)
-    extreme = torch.where(high > -low, high, low)
-
-    def levels(scales: Tensor) -> Tensor:
-        return torch.where(scales == 0, 0, spans * (1 / scales)).round().clamp(-middle, middle - 1)
-
-    scales = extreme / -127.5
-    if bits == 4:
-        # This is a tensor because a GPU divides by a Python number through its reciprocal, which
-        # would round some ties differently from the CPU.
-        extreme_levels = extreme.new_tensor([8, 7, 7.5, 8.5, 9])
-        tries = torch.stack([levels(extreme / -level) for level in extreme_levels])
-        products = (tries * spans).sum(-1, keepdim=True)
-        fitted = products / (tries.square().sum(-1, keepdim=True) + 1e-20)
-        scales = fitted.gather(0, (fitted * products).argmax(0, keepdim=True))[0]
-    scales = scales.bfloat16().float()
-    return levels(scales), scales
+    hints = (None if each is None else torch.tensor(each) for each in (rows.importance, rows.peaks))
+    return quantise(weights, layout, *hints).weights(layout)[:, : weights.shape[1]]
 
 
 def _in_best_groups(scores: Tensor, options: SigmoidRouting) -> Tensor:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Dtype
 from stoker.ops.layouts import BLOCK_SIDE, RUN, SPAN, Codebook, Kind, Layout, padded
-from stoker.ops.rows import Floats, Levels, Rows, Trellis
+from stoker.ops.rows import Floats, Levels, Rows, Trellis, decode
 from stoker.weights.checkpoint import FLOAT_TYPES, ITEM_BYTES, StoredTensor
 from stoker.weights.kv_blocks import find_shared_blocks
 from stoker.weights.schemes import Scheme
@@ -58,6 +58,15 @@ class StoredWeight(ABC):
         """Yields `count` rows that are `step` apart. A format that stores them so is quicker."""
         for row in range(first, first + count * step, step):
             yield from self.read(row, 1)
+
+
+def float_runs(weight: StoredWeight, runs: Iterator[Rows]) -> Iterator[Floats]:
+    """Yields runs of this weight's rows as floats, which decodes them if they are quantised."""
+    layout, order = weight.resolve_layout()
+    if not layout:
+        return cast(Iterator[Floats], runs)
+    decoded = (np.ascontiguousarray(decode(run, layout, order)) for run in runs)
+    return (Floats(values.view(np.uint8), "float32") for values in decoded)
 
 
 class Plain(StoredWeight):

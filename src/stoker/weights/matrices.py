@@ -11,9 +11,10 @@ from stoker.contract.errors import StartupError
 from stoker.contract.settings import DTYPE_BYTES
 from stoker.manifest.records import Piece
 from stoker.ops.layouts import BLOCK_SIDE, SPAN, Layout, MatrixShape, padded
-from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, decode, take_inputs
-from stoker.weights.formats import Order, StoredWeight
+from stoker.ops.rows import Floats, Levels, Part, Rows, Trellis, take_inputs
+from stoker.weights.formats import Order, StoredWeight, float_runs
 from stoker.weights.fp8_rounding import round_to_fp8
+from stoker.weights.importance import Vector, input_importance, row_peaks, transposed_peaks
 
 TRANSPOSED_ROWS = 64  # This many are transposed at a time, so that their cache lines stay in L1.
 
@@ -25,6 +26,13 @@ class PieceReader(NamedTuple):
     weight: StoredWeight
     # This is for floats. A quantised piece keeps its own layout, unless transposing breaks it.
     float_layout: Layout
+    importance: Vector | None = None  # of each input, which `parts` works out if `is_searched`
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the piece is rounded to a layout with minimums, which takes a search."""
+        becomes_floats = self.piece.transposed and not self._transposed_block
+        return self.float_layout.minimums and (self.weight.layout is None or becomes_floats)
 
     @property
     def shares_inputs(self) -> bool:
@@ -78,6 +86,8 @@ class PieceReader(NamedTuple):
         for run in self._stored_rows():
             if isinstance(run, Floats) and self.float_layout.kind == "float8":
                 yield from round_to_fp8(run, self.float_layout)
+            elif isinstance(run, Floats):
+                yield run._replace(importance=self.importance)
             else:
                 yield run
 
@@ -94,11 +104,9 @@ class PieceReader(NamedTuple):
             (levels,) = runs
             yield _transposed_levels(cast(Levels, levels), side, columns)
             return
-        layout, order = self.weight.resolve_layout()
-        if layout:
-            decoded = (np.ascontiguousarray(decode(run, layout, order)) for run in runs)
-            runs = (Floats(values.view(np.uint8), "float32") for values in decoded)
-        yield _transposed(cast(Iterator[Floats], runs), self.piece.rows, columns)
+        rows = _transposed(float_runs(self.weight, runs), self.piece.rows, columns)
+        peaks = transposed_peaks(self.piece, self.weight) if self.is_searched else None
+        yield rows._replace(peaks=peaks)
 
     def _own_columns(self, rows: Rows) -> Rows:
         """Cuts the rows down to the inputs that this rank holds."""
@@ -108,7 +116,8 @@ class PieceReader(NamedTuple):
         end = self.piece.columns.stop
         if isinstance(rows, Floats):
             item_bytes = DTYPE_BYTES[rows.dtype]
-            return rows._replace(data=rows.data[:, first * item_bytes : end * item_bytes].copy())
+            own = rows.data[:, first * item_bytes : end * item_bytes].copy()
+            return rows._replace(data=own, peaks=row_peaks(rows) if self.is_searched else None)
         if isinstance(rows, Trellis):
             data = rows.data[first // BLOCK_SIDE : end // BLOCK_SIDE]
             return rows._replace(data=data, input_scales=rows.input_scales[first:end].copy())
@@ -148,6 +157,9 @@ def _transposed_levels(levels: Levels, side: int, columns: range) -> Levels:
 def parts(shape: MatrixShape, readers: Sequence[PieceReader]) -> Iterator[Part]:
     """Yields one expert's parts. Neighbours are fused if their layouts and input orders agree."""
     resolved = [reader.resolve_layout() for reader in readers]
+    if searched := [(reader.piece, reader.weight) for reader in readers if reader.is_searched]:
+        importance = input_importance(searched)
+        readers = [reader._replace(importance=importance) for reader in readers]
 
     def fusion_key(index: int) -> object:
         layout, order = resolved[index]

@@ -23,7 +23,7 @@ from stoker.manifest.records import (
 )
 from stoker.ops.backend import Backend, upload
 from stoker.ops.interface import Array, Matrix
-from stoker.ops.layouts import RUN, SPAN, Layout
+from stoker.ops.layouts import RUN, Layout
 from stoker.ops.rows import Part
 from stoker.weights.formats import Expected, StoredWeight
 from stoker.weights.fp8_rounding import fp8_layout
@@ -217,13 +217,14 @@ class WeightStore:
 
     def _float_layout(self, matrix: MatrixSpec, piece: Piece) -> Layout:
         """Returns the layout that this piece takes if it is stored as floats."""
+        lowest = "int6" if piece.keep_6_bits else matrix.min_precision
         if self._round_to == "fp8":
-            if matrix.min_precision == "int4":  # As in vLLM, the embedding and the head are kept.
+            # As in vLLM, the embedding and the head are kept.
+            if matrix.min_precision in ("int4", "int5") and matrix.role != "lookup":
                 return fp8_layout(matrix.shape.inputs)
-        elif self._round_to and matrix.min_precision in ("int4", "int8"):
-            if self._round_to == matrix.min_precision == "int4" and not piece.keep_8_bits:
-                return Layout("int4", 4, SPAN, "bfloat16")
-            return Layout("int8", 8, SPAN, "bfloat16")
+        elif self._round_to and lowest != "dtype" and lowest != "stored":
+            kind = lowest if self._round_to == "int4" else "int8"
+            return Layout.rounded(kind, matrix.shape.inputs)
         if matrix.min_precision == "stored":
             tensor = self.source.tensors.get(piece.name)
             if tensor is not None and tensor.dtype == "F32":

@@ -189,22 +189,3 @@ def test_pieces_in_different_layouts_make_one_matrix(plain_ops, tmp_path, first,
     if gated:
         want = torch.nn.functional.silu(want[:, :37].clamp(max=1)) * want[:, 37:].clamp(-1, 1)
     np.testing.assert_allclose(out.result(), want / 2, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("bits, error", [(4, 0.084), (8, 0.006)])
-@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
-def test_rounding_at_load_matches_the_twin(plain_ops, bits, error, stored):
-    weights = normal(1, 101, 333)
-    weights[0, 7], weights[0, 9, :32] = 0, 1e-42
-
-    def rows(ops):
-        packed = matrix(
-            ops, weights, stored=stored, layout=Layout(f"int{bits}", bits, SPAN, "bfloat16")
-        )
-        out = Guarded(ops, np.zeros((101, 333)))
-        ops.embed(out.out, put(ops, np.arange(101), "int32"), packed, 1.0)
-        return out.result()
-
-    got = rows(plain_ops)
-    assert (got == rows(TorchOps("float32", 1))).mean() > 0.995  # two fits may tie but for rounding
-    assert np.sqrt(np.mean((got - weights[0]) ** 2)) < error

@@ -22,7 +22,7 @@ def test_bfloat16_is_squeezed_only_when_few_values_are_outliers(kernels, kind):
     bf16, pool = kernels.Dtype.bfloat16, kernels.Pool(2)
     plain = kernels.Matrix(bf16, 64, 256, False)
     plain.place(np.zeros(plain.bytes, np.uint8))
-    plain.fill(pool, 0, stored_bytes(weights, "bfloat16"), bf16)
+    plain.fill(pool, 0, stored_bytes(weights, "bfloat16"), bf16, None, None)
     smaller = np.zeros(64 * 256 * 3 // 2, np.uint8)
     assert plain.squeeze_into(pool, smaller, False) == (kind == "bell")
 

@@ -64,7 +64,9 @@ def test_experts_and_rows_beyond_4_gib(plain_native_ops, kernels):
                 matrix = kernels.Matrix(dtype, outputs, inputs, gated)
                 matrix.place(next(memory))
                 for top in range(0, len(rows), outputs):
-                    matrix.fill(pool, top, stored_bytes(rows[top:][:outputs], "float32"), dtype)
+                    matrix.fill(
+                        pool, top, stored_bytes(rows[top:][:outputs], "float32"), dtype, None, None
+                    )
                 packed[-1].add(expert, matrix, 0, whole)
         out, workspace = np.zeros((2, 40), np.float32), plain_native_ops.buffer((2, 128))
         routing = np.array([[2, 0], [1, 2]], np.int32), normal(2, 2)
@@ -79,7 +81,7 @@ def test_experts_and_rows_beyond_4_gib(plain_native_ops, kernels):
         kernels.Matrix(dtype, rows, 4096, False),
     )
     matrix.place(sparse_mapping(1, matrix.bytes)[0])
-    matrix.fill(pool, rows - 1, stored_bytes(line, "float32"), dtype)
+    matrix.fill(pool, rows - 1, stored_bytes(line, "float32"), dtype, None, None)
     table.add(0, matrix, 0, whole)
     plain_native_ops.embed(out := np.zeros_like(line), np.array([rows - 1], np.int32), table, 1.0)
     assert np.array_equal(out, line)

@@ -288,7 +288,7 @@ class Attention:
             shape.hidden_size,
             spans=spans,
             bias=bias,
-            keep_8_bits=spans[value_index] if self._v_width else "",
+            keep_6_bits=spans[value_index] if self._v_width else "",
             scratch="qkv",
         )
 

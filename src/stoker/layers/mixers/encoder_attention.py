@@ -42,7 +42,7 @@ class EncoderAttention:
             hidden_size,
             spans=spans,
             bias=bias,
-            keep_8_bits=spans[2],
+            keep_6_bits=spans[2],
             scratch="qkv",
         )
         self.o_proj = RowParallelLinear(

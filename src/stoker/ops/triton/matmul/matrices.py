@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from stoker.ops.layouts import BLOCK_SIDE, RUN, SPAN, Layout, MatrixShape, ScaleDtype, padded
+from stoker.ops.rounding import quantise
 from stoker.ops.rows import Floats, Levels, Part, Trellis
-from stoker.ops.torch import fit_levels
 from stoker.ops.triton.devices.base import Device
 from stoker.ops.triton.matmul.levels import (
     REPACKED,
@@ -165,11 +165,22 @@ def _fill_floats(device: Device, bank: Bank, member: int, first_row: int, rows: 
     if bank.scales is None:
         bank.data[member, first_row : first_row + len(values), : values.shape[1]] = values
         return
-    for run in torch.split(values, max(1, REPACKED // bank.width)):
-        levels, scales = fit_levels(run.float(), bank.layout.bits)
-        _store_levels(bank, member, first_row, levels.flatten(1) + (1 << (bank.layout.bits - 1)))
-        bank.scales[member, :, first_row : first_row + len(run)] = scales[..., 0].T
-        first_row += len(run)
+    layout = bank.layout
+    importance = None if rows.importance is None else device.uploaded(rows.importance)
+    peaks = None if rows.peaks is None else device.uploaded(rows.peaks)
+    rows_per_run = max(1, REPACKED // bank.width)
+    for first in range(0, rows.rows, rows_per_run):
+        run = slice(first, first + rows_per_run)
+        own_peaks = None if peaks is None else peaks[run]
+        rounded = quantise(values[run].float(), layout, importance, own_peaks)
+        _store_levels(bank, member, first_row + first, rounded.levels.flatten(1))
+        for stack, dtype, scales, minimums in (
+            (bank.scales, layout.scale_dtype, rounded.scales, rounded.minimums),
+            (bank.super_scales, layout.super_dtype, rounded.super_scales, rounded.super_minimums),
+        ):
+            if stack is not None:
+                numbers = [each for each in (scales, minimums) if each is not None]
+                _store_scales(stack[member], dtype, first_row + first, *numbers)
 
 
 def _fill_levels(device: Device, bank: Bank, member: int, first_row: int, rows: Levels) -> None:
