@@ -41,6 +41,8 @@ def why_another_base(
         own = _traits(read_json(folder / CONFIG_FILE)) if folder else {}
     except (StartupError, OSError, ValueError, RuntimeError):
         return None
+    if own.get("model_type") in served.get("other_model_types", ()):  # A GGUF may be any of these.
+        del own["model_type"]
     for name, value in _traits(served).items():
         if own.get(name, value) != value:
             return (

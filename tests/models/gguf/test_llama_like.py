@@ -1,11 +1,14 @@
 """Files from llama.cpp's own converter give the answers of the checkpoints that they came from."""
 
+import subprocess
+
+import numpy as np
 import pytest
 
 from support.checkpoints import families, tiny
 from support.checkpoints.editing import edit_json
-from support.gguf.llama_cpp import convert
-from support.gguf.twins import assert_twins
+from support.gguf.llama_cpp import convert, quantise, tool
+from support.gguf.twins import assert_twins, logprobs
 
 pytestmark = pytest.mark.full
 
@@ -50,3 +53,17 @@ def test_a_converted_file_matches_its_twin(tmp_path, case, flags):
     if case == "longrope":  # The converter looks for this beside the RoPE settings.
         edit_json(folder / "config.json", partial_rotary_factor=0.75)
     assert_twins(convert(folder, *flags.split()), folder)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K_M", "Q3_K_M", "Q5_1", "IQ4_XS"])
+def test_a_file_that_llama_cpp_has_quantised_and_split_is_served(tmp_path, type_name):
+    """Rows of 288 are no multiple of a K type's block, so they fall back to other types."""
+    sizes = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}
+    tiny.write_model(tmp_path / "model", **sizes)
+    quantised = quantise(convert(tmp_path / "model"), type_name)
+    (tmp_path / "splits").mkdir()
+    command = [tool("llama-gguf-split"), "--split-max-tensors", "5", quantised, "splits/m"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    found = logprobs(tmp_path / "splits")
+    np.testing.assert_array_equal(found, logprobs(quantised))
+    assert np.corrcoef(found, logprobs(tmp_path / "model"))[0, 1] > 0.8

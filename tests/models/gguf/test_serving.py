@@ -11,6 +11,8 @@ import pytest
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
+from stoker.lora.base import why_another_base
+from stoker.models.gguf.registry import known_families
 from stoker.models.registry import read_config
 from stoker.models.resolve import resolve
 from stoker.worker.doctor.run import declare_without_weights
@@ -25,8 +27,8 @@ from support.marks import full
 from support.worker.in_process import Replies, start_worker
 from support.worker.ranks import ranks_in_threads
 
-# The integer kernels round activations to 8 bits, which the twin's do not.
-ROUNDED_ACTIVATIONS = 0.1
+# This bounds the median error in nats. The integer kernels round activations to 8 bits.
+ROUNDED_ACTIVATIONS = 0.025
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,7 @@ def test_a_file_gives_its_twins_answers_on_one_rank_and_on_two(request, model):
     path, twin = request.getfixturevalue(model)
     assert_twins(path, twin, backend="torch")
     alone = logprobs(path)
-    assert np.median(np.abs(alone - logprobs(twin))) < ROUNDED_ACTIVATIONS / 4
+    assert np.median(np.abs(alone - logprobs(twin))) < ROUNDED_ACTIVATIONS
     with ranks_in_threads(path, tensor_parallel_size=2, dtype="float32") as (worker, _):
         assert np.median(np.abs(logprobs_of(worker) - alone)) < 1e-3
 
@@ -104,6 +106,16 @@ def test_a_config_from_elsewhere_replaces_the_metadata(llama, tmp_path):
     np.testing.assert_allclose(found, logprobs(windowed, backend="torch"), atol=2e-4)
     assert find(path, hf_config_path=str(config)).generation_config() == {"top_k": 3}
     assert find(twin, hf_config_path=str(windowed)).config["sliding_window"] == 20
+
+
+def test_an_adapter_for_mistral_may_serve_on_a_file_that_says_llama(llama, tmp_path):
+    path, twin = llama
+    mistral, qwen = (
+        str(copy_model(twin, tmp_path / name, model_type=name)) for name in ("mistral", "qwen2")
+    )
+    assert why_another_base(mistral, find(path).config, None) is None
+    assert "another base" in why_another_base(qwen, find(path).config, None)
+    assert "another base" in why_another_base(mistral, find(twin).config, None)
 
 
 def test_a_gguf_drafts_for_another_model(llama):
@@ -183,7 +195,7 @@ def test_any_metadata_gives_a_model_or_one_line(stored, tmp_path, rounds):
     keys += ["rope.dimension_count", "rope.scaling.factor", "rope.scaling.type"]
     keys += ["nextn_predict_layers", "attention.sliding_window_pattern", "attention.scale"]
     values = [0, 1, 3, 64, 2**20, 2**31, -1, 0.5, 1e30, float("inf"), "yarn", True, [2], [0, 0]]
-    architectures = ["llama", "qwen3moe", "granitemoe", "phi3", "olmo2", "smollm3", "mistral3"]
+    architectures = [name for name, _ in known_families()]
     for number in range(rounds):
         changes = {key: chance.choice(values) for key in chance.sample(keys, chance.randint(1, 3))}
         metadata = tiny.METADATA | {"expert_count": 0, "expert_used_count": 1} | changes

@@ -87,8 +87,6 @@ class WeightUpdates:
     async def load_folder(self, folder: Path | None, version: Version = None) -> None:
         """None stands for the folder that the model was started from."""
         _check_version(version)
-        if folder is None and self._engine.files.gguf:
-            raise RequestError("A GGUF cannot be reloaded; name a folder of safetensors files.")
         update = await self._begin()
         async with self._failing(update):
             await update.stager.ask(AddCheckpoint(str(folder or self._engine.files.folder)))

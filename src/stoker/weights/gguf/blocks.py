@@ -42,7 +42,8 @@ def _striped(first_byte: int, bits: int, stripe: int, count: int) -> Bits:
     """
     run, byte = np.divmod(np.arange(count), stripe)
     filled_stripes, field = np.divmod(run, 8 // bits)
-    return 8 * (first_byte + filled_stripes * stripe + byte) + field * bits
+    places: Bits = 8 * (first_byte + filled_stripes * stripe + byte) + field * bits
+    return places
 
 
 def _fields(blocks: Blocks, places: Bits, bits: int) -> NDArray[np.uint8]:
@@ -85,7 +86,7 @@ def _q4_k_scales(blocks: Blocks) -> Scales:
     """
     words = np.ascontiguousarray(blocks[..., 4:16]).view(np.uint32)  # four bytes at a time
 
-    def six_bits(own: NDArray[np.uint32], nibbles: NDArray[np.uint32]) -> NDArray[np.uint8]:
+    def six_bits(own: NDArray[np.integer], nibbles: NDArray[np.integer]) -> NDArray[np.uint8]:
         later = nibbles & 0x0F0F0F0F | own >> 2 & 0x30303030
         return np.stack([own & 0x3F3F3F3F, later], axis=-1).view(np.uint8)
 
@@ -185,9 +186,11 @@ def as_levels(
     block_format = _FORMATS[type_name]
     blocks = data.reshape(len(data), -1, BY_NAME[type_name].block_bytes)
     block_starts = 8 * blocks.shape[2] * np.arange(blocks.shape[1])[:, None]
+    is_every_row = np.array_equal(rows, np.arange(len(data)))
 
     def of_rows(numbers: Numbers) -> NDArray[np.float32]:
-        return np.ascontiguousarray(numbers.reshape(len(data), -1)[rows], np.float32)
+        taken = numbers if is_every_row else numbers[rows]
+        return taken.astype(np.float32, order="C").reshape(len(rows), -1)
 
     fields = block_format.read_scales(blocks)._asdict()
     numbers = {name: of_rows(each) for name, each in fields.items() if each is not None}

@@ -52,7 +52,7 @@ def find_gguf(
     if path.is_dir():
         folder = Snapshot(name, path)
         return _with_header(folder, choose(folder.file_names(), tag, str(path)))
-    if path.exists() or is_path(place) or place.lower().endswith(".gguf"):
+    if path.exists() or is_path(place) or (not tag and name.lower().endswith(".gguf")):
         if tag:
             raise StartupError(f"there is no folder {short_repr(place, 200)}")
         return _with_header(Snapshot(name, path.parent), path.name)

@@ -66,11 +66,7 @@ def read_gguf_tensors(files: ModelFiles) -> Stored:
 def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
     assert files.update
     tensors = {} if files.shards else dict(dummy_checkpoint(config, files).source.tensors)
-    places = files.update.tensors
-    if files.gguf and files.shards:  # A place cannot describe a view, so only staged ones are used.
-        tensors = Checkpoint.of(config, read_gguf_tensors(files)).source.tensors
-        places = {name: place for name, place in places.items() if Path(place.file).is_absolute()}
-    for name, place in places.items():
+    for name, place in files.update.tensors.items():
         path = files.folder / place.file
         tensors[name] = StoredTensor(path, place.offset, place.size, place.dtype, place.shape)
     return Checkpoint(config, TensorSource(tensors, config.schemes))

@@ -15,7 +15,7 @@ class Llama(GgufFamily):
             raise StartupError("it is a Mixtral, which is not supported")
         if self.count("rope.dimension_count", self.head_dim) != self.head_dim:
             raise StartupError("rotating only a part of each head is not implemented for Llama")
-        return super().config() | self.biases()
+        return super().config() | self.biases() | {"other_model_types": ["mistral", "ministral"]}
 
 
 FAMILIES = {"llama": Llama}

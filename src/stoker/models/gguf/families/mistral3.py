@@ -9,6 +9,9 @@ class Mistral3(GgufFamily):
     model_type = "ministral3"
     pairs_neighbours = True
 
+    def config(self) -> Json:
+        return super().config() | {"other_model_types": ["mistral"]}
+
     def rope_parameters(self) -> Json:
         rope = super().rope_parameters()
         if mscale_all_dim := self.number("rope.scaling.yarn_log_multiplier", 0.0):
