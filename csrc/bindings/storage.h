@@ -29,6 +29,8 @@ struct PackedMatrix : Matrix {
     scaling = {group, scale_dtype, has_zeros, has_minimums, super_group, super_dtype, integer};
   }
 
+  void read_in_one_stream(bool bypasses_l3) { reading = {true, bypasses_l3}; }
+
   void reorder(Ids inputs_in_order) {
     require(int(inputs_in_order.size()) == inputs);
     order_array = inputs_in_order;
@@ -227,6 +229,7 @@ inline void bind_matrices(nb::module_& module) {
            })
       .def_prop_ro("bytes", [](const PackedMatrix& matrix) { return matrix.bytes(); })
       .def("scale", &PackedMatrix::scale)
+      .def("read_in_one_stream", &PackedMatrix::read_in_one_stream)
       .def("reorder", &PackedMatrix::reorder)
       .def("rotate", &PackedMatrix::rotate)
       .def("place", &PackedMatrix::place)

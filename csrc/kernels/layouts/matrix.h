@@ -120,9 +120,25 @@ constexpr int kSpan = 32;           // inputs in a span, which share one activat
 
 // A core gets far more bandwidth from several long sequential reads than from one, or from short
 // ones. So a matrix's panels go round-robin to this many regions of memory ("streams"), which a
-// kernel reads side by side. A round is one panel in each stream. `prefers_one_stream` in
-// matmul/squeezed.h names the exception.
+// kernel reads side by side. A round is one panel in each stream.
 constexpr int kMemoryStreams = 4;
+
+// Returns whether this processor reads weights fastest in a single stream. Zen 5 does so if the
+// prefetches are non-temporal, which spares it from moving each line on to the L3 cache. One
+// panel's chain of sums keeps up with memory only if it uses BF16 or integer dot products.
+inline bool prefers_one_stream() {
+#if defined(__AVX512BF16__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+  return false;
+#endif
+}
+
+// How the integer kernels read a matrix. No bit depends on it.
+struct Reading {
+  bool is_one_stream = false;  // whether the panels lie in their own order
+  bool bypasses_l3 = false;    // whether prefetches are non-temporal
+};
 
 // A few neighbouring panels, each in a different stream.
 struct Strip {
@@ -141,6 +157,7 @@ struct Matrix {
   int outputs, inputs;
   bool gated;
   Scaling scaling = {};
+  Reading reading = {};
   Trellis trellis = {};
   const int32_t* order = nullptr;  // if reordered (GPTQ's act-order), each column's input
   std::shared_ptr<const Squeeze> squeeze = nullptr;  // set if the blocks are squeezed
@@ -183,7 +200,8 @@ struct Matrix {
   // Returns a panel's position in memory. The last few panels, which do not make a whole round,
   // stay in their own order.
   int place_of(int index) const {
-    const int rounds = squeeze && squeeze->is_one_stream ? 0 : panels() / kMemoryStreams;
+    const bool is_one_stream = squeeze ? squeeze->is_one_stream : reading.is_one_stream;
+    const int rounds = is_one_stream ? 0 : panels() / kMemoryStreams;
     return index < rounds * kMemoryStreams
                ? index % kMemoryStreams * rounds + index / kMemoryStreams
                : index;

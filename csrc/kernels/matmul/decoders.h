@@ -245,7 +245,7 @@ struct IntegerDecoder {
         constexpr int kFewestRuns = 1 + Format::kAlwaysHalved;
         const auto multiply_strip =
             target.is_halved ? multiply_packed<Format, 2> : multiply_packed<Format, kFewestRuns>;
-        multiply_strip(sums, operands, height, spans, reader, strip);
+        multiply_strip(sums, operands, height, spans, reader, strip, matrix.reading);
       });
     }
     const auto multiply_panels =

@@ -230,44 +230,43 @@ void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int he
   }
 }
 
-#ifndef CH
-#define CH 8
-#endif
-#ifndef DIST
-#define DIST 1024
-#endif
-#ifndef LOC
-#define LOC 3
-#endif
-// Sets out[panel][height][16] for a strip, whose panels are read in place and side by side.
-template <class Format, int Runs, int Height = 1>
-void multiply_packed(float* __restrict out, const Span<Format::kSlotBits>* operands, int height,
-                     int spans, const HeaderReader& reader, const Strip& strip) {
-  if constexpr (Height < kIntegerTileRows) {
-    if (height > Height) {
-      return multiply_packed<Format, Runs, Height + 1>(out, operands, height, spans, reader, strip);
-    }
-  }
-  constexpr int kSpansAtOnce = CH;  // Their factors are read together, and stay in the L1 cache.
-  const size_t panels = strip.panels;
+// Sets out[panel][Height][16] for the first `Panels` of a strip, read in place and side by side.
+// Each has its own load instructions. A loop over them would show the hardware's prefetcher a
+// stride, and it would waste a third of the bandwidth on the panels that seem to come next.
+template <class Format, int Runs, int Height, int Panels>
+void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>* operands,
+                            int spans, const HeaderReader& reader, const Strip& strip,
+                            bool bypasses_l3) {
+  constexpr int kSpansAtOnce = 4;  // Their factors are read together, and stay in the L1 cache.
+  constexpr int kLines = Format::kBytes / 64 + 1;  // The last is a span's share of a header.
+  constexpr int kBytesAhead = 4096 / Panels;
   const size_t stride = strip.stride;
   const bool has_corrections = !Format::kHasTable && reader.scaling.has_corrections();
-  std::fill_n(out, panels * Height * kSide, 0.f);
+  std::fill_n(out, Panels * Height * kSide, 0.f);
   const uint8_t* span = strip.data + reader.header.bytes;
-  // Prefetches run down each stream, and so from a panel's end on into the next one's header.
+  const uint8_t* const end = span + size_t(spans) * Format::kBytes;
+  // Prefetches run down each panel, and from its end on into the header of the one that follows.
   const int advance = Format::kBytes + ceil_div(reader.header.bytes, spans);
-  const uint8_t* ahead = span + DIST;
+  const uint8_t* ahead = std::min(span + kBytesAhead, end);
   for (int first = 0; first < spans; first += kSpansAtOnce) {
     const int count = std::min(kSpansAtOnce, spans - first);
-    Factors factors[kMaxPanels][kSpansAtOnce * Runs];
-    for (size_t panel = 0; panel < panels; ++panel) {
+    Factors factors[Panels][kSpansAtOnce * Runs];
+    for (int panel = 0; panel < Panels; ++panel) {
       read_factors(factors[panel], reader, strip.data + panel * stride, first * kSpan, kSpan / Runs,
                    count * Runs);
     }
     for (int at = 0; at < count; ++at, span += Format::kBytes, operands += Height) {
-      _Pragma("GCC unroll 1") for (size_t panel = 0; panel < panels; ++panel) {
-        UNROLLED_FOR (int line = 0; line <= Format::kBits; ++line) {
-          __builtin_prefetch(ahead + panel * stride + 64 * line, 0, LOC);
+      const uint8_t* lines = ahead < end ? ahead : strip.next + (ahead - end);
+      ahead += advance;
+      UNROLLED_FOR (int panel = 0; panel < Panels; ++panel) {
+        // Prefetches alternate among the streams, which is a tenth faster than bursts.
+        UNROLLED_FOR (int line = panel * kLines; line < (panel + 1) * kLines; ++line) {
+          const uint8_t* address = lines + line % Panels * stride + line / Panels * 64;
+          if (Panels == 1 && bypasses_l3) {
+            __builtin_prefetch(address, 0, 0);
+          } else {
+            __builtin_prefetch(address);
+          }
         }
         auto levels_of = [&](int turn, int vec) STOKER_INLINE_LAMBDA {
           return Format::levels(span + panel * stride, turn, vec);
@@ -277,8 +276,33 @@ void multiply_packed(float* __restrict out, const Span<Format::kSlotBits>* opera
                                            &factors[panel][at * Runs + run], 0, has_corrections);
         }
       }
-      ahead += advance;
     }
+  }
+}
+
+// Sets out[panel][height][16] for a strip that is read in place. Only a single row is so bound by
+// memory that it gains from several streams.
+template <class Format, int Runs, int Height = 1>
+void multiply_packed(float* out, const Span<Format::kSlotBits>* operands, int height, int spans,
+                     const HeaderReader& reader, Strip strip, Reading reading) {
+  if constexpr (Height < kIntegerTileRows) {
+    if (height > Height) {
+      return multiply_packed<Format, Runs, Height + 1>(out, operands, height, spans, reader, strip,
+                                                       reading);
+    }
+  }
+  if constexpr (Height == 1) {
+    if (!reading.is_one_stream && strip.panels == kMaxPanels) {
+      return multiply_packed_panels<Format, Runs, Height, kMaxPanels>(out, operands, spans, reader,
+                                                                      strip, false);
+    }
+  }
+  for (int panel = 0; panel < strip.panels; ++panel, out += Height * kSide) {
+    const uint8_t* data = strip.data + panel * strip.stride;
+    const Strip one{strip.first_panel + panel, 1, data, 0,
+                    panel + 1 < strip.panels ? data + strip.stride : strip.next};
+    multiply_packed_panels<Format, Runs, Height, 1>(out, operands, spans, reader, one,
+                                                    reading.bypasses_l3);
   }
 }
 

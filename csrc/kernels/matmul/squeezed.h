@@ -188,17 +188,6 @@ void multiply_squeezed(float* out, const Bfloat16::Operand* operands, int height
   }
 }
 
-// Returns whether this processor reads weights fastest in a single stream. Zen 5 does so if the
-// prefetches are non-temporal, which spares it from moving each line on to the L3 cache. One
-// panel's chain of sums keeps up with memory only if it uses BF16 dot products.
-inline bool prefers_one_stream() {
-#if defined(__AVX512BF16__)
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
-#else
-  return false;
-#endif
-}
-
 // Multiplies by a strip in the order of reading that suits the matrix's layout. No bit depends on
 // that order.
 STOKER_INLINE void multiply_squeezed_strip(float* out, const Bfloat16::Operand* operands,

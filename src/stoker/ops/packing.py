@@ -135,6 +135,9 @@ class Packer:
                 scale_dtypes[layout.super_dtype],
                 self._round_activations,
             )
+            has_integer_kernel = self._round_activations and layout.kind != "float8"
+            if has_integer_kernel and self._kernels.prefers_one_stream():
+                matrix.read_in_one_stream(matrix.bytes >= MIN_STREAMED_BYTES)
         if form.order:
             matrix.reorder(np.frombuffer(form.order, np.int32))
         return matrix

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from stoker.ops import packing
+from stoker.ops.layouts import MatrixShape
 from stoker.ops.native import NativeOps
+from support.kernels import layouts
 from support.kernels.comparison import matrix, normal, put, stored_bytes, weights_with_outliers
 
 
@@ -56,6 +58,23 @@ def test_a_matrix_in_one_stream_gives_the_bits_of_one_in_four(
         for rows in (1, 2, 5, 12, 13):
             out = ops.buffer((rows, outputs))
             ops.linear(out, normal(rows, inputs), packed)
+            yield out
+
+    np.testing.assert_array_equal(np.vstack([*products(True)]), np.vstack([*products(False)]))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "MXFP4"])
+def test_levels_in_one_stream_give_the_bits_of_levels_in_four(kernels, monkeypatch, name):
+    shape = MatrixShape(150, 768, gated=True)
+    monkeypatch.setattr(packing, "MIN_STREAMED_BYTES", 0)
+
+    def products(one_stream):
+        monkeypatch.setattr(kernels, "prefers_one_stream", lambda: one_stream)
+        ops = NativeOps("bfloat16", 3, kernels)
+        packed = layouts.packed(ops, name, shape)
+        for rows in (1, 2, 6, 7):
+            out = ops.buffer((rows, shape.outputs))
+            ops.linear(out, normal(rows, shape.inputs), packed)
             yield out
 
     np.testing.assert_array_equal(np.vstack([*products(True)]), np.vstack([*products(False)]))
