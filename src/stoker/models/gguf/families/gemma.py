@@ -3,7 +3,6 @@
 from stoker.contract.errors import StartupError
 from stoker.models.fields import Json
 from stoker.models.gguf.family import (
-    EMBEDDING,
     QK_NORM_NAMES,
     SANDWICH_NORM_NAMES,
     GgufFamily,
@@ -91,18 +90,20 @@ class Gemma4(Gemma):
     def config(self) -> Json:
         widths = self.per_layer("feed_forward_length")
         per_layer_width = self.field("embedding_length_per_layer_input", int, 0)
-        per_layer_table = self.shape("per_layer_token_embd.weight") or self.shape(EMBEDDING)
+        per_layer_table = self.shape("per_layer_token_embd.weight")
+        if per_layer_width and not per_layer_table:
+            raise StartupError("it lacks its per-layer embeddings; convert it without --no-ple")
         fields = {
             "intermediate_size": widths[0],
             "use_double_wide_mlp": widths[-1] != widths[0],
             "num_kv_shared_layers": self.field("attention.shared_kv_layers", int, 0),
             "hidden_size_per_layer_input": per_layer_width,
+            "vocab_size_per_layer_input": per_layer_table[0] if per_layer_table else None,
             "pad_token_id": self.gguf.get("tokenizer.ggml.padding_token_id", int, 0),
             # The file does not say. In all but the E models, an image's tokens see one another.
             "use_bidirectional_attention": None if per_layer_width else "vision",
         }
-        config = super().config() | fields | self._heads() | self._experts()
-        return config | {"vocab_size_per_layer_input": per_layer_table[0]}
+        return super().config() | fields | self._heads() | self._experts()
 
     def qkv_rows(self, index: int) -> list[int]:
         is_full = self._layer_types[index] == FULL_ATTENTION
