@@ -22,12 +22,6 @@ _LINEARS = {
 
 
 class AnyGemma4(GgufTower):
-    def config(self, architecture: str, text: Json) -> Json:
-        # The files do not say whether an image's tokens see ahead. They do in all but the E models.
-        has_layer_inputs = bool(text.get("hidden_size_per_layer_input"))
-        text = text | {"use_bidirectional_attention": None if has_layer_inputs else "vision"}
-        return super().config(architecture, text)
-
     def image_settings(self) -> Json:
         return super().image_settings() | {"do_normalize": True}
 
