@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 import tokenizers
@@ -155,9 +156,7 @@ def test_unigram_takes_the_likeliest_cut_and_has_robertas_pairs(tmp_path):
     scores = {"<s>": 0.0, "<pad>": 0.0, "</s>": 0.0, "<unk>": 0.0}
     scores |= {"\u2581": -2.0, "\u2581a": -1.0, "\u2581ab": -9.0, "b": -3.0, "bc": -2.0, "c": -2.0}
     fields = {"model": "t5", "tokens": [*scores], "scores": [*scores.values()]}
-    fields |= {"token_type": [CONTROL] * 3 + [UNKNOWN] + [NORMAL] * 6, "add_bos_token": True}
-    fields |= {"bos_token_id": 0, "eos_token_id": 2, "unknown_token_id": 3}
-    fields |= {"add_space_prefix": True, "remove_extra_whitespaces": True}
+    fields |= {"token_type": [CONTROL] * 3 + [UNKNOWN] + [NORMAL] * 6}
     tokenizer = Tokenizer(write_vocabulary(tmp_path / "a.gguf", fields, "bert"))
     assert pieces(tokenizer, " abc   cxy") == "<s> _a bc _ c <unk> </s>"
     assert tokenizer.pair_layout.join([5], [7])[0] == [0, 5, 2, 2, 7, 2]
@@ -324,13 +323,15 @@ def test_each_pre_tokenizer_cuts_as_llama_cpps_does(tmp_path, spanning_vocabular
         fields["add_bos_token"] = True
     path = write_vocabulary(tmp_path / "a.gguf", fields)
     text = "<s>".join(TEXTS)
-    if name == "kimi-k2":  # Kimi's own pattern cuts before a capital, and llama.cpp's does not.
-        text = text.lower()
+    if name == "kimi-k2":  # Unlike Kimi's own pattern, llama.cpp's heeds neither case nor accents.
+        text = "".join(each for each in text.lower() if unicodedata.category(each)[0] != "M")
     if name == "mmbert":  # llama.cpp counts on its line breaks being added tokens.
         text = text.replace("\n", "")
     tokenizer = Tokenizer(path)
     found = tokenizer.encode(text, add_special_tokens=True)
-    assert list(map(tokenizer.piece, found)) == list(map(tokenizer.piece, llama_cpp_ids(path, text)))
+    assert list(map(tokenizer.piece, found)) == list(
+        map(tokenizer.piece, llama_cpp_ids(path, text))
+    )
 
 
 @pytest.mark.full
@@ -338,7 +339,9 @@ def test_each_pre_tokenizer_cuts_as_llama_cpps_does(tmp_path, spanning_vocabular
 def test_a_long_text_has_llama_cpps_ids(name):
     path = source_folder() / "models" / f"ggml-vocab-{name}.gguf"
     text = "</s>\n".join([*TEXTS, PROSE_FILE.read_text()[:20000]])
-    if name == "bert-bge":  # Unlike BERT, llama.cpp keeps only the first letter of Hangul syllables.
+    if (
+        name == "bert-bge"
+    ):  # Unlike BERT, llama.cpp keeps only the first letter of Hangul syllables.
         text = re.sub("[\uac00-\ud7a3]", "", text)
     assert Tokenizer(path).encode(text, add_special_tokens=True) == llama_cpp_ids(path, text)
 

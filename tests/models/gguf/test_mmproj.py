@@ -244,7 +244,7 @@ MUSE_TOWER = {"rope_parameters": {"rope_type": "axial", "rope_theta": 1e4}, "num
 CASES = {
     "qwen2.5-vl": ("tiny-qwen2.5-vl", QWEN_TOKENS, {"window_size": 112}, QWEN25_PIXELS),
     "qwen3-vl": ("tiny-qwen3-vl", QWEN_TOKENS, {"deepstack_visual_indexes": [0, 2]}, QWEN3_PIXELS),
-    "qwen3-vl-moe": ("tiny-qwen3-vl-moe", QWEN_TOKENS, {}, QWEN3_PIXELS),
+    "qwen3-vl-moe": ("tiny-qwen3-vl-moe", QWEN_TOKENS, {"temporal_patch_size": 2}, QWEN3_PIXELS),
     "qwen3.5": (towers.qwen3_5_with_images("qwen3_5"), QWEN_TOKENS, {}, QWEN3_PIXELS),
     "qwen3.5-moe": (towers.qwen3_5_with_images("qwen3_5_moe"), QWEN_TOKENS, {}, QWEN3_PIXELS),
     "qwen4-exp": ("tiny-qwen4-exp", QWEN_TOKENS, {}, QWEN3_PIXELS),
@@ -258,10 +258,13 @@ CASES = {
         name: (
             config,
             ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
-            {"rope_theta": 1e4, "image_size": 40},
+            {"rope_theta": 1e4, "image_size": 40, "num_hidden_layers": 3},
             {"size": {"longest_edge": 40}},
         )
-        for name, config in (("mistral3", "tiny-mistral3"), ("ministral3", towers.with_ministral3()))
+        for name, config in (
+            ("mistral3", "tiny-mistral3"),
+            ("ministral3", towers.with_ministral3()),
+        )
     },
     "gemma3": (
         "tiny-gemma3",
@@ -272,15 +275,35 @@ CASES = {
     "gemma4-moe": ("tiny-gemma4-moe", GEMMA4_TOKENS, GEMMA4_TOWER, GEMMA4_PIXELS),
     "gemma4-e": ("tiny-gemma4-e", GEMMA4_TOKENS, GEMMA4_TOWER, GEMMA4_PIXELS),
     "gemma4-unified": ("tiny-gemma4-unified", GEMMA4_TOKENS, {"rms_norm_eps": 1e-6}, GEMMA4_PIXELS),
-    "muse": ("tiny-muse-glimmer", ["<|patch|>", "<|image_start|>", "<|image_end|>"], MUSE_TOWER, {}),
+    "muse": (
+        "tiny-muse-glimmer",
+        ["<|patch|>", "<|image_start|>", "<|image_end|>"],
+        MUSE_TOWER,
+        {},
+    ),
 }
 TEXT_CHANGES = {
     "gemma3": {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 12},
+    "gemma4-e": {"pad_token_id": 0},  # The test's file has no tokenizer to state another.
+    "glm5": {"indexer_types": ["full", "full", "full", "shared"], "mla_use_nope": True},
     "muse": {"post_norm_eps": 1e-8},
+    "qwen3-vl-moe": {"mlp_only_layers": []},
+    "qwen4-exp": {"ple_layer_ids": [3]},
 }
+WITH_MTP = ("qwen3.5", "qwen4", "glm5")  # how those cases' names begin
+
+
+def restore_layer_types(folder):
+    """The converter knows only the published names of the layers' types."""
+    published = json.loads((CONFIGS / "tiny-qwen4-exp.json").read_text())["text_config"]
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"layer_types": published["layer_types"]})
+
+
 PUBLISH = {
     "qwen3-vl-moe": towers.transpose_experts,
-    "gemma3": gemma.publish_gemma3,
+    "qwen4-exp": restore_layer_types,
+    "gemma3": gemma.rename_as_gemma3,
     "gemma4-e": gemma.publish_gemma4_e,
 }
 
@@ -305,7 +328,7 @@ def write_checkpoint(folder, case):
 @pytest.mark.parametrize("case", CASES)
 def test_each_converted_tower_matches_its_twin(tmp_path, case):
     folder = write_checkpoint(tmp_path / "model", case)
-    path = convert(folder)
+    path = convert(folder, *["--no-mtp"] * case.startswith(WITH_MTP))
     convert(folder, "--mmproj", path=tmp_path / "mmproj-f32.gguf")
     images = IMAGES[:1] if "gemma4" in case else IMAGES  # Gemma 4 makes 280 tokens of each.
     assert_same_images(path, folder, images, tokenizer=str(folder))

@@ -32,7 +32,7 @@ def restore_text_config(folder, name):
     edit_json(folder / "config.json", text_config=original | tokens)
 
 
-def publish_gemma3(folder):
+def rename_as_gemma3(folder):
     """The published tensors have the names of transformers 4.50."""
 
     def rename(name):
@@ -42,6 +42,10 @@ def publish_gemma3(folder):
         return name.replace("vision_tower.", "vision_tower.vision_model.")
 
     rename_tensors(folder, rename)
+
+
+def publish_gemma3(folder):
+    rename_as_gemma3(folder)
     restore_text_config(folder, "tiny-gemma3")
 
 

@@ -159,7 +159,8 @@ def _wordpiece(vocabulary: Vocabulary) -> Built:
 
 
 def _unigram(vocabulary: Vocabulary) -> Built:
-    named_ids = {"pad_token": 0, "eos_token": 1, "unk_token": 2}
+    """Of the families that are served, only XLM-RoBERTa has this kind."""
+    named_ids = {"bos_token": 0, "pad_token": 1, "eos_token": 2, "unk_token": 3}
     unknown = vocabulary.named_ids(named_ids).get("unk_token")
     if unknown is None:
         raise StartupError("its tokenizer has no unknown token")
@@ -171,13 +172,11 @@ def _unigram(vocabulary: Vocabulary) -> Built:
     if table := vocabulary.get("precompiled_charsmap", list[int], []):
         steps.append(normalizers.Precompiled(_checked_charsmap(table)))
     backend.normalizer = normalizers.Sequence(steps)
-    scheme = "always" if vocabulary.get("add_space_prefix", bool, False) else "never"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
-    if vocabulary.get("remove_extra_whitespaces", bool, False):
-        words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, "always")]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(words)
-    backend.decoder = decoders.Metaspace(SPACE, scheme)
-    return Built(backend, named_ids, adds_eos=True)
+    # Extra spaces are dropped, though a file that was made from a tokenizer.json says otherwise.
+    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, "always")]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(words)
+    backend.decoder = decoders.Metaspace(SPACE, "always")
+    return Built(backend, named_ids, adds_bos=True, adds_eos=True)
 
 
 def _checked_charsmap(table: list[int]) -> bytes:
