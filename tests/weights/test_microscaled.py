@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from stoker import LLM
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.manifest.records import MatrixSpec
@@ -18,11 +19,19 @@ from stoker.weights.quant_config import read_schemes
 from stoker.worker.model.precision import choose_precision
 from support.checkpoints.editing import edit_json, edit_tensors
 from support.checkpoints.microscaled import MICROSCALED, modelopt, write_gpt_oss
+from support.checkpoints.oracle import mean_error_on_prose
 from support.checkpoints.quantised import UP_PROJ, quantise_folder, write_quantisable
-from support.checkpoints.tiny import write_model
+from support.checkpoints.tiny import load_oracle, write_model
+from support.files import SMOL, downloaded
 from support.marks import full
 from support.worker.declaring import decode_module
-from support.worker.in_process import assert_same_logprobs, reply_scores, start_worker
+from support.worker.in_process import (
+    assert_same_logprobs,
+    prompt_logprobs,
+    reply_scores,
+    start_worker,
+)
+from support.worker.on_triton import start_on_triton
 from support.worker.ranks import parallel_settings, ranks_in_threads
 
 WEIGHT = torch.randn(150, 160, generator=torch.Generator().manual_seed(0)) * torch.rand(150, 1)
@@ -213,3 +222,20 @@ def test_vllms_names_for_a_checkpoints_method_round_nothing(tiny, stated, accept
         assert choose_precision(Settings(model="", quantization=name), config, {}).round_to is None
     with pytest.raises(StartupError, match="awq does not match the checkpoint"):
         choose_precision(Settings(model="", quantization="auto_awq"), config, {})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("maker", ["openai", "modelopt"])
+def test_gpt_oss_on_triton(tmp_path, maker):
+    twin = write_gpt_oss(folder := tmp_path / "packed", maker)
+    want = prompt_logprobs(start_worker(twin, dtype="float32"), 5)
+    assert prompt_logprobs(start_on_triton(folder)[0], 5) == pytest.approx(want, abs=2e-4)
+
+
+@pytest.mark.full
+def test_a_real_model_in_nvfp4_matches_its_twin_with_rounded_activations(tmp_path):
+    folder = shutil.copytree(downloaded(SMOL), tmp_path / "packed")
+    twin = quantise_folder(folder, MICROSCALED["modelopt nvfp4"], projections)
+    with LLM(folder, quantization="modelopt_fp4") as llm:
+        error = mean_error_on_prose(llm, load_oracle(twin), folder, "NVFP4 SmolLM2", new_tokens=8)
+    assert error < 0.06
