@@ -60,7 +60,10 @@ def convert(folder, *flags, outtype="f32", vocabulary=False, path=None):
     arguments = [str(folder), "--outfile", str(path), "--outtype", outtype, *flags]
     with checkout_on_path() as source, contextlib.ExitStack() as patches:
         from conversion.base import TextModel
+        from gguf import TensorNameMap
 
+        # An architecture's own names are written into this table, where they would outlast it.
+        patches.enter_context(mock.patch.dict(TensorNameMap.block_mappings_cfg))
         script = str(source / "convert_hf_to_gguf.py")
         patches.enter_context(mock.patch.object(sys, "argv", [script, *arguments]))
         patches.enter_context(mock.patch.object(logging, "basicConfig"))

@@ -1,6 +1,5 @@
 """What the GGUFs of models with several kinds of layer have in common."""
 
-from stoker.models.fields import Json
 from stoker.models.gguf.family import GgufFamily
 from stoker.weights.gguf.views import View, Views
 
@@ -18,18 +17,6 @@ class HybridFamily(GgufFamily):
         """A layer without attention is stated to have no heads of keys and values."""
         counts = self.per_layer("attention.head_count_kv", self.num_heads)
         return [count > 0 for count in counts[: self.num_layers]]
-
-    def routing(self) -> Json:
-        """Returns DeepSeek's fields for experts. An absent key means what it does to llama.cpp."""
-        return {
-            "n_routed_experts": self.num_experts,
-            "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": self.count("expert_feed_forward_length"),
-            "n_group": self.field("expert_group_count", int, 0) or 1,
-            "topk_group": self.field("expert_group_used_count", int, 0) or 1,
-            "norm_topk_prob": self.field("expert_weights_norm", bool, False),
-            "routed_scaling_factor": self.number("expert_weights_scale", 0.0) or 1.0,
-        }
 
 
 def restore_decay_rates(tensors: Views) -> None:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from stoker.contract.errors import StartupError
 from stoker.models.fields import Json
-from stoker.models.gguf.family import EXPERT_NAMES, Names
+from stoker.models.gguf.family import APPENDED_MTP_NAMES, SIGMOID_EXPERT_NAMES, Names
 from stoker.models.gguf.hybrid import HybridFamily
 from stoker.weights.gguf.views import Views
 
@@ -24,7 +24,8 @@ class DeepseekV3(HybridFamily):
 
     layer_names: ClassVar[Names] = {
         **HybridFamily.layer_names,
-        **EXPERT_NAMES,
+        **SIGMOID_EXPERT_NAMES,
+        **APPENDED_MTP_NAMES,
         "attn_q_a": "self_attn.q_a_proj",
         "attn_q_a_norm": "self_attn.q_a_layernorm",
         "attn_q_b": "self_attn.q_b_proj",
@@ -35,19 +36,11 @@ class DeepseekV3(HybridFamily):
         "attn_kv_b": "self_attn.kv_b_proj",
         "attn_k_b": "self_attn.k_b_proj",
         "attn_v_b": "self_attn.v_b_proj",
-        "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-        "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
-        "ffn_up_shexp": "mlp.shared_experts.up_proj",
-        "ffn_down_shexp": "mlp.shared_experts.down_proj",
-        "nextn.eh_proj": "eh_proj",
-        "nextn.enorm": "enorm",
-        "nextn.hnorm": "hnorm",
-        "nextn.shared_head_norm": "shared_head.norm",
     }
 
     @property
     def rotary_dim(self) -> int:
-        return self.count("rope.dimension_count")
+        return self.head_width("rope.dimension_count")
 
     def config(self) -> Json:
         self._check_gating()

@@ -1,6 +1,7 @@
 """GLM-5.3-Flash."""
 
 import math
+from typing import ClassVar
 
 from stoker.contract.errors import StartupError
 from stoker.models.families.glm5_next import RECURRENT, SPARSE_NAMES
@@ -26,7 +27,7 @@ class Glm5Next(DeepseekV32):
     hf_class = "Glm5NextForCausalLM"
     model_type = "glm5_next_text"
 
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **DeepseekV32.layer_names,
         **_PARAMETER_NAMES,
         **{f"ssm_conv1d_{each}": f"self_attn.{each}_conv1d" for each in "qkv"},

@@ -1,5 +1,7 @@
 """Granite 3, dense and MoE. A Granite 4 that has no Mamba layers is converted as one of these."""
 
+from typing import ClassVar
+
 from stoker.contract.errors import StartupError
 from stoker.models.fields import Json
 from stoker.models.gguf.family import GgufFamily, Names
@@ -26,7 +28,7 @@ class Granite(GgufFamily):
 class GraniteMoe(Granite):
     hf_class = "GraniteMoeForCausalLM"
     model_type = "granitemoe"
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **Granite.layer_names,
         **GRANITE_EXPERT_NAMES,
         "ffn_gate_shexp": "shared_mlp.gate_proj",

@@ -1,7 +1,10 @@
 """Granite 4 with Mamba-2 layers."""
 
+from typing import ClassVar
+
 from stoker.models.fields import Json
 from stoker.models.gguf.families.granite import GRANITE_EXPERT_NAMES, multipliers
+from stoker.models.gguf.family import Names
 from stoker.models.gguf.hybrid import HybridFamily
 from stoker.models.gguf.mamba import mamba_names, restore_mamba
 from stoker.models.mamba import ATTENTION, MAMBA
@@ -13,7 +16,7 @@ class GraniteHybrid(HybridFamily):
     model_type = "granitemoehybrid"
     pairs_neighbours = True
 
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **HybridFamily.layer_names,
         **GRANITE_EXPERT_NAMES,
         **mamba_names("mamba"),

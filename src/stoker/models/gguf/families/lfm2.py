@@ -1,8 +1,11 @@
 """LFM2, dense and MoE."""
 
+from typing import ClassVar
+
 from stoker.contract.errors import StartupError
 from stoker.models.families.lfm2 import ATTENTION, CONVOLUTION
 from stoker.models.fields import Json
+from stoker.models.gguf.family import Names
 from stoker.models.gguf.hybrid import HybridFamily, convolution_weight
 from stoker.weights.gguf.views import Views
 
@@ -13,7 +16,7 @@ class Lfm2(HybridFamily):
 
     # Despite its name, this is the final norm.
     model_names = HybridFamily.model_names | {"token_embd_norm": "model.norm"}
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **HybridFamily.layer_names,
         "attn_q_norm": "self_attn.q_layernorm",
         "attn_k_norm": "self_attn.k_layernorm",
@@ -47,7 +50,7 @@ class Lfm2Moe(Lfm2):
     hf_class = "Lfm2MoeForCausalLM"
     model_type = "lfm2_moe"
 
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **Lfm2.layer_names,
         "ffn_gate_inp": "feed_forward.gate",
         "exp_probs_b.bias": "feed_forward.expert_bias",

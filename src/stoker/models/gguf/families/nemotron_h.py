@@ -1,5 +1,7 @@
 """Nemotron-H, with or without experts."""
 
+from typing import ClassVar
+
 from stoker.contract.errors import StartupError
 from stoker.models.families.nemotron_h import MLP, MOE
 from stoker.models.fields import Json
@@ -50,7 +52,7 @@ class NemotronH(HybridFamily):
     model_type = "nemotron_h"
     pairs_neighbours = True  # Although there is no RoPE, the converter does this.
 
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **_ATTENTION_NAMES,
         **_MOE_NAMES,
         **mamba_names("mixer"),

@@ -29,7 +29,7 @@ class Qwen3Next(HybridFamily):
     model_type = "qwen3_next"
     has_experts: ClassVar[bool] = True
 
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **HybridFamily.layer_names,
         **QK_NORM_NAMES,
         **EXPERT_NAMES,

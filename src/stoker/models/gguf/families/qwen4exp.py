@@ -1,6 +1,7 @@
 """Qwen4-Exp, which is published as Qwen3.8-Flash-Next."""
 
 from itertools import accumulate
+from typing import ClassVar
 
 from stoker.contract.errors import StartupError
 from stoker.models.fields import Json
@@ -10,6 +11,7 @@ from stoker.models.gguf.hybrid import convolution_weight
 from stoker.weights.gguf.views import Views, concatenate
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
+_PUBLISHED_COMPRESS_RATIO = 4
 
 
 def _residual_names(stored: str, module: str) -> Names:
@@ -28,7 +30,7 @@ class Qwen4Exp(Qwen35Moe):
     model_names = Qwen35Moe.model_names | _residual_names(
         "output_hc", "model.hyper_connection_mixer"
     )
-    layer_names = {
+    layer_names: ClassVar[Names] = {
         **Qwen35Moe.layer_names,
         **_residual_names("hc_attn", "attn_hyper_connection"),
         **_residual_names("hc_ffn", "mlp_hyper_connection"),
@@ -42,7 +44,7 @@ class Qwen4Exp(Qwen35Moe):
         "ple_norm_conv": "ple.norm_conv",
         "ple_conv1d": "ple.conv1d",
     }
-    mtp_names = {
+    mtp_names: ClassVar[Names] = {
         **Qwen35Moe.mtp_names,
         **_residual_names("nextn.hc_head", "hyper_connection_mixer"),
         "nextn.e_proj": "fc_embedding",
@@ -66,15 +68,16 @@ class Qwen4Exp(Qwen35Moe):
         return config | self._indexer() | self._ngrams()
 
     def _indexer(self) -> Json:
-        ratios = set(self.per_layer("attention.compress_ratios")) - {0}
-        if len(ratios) != 1:
+        """The converter writes ratios of zero where transformers has renamed a layer's type."""
+        ratios = set(self.per_layer("attention.compress_ratios", 0)) - {0}
+        if len(ratios) > 1:
             raise StartupError("attention.compress_ratios must give all indexers one ratio")
         return {
             "indexer_n_heads": self.count("attention.indexer.head_count"),
             "indexer_kv_heads": 1,
             "indexer_head_dim": self.count("attention.indexer.key_length"),
             "indexer_budget": self.count("attention.indexer.top_k"),
-            "indexer_compress_ratio": ratios.pop(),
+            "indexer_compress_ratio": min(ratios, default=_PUBLISHED_COMPRESS_RATIO),
         }
 
     def _ngrams(self) -> Json:

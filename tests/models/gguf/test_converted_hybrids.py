@@ -1,0 +1,132 @@
+"""GGUFs of the recurrent, MLA and indexed families, as llama.cpp's own tools make them."""
+
+import numpy as np
+import pytest
+import torch
+
+from stoker.weights.gguf.container import open_gguf
+from support.checkpoints import qwen4, tiny
+from support.checkpoints.editing import edit_json
+from support.gguf import hybrids
+from support.gguf.llama_cpp import checkout_on_path, convert, quantise
+from support.gguf.packed import assert_same_drafts, decoded_tensors, logprobs_on_ranks
+from support.gguf.twins import assert_twins, logprobs
+
+pytestmark = pytest.mark.full
+
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+NO_MAMBA = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+# Each case has a checkpoint's writer, and changes to its config.
+CASES = {
+    "qwen3-next": (hybrids.write_qwen3_next, {}),
+    "qwen3.5": (hybrids.write_qwen3_5, {}),
+    "qwen3.5-untiled": (hybrids.write_qwen3_5, {"linear_num_value_heads": 2}),
+    "qwen3.5-moe": (hybrids.write_qwen3_5_moe, {}),
+    "qwen4-exp": (hybrids.write_qwen4_exp, {}),
+    "nemotron-h": (hybrids.write_nemotron_h, {}),
+    "nemotron-h-moe": (hybrids.write_nemotron_h_moe, {}),
+    "granite": (hybrids.write_granite, {}),
+    "granite-dense": (hybrids.write_granite, DENSE),
+    "granite-no-mamba": (hybrids.write_granite, NO_MAMBA),
+    "granite-dense-no-mamba": (hybrids.write_granite, DENSE | NO_MAMBA | {"intermediate_size": 44}),
+    "lfm2": (hybrids.write_lfm2, {}),
+    "lfm2-moe": (hybrids.write_lfm2_moe, {}),
+    "deepseek-v3": (hybrids.write_deepseek_v3, {}),
+    "deepseek-v3.2": (hybrids.write_deepseek_v32, {}),
+    "kimi-k2.5": (hybrids.write_kimi, {}),
+    "glm-4.7-flash": (hybrids.write_glm4_moe_lite, {}),
+    "glm-dsa": (hybrids.write_glm_dsa, {}),
+    "glm5-next": (hybrids.write_glm5_next, {}),
+}
+WITH_MTP = ("qwen", "nemotron-h-moe", "deepseek-v3.2", "glm")  # how those cases' names begin
+
+# With these sizes, llama-quantize gives most matrices super-blocks.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
+EXPERTS = WIDE | {"moe_intermediate_size": 64}
+QWEN = EXPERTS | {"linear_value_head_dim": 128, "shared_expert_intermediate_size": 64}
+QWEN |= {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+MLA = EXPERTS | {"q_lora_rank": 64, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "v_head_dim": 64}
+NEMOTRON = EXPERTS | {"mamba_head_dim": 64, "head_dim": 64, "moe_latent_size": 64}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 64}
+KDA = {"num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+WIDE_CASES = {
+    "qwen3-next": QWEN,
+    "qwen3.5": QWEN,
+    "qwen4-exp": QWEN | {"hc_lowrank": 32, "ple_embed_dim": 192},
+    "nemotron-h-moe": NEMOTRON,
+    "granite": WIDE | {"mamba_expand": 2, "mamba_d_head": 128, "shared_intermediate_size": 64},
+    "lfm2-moe": EXPERTS,
+    "deepseek-v3.2": MLA,
+    "glm5-next": MLA | {"linear_attn_config": KDA},
+}
+
+
+def written(tmp_path, case, **more_changes):
+    write, changes = CASES[case]
+    write(tmp_path / "model", **changes | more_changes)
+    return tmp_path / "model"
+
+
+def decoded_copy(path):
+    """Returns a file in which the checkout's own package has decoded every tensor."""
+    with checkout_on_path():
+        import gguf
+
+        reader = gguf.GGUFReader(path)
+        copy = path.with_name("decoded.gguf")
+        writer = gguf.GGUFWriter(copy, reader.fields["general.architecture"].contents())
+        for key, field in reader.fields.items():
+            if not key.startswith(("GGUF.", "general.")):
+                writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+        for tensor in reader.tensors:
+            writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return copy
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_file_matches_its_twin(tmp_path, case):
+    folder = written(tmp_path, case)
+    path = convert(folder)
+    assert_twins(path, folder)
+    if case.startswith(WITH_MTP):
+        assert_same_drafts(path, folder)
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [
+        ("qwen3.5-moe", "--fuse-qkv --fuse-gate-up-exps --no-mtp"),
+        ("qwen4-exp", "--fuse-gate-up-exps --no-mtp"),
+        ("nemotron-h-moe", "--fuse-qkv"),
+    ],
+)
+def test_the_converters_flags_change_no_answer(tmp_path, case, flags):
+    folder = written(tmp_path, case)
+    assert_twins(convert(folder, *flags.split()), folder)
+
+
+@pytest.mark.parametrize("case", WIDE_CASES)
+def test_a_quantised_file_stays_packed_on_one_rank_and_on_two(tmp_path, case):
+    path = quantise(convert(written(tmp_path, case, **WIDE_CASES[case])), "Q4_K_M")
+    assert not decoded_tensors(path)
+    expected = logprobs(decoded_copy(path))
+    exact = np.abs(logprobs(path, backend="torch") - expected)
+    # The native kernels round activations, which now and then changes a choice of experts.
+    rounded = [np.abs(logprobs_on_ranks(path, each) - expected) for each in ("tp=1", "tp=2")]
+    print(case, exact.max(), [np.median(each) for each in rounded], expected.std())
+    assert exact.max() < 2e-3
+    assert max(map(np.median, rounded)) < 0.05 * expected.std()
+
+
+def test_an_ngram_table_in_fp8_keeps_its_scale(tmp_path):
+    folder = written(tmp_path, "qwen4-exp")
+    qwen4.store_tables_as(folder, tiny.load_oracle(folder), torch.float8_e4m3fn)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    path = convert(folder, outtype="auto")
+    assert open_gguf(path).tensors["per_layer_token_embd.weight"].dtype == "F8_E4M3"
+    assert_twins(path, folder)
+    assert np.isfinite(logprobs(path, load_format="dummy")).all()
