@@ -24,9 +24,9 @@ EVERY_LAYOUT = pytest.mark.parametrize("name", LAYOUTS)
 TRITON_BOUNDS = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 1e-5}
 
 
-def assert_agrees(ops, case, native_bound=1e-4):
+def assert_agrees(ops, case):
     got, want = case(ops), case(TorchOps(ops.dtype, 1))
-    bound = native_bound if isinstance(ops, NativeOps) else TRITON_BOUNDS[ops.dtype]
+    bound = 1e-4 if isinstance(ops, NativeOps) else TRITON_BOUNDS[ops.dtype]
     np.testing.assert_allclose(got, want, rtol=0, atol=bound * np.abs(want).max())
 
 
@@ -47,27 +47,45 @@ def product(ops, *, name, rows, shape):
     return out.result()
 
 
-def experts(ops, *, name, rows, width, inner):
+def assert_experts_agree(ops, *, name, rows, width, inner):
     """This rank has experts 1 to 3, and rows also choose expert 0."""
     rng = np.random.default_rng(0)
-    out = Guarded(ops, np.zeros((rows, width)))
-    ops.moe(
-        out.out,
-        put(ops, exact_activations(rows, width)),
-        experts=put(ops, [rng.permutation(4)[:2] for _ in range(rows)], "int32"),
-        weights=put(ops, normal(rows, 2)),
-        gate_up=packed(ops, name, MatrixShape(inner, width, 3, gated=True)),
-        down=packed(ops, name, MatrixShape(width, inner, 3)),
-        workspace=ops.buffer((rows, 2 * (inner + width))),
-        scale=0.7,
-        first=1,
-    )
-    return out.result()
+    chosen = np.array([rng.permutation(4)[:2] for _ in range(rows)])
+    x, weights = exact_activations(rows, width), normal(rows, 2)
+    first_shape, down_shape = MatrixShape(inner, width, 3, gated=True), MatrixShape(width, inner, 3)
 
+    def routed(ops):
+        out = Guarded(ops, np.zeros((rows, width)))
+        ops.moe(
+            out.out,
+            put(ops, x),
+            experts=put(ops, chosen, "int32"),
+            weights=put(ops, weights),
+            gate_up=packed(ops, name, first_shape),
+            down=packed(ops, name, down_shape),
+            workspace=ops.buffer((rows, 2 * (inner + width))),
+            scale=0.7,
+            first=1,
+        )
+        return out.result()
 
-def assert_experts_agree(ops, **sizes):
-    """Outside fp32, the CPU rounds what enters the down projection to 8 bits."""
-    assert_agrees(ops, partial(experts, **sizes), 1e-4 if ops.dtype == "float32" else 2e-2)
+    def every_expert(ops, inputs, shape):
+        """Multiplies [rows, 3 * inputs] by the experts side by side, as by a matrix's heads."""
+        out = Guarded(ops, np.zeros((rows, 3 * shape.outputs)))
+        ops.linear(out.out, put(ops, inputs), packed(ops, name, shape))
+        return out.result()
+
+    if not isinstance(ops, NativeOps) or ops.dtype == "float32":
+        assert_agrees(ops, routed)
+        return
+    # The CPU rounds what enters the down projection to 8 bits, which the reference does not. So
+    # here the result is held to the CPU's own products, which `test_a_product` checks.
+    first_products = partial(every_expert, inputs=np.tile(x, 3), shape=first_shape)
+    assert_agrees(ops, first_products)
+    results = every_expert(ops, first_products(ops), down_shape).reshape(rows, 3, width)
+    shares = 0.7 * (weights[..., None] * (chosen[..., None] == [1, 2, 3])).sum(1)
+    want = (shares[..., None] * results).sum(1)
+    np.testing.assert_allclose(routed(ops), want, rtol=0, atol=1e-5 * np.abs(want).max())
 
 
 @EVERY_LAYOUT
