@@ -20,7 +20,10 @@ class BaseFiles:
         """Takes the files as they are now for those of the current weights."""
         self._source = self._store.source
         tensors = self._source.tensors.values()
-        self._paths = sorted({str(each.path) for each in tensors if isinstance(each, StoredTensor)})
+        paths = {each.path for each in tensors if isinstance(each, StoredTensor)}
+        # A random tensor has no file. Nor has one that is rearranged from a GGUF, whose files the
+        # other tensors name.
+        self._paths = sorted(map(str, paths - {Path()}))
         self._stamps = self._read_stamps()
 
     def check(self) -> None:
