@@ -1,17 +1,15 @@
 """Lists every route with its handler. `reference/operations.py` describes each one for /docs."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.api import playground
-from stoker.api.dialects.anthropic import routes as anthropic
 from stoker.api.dialects.openai import chat, completions, info, sagemaker
-from stoker.api.dialects.responses.routes import ResponsesRoutes
-from stoker.api.dialects.tokens import derender, generate, render, scoring
 from stoker.api.observe import routes as observe
 from stoker.api.web.options import ServerOptions
 from stoker.api.web.service import Service
@@ -94,30 +92,51 @@ async def _pool(path: str, service: Service, request: Request) -> Response:
     return await handle(path, service, request)
 
 
+class _OnFirstUse:
+    """The module or object that has some handlers. It is not made until one of them is called."""
+
+    def __init__(self, make: Callable[[], object]) -> None:
+        self._owner = cache(make)
+
+    def handler(self, name: str) -> Handler:
+        return lambda service, request: getattr(self._owner(), name)(service, request)
+
+
+def _dialect(module: str) -> Any:
+    return import_module(f"stoker.api.dialects.{module}")
+
+
 def _public_routes(metrics: Metrics) -> list[Route]:
-    responses = ResponsesRoutes()
+    responses = _OnFirstUse(lambda: _dialect("responses.routes").ResponsesRoutes())
+    anthropic = _OnFirstUse(partial(_dialect, "anthropic.routes"))
+    derender = _OnFirstUse(partial(_dialect, "tokens.derender"))
+    generate = _OnFirstUse(partial(_dialect, "tokens.generate"))
+    render = _OnFirstUse(partial(_dialect, "tokens.render"))
+    scoring = _OnFirstUse(partial(_dialect, "tokens.scoring"))
     return [
         Route("POST", "/v1/chat/completions", chat.create_chat_completion),
         Route("POST", "/v1/chat/completions/batch", chat.create_chat_batch),
         Route("POST", "/v1/completions", completions.create_completion),
-        Route("POST", "/v1/responses", responses.create),
-        Route("POST", "/v1/responses/input_tokens", responses.count_tokens),
-        Route("GET", "/v1/responses/{response_id}", responses.retrieve),
-        Route("GET", "/v1/responses/{response_id}/input_items", responses.list_input_items),
-        Route("DELETE", "/v1/responses/{response_id}", responses.delete),
-        Route("POST", "/v1/responses/{response_id}/cancel", responses.cancel),
-        Route("POST", "/v1/messages", anthropic.create_message),
-        Route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
+        Route("POST", "/v1/responses", responses.handler("create")),
+        Route("POST", "/v1/responses/input_tokens", responses.handler("count_tokens")),
+        Route("GET", "/v1/responses/{response_id}", responses.handler("retrieve")),
+        Route(
+            "GET", "/v1/responses/{response_id}/input_items", responses.handler("list_input_items")
+        ),
+        Route("DELETE", "/v1/responses/{response_id}", responses.handler("delete")),
+        Route("POST", "/v1/responses/{response_id}/cancel", responses.handler("cancel")),
+        Route("POST", "/v1/messages", anthropic.handler("create_message")),
+        Route("POST", "/v1/messages/count_tokens", anthropic.handler("count_tokens")),
         *(Route("POST", path, partial(_pool, path)) for path in POOLING_PATHS),
         Route("GET", "/v1/models", info.list_models),
         Route("POST", "/tokenize", info.tokenize),
         Route("POST", "/detokenize", info.detokenize),
-        Route("POST", "/v1/chat/completions/render", render.render_chat),
-        Route("POST", "/v1/completions/render", render.render_completions),
-        Route("POST", "/inference/v1/generate", generate.generate),
-        Route("POST", "/v1/chat/completions/derender", derender.derender_chat),
-        Route("POST", "/v1/completions/derender", derender.derender_completions),
-        Route("POST", "/generative_scoring", scoring.generative_scoring),
+        Route("POST", "/v1/chat/completions/render", render.handler("render_chat")),
+        Route("POST", "/v1/completions/render", render.handler("render_completions")),
+        Route("POST", "/inference/v1/generate", generate.handler("generate")),
+        Route("POST", "/v1/chat/completions/derender", derender.handler("derender_chat")),
+        Route("POST", "/v1/completions/derender", derender.handler("derender_completions")),
+        Route("POST", "/generative_scoring", scoring.handler("generative_scoring")),
         Route("POST", "/invocations", sagemaker.invocations),
         Route("GET", "/", playground.page),
         Route("GET", "/health", observe.health),

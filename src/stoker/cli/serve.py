@@ -16,6 +16,7 @@ from stoker.args.parser import Parser
 from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.lora import read_lora_modules, why_bad_name
 from stoker.contract.pooling import PoolingModel
+from stoker.system.collector import making_lasting_objects
 from stoker.system.streams import stop_waiting_for_stderr
 
 log = logging.getLogger("stoker")
@@ -73,11 +74,15 @@ def serve(args: argparse.Namespace, on_ready: Callable[[str, PoolingModel | None
     # refused until `listen` is called.
     with _network_errors(args):
         listener = _bind(args.host, args.port)
-    # These imports are late so that `--help` is quick. The second runs while the workers load.
-    from stoker.engine.engine import Engine
+    with listener, contextlib.ExitStack() as stack:
+        # These imports are late so that `--help` is quick, and that a worker starts meanwhile.
+        from stoker.engine.replicas.worker_process import first_worker_started
 
-    with listener, contextlib.closing(Engine(settings)) as engine:
-        from stoker.api.server.run import run_server
+        with making_lasting_objects(), first_worker_started(settings):
+            from stoker.engine.engine import Engine
+
+            engine = stack.enter_context(contextlib.closing(Engine(settings)))
+            from stoker.api.server.run import run_server
 
         engine.wait_until_ready()
         with _network_errors(args):

@@ -274,6 +274,7 @@ class Capacity(Message):
     pages: int  # the number of pages in the KV cache
     slots: int  # the most requests that can run at once
     state_bytes: int  # the recurrent state of one running request
+    is_cached: bool = False  # whether the weight cache has the model's weights
     paged_bytes: int = 0  # of the weights, those that are read from the disk as they are needed
     checks_kernels: bool = False  # whether this start compares the kernels with their references
     why_no_gpu: str | None = None  # why the backend `auto` did not use a GPU that is present

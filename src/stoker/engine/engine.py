@@ -375,7 +375,7 @@ class Engine:
         )
         self._cleanup.callback(self.prompt_checker.constraints.close)
         self._startup_log.log_capacity(capacity, parsers=self.formats.summary, pooling=self.pooling)
-        self._startup_log.open_progress_bar(capacity.weight_bytes)
+        self._startup_log.begin_loading(capacity)
 
     def _grammar_vocab(self) -> GrammarVocab:
         return self.prompt_checker.constraints.vocabulary

@@ -1,6 +1,7 @@
 """The log lines and the progress bar that a user sees while the engine starts."""
 
 import logging
+import math
 import sys
 import time
 from typing import Any
@@ -11,6 +12,7 @@ from stoker.contract.pooling import PoolingModel
 from stoker.contract.settings import Settings
 
 LOG_FILE_BAR_SECONDS = 10  # between two copies of the progress bar, if stderr is not a terminal
+MAPPING_BAR_SECONDS = 1
 
 log = logging.getLogger("stoker")
 
@@ -21,6 +23,7 @@ class StartupLog:
         self._settings = settings
         self._began_at = time.monotonic()
         self._progress_bar: Any = None
+        self._bar_due_at = math.inf
 
     def log_capacity(
         self, capacity: Capacity, *, parsers: str, pooling: PoolingModel | None
@@ -69,7 +72,15 @@ class StartupLog:
     def log_images_off(self, reason: str) -> None:
         log.warning("Images are turned off, and only text is served: %s", reason)
 
-    def open_progress_bar(self, weight_bytes: int) -> None:
+    def begin_loading(self, capacity: Capacity) -> None:
+        """Mapping is usually quicker than importing tqdm, so it gets a bar only if it lasts."""
+        if capacity.is_cached:
+            log.info("Loading weights from the weight cache")
+            self._bar_due_at = time.monotonic() + MAPPING_BAR_SECONDS
+        else:
+            self._open_progress_bar(capacity.weight_bytes)
+
+    def _open_progress_bar(self, weight_bytes: int) -> None:
         from tqdm import tqdm  # importing it at the top would delay the start of the workers
 
         # A terminal's bar is erased at the end, and a log file gets only a few copies of it.
@@ -81,10 +92,14 @@ class StartupLog:
 
     def show_progress(self, message: Loading) -> None:
         """Moves the bar forward only, so that it follows the replica that is furthest ahead."""
+        if time.monotonic() > self._bar_due_at and message.done < message.total:
+            self._bar_due_at = math.inf
+            self._open_progress_bar(message.total)
         if self._progress_bar is not None:
             self._progress_bar.update(max(0, message.done - self._progress_bar.n))
 
     def close_progress_bar(self) -> None:
+        self._bar_due_at = math.inf
         if self._progress_bar is not None:
             self._progress_bar.close()
             self._progress_bar = None

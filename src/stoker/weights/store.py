@@ -145,6 +145,10 @@ class WeightStore:
         self.check_ignored_biases(manifest)
         self.fill(ops, manifest, handles, on_loaded, make_matrix)
 
+    def is_cached(self, manifest: Manifest) -> bool:
+        """Whether the weight cache has an entry with the manifest's matrices."""
+        return False
+
     def unload(self) -> None:
         """Is called when the handles have been emptied, and lets go of the weights' memory."""
 

@@ -12,14 +12,17 @@ import sys
 import time
 from typing import NoReturn
 
-from stoker.contract.channel import StepNote
-from stoker.contract.errors import StartupError
-from stoker.contract.messages import Capacity, Failed, Loading, Ready, Start
-from stoker.parallel.control import ControlChannel
-from stoker.worker.faults import one_line
-from stoker.worker.front_link import FrontLink
-from stoker.worker.loop import Worker, serve
-from stoker.worker.startup.startup import start_rank
+from stoker.system.collector import making_lasting_objects
+
+with making_lasting_objects():
+    from stoker.contract.channel import StepNote
+    from stoker.contract.errors import StartupError
+    from stoker.contract.messages import Capacity, Failed, Loading, Ready, Start
+    from stoker.parallel.control import ControlChannel
+    from stoker.worker.faults import one_line
+    from stoker.worker.front_link import FrontLink
+    from stoker.worker.loop import Worker, serve
+    from stoker.worker.startup.startup import start_rank
 
 
 def run_rank(front: FrontLink, start: Start, note: StepNote) -> NoReturn:

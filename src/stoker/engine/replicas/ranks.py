@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stoker.contract.channel import StepShape
 from stoker.contract.messages import Phase, Start, ToWorker, WeightCacheNews
 from stoker.contract.settings import Settings
-from stoker.engine.replicas.worker_process import WorkerProcess
+from stoker.engine.replicas.worker_process import WorkerProcess, new_worker
 
 if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
@@ -61,7 +61,7 @@ class Ranks:
         self._hang_reason: str | None = None
         try:
             # They start one at a time, so that `close` finds the earlier ones if one cannot start.
-            local_processes = (WorkerProcess() for _ in range(settings.ranks))
+            local_processes = (new_worker() for _ in range(settings.ranks))
             for process in cluster.launch(settings) if cluster else local_processes:
                 self._processes.append(process)
                 selector.register(process, selectors.EVENT_READ)

@@ -9,10 +9,12 @@ import socket
 import subprocess
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from stoker.contract.channel import Inbox, StepNote, StepShape, frame, memory_file
 from stoker.contract.messages import Failed, ToFront, ToWorker
+from stoker.contract.settings import Settings
 from stoker.engine.process import ChildProcess
 
 # A queue of batches of messages for a writer thread. An empty batch ends the thread.
@@ -126,6 +128,25 @@ class WorkerProcess:
         self._writer.join()
         self._child.close()
         self._note_file.close()
+
+
+_started_early: list[WorkerProcess] = []
+
+
+@contextlib.contextmanager
+def first_worker_started(settings: Settings) -> Iterator[None]:
+    """Starts the process that `new_worker` returns next, so both import at the same time."""
+    if settings.distributed_executor_backend != "ray":
+        _started_early.append(WorkerProcess())
+    try:
+        yield
+    finally:
+        while _started_early:
+            _started_early.pop().close()
+
+
+def new_worker() -> WorkerProcess:
+    return _started_early.pop() if _started_early else WorkerProcess()
 
 
 def _write_messages(outbox: Outbox, connection: socket.socket) -> None:

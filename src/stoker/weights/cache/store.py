@@ -81,8 +81,11 @@ class CachedStore(WeightStore):
 
     def check(self, manifest: Manifest) -> None:
         """An entry shows that the same checkpoint has passed the same check."""
-        if not (self._uses_cache and self._find_entry(manifest)):
+        if not self.is_cached(manifest):
             super().check(manifest)
+
+    def is_cached(self, manifest: Manifest) -> bool:
+        return self._uses_cache and self._find_entry(manifest) is not None
 
     def load(self, ops: Backend, manifest: Manifest, handles: Handles, on_loaded: OnLoaded) -> None:
         specs = manifest.local(MatrixSpec)

@@ -140,6 +140,7 @@ class _Startup:
             output_bytes_per_token=sum(
                 feature.output_bytes_per_token for feature in self.declaration.features
             ),
+            is_cached=model.store.is_cached(model.manifest),
             paged_bytes=self._mapped.paged_bytes if self._mapped else 0,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
