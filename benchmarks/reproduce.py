@@ -101,6 +101,7 @@ SCRIPTS = {
     "lora": [f"lora.py {SMOL_360M}", f"lora.py {SMOL_360M} --quantization int4"],
     "front": [f"front.py {SMOL_360M} --text TEXT --hf-overrides.max_position_embeddings 131072"],
     "memory": ["memory.py"],
+    "start": [f"start.py {model}" for model in (SMOL_135M, SMOL_360M, GRANITE)],
     "recovery": [f"recovery.py pause {SMOL_135M}", f"recovery.py streams {SMOL_135M}"],
     "sleep": [f"sleep.py {SMOL_135M} --kv-cache-memory-bytes 128M --max-model-len 1024"],
     "soak": ["../tests/soak.py"],
@@ -219,6 +220,8 @@ def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
         reports = run_roofline(args.out) if has_roofline else []
         warm_page_cache(server, name, args)
         command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
+        if server == "Stoker":  # A first start fills its weight cache.
+            measure(command, text=text, workloads=[], num_rounds=0)
         row = measure(command, text=text, workloads=workloads, num_rounds=args.rounds)
         print_row(server, row)
         rows[server] = row

@@ -13,7 +13,7 @@ import time
 from typing import NamedTuple
 
 import httpx2
-from launch import launch, wait_for_weight_cache
+from launch import launch
 from recovery import time_pause, time_prefill, token_times
 
 PROMPT_TOKENS = 16
@@ -34,10 +34,15 @@ def decode_rate(http: httpx2.Client) -> float:
 def measure(model: str, flags: list[str], cache_folder: str) -> Round:
     """The rate is measured once the cache is written, so a first start's crash finds it warm."""
     began = time.perf_counter()
-    with launch(model, *flags, "--weight-cache-dir", cache_folder) as (http, front_pid):
+    start = 0.0
+
+    def time_first_token(http: httpx2.Client) -> None:
+        nonlocal start
         time_prefill(http, prompt_len=1)
         start = time.perf_counter() - began
-        wait_for_weight_cache(front_pid)
+
+    flags = [*flags, "--weight-cache-dir", cache_folder]
+    with launch(model, *flags, on_ready=time_first_token) as (http, front_pid):
         decode = decode_rate(http)
         return Round(start, time_pause(http, front_pid, PROMPT_TOKENS), decode)
 

@@ -42,8 +42,8 @@ class Started(Progress):
 
     @property
     def verbs(self):
-        """The first word of each line for the log, or "warning"."""
-        lines = [each for each in self.news if each.text]
+        """The first word of each line for the log, or "warning". "writing" is left out."""
+        lines = [each for each in self.news if each.writers != 1]
         return ["warning" if each.is_warning else each.text.split()[0] for each in lines]
 
     @property

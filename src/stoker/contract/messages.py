@@ -302,7 +302,7 @@ class Ready(Message):
 class WeightCacheNews(Message):
     """Says what the weight cache has done. It may come at any time, and from any rank."""
 
-    text: str = ""  # for the log
+    text: str  # for the log
     is_warning: bool = False
     writers: int = 0  # 1 as a write begins in the background, and -1 as it ends
 

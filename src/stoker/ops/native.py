@@ -43,7 +43,7 @@ from stoker.ops.interface import (
     StreamMixing,
 )
 from stoker.ops.layouts import AdapterShape, MatrixShape
-from stoker.ops.packing import HUGE_PAGE, Packer, give_back, zero_pages
+from stoker.ops.packing import HUGE_PAGE, Packer, give_back, growing_zero_pages, zero_pages
 from stoker.ops.rows import Part
 
 LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
@@ -94,7 +94,9 @@ class NativeOps(Backend):
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        return zero_pages(size, huge=size >= 4 * HUGE_PAGE).view(dtype).reshape(shape)
+        is_large = size >= 4 * HUGE_PAGE
+        memory = growing_zero_pages(size) if is_large else zero_pages(size, huge=False)
+        return memory.view(dtype).reshape(shape)
 
     def write(self, buffer: Array, values: Any) -> None:
         buffer[: len(values)] = values

@@ -13,6 +13,7 @@ from stoker.ops.layouts import BLOCK_SIDE, RUN, Layout, MatrixShape, padded
 from stoker.ops.rows import Floats, Levels, Part, Trellis
 
 HUGE_PAGE = 2 << 20
+SMALL_PAGED_BYTES = 128 << 10  # at the start of a buffer that grows
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
 MAX_PREFAULT_BYTES = 32 << 20
@@ -42,12 +43,28 @@ def zero_pages(size: int, *, huge: bool) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8, size)
 
 
+def growing_zero_pages(size: int) -> NDArray[np.uint8]:
+    """Returns zeroed memory for a buffer that fills from its start, such as a layer's KV cache.
+
+    All but its first few pages are huge. So a first short step does not wait for the OS to clear a
+    huge page in every layer.
+    """
+    memory = zero_pages(HUGE_PAGE + size, huge=True)
+    with contextlib.suppress(AttributeError, OSError):
+        _mapping_of(memory).madvise(mmap.MADV_NOHUGEPAGE, 0, HUGE_PAGE)
+    return memory[HUGE_PAGE - SMALL_PAGED_BYTES :][:size]
+
+
 def give_back(buffer: NDArray[Any]) -> None:
     """Returns all the memory of a view of `zero_pages` to the OS. It then reads as zeros again."""
+    _mapping_of(buffer).madvise(mmap.MADV_DONTNEED)
+
+
+def _mapping_of(buffer: NDArray[Any]) -> mmap.mmap:
     owner: Any = buffer
     while not isinstance(owner, mmap.mmap):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    owner.madvise(mmap.MADV_DONTNEED)
+    return owner
 
 
 class Rotation(NamedTuple):

@@ -50,7 +50,7 @@ def test_a_restart_maps_the_cache_until_an_update_replaces_the_weights(moe, tmp_
         server.post("/wake_up")
         assert served_bits(server) == new
         kill_a_worker(server)
-        assert served_bits(server) == new and server.log.count("Weight cache") == 2
+        assert served_bits(server) == new and server.log.count("Weight cache: ") == 3
     assert contents(cache) == written
 
 

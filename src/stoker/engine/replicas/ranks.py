@@ -108,9 +108,8 @@ class Ranks:
 
     def _track_weight_cache(self, news: WeightCacheNews) -> None:
         self._num_writers += news.writers
-        if news.text:
-            level = logging.WARNING if news.is_warning else logging.INFO
-            log.log(level, "Weight cache: %s", news.text)
+        level = logging.WARNING if news.is_warning else logging.INFO
+        log.log(level, "Weight cache: %s", news.text)
 
     @property
     def have_all_begun(self) -> bool:

@@ -182,6 +182,8 @@ class CachedStore(WeightStore):
     def _write_in_background(
         self, manifest: Manifest, fields: dict[str, Any], packed: list[list[PackedPart]]
     ) -> None:
+        nbytes = sum(len(part.memory) for parts in packed for part in parts)
+
         def stop_if_cancelled() -> None:
             if self._is_cancelled.is_set():
                 raise _CancelledError
@@ -189,7 +191,6 @@ class CachedStore(WeightStore):
         def write() -> None:
             with contextlib.suppress(OSError):  # On Linux, each thread has a priority of its own.
                 os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), WRITER_NICENESS)
-            nbytes = sum(len(part.memory) for parts in packed for part in parts)
             try:
                 text = self._write(manifest, fields, packed, nbytes, 1, stop_if_cancelled)
                 news = WeightCacheNews(text)
@@ -205,7 +206,8 @@ class CachedStore(WeightStore):
             with contextlib.suppress(OSError):  # The front may have gone.
                 self._context.tell(news)
 
-        self._context.tell(WeightCacheNews(writers=1))
+        text = f"writing {size_text(nbytes)} in the background"
+        self._context.tell(WeightCacheNews(text, writers=1))
         self._writers.append(threading.Thread(target=write, name="stoker-weights", daemon=True))
         self._writers[-1].start()
 
