@@ -88,6 +88,8 @@ SCRIPTS = {
         f"{PERPLEXITY} --kv-cache-dtype fp8",
         f"{PERPLEXITY} --quantization int8",
         f"{PERPLEXITY} --quantization int4",
+        f"perplexity.py {SMOL_135M} TEXT --chunks 32",
+        f"perplexity.py {SMOL_135M} TEXT --chunks 32 --quantization int4",
     ],
     "gguf-perplexity": [f"perplexity.py {name} TEXT --chunks 32" for name in SCORED_GGUFS],
     "experts": [f"experts.py {QWEN_SLICE}"],

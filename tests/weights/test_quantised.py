@@ -153,7 +153,7 @@ def test_small_quantised_hybrids_are_close_to_transformers(tmp_path, name, pack,
             assert mean_error_on_prose(llm, oracle, tmp_path, label) < most
 
 
-@pytest.mark.parametrize("kind, size, bound", [full("int8", 0.56, 0.06), ("int4", 0.37, 0.5)])
+@pytest.mark.parametrize("kind, size, bound", [full("int8", 0.56, 0.06), ("int4", 0.33, 0.5)])
 def test_rounding_a_real_model_while_it_loads(kind, size, bound):
     folder = downloaded(SMOL)
     with LLM(folder, quantization=kind) as llm:
