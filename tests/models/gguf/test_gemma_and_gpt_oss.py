@@ -214,6 +214,7 @@ def test_only_gemma_3_27b_scales_queries_by_its_hidden_size(tmp_path, num_layers
         ("gemma4", {"attention.sliding_window_pattern": [True] * 4}, "no layer with full"),
         ("gemma4", {"attention.sliding_window_pattern": [False]}, "lacks entries"),
         ("gemma4", {"attention.key_length_swa": 1 << 30}, "heads cannot be"),
+        ("gemma4", {"embedding_length_per_layer_input": 32}, "without --no-ple"),
         ("gpt-oss", {"expert_feed_forward_length": 64}, "lacks gpt-oss.expert_count"),
     ],
 )

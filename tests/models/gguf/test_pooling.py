@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from stoker import LLM
 from support.checkpoints import tiny
+from support.checkpoints.editing import edit_json
 from support.checkpoints.encoders import (
     PUBLISHED_ENCODERS,
     write_decoder,
@@ -114,6 +115,8 @@ def test_a_decoder_pools_through_its_dense_modules(tmp_path):
 def test_a_converted_encoder_matches_its_twin(tmp_path, model_type, head, settings):
     folder = tmp_path / "model"
     write_encoder(folder, model_type, head, **settings)
+    if model_type == "modernbert":  # The published configs repeat `norm_eps`, as llama.cpp needs.
+        edit_json(folder / "config.json", layer_norm_eps=1e-5)
     if not head:
         write_modules(folder, "cls" if model_type == "xlm-roberta" else "mean")
     path = convert(folder)

@@ -16,9 +16,10 @@ from support.checkpoints import gemma, tiny, towers
 from support.checkpoints.editing import edit_json, edit_tensors
 from support.files import CONFIGS
 from support.gguf.llama_cpp import convert, quantise
-from support.gguf.twins import assert_twins, logprobs, logprobs_of
+from support.gguf.twins import PROMPT, assert_twins, logprobs, logprobs_of
 from support.worker.drafts import watch_command
 from support.worker.in_process import PARAMS, PROMPTS, Replies, start_worker
+from support.worker.ranks import parallel_settings, ranks_in_threads
 
 pytestmark = pytest.mark.full
 
@@ -122,6 +123,21 @@ def test_a_quantised_file_stays_packed(tmp_path, case):
     assert len(in_floats) < len(matrices) / 3
     expected = logprobs(quantise(path, "F32", "--allow-requantize"))
     assert logprobs_of(worker) == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "type_name"),
+    [("gemma4 e", "Q4_K_M"), ("gemma4 moe", "Q4_0"), ("gpt-oss", "MXFP4_MOE")],
+)
+def test_ranks_divide_a_quantised_file(tmp_path, case, type_name):
+    folder = write_checkpoint(tmp_path / "model", case, whole_blocks=True)
+    path = quantise(convert(folder), type_name)
+    expected = logprobs(quantise(path, "F32", "--allow-requantize"))
+    settings = {"dtype": "float32", "max_model_len": 256} | parallel_settings("tp=2")
+    with ranks_in_threads(path, **settings) as (worker, *_):
+        found = logprobs_of(worker)
+    # The native kernels round activations to 8 bits.
+    assert np.abs(found - expected)[: len(PROMPT) - 1].mean() < 0.03
 
 
 def add_mtp_layer(folder, case):
