@@ -66,4 +66,5 @@ def test_a_file_that_llama_cpp_has_quantised_and_split_is_served(tmp_path, type_
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     found = logprobs(tmp_path / "splits")
     np.testing.assert_array_equal(found, logprobs(quantised))
-    assert np.corrcoef(found, logprobs(tmp_path / "model"))[0, 1] > 0.8
+    decoded_by_llama_cpp = quantise(quantised, "F32", "--allow-requantize")
+    assert_twins(quantised, decoded_by_llama_cpp, backend="torch")

@@ -51,11 +51,16 @@ def find(path, **settings):
 
 
 @pytest.mark.parametrize("model", ["llama", "moe"])
-def test_a_file_gives_its_twins_answers_on_one_rank_and_on_two(request, model):
+def test_a_file_gives_its_twins_answers(request, model):
     path, twin = request.getfixturevalue(model)
     assert_twins(path, twin, backend="torch")
+    assert np.median(np.abs(logprobs(path) - logprobs(twin))) < ROUNDED_ACTIVATIONS
+
+
+@pytest.mark.parametrize("model", ["llama", full("moe")])
+def test_two_ranks_give_the_answers_of_one(request, model):
+    path, _ = request.getfixturevalue(model)
     alone = logprobs(path)
-    assert np.median(np.abs(alone - logprobs(twin))) < ROUNDED_ACTIVATIONS
     with ranks_in_threads(path, tensor_parallel_size=2, dtype="float32") as (worker, _):
         assert np.median(np.abs(logprobs_of(worker) - alone)) < 1e-3
 
