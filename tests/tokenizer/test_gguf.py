@@ -10,12 +10,15 @@ import pytest
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from stoker import LLM, SamplingParams
 from stoker.contract.errors import StartupError
 from stoker.contract.model_files import ModelFiles, read_templates
 from stoker.contract.settings import Settings
 from stoker.engine.offline.tokenizer import get_tokenizer
 from stoker.engine.prepare.defaults import end_tokens, sampling_defaults
 from stoker.models.pooling.classifiers import find_tokens
+from stoker.models.resolve import resolve
+from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.loading import open_text
 from stoker.tokenizer.gguf.words import WORDS
 from stoker.tokenizer.tokenizer import Tokenizer
@@ -23,6 +26,7 @@ from stoker.weights.gguf.container import open_gguf
 from support.checkpoints import tiny
 from support.files import MINILM, PROSE_FILE, SMOL, downloaded
 from support.gguf.llama_cpp import convert, source_folder, tool
+from support.gguf.tiny import METADATA, llama_tensors
 from support.gguf.vocabularies import (
     BYTE,
     CONTROL,
@@ -30,8 +34,10 @@ from support.gguf.vocabularies import (
     UNKNOWN,
     USER_DEFINED,
     described,
+    tokenizer_keys,
     write_vocabulary,
 )
+from support.gguf.writing import write_gguf
 
 TEXTS = [
     "Hello, world! It's 12345678 o'clock; we'RE here: camelCaseWord HTTPServer x86_64 3.14159",
@@ -273,6 +279,39 @@ def test_scripts_get_the_files_tokenizer(tmp_path, monkeypatch, has_transformers
     assert tokenizer.apply_chat_template(turns, tokenize=False) == "<s>Hi</s>"
 
 
+def write_model(path, folder, **changes):
+    """Writes the tiny quantised Llama, with the tokenizer and the template of a tiny checkpoint."""
+    tiny.write_tokenizer(folder, ["<|im_end|>"])
+    fields = described(saved_tokenizer(folder), tiny.VOCABULARY) | END_IDS
+    metadata = tokenizer_keys(**fields | {"model": "gpt2", "pre": "gpt-2"} | changes)
+    metadata |= METADATA | {"tokenizer.chat_template": tiny.TEMPLATE}
+    return write_gguf(path, "llama", metadata, llama_tensors()[0])
+
+
+def test_a_file_alone_chats_under_a_grammar_and_stops_at_an_unstated_end(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}]
+    choices = StructuredOutputsParams(choice=["s\u00ed se\u00f1or", "\u3044\u3044\u3048"])
+    with LLM(write_model(tmp_path / "a.gguf", tmp_path)) as llm:
+        (chosen,) = llm.chat(turns, SamplingParams(structured_outputs=choices))
+        (ended,) = llm.chat(turns, SamplingParams(logit_bias={258: 100}))
+    assert chosen.prompt_token_ids[:6] == [tiny.START, *b"user:"]
+    assert chosen.outputs[0].text in choices.choice and chosen.outputs[0].finish_reason == "stop"
+    assert (ended.outputs[0].text, list(ended.outputs[0].token_ids)) == ("", [258])
+
+
+def test_a_draft_with_another_vocabulary_is_refused(tmp_path):
+    def with_draft(draft):
+        return resolve(Settings(model=str(model), speculative_config={"model": str(draft)}))
+
+    model = write_model(tmp_path / "a.gguf", tmp_path)
+    tokens = open_gguf(model).get("tokenizer.ggml.tokens")
+    renamed = write_model(tmp_path / "b.gguf", tmp_path, tokens=[*tokens[:-5], "<x>", *tokens[-4:]])
+    assert with_draft(renamed).draft
+    swapped = write_model(tmp_path / "c.gguf", tmp_path, tokens=[*tokens[1::-1], *tokens[2:]])
+    with pytest.raises(StartupError, match=r"the vocabulary in .*c\.gguf is not the model's"):
+        with_draft(swapped)
+
+
 @pytest.mark.full
 def test_ids_are_those_of_llama_cpps_own_vectors():
     inputs = sorted((source_folder() / "models").glob("ggml-vocab-*.gguf.inp"))
@@ -368,5 +407,10 @@ def test_a_converted_tokenizer_is_the_original(tmp_path, name):
     found, expected = assert_same_tokenizer(path, folder, texts)
     if "SmolLM3" in name:
         assert read_templates(path, found.config) == read_templates(folder, expected.config)
+        own, original = (
+            open_text(files, Settings(model=""))[2].formats
+            for files in (files_of(path), ModelFiles.of(folder))
+        )
+        assert own.tools and own.reasoning and own.summary == original.summary
     else:
         assert found.pair_layout == expected.pair_layout
