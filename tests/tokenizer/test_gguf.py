@@ -318,7 +318,8 @@ def test_ids_are_those_of_llama_cpps_own_vectors():
     assert len(inputs) >= 15
     for path in inputs:
         tokenizer = Tokenizer(path.with_suffix(""))
-        texts = path.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        separator = "\n__ggml_vocab_test__\n"
+        texts = path.read_bytes().decode().removesuffix(separator).split(separator)
         lines = path.with_suffix(".out").read_text().splitlines()
         for text, line in zip(texts, lines, strict=True):
             tokens = tokenizer.encode(text, add_special_tokens=False)

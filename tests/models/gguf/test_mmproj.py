@@ -244,7 +244,12 @@ MUSE_TOWER = {"rope_parameters": {"rope_type": "axial", "rope_theta": 1e4}, "num
 CASES = {
     "qwen2.5-vl": ("tiny-qwen2.5-vl", QWEN_TOKENS, {"window_size": 112}, QWEN25_PIXELS),
     "qwen3-vl": ("tiny-qwen3-vl", QWEN_TOKENS, {"deepstack_visual_indexes": [0, 2]}, QWEN3_PIXELS),
-    "qwen3-vl-moe": ("tiny-qwen3-vl-moe", QWEN_TOKENS, {"temporal_patch_size": 2}, QWEN3_PIXELS),
+    "qwen3-vl-moe": (
+        "tiny-qwen3-vl-moe",
+        QWEN_TOKENS,
+        {"temporal_patch_size": 2, "hidden_act": "gelu_pytorch_tanh"},
+        {"min_pixels": 64 * 12**2, "max_pixels": 16384 * 12**2},
+    ),
     "qwen3.5": (towers.qwen3_5_with_images("qwen3_5"), QWEN_TOKENS, {}, QWEN3_PIXELS),
     "qwen3.5-moe": (towers.qwen3_5_with_images("qwen3_5_moe"), QWEN_TOKENS, {}, QWEN3_PIXELS),
     "qwen4-exp": ("tiny-qwen4-exp", QWEN_TOKENS, {}, QWEN3_PIXELS),
@@ -331,7 +336,8 @@ def test_each_converted_tower_matches_its_twin(tmp_path, case):
     path = convert(folder, *["--no-mtp"] * case.startswith(WITH_MTP))
     convert(folder, "--mmproj", path=tmp_path / "mmproj-f32.gguf")
     images = IMAGES[:1] if "gemma4" in case else IMAGES  # Gemma 4 makes 280 tokens of each.
-    assert_same_images(path, folder, images, tokenizer=str(folder))
+    tolerance = 2e-3 if case == "gemma3" else 2e-4  # Its projection is always rounded to float16.
+    assert_same_images(path, folder, images, tolerance, tokenizer=str(folder))
 
 
 @pytest.mark.full

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -70,7 +70,7 @@ def _with_stated_merges(vocabulary: Vocabulary, **options: bool) -> models.BPE:
     """A merge is stored as its two parts with a space between them."""
     ids = vocabulary.ids()
     stated: list[str] = vocabulary.get("merges", list[str])
-    pairs = [tuple(merge.split(" ")) for merge in stated]
+    pairs: list[Any] = [tuple(merge.split(" ")) for merge in stated]
     # The library refuses a merge of tokens that it lacks, and panics if the result is too long.
     if _most_bytes(stated) - 1 <= _most_bytes(list(ids)):
         with contextlib.suppress(Exception):  # It raises nothing narrower.
@@ -168,7 +168,8 @@ def _unigram(vocabulary: Vocabulary) -> Built:
     while vocabulary.types.get(len(pieces) - 1) == TokenType.UNUSED:
         pieces.pop()
     backend = Tokenizer(models.Unigram(pieces, unknown))
-    steps = [normalizers.NFC()] if vocabulary.get("normalizer.nfc", bool, False) else []
+    composes = vocabulary.get("normalizer.nfc", bool, False)
+    steps: list[normalizers.Normalizer] = [normalizers.NFC()] if composes else []
     if table := vocabulary.get("precompiled_charsmap", list[int], []):
         steps.append(normalizers.Precompiled(_checked_charsmap(table)))
     backend.normalizer = normalizers.Sequence(steps)
