@@ -114,16 +114,16 @@ def test_a_quantised_file_stays_packed_on_one_rank_and_on_two(tmp_path, case):
     path = quantise(convert(written(tmp_path, case, **WIDE_CASES[case])), "Q4_K_M")
     assert not decoded_tensors(path)
     expected = logprobs(decoded_copy(path))
-    exact = np.abs(logprobs(path, backend="torch") - expected)
-    # The native kernels round activations, which now and then changes a choice of experts.
-    rounded = [np.abs(logprobs_on_ranks(path, each) - expected) for each in ("tp=1", "tp=2")]
-    print(case, exact.max(), [np.median(each) for each in rounded], expected.std())
-    assert exact.max() < 2e-3
-    assert max(map(np.median, rounded)) < 0.05 * expected.std()
+    np.testing.assert_allclose(logprobs_on_ranks(path, "tp=2"), expected, atol=2e-4)
+    # In bf16 the kernels round activations, which now and then changes a choice of experts. It
+    # would often change a random indexer's choice of tokens, so here those take every token.
+    dense = {"hf_overrides": {"index_topk": 128}}
+    errors = np.abs(logprobs(path, dtype="bfloat16", **dense) - logprobs(path, **dense))
+    assert np.median(errors) < 0.05 * expected.std()
 
 
 def test_an_ngram_table_in_fp8_keeps_its_scale(tmp_path):
-    folder = written(tmp_path, "qwen4-exp")
+    folder = written(tmp_path, "qwen4-exp", dtype=torch.bfloat16)  # The converter keeps this type.
     qwen4.store_tables_as(folder, tiny.load_oracle(folder), torch.float8_e4m3fn)
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
     path = convert(folder, outtype="auto")

@@ -141,7 +141,5 @@ def test_tiled_heads_stay_packed_on_one_rank_and_on_two(tmp_path, type_name):
     expected = logprobs(write_gguf(tmp_path / "floats.gguf", "qwen35", metadata, floats | decoded))
 
     assert not decoded_tensors(path)
-    np.testing.assert_allclose(logprobs(path, backend="torch"), expected, atol=2e-3)
-    for layout in ("tp=1", "tp=2"):  # The native kernels may round the activations to 8 bits.
-        errors = np.abs(logprobs_on_ranks(path, layout) - expected)
-        assert errors.mean() < 0.03 * expected.std()
+    for layout in ("tp=1", "tp=2"):
+        np.testing.assert_allclose(logprobs_on_ranks(path, layout), expected, atol=1e-3)
