@@ -25,8 +25,8 @@ _PACKING_CODE = ("weights", "ops", "manifest", "models")
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
-    names = [*sorted(files.stamps), *(dense.weights_file for dense in files.dense_modules)]
-    return [files.folder / name for name in names]
+    """Every file that a weight is read from has a stamp, a vision tower's included."""
+    return [files.folder / name for name in sorted(files.stamps)]
 
 
 def source_key(files: ModelFiles, kernels: Any, dtype: str, round_to: str | None) -> str:
