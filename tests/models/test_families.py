@@ -88,6 +88,9 @@ def test_only_its_own_file_names_an_architecture():
     families = ROOT / "src/stoker/models/families"
     names = re.compile("|".join(each.name for each in architectures()))
     naming = {path for path in ROOT.glob("src/**/*.py") if names.search(path.read_text())}
+    # A GGUF has no config.json, so the file that makes one from its metadata names the class too.
+    for folder in ("families", "towers"):
+        naming -= set(ROOT.glob(f"src/stoker/models/gguf/{folder}/*.py"))
     assert naming == set(families.glob("[!_]*.py"))
 
 
