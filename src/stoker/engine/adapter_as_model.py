@@ -14,7 +14,7 @@ from stoker.contract.pooling import read_pooler_config
 from stoker.contract.settings import Settings
 from stoker.lora.adapter import Adapter, read_adapter
 from stoker.models.pooling import sentence_transformers as files
-from stoker.weights.hub import SMALL_FILES, Snapshot, find_snapshot
+from stoker.weights.hub import SMALL_FILES, Snapshot, find_snapshot, names_gguf
 from stoker.weights.index import INDEX_FILE
 
 _MODEL_WEIGHTS = ("model.safetensors", INDEX_FILE)
@@ -27,6 +27,8 @@ def adapter_as_model(settings: Settings, cache: str | None) -> tuple[Settings, A
 
     Call it only once the model has failed to resolve, so that an ordinary start pays nothing.
     """
+    if names_gguf(settings.model):  # A file's name is not to be looked for on the Hub.
+        return None
     try:
         config = ADAPTER_CONFIG_FILE
         snapshot = find_snapshot(

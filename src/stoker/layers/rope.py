@@ -68,7 +68,7 @@ class RopeConfig(msgspec.Struct, kw_only=True):
             plain = self._base() ** (-2 * pair / width)
             slowed = min(1.0, max(0.0, self._slowed_share(pair, width, plain)))
             frequencies.append(plain * (1 - slowed + slowed / self.factor))
-        for pair, divisor in enumerate(self.divisors[: len(frequencies)]):
+        for pair, divisor in enumerate(self.divisors):
             frequencies[pair] /= divisor
         if self.rope_type == "proportional":
             num_turning = int(self.partial_rotary_factor * width // 2)

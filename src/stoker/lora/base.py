@@ -41,7 +41,8 @@ def why_another_base(
         own = _traits(read_json(folder / CONFIG_FILE)) if folder else {}
     except (StartupError, OSError, ValueError, RuntimeError):
         return None
-    if own.get("model_type") in served.get("other_model_types", ()):  # A GGUF may be any of these.
+    # A GGUF does not say which of several families it was converted from.
+    if own.get("model_type") in _text_fields(served).get("other_model_types", ()):
         del own["model_type"]
     for name, value in _traits(served).items():
         if own.get(name, value) != value:
@@ -62,10 +63,14 @@ def _find(base: str, cache: str | None, roots: Sequence[Path] | None) -> Path | 
     return snapshot.folder if snapshot else None
 
 
+def _text_fields(config: dict[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    return config | text if isinstance(text, dict) else config
+
+
 def _traits(config: dict[str, Any]) -> dict[str, Any]:
     """Returns those that the config states of the text model's family and sizes."""
-    text = config.get("text_config")
-    fields = config | text if isinstance(text, dict) else config
+    fields = _text_fields(config)
     traits = {name: fields.get(name) for name in _SIZES}
     family = _MULTIMODAL_MARKS.sub("", str(fields.get("model_type") or ""))
     return {name: value for name, value in ({"model_type": family} | traits).items() if value}

@@ -23,6 +23,7 @@ _DERIVED_FIELDS = (
     "ropes",
     "vision",
     "vision_class",
+    "is_from_gguf",
     "schemes",
     "calibrates_another_cache",
     "pooling",
@@ -50,6 +51,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     vision: VisionConfig | None = None  # None under `--language-model-only` too
     # This is set whenever the checkpoint has a tower, since it knows the names of its tensors.
     vision_class: type[VisionConfig] | None = None
+    is_from_gguf: bool = False  # so it may have been parted from a tower
     schemes: tuple[Scheme, ...] = ()  # of quantisation
     calibrates_another_cache: bool = False  # so any stored KV scales do not suit an FP8 one
     pooling: PoolingModel | None = None  # None if the model generates

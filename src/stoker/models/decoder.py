@@ -200,6 +200,8 @@ class DecoderConfig(ModelConfig, kw_only=True):
             raise StartupError(
                 f"longrope needs {num_pairs} entries in short_factor and long_factor"
             )
+        if len(rope.divisors) not in (0, num_pairs):
+            raise StartupError(f"rope_freqs needs {num_pairs} entries, not {len(rope.divisors)}")
         return rope
 
     def _rotary_width(self, rope: Json, head_dim: int) -> int:

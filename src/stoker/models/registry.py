@@ -123,6 +123,7 @@ def _read_config(files: ModelFiles) -> ModelConfig:
         config.vision_class = architecture.vision
         if not files.language_model_only:
             config.set_vision(architecture.vision.read(files, config.hidden_size))
+    config.is_from_gguf = files.gguf is not None
     config.pooling = files.pooling
     quantisation = stated_quantisation(raw)
     config.schemes = read_schemes(quantisation)

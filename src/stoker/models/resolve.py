@@ -318,18 +318,27 @@ def find_tokenizer_path(
     name: str, revision: str | None, cache: str | None, token: str | None
 ) -> Path:
     """Resolves a folder or a Hub id, which need hold no model, or the name of a GGUF."""
-    if names_gguf(name):
+
+    def in_gguf() -> Path:
         from stoker.weights.gguf.locate import HubOptions, find_gguf
 
-        found = find_gguf(name, HubOptions(revision, cache, token), download=True)
+        options = HubOptions(revision, cache, token, is_guess=not names_gguf(name))
+        found = find_gguf(name, options, download=True)
         return found.folder / found.shards()[0]
+
+    if names_gguf(name):
+        return in_gguf()
     try:
-        return find_snapshot(name, revision, cache, required=TOKENIZER_FILE, token=token).folder
+        found = find_snapshot(name, revision, cache, required=TOKENIZER_FILE, token=token)
     except StartupError:
         for other in (TIKTOKEN_FILE, WORDPIECE_FILE):
             with contextlib.suppress(StartupError):
                 return find_snapshot(name, revision, cache, required=other, token=token).folder
+        with contextlib.suppress(StartupError):
+            return in_gguf()
         raise
+    has_only_gguf = find_tokenizer_file(found.folder) is None and found.has_only_gguf
+    return in_gguf() if has_only_gguf else found.folder
 
 
 def _with_weights(files: ModelFiles, snapshot: Snapshot, *, mtp: bool) -> ModelFiles:

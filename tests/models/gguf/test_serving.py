@@ -16,6 +16,7 @@ from stoker.models.gguf.registry import known_families
 from stoker.models.registry import read_config
 from stoker.models.resolve import resolve
 from stoker.worker.doctor.run import declare_without_weights
+from stoker.worker.lora.names import ModuleNames
 from stoker.worker.model.checkpoint import open_checkpoint
 from stoker.worker.startup.declaration import declare
 from support.checkpoints.editing import copy_model
@@ -119,8 +120,54 @@ def test_an_adapter_for_mistral_may_serve_on_a_file_that_says_llama(llama, tmp_p
         str(copy_model(twin, tmp_path / name, model_type=name)) for name in ("mistral", "qwen2")
     )
     assert why_another_base(mistral, find(path).config, None) is None
+    with_tower = {"model_type": "mistral3", "text_config": find(path).config}
+    assert why_another_base(mistral, with_tower, None) is None
     assert "another base" in why_another_base(qwen, find(path).config, None)
     assert "another base" in why_another_base(mistral, find(twin).config, None)
+
+
+def test_an_adapter_may_name_the_tower_that_a_file_was_parted_from(llama):
+    def is_ignored(model, module):
+        return ModuleNames(start_worker(model).declaration.model, max_rank=8).is_unused(module)
+
+    in_tower = "model.vision_tower.vision_model.encoder.layers.0.self_attn.q_proj"
+    assert is_ignored(llama[0], in_tower)
+    assert not is_ignored(llama[0], "model.layers.1.self_attn.q_proj")
+    assert not is_ignored(llama[1], in_tower)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stated", "absent"),
+    [("llama", ["q", "k", "v"], ["output"]), ("qwen2", [], ["q", "k", "v"])],
+)
+def test_a_bias_that_llama_cpp_does_without_is_zero(stored, tmp_path, architecture, stated, absent):
+    def biases(modules, value):
+        sizes = {each: len(stored[f"blk.0.attn_{each}.weight"].data) for each in modules}
+        return {f"blk.0.attn_{each}.bias": np.full(sizes[each], value, "f4") for each in modules}
+
+    tensors = stored | biases(stated, 0.5)
+    lacking = write_gguf(tmp_path / "lacking.gguf", architecture, tiny.METADATA, tensors)
+    whole = tensors | biases(absent, 0)
+    whole = write_gguf(tmp_path / "whole.gguf", architecture, tiny.METADATA, whole)
+    np.testing.assert_array_equal(logprobs(lacking), logprobs(whole))
+
+
+def test_the_experts_tensors_give_their_width_and_check_their_number(stored, tmp_path):
+    stack = np.zeros((4, tiny.HIDDEN, 32), np.float32)
+    tensors = stored | {"blk.0.ffn_down_exps.weight": stack}
+    metadata = tiny.METADATA | {"expert_count": 4, "expert_used_count": 2}
+    del metadata["feed_forward_length"]
+    path = write_gguf(tmp_path / "m.gguf", "qwen3moe", metadata, tensors)
+    assert find(path).config["moe_intermediate_size"] == 32
+    path = write_gguf(tmp_path / "n.gguf", "qwen3moe", metadata | {"expert_count": 4096}, tensors)
+    with pytest.raises(StartupError, match="states 4096 experts, but its tensors have 4"):
+        find(path)
+
+
+def test_rope_freqs_must_cover_the_head(stored, tmp_path):
+    tensors = stored | {"rope_freqs.weight": np.ones(3, np.float32)}
+    with pytest.raises(StartupError, match="rope_freqs needs 32 entries, not 3"):
+        find(write_gguf(tmp_path / "m.gguf", "llama", tiny.METADATA, tensors))
 
 
 def test_a_gguf_drafts_for_another_model(llama):

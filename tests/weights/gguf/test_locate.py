@@ -1,5 +1,6 @@
 """Which file a name stands for, in a folder and on the Hub, and that no other is downloaded."""
 
+import json
 import shutil
 from functools import partial
 
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
-from stoker.models.resolve import on_this_node, resolve
+from stoker.engine.adapters import read_model_or_base
+from stoker.models.resolve import find_tokenizer_path, on_this_node, resolve
 from stoker.weights.gguf.choice import choose
 from stoker.worker.startup.checkpoint_info import read_checkpoint_info
 from support.gguf.tiny import METADATA, llama_tensors, write_llama
@@ -48,6 +50,19 @@ def find(name, **settings):
 )
 def test_a_tag_picks_one_model_among_the_files_that_people_publish(tag, expected):
     assert choose(PUBLISHED, tag, NAME) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "tag"),
+    [
+        (["m-Q4_K_M-imatrix.gguf", "m-Q8_0.gguf", "m-f16-imatrix.gguf"], "Q4_K_M"),
+        (["m-f16.gguf", "m.imatrix.gguf"], None),
+        (["Q4_K_M/model.gguf", "Q8_0/model.gguf"], "q4_k_m"),
+        (["m-Q3_K_M.gguf", "m-Q2_K.gguf", "m-IQ1_S.gguf"], None),
+    ],
+)
+def test_less_usual_names(names, tag):
+    assert choose(names, tag, NAME) == names[0]
 
 
 def test_a_tag_that_picks_none_or_several_is_refused_with_the_choices():
@@ -123,6 +138,29 @@ def test_only_the_named_model_is_downloaded_and_then_the_hub_is_not_asked(
     hub.requests.clear()
     assert find(name) == files
     assert hub.requests == []
+
+
+def test_a_mirror_that_lags_behind_its_api_gives_the_commit_that_it_has(hub, source, monkeypatch):
+    held = hub.push(NAME, source)
+    named = hub.push(NAME, source, branch="ahead")
+    about = json.dumps({"id": NAME, "sha": named}).encode()
+    monkeypatch.setattr(hub, "_describe", lambda *_: (200, {}, about))
+    assert find(f"{NAME}:Q4_K_M").commit == held
+    hub.requests.clear()
+    assert find(f"{NAME}:Q4_K_M").commit == held
+    assert hub.requests == []
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub(hub):
+    with pytest.raises(StartupError, match=r"absent\.gguf is missing"):
+        read_model_or_base(resolve, Settings(model="absent.gguf"))
+    assert hub.requests == []
+
+
+def test_a_tokenizer_is_found_under_the_names_that_a_model_is(hub, source):
+    hub.push(NAME, source)
+    for name in (NAME, f"{NAME}:Q4_K_M", str(source)):
+        assert find_tokenizer_path(name, None, None, None).name == "m-Q4_K_M.gguf"
 
 
 def test_offline_a_file_that_another_program_has_cached_is_used(hub, source, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -53,7 +53,7 @@ Pooling = SequencePooling | Literal["RANK"]  # The last is that of a reranker.
 _POOLINGS: dict[int, Pooling | None] = {0: None, 1: "MEAN", 2: "CLS", 3: "LAST", 4: "RANK"}
 
 EMBEDDING = "token_embd.weight"
-MOST_EXPERTS = 1 << 14
+MOST_EXPERTS = 1 << 12  # in one layer
 # A model is declared before its tensors are checked, so these keep absurd sizes from costing time.
 _Count = Annotated[int, msgspec.Meta(gt=0, le=1 << 31)]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
@@ -69,6 +69,8 @@ class GgufFamily:
 
     hf_class: ClassVar[str]  # for `architectures` in config.json
     model_type: ClassVar[str]
+    # The converter gives these the same architecture, so an adapter for one of them may fit too.
+    other_model_types: ClassVar[tuple[str, ...]] = ()
     # The converter has moved the two halves of each query and key head into neighbouring pairs.
     pairs_neighbours: ClassVar[bool] = False
 
@@ -161,6 +163,9 @@ class GgufFamily:
 
     @property
     def intermediate_size(self) -> int:
+        """A model with experts in every layer need not state one."""
+        if self.has("expert_count") and not self.has("feed_forward_length"):
+            return self.expert_size
         return max(self.per_layer("feed_forward_length"))
 
     @property
@@ -197,7 +202,21 @@ class GgufFamily:
     @property
     def num_experts(self) -> int:
         count: int = self.field("expert_count", Annotated[int, msgspec.Meta(gt=0, le=MOST_EXPERTS)])
+        if (stack := self._expert_stack) and count != stack[0]:
+            raise StartupError(f"it states {count} experts, but its tensors have {stack[0]}")
         return count
+
+    @property
+    def expert_size(self) -> int:
+        """The width of an expert's MLP, which older files do not state."""
+        stack = self._expert_stack
+        return stack[-1] if stack else max(self.per_layer("expert_feed_forward_length"))
+
+    @property
+    def _expert_stack(self) -> tuple[int, ...]:
+        """The shape of a layer's down projections: [experts, outputs, inputs], or () if none."""
+        names = (f"blk.{index}.ffn_down_exps.weight" for index in range(self.num_blocks))
+        return next((shape for shape in map(self.shape, names) if len(shape) == 3), ())
 
     def pooling_type(self, key: str = "pooling_type") -> Pooling | None:
         number = self.field(key, int, 0)
@@ -211,6 +230,7 @@ class GgufFamily:
         return {
             "architectures": [self.hf_class],
             "model_type": self.model_type,
+            "other_model_types": list(self.other_model_types),
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,
             "intermediate_size": self.intermediate_size,
@@ -252,7 +272,7 @@ class GgufFamily:
         return {
             "n_routed_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": max(self.per_layer("expert_feed_forward_length")),
+            "moe_intermediate_size": self.expert_size,
             "n_group": self.field("expert_group_count", int, 0) or 1,
             "topk_group": self.field("expert_group_used_count", int, 0) or 1,
             "norm_topk_prob": self.field("expert_weights_norm", bool, False),
@@ -394,6 +414,14 @@ def constant_like(view: View, value: float, *, size: int) -> View:
     """
     first_row = view.reshape(-1, view.shape[-1])[0]
     return first_row.take([0] * size) * 0.0 + value
+
+
+def add_absent_biases(tensors: Views, modules: Iterable[str]) -> None:
+    """To llama.cpp each bias is optional, where a config states several together."""
+    for module in modules:
+        weight = tensors[f"{module}.weight"]
+        if f"{module}.bias" not in tensors:
+            tensors[f"{module}.bias"] = constant_like(weight, 0.0, size=weight.shape[0])
 
 
 def unpaired(view: View, head_dim: int) -> View:

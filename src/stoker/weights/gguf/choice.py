@@ -11,10 +11,14 @@ from stoker.weights.gguf.container import SPLIT_NAME, split_names
 # Without a tag, the first of these that exists is taken. llama.cpp has the first two.
 PREFERRED_TAGS = (
     *("Q4_K_M", "Q8_0", "MXFP4", "NVFP4", "Q4_K_XL", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "IQ4_NL"),
-    *("Q4_1", "Q5_K_M", "Q5_K_S", "Q6_K", "BF16", "F16", "FP16", "F32"),
+    *("Q4_1", "Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "BF16", "F16", "FP16", "F32"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
 # These go with a model: its tower, its importance matrix, or a separate head for drafting.
-_COMPANION = re.compile(r"mmproj|^imatrix|[-_.]imatrix$|^(mtp|eagle3|dflash|dspark|ple)-", re.I)
+# A name such as model-Q4_K_M-imatrix is a model's, which was quantised with such a matrix.
+_COMPANION = re.compile(
+    r"mmproj|^imatrix|^(?!.*[-_.]i?q\d).*[-_.]imatrix$|^(mtp|eagle3|dflash|dspark|ple)-", re.I
+)
 _MOST_NAMES_SHOWN = 30
 
 log = logging.getLogger("stoker")
@@ -66,6 +70,7 @@ def _tagged(models: list[str], tag: str) -> list[str]:
         return not stem.endswith(tag.lower()), f"ud-{tag.lower()}" in stem, is_split
 
     found = [name for name in models if word.search(_stem(name))]
+    found = found or [name for name in models if word.search(str(PurePosixPath(name).parent))]
     best = min(map(misfit, found), default=None)
     return [name for name in found if misfit(name) == best]
 

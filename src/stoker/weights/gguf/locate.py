@@ -106,6 +106,7 @@ def _find_on_hub(
     name = choose(snapshot.listing, tag, repository)
     for absent in sorted(set(split_names(name)) - snapshot.listing):
         raise StartupError(f"{repository} lacks the split {short_repr(absent, 200)}")
+    snapshot = _at_served_commit(snapshot, name, options.revision)
     if not snapshot.holds(split_names(name)):
         header = remote_header(snapshot, name, is_needed=not download)
         if header:
@@ -135,6 +136,19 @@ def _list_files(repository: str, options: HubOptions) -> Snapshot:
         raise NoGgufError(f"{repository} has no GGUF file")
     snapshot = snapshot_at(repository, commit, options.cache)
     return snapshot._replace(listing=frozenset(names), token=options.token)
+
+
+def _at_served_commit(snapshot: Snapshot, name: str, revision: str | None) -> Snapshot:
+    """A mirror may hold an older commit than its API names, so the file says which one counts."""
+    import huggingface_hub as hub
+
+    url = hub.hf_hub_url(snapshot.name, name, revision=revision)
+    try:
+        served = hub.get_hf_file_metadata(url, token=snapshot.token, timeout=_TIMEOUT_SECONDS)
+    except Exception as error:  # The library lets its HTTP client's many errors through.
+        raise download_error(snapshot.name, snapshot.token, error) from None
+    moved = snapshot_at(snapshot.name, str(served.commit_hash or snapshot.commit), snapshot.cache)
+    return snapshot._replace(folder=moved.folder, commit=moved.commit)
 
 
 def _download(snapshot: Snapshot, names: list[str], revision: str | None) -> None:

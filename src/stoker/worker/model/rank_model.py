@@ -21,6 +21,8 @@ from stoker.weights.store import WeightStore
 OnLoaded = Callable[[Handle[Any]], object]  # hears of each weight once it is in memory
 PageCounts = Mapping[str, int]  # by the name of a cache group
 
+_ANY_TOWER = r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|connector)\..*"
+
 
 class RankModel:
     def __init__(
@@ -131,6 +133,8 @@ def declare_model(
             builder.uncut("image", config.vision.max_tokens)
     elif config.vision_class:
         builder.skip(config.vision_class.tensor_pattern)
+    elif config.is_from_gguf:  # An adapter for the original may still name its tower's modules.
+        builder.skip(_ANY_TOWER)
     return RankModel(config, builder, store, network=model, head=head, tower=tower)
 
 

@@ -14,6 +14,7 @@ class Bert(GgufEncoder):
     hf_class = "BertModel"
     classifier_class = "BertForSequenceClassification"
     model_type = "bert"
+    other_model_types = ("roberta", "xlm-roberta")
     model_names: ClassVar[Names] = {
         "token_embd": "embeddings.word_embeddings",
         "token_types": "embeddings.token_type_embeddings",

@@ -21,6 +21,7 @@ _INDEXER_NAMES: Names = {
 class DeepseekV3(HybridFamily):
     hf_class = "DeepseekV3ForCausalLM"
     model_type = "deepseek_v3"
+    other_model_types = ("kimi_k2", "glm4_moe_lite")
 
     layer_names: ClassVar[Names] = {
         **HybridFamily.layer_names,

@@ -66,6 +66,7 @@ class Gemma3Embedder(Gemma3):
 class Gemma4(Gemma):
     hf_class = "Gemma4ForCausalLM"
     model_type = "gemma4_text"
+    other_model_types = ("gemma4_unified",)
     model_names = Gemma.model_names | {
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",
@@ -159,7 +160,7 @@ class Gemma4(Gemma):
             "enable_moe_block": True,
             "num_experts": self.num_experts,
             "top_k_experts": self.count("expert_used_count"),
-            "moe_intermediate_size": max(self.per_layer("expert_feed_forward_length")),
+            "moe_intermediate_size": self.expert_size,
         }
 
 

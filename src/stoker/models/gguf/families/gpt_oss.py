@@ -16,7 +16,7 @@ class GptOss(GgufFamily):
     def config(self) -> Json:
         return super().config() | {
             "attention_bias": self.biases()["attention_bias"],
-            "intermediate_size": max(self.per_layer("expert_feed_forward_length")),
+            "intermediate_size": self.expert_size,
             "num_local_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
             "sliding_window": self.count("attention.sliding_window"),

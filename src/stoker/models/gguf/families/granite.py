@@ -17,6 +17,7 @@ GRANITE_EXPERT_NAMES: Names = {
 class Granite(GgufFamily):
     hf_class = "GraniteForCausalLM"
     model_type = "granite"
+    other_model_types = ("granitemoehybrid",)
     pairs_neighbours = True
 
     def config(self) -> Json:

@@ -64,7 +64,7 @@ class Lfm2Moe(Lfm2):
             "num_dense_layers": self.field("leading_dense_block_count", int, 0),
             "num_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": self.count("expert_feed_forward_length"),
+            "moe_intermediate_size": self.expert_size,
             "use_expert_bias": self.has_in_any_layer("exp_probs_b.bias"),
             "routed_scaling_factor": self.number("expert_weights_scale", 0.0) or 1.0,
         }

@@ -17,6 +17,7 @@ class MiniMaxM2(GgufFamily):
 
     def config(self) -> Json:
         return super().config() | {
+            "intermediate_size": self.expert_size,
             "partial_rotary_factor": self.rotated_share,
             "num_local_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),

@@ -7,10 +7,8 @@ from stoker.models.gguf.family import GgufFamily
 class Mistral3(GgufFamily):
     hf_class = "Ministral3ForCausalLM"
     model_type = "ministral3"
+    other_model_types = ("mistral",)
     pairs_neighbours = True
-
-    def config(self) -> Json:
-        return super().config() | {"other_model_types": ["mistral"]}
 
     def rope_parameters(self) -> Json:
         rope = super().rope_parameters()

@@ -1,13 +1,17 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from stoker.models.fields import Json
-from stoker.models.gguf.family import EXPERT_NAMES, QK_NORM_NAMES, GgufFamily
+from stoker.models.gguf.family import EXPERT_NAMES, QK_NORM_NAMES, GgufFamily, add_absent_biases
 from stoker.weights.gguf.views import Views
 
 
 class Qwen2(GgufFamily):
     hf_class = "Qwen2ForCausalLM"
     model_type = "qwen2"
+
+    def restore_layer(self, index: int, tensors: Views) -> None:
+        super().restore_layer(index, tensors)
+        add_absent_biases(tensors, ("attn_q", "attn_k", "attn_v"))
 
 
 class Qwen3(GgufFamily):
@@ -35,7 +39,7 @@ class Qwen3Moe(Qwen3):
         return super().config() | {
             "num_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": self.count("expert_feed_forward_length"),
+            "moe_intermediate_size": self.expert_size,
             "norm_topk_prob": True,  # The file does not say, and llama.cpp always renormalises.
         }
 

@@ -55,13 +55,6 @@ class Qwen3Next(HybridFamily):
     def num_value_heads(self) -> int:
         return self.count("ssm.time_step_rank")
 
-    @property
-    def intermediate_size(self) -> int:
-        """A model with experts in every layer need not state one."""
-        if self.has_experts and not self.has("feed_forward_length"):
-            return self.count("expert_feed_forward_length")
-        return super().intermediate_size
-
     def is_recurrent(self, index: int) -> bool:
         """Older files state only a period, and that even where the layers do not follow it."""
         return self.holds(f"blk.{index}.ssm_a")
@@ -83,7 +76,7 @@ class Qwen3Next(HybridFamily):
         return config | {
             "num_experts": self.num_experts,
             "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": self.count("expert_feed_forward_length"),
+            "moe_intermediate_size": self.expert_size,
             "shared_expert_intermediate_size": self.field("expert_shared_feed_forward_length", int),
             "mlp_only_layers": [index for index in layers if is_dense[index]],
         }
