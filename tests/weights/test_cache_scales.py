@@ -102,7 +102,11 @@ def test_scales_that_do_not_serve_an_fp8_cache_are_left_out(tmp_path):
     edit_tensors(tmp_path, {f"{layer}.k_scale": torch.zeros(1), f"{layer}.v_scale": -torch.ones(1)})
     assert prompt_logprobs(start_worker(tmp_path, **FP8)) == pytest.approx(want, abs=1e-5)
 
-    edit_tensors(tmp_path, {f"{layer}.k_scale": torch.full((7,), 1e-6)})
+    bias = f"{layer}.k_proj.k_bias"
+    edit_tensors(tmp_path, {f"{layer}.k_scale": torch.tensor(1e-6), bias: torch.ones(1)})
+    assert prompt_logprobs(start_worker(tmp_path, **FP8)) == want
+
+    edit_tensors(tmp_path, {bias: None, f"{layer}.k_scale": torch.full((7,), 1e-6)})
     with pytest.raises(StartupError, match=f"{layer}.k_scale has 7 scales"):
         start_worker(tmp_path, **FP8)
     stated = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "NVFP4"}

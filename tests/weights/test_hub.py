@@ -137,6 +137,14 @@ def test_a_cache_that_lacks_a_small_file_stays_at_its_commit(hub, source, has_li
     assert files.commit == commit and contents(files.folder) == want
 
 
+def test_a_cache_without_modelopts_file_still_starts_offline(hub, source, monkeypatch):
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
+    commit = hub.push(NAME, source)
+    (resolve(Settings(model=NAME)).folder / "hf_quant_config.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(Settings(model=NAME)).commit == commit
+
+
 def test_a_node_fetches_the_fronts_commits_after_main_has_moved(hub, source, tmp_path):
     commits = [hub.push(name, source) for name in (NAME, OTHER)]
     front = resolve(Settings(model=NAME, speculative_config={"model": OTHER}))

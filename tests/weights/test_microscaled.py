@@ -48,7 +48,7 @@ def test_a_format_decodes_as_its_oracle_does(tmp_path, monkeypatch, name):
     monkeypatch.setattr("stoker.weights.microscaled._SCALES_PER_RUN", 300)
     stored, want = MICROSCALED[name].pack(WEIGHT)
     layout, got = decode_module(tmp_path, MICROSCALED[name].config, stored, WEIGHT.shape)
-    assert layout.kind == ("fp4" if "fp4" in name else "float8")
+    assert layout.kind == ("fp4" if "fp4" in name else "int8" if "int8" in name else "float8")
     np.testing.assert_allclose(got, want, rtol=3e-7 if "nvfp4" in name else 0)
     assert (want - WEIGHT).norm() < 0.2 * WEIGHT.norm()
 
@@ -71,6 +71,18 @@ def test_a_format_decodes_as_modelopt_does(tmp_path, algorithm):
     stored["weight"] = levels._quantized_data
     _, got = decode_module(tmp_path, modelopt(algorithm, None).config, stored, WEIGHT.shape)
     np.testing.assert_allclose(got, want, rtol=3e-7)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name, own_name", [("modelopt channel fp8", "fp8_pc_pt"), ("modelopt channel int8", "int8_wo")]
+)
+def test_levels_by_channel_are_those_that_modelopt_exports(name, own_name):
+    library = pytest.importorskip("modelopt.torch.export.quant_utils")
+    stored, _ = MICROSCALED[name].pack(WEIGHT)
+    levels = library.to_quantized_weight(WEIGHT, stored["weight_scale"], own_name)
+    assert levels.dtype == stored["weight"].dtype
+    assert torch.equal(levels.float(), stored["weight"].float())
 
 
 def test_the_smallest_power_of_two_is_not_zero(tmp_path):
@@ -124,7 +136,7 @@ def test_a_model_matches_its_twin_and_keeps_its_bits(tmp_path, family, name):
 @pytest.mark.parametrize(
     "name, layout",
     [
-        ("modelopt nvfp4", "tp=2"),
+        full("modelopt nvfp4", "tp=2"),
         *(full(name, "tp=2 ep") for name in ("nvfp4", "mxfp4", "modelopt fp8")),
         *(full(name, "tp=2") for name in ("mxfp4", "mxfp8", "modelopt fp8")),
         full("nvfp4", "tp=4"),  # A rank then has a single group of an expert's inputs.
@@ -154,6 +166,24 @@ def test_the_experts_of_gpt_oss_stay_packed_and_match_their_twin(tmp_path, maker
     held = sum(each.nbytes for each in matrices if each.role == "expert")
     weights = 2 * 6 * 3 * 96 * 64 / len(ranks)
     assert 4 < 8 * held / weights < 6.1
+
+
+@pytest.mark.parametrize("name", ["nvfp4", full("mxfp4"), full("mxfp8")])
+def test_stacks_that_are_modules_have_compressed_tensors_names(tmp_path, name):
+    folder = tmp_path / "packed"
+    write_model(folder, "granitemoe", hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    for own, stack in load_file(folder / "model.safetensors").items():
+        if stack.dim() == 3:
+            experts, decoded = zip(*map(MICROSCALED[name].pack, stack), strict=True)
+            stem = own.removesuffix("weight")
+            stored = {
+                stem + key: torch.stack([each[key] for each in experts]) for key in experts[0]
+            }
+            edit_tensors(folder, {own: None} | stored)
+            edit_tensors(twin, {own: torch.stack(decoded)})
+    edit_json(folder / "config.json", quantization_config=MICROSCALED[name].config)
+    assert_same_logprobs(start_worker(folder, dtype="float32"), twin)
 
 
 def test_modelopts_own_file_may_give_each_module_its_format(tmp_path):
@@ -220,7 +250,7 @@ def test_vllms_names_for_a_checkpoints_method_round_nothing(tiny, stated, accept
     config.schemes = read_schemes(stated)
     for name in accepted.split():
         assert choose_precision(Settings(model="", quantization=name), config, {}).round_to is None
-    with pytest.raises(StartupError, match="awq does not match the checkpoint"):
+    with pytest.raises(StartupError, match=r"awq does not match the checkpoint.* use int8 or int4"):
         choose_precision(Settings(model="", quantization="auto_awq"), config, {})
 
 

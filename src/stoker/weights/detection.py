@@ -14,10 +14,10 @@ from stoker.weights.formats import (
     StoredWeight,
     Transposed,
 )
-from stoker.weights.microscaled import Microscaled
+from stoker.weights.microscaled import Microscaled, is_microscaled_stack
 from stoker.weights.schemes import MICROSCALED, Scheme, candidate_schemes, is_mixed, target_rank
 
-FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`, apart from `MICROSCALED`
+_FORMATS: dict[str, type[Quantised]] = {  # by `Scheme.format`, apart from `MICROSCALED`
     "int": RowMajor,
     "float8": RowMajor,
     "awq": Transposed,
@@ -30,18 +30,7 @@ def weight_in(stored: Stored, module: str, shape: tuple[int, int], scheme: Schem
     """Returns a module's weight of [rows, inputs] as this scheme stores it."""
     if scheme.format in MICROSCALED:
         return Microscaled(stored, f"{module}.weight", shape, scheme)
-    return FORMATS[scheme.format](stored, module, *shape, scheme)
-
-
-def is_microscaled_stack(stored: Stored, name: str) -> bool:
-    """Returns whether a stack of experts is stored in 4-bit floats or in MXFP8."""
-    if any(f"{name}_{suffix}" in stored for suffix in ("blocks", "weight_packed")):
-        return True
-    levels = stored.get(name)
-    scales = stored.get(f"{name}_scale" if name.endswith(".weight") else f"{name}_weight_scale")
-    if levels is None:
-        return False
-    return levels.dtype == "U8" or (scales is not None and scales.dtype not in FLOAT_TYPES)
+    return _FORMATS[scheme.format](stored, module, *shape, scheme)
 
 
 def is_quantised(stored: Stored, module: str) -> bool:

@@ -47,8 +47,9 @@ SMALL_FILES = [
     SENTENCE_LENGTH_FILE,
     INDEX_FILE,
 ]
-# This file nearly always repeats tokenizer.json, so its absence does not stop an offline start.
-_DISPENSABLE = ["added_tokens.json"]
+# These nearly always repeat tokenizer.json and config.json, or else the tensors show that they are
+# missing. Earlier releases did not fetch them, so their absence does not stop an offline start.
+_DISPENSABLE = ["added_tokens.json", MODELOPT_FILE]
 
 log = logging.getLogger("stoker")
 

@@ -128,6 +128,14 @@ class Microscaled(StoredWeight):
         return np.asarray(factors[rows * len(factors) // self._num_rows, None], np.float32)
 
 
+def is_microscaled_stack(stored: Stored, name: str) -> bool:
+    """Returns whether a stack of experts is stored in 4-bit floats or in MXFP8."""
+    stem = _stem(name)
+    # Each of these formats, and no other, has unsigned bytes for its levels or for its scales.
+    names = name, f"{stem}blocks", f"{stem}weight_packed", f"{stem}weight_scale"
+    return any(each in stored and stored[each].dtype in ("U8", "F8_E8M0") for each in names)
+
+
 def _stem(name: str) -> str:
     """Returns how the names of a weight's tensors begin. A stack is a parameter, and no module."""
     return name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
@@ -139,15 +147,19 @@ def _find_names(stored: Stored, name: str, scheme: Scheme) -> _Names:
     if f"{stem}blocks" in stored:  # as OpenAI stores gpt-oss
         return _Names(f"{stem}blocks", f"{stem}scales", "")
 
-    def choose(usual: str, other: str, *, prefers_other: bool) -> str:
-        names = (other, usual) if prefers_other else (usual, other)
+    def first_stored(*names: str) -> str:
         return next((each for each in names if each in stored), names[0])
 
-    is_compressed = scheme.method in ("compressed-tensors", "auto-round")
+    levels = [name, f"{stem}weight_packed"]
+    global_scales = [f"{stem}weight_scale_2", f"{stem}weight_global_scale"]
+    if scheme.method in ("compressed-tensors", "auto-round"):  # They use the second names.
+        global_scales.reverse()
+        if scheme.bits == 4:
+            levels.reverse()
     return _Names(
-        choose(name, f"{stem}weight_packed", prefers_other=is_compressed and scheme.bits == 4),
-        choose(f"{stem}weight_scale", f"{stem}weight_scale_inv", prefers_other=False),
-        choose(f"{stem}weight_scale_2", f"{stem}weight_global_scale", prefers_other=is_compressed),
+        levels=first_stored(*levels),
+        scales=first_stored(f"{stem}weight_scale", f"{stem}weight_scale_inv"),
+        global_scale=first_stored(*global_scales),
     )
 
 

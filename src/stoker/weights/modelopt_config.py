@@ -95,7 +95,9 @@ def _scheme(layer: _Layer) -> Scheme | None:
             f"these are: {', '.join([*_ALGORITHMS, _MIXED])}"
         )
     scheme = _ALGORITHMS[algorithm]
-    has_free_group = scheme.format == "nvfp4" or algorithm == "INT8_PB_WO"
-    return (
-        scheme._replace(group=layer.group_size) if has_free_group and layer.group_size else scheme
-    )
+    size = layer.group_size
+    if size and scheme == _BLOCK_FP8:
+        return scheme._replace(group=size, row_block=size)
+    if size and (scheme.format == "nvfp4" or algorithm == "INT8_PB_WO"):
+        return scheme._replace(group=size)
+    return scheme  # The other formats fix their groups, whatever size is stated.

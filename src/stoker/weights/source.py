@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from stoker.manifest.records import Piece
 from stoker.weights.checkpoint import StoredTensor
-from stoker.weights.detection import bias_size, find_weight, is_microscaled_stack, is_quantised
+from stoker.weights.detection import bias_size, find_weight, is_quantised
 from stoker.weights.formats import Stored, StoredWeight
+from stoker.weights.microscaled import is_microscaled_stack
 from stoker.weights.schemes import Scheme
 
 RowLookup = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # from rows' numbers to their values

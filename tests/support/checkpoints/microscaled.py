@@ -71,8 +71,22 @@ def modelopt_fp8(weight, block=None):
     return {"weight": levels, "weight_scale": scales if block else scales.squeeze()}, decoded
 
 
-def modelopt(algorithm, pack):
-    return Format({"quant_method": "modelopt", "quant_algo": algorithm}, pack)
+def modelopt_fp8_by_channel(weight):
+    stored, decoded = modelopt_fp8(weight, block=(1, weight.shape[1]))
+    return stored | {"weight_scale": stored["weight_scale"].flatten()}, decoded
+
+
+def modelopt_int8(weight, group=None):
+    """The scales are [outputs], or [outputs, groups]."""
+    groups = weight.float().unflatten(1, (-1, group or weight.shape[1]))
+    scales = groups.abs().amax(2, keepdim=True) / 127
+    levels = (groups / scales).round()
+    stored = {"weight": levels.flatten(1).char(), "weight_scale": scales.squeeze(2).squeeze(1)}
+    return stored, (levels * scales).flatten(1)
+
+
+def modelopt(algorithm, pack, **fields):
+    return Format({"quant_method": "modelopt", "quant_algo": algorithm} | fields, pack)
 
 
 MICROSCALED = {
@@ -84,6 +98,12 @@ MICROSCALED = {
     "modelopt mxfp8": modelopt("MXFP8", MXFP8.pack),
     "modelopt fp8": modelopt("FP8", modelopt_fp8),
     "modelopt block fp8": modelopt("fp8_pb_wo", partial(modelopt_fp8, block=(128, 128))),
+    "modelopt small block fp8": modelopt(
+        "FP8_PB_WO", partial(modelopt_fp8, block=(32, 32)), group_size=32
+    ),
+    "modelopt channel fp8": modelopt("FP8_PER_CHANNEL_PER_TOKEN", modelopt_fp8_by_channel),
+    "modelopt channel int8": modelopt("W8A16", modelopt_int8),
+    "modelopt group int8": modelopt("INT8_PB_WO", partial(modelopt_int8, group=16), group_size=16),
 }
 
 

@@ -5,13 +5,16 @@ Each check runs a LoRA, a DoRA and the base in the same steps.
 
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from stoker.manifest.records import AdapterSpec
 from stoker.worker.model.adapter_slots import LoraWeights
 from support.checkpoints import tiny
+from support.checkpoints.editing import edit_tensors
 from support.checkpoints.families import FAMILIES, Family, write_family
 from support.checkpoints.quantised import FORMATS, quantise_folder, write_quantisable
 from support.marks import full
@@ -110,6 +113,24 @@ def test_a_quantised_base(tmp_path, name):
     size = 2 if name == "gptq reordered" else 1
     with ranks_in_threads(folder, **FP32, **WITH_SLOTS, tensor_parallel_size=size) as ranks:
         check_against_twins(ranks, unpacked, tmp_path, tolerance=2e-4)
+
+
+def test_adapters_of_gpt_oss_stay_interleaved_if_its_experts_are_modules(tmp_path):
+    """llm-compressor and GGUF store it so, but PEFT adapts transformers' two stacks."""
+    stacked = tmp_path / "stacked"
+    tiny.write_hybrid(stacked, "tiny-gpt-oss", num_hidden_layers=1)
+    folder = shutil.copytree(stacked, tmp_path / "modules")
+    changes = {}
+    for name, stack in load_file(folder / "model.safetensors").items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\w+)_proj(_bias)?", name):
+            changes[name] = None
+            modules = found[2].split("_")
+            for expert, tensor in enumerate(stack):
+                for first, module in enumerate(modules):
+                    own = f"{found[1]}.{expert}.{module}_proj.{'bias' if found[3] else 'weight'}"
+                    changes[own] = tensor.t()[first :: len(modules)].contiguous().clone()
+    edit_tensors(folder, changes)
+    check_against_twins([start_worker(folder, **FP32, **WITH_SLOTS)], stacked, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -68,9 +68,12 @@ def find_cache_scales(
 
     Each is one number, or one for each KV head. As in vLLM, a lone scale serves both.
     """
-    if not cache.fp8:
-        return None
     checkpoint = builder.checkpoint
+    # ModelOpt's affine cache calibrates what is left once a bias is taken off. Whole keys and
+    # values would saturate under those scales.
+    is_affine = any(f"{cache.name}.{kind}_proj.{kind}_bias" in checkpoint for kind in "kv")
+    if not cache.fp8 or is_affine:
+        return None
 
     def find(kind: str) -> list[str]:
         names = (f"{cache.name}.{each.format(kind=kind)}" for each in _SCALE_NAMES)

@@ -1,5 +1,6 @@
 """Chooses the number formats of weights and cache, from the settings and the checkpoint."""
 
+from collections.abc import Collection
 from typing import NamedTuple, cast
 
 from stoker.contract.errors import StartupError
@@ -8,35 +9,22 @@ from stoker.manifest.manifest import Manifest
 from stoker.models.config import ModelConfig
 from stoker.weights.checkpoint import FLOAT_TYPES
 from stoker.weights.formats import Stored
+from stoker.weights.schemes import Scheme
 
 
 class Precision(NamedTuple):
     dtype: Dtype  # of unquantised weights, and of the cache unless that is FP8
-    round_to: str | None = (
-        None  # "int4", "int8" or "fp8", for the weights that are stored as floats
-    )
+    round_to: str | None = None  # "int4", "int8" or "fp8", for weights that are stored as floats
     fp8_cache: bool = False
 
 
 def choose_precision(settings: Settings, config: ModelConfig, tensors: Stored) -> Precision:
     dtype = _dtype(settings, tensors)
-    method = settings.quantization
+    round_to = _rounding(settings.quantization, config.schemes)
     cache_dtype = settings.kv_cache_dtype
-    stored_methods = {scheme.method for scheme in config.schemes}
-    stored_formats = {scheme.format for scheme in config.schemes}
-    rounds = method in ROUNDINGS or (method == "fp8" and not config.schemes)
-    named_formats = {"awq", "gptq"} if method == "moe-wna16" else {method}
-    if not (
-        rounds or method in ("auto", "gguf", *stored_methods) or named_formats & stored_formats
-    ):
-        found = f"is {stored_methods.pop()}" if stored_methods else "is not quantised"
-        raise StartupError(
-            f"--quantization {method} does not match the checkpoint, which {found}; "
-            "leave the flag out, or use fp8, int8 or int4 to round 16-bit weights"
-        )
     if cache_dtype in ("bfloat16", "float16") and cache_dtype != dtype:
         raise StartupError(f"--kv-cache-dtype {cache_dtype} needs --dtype {cache_dtype}")
-    return Precision(dtype, method if rounds else None, "fp8" in cache_dtype)
+    return Precision(dtype, round_to, "fp8" in cache_dtype)
 
 
 def check_cache_format(settings: Settings, manifest: Manifest) -> None:
@@ -44,6 +32,22 @@ def check_cache_format(settings: Settings, manifest: Manifest) -> None:
         raise StartupError(
             "this model has no latent cache for fp8_ds_mla; use --kv-cache-dtype fp8"
         )
+
+
+def _rounding(method: str, schemes: Collection[Scheme]) -> str | None:
+    """Returns what `--quantization` rounds floats to, or None if it names the stored format."""
+    if method in ROUNDINGS or (method == "fp8" and not schemes):
+        return method
+    stored = {name for scheme in schemes for name in (scheme.method, scheme.format)}
+    meant = {"awq", "gptq"} if method == "moe-wna16" else {method}
+    if method in ("auto", "gguf") or meant & stored:
+        return None
+    found = f"is {next(iter(schemes)).method}" if schemes else "is not quantised"
+    roundings = "int8 or int4" if schemes else "fp8, int8 or int4"
+    raise StartupError(
+        f"--quantization {method} does not match the checkpoint, which {found}; "
+        f"leave the flag out, or use {roundings} to round 16-bit weights"
+    )
 
 
 def _dtype(settings: Settings, tensors: Stored) -> Dtype:
