@@ -1,7 +1,10 @@
 """What the GGUFs of models with several kinds of layer have in common."""
 
 from stoker.models.gguf.family import GgufFamily
+from stoker.models.overrides import FULL_ATTENTION
 from stoker.weights.gguf.views import View, Views
+
+LINEAR_ATTENTION = "linear_attention"  # in `layer_types`, a layer with any kind of recurrence
 
 
 class HybridFamily(GgufFamily):
@@ -17,6 +20,10 @@ class HybridFamily(GgufFamily):
         """A layer without attention is stated to have no heads of keys and values."""
         counts = self.per_layer("attention.head_count_kv", self.num_heads)
         return [count > 0 for count in counts[: self.num_layers]]
+
+    def attention_or(self, other_type: str) -> list[str]:
+        """Returns `layer_types`, where each layer that does not attend has this type."""
+        return [FULL_ATTENTION if attends else other_type for attends in self.attending_layers]
 
 
 def restore_decay_rates(tensors: Views) -> None:

@@ -4,11 +4,10 @@ import math
 from typing import ClassVar
 
 from stoker.contract.errors import StartupError
-from stoker.models.families.glm5_next import RECURRENT, SPARSE_NAMES
 from stoker.models.fields import Json
 from stoker.models.gguf.families.deepseek import DeepseekV32
 from stoker.models.gguf.family import Names
-from stoker.models.gguf.hybrid import convolution_weight, restore_decay_rates
+from stoker.models.gguf.hybrid import LINEAR_ATTENTION, convolution_weight, restore_decay_rates
 from stoker.weights.gguf.views import Views
 
 # These are bare parameters, to whose names the converter has added ".weight".
@@ -44,14 +43,13 @@ class Glm5Next(DeepseekV32):
         return size
 
     def config(self) -> Json:
-        attends = self.attending_layers
         has_indexer = self.has_in_layers("indexer.attn_k.weight")
         has_indexer = self.field("attention.indexer.types", list[bool], has_indexer)
         selects_tail = self.field("attention.indexer.kpool_select_tail", bool, True)
         config = super().config()
         del config["rope_parameters"]
         return config | {
-            "layer_types": [SPARSE_NAMES[0] if each else RECURRENT for each in attends],
+            "layer_types": self.attention_or(LINEAR_ATTENTION),
             "swiglu_limit": self._swiglu_limit(),
             "linear_num_heads": self.num_heads,
             "linear_head_dim": self.count("kda.head_dim"),

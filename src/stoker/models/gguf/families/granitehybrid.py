@@ -5,9 +5,8 @@ from typing import ClassVar
 from stoker.models.fields import Json
 from stoker.models.gguf.families.granite import GRANITE_EXPERT_NAMES, multipliers
 from stoker.models.gguf.family import Names
-from stoker.models.gguf.hybrid import HybridFamily
+from stoker.models.gguf.hybrid import LINEAR_ATTENTION, HybridFamily
 from stoker.models.gguf.mamba import mamba_names, restore_mamba
-from stoker.models.mamba import ATTENTION, MAMBA
 from stoker.weights.gguf.views import Views, concatenate
 
 
@@ -32,7 +31,7 @@ class GraniteHybrid(HybridFamily):
         shared_size = self.count("expert_shared_feed_forward_length", self.intermediate_size)
         config = super().config() | multipliers(self)
         config |= {
-            "layer_types": [ATTENTION if each else MAMBA for each in self.attending_layers],
+            "layer_types": self.attention_or(LINEAR_ATTENTION),
             "position_embedding_type": "rope" if has_rope else "nope",
             "attention_bias": self.has_in_any_layer("attn_output.bias"),
             "shared_intermediate_size": shared_size,

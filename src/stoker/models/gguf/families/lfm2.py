@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 from stoker.contract.errors import StartupError
-from stoker.models.families.lfm2 import ATTENTION, CONVOLUTION
 from stoker.models.fields import Json
 from stoker.models.gguf.family import Names
 from stoker.models.gguf.hybrid import HybridFamily, convolution_weight
@@ -34,7 +33,7 @@ class Lfm2(HybridFamily):
         config = super().config()
         return config | {
             "norm_eps": config["rms_norm_eps"],
-            "layer_types": [ATTENTION if each else CONVOLUTION for each in self.attending_layers],
+            "layer_types": self.attention_or("conv"),
             "conv_L_cache": self.count("shortconv.l_cache"),
             "conv_bias": self.has_in_any_layer("shortconv.conv.bias"),
             "block_auto_adjust_ff_dim": False,  # The converter has done so.

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 from stoker.contract.errors import StartupError
-from stoker.models.families.nemotron_h import MLP, MOE
 from stoker.models.fields import Json
 from stoker.models.gguf.family import Names
 from stoker.models.gguf.hybrid import HybridFamily
@@ -15,8 +14,8 @@ from stoker.weights.gguf.views import Views
 _LAYER_TYPES = {
     "ssm_in.weight": MAMBA,
     "attn_output.weight": ATTENTION,
-    "ffn_down.weight": MLP,
-    "ffn_down_exps.weight": MOE,
+    "ffn_down.weight": "mlp",
+    "ffn_down_exps.weight": "moe",
 }
 _ATTENTION_NAMES: Names = {
     "attn_norm": "norm",
@@ -84,7 +83,7 @@ class NemotronH(HybridFamily):
             "use_bias": self.has_in_any_layer("ssm_in.bias"),
             "mlp_bias": self.has_in_any_layer("ffn_down.bias", "ffn_down_shexp.bias"),
         }
-        if MOE not in layer_types:
+        if "moe" not in layer_types:
             return config
         if isinstance(self.field("expert_used_count", int | list[int]), list):
             raise StartupError("experts that differ by layer, as in Puzzle, are not implemented")

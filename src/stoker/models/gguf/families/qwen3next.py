@@ -2,10 +2,14 @@
 
 from typing import ClassVar
 
-from stoker.models.families.qwen3_next import ATTENTION, RECURRENT
 from stoker.models.fields import Json
 from stoker.models.gguf.family import EXPERT_NAMES, QK_NORM_NAMES, Names
-from stoker.models.gguf.hybrid import HybridFamily, convolution_weight, restore_decay_rates
+from stoker.models.gguf.hybrid import (
+    LINEAR_ATTENTION,
+    HybridFamily,
+    convolution_weight,
+    restore_decay_rates,
+)
 from stoker.weights.gguf.views import View, Views
 
 # In a layer with attention, `attn_qkv` is that attention's three projections instead.
@@ -59,10 +63,13 @@ class Qwen3Next(HybridFamily):
         """Older files state only a period, and that even where the layers do not follow it."""
         return self.holds(f"blk.{index}.ssm_a")
 
+    @property
+    def attending_layers(self) -> list[bool]:
+        return [not self.is_recurrent(index) for index in range(self.num_layers)]
+
     def config(self) -> Json:
-        layers = range(self.num_layers)
         config = super().config() | {
-            "layer_types": [RECURRENT if self.is_recurrent(n) else ATTENTION for n in layers],
+            "layer_types": self.attention_or(LINEAR_ATTENTION),
             "attention_bias": self.has_in_any_layer("attn_output.bias"),
             "linear_num_key_heads": self.num_key_heads,
             "linear_num_value_heads": self.num_value_heads,
@@ -78,7 +85,7 @@ class Qwen3Next(HybridFamily):
             "num_experts_per_tok": self.count("expert_used_count"),
             "moe_intermediate_size": self.expert_size,
             "shared_expert_intermediate_size": self.field("expert_shared_feed_forward_length", int),
-            "mlp_only_layers": [index for index in layers if is_dense[index]],
+            "mlp_only_layers": [index for index, dense in enumerate(is_dense) if dense],
         }
 
     def rope_parameters(self) -> Json:
