@@ -82,6 +82,8 @@ def time_pause(http: httpx2.Client, front_pid: int, prompt_len: int) -> float:
 def measure_pauses(model: str, serve_flags: list[str], num_rounds: int) -> None:
     """Starts a new server in each round, so that the start and the pause see the same noise."""
     rounds_by_length: dict[int, list[PauseRound]] = {length: [] for length in PROMPT_LENGTHS}
+    with launch(model, *serve_flags):  # This fills the weight cache, so that all rounds are alike.
+        pass
     for _ in range(num_rounds):
         launch_time = time.perf_counter()
         with launch(model, *serve_flags) as (http, front_pid):

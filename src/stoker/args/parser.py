@@ -102,6 +102,11 @@ class Parser(argparse.ArgumentParser):
                 suggestion = closest_flag(name, self.actions_by_flag)
                 hint = f"did you mean {suggestion}?" if suggestion else "--help lists the flags"
                 self.error(f"the flag {short_repr(name)} is not supported; {hint}")
+        for action in self.group_titles:
+            # argparse fills a list of positionals only with the words before the next flag.
+            if action.nargs == "*" and not action.option_strings:
+                setattr(parsed, action.dest, [*getattr(parsed, action.dest), *unknown])
+                return parsed
         if unknown:
             self.error(f"unexpected argument {short_repr(unknown[0])}")
         return parsed

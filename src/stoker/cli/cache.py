@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     facts = {entry: _facts(entry) for entry in folder.entries()}
     chosen = _choose(facts, args.names, args.older_than)
     if args.action == "prune":
+        if chosen and not any(entry.is_writable for entry in chosen):
+            raise StartupError(f"this user may not remove the entries in {folder.path}")
         chosen = folder.evict(chosen, args.max_size or 0)
     shown = [facts[entry] for entry in reversed(chosen)]
     held_bytes = sum(entry.size for entry in folder.entries())
@@ -81,9 +83,11 @@ def _choose(
     facts: dict[Entry, dict[str, Any]], names: list[str], older_than: float | None
 ) -> list[Entry]:
     def is_named(entry: Entry, name: str) -> bool:
-        model = facts[entry]["model"] or ""
         stem = entry.path.stem
-        return name.rstrip("/") in (model.rstrip("/"), stem, stem[-SHORT_NAME:])
+        names = [stem, stem[-SHORT_NAME:], str(entry.path)]  # The log has the path.
+        if model := facts[entry]["model"]:
+            names.append(model.rstrip("/"))
+        return name.rstrip("/") in names
 
     for name in names:
         if not any(is_named(entry, name) for entry in facts):

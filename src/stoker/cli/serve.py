@@ -19,6 +19,9 @@ from stoker.contract.pooling import PoolingModel
 from stoker.system.collector import making_lasting_objects
 from stoker.system.streams import stop_waiting_for_stderr
 
+# A service manager soon kills a server that it has told to stop, even if it is writing its weights.
+MOST_CLOSING_SECONDS = 9
+
 log = logging.getLogger("stoker")
 
 _USED_VARIABLES = {"VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}
@@ -84,6 +87,7 @@ def serve(args: argparse.Namespace, on_ready: Callable[[str, PoolingModel | None
             engine = stack.enter_context(contextlib.closing(Engine(settings)))
             from stoker.api.server.run import run_server
 
+        engine.fleet.most_closing_seconds = MOST_CLOSING_SECONDS
         engine.wait_until_ready()
         with _network_errors(args):
             # This lets the next server bind the port while our connections are in TIME_WAIT.

@@ -1,6 +1,7 @@
 """The engine's settings, shared by `stoker serve` and `LLM`."""
 
 import os
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -374,6 +375,9 @@ class Settings(msgspec.Struct, kw_only=True):
                 except (TypeError, ValueError, OverflowError) as error:
                     raise StartupError(f"{flag(field.name)} is invalid: {error}") from None
                 setattr(self, field.name, value)
+        # A worker may restart in another working directory. Each node expands `~` for itself.
+        if self.weight_cache_dir and not self.weight_cache_dir.startswith("~"):
+            self.weight_cache_dir = str(Path(self.weight_cache_dir).absolute())
 
     def _read_lora_settings(self) -> None:
         modules = read_lora_modules(self.lora_modules)

@@ -1,15 +1,18 @@
 """The folder's place and its share of the disk, and `stoker cache`."""
 
+import errno
 import json
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from stoker.args.parser import Parser
 from stoker.cli import cache as command
 from stoker.contract.errors import StartupError
+from stoker.contract.settings import Settings
 from stoker.weights.cache.folder import CacheFolder
 from support.commands import stoker
 from support.weight_cache import Started, entries
@@ -58,6 +61,46 @@ def test_the_place(monkeypatch):
     assert (str(CacheFolder().path), str(CacheFolder("~/z").path)) == ("/y", "/home/u/z")
 
 
+def test_a_relative_folder_stays_where_it_was_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(model="", weight_cache_dir=Path("here"))
+    monkeypatch.chdir("/")
+    assert CacheFolder(settings.weight_cache_dir).path == tmp_path / "here"
+
+
+def test_without_a_home_nothing_is_written_to_the_working_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    started = Started(tiny, "~no-such-user/cache")
+    assert "no home folder" in started.news[-1].text and not list(tmp_path.iterdir())
+
+
+def test_a_folder_in_memory_takes_at_most_half_of_what_is_free():
+    if " /dev/shm tmpfs " not in Path("/proc/self/mounts").read_text():
+        pytest.skip("there is no tmpfs at /dev/shm")
+    folder = CacheFolder("/dev/shm/not made")
+    folder.check_room(1000, free_memory=2000)
+    with pytest.raises(OSError, match="held in memory"):
+        folder.check_room(1001, free_memory=2000)
+
+
+def test_another_users_leftovers_stop_no_write(tiny, cache, run, monkeypatch):
+    foreign = cache / f"{'a' * 24}-{'b' * 24}.partial"
+    foreign.mkdir()
+    remove, access = shutil.rmtree, os.access
+
+    def remove_own(path, **options):  # Permissions would not stop root.
+        if path == foreign:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", remove_own)
+    monkeypatch.setattr(os, "access", lambda path, mode: path != foreign and access(path, mode))
+    assert Started(tiny, cache, quantization="int8").verbs == ["wrote"]
+    assert len(run("prune")) == 4
+    with pytest.raises(StartupError, match="may not remove"):
+        run("prune")
+
+
 def test_the_least_recently_used_entry_makes_room(tiny, cache, run, monkeypatch):
     held = sum(entry.size for entry in CacheFolder(str(cache)).entries())
     monkeypatch.setattr(CacheFolder, "limit", lambda folder: held + 100)
@@ -81,6 +124,10 @@ def test_pruning_by_age_size_and_name(tiny, run):
     with pytest.raises(StartupError, match="no model or entry 'other'"):
         run("prune", "other")
     assert run("prune", tiny) == [newest] and not run()
+
+
+def test_a_name_may_follow_a_flag_and_be_the_path_from_the_log(cache, run):
+    assert dtypes(run("prune", "--older-than", 1, entries(cache)[1])) == ["bfloat16"]
 
 
 def test_pruning_spares_what_is_in_use_and_what_is_not_an_entry(tiny, cache, run):

@@ -1,16 +1,20 @@
 """The weight cache with real worker processes: ranks, replicas, crashes, sleep and updates."""
 
+import fcntl
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from stoker import LLM
+from stoker.weights.cache.folder import UNFINISHED, WEIGHTS_FILE
 from support.checkpoints.peft_adapters import request_for, served_logprobs, write_adapter
 from support.http.server import restarts, serve
 from support.processes import wait_for, worker_pids
 from support.updates import bits, perturbed, save_like, served_bits, stored_tensors
-from support.weight_cache import entries, mapped_entries, write_moe
+from support.weight_cache import Started, entries, mapped_entries, write_moe
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +30,45 @@ def kill_a_worker(server):
 
 def contents(cache):
     return {file: file.read_bytes() for entry in entries(cache) for file in entry.iterdir()}
+
+
+SCRIPT = """
+import sys
+from stoker import LLM
+from stoker.engine.replicas import fleet
+
+fleet.WEIGHT_CACHE_SECONDS = fleet.QUIET_CLOSING_SECONDS = 0
+fleet.SLOW_DISK_BYTES_PER_SECOND = 1000
+llm = LLM(sys.argv[1], weight_cache_dir=sys.argv[2], max_model_len=128)
+"""
+
+
+@pytest.mark.parametrize("is_interrupted", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_script_waits_as_long_as_its_weights_take(moe, tmp_path, is_interrupted):
+    Started(moe, tmp_path)
+    (entry,) = entries(tmp_path)
+    unfinished = entry.rename(entry.with_suffix(UNFINISHED))
+    command = [sys.executable, "-c", SCRIPT, moe, tmp_path]
+    with (unfinished / WEIGHTS_FILE).open("rb") as other_writer:
+        fcntl.flock(other_writer, fcntl.LOCK_EX)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as script:
+            assert any("Waiting for the weight cache" in line for line in script.stderr)
+            if is_interrupted:
+                script.send_signal(signal.SIGINT)
+            else:
+                other_writer.close()
+            script.communicate(timeout=60)
+    assert entries(tmp_path) == [unfinished if is_interrupted else entry]
+
+
+@pytest.mark.full
+def test_an_entry_that_is_truncated_under_a_server_costs_a_restart(moe, tmp_path):
+    Started(moe, tmp_path)
+    with serve(moe, "--weight-cache-dir", tmp_path) as server:
+        want = served_bits(server)
+        os.truncate(entries(tmp_path)[0] / WEIGHTS_FILE, 0)
+        assert served_bits(server) == want and restarts(server) == 1
+        wait_for(lambda: "Weight cache: wrote" in server.log)
 
 
 @pytest.mark.full

@@ -19,8 +19,10 @@ from stoker.weights.store import WeightStore
 from support.checkpoints.editing import copy_model, copy_with_tensors
 from support.checkpoints.encoders import write_encoder
 from support.checkpoints.families import FAMILIES, write_family
+from support.checkpoints.microscaled import MICROSCALED, write_gpt_oss
 from support.checkpoints.mtp import write_with_mtp
 from support.checkpoints.quantised import FORMATS, quantise_folder, write_quantisable
+from support.gguf.tiny import write_granite_moe
 from support.updates import perturbed, save_like, stored_tensors
 from support.weight_cache import Started, entries, finish_writing, mapped_entries, write_moe
 
@@ -74,6 +76,15 @@ def test_a_warm_start_maps_and_neither_hashes_nor_examines_a_matrix(moe, want, c
     assert warm.bits == want and warm.verbs == ["mapped"] and len(mapped_entries(cache)) == 1
 
 
+def test_reading_a_large_matrix_shows_progress(moe, cache, monkeypatch):
+    Started(moe, cache)
+    pulses = []
+    monkeypatch.setattr(entry, "PRELOAD_BYTES", 4096)
+    monkeypatch.setattr(Started, "pulse", lambda self: pulses.append(None))
+    started = Started(moe, cache)
+    assert started.verbs == ["mapped"] and len(pulses) > started.worker.ops.packed_bytes / 4096
+
+
 def test_a_warm_start_does_not_compare_a_tied_head_again(tiny, tmp_path, cache, monkeypatch):
     table = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
     model = copy_with_tensors(tiny, tmp_path, {"lm_head.weight": table}, tie_word_embeddings=True)
@@ -93,6 +104,25 @@ def test_every_stored_format(tmp_path, cache, name):
     model = write_quantisable(tmp_path / "model", "qwen3_moe")
     quantise_folder(model, FORMATS[name], lambda tensor: "_proj" in tensor)
     assert_maps_the_same_bits(model, cache)
+
+
+def test_a_gguf(tmp_path, cache):
+    path, _ = write_granite_moe(tmp_path)
+    assert_maps_the_same_bits(path, cache)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_every_microscaled_format(tmp_path, cache, name):
+    model = write_quantisable(tmp_path / "model", "qwen3_moe")
+    quantise_folder(model, MICROSCALED[name], lambda tensor: "_proj" in tensor)
+    assert_maps_the_same_bits(model, cache)
+
+
+@pytest.mark.full
+def test_stacks_of_4_bit_floats_beside_weights_rounded_to_int4(tmp_path, cache):
+    write_gpt_oss(tmp_path / "model")
+    assert_maps_the_same_bits(tmp_path / "model", cache, quantization="int4")
 
 
 @pytest.mark.full
@@ -121,10 +151,11 @@ def test_an_mtp_layer_has_an_entry_of_its_own(tmp_path, cache):
 
 
 def test_only_settings_that_change_the_weights_get_another_entry(moe, cache):
-    for settings in ({}, {"dtype": "float32"}, {"quantization": "int4"}, {"quantization": "int8"}):
+    roundings = [{"quantization": name} for name in ("int4", "int8", "fp8")]
+    for settings in ({}, {"dtype": "float32"}, *roundings):
         assert_maps_the_same_bits(moe, cache, **settings)
     assert Started(moe, cache, max_num_seqs=3, enable_lora=True, seed=5).verbs == ["mapped"]
-    assert len(entries(cache)) == 4
+    assert len(entries(cache)) == 5
 
 
 @pytest.mark.parametrize(
@@ -190,10 +221,18 @@ def fill_the_disk(descriptor):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("fault", ["No space left", "read-only", "Not a directory", "free disk"])
+def run_out_of_memory(descriptor):
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    "fault", ["No space left", "MemoryError", "read-only", "Not a directory", "free disk"]
+)
 def test_a_bad_disk_costs_only_a_warning(moe, want, cache, monkeypatch, fault):
     if fault == "No space left":
         monkeypatch.setattr(os, "fsync", fill_the_disk)
+    elif fault == "MemoryError":
+        monkeypatch.setattr(os, "fsync", run_out_of_memory)
     elif fault == "read-only":  # Permissions would not stop root.
         monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
     elif fault == "Not a directory":

@@ -133,9 +133,13 @@ class EngineThread:
         # The garbage collector may call this on one of the threads that closing has to wait for.
         if threading.current_thread().name.startswith("stoker-"):
             return
-        while not self._has_exited:
-            with contextlib.suppress(queue.Empty):
-                self._exit_notice.get(timeout=WAKE_SECONDS)
+        try:
+            while not self._has_exited:
+                with contextlib.suppress(queue.Empty):
+                    self._exit_notice.get(timeout=WAKE_SECONDS)
+        except KeyboardInterrupt:
+            self._engine.fleet.most_closing_seconds = 0
+            raise
 
     def _send(self, job: _Job[Any]) -> None:
         if os.getpid() != self._owner_pid:

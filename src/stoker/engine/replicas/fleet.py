@@ -1,6 +1,7 @@
 """The data-parallel replicas behind one front, and how they are added, drained and removed."""
 
 import logging
+import math
 import os
 import selectors
 import time
@@ -30,8 +31,12 @@ if TYPE_CHECKING:
     from stoker.engine.replicas.ray_cluster import Cluster
     from stoker.lora.adapter import Adapter
 
-# Closing waits so long for the weight cache to be written, or a short script would never fill it.
+# Closing waits for the weight cache to be written, or a short script would never fill it. It allows
+# a fixed time, and what a slow disk takes for the weights.
 WEIGHT_CACHE_SECONDS = 10
+SLOW_DISK_BYTES_PER_SECOND = 50e6
+QUIET_CLOSING_SECONDS = 1  # The log explains a longer wait.
+WRITER_POLL_SECONDS = 0.01
 
 log = logging.getLogger("stoker")
 
@@ -48,6 +53,7 @@ class Fleet:
         self.failure: str | None = None  # why no replica can serve
         self.resize_error: str | None = None  # why the latest `resize` fell short
         self.standby = Standby()
+        self.most_closing_seconds = math.inf  # An owner in a hurry lowers it, even during `close`.
         self._settings = settings
         self._selector = selector
         self._get_grammar_vocab = get_grammar_vocab
@@ -185,13 +191,25 @@ class Fleet:
 
     def close(self) -> None:
         self.fail_calls(EngineError("The engine has stopped: it was shut down."))
-        deadline = time.monotonic() + WEIGHT_CACHE_SECONDS
         try:
-            for replica in self.replicas:
-                replica.wait_for_weight_cache(deadline)
-        finally:  # A second Ctrl-C ends the wait.
+            if self._capacity and self._wait_for_weight_cache(QUIET_CLOSING_SECONDS):
+                log.warning("Waiting for the weight cache to be written, which Ctrl-C skips")
+                nbytes = self._capacity.weight_bytes * self._settings.ranks
+                seconds = WEIGHT_CACHE_SECONDS + nbytes / SLOW_DISK_BYTES_PER_SECOND
+                if self._wait_for_weight_cache(seconds):
+                    log.warning("The weight cache is unfinished, so the next start packs again")
+        finally:
             for replica in self.replicas:
                 replica.close()
+
+    def _wait_for_weight_cache(self, seconds: float) -> bool:
+        """Returns whether it is still being written."""
+        began = time.monotonic()
+        while any(replica.poll_weight_cache() for replica in self.replicas):
+            if time.monotonic() - began >= min(seconds, self.most_closing_seconds):
+                return True
+            time.sleep(WRITER_POLL_SECONDS)
+        return False
 
     def _add_replicas(self, count: int) -> None:
         for _ in range(count):

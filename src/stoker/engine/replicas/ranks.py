@@ -3,7 +3,6 @@
 import logging
 import os
 import selectors
-import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -25,7 +24,6 @@ EXIT_TIMEOUT_SECONDS = 120
 FRONT_PAUSE_SECONDS = 1
 # `poll_crash` waits at most this long for a killed process.
 EXIT_POLL_SECONDS = 0.05
-WRITER_POLL_SECONDS = 0.01
 
 log = logging.getLogger("stoker")
 
@@ -100,11 +98,11 @@ class Ranks:
                     self._phases[rank] = message
         return messages
 
-    def wait_for_weight_cache(self, deadline: float) -> None:
-        """Lets the ranks finish writing it, before they are closed. Other messages are dropped."""
-        while self._num_writers and not self.is_any_lost and time.monotonic() < deadline:
+    def poll_weight_cache(self) -> bool:
+        """Returns whether a rank is writing it. This is for closing, as it drops other messages."""
+        if self._num_writers:
             self.receive()
-            time.sleep(WRITER_POLL_SECONDS)
+        return self._num_writers > 0 and not self.is_any_lost
 
     def _track_weight_cache(self, news: WeightCacheNews) -> None:
         self._num_writers += news.writers

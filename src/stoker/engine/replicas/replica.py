@@ -176,9 +176,8 @@ class Replica:
         if self.status == "serving":
             self._send_call(call)
 
-    def wait_for_weight_cache(self, deadline: float) -> None:
-        if self.status == "serving":
-            self._ranks.wait_for_weight_cache(deadline)
+    def poll_weight_cache(self) -> bool:
+        return self.status == "serving" and self._ranks.poll_weight_cache()
 
     def close(self) -> None:
         self._give_up(self.failure or "it was shut down")

@@ -41,6 +41,7 @@ from stoker.weights.cache.sealed import write_sealed
 PART_ALIGNMENT = 64  # a cache line
 # Written pages count against a container's memory until they are on the disk.
 MOST_UNSYNCED_BYTES = 64 << 20
+PRELOAD_BYTES = 64 << 20  # are read at a time, during which no other thread of Python runs
 POLL_SECONDS = 0.05
 STALLED_SECONDS = 120  # A process waits no longer for another that has stopped writing.
 MADV_POPULATE_READ = 22  # Linux has had it since 5.14, but Python does not name it.
@@ -91,23 +92,29 @@ class MappedEntry:
             os.utime(path)
         return entry
 
-    def parts(self, number: int, *, preload: bool) -> list[PackedPart]:
+    def parts(self, number: int, on_progress: OnProgress, *, preload: bool) -> list[PackedPart]:
         """Returns the parts of the manifest's matrix of this number.
 
         With `preload` they are read from the disk now, and otherwise as steps touch them.
         """
         places = _PLACES.decode(self._index[number])
         if preload and places:
-            start = places[0].offset - places[0].offset % mmap.PAGESIZE
-            length = places[-1].offset + places[-1].size - start
-            try:
-                self._mapping.madvise(MADV_POPULATE_READ, start, length)
-            except OSError:
-                self._mapping.madvise(mmap.MADV_WILLNEED, start, length)
+            self._preload(places[0].offset, places[-1].offset + places[-1].size, on_progress)
         return [
             PackedPart(form, self._memory[offset : offset + size], squeeze_tables)
             for form, offset, size, squeeze_tables in places
         ]
+
+    def _preload(self, first: int, end: int, on_progress: OnProgress) -> None:
+        """A layer's experts may take minutes on a slow disk, which must not look like a hang."""
+        for start in range(first - first % mmap.PAGESIZE, end, PRELOAD_BYTES):
+            length = min(PRELOAD_BYTES, end - start)
+            try:
+                self._mapping.madvise(MADV_POPULATE_READ, start, length)
+            except OSError:  # An older kernel only reads ahead, if it takes advice at all.
+                with contextlib.suppress(OSError):
+                    self._mapping.madvise(mmap.MADV_WILLNEED, start, length)
+            on_progress()
 
 
 class EntryWriter:
@@ -217,7 +224,8 @@ class EntryWriter:
 
 def _open_locked(path: Path) -> BinaryIO | None:
     """Makes the file and its folder if need be. Returns None if another process has the lock."""
-    path.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # It may be gone again before `exist_ok` has looked.
+        path.parent.mkdir()
     with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
         file = stack.enter_context(os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b"))
         # The last holder of the lock may have renamed or removed the file since it was opened.

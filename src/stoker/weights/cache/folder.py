@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from stoker.contract.errors import size_text
+from stoker.contract.files import user_path
 from stoker.manifest.records import MatrixStorage
 from stoker.weights.cache.digests import Digests
 from stoker.weights.cache.sealed import read_sealed
@@ -60,6 +61,11 @@ class Entry(NamedTuple):
     def is_finished(self) -> bool:
         return self.path.suffix != UNFINISHED
 
+    @property
+    def is_writable(self) -> bool:
+        """Another user's entry is not, and neither is one on a read-only disk."""
+        return os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+
     def summary(self) -> Summary | None:
         return read_summary(self.path)
 
@@ -72,14 +78,15 @@ class Entry(NamedTuple):
             return False
 
     def remove(self) -> bool:
-        """Returns False, and leaves the entry, if it is in use."""
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(FileNotFoundError):
-                file = stack.enter_context((self.path / WEIGHTS_FILE).open("r+b"))
+        """Returns False, and leaves the entry, if it is in use or may not be changed."""
+        try:
+            # This makes the file if it is missing, since a writer may be just about to.
+            with (self.path / WEIGHTS_FILE).open("ab") as file:
                 if not try_lock(file, fcntl.LOCK_EX):
                     return False
-            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
                 shutil.rmtree(self.path)
+        except OSError:
+            return not self.path.exists()  # Another process may have been quicker.
         return True
 
 
@@ -99,10 +106,9 @@ def try_lock(file: BinaryIO, kind: int) -> bool:
 class CacheFolder:
     def __init__(self, stated: str | None = None) -> None:
         """The folder is not made until something is written to it."""
-        self.path = Path(stated or os.environ.get("STOKER_WEIGHT_CACHE_DIR") or _default_path())
-        with contextlib.suppress(RuntimeError):  # The user has no home folder.
-            self.path = self.path.expanduser()
-        self.path = self.path.absolute()
+        path = user_path(stated or os.environ.get("STOKER_WEIGHT_CACHE_DIR") or _default_path())
+        self._lacks_home = str(path).startswith("~")
+        self.path = path if self._lacks_home else path.absolute()
         self.digests = Digests(self.path / "digests")
 
     def entries(self, prefix: str = "") -> list[Entry]:
@@ -124,10 +130,17 @@ class CacheFolder:
         summaries = (entry.summary() for entry in self.entries())
         return any(summary and summary.model == model for summary in summaries)
 
-    def check_room(self, nbytes: int) -> None:
+    def check_room(self, nbytes: int, free_memory: int) -> None:
         """Raises `OSError` unless so many bytes may be written, once old entries have gone."""
+        if self._lacks_home:
+            raise FileNotFoundError("the user has no home folder")
         if not os.access(self._nearest_folder(), os.W_OK):
             raise PermissionError("the folder is read-only")
+        if nbytes > DISK_SHARE * free_memory and _is_in_memory(self._nearest_folder()):
+            raise OSError(
+                f"the folder is held in memory, of which it needs {size_text(nbytes)} and may take "
+                f"{size_text(DISK_SHARE * free_memory)}"
+            )
         self._check_limit(nbytes)
 
     def make_room(self) -> list[Entry]:
@@ -136,7 +149,8 @@ class CacheFolder:
         An entry that is being written counts with its final size.
         """
         entries = self.entries()
-        self._check_limit(sum(entry.size for entry in entries if entry.is_in_use()))
+        kept = [entry for entry in entries if entry.is_in_use() or not entry.is_writable]
+        self._check_limit(sum(entry.size for entry in kept))
         self.evict([entry for entry in entries if not entry.is_finished], 0)
         self.digests.forget_oldest()
         return self.evict(self.entries(), self.limit())
@@ -161,6 +175,14 @@ class CacheFolder:
     def _nearest_folder(self) -> Path:
         """Returns the folder, or else the nearest one above it that exists and may be entered."""
         return next(filter(os.path.isdir, (self.path, *self.path.parents)))
+
+
+def _is_in_memory(folder: Path) -> bool:
+    """Whether it is on a tmpfs, whose free space says nothing of the memory that is free."""
+    device = folder.stat().st_dev
+    # A line has the device third, and the file system's type after a lone dash.
+    mount = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - tmpfs ".encode()
+    return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
 
 
 def _default_path() -> Path:

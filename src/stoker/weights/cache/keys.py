@@ -72,6 +72,7 @@ def _code_digest(kernels_file: str) -> bytes:
         for folder, _, names in os.walk(_PACKAGE / package)
         for name in names
         if name.endswith(".py")
+        and not name.startswith(".")  # An editor's lock file is a dead link.
     ]
     digest = hashlib.sha256()
     for path in [kernels_file, *sorted(paths)]:

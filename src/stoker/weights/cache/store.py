@@ -36,6 +36,7 @@ class CacheContext(NamedTuple):
     folder: CacheFolder
     rank_text: str  # such as "rank 1 of 2", or empty for a rank that is alone
     threads: int  # for hashing that the start has to wait for
+    free_memory: Callable[[], int]  # this rank's share, in bytes
     pulse: Callable[[], object]
     tell: Callable[[WeightCacheNews], object]  # Any thread may call it.
 
@@ -104,7 +105,7 @@ class CachedStore(WeightStore):
         def make_matrix(spec: MatrixSpec) -> Matrix:
             if entry:
                 is_paged = self.pages_experts and spec.role == "expert"
-                parts = entry.parts(numbers[spec], preload=not is_paged)
+                parts = entry.parts(numbers[spec], self._context.pulse, preload=not is_paged)
             else:
                 parts = list(ops.packer.pack(spec.shape, self.parts(spec)))
                 packed.append(parts)
@@ -196,10 +197,10 @@ class CachedStore(WeightStore):
                 news = WeightCacheNews(text)
             except _CancelledError:
                 news = WeightCacheNews("nothing was written, since the weights were dropped first")
-            except OSError as error:
+            except Exception as error:  # Whatever it is, the front must hear of the write's end.
                 news = WeightCacheNews(
                     f"cannot write to {self._folder.path}, so the next start packs the weights "
-                    f"again: {explained(error)}",
+                    f"again: {explained(error) or type(error).__name__}",
                     is_warning=True,
                 )
             news.writers = -1
@@ -251,7 +252,8 @@ class CachedStore(WeightStore):
     ) -> str:
         """Writes the manifest's entry, unless another process does. Returns words for the log."""
         began = time.monotonic()
-        self._folder.check_room(nbytes)  # before the checkpoint is hashed in vain
+        # This comes first, so that the checkpoint is not hashed in vain.
+        self._folder.check_room(nbytes, self._context.free_memory())
         digest = self._checkpoint.get(threads, on_progress)
         path = self._entry_path(manifest, digest)
         writer = EntryWriter.claim(path, nbytes, self._folder, on_progress)

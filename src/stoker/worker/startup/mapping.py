@@ -12,6 +12,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Settings
 from stoker.manifest.records import MatrixSpec
 from stoker.worker.startup.declaration import Declaration
+from stoker.worker.startup.machine import free_memory
 from stoker.worker.startup.sizing import FreeMemory, Sizes, choose_sizes
 
 # While experts are paged, the KV cache gets only this share of the spare memory, and they the rest.
@@ -78,7 +79,7 @@ def _why_no_room(settings: Settings, declaration: Declaration, files: ModelFiles
     storages = [matrix.storage for matrix in declaration.manifest.local(MatrixSpec)]
     own_bytes = sum(estimate_packed_bytes(each.nbytes, each.bfloat16_bytes) for each in storages)
     try:
-        folder.check_room(own_bytes * settings.ranks)
+        folder.check_room(own_bytes * settings.ranks, free_memory())
     except OSError as error:
         return (
             f"it would run from the weight cache, but not from {folder.path}: "

@@ -7,7 +7,7 @@ from stoker.contract.model_files import ModelFiles
 from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
 from stoker.worker.model.checkpoint import Checkpoint
-from stoker.worker.startup.machine import thread_count
+from stoker.worker.startup.machine import free_memory, thread_count
 
 
 def with_weight_cache(
@@ -27,6 +27,7 @@ def with_weight_cache(
         CacheFolder(settings.weight_cache_dir),
         rank_text=f"rank {rank_info.rank} of {settings.ranks}" if settings.ranks > 1 else "",
         threads=thread_count(num_local_ranks=rank_info.num_local_ranks),
+        free_memory=lambda: free_memory() // rank_info.num_local_ranks,
         pulse=progress.pulse,
         tell=progress.tell,
     )
