@@ -21,6 +21,7 @@ CHANGES = {
     "none": (lambda v: v, lambda a: a, True),
     "half of an expert": (lambda v: v[1].split([4, 8])[1], lambda a: a[1, 4:], True),
     "half of each expert": (lambda v: v.narrow(1, 6, 6)[1], lambda a: a[1, 6:], True),
+    "columns of an expert": (lambda v: v.narrow(2, 256, 64)[1], lambda a: a[1, :, 256:320], True),
     "pairs": (
         lambda v: v.reshape(-1, 3, 2, 512).swapaxes(1, 2).reshape(24, 512),
         lambda a: a.reshape(-1, 3, 2, 512).swapaxes(1, 2).reshape(24, 512),
@@ -101,6 +102,14 @@ def test_a_view_has_the_values_that_numpy_gives(tmp_path, type_name, change):
     np.testing.assert_array_equal(loaded, change_array(values))
     np.testing.assert_array_equal(stored["w"].array(), change_array(values))
     assert (layout is not None) == (stays_packed and not type_name.endswith("F16"))
+
+
+def test_half_of_a_fused_expert_is_a_plain_run_of_the_file(tmp_path):
+    """Otherwise each of a layer's 512 experts would take an index of all the layer's rows."""
+    stack = View.of("w", TensorPlace("data", 64, 2 * 12 * 512 * 2, "BF16", SHAPE))
+    _, ups = stack.split([6, 6], axis=1)
+    tensor = tensors.stored_tensors(tmp_path, {"w": ups[1]})["w"]
+    assert (tensor.path, tensor.offset) == (tmp_path / "data", 64 + (12 + 6) * 512 * 2)
 
 
 def test_tensors_of_two_types_are_joined_as_floats(tmp_path):

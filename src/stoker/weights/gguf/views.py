@@ -57,6 +57,11 @@ class View:
         return cls(name, place.shape, "stored", rows, packed_type=place.dtype)
 
     def __getitem__(self, index: int) -> "View":
+        """An expert is picked before its rows are cut, so reading it never indexes all experts."""
+        if self.operation == "take":
+            run, axis = self.argument
+            if axis > 0 and isinstance(run, range) and run.step == 1:
+                return self.operands[0][index].narrow(axis - 1, run.start, len(run))
         return self.narrow(0, index, 1).reshape(*self.shape[1:])
 
     def narrow(self, axis: int, start: int, length: int) -> "View":
@@ -77,12 +82,12 @@ class View:
 
     def take(self, indices: Iterable[int], axis: int = 0) -> "View":
         axis = self._axis(axis)
-        taken = tuple(indices)
+        taken = indices if isinstance(indices, range) else tuple(indices)
         self._require(bool(taken) and min(taken) >= 0 and max(taken) < self.shape[axis])
         shape = (*self.shape[:axis], len(taken), *self.shape[axis + 1 :])
         if axis < len(shape) - 1:
             return self._then("take", (taken, axis), shape, stays_packed=True)
-        columns = taken if self.columns is None else tuple(self.columns[each] for each in taken)
+        columns = tuple(taken if self.columns is None else (self.columns[each] for each in taken))
         step = _run_length(columns)
         is_grouped = self.packed_type is not None and BY_NAME[self.packed_type].group > 0
         view = self._then(
