@@ -76,22 +76,23 @@ def test_glm_with_images_matches_transformers(glm, backend):
         assert torch.cat(logprob_errors(llm, oracle, asked, 20, **inputs)).max() < 1e-4
 
 
-def write_smolvlm(folder):
+def write_smolvlm(folder, side=24):
     """Returns the oracle, and the settings of the image processor."""
     tower = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2}
-    tower |= {"num_hidden_layers": 2, "patch_size": 4, "image_size": 24, "initializer_range": 0.2}
+    tower |= {"num_hidden_layers": 2, "patch_size": 4, "image_size": side, "initializer_range": 0.2}
     text = SIZES | {"model_type": "llama", "initializer_range": 0.15, "pad_token_id": 0}
     settings = {"model_type": "idefics3", "scale_factor": 3, "image_token_id": 0}
     oracle = write_hybrid(folder, settings | {"vision_config": tower, "text_config": text})
-    sizes = {"max_image_size": {"longest_edge": 24}, "size": {"longest_edge": 48}}
+    sizes = {"max_image_size": {"longest_edge": side}, "size": {"longest_edge": 2 * side}}
     sizes |= {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.3, 0.5, 0.9]}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
     (folder / "processor_config.json").write_text('{"image_seq_len": 4}')
     return oracle, sizes
 
 
-def test_a_tiny_smolvlm_matches_transformers(tmp_path):
-    oracle, sizes = write_smolvlm(tmp_path)
+@pytest.mark.parametrize("side", [24, 26])  # Patches leave a margin of 26, as of SmolVLM-2B's 384.
+def test_a_tiny_smolvlm_matches_transformers(tmp_path, side):
+    oracle, sizes = write_smolvlm(tmp_path, side)
     image = noise_image(0, 60, 25)
     inputs = transformers.Idefics3ImageProcessorPil(**sizes)([image], return_tensors="pt")
     with LLM(tmp_path, dtype="float32", max_num_batched_tokens=7) as llm:

@@ -246,8 +246,8 @@ class SquareTiling:
         return [self.token, *[self.feature_token] * self._config.max_tokens, self._closer]
 
     def tiles(self, image: ResizableImage) -> list["Image"]:
-        side = self._config.image_size
-        return [image.resized((side, side), self._resample)]
+        side, covered = self._config.image_size, self._config.covered_side
+        return [image.resized((side, side), self._resample).crop((0, 0, covered, covered))]
 
 
 ARCHITECTURES = [

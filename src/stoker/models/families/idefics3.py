@@ -107,6 +107,7 @@ class GridTiling:
     def __init__(self, files: ModelFiles, tokenizer: TextCodec) -> None:
         self._processor = read_processor(files, Processor)
         self._side = self._processor.max_image_size.longest_edge
+        self._covered_side = Idefics3VisionConfig.read(files, text_hidden_size=0).covered_side
         self._tokenizer = tokenizer
         self.token = special_token(files, "image_token_id", "<image>", tokenizer)
         self.marker = tokenizer.piece(self.token)
@@ -129,11 +130,13 @@ class GridTiling:
         whole = image.resized(self._scaled((image.width, image.height)), resample)
         columns, rows = self._grid(whole.size)
         whole = whole.resize((columns * side, rows * side), resample)
-        if columns * rows == 1:
-            return [whole]
-        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
-        parts = [whole.crop((left, top, left + side, top + side)) for left, top in corners]
-        return [*parts, whole.resize((side, side), resample)]
+        parts = [self._tile(whole, x * side, y * side) for y in range(rows) for x in range(columns)]
+        if len(parts) == 1:
+            return parts
+        return [*parts, self._tile(whole.resize((side, side), resample), 0, 0)]
+
+    def _tile(self, image: "Image", left: int, top: int) -> "Image":
+        return image.crop((left, top, left + self._covered_side, top + self._covered_side))
 
     def _scaled(self, size: Size) -> Size:
         """Returns the size with the processor's longest edge, and with an even shorter one."""

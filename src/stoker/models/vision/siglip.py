@@ -19,12 +19,17 @@ class SiglipConfig(VisionConfig, kw_only=True):
     layer_norm_eps: float = 1e-6
     hidden_act: str = "gelu_pytorch_tanh"
 
+    @property
+    def covered_side(self) -> int:
+        """The pixels of a tile's side that lie in whole patches: 378 of SmolVLM-2B's 384."""
+        return self.image_size - self.image_size % self.patch_size
+
     def check(self) -> None:
         if self.hidden_act.lower() not in ("gelu_pytorch_tanh", "gelu"):
             activation = short_repr(self.hidden_act)
             raise StartupError(f"the vision tower's {activation} is not implemented")
-        token_side = self.patch_size * self.merge_size
-        if self.image_size % token_side or self.hidden_size % self.num_attention_heads:
+        side = self.covered_side
+        if not side or side % self.token_side or self.hidden_size % self.num_attention_heads:
             raise StartupError(
                 "the vision tower's image_size or hidden_size does not divide evenly"
             )
