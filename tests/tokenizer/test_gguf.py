@@ -32,6 +32,7 @@ from support.gguf.vocabularies import (
     CONTROL,
     NORMAL,
     UNKNOWN,
+    UNUSED,
     USER_DEFINED,
     described,
     tokenizer_keys,
@@ -193,6 +194,19 @@ def test_merges_that_make_no_token_are_passed_over(tmp_path, capfd):
     assert not capfd.readouterr().err
 
 
+def test_repeated_spellings_get_a_warning_unless_the_repeat_is_unused(tmp_path, caplog):
+    assert Tokenizer(with_added(tmp_path, {"a": UNUSED})).token_id("a") == BYTES.index("a")
+    assert not caplog.text
+    assert Tokenizer(with_added(tmp_path, {"a": NORMAL})).token_id("a") == 256
+    assert "1 of the tokens repeat" in caplog.text
+
+
+def test_an_absurdly_long_piece_is_not_cut_at_each_character(tmp_path):
+    tokenizer = sentencepiece(tmp_path, SCORES | {"a" * 2**power: -1.0 for power in range(11)})
+    tokens = tokenizer.encode("c" + "a" * 1024, add_special_tokens=False)
+    assert [len(tokenizer.piece(token)) for token in tokens] == [1, 1, 512, 512]
+
+
 def test_a_file_that_names_no_pre_tokenizer_gets_a_warning(tmp_path, caplog):
     assert pieces(Tokenizer(with_added(tmp_path, {}, pre=None)), "a1") == "a 1"
     assert "--tokenizer" in caplog.text
@@ -204,6 +218,7 @@ def test_a_file_that_names_no_pre_tokenizer_gets_a_warning(tmp_path, caplog):
         ("<|end|> <|endoftext|> <|user|>", {}, "<|end|> <|endoftext|>"),
         ("<|end|> <|return|> <|call|> <|start|>", {"eos": 257}, "<|return|> <|call|>"),
         ("<|user|> <|observation|> [x]", {"eot": 256, "eom": 257}, "<|user|> <|observation|>"),
+        ("<|end|> <|flush|> <|calls|> <|begin|>", {}, "<|flush|> <|calls|>"),
         ("</s> <s>", {}, "</s>"),
     ],
 )
@@ -236,8 +251,7 @@ def rendered(files, tools=None):
 
 
 TEMPLATES = {
-    "tokenizer.chat_template": "{{ messages[0].content }}{{ eos_token }}",
-    "tokenizer.chat_templates": ["tool_use"],
+    "tokenizer.chat_template": "\ufeff{{ messages[0].content }}{{ eos_token }}",  # with a BOM
     "tokenizer.chat_template.tool_use": "{{ bos_token }}{{ tools[0].function.name }}",
 }
 ENDS = {"<s>": CONTROL, "</s>": CONTROL}

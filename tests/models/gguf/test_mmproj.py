@@ -12,8 +12,10 @@ from msgspec.structs import replace
 from stoker import LLM, SamplingParams
 from stoker.contract.errors import RequestError, StartupError
 from stoker.contract.settings import Settings
+from stoker.models.gguf.towers.registry import find_tower
 from stoker.models.resolve import resolve
 from stoker.text.loading import open_text
+from stoker.weights.gguf.container import open_gguf
 from stoker.worker.loop import Worker
 from stoker.worker.startup.checkpoint_info import read_checkpoint_info
 from support.checkpoints import gemma, tiny, towers
@@ -162,7 +164,7 @@ def test_the_models_own_mmproj_is_found_among_others(model, caplog):
         ({"clip.has_vision_encoder": False}, "holds no vision tower"),
         ({"clip.vision.block_count": 1 << 30}, "too few tensors"),
         ({"clip.vision.patch_size": 0}, "clip.vision.patch_size"),
-        ({"clip.vision.image_size": 18}, "does not divide evenly"),
+        ({"clip.vision.image_size": 20}, "does not divide evenly"),
     ],
 )
 def test_an_mmproj_that_does_not_fit_turns_images_off(model, changes, reason):
@@ -191,6 +193,21 @@ def test_an_mmproj_that_is_named_after_another_model_needs_the_flag(model, name)
     path = write_mmproj(model.with_name("mmproj-other-2b-f16.gguf"), name)
     assert "--mmproj takes it even so" in used(model)
     assert used(model, mmproj=path.name) == path.name
+
+
+def test_an_mmproj_without_a_name_may_have_part_of_the_models_in_its_files(model):
+    larger = model.rename(model.with_name("seer-12b-it-q4_0.gguf"))
+    write_mmproj(model.with_name("mmproj-model-f16-2B.gguf"), None)
+    assert "--mmproj takes it even so" in used(larger)
+    write_mmproj(model.with_name("mmproj-model-f16-12B.gguf"), None)
+    assert used(larger) == "mmproj-model-f16-12B.gguf"
+
+
+def test_more_heads_than_a_tower_is_wide_are_refused(tmp_path):
+    changes = {"clip.projector_type": "pixtral", "clip.vision.attention.head_count": 2 * WIDTH}
+    tower = find_tower(open_gguf(write_mmproj(tmp_path / "mmproj.gguf", changes=changes)))
+    with pytest.raises(StartupError, match="does not divide into 32 heads"):
+        tower.tensors()
 
 
 @pytest.mark.parametrize("file_name", ["mmproj-model-f16.gguf", "Seer-2B.mmproj-Q8_0.gguf"])

@@ -53,7 +53,7 @@ def with_mmproj(settings: Settings, snapshot: Snapshot, files: ModelFiles) -> Mo
                 log.info("Images go through the tower in %r.", name)
                 return seeing
             # A repository is one model's. In a folder, a file's own name may show whose it is.
-            if not snapshot.commit and _file_label(name) not in ("", _file_label(model.path.name)):
+            if not snapshot.commit and not _is_named_after(model, name):
                 raise StartupError(f"it is of {_shown_name(mmproj)}; --mmproj takes it even so")
             doubtful = doubtful or (name, mmproj, seeing)
         except StartupError as error:
@@ -147,7 +147,14 @@ def _has_same_name(model: Gguf, mmproj: Gguf) -> bool:
     own, other = (_letters(each.get("general.name", str, "")) for each in (model, mmproj))
     if own and other:
         return own == other
-    return _file_label(mmproj.path.name) in ("", _file_label(model.path.name))
+    return _is_named_after(model, mmproj.path.name)
+
+
+def _is_named_after(model: Gguf, name: str) -> bool:
+    """A part of the model's name will do, as in mmproj-model-f16-4B for gemma-3-4b-it-q4_0."""
+    parts = _file_words(model.path.name)
+    starts = ("".join(parts[first:]) for first in range(len(parts) + 1))
+    return any(start.startswith(_file_label(name)) for start in starts)
 
 
 def _shown_name(gguf: Gguf) -> str:
@@ -156,7 +163,11 @@ def _shown_name(gguf: Gguf) -> str:
 
 def _file_label(name: str) -> str:
     """Returns what a file's name says of its model: "gemma34bit" for mmproj-gemma-3-4b-it-f16."""
-    return _letters(_OTHER_WORDS.sub("", PurePosixPath(name).name.lower()))
+    return "".join(_file_words(name))
+
+
+def _file_words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _OTHER_WORDS.sub("", PurePosixPath(name).name.lower()))
 
 
 def _letters(text: str) -> str:

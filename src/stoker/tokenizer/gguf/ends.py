@@ -16,16 +16,18 @@ _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|tool_response>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[EOT]", "[EOS]", "[e~["),
-    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|flush|>", "<|calls|>"),
 )
 # These end a reply only as control tokens. In Gemma's and Qwen's vocabularies, </s> is HTML.
 _CONTROL_ENDS = ("</s>", "<eos>", "<EOT>", "<fim_pad>", "<fim-pad>", "<reponame>")
+# Where one of these pairs ends a turn, as in gpt-oss and Solar Open, <|end|> ends only a message.
+_HARMONY_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
 
 def turn_ends(token_id: Callable[[str], int | None]) -> set[int]:
     """Returns the ids of the tokens whose spelling alone makes them ends."""
     ids = {text: token for text in _TURN_ENDS if (token := token_id(text)) is not None}
-    if "<|return|>" in ids and "<|call|>" in ids:  # In harmony, another message follows <|end|>.
+    if any(pair <= ids.keys() for pair in _HARMONY_ENDS):
         ids.pop("<|end|>", None)
     return set(ids.values())
 

@@ -11,6 +11,9 @@ from stoker.contract.errors import StartupError, short_repr
 from stoker.tokenizer.gguf.vocabulary import SPACE, TokenType, Vocabulary
 from stoker.tokenizer.gguf.words import WORDS
 
+# SentencePiece makes no token of more characters. Trying each cut of one takes quadratic time.
+_LONGEST_PIECE = 512
+
 log = logging.getLogger("stoker")
 
 
@@ -94,6 +97,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Built:
     merges = [
         (token[:cut], token[cut:])
         for token in _best_first(vocabulary)
+        if len(token) <= _LONGEST_PIECE
         for cut in range(len(token) - 1, 0, -1)
         if token[cut:] in ids and token[:cut] in ids
     ]

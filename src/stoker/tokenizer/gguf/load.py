@@ -39,9 +39,11 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
 
 def read_templates(gguf: Gguf) -> dict[str, str]:
     """Returns the chat templates by name."""
-    names = gguf.get("tokenizer.chat_templates", list[str], [])
-    keys = {"default": _TEMPLATE_KEY} | {name: f"{_TEMPLATE_KEY}.{name}" for name in names}
-    sources = {name: gguf.get(key, str, "") for name, key in keys.items()}
+    # Tools that edit a file's metadata do not keep the list in `tokenizer.chat_templates` whole.
+    prefix = f"{_TEMPLATE_KEY}."
+    named = [key for key in (*gguf.metadata, *gguf.header.long_values) if key.startswith(prefix)]
+    keys = {"default": _TEMPLATE_KEY} | {key.removeprefix(prefix): key for key in named}
+    sources = {name: gguf.get(key, str, "").removeprefix("\ufeff") for name, key in keys.items()}
     # A source without Jinja's braces is only the name of a format that is built into llama.cpp.
     return {name: source for name, source in sources.items() if "{" in source}
 
@@ -80,7 +82,8 @@ def _added_tokens(
     special = {*vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)}
     special |= turn_ends(backend.token_to_id)
     # A file of random weights, or an early one, may state no types at all.
-    special |= set() if vocabulary.types else set(named_ids.values())
+    if not vocabulary.types:
+        special.update(named_ids.values())
     # The file does not say which tokens swallow the spaces beside them. Phi-3's markers do.
     is_phi3 = model == "llama" and vocabulary.gguf.get("general.architecture", str, "") == "phi3"
     added = []

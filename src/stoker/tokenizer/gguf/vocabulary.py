@@ -1,5 +1,6 @@
 """A GGUF file's tokens and their types, and the ones that have names such as `eos_token`."""
 
+import logging
 import re
 from enum import IntEnum
 from typing import Any
@@ -20,6 +21,8 @@ _KEY_OF_NAME = {
 }
 # The converter fills the vocabulary up to the embedding's size with these, under various types.
 _FILLER = re.compile(r"\[PAD\d+\]")
+
+log = logging.getLogger("stoker")
 
 
 class TokenType(IntEnum):
@@ -54,10 +57,15 @@ class Vocabulary:
 
     def ids(self) -> dict[str, int]:
         """Returns the id of each spelling. Unused tokens are left out, and so have no text."""
-        ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
-        for token in self.of_type(TokenType.UNUSED):
-            if ids.get(self.tokens[token]) == token:
-                del ids[self.tokens[token]]
+        unused = set(self.of_type(TokenType.UNUSED))
+        ids = {text: token for token, text in enumerate(self.tokens) if token not in unused}
+        if num_lost := len(self.tokens) - len(unused) - len(ids):
+            log.warning(
+                "In %s, %d of the tokens repeat another's spelling or are not UTF-8, and will be "
+                "missing from replies. Name the original model with --tokenizer.",
+                self.gguf.path,
+                num_lost,
+            )
         return ids
 
     def named_ids(self, defaults: dict[str, int]) -> dict[str, int]:

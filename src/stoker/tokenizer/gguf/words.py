@@ -83,7 +83,9 @@ _WORDS_OF_NAMES = {
     "seed-coder": Words((_SEED_CODER,)),
     "gpt-4o llama4 minimax-m2 kanana2 talkie": Words((_gpt4o(_THREE_DIGITS),)),
     "granite-embed-multi-97m": Words((_gpt4o(_THREE_DIGITS),), ignore_merges=True),
-    "tekken pixtral": Words((_gpt4o(_DIGIT, ending=""),), ignore_merges=True, adds_bos=True),
+    "tekken pixtral nemotron-3.5-embed": Words(
+        (_gpt4o(_DIGIT, ending=""),), ignore_merges=True, adds_bos=True
+    ),
     "tekken-num3": Words((_gpt4o(_THOUSANDS, ending=""),), ignore_merges=True, adds_bos=True),
     "kimi-k2": Words((kimi_words(),)),
     "deepseek-v3 joyai-llm hunyuan-dense": Words((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)),

@@ -63,7 +63,10 @@ class GgufTower:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.count("attention.head_count")
+        num_heads = self.count("attention.head_count")
+        if self.width % (2 * num_heads):  # RoPE takes a head's values in pairs.
+            raise StartupError(f"its width of {self.width} does not divide into {num_heads} heads")
+        return self.width // num_heads
 
     @property
     def patch_size(self) -> int:
