@@ -38,8 +38,8 @@ class StartupLog:
         )
         if capacity.paged_bytes:
             log.warning(
-                "The weights do not fit in memory, so %s of experts are read from the disk as "
-                "steps need them. `stoker plan` says what speed to expect.",
+                "The weights do not fit in memory, so the experts (%s) are paged in from the disk "
+                "as steps need them. `stoker plan` says how much stays there, and at what cost.",
                 size_text(capacity.paged_bytes),
             )
         if self._settings.model_impl == "transformers":
