@@ -6,7 +6,12 @@ from race import WORKLOADS, Row
 
 from stoker.cli.bench import svg
 
-COLOURS = {"Stoker": "#d9540d", "llama.cpp": "#57606a", "ik_llama.cpp": "#8c959f", "vLLM": "#afb8c1"}
+COLOURS = {
+    "Stoker": "#d9540d",
+    "llama.cpp": "#57606a",
+    "ik_llama.cpp": "#8c959f",
+    "vLLM": "#afb8c1",
+}
 UNITS = {"agent": "turns/minute"}  # The other workloads count tokens/s.
 
 # These are in pixels.
