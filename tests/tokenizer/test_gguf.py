@@ -229,11 +229,12 @@ def test_end_tokens_are_stated_or_known_by_their_spelling(tmp_path, added, state
     assert set(map(tokenizer.piece, end_tokens(files_of(path), tokenizer))) == set(ends.split())
 
 
-def test_an_untyped_end_of_turn_is_special_and_html_is_not(tmp_path):
-    path = with_added(tmp_path, {"<|eot_id|>": NORMAL, "</s>": USER_DEFINED})
+@pytest.mark.parametrize("end", ["<|eot_id|>", "<eos>"])
+def test_an_untyped_end_of_turn_is_special_and_html_is_not(tmp_path, end):
+    path = with_added(tmp_path, {end: NORMAL, "</s>": USER_DEFINED})
     tokenizer = Tokenizer(path)
     assert end_tokens(files_of(path), tokenizer) == tokenizer.special_ids == {256}
-    assert tokenizer.encode("<|eot_id|></s>", add_special_tokens=False) == [256, 257]
+    assert tokenizer.encode(f"{end}</s>", add_special_tokens=False) == [256, 257]
 
 
 def test_sampling_defaults_come_from_the_metadata(tmp_path):

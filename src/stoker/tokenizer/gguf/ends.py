@@ -16,10 +16,10 @@ _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|tool_response>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[EOT]", "[EOS]", "[e~["),
-    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|flush|>", "<|calls|>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|flush|>", "<|calls|>", "<eos>"),
 )
 # These end a reply only as control tokens. In Gemma's and Qwen's vocabularies, </s> is HTML.
-_CONTROL_ENDS = ("</s>", "<eos>", "<EOT>", "<fim_pad>", "<fim-pad>", "<reponame>")
+_CONTROL_ENDS = ("</s>", "<EOT>", "<fim_pad>", "<fim-pad>", "<reponame>")
 # Where one of these pairs ends a turn, as in gpt-oss and Solar Open, <|end|> ends only a message.
 _HARMONY_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
