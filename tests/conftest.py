@@ -1,6 +1,13 @@
 """The fixtures that tests in several folders use, and the rules for sharing a GPU."""
 
-# These come first, since Triton and torch read the variables that they set while being imported.
+import os
+
+# No test may write to the user's weight cache. Those that want one name a folder of their own.
+# This precedes the imports, some of which copy the environment for their commands.
+os.environ["STOKER_NO_WEIGHT_CACHE"] = "1"
+os.environ.pop("STOKER_WEIGHT_CACHE_DIR", None)
+
+# These come next, since Triton and torch read the variables that they set while being imported.
 from support.cores import keep_torch_on_one_thread
 from support.kernels.triton_backend import ON_GPU
 
@@ -8,7 +15,6 @@ from support.kernels.triton_backend import ON_GPU
 
 import fcntl
 import gc
-import os
 import signal
 from pathlib import Path
 
@@ -27,9 +33,6 @@ from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-# No test may write to the user's weight cache. Those that want one name a folder of their own.
-os.environ["STOKER_NO_WEIGHT_CACHE"] = "1"
-os.environ.pop("STOKER_WEIGHT_CACHE_DIR", None)
 
 
 def pytest_configure():

@@ -11,7 +11,6 @@ from stoker.contract.errors import StartupError, short_repr, size_text
 from stoker.weights.cache.folder import CacheFolder, Entry
 
 SECONDS_PER_DAY = 24 * 3600
-SHORT_NAME = 12  # the characters that a table shows of an entry's name, from its end
 
 
 def add_arguments(parser: Parser) -> None:
@@ -84,7 +83,7 @@ def _choose(
 ) -> list[Entry]:
     def is_named(entry: Entry, name: str) -> bool:
         stem = entry.path.stem
-        names = [stem, stem[-SHORT_NAME:], str(entry.path)]  # The log has the path.
+        names = [stem, _short_name(stem), str(entry.path)]  # The log has the path.
         if model := facts[entry]["model"]:
             names.append(model.rstrip("/"))
         return name.rstrip("/") in names
@@ -100,13 +99,18 @@ def _choose(
     ]
 
 
+def _short_name(name: str) -> str:
+    """It draws on both halves, since entries of two releases or two ranks share one of them."""
+    return name[:6] + name[-6:]
+
+
 def _table(entries: list[dict[str, Any]]) -> str:
     rows = [["entry", "model", "weights", "release", "last used", "state", "size"]]
     for each in entries:
         texts = (each[name] or "-" for name in ("model", "weights", "release"))
         rows.append(
             [
-                each["entry"][-SHORT_NAME:],
+                _short_name(each["entry"]),
                 *(" ".join(strip_control_characters(text).split()) for text in texts),
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(each["last_used"])),
                 each["state"],

@@ -13,8 +13,9 @@ from stoker.args.parser import Parser
 from stoker.cli import cache as command
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
+from stoker.weights.cache import keys
 from stoker.weights.cache.folder import CacheFolder
-from support.commands import stoker
+from support.commands import ENVIRONMENT, stoker
 from support.weight_cache import Started, entries
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -138,6 +139,17 @@ def test_pruning_spares_what_is_in_use_and_what_is_not_an_entry(tiny, cache, run
     assert {each["state"] for each in run()} == {"in use", "unfinished", "unreadable", "ready"}
     assert len(run("prune")) == 3 and dtypes(run()) == ["float32"]
     assert (cache / "photos").exists() and started.bits
+
+
+def test_the_tables_name_picks_one_of_two_releases_entries(tiny, cache, run, monkeypatch):
+    monkeypatch.setattr(keys, "release", lambda: "99.0")
+    Started(tiny, cache, dtype="float32")
+    newest = command._table(run()).splitlines()[1].split()[0]
+    assert [each["release"] for each in run("prune", newest)] == ["99.0"]
+
+
+def test_the_tests_own_commands_leave_the_users_cache_alone():
+    assert ENVIRONMENT["STOKER_NO_WEIGHT_CACHE"] == "1"
 
 
 def test_the_table(tiny, cache):
