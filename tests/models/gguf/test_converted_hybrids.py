@@ -1,5 +1,7 @@
 """GGUFs of the recurrent, MLA and indexed families, as llama.cpp's own tools make them."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -67,19 +69,25 @@ def written(tmp_path, case, **more_changes):
     return tmp_path / "model"
 
 
-def decoded_copy(path):
-    """Returns a file in which the checkout's own package has decoded every tensor."""
+def copy_in_types(path, *type_names):
+    """Returns a file that the checkout's own package has decoded, and then quantised again.
+
+    Its matrices take these types in turn, and all other tensors are F32.
+    """
     with checkout_on_path():
         import gguf
 
         reader = gguf.GGUFReader(path)
-        copy = path.with_name("decoded.gguf")
+        copy = path.with_name(f"{'-'.join(type_names)}.gguf")
         writer = gguf.GGUFWriter(copy, reader.fields["general.architecture"].contents())
         for key, field in reader.fields.items():
             if not key.startswith(("GGUF.", "general.")):
                 writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
-        for tensor in reader.tensors:
-            writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        for tensor, type_name in zip(reader.tensors, itertools.cycle(type_names)):
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0 and "norm" not in tensor.name
+            kind = gguf.GGMLQuantizationType[type_name if is_matrix else "F32"]
+            writer.add_tensor(tensor.name, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -113,13 +121,24 @@ def test_the_converters_flags_change_no_answer(tmp_path, case, flags):
 def test_a_quantised_file_stays_packed_on_one_rank_and_on_two(tmp_path, case):
     path = quantise(convert(written(tmp_path, case, **WIDE_CASES[case])), "Q4_K_M")
     assert not decoded_tensors(path)
-    expected = logprobs(decoded_copy(path))
+    expected = logprobs(copy_in_types(path, "F32"))
     np.testing.assert_allclose(logprobs_on_ranks(path, "tp=2"), expected, atol=2e-4)
     # In bf16 the kernels round activations, which now and then changes a choice of experts. It
     # would often change a random indexer's choice of tokens, so here those take every token.
     dense = {"hf_overrides": {"index_topk": 128}}
     errors = np.abs(logprobs(path, dtype="bfloat16", **dense) - logprobs(path, **dense))
     assert np.median(errors) < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("case", WIDE_CASES)
+def test_every_matrix_may_have_a_type_of_its_own(tmp_path, case):
+    """Unsloth's mixtures give different types to matrices that are multiplied as one."""
+    floats = convert(written(tmp_path, case, **WIDE_CASES[case]))
+    path = copy_in_types(floats, "Q8_0", "Q4_0", "BF16", "Q5_1", "MXFP4", "F16", "Q5_0")
+    decoded = copy_in_types(path, "F32")
+    np.testing.assert_allclose(logprobs_on_ranks(path, "tp=2"), logprobs(decoded), atol=5e-4)
+    if case.startswith(WITH_MTP):
+        assert_same_drafts(path, decoded)
 
 
 def test_an_ngram_table_in_fp8_keeps_its_scale(tmp_path):

@@ -156,7 +156,6 @@ class NemotronHConfig(ModelConfig, kw_only=True):
 
     def build(self, builder: ManifestBuilder) -> Model:
         builder.skip(r"mtp\..*")
-        builder.skip(r".*\.mixer\.(\w+\.)?[qkv]_scale")  # An FP8 cache needs no calibrated scales.
         build_layer = partial(self._build_layer, builder, self.layers_block_type)
         return Model(builder, self.hparams, build_layer)
 
