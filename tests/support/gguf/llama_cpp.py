@@ -77,6 +77,8 @@ def convert(folder, *flags, outtype="f32", vocabulary=False, path=None):
             patch = mock.patch.object(TextModel, "prepare_metadata", without_vocabulary)
             patches.enter_context(patch)
         runpy.run_path(script, run_name="__main__")
+    if {"--mtp", "--no-mtp"} & set(flags):  # These are set on a model's class, for good.
+        _own_modules.clear()
     return path
 
 
