@@ -84,7 +84,8 @@ struct PackedMatrix : Matrix {
                    std::optional<In> super_scales, std::optional<In> super_minimums) const {
     const int rows = int(row_bits.size());
     check_rows(first_row, rows);
-    require(scaling.group && rows && bool(high_bits) != std::has_single_bit(0u + level_bits(dtype)));
+    require(scaling.group && rows &&
+            bool(high_bits) != std::has_single_bit(0u + level_bits(dtype)));
     auto last = [](auto bits) { return *std::max_element(bits.data(), bits.data() + bits.size()); };
     for (const auto& bits : {input_bits, high_bits.value_or(input_bits)}) {
       require(int(bits.size()) == inputs && size_t(last(row_bits) + last(bits)) < 8 * source.size(),
@@ -92,9 +93,9 @@ struct PackedMatrix : Matrix {
     }
     // Returns a table that has a number for each `group` inputs, or nothing if `group` is 0.
     auto numbers = [&](const auto& table, int group) {
-      require(!group || (table && min_rows(*table) == rows &&
-                         width(*table) == ceil_div(inputs, group)),
-              "scales of the wrong shape");
+      require(
+          !group || (table && min_rows(*table) == rows && width(*table) == ceil_div(inputs, group)),
+          "scales of the wrong shape");
       return view(group ? table : std::nullopt);
     };
     const Levels levels{

@@ -111,7 +111,8 @@ struct LevelFormat {
     constexpr int kTurnsPerWord = kSlotBits / Bits;
     const Words words = load<Words>(plane + (turn / kTurnsPerWord * kSide + vec * kLanes) * 4);
     const int shift = turn % kTurnsPerWord * Bits - place;
-    return (shift < 0 ? words << -shift : words >> shift) & in_each_slot(((1 << Bits) - 1) << place);
+    return (shift < 0 ? words << -shift : words >> shift) &
+           in_each_slot(((1 << Bits) - 1) << place);
   }
 };
 

@@ -85,8 +85,8 @@ inline void pack_plain(Pool& pool, const Matrix& matrix, int first_row, int rows
 }
 
 // Quantised rows in any of the formats that checkpoints use. The formats differ only in where they
-// put a level, which is at bit row_bits[row] + input_bits[input], low bits first. `high_bits` places
-// the upper part of a level of 3, 5 or 6 bits likewise.
+// put a level, which is at bit row_bits[row] + input_bits[input], low bits first. `high_bits`
+// places the upper part of a level of 3, 5 or 6 bits likewise.
 struct Levels {
   std::span<const uint8_t> data;
   const int64_t *row_bits, *input_bits, *high_bits;

@@ -142,8 +142,8 @@ inline bool can_round_to(const Matrix& matrix) {
   if (!scaling.has_minimums) {
     return scaling.dtype == ScaleDtype::kBfloat16 && !scaling.super_group;
   }
-  return is_narrow && scaling.dtype == ScaleDtype::kInt8 &&
-         scaling.super_group >= matrix.inputs && scaling.super_dtype == ScaleDtype::kBfloat16;
+  return is_narrow && scaling.dtype == ScaleDtype::kInt8 && scaling.super_group >= matrix.inputs &&
+         scaling.super_dtype == ScaleDtype::kBfloat16;
 }
 
 inline void quantise(Pool& pool, const Matrix& matrix, int first_row, int rows,

@@ -145,7 +145,7 @@ class Expander {
     return panel + reader_.header.bytes + step * step_bytes_;
   }
 
-  void operator()(float* block, const uint8_t* panel, int step) const {
+  __attribute__((noinline)) void operator()(float* block, const uint8_t* panel, int step) const {
     if (dtype_ == Dtype::kTrellis) {
       return trellis_(block, levels(panel, step));
     }
@@ -260,7 +260,8 @@ struct IntegerDecoder {
     }
   }
 
-  // Calls `work` with the matrix's format, and compiles it only for formats that this decoder takes.
+  // Calls `work` with the matrix's format, and compiles it only for formats that this decoder
+  // takes.
   template <class Work>
   void with_levels(const Work& work) const {
     with_level_format(matrix.dtype, [&]<class Format>(Format format) {

@@ -82,8 +82,8 @@ struct Factors {
   PerOutput corrections;  // These multiply the run's offset, for a zero point or a minimum.
 };
 
-// Reads the factors of `count` runs of `length` inputs from a panel's header, from input `first` on.
-// This is apart from the kernels, so that they need not know the many forms of a header.
+// Reads the factors of `count` runs of `length` inputs from a panel's header, from input `first`
+// on. This is apart from the kernels, so that they need not know the many forms of a header.
 __attribute__((noinline)) inline void read_factors(Factors* __restrict out,
                                                    const HeaderReader& __restrict reader,
                                                    const uint8_t* panel, int first, int length,

@@ -39,6 +39,19 @@ struct BlockRef {
   const void* ahead;
 };
 
+// Finds blocks that are in the processor's caches already. Every product on such blocks uses this
+// one type, so that they share one instance of the micro-kernel, which is slow to compile.
+template <class Format>
+struct CachedBlocks {
+  const typename Format::Stored* first;
+  int64_t panel_stride, step_stride;  // in blocks
+
+  STOKER_INLINE BlockRef<Format> operator()(int panel, int step) const {
+    const auto* block = first + (panel * panel_stride + step * step_stride) * kBlockSize;
+    return {block, block};
+  }
+};
+
 // Writes `width` floats as one row of a tile's operands, which are laid out [step][height][16].
 template <class Format>
 STOKER_INLINE void put_operands(typename Format::Operand* tile, int height, int row,

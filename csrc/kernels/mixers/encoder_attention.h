@@ -142,10 +142,7 @@ class ChunkAttention {
     const int stride = height * kSide;  // from one group's scores to the next
     const int size = steps_ * kBlockSize;
     multiply_tile<Format>(scores_, queries_ + first * width_, height, steps_, groups,
-                          [keys = keys_ + first_group * size, size](int group, int step) {
-                            const Element* block = keys + group * size + step * kBlockSize;
-                            return BlockRef<Format>{block, block};
-                          });
+                          CachedBlocks<Format>{keys_ + first_group * size, steps_, 1});
 
     const int origin = segment + first_group * kSide;
     Vec largest[kSide];
@@ -188,10 +185,7 @@ class ChunkAttention {
     }
 
     multiply_tile<Format>(partial_, weights_, height, groups, steps_,
-                          [values = values_ + first_group * size, size](int step, int group) {
-                            const Element* block = values + group * size + step * kBlockSize;
-                            return BlockRef<Format>{block, block};
-                          });
+                          CachedBlocks<Format>{values_ + first_group * size, 1, steps_});
     for (int row = 0; row < height; ++row) {
       for (int step = 0; step < steps_; ++step) {
         UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {

@@ -122,10 +122,7 @@ void score_pools(const Selection& args, const Scan& scan) {
         const int height = tiling.height(tile);
         const float* weights = args.weights.data ? args.weights[scan.first_row + row] : nullptr;
         multiply_tile<Format>(sums, queries + (row * tiling.rows + first) * size, height, steps,
-                              panels, [keys, steps](int panel, int step) -> BlockRef<Format> {
-                                const auto* block = keys + (panel * steps + step) * kBlockSize;
-                                return {block, block};
-                              });
+                              panels, CachedBlocks<Format>{keys, steps, 1});
         for (int at = 0; at < panels * kSide; at += kLanes) {
           const float* from = sums + at / kSide * height * kSide + at % kSide;
           Vec score = load(scores + at);

@@ -53,19 +53,6 @@ struct LatentRange {
   float* partials;  // [segment][line][partial]; null if the range is the whole block
 };
 
-// Finds gathered blocks for the micro-kernel. Both products use this one type, so that they share
-// one instance of that kernel.
-template <class Format>
-struct GatheredBlocks {
-  const typename Format::Stored* first;
-  int panel_stride, step_stride;  // in blocks
-
-  STOKER_INLINE BlockRef<Format> operator()(int panel, int step) const {
-    const auto* block = first + (panel * panel_stride + step * step_stride) * kBlockSize;
-    return {block, block};
-  }
-};
-
 // Gathers a segment into `keys`, which is [page][key step][block], and `values`, which is
 // [page][value step][block].
 template <class Format>
@@ -136,8 +123,8 @@ void attend_to_latents(const LatentAttention& args, const LatentRange& range) {
   auto* keys = segment_scratch.reserve<typename Format::Stored>(
       size_t(kLatentPages) * (key_steps + value_steps) * kBlockSize);
   auto* values = keys + kLatentPages * key_steps * kBlockSize;
-  const GatheredBlocks<Format> key_blocks{keys, key_steps, 1};
-  const GatheredBlocks<Format> value_blocks{values, 1, value_steps};
+  const CachedBlocks<Format> key_blocks{keys, key_steps, 1};
+  const CachedBlocks<Format> value_blocks{values, 1, value_steps};
   alignas(64) float scores[kTileRows * kLatentTokens];
   alignas(64) Operand weights[kTileRows * kLatentTokens];
 

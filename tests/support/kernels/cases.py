@@ -18,6 +18,7 @@ from stoker.ops.interface import (
     row_bytes,
     scan_state_floats,
 )
+from stoker.ops.packing import MAP_NORESERVE
 from support.kernels.comparison import Guarded, matrix, normal, put
 from support.kernels.sequences import PagedSequences
 
@@ -182,7 +183,7 @@ def random_selection(ops, row_positions, budget):
 
 
 def sparse_mapping(rows, size):
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
     return np.frombuffer(mmap.mmap(-1, rows * size, flags=flags), np.uint8).reshape(rows, size)
 
 
