@@ -23,9 +23,10 @@ struct PackedMatrix : Matrix {
   void scale(int group, ScaleDtype scale_dtype, bool has_zeros, bool has_minimums, int super_group,
              ScaleDtype super_dtype, bool integer) {
     const bool is_integer = dtype >= Dtype::kInt8 && dtype <= Dtype::kInt2;
-    require(group > 0 && group % 8 == 0 && super_group >= 0 && super_group % group == 0 &&
-                has_zeros + has_minimums <= is_integer,
-            "an unsupported scaling");
+    require(group > 0 && group % 8 == 0 && super_group >= 0 && super_group % group == 0,
+            "an unsupported size of group");
+    require(is_integer ? !(has_zeros && has_minimums) : !has_zeros && !has_minimums,
+            "only integer levels have zero points or minimums, and never both");
     scaling = {group, scale_dtype, has_zeros, has_minimums, super_group, super_dtype, integer};
   }
 
@@ -84,8 +85,9 @@ struct PackedMatrix : Matrix {
                    std::optional<In> super_scales, std::optional<In> super_minimums) const {
     const int rows = int(row_bits.size());
     check_rows(first_row, rows);
-    require(scaling.group && rows &&
-            bool(high_bits) != std::has_single_bit(0u + level_bits(dtype)));
+    const bool has_upper_part = !std::has_single_bit(unsigned(level_bits(dtype)));
+    require(scaling.group && rows && high_bits.has_value() == has_upper_part,
+            "levels of another layout");
     auto last = [](auto bits) { return *std::max_element(bits.data(), bits.data() + bits.size()); };
     for (const auto& bits : {input_bits, high_bits.value_or(input_bits)}) {
       require(int(bits.size()) == inputs && size_t(last(row_bits) + last(bits)) < 8 * source.size(),

@@ -23,7 +23,7 @@ STOKER_INLINE Vec nearest(Vec value, float least, float most) {
   return rounded(min(max(value, splat(least)), splat(most)));
 }
 
-// Sums term(input) over a span, as if its upper half were added to its lower half five times.
+// Sums term(input) over a span as a fixed tree, in the order that the reference uses.
 template <int Stride = 1, class Term>
 STOKER_INLINE auto sum_of_span(const Term& term, int first = 0) {
   if constexpr (Stride == kSpan) {

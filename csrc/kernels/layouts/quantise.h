@@ -7,7 +7,7 @@
 
 namespace STOKER_MODULE {
 
-// Takes the fields of `Floats` in stoker/ops/rows.py. Either of the last two may be null.
+// Holds the fields of `Floats` in stoker/ops/rows.py. Either of the last two may be null.
 struct FloatRows {
   const void* data;
   Dtype dtype;

@@ -17,7 +17,7 @@ SMALL_PAGED_BYTES = 128 << 10  # at the start of a buffer that grows
 ARENA_BYTES = 1 << 30
 STAGING_BYTES = 64 << 20
 MAX_PREFAULT_BYTES = 32 << 20
-SQUEEZED_BFLOAT16_SHARE = 0.76  # of its bytes are left in 12 bits, with the outliers
+SQUEEZED_BFLOAT16_SHARE = 0.76  # Squeezing leaves this share of the bytes, outliers included.
 # A matrix in one stream bypasses the L3 cache, in which a model of smaller matrices may fit whole.
 MIN_STREAMED_BYTES = 512 << 10
 # Without this flag Linux counts untouched pages as promised, and refuses to fork a process whose

@@ -41,7 +41,7 @@ class PieceReader(NamedTuple):
 
     @property
     def _cut_step(self) -> int:
-        """The most inputs of which both ends of this rank's columns are multiples."""
+        """The inputs that can still share a super-scale once this rank's columns are cut out."""
         columns = self.piece.columns
         assert columns and self.weight.layout
         super_group = self.weight.layout.super_group

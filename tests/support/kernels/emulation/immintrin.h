@@ -97,3 +97,12 @@ inline __m512i interleaved(__m512i a, __m512i b, int first) {
 }
 inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return interleaved(a, b, 0); }
 inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return interleaved(a, b, 8); }
+template <class T, class V> __m512i widened16(V from) {
+  using Ints = EMULATED(int32_t, 64);
+  Ints out;
+  for (int lane = 0; lane < 16; ++lane) out[lane] = reinterpret_cast<const T*>(&from)[lane];
+  return __m512i(out);
+}
+inline __m512i _mm512_maskz_cvtepu16_epi32(uint16_t, __m256i v) { return widened16<uint16_t>(v); }
+inline __m512i _mm512_maskz_cvtepi8_epi32(uint16_t, __m128i v) { return widened16<int8_t>(v); }
+inline __m512i _mm512_maskz_cvtepu8_epi32(uint16_t, __m128i v) { return widened16<uint8_t>(v); }
