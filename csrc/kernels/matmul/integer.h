@@ -280,8 +280,8 @@ void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>
   }
 }
 
-// Sets out[panel][height][16] for a strip that is read in place. Only a single row is so bound by
-// memory that it gains from several streams.
+// Sets out[panel][height][16] for a strip that is read in place. Only one or two rows are so bound
+// by memory that they gain from several streams.
 template <class Format, int Runs, int Height = 1>
 void multiply_packed(float* out, const Span<Format::kSlotBits>* operands, int height, int spans,
                      const HeaderReader& reader, Strip strip, Reading reading) {
@@ -291,7 +291,7 @@ void multiply_packed(float* out, const Span<Format::kSlotBits>* operands, int he
                                                        reading);
     }
   }
-  if constexpr (Height == 1) {
+  if constexpr (Height <= 2) {
     if (!reading.is_one_stream && strip.panels == kMaxPanels) {
       return multiply_packed_panels<Format, Runs, Height, kMaxPanels>(out, operands, spans, reader,
                                                                       strip, false);
