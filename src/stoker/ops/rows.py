@@ -129,7 +129,7 @@ def unpack_levels(rows: Levels, layout: Layout) -> NDArray[np.uint8]:
     if rows.high_bits is not None:
         upper = read_levels(rows.data, starts + rows.high_bits, layout.bits - layout.low_bits)
         levels |= upper << layout.low_bits
-    return levels ^ 128 if rows.signed else levels
+    return levels ^ np.uint8(128) if rows.signed else levels
 
 
 def _decode_levels(rows: Levels, layout: Layout) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """Reads the quantisation config of NVIDIA's ModelOpt, from config.json or from its own file."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -45,7 +45,7 @@ class _Config(_Layer):
     quantized_layers: dict[str, _Layer] = {}
 
 
-def is_modelopt(stated: Any) -> bool:
+def is_modelopt(stated: Any) -> TypeGuard[dict[str, Any]]:
     """Older releases state no `quant_method`."""
     if not isinstance(stated, dict):
         return False

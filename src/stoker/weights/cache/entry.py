@@ -157,7 +157,8 @@ class EntryWriter:
             on_progress()
             time.sleep(POLL_SECONDS)
         with contextlib.ExitStack() as unless_returned:
-            writer = unless_returned.enter_context(cls(path, file, folder, on_progress))
+            writer = cls(path, file, folder, on_progress)
+            unless_returned.enter_context(writer)
             summary = read_summary(path)
             if summary and MappedEntry.open(path, summary, folder, 1, on_progress):
                 return None
