@@ -80,7 +80,8 @@ def test_in_a_pipe_stdout_holds_only_the_answers():
 
 
 def test_a_model_that_is_being_served_is_not_loaded_again(server):
-    done = stoker("chat", "m", "--port", server.port, "-q", "Hello", "--max-tokens", 3)
+    flags = ["--max-tokens", 3, "--temperature", 0]
+    done = stoker("chat", "m", "--port", server.port, "-q", "Hello", *flags)
     assert "serving this model already" in done.stderr and "3 tokens" in done.stderr
 
 

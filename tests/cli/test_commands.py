@@ -32,7 +32,11 @@ def test_help_is_short_and_grouped(help_of, command):
     lines = help_of(command, "--help").splitlines()
     assert len(lines) <= 45 and max(map(len, lines)) <= 100
     assert any(re.fullmatch(r"\w.*:", line) for line in lines)
-    assert len(help_of(command, "--help=all").splitlines()) > len(lines)
+    every_line = help_of(command, "--help=all").splitlines()
+    if command == "cache":  # Its few flags all fit in the short help.
+        assert every_line == lines
+    else:
+        assert len(every_line) > len(lines)
 
 
 def test_help_on_a_word(help_of):

@@ -37,7 +37,8 @@ def print_help(
         shown = []
     if not shown:
         shown = [action for action in documented if action.dest not in long_help_only]
-        parser.epilog = _SHORT_HELP_FOOTER
+        if len(shown) < len(documented):
+            parser.epilog = _SHORT_HELP_FOOTER
     for action in group_titles:
         if action not in shown:
             action.help = argparse.SUPPRESS

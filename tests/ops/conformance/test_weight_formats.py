@@ -154,7 +154,7 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
     got, weight = product(ops, packed, x, 136, 61), weight.numpy()
     for size in (1, 2, 3, 5, 7, 13):
         assert np.array_equal(product(ops, packed, x, 136, size), got)
-    integer = "portable" not in ops.description and not ({"fp8", "exl3", "16s"} & {*name.split()})
+    integer = "portable" not in ops.description and not ({"fp8", "exl3"} & {*name.split()})
     if integer:
         order = np.argsort(np.asarray(stored.get("g_idx", range(192))), stable=True)
         x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]

@@ -123,6 +123,7 @@ class Ranks:
 
         Call it once a rank is lost, or after `timeout` seconds without a message.
         """
+        self.receive()  # A rank may have said why it failed, and exited, since the last reading.
         scores = [_blame_score(process) for process in self._processes]
         self._blamed_ranks = [rank for rank, score in enumerate(scores) if score == max(scores)]
         first = self._processes[self._blamed_ranks[0]]
