@@ -175,7 +175,7 @@ def test_the_real_exl3_checkpoint_is_accounted_for_from_its_headers(tmp_path, mo
         monkeypatch.delattr(StoredTensor, reader)
 
     began = time.perf_counter()
-    config, source = read_checkpoint(tmp_path)
+    config, source, _ = read_checkpoint(tmp_path)
     stored = source.tensors
     model = declare_model(config, WeightStore(source, "bfloat16"), fp8_cache=True)
     assert model.tower
