@@ -148,11 +148,11 @@ def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]
     if race.is_int4:
         stoker.append("--quantization=int4")
     commands = {"Stoker": stoker}
-    flags = ["-m", str(gguf_path(name, args)), *shlex.split("-np 16 -c 16384 --cache-ram 0")]
+    flags = ["-m", str(gguf_path(name, args)), *shlex.split("-c 16384 --cache-ram 0")]
     if args.llama_server:
-        commands["llama.cpp"] = [args.llama_server, *flags, "-kvu"]
-    if args.ik_llama_server and race.is_gguf:  # Its cache is always shared among the requests.
-        commands["ik_llama.cpp"] = [args.ik_llama_server, *flags]
+        commands["llama.cpp"] = [args.llama_server, *flags, "-np", "16", "-kvu"]
+    if args.ik_llama_server and race.is_gguf:
+        commands["ik_llama.cpp"] = [args.ik_llama_server, *flags, "-rtr"]
     if args.vllm and not (race.is_int4 or race.is_gguf):
         one_cpu_per_core = ",".join(str(cpus[0]) for cpus in physical_cores())
         variables = [
@@ -203,6 +203,18 @@ def roofline_summary(row: Row, reports: list[str]) -> str:
     return line
 
 
+def measure_with_slots(command: str, text: str, workloads: list[str], num_rounds: int) -> Row:
+    """ik_llama.cpp divides its cache evenly among its slots, so each workload has its own server.
+
+    The start and the memory are those of the last.
+    """
+    row: Row = {}
+    for name in workloads:
+        slots = {"batch": 16, "agent": 4}.get(name, 1)
+        row |= measure(f"{command} -np {slots}", text=text, workloads=[name], num_rounds=num_rounds)
+    return row
+
+
 def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
     """Prints the race as a Markdown table, and returns each server's figures."""
     text = args.text.read_text(encoding="utf-8")
@@ -224,7 +236,10 @@ def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
         command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
         if server == "Stoker":  # A first start fills its weight cache.
             measure(command, text=text, workloads=[], num_rounds=0)
-        row = measure(command, text=text, workloads=workloads, num_rounds=args.rounds)
+        if server == "ik_llama.cpp":
+            row = measure_with_slots(command, text, workloads, args.rounds)
+        else:
+            row = measure(command, text=text, workloads=workloads, num_rounds=args.rounds)
         print_row(server, row)
         rows[server] = row
         if has_roofline:
