@@ -219,6 +219,15 @@ def test_modelopts_own_file_may_give_each_module_its_format(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("text", ['{"quantization": {"quant_algo": "NVFP4_AWQ"}}', '{"a": 1}', "{"])
+def test_a_leftover_modelopt_file_beside_floats_is_ignored(tmp_path, caplog, text):
+    write_model(tmp_path, "llama")
+    (tmp_path / "hf_quant_config.json").write_text(text)
+    files = resolve(Settings(model=str(tmp_path)), needs_tokenizer=False)
+    assert not read_config(files).schemes
+    assert "Ignoring hf_quant_config.json" in caplog.text
+
+
 @pytest.mark.parametrize(
     "stated, message",
     [

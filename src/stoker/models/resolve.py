@@ -6,6 +6,7 @@ nothing here may import NumPy.
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,8 +46,10 @@ from stoker.weights.hub import (
     names_gguf,
 )
 from stoker.weights.index import INDEX_FILE
-from stoker.weights.modelopt_config import read_modelopt_file
-from stoker.weights.quant_config import stated_quantisation
+from stoker.weights.modelopt_config import MODELOPT_FILE, read_modelopt_file
+from stoker.weights.quant_config import read_rules, stated_quantisation
+
+log = logging.getLogger("stoker")
 
 
 def resolve(settings: Settings, *, needs_tokenizer: bool = True) -> ModelFiles:
@@ -184,11 +187,25 @@ def _stored_config(snapshot: Snapshot, name: str, config_folder: Path | None) ->
             return without_quantisation(read_json(config_folder / CONFIG_FILE))
         return gguf_config(snapshot)
     stored = read_json(config_folder / CONFIG_FILE if config_folder else snapshot.folder / name)
-    if name == CONFIG_FILE and (
-        modelopt := read_modelopt_file(snapshot.folder, stated_quantisation(stored))
-    ):
+    if name == CONFIG_FILE and (modelopt := _modelopt_config(snapshot.folder, stored)):
         stored["quantization_config"] = modelopt
     return stored
+
+
+def _modelopt_config(folder: Path, stored: dict[str, Any]) -> dict[str, Any] | None:
+    """Unless config.json states a quantisation, a file that cannot be used may be a leftover.
+
+    The tensors then decide: floats are served, and an unknown format fails their check.
+    """
+    if stated := stated_quantisation(stored):
+        return read_modelopt_file(folder, stated)
+    try:
+        modelopt = read_modelopt_file(folder, None)
+        read_rules(modelopt)
+    except StartupError as error:
+        log.warning("Ignoring %s: %s", MODELOPT_FILE, error)
+        return None
+    return modelopt
 
 
 def _may_pool(settings: Settings, files: ModelFiles, config: ModelConfig) -> bool:
