@@ -1,6 +1,6 @@
 """Puts weights on the GPU. It stacks the experts' parts, and uploads their rows still quantised."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -174,25 +174,16 @@ def _fill_floats(device: Device, bank: Bank, member: int, first_row: int, rows: 
         own_peaks = None if peaks is None else peaks[run]
         rounded = quantise(values[run].float(), layout, importance, own_peaks)
         _store_levels(bank, member, first_row + first, rounded.levels.flatten(1))
-        for stack, dtype, scales, minimums in (
-            (bank.scales, layout.scale_dtype, rounded.scales, rounded.minimums),
-            (bank.super_scales, layout.super_dtype, rounded.super_scales, rounded.super_minimums),
-        ):
-            if stack is not None:
-                numbers = [each for each in (scales, minimums) if each is not None]
-                _store_scales(stack[member], dtype, first_row + first, *numbers)
+        numbers = rounded.scales, rounded.minimums, rounded.super_scales, rounded.super_minimums
+        _store_scales(bank, member, first_row + first, numbers)
 
 
 def _fill_levels(device: Device, bank: Bank, member: int, first_row: int, rows: Levels) -> None:
     """Uploads quantised rows, and repacks them on the device unless they are in order already."""
     layout = bank.layout
-    for stack, dtype, scales, minimums in (
-        (bank.scales, layout.scale_dtype, rows.scales, rows.minimums),
-        (bank.super_scales, layout.super_dtype, rows.super_scales, rows.super_minimums),
-    ):
-        if stack is not None:
-            values = [device.uploaded(each) for each in (scales, minimums) if each is not None]
-            _store_scales(stack[member], dtype, first_row, *values)
+    numbers = rows.scales, rows.minimums, rows.super_scales, rows.super_minimums
+    uploaded = [None if each is None else device.uploaded(each) for each in numbers]
+    _store_scales(bank, member, first_row, uploaded)
     if bank.zeros is not None and rows.zeros is not None:
         zeros = device.uploaded(rows.zeros).T
         bank.zeros[member, : len(zeros), first_row : first_row + rows.rows] = zeros
@@ -208,11 +199,19 @@ def _fill_levels(device: Device, bank: Bank, member: int, first_row: int, rows: 
         first_row += len(levels)
 
 
-def _store_scales(out: Tensor, dtype: ScaleDtype, first_row: int, *values: Tensor) -> None:
-    """Stores fp32 scales, and then any minimums, which are [rows, groups], in one member."""
-    by_group = encode_scales(torch.stack([each.T for each in values], -1), dtype).flatten(1)
-    first = first_row * len(values)
-    out[: len(by_group), first : first + by_group.shape[1]] = by_group
+def _store_scales(
+    bank: Bank, member: int, first_row: int, numbers: Sequence[Tensor | None]
+) -> None:
+    """Stores fp32 scales, minimums, super-scales and super-minimums, each [rows, groups]."""
+    for stack, dtype, pair in (
+        (bank.scales, bank.layout.scale_dtype, numbers[:2]),
+        (bank.super_scales, bank.layout.super_dtype, numbers[2:]),
+    ):
+        if stack is not None:
+            values = [each.T for each in pair if each is not None]
+            by_group = encode_scales(torch.stack(values, -1), dtype).flatten(1)
+            first = first_row * len(values)
+            stack[member, : len(by_group), first : first + by_group.shape[1]] = by_group
 
 
 def _store_levels(bank: Bank, member: int, first_row: int, levels: Tensor) -> None:
