@@ -10,7 +10,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -20,7 +19,7 @@ from support.checkpoints.editing import copy_model
 from support.faults import actions, conditions
 from support.faults.injection import Faults, serve_faulty
 from support.http.server import Server, complete, in_flight, send_without_reading, serve
-from support.processes import children, is_running, wait_for
+from support.processes import children, is_running, read_threads, wait_for
 
 ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 
@@ -154,8 +153,7 @@ def test_draining_can_be_cut_short(tiny, tmp_path, ending):
 
 def test_an_idle_server_sleeps_and_logged_its_phases(narrow_server):
     def cpu_seconds(pid):
-        threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+        return sum(int(text.split()[0]) for text in read_threads(pid, "schedstat")) / 1e9
 
     narrow_server.post("/v1/completions", prompt="a", max_tokens=2)
     everyone = [narrow_server.process.pid, *children(narrow_server.process.pid)]

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from support.faults.injection import serve_faulty
 from support.http.server import complete, serve
 from support.images import IMAGE_MARKERS, image_prompt, noise_image
 from support.marks import full
-from support.processes import children, wait_for
+from support.processes import children, is_asleep, wait_for
 from support.worker.ranks import DIVISIBLE_GLM, DIVISIBLE_QWEN, parallel_settings, ranks_in_threads
 
 PARAMS = SamplingParams(
@@ -260,8 +259,7 @@ def test_ranks_get_cores_of_their_own_and_sleep_when_idle(models):
     with serve(models / "llama", "-tp", "2") as server:
         first, second = map(os.sched_getaffinity, ranks := children(server.process.pid))
         server.post("/v1/completions", prompt="a", max_tokens=2)
-        threads = [path for pid in ranks for path in Path(f"/proc/{pid}/task").glob("*/stat")]
-        wait_for(lambda: all(path.read_text().rpartition(") ")[2][0] == "S" for path in threads))
+        wait_for(lambda: all(map(is_asleep, ranks)))
     assert first and second and not first & second
 
 

@@ -1,5 +1,6 @@
 """Watches processes through /proc, and waits for conditions."""
 
+import contextlib
 import re
 import time
 from pathlib import Path
@@ -13,17 +14,31 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def read_threads(pid, name):
+    """Returns a file of each thread, the main thread's first. Any thread may end meanwhile."""
+    while True:
+        threads = sorted(Path(f"/proc/{pid}/task").iterdir(), key=lambda t: t.name != str(pid))
+        # An ended thread's children have passed to another, so all are read again.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return [(thread / name).read_text() for thread in threads]
+
+
 def children(pid):
     """Those of its main thread come first."""
-    threads = sorted(Path(f"/proc/{pid}/task").iterdir(), key=lambda path: path.name != str(pid))
-    return [int(child) for each in threads for child in (each / "children").read_text().split()]
+    return [int(child) for listing in read_threads(pid, "children") for child in listing.split()]
+
+
+def command_line(pid):
+    """A process that has ended has an empty one."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
 
 
 def worker_pids(pid):
     """Returns the children of a front, except the one that checks grammars."""
-    return [
-        n for n in children(pid) if b"stoker.worker\0" in Path(f"/proc/{n}/cmdline").read_bytes()
-    ]
+    return [child for child in children(pid) if b"stoker.worker\0" in command_line(child)]
 
 
 def is_running(pid):
@@ -31,6 +46,10 @@ def is_running(pid):
         return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def is_asleep(pid):
+    return all(stat.rpartition(") ")[2][0] == "S" for stat in read_threads(pid, "stat"))
 
 
 def mebibytes(pid, field="VmRSS"):

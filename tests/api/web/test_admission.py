@@ -5,7 +5,6 @@ import contextlib
 import http.client
 import json
 import socket
-from pathlib import Path
 
 import httpx
 import pytest
@@ -21,7 +20,7 @@ from stoker.contract.budget import current_account
 from support.commands import stoker_with
 from support.faults.injection import serve_faulty
 from support.http.server import in_flight, send_without_reading
-from support.processes import children, is_running, wait_for
+from support.processes import children, command_line, is_running, wait_for
 
 CONTEXT, LIMIT = 2048, 4
 SMALL_BUDGETS = {
@@ -179,9 +178,7 @@ def test_preparing_counts_toward_the_429_and_ends_when_its_client_leaves(server)
 def test_a_grammar_stops_compiling_when_its_client_leaves(server):
     assert server.post(COMPLETIONS, **SHORT, guided_regex="a")
     (checker,) = (
-        pid
-        for pid in children(server.process.pid)
-        if b"grammar_check" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        pid for pid in children(server.process.pid) if b"grammar_check" in command_line(pid)
     )
     wait_for(lambda: not children(checker))
     with send_without_reading(server, **SHORT, guided_grammar=SLOW_GRAMMAR):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -17,7 +16,7 @@ from support.checkpoints.editing import copy_model
 from support.faults.injection import IMPATIENT
 from support.files import PROGRAMS
 from support.http.server import serve
-from support.processes import is_running, wait_for
+from support.processes import children, is_running, wait_for, worker_pids
 
 RAY = "--distributed-executor-backend", "ray"
 BODY = {"prompt": "Once", "max_tokens": 300, "seed": 1, "ignore_eos": True}
@@ -39,16 +38,10 @@ def cluster(no_cluster):
         yield no_cluster | {"RAY_ADDRESS": address}, process.pid
 
 
-def descendants(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for each in lists for child in each.read_text().split()]
-
-
 def workers_by_node(root):
     """From the cluster's script: its raylets, their actors, and those actors' workers."""
-    found = [[w for a in descendants(node) for w in descendants(a)] for node in descendants(root)]
-    is_worker = lambda pid: b"stoker.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()  # noqa: E731
-    return [own for each in found if (own := [*filter(is_worker, each)])]
+    found = [[w for a in children(node) for w in worker_pids(a)] for node in children(root)]
+    return [workers for workers in found if workers]
 
 
 def refusal(model, env, *flags):
