@@ -4,8 +4,19 @@
 //   bindings/   checks NumPy arguments, and wraps each kernel as a `Launch` (see tape.h)
 //   kernels/    the ops; kernels/layouts/matrix.h defines the words that the GEMM uses
 //   simd/       vector types, and the element formats of weights and of the KV cache
+#include "bindings/adapters.h"
+#include "bindings/attention_ops.h"
+#include "bindings/caches.h"
 #include "bindings/encoder_ops.h"
-#include "bindings/ops.h"
+#include "bindings/exchange_ops.h"
+#include "bindings/indexer_ops.h"
+#include "bindings/latent_ops.h"
+#include "bindings/matmul_ops.h"
+#include "bindings/matrices.h"
+#include "bindings/pointwise_ops.h"
+#include "bindings/recurrence_ops.h"
+#include "bindings/sampling_ops.h"
+#include "bindings/stream_ops.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
@@ -14,22 +25,6 @@
 
 namespace STOKER_MODULE {
 namespace {
-
-// Forbids the conversion of arrays. A conversion makes a copy, and a recorded launch would then run
-// on the copy.
-template <class Arg>
-auto argument() {
-  if constexpr (std::is_arithmetic_v<Arg>) {
-    return nb::arg();
-  } else {
-    return nb::arg().noconvert();
-  }
-}
-
-template <class... Args>
-void define(nb::module_& module, const char* name, Launch (*op)(Args...)) {
-  module.def(name, op, argument<Args>()...);
-}
 
 // Returns the names of the builds that this processor can run, fastest first.
 nb::list instruction_sets() {
@@ -66,33 +61,7 @@ void bind_runtime(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("instruction_sets", instruction_sets);
   module.def("prefers_one_stream", prefers_one_stream);
-  nb::enum_<Activation>(module, "Activation")
-      .value("sigmoid", Activation::kSigmoid)
-      .value("silu", Activation::kSilu)
-      .value("softplus", Activation::kSoftplus)
-      .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Pool>(module, "Pool").def(nb::init<int>());
-  nb::enum_<GluActivation>(module, "GluActivation")
-      .value("silu", GluActivation::kSilu)
-      .value("gelu_tanh", GluActivation::kGeluTanh)
-      .value("gelu", GluActivation::kGelu)
-      .value("relu2", GluActivation::kRelu2)
-      .value("plain_gelu", GluActivation::kPlainGelu)
-      .value("plain_gelu_tanh", GluActivation::kPlainGeluTanh);
-  nb::class_<Glu>(module, "Glu")
-      .def("__init__", [](Glu* self, GluActivation kind, float limit, float slope, float offset) {
-        new (self) Glu{kind, limit, slope, offset};
-      });
-  nb::class_<Mailboxes>(module, "Mailboxes")
-      .def_static("bytes", Mailboxes::bytes)
-      .def(
-          "__init__",
-          [](Mailboxes* self, List<uint8_t> memory, int rank, int size, List<uint8_t> asleep) {
-            require(rank >= 0 && rank < size && memory.size() == Mailboxes::bytes(size));
-            new (self) Mailboxes(memory.data(), rank, size, asleep.data());
-          },
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>());
   nb::class_<Launch>(module, "Launch")
       .def(
           "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.max_rows); },
@@ -108,52 +77,16 @@ void bind_module(nb::module_& module) {
   bind_matrices(module);
   bind_adapters(module);
   bind_caches(module);
-  define(module, "embed", ops::embed);
-  define(module, "adapt_embeddings", ops::adapt_embeddings);
-  define(module, "linear", ops::linear);
-  define(module, "route", ops::route);
-  define(module, "moe", ops::moe);
-  define(module, "rms_norm", ops::rms_norm);
-  define(module, "layer_norm", ops::layer_norm);
-  define(module, "activate", ops::activate);
-  define(module, "soft_cap", ops::soft_cap);
-  define(module, "scale_by_position", ops::scale_by_position);
-  define(module, "add", ops::add);
-  define(module, "rescale", ops::rescale);
-  define(module, "clamp", ops::clamp);
-  define(module, "multiply", ops::multiply);
-  define(module, "clear", ops::clear);
-  define(module, "gather", ops::gather);
-  define(module, "rope_angles", ops::rope_angles);
-  define(module, "rope", ops::rope);
-  define(module, "write_cache", ops::write_cache);
-  define(module, "attention", ops::attention);
-  define(module, "encoder_attention", ops::encoder_attention);
-  define(module, "mean_rows", ops::mean_rows);
-  define(module, "write_rows", ops::write_rows);
-  define(module, "pool_keys", ops::pool_keys);
-  define(module, "average_keys", ops::average_keys);
-  define(module, "select_tokens", ops::select_tokens);
-  define(module, "indexed_attention", ops::indexed_attention);
-  define(module, "sparse_attention", ops::sparse_attention);
-  define(module, "latent_attention", ops::latent_attention);
-  define(module, "narrow_selection", ops::narrow_selection);
-  define(module, "merge_attention", ops::merge_attention);
-  define(module, "exchange", ops::exchange);
-  define(module, "convolve", ops::convolve);
-  define(module, "delta_rule", ops::delta_rule);
-  define(module, "selective_scan", ops::selective_scan);
-  define(module, "gated_mean_square", ops::gated_mean_square);
-  define(module, "gated_norm", ops::gated_norm);
-  define(module, "weigh_streams", ops::weigh_streams);
-  define(module, "read_streams", ops::read_streams);
-  define(module, "write_streams", ops::write_streams);
-  define(module, "norm_streams", ops::norm_streams);
-  define(module, "gate_streams", ops::gate_streams);
-  define(module, "add_to_streams", ops::add_to_streams);
-  define(module, "match_streams", ops::match_streams);
-  define(module, "sample", ops::sample);
-  define(module, "score", ops::score);
+  ops::bind_attention_ops(module);
+  ops::bind_encoder_ops(module);
+  ops::bind_exchange_ops(module);
+  ops::bind_indexer_ops(module);
+  ops::bind_latent_ops(module);
+  ops::bind_matmul_ops(module);
+  ops::bind_pointwise_ops(module);
+  ops::bind_recurrence_ops(module);
+  ops::bind_sampling_ops(module);
+  ops::bind_stream_ops(module);
 }
 
 }  // namespace

@@ -1,10 +1,9 @@
-// The ops that only encoders and poolers use, bound as those of ops.h are.
+// The ops that only encoders and poolers use.
 #pragma once
 
-#include "bindings/arrays.h"
+#include "bindings/define.h"
 #include "kernels/mixers/encoder_attention.h"
 #include "kernels/pointwise.h"
-#include "tape.h"
 
 namespace STOKER_MODULE::ops {
 
@@ -33,6 +32,11 @@ Launch mean_rows(Out out, In x, Table<const int32_t> spans) {
   require(width(out) == width(x) && width(spans) == 2);
   return {min_rows(out, spans),
           [=](Pool& pool, int rows) { mean_rows(pool, rows, view(out), view(x), view(spans)); }};
+}
+
+void bind_encoder_ops(nb::module_& module) {
+  define(module, "encoder_attention", encoder_attention);
+  define(module, "mean_rows", mean_rows);
 }
 
 }  // namespace STOKER_MODULE::ops

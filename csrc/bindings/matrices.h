@@ -1,5 +1,5 @@
-// The Python classes for matrices, caches and batches. Each extends a kernel's struct of raw
-// pointers with the NumPy arrays that keep those pointers valid.
+// The Python classes for matrices. Each extends a kernel's struct of raw pointers with the NumPy
+// arrays that keep those pointers valid.
 #pragma once
 
 #include <string>
@@ -7,8 +7,6 @@
 #include "bindings/arrays.h"
 #include "kernels/layouts/quantise.h"
 #include "kernels/matmul/squeezed.h"
-#include "kernels/mixers/kv_cache.h"
-#include "kernels/mixers/row_cache.h"
 
 namespace STOKER_MODULE {
 
@@ -182,19 +180,6 @@ struct PackedWeights : Weights {
   }
 };
 
-struct PagedCache : KvCache {
-  DenseTable<uint8_t> memory;
-};
-
-struct PagedRows : RowCache {
-  DenseTable<uint8_t> memory;
-};
-
-struct BatchArrays : Batch {
-  Ids positions_array, starts_array, slots_array;
-  Table<const int32_t> table_array;
-};
-
 inline void bind_matrices(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::kFloat32)
@@ -249,35 +234,6 @@ inline void bind_matrices(nb::module_& module) {
              self->experts.resize(experts);
            })
       .def("add", &PackedWeights::add);
-}
-
-inline void bind_caches(nb::module_& module) {
-  nb::class_<PagedCache>(module, "KvCache")
-      .def("__init__",
-           [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim,
-              int value_dim) {
-             KvCache cache{pages.data(), dtype, heads, head_dim, value_dim};
-             require(pages.shape(1) == cache.page_bytes(), "pages of the wrong size");
-             new (self) PagedCache{cache, pages};
-           })
-      .def_prop_ro("heads", [](const PagedCache& cache) { return cache.heads; });
-  nb::class_<PagedRows>(module, "RowCache")
-      .def("__init__", [](PagedRows* self, DenseTable<uint8_t> pages, Dtype dtype, bool fp8,
-                          int width, int tokens_per_row) {
-        require(tokens_per_row > 0 && kPageTokens % tokens_per_row == 0, "rows must fill a page");
-        RowCache cache{pages.data(), dtype, fp8, width, kPageTokens / tokens_per_row};
-        require(pages.shape(1) == cache.page_rows * cache.row_bytes(), "pages of the wrong size");
-        new (self) PagedRows{cache, pages};
-      });
-  nb::class_<BatchArrays>(module, "Batch")
-      .def(
-          "__init__",
-          [](BatchArrays* self, Ids positions, Ids starts, Table<const int32_t> table, Ids slots) {
-            Batch batch{positions.data(), starts.data(), view(table), slots.data()};
-            new (self) BatchArrays{batch, positions, starts, slots, table};
-          },
-          nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert(),
-          nb::arg().noconvert());
 }
 
 }  // namespace STOKER_MODULE

@@ -1,0 +1,85 @@
+// The decoder of integer and table levels. decoders.h says what a decoder is.
+#pragma once
+
+#include "kernels/matmul/integer.h"
+
+namespace STOKER_MODULE {
+
+// Multiplies integer or table levels by activations that are quantised to `Bits` bits. A single
+// tile reads the weights in place. Several tiles unpack each strip once, to this thread's scratch.
+template <int Bits>
+struct IntegerDecoder {
+  using Operand = Span<Bits>;
+  IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows, kIntegerTileRows} {}
+
+  size_t row_size() const { return spans; }
+  void put(Operand* tile, int height, int row, const float* from, int width) const {
+    put_spans(tile, height, row, from, width, target);
+  }
+
+  void open(const Strip& strip) {
+    if (tiling.tiles == 1) {
+      return;
+    }
+    thread_local Scratch levels_scratch, factors_scratch;
+    const int panels = round_up(strip.panels, kIntegerPanels);
+    levels = levels_scratch.reserve<UnpackedSpan<Bits>>(panels / kIntegerPanels * spans);
+    factors = factors_scratch.reserve<Factors>(panels * runs);
+    for (int at = 0; at < panels; ++at) {
+      // A panel that has no partner is taken twice.
+      const uint8_t* panel = strip.data + std::min(at, strip.panels - 1) * strip.stride;
+      read_factors(factors + at * runs, reader, panel, 0, kSpan >> target.is_halved, runs);
+      with_levels([&]<class Format>(Format) {
+        unpack_levels<Format>(levels + at / kIntegerPanels * spans, at % kIntegerPanels * kSideVecs,
+                              spans, panel + reader.header.bytes);
+      });
+    }
+  }
+
+  void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
+    const int height = tiling.height(tile);
+    if (!levels) {
+      return with_levels([&]<class Format>(Format) {
+        constexpr int kFewestRuns = 1 + Format::kAlwaysHalved;
+        const auto multiply_strip =
+            target.is_halved ? multiply_packed<Format, 2> : multiply_packed<Format, kFewestRuns>;
+        multiply_strip(sums, operands, height, spans, reader, strip, matrix.reading);
+      });
+    }
+    const auto multiply_panels =
+        target.is_halved ? multiply_unpacked<2, 1, Bits> : multiply_unpacked<1, 1, Bits>;
+    for (int at = 0; at < strip.panels; at += kIntegerPanels) {
+      // Each tile prefetches a part of the next strip.
+      const Ahead ahead{strip.next + at * strip.stride + tile * prefetch_bytes_per_tile,
+                        strip.stride, prefetch_bytes_per_span};
+      multiply_panels(sums + at * height * kSide, operands, height, spans,
+                      levels + at / kIntegerPanels * spans, factors + at * runs,
+                      matrix.scaling.has_corrections(), ahead);
+    }
+  }
+
+  // Calls `work` with the matrix's format, and compiles it only for formats that this decoder
+  // takes.
+  template <class Work>
+  void with_levels(const Work& work) const {
+    with_level_format(matrix.dtype, [&]<class Format>(Format format) {
+      if constexpr (Format::kSlotBits == Bits) {
+        work(format);
+      }
+    });
+  }
+
+  const Matrix& matrix;
+  const Tiling tiling;
+  const HeaderReader reader{matrix};
+  const SpanTarget target{matrix};
+  const int spans = matrix.steps() / 2;
+  const int runs = spans << target.is_halved;
+  const size_t prefetch_bytes_per_tile = matrix.panel_bytes() / tiling.tiles;
+  const int prefetch_bytes_per_span = ceil_div(int(prefetch_bytes_per_tile), spans);
+  const int width = tiling.tiles == 1 ? kMaxPanels : std::max(kIntegerPanels, 1 + matrix.gated);
+  UnpackedSpan<Bits>* levels = nullptr;
+  Factors* factors = nullptr;
+};
+
+}  // namespace STOKER_MODULE
