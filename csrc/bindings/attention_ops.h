@@ -75,33 +75,11 @@ Launch indexed_attention(Out out, In queries, PagedCache cache, Table<const int3
           }};
 }
 
-Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_t> selected,
-                        DenseTable<const int32_t> lasts, BatchArrays batch, float scale,
-                        std::optional<Out> log_sums) {
-  require(width(out) == width(queries) && width(out) % cache.width == 0 && width(lasts) == 1);
-  require(!log_sums || width(*log_sums) * cache.width == width(out));
-  return {min_rows(out, queries, selected, lasts, log_sums.value_or(out)),
-          [=](Pool& pool, int rows) {
-            const KvCache gathered{nullptr, cache.dtype, 1, cache.width};
-            attention(pool, rows,
-                      {.out = view(out),
-                       .queries = view(queries),
-                       .cache = gathered,
-                       .batch = batch,
-                       .lasts = lasts.data(),
-                       .scale = scale,
-                       .log_sums = view(log_sums),
-                       .latents = &cache,
-                       .selected = view(selected)});
-          }};
-}
-
 void bind_attention_ops(nb::module_& module) {
   define(module, "write_cache", write_cache);
   define(module, "attention", attention);
   define(module, "merge_attention", merge_attention);
   define(module, "indexed_attention", indexed_attention);
-  define(module, "sparse_attention", sparse_attention);
 }
 
 }  // namespace STOKER_MODULE::ops

@@ -44,9 +44,31 @@ Launch latent_attention(Out out, In queries, PagedRows cache, In rotary_queries,
           }};
 }
 
+Launch sparse_attention(Out out, In queries, PagedRows cache, Table<const int32_t> selected,
+                        DenseTable<const int32_t> lasts, BatchArrays batch, float scale,
+                        std::optional<Out> log_sums) {
+  require(width(out) == width(queries) && width(out) % cache.width == 0 && width(lasts) == 1);
+  require(!log_sums || width(*log_sums) * cache.width == width(out));
+  return {min_rows(out, queries, selected, lasts, log_sums.value_or(out)),
+          [=](Pool& pool, int rows) {
+            latent_attention(pool, rows,
+                             {.out = view(out),
+                              .queries = view(queries),
+                              .rotary_queries = {},
+                              .latents = cache,
+                              .rotary_keys = {},
+                              .batch = batch,
+                              .lasts = lasts.data(),
+                              .selected = view(selected),
+                              .scale = scale,
+                              .log_sums = view(log_sums)});
+          }};
+}
+
 void bind_latent_ops(nb::module_& module) {
   define(module, "write_rows", write_rows);
   define(module, "latent_attention", latent_attention);
+  define(module, "sparse_attention", sparse_attention);
 }
 
 }  // namespace STOKER_MODULE::ops

@@ -10,7 +10,10 @@
 // is the same however the lines and the segments are shared among threads.
 #pragma once
 
-#include "kernels/mixers/attention.h"
+#include <utility>
+
+#include "kernels/matmul/tile.h"
+#include "kernels/mixers/partials.h"
 #include "kernels/mixers/row_cache.h"
 
 namespace STOKER_MODULE {
@@ -67,8 +70,10 @@ void gather_segment(typename Format::Stored* keys, typename Format::Stored* valu
   for (int first = segment * kLatentTokens; first < end; first += kPageTokens) {
     auto index_of = [=](int at) { return selected ? selected[first + at] : first + at; };
     gather_page<Format>(keys, values, args.latents, table, context - first, index_of);
-    gather_page<Format>(keys + value_size, nullptr, args.rotary_keys, table, context - first,
-                        index_of);
+    if (args.rotary_keys.width > 0) {
+      gather_page<Format>(keys + value_size, nullptr, args.rotary_keys, table, context - first,
+                          index_of);
+    }
     keys += args.key_steps() * kBlockSize;
     values += value_size;
   }
