@@ -3,6 +3,7 @@
 //
 //   bindings/   checks NumPy arguments, and wraps each kernel as a `Launch` (see tape.h)
 //   kernels/    the ops; kernels/layouts/matrix.h defines the words that the GEMM uses
+//   pool/       the threads that run the kernels' parallel loops (see pool.h)
 //   simd/       vector types, and the element formats of weights and of the KV cache
 #include "bindings/adapters.h"
 #include "bindings/attention_ops.h"
@@ -14,6 +15,7 @@
 #include "bindings/matmul_ops.h"
 #include "bindings/matrices.h"
 #include "bindings/pointwise_ops.h"
+#include "bindings/pools.h"
 #include "bindings/recurrence_ops.h"
 #include "bindings/sampling_ops.h"
 #include "bindings/stream_ops.h"
@@ -61,7 +63,6 @@ void bind_runtime(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("instruction_sets", instruction_sets);
   module.def("prefers_one_stream", prefers_one_stream);
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>());
   nb::class_<Launch>(module, "Launch")
       .def(
           "run", [](const Launch& launch, Pool& pool) { launch.run(pool, launch.max_rows); },
@@ -73,6 +74,7 @@ void bind_runtime(nb::module_& module) {
 }
 
 void bind_module(nb::module_& module) {
+  bind_pools(module);
   bind_runtime(module);
   bind_matrices(module);
   bind_adapters(module);

@@ -19,7 +19,9 @@ struct Launch {
     if (rows < 0 || rows > max_rows) {
       throw std::invalid_argument("more rows than the buffers hold");
     }
+    pool.begin_launch();
     kernel(pool, rows);
+    pool.end_launch();
   }
 };
 

@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "kernels/rows.h"
+#include "pool/spin.h"
 
 namespace STOKER_MODULE {
 
