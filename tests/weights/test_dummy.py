@@ -40,3 +40,13 @@ def test_dummy_scales_of_one_byte_give_finite_answers(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(config))
     worker, plan = start_on_triton(tmp_path, backend="native", load_format="dummy")
     assert " and " in plan.dtype and generate(worker, requests(5, tokens=3)).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["tiny-glm5-next", "tiny-qwen3-next", full("tiny-qwen4-exp")])
+def test_dummy_weights_include_the_mtp_layer_that_speculation_needs(tmp_path, name):
+    (tmp_path / "config.json").write_text((CONFIGS / f"{name}.json").read_text())
+    mtp = {"method": "mtp", "num_speculative_tokens": 1}
+    worker, _ = start_on_triton(
+        tmp_path, backend="native", load_format="dummy", speculative_config=mtp
+    )
+    assert generate(worker, requests(5, tokens=3)).isfinite().all()

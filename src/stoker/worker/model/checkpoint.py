@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from stoker.contract.model_files import ModelFiles
 from stoker.contract.settings import Dtype
+from stoker.manifest.builder import ManifestBuilder
 from stoker.models.config import ModelConfig
+from stoker.models.model import Model
 from stoker.weights.checkpoint import StoredTensor, read_headers
 from stoker.weights.dense import dense_tensors, random_dense_tensors
 from stoker.weights.dummy import random_like, random_weights
@@ -14,7 +16,7 @@ from stoker.weights.formats import Expected, Stored
 from stoker.weights.names import renamed, with_root
 from stoker.weights.source import TensorSource
 from stoker.weights.store import WeightStore
-from stoker.worker.model.rank_model import declare_model
+from stoker.worker.model.rank_model import RankModel, declare_model
 
 MakeStore = Callable[[TensorSource, Dtype, str | None], WeightStore]
 
@@ -46,12 +48,17 @@ def tensor_renames(config: ModelConfig) -> dict[str, str]:
     return {**config.tensor_renames, **(vision.tensor_renames if vision else {})}
 
 
-def open_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
-    """Reads the headers. Files that were resolved without weights get random tensors."""
+def open_checkpoint(
+    config: ModelConfig, files: ModelFiles, *, with_mtp: bool = False
+) -> Checkpoint:
+    """Reads the headers. Files that were resolved without weights get random tensors.
+
+    A config alone does not show an MTP layer, so random tensors include one only `with_mtp`.
+    """
     if files.update:
         return updated_checkpoint(config, files)
     if not files.shards:
-        return dummy_checkpoint(config, files)
+        return dummy_checkpoint(config, files, with_mtp=with_mtp)
     if files.gguf:
         return Checkpoint.of(config, read_gguf_tensors(files))
     return Checkpoint.of(config, read_headers(files.folder, files.shards) | dense_tensors(files))
@@ -72,10 +79,26 @@ def updated_checkpoint(config: ModelConfig, files: ModelFiles) -> Checkpoint:
     return Checkpoint(config, TensorSource(tensors, config.schemes))
 
 
-def dummy_checkpoint(config: ModelConfig, model: ModelFiles | Path) -> Checkpoint:
+class _SourceOfMtp(TensorSource):
+    """It has no tensors, but claims the projection by which a family recognises its MTP layer."""
+
+    def holds(self, module: str) -> bool:
+        return module.endswith((".eh_proj", "mtp.fc", "mtp.fc_hidden"))
+
+
+def dummy_checkpoint(
+    config: ModelConfig, model: ModelFiles | Path, *, with_mtp: bool = False
+) -> Checkpoint:
     def expected_tensors() -> dict[str, Expected]:
         store = WeightStore(TensorSource({}), "bfloat16")
-        return store.expectations(declare_model(config, store).manifest).tensors
+        target = declare_model(config, store)
+        tensors = store.expectations(target.manifest).tensors
+        if with_mtp and isinstance(target.network, Model):
+            builder = ManifestBuilder(_SourceOfMtp({}), store, None)
+            if mtp := config.build_mtp(builder, target.network):
+                layer = RankModel(config, builder, store, network=mtp, head=target.head)
+                tensors |= store.expectations(layer.manifest).tensors
+        return tensors
 
     files = ModelFiles.of(model)
     if files.gguf:

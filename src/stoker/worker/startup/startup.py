@@ -11,6 +11,7 @@ from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
 from stoker.manifest.handles import Handle
 from stoker.models.registry import read_config_for_any_length
+from stoker.models.resolve import needs_mtp
 from stoker.parallel.control import ControlChannel
 from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
@@ -78,7 +79,8 @@ class _Startup:
         if files.update:
             settings = replace(settings, dtype=files.update.dtype)
         self._settings = settings = resolve_backend(settings)
-        checkpoint = open_checkpoint(read_served_config(settings, files), files)
+        config = read_served_config(settings, files)
+        checkpoint = open_checkpoint(config, files, with_mtp=needs_mtp(settings))
         checkpoint = with_weight_cache(checkpoint, files, settings, control.rank_info, progress)
         self.declaration = declare(settings, checkpoint, control.rank_info.rank, self._open_draft)
 
