@@ -19,49 +19,27 @@
 #include "bindings/recurrence_ops.h"
 #include "bindings/sampling_ops.h"
 #include "bindings/stream_ops.h"
+#include "instruction_sets.h"
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
+#if defined(__AMX_TILE__)
+#include "simd/amx.h"
 #endif
 
 namespace STOKER_MODULE {
 namespace {
 
-// Returns the names of the builds that this processor can run, fastest first.
-nb::list instruction_sets() {
-  nb::list names;
-#if defined(__x86_64__)
-  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-              __builtin_cpu_supports("bmi2");
-  bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                __builtin_cpu_supports("avx512dq");
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-    names.append("avx512_bf16");
-  }
-  if (avx512) {
-    names.append("avx512");
-  }
-  if (avx2) {
-    names.append("avx2");
-  }
-#elif defined(__aarch64__) && defined(__linux__)
-  bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  constexpr unsigned long kHasBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
-  if (dot && getauxval(AT_HWCAP2) & kHasBf16) {
-    names.append("neon_bf16");
-  }
-  if (dot) {
-    names.append("neon_dot");
-  }
-#endif
-  names.append("portable");
-  return names;
-}
-
 void bind_runtime(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_sets", [] {
+    nb::list names;
+    for (const char* name : instruction_sets()) {
+      names.append(name);
+    }
+    return names;
+  });
+#if defined(__AMX_TILE__)
+  module.def("request_amx", request_amx);
+#endif
   module.def("prefers_one_stream", prefers_one_stream);
   nb::class_<Launch>(module, "Launch")
       .def(

@@ -30,6 +30,7 @@ from support.faults.injection import serve_faulty
 from support.http.pooling import serve_embedder, serve_reranker
 from support.http.server import serve
 from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernels
+from support.kernels.emulation import use_only_build
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -38,6 +39,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure():
     # A script's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    use_only_build()
     if ON_GPU:
         from stoker.ops.triton.devices.gpu import check_gpus
 

@@ -27,7 +27,7 @@ constexpr bool kSignedLevels = false;
 
 // Returns the largest level in a byte whose products with so many inputs cannot overflow a sum.
 constexpr int largest_byte_level([[maybe_unused]] int inputs) {
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
   return INT16_MAX / (inputs / 2 * INT8_MAX);
 #else
   return UINT8_MAX;
@@ -37,7 +37,7 @@ constexpr int largest_byte_level([[maybe_unused]] int inputs) {
 template <int Bits>
 struct Dot;
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 template <int Bits>
 struct Dot {
   using Sums = Ints;
@@ -45,8 +45,13 @@ struct Dot {
     return add(Sums{}, levels, operands);
   }
   static STOKER_INLINE Sums add(Sums sums, Words levels, Words operands) {
-    sums = Sums(Bits == 8 ? _mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(operands))
-                          : _mm512_dpwssd_epi32(__m512i(sums), __m512i(levels), __m512i(operands)));
+#if defined(__AVX512VNNI__)
+    const __m512i to = __m512i(sums), a = __m512i(levels), b = __m512i(operands);
+    sums = Sums(Bits == 8 ? _mm512_dpbusd_epi32(to, a, b) : _mm512_dpwssd_epi32(to, a, b));
+#else
+    const __m256i to = __m256i(sums), a = __m256i(levels), b = __m256i(operands);
+    sums = Sums(Bits == 8 ? _mm256_dpbusd_avx_epi32(to, a, b) : _mm256_dpwssd_avx_epi32(to, a, b));
+#endif
 #if defined(__AVX2__)
     asm volatile("" : "+v"(sums));  // prevents a reordering that spills registers
 #endif

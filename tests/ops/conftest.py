@@ -2,16 +2,11 @@
 
 import pytest
 
-from stoker.ops.native import NativeOps, instruction_sets
-from support.kernels.comparison import DTYPES, NUM_THREADS, build_kernels
-from support.kernels.emulation import EMULATED
+from stoker.ops.native import NativeOps
+from support.kernels.comparison import BUILDS, DTYPES, NUM_THREADS, build_kernels
 from support.kernels.triton_backend import triton_ops
 
-BACKENDS = [
-    *instruction_sets(),
-    *(pytest.param(build, marks=pytest.mark.full) for build in EMULATED),
-    pytest.param("triton", marks=pytest.mark.gpu),
-]
+BACKENDS = [*BUILDS, pytest.param("triton", marks=pytest.mark.gpu)]
 # Triton's interpreter is slow, so `make test` gives it only these of the conformance cases.
 QUICK_ON_TRITON = {
     "test_rms_norm[triton-36-12]",

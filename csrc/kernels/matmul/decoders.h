@@ -12,18 +12,31 @@
 #include "kernels/matmul/decoders/plain.h"
 #include "kernels/matmul/decoders/squeezed.h"
 
+#if defined(__AMX_TILE__)
+#include "kernels/matmul/decoders/amx.h"
+#endif
+
 namespace STOKER_MODULE {
+
+// Gives the decoder of an unquantised matrix, whose format would have `Usual` without AMX.
+#if defined(__AMX_TILE__)
+template <class Format, class Usual>
+using DecoderOf = std::conditional_t<std::is_same_v<Format, Bfloat16>, AmxDecoder, Usual>;
+#else
+template <class Format, class Usual>
+using DecoderOf = Usual;
+#endif
 
 // Calls `work` with the type of decoder that the matrix needs.
 template <class Work>
 auto with_decoder(const Matrix& matrix, Work work) {
   using std::type_identity;
   if (matrix.squeeze) {
-    return work(type_identity<SqueezedDecoder>{});
+    return work(type_identity<DecoderOf<Bfloat16, SqueezedDecoder>>{});
   }
   if (is_plain(matrix.dtype)) {
     return with_format(matrix.dtype, [&]<class Format>(Format) {
-      return work(type_identity<PlainDecoder<Format>>{});
+      return work(type_identity<DecoderOf<Format, PlainDecoder<Format>>>{});
     });
   }
   if constexpr (kHasIntegerDot) {

@@ -10,6 +10,7 @@ from stoker.checks.cases.case import CACHE_WRITERS, Case, Inputs
 from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
 from stoker.ops.backend import Backend
+from stoker.ops.builds import rounds_to_bfloat16
 from stoker.ops.layouts import IntegerKind, TableKind
 from stoker.ops.native import NativeOps
 
@@ -113,7 +114,8 @@ def _operand_type(ops: Backend, matrices: list[TracedMatrix]) -> str:
         return ops.dtype
     if ops.dtype != "float32" and any(matrix.kinds & INTEGER_PRODUCTS for matrix in matrices):
         return "int8"
-    return "bfloat16" if ops.dtype == "bfloat16" and "bf16" in ops.instruction_set else "float32"
+    is_rounded = ops.dtype == "bfloat16" and rounds_to_bfloat16(ops.instruction_set)
+    return "bfloat16" if is_rounded else "float32"
 
 
 def _error(got: Outcome, want: Outcome) -> float:

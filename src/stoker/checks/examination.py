@@ -16,7 +16,8 @@ from stoker.contract.doctor import OpResult
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import Settings
 from stoker.ops.backend import Backend
-from stoker.ops.native import NativeOps, load_kernels
+from stoker.ops.builds import load_kernels
+from stoker.ops.native import NativeOps
 
 MAX_PROMPT_ROWS = 2048  # a larger step launches the same kernels, and is slow on the reference
 

@@ -12,7 +12,14 @@ import msgspec
 from stoker.args import flags
 from stoker.args.parser import Parser
 from stoker.cli.terminal import strip_control_characters
-from stoker.contract.doctor import AnyFinding, CollectiveResult, Machine, OpResult, Setup
+from stoker.contract.doctor import (
+    AnyFinding,
+    BuildResult,
+    CollectiveResult,
+    Machine,
+    OpResult,
+    Setup,
+)
 from stoker.contract.errors import StartupError, explained, size_text
 from stoker.contract.settings import Settings
 
@@ -121,7 +128,8 @@ class Report:
 
     def faults(self) -> list[str]:
         """Returns a sentence for each check that failed."""
-        faults = [result.fault for result in self.collectives if result.fault]
+        faults = [result.fault for result in self._builds() if result.fault]
+        faults += [result.fault for result in self.collectives if result.fault]
         for result in self.ops:
             if result.fault:
                 op = f"{result.op} ({result.case})"
@@ -131,7 +139,7 @@ class Report:
     def verdict(self) -> Iterator[str]:
         """Yields the closing lines of the printed report."""
         faults = self.faults()
-        num_checks = len(self.ops) + len(self.collectives)
+        num_checks = len(self.ops) + len(self.collectives) + len(self._builds())
         yield ""
         if faults:
             yield f"{len(faults)} of {num_checks} checks failed:"
@@ -153,6 +161,11 @@ class Report:
             "ops": [_to_json(each) | {"ok": not each.fault} for each in self.ops],
         }
 
+    def _builds(self) -> list[BuildResult]:
+        """Returns the checks of builds that have run, on all the ranks."""
+        results = [result for machine in self.machines.values() for result in machine.builds]
+        return [result for result in results if not result.refusal]
+
 
 def _to_json(finding: AnyFinding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
@@ -164,6 +177,9 @@ def _machine_lines(machine: Machine) -> Iterator[str]:
     yield f"System     {machine.system}"
     yield f"Processor  {machine.processor}, {machine.cores} core(s)"
     yield f"Kernels    {', '.join(machine.instruction_sets) or 'none for the CPU'}"
+    for build in machine.builds:
+        passed = f"the {build.instruction_set} kernels agree with the next best"
+        yield f"           {build.refusal or build.fault or passed}"
     yield f"Memory     {size_text(machine.memory_bytes)}"
     for index, gpu in enumerate(machine.gpus):
         yield f"GPU {index:<7}{gpu.name} ({gpu.architecture}), {size_text(gpu.memory_bytes)}"

@@ -25,6 +25,14 @@ class GpuInfo(msgspec.Struct):
     memory_bytes: int
 
 
+class BuildResult(msgspec.Struct):
+    """The check of a build of the CPU kernels that has never run on hardware."""
+
+    instruction_set: str
+    refusal: str | None  # why the system does not allow it, in which case it was not checked
+    fault: str | None
+
+
 class Machine(Finding, kw_only=True):
     """The hardware and software that a rank runs on."""
 
@@ -32,6 +40,7 @@ class Machine(Finding, kw_only=True):
     processor: str
     cores: int  # the number of physical cores that this rank may use
     instruction_sets: list[str]  # the builds of the CPU kernels that run here, best first
+    builds: list[BuildResult]
     memory_bytes: int
     free_memory_bytes: int
     gpus: list[GpuInfo]

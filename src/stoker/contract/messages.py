@@ -283,6 +283,7 @@ class Capacity(Message):
     why_no_images: str | None = None  # why an optional vision tower's tensors were left out
     output_bytes_per_token: int = 0  # what features, such as routed experts, add to a reply
     float_dtype: str = ""  # of the weights that are not quantised
+    why_slower_kernels: str | None = None  # why the best build of the CPU kernels is not used
 
 
 class Loading(Message):

@@ -61,6 +61,8 @@ class StartupLog:
             )
         if capacity.why_no_gpu:
             log.warning("Serving on the CPU, because %s", capacity.why_no_gpu)
+        if capacity.why_slower_kernels:
+            log.warning("Using slower kernels, because %s", capacity.why_slower_kernels)
         if capacity.checks_kernels:
             log.info("Kernels: new on this GPU, so each is checked against its reference this once")
         if pooling:

@@ -10,16 +10,14 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.contract.errors import StartupError, short_repr
 from stoker.contract.settings import Dtype
 from stoker.ops.backend import Backend, Draw, LowRank, Restore, Scores
+from stoker.ops.builds import load_kernels
 from stoker.ops.filters import process_row
 from stoker.ops.interface import (
     CAUSAL,
@@ -48,30 +46,6 @@ from stoker.ops.rows import Part
 
 LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
 ADAPTER_ARENA_BYTES = 256 << 20  # Small matrices' adapter slots share huge pages of this much.
-
-
-def instruction_sets() -> list[str]:
-    """Returns the builds that this processor can run, best first. A GPU-only install has none."""
-    if not find_spec("stoker.ops._kernels_portable"):
-        return []
-    return list(import_module("stoker.ops._kernels_portable").instruction_sets())
-
-
-def load_kernels(name: str | None = None) -> Any:
-    """Imports the named build of the kernels, or else STOKER_ISA's, or else the best."""
-    supported = instruction_sets()
-    if not supported:
-        raise StartupError(
-            "Stoker was installed without its CPU kernels, and is not using a GPU; "
-            "--backend triton says why not, and installing without wheel.cmake=false builds them"
-        )
-    name = (name or os.environ.get("STOKER_ISA") or supported[0]).lower()
-    if name not in supported:
-        raise StartupError(
-            f"STOKER_ISA is {short_repr(name)}, but this processor runs only: "
-            f"{', '.join(supported)}"
-        )
-    return import_module(f"stoker.ops._kernels_{name}")
 
 
 class NativeOps(Backend):

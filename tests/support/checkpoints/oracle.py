@@ -1,13 +1,12 @@
 """Measures how far Stoker's log-probabilities are from those of transformers, the oracle."""
 
-import os
 from itertools import chain
 
 import torch
 import transformers
 
 from stoker import SamplingParams
-from stoker.ops.native import instruction_sets
+from stoker.ops.builds import choose_build, rounds_to_bfloat16
 from support.checkpoints.tiny import MARKERS
 from support.files import PROSE_FILE
 
@@ -19,8 +18,7 @@ def by_cpu(exact, rounded):
     multiplies the error. Other CPUs keep them `exact`. A bound is at most about twice the measured
     error.
     """
-    build = os.environ.get("STOKER_ISA") or instruction_sets()[0]
-    return rounded if "bf16" in build else exact
+    return rounded if rounds_to_bfloat16(choose_build().name) else exact
 
 
 def oracle_logprobs(model, tokens, **inputs):

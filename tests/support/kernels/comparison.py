@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.ops.builds import instruction_sets, load_kernels, rounds_to_bfloat16
 from stoker.ops.layouts import Layout, MatrixShape
-from stoker.ops.native import instruction_sets, load_kernels
 from stoker.ops.rows import Floats, Part
 from stoker.ops.torch import TorchOps
-from support.kernels.emulation import EMULATED, emulated_kernels
+from support.kernels.emulation import EMULATED, ONLY_BUILD, emulated_kernels
 
 DTYPES = ["float32", "bfloat16", "float16"]
 BUILDS = [*instruction_sets(), *(pytest.param(each, marks=pytest.mark.full) for each in EMULATED)]
+if ONLY_BUILD:
+    BUILDS = [ONLY_BUILD]
 GUARD = 12345.0
 NUM_THREADS = 3  # divides few sizes evenly
 
@@ -68,7 +70,8 @@ def matrix(ops, weights, *, gated=False, stored="float32", layout=None):
 def agree(ops, case, *, products=True):
     got, want = case(ops), case(TorchOps(ops.dtype, 1))
     # Dot-product instructions round activations to bfloat16; everything else is fp32 arithmetic.
-    bound = 1e-2 if products and ops.dtype == "bfloat16" and "bf16" in ops.description else 1e-5
+    is_rounded = ops.dtype == "bfloat16" and rounds_to_bfloat16(getattr(ops, "instruction_set", ""))
+    bound = 1e-2 if products and is_rounded else 1e-5
     if products and ops.description.startswith("triton"):  # tensor cores round to the dtype
         bound = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 1e-5}[ops.dtype]
     np.testing.assert_allclose(got, want, rtol=0, atol=bound * max(1.0, np.abs(want).max()))

@@ -16,8 +16,9 @@ from stoker.manifest.handles import Handles
 from stoker.manifest.manifest import Manifest
 from stoker.manifest.records import MatrixSpec, MatrixStorage
 from stoker.ops.backend import Backend
+from stoker.ops.builds import load_kernels
 from stoker.ops.interface import Matrix
-from stoker.ops.native import NativeOps, load_kernels
+from stoker.ops.native import NativeOps
 from stoker.ops.packing import PackedPart, Packer, estimate_packed_bytes
 from stoker.weights.cache import keys
 from stoker.weights.cache.digests import CheckpointDigest, OnProgress

@@ -7,9 +7,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from stoker.contract.doctor import GpuInfo, Machine
+from stoker.contract.doctor import BuildResult, GpuInfo, Machine
 from stoker.contract.settings import version
-from stoker.ops.native import instruction_sets
+from stoker.ops.builds import UNPROVEN, check_build, instruction_sets, why_refused
 from stoker.worker.startup.backends import has_gpu_driver, why_no_gpu
 from stoker.worker.startup.machine import free_memory, physical_cores
 
@@ -23,6 +23,7 @@ def describe_machine(rank: int) -> Machine:
         processor=_processor(),
         cores=len(physical_cores()),
         instruction_sets=instruction_sets(),
+        builds=[_try_build(name) for name in instruction_sets() if name in UNPROVEN],
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         free_memory_bytes=free_memory(),
         gpus=[],
@@ -37,6 +38,11 @@ def describe_machine(rank: int) -> Machine:
     if has_gpu_driver() and find_spec("torch") and find_spec("triton"):
         _add_gpus(machine)
     return machine
+
+
+def _try_build(name: str) -> BuildResult:
+    refusal = why_refused(name)
+    return BuildResult(name, refusal, fault=None if refusal else check_build(name))
 
 
 def _processor() -> str:

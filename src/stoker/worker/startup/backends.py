@@ -11,6 +11,7 @@ from stoker.contract.messages import RankInfo
 from stoker.contract.progress import Progress
 from stoker.contract.settings import Settings
 from stoker.ops.backend import Backend
+from stoker.ops.builds import choose_build
 from stoker.parallel.control import ControlChannel
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.startup.machine import claim_cores, free_memory
@@ -56,6 +57,13 @@ def why_no_gpu() -> str | None:
     except StartupError as error:
         return str(error)
     return None
+
+
+def why_slower_kernels(settings: Settings) -> str | None:
+    """Returns why the native backend passes over builds of its kernels that it would prefer."""
+    if settings.backend != "native":
+        return None
+    return ", and ".join(choose_build().passed_over) or None
 
 
 def open_backend(

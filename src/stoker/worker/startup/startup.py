@@ -17,7 +17,13 @@ from stoker.parallel.proof import collectives, hang_advice, prove
 from stoker.parallel.wiring import connect
 from stoker.schedule.cache.manager import CacheSizes
 from stoker.worker.model.checkpoint import Checkpoint, open_checkpoint
-from stoker.worker.startup.backends import host_memory, open_backend, resolve_backend, why_no_gpu
+from stoker.worker.startup.backends import (
+    host_memory,
+    open_backend,
+    resolve_backend,
+    why_no_gpu,
+    why_slower_kernels,
+)
 from stoker.worker.startup.cache_layout import PagesPerGroup
 from stoker.worker.startup.declaration import Declaration, declare, read_served_config
 from stoker.worker.startup.mapping import fit
@@ -146,6 +152,7 @@ class _Startup:
             paged_bytes=self._mapped.paged_bytes if self._mapped else 0,
             checks_kernels=self._kernel_check is not None,
             why_no_gpu=why_no_gpu() if self._is_backend_auto else None,
+            why_slower_kernels=why_slower_kernels(self._settings),
         )
 
     def load(self, on_news: OnNews) -> None:

@@ -1,41 +1,43 @@
-"""Builds the AVX-512 kernels against `immintrin.h` here, for processors without them."""
+"""Runs builds of the kernels that this install lacks, or that this processor cannot run.
 
-import importlib.util
+The two in `EMULATED` are parameters of the kernels' `full` tests. Any other build can take the
+place of the installed ones for a whole run of pytest, workers included:
+
+    STOKER_TEST_ISA=amx pytest tests/ops/conformance tests/e2e/test_identity.py -m "not gpu"
+
+`compiler.py` makes the module, with the headers here in place of any missing instructions.
+"""
+
 import os
-import subprocess
-import sysconfig
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from stoker.ops.native import instruction_sets
-from support.files import ROOT
+from stoker.ops import builds
+from support.kernels.emulation.compiler import compile_module, emulated_avx512, flags_for_here
+from support.kernels.emulation.offering import LIBRARY_VARIABLE, import_library, offer
 
-HERE = Path(__file__).parent
-CSRC = ROOT / "csrc"
 # Both have VNNI, since the integer products without it are in assembly.
-EMULATED = {"emulated_avx512": [], "emulated_avx512_bf16": ["-D__AVX512BF16__"]}
+EMULATED = {"emulated_avx512": "avx512_vnni", "emulated_avx512_bf16": "avx512_bf16"}
+ONLY_BUILD = os.environ.get("STOKER_TEST_ISA")
 
 
 @cache
 def emulated_kernels(build):
-    import nanobind  # A GPU machine builds no C++, and so lacks it.
+    return import_library(compile_module(build, emulated_avx512(EMULATED[build])))
 
-    name, package = f"_kernels_{build}", Path(nanobind.include_dir()).parent
-    includes = [HERE, CSRC, package / "include", package / "ext/robin_map/include"]
-    with TemporaryDirectory() as folder:
-        library = Path(folder, name + ".so")
-        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-w", "-Wno-psabi"]
-        command += ["-O1", "-Dalways_inline=", "-D_Pragma(text)="]  # unrolling would take minutes
-        command += ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-        command += ["-ffp-contract=off", "-D__SSE2__", "-D__AVX512F__", *EMULATED[build]]
-        command += ["-D__AVX512VNNI__", f"-DSTOKER_MODULE={name}", "-DNB_DOMAIN=emulated"]
-        if "avx2" in instruction_sets():  # so that multiply-adds are not library calls
-            command += ["-mavx2", "-mfma", "-mf16c", "-U__AVX2__"]
-        command += [f"-I{path}" for path in (*includes, sysconfig.get_path("include"))]
-        command += [CSRC / "bindings.cpp", package / "src/nb_combined.cpp", "-o", library]
-        subprocess.run(command, check=True)
-        spec = importlib.util.spec_from_file_location(name, library)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    return module
+
+def use_only_build():
+    """Makes this process and its children run STOKER_TEST_ISA's build, if it names one."""
+    if not ONLY_BUILD:
+        return
+    os.environ["STOKER_ISA"] = ONLY_BUILD
+    if ONLY_BUILD not in builds.instruction_sets():
+        library = compile_module(ONLY_BUILD, flags_for_here(ONLY_BUILD))
+        os.environ |= environment_offering(library)
+        offer(library)
+
+
+def environment_offering(library):
+    """Returns the variables under which a worker takes a compiled module for its best build."""
+    python_path = Path(__file__).with_name("python_path")
+    return {"PYTHONPATH": str(python_path), LIBRARY_VARIABLE: str(library)}
