@@ -6,6 +6,7 @@
 #include "bindings/matrices.h"
 #include "kernels/matmul/embed.h"
 #include "kernels/matmul/moe.h"
+#include "kernels/routing.h"
 
 namespace STOKER_MODULE::ops {
 
@@ -25,25 +26,58 @@ void check_glu(const Glu& glu, const Weights& weights) {
   require(!weights.gated || glu.is_gated(), "this activation takes no gate");
 }
 
+// The arguments of a dense layer.
+struct Dense {
+  Out out;
+  In x;
+  Packed weights;
+  std::optional<Floats> bias;
+  float scale;
+  bool accumulate;
+  Glu glu;
+
+  void check() const {
+    check_glu(glu, *weights);
+    const int heads = int(weights->experts.size());
+    require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
+    require(!bias || int(bias->size()) == weights->outputs << weights->gated);
+    require(!accumulate || weights->experts[0][0].role == Role::kWhole,
+            "a matrix with separate gate and up parts cannot accumulate");
+  }
+
+  Product product(int rows) const {
+    return {.out = view(out),
+            .x = view(x),
+            .rows = rows,
+            .bias = bias ? bias->data() : nullptr,
+            .scale = scale,
+            .accumulate = accumulate,
+            .glu = glu};
+  }
+};
+
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,
               bool accumulate, Glu glu, MaybeAdapters adapters) {
   check_adapters(adapters, *weights, min_rows(out, x));
-  check_glu(glu, *weights);
-  const int heads = int(weights->experts.size());
-  require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
-  require(!bias || int(bias->size()) == weights->outputs << weights->gated);
-  require(!accumulate || weights->experts[0][0].role == Role::kWhole,
-          "a matrix with separate gate and up parts cannot accumulate");
+  const Dense dense{out, x, weights, bias, scale, accumulate, glu};
+  dense.check();
   return {min_rows(out, x), [=](Pool& pool, int rows) {
-            linear(pool, *weights,
-                   {.out = view(out),
-                    .x = view(x),
-                    .rows = rows,
-                    .bias = bias ? bias->data() : nullptr,
-                    .scale = scale,
-                    .accumulate = accumulate,
-                    .glu = glu},
-                   view(adapters));
+            linear(pool, *dense.weights, dense.product(rows), view(adapters));
+          }};
+}
+
+Launch linear_pair(Out out, In x, Packed weights, std::optional<Floats> bias, Glu glu,
+                   Out other_out, In other_x, Packed other_weights,
+                   std::optional<Floats> other_bias, Glu other_glu) {
+  const Dense first{out, x, weights, bias, 1, false, glu};
+  const Dense second{other_out, other_x, other_weights, other_bias, 1, false, other_glu};
+  first.check();
+  second.check();
+  return {min_rows(out, x, other_out, other_x), [=](Pool& pool, int rows) {
+            Gemm gemm(pool);
+            gemm.add_dense(*first.weights, first.product(rows));
+            gemm.add_dense(*second.weights, second.product(rows));
+            gemm.run();
           }};
 }
 
@@ -124,6 +158,7 @@ void bind_matmul_ops(nb::module_& module) {
       });
   define(module, "embed", embed);
   define(module, "linear", linear);
+  define(module, "linear_pair", linear_pair);
   define(module, "route", route);
   define(module, "moe", moe);
   define(module, "adapt_embeddings", adapt_embeddings);

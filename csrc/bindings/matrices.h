@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bindings/arrays.h"
+#include "kernels/layouts/narrow.h"
 #include "kernels/layouts/quantise.h"
 #include "kernels/matmul/squeezed.h"
 
@@ -123,6 +124,9 @@ struct PackedMatrix : Matrix {
   // simd/squeeze.h). Returns false, and changes nothing, if the weights do not compress.
   bool squeeze_into(Pool& pool, List<uint8_t> smaller, bool is_one_stream) {
     require(dtype == Dtype::kBfloat16 && !squeeze, "only plain bfloat16 squeezes");
+    if (is_narrow(*this)) {
+      return false;
+    }
     require(smaller.size() >= bytes() / 4 * 3, "too little memory for the matrix");
     squeeze = STOKER_MODULE::squeeze(pool, smaller.data(), *this, is_one_stream);
     if (squeeze) {

@@ -95,7 +95,21 @@ Launch gated_norm(Out x, In gate, Floats weight, int groups, float eps,
           }};
 }
 
+// Speculation copies whole states, and the rows that go into them. `out` may have the fewer rows.
+Launch copy(Out out, In x) {
+  require(width(out) == width(x));
+  return {min_rows(x), [=](Pool& pool, int rows) {
+            const Rows<float> to = view(out);
+            const Rows<const float> from = view(x);
+            for_columns(pool, std::min(rows, min_rows(out)), to.width, 1,
+                        [&](int row, int begin, int end) {
+                          std::copy(from[row] + begin, from[row] + end, to[row] + begin);
+                        });
+          }};
+}
+
 void bind_recurrence_ops(nb::module_& module) {
+  define(module, "copy", copy);
   define(module, "convolve", convolve);
   define(module, "delta_rule", delta_rule);
   define(module, "selective_scan", selective_scan);

@@ -12,7 +12,7 @@ Launch weigh_streams(Out mix, In streams, Floats base, Floats scales, float norm
   // With n streams, `mix` has n * (n + 2) columns.
   const int count = int(std::sqrt(width(mix) + 1)) - 1;
   require(width(mix) == count * (count + 2) && int(base.size()) == width(mix) &&
-          scales.size() == 3);
+          scales.size() == 3 && count <= kMaxStreams);
   return {min_rows(mix, streams), [=](Pool& pool, int rows) {
             weigh_streams(pool, rows, view(mix), view(streams), count,
                           {base.data(), scales.data(), norm_eps, eps, rounds});

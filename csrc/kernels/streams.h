@@ -2,11 +2,22 @@
 // sublayer reads a weighted sum of them, and its output is added back to a mixture of them.
 #pragma once
 
-#include "kernels/pointwise.h"
+#include "kernels/columns.h"
 
 namespace STOKER_MODULE {
 
 constexpr int kMaxStreams = 16;
+
+// Calls work(count) with a constant if it is the usual 4, so that loops over the streams unroll and
+// their values stay in registers.
+template <class Work>
+STOKER_INLINE void with_count(int count, const Work& work) {
+  if (count == 4) {
+    work(std::integral_constant<int, 4>{});
+  } else {
+    work(count);
+  }
+}
 
 struct StreamMixing {
   const float* base;    // a bias for each coefficient
@@ -16,23 +27,25 @@ struct StreamMixing {
 };
 
 // Turns a square matrix of logits into one whose rows and columns each sum to nearly 1.
-inline void sinkhorn(float* square, int side, const StreamMixing& args) {
-  auto normalise = [&](int stride, int line_stride, float eps) {
-    for (float* line = square; line < square + side * line_stride; line += line_stride) {
-      float sum = 0;
-      for (int at = 0; at < side; ++at) {
-        sum += line[at * stride];
+inline void sinkhorn(float* logits, auto side, const StreamMixing& args) {
+  float square[kMaxStreams * kMaxStreams];
+  auto normalise = [&](int stride, int line_stride, float eps) STOKER_INLINE_LAMBDA {
+    for (int line = 0; line < side; ++line) {
+      float* values = square + line * line_stride;
+      float sum = values[0];
+      for (int at = 1; at < side; ++at) {
+        sum += values[at * stride];
       }
       const float inverse = 1 / (sum + eps);
       for (int at = 0; at < side; ++at) {
-        line[at * stride] *= inverse;
+        values[at * stride] *= inverse;
       }
     }
   };
-  for (float* row = square; row < square + side * side; row += side) {
-    const float top = *std::max_element(row, row + side);
-    for (int at = 0; at < side; ++at) {
-      row[at] = std::exp(row[at] - top);
+  for (int first = 0; first < side * side; first += side) {
+    const float top = *std::max_element(logits + first, logits + first + side);
+    for (int at = first; at < first + side; ++at) {
+      square[at] = std::exp(logits[at] - top);
     }
   }
   normalise(1, side, 0);
@@ -44,6 +57,20 @@ inline void sinkhorn(float* square, int side, const StreamMixing& args) {
     normalise(1, side, args.eps);
     normalise(side, 1, args.eps);
   }
+  std::copy_n(square, side * side, logits);
+}
+
+// Returns the mean square of `width` values. Several sums hide the multiply's latency.
+inline float mean_square(const float* x, int width) {
+  constexpr int kVecs = 4;
+  Vec squares[kVecs] = {};
+  for (int at = 0; at < width; at += kVecs * kLanes) {
+    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
+      const Vec value = load_first(x + at + vec * kLanes, width - at - vec * kLanes);
+      squares[vec] = fma(value, value, squares[vec]);
+    }
+  }
+  return sum_of((squares[0] + squares[1]) + (squares[2] + squares[3])) / width;
 }
 
 // Turns `mix`, a projection of the unnormalised streams, into coefficients. Each row then holds
@@ -51,12 +78,7 @@ inline void sinkhorn(float* square, int side, const StreamMixing& args) {
 inline void weigh_streams(Pool& pool, int rows, Rows<float> mix, Rows<const float> streams,
                           int count, const StreamMixing& args) {
   for_rows(pool, rows, streams.width, [&](int row) {
-    Vec squares = {};
-    for (int at = 0; at < streams.width; at += kLanes) {
-      Vec value = load_first(streams[row] + at, streams.width - at);
-      squares = fma(value, value, squares);
-    }
-    const float norm = 1 / std::sqrt(sum_of(squares) / streams.width + args.norm_eps);
+    const float norm = 1 / std::sqrt(mean_square(streams[row], streams.width) + args.norm_eps);
     float* coefficients = mix[row];
     for (int at = 0; at < mix.width; ++at) {
       coefficients[at] =
@@ -66,7 +88,7 @@ inline void weigh_streams(Pool& pool, int rows, Rows<float> mix, Rows<const floa
       coefficients[at] = sigmoid(coefficients[at]) + args.eps;
       coefficients[count + at] = 2 * sigmoid(coefficients[count + at]);
     }
-    sinkhorn(coefficients + 2 * count, count, args);
+    with_count(count, [&](auto side) { sinkhorn(coefficients + 2 * count, side, args); });
   });
 }
 
@@ -74,41 +96,56 @@ inline void weigh_streams(Pool& pool, int rows, Rows<float> mix, Rows<const floa
 inline void read_streams(Pool& pool, int rows, Rows<float> out, Rows<const float> streams,
                          Rows<const float> mix) {
   const int width = out.width;
-  const int count = streams.width / width;
-  for_rows(pool, rows, streams.width, [&](int row) {
-    for (int at = 0; at < width; at += kLanes) {
-      Vec sum = {};
-      for (int stream = 0; stream < count; ++stream) {
-        sum = fma(load_first(streams[row] + stream * width + at, width - at),
-                  splat(mix.data ? mix[row][stream] : 1.f / count), sum);
+  with_count(streams.width / width, [&](auto count) {
+    for_columns(pool, rows, width, count, [&](int row, int begin, int end) {
+      const float* read = mix.data ? mix[row] : nullptr;
+      const float even = 1.f / count;
+      const float* from = streams[row];
+      float* to = out[row];
+      for (int at = begin, stride = width; at < end; at += kLanes) {
+        Vec sum = {};
+        for (int stream = 0; stream < count; ++stream) {
+          sum = fma(load_first(from + stream * stride + at, end - at),
+                    splat(read ? read[stream] : even), sum);
+        }
+        store_first(to + at, sum, end - at);
       }
-      store_first(out[row] + at, sum, width - at);
-    }
+    });
   });
 }
 
 // Stream j becomes write[j] * y plus the sum of square[i, j] * stream i.
 inline void write_streams(Pool& pool, int rows, Rows<float> streams, Rows<const float> y,
                           Rows<const float> mix) {
-  const int width = y.width;
-  const int count = streams.width / width;
-  for_rows(pool, rows, count * streams.width, [&](int row) {
-    const float* write = mix[row] + count;
-    const float* square = write + count;
-    for (int at = 0; at < width; at += kLanes) {
-      Vec old[kMaxStreams];
-      Vec added = load_first(y[row] + at, width - at);
-      for (int i = 0; i < count; ++i) {
-        old[i] = load_first(streams[row] + i * width + at, width - at);
-      }
-      for (int j = 0; j < count; ++j) {
-        Vec sum = added * write[j];
+  with_count(streams.width / y.width, [&](auto count) {
+    for_columns(pool, rows, y.width, 2 * count, [&](int row, int begin, int end) {
+      float write[kMaxStreams * (kMaxStreams + 1)];  // a copy, which no store can alias
+      std::copy_n(mix[row] + count, count * (count + 1), write);
+      const float* square = write + count;
+      const Rows<float> own{streams[row], y.width, y.width};
+      const float* added = y[row];
+      auto mix_at = [&](int at, int left) STOKER_INLINE_LAMBDA {
+        Vec old[kMaxStreams];
+        const Vec value = load_first(added + at, left);
         for (int i = 0; i < count; ++i) {
-          sum = fma(old[i], splat(square[i * count + j]), sum);
+          old[i] = load_first(own[i] + at, left);
         }
-        store_first(streams[row] + j * width + at, sum, width - at);
+        for (int j = 0; j < count; ++j) {
+          Vec sum = value * write[j];
+          for (int i = 0; i < count; ++i) {
+            sum = fma(old[i], splat(square[i * count + j]), sum);
+          }
+          store_first(own[j] + at, sum, left);
+        }
+      };
+      int at = begin;
+      for (; at + kLanes <= end; at += kLanes) {
+        mix_at(at, kLanes);
       }
-    }
+      if (at < end) {
+        mix_at(at, end - at);
+      }
+    });
   });
 }
 

@@ -2,6 +2,9 @@
 // layouts/matrix.h defines those words.
 #pragma once
 
+#include <tuple>
+#include <utility>
+
 #include "kernels/matmul/epilogue.h"
 
 namespace STOKER_MODULE {
@@ -33,41 +36,65 @@ inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x
   return {row, size_t(width)};
 }
 
-// Returns the band's rows as operands, tile after tile, in this thread's scratch memory. They are
-// converted once for all of a thread's consecutive tasks on the same band of one `job`.
+// Returns the activations of one of a product's rows.
+inline const float* input_row(const Product& product, int row) {
+  return product.x[product.sources ? product.sources[row] : row];
+}
+
+// Converts the rows of one tile, in `operands` that hold a whole band, tile after tile.
 template <class Decoder>
-const auto* band_operands(const Decoder& decoder, const Product& product, uint64_t job) {
-  thread_local Scratch scratch;
-  thread_local std::pair<uint64_t, const Product*> cached_band;
-  const size_t row_size = decoder.row_size();
-  auto* operands = scratch.reserve<typename Decoder::Operand>(product.rows * row_size);
-  if (cached_band == std::pair{job, &product}) {
-    return operands;
+void convert_tile(typename Decoder::Operand* operands, const Decoder& decoder,
+                  const Product& product, int tile) {
+  const int first = decoder.tiling.first(tile);
+  const int height = decoder.tiling.height(tile);
+  for (int row = 0; row < height; ++row) {
+    auto inputs = stored_inputs(decoder.matrix, input_row(product, first + row));
+    decoder.put(operands + first * decoder.row_size(), height, row, inputs.data(),
+                int(inputs.size()));
   }
-  cached_band = {job, &product};
-  for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
-    int first = decoder.tiling.first(tile);
-    int height = decoder.tiling.height(tile);
-    for (int row = 0; row < height; ++row) {
-      int source = product.sources ? product.sources[first + row] : first + row;
-      auto inputs = stored_inputs(decoder.matrix, product.x[source]);
-      decoder.put(operands + first * row_size, height, row, inputs.data(), int(inputs.size()));
+}
+
+// Names a band's operands. Bands of one job that have the same `index` have the same operands.
+struct Operands {
+  uint64_t job;
+  int index;
+  const void* converted;  // null unless they were converted for all the threads
+};
+
+// Returns the band's operands. A thread converts them to its own scratch memory if it has to, once
+// for all its consecutive tasks that have the same ones.
+template <class Decoder>
+const auto* band_operands(const Decoder& decoder, const Product& product, const Operands& wanted) {
+  using Operand = typename Decoder::Operand;
+  if (wanted.converted) {
+    return static_cast<const Operand*>(wanted.converted);
+  }
+  thread_local struct {
+    Scratch scratch;
+    std::tuple<uint64_t, int, int> name;
+  } held;
+  Operand* operands = held.scratch.template reserve<Operand>(product.rows * decoder.row_size());
+  const std::tuple name{wanted.job, wanted.index, Pool::pretended_thread};
+  if (std::exchange(held.name, name) != name) {
+    for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
+      convert_tile(operands, decoder, product, tile);
     }
   }
-  return operands;
+  return static_cast<const Operand*>(operands);
 }
 
 // Multiplies one band by panels [begin, end).
 template <class Decoder>
-void multiply_band(const Product& shared, uint64_t job, int begin, int end) {
+void multiply_band(const Product& shared, const Operands& source, int begin, int end) {
   const Matrix& matrix = shared.part->matrix;
   Decoder decoder(matrix, shared.rows);
-  const auto* operands = band_operands(decoder, shared, job);
+  const auto* operands = band_operands(decoder, shared, source);
   const Product product = shared;  // a copy, which no store to an output can alias
   const bool expands = product.lora && matrix.dtype != Dtype::kTrellis;  // EXL3's sums must wait.
-  alignas(64) float sums[kMaxPanels * kTileRows * kSide];
-  for (int panel = begin; panel < end; panel += decoder.width) {
-    const Strip strip = matrix.strip(panel, std::min(decoder.width, end - panel));
+  alignas(64) float sums[std::max(kMaxPanels * kTileRows, 64) * kSide];
+  for (int panel = begin, next; panel < end; panel = next) {
+    next = std::min(end, round_up(panel + 1, decoder.width));  // `begin` may be within a strip.
+    const Strip strip = matrix.strip(panel, next - panel);
     decoder.open(strip);
     for (int tile = 0; tile < decoder.tiling.tiles; ++tile) {
       const int first = decoder.tiling.first(tile);

@@ -2,34 +2,70 @@
 // fp32 state, so prefill and decode do the same arithmetic and a prefill chunk may end anywhere.
 #pragma once
 
+#include <utility>
+
+#include "kernels/columns.h"
 #include "kernels/mixers/batch.h"
 
 namespace STOKER_MODULE {
+
+// Starts to fetch `count` floats into the L2 cache.
+STOKER_INLINE void prefetch_floats(const float* from, int count) {
+  for (int at = 0; at < count; at += kLineFloats) {
+    __builtin_prefetch(from + at, 0, 2);
+  }
+}
 
 // Sets x = silu(a causal depthwise convolution of x, plus `bias`). The bias may be null, and the
 // SiLU is optional. `taps` is [length, channels], oldest first. A slot of `history` holds the last
 // `length` rows of inputs, as a ring indexed by position.
 inline void convolve(Pool& pool, int rows, Rows<float> x, Rows<const float> taps, int length,
                      Rows<float> history, const Batch& batch, const float* bias, bool with_silu) {
-  constexpr int kColumns = 512;  // per task, so that their taps and history stay in the L1 cache
-  const int column_groups = ceil_div(x.width, kColumns);
-  pool.for_ranges(batch.sequences(rows) * column_groups, [&](int begin, int end) {
+  constexpr int kVecs = 4;
+  constexpr int kRowsAhead = 2;
+  // A task's taps and history stay in the L1 cache. It is narrower if threads would lack work.
+  int columns = 512;
+  while (columns > 128 && ceil_div(x.width, columns) < 2 * pool.threads()) {
+    columns /= 2;
+  }
+  const int sequences = batch.sequences(rows);
+  // A range of tasks covers every sequence, so that one long prefill is shared by all the threads.
+  pool.for_ranges(ceil_div(x.width, columns) * sequences, [&](int begin, int end) {
     for (int task = begin; task < end; ++task) {
-      const int sequence = task / column_groups;
-      const int first = task % column_groups * kColumns;
-      const int last = std::min(x.width, first + kColumns);
+      const int sequence = task % sequences;
+      const int first = task / sequences * columns;
+      const int last = std::min(x.width, first + columns);
       const Rows<float> ring{history[batch.state_slots[sequence]], x.width, x.width};
       for (int row = batch.starts[sequence]; row < batch.starts[sequence + 1]; ++row) {
         const int newest = batch.positions[row] % length;
-        std::copy(x[row] + first, x[row] + last, ring[newest] + first);
-        for (int at = first; at < last; at += kLanes) {
-          Vec sum = bias ? load_first(bias + at, last - at) : Vec{};
+        const float* ahead = x[std::min(row + kRowsAhead, rows - 1)];
+        // Convolves `Vecs` registers, which hold `count` columns, from column `at` on.
+        auto convolve_at = [&]<int Vecs>(int at, int count) STOKER_INLINE_LAMBDA {
+          prefetch_floats(ahead + at, Vecs * kLanes);
+          Vec sums[Vecs];
+          UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+            const int column = at + vec * kLanes;
+            store_first(ring[newest] + column, load_first(x[row] + column, count), count);
+            sums[vec] = bias ? load_first(bias + column, count) : Vec{};
+          }
           for (int tap = 0, tap_row = newest; tap < length; ++tap) {
             tap_row = tap_row + 1 == length ? 0 : tap_row + 1;
-            sum = fma(load_first(ring[tap_row] + at, last - at),
-                      load_first(taps[tap] + at, last - at), sum);
+            UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+              const int column = at + vec * kLanes;
+              sums[vec] = fma(load_first(ring[tap_row] + column, count),
+                              load_first(taps[tap] + column, count), sums[vec]);
+            }
           }
-          store_first(x[row] + at, with_silu ? silu(sum) : sum, last - at);
+          UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
+            store_first(x[row] + at + vec * kLanes, with_silu ? silu(sums[vec]) : sums[vec], count);
+          }
+        };
+        int at = first;
+        for (; at + kVecs * kLanes <= last; at += kVecs * kLanes) {
+          convolve_at.template operator()<kVecs>(at, kVecs * kLanes);
+        }
+        for (; at < last; at += kLanes) {
+          convolve_at.template operator()<1>(at, last - at);
         }
       }
     }
@@ -55,7 +91,12 @@ struct DeltaRule {
 
   int heads() const { return strengths.width; }
   int value_dim() const { return values.width / heads(); }
+  int key_head(int head) const { return head / (heads() / (keys.width / key_dim)); }
+  int decays_per_head() const { return decays.width / heads(); }
   size_t state_size() const { return size_t(key_dim) * round_up(value_dim(), kStatePadding); }
+  float* state(int sequence, int head) const {
+    return states[batch.state_slots[sequence]] + head * state_size();
+  }
 };
 
 // One token's inputs to one head. Each array has `key_dim` values, padded to whole registers.
@@ -79,11 +120,11 @@ inline void l2_normalise(float* out, const float* x, int width, float scale) {
 
 inline void prepare_token(const DeltaToken& token, const DeltaRule& args, int row, int head) {
   const int width = args.key_dim;
-  const int key_head = head / (args.heads() / (args.keys.width / width));
+  const int key_head = args.key_head(head);
   l2_normalise(token.query, args.queries[row] + key_head * width, width,
                1 / std::sqrt(float(width)));
   l2_normalise(token.key, args.keys[row] + key_head * width, width, 1);
-  const int channels = args.decays.width / args.heads();
+  const int channels = args.decays_per_head();
   const float* logits = args.decays[row] + head * channels;
   const float* biases = args.biases + head * channels;
   Vec decay = {};
@@ -115,14 +156,17 @@ inline void prepare_token(const DeltaToken& token, const DeltaRule& args, int ro
 //   out = S' q
 //
 // One sweep over the slice updates it, and also computes the next token's S' (d k) in `predicted`.
-inline void update_slice(float* state, const DeltaRule& args, float* tokens, int first_row,
-                         int rows, int head, int column) {
+// The first two sweeps each fetch half of the slice at `ahead`. Each token ends with between(row).
+template <class Between>
+void update_slice(float* state, const float* ahead, const DeltaRule& args, float* tokens,
+                  int first_row, int rows, int head, int column, const Between& between) {
   const int keys = args.key_dim;
   const int size = round_up(keys, kLanes);
   const int left = args.value_dim() - column;
   Vec predicted[kSliceVecs] = {};
   const float* first_key = DeltaToken(tokens, size).decayed_key;
-  for (int key = 0; key < keys; ++key) {
+  for (int key = 0; key < keys; ++key, ahead += kSliceColumns / 2) {
+    __builtin_prefetch(ahead, 1, 2);
     UNROLLED_FOR (int vec = 0; vec < kSliceVecs; ++vec) {
       predicted[vec] = fma(load(state + key * kSliceColumns + vec * kLanes), splat(first_key[key]),
                            predicted[vec]);
@@ -140,46 +184,102 @@ inline void update_slice(float* state, const DeltaRule& args, float* tokens, int
       Vec value = load_first(args.values[row] + offset + vec * kLanes, left - vec * kLanes);
       change[vec] = (value - std::exchange(predicted[vec], Vec{})) * strength;
     }
-    for (int key = 0; key < keys; ++key) {
-      float* line = state + key * kSliceColumns;
-      __builtin_prefetch(line + keys * kSliceColumns, 1, 2);  // the next slice
-      const Vec decay = splat(token.decay[key]);
-      const Vec key_element = splat(token.key[key]);
-      const Vec query = splat(token.query[key]);
-      const Vec next = splat(next_key[key]);
-      UNROLLED_FOR (int vec = 0; vec < kSliceVecs; ++vec) {
-        Vec cell = fma(key_element, change[vec], load(line + vec * kLanes) * decay);
-        store(line + vec * kLanes, cell);
-        out[vec] = fma(cell, query, out[vec]);
-        predicted[vec] = fma(cell, next, predicted[vec]);
+    auto sweep = [&](bool fetches) STOKER_INLINE_LAMBDA {
+      for (int key = 0; key < keys; ++key) {
+        float* line = state + key * kSliceColumns;
+        if (fetches) {
+          __builtin_prefetch(ahead + key * kSliceColumns / 2, 1, 2);
+        }
+        const Vec decay = splat(token.decay[key]);
+        const Vec key_element = splat(token.key[key]);
+        const Vec query = splat(token.query[key]);
+        const Vec next = splat(next_key[key]);
+        UNROLLED_FOR (int vec = 0; vec < kSliceVecs; ++vec) {
+          Vec cell = fma(key_element, change[vec], load(line + vec * kLanes) * decay);
+          store(line + vec * kLanes, cell);
+          out[vec] = fma(cell, query, out[vec]);
+          predicted[vec] = fma(cell, next, predicted[vec]);
+        }
       }
-    }
+    };
+    row == first_row ? sweep(true) : sweep(false);
     UNROLLED_FOR (int vec = 0; vec < kSliceVecs; ++vec) {
       store_first(args.out[row] + offset + vec * kLanes, out[vec], left - vec * kLanes);
+    }
+    between(row);
+  }
+}
+
+// Runs a sequence through one head's value columns [begin, end). `ahead` is the state that this
+// thread is likely to need next.
+inline void update_columns(const DeltaRule& args, int sequence, int head, int begin, int end,
+                           const float* ahead) {
+  constexpr int kTokens = 32;  // tokens that are prepared at a time
+  const int keys = args.key_dim;
+  const int size = round_up(keys, kLanes);
+  thread_local Scratch scratch;
+  float* tokens = scratch.reserve<float>(kTokens * 4 * size);
+  const int last_row = args.batch.starts[sequence + 1];
+  const int first_key = args.key_head(head) * keys;
+  const int first_value = head * args.value_dim() + begin;
+  const int channels = args.decays_per_head();
+  for (int row = args.batch.starts[sequence]; row < last_row; row += kTokens) {
+    const int count = std::min(kTokens, last_row - row);
+    for (int at = 0; at < count; ++at) {
+      prepare_token(DeltaToken(tokens + at * 4 * size, size), args, row + at, head);
+    }
+    for (int column = begin; column < end; column += kSliceColumns) {
+      // A head's inputs are too far apart, from row to row, for the processor to fetch them itself.
+      auto fetch_later_token = [&](int done) {
+        if (const int later = done + kTokens; later < last_row && column == begin) {
+          prefetch_floats(args.queries[later] + first_key, keys);
+          prefetch_floats(args.keys[later] + first_key, keys);
+          prefetch_floats(args.decays[later] + head * channels, channels);
+          prefetch_floats(args.values[later] + first_value, end - begin);
+        }
+      };
+      float* slice = args.state(sequence, head) + column * keys;
+      const float* next = column + kSliceColumns < end ? slice + kSliceColumns * keys : ahead;
+      update_slice(slice, next ? next : slice, args, tokens, row, count, head, column,
+                   fetch_later_token);
     }
   }
 }
 
+// A task is one head of one sequence. If threads would then lack work, it is a part of the head's
+// value columns, at the price that each part prepares the tokens again.
 inline void delta_rule(Pool& pool, int rows, const DeltaRule& args) {
-  constexpr int kTokens = 32;  // tokens that are prepared at a time
   const Batch& batch = args.batch;
-  const int size = round_up(args.key_dim, kLanes);
+  const int sequences = batch.sequences(rows);
   const int heads = args.heads();
-  pool.for_each(batch.sequences(rows) * heads, [&](int task) {
-    thread_local Scratch scratch;
-    float* tokens = scratch.reserve<float>(kTokens * 4 * size);
-    const int sequence = task / heads;
-    const int head = task % heads;
-    const int end = batch.starts[sequence + 1];
-    float* state = args.states[batch.state_slots[sequence]] + head * args.state_size();
-    for (int row = batch.starts[sequence]; row < end; row += kTokens) {
-      const int count = std::min(kTokens, end - row);
-      for (int at = 0; at < count; ++at) {
-        prepare_token(DeltaToken(tokens + at * 4 * size, size), args, row + at, head);
-      }
-      for (int column = 0; column < args.value_dim(); column += kSliceColumns) {
-        update_slice(state + column * args.key_dim, args, tokens, row, count, head, column);
-      }
+  int longest = 1;
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    longest = std::max(longest, batch.starts[sequence + 1] - batch.starts[sequence]);
+  }
+  int slices = ceil_div(args.value_dim(), kSliceColumns);  // in a task
+  int parts = 1;
+  auto is_uneven = [&](int tasks) { return 8 * round_up(tasks, pool.threads()) > 9 * tasks; };
+  for (; slices % 2 == 0 && is_uneven(rows / longest * heads * parts); slices /= 2) {
+    parts *= 2;
+  }
+  const int columns = slices * kSliceColumns;
+  auto run = [&](int task, bool has_next) {
+    auto start = [&](int each) {
+      return args.state(each / parts / heads, each / parts % heads) +
+             each % parts * columns * args.key_dim;
+    };
+    const int begin = task % parts * columns;
+    update_columns(args, task / parts / heads, task / parts % heads, begin,
+                   std::min(args.value_dim(), begin + columns),
+                   has_next ? start(task + 1) : nullptr);
+  };
+  const int tasks = sequences * heads * parts;
+  if (sequences * longest > rows) {
+    return pool.for_each(tasks, [&](int task) { run(task, false); });
+  }
+  pool.for_ranges(tasks, [&](int begin, int end) {
+    for (int task = begin; task < end; ++task) {
+      run(task, task + 1 < end);
     }
   });
 }
