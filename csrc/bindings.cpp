@@ -14,6 +14,7 @@
 #include "bindings/latent_ops.h"
 #include "bindings/matmul_ops.h"
 #include "bindings/matrices.h"
+#include "bindings/placement.h"
 #include "bindings/pointwise_ops.h"
 #include "bindings/pools.h"
 #include "bindings/recurrence_ops.h"
@@ -55,6 +56,7 @@ void bind_module(nb::module_& module) {
   bind_pools(module);
   bind_runtime(module);
   bind_matrices(module);
+  bind_placement(module);
   bind_adapters(module);
   bind_caches(module);
   ops::bind_attention_ops(module);

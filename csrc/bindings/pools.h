@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "bindings/arrays.h"
 #include "pool/recording.h"
@@ -31,6 +33,13 @@ inline double time_jobs(RecordingPool& pool, int count) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / count;
 }
 
+// Returns the OS's number for each thread, with which it can be pinned.
+inline std::vector<long> thread_ids(RecordingPool& pool) {
+  std::vector<long> ids(pool.shares().threads());
+  pool.on_every_thread([&](int thread) { ids[thread] = syscall(SYS_gettid); });
+  return ids;
+}
+
 inline nb::list stop_recording(RecordingPool& pool) {
   nb::list launches;
   for (const RecordingPool::LaunchCost& launch : pool.stop_recording()) {
@@ -55,6 +64,7 @@ inline void bind_pools(nb::module_& module) {
            [](RecordingPool* memory, int threads) {
              make_pool(memory, {{std::max(1, threads), 0, kFullSpeed}});
            })
+      .def("thread_ids", thread_ids)
       .def("time_jobs", time_jobs, nb::call_guard<nb::gil_scoped_release>())
       .def("start_recording",
            [](RecordingPool& pool, int threads) {

@@ -45,12 +45,13 @@ class Shares {
     return in_ranges ? int((left * speed + 2 * kFullSpeed - 1) / (2 * kFullSpeed)) : 1;
   }
 
- private:
-  int cut(int thread, int tasks) const {
+  // Returns where a thread's part begins, if `count` things are cut in proportion to speed.
+  int cut(int thread, int count) const {
     const int64_t total = speed_before_.back();
-    return int((tasks * speed_before_[thread] + total - 1) / total);
+    return int((count * speed_before_[thread] + total - 1) / total);
   }
 
+ private:
   std::vector<int64_t> speed_before_;  // the sum of the speeds of all earlier threads
 };
 

@@ -30,7 +30,7 @@ class ThreadPool : public Pool {
         claims_(threads()),
         progress_(teams_.size()),
         last_job_(last_job) {
-    const Notice none{last_job, 0, false};
+    const Notice none{last_job, 0, false, false};
     notice_ = none;
     for (Claims& claims : claims_) {
       claims.latest = Claimed{last_job, 0};
@@ -53,9 +53,16 @@ class ThreadPool : public Pool {
 
   ~ThreadPool() override { stop(); }
 
-  // Returns the handle of any thread but the caller, which is thread 0.
-  std::thread::native_handle_type handle(int thread) {
-    return background_threads_.at(thread - 1).native_handle();
+  const Shares& shares() const { return shares_; }
+
+  // Calls work(thread) on that very thread, for each of them. The caller is thread 0.
+  template <class Work>
+  void on_every_thread(const Work& work) {
+    const Job job{shares_.threads(), false, &work, [](const void* erased, int thread, int) {
+                    (*static_cast<const Work*>(erased))(thread);
+                  }};
+    drain_share({0, 0}, 0, publish(job, /*allows_stealing=*/false));
+    wait_for_tasks();
   }
 
   // Runs a job of one empty task for each thread, in which the caller steals nothing. It passes
@@ -94,7 +101,7 @@ class ThreadPool : public Pool {
   // What a thread needs to claim tasks. It is one atomic word, so that a thread that was
   // descheduled can never mix one job's number with another's size.
   struct alignas(8) Notice {
-    uint32_t job, tasks : 31, in_ranges : 1;
+    uint32_t job, tasks : 30, in_ranges : 1, allows_stealing : 1;
   };
   // How many of a share's tasks have been claimed. In any later job, that is none yet.
   struct alignas(8) Claimed {
@@ -114,8 +121,8 @@ class ThreadPool : public Pool {
     int thread, team;
   };
 
-  Notice publish(const Job& job) {
-    const Notice notice{++last_job_, uint32_t(job.tasks), job.in_ranges};
+  Notice publish(const Job& job, bool allows_stealing = true) {
+    const Notice notice{++last_job_, uint32_t(job.tasks), job.in_ranges, allows_stealing};
     tasks_owed_ += job.tasks;
     work_.store(job.work, std::memory_order_relaxed);
     call_ = job.call;
@@ -223,7 +230,9 @@ class ThreadPool : public Pool {
         return;
       }
       notice = notice_;
-      if (teams_[member.team].first_thread < int(notice.tasks)) {
+      if (!notice.allows_stealing) {
+        drain_share(member, member.thread, notice);
+      } else if (teams_[member.team].first_thread < int(notice.tasks)) {
         // The closure and the claim are both in other cores' caches, and this overlaps the misses.
         __builtin_prefetch(work_.load(std::memory_order_relaxed));
         take_part(member, notice, has_news);
