@@ -43,7 +43,14 @@ class PlacedOps(NativeOps):
         self.interleaves = len(nodes) > 1 and self._interleave(zero_pages(1, huge=False))
         if nodes:
             self.page_cache = PageCache(nodes)
-            self.packer = PlacingPacker(self.packer, self.page_cache, is_divided=len(nodes) > 1)
+            packer = DividingPacker if len(nodes) > 1 else LocalPacker
+            self.packer = packer(
+                kernels,
+                self._pool,
+                self.page_cache,
+                round_activations=dtype != "float32",
+                squeeze=squeeze,
+            )
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         """Any thread may read any page of a cache, so a large buffer's pages go round the nodes."""
@@ -57,45 +64,52 @@ class PlacedOps(NativeOps):
         return bool(self._kernels.interleave(whole, self._nodes))
 
 
-class PlacingPacker(Packer):
-    """It stands in for a plain packer, which then only prepares the parts that are to be divided."""
+class LocalPacker(Packer):
+    """Serves threads that are all in one node. What they pack lies there without more ado."""
 
-    copies_mapped_parts = True
-
-    def __init__(self, plain: Packer, page_cache: PageCache, *, is_divided: bool) -> None:
-        """`is_divided` says whether the threads are in several nodes, or all in one."""
-        super().__init__(
-            plain._kernels,
-            plain._pool,
-            round_activations=plain._round_activations,
-            squeeze=plain._squeeze,
-        )
-        self._plain = plain
+    def __init__(self, kernels: Any, pool: Any, page_cache: PageCache, **options: bool) -> None:
+        super().__init__(kernels, pool, **options)
         self._page_cache = page_cache
-        self._is_divided = is_divided
+
+    def localise(self, shape: MatrixShape, parts: list[PackedPart]) -> list[PackedPart]:
+        return [self._copy(shape, part) for part in parts]
+
+    def _copy(self, shape: MatrixShape, part: PackedPart) -> PackedPart:
+        matrix = self._describe(shape, part.form)
+        matrix.adopt(part.memory, part.squeeze_tables)
+        if self._committed < matrix.bytes < 2 * HUGE_PAGE:
+            self._commit_ahead()
+        memory = self._take(len(part.memory))
+        self._kernels.copy_by_shares(self._pool, memory, matrix, part.form.column, shape.outputs)
+        return part._replace(memory=memory)
+
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        self._page_cache.commit(size)
+        return super()._take(size)
+
+
+class DividingPacker(LocalPacker):
+    """Serves threads in several nodes. It packs each part in scratch memory, and then copies it."""
+
+    def __init__(self, kernels: Any, pool: Any, page_cache: PageCache, **options: bool) -> None:
+        super().__init__(kernels, pool, page_cache, **options)
+        self._scratch = Packer(kernels, pool, **options)
 
     def pack(self, shape: MatrixShape, experts: Iterable[Iterable[Part]]) -> Iterator[PackedPart]:
-        if not self._is_divided:
-            yield from super().pack(shape, experts)
-            return
-        for part in self._plain.pack(shape, experts):
-            yield self.copy(shape, part)
-            if self._plain.arena_bytes > MOST_SCRATCH_BYTES:
-                self._plain.release_arena()
+        for part in self._scratch.pack(shape, experts):
+            yield self._copy(shape, part)
+            if self._scratch.arena_bytes > MOST_SCRATCH_BYTES:
+                self._scratch.release_arena()
 
     def release_staging(self) -> None:
-        super().release_staging()
-        self._plain.release_staging()
-        self._plain.release_arena()
+        self._scratch.release_staging()
+        self._scratch.release_arena()
 
     def _new_arena(self, size: int) -> NDArray[np.uint8]:
-        if not self._is_divided:
-            return super()._new_arena(size)
         arena = zero_pages(size, huge=False)
         with contextlib.suppress(OSError):  # A system may use huge pages unasked, or have none.
             mapping_of(arena).madvise(mmap.MADV_NOHUGEPAGE)
         return arena
 
-    def _take(self, size: int) -> NDArray[np.uint8]:
-        self._page_cache.commit(size)
-        return super()._take(size)
+    def _commit_ahead(self) -> None:
+        """Only the copy may touch the arena."""
