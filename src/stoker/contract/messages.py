@@ -284,6 +284,7 @@ class Capacity(Message):
     output_bytes_per_token: int = 0  # what features, such as routed experts, add to a reply
     float_dtype: str = ""  # of the weights that are not quantised
     why_slower_kernels: str | None = None  # why the best build of the CPU kernels is not used
+    machine_use: str | None = None  # where the CPU backend's threads and memory are, for the log
 
 
 class Loading(Message):

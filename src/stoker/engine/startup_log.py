@@ -36,6 +36,11 @@ class StartupLog:
             capacity.dtype,
             capacity.backend,
         )
+        if capacity.machine_use:
+            has_peers = self._settings.ranks * self._settings.data_parallel_size > 1
+            log.info(
+                "Threads%s: %s", " of the first rank" if has_peers else "", capacity.machine_use
+            )
         if capacity.paged_bytes:
             log.warning(
                 "The weights do not fit in memory, so the experts (%s) are paged in from the disk "

@@ -13,6 +13,7 @@ from stoker.contract.settings import Dtype
 from stoker.ops.interface import AdapterWeights, Array, BufferType, Matrix, Ops
 from stoker.ops.layouts import AdapterShape, MatrixShape
 from stoker.ops.rows import Part
+from stoker.system.page_cache import PageCache
 
 T = TypeVar("T")
 Later = Callable[[], T]  # a result that is read by calling it, which waits for the device
@@ -91,6 +92,8 @@ class LowRank(NamedTuple):
 
 class Backend(Ops):
     description: str
+    machine_use: str | None = None  # says where its threads and memory are, for the log
+    page_cache: PageCache | None = None  # set if cached files could push its memory off its nodes
     dtype: Dtype  # of the caches; float32 also keeps activations from being rounded
     asynchronous = False  # whether ops and writes return at once, and run later on a device
     is_dry_run = False  # whether ops are only recorded, and their buffers hold no values

@@ -50,13 +50,19 @@ ADAPTER_ARENA_BYTES = 256 << 20  # Small matrices' adapter slots share huge page
 
 class NativeOps(Backend):
     def __init__(
-        self, dtype: Dtype, threads: int, kernels: Any = None, *, squeeze: bool = True
+        self,
+        dtype: Dtype,
+        threads: int,
+        kernels: Any = None,
+        *,
+        squeeze: bool = True,
+        pool: Any = None,
     ) -> None:
         """Without `squeeze`, bf16 weights stay in 16 bits, which suits steps of many rows."""
         self.dtype = dtype
         self.threads = threads
         self._kernels = kernels or load_kernels()
-        self._pool = self._kernels.Pool(threads)
+        self._pool = pool or self._kernels.Pool(threads)
         self.packer = Packer(
             self._kernels, self._pool, round_activations=dtype != "float32", squeeze=squeeze
         )

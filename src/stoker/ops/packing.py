@@ -51,16 +51,17 @@ def growing_zero_pages(size: int) -> NDArray[np.uint8]:
     """
     memory = zero_pages(HUGE_PAGE + size, huge=True)
     with contextlib.suppress(AttributeError, OSError):
-        _mapping_of(memory).madvise(mmap.MADV_NOHUGEPAGE, 0, HUGE_PAGE)
+        mapping_of(memory).madvise(mmap.MADV_NOHUGEPAGE, 0, HUGE_PAGE)
     return memory[HUGE_PAGE - SMALL_PAGED_BYTES :][:size]
 
 
 def give_back(buffer: NDArray[Any]) -> None:
     """Returns all the memory of a view of `zero_pages` to the OS. It then reads as zeros again."""
-    _mapping_of(buffer).madvise(mmap.MADV_DONTNEED)
+    mapping_of(buffer).madvise(mmap.MADV_DONTNEED)
 
 
-def _mapping_of(buffer: NDArray[Any]) -> mmap.mmap:
+def mapping_of(buffer: NDArray[Any]) -> mmap.mmap:
+    """Returns the whole mapping that a view of `zero_pages` is part of."""
     owner: Any = buffer
     while not isinstance(owner, mmap.mmap):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
@@ -121,6 +122,10 @@ class Packer:
             weights.add(form.expert, matrix, form.column, self._kernels.Role[form.role])
             self.packed_bytes += len(memory)
         return weights
+
+    def localise(self, shape: MatrixShape, parts: list[PackedPart]) -> list[PackedPart]:
+        """Returns mapped parts as they are best read: where they lie, but see placement.py."""
+        return parts
 
     def release_staging(self) -> None:
         self._staging = zero_pages(0, huge=False)
@@ -224,9 +229,12 @@ class Packer:
         Matrices share arenas, so that none wastes the rest of a huge page.
         """
         if size > len(self._arena):
-            self._arena = zero_pages(max(size, ARENA_BYTES), huge=True)
+            self._arena = self._new_arena(max(size, ARENA_BYTES))
             self._committed = 0
         return self._arena[:size]
+
+    def _new_arena(self, size: int) -> NDArray[np.uint8]:
+        return zero_pages(size, huge=True)
 
     def _commit_ahead(self) -> None:
         """Makes the threads fault in the next few huge pages in parallel.

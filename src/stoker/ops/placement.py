@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
+from stoker.ops.builds import load_kernels
 from stoker.ops.interface import Array, BufferType
 from stoker.ops.layouts import MatrixShape
-from stoker.ops.native import NativeOps, load_kernels
+from stoker.ops.native import NativeOps
 from stoker.ops.packing import HUGE_PAGE, PackedPart, Packer, mapping_of, zero_pages
 from stoker.ops.rows import Part
 from stoker.ops.threads import Cluster, pinned_pool

@@ -67,6 +67,7 @@ class MappedEntry:
         self._memory = np.frombuffer(self._mapping, np.uint8)
         self._index = msgspec.msgpack.decode(self._mapping[index_offset:], type=list[msgspec.Raw])
         self.size = len(self._mapping)
+        self.path = Path(file.name)
 
     @classmethod
     def open(
@@ -104,6 +105,10 @@ class MappedEntry:
             PackedPart(form, self._memory[offset : offset + size], squeeze_tables)
             for form, offset, size, squeeze_tables in places
         ]
+
+    def unmap_pages(self) -> None:
+        """Lets the page cache drop what has been read. It is mapped again if it is touched."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def _preload(self, first: int, end: int, on_progress: OnProgress) -> None:
         """A layer's experts may take minutes on a slow disk, which must not look like a hang."""

@@ -23,7 +23,7 @@ from stoker.ops.packing import PackedPart, Packer, estimate_packed_bytes
 from stoker.weights.cache import keys
 from stoker.weights.cache.digests import CheckpointDigest, OnProgress
 from stoker.weights.cache.entry import EntryWriter, MappedEntry
-from stoker.weights.cache.folder import CacheFolder, Summary
+from stoker.weights.cache.folder import WEIGHTS_FILE, CacheFolder, Summary
 from stoker.weights.source import TensorSource
 from stoker.weights.store import OnLoaded, WeightStore
 
@@ -107,6 +107,11 @@ class CachedStore(WeightStore):
             if entry:
                 is_paged = self.pages_experts and spec.role == "expert"
                 parts = entry.parts(numbers[spec], self._context.pulse, preload=not is_paged)
+                # A file's pages lie in whichever NUMA node happened to read or write them.
+                if ops.page_cache and not self.must_map:
+                    ops.page_cache.files.add(entry.path)
+                    parts = ops.packer.localise(spec.shape, parts)
+                    entry.unmap_pages()
             else:
                 parts = list(ops.packer.pack(spec.shape, self.parts(spec)))
                 packed.append(parts)
@@ -114,7 +119,7 @@ class CachedStore(WeightStore):
 
         self.fill(ops, manifest, handles, on_loaded, make_matrix)
         if entry is None:
-            self._write_in_background(manifest, self._describe_entry(ops, manifest), packed)
+            self._write_in_background(ops, manifest, packed)
 
     def unload(self) -> None:
         """A writer holds on to the weights' memory, so it has to give up."""
@@ -182,8 +187,9 @@ class CachedStore(WeightStore):
         }
 
     def _write_in_background(
-        self, manifest: Manifest, fields: dict[str, Any], packed: list[list[PackedPart]]
+        self, ops: NativeOps, manifest: Manifest, packed: list[list[PackedPart]]
     ) -> None:
+        fields = self._describe_entry(ops, manifest)
         nbytes = sum(len(part.memory) for parts in packed for part in parts)
 
         def stop_if_cancelled() -> None:
@@ -196,6 +202,10 @@ class CachedStore(WeightStore):
             try:
                 text = self._write(manifest, fields, packed, nbytes, 1, stop_if_cancelled)
                 news = WeightCacheNews(text)
+                if page_cache := ops.page_cache:  # Both files have now passed through it.
+                    entry_path = self._entry_path(manifest, self._checkpoint_digest())
+                    page_cache.files.add(entry_path / WEIGHTS_FILE)
+                    page_cache.files_were_used()
             except _CancelledError:
                 news = WeightCacheNews("nothing was written, since the weights were dropped first")
             except Exception as error:  # Whatever it is, the front must hear of the write's end.

@@ -75,10 +75,10 @@ def open_backend(
     ops: Backend
     try:
         if name == "native":
-            from stoker.ops.native import NativeOps
+            from stoker.worker.startup.thread_plan import open_native, plan_threads
 
             # An encoder never decodes, so it is bound by arithmetic and not by reading weights.
-            ops = NativeOps(dtype, threads, squeeze=not model.config.is_encoder)
+            ops = open_native(dtype, plan_threads(threads), squeeze=not model.config.is_encoder)
         elif name == "torch":
             from stoker.ops.torch import TorchOps
 

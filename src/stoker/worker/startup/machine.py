@@ -90,9 +90,7 @@ def free_memory(root: Path = Path("/"), ceiling: float = 1) -> int:
     for group in _cgroups(root, "memory"):
         stated = (read(group / name) for name in _MEMORY_LIMITS)
         if limit := min((int(each) for each in stated if each.isdecimal()), default=0):
-            used = int(
-                read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0
-            )
+            used = int(read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0)
             stats = _table(group / "memory.stat")
             files = sum(  # the page cache, which gives way when memory is needed
                 stats.get(f"total_{kind}", stats.get(kind, 0))

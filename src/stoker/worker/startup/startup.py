@@ -132,6 +132,7 @@ class _Startup:
             float_dtype=model.store.dtype,
             cache_dtype=model.store.dtype if cache_dtype == "auto" else cache_dtype,
             backend=self._ops.description,
+            machine_use=self._ops.machine_use,
             vocab_size=model.config.vocab_size,
             max_model_len=self._sizes.max_model_len,
             model_limit=model.config.context_limit,
@@ -175,6 +176,9 @@ class _Startup:
         self._progress.begin("loading the weights")
         if self._kernel_check:
             self._kernel_check.start(total_bytes)
+        if page_cache := self._ops.page_cache:
+            for files in filter(None, (self._files, self._files.draft)):
+                page_cache.files.update(files.folder / name for name in files.stamps)
         self.declaration.load(
             self._ops,
             pages=None if self._measures_the_gpu else self._sizes.pages,
@@ -182,6 +186,8 @@ class _Startup:
             on_loaded=on_loaded,
         )
         self._files.check_unchanged()  # A file may have been replaced while the others were read.
+        if page_cache:
+            page_cache.reserve(self.declaration.cache_layout.nbytes(self._sizes.pages))
 
     def capture(self, ring: "Ring | None") -> Executor:
         """Captures the model's steps. On a GPU, a trial of them first settles the cache's size."""
