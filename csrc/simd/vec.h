@@ -19,6 +19,7 @@
 #define STOKER_INLINE inline __attribute__((always_inline))
 #define STOKER_INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 // Each module's types get their own names, so that several modules can live in one process.
 namespace STOKER_MODULE {
@@ -191,7 +192,13 @@ STOKER_INLINE Ints widened(const void* from) {
 // Writes the low one or two bytes of each lane.
 template <class T>
 STOKER_INLINE void store_narrowed(void* to, Ints values) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__) && defined(__AVX2__)  // GCC 12's own conversion goes lane by lane.
+  if constexpr (sizeof(T) == 2) {
+    store(to, _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(values)));
+  } else {
+    store(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(values)));
+  }
+#elif defined(__AVX2__)
   const __m256i low = __m256i(values & ((1 << 8 * sizeof(T)) - 1));
   const __m128i halves =
       _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));

@@ -1,133 +1,99 @@
 // The integer micro-kernel: integer or table levels times quantised activations (W4A8, W8A16 and
-// the like). Activations are quantised as they arrive, with a scale for each span of 32 inputs of
-// one token. layouts/matrix.h defines span, level, panel, strip, tile and band.
-//
-// A run is the inputs whose products are summed as integers: a span, or half of one.
+// the like). layouts/matrix.h defines span, level, panel, strip, tile and band, and spans.h run.
 #pragma once
 
-#include "kernels/layouts/scaled.h"
+#include "kernels/matmul/factors.h"
+#include "kernels/matmul/spans.h"
 #include "kernels/matmul/tile.h"
 
 namespace STOKER_MODULE {
 
-// One token's 32 activations, as integers of so many bits.
+// AVX-512 VNNI's dot products broadcast an operand from memory themselves. A tile is then a single
+// register wide, which leaves room for its float sums. Elsewhere it is at least two registers wide,
+// so that each broadcast feeds two dot products. An emulated build lacks __AVX2__.
+#if defined(__AVX512VNNI__) && defined(__AVX2__)
+constexpr int kIntegerVecs = 1;
+
 template <int Bits>
-struct Span {
-  static constexpr int kTurns = Bits;  // see layouts/levels.h
-  uint32_t words[kTurns];
-  float scale;
-  // For each run, -(the sum of its integers) * scale * the middle level. Adding it to a product
-  // accounts for the weights' zero point.
-  float offsets[2];
-};
-
-// What activations have to know of the weights that they will meet.
-struct SpanTarget {
-  bool is_halved;
-  float middle_level, gain;
-
-  explicit SpanTarget(const Matrix& matrix) {
-    with_level_format(matrix.dtype, [&]<class Format>(Format) {
-      is_halved = Format::kAlwaysHalved || matrix.scaling.group % kSpan;
-      middle_level = Format::kMiddle;
-      gain = Format::kGain;
-    });
+STOKER_INLINE Ints add_products(Ints sums, Words levels, const uint32_t& operand, bool is_first) {
+  if (is_first) {
+    asm volatile("vpxord %x0, %x0, %x0" : "=v"(sums));
   }
-};
-
-// Quantises `width` floats as one row of a tile's operands, which are laid out [span][height].
-template <int Bits>
-STOKER_INLINE void put_spans(Span<Bits>* tile, int height, int row, const float* from, int width,
-                             SpanTarget target) {
-  using Integer = std::conditional_t<Bits == 8, int8_t, int16_t>;
-  constexpr int kVecs = kSpan / kLanes;
-  constexpr float kLargest = middle_level(Bits) - 1;
-  for (int first = 0; first < width; first += kSpan, tile += height) {
-    Span<Bits>& span = tile[row];
-    Vec values[kVecs];
-    Vec largest = splat(1e-30f);
-    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
-      values[vec] = load_first(from + first + vec * kLanes, width - first - vec * kLanes);
-      largest = max(Vec(Words(values[vec]) & 0x7FFFFFFF), largest);
-    }
-    const float top = max_of(largest);
-    const float inverse = kLargest / top;
-    Vec sums[2] = {};
-    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
-      Vec shifted = fma(values[vec], splat(inverse), splat(0x1.8p23f));  // rounds into the low bits
-      sums[2 * vec / kVecs] += shifted - 0x1.8p23f;
-      store_narrowed<Integer>(span.words + vec * Bits / kVecs, Ints(shifted));
-    }
-    const float scale = top * (1 / kLargest) * target.gain;
-    auto offset = [&](Vec sum) { return sum_of(sum) * scale * -target.middle_level; };  // keeps NaN
-    span.scale = scale;
-    if (target.is_halved) {
-      span.offsets[0] = offset(sums[0]);
-      span.offsets[1] = offset(sums[1]);
-    } else {
-      span.offsets[0] = offset(sums[0] + sums[1]);
-    }
+  if constexpr (Bits == 8) {
+    asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(operand));
+  } else {
+    asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(operand));
   }
+  return sums;
 }
 
-// A tile multiplies this many registers of outputs at once, so that each broadcast of an operand
-// feeds two dot products. On AVX-512 that is a pair of panels.
+// Does what `fma` does, in the register of `sum`. The compiler would copy it to and fro.
+STOKER_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
 constexpr int kIntegerVecs = std::max(2, kSideVecs);
-constexpr int kIntegerPanels = kIntegerVecs / kSideVecs;
-constexpr int kIntegerTileRows = kSumRegisters / kIntegerVecs;
 
-// The floats that turn a run's integer sums into products, for the outputs of one panel.
-struct Factors {
-  PerOutput scales;
-  PerOutput corrections;  // These multiply the run's offset, for a zero point or a minimum.
-};
-
-// Reads the factors of `count` runs of `length` inputs from a panel's header, from input `first`
-// on. This is apart from the kernels, so that they need not know the many forms of a header.
-__attribute__((noinline)) inline void read_factors(Factors* __restrict out,
-                                                   const HeaderReader& __restrict reader,
-                                                   const uint8_t* panel, int first, int length,
-                                                   int count) {
-  const Scaling& scaling = reader.scaling;
-  const float per_middle = 1.f / middle_level(reader.bits);
-  GroupIndex at = reader.index_of(first);
-  int group_end = (at.group + 1) * scaling.group;
-  int super_group_end = (at.super_group + 1) * scaling.super_group;
-  for (int end = first + length; count; --count, ++out, end += length) {
-    const PerOutput scales = reader.scales(panel, at);
-    out->scales = scales;
-    if (scaling.has_minimums) {
-      const PerOutput minimums = reader.minimums(panel, at);
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        out->corrections.vecs[vec] = fma(minimums[vec], splat(-per_middle), -scales[vec]);
-      }
-    } else if (scaling.has_zeros) {
-      UNROLLED_FOR (int vec = 0; vec < kSideVecs; ++vec) {
-        out->corrections.vecs[vec] = (reader.zeros(panel, at, vec) * per_middle - 1) * scales[vec];
-      }
-    }
-    if (end == group_end) {
-      ++at.group;
-      group_end += scaling.group;
-    }
-    if (end == super_group_end) {
-      ++at.super_group;
-      super_group_end += scaling.super_group;
-    }
-  }
+template <int Bits, class Sums>
+STOKER_INLINE Sums add_products(const Sums& sums, Words levels, uint32_t operand, bool is_first) {
+  return is_first ? Dot<Bits>::first(levels, Words{} + operand)
+                  : Dot<Bits>::add(sums, levels, Words{} + operand);
 }
 
-// Adds one run's products to out[panel][height][16], for `Rows` rows of a tile and `Vecs` registers
-// of outputs. levels_of(turn, vec) gives the weights, and factors[panel * factors_stride] the rest.
-// The integer sums are exact, and each output adds its runs in order, so a token's bits do not
-// depend on the tile's shape.
-template <int Height, int Vecs, int Runs, int Rows = Height, int Bits, class LevelsOf>
-STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, int run,
+STOKER_INLINE Vec add_product(Vec sum, Vec a, Vec b) { return fma(a, b, sum); }
+#endif
+
+constexpr int kIntegerPanels = kIntegerVecs / kSideVecs;
+constexpr int kIntegerTileRows = kTileRows;
+
+// The float sums of a tile, [panel][Height][16], which begin as zeros and end in `out`. Meanwhile
+// they are in registers, if those have room beside the integer sums of `Vecs` registers of outputs.
+template <int Height, int Panels, int Vecs>
+class TileSums {
+ public:
+  STOKER_INLINE explicit TileSums(float* out) : out_(out) {
+    UNROLLED_FOR (int at = 0; at < kCount; ++at) {
+      set(at, Vec{});
+    }
+  }
+  STOKER_INLINE ~TileSums() {
+    UNROLLED_FOR (int at = 0; at < kHeld * kCount; ++at) {
+      store(out_ + at * kLanes, held_[at]);
+    }
+  }
+
+  static constexpr int index(int vec, int row) {
+    return (vec / kSideVecs * Height + row) * kSideVecs + vec % kSideVecs;
+  }
+  STOKER_INLINE Vec get(int at) const { return kHeld ? held_[at] : load(out_ + at * kLanes); }
+  STOKER_INLINE void set(int at, Vec sum) {
+    if constexpr (kHeld) {
+      held_[at] = sum;
+    } else {
+      store(out_ + at * kLanes, sum);
+    }
+  }
+
+ private:
+  static constexpr int kCount = Height * Panels * kSideVecs;
+  static constexpr bool kHeld = kCount + Height * Vecs <= kSumRegisters;
+  float* __restrict out_;
+  Vec held_[kCount];
+};
+
+// Adds one run's products to `out`, for a tile's rows from `First` on, and for `Vecs` registers of
+// outputs from `first_vec` on. levels_of(turn, vec) gives the weights, and factors[panel *
+// factors_stride] the rest. The integer sums are exact, and each output adds its runs in order, so
+// a token's bits do not depend on the tile's shape.
+template <int Height, int Vecs, int Runs, int First = 0, int Bits, class LevelsOf>
+STOKER_INLINE void add_run(auto& out, int first_vec, const Span<Bits>* operands, int run,
                            const LevelsOf& levels_of, const Factors* factors, size_t factors_stride,
                            bool has_corrections) {
   using Products = Dot<Bits>;
   using Sums = typename Products::Sums;
-  constexpr int kAtOnce = std::min<int>(Rows, kSumRegisters * sizeof(Vec) / sizeof(Sums[Vecs]));
+  constexpr int kAtOnce =
+      std::min<int>(Height - First, kSumRegisters * sizeof(Vec) / sizeof(Sums[Vecs]));
   constexpr int kTurns = Span<Bits>::kTurns / Runs;
   Sums sums[kAtOnce][Vecs];
   UNROLLED_FOR (int turn = 0; turn < kTurns; ++turn) {
@@ -139,10 +105,9 @@ STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, in
       levels[vec] = levels_of(run * kTurns + turn, vec);
     }
     UNROLLED_FOR (int row = 0; row < kAtOnce; ++row) {
-      const Words operand = Words{} + operands[row].words[run * kTurns + turn];
+      const uint32_t& operand = operands[row].words[run * kTurns + turn];
       UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
-        sums[row][vec] = turn ? Products::add(sums[row][vec], levels[vec], operand)
-                              : Products::first(levels[vec], operand);
+        sums[row][vec] = add_products<Bits>(sums[row][vec], levels[vec], operand, turn == 0);
       }
     }
   }
@@ -157,10 +122,10 @@ STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, in
       const Vec scale = splat(operands[row].scale);
       const Vec offset = splat(operands[row].offsets[run]);
       UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
-        float* to = out + (vec / kSideVecs * Height + row) * kSide + vec % kSideVecs * kLanes;
+        const int at = out.index(first_vec + vec, First + row);
         const Vec centred = fma(to_floats(Products::total(sums[row][vec])), scale, offset);
-        const Vec sum = fma(centred, scales[vec], load(to));
-        store(to, corrects ? fma(offset, corrections[vec], sum) : sum);
+        const Vec sum = add_product(out.get(at), centred, scales[vec]);
+        out.set(at, corrects ? add_product(sum, offset, corrections[vec]) : sum);
       }
       if (kAtOnce > 3) {
         compiler_barrier();
@@ -168,10 +133,9 @@ STOKER_INLINE void add_run(float* __restrict out, const Span<Bits>* operands, in
     }
   };
   has_corrections ? finish(true) : finish(false);
-  if constexpr (Rows > kAtOnce) {  // The registers had no room for all the rows.
-    add_run<Height, Vecs, Runs, Rows - kAtOnce>(out + kAtOnce * kSide, operands + kAtOnce, run,
-                                                levels_of, factors, factors_stride,
-                                                has_corrections);
+  if constexpr (First + kAtOnce < Height) {  // The registers had no room for all the rows.
+    add_run<Height, Vecs, Runs, First + kAtOnce>(out, first_vec, operands + kAtOnce, run, levels_of,
+                                                 factors, factors_stride, has_corrections);
   }
 }
 
@@ -213,7 +177,7 @@ void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int he
                                                  has_corrections, ahead);
     }
   }
-  std::fill_n(out, kIntegerPanels * Height * kSide, 0.f);
+  TileSums<Height, kIntegerPanels, kIntegerVecs> sums(out);
   const size_t runs = spans * Runs;
   for (; spans; --spans, ++weights, operands += Height, ahead.data += ahead.advance) {
     for (int line = 0; line < ahead.advance; line += 64) {
@@ -224,7 +188,7 @@ void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int he
     auto levels_of = [&](int turn, int vec)
                          STOKER_INLINE_LAMBDA { return weights->levels[turn][vec]; };
     UNROLLED_FOR (int run = 0; run < Runs; ++run) {
-      add_run<Height, kIntegerVecs, Runs>(out, operands, run, levels_of, factors++, runs,
+      add_run<Height, kIntegerVecs, Runs>(sums, 0, operands, run, levels_of, factors++, runs,
                                           has_corrections);
     }
   }
@@ -237,12 +201,13 @@ template <class Format, int Runs, int Height, int Panels>
 void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>* operands,
                             int spans, const HeaderReader& reader, const Strip& strip,
                             bool bypasses_l3) {
-  constexpr int kSpansAtOnce = 4;  // Their factors are read together, and stay in the L1 cache.
+  // The factors of so many spans are read together. Meanwhile nothing is prefetched.
+  constexpr int kSpansAtOnce = Panels == 1 ? 16 : 8;
   constexpr int kLines = Format::kBytes / 64 + 1;  // The last is a span's share of a header.
   constexpr int kBytesAhead = 4096 / Panels;
   const size_t stride = strip.stride;
   const bool has_corrections = !Format::kHasTable && reader.scaling.has_corrections();
-  std::fill_n(out, Panels * Height * kSide, 0.f);
+  TileSums<Height, Panels, kSideVecs> sums(out);
   const uint8_t* span = strip.data + reader.header.bytes;
   const uint8_t* const end = span + size_t(spans) * Format::kBytes;
   // Prefetches run down each panel, and from its end on into the header of the one that follows.
@@ -272,7 +237,7 @@ void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>
           return Format::levels(span + panel * stride, turn, vec);
         };
         UNROLLED_FOR (int run = 0; run < Runs; ++run) {
-          add_run<Height, kSideVecs, Runs>(out + panel * Height * kSide, operands, run, levels_of,
+          add_run<Height, kSideVecs, Runs>(sums, panel * kSideVecs, operands, run, levels_of,
                                            &factors[panel][at * Runs + run], 0, has_corrections);
         }
       }
