@@ -47,6 +47,21 @@ STOKER_INLINE Vec add_product(Vec sum, Vec a, Vec b) { return fma(a, b, sum); }
 constexpr int kIntegerPanels = kIntegerVecs / kSideVecs;
 constexpr int kIntegerTileRows = kTileRows;
 
+// Matrix instructions take the bands of more rows than that (see integer_amx.h and integer_i8mm.h).
+#if defined(__AMX_INT8__) || defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr bool kHasIntegerMatrices = true;
+#else
+constexpr bool kHasIntegerMatrices = false;
+#endif
+constexpr int kUnpackedTileRows = kHasIntegerMatrices ? 16 : kIntegerTileRows;
+
+// Adds one run's integer `total` to a float sum. Every integer kernel must do so in this one way.
+STOKER_INLINE Vec add_scaled(Vec sum, Ints total, Vec scale, Vec offset, Vec scales,
+                             Vec corrections, bool corrects) {
+  sum = add_product(sum, fma(to_floats(total), scale, offset), scales);
+  return corrects ? add_product(sum, offset, corrections) : sum;
+}
+
 // The float sums of a tile, [panel][Height][16], which begin as zeros and end in `out`. Meanwhile
 // they are in registers, if those have room beside the integer sums of `Vecs` registers of outputs.
 template <int Height, int Panels, int Vecs>
@@ -123,9 +138,8 @@ STOKER_INLINE void add_run(auto& out, int first_vec, const Span<Bits>* operands,
       const Vec offset = splat(operands[row].offsets[run]);
       UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
         const int at = out.index(first_vec + vec, First + row);
-        const Vec centred = fma(to_floats(Products::total(sums[row][vec])), scale, offset);
-        const Vec sum = add_product(out.get(at), centred, scales[vec]);
-        out.set(at, corrects ? add_product(sum, offset, corrections[vec]) : sum);
+        out.set(at, add_scaled(out.get(at), Products::total(sums[row][vec]), scale, offset,
+                               scales[vec], corrections[vec], corrects));
       }
       if (kAtOnce > 3) {
         compiler_barrier();
@@ -163,6 +177,15 @@ struct Ahead {
   const uint8_t* data;
   size_t stride;  // bytes from one panel to the next
   int advance;    // bytes for each span
+
+  STOKER_INLINE void prefetch_span(int panels) {
+    for (int line = 0; line < advance; line += 64) {
+      UNROLLED_FOR (int panel = 0; panel < panels; ++panel) {
+        __builtin_prefetch(data + panel * stride + line, 0, 2);
+      }
+    }
+    data += advance;
+  }
 };
 
 // Sets out[panel][height][16] to operands[span][height] times unpacked panels. `factors` is
@@ -179,12 +202,8 @@ void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int he
   }
   TileSums<Height, kIntegerPanels, kIntegerVecs> sums(out);
   const size_t runs = spans * Runs;
-  for (; spans; --spans, ++weights, operands += Height, ahead.data += ahead.advance) {
-    for (int line = 0; line < ahead.advance; line += 64) {
-      UNROLLED_FOR (int panel = 0; panel < kIntegerPanels; ++panel) {
-        __builtin_prefetch(ahead.data + panel * ahead.stride + line, 0, 2);
-      }
-    }
+  for (; spans; --spans, ++weights, operands += Height) {
+    ahead.prefetch_span(kIntegerPanels);
     auto levels_of = [&](int turn, int vec)
                          STOKER_INLINE_LAMBDA { return weights->levels[turn][vec]; };
     UNROLLED_FOR (int run = 0; run < Runs; ++run) {

@@ -2,13 +2,11 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import nanobind
 import numpy as np
 import pytest
 import torch
@@ -16,13 +14,15 @@ import torch
 from support.checkpoints.quantised import FORMATS, quantise_folder
 from support.checkpoints.tiny import write_hybrid, write_model
 from support.files import PROGRAMS, ROOT
+from support.kernels.emulation import compiler
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 PREFIX = os.environ.get("STOKER_TEST_ARM_PYTHON", "")
-BUILDS = dict(
-    re.findall(r"add_kernels\((portable|neon\w+) ?(.*)\)", (ROOT / "CMakeLists.txt").read_text())
-)
-PROCESSORS = {"portable": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max,pauth=off"}
+LIBRARIES = ["-L", "/usr/aarch64-linux-gnu"]
+# A processor that runs each build. QEMU has none with only one of i8mm and BF16, so those two are
+# the best of their install and not of their processor.
+PROCESSORS = {"portable": "cortex-a72", "neon_dot": "neoverse-n1"}
+PROCESSORS |= dict.fromkeys(["neon_i8mm", "neon_bf16", "neon_i8mm_bf16"], "max,pauth=off")
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 24, "num_attention_heads": 16}
 PACKED = ["int4 with zeros", "int8 packed with zeros", "gptq reordered", "block fp8", "exl3"]
 
@@ -35,27 +35,33 @@ pytestmark = [
 ]
 
 
+def python_headers():
+    (headers,) = Path(PREFIX).glob("include/python3*")
+    return headers
+
+
 @pytest.fixture(scope="module")
-def arm_site(tmp_path_factory):
-    """A folder that holds the package, its Arm kernels and what the probe imports."""
-    site, (headers,) = tmp_path_factory.mktemp("site"), Path(PREFIX).glob("include/python3*")
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", site]
-    install += ["--only-binary=:all:", "--python-version", headers.name.removeprefix("python")]
+def arm_packages(tmp_path_factory):
+    """A folder of the packages that the probe imports."""
+    folder, version = tmp_path_factory.mktemp("packages"), python_headers().name[len("python") :]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
+    install += ["--only-binary=:all:", "--python-version", version]
     install += [f"--platform=manylinux{each}_aarch64" for each in ("2014", "_2_28")]
     subprocess.run([*install, "numpy", "msgspec"], check=True)
-    shutil.copytree(ROOT / "src/stoker", site / "stoker", ignore=shutil.ignore_patterns("*.so"))
+    return folder
 
-    binder = Path(nanobind.include_dir()).parent
-    includes = [ROOT / "csrc", binder / "include", binder / "ext/robin_map/include", headers]
-    build = [COMPILER, "-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
-    build += [f"-I{path}" for path in includes]
-    library = [binder / "src/nb_combined.cpp", "-fno-strict-aliasing", "-c", "-o", site / "nb.o"]
-    subprocess.run([*build, *library], check=True)
-    for name, flags in BUILDS.items():
-        module = [f"-DSTOKER_MODULE=_kernels_{name}", "-o", site / f"stoker/ops/_kernels_{name}.so"]
-        sources = [ROOT / "csrc/bindings.cpp", site / "nb.o"]
-        subprocess.run([*build, *flags.split(), "-shared", *module, *sources], check=True)
-    return site
+
+def install_stoker(folder, builds):
+    built_here = shutil.ignore_patterns("_kernels_*")
+    shutil.copytree(ROOT / "src/stoker", folder / "stoker", ignore=built_here)
+    for build in builds:
+        flags = compiler.real_flags(build)
+        library = compiler.compile_module(build, flags, COMPILER, python_headers())
+        shutil.copy(library, folder / "stoker/ops")
+
+
+def arm_python(processor):
+    return [EMULATOR, "-cpu", processor, *LIBRARIES, f"{PREFIX}/bin/python3"]
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +87,35 @@ def probe(python, cases, **environment):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-@pytest.mark.parametrize("build", BUILDS)
-def test_an_arm_processor_gets_its_build_and_the_same_answers(arm_site, cases, build):
-    python = [EMULATOR, "-cpu", PROCESSORS[build], "-L", "/usr/aarch64-linux-gnu"]
-    emulated = probe([*python, f"{PREFIX}/bin/python3"], cases, PYTHONPATH=str(arm_site))
+def test_the_emulated_intrinsics_give_qemus_bits(tmp_path):
+    source, arm, own = PROGRAMS / "print_neon.cpp", tmp_path / "arm", tmp_path / "own"
+    flags = compiler.real_flags("neon_i8mm_bf16")
+    subprocess.run([COMPILER, *flags, source, "-o", arm], check=True)
+    flags = "-std=c++20", f"-I{compiler.HERE / 'arm'}"
+    subprocess.run([compiler.COMPILER, *flags, source, "-o", own], check=True)
+    want = subprocess.check_output([EMULATOR, "-cpu", "max", *LIBRARIES, arm]).splitlines()
+    assert subprocess.check_output([own]).splitlines() == want != []
+
+
+@pytest.mark.parametrize(
+    "processor, runnable",
+    [
+        ("cortex-a72", "portable;"),
+        ("neoverse-n1", "neon_dot;portable;"),
+        ("max", "neon_i8mm_bf16;neon_bf16;neon_i8mm;neon_dot;portable;"),
+    ],
+)
+def test_a_processor_is_offered_the_builds_that_it_runs(tmp_path, processor, runnable):
+    source, program = ROOT / "csrc/print_instruction_sets.cpp", tmp_path / "program"
+    subprocess.run([COMPILER, source, "-o", program], check=True)
+    command = [EMULATOR, "-cpu", processor, *LIBRARIES, program]
+    assert subprocess.check_output(command, text=True) == runnable
+
+
+@pytest.mark.parametrize("build", PROCESSORS)
+def test_a_build_passes_its_check_and_gives_the_same_answers(arm_packages, cases, build, tmp_path):
+    install_stoker(tmp_path, {build, "portable"})
+    emulated = probe(arm_python(PROCESSORS[build]), cases, PYTHONPATH=f"{tmp_path}:{arm_packages}")
     for case, runs, own in zip(cases, emulated, probe([sys.executable], cases), strict=True):
         (backend, got), (_, want) = runs[0], own[0]
         assert f"({build}," in backend

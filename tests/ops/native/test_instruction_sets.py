@@ -11,10 +11,10 @@ import nanobind
 import pytest
 
 from stoker.ops import build_check, builds
-from support.files import ROOT
+from support.files import PROGRAMS, ROOT
 from support.http.server import serve
 from support.kernels.emulation import environment_offering
-from support.kernels.emulation.compiler import COMPILER, compile_module, real_flags
+from support.kernels.emulation.compiler import COMPILER, HERE, compile_module, real_flags
 from support.kernels.emulation.offering import import_library
 
 SUITES = [
@@ -40,6 +40,24 @@ def test_a_build_passes_the_conformance_and_identity_suites(build):
     environment = os.environ | {"STOKER_TEST_ISA": build}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+def test_the_emulated_amx_sums_and_faults_as_documented(tmp_path):
+    program = tmp_path / "program"
+    flags = ["-std=c++20", "-Wno-psabi", "-pthread", f"-I{HERE}", f"-I{HERE / 'avx512'}"]
+    subprocess.run([COMPILER, *flags, PROGRAMS / "misuse_amx.cpp", "-o", program], check=True)
+    assert subprocess.check_output([program, "rightly"], text=True) == "2 0\n"
+    for misuse, fault in {
+        "17 rows": "too many rows",
+        "unequal depths": "differ in depth",
+        "a reserved byte": "reserved byte",
+        "no permission": "permission",
+        "another thread": "this thread has not configured",
+        "one tile twice": "one tile twice",
+        "an unconfigured tile": "not configured",
+    }.items():
+        done = subprocess.run([program, misuse], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode != 0 and fault in done.stderr
 
 
 def test_the_real_amx_build_gives_way_on_a_processor_without_amx(tiny):

@@ -85,6 +85,7 @@ class AmxSums {
 // strip's first tile, one span ahead of its products, so the vector units work beside AMX.
 struct AmxDecoder {
   using Operand = uint16_t;
+  static constexpr size_t kBandBytes = 1 << 20;  // half the L2 cache of any processor with AMX
   AmxDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows, AmxSums::kMostRows} {}
 
   size_t row_size() const { return size_t(spans) * kSpan; }

@@ -3,22 +3,30 @@
 
 #include "kernels/matmul/integer.h"
 
+#if defined(__AMX_INT8__)
+#include "kernels/matmul/integer_amx.h"
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+#include "kernels/matmul/integer_i8mm.h"
+#endif
+
 namespace STOKER_MODULE {
 
-// Multiplies integer or table levels by activations that are quantised to `Bits` bits. A single
-// tile reads the weights in place. Several tiles unpack each strip once, to this thread's scratch.
+// Multiplies integer or table levels by activations that are quantised to `Bits` bits. A few rows
+// read the weights in place. For more, each strip is unpacked once, to this thread's scratch.
 template <int Bits>
 struct IntegerDecoder {
   using Operand = Span<Bits>;
-  IntegerDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows, kIntegerTileRows} {}
+  IntegerDecoder(const Matrix& matrix, int rows)
+      : matrix(matrix), tiling{rows, kUnpackedTileRows} {}
 
-  size_t row_size() const { return spans; }
+  // Matrix instructions read rows past a tile's last, so each tile ends with room for them.
+  size_t row_size() const { return spans + kHasIntegerMatrices; }
   void put(Operand* tile, int height, int row, const float* from, int width) const {
     put_spans(tile, height, row, from, width, target);
   }
 
   void open(const Strip& strip) {
-    if (tiling.tiles == 1) {
+    if (is_in_place) {
       return;
     }
     thread_local Scratch levels_scratch, factors_scratch;
@@ -34,6 +42,9 @@ struct IntegerDecoder {
                               spans, panel + reader.header.bytes);
       });
     }
+    if constexpr (kHasIntegerMatrices) {
+      arrange_levels(levels, panels / kIntegerPanels * spans);
+    }
   }
 
   void multiply(float* sums, const Operand* operands, int tile, const Strip& strip) const {
@@ -46,8 +57,7 @@ struct IntegerDecoder {
         multiply_strip(sums, operands, height, spans, reader, strip, matrix.reading);
       });
     }
-    const auto multiply_panels =
-        target.is_halved ? multiply_unpacked<2, 1, Bits> : multiply_unpacked<1, 1, Bits>;
+    const auto multiply_panels = target.is_halved ? unpacked_kernel<2>() : unpacked_kernel<1>();
     for (int at = 0; at < strip.panels; at += kIntegerPanels) {
       // Each tile prefetches a part of the next strip.
       const Ahead ahead{strip.next + at * strip.stride + tile * prefetch_bytes_per_tile,
@@ -56,6 +66,15 @@ struct IntegerDecoder {
                       levels + at / kIntegerPanels * spans, factors + at * runs,
                       matrix.scaling.has_corrections(), ahead);
     }
+  }
+
+  template <int Runs>
+  static constexpr auto unpacked_kernel() {
+#if defined(__AMX_INT8__) || defined(__ARM_FEATURE_MATMUL_INT8)
+    return multiply_arranged<Runs, Bits>;
+#else
+    return multiply_unpacked<Runs, 1, Bits>;
+#endif
   }
 
   // Calls `work` with the matrix's format, and compiles it only for formats that this decoder
@@ -71,13 +90,14 @@ struct IntegerDecoder {
 
   const Matrix& matrix;
   const Tiling tiling;
+  const bool is_in_place = tiling.rows <= kIntegerTileRows;
   const HeaderReader reader{matrix};
   const SpanTarget target{matrix};
   const int spans = matrix.steps() / 2;
   const int runs = spans << target.is_halved;
   const size_t prefetch_bytes_per_tile = matrix.panel_bytes() / tiling.tiles;
   const int prefetch_bytes_per_span = ceil_div(int(prefetch_bytes_per_tile), spans);
-  const int width = tiling.tiles == 1 ? kMaxPanels : std::max(kIntegerPanels, 1 + matrix.gated);
+  const int width = is_in_place ? kMaxPanels : std::max(kIntegerPanels, 1 + matrix.gated);
   UnpackedSpan<Bits>* levels = nullptr;
   Factors* factors = nullptr;
 };

@@ -57,22 +57,35 @@ inline int32x4_t vpaddq_s32(int32x4_t a, int32x4_t b) {
   return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
 }
 
-// SDOT: each lane adds the products of its four signed bytes.
-inline int32x4_t vdotq_s32(int32x4_t sums, int8x16_t a, int8x16_t b) {
+// Each lane adds the products of its four bytes. `A` and `B` are the lanes' types, whose sign is
+// also the bytes'.
+template <class A, class B>
+int32x4_t dot(int32x4_t sums, A a, B b) {
   for (int shift = 0; shift < 32; shift += 8) {
-    sums += (int32x4_t(a) << shift >> 24) * (int32x4_t(b) << shift >> 24);
+    sums += int32x4_t(a << shift >> 24) * int32x4_t(b << shift >> 24);
   }
   return sums;
 }
+inline int32x4_t vdotq_s32(int32x4_t sums, int8x16_t a, int8x16_t b) {
+  return dot(sums, int32x4_t(a), int32x4_t(b));
+}
 
-// SMMLA: `a` and `b` are [2][8], and the sums are [row of a][row of b].
+// SMMLA, UMMLA and USMMLA: `a` and `b` are [2][8], and the sums are [row of a][row of b].
+template <class A, class B>
+int32x4_t matrix_product(int32x4_t sums, A a, B b) {
+  sums = dot(sums, __builtin_shufflevector(a, a, 0, 0, 2, 2),
+             __builtin_shufflevector(b, b, 0, 2, 0, 2));
+  return dot(sums, __builtin_shufflevector(a, a, 1, 1, 3, 3),
+             __builtin_shufflevector(b, b, 1, 3, 1, 3));
+}
 inline int32x4_t vmmlaq_s32(int32x4_t sums, int8x16_t a, int8x16_t b) {
-  const int32x4_t left = int32x4_t(a), right = int32x4_t(b);
-  for (int word = 0; word < 2; ++word) {
-    sums = vdotq_s32(sums, int8x16_t(__builtin_shuffle(left, int32x4_t{0, 0, 2, 2} + word)),
-                     int8x16_t(__builtin_shuffle(right, int32x4_t{0, 2, 0, 2} + word)));
-  }
-  return sums;
+  return matrix_product(sums, int32x4_t(a), int32x4_t(b));
+}
+inline uint32x4_t vmmlaq_u32(uint32x4_t sums, uint8x16_t a, uint8x16_t b) {
+  return uint32x4_t(matrix_product(int32x4_t(sums), uint32x4_t(a), uint32x4_t(b)));
+}
+inline int32x4_t vusmmlaq_s32(int32x4_t sums, uint8x16_t a, int8x16_t b) {
+  return matrix_product(sums, uint32x4_t(a), int32x4_t(b));
 }
 
 // BFCVTN rounds to nearest even, keeps subnormals, and makes a NaN quiet.
