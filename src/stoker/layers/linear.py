@@ -9,7 +9,7 @@ from stoker.layers.adapters import AdapterSlots, linear_adapters
 from stoker.manifest.builder import ManifestBuilder, fused_name
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import MatrixRole, MatrixSpec, MinPrecision, Piece, TensorSpec
-from stoker.ops.interface import SWIGLU, Array, Glu, Ops
+from stoker.ops.interface import SWIGLU, Array, Glu, Ops, Projection
 from stoker.ops.layouts import MatrixShape
 from stoker.parallel.sharding import Sharding
 
@@ -100,6 +100,18 @@ class Linear:
             adapters=self.adapters.for_rows(len(x)),
         )
         return out
+
+    def projection(self, x: Array) -> Projection:
+        """Returns the arguments with which `Ops.linear_pair` puts the result in the scratch."""
+        assert self._result, "this layer has no scratch buffer of its own"
+        return Projection(
+            out=self._result.rows(len(x)),
+            x=x,
+            matrix=self.matrix.value,
+            bias=self.bias.value if self.bias else None,
+            glu=self.glu,
+            adapters=self.adapters.for_rows(len(x)),
+        )
 
 
 def _declare_bias(

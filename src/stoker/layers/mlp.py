@@ -67,7 +67,12 @@ class Mlp:
         output_gate: Array | None = None,
     ) -> None:
         """`output_gate` is a logit for each row, whose sigmoid weighs that row's result."""
-        hidden = self.gate_up(ops, x)
+        self.finish(ops, self.gate_up(ops, x), add_to=add_to, scale=scale, output_gate=output_gate)
+
+    def finish(
+        self, ops: Ops, hidden: Array, *, add_to: Array, scale: float, output_gate: Array | None
+    ) -> None:
+        """Does the rest of a call, from the result of `gate_up`."""
         if output_gate is not None:
             ops.activate(hidden, "sigmoid", output_gate)
         self.down(ops, hidden, add_to=add_to, scale=scale)

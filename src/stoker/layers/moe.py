@@ -145,7 +145,14 @@ class Moe:
         scale: float = 1.0,
         router_input: Array | None = None,  # what the router reads, if that is not `x`
     ) -> None:
-        routed = self.router(ops, x if router_input is None else router_input)
+        router_input = x if router_input is None else router_input
+        if shared := self.shared_expert:
+            # A router has too few outputs to keep many threads busy by itself.
+            router, gate_up = self.router.projection(router_input), shared.gate_up.projection(x)
+            ops.linear_pair(router, gate_up)
+            routed = router.out
+        else:
+            routed = self.router(ops, router_input)
         logits, shared_gate = split_columns(routed, self._shape.num_experts)
         chosen, weights = self._route(ops, logits)
         with self._group.summing(ops, add_to):
@@ -165,9 +172,9 @@ class Moe:
                 gate_up_adapters=self._gate_up_adapters.for_rows(len(x)),
                 down_adapters=self._down_adapters.for_rows(len(x)),
             )
-            if self.shared_expert:
+            if shared:
                 gate = shared_gate if self._gates_shared_expert else None
-                self.shared_expert(ops, x, add_to=add_to, scale=scale, output_gate=gate)
+                shared.finish(ops, gate_up.out, add_to=add_to, scale=scale, output_gate=gate)
 
     def _route(self, ops: Ops, logits: Array) -> tuple[Array, Array]:
         """Returns each row's chosen experts, and their weights."""

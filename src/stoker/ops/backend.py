@@ -137,6 +137,10 @@ class Backend(Ops):
         """Moves weights from a GPU to the host's memory until they are restored. A CPU's stay."""
         return None
 
+    def copy_state(self, out: Array, x: Array) -> None:
+        """Sets out = x between steps. Both are 2-D, and may hold hundreds of megabytes."""
+        out[:] = x
+
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""
 

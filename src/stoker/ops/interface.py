@@ -168,6 +168,17 @@ class Adapters(NamedTuple):
     slots: Array  # [rows] of int32, counted from 1
 
 
+class Projection(NamedTuple):
+    """The arguments of an `Ops.linear` that neither scales nor accumulates."""
+
+    out: Array
+    x: Array
+    matrix: Matrix
+    bias: Array | None = None
+    glu: Glu = SWIGLU
+    adapters: Adapters | None = None
+
+
 class SigmoidRouting(NamedTuple):
     """The options of `Ops.route` that apply when it has a bias."""
 
@@ -307,6 +318,11 @@ class Ops(ABC):
         `glu` comes before the scale, and joins the halves of a gated matrix. A matrix of several
         experts is block diagonal: each expert has its own run of the columns of `x` and of `out`.
         """
+
+    def linear_pair(self, first: Projection, second: Projection) -> None:
+        """Runs two products, of which neither reads the other's result. A backend may fuse them."""
+        for each in (first, second):
+            self.linear(**each._asdict())
 
     @abstractmethod
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:

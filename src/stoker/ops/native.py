@@ -34,6 +34,7 @@ from stoker.ops.interface import (
     Glu,
     KvCache,
     Matrix,
+    Projection,
     RowCache,
     ScanConstants,
     Selection,
@@ -217,6 +218,12 @@ class NativeOps(Backend):
     def gather(self, out: Array, x: Array, sources: Array) -> None:
         self._issue(self._kernels.gather(out, x, sources))
 
+    def copy(self, out: Array, x: Array) -> None:
+        self._issue(self._kernels.copy(out, x))
+
+    def copy_state(self, out: Array, x: Array) -> None:
+        self.copy(out, x)
+
     def mean_rows(self, out: Array, x: Array, spans: Array) -> None:
         self._issue(self._kernels.mean_rows(out, x, spans))
 
@@ -264,6 +271,17 @@ class NativeOps(Backend):
         epilogue = bias, scale, accumulate, self._native_glu(glu)
         launch = self._kernels.linear(out, x, matrix, *epilogue, self._native_adapters(adapters))
         self._issue(launch)
+
+    def linear_pair(self, first: Projection, second: Projection) -> None:
+        """They are one job, so a matrix with few outputs leaves no thread idle."""
+        if first.adapters or second.adapters:  # The shrunk rows of only one can be held at a time.
+            for each in (first, second):
+                NativeOps.linear(self, **each._asdict())
+            return
+        arguments = []
+        for out, x, matrix, bias, glu, _ in (first, second):
+            arguments += [out, x, matrix, bias, self._native_glu(glu)]
+        self._issue(self._kernels.linear_pair(*arguments))
 
     def rope_angles(self, out: Array, positions: Array, frequencies: Array, scale: float) -> None:
         self._issue(self._kernels.rope_angles(out, positions, frequencies, scale))

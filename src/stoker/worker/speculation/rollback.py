@@ -95,14 +95,14 @@ class StateRollback:
     def _keep_journals(self, command: KeepJournals) -> None:
         for slot, first_row, num_rows in command.chunks:
             kept = self._kept_rows[self._slots.lower(slot)]
-            kept[:num_rows] = self._rows[first_row : first_row + num_rows]
+            self._ops.copy_state(kept[:num_rows], self._rows[first_row : first_row + num_rows])
 
     def _replay_accepted(self, command: ReplayAccepted) -> None:
         first_row = 0
         for chunk in command.chunks:
             num_rows = chunk.end - chunk.start
             kept = self._kept_rows[self._slots.lower(chunk.state_slot)]
-            self._rows[first_row : first_row + num_rows] = kept[:num_rows]
+            self._ops.copy_state(self._rows[first_row : first_row + num_rows], kept[:num_rows])
             first_row += num_rows
         self._runner.batch.write(command.chunks, {})
         self._replay(first_row)

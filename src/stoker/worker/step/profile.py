@@ -61,7 +61,7 @@ class Profile:
         self._op_began = 0.0
         self._step_began: float | None = None
         self._last_report = 0.0
-        for name in Backend.__abstractmethods__ - STORAGE_OPS:
+        for name in (Backend.__abstractmethods__ - STORAGE_OPS) | {"copy", "linear_pair"}:
             setattr(ops, name, self._timed(name, getattr(ops, name)))
 
     def add_weight(self, handle: Handle[Any]) -> None:
@@ -135,9 +135,10 @@ class Profile:
             def stop(num_rows: int) -> None:
                 seconds = time.perf_counter() - self._op_began
                 nbytes = self._bytes_read(name, num_rows, arguments.arguments)
-                self._step[name].add(_Cost(seconds, nbytes))
+                self._step[name.removesuffix("_pair")].add(_Cost(seconds, nbytes))
 
-            num_rows = next(len(each) for each in arguments.args if isinstance(each, np.ndarray))
+            own = arguments.args[0] if name == "linear_pair" else arguments.args
+            num_rows = next(len(each) for each in own if isinstance(each, np.ndarray))
             self._ops.host_call(start, num_rows)
             result = op(*positional, **named)
             self._ops.host_call(stop, num_rows)
@@ -148,6 +149,8 @@ class Profile:
     def _bytes_read(self, name: str, num_rows: int, arguments: Mapping[str, Any]) -> float:
         if name == "linear":
             return self._matrices[id(arguments["matrix"])][1]
+        if name == "linear_pair":
+            return sum(self._matrices[id(each.matrix)][1] for each in arguments.values())
         if name == "moe":
             spec, gate_up_bytes = self._matrices[id(arguments["gate_up"])]
             _, down_bytes = self._matrices[id(arguments["down"])]

@@ -21,7 +21,7 @@ class States:
         self._slots[slot] = 0
 
     def copy(self, source: int, destination: int) -> None:
-        self._slots[destination] = self._slots[source]
+        self._ops.copy_state(self._slots[destination][None], self._slots[source][None])
 
     def copy_out(self, copies: list[CacheCopy]) -> None:
         for copy in copies:
