@@ -223,7 +223,7 @@ void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>
   // The factors of so many spans are read together. Meanwhile nothing is prefetched.
   constexpr int kSpansAtOnce = Panels == 1 ? 16 : 8;
   constexpr int kLines = Format::kBytes / 64 + 1;  // The last is a span's share of a header.
-  constexpr int kBytesAhead = 4096 / Panels;
+  const int bytes_ahead = bypasses_l3 ? 6144 : 4096 / Panels;
   const size_t stride = strip.stride;
   const bool has_corrections = !Format::kHasTable && reader.scaling.has_corrections();
   TileSums<Height, Panels, kSideVecs> sums(out);
@@ -231,7 +231,7 @@ void multiply_packed_panels(float* __restrict out, const Span<Format::kSlotBits>
   const uint8_t* const end = span + size_t(spans) * Format::kBytes;
   // Prefetches run down each panel, and from its end on into the header of the one that follows.
   const int advance = Format::kBytes + ceil_div(reader.header.bytes, spans);
-  const uint8_t* ahead = std::min(span + kBytesAhead, end);
+  const uint8_t* ahead = span + bytes_ahead;
   for (int first = 0; first < spans; first += kSpansAtOnce) {
     const int count = std::min(kSpansAtOnce, spans - first);
     Factors factors[Panels][kSpansAtOnce * Runs];

@@ -127,7 +127,7 @@ STOKER_INLINE void multiply_squeezed_panels(float* out, const Bfloat16::Operand*
   }
   Vec sums[Height][Panels * kSideVecs] = {};
   // Prefetches run a little way down each panel, and from its end on into the next strip.
-  const int prefetch_steps = std::min(steps, 8 / Panels);
+  const int prefetch_steps = std::min(steps, Locality ? 8 / Panels : 16);
   for (int step = 0; step < steps; ++step, blocks += kSqueezedBytes, operands += Height * kSide) {
     const uint8_t* ahead = step + prefetch_steps < steps
                                ? blocks + prefetch_steps * kSqueezedBytes
