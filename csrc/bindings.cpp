@@ -5,6 +5,8 @@
 //   kernels/    the ops; kernels/layouts/matrix.h defines the words that the GEMM uses
 //   pool/       the threads that run the kernels' parallel loops (see pool.h)
 //   simd/       vector types, and the element formats of weights and of the KV cache
+#include <chrono>
+
 #include "bindings/adapters.h"
 #include "bindings/attention_ops.h"
 #include "bindings/caches.h"
@@ -29,6 +31,21 @@
 namespace STOKER_MODULE {
 namespace {
 
+// Runs a tape from its launch `first` on. After about `seconds` it stops, so that the worker can
+// send a heartbeat, and returns the launch to go on from. It returns 0 once all have run.
+size_t run_for(const Tape& tape, Pool& pool, int rows, size_t first, double seconds) {
+  constexpr size_t kLaunchesPerCheck = 16;  // about a layer or two
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  for (size_t at = first; at < tape.launches.size(); ++at) {
+    if (at > first && at % kLaunchesPerCheck == 0 && Clock::now() >= deadline) {
+      return at;
+    }
+    tape.launches[at].run(pool, rows);
+  }
+  return 0;
+}
+
 void bind_runtime(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("instruction_sets", [] {
@@ -49,6 +66,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<>())
       .def("append", [](Tape& tape, const Launch& launch) { tape.launches.push_back(launch); })
+      .def("run_for", run_for, Unlocked())
       .def("run", &Tape::run, Unlocked());
 }
 

@@ -131,6 +131,7 @@ class Request(msgspec.Struct, array_like=True):
     needs_raw_logprobs: bool = False  # whatever --logprobs-mode says
     pooling: PoolingSpec | None = None  # It then gets a `Pooled` result, and no tokens.
     adapter: bytes = b""  # the digest of its LoRA adapter, which the worker must have been sent
+    is_streamed: bool = True  # whether the front needs each token at once
 
 
 class AdapterPart(Message):
@@ -387,6 +388,8 @@ class Report(Message):
     preemptions: int
     running: int  # the number of running requests after the step
     cache_usage: float  # from 0 to 1
+    # Decoding steps that nobody streams may share a report. Each has added to every output.
+    steps: int = 1
 
 
 # This is the union of the concrete calls.

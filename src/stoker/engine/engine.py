@@ -8,9 +8,9 @@ A request goes down through one object at each level:
     Ranks.send           passes the message to rank 0
     WorkerProcess.send   queues it for the thread that writes to the worker's socket
 
-The worker sends one `Report` for each step, which comes back up as the return value of `receive` in
-`WorkerProcess`, `Ranks` and `Replica`. `Engine.poll` then adds the new tokens to each
-`RequestState`, and notifies whoever reads it.
+The worker's `Report` of a step comes back up as the return value of `receive` in `WorkerProcess`,
+`Ranks` and `Replica`. `Engine.poll` then adds the new tokens to each `RequestState`, and notifies
+whoever reads it.
 
 The engine has no thread of its own, and is not thread-safe. The HTTP server calls `poll` when the
 engine's descriptor is readable and every `TICK_SECONDS`, and so does the Python API's thread.
@@ -65,7 +65,7 @@ class Observer:
     """Is told of the engine's events. This one ignores them, and the server's metrics extend it."""
 
     def stepped(self, report: Report) -> None:
-        """Is called for each step, before its tokens are added to the requests."""
+        """Is called for each report, before its tokens are added to the requests."""
 
     def started(self, state: RequestState) -> None:
         """Is called when a request is scheduled for the first time."""
@@ -140,18 +140,25 @@ class Engine:
         self.adapters.check_at_start()
 
     def submit(
-        self, prompts: Iterable[Prompt], notify: Callable[[], object], cache_salt: str = ""
+        self,
+        prompts: Iterable[Prompt],
+        notify: Callable[[], object],
+        cache_salt: str = "",
+        *,
+        is_streamed: bool = True,
     ) -> list[RequestState]:
         """Starts `n` requests for each prompt, and returns their states in order.
 
-        `notify` is called whenever one of them gains tokens or ends.
+        `notify` is called whenever one of them gains tokens or ends. Tokens that are not
+        streamed may arrive several at a time, which costs less.
         """
         self.raise_if_failed()
         self.check_accepting()
         salt = blake2b(cache_salt.encode()).digest() if cache_salt else b""
         states = []
         for prompt in prompts:
-            states += self._make_requests(self.adapters.with_default(prompt), notify, salt)
+            adapted = self.adapters.with_default(prompt)
+            states += self._make_requests(adapted, notify, salt, is_streamed=is_streamed)
         self.live |= {state.request.id: state for state in states}
         for _, siblings in itertools.groupby(states, key=lambda state: id(state.prompt)):
             self.fleet.submit(list(siblings))
@@ -243,7 +250,7 @@ class Engine:
         return files
 
     def _make_requests(
-        self, prompt: Prompt, notify: Callable[[], object], cache_salt: bytes
+        self, prompt: Prompt, notify: Callable[[], object], cache_salt: bytes, *, is_streamed: bool
     ) -> list[RequestState]:
         """Returns one request for each of the prompt's `n` choices."""
         seed = self._seeds.getrandbits(63) if prompt.params.seed is None else prompt.params.seed
@@ -272,6 +279,7 @@ class Engine:
                 needs_raw_logprobs=prompt.needs_raw_logprobs,
                 adapter=adapter,
                 pooling=prompt.pooling,
+                is_streamed=is_streamed or bool(prompt.params.stop),
             )
             state = RequestState(request, prompt, self.tokenizer, notify, prompt_scorer)
             states.append(state)

@@ -82,6 +82,15 @@ class Capture:
         return self.replay(rows)
 
 
+class DecodeLoop(NamedTuple):
+    """A step that has just run, with one row for each of its sequences."""
+
+    passes: Sequence[Capture]  # from `tokens` to `logits`
+    tokens: Array  # int32
+    counters: Sequence[Array]  # int32, such as positions, in which each row grows by 1 a step
+    logits: Array  # [rows, vocab_size]
+
+
 class LowRank(NamedTuple):
     """One module's LoRA adapter, for each of a matrix's experts. The arrays are contiguous."""
 
@@ -144,7 +153,7 @@ class Backend(Ops):
     def check_queue(self) -> None:
         """Raises any fault of the steps that have been queued, without waiting for them."""
 
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+    def capture(self, forward: Callable[[int], object], most_rows: int) -> Capture:
         """Returns a function that does what `forward(rows)` does, perhaps without its Python.
 
         The GPU backend captures CUDA graphs, and the CPU backend records its kernel launches. So
@@ -154,6 +163,17 @@ class Backend(Ops):
         capture.replay = self._record(forward, most_rows)
         self._captures[capture] = None
         return capture
+
+    def repeat_decode(
+        self, loop: DecodeLoop, draws: list[Draw], stop_tokens: list[int], descriptor: int
+    ) -> list[list[int]]:
+        """May run further steps without Python, and returns the tokens of each that it has run.
+
+        A step advances the counters, runs the passes, and samples into `loop.tokens`. `draws` has
+        the rows of each step in turn. The loop ends after a stop token or a row without a token,
+        and before a step if `descriptor` is readable. It sends no heartbeat.
+        """
+        return []
 
     def release_captures(self) -> None:
         """Forgets what every capture has recorded, so that weights and caches can be replaced."""

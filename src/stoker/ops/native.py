@@ -9,14 +9,13 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.backend import Backend, Draw, LowRank, Restore, Scores
+from stoker.ops.backend import Backend, DecodeLoop, Draw, LowRank, Restore, Scores
 from stoker.ops.builds import load_kernels
 from stoker.ops.filters import process_row
 from stoker.ops.interface import (
@@ -45,8 +44,17 @@ from stoker.ops.layouts import AdapterShape, MatrixShape
 from stoker.ops.packing import HUGE_PAGE, Packer, give_back, growing_zero_pages, zero_pages
 from stoker.ops.rows import Part
 
-LAUNCHES_PER_PULSE = 16  # between two heartbeats of a replay; about a layer or two
+PULSE_SECONDS = 0.05  # A replay returns to Python about this often, for a heartbeat.
 ADAPTER_ARENA_BYTES = 256 << 20  # Small matrices' adapter slots share huge pages of this much.
+
+
+class _Replay(NamedTuple):
+    parts: list[Any]  # tapes, and the host calls between them
+    play: Callable[[Any, int], None]
+
+    def __call__(self, rows: int) -> None:
+        for part in self.parts:
+            self.play(part, rows)
 
 
 class NativeOps(Backend):
@@ -133,31 +141,43 @@ class NativeOps(Backend):
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
 
     def _record(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
-        """Records `forward` on tapes. A host call, or a due heartbeat, starts a new tape."""
+        """Records `forward` on tapes. A host call starts a new tape."""
         recorded: list[Any] = []
         self._recording = recorded
         try:
             forward(most_rows)
         finally:
             self._recording = None
-        parts: list[Callable[[int], object]] = []
-        tape = None
-        for index, entry in enumerate(recorded):
+        parts: list[Any] = []
+        for entry in recorded:
             if callable(entry):
                 parts.append(entry)
-                tape = None
                 continue
-            if tape is None or index % LAUNCHES_PER_PULSE == 0:
-                tape = self._kernels.Tape()
-                parts.append(partial(tape.run, self._pool))
-            tape.append(entry)
+            if not parts or callable(parts[-1]):
+                parts.append(self._kernels.Tape())
+            parts[-1].append(entry)
+        return _Replay(parts, self._play)
 
-        def replay(rows: int) -> None:
-            for part in parts:
-                part(rows)
+    def _play(self, part: Any, rows: int) -> None:
+        if callable(part):
+            part(rows)
+        else:
+            next_launch = 0
+            while next_launch := part.run_for(self._pool, rows, next_launch, PULSE_SECONDS):
                 self.pulse()
+        self.pulse()
 
-        return replay
+    def repeat_decode(
+        self, loop: DecodeLoop, draws: list[Draw], stop_tokens: list[int], descriptor: int
+    ) -> list[list[int]]:
+        parts = [part for each in loop.passes for part in cast(_Replay, each.replay).parts]
+        if any(map(callable, parts)):
+            return []
+        sampled = np.empty(len(draws), np.int32).reshape(-1, len(loop.logits))
+        step = parts, loop.tokens, list(loop.counters), loop.logits
+        sampling = np.array(draws, np.float64), sampled, np.array(stop_tokens, np.int32)
+        num_steps = self._kernels.repeat_decode(self._pool, *step, *sampling, descriptor)
+        return list(sampled[:num_steps].tolist())
 
     def host_call(self, function: Callable[[int], object], rows: int) -> None:
         if self._recording is None:

@@ -86,6 +86,37 @@ class Scheduler:
                 self.cache.computed(sequence, sequence.num_computed_tokens - 1)
         return self.cache.take_copies_out()
 
+    def steady_decodes(self) -> list[Sequence]:
+        """Returns the running sequences if the next steps can only decode them all, or none."""
+        running = list(self.running.values())
+        if self.waiting or self.is_isolating or len(running) > self.token_budget:
+            return []
+        for sequence in running:
+            is_decoding = sequence.num_output_tokens and _num_tokens_left(sequence) == 1
+            if not is_decoding or sequence.finish_reason():
+                return []
+        return running
+
+    def advance_decodes(self, sequences: list[Sequence]) -> list[CacheCopy] | None:
+        """Schedules the next token of the `steady_decodes`, and returns the step's copies out.
+
+        If one would have to be preempted, it returns None, and leaves the step to `schedule`.
+        """
+        # Only a page's first token and its last concern the cache.
+        at_edge = [
+            each for each in sequences if (each.num_computed_tokens + 1) % each.page_tokens <= 1
+        ]
+        if at_edge:
+            self.cache.release_passed(sequences)
+        for sequence in at_edge:
+            if not self.cache.grow(sequence, sequence.num_computed_tokens + 1):
+                return None
+        for sequence in sequences:
+            sequence.num_computed_tokens += 1
+        for sequence in at_edge:
+            self.cache.computed(sequence, sequence.num_computed_tokens - 1)
+        return self.cache.take_copies_out() if at_edge else []
+
     def _fill(self, plan: StepPlan) -> None:
         decodes, prefills = self._grow_running(plan)
 

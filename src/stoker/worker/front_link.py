@@ -26,6 +26,10 @@ class FrontLink(Progress):
         self._sending = threading.Lock()
         self._last_sent = time.monotonic()
 
+    def fileno(self) -> int:
+        """Returns a descriptor that is readable when the front has sent something, or has gone."""
+        return self._connection.fileno()
+
     def send(self, message: object) -> None:
         with self._sending:
             self._connection.sendall(frame(message))

@@ -46,13 +46,14 @@ from stoker.worker.front_link import FrontLink
 from stoker.worker.intake import Intake
 from stoker.worker.sampling.max_sim import max_sim
 from stoker.worker.startup.startup import OnNews, Rank, start_rank
+from stoker.worker.steady import SteadyDecoding
 from stoker.worker.step.commands import CopyOut
 from stoker.worker.step.driver import StepDriver
 from stoker.worker.step.images import ImageEncoder, tile_limits
 
 
 def serve(worker: "Worker", front: FrontLink, note: StepNote) -> NoReturn:
-    """Runs steps for ever, and sends the front a report of each.
+    """Runs steps for ever, and sends the front their reports.
 
     `note` is memory that the front shares. After a crash it shows which requests were running.
     """
@@ -80,6 +81,10 @@ def serve(worker: "Worker", front: FrontLink, note: StepNote) -> NoReturn:
         num_reported_running = report.running
         note.write(worker.shape_in_flight())
         front.send(report)
+        if worker.steady and not intake.is_busy:
+            for report in worker.steady.run(front.fileno(), note.write):
+                num_reported_running = report.running
+                front.send(report)
 
 
 class Worker:
@@ -102,6 +107,9 @@ class Worker:
             each.step_hook(self.executor, self.scheduler) for each in rank.declaration.features
         ]
         self.driver = StepDriver(self.executor, hooks, self.images, settings.logprobs_mode)
+        self.steady = None
+        if self.driver.are_steps_plain:
+            self.steady = SteadyDecoding(self.scheduler, self.executor, self.profile)
         self._warm_up()
 
     @classmethod

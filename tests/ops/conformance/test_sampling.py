@@ -24,10 +24,19 @@ def test_sample(plain_ops, width):
     assert got == want
 
 
+def test_the_extreme_random_numbers_draw_no_banned_token(plain_ops):
+    logits = normal(40, 5001)
+    logits[:, :1500] = logits[:, 3500:] = -np.inf
+    logits[:, [1500, 3499]] = 3
+    draws = [Draw(1, 0, 1, 0, uniform) for uniform in (0, 1 - 2**-53)] * 20
+    assert plain_ops.sample(put(plain_ops, logits), draws).tolist() == [1500, 3499] * 20
+
+
+@pytest.mark.parametrize("width", [37, 2085])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_broken_row_gives_no_token_and_spares_its_neighbours(plain_ops, temperature):
-    logits = np.zeros((4, 37), np.float32)
-    logits[0, 36], logits[1, 3], logits[2], logits[3, 9] = np.nan, np.inf, -np.inf, 99
+def test_a_broken_row_gives_no_token_and_spares_its_neighbours(plain_ops, temperature, width):
+    logits = np.zeros((4, width), np.float32)
+    logits[0, -1], logits[1, 3], logits[2], logits[3, 9] = np.nan, np.inf, -np.inf, 99
     for ops in (plain_ops, TorchOps("float32", 1)):
         tokens = ops.sample(put(ops, logits), [Draw(temperature, 0, 1, 0, 0.5)] * 4)
         assert tokens.tolist() == [-1, -1, -1, 9]

@@ -34,6 +34,7 @@ class Generation:
         request_id: str,
         shapes: Sequence[ReplyShape] = (),
         cache_salt: str,
+        is_streamed: bool = False,
         in_background: bool = False,
         is_admitted: bool = False,
         returns_partial: bool = False,
@@ -52,7 +53,9 @@ class Generation:
         self._engine = service.engine
         self._keep_alive_timer = service.keep_alive_timer
         self._changed = asyncio.Event()  # The engine sets it whenever a choice changes.
-        self.choices = service.engine.submit(prompts, self._changed.set, cache_salt)
+        self.choices = service.engine.submit(
+            prompts, self._changed.set, cache_salt, is_streamed=is_streamed
+        )
         for choice in self.choices:
             choice.names = (request_id,)
         self._returns_partial = returns_partial

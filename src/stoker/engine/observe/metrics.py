@@ -94,6 +94,7 @@ class Metrics(Observer):
         self._stats_log = StatsLog(engine)
         # This has the lengths of a prompt's finished choices until its last one finishes. The key
         # is the `id` of the `Prompt`, which the unfinished choices keep alive.
+        self._num_reported_steps = 1  # in the latest report
         self._choice_lengths: dict[int, list[int]] = {}
 
         self._register_gauges()
@@ -128,11 +129,13 @@ class Metrics(Observer):
 
     def stepped(self, report: Report) -> None:
         self._stats_log.num_preemptions += report.preemptions
-        self._counters["num_preemptions"].inc(report.preemptions)
+        if report.preemptions:
+            self._counters["num_preemptions"].inc(report.preemptions)
         if self._drafts:
             self._drafts.record_step(report)
+        self._num_reported_steps = report.steps
         if report.tokens:
-            self._observe(iteration_tokens_total=report.tokens)
+            self._observe_each_step("iteration_tokens_total", report.tokens)
 
     def started(self, choice: RequestState) -> None:
         num_tokens = len(choice.prompt.tokens)
@@ -151,7 +154,7 @@ class Metrics(Observer):
         if choice.last_token_at is None:
             self._observe(time_to_first_token_seconds=now - choice.arrived_at)
         else:
-            self._observe(inter_token_latency_seconds=now - choice.last_token_at)
+            self._observe_each_step("inter_token_latency_seconds", now - choice.last_token_at)
 
     def finished(self, choice: RequestState) -> None:
         now = time.monotonic()
@@ -274,6 +277,12 @@ class Metrics(Observer):
 
     def _buckets(self, name: str) -> list[float]:
         return buckets(name, self._engine.capacity.max_model_len)
+
+    def _observe_each_step(self, name: str, total: float) -> None:
+        """Adds an equal share of the total to a histogram, for each step of the latest report."""
+        observe = self._histograms[name].observe
+        for _ in range(self._num_reported_steps):
+            observe(total / self._num_reported_steps)
 
     def _observe(self, **values: float) -> None:
         """Adds each value to the histogram that its keyword names."""

@@ -97,7 +97,8 @@ class Submission:
             self.cache_salt = uuid.uuid4().hex
 
     def start(self, engine: Engine, notify: Callable[[], object]) -> None:
-        self.states = engine.submit([self.prompt], notify, self.cache_salt)
+        is_streamed = self.output_kind is not RequestOutputKind.FINAL_ONLY
+        self.states = engine.submit([self.prompt], notify, self.cache_salt, is_streamed=is_streamed)
         self._choices = list(map(_Choice, self.states))
 
     @property

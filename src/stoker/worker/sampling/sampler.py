@@ -19,6 +19,7 @@ from stoker.worker.sampling.constraints import ConstraintState, Mask
 
 GREEDY_BELOW = 1e-5  # a temperature this small would only overflow
 DEAD_END = -2  # in place of a token, when a request's constraints allow none
+_GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, uniform=0)
 _LOW_64_BITS = 2**64 - 1
 _MINUS_INFINITY = np.float32(-np.inf).view(np.uint32)  # its bits; times 0, they are those of 0.0
 
@@ -41,6 +42,8 @@ class Sampler:
         masks: list[Mask | None] = [None] * len(sequences)
         changes: list[tuple[int, Change]] = []
         for row, sequence in enumerate(sequences):
+            if samples_plainly(sequence):
+                continue
             with fail_only(sequence, on_device=False):
                 masks[row] = self._allowed(sequence)
                 changes += [(row, change) for change in self._changes(sequence)]
@@ -134,11 +137,29 @@ class Sampler:
             yield _offset(made, -params.frequency_penalty * counts[made] - params.presence_penalty)
 
 
+def samples_plainly(sequence: Sequence) -> bool:
+    """Returns whether its next token, and every later one, needs no mask, bias or penalty."""
+    request = sequence.request
+    params = request.params
+    return not (
+        request.constraint
+        or request.bad_words
+        or params.allowed_token_ids
+        or sequence.num_output_tokens < params.min_tokens
+        or params.logit_bias
+        or params.repetition_penalty != 1
+        or params.frequency_penalty
+        or params.presence_penalty
+    )
+
+
 def draw_for(sequence: Sequence, vocab_size: int, ahead: int = 0) -> Draw:
     """Returns how to sample the sequence's next token, or one that is further `ahead`."""
     params = sequence.request.params
+    if params.temperature < GREEDY_BELOW:
+        return _GREEDY
     return Draw(
-        temperature=0 if params.temperature < GREEDY_BELOW else params.temperature,
+        temperature=params.temperature,
         top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
         top_p=params.top_p,
         min_p=params.min_p,

@@ -95,7 +95,18 @@ class BatchBuffers:
         for name, buffer in self._row_inputs.items():
             self._update(("row input", name), buffer, row_inputs.get(name, [0] * len(positions)))
 
+    def lend_counters(self) -> list[Array]:
+        """Returns the arrays in which a decode's row grows by 1 a step, within a page.
+
+        The caller may change them until the next `write`.
+        """
+        self._last_written.clear()
+        return [self._positions, *self._rotary_inputs.values(), *self._slot_mappings]
+
     def _write_positions(self, positions: list[int], row_inputs: Mapping[str, list[int]]) -> None:
+        if not self._rotary_axes:
+            self._update("positions", self._positions, positions)
+            return
         kinds = [positions, *(row_inputs.get(axis, positions) for axis in self._rotary_axes)]
         if not self._has_changed("positions", kinds):
             return

@@ -64,6 +64,12 @@ class StepDriver:
         """An n-gram table is read on the host, which must first have the last step's tokens."""
         return not self._histories.reach and all(hook.allows_overlap for hook in self.hooks)
 
+    @property
+    def are_steps_plain(self) -> bool:
+        """Whether a step of text needs only its tokens and pages, and ends before it returns."""
+        runner = self._runner
+        return not (self.hooks or self._histories.reach or runner.ring or runner.ops.asynchronous)
+
     def run(self, chunks: list[Chunk]) -> list[StepOutput]:
         """Runs a whole step that no scheduler planned."""
         plan = StepPlan()

@@ -25,6 +25,7 @@ class Executor:
 
     def __init__(self, runner: ModelRunner, control: ControlChannel) -> None:
         self.runner = runner
+        self.num_ranks = control.size
         self._control = control
         self._routes: dict[type[Message], _Route] = {}
         self.register(RunStep, runner.run)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.manifest.adapters import ADAPTER_SLOTS
 from stoker.manifest.records import NgramTableSpec
-from stoker.ops.backend import Backend, upload
+from stoker.ops.backend import Backend, DecodeLoop, upload
 from stoker.ops.interface import Array
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.step.batch_buffers import BatchBuffers
@@ -119,6 +119,19 @@ class ModelRunner:
             self._head_slots.gather(rows)
         self._replay_head(len(rows))
         return self._logits[: len(rows), : self.model.head.vocab_size]
+
+    def decode_loop(self, tokens: list[int]) -> DecodeLoop:
+        """Readies the latest step to be repeated, from the tokens that it sampled.
+
+        That step must have been all decodes, on a single rank, with one call for all their logits.
+        """
+        self.ops.write(self._tokens, tokens)
+        return DecodeLoop(
+            passes=[self._replay_embedding, self._replay_layers, self._replay_head],
+            tokens=self._tokens,
+            counters=self.batch.lend_counters(),
+            logits=self._logits[: len(tokens), : self.model.head.vocab_size],
+        )
 
     def _take_sampled_tokens(self, sampled_rows: list[tuple[int, int]]) -> None:
         """These tokens go from rank 0's sampler to every rank's input without meeting a host."""

@@ -26,7 +26,12 @@ async def create_message(service: Service, request: Request) -> Response:
 
     message_id = f"msg_{uuid.uuid4().hex}"
     generation = Generation(
-        service, [prompt], request_id=message_id, shapes=[shape], cache_salt=body.cache_salt
+        service,
+        [prompt],
+        request_id=message_id,
+        shapes=[shape],
+        cache_salt=body.cache_salt,
+        is_streamed=bool(body.stream),
     )
     num_free_tokens = service.engine.capacity.max_model_len - len(prompt.tokens)
     is_cut_by_context = num_free_tokens < (body.max_tokens or 0)

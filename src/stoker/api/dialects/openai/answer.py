@@ -54,6 +54,7 @@ async def answer(service: Service, request: Request, fields: Json, prepare: Prep
         request_id=request_id,
         shapes=prepared.shapes,
         cache_salt=body.cache_salt,
+        is_streamed=bool(body.stream),
         returns_partial=True,
     )
     if reply_id := envelope.get("id"):  # vLLM knows a completion's prompts by their index too.

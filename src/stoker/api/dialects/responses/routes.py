@@ -71,6 +71,7 @@ class ResponsesRoutes:
             request_id=response["id"],
             shapes=[chat.shape],
             cache_salt=body.cache_salt,
+            is_streamed=bool(body.stream or body.background),
             in_background=body.background,
         )
         builder = ResponseBuilder(
