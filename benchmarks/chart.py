@@ -10,6 +10,7 @@ COLOURS = {
     "Stoker": "#d9540d",
     "llama.cpp": "#57606a",
     "ik_llama.cpp": "#8c959f",
+    "OpenVINO": "#6e8fb3",
     "vLLM": "#afb8c1",
 }
 UNITS = {"agent": "turns/minute"}  # The other workloads count tokens/s.
@@ -38,11 +39,13 @@ def chart(races: dict[str, dict[str, Row]]) -> str:
 
 def _bars(rows: dict[str, Row], top: int) -> Iterator[str]:
     """Yields one model's bars. Each panel has its own scale, from zero to its best figure."""
-    best = {workload: max(row[workload] for row in rows.values()) for workload in WORKLOADS}
+    best = {workload: max(row.get(workload, 0) for row in rows.values()) for workload in WORKLOADS}
     for line, (server, row) in enumerate(rows.items()):
         y = top + line * LINE_HEIGHT
         yield svg.text(server, x=LEFT_MARGIN - 8, y=y + 11, attributes='text-anchor="end"')
         for index, workload in enumerate(WORKLOADS):
+            if workload not in row:
+                continue
             x = LEFT_MARGIN + index * PANEL_WIDTH
             width = LONGEST_BAR * row[workload] / best[workload]
             yield f'<path d="M{x} {y}h{width:.1f}v13H{x}z" fill="{COLOURS[server]}"/>'

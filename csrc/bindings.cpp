@@ -9,6 +9,7 @@
 
 #include "bindings/adapters.h"
 #include "bindings/attention_ops.h"
+#include "bindings/bandwidth.h"
 #include "bindings/caches.h"
 #include "bindings/encoder_ops.h"
 #include "bindings/exchange_ops.h"
@@ -58,6 +59,7 @@ void bind_runtime(nb::module_& module) {
 #if defined(__AMX_TILE__)
   module.def("request_amx", request_amx);
 #endif
+  module.def("read_bandwidth", read_bandwidth);
   module.def("prefers_one_stream", prefers_one_stream);
   nb::class_<Launch>(module, "Launch")
       .def(

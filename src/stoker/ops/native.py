@@ -119,6 +119,12 @@ class NativeOps(Backend):
     def packed_bytes(self) -> int:
         return self.packer.packed_bytes
 
+    def read_bandwidth(self) -> float:
+        """Measures the most bytes per second that the threads can read from memory."""
+        size = max(512, 32 * self.threads) << 20  # far more than their caches hold
+        memory = zero_pages(size, huge=True).view(np.uint64)
+        return float(self._kernels.read_bandwidth(self._pool, memory))
+
     def loaded(self) -> None:
         self.packer.release_staging()
 

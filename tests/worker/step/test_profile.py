@@ -2,9 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from stoker import LLM, SamplingParams
+from stoker.ops.interface import Batch
+from stoker.worker.step.profile import _num_cached_tokens_read
 from support.checkpoints.tiny import write_hybrid
 from support.marks import full
 
@@ -24,5 +27,19 @@ def test_a_profile_accounts_for_the_step_and_changes_no_bit(tmp_path, capfd, nam
     rows = {name: cells.split() for name, cells in re.findall(r"\n  (\S+(?: \S+)?)  +(.*)", table)}
     shares = [float(cells[1][:-1]) for name, cells in rows.items() if cells[1].endswith("%")]
     assert sum(shares) == pytest.approx(200, abs=1) and {"outside kernels", "all"} < rows.keys()
+    of_limit = [cells[3] for cells in rows.values() if len(cells) == 4]
+    assert of_limit and all(each == "cached" or int(each[:-1]) <= 100 for each in of_limit)
     layers = 4 if "qwen" in name else 3
     assert float(rows["moe"][2]) == pytest.approx(layers * 2 * 3 * 32 * 4096 * 4 / 1e6, abs=0.1)
+
+
+@pytest.mark.parametrize(("window", "num_tokens"), [(None, 41 + 50 - 32), (8, 8 + 9)])
+def test_a_shared_page_counts_once_and_a_window_only_its_own_tokens(window, num_tokens):
+    batch = Batch(
+        positions=np.array([40, 48, 49]),
+        slot_mapping=None,
+        query_starts=np.array([0, 1, 3]),
+        page_table=np.array([[7, 8, 1, 0], [7, 8, 2, 3]]),
+        state_slots=None,
+    )
+    assert _num_cached_tokens_read(batch, 3, window) == num_tokens

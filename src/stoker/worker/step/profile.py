@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from stoker.contract.errors import StartupError
+from stoker.contract.settings import PAGE_TOKENS
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import CacheSpec, MatrixSpec
 from stoker.ops.backend import STORAGE_OPS, Backend
 from stoker.ops.interface import Batch
-from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
-from stoker.ops.rows import Floats, Part
 from stoker.worker.model.rank_model import RankModel
 
 REPORT_SECONDS = 10
@@ -50,7 +49,7 @@ class Profile:
     def __init__(self, ops: Backend) -> None:
         if not isinstance(ops, NativeOps):
             raise StartupError(NEEDS_NATIVE)
-        self.bandwidth = _bandwidth(NativeOps("float32", ops.threads))
+        self.bandwidth = ops.read_bandwidth()
         self._ops = ops
         # These are keyed by the id of the matrix or the cache that an op is given.
         self._matrices: dict[int, tuple[MatrixSpec, int]] = {}  # with the bytes as packed
@@ -116,7 +115,9 @@ class Profile:
                 line += f"{cost.seconds / whole.seconds:7.1%}"
                 if cost.nbytes:
                     line += f"{cost.nbytes / num_steps / 1e6:9.1f}"
-                    line += f"{cost.nbytes / cost.seconds / self.bandwidth:15.0%}"
+                    # What is read faster than memory allows must have come from the CPU's caches.
+                    share = cost.nbytes / cost.seconds / self.bandwidth
+                    line += f"{share:15.0%}" if share <= 1 else f"{'cached':>15}"
                 lines.append(line)
         self._totals.clear()
         return "\n".join(lines)
@@ -133,9 +134,11 @@ class Profile:
             arguments.apply_defaults()
 
             def stop(num_rows: int) -> None:
-                seconds = time.perf_counter() - self._op_began
+                ended = time.perf_counter()
                 nbytes = self._bytes_read(name, num_rows, arguments.arguments)
-                self._step[name.removesuffix("_pair")].add(_Cost(seconds, nbytes))
+                self._step[name.removesuffix("_pair")].add(_Cost(ended - self._op_began, nbytes))
+                if self._step_began is not None:  # Counting the bytes is no part of the step.
+                    self._step_began += time.perf_counter() - ended
 
             own = arguments.args[0] if name == "linear_pair" else arguments.args
             num_rows = next(len(each) for each in own if isinstance(each, np.ndarray))
@@ -161,14 +164,13 @@ class Profile:
             num_sequences = len(_sequence_ends(arguments["batch"], num_rows))
             return int(2 * arguments["states"][0].nbytes * num_sequences)
 
-        if arguments.get("selection"):
-            num_tokens = int(arguments["selection"].lasts[:num_rows].sum()) + num_rows
-        elif name in ("attention", "latent_attention", "select_tokens"):
-            batch = arguments["batch"]
-            ends = _sequence_ends(batch, num_rows)
-            num_tokens = sum(int(batch.positions[end - 1]) + 1 for end in ends)
-        else:
+        selection = arguments.get("selection")
+        if not selection and name not in ("attention", "latent_attention", "select_tokens"):
             return 0
+        window = arguments["options"].window if name == "attention" else None
+        num_tokens = _num_cached_tokens_read(arguments["batch"], num_rows, window)
+        if selection:  # The rows of a prefill select many of the same tokens.
+            num_tokens = min(num_tokens, int(selection.lasts[:num_rows].sum()) + num_rows)
         # A vision tower's cache is not in the manifest.
         caches = (self._caches.get(id(arguments.get(each))) for each in ("cache", "rotary_cache"))
         return num_tokens * sum(cache.bytes_per_token for cache in caches if cache)
@@ -185,18 +187,17 @@ def _sequence_ends(batch: Batch, num_rows: int) -> list[int]:
     return [*itertools.takewhile(lambda end: end < num_rows, ends), num_rows]
 
 
-def _bandwidth(ops: NativeOps) -> float:
-    """Returns the best bytes per second of one row times a matrix far larger than any CPU cache."""
-    side = 2048
-    num_blocks = 32
-    block = np.ones((side, side), np.float32).view(np.uint8)
-    part = Part(Layout.plain("float32"), num_blocks * side, [Floats(block, "float32")] * num_blocks)
-    matrix = ops.matrix(MatrixShape(num_blocks * side, side), [[part]])
-    x = np.ones((1, side), np.float32)
-    out = np.empty((1, num_blocks * side), np.float32)
-    best_seconds = float("inf")
-    for _ in range(8):
-        began = time.perf_counter()
-        ops.linear(out, x, matrix)
-        best_seconds = min(best_seconds, time.perf_counter() - began)
-    return num_blocks * block.nbytes / best_seconds
+def _num_cached_tokens_read(batch: Batch, num_rows: int, window: int | None) -> int:
+    """Counts the tokens that any row attends to. A page that sequences share counts once."""
+    ends = _sequence_ends(batch, num_rows)
+    num_tokens = 0
+    pages = []
+    for index, (first_row, end_row) in enumerate(itertools.pairwise([0, *ends])):
+        first = max(0, int(batch.positions[first_row]) + 1 - window) if window else 0
+        end = int(batch.positions[end_row - 1]) + 1
+        num_tokens += end - first
+        pages.append(batch.page_table[index, -(-first // PAGE_TOKENS) : end // PAGE_TOKENS])
+    if len(pages) > 1:
+        whole_pages = np.concatenate(pages)
+        num_tokens -= PAGE_TOKENS * (len(whole_pages) - len(np.unique(whole_pages)))
+    return num_tokens
