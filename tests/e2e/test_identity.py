@@ -10,6 +10,7 @@ from stoker import LLM, SamplingParams
 from stoker.contract.messages import Request, Submit
 from stoker.contract.settings import Settings
 from stoker.engine.engine import Observer
+from stoker.ops.builds import choose_build
 from stoker.worker.loop import Worker
 from support.checkpoints.tiny import write_hybrid, write_model
 from support.files import SMOL, downloaded
@@ -76,6 +77,7 @@ def bits(results):
 @pytest.fixture(scope="module")
 def alone(settings):
     with LLM(**settings, enable_prefix_caching=False, max_num_seqs=1) as llm:
+        assert f"({choose_build().name}," in llm._engine.capacity.backend
         results = generate(llm)
     assert [result.num_cached_tokens for result in results] == [0] * 4
     return bits(results)
