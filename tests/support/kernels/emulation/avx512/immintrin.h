@@ -106,3 +106,38 @@ template <class T, class V> __m512i widened16(V from) {
 inline __m512i _mm512_maskz_cvtepu16_epi32(uint16_t, __m256i v) { return widened16<uint16_t>(v); }
 inline __m512i _mm512_maskz_cvtepi8_epi32(uint16_t, __m128i v) { return widened16<int8_t>(v); }
 inline __m512i _mm512_maskz_cvtepu8_epi32(uint16_t, __m128i v) { return widened16<uint8_t>(v); }
+
+inline __m512i _mm512_set1_epi64(long long value) { return __m512i{} + value; }
+inline __m512i _mm512_castsi256_si512(__m256i low) { return __m512i{low[0], low[1], low[2], low[3]}; }
+
+inline __m512i _mm512_maskz_inserti64x4(uint8_t mask, __m512i whole, __m256i part, int half) {
+  for (int lane = 0; lane < 8; ++lane)
+    whole[lane] = mask >> lane & 1 ? (lane / 4 == half ? part[lane % 4] : whole[lane]) : 0;
+  return whole;
+}
+
+inline __m512i _mm512_mulhi_epu16(__m512i a, __m512i b) {
+  __m512bh out;
+  for (int at = 0; at < 32; ++at) out[at] = uint32_t(__m512bh(a)[at]) * __m512bh(b)[at] >> 16;
+  return __m512i(out);
+}
+
+inline __m512i _mm512_mask_blend_epi8(uint64_t mask, __m512i if_clear, __m512i if_set) {
+  Bytes512 out;
+  for (int at = 0; at < 64; ++at) out[at] = Bytes512(mask >> at & 1 ? if_set : if_clear)[at];
+  return __m512i(out);
+}
+
+inline __m512i _mm512_mask_shuffle_epi8(__m512i kept, uint64_t mask, __m512i table,
+                                        __m512i indices) {
+  return _mm512_mask_blend_epi8(mask, kept, _mm512_shuffle_epi8(table, indices));
+}
+
+inline __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i table) {
+  return __m512i(__builtin_shuffle(__m512bh(table), __m512bh(indices)));
+}
+
+inline __m512i _mm512_permutex2var_epi32(__m512i first, __m512i indices, __m512i second) {
+  using Ints = EMULATED(int32_t, 64);
+  return __m512i(__builtin_shuffle(Ints(first), Ints(second), Ints(indices)));
+}
