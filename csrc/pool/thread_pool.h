@@ -9,6 +9,9 @@
 // A decode runs hundreds of short jobs a token, so what counts is how often a cache line moves
 // between cores. Publishing writes one line, whatever the number of threads. Nothing is reset
 // between jobs: claims carry their job's number, and the counts of finished tasks only grow.
+//
+// There are no fences, which ThreadSanitizer does not understand. It checks this file in
+// tests/ops/native/test_pool.py.
 #pragma once
 
 #include <condition_variable>
@@ -84,8 +87,12 @@ class ThreadPool : public Pool {
     if (last_job_ % kJobsPerRefresh == kJobsPerRefresh - 1) {
       call_roll();
     }
-    take_part({0, 0}, publish(job), [&] { return is_done(); });
-    wait_for_tasks();
+    // The other threads read the job's closure from the caller's stack. This gap keeps the frames
+    // that the caller writes meanwhile out of its cache lines, which saves a tenth of a barrier.
+    volatile char gap[2 * kApart];
+    gap[0] = 0;
+    share_out(job);
+    gap[1] = gap[0];
   }
 
  private:
@@ -110,6 +117,11 @@ class ThreadPool : public Pool {
   };
   struct alignas(kApart) Claims {
     std::atomic<Claimed> latest;
+    std::atomic<bool> unread = false;
+
+    // Thieves read this line at the end of every job. Any store returns it to the owner's cache,
+    // so that the next job's first claim does not wait for that.
+    void take_back() { unread.store(true, std::memory_order_relaxed); }
   };
   struct Progress {
     // The tasks that the team's background threads have finished, in all jobs, modulo 2^32.
@@ -121,15 +133,20 @@ class ThreadPool : public Pool {
     int thread, team;
   };
 
+  __attribute__((noinline)) void share_out(const Job& job) {
+    take_part({0, 0}, publish(job), [&] { return is_done(); });
+    wait_for_tasks();
+  }
+
   Notice publish(const Job& job, bool allows_stealing = true) {
     const Notice notice{++last_job_, uint32_t(job.tasks), job.in_ranges, allows_stealing};
     tasks_owed_ += job.tasks;
+    claims_[0].take_back();
     work_.store(job.work, std::memory_order_relaxed);
     call_ = job.call;
-    // Both of these are sequentially consistent, so a thread that is falling asleep either sees
-    // the notice or is counted in `sleepers_`.
-    notice_ = notice;
-    if (sleepers_) {
+    notice_.store(notice, std::memory_order_release);
+    // This is an update, so a thread that is falling asleep either sees the notice or is counted.
+    if (sleepers_.fetch_add(0, std::memory_order_acq_rel)) {
       wake();
     }
     return notice;
@@ -143,8 +160,9 @@ class ThreadPool : public Pool {
     return finished == tasks_owed_;
   }
 
-  void wait_for_tasks() const {
+  void wait_for_tasks() {
     for (int spins = 1; !is_done(); ++spins) {
+      claims_[0].take_back();
       spin_pause(spins);
     }
   }
@@ -178,8 +196,17 @@ class ThreadPool : public Pool {
   void drain_team(Member member, int index, Notice notice) {
     const Team& team = teams_[index];
     const int start = member.thread - teams_[member.team].first_thread;
-    for (int step = 0; step < team.size; ++step) {
-      drain_share(member, team.first_thread + (start + step) % team.size, notice);
+    auto owner_at = [&](int step) { return team.first_thread + (start + step) % team.size; };
+    drain_share(member, owner_at(0), notice);
+    // The lines that are read next are in other cores' caches, and this overlaps their misses.
+    for (int step = 1; step < team.size; ++step) {
+      __builtin_prefetch(&claims_[owner_at(step)]);
+    }
+    if (!member.thread) {
+      __builtin_prefetch(&progress_[0].finished);
+    }
+    for (int step = 1; step < team.size; ++step) {
+      drain_share(member, owner_at(step), notice);
     }
     if (teams_.size() > 1 && team.first_thread < int(notice.tasks) && !is_drained(index, notice)) {
       progress_[index].drained_job.store(notice.job, std::memory_order_relaxed);
@@ -225,7 +252,7 @@ class ThreadPool : public Pool {
   void thread_loop(Member member, Notice notice) {
     auto has_news = [&] { return notice_.load().job != notice.job || stopping_; };
     while (true) {
-      wait_until(has_news);
+      wait_until(has_news, claims_[member.thread]);
       if (stopping_) {
         return;
       }
@@ -240,10 +267,11 @@ class ThreadPool : public Pool {
     }
   }
 
-  void wait_until(const auto& has_news) {
+  void wait_until(const auto& has_news, Claims& own) {
     // The clock is first read once the wait has lasted a while, which most do not.
     std::chrono::steady_clock::time_point sleep_time{};
     for (int spins = 1; !has_news(); ++spins) {
+      own.take_back();
       if (!spin_pause(spins)) {
         continue;
       }

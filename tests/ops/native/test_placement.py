@@ -1,0 +1,85 @@
+"""Threads are pinned and memory is placed, as far as a machine with one NUMA node can show."""
+
+import mmap
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stoker.ops.layouts import Layout, MatrixShape
+from stoker.ops.native import NativeOps
+from stoker.ops.placement import PlacedOps
+from stoker.ops.rows import Floats, Part
+from stoker.ops.threads import Cluster
+from stoker.worker.startup import thread_plan
+from support.weight_cache import Started, mapped_entries, write_moe
+
+CPUS = sorted(os.sched_getaffinity(0))
+CLUSTERS = [
+    Cluster(2, frozenset(CPUS[:1]), node=0),
+    Cluster(1, frozenset(CPUS[-1:]), node=1),
+    Cluster(1, frozenset(CPUS[-1:]), node=1, speed=0.5),
+]
+
+
+@pytest.fixture
+def ops():
+    return PlacedOps("bfloat16", 4, CLUSTERS, [0, 1], squeeze=True)
+
+
+def page_faults(ops):
+    stats = [Path(f"/proc/self/task/{each}/stat").read_text() for each in ops._pool.thread_ids()]
+    return np.array([int(stat.rpartition(")")[2].split()[7]) for stat in stats])
+
+
+def test_all_threads_but_the_caller_are_pinned(ops):
+    masks = [sorted(os.sched_getaffinity(each)) for each in ops._pool.thread_ids()]
+    assert masks == [CPUS, CPUS[:1], CPUS[-1:], CPUS[-1:]]
+
+
+@pytest.mark.parametrize(
+    "column, outputs, sevenths", [(0, 7, [2, 2, 2, 1]), (3, 4, [0, 1, 2, 1]), (0, 3, [2, 1, 0, 0])]
+)
+def test_each_thread_first_touches_its_own_share(ops, column, outputs, sevenths):
+    """A page lies in the node of the thread that faults it in."""
+    unit, inputs = 256, 1024
+    values = np.random.default_rng(0).random((outputs * unit, inputs), np.float32)
+    rows = [Floats(values.view(np.uint8), "float32")]
+    part = Part(Layout.plain("float32"), outputs * unit, rows, column=column * unit)
+    shape = MatrixShape(7 * unit, inputs)
+    packed = list(NativeOps("float32", 1).packer.pack(shape, [[part]]))
+    before = page_faults(ops)
+    (placed,) = ops.packer.localise(shape, packed)
+    units = (page_faults(ops) - before) * mmap.PAGESIZE / (unit * inputs * 4)
+    assert units.round().tolist() == sevenths
+    assert np.array_equal(placed.memory, packed[0].memory)
+
+
+def test_large_buffers_are_interleaved(ops):
+    if not ops.interleaves:
+        pytest.skip("this system refuses mbind")
+
+    def policy(buffer):
+        lines = re.findall(r"^(\w+) (\w+)", Path("/proc/self/numa_maps").read_text(), re.M)
+        return [name for start, name in lines if int(start, 16) <= buffer.ctypes.data][-1]
+
+    large, small = ops.buffer((1024, 4096)), ops.buffer((16, 16))
+    assert (policy(large), policy(small)) == ("interleave", "default")
+
+
+@pytest.mark.parametrize("nodes, quantization", [([0, 1], None), ([0, 1], "int4"), ([0], None)])
+def test_placed_weights_give_the_same_bits(tmp_path, monkeypatch, nodes, quantization):
+    model, cache = write_moe(tmp_path / "model"), str(tmp_path / "cache")
+    want = Started(model, quantization=quantization).bits
+    plan = thread_plan.plan_threads(4)._replace(clusters=CLUSTERS, nodes=nodes)
+    monkeypatch.setattr(thread_plan, "plan_threads", lambda threads: plan)
+    cold = Started(model, cache, quantization=quantization)
+    warm = Started(model, cache, quantization=quantization)
+    assert (cold.verbs, warm.verbs) == (["wrote"], ["mapped"])
+    assert cold.bits == warm.bits == want
+    assert not mapped_entries(cache)  # The weights have been copied out of it.
+    for started in cold, warm:
+        names = {path.name for path in started.worker.ops.page_cache.files}
+        assert names >= {"model.safetensors", "weights"}
