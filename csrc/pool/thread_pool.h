@@ -11,7 +11,7 @@
 // between jobs: claims carry their job's number, and the counts of finished tasks only grow.
 //
 // There are no fences, which ThreadSanitizer does not understand. It checks this file in
-// tests/ops/native/test_pool.py.
+// tests/ops/native/test_races.py.
 #pragma once
 
 #include <condition_variable>

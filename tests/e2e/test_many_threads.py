@@ -1,52 +1,22 @@
 """With 64 real threads, in two NUMA nodes, a reply has the same bits as with one thread."""
 
-import json
 import os
 import random
 
 import pytest
-import torch
 
 from stoker import SamplingParams
 from stoker.contract.settings import Settings
 from stoker.ops.threads import Cluster
 from stoker.worker.loop import Worker
 from stoker.worker.startup import thread_plan
-from support.checkpoints.tiny import CONFIGS, write_hybrid, write_model
+from support.checkpoints.wide import write_wide
 from support.marks import full
 from support.worker.in_process import Replies
 
 THREADS = 64
-# At these widths most of a step is in jobs that have a task for every thread.
-DENSE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}
-DENSE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64}
-EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 256}
-HYBRID = EXPERTS | {"hidden_size": 512, "intermediate_size": 1024, "max_position_embeddings": 1024}
-QWEN = {"num_attention_heads": 16, "head_dim": 64, "shared_expert_intermediate_size": 256}
-QWEN |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
-QWEN |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden_layers": 2}
-GLM = {"num_attention_heads": 32, "num_key_value_heads": 32, "q_lora_rank": 128}
-GLM |= {"kv_lora_rank": 128, "qk_nope_head_dim": 32, "v_head_dim": 32, "index_head_dim": 32}
-GLM |= {"index_topk": 288}
-
 PROMPTS = [random.Random(size).choices(range(3, 256), k=size) for size in (540, 70, 1)]
 PARAMS = [SamplingParams(max_tokens=size, logprobs=3, temperature=0) for size in (6, 3, 3)]
-
-
-def write(folder, kind):
-    if kind == "dense":
-        write_model(folder, "llama", dtype=torch.bfloat16, **DENSE)
-    elif kind == "moe":
-        write_model(folder, "qwen3_moe", dtype=torch.bfloat16, num_experts=8, **DENSE | EXPERTS)
-    elif kind == "qwen3-next":
-        write_hybrid(folder, "tiny-qwen3-next", dtype=torch.bfloat16, **HYBRID | QWEN)
-    else:
-        config = json.loads((CONFIGS / "tiny-glm5-next.json").read_text())
-        linear = config["text_config"]["linear_attn_config"] | {"num_heads": 16, "head_dim": 64}
-        config["vision_config"]["out_hidden_size"] = HYBRID["hidden_size"]
-        write_hybrid(
-            folder, config, dtype=torch.bfloat16, linear_attn_config=linear, **HYBRID | GLM
-        )
 
 
 def share_of_time_in_large_jobs(worker):
@@ -73,7 +43,7 @@ def share_of_time_in_large_jobs(worker):
     ],
 )
 def test_64_threads_give_the_bits_of_one(tmp_path, monkeypatch, kind, quantization):
-    write(tmp_path, kind)
+    write_wide(tmp_path, kind)
     settings = Settings(model="", quantization=quantization, max_model_len=600, max_num_seqs=4)
     monkeypatch.setenv("STOKER_THREADS", "1")
     alone = Worker.alone(settings, tmp_path)

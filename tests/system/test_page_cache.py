@@ -1,6 +1,7 @@
 """Files leave the page cache only when a NUMA node is short of free memory."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ def dropped(monkeypatch):
 
     def advise(descriptor, offset, length, advice):
         assert (offset, length, advice) == (0, 0, os.POSIX_FADV_DONTNEED)
-        names.append(os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")))
+        names.append(Path(f"/proc/self/fd/{descriptor}").readlink().name)
 
     monkeypatch.setattr(os, "posix_fadvise", advise)
     return names

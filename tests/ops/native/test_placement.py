@@ -14,6 +14,7 @@ from stoker.ops.placement import PlacedOps
 from stoker.ops.rows import Floats, Part
 from stoker.ops.threads import Cluster
 from stoker.worker.startup import thread_plan
+from support.marks import full
 from support.weight_cache import Started, mapped_entries, write_moe
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -69,7 +70,7 @@ def test_large_buffers_are_interleaved(ops):
     assert (policy(large), policy(small)) == ("interleave", "default")
 
 
-@pytest.mark.parametrize("nodes, quantization", [([0, 1], None), ([0, 1], "int4"), ([0], None)])
+@pytest.mark.parametrize("nodes, quantization", [([0, 1], None), full([0, 1], "int4"), full([0], None)])
 def test_placed_weights_give_the_same_bits(tmp_path, monkeypatch, nodes, quantization):
     model, cache = write_moe(tmp_path / "model"), str(tmp_path / "cache")
     want = Started(model, quantization=quantization).bits
