@@ -93,4 +93,6 @@ class Examination:
         return Coverage(rows, context=8192, replays=3)
 
     def _make_timer(self) -> Timer:
-        return CpuTimer(self._threads)
+        if isinstance(self._ops, NativeOps):
+            return CpuTimer(self._ops.sibling("bfloat16"))
+        return CpuTimer(NativeOps("bfloat16", self._threads))

@@ -44,8 +44,9 @@ class Timer(ABC):
 class CpuTimer(Timer):
     """Takes as its roofline the best that the native kernels reach on products that suit them."""
 
-    def __init__(self, threads: int) -> None:
-        ops = NativeOps("bfloat16", threads)
+    def __init__(self, ops: NativeOps) -> None:
+        """`ops` is a backend in bfloat16, of the timer's own."""
+        threads = ops.threads
         flush_bytes = max(MIN_FLUSH_BYTES, threads * FLUSH_BYTES_PER_THREAD)
         self._flush = _product(ops, Layout.plain("float32"), flush_bytes // (4 * SIDE), rows=1)
         self.bandwidth = flush_bytes / min(_stopwatch(self._flush) for _ in range(8))

@@ -81,6 +81,10 @@ class NativeOps(Backend):
         noun = "threads" if threads > 1 else "thread"
         self.description = f"native ({self.instruction_set}, {threads} {noun})"
 
+    def sibling(self, dtype: Dtype) -> "NativeOps":
+        """Returns another backend, whose threads and memory are placed as this one's are."""
+        return NativeOps(dtype, self.threads, self._kernels)
+
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         is_large = size >= 4 * HUGE_PAGE

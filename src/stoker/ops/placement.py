@@ -40,6 +40,7 @@ class PlacedOps(NativeOps):
         kernels = load_kernels()
         pool = pinned_pool(kernels, clusters) if clusters else None
         super().__init__(dtype, threads, kernels, squeeze=squeeze, pool=pool)
+        self._clusters = clusters
         self._nodes = nodes
         self.interleaves = len(nodes) > 1 and self._interleave(zero_pages(1, huge=False))
         if nodes:
@@ -52,6 +53,9 @@ class PlacedOps(NativeOps):
                 round_activations=dtype != "float32",
                 squeeze=squeeze,
             )
+
+    def sibling(self, dtype: Dtype) -> NativeOps:
+        return PlacedOps(dtype, self.threads, self._clusters, self._nodes, squeeze=True)
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> Array:
         """Any thread may read any page of a cache, so a large buffer's pages go round the nodes."""

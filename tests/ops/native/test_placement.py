@@ -70,7 +70,9 @@ def test_large_buffers_are_interleaved(ops):
     assert (policy(large), policy(small)) == ("interleave", "default")
 
 
-@pytest.mark.parametrize("nodes, quantization", [([0, 1], None), full([0, 1], "int4"), full([0], None)])
+@pytest.mark.parametrize(
+    "nodes, quantization", [([0, 1], None), full([0, 1], "int4"), full([0], None)]
+)
 def test_placed_weights_give_the_same_bits(tmp_path, monkeypatch, nodes, quantization):
     model, cache = write_moe(tmp_path / "model"), str(tmp_path / "cache")
     want = Started(model, quantization=quantization).bits
