@@ -1,26 +1,21 @@
 """Measures Stoker's figures in docs/benchmarks.md, and draws that page's chart.
 
-`make bench` runs this. A *race* runs `race.py` on one model, for Stoker and also for llama.cpp and
-vLLM if their programs are given. Results accumulate in --out, so parts may be run one at a time.
+`make bench` runs this. A *race* runs `race.py` on one model, for Stoker and for each peer whose
+program is given. Results accumulate in --out, so parts may be run one at a time.
 """
 
 import argparse
 import json
 import os
-import re
 import shlex
-import signal
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from chart import chart
-from race import WORKLOADS, Row, measure, ratios
+from race import WORKLOADS, Entry, Row, exit_on_sigterm, ratios, run_entries
 
-from stoker.contract.settings import Settings
-from stoker.models.resolve import resolve
 from stoker.worker.startup.machine import physical_cores
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,10 +38,14 @@ SCORED_GGUFS = (
     "granite-Q4_K_M.gguf",
 )
 
-# This is SmolLM2-360M's work for one token, with every value counted at 16 bits.
-WEIGHT_GB = 0.724  # the weights that it reads
-DEEP_CACHE_GB = 0.246  # the KV cache that it reads in the `depth` workload
-PROMPT_GFLOP = 0.753  # the arithmetic in the `prefill` workload
+# These are ik_llama.cpp's best settings. It divides its cache evenly among its slots, so each
+# workload has as many as it has streams. A Q8_0 cache is faster where the contexts are long.
+IK_LLAMA_FLAGS = {
+    ("decode",): "-rtr -np 1",
+    ("prefill", "depth"): "-rtr -np 1 -ctk q8_0 -ctv q8_0",
+    ("batch",): "-rtr -np 16",
+    ("agent",): "-rtr -np 4 -ctk q8_0 -ctv q8_0",
+}
 
 
 class Race(NamedTuple):
@@ -66,6 +65,7 @@ RACES = {
     "smol": Race("SmolLM2-360M, bf16", SMOL_360M, kv_cache_bytes="640M"),
     "smol-q4": Race("SmolLM2-360M, 4-bit", SMOL_360M, kv_cache_bytes="640M", is_int4=True),
     "granite": Race("granite 3.1 1B MoE, bf16", GRANITE, kv_cache_bytes="768M"),
+    "granite-q4": Race("granite 3.1 1B MoE, 4-bit", GRANITE, kv_cache_bytes="768M", is_int4=True),
     "smol1.7-q4km": Race("SmolLM2-1.7B, Q4_K_M", "smol1.7-Q4_K_M.gguf", kv_cache_bytes="3G"),
     # The tokens take 32M. The rest is for state snapshots, which llama.cpp keeps outside its cache.
     "slice-q4": Race("Qwen3-Next slice, 4-bit", QWEN_SLICE, kv_cache_bytes="256M", is_int4=True),
@@ -77,6 +77,7 @@ RACES |= {
 PERPLEXITY = f"perplexity.py {SMOL_360M} TEXT --chunks 32"
 # Each line holds the arguments for Python, which runs in this folder.
 SCRIPTS = {
+    "shares": ["shares.py --text TEXT"],
     "profile": [
         f"steps.py {SMOL_360M} --profile --shapes decode depth decode-16 prefill",
         f"steps.py {SMOL_360M} --profile --shapes decode prefill-deep --quantization int4",
@@ -138,8 +139,12 @@ def ggufs_of_stoker(part: str) -> list[str]:
     return [word for word in words if word.endswith(".gguf")]
 
 
-def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]:
-    """Returns the command of each server in a race, without its host and port."""
+def entry(name: str, words: list[str], workloads: tuple[str, ...] = tuple(WORKLOADS)) -> Entry:
+    return Entry(name, shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}", workloads)
+
+
+def race_entries(name: str, args: argparse.Namespace) -> list[Entry]:
+    """Returns the servers of a race, with Stoker first."""
     race = RACES[name]
     model = expand_placeholder(race.model, args)
     serve = ["serve", model, "--served-model-name", "m", "--max-model-len", "8192"]
@@ -147,12 +152,18 @@ def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]
     stoker += ["--kv-cache-memory-bytes", race.kv_cache_bytes]
     if race.is_int4:
         stoker.append("--quantization=int4")
-    commands = {"Stoker": stoker}
+    entries = [entry("Stoker", stoker)]
     flags = ["-m", str(gguf_path(name, args)), *shlex.split("-c 16384 --cache-ram 0")]
     if args.llama_server:
-        commands["llama.cpp"] = [args.llama_server, *flags, "-np", "16", "-kvu"]
-    if args.ik_llama_server and race.is_gguf:
-        commands["ik_llama.cpp"] = [args.ik_llama_server, *flags, "-rtr"]
+        entries.append(entry("llama.cpp", [args.llama_server, *flags, "-np", "16", "-kvu"]))
+    # Its server fails on the text of a model with random weights.
+    if args.ik_llama_server and (race.is_gguf or race.is_int4) and race.model != QWEN_SLICE:
+        for workloads, own_flags in IK_LLAMA_FLAGS.items():
+            words = [args.ik_llama_server, *flags, *own_flags.split()]
+            entries.append(entry("ik_llama.cpp", words, workloads))
+    if args.openvino_python and (args.openvino / name).is_dir():
+        program = [args.openvino_python, str(ROOT / "benchmarks/serve_openvino.py")]
+        entries.append(entry("OpenVINO", [*program, str(args.openvino / name)]))
     if args.vllm and not (race.is_int4 or race.is_gguf):
         one_cpu_per_core = ",".join(str(cpus[0]) for cpus in physical_cores())
         variables = [
@@ -163,56 +174,8 @@ def server_commands(name: str, args: argparse.Namespace) -> dict[str, list[str]]
             "GLOO_SOCKET_IFNAME=lo",
             f"PATH={Path(args.vllm).parent}:{os.environ['PATH']}",
         ]
-        commands["vLLM"] = ["env", *variables, args.vllm, *serve]
-    return commands
-
-
-def warm_page_cache(server: str, name: str, args: argparse.Namespace) -> None:
-    """Reads the server's weights, so that its start time does not measure the disk."""
-    if server.endswith("llama.cpp"):
-        paths = [gguf_path(name, args)]
-    else:
-        model = resolve(Settings(model=expand_placeholder(RACES[name].model, args)))
-        paths = [model.folder / shard for shard in model.shards]
-    for path in paths:
-        with path.open("rb") as file:
-            while file.read(1 << 24):
-                pass
-
-
-def run_roofline(folder: Path) -> list[str]:
-    """Builds roofline.cpp, which measures this machine's limits, and returns three reports."""
-    program = folder / "roofline"
-    source = ROOT / "benchmarks/roofline.cpp"
-    subprocess.run(["c++", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True)
-    return [subprocess.check_output([program], text=True) for _ in range(3)]
-
-
-def roofline_summary(row: Row, reports: list[str]) -> str:
-    """Gives SmolLM2-360M's rates as shares of the memory bandwidth and of the peak arithmetic."""
-    readings = [max(map(float, re.findall(r"([\d.]+) GB/s", report))) for report in reports]
-    bandwidth = statistics.median(readings)
-    line = (
-        f"Of {bandwidth:.1f} GB/s (read: {readings}): "
-        f"decode {row['decode'] * WEIGHT_GB / bandwidth:.2f}, "
-        f"depth {row['depth'] * (WEIGHT_GB + DEEP_CACHE_GB) / bandwidth:.2f}"
-    )
-    if peaks := re.findall(r"bf16 dot product +(\d+)", "".join(reports)):
-        peak = statistics.median(map(float, peaks))
-        line += f"; of {peak:.0f} GFLOP/s: prefill {row['prefill'] * PROMPT_GFLOP / peak:.2f}"
-    return line
-
-
-def measure_with_slots(command: str, text: str, workloads: list[str], num_rounds: int) -> Row:
-    """ik_llama.cpp divides its cache evenly among its slots, so each workload has its own server.
-
-    The start and the memory are those of the last.
-    """
-    row: Row = {}
-    for name in workloads:
-        slots = {"batch": 16, "agent": 4}.get(name, 1)
-        row |= measure(f"{command} -np {slots}", text=text, workloads=[name], num_rounds=num_rounds)
-    return row
+        entries.append(entry("vLLM", ["env", *variables, args.vllm, *serve]))
+    return entries
 
 
 def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
@@ -222,32 +185,21 @@ def run_race(name: str, args: argparse.Namespace) -> dict[str, Row]:
     columns = ["start_s", *workloads, "memory_mib"]
 
     def print_row(label: str, row: Row) -> None:
-        print(f"| {label} | " + " | ".join(f"{row[column]:.2f}" for column in columns) + " |")
+        cells = (f"{row[column]:.2f}" for column in columns)
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
     print(f"| {RACES[name].title} | {' | '.join(columns)} |")
     print("|---" * (1 + len(columns)) + "|")
     rows: dict[str, Row] = {}
-    footnote = ""
-    for server, words in server_commands(name, args).items():
-        # The machine's limits drift, so they are measured both before and after this one run.
-        has_roofline = name == "smol" and server == "Stoker"
-        reports = run_roofline(args.out) if has_roofline else []
-        warm_page_cache(server, name, args)
-        command = shlex.join([*words, "--host", "127.0.0.1"]) + " --port {port}"
-        if server == "Stoker":  # A first start fills its weight cache.
-            measure(command, text=text, workloads=[], num_rounds=0)
-        if server == "ik_llama.cpp":
-            row = measure_with_slots(command, text, workloads, args.rounds)
-        else:
-            row = measure(command, text=text, workloads=workloads, num_rounds=args.rounds)
+    entries = race_entries(name, args)
+    for server, row in run_entries(
+        entries, workloads, text=text, num_rounds=args.rounds, cold=False
+    ):
         print_row(server, row)
         rows[server] = row
-        if has_roofline:
-            footnote = roofline_summary(row, reports + run_roofline(args.out))
     stoker_row, *other_rows = rows.values()
     if other_rows:
         print_row("Ratio", ratios(stoker_row, other_rows))
-    print(footnote)
     return rows
 
 
@@ -262,13 +214,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "build/bench")
     parser.add_argument("--llama-server", help="llama.cpp's program")
     parser.add_argument("--gguf", type=Path, default=Path(), help="the folder of the GGUF files")
-    parser.add_argument("--ik-llama-server", help="ik_llama.cpp's program, for races on a GGUF")
+    parser.add_argument("--ik-llama-server", help="ik_llama.cpp's program, for quantised races")
+    parser.add_argument("--openvino-python", help="a Python that has openvino-genai")
+    parser.add_argument(
+        "--openvino", type=Path, default=Path(), help="holds its exported model for each race"
+    )
     parser.add_argument("--vllm", help="vLLM's program")
     args = parser.parse_args()
     if not args.text.is_file():
         parser.error(f"--text: no file {args.text}; give 30,000 words of prose or more")
-    # `sys.exit` raises, so a running server is stopped too.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    exit_on_sigterm()
     args.out.mkdir(parents=True, exist_ok=True)
 
     races_file = args.out / "races.json"
