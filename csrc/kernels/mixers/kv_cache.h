@@ -29,6 +29,33 @@ struct KvCache {
   }
 };
 
+// Converts up to 16 values. The usual full line has a loop of its own, which is vectorised.
+template <class Format>
+STOKER_INLINE void encode_line(typename Format::Stored (&line)[kSide], const float* from,
+                               int count) {
+  if (count == kSide) [[likely]] {
+#pragma GCC unroll 1
+    for (int dim = 0; dim < kSide; ++dim) {
+      line[dim] = Format::encode(from[dim]);
+    }
+  } else {
+    std::transform(from, from + count, line, [](float value) { return Format::encode(value); });
+  }
+}
+
+// A token's key has a word in every line of its page's keys, and in a decode none of those is in
+// the processor's caches. Stores would wait for them almost one by one.
+template <class Format>
+void prefetch_token(const KvCache& cache, int slot, int head) {
+  const auto* keys = cache.keys<Format>(slot / kPageTokens, head);
+  for (size_t at = 0; at < cache.keys_size(); at += 64 / sizeof *keys) {
+    __builtin_prefetch(keys + at, 1);
+  }
+  for (size_t at = cache.keys_size(); at < cache.head_size(); at += kBlockSize) {
+    __builtin_prefetch(keys + at + Format::index(slot % kPageTokens, 0), 1);
+  }
+}
+
 template <class Format>
 void write_token(const KvCache& cache, int slot, int head, const float* key, const float* value) {
   auto* keys = cache.keys<Format>(slot / kPageTokens, head);
@@ -39,17 +66,18 @@ void write_token(const KvCache& cache, int slot, int head, const float* key, con
   if (token == 0) {
     std::fill_n(keys, cache.head_size(), 0);
   }
+  typename Format::Stored line[kSide];
   for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize) {
-    typename Format::Stored line[kSide];
-    int count = std::min(kSide, cache.head_dim - at);
-    for (int dim = 0; dim < count; ++dim) {
-      line[dim] = Format::encode(key[at + dim]);
-    }
+    const int count = std::min(kSide, cache.head_dim - at);
+    encode_line<Format>(line, key + at, count);
     pack_line<Format, Format>(keys, token, line, count);
   }
   for (int at = 0; at < cache.value_dim; at += kSide, values += kBlockSize) {
-    for (int dim = 0, count = std::min(kSide, cache.value_dim - at); dim < count; ++dim) {
-      values[Format::index(token, dim)] = Format::encode(value[at + dim]);
+    const int count = std::min(kSide, cache.value_dim - at);
+    encode_line<Format>(line, value + at, count);
+    auto* to = values + Format::index(token, 0);
+    for (int dim = 0; dim < count; ++dim) {
+      to[Format::index(0, dim)] = line[dim];
     }
   }
 }
@@ -70,6 +98,10 @@ inline void write_cache(Pool& pool, int rows, const KvCache& cache, Rows<const f
   with_cache_format(cache.dtype, [&]<class Format>(Format) {
     pool.for_ranges(ceil_div(rows, kPageTokens / 2), [&](int begin, int end) {
       for (int row = first_row_of(begin), last = first_row_of(end); row < last; ++row) {
+        const bool is_new_page = row == 0 || slots[row] != slots[row - 1] + 1;
+        for (int head = 0; head < cache.heads && slots[row] >= 0 && is_new_page; ++head) {
+          prefetch_token<Format>(cache, slots[row], head);
+        }
         for (int head = 0; head < cache.heads && slots[row] >= 0; ++head) {
           write_token<Format>(cache, slots[row], head, keys[row] + head * cache.head_dim,
                               values[row] + head * cache.value_dim);

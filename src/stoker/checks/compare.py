@@ -1,6 +1,6 @@
 """Compares a backend's results with the reference's, and with its own from another run."""
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
 from stoker.ops.backend import Backend
 from stoker.ops.builds import rounds_to_bfloat16
-from stoker.ops.layouts import IntegerKind, TableKind
+from stoker.ops.layouts import INTEGER_PRODUCTS
 from stoker.ops.native import NativeOps
 
 WRONG = 1.0  # the error of a wrong integer or NaN, and the most that is reported
@@ -20,8 +20,7 @@ OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the toleranc
 # Each tolerance is about three times the error that sound kernels show.
 EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
 ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
-# The CPU multiplies these kinds of weights by activations that are rounded to integers.
-INTEGER_PRODUCTS = {*get_args(IntegerKind), *get_args(TableKind)}
+INTEGER_ATTENTION_TOLERANCE = 2e-3  # its products are in 16-bit integers
 ROUNDING_OPS = {
     "linear",
     "moe",
@@ -105,6 +104,8 @@ def tolerance(ops: Backend, call: Call) -> float:
     # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
     if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
         rounding *= 2
+    if call.op == "attention" and call.arguments["options"].may_round and ops.dtype == "bfloat16":
+        rounding = max(rounding, INTEGER_ATTENTION_TOLERANCE)
     return max(EXACT_TOLERANCE, rounding)
 
 

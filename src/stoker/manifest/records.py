@@ -53,6 +53,7 @@ class MatrixStorage(NamedTuple):
     nbytes: int = 0
     bfloat16_bytes: int = 0  # of `nbytes`; the CPU kernels may hold these in fewer bits
     quantised_kinds: frozenset[str] = frozenset()  # of the pieces that are stored quantised
+    has_integer_products: bool = False  # whether the CPU rounds any piece's inputs to integers
     # For quantised pieces that ranks share by input: the number of inputs, and the size of the
     # groups that no rank's share may cut.
     input_groups: frozenset[tuple[int, int]] = frozenset()

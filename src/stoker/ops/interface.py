@@ -87,6 +87,9 @@ class AttentionOptions(NamedTuple):
     # `PAGE_TOKENS`. Positions count the tokens of all of them, and a row sees those of `rank`.
     rank: int = 0
     num_ranks: int = 1
+    # Whether both products may take a bf16 cache and their other operand as 16-bit integers. That
+    # adds a fraction of the error that the cache's own rounding has.
+    may_round: bool = False
 
 
 CAUSAL = AttentionOptions()

@@ -1,7 +1,7 @@
 """The shapes of matrices, and the few layouts in which a backend holds their weights."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from stoker.contract.settings import DTYPE_BYTES, Dtype
 
@@ -11,6 +11,9 @@ Kind = Dtype | IntegerKind | TableKind | Literal["float8", "trellis"]
 # The last three take one byte: a signed whole number, an FP8, and a power of two.
 ScaleDtype = Dtype | Literal["int8", "e4m3", "e8m0"]
 Codebook = Literal["3inst", "mcg", "mul1"]
+
+# The CPU multiplies these kinds of weights by activations that are rounded to integers.
+INTEGER_PRODUCTS = frozenset({*get_args(IntegerKind), *get_args(TableKind)})
 
 BLOCK_SIDE = 16  # matrices and heads are stored padded to a multiple of this
 SPAN = 32  # inputs that the integer kernels take together; quantised rows are padded to it

@@ -345,6 +345,7 @@ class NativeOps(Backend):
             options.soft_cap or 0.0,
             options.rank,
             options.num_ranks,
+            options.may_round,
         )
         self._issue(launch)
 

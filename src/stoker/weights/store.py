@@ -23,7 +23,7 @@ from stoker.manifest.records import (
 )
 from stoker.ops.backend import Backend, upload
 from stoker.ops.interface import Array, Matrix
-from stoker.ops.layouts import RUN, Layout
+from stoker.ops.layouts import INTEGER_PRODUCTS, RUN, Layout
 from stoker.ops.rows import Part
 from stoker.weights.formats import Expected, StoredWeight
 from stoker.weights.fp8_rounding import fp8_layout
@@ -67,12 +67,14 @@ class WeightStore:
         """Works out from the headers alone how the matrix will be held."""
         nbytes = bfloat16_bytes = 0
         kinds: set[str] = set()
+        held_kinds: set[str] = set()
         input_groups: set[tuple[int, int]] = set()
         experts = self.distinct_experts(matrix)
         for expert in experts:
             for reader in self._readers(matrix, expert):
                 size = reader.size(matrix.shape.inputs)
                 nbytes += size
+                held_kinds.add((reader.weight.layout or reader.float_layout).kind)
                 if layout := reader.weight.layout:
                     kinds.add(layout.kind)
                     stored_inputs = reader.piece.shape[-1]
@@ -85,6 +87,7 @@ class WeightStore:
             nbytes=nbytes * copies,
             bfloat16_bytes=bfloat16_bytes * copies,
             quantised_kinds=frozenset(kinds),
+            has_integer_products=not held_kinds.isdisjoint(INTEGER_PRODUCTS),
             input_groups=frozenset(input_groups),
         )
 

@@ -158,7 +158,12 @@ class Attention:
 
         context = builder.sharding.context
         self._options = AttentionOptions(
-            window=window, soft_cap=soft_cap, rank=context.rank, num_ranks=context.size
+            window=window,
+            soft_cap=soft_cap,
+            rank=context.rank,
+            num_ranks=context.size,
+            # The queries, keys and values then come from rounded activations already.
+            may_round=self.qkv_proj.matrix.spec.storage.has_integer_products,
         )
         assert not indexer or not (window or look_ahead or sinks or soft_cap)
         self._indexer = indexer

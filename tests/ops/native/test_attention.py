@@ -1,0 +1,139 @@
+"""What only the C++ attention has: shared reads, a softmax in two forms, and integer products."""
+
+import numpy as np
+import pytest
+
+from stoker.contract.settings import PAGE_TOKENS
+from stoker.ops.builds import rounds_to_bfloat16
+from stoker.ops.interface import AttentionOptions, kv_bytes_per_token
+from stoker.ops.native import NativeOps
+from stoker.ops.torch import TorchOps
+from support.kernels.comparison import normal, put
+from support.kernels.sequences import PagedSequences
+from support.kernels.shared_prefixes import FAMILIES, attend_to_family
+
+# Each is a dtype, and whether the products may be in integers.
+ARITHMETICS = [("float32", False), ("bfloat16", False), ("bfloat16", True)]
+
+
+def attend(ops, q, k, v, chunk, **options):
+    """Runs one sequence that has one KV head."""
+    traffic, dim = PagedSequences([len(q)]), k.shape[1]
+    pages = traffic.pages(ops, PAGE_TOKENS * kv_bytes_per_token(1, dim, ops.dtype))
+    cache = ops.kv_cache(pages, 1, dim)
+
+    def step(out, batch, index):
+        queries, keys, values = (put(ops, each[index[1]]) for each in (q, k, v))
+        ops.write_cache(cache, keys, values, batch.slot_mapping)
+        ops.attention(out, queries, cache, batch, dim**-0.5, None, AttentionOptions(**options))
+
+    return traffic.run(ops, chunk, q.shape[1], step)[0]
+
+
+def inputs(tokens, dim):
+    return normal(tokens, 3 * dim), normal(tokens, dim, seed=1), normal(tokens, dim, seed=2)
+
+
+def with_extreme_scores(tokens):
+    """Returns inputs whose scores reach hundreds, of either sign, in some queries' segments."""
+    q, k, v = inputs(tokens, 16)
+    q[:, ::16] = np.resize([0, 4, -4, 16, -16, 64, -64], (tokens, 3))
+    k[:, 0] = np.repeat([8, 0, 16, -8], 200)[:tokens]
+    return q, k, v
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(values)))
+
+
+@pytest.mark.parametrize(("dtype", "may_round"), ARITHMETICS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_sharing_a_prefix_changes_no_bit(kernels, name, dtype, may_round):
+    members, options = FAMILIES[name], AttentionOptions(may_round=may_round)
+    want = attend_to_family(NativeOps(dtype, 1, kernels), members, options, alone=True)
+    for threads in (1, 3):
+        got = attend_to_family(NativeOps(dtype, threads, kernels), members, options)
+        assert np.array_equal(got, want)
+
+
+@pytest.mark.parametrize("window", [300, 1000])
+def test_windows_over_a_shared_prefix_keep_their_bits(kernels, window):
+    ops, options = NativeOps("bfloat16", 2, kernels), AttentionOptions(window=window)
+    for members in FAMILIES["branches"], FAMILIES["samples"]:
+        want = attend_to_family(ops, members, options, alone=True)
+        assert np.array_equal(attend_to_family(ops, members, options), want)
+
+
+@pytest.mark.parametrize(("dtype", "may_round"), ARITHMETICS)
+@pytest.mark.parametrize("window", [None, 290])
+def test_extreme_scores_have_the_same_bits_in_any_chunks(kernels, dtype, may_round, window):
+    case, options = with_extreme_scores(790), {"may_round": may_round, "window": window}
+    want = attend(NativeOps(dtype, 1, kernels), *case, chunk=790, **options)
+    assert np.isfinite(want).all()
+    for threads, chunk in (2, 3), (16, 131):
+        assert np.array_equal(
+            attend(NativeOps(dtype, threads, kernels), *case, chunk, **options), want
+        )
+
+
+def test_extreme_scores_neither_overflow_nor_vanish(kernels):
+    """A score of 256 is itself rounded by 2e-5 in fp32."""
+    case = with_extreme_scores(790)
+    got = attend(NativeOps("float32", 2, kernels), *case, chunk=400)
+    np.testing.assert_allclose(got, attend(TorchOps("float32", 1), *case, chunk=400), atol=3e-4)
+
+
+def usual(q, k, v):
+    pass
+
+
+def outlying_channels(q, k, v):
+    k[:, 3] += 12
+    v[:, 5] *= 20
+
+
+def a_sink_with_a_small_value(q, k, v):
+    q[:, :: k.shape[1]] = 4
+    k[0, 0] = 2 * k.shape[1] ** 0.5
+    v[0] *= 0.01
+
+
+def equal_and_largest(q, k, v):
+    """The integer sums are as large as they can be."""
+    q[:], k[:], v[:] = -0.25, -0.25, -1.99
+
+
+@pytest.mark.parametrize("dim", [24, 64, 256])
+@pytest.mark.parametrize(
+    "change", [usual, outlying_channels, a_sink_with_a_small_value, equal_and_largest]
+)
+def test_integer_products_add_less_error_than_the_cache_has(kernels, change, dim):
+    ops = NativeOps("bfloat16", 2, kernels)
+    case = inputs(300, dim)
+    change(*case)
+    exact = attend(ops, *case, chunk=300)
+    rounded = attend(ops, *case, chunk=300, may_round=True)
+    if rounds_to_bfloat16(ops.instruction_set):
+        assert np.array_equal(rounded, exact)
+    cache_error = rms(exact - attend(NativeOps("float32", 2, kernels), *case, chunk=300))
+    assert rms(rounded - exact) < cache_error / 3
+
+
+@pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+def test_integer_products_keep_a_nan_and_keep_it_from_earlier_pages(kernels, operand):
+    case = inputs(40, 24)
+    case[operand][32, 7] = np.nan
+    got = attend(NativeOps("bfloat16", 2, kernels), *case, chunk=40, may_round=True)
+    assert np.isfinite(got[:32]).all() and np.isnan(got[32:, 7]).all()
+
+
+def test_integer_products_of_zeros_are_zero(kernels):
+    zeros = np.zeros((20, 16), np.float32)
+    assert not attend(
+        NativeOps("bfloat16", 1, kernels), zeros, zeros, zeros, 20, may_round=True
+    ).any()
+
+
+def test_float32_is_never_rounded(kernels):
+    ops, case = NativeOps("float32", 2, kernels), inputs(40, 24)
+    assert np.array_equal(attend(ops, *case, 40, may_round=True), attend(ops, *case, 40))
