@@ -1,15 +1,62 @@
 // EXL3 weights: trellis-coded blocks between two Hadamard transforms.
 //
-// A block is a circular buffer of 256 * bits bits, and each weight is a hash of the 16 bits that
-// end at its place. Eighth c of the buffer holds outputs c and c + 8. So a block is stored as
-// [word][eighth], and eight lanes decode side by side with the same shifts.
+// A block is a circular buffer of 256 * bits bits. A weight's state is the 16 bits that end at its
+// place, and the weight is a hash of that state. Each sixteenth of the buffer (a "strand") is `bits`
+// words of 16 bits, and has 16 places. A block is stored as [word][strand], so that the strands
+// decode side by side with the same shifts.
+//
+// Strands 2c and 2c + 1 hold outputs c and c + 8. At any place, their two weights belong to one
+// output, and to inputs that are 4 apart. That is the shape which a 16-bit dot product takes.
 #pragma once
 
 #include "kernels/layouts/matrix.h"
 
 namespace STOKER_MODULE {
 
+constexpr int kStrands = 16;
+constexpr int kStrandPlaces = kBlockSize / kStrands;
+
+// Returns the input of an even strand's weight at this place.
+constexpr int input_at(int place) { return place % 2 + place / 8 * 2 + place / 2 % 2 * 8; }
+// Returns 0 if the weights at this place belong to outputs 0 to 7, and 1 if to outputs 8 to 15.
+constexpr int side_at(int place) { return place / 4 % 2; }
+
+// A state's hash is state * multiplier + addend, in 32 bits.
+constexpr uint32_t hash_multiplier(Codebook codebook) {
+  return codebook == Codebook::kMcg ? 0xCBAC1FED : codebook == Codebook::kMul1 ? 0x83DCD12D : 89226354;
+}
+constexpr uint32_t hash_addend(Codebook codebook) {
+  return codebook == Codebook::k3inst ? 64248484 : 0;
+}
+
+// The "mul1" codebook's weight is the sum of the hash's bytes, times this step, plus this offset.
+constexpr float kMul1Step = 0.00676727294921875f;
+constexpr float kMul1Offset = 1024 * kMul1Step - 10.3828125f;
+
+// Returns each strand's state at one place. `words` are the last word of the strand before it, and
+// then its own.
+template <int Bits, class Strands>
+STOKER_INLINE Strands states_at(const Strands (&words)[1 + Bits], int place) {
+  const int end = (place + 1) * Bits;
+  const int word = ceil_div(end, 16);
+  const int shift = 16 * word - end;
+  return shift ? words[word] >> shift | words[word - 1] << (16 - shift) : words[word];
+}
+
+// Returns the result of `choose`, which is called with the bit width as a type.
+template <int Bits = 1, class Choose>
+auto with_trellis_bits(int bits, const Choose& choose) {
+  if constexpr (Bits < 8) {
+    if (bits > Bits) {
+      return with_trellis_bits<Bits + 1>(bits, choose);
+    }
+  }
+  return choose(std::integral_constant<int, Bits>{});
+}
+
+// The rest of this file expands blocks to floats, exactly. matmul/trellis.h is the faster way.
 constexpr int kTrellisLanes = std::min(kLanes, 8);
+using TrellisShorts = uint16_t __attribute__((vector_size(4 * kTrellisLanes)));
 using TrellisWords = uint32_t __attribute__((vector_size(4 * kTrellisLanes)));
 using TrellisInts = int32_t __attribute__((vector_size(4 * kTrellisLanes)));
 using TrellisVec = float __attribute__((vector_size(4 * kTrellisLanes)));
@@ -28,9 +75,7 @@ STOKER_INLINE TrellisVec code_value(TrellisWords hash) {
   if constexpr (SumsBytes) {
     TrellisWords pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
     TrellisInts sum = TrellisInts((pairs + (pairs << 16)) >> 16);
-    constexpr float kStep = 0.00676727294921875f;
-    constexpr float kFirst = 1024 * kStep - 10.3828125f;
-    value = __builtin_convertvector(sum, TrellisVec) * kStep + kFirst;
+    value = __builtin_convertvector(sum, TrellisVec) * kMul1Step + kMul1Offset;
   } else {
     value = masked_half(hash) + masked_half(hash << 16);
   }
@@ -39,43 +84,42 @@ STOKER_INLINE TrellisVec code_value(TrellisWords hash) {
 }
 
 template <int Bits, bool SumsBytes>
-void expand_trellis(float* __restrict block, const uint32_t* __restrict words, uint32_t multiplier,
+void expand_trellis(float* __restrict block, const uint32_t* __restrict pairs, uint32_t multiplier,
                     uint32_t addend) {
-  // An eighth's first weights reach back into the eighth before it.
-  const uint32_t* last = words + 8 * (Bits - 1);
+  // Each 32 bits of `pairs` hold a word of two strands.
+  const uint32_t* last = pairs + 8 * (Bits - 1);
   uint32_t earlier[8];
   UNROLLED_FOR (int lane = 0; lane < 8; ++lane) {
     earlier[lane] = last[(lane + 7) % 8];
   }
   for (int lane = 0; lane < 8; lane += kTrellisLanes) {
-    UNROLLED_FOR (int place = 0; place < 32; ++place) {
-      const int end = (place + 1) * Bits;
-      const int word = (end - 1) / 32;
-      const int shift = 32 * (word + 1) - end;
-      auto state = load<TrellisWords>(words + 8 * word + lane) >> shift;
-      if (shift > 16) {
-        state |= load<TrellisWords>((word ? words + 8 * (word - 1) : earlier) + lane)
-                 << (32 - shift);
-      }
-      if (shift != 16) {
-        state &= 0xFFFF;
-      }
-      const int input = 2 * (place / 8) + place % 2 + 8 * (place / 2 % 2);
-      store(block + input * kSide + lane + 8 * (place / 4 % 2),
-            code_value<SumsBytes>(state * multiplier + addend));
+    TrellisShorts words[1 + Bits];
+    words[0] = TrellisShorts(load<TrellisWords>(earlier + lane) >> 16 |
+                             load<TrellisWords>(last + lane) << 16);
+    UNROLLED_FOR (int word = 0; word < Bits; ++word) {
+      words[1 + word] = load<TrellisShorts>(pairs + 8 * word + lane);
+    }
+    UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
+      const auto states = TrellisWords(states_at<Bits>(words, place));
+      float* to = block + input_at(place) * kSide + 8 * side_at(place) + lane;
+      store(to, code_value<SumsBytes>((states & 0xFFFF) * multiplier + addend));
+      store(to + 4 * kSide, code_value<SumsBytes>((states >> 16) * multiplier + addend));
     }
   }
 }
 
 // Expands one block of a matrix to floats.
-class TrellisDecoder {
+class TrellisExpander {
  public:
-  explicit TrellisDecoder(const Trellis& trellis)
-      : expand_(choose(trellis)),
-        multiplier_(trellis.codebook == Codebook::kMcg    ? 0xCBAC1FED
-                    : trellis.codebook == Codebook::kMul1 ? 0x83DCD12D
-                                                          : 89226354),
-        addend_(trellis.codebook == Codebook::k3inst ? 64248484 : 0) {}
+  explicit TrellisExpander(const Trellis& trellis)
+      : expand_(with_trellis_bits(trellis.bits,
+                                  [&](auto bits) -> Expand {
+                                    return trellis.codebook == Codebook::kMul1
+                                               ? expand_trellis<bits(), true>
+                                               : expand_trellis<bits(), false>;
+                                  })),
+        multiplier_(hash_multiplier(trellis.codebook)),
+        addend_(hash_addend(trellis.codebook)) {}
 
   void operator()(float* block, const uint8_t* stored) const {
     expand_(block, reinterpret_cast<const uint32_t*>(stored), multiplier_, addend_);
@@ -84,48 +128,8 @@ class TrellisDecoder {
  private:
   using Expand = void (*)(float*, const uint32_t*, uint32_t, uint32_t);
 
-  template <int Bits = 1>
-  static Expand choose(const Trellis& trellis) {
-    if constexpr (Bits < 8) {
-      if (trellis.bits > Bits) {
-        return choose<Bits + 1>(trellis);
-      }
-    }
-    return trellis.codebook == Codebook::kMul1 ? expand_trellis<Bits, true>
-                                               : expand_trellis<Bits, false>;
-  }
-
   Expand expand_;
   uint32_t multiplier_, addend_;
 };
-
-// Applies the orthonormal Hadamard transform to 128 values, in place.
-inline void hadamard(float* run) {
-  constexpr int kVecs = kHadamardSize / kLanes;
-  Vec values[kVecs];
-  UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
-    Vec value = load(run + vec * kLanes) * 0.0883883476f;
-    UNROLLED_FOR (int apart = 1; apart < kLanes; apart *= 2) {
-      Vec partner = {}, sign = {};
-      UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
-        partner[lane] = value[lane ^ apart];
-        sign[lane] = lane & apart ? -1 : 1;
-      }
-      value = fma(value, sign, partner);
-    }
-    values[vec] = value;
-  }
-  UNROLLED_FOR (int apart = 1; apart < kVecs; apart *= 2) {
-    UNROLLED_FOR (int vec = 0; vec < kVecs; ++vec) {
-      if (!(vec & apart)) {
-        Vec a = values[vec];
-        Vec b = values[vec + apart];
-        values[vec] = a + b;
-        values[vec + apart] = a - b;
-      }
-    }
-  }
-  std::memcpy(run, values, sizeof values);
-}
 
 }  // namespace STOKER_MODULE

@@ -33,7 +33,7 @@ class Expander {
  private:
   const Dtype dtype_;
   const HeaderReader reader_;
-  const TrellisDecoder trellis_;
+  const TrellisExpander trellis_;
   const size_t step_bytes_;
 };
 

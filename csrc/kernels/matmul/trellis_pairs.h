@@ -1,0 +1,110 @@
+// Multiplies EXL3's blocks by one or two rows, with AVX-512's bfloat16 dot product.
+//
+// A hash's two float16s become a pair of bfloat16s in two instructions, and the dot product adds
+// them. That takes two thirds of the instructions of trellis.h, but twice its products for each
+// row. The levels and the activations are the same whole numbers as there, and no sum of floats
+// grows past 2^24. So nothing is rounded, and the two files give the same bits.
+#pragma once
+
+#include "kernels/matmul/trellis.h"
+
+namespace STOKER_MODULE {
+
+constexpr int kPairedRows = 2;
+constexpr int kPairedChains = 4;  // for each side; a chain gets 16 of a run's inputs in each lane
+static_assert(kRunTurns / kPairedChains * kLargestTrellisLevel * kLargestRotatedInput <= 1 << 24);
+
+// A run of activations, each as a pair of equal bfloat16s.
+struct PairedRun {
+  uint64_t turns[kRunTurns];
+};
+
+// The activations are divided by 4, since the pairs of `paired_levels` are 4 times too large.
+STOKER_INLINE void pair_up(PairedRun& to, const RotatedRun& from) {
+  for (int turn = 0; turn < kRunTurns; turn += kLanes / 2) {
+    const Words quarters = Words(to_floats(widened<uint16_t>(from.turns + turn) << 16) * 0x1p-18f);
+    store(to.turns + turn, quarters | quarters >> 16);
+  }
+}
+
+// Returns one word of each of a block's strands, below the 16 bits that come before it.
+template <int Bits>
+STOKER_INLINE Words read_windows(const uint8_t* block, int word) {
+  constexpr int kWordBytes = 2 * kStrands;
+  Shorts sources = {};
+  UNROLLED_FOR (int strand = 0; strand < kStrands; ++strand) {
+    sources[2 * strand] = kStrands + strand;
+    sources[2 * strand + 1] = word ? strand : (strand + kStrands - 1) % kStrands;
+  }
+  const Shorts words = word ? load<Shorts>(block + (word - 1) * kWordBytes)
+                            : load_pieces(block + (Bits - 1) * kWordBytes, block);
+  return Words(_mm512_permutexvar_epi16(__m512i(sources), __m512i(words)));
+}
+
+// Returns the 16 bits from bit `shift` on. Two states that are a byte apart share their shift.
+STOKER_INLINE Words states_in(Words windows, int shift) {
+  windows >>= shift % 8;
+  if (shift < 8) {
+    return windows & 0xFFFF;
+  }
+  const Words middle_bytes = Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x0101;
+  return Words(look_up(Bytes(windows), Bytes(middle_bytes + 0x80800201)));
+}
+
+// Returns the two terms that `sum_of_float16s` adds, times 4.
+template <Codebook Book>
+STOKER_INLINE Words paired_levels(Words states) {
+  using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+  const Words hashes = states * hash_multiplier(Book) + hash_addend(Book);
+  return (Words(Signed(hashes) >> 3) & 0x81FF81FF) ^ 0x456C456C;
+}
+
+// Sets totals[row] to the sums of one run of one panel.
+template <int Bits, Codebook Book, int Height>
+void multiply_paired_run(Ints* totals, const PairedRun* operands, const uint8_t* block) {
+  constexpr int kStepBytes = Bits * 2 * kStrands;
+  Vec sums[Height][2][kPairedChains] = {};
+  _Pragma("GCC unroll 1") for (int step = 0; step < kRunPanels; ++step, block += kStepBytes) {
+    UNROLLED_FOR (int line = 0; line < kStepBytes; line += 64) {
+      __builtin_prefetch(block + kTrellisPrefetchBytes + line);
+    }
+    UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
+      const int end = (place + 1) * Bits, word = (end - 1) / 16;
+      const Words states = states_in(read_windows<Bits>(block, word), 16 * (word + 1) - end);
+      const Words levels = paired_levels<Book>(states);
+      UNROLLED_FOR (int row = 0; row < Height; ++row) {
+        const uint64_t inputs = operands[row].turns[step * kSide / 2 + turn_at(place)];
+        Vec& sum = sums[row][side_at(place)][place % kPairedChains];
+        sum = Bfloat16::madd(Words(_mm512_set1_epi64(inputs)), levels, sum);
+      }
+    }
+  }
+  UNROLLED_FOR (int row = 0; row < Height; ++row) {
+    __m512i sides[2] = {};
+    UNROLLED_FOR (int side = 0; side < 2; ++side) {
+      UNROLLED_FOR (Vec sum : sums[row][side]) {
+        sides[side] = __m512i(Ints(sides[side]) + __builtin_convertvector(sum, Ints));
+      }
+    }
+    // Neighbouring strands hold the same output.
+    const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    totals[row] = Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even), sides[1])) +
+                  Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even + 1), sides[1]));
+  }
+}
+
+using MultiplyPairedRun = void (*)(Ints*, const PairedRun*, const uint8_t*);
+
+// The codebook must not be "mul1", which has no float16s.
+inline MultiplyPairedRun paired_kernel(const Trellis& trellis, int height) {
+  return with_trellis_bits(trellis.bits, [&](auto bits) {
+    constexpr MultiplyPairedRun kKernels[2][kPairedRows] = {
+        {multiply_paired_run<bits(), Codebook::k3inst, 1>,
+         multiply_paired_run<bits(), Codebook::k3inst, 2>},
+        {multiply_paired_run<bits(), Codebook::kMcg, 1>,
+         multiply_paired_run<bits(), Codebook::kMcg, 2>}};
+    return kKernels[trellis.codebook == Codebook::kMcg][height - 1];
+  });
+}
+
+}  // namespace STOKER_MODULE
