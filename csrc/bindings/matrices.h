@@ -37,12 +37,13 @@ struct PackedMatrix : Matrix {
     order = order_array.data();
   }
 
-  void rotate(int bits, Codebook codebook, Floats before, Floats after, int skipped) {
+  void rotate(int bits, Codebook codebook, Floats before, Floats after, int skipped, bool integer) {
     require(bits >= 1 && bits <= 8 && !gated, "an unsupported trellis");
     require(int(before.size()) >= inputs && int(after.size()) >= skipped + outputs);
     input_scales = before;
     output_scales = after;
     trellis = {bits, codebook, before.data(), after.data(), skipped};
+    scaling.integer = integer;
   }
 
   // Gives the matrix its memory. Bytes that will be padding must already be zero.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/layouts/scaled.h"
+#include "kernels/layouts/trellis.h"
 #include "simd/transpose.h"
 
 namespace STOKER_MODULE {
@@ -198,22 +199,26 @@ inline void pack_levels(Pool& pool, const Matrix& matrix, int first_row, int row
   });
 }
 
-// Copies an EXL3 tensor's panels from `first_panel` on. `source` is [step][panel][eighth][word], as
-// the checkpoint stores it, and has `source_panels` panels.
+// Copies an EXL3 tensor's panels from `first_panel` on. `source` is [step][panel][block], as the
+// checkpoint stores it, and has `source_panels` panels.
 inline void pack_trellis(Pool& pool, const Matrix& matrix, const uint8_t* source, int source_panels,
                          int first_panel) {
-  const int bits = matrix.trellis.bits;
   const int step_bytes = matrix.step_bytes();
+  const auto pack_block = with_trellis_bits(
+      matrix.trellis.bits, [](auto bits) { return &pack_trellis_block<decltype(bits)::value>; });
   pool.for_ranges(matrix.panels(), [&](int begin, int end) {
-    for (int step = 0; step < matrix.steps(); ++step) {
-      for (int panel = begin; panel < end; ++panel) {
-        const uint8_t* from =
-            source + (size_t(step) * source_panels + first_panel + panel) * step_bytes;
-        uint32_t* to = matrix.panel<uint32_t>(panel) + step * 8 * bits;
-        for (int eighth = 0; eighth < 8; ++eighth) {
-          for (int word = 0; word < bits; ++word, from += 4) {
-            to[8 * word + eighth] = load<uint32_t>(from);
-          }
+    // A few panels at a time keep both the reads and the writes in long runs.
+    constexpr int kPanelsAtOnce = 8;
+    for (int first = begin; first < end; first += kPanelsAtOnce) {
+      const int count = std::min(kPanelsAtOnce, end - first);
+      uint8_t* panels[kPanelsAtOnce];
+      for (int at = 0; at < count; ++at) {
+        panels[at] = matrix.panel(first + at);
+      }
+      for (int step = 0, steps = matrix.steps(); step < steps; ++step) {
+        const size_t block = size_t(step) * source_panels + first_panel + first;
+        for (int at = 0; at < count; ++at) {
+          pack_block(panels[at] + step * step_bytes, source + (block + at) * step_bytes);
         }
       }
     }

@@ -1,9 +1,9 @@
 // EXL3 weights: trellis-coded blocks between two Hadamard transforms.
 //
 // A block is a circular buffer of 256 * bits bits. A weight's state is the 16 bits that end at its
-// place, and the weight is a hash of that state. Each sixteenth of the buffer (a "strand") is `bits`
-// words of 16 bits, and has 16 places. A block is stored as [word][strand], so that the strands
-// decode side by side with the same shifts.
+// place, and the weight is a hash of that state. Each sixteenth of the buffer (a "strand") is
+// `bits` words of 16 bits, and has 16 places. A block is stored as [word][strand], so that the
+// strands decode side by side with the same shifts.
 //
 // Strands 2c and 2c + 1 hold outputs c and c + 8. At any place, their two weights belong to one
 // output, and to inputs that are 4 apart. That is the shape which a 16-bit dot product takes.
@@ -23,7 +23,9 @@ constexpr int side_at(int place) { return place / 4 % 2; }
 
 // A state's hash is state * multiplier + addend, in 32 bits.
 constexpr uint32_t hash_multiplier(Codebook codebook) {
-  return codebook == Codebook::kMcg ? 0xCBAC1FED : codebook == Codebook::kMul1 ? 0x83DCD12D : 89226354;
+  return codebook == Codebook::kMcg    ? 0xCBAC1FED
+         : codebook == Codebook::kMul1 ? 0x83DCD12D
+                                       : 89226354;
 }
 constexpr uint32_t hash_addend(Codebook codebook) {
   return codebook == Codebook::k3inst ? 64248484 : 0;
@@ -32,6 +34,17 @@ constexpr uint32_t hash_addend(Codebook codebook) {
 // The "mul1" codebook's weight is the sum of the hash's bytes, times this step, plus this offset.
 constexpr float kMul1Step = 0.00676727294921875f;
 constexpr float kMul1Offset = 1024 * kMul1Step - 10.3828125f;
+
+// Stores a checkpoint's block. Its buffer is words of 32 bits, whose upper halves come first.
+template <int Bits>
+void pack_trellis_block(uint8_t* __restrict to, const uint8_t* __restrict from) {
+  UNROLLED_FOR (int word = 0; word < Bits; ++word) {
+    UNROLLED_FOR (int strand = 0; strand < kStrands; ++strand) {
+      const int source = (strand * Bits + word) ^ 1;
+      store(to + 2 * (word * kStrands + strand), load<uint16_t>(from + 2 * source));
+    }
+  }
+}
 
 // Returns each strand's state at one place. `words` are the last word of the strand before it, and
 // then its own.

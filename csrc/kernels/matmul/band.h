@@ -9,11 +9,10 @@
 
 namespace STOKER_MODULE {
 
-// Returns a row of activations as the stored blocks expect it: reordered, rotated or padded.
+// Returns a row of activations as the stored blocks expect it: reordered or padded.
 inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x) {
-  const float* scales = matrix.trellis.input_scales;
   const int width = matrix.padded_inputs();
-  if (!matrix.order && !scales && width < matrix.inputs + kSide) {
+  if (!matrix.order && width < matrix.inputs + kSide) {
     return {x, size_t(matrix.inputs)};
   }
   thread_local Scratch scratch;
@@ -22,13 +21,6 @@ inline std::span<const float> stored_inputs(const Matrix& matrix, const float* x
   if (matrix.order) {
     for (int at = 0; at < matrix.inputs; ++at) {
       row[at] = x[matrix.order[at]];
-    }
-  } else if (scales) {
-    for (int at = 0; at < matrix.inputs; ++at) {
-      row[at] = x[at] * scales[at];
-    }
-    for (int at = 0; at < width; at += kHadamardSize) {
-      hadamard(row + at);
     }
   } else {
     std::copy_n(x, matrix.inputs, row);
@@ -83,14 +75,13 @@ const auto* band_operands(const Decoder& decoder, const Product& product, const 
   return static_cast<const Operand*>(operands);
 }
 
-// Multiplies one band by panels [begin, end).
+// Multiplies a band's operands by panels [begin, end), and runs the epilogue on each tile.
 template <class Decoder>
-void multiply_band(const Product& shared, const Operands& source, int begin, int end) {
+STOKER_INLINE void multiply_strips(Decoder& decoder, const Product& shared,
+                                   const typename Decoder::Operand* operands, int begin, int end) {
   const Matrix& matrix = shared.part->matrix;
-  Decoder decoder(matrix, shared.rows);
-  const auto* operands = band_operands(decoder, shared, source);
   const Product product = shared;  // a copy, which no store to an output can alias
-  const bool expands = product.lora && matrix.dtype != Dtype::kTrellis;  // EXL3's sums must wait.
+  const bool expands = bool(product.lora);
   alignas(64) float sums[std::max(kMaxPanels * kTileRows, 64) * kSide];
   for (int panel = begin, next; panel < end; panel = next) {
     next = std::min(end, round_up(panel + 1, decoder.width));  // `begin` may be within a strip.
@@ -109,12 +100,20 @@ void multiply_band(const Product& shared, const Operands& source, int begin, int
       if (expands) {
         adapt_tile(shared, sums, first, height, strip);
       }
-      if (matrix.dtype == Dtype::kTrellis) {
-        finish_rotated_tile(product, sums, first, height, strip);
-      } else {
-        finish_tile(product, sums, first, height, strip);
-      }
+      finish_tile(product, sums, first, height, strip);
     }
+  }
+}
+
+// Multiplies one band by panels [begin, end).
+template <class Decoder>
+void multiply_band(const Product& shared, const Operands& source, int begin, int end) {
+  Decoder decoder(shared.part->matrix, shared.rows);
+  const auto* operands = band_operands(decoder, shared, source);
+  if constexpr (requires { &Decoder::multiply_runs; }) {
+    decoder.multiply_runs(shared, operands, begin, end);
+  } else {
+    multiply_strips(decoder, shared, operands, begin, end);
   }
 }
 

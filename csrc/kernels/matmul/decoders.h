@@ -5,15 +5,19 @@
 //   tiling, width            say how the band is cut into tiles, and how many panels make a strip
 //   open                     prepares a strip, once for all the tiles
 //   multiply                 computes sums[panel][height][16] of one tile and the open strip
+//   multiply_runs            replaces those two for EXL3, and also runs the epilogue
 #pragma once
 
 #include "kernels/matmul/decoders/expanding.h"
+#include "kernels/matmul/decoders/float8.h"
 #include "kernels/matmul/decoders/integer.h"
 #include "kernels/matmul/decoders/plain.h"
 #include "kernels/matmul/decoders/squeezed.h"
+#include "kernels/matmul/decoders/trellis.h"
 
 #if defined(__AMX_TILE__)
 #include "kernels/matmul/decoders/amx.h"
+#include "kernels/matmul/decoders/amx_float8.h"
 #endif
 
 namespace STOKER_MODULE {
@@ -22,9 +26,11 @@ namespace STOKER_MODULE {
 #if defined(__AMX_TILE__)
 template <class Format, class Usual>
 using DecoderOf = std::conditional_t<std::is_same_v<Format, Bfloat16>, AmxDecoder, Usual>;
+using RoundingFloat8Decoder = AmxFloat8Decoder;
 #else
 template <class Format, class Usual>
 using DecoderOf = Usual;
+using RoundingFloat8Decoder = Float8Decoder<Bfloat16>;
 #endif
 
 // Calls `work` with the type of decoder that the matrix needs.
@@ -39,9 +45,24 @@ auto with_decoder(const Matrix& matrix, Work work) {
       return work(type_identity<DecoderOf<Format, PlainDecoder<Format>>>{});
     });
   }
+  const Scaling& scaling = matrix.scaling;
+  if (matrix.dtype == Dtype::kTrellis) {
+    return scaling.integer ? work(type_identity<FastTrellisDecoder>{})
+                           : work(type_identity<FloatTrellisDecoder>{});
+  }
+  if (matrix.dtype == Dtype::kFloat8) {
+    if (scaling.super_group) {
+      return work(type_identity<ExpandingDecoder>{});
+    }
+    if constexpr (kScalesSums<Bfloat16>) {
+      if (scaling.integer && scaling.group % kSpan == 0) {
+        return work(type_identity<RoundingFloat8Decoder>{});
+      }
+    }
+    return work(type_identity<Float8Decoder<Float32>>{});
+  }
   if constexpr (kHasIntegerDot) {
-    const bool has_levels = matrix.dtype != Dtype::kFloat8 && matrix.dtype != Dtype::kTrellis;
-    if (has_levels && matrix.scaling.integer && matrix.scaling.group % (kSpan / 2) == 0) {
+    if (scaling.integer && scaling.group % (kSpan / 2) == 0) {
       return with_level_format(matrix.dtype, [&]<class Format>(Format) {
         return work(type_identity<IntegerDecoder<Format::kSlotBits>>{});
       });

@@ -1,7 +1,6 @@
 // A product's arguments, and its epilogue: what happens to a tile's sums before they are stored.
 #pragma once
 
-#include "kernels/layouts/trellis.h"
 #include "kernels/matmul/adapters.h"
 #include "kernels/pointwise.h"
 
@@ -187,42 +186,6 @@ STOKER_INLINE void finish_tile(const Product& product, const float* sums, int fi
         finish(product, first_row + row, column, matrix.outputs - column, load(from),
                load(from + gated * height * kSide));
       }
-    }
-  }
-}
-
-// Runs the epilogue for EXL3. Its outputs need a Hadamard transform of 128 at a time, so the sums
-// wait in this thread's scratch memory until a whole run of them is done.
-inline void finish_rotated_tile(const Product& product, const float* sums, int first_row,
-                                int height, const Strip& strip) {
-  thread_local Scratch scratch;
-  const Matrix& matrix = product.part->matrix;
-  const int first = strip.first_panel * kSide / kHadamardSize * kHadamardSize;
-  const int skipped = matrix.trellis.skipped;
-  const int place = strip.first_panel * kSide - first;
-  float* run = scratch.reserve<float>(product.rows * kHadamardSize) + first_row * kHadamardSize;
-  for (int row = 0; row < height; ++row, run += kHadamardSize) {
-    for (int panel = 0; panel < strip.panels; ++panel) {
-      std::copy_n(sums + (panel * height + row) * kSide, kSide, run + place + panel * kSide);
-    }
-    if (place + strip.panels * kSide < kHadamardSize) {
-      continue;
-    }
-    hadamard(run);
-    const int begin = std::max(first, skipped);
-    const int end = std::min(first + kHadamardSize, skipped + matrix.outputs);
-    for (int at = begin; at < end; at += kLanes) {
-      Vec scales = load_first(matrix.trellis.output_scales + at, end - at);
-      store_first(run + at - first, load_first(run + at - first, end - at) * scales, end - at);
-    }
-    for (int at = begin; product.lora && at < end; at += kSide) {
-      const Expansion lora = product.lora.from(first_row + row);
-      const int output = product.adapted_output(at - skipped);
-      lora.apply(run + at - first, 1, output, std::min(kSide, end - at));
-    }
-    for (int at = begin; at < end; at += kLanes) {
-      const Vec sum = load_first(run + at - first, end - at);
-      finish(product, first_row + row, at - skipped, end - at, sum, Vec{});
     }
   }
 }

@@ -3,8 +3,9 @@
 //
 // The states are hashed in 16-bit lanes, so a register yields twice as many weights as it holds
 // floats. A weight becomes a level of 13 bits, which is as close to it as its bfloat16 would be.
-// Activations are rounded to 9 bits, with a scale for each run. A run's sum is then exact in 32 bits, so
-// its order does not matter, and the runs are added as floats in input order.
+// Activations are rounded to whole numbers that are as close, with a scale for each run. A run's
+// sum is then exact in 32 bits, so its order does not matter. The runs are added as floats, in
+// order.
 #pragma once
 
 #include "kernels/layouts/trellis.h"
@@ -18,9 +19,10 @@ namespace STOKER_MODULE {
 constexpr int kTrellisPanels = kLanes / 8;  // panels whose strands fill one register
 constexpr int kRunTurns = kHadamardSize / 2;
 constexpr int kLargestTrellisLevel = 4082;
-constexpr int kLargestRotatedInput = 256;  // the most for which trellis_pairs.h is exact
+// A run's activations are scaled so that the sizes of the eight which have the same place in their
+// steps add up to this at most. trellis_pairs.h is exact only within that limit.
+constexpr int kRotatedSizeLimit = 2040;
 constexpr int kTrellisPrefetchBytes = 1024;  // how far ahead in its panel a block is fetched
-static_assert(int64_t(kHadamardSize) * kLargestTrellisLevel * kLargestRotatedInput <= INT32_MAX);
 
 // Returns the weight for which a level of 1 stands. Where mantissas are cut to 8 bits they lose
 // 7/16 on average, and the factor that restores this with the least squared error is included.
@@ -69,18 +71,23 @@ constexpr int turn_at(int place) { return input_at(place) % 4 + input_at(place) 
 
 // Rounds a run of activations. `unit` is a factor that the scale takes in.
 STOKER_INLINE void round_run(RotatedRun& to, const Vec (&run)[kRunVecs], float unit) {
-  Vec peaks = splat(1e-30f);
-  UNROLLED_FOR (Vec value : run) {
-    peaks = max(peaks, Vec(Words(value) & 0x7FFFFFFF));
+  Vec sizes[kSideVecs] = {}, peaks = splat(1e-30f);
+  UNROLLED_FOR (int vec = 0; vec < kRunVecs; ++vec) {
+    sizes[vec % kSideVecs] += Vec(Words(run[vec]) & 0x7FFFFFFF);
+  }
+  UNROLLED_FOR (Vec size : sizes) {
+    peaks = max(peaks, size);
   }
   // One input that is not finite leaves none of the run finite, and so neither is the scale.
   const float peak = max_of(peaks);
-  to.scale = peak * (unit / kLargestRotatedInput);
-  const float factor = kLargestRotatedInput / peak;
+  to.scale = peak * (unit / kRotatedSizeLimit);
+  const float factor = kRotatedSizeLimit / peak;
   const Ints by_turn = (kLaneIndices & 8) + kLaneIndices % 8 / 2 + kLaneIndices % 2 * 4;
   UNROLLED_FOR (int vec = 0; vec < kRunVecs; ++vec) {
+    const Vec value = run[vec] * factor;
+    const Vec spread = value * 65537;  // Veltkamp's split, which rounds to bfloat16's 8 bits
     // Adding this number leaves the nearest integer in the low 16 bits.
-    const Vec integers = run[vec] * factor + 0x1.8p23f;
+    const Vec integers = spread - (spread - value) + 0x1.8p23f;
     store_narrowed<uint16_t>(to.turns + vec * kLanes / 2, Ints(permuted(integers, by_turn)));
   }
 }
@@ -185,8 +192,8 @@ void multiply_unpacked_run(SideSums* sums, const RotatedRun* operands, int heigh
   }
   UNROLLED_FOR (int row = 0; row < Height; ++row) {
     UNROLLED_FOR (int side = 0; side < 2; ++side) {
-      const auto dot = kChains == 1 ? dots[0][row][side]
-                                    : dots[0][row][side] + dots[kChains - 1][row][side];
+      const auto dot =
+          kChains == 1 ? dots[0][row][side] : dots[0][row][side] + dots[kChains - 1][row][side];
       sums[row].add(side, dot, operands[row].scale);
     }
   }

@@ -11,8 +11,9 @@
 namespace STOKER_MODULE {
 
 constexpr int kPairedRows = 2;
-constexpr int kPairedChains = 4;  // for each side; a chain gets 16 of a run's inputs in each lane
-static_assert(kRunTurns / kPairedChains * kLargestTrellisLevel * kLargestRotatedInput <= 1 << 24);
+// Each lane of a chain sums two places of every step. Rounding adds less than 13 to the limit.
+constexpr int kPairedChains = 4;  // for each side
+static_assert(2 * (kRotatedSizeLimit + 13) * kLargestTrellisLevel <= 1 << 24);
 
 // A run of activations, each as a pair of equal bfloat16s.
 struct PairedRun {

@@ -115,6 +115,8 @@ def _operand_type(ops: Backend, matrices: list[TracedMatrix]) -> str:
         return ops.dtype
     if ops.dtype != "float32" and any(matrix.kinds & INTEGER_PRODUCTS for matrix in matrices):
         return "int8"
+    if ops.dtype != "float32" and any("trellis" in matrix.kinds for matrix in matrices):
+        return "bfloat16"  # EXL3's integers are about as fine as that.
     is_rounded = ops.dtype == "bfloat16" and rounds_to_bfloat16(ops.instruction_set)
     return "bfloat16" if is_rounded else "float32"
 

@@ -73,7 +73,11 @@ class NativeOps(Backend):
         self._kernels = kernels or load_kernels()
         self._pool = pool or self._kernels.Pool(threads)
         self.packer = Packer(
-            self._kernels, self._pool, round_activations=dtype != "float32", squeeze=squeeze
+            self._kernels,
+            self._pool,
+            round_activations=dtype != "float32",
+            round_for_float8=dtype == "bfloat16",
+            squeeze=squeeze,
         )
         self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free
         self._recording: list[Any] | None = None  # launches and host calls, while capturing

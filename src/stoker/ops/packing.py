@@ -97,10 +97,20 @@ class PackedPart(NamedTuple):
 class Packer:
     """Packs matrices one after another into large arenas of huge pages."""
 
-    def __init__(self, kernels: Any, pool: Any, *, round_activations: bool, squeeze: bool) -> None:
+    def __init__(
+        self,
+        kernels: Any,
+        pool: Any,
+        *,
+        round_activations: bool,
+        squeeze: bool,
+        round_for_float8: bool = False,
+    ) -> None:
+        """Activations may be rounded to integers, and to bfloat16 for FP8 weights, if so told."""
         self._kernels = kernels
         self._pool = pool
         self._round_activations = round_activations
+        self._round_for_float8 = round_for_float8
         self._squeeze = squeeze
         self._arena = zero_pages(0, huge=False)  # the part that is still free
         self._staging = zero_pages(0, huge=False)
@@ -141,11 +151,12 @@ class Packer:
         dtypes = self._kernels.Dtype
         gated = shape.gated and form.role == "whole"
         matrix = self._kernels.Matrix(dtypes[layout.kind], form.outputs, shape.inputs, gated)
+        rounds = self._round_for_float8 if layout.kind == "float8" else self._round_activations
         if rotation := form.rotation:
             before = np.frombuffer(rotation.input_scales, np.float32)
             after = np.frombuffer(rotation.output_scales, np.float32)
             codebook = self._kernels.Codebook[layout.codebook]
-            matrix.rotate(layout.bits, codebook, before, after, rotation.skipped)
+            matrix.rotate(layout.bits, codebook, before, after, rotation.skipped, rounds)
         elif layout.group:
             scale_dtypes = self._kernels.ScaleDtype
             matrix.scale(
@@ -155,7 +166,7 @@ class Packer:
                 layout.minimums,
                 layout.super_group,
                 scale_dtypes[layout.super_dtype],
-                self._round_activations,
+                rounds,
             )
             has_integer_kernel = self._round_activations and layout.kind != "float8"
             if has_integer_kernel and self._kernels.prefers_one_stream():

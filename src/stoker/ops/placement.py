@@ -51,6 +51,7 @@ class PlacedOps(NativeOps):
                 self._pool,
                 self.page_cache,
                 round_activations=dtype != "float32",
+                round_for_float8=dtype == "bfloat16",
                 squeeze=squeeze,
             )
 

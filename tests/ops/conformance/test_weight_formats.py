@@ -1,16 +1,21 @@
 """Every weight format, from its stored tensors through each backend, against its oracle."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from stoker.manifest.records import Piece
+from stoker.ops.builds import rounds_to_bfloat16
 from stoker.ops.interface import Glu
-from stoker.ops.layouts import SPAN, Layout, MatrixShape
+from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
 from stoker.ops.native import NativeOps
-from stoker.ops.rows import Part, Trellis, decode
+from stoker.ops.rows import Levels, Part, Trellis, decode
 from stoker.ops.torch import TorchOps
+from support.checkpoints.exl3 import MULTIPLIERS, decode_tiles, random_matrix, rounded_product
+from support.checkpoints.exl3 import decode as decode_exl3
 from support.checkpoints.quantised import FORMATS
 from support.files import ROOT, outside_file
 from support.kernels.comparison import Guarded, matrix, normal, put
@@ -158,7 +163,91 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
     if integer:
         order = np.argsort(np.asarray(stored.get("g_idx", range(192))), stable=True)
         x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]
-    np.testing.assert_allclose(got, x @ weight.T, rtol=0, atol=1e-3)
+    if "fp8" in name and rounds_to_bfloat16(ops.instruction_set):
+        x = torch.tensor(x).bfloat16().float().numpy()
+    want = x @ weight.T
+    if name == "exl3" and has_integer_trellis(ops):
+        want = rounded_product(x, stored)[:, :136]
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+
+
+def has_integer_trellis(ops):
+    return not ops.instruction_set.startswith(("portable", "neon"))
+
+
+def trellis_matrix(ops, stored, outputs, inputs):
+    codebook = next((name for name in MULTIPLIERS if name in stored), "3inst")
+    data = stored["trellis"].flatten(1).view(torch.uint8).numpy()
+    rows = Trellis(data, stored["suh"].float().numpy(), stored["svh"].float().numpy(), 0, outputs)
+    layout = Layout("trellis", stored["trellis"].shape[-1] // 16, codebook=codebook)
+    return ops.matrix(MatrixShape(outputs, inputs), [[Part(layout, outputs, [rows])]])
+
+
+@pytest.mark.parametrize(
+    "bits, codebook, inputs",
+    [*itertools.product(range(1, 9), MULTIPLIERS, [250]), (4, "mcg", 4096)],
+)
+def test_exl3_in_16_bits_has_the_same_bits_in_any_batch(kernels, bits, codebook, inputs):
+    ops, x = NativeOps("bfloat16", 3, kernels), normal(29, inputs)
+    stored, weight = random_matrix(torch.randn(256, padded(inputs, 128)), bits, codebook)
+    packed = trellis_matrix(ops, stored, 200, inputs)
+    got = product(ops, packed, x, 200, len(x))
+    for size in (1, 2, 3, 5, 12):
+        assert np.array_equal(product(ops, packed, x, 200, size), got)
+    exact = x @ weight[:200, :inputs].numpy().T
+    # Rounding both the weights and the activations to bf16 would cost 0.0024.
+    assert np.linalg.norm(got - exact) < 0.0027 * np.linalg.norm(exact)
+    want = rounded_product(x, stored)[:, :200] if has_integer_trellis(ops) else exact
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * exact.std())
+
+
+@pytest.mark.parametrize("codebook", MULTIPLIERS)
+def test_exl3_sums_stay_exact_at_their_largest(kernels, codebook):
+    """Every weight is the largest that a repeating byte gives, and every rotated input is alike."""
+    ops, ones = NativeOps("bfloat16", 1, kernels), torch.ones(128)
+    tiles = (torch.arange(256) * 0x0101).short()[:, None].expand(-1, 128).contiguous()
+    largest = tiles[decode_tiles(tiles, codebook)[:, 0, 0].abs().argmax()]
+    stored = {"trellis": largest.expand(8, 8, -1).contiguous(), "suh": ones, "svh": ones}
+    stored[codebook] = None
+    x = np.eye(1, 128).repeat(3, 0) + normal(3, 128) / 1000
+    packed = trellis_matrix(ops, stored, 128, 128)
+    got = product(ops, packed, x, 128, 3)
+    assert np.array_equal(product(ops, packed, x, 128, 1), got)
+    want = x @ decode_exl3(stored["trellis"], ones, ones, codebook).numpy()
+    np.testing.assert_allclose(got, want, rtol=0, atol=0.01 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("size", [1, 3])
+def test_exl3_keeps_a_broken_activation_to_its_row(kernels, poison, size):
+    ops, x = NativeOps("bfloat16", 1, kernels), normal(3, 256)
+    x[1, 140], x[2] = poison, 0
+    packed = trellis_matrix(ops, random_matrix(torch.randn(128, 256))[0], 128, 256)
+    got = product(ops, packed, x, 128, size)
+    assert np.isfinite(got).sum(1).tolist() == [128, 0, 128] and not got[2].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("group, inputs", [(8, 77), (32, 77), (128, 300), (4096, 4096)])
+def test_fp8_products_keep_every_level_in_any_batch(kernels, dtype, group, inputs):
+    """The first outputs have zeros and subnormals, which the others' lines lack."""
+    ops, x, random = NativeOps(dtype, 3, kernels), normal(37, inputs), np.random.default_rng(0)
+    data = random.integers(8, 127, (85, inputs), np.uint8)
+    data[:20] = random.integers(0, 12, (20, inputs))
+    data |= random.integers(0, 2, data.shape, np.uint8) << 7
+    scales = random.uniform(0.5, 2, (85, -(-inputs // group))).astype(np.float32)
+    rows = Levels(
+        data.ravel(), 8 * inputs * np.arange(85), 8 * np.arange(inputs), False, scales, None
+    )
+    packed = ops.matrix(MatrixShape(85, inputs), [[Part(Layout("float8", 8, group), 85, [rows])]])
+    got = product(ops, packed, x, 85, len(x))
+    for size in (1, 2, 3, 4, 5, 6, 7, 8, 9, 17):
+        assert np.array_equal(product(ops, packed, x, 85, size), got)
+    if dtype == "bfloat16" and group >= SPAN and rounds_to_bfloat16(ops.instruction_set):
+        x = torch.tensor(x).bfloat16().float().numpy()
+    levels = torch.tensor(data).view(torch.float8_e4m3fn).double().numpy()
+    want = x @ (levels * scales.repeat(group, 1)[:, :inputs]).T
+    assert (np.abs(got - want) < 2e-5 * want.std(0)).all()
 
 
 @pytest.mark.parametrize("name", ["int4", "int8"])

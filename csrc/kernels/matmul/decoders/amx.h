@@ -187,7 +187,7 @@ struct AmxDecoder {
   const size_t panel_bytes = matrix.panel_bytes();
   const size_t prefetch_bytes = ceil_div(int(span_bytes), tiling.tiles);  // for a span of a panel
   // Of plain weights, only a last span that has a single block is staged.
-  const int first_staged = matrix.squeeze ? 0 : steps / 2;
+  const int first_staged = matrix.squeeze || matrix.dtype == Dtype::kFloat8 ? 0 : steps / 2;
   const int staged_spans = tiling.tiles == 1 ? 2 : spans - first_staged;
 
   // These belong to the open strip.

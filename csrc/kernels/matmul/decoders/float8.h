@@ -7,7 +7,8 @@
 namespace STOKER_MODULE {
 
 // With a few rows it widens the levels in registers. With more, it widens each strip once, to this
-// thread's scratch memory. The sums are the same either way. A group must be whole steps.
+// thread's scratch memory. The sums are the same either way. For bfloat16, a group must be whole
+// steps.
 template <class Format>
 struct Float8Decoder : FloatDecoder<Format> {
   Float8Decoder(const Matrix& matrix, int rows) : FloatDecoder<Format>(matrix, rows) {

@@ -62,6 +62,8 @@ struct FloatTrellisDecoder {
 // More rows share each run of inputs, which is unpacked to the L1 cache.
 struct IntegerTrellisDecoder {
   using Operand = RotatedRun;
+  // Each band decodes the weights again, so it may fill most of a small L2 cache.
+  static constexpr size_t kBandBytes = kLanes == 16 ? 832 << 10 : 416 << 10;
   IntegerTrellisDecoder(const Matrix& matrix, int rows) : matrix(matrix), tiling{rows} {}
 
   size_t row_size() const { return runs; }
@@ -146,6 +148,10 @@ struct IntegerTrellisDecoder {
   const int runs = matrix.padded_inputs() / kHadamardSize;
   const int width = kRunPanels;
 };
+
+using FastTrellisDecoder = IntegerTrellisDecoder;
+#else
+using FastTrellisDecoder = FloatTrellisDecoder;
 #endif
 
 }  // namespace STOKER_MODULE
