@@ -28,6 +28,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_EMBEDDER = "ibm-granite/granite-embedding-small-english-r2"
 # These are made from tests/configs, with random weights.
 QWEN_SLICE = "slice-qwen3-next"
+GLM_SLICE = "slice-glm5-next"
 SMALL_GLM = "small-glm5-next"
 FAMILY_SLICES = ("slice-gemma-4", "slice-gpt-oss", "slice-nemotron-h")
 # These are made by llama.cpp's tools from SmolLM2-1.7B-Instruct and GRANITE.
@@ -93,7 +94,7 @@ SCRIPTS = {
         f"perplexity.py {SMOL_135M} TEXT --chunks 32 --quantization int4",
     ],
     "gguf-perplexity": [f"perplexity.py {name} TEXT --chunks 32" for name in SCORED_GGUFS],
-    "experts": [f"experts.py {QWEN_SLICE}"],
+    "experts": [f"experts.py ../tests/configs/{name}.json" for name in (GLM_SLICE, QWEN_SLICE)],
     "context": [f"context.py {SMALL_GLM} 2000 20000 200000"],
     "ranks": [
         f"ranks.py {GRANITE} tensor=1 tensor=2 --rounds 4",

@@ -127,9 +127,12 @@ def _make_pool(dtype: str, *, constant: float | None = None) -> NDArray[np.uint8
     """Returns the pool's bytes twice over, so that a slice may start anywhere in it."""
     random = np.random.default_rng(0)
     if dtype not in FLOAT_TYPES:
-        # Without the exponent's highest bit, FP8 values stay below 2.
-        mask = 0xBF if dtype == "F8_E4M3" else 0xFF
-        return np.tile(random.integers(0, 256, POOL_BYTES, np.uint8) & mask, 2)
+        data = random.integers(0, 256, POOL_BYTES, np.uint8)
+        if dtype == "F8_E4M3":
+            # Without the exponent's highest bit, values stay below 2. With its lowest, none is
+            # subnormal. Real weights hardly ever are, and such values take longer to read.
+            data = data & 0xBF | 0x08
+        return np.tile(data, 2)
     count = POOL_BYTES // ITEM_BYTES[dtype]
     if constant is None:
         values = 0.02 * random.standard_normal(count, np.float32)
