@@ -141,3 +141,15 @@ inline __m512i _mm512_permutex2var_epi32(__m512i first, __m512i indices, __m512i
   using Ints = EMULATED(int32_t, 64);
   return __m512i(__builtin_shuffle(Ints(first), Ints(second), Ints(indices)));
 }
+
+inline __m512i _mm512_maddubs_epi16(__m512i unsigned_bytes, __m512i signed_bytes) {
+  auto product = [&](int at) {
+    return Bytes512(unsigned_bytes)[at] * int8_t(Bytes512(signed_bytes)[at]);
+  };
+  __m512bh out;
+  for (int at = 0; at < 32; ++at) {
+    const int sum = product(2 * at) + product(2 * at + 1);
+    out[at] = sum < INT16_MIN ? INT16_MIN : sum > INT16_MAX ? INT16_MAX : sum;
+  }
+  return __m512i(out);
+}
