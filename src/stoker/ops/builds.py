@@ -42,7 +42,7 @@ def choose_build() -> Choice:
         if reason := why_refused(name) or check_build(name):
             raise StartupError(f"STOKER_ISA is {name}, but {reason}")
         return Choice(name, [])
-    passed_over = []
+    passed_over: list[str] = []
     *better, last = _offers()
     for name in better:
         if not (reason := why_refused(name) or check_build(name)):
