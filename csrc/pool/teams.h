@@ -48,6 +48,15 @@ inline std::vector<Team> form_teams(const std::vector<Cluster>& clusters) {
   return teams;
 }
 
+// The clusters of a node are next to each other.
+inline int count_nodes(const std::vector<Cluster>& clusters) {
+  int nodes = 1;
+  for (size_t index = 1; index < clusters.size(); ++index) {
+    nodes += clusters[index].node != clusters[index - 1].node;
+  }
+  return nodes;
+}
+
 inline std::vector<int> thread_speeds(const std::vector<Cluster>& clusters) {
   std::vector<int> speeds;
   for (const Cluster& cluster : clusters) {

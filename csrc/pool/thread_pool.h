@@ -17,17 +17,17 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "pool.h"
+#include "pool/nodes.h"
 #include "pool/spin.h"
 #include "pool/teams.h"
 
 namespace STOKER_MODULE {
 
-class ThreadPool : public Pool {
+class ThreadPool : public NodePool {
  public:
   // The caller is the first thread of the first cluster. Jobs are numbered after `last_job`.
   explicit ThreadPool(const std::vector<Cluster>& clusters, uint32_t last_job = 0)
-      : Pool(int(thread_speeds(clusters).size())),
+      : NodePool(int(thread_speeds(clusters).size()), count_nodes(clusters)),
         shares_(thread_speeds(clusters)),
         teams_(form_teams(clusters)),
         claims_(threads()),

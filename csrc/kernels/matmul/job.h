@@ -12,6 +12,7 @@
 
 #include "kernels/matmul/band.h"
 #include "kernels/matmul/decoders.h"
+#include "pool/nodes.h"
 
 namespace STOKER_MODULE {
 
@@ -103,6 +104,7 @@ class GemmJob {
     static std::atomic<uint64_t> jobs = 0;
     const uint64_t job = ++jobs;
     convert_shared_inputs(pool);
+    order_by_node(pool);
     constexpr double kLowestCost = 8192 * Cut::kRowsPerRead;  // that is worth another thread
     const int most_shares = std::min(pool.threads(), smallest_tasks_);
     shares_ = int(std::clamp<double>(cost_ / kLowestCost, 1, most_shares));
@@ -115,8 +117,9 @@ class GemmJob {
       for (; begin < end && band != bands_.end() && band->first_panel < end; ++band) {
         const Operands operands{job, band->input, inputs_[band->input].converted};
         with_decoder(band->matrix(), [&]<class Decoder>(std::type_identity<Decoder>) {
-          multiply_band<Decoder>(band->product, operands, std::max(0, begin - band->first_panel),
-                                 std::min(band->panels, end - band->first_panel));
+          multiply_band<Decoder>(band->product, operands,
+                                 band->skipped + std::max(0, begin - band->first_panel),
+                                 band->skipped + std::min(band->panels, end - band->first_panel));
         });
       }
     });
@@ -130,6 +133,7 @@ class GemmJob {
     int input;  // an index into `inputs_`
     int first_panel, panels;
     double first_cost;
+    int skipped = 0;  // leading panels of the matrix that other bands have
 
     const Matrix& matrix() const { return product.part->matrix; }
   };
@@ -222,6 +226,38 @@ class GemmJob {
     });
   }
 
+  // Each NUMA node holds a part of every expert. This cuts the bands there, and puts all of a
+  // node's parts together, so that they fall to its own threads. Tall bands stay whole, since they
+  // are bound by arithmetic, and each node would have to convert their operands.
+  void order_by_node(const Pool& pool) {
+    const bool has_experts = bands_[0].product.weights->experts.size() > 1;
+    const int nodes = has_experts ? nodes_of(pool) : 1;
+    if (nodes == 1 || size_t(end_tile(inputs_.back())) > 2 * inputs_.size()) {
+      return;
+    }
+    whole_bands_.swap(bands_);
+    bands_.clear();
+    int first_panel = 0;
+    double first_cost = 0;
+    for (int node = 0; node < nodes; ++node) {
+      for (Band band : whole_bands_) {
+        const int unit = band.cut.strip_panels;
+        auto start_of = [&, all = band.panels](int part) {
+          return std::min(all, ceil_div(all, unit) * part / nodes * unit);
+        };
+        band.skipped = start_of(node);
+        band.panels = start_of(node + 1) - band.skipped;
+        band.first_panel = first_panel;
+        band.first_cost = first_cost;
+        if (band.panels) {
+          bands_.push_back(band);
+          first_panel += band.panels;
+          first_cost += band.panels * band.cut.panel_cost;
+        }
+      }
+    }
+  }
+
   // Returns where a task begins. A share begins at any panel, and a task within it at a strip.
   int first_panel_of(int task) const {
     const int first = task - task % tasks_per_share_;
@@ -245,7 +281,7 @@ class GemmJob {
     return band.first_panel + std::min(band.panels, units * size);
   }
 
-  std::vector<Band> bands_;
+  std::vector<Band> bands_, whole_bands_;  // `order_by_node` keeps the second for its memory
   std::vector<Input> inputs_;
   Scratch converted_;
   double cost_ = 0;
