@@ -1,0 +1,354 @@
+"""Predicts how a step of the two large models would scale to many threads. It needs two cores.
+
+Each model is cut to one layer of each kind, at its real widths and with random weights. Its real
+steps run on one thread, with their tasks cut as they would be for more, and `scaling_model.py`
+shares the measured costs out. Every op then counts as often as the whole model would run it.
+docs/benchmarks.md states what the prediction assumes.
+
+python benchmarks/scaling.py
+python benchmarks/scaling.py --models qwen3-next-80b --shapes decode --ops 12
+"""
+
+import argparse
+import gc
+import json
+import os
+import random
+import re
+import statistics
+import time
+import timeit
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from scaling_model import Prediction, barrier_time, predict_launch
+from scaling_ops import Op, OpLister
+
+from stoker.contract.messages import Request
+from stoker.contract.params import SamplingParams
+from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.ops.native import LAUNCHES_PER_PULSE
+from stoker.schedule.cache.policy import Hit
+from stoker.schedule.sequence import Sequence
+from stoker.worker.loop import Worker
+
+CONFIGS = Path(__file__).parent / "configs"
+THREAD_COUNTS = [8, 16, 32, 64, 128]
+NOTABLE_SHARE = 0.02  # of a step
+MTP = {"method": "mtp", "num_speculative_tokens": 3, "enable_adaptive_verification": False}
+
+
+class Slice(NamedTuple):
+    """Layer 0 is recurrent, and layer 1 has attention."""
+
+    changes: dict[str, Any]  # to the real config
+    mixers: tuple[float, float]  # how many of the real model's each layer's mixer stands for
+    mlps: tuple[float, float]
+
+
+SLICES = {
+    "qwen3-next-80b": Slice({"full_attention_interval": 2}, mixers=(36, 12), mlps=(24, 24)),
+    "glm-5.3-flash": Slice(
+        {
+            "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+            "mlp_layer_types": ["dense", "sparse"],
+            "n_routed_experts": 64,  # of 288, which would take 3.6 GB a layer
+        },
+        mixers=(34, 11),
+        mlps=(3, 42),
+    ),
+}
+
+
+class Shape(NamedTuple):
+    num_sequences: int
+    num_cached_tokens: int  # in each sequence
+    is_prefill: bool = False
+    has_mtp: bool = False
+
+
+SHAPES = {
+    "decode": Shape(1, 4096),
+    "mtp": Shape(4, 100_000, has_mtp=True),
+    "prefill": Shape(1, 4096, is_prefill=True),
+}
+
+
+class Step(NamedTuple):
+    time: float  # in nanoseconds, like all times here
+    launches: list[tuple]  # as the pool records them
+
+    @property
+    def python_time(self) -> float:
+        return self.time - sum(time for time, _ in self.launches)
+
+
+@dataclass
+class Costs:
+    """What the launches of one op take in a step of the whole model."""
+
+    time: float = 0.0
+    serial: float = 0.0
+    barriers: float = 0.0
+    nbytes: float = 0.0
+    longest_job: tuple[float, int] = 0.0, 1  # its time, and its number of tasks
+
+
+def start(model: str, *, has_mtp: bool) -> tuple[Worker, OpLister]:
+    config = json.loads((CONFIGS / model / "config.json").read_text())
+    text = config.get("text_config", config)
+    text |= SLICES[model].changes | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    with TemporaryDirectory() as folder, mock.patch("stoker.worker.step.profile.Profile", OpLister):
+        Path(folder, "config.json").write_text(json.dumps(config))
+        settings = Settings(
+            model=folder,
+            load_format="dummy",
+            language_model_only=True,
+            max_model_len=101_000,
+            max_num_seqs=4,
+            kv_cache_memory_bytes=2 << 30,
+            enable_prefix_caching=False,
+            enable_step_profile=True,
+            speculative_config=MTP if has_mtp else {},
+        )
+        worker = Worker.alone(settings, Path(folder))
+    lister, worker.profile = worker.profile, None
+    return worker, lister
+
+
+def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int) -> Sequence:
+    """Admits a sequence as if its first tokens had been computed, with random keys and values."""
+    vocabulary = range(worker.declaration.model.config.vocab_size)
+    tokens = random.choices(vocabulary, k=num_cached + num_new)
+    params = SamplingParams(max_tokens=None)
+    request = Request(
+        id=request_id, tokens=tokens, prompt_length=len(tokens), params=params, seed=request_id,
+        stop_tokens=[],
+    )  # fmt: skip
+    sequence = Sequence(request)
+    worker.scheduler.cache.admit(sequence, Hit(0, 0))
+    worker.scheduler.running[sequence.id] = sequence
+    sequence.num_computed_tokens = num_cached
+    worker.executor.runner.states.clear(sequence.state_slot)
+    bits = np.random.default_rng(request_id).bit_generator
+    pages = np.array(sequence.page_tables[0][: num_cached // PAGE_TOKENS])
+    for model in worker.declaration.models:
+        for buffer in model.snapshot_buffers:  # These are all of the caches' pages, as bytes.
+            for some in np.array_split(pages, 16):
+                values = bits.random_raw(len(some) * buffer.shape[1] // 8).view(np.uint16)
+                values = values & 0x80FF | 0x3E00  # bfloat16, from 1/8 to 1/2 of either sign
+                buffer[some] = values.view(np.uint8).reshape(len(some), -1)
+    return sequence
+
+
+@contextmanager
+def steps_of(worker: Worker, shape: Shape) -> Iterator[Callable[[], None]]:
+    """Yields a function that schedules and runs the next step."""
+    num_new = 2 * worker.settings.token_budget if shape.is_prefill else 1
+    sequences = [
+        add_sequence(worker, index, shape.num_cached_tokens, num_new)
+        for index in range(shape.num_sequences)
+    ]
+
+    def step() -> None:
+        if shape.is_prefill:  # The same chunk of a longer prompt is computed again.
+            sequences[0].num_computed_tokens = shape.num_cached_tokens
+        worker.run(worker.schedule())
+
+    for _ in range(1 + shape.has_mtp):  # The first step has no drafts.
+        step()
+    yield step
+    for sequence in sequences:
+        worker.scheduler.finish(sequence.id)
+
+
+def time_step(step: Callable[[], None]) -> float:
+    began = time.perf_counter_ns()
+    step()
+    return time.perf_counter_ns() - began
+
+
+def record_step(pool: Any, step: Callable[[], None], threads: int) -> Step:
+    pool.start_recording(threads)
+    return Step(time_step(step), pool.stop_recording())
+
+
+def weights_of(ops: list[Op], cut: Slice) -> list[float]:
+    """Returns how often the whole model runs each launch. One with no matrix goes with the last."""
+
+    def weight_of_matrix(name: str) -> float:
+        found = re.search(r"model\.layers\.([01])\.(\w+)", name)
+        if not found:  # It is the head's, the embedding's or the MTP layer's.
+            return 1
+        counts = cut.mlps if found[2] in ("mlp", "hc_ffn_fn") else cut.mixers
+        return counts[int(found[1])]
+
+    weights = []
+    weight = 1.0
+    for op, following in zip(ops, [*ops[1:], ops[-1]], strict=True):
+        if op.matrix:
+            weight = weight_of_matrix(op.matrix)
+        elif op.name == "rms_norm" and following.matrix:  # This norm begins a sublayer.
+            weight = weight_of_matrix(following.matrix)
+        elif op.name in ("gather", "embed", "sample"):
+            weight = 1
+        # Speculation also copies and replays the recurrent states, outside any layer.
+        weights.append(cut.mixers[0] if op.name in ("copy", "convolve", "delta_rule") else weight)
+    return weights
+
+
+def median_predictions(steps: list[Step], threads: int, barrier: float) -> list[Prediction]:
+    """Returns the median of each launch, which leaves out the times that the thread was paused."""
+    medians = []
+    for repeats in zip(*(step.launches for step in steps), strict=True):
+        predictions = sorted(predict_launch(each, threads, barrier) for each in repeats)
+        medians.append(predictions[(len(predictions) - 1) // 2])
+    return medians
+
+
+def costs_by_op(
+    ops: list[Op], weights: list[float], predictions: list[Prediction]
+) -> dict[str, Costs]:
+    by_op: defaultdict[str, Costs] = defaultdict(Costs)
+    for op, weight, prediction in zip(ops, weights, predictions, strict=True):
+        costs = by_op[op.label]
+        costs.time += weight * prediction.time
+        costs.serial += weight * prediction.serial
+        costs.barriers += weight * prediction.barriers
+        costs.nbytes += weight * op.nbytes
+        for num_tasks, job_time in prediction.jobs:
+            costs.longest_job = max(costs.longest_job, (weight * job_time, num_tasks))
+    return by_op
+
+
+def total_time(by_op: dict[str, Costs], bandwidth: float = float("inf")) -> float:
+    """No op reads faster than `bandwidth`, which is in GB/s, or bytes a nanosecond."""
+    return sum(max(costs.time, costs.nbytes / bandwidth) for costs in by_op.values())
+
+
+def time_tape_call(worker: Worker) -> float:
+    """Returns the time that Python takes between two tapes of a replay."""
+    x = worker.ops.buffer((1, 1))
+    replay = worker.ops.capture(lambda rows: worker.ops.clear(x[:rows]), 1)
+    return 1e9 * min(timeit.repeat(lambda: replay(0), number=100)) / 100
+
+
+def print_ops(one: dict[str, Costs], many: dict[str, Costs], threads: int, count: int) -> None:
+    """Prints the ops that lose the most time against a perfect division."""
+    work, step = total_time(one), total_time(many)
+    print(f"  {f'What caps {threads} threads':58}{'of 1':>7}{f'of {threads}':>8}{'use':>6}  tasks")
+    by_loss = sorted(many, key=lambda label: one[label].time / threads - many[label].time)
+    for label in by_loss[:count]:
+        alone, shared = one[label].time, many[label].time
+        shares = f"{alone / work:7.1%}{shared / step:8.1%}{alone / shared / threads:6.2f}"
+        print(f"  {label[:57]:58}{shares}{many[label].longest_job[1]:7}")
+    for name, by_op in (("one thread's", one), (f"{threads} threads'", many)):
+        few = [
+            label
+            for label, costs in many.items()
+            if label != "Python"
+            and costs.longest_job[1] < threads
+            and by_op[label].time > NOTABLE_SHARE * total_time(by_op)
+        ]
+        listed = ", ".join(few) or "none"
+        print(f"  Over {NOTABLE_SHARE:.0%} of {name} step, with fewer tasks than threads: {listed}")
+
+
+def measure(
+    worker: Worker, lister: OpLister, cut: Slice, shape: Shape, args: argparse.Namespace
+) -> None:
+    pool = lister.pool
+    recorded: defaultdict[int, list[Step]] = defaultdict(list)
+    gains = []
+    barriers = []
+    with steps_of(worker, shape) as step:
+        ops = lister.list_launches(step)
+        step()
+        end = time.monotonic() + args.seconds
+        while len(gains) < args.rounds or time.monotonic() < end:
+            for threads in dict.fromkeys([*args.threads, args.explain, 2, 1]):
+                # A draft that happens to be right changes a step's launches.
+                if len((result := record_step(pool, step, threads)).launches) == len(ops):
+                    recorded[threads].append(result)
+            gains.append(result.time / time_step(step))
+            barriers.append(1e9 * pool.time_jobs(2000))
+    barrier = 1e3 * args.barrier if args.barrier else statistics.median(barriers)
+    python_time = statistics.median(each.python_time for each in recorded[1])
+    predictions = {n: median_predictions(steps, n, barrier) for n, steps in recorded.items()}
+
+    def step_costs(threads: int, weights: list[float]) -> dict[str, Costs]:
+        python = python_time + (sum(weights) - len(ops)) / LAUNCHES_PER_PULSE * tape_time
+        return costs_by_op(ops, weights, predictions[threads]) | {"Python": Costs(python, python)}
+
+    tape_time = time_tape_call(worker)
+    one, two = (step_costs(threads, [1] * len(ops)) for threads in (1, 2))
+    gain, measured = (
+        total_time(one) / total_time(two, lister.bandwidth / 1e9),
+        statistics.median(gains),
+    )
+    print(f"  From one core to two: {gain:.2f} predicted and {measured:.2f} measured", end="")
+    print(f" ({gain / measured - 1:+.0%}), on the slice as it is")
+
+    weights = weights_of(ops, cut)
+    one = step_costs(1, weights)
+    print(f"  The whole model would take {total_time(one) / 1e6:.0f} ms on one thread. Predicted:")
+    names = "threads", "ms", "speed-up", "use", "serial", "barriers", "barrier µs", "needs GB/s"
+    print("  " + "".join(f"{name:>11}" for name in names))
+    for threads in args.threads:
+        many = step_costs(threads, weights)
+        step_time = total_time(many, args.bandwidth)
+        speed_up = total_time(one) / step_time
+        serial, in_barriers, nbytes = (
+            sum(getattr(costs, field) for costs in many.values()) / step_time
+            for field in ("serial", "barriers", "nbytes")
+        )
+        print(
+            f"  {threads:11}{step_time / 1e6:11.2f}{speed_up:11.1f}{speed_up / threads:11.2f}"
+            f"{serial:11.1%}{in_barriers:11.1%}{barrier_time(threads, barrier) / 1e3:11.2f}"
+            f"{nbytes:11.0f}"
+        )
+    print_ops(one, step_costs(args.explain, weights), args.explain, args.ops)
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=SLICES, default=list(SLICES))
+    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--threads", nargs="+", type=int, default=THREAD_COUNTS)
+    add("--explain", type=int, default=64, help="the threads at which to list the worst ops")
+    add("--ops", type=int, default=6, help="how many to list")
+    add("--rounds", type=int, default=3, help="the fewest times to record each step")
+    add("--seconds", type=float, default=5, help="the least time to spend on each shape")
+    add("--bandwidth", type=float, default=float("inf"), help="of the large machine, in GB/s")
+    add("--barrier", type=float, help="µs between two of its threads; by default this machine's")
+    args = parser.parse_args()
+
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        parser.error("it needs two cores")
+    print("These are PREDICTIONS from one core's task costs. Only the gain to two is measured.")
+    for model in args.models:
+        for has_mtp in (False, True):
+            shapes = [name for name in args.shapes if SHAPES[name].has_mtp == has_mtp]
+            if not shapes:
+                continue
+            os.sched_setaffinity(0, cores[:2])
+            worker, lister = start(model, has_mtp=has_mtp)
+            for name in shapes:
+                print(f"\n{model}, {name}, on {worker.ops.description}", flush=True)
+                measure(worker, lister, SLICES[model], SHAPES[name], args)
+            del worker, lister
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()
