@@ -15,9 +15,9 @@ import json
 import os
 import random
 import re
+import socket
 import statistics
 import time
-import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,13 +28,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-from scaling_model import Prediction, barrier_time, predict_launch
+from scaling_model import Prediction, barrier_time, predict_typical
 from scaling_ops import Op, OpLister
 
 from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
-from stoker.ops.native import LAUNCHES_PER_PULSE
 from stoker.schedule.cache.policy import Hit
 from stoker.schedule.sequence import Sequence
 from stoker.worker.loop import Worker
@@ -119,8 +118,7 @@ def start(model: str, *, has_mtp: bool) -> tuple[Worker, OpLister]:
             speculative_config=MTP if has_mtp else {},
         )
         worker = Worker.alone(settings, Path(folder))
-    lister, worker.profile = worker.profile, None
-    return worker, lister
+    return worker, worker.profile
 
 
 def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int) -> Sequence:
@@ -130,7 +128,7 @@ def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int)
     params = SamplingParams(max_tokens=None)
     request = Request(
         id=request_id, tokens=tokens, prompt_length=len(tokens), params=params, seed=request_id,
-        stop_tokens=[],
+        stop_tokens=[], is_streamed=True,
     )  # fmt: skip
     sequence = Sequence(request)
     worker.scheduler.cache.admit(sequence, Hit(0, 0))
@@ -157,14 +155,23 @@ def steps_of(worker: Worker, shape: Shape) -> Iterator[Callable[[], None]]:
         for index in range(shape.num_sequences)
     ]
 
+    states = worker.declaration.model.states
+
     def step() -> None:
         if shape.is_prefill:  # The same chunk of a longer prompt is computed again.
             sequences[0].num_computed_tokens = shape.num_cached_tokens
+            states[sequences[0].state_slot] = 0
         worker.run(worker.schedule())
 
     for _ in range(1 + shape.has_mtp):  # The first step has no drafts.
         step()
-    yield step
+    if shape.is_prefill or shape.has_mtp:
+        yield step
+    else:  # A server runs such steps without planning each, until the front sends it something.
+        silent_front, other_end = socket.socketpair()
+        with silent_front, other_end:
+            reports = worker.steady.run(silent_front.fileno(), lambda shape: None)
+            yield lambda: next(reports)
     for sequence in sequences:
         worker.scheduler.finish(sequence.id)
 
@@ -204,13 +211,9 @@ def weights_of(ops: list[Op], cut: Slice) -> list[float]:
     return weights
 
 
-def median_predictions(steps: list[Step], threads: int, barrier: float) -> list[Prediction]:
-    """Returns the median of each launch, which leaves out the times that the thread was paused."""
-    medians = []
-    for repeats in zip(*(step.launches for step in steps), strict=True):
-        predictions = sorted(predict_launch(each, threads, barrier) for each in repeats)
-        medians.append(predictions[(len(predictions) - 1) // 2])
-    return medians
+def predict_launches(steps: list[Step], threads: int, barrier: float) -> list[Prediction]:
+    by_launch = zip(*(step.launches for step in steps), strict=True)
+    return [predict_typical(repeats, threads, barrier) for repeats in by_launch]
 
 
 def costs_by_op(
@@ -231,13 +234,6 @@ def costs_by_op(
 def total_time(by_op: dict[str, Costs], bandwidth: float = float("inf")) -> float:
     """No op reads faster than `bandwidth`, which is in GB/s, or bytes a nanosecond."""
     return sum(max(costs.time, costs.nbytes / bandwidth) for costs in by_op.values())
-
-
-def time_tape_call(worker: Worker) -> float:
-    """Returns the time that Python takes between two tapes of a replay."""
-    x = worker.ops.buffer((1, 1))
-    replay = worker.ops.capture(lambda rows: worker.ops.clear(x[:rows]), 1)
-    return 1e9 * min(timeit.repeat(lambda: replay(0), number=100)) / 100
 
 
 def print_ops(one: dict[str, Costs], many: dict[str, Costs], threads: int, count: int) -> None:
@@ -280,14 +276,12 @@ def measure(
             gains.append(result.time / time_step(step))
             barriers.append(1e9 * pool.time_jobs(2000))
     barrier = 1e3 * args.barrier if args.barrier else statistics.median(barriers)
-    python_time = statistics.median(each.python_time for each in recorded[1])
-    predictions = {n: median_predictions(steps, n, barrier) for n, steps in recorded.items()}
+    python = statistics.median(each.python_time for each in recorded[1])
+    predictions = {n: predict_launches(steps, n, barrier) for n, steps in recorded.items()}
 
     def step_costs(threads: int, weights: list[float]) -> dict[str, Costs]:
-        python = python_time + (sum(weights) - len(ops)) / LAUNCHES_PER_PULSE * tape_time
         return costs_by_op(ops, weights, predictions[threads]) | {"Python": Costs(python, python)}
 
-    tape_time = time_tape_call(worker)
     one, two = (step_costs(threads, [1] * len(ops)) for threads in (1, 2))
     gain, measured = (
         total_time(one) / total_time(two, lister.bandwidth / 1e9),

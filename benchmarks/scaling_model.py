@@ -7,6 +7,8 @@ in nanoseconds.
 import heapq
 import math
 from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 TEAM_SIZE = 8  # threads that steal from each other first
@@ -63,6 +65,34 @@ def job_time(claims: list[Claim], threads: int, steal_time: float) -> float:
         end = max(end, now)
         heapq.heappush(free, (now, thread, roams))
     return end
+
+
+def typical_launch(repeats: Sequence[tuple]) -> tuple | None:
+    """Returns a launch with the median of each cost, or None if the repeats were cut differently.
+
+    That leaves out interrupts, and whatever else delays a task only now and then.
+    """
+    cuts = [[[claim[:3] for claim in job[3]] for job in jobs] for _, jobs in repeats]
+    if any(each != cuts[0] for each in cuts):
+        return None
+    total = median_low(time - work_in(jobs) for time, jobs in repeats)
+    jobs = []
+    for same_job in zip(*(jobs for _, jobs in repeats), strict=True):
+        same_claims = zip(*(job[3] for job in same_job), strict=True)
+        claims = [(*same[0][:3], median_low(each[3] for each in same)) for same in same_claims]
+        jobs.append((*same_job[0][:3], claims))
+    return total + work_in(jobs), jobs
+
+
+def work_in(jobs: list[tuple]) -> int:
+    return sum(claim[3] for job in jobs for claim in job[3])
+
+
+def predict_typical(repeats: Sequence[tuple], threads: int, barrier_of_two: float) -> Prediction:
+    """`repeats` are recordings of one launch in several steps."""
+    if typical := typical_launch(repeats):
+        return predict_launch(typical, threads, barrier_of_two)
+    return median_low(predict_launch(each, threads, barrier_of_two) for each in repeats)
 
 
 def predict_launch(launch: tuple, threads: int, barrier_of_two: float) -> Prediction:

@@ -43,6 +43,12 @@ class OpLister(Profile):
         self._capture_again()
         return self._listed
 
+    def begin_step(self) -> None:
+        """Steps are not profiled."""
+
+    def end_step(self, num_tokens: int, *, idle: bool) -> None:
+        """Steps are not profiled."""
+
     def _capture_again(self) -> None:
         self._ops.release_captures()
         self._ops.restore_captures()

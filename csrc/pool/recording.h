@@ -9,8 +9,12 @@
 namespace STOKER_MODULE {
 
 // While it records, the pool tells the kernels that it has any number of threads, so that they cut
-// their work as they would on a larger machine. The caller then runs each share in turn, in the
-// claims that its owner would make. All times are in nanoseconds.
+// their work as they would on a larger machine. The shares then run one at a time, in the claims
+// that their owners would make. All times are in nanoseconds.
+//
+// In a pool of two, the caller runs only its own share, and the second thread runs all the others.
+// So the work between jobs finds its core's caches as it would among many threads: they hold its
+// code, and lack the other threads' results.
 class RecordingPool final : public ThreadPool {
  public:
   struct ClaimCost {
@@ -32,6 +36,7 @@ class RecordingPool final : public ThreadPool {
 
   void start_recording(int threads) {
     stop_recording();
+    num_recordings_ += threads > 2;
     pretended_shares_.emplace(std::vector<int>(threads, kFullSpeed));
     real_threads_ = std::exchange(threads_, threads);
   }
@@ -74,22 +79,48 @@ class RecordingPool final : public ThreadPool {
       return;
     }
     JobCost cost{job.tasks, job.in_ranges, count_time(), {}};
-    for (int thread = 0; thread < threads(); ++thread) {
-      pretended_thread = thread;
-      const Share share = pretended_shares_->of(thread, job.tasks, job.in_ranges);
-      for (int index = 0; index < share.size;) {
-        const int begin = share.task(index);
-        const int count = pretended_shares_->claim_size(thread, share.size - index, job.in_ranges);
-        restart_clock();
-        job.call(job.work, begin, begin + count);
-        const int64_t time = count_time();
-        cost.claims.push_back({thread, begin, begin + count, time});
-        index += count;
-      }
+    record_share(job, 0, cost.claims);
+    if (const int others = threads() - 1; others > 0 && job.tasks > 1) {
+      // The first of these shares finds the caches cold, so each recording begins with another.
+      run_on_other_core([&] {
+        for (int step = 0; step < others; ++step) {
+          record_share(job, 1 + (num_recordings_ + step) % others, cost.claims);
+        }
+      });
     }
     pretended_thread = 0;
+    std::ranges::stable_sort(cost.claims, {}, &ClaimCost::share);
+    for (const ClaimCost& claim : cost.claims) {
+      launches_.back().time += claim.time;
+    }
     launches_.back().jobs.push_back(std::move(cost));
     restart_clock();
+  }
+
+  void record_share(const Job& job, int thread, std::vector<ClaimCost>& claims) {
+    pretended_thread = thread;
+    const Share share = pretended_shares_->of(thread, job.tasks, job.in_ranges);
+    for (int index = 0; index < share.size;) {
+      const int begin = share.task(index);
+      const int count = pretended_shares_->claim_size(thread, share.size - index, job.in_ranges);
+      const auto start = std::chrono::steady_clock::now();
+      job.call(job.work, begin, begin + count);
+      const std::chrono::nanoseconds time = std::chrono::steady_clock::now() - start;
+      claims.push_back({thread, begin, begin + count, time.count()});
+      index += count;
+    }
+  }
+
+  // Has the second thread of a pool of two call `work`, and waits. Any other pool calls it itself.
+  void run_on_other_core(const auto& work) {
+    if (real_threads_ != 2) {
+      return work();
+    }
+    on_every_thread([&](int thread) {
+      if (thread == 1) {
+        work();
+      }
+    });
   }
 
   void restart_clock() { start_ = std::chrono::steady_clock::now(); }
@@ -103,6 +134,7 @@ class RecordingPool final : public ThreadPool {
 
   std::optional<Shares> pretended_shares_;
   int real_threads_ = 0;
+  int num_recordings_ = 0;  // for several threads
   bool is_in_launch_ = false;
   std::chrono::steady_clock::time_point start_;
   std::vector<LaunchCost> launches_;

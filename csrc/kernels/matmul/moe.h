@@ -103,10 +103,25 @@ inline void sum_experts(Pool& pool, int rows, const Moe& args, Rows<const float>
   });
 }
 
+// Starts to fetch the descriptions of the experts' matrices. They are out of the caches, and the
+// other threads would wait while this one met each miss in turn.
+inline void prefetch_parts(const ExpertGroups& sorted, const Weights& weights) {
+  for (const ExpertGroups::Group& group : sorted.groups) {
+    const auto parts = std::as_bytes(std::span(weights.experts[group.expert]));
+    for (size_t at = 0; at < parts.size(); at += 64) {
+      __builtin_prefetch(&parts[at]);
+    }
+    __builtin_prefetch(&parts.back());
+  }
+  compiler_barrier();  // Otherwise GCC may drop a call that does nothing but prefetch.
+}
+
 inline void moe(Pool& pool, int rows, const Moe& args) {
   thread_local ExpertGroups kept_memory;
   ExpertGroups& sorted = kept_memory;
   sorted.sort(rows, args);
+  prefetch_parts(sorted, args.gate_up);
+  prefetch_parts(sorted, args.down);
   const int pairs = rows * args.experts.width;
   const int inner = args.gate_up.outputs;
   const int width = args.down.outputs;
