@@ -5,7 +5,7 @@
 #include "bindings/define.h"
 #include "kernels/mixers/averaged_keys.h"
 #include "kernels/mixers/indexer.h"
-#include "kernels/mixers/visibility.h"
+#include "kernels/mixers/pooled_keys.h"
 
 namespace STOKER_MODULE::ops {
 

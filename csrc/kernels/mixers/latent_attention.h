@@ -13,8 +13,8 @@
 #include <utility>
 
 #include "kernels/matmul/tile.h"
+#include "kernels/mixers/gathered_rows.h"
 #include "kernels/mixers/partials.h"
-#include "kernels/mixers/row_cache.h"
 
 namespace STOKER_MODULE {
 
@@ -56,28 +56,32 @@ struct LatentRange {
   float* partials;  // [segment][line][partial]; null if the range is the whole block
 };
 
-// Gathers a segment into `keys`, which is [page][key step][block], and `values`, which is
-// [page][value step][block].
-template <class Format>
-void gather_segment(typename Format::Stored* keys, typename Format::Stored* values,
-                    const LatentAttention& args, const LineBlock& block, int segment) {
-  const int32_t* table = args.batch.page_table[block.sequence];
-  const int row = block.first_line / args.heads();
-  const int32_t* selected = args.selected.data ? args.selected[row] : nullptr;
+// Returns the rows of one cache that a block reads in a segment, which may be none.
+inline RowList segment_rows(const LatentAttention& args, const RowCache& cache,
+                            const LineBlock& block, int segment) {
+  const int first = segment * kLatentTokens;
   const int context = args.context(block.first_line + block.lines - 1);
-  const int end = std::min(context, (segment + 1) * kLatentTokens);
-  const int value_size = args.value_steps() * kBlockSize;
-  for (int first = segment * kLatentTokens; first < end; first += kPageTokens) {
-    auto index_of = [=](int at) { return selected ? selected[first + at] : first + at; };
-    gather_page<Format>(keys, values, args.latents, table, context - first, index_of);
-    if (args.rotary_keys.width > 0) {
-      gather_page<Format>(keys + value_size, nullptr, args.rotary_keys, table, context - first,
-                          index_of);
-    }
-    keys += args.key_steps() * kBlockSize;
-    values += value_size;
-  }
+  return {&cache, args.batch.page_table[block.sequence],
+          args.selected.data ? args.selected[block.first_line / args.heads()] : nullptr, first,
+          std::min(kLatentTokens, context - first)};
 }
+
+// Prefetches a segment's latents and rotary keys.
+struct SegmentPrefetcher {
+  RowPrefetcher latents, rotary_keys;
+
+  SegmentPrefetcher(const LatentAttention& args, const LineBlock& block, int segment)
+      : latents{segment_rows(args, args.latents, block, segment)},
+        rotary_keys{segment_rows(args, args.rotary_keys, block, segment)} {}
+
+  // Goes on until `end` of the segment's tokens are on their way.
+  void fetch_until(int end) {
+    latents.fetch(end - latents.done);
+    if (rotary_keys.rows.cache->width > 0) {
+      rotary_keys.fetch(end - rotary_keys.done);
+    }
+  }
+};
 
 // Normalises one line's merged result, and stores it.
 inline void write_line(const LatentAttention& args, int line, const float* total) {
@@ -112,86 +116,177 @@ void put_lines(typename Format::Operand* tile, const LatentAttention& args, int 
 
 // Computes one range of segments. It leaves their partial results, or else the block's output.
 template <class Format>
-void attend_to_latents(const LatentAttention& args, const LatentRange& range) {
+class LatentTask {
+ public:
+  LatentTask(const LatentAttention& args, const LatentRange& range)
+      : args_(args),
+        range_(range),
+        block_(*range.block),
+        tiling_{block_.lines},
+        key_steps_(args.key_steps()),
+        value_steps_(args.value_steps()),
+        size_(args.partial_size()),
+        ahead_(args, block_, range.first_segment) {
+    thread_local Scratch operand_scratch, float_scratch, segment_scratch;
+    const size_t lines = block_.lines;
+    queries_ = operand_scratch.reserve<Operand>(lines * (key_steps_ + kLatentPages) * kSide);
+    weights_ = queries_ + lines * key_steps_ * kSide;
+    totals_ = float_scratch.reserve<float>(lines * (size_ + 2));
+    factors_ = totals_ + lines * size_;
+    keys_ = segment_scratch.reserve<Stored>(size_t(kLatentPages) * (key_steps_ + value_steps_) *
+                                            kBlockSize);
+    values_ = keys_ + kLatentPages * key_steps_ * kBlockSize;
+  }
+
+  void run() {
+    for (int tile = 0; tile < tiling_.tiles; ++tile) {
+      ahead_.fetch_until((tile + 1) * kLatentTokens / std::max(8, tiling_.tiles));
+      const int first = tiling_.first(tile);
+      put_lines<Format>(queries_ + first * key_steps_ * kSide, args_, block_.first_line + first,
+                        tiling_.height(tile));
+    }
+    for (int line = 0; line < block_.lines && !range_.partials; ++line) {
+      clear_partial(totals_ + line * size_, size_);
+    }
+    for (segment_ = range_.first_segment; segment_ < range_.end_segment; ++segment_) {
+      gather();
+      // The next segment arrives during the products, a few tokens for each call of the
+      // micro-kernel.
+      ahead_ = {args_, block_, segment_ + 1 < range_.end_segment ? segment_ + 1 : block_.segments};
+      multiplied_blocks_ = 0;
+      for (int tile = 0; tile < tiling_.tiles; ++tile) {
+        weigh_tokens(tiling_.first(tile), tiling_.height(tile));
+      }
+      // A few panels of values stay in the L1 cache while every tile is multiplied by them.
+      for (int step = 0; step < value_steps_; step += kMaxPanels) {
+        for (int tile = 0; tile < tiling_.tiles; ++tile) {
+          add_values(tiling_.first(tile), tiling_.height(tile), step);
+        }
+      }
+    }
+    for (int line = 0; line < block_.lines && !range_.partials; ++line) {
+      write_line(args_, block_.first_line + line, totals_ + line * size_);
+    }
+  }
+
+ private:
   using Operand = typename Format::Operand;
-  const LineBlock& block = *range.block;
-  const int key_steps = args.key_steps();
-  const int value_steps = args.value_steps();
-  const int size = args.partial_size();
-  const Tiling tiling{block.lines};
+  using Stored = typename Format::Stored;
 
-  thread_local Scratch operand_scratch, float_scratch, segment_scratch;
-  Operand* queries = operand_scratch.reserve<Operand>(size_t(block.lines) * key_steps * kSide);
-  float* totals = float_scratch.reserve<float>(size_t(block.lines + 2 * kTileRows) * size);
-  float* own_partials = totals + block.lines * size;
-  float* weighted_values = own_partials + kTileRows * size;
-  auto* keys = segment_scratch.reserve<typename Format::Stored>(
-      size_t(kLatentPages) * (key_steps + value_steps) * kBlockSize);
-  auto* values = keys + kLatentPages * key_steps * kBlockSize;
-  const CachedBlocks<Format> key_blocks{keys, key_steps, 1};
-  const CachedBlocks<Format> value_blocks{values, 1, value_steps};
-  alignas(64) float scores[kTileRows * kLatentTokens];
-  alignas(64) Operand weights[kTileRows * kLatentTokens];
-
-  for (int tile = 0; tile < tiling.tiles; ++tile) {
-    const int first = tiling.first(tile);
-    put_lines<Format>(queries + first * key_steps * kSide, args, block.first_line + first,
-                      tiling.height(tile));
+  // These return how many of the segment's tokens, and of its pages, a line of the block sees.
+  int visible(int line) const {
+    return args_.context(block_.first_line + line) - segment_ * kLatentTokens;
   }
-  for (int line = 0; line < block.lines && !range.partials; ++line) {
-    clear_partial(totals + line * size, size);
+  int pages_of(int line) const {
+    return ceil_div(std::clamp(visible(line), 0, kLatentTokens), kPageTokens);
+  }
+  float* partial(int line) const {
+    return range_.partials +
+           (size_t(segment_ - range_.first_segment) * block_.lines + line) * size_;
   }
 
-  for (int segment = range.first_segment; segment < range.end_segment; ++segment) {
-    gather_segment<Format>(keys, values, args, block, segment);
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int first = tiling.first(tile);
-      const int height = tiling.height(tile);
-      auto visible = [&](int at) {
-        return args.context(block.first_line + first + at) - segment * kLatentTokens;
-      };
-      auto pages_of = [&](int at) {
-        return std::min(kLatentPages, ceil_div(visible(at), kPageTokens));
-      };
-      if (visible(height - 1) <= 0) {
+  void gather() {
+    const RowList latents = segment_rows(args_, args_.latents, block_, segment_);
+    const RowList rotary_keys = segment_rows(args_, args_.rotary_keys, block_, segment_);
+    for (int page = 0, first = 0; first < latents.count; ++page, first += kPageTokens) {
+      ahead_.fetch_until(first + 2 * kPageTokens);
+      Stored* keys = keys_ + page * key_steps_ * kBlockSize;
+      gather_page<Format>(keys, latents.from(first), values_ + page * kBlockSize,
+                          kLatentPages * kBlockSize);
+      if (key_steps_ > value_steps_) {
+        gather_page<Format>(keys + value_steps_ * kBlockSize, rotary_keys.from(first));
+      }
+    }
+  }
+
+  // Prefetches the next segment's share of a product of so many blocks.
+  void prefetch(int blocks) {
+    multiplied_blocks_ += blocks;
+    ahead_.fetch_until(multiplied_blocks_ * kPageTokens /
+                       (tiling_.tiles * (key_steps_ + value_steps_)));
+  }
+
+  // Computes one tile's softmax weights, and merges or stores their largest scores and their sums.
+  void weigh_tokens(int first, int height) {
+    const int pages = pages_of(first + height - 1);
+    alignas(64) float scores[kTileRows * kLatentTokens];
+    for (int page = 0, run = panels_for(height); page < pages; page += run) {
+      prefetch(run * key_steps_);
+      multiply_tile<Format>(
+          scores + page * height * kSide, queries_ + first * key_steps_ * kSide, height, key_steps_,
+          std::min(run, pages - page),
+          CachedBlocks<Format>{keys_ + page * key_steps_ * kBlockSize, key_steps_, 1});
+    }
+    for (int at = 0, line = first; at < height; ++at, ++line) {
+      if (visible(line) <= 0) {
         continue;
       }
-      const int pages = pages_of(height - 1);
-      const size_t place = size_t(segment - range.first_segment) * block.lines + first;
-      float* partials = range.partials ? range.partials + place * size : own_partials;
-
-      multiply_tile<Format>(scores, queries + first * key_steps * kSide, height, key_steps, pages,
-                            key_blocks);
-      for (int at = 0; at < height; ++at) {
-        softmax_segment<Format>(weights + at * kSide, scores + at * kSide, height * kSide, pages,
-                                visible(at), partials + (at + 1) * size - kSide);
+      float own[2];
+      float* stats = range_.partials ? partial(line) + size_ - kSide : own;
+      softmax_segment<Format>(weights_ + first * kLatentTokens + at * kSide, scores + at * kSide,
+                              height * kSide, pages, visible(line), stats);
+      if (!range_.partials) {
+        // This and `add_values` together do exactly what `merge_partial` does.
+        float* total = totals_ + (line + 1) * size_ - kSide;
+        const float top = std::max(total[0], stats[0]);
+        const float kept = factors_[2 * line] = exp2(splat(total[0] - top))[0];
+        const float added = factors_[2 * line + 1] = exp2(splat(stats[0] - top))[0];
+        total[0] = top;
+        total[1] = stats[1] * added + total[1] * kept;
       }
-      // A line is multiplied only by the pages that it sees. Otherwise a NaN late in a prompt would
-      // reach, through weights of zero, the tokens of an earlier page that requests may share.
-      for (int at = 0, weighted_pages = 0; at < height; ++at) {
-        if (visible(at) <= 0) {
-          continue;
-        }
-        if (pages_of(at) != weighted_pages) {
-          weighted_pages = pages_of(at);
-          multiply_tile<Format>(weighted_values, weights, height, weighted_pages, value_steps,
-                                value_blocks);
-        }
-        float* partial = partials + at * size;
-        for (int step = 0; step < value_steps; ++step) {
-          std::copy_n(weighted_values + (step * height + at) * kSide, kSide,
-                      partial + step * kSide);
-        }
-        if (!range.partials) {
-          merge_partial(totals + (first + at) * size, partial, size);
+    }
+  }
+
+  // Multiplies one tile's weights by a few steps of the values, and merges or stores the result.
+  //
+  // A line is multiplied only by the pages that it sees. Otherwise a NaN late in a prompt would
+  // reach, through weights of zero, the tokens of an earlier page that requests may share.
+  void add_values(int first, int height, int first_step) {
+    const int steps = std::min(kMaxPanels, value_steps_ - first_step);
+    const CachedBlocks<Format> blocks{values_ + first_step * kLatentPages * kBlockSize,
+                                      kLatentPages, 1};
+    alignas(64) float sums[kMaxPanels * kTileRows * kSide];
+    prefetch(steps * kLatentPages);
+    const int last_pages = pages_of(first + height - 1);
+    for (int at = 0, multiplied_pages = 0; at < height; ++at) {
+      const int line = first + at;
+      const int pages = multiplied_pages == last_pages ? last_pages : pages_of(line);
+      if (pages == 0) {
+        continue;
+      }
+      if (pages != multiplied_pages) {
+        multiplied_pages = pages;
+        multiply_tile<Format>(sums, weights_ + first * kLatentTokens, height, pages, steps, blocks);
+      }
+      float* to = (range_.partials ? partial(line) : totals_ + line * size_) + first_step * kSide;
+      const Vec kept = splat(factors_[2 * line]);
+      const Vec added = splat(factors_[2 * line + 1]);
+      const bool merges = !range_.partials;
+      for (int step = 0; step < steps; ++step) {
+        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
+          const Vec sum = load(sums + (step * height + at) * kSide + lane);
+          float* place = to + step * kSide + lane;
+          store(place, merges ? fma(sum, added, load(place) * kept) : sum);
         }
       }
     }
   }
-  for (int line = 0; line < block.lines && !range.partials; ++line) {
-    write_line(args, block.first_line + line, totals + line * size);
-  }
-}
+
+  const LatentAttention& args_;
+  const LatentRange& range_;
+  const LineBlock& block_;
+  const Tiling tiling_;
+  const int key_steps_, value_steps_, size_;
+  SegmentPrefetcher ahead_;
+  int segment_ = 0;
+  int multiplied_blocks_ = 0;  // the blocks that tiles have been multiplied by, in this segment
+  Operand* queries_;           // [tile][key step][line][16]
+  Operand* weights_;           // [tile][page][line][16]
+  float* totals_;              // [line][partial]
+  float* factors_;             // [line][2], by which the total and the segment's result are merged
+  Stored* keys_;               // [page][key step][block]
+  Stored* values_;             // [value step][page][block]
+};
 
 // Merges one line's partial results from a range of a split block into that block's totals. After
 // the block's last range, it stores the output.
@@ -277,7 +372,7 @@ inline void latent_attention(Pool& pool, int rows, const LatentAttention& args) 
   size_t used = 0;
   auto run_wave = [&] {
     with_format(args.latents.dtype, [&]<class Format>(Format) {
-      pool.for_each(int(tasks.size()), [&](int at) { attend_to_latents<Format>(args, tasks[at]); });
+      pool.for_each(int(tasks.size()), [&](int at) { LatentTask<Format>(args, tasks[at]).run(); });
     });
     std::vector<std::pair<const LatentRange*, int>> lines;
     for (const LatentRange& range : split_ranges) {

@@ -1,10 +1,9 @@
 // A paged cache of plain vectors ("rows"): MLA's latents, or the indexer's pooled keys. Sparse
 // attention picks rows one by one, so each is stored contiguously, and rows are transposed into
-// blocks only when they are gathered.
+// blocks only when they are gathered (gathered_rows.h).
 #pragma once
 
 #include "kernels/mixers/batch.h"
-#include "simd/transpose.h"
 
 namespace STOKER_MODULE {
 
@@ -62,15 +61,14 @@ struct RowCache {
     for (int first = 0; first < size; first += kScaleGroup) {
       const int count = std::min(kScaleGroup, size - first);
       const float scale = load<float>(stored + size + first / kScaleGroup * 4) * Float8::kGain;
-      alignas(64) float values[kScaleGroup];
-      for (int at = 0; at < count; at += kLanes) {
-        store(values + at, Float8::read(stored + first + at) * scale);
-      }
-      for (int at = 0; at < count; ++at) {
+      for (int at = first; at < first + count; at += kLanes) {
+        const Vec values = Float8::read(stored + at) * scale;
         if constexpr (std::is_same_v<Format, Bfloat16>) {  // exact, so it can truncate
-          line[first + at] = std::bit_cast<uint32_t>(values[at]) >> 16;
+          store_narrowed<uint16_t>(line + at, Ints(values) >> 16);
         } else {
-          line[first + at] = Format::encode(values[at]);
+          for (int lane = 0; lane < kLanes; ++lane) {
+            line[at + lane] = Format::encode(values[lane]);
+          }
         }
       }
     }
@@ -86,50 +84,6 @@ inline void write_rows(Pool& pool, int rows, const RowCache& cache, Rows<const f
       }
     }
   });
-}
-
-// Gathers rows index_of(0) to index_of(15) into one page in the layout of `KvCache`: as keys and,
-// unless `values` is null, also as values. Places from `count` on are filled with zeros. The next
-// 16 rows are prefetched.
-template <class Format, class Indices>
-void gather_page(typename Format::Stored* keys, typename Format::Stored* __restrict values,
-                 const RowCache& cache, const int32_t* pages, int count, const Indices& index_of) {
-  using Stored = typename Format::Stored;
-  thread_local Scratch scratch;
-  const int size = cache.padded();
-  const int row_bytes = int(cache.row_bytes());
-  Stored* converted = scratch.reserve<Stored>(kPageTokens * size);
-  const Stored* lines[kPageTokens];
-  for (int at = 0; at < kPageTokens; ++at, converted += size) {
-    lines[at] = converted;
-    if (at >= count) {
-      std::fill_n(converted, size, 0);
-    } else if (cache.fp8) {
-      cache.widen<Format>(converted, cache.row(pages, index_of(at)));
-    } else {
-      lines[at] = reinterpret_cast<const Stored*>(cache.row(pages, index_of(at)));
-    }
-    if (at + kPageTokens >= count) {
-      continue;
-    }
-    const uint8_t* next = cache.row(pages, index_of(at + kPageTokens));
-    for (int byte = 0; byte < row_bytes; byte += 64) {
-      __builtin_prefetch(next + byte, 0, 2);
-    }
-  }
-  transpose_lines<Format>(keys, lines, size / kSide);
-  for (int first = 0; values && first < size; first += kSide, values += kBlockSize) {
-    for (int token = 0; token < kPageTokens; token += 2) {
-      const Stored* even = lines[token] + first;
-      const Stored* odd = lines[token + 1] + first;
-      Stored pair[2 * kSide];
-      for (int dim = 0; dim < kSide; ++dim) {
-        pair[Format::index(0, dim)] = even[dim];
-        pair[Format::index(1, dim)] = odd[dim];
-      }
-      std::memcpy(values + token * kSide, pair, sizeof pair);
-    }
-  }
 }
 
 }  // namespace STOKER_MODULE
