@@ -5,6 +5,7 @@
 // the scores does. The estimates in this file decide only how fast that is.
 #pragma once
 
+#include <array>
 #include <numbers>
 #include <numeric>
 
@@ -73,7 +74,7 @@ std::vector<int> choose_heads(const Selection& args, const IndexQueries<Format>&
     for (const Vec& total : totals) {
       squares = fma(total - mean, total - mean, squares);
     }
-    return std::pair(mean, std::sqrt(sum_of(squares) / kSamples));
+    return std::array{mean, std::sqrt(sum_of(squares) / kSamples)};
   };
   // The cutoff is the normal distribution's quantile, from the first two terms of its expansion.
   const float rarity = 2 * std::log(float(args.pools(row)) / args.budget());

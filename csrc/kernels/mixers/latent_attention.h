@@ -1,292 +1,23 @@
-// Multi-head latent attention (MLA) with RoPE, dense or sparse, in its absorbed form.
+// Multi-head latent attention (MLA), dense or sparse, in its absorbed form.
 //
-// Every head attends to the same cached latents, which are both keys and values. A key goes on with
-// a rotary part, from a cache of its own. A "line" is one query: a pair of a row and a head.
+// Every head attends to the same cached latents, which are both keys and values. With RoPE, a key
+// goes on with a rotary part, from a cache of its own. A "line" is one query: a pair of a row and a
+// head.
 //
 // The context is cut into segments of 128 tokens at absolute positions, or at absolute places in a
 // selection. A segment is gathered into the thread's scratch memory once for a whole block of
-// lines, and both products then run on the micro-kernel in matmul/tile.h. As in attention.h, each
-// segment gets a softmax of its own, and a line's partial results are merged in order. So every bit
-// is the same however the lines and the segments are shared among threads.
+// lines, and both products then run on the micro-kernel in matmul/tile.h. Each segment gets a
+// softmax of its own, and a line's partial results are merged in order. So every bit is the same
+// however this file shares the lines and the segments among threads.
 #pragma once
 
+#include <span>
 #include <utility>
 
-#include "kernels/matmul/tile.h"
-#include "kernels/mixers/gathered_rows.h"
-#include "kernels/mixers/partials.h"
+#include "kernels/mixers/latent_task.h"
+#include "kernels/mixers/room.h"
 
 namespace STOKER_MODULE {
-
-constexpr int kLatentPages = 8;  // in a segment: 272 KiB at DeepSeek's widths, which L2 holds
-constexpr int kLatentTokens = kLatentPages * kPageTokens;
-
-struct LatentAttention {
-  Rows<float> out;
-  Rows<const float> queries, rotary_queries;
-  RowCache latents, rotary_keys;
-  Batch batch;
-  // For each row, the index of the last context token that it sees, or -1 if it sees none.
-  const int32_t* lasts;
-  Rows<const int32_t> selected;  // per row, the positions that make up its context; null if dense
-  float scale;
-  Rows<float> log_sums;  // [rows, heads] log-sum-exp of the scores; may be null
-
-  int heads() const { return queries.width / latents.width; }
-  int value_steps() const { return latents.padded() / kSide; }
-  int key_steps() const { return value_steps() + rotary_keys.padded() / kSide; }
-  int context(int line) const { return lasts[line / heads()] + 1; }  // in tokens
-  int segments(int line) const { return ceil_div(context(line), kLatentTokens); }
-  // Returns the floats in a partial result, which is laid out as in attention.h.
-  int partial_size() const { return (value_steps() + 1) * kSide; }
-};
-
-// Consecutive lines of one sequence. No line has a longer context than the last.
-struct LineBlock {
-  int sequence, first_line, lines, segments;
-  float* totals = nullptr;  // [line][partial], if threads share the segments
-
-  int64_t cost() const { return int64_t(lines) * segments; }
-};
-
-// A run of a block's segments.
-struct LatentRange {
-  const LineBlock* block;
-  int first_segment, end_segment;
-  float* partials;  // [segment][line][partial]; null if the range is the whole block
-};
-
-// Returns the rows of one cache that a block reads in a segment, which may be none.
-inline RowList segment_rows(const LatentAttention& args, const RowCache& cache,
-                            const LineBlock& block, int segment) {
-  const int first = segment * kLatentTokens;
-  const int context = args.context(block.first_line + block.lines - 1);
-  return {&cache, args.batch.page_table[block.sequence],
-          args.selected.data ? args.selected[block.first_line / args.heads()] : nullptr, first,
-          std::min(kLatentTokens, context - first)};
-}
-
-// Prefetches a segment's latents and rotary keys.
-struct SegmentPrefetcher {
-  RowPrefetcher latents, rotary_keys;
-
-  SegmentPrefetcher(const LatentAttention& args, const LineBlock& block, int segment)
-      : latents{segment_rows(args, args.latents, block, segment)},
-        rotary_keys{segment_rows(args, args.rotary_keys, block, segment)} {}
-
-  // Goes on until `end` of the segment's tokens are on their way.
-  void fetch_until(int end) {
-    latents.fetch(end - latents.done);
-    if (rotary_keys.rows.cache->width > 0) {
-      rotary_keys.fetch(end - rotary_keys.done);
-    }
-  }
-};
-
-// Normalises one line's merged result, and stores it.
-inline void write_line(const LatentAttention& args, int line, const float* total) {
-  const int row = line / args.heads();
-  const int head = line % args.heads();
-  const int width = args.latents.width;
-  const float* stats = total + args.partial_size() - kSide;
-  const float sum = args.context(line) > 0 ? stats[1] : 1;
-  for (int at = 0; at < width; at += kLanes) {
-    store_first(args.out[row] + head * width + at, load(total + at) / sum, width - at);
-  }
-  if (args.log_sums.data) {
-    args.log_sums[row][head] = stats[0] * kLn2 + std::log(stats[1]);
-  }
-}
-
-// Writes one tile's queries as operands: each line's latent part, and then its rotary part.
-template <class Format>
-void put_lines(typename Format::Operand* tile, const LatentAttention& args, int first_line,
-               int height) {
-  const float scale = args.scale * kLog2E;
-  const int width = args.latents.width;
-  const int rotary_width = args.rotary_keys.width;
-  for (int at = 0; at < height; ++at) {
-    const int row = (first_line + at) / args.heads();
-    const int head = (first_line + at) % args.heads();
-    put_operands<Format>(tile, height, at, args.queries[row] + head * width, width, scale);
-    put_operands<Format>(tile + args.value_steps() * height * kSide, height, at,
-                         args.rotary_queries[row] + head * rotary_width, rotary_width, scale);
-  }
-}
-
-// Computes one range of segments. It leaves their partial results, or else the block's output.
-template <class Format>
-class LatentTask {
- public:
-  LatentTask(const LatentAttention& args, const LatentRange& range)
-      : args_(args),
-        range_(range),
-        block_(*range.block),
-        tiling_{block_.lines},
-        key_steps_(args.key_steps()),
-        value_steps_(args.value_steps()),
-        size_(args.partial_size()),
-        ahead_(args, block_, range.first_segment) {
-    thread_local Scratch operand_scratch, float_scratch, segment_scratch;
-    const size_t lines = block_.lines;
-    queries_ = operand_scratch.reserve<Operand>(lines * (key_steps_ + kLatentPages) * kSide);
-    weights_ = queries_ + lines * key_steps_ * kSide;
-    totals_ = float_scratch.reserve<float>(lines * (size_ + 2));
-    factors_ = totals_ + lines * size_;
-    keys_ = segment_scratch.reserve<Stored>(size_t(kLatentPages) * (key_steps_ + value_steps_) *
-                                            kBlockSize);
-    values_ = keys_ + kLatentPages * key_steps_ * kBlockSize;
-  }
-
-  void run() {
-    for (int tile = 0; tile < tiling_.tiles; ++tile) {
-      ahead_.fetch_until((tile + 1) * kLatentTokens / std::max(8, tiling_.tiles));
-      const int first = tiling_.first(tile);
-      put_lines<Format>(queries_ + first * key_steps_ * kSide, args_, block_.first_line + first,
-                        tiling_.height(tile));
-    }
-    for (int line = 0; line < block_.lines && !range_.partials; ++line) {
-      clear_partial(totals_ + line * size_, size_);
-    }
-    for (segment_ = range_.first_segment; segment_ < range_.end_segment; ++segment_) {
-      gather();
-      // The next segment arrives during the products, a few tokens for each call of the
-      // micro-kernel.
-      ahead_ = {args_, block_, segment_ + 1 < range_.end_segment ? segment_ + 1 : block_.segments};
-      multiplied_blocks_ = 0;
-      for (int tile = 0; tile < tiling_.tiles; ++tile) {
-        weigh_tokens(tiling_.first(tile), tiling_.height(tile));
-      }
-      // A few panels of values stay in the L1 cache while every tile is multiplied by them.
-      for (int step = 0; step < value_steps_; step += kMaxPanels) {
-        for (int tile = 0; tile < tiling_.tiles; ++tile) {
-          add_values(tiling_.first(tile), tiling_.height(tile), step);
-        }
-      }
-    }
-    for (int line = 0; line < block_.lines && !range_.partials; ++line) {
-      write_line(args_, block_.first_line + line, totals_ + line * size_);
-    }
-  }
-
- private:
-  using Operand = typename Format::Operand;
-  using Stored = typename Format::Stored;
-
-  // These return how many of the segment's tokens, and of its pages, a line of the block sees.
-  int visible(int line) const {
-    return args_.context(block_.first_line + line) - segment_ * kLatentTokens;
-  }
-  int pages_of(int line) const {
-    return ceil_div(std::clamp(visible(line), 0, kLatentTokens), kPageTokens);
-  }
-  float* partial(int line) const {
-    return range_.partials +
-           (size_t(segment_ - range_.first_segment) * block_.lines + line) * size_;
-  }
-
-  void gather() {
-    const RowList latents = segment_rows(args_, args_.latents, block_, segment_);
-    const RowList rotary_keys = segment_rows(args_, args_.rotary_keys, block_, segment_);
-    for (int page = 0, first = 0; first < latents.count; ++page, first += kPageTokens) {
-      ahead_.fetch_until(first + 2 * kPageTokens);
-      Stored* keys = keys_ + page * key_steps_ * kBlockSize;
-      gather_page<Format>(keys, latents.from(first), values_ + page * kBlockSize,
-                          kLatentPages * kBlockSize);
-      if (key_steps_ > value_steps_) {
-        gather_page<Format>(keys + value_steps_ * kBlockSize, rotary_keys.from(first));
-      }
-    }
-  }
-
-  // Prefetches the next segment's share of a product of so many blocks.
-  void prefetch(int blocks) {
-    multiplied_blocks_ += blocks;
-    ahead_.fetch_until(multiplied_blocks_ * kPageTokens /
-                       (tiling_.tiles * (key_steps_ + value_steps_)));
-  }
-
-  // Computes one tile's softmax weights, and merges or stores their largest scores and their sums.
-  void weigh_tokens(int first, int height) {
-    const int pages = pages_of(first + height - 1);
-    alignas(64) float scores[kTileRows * kLatentTokens];
-    for (int page = 0, run = panels_for(height); page < pages; page += run) {
-      prefetch(run * key_steps_);
-      multiply_tile<Format>(
-          scores + page * height * kSide, queries_ + first * key_steps_ * kSide, height, key_steps_,
-          std::min(run, pages - page),
-          CachedBlocks<Format>{keys_ + page * key_steps_ * kBlockSize, key_steps_, 1});
-    }
-    for (int at = 0, line = first; at < height; ++at, ++line) {
-      if (visible(line) <= 0) {
-        continue;
-      }
-      float own[2];
-      float* stats = range_.partials ? partial(line) + size_ - kSide : own;
-      softmax_segment<Format>(weights_ + first * kLatentTokens + at * kSide, scores + at * kSide,
-                              height * kSide, pages, visible(line), stats);
-      if (!range_.partials) {
-        // This and `add_values` together do exactly what `merge_partial` does.
-        float* total = totals_ + (line + 1) * size_ - kSide;
-        const float top = std::max(total[0], stats[0]);
-        const float kept = factors_[2 * line] = exp2(splat(total[0] - top))[0];
-        const float added = factors_[2 * line + 1] = exp2(splat(stats[0] - top))[0];
-        total[0] = top;
-        total[1] = stats[1] * added + total[1] * kept;
-      }
-    }
-  }
-
-  // Multiplies one tile's weights by a few steps of the values, and merges or stores the result.
-  //
-  // A line is multiplied only by the pages that it sees. Otherwise a NaN late in a prompt would
-  // reach, through weights of zero, the tokens of an earlier page that requests may share.
-  void add_values(int first, int height, int first_step) {
-    const int steps = std::min(kMaxPanels, value_steps_ - first_step);
-    const CachedBlocks<Format> blocks{values_ + first_step * kLatentPages * kBlockSize,
-                                      kLatentPages, 1};
-    alignas(64) float sums[kMaxPanels * kTileRows * kSide];
-    prefetch(steps * kLatentPages);
-    const int last_pages = pages_of(first + height - 1);
-    for (int at = 0, multiplied_pages = 0; at < height; ++at) {
-      const int line = first + at;
-      const int pages = multiplied_pages == last_pages ? last_pages : pages_of(line);
-      if (pages == 0) {
-        continue;
-      }
-      if (pages != multiplied_pages) {
-        multiplied_pages = pages;
-        multiply_tile<Format>(sums, weights_ + first * kLatentTokens, height, pages, steps, blocks);
-      }
-      float* to = (range_.partials ? partial(line) : totals_ + line * size_) + first_step * kSide;
-      const Vec kept = splat(factors_[2 * line]);
-      const Vec added = splat(factors_[2 * line + 1]);
-      const bool merges = !range_.partials;
-      for (int step = 0; step < steps; ++step) {
-        UNROLLED_FOR (int lane = 0; lane < kSide; lane += kLanes) {
-          const Vec sum = load(sums + (step * height + at) * kSide + lane);
-          float* place = to + step * kSide + lane;
-          store(place, merges ? fma(sum, added, load(place) * kept) : sum);
-        }
-      }
-    }
-  }
-
-  const LatentAttention& args_;
-  const LatentRange& range_;
-  const LineBlock& block_;
-  const Tiling tiling_;
-  const int key_steps_, value_steps_, size_;
-  SegmentPrefetcher ahead_;
-  int segment_ = 0;
-  int multiplied_blocks_ = 0;  // the blocks that tiles have been multiplied by, in this segment
-  Operand* queries_;           // [tile][key step][line][16]
-  Operand* weights_;           // [tile][page][line][16]
-  float* totals_;              // [line][partial]
-  float* factors_;             // [line][2], by which the total and the segment's result are merged
-  Stored* keys_;               // [page][key step][block]
-  Stored* values_;             // [value step][page][block]
-};
 
 // Merges one line's partial results from a range of a split block into that block's totals. After
 // the block's last range, it stores the output.
@@ -301,7 +32,7 @@ inline void merge_latent_range(const LatentAttention& args, const LatentRange& r
   for (int at = 0; at < end - range.first_segment; ++at) {
     merge_partial(total, range.partials + (size_t(at) * block.lines + line) * size, size);
   }
-  if (range.end_segment == block.segments) {
+  if (range.end_segment == block.segments()) {
     write_line(args, block.first_line + line, total);
   }
 }
@@ -319,7 +50,7 @@ inline std::vector<LineBlock> line_blocks(const LatentAttention& args, int rows,
       const int end = std::min(row + max_rows, starts[sequence + 1]) * heads;
       for (int line = row * heads; line < end; line += max_lines) {
         const int lines = std::min(max_lines, end - line);
-        blocks.push_back({sequence, line, lines, std::max(1, args.segments(line + lines - 1))});
+        blocks.push_back({sequence, line, lines, args.context(line + lines - 1)});
       }
     }
   }
@@ -336,83 +67,109 @@ inline int64_t total_cost(const std::vector<LineBlock>& blocks) {
   return cost;
 }
 
-inline void latent_attention(Pool& pool, int rows, const LatentAttention& args) {
+// Cuts the batch into blocks that have a segment for every thread, if that is possible.
+//
+// A block has all of a row's heads, so that a decode reads each latent once. Only a batch with too
+// few segments is also divided by heads.
+inline std::vector<LineBlock> blocks_for_threads(const LatentAttention& args, int rows,
+                                                 int threads) {
   constexpr int kBlockLines = 128;  // enough to make gathering a segment cheap beside using it
-  constexpr size_t kWaveFloats = 4 << 20;
-  const size_t size = args.partial_size();
-
-  // A block has all of a row's heads, so that a decode reads each latent once. Only a context with
-  // too few segments to give every thread one is also divided by heads.
+  constexpr int kMinLines = 8;      // With fewer, a task is mostly that gathering.
   const int max_lines = std::max(kBlockLines, args.heads());
   std::vector<LineBlock> blocks = line_blocks(args, rows, max_lines);
-  const int64_t thread_cost = total_cost(blocks) / pool.threads();
-  if (thread_cost < max_lines) {
-    blocks = line_blocks(args, rows, round_up(int(thread_cost) + 1, kTileRows));
+  const int64_t thread_lines = total_cost(blocks) / (int64_t(threads) * kLatentTokens);
+  if (threads == 1 || thread_lines >= max_lines) {
+    return blocks;
   }
+  const int lines = std::max(kMinLines, int(thread_lines));
+  const int parts = ceil_div(args.heads(), lines);  // of a row, which are made even
+  return line_blocks(args, rows, parts > 1 ? ceil_div(args.heads(), parts) : lines);
+}
 
-  // A block that is too large for one task, as a decode with a long context is, is split into its
-  // segments. Those are computed in groups ("waves"), so that the memory for partials is bounded.
-  auto is_split = [&](const LineBlock& block) {
-    return pool.threads() > 1 && block.segments > 1 && 2 * block.cost() > thread_cost;
+// Runs some tasks, and then merges those that are parts of split blocks, line by line.
+inline void run_latent_wave(Pool& pool, const LatentAttention& args, std::span<LatentRange> tasks) {
+  auto floats_of = [&](const LatentRange& task) -> size_t {
+    const size_t segments = task.end_segment - task.first_segment;
+    return task.block->totals ? segments * task.block->lines * args.partial_size() : 0;
   };
-  size_t total_floats = 0;
-  size_t partial_floats = 0;
-  for (const LineBlock& block : blocks) {
-    if (is_split(block)) {
-      total_floats += block.lines * size;
-      partial_floats += block.cost() * size;
-    }
+  size_t floats = 0;
+  for (const LatentRange& task : tasks) {
+    floats += floats_of(task);
   }
-  const size_t capacity = std::min(partial_floats, std::max(kWaveFloats, total_floats));
   thread_local Scratch scratch;
-  float* const wave_memory = scratch.reserve<float>(capacity + total_floats);
-  float* next_totals = wave_memory + capacity;
-
-  std::vector<LatentRange> tasks, split_ranges;
-  size_t used = 0;
-  auto run_wave = [&] {
-    with_format(args.latents.dtype, [&]<class Format>(Format) {
-      pool.for_each(int(tasks.size()), [&](int at) { LatentTask<Format>(args, tasks[at]).run(); });
-    });
-    std::vector<std::pair<const LatentRange*, int>> lines;
-    for (const LatentRange& range : split_ranges) {
-      for (int line = 0; line < range.block->lines; ++line) {
-        lines.emplace_back(&range, line);
-      }
-    }
-    pool.for_ranges(int(lines.size()), [&](int begin, int end) {
-      for (int at = begin; at < end; ++at) {
-        merge_latent_range(args, *lines[at].first, lines[at].second);
-      }
-    });
-    tasks.clear();
-    split_ranges.clear();
-    used = 0;
-  };
-  for (const LineBlock& block : blocks) {
-    if (!is_split(block)) {
-      tasks.push_back({&block, 0, block.segments, nullptr});
-    }
-  }
-  for (LineBlock& block : blocks) {
-    if (!is_split(block)) {
+  float* partials = scratch.reserve<float>(with_room(floats));
+  std::vector<LatentRange> merged;  // for each split block, all of its tasks in this wave
+  for (LatentRange& task : tasks) {
+    if (!task.block->totals) {
       continue;
     }
-    const size_t segment_floats = block.lines * size;
-    block.totals = std::exchange(next_totals, next_totals + segment_floats);
-    for (int segment = 0; segment < block.segments; ++segment) {
-      if (used + segment_floats > capacity) {
-        run_wave();
-      }
-      tasks.push_back({&block, segment, segment + 1, wave_memory + used});
-      if (segment == 0 || used == 0) {
-        split_ranges.push_back(tasks.back());
-      }
-      split_ranges.back().end_segment = segment + 1;
-      used += segment_floats;
+    task.partials = std::exchange(partials, partials + floats_of(task));
+    if (merged.empty() || merged.back().block != task.block) {
+      merged.push_back(task);
+    }
+    merged.back().end_segment = task.end_segment;
+  }
+  with_format(args.latents.dtype, [&]<class Format>(Format) {
+    pool.for_each(int(tasks.size()), [&](int at) { LatentTask<Format>(args, tasks[at]).run(); });
+  });
+
+  std::vector<std::pair<const LatentRange*, int>> lines;
+  for (const LatentRange& range : merged) {
+    for (int line = 0; line < range.block->lines; ++line) {
+      lines.emplace_back(&range, line);
     }
   }
-  run_wave();
+  pool.for_ranges(int(lines.size()), [&](int begin, int end) {
+    for (int at = begin; at < end; ++at) {
+      merge_latent_range(args, *lines[at].first, lines[at].second);
+    }
+  });
+}
+
+inline void latent_attention(Pool& pool, int rows, const LatentAttention& args) {
+  const int threads = pool.threads();
+  std::vector<LineBlock> blocks = blocks_for_threads(args, rows, threads);
+  const int count = int(blocks.size());
+  const int64_t thread_cost = total_cost(blocks) / threads;
+
+  // A block is split into its segments if it is too large for one task, as a long decode is, or if
+  // it would leave most threads idle after a few rounds of whole blocks.
+  std::vector<LatentRange> tasks;
+  std::vector<LineBlock*> split_blocks;
+  int split_lines = 0;
+  int most_lines = 1;
+  for (int at = 0; at < count; ++at) {
+    LineBlock& block = blocks[at];
+    const bool is_left_over = count < 8 * threads && at >= count - count % threads;
+    if (threads > 1 && block.segments() > 1 && (block.cost() > thread_cost / 2 || is_left_over)) {
+      split_blocks.push_back(&block);
+      split_lines += block.lines;
+      most_lines = std::max(most_lines, block.lines);
+    } else {
+      tasks.push_back({&block, 0, block.segments(), nullptr});
+    }
+  }
+  const size_t whole_blocks = tasks.size();
+  const size_t size = args.partial_size();
+  thread_local Scratch scratch;
+  float* totals = scratch.reserve<float>(split_lines * size);
+  for (LineBlock* block : split_blocks) {
+    block->totals = std::exchange(totals, totals + block->lines * size);
+    // A last segment of a few tokens, such as a selection's incomplete pool, joins the one before.
+    const int parts = ceil_div(block->tokens - kPageTokens, kLatentTokens);
+    for (int part = 0; part < parts; ++part) {
+      tasks.push_back({block, part, part + 1 < parts ? part + 1 : block->segments(), nullptr});
+    }
+  }
+
+  // Segments are computed in groups ("waves"), so that the memory for partial results is bounded. A
+  // wave has the same number of them for each thread.
+  const size_t thread_floats = std::max((4 << 20) / threads, 256 << 10);
+  const size_t wave_tasks = threads * std::max<size_t>(1, thread_floats / (most_lines * size));
+  for (size_t first = 0, end = whole_blocks; first < tasks.size(); first = end) {
+    end = std::min(tasks.size(), end + wave_tasks);
+    run_latent_wave(pool, args, std::span(tasks).subspan(first, end - first));
+  }
 }
 
 }  // namespace STOKER_MODULE

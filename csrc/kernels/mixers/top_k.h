@@ -4,16 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "kernels/mixers/room.h"
 #include "pool.h"
 
 namespace STOKER_MODULE {
-
-// Rounds a size up by at most a quarter, so that memory which grows with a context is seldom
-// renewed.
-inline size_t with_room(size_t size) {
-  const size_t step = std::max<size_t>(1, std::bit_floor(size) / 4);
-  return (size + step - 1) / step * step;
-}
 
 constexpr int32_t kLowestKey = INT32_MIN;
 constexpr int32_t kHighestKey = INT32_MAX;

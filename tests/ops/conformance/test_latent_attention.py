@@ -109,3 +109,13 @@ def test_a_long_decode_has_the_same_bits_in_several_waves(kernels):
         for threads in (1, 3)
     )
     assert np.array_equal(one, several)
+
+
+@pytest.mark.parametrize("positions", [[2050], [130, 143, 144, 700, 5], [299] * 7])
+def test_decodes_have_the_same_bits_on_many_threads(kernels, positions):
+    """They are cut by heads, have a short last segment, or are left over after whole rounds."""
+    one, *others = (
+        decode(NativeOps("bfloat16", threads, kernels), (20, 72, 6), positions)
+        for threads in (1, 3, 64)
+    )
+    assert all(np.array_equal(one, other) for other in others)
