@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker.ops.layouts import Layout, MatrixShape
+from stoker.ops.layouts import RUN, Layout, MatrixShape, padded
 from stoker.ops.native import NativeOps
 from stoker.ops.placement import PlacedOps
-from stoker.ops.rows import Floats, Part
+from stoker.ops.rows import Floats, Part, Trellis
 from stoker.ops.threads import Cluster
 from stoker.worker.startup import thread_plan
 from support.marks import full
@@ -86,3 +86,30 @@ def test_placed_weights_give_the_same_bits(tmp_path, monkeypatch, nodes, quantiz
     for started in cold, warm:
         names = {path.name for path in started.worker.ops.page_cache.files}
         assert names >= {"model.safetensors", "weights"}
+
+
+def random_part(kind, outputs, inputs, seed):
+    random = np.random.default_rng(seed)
+    if kind == "trellis":
+        stored = padded(outputs, RUN)
+        data = random.integers(0, 256, (inputs // 16, stored * 8), np.uint8)  # 4 bits a weight
+        rows = Trellis(data, np.ones(inputs, "f4"), np.ones(stored, "f4"), 0, outputs)
+        return Part(Layout("trellis", 4, codebook="3inst"), outputs, [rows])
+    layout = Layout.plain(kind) if kind == "bfloat16" else Layout.rounded(kind, inputs)
+    values = random.standard_normal((outputs, inputs), np.float32)
+    return Part(layout, outputs, [Floats(values.view(np.uint8), "float32")])
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int4", "trellis"])
+@pytest.mark.parametrize("outputs", [24, 600])
+def test_experts_in_three_nodes_give_the_same_bits(kind, outputs):
+    """Neither size divides evenly among the nodes, and the first leaves two of them nothing."""
+    shape = MatrixShape(outputs, 128, experts=5)
+    experts = [[random_part(kind, outputs, shape.inputs, seed)] for seed in range(shape.experts)]
+    x = np.random.default_rng(0).standard_normal((3, shape.experts * shape.inputs), np.float32)
+    clusters = [Cluster(2, frozenset(CPUS), node) for node in range(3)]
+    results = np.full((2, len(x), shape.experts * outputs), np.nan, np.float32)
+    backends = NativeOps("bfloat16", 1), PlacedOps("bfloat16", 6, clusters, [0, 1, 2], squeeze=True)
+    for ops, out in zip(backends, results, strict=True):
+        ops.linear(out, x, ops.matrix(shape, experts))
+    assert np.array_equal(*results)
