@@ -1,6 +1,7 @@
-// Sampling and log-probabilities. One thread handles a whole row of logits.
+// Sampling and log-probabilities.
 #pragma once
 
+#include <numeric>
 #include <span>
 
 #include "kernels/rows.h"
@@ -17,7 +18,7 @@ struct Candidate {
 };
 
 // Logits are searched and summed in chunks of this many. A float sum of one loses nothing that
-// matters.
+// matters, and the sums are added in order, whichever threads computed them.
 constexpr int kLogitChunk = 64 * kLanes;
 
 // Returns the largest logit, or NaN if they include one.
@@ -32,81 +33,66 @@ inline float max_logit(const float* logits, int width) {
   return max_of(tops) + sum_of(Vec(is_nan));  // a lane of set bits reads as NaN
 }
 
-// Returns the first token with the largest logit, or -1 if that is not finite or any logit is NaN.
-inline int32_t best_token(const float* logits, int width) {
-  float top = -kInfinity;
-  int best_chunk = 0;
-  for (int chunk = 0; chunk < width; chunk += kLogitChunk) {
-    const float own = max_logit(logits + chunk, std::min(kLogitChunk, width - chunk));
-    if (std::isnan(own)) {
-      return -1;
-    }
-    if (own > top) {
-      top = own;
-      best_chunk = chunk;
-    }
-  }
-  const float* found = std::find(logits + best_chunk, logits + width, top);
-  return std::isfinite(top) ? int32_t(found - logits) : -1;
-}
+// A token's weight is exp((logit - top) / temperature), so the best token's is exactly 1.
+struct Softmax {
+  float top, temperature;
 
-// Returns the sum of exp((logit - top) / temperature). Unless they are null, `terms` receives the
-// terms, and `chunk_sums` the sum of each chunk.
-inline double exponentiate(float* terms, float* chunk_sums, const float* logits, int width,
-                           float top, float temperature) {
-  double total = 0;
-  for (int chunk = 0; chunk < width; chunk += kLogitChunk) {
+  Vec weights(Vec logits) const { return exp2((logits - top) * (kLog2E / temperature)); }
+
+  // Returns the sum of the weights of at most a chunk, and stores them unless `out` is null.
+  float weigh(float* out, const float* logits, int count) const {
     Vec sums = {};
-    for (int at = chunk; at < std::min(width, chunk + kLogitChunk); at += kLanes) {
-      Vec term =
-          exp2((load_first(logits + at, width - at, -kInfinity) - top) * (kLog2E / temperature));
-      if (terms) {
-        store_first(terms + at, term, width - at);
+    for (int at = 0; at < count; at += kLanes) {
+      const Vec own = weights(load_first(logits + at, count - at, -kInfinity));
+      if (out) {
+        store_first(out + at, own, count - at);
       }
-      sums += term;
+      sums += own;
     }
-    total += sum_of(sums);
-    if (chunk_sums) {
-      chunk_sums[chunk / kLogitChunk] = sum_of(sums);
-    }
+    return sum_of(sums);
   }
-  return total;
-}
 
-// Calls visit(token), in order, for at least every token from `first` on whose value reaches
-// `floor`. Few do, so runs of tokens are ruled out by their maximum. `visit` may raise `floor`.
+  // Returns a logit under which no token has this weight. It leaves a margin for rounding.
+  float floor_of(float weight) const {
+    return std::nextafter(float(top + temperature * (std::log(double(weight)) - 1e-3)), -kInfinity);
+  }
+};
+
+constexpr int kLogitRun = 32;
+
+// Calls visit(begin, end), in order, for the runs of tokens from `first` on in which some logit
+// reaches `floor`. That is few of them. `visit` may raise `floor`.
 template <class Visit>
-void for_tokens_reaching(const float& floor, const float* values, int first, int width,
-                         const Visit& visit) {
-  constexpr int kRun = 32;
-  for (int run = first; run < width; run += kRun) {
+void for_runs_reaching(const float& floor, const float* logits, int first, int width,
+                       const Visit& visit) {
+  for (int run = first; run < width; run += kLogitRun) {
     Vec tops = splat(-kInfinity);
-    UNROLLED_FOR (int lane = 0; lane < kRun; lane += kLanes) {
-      tops = max(load_first(values + run + lane, width - run - lane, -kInfinity), tops);
+    UNROLLED_FOR (int lane = 0; lane < kLogitRun; lane += kLanes) {
+      tops = max(load_first(logits + run + lane, width - run - lane, -kInfinity), tops);
     }
     if (max_of(tops) >= floor) {
-      for (int token = run; token < std::min(width, run + kRun); ++token) {
-        visit(token);
-      }
+      visit(run, std::min(width, run + kLogitRun));
     }
   }
 }
 
-// Returns the `count` largest values, best first.
-inline std::vector<Candidate> top_candidates(const float* values, int width, int count) {
+// Returns the `count` largest logits, best first.
+inline std::vector<Candidate> top_candidates(const float* logits, int width, int count) {
   std::vector<Candidate> heap;  // the worst kept candidate is in front
   for (int token = 0; token < count; ++token) {
-    heap.push_back({values[token], token});
+    heap.push_back({logits[token], token});
   }
-  std::make_heap(heap.begin(), heap.end());
   if (count == 0) {
     return heap;
   }
-  for_tokens_reaching(heap.front().value, values, count, width, [&](int token) {
-    if (values[token] > heap.front().value) {
-      std::pop_heap(heap.begin(), heap.end());
-      heap.back() = {values[token], token};
-      std::push_heap(heap.begin(), heap.end());
+  std::make_heap(heap.begin(), heap.end());
+  for_runs_reaching(heap.front().value, logits, count, width, [&](int begin, int end) {
+    for (int token = begin; token < end; ++token) {
+      if (logits[token] > heap.front().value) {
+        std::pop_heap(heap.begin(), heap.end());
+        heap.back() = {logits[token], token};
+        std::push_heap(heap.begin(), heap.end());
+      }
     }
   });
   std::sort_heap(heap.begin(), heap.end());
@@ -142,6 +128,10 @@ inline Candidate top_p_cutoff(std::vector<Candidate> candidates, double mass) {
 // One row's sampling parameters, in the order of `stoker.ops.backend.Draw`.
 struct Draw {
   double temperature, top_k, top_p, min_p, uniform;
+
+  bool has_top_k(int width) const { return top_k > 0 && top_k < width; }
+  // Top-p refers to what the other filters keep. Without those, it needs the whole row's mass.
+  bool needs_mass(int width) const { return temperature != 0 && !has_top_k(width) && min_p == 0; }
 };
 
 // Returns the index of the weight at which their running sum passes `left`, and takes the earlier
@@ -159,46 +149,76 @@ inline int locate(const float* weights, int count, double& left) {
   return last;
 }
 
-inline int32_t draw_token(const float* logits, int width, const Draw& draw) {
-  const int32_t best = best_token(logits, width);
-  if (best < 0 || draw.temperature == 0) {
-    return best;
-  }
+// One row of logits, with what `sample` has found out about its chunks.
+struct LogitRow {
+  const float* logits;
+  int width;
+  float top;
+  const float* chunk_tops;
+  const float* chunk_masses;  // only if the draw needs them
 
-  const int chunks = ceil_div(width, kLogitChunk);
-  thread_local Scratch scratch;
-  float* weights = scratch.reserve<float>(width + chunks);
-  float* chunk_sums = weights + width;
-  const double mass =
-      exponentiate(weights, chunk_sums, logits, width, logits[best], float(draw.temperature));
-  const bool has_top_k = draw.top_k > 0 && draw.top_k < width;
-  if (!has_top_k && draw.top_p >= 1 && draw.min_p == 0) {
-    double left = draw.uniform * mass;
-    const int first = locate(chunk_sums, chunks, left) * kLogitChunk;
-    return first + locate(weights + first, std::min(kLogitChunk, width - first), left);
-  }
+  int chunks() const { return ceil_div(width, kLogitChunk); }
+  double mass() const { return std::accumulate(chunk_masses, chunk_masses + chunks(), 0.0); }
+};
 
-  // Every filter keeps the candidates down to some cutoff. The best one has a weight of exactly 1.
-  Candidate cutoff{std::max(float(draw.min_p), std::numeric_limits<float>::min()), width};
-  if (has_top_k) {
-    cutoff = std::min(cutoff, top_candidates(weights, width, int(draw.top_k)).back());
-  }
-  bool only_top_p = draw.min_p == 0 && cutoff.token == width;
-  // Tokens below this weight cannot together fill the tail that top-p cuts off, so they are dropped
-  // without being collected.
-  if (only_top_p) {
-    cutoff.value = std::max(cutoff.value, std::min(1.f, float((1 - draw.top_p) * mass / width)));
-  }
+inline int32_t best_token(const LogitRow& row) {
+  const auto chunk = std::find(row.chunk_tops, row.chunk_tops + row.chunks(), row.top);
+  const float* first = row.logits + (chunk - row.chunk_tops) * kLogitChunk;
+  return int32_t(std::find(first, row.logits + row.width, row.top) - row.logits);
+}
 
-  thread_local std::vector<Candidate> kept;
+inline int32_t draw_unfiltered(const LogitRow& row, const Softmax& softmax, double uniform) {
+  double left = uniform * row.mass();
+  const int first = locate(row.chunk_masses, row.chunks(), left) * kLogitChunk;
+  const int count = std::min(kLogitChunk, row.width - first);
+  float weights[kLogitChunk];
+  softmax.weigh(weights, row.logits + first, count);
+  return first + locate(weights, count, left);
+}
+
+// Sets `kept` to the tokens whose weight is at least `least`, in the order of their ids.
+inline void collect(std::vector<Candidate>& kept, const LogitRow& row, const Softmax& softmax,
+                    float least) {
   kept.clear();
-  for_tokens_reaching(cutoff.value, weights, 0, width, [&](int token) {
-    if (weights[token] >= cutoff.value && !(cutoff < Candidate{weights[token], token})) {
-      kept.push_back({weights[token], token});
+  for_runs_reaching(softmax.floor_of(least), row.logits, 0, row.width, [&](int begin, int end) {
+    float weights[kLogitRun];
+    softmax.weigh(weights, row.logits + begin, end - begin);
+    Candidate found[kLogitRun];
+    int count = 0;
+    for (int token = begin; token < end; ++token) {  // A branch here could not be predicted.
+      found[count] = {weights[token - begin], token};
+      count += weights[token - begin] >= least;
     }
+    kept.insert(kept.end(), found, found + count);
   });
+}
+
+inline int32_t draw_filtered(const LogitRow& row, const Softmax& softmax, const Draw& draw) {
+  const float least = std::max(float(draw.min_p), std::numeric_limits<float>::min());
+  const bool only_top_p = draw.needs_mass(row.width);
+  thread_local std::vector<Candidate> kept;  // with their weights, in the order of their ids
+  if (draw.has_top_k(row.width)) {
+    kept = top_candidates(row.logits, row.width, int(draw.top_k));
+    for (Candidate& candidate : kept) {
+      candidate.value = softmax.weights(splat(candidate.value))[0];
+    }
+    std::erase_if(kept, [&](const Candidate& candidate) { return candidate.value < least; });
+    std::sort(kept.begin(), kept.end(), [](auto a, auto b) { return a.token < b.token; });
+  } else if (only_top_p) {
+    // A few likely tokens usually hold all the mass that top-p keeps. Failing that, the tokens
+    // under `tail` can be left out, since together they cannot fill what it cuts off.
+    constexpr float kLikely = 1e-3f;
+    const float tail = std::clamp(float((1 - draw.top_p) * row.mass() / row.width), least, 1.f);
+    collect(kept, row, softmax, std::max(tail, kLikely));
+    if (tail < kLikely && mass_of(kept) < draw.top_p * row.mass()) {
+      collect(kept, row, softmax, tail);
+    }
+  } else {
+    collect(kept, row, softmax, least);
+  }
   if (draw.top_p < 1) {
-    cutoff = top_p_cutoff(kept, draw.top_p * (only_top_p ? mass : mass_of(kept)));
+    const double mass = only_top_p ? row.mass() : mass_of(kept);
+    const Candidate cutoff = top_p_cutoff(kept, draw.top_p * mass);
     std::erase_if(kept, [&](const Candidate& candidate) { return cutoff < candidate; });
   }
   double left = draw.uniform * mass_of(kept);
@@ -210,11 +230,57 @@ inline int32_t draw_token(const float* logits, int width, const Draw& draw) {
   return kept.back().token;
 }
 
-// Draws a token for each row, or -1 if the row holds NaN or its largest logit is not finite.
+inline int32_t draw_token(const LogitRow& row, const Draw& draw) {
+  if (!std::isfinite(row.top)) {
+    return -1;
+  }
+  if (draw.temperature == 0) {
+    return best_token(row);
+  }
+  const Softmax softmax{row.top, float(draw.temperature)};
+  return draw.needs_mass(row.width) && draw.top_p >= 1 ? draw_unfiltered(row, softmax, draw.uniform)
+                                                       : draw_filtered(row, softmax, draw);
+}
+
+// Draws a token for each row, or -1 if the row holds NaN or its largest logit is not finite. A step
+// may have only one row, so the threads share the chunks until the draw itself.
 inline void sample(Pool& pool, int rows, int32_t* tokens, Rows<const float> logits,
                    const Draw* draws) {
-  pool.for_each(rows,
-                [&](int row) { tokens[row] = draw_token(logits[row], logits.width, draws[row]); });
+  const int width = logits.width;
+  const int chunks = ceil_div(width, kLogitChunk);
+  thread_local Scratch scratch;
+  float* const chunk_tops = scratch.reserve<float>(rows * (2 * chunks + 1));
+  float* const chunk_masses = chunk_tops + rows * chunks;
+  float* const tops = chunk_masses + rows * chunks;
+  auto for_chunks = [&](const auto& work) {
+    pool.for_ranges(rows * chunks, [&](int begin, int end) {
+      for (int task = begin; task < end; ++task) {
+        const int row = task / chunks;
+        const int first = task % chunks * kLogitChunk;
+        work(task, row, logits[row] + first, std::min(kLogitChunk, width - first));
+      }
+    });
+  };
+
+  for_chunks([&](int task, int, const float* chunk, int count) {
+    chunk_tops[task] = max_logit(chunk, count);
+  });
+  for (int row = 0; row < rows; ++row) {
+    tops[row] = max_logit(chunk_tops + row * chunks, chunks);
+  }
+  if (std::any_of(draws, draws + rows, [&](const Draw& draw) { return draw.needs_mass(width); })) {
+    for_chunks([&](int task, int row, const float* chunk, int count) {
+      if (draws[row].needs_mass(width)) {
+        const Softmax softmax{tops[row], float(draws[row].temperature)};
+        chunk_masses[task] = softmax.weigh(nullptr, chunk, count);
+      }
+    });
+  }
+  pool.for_each(rows, [&](int row) {
+    const int at = row * chunks;
+    tokens[row] =
+        draw_token({logits[row], width, tops[row], chunk_tops + at, chunk_masses + at}, draws[row]);
+  });
 }
 
 // Column 0 of `tokens` names the token to score, and the other columns receive the best tokens.
@@ -225,7 +291,12 @@ inline void score(Pool& pool, int rows, Rows<int32_t> tokens, Rows<float> logpro
     const float* values = logits[row];
     float top = max_logit(values, logits.width);
     float own = values[tokens[row][0]];
-    float log_sum = float(std::log(exponentiate(nullptr, nullptr, values, logits.width, top, 1)));
+    double mass = 0;
+    for (int first = 0; first < logits.width; first += kLogitChunk) {
+      const int count = std::min(kLogitChunk, logits.width - first);
+      mass += Softmax{top, 1}.weigh(nullptr, values + first, count);
+    }
+    float log_sum = float(std::log(mass));
     int column = 1;
     for (const Candidate& best : top_candidates(values, logits.width, tokens.width - 1)) {
       tokens[row][column++] = best.token;

@@ -24,6 +24,16 @@ def test_sample(plain_ops, width):
     assert got == want
 
 
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.97])
+def test_top_p_reaches_into_a_long_tail_of_unlikely_tokens(plain_ops, top_p):
+    logits = normal(20, 5001).round(1)
+    logits[:, 2500] = 9
+    draws = [Draw(1, 0, top_p, 0, (row + 0.5) / 20) for row in range(20)]
+    reference = TorchOps("float32", 1)
+    got, want = (ops.read(ops.sample(put(ops, logits), draws))() for ops in (plain_ops, reference))
+    assert got == want and (len(set(got)) > 1) == (top_p > 0.5)
+
+
 def test_the_extreme_random_numbers_draw_no_banned_token(plain_ops):
     logits = normal(40, 5001)
     logits[:, :1500] = logits[:, 3500:] = -np.inf
