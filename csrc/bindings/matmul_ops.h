@@ -26,17 +26,20 @@ void check_glu(const Glu& glu, const Weights& weights) {
   require(!weights.gated || glu.is_gated(), "this activation takes no gate");
 }
 
-// The arguments of a dense layer.
+// The checked arguments of a dense layer. A launch runs with cold caches, so the arrays are viewed
+// here, and it need not follow the pointers to their shapes.
 struct Dense {
-  Out out;
-  In x;
-  Packed weights;
-  std::optional<Floats> bias;
-  float scale;
-  bool accumulate;
-  Glu glu;
-
-  void check() const {
+  Dense(Out out, In x, Packed weights, std::optional<Floats> bias, float scale, bool accumulate,
+        Glu glu)
+      : weights(weights),
+        all_rows{.out = view(out),
+                 .x = view(x),
+                 .rows = min_rows(out, x),
+                 .bias = bias ? bias->data() : nullptr,
+                 .scale = scale,
+                 .accumulate = accumulate,
+                 .glu = glu},
+        kept_alive(out, x, bias) {
     check_glu(glu, *weights);
     const int heads = int(weights->experts.size());
     require(width(out) == heads * weights->outputs && width(x) == heads * weights->inputs);
@@ -46,21 +49,20 @@ struct Dense {
   }
 
   Product product(int rows) const {
-    return {.out = view(out),
-            .x = view(x),
-            .rows = rows,
-            .bias = bias ? bias->data() : nullptr,
-            .scale = scale,
-            .accumulate = accumulate,
-            .glu = glu};
+    Product product = all_rows;
+    product.rows = rows;
+    return product;
   }
+
+  Packed weights;
+  Product all_rows;
+  std::tuple<Out, In, std::optional<Floats>> kept_alive;
 };
 
 Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float scale,
               bool accumulate, Glu glu, MaybeAdapters adapters) {
   check_adapters(adapters, *weights, min_rows(out, x));
-  const Dense dense{out, x, weights, bias, scale, accumulate, glu};
-  dense.check();
+  const Dense dense(out, x, weights, bias, scale, accumulate, glu);
   return {min_rows(out, x), [=](Pool& pool, int rows) {
             linear(pool, *dense.weights, dense.product(rows), view(adapters));
           }};
@@ -69,10 +71,8 @@ Launch linear(Out out, In x, Packed weights, std::optional<Floats> bias, float s
 Launch linear_pair(Out out, In x, Packed weights, std::optional<Floats> bias, Glu glu,
                    Out other_out, In other_x, Packed other_weights,
                    std::optional<Floats> other_bias, Glu other_glu) {
-  const Dense first{out, x, weights, bias, 1, false, glu};
-  const Dense second{other_out, other_x, other_weights, other_bias, 1, false, other_glu};
-  first.check();
-  second.check();
+  const Dense first(out, x, weights, bias, 1, false, glu);
+  const Dense second(other_out, other_x, other_weights, other_bias, 1, false, other_glu);
   return {min_rows(out, x, other_out, other_x), [=](Pool& pool, int rows) {
             Gemm gemm(pool);
             gemm.add_dense(*first.weights, first.product(rows));

@@ -3,6 +3,7 @@
 
 #include "bindings/caches.h"
 #include "bindings/define.h"
+#include "kernels/mixers/gated_heads.h"
 #include "kernels/mixers/recurrence.h"
 #include "kernels/mixers/scan.h"
 
@@ -44,6 +45,14 @@ Launch delta_rule(Out out, In qkv, In decays, In strengths, Floats rates, Floats
                         .key_dim = key_dim,
                         .states = view(states),
                         .batch = batch});
+          }};
+}
+
+Launch norm_and_gate(Out x, Floats weight, float eps, Activation kind, In gate) {
+  const int head_width = int(weight.size());
+  require(head_width > 0 && width(x) % head_width == 0 && width(gate) == width(x));
+  return {min_rows(x, gate), [=](Pool& pool, int rows) {
+            norm_and_gate(pool, rows, view(x), weight.data(), head_width, eps, kind, view(gate));
           }};
 }
 
@@ -112,6 +121,7 @@ void bind_recurrence_ops(nb::module_& module) {
   define(module, "copy", copy);
   define(module, "convolve", convolve);
   define(module, "delta_rule", delta_rule);
+  define(module, "norm_and_gate", norm_and_gate);
   define(module, "selective_scan", selective_scan);
   define(module, "gated_mean_square", gated_mean_square);
   define(module, "gated_norm", gated_norm);

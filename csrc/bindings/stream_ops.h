@@ -26,6 +26,18 @@ Launch read_streams(Out out, In streams, std::optional<In> mix) {
           }};
 }
 
+Launch enter_streams(Out out, Out zeros, Out mix, In streams, Floats base, Floats scales,
+                     float norm_eps, float eps, int rounds) {
+  const int count = width(streams) / std::max(1, width(out));
+  require(count * width(out) == width(streams) && count <= kMaxStreams);
+  require(width(mix) == count * (count + 2) && int(base.size()) == width(mix) &&
+          scales.size() == 3);
+  return {min_rows(out, zeros, mix, streams), [=](Pool& pool, int rows) {
+            enter_streams(pool, rows, view(out), view(zeros), view(mix), view(streams),
+                          {base.data(), scales.data(), norm_eps, eps, rounds});
+          }};
+}
+
 Launch write_streams(Out streams, In y, In mix) {
   const int count = width(streams) / width(y);
   require(count * width(y) == width(streams) && count <= kMaxStreams &&
@@ -69,6 +81,7 @@ Launch match_streams(Out queries, In keys, In values) {
 void bind_stream_ops(nb::module_& module) {
   define(module, "weigh_streams", weigh_streams);
   define(module, "read_streams", read_streams);
+  define(module, "enter_streams", enter_streams);
   define(module, "write_streams", write_streams);
   define(module, "norm_streams", norm_streams);
   define(module, "gate_streams", gate_streams);

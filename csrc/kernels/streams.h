@@ -73,44 +73,61 @@ inline float mean_square(const float* x, int width) {
   return sum_of((squares[0] + squares[1]) + (squares[2] + squares[3])) / width;
 }
 
-// Turns `mix`, a projection of the unnormalised streams, into coefficients. Each row then holds
-// `count` for reading, `count` for writing, and a square matrix that mixes the streams.
-inline void weigh_streams(Pool& pool, int rows, Rows<float> mix, Rows<const float> streams,
-                          int count, const StreamMixing& args) {
-  for_rows(pool, rows, streams.width, [&](int row) {
-    const float norm = 1 / std::sqrt(mean_square(streams[row], streams.width) + args.norm_eps);
-    float* coefficients = mix[row];
-    for (int at = 0; at < mix.width; ++at) {
-      coefficients[at] =
-          coefficients[at] * norm * args.scales[std::min(2, at / count)] + args.base[at];
+// Turns a row's projection of the unnormalised streams into coefficients. They are then `count` for
+// reading, `count` for writing, and a square matrix that mixes the streams.
+inline void weigh_row(float* coefficients, const float* streams, int width, int count,
+                      const StreamMixing& args) {
+  const float norm = 1 / std::sqrt(mean_square(streams, width) + args.norm_eps);
+  for (int at = 0; at < count * (count + 2); ++at) {
+    coefficients[at] =
+        coefficients[at] * norm * args.scales[std::min(2, at / count)] + args.base[at];
+  }
+  for (int at = 0; at < count; ++at) {
+    coefficients[at] = sigmoid(coefficients[at]) + args.eps;
+    coefficients[count + at] = 2 * sigmoid(coefficients[count + at]);
+  }
+  with_count(count, [&](auto side) { sinkhorn(coefficients + 2 * count, side, args); });
+}
+
+// Sets `out` to the sum of a row's streams by `coefficients`, or to their mean if that is null.
+inline void read_row(float* out, const float* streams, int width, int num_streams,
+                     const float* coefficients) {
+  with_count(num_streams, [=](auto count) {
+    const float even = 1.f / count;
+    for (int at = 0; at < width; at += kLanes) {
+      Vec sum = {};
+      for (int stream = 0; stream < count; ++stream) {
+        sum = fma(load_first(streams + stream * width + at, width - at),
+                  splat(coefficients ? coefficients[stream] : even), sum);
+      }
+      store_first(out + at, sum, width - at);
     }
-    for (int at = 0; at < count; ++at) {
-      coefficients[at] = sigmoid(coefficients[at]) + args.eps;
-      coefficients[count + at] = 2 * sigmoid(coefficients[count + at]);
-    }
-    with_count(count, [&](auto side) { sinkhorn(coefficients + 2 * count, side, args); });
   });
 }
 
-// Sets `out` to the streams' sum by their reading coefficients, or to their mean if `mix` is null.
+inline void weigh_streams(Pool& pool, int rows, Rows<float> mix, Rows<const float> streams,
+                          int count, const StreamMixing& args) {
+  for_rows(pool, rows, streams.width,
+           [&](int row) { weigh_row(mix[row], streams[row], streams.width, count, args); });
+}
+
+// `mix` may be null.
 inline void read_streams(Pool& pool, int rows, Rows<float> out, Rows<const float> streams,
                          Rows<const float> mix) {
-  const int width = out.width;
-  with_count(streams.width / width, [&](auto count) {
-    for_columns(pool, rows, width, count, [&](int row, int begin, int end) {
-      const float* read = mix.data ? mix[row] : nullptr;
-      const float even = 1.f / count;
-      const float* from = streams[row];
-      float* to = out[row];
-      for (int at = begin, stride = width; at < end; at += kLanes) {
-        Vec sum = {};
-        for (int stream = 0; stream < count; ++stream) {
-          sum = fma(load_first(from + stream * stride + at, end - at),
-                    splat(read ? read[stream] : even), sum);
-        }
-        store_first(to + at, sum, end - at);
-      }
-    });
+  for_rows(pool, rows, streams.width, [&](int row) {
+    read_row(out[row], streams[row], out.width, streams.width / out.width,
+             mix.data ? mix[row] : nullptr);
+  });
+}
+
+// Weighs and reads each row while it is in the cache, and clears `zeros`.
+inline void enter_streams(Pool& pool, int rows, Rows<float> out, Rows<float> zeros, Rows<float> mix,
+                          Rows<const float> streams, const StreamMixing& args) {
+  const int count = streams.width / out.width;
+  for_rows(pool, rows, streams.width, [&](int row) {
+    weigh_row(mix[row], streams[row], streams.width, count, args);
+    read_row(out[row], streams[row], out.width, count, mix[row]);
+    std::fill_n(zeros[row], zeros.width, 0.f);
   });
 }
 
@@ -118,7 +135,7 @@ inline void read_streams(Pool& pool, int rows, Rows<float> out, Rows<const float
 inline void write_streams(Pool& pool, int rows, Rows<float> streams, Rows<const float> y,
                           Rows<const float> mix) {
   with_count(streams.width / y.width, [&](auto count) {
-    for_columns(pool, rows, y.width, 2 * count, [&](int row, int begin, int end) {
+    for_columns(pool, rows, y.width, count * count, [&](int row, int begin, int end) {
       float write[kMaxStreams * (kMaxStreams + 1)];  // a copy, which no store can alias
       std::copy_n(mix[row] + count, count * (count + 1), write);
       const float* square = write + count;

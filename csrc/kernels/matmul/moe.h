@@ -80,7 +80,8 @@ inline void sum_experts(Pool& pool, int rows, const Moe& args, Rows<const float>
                         const int32_t* places) {
   constexpr int kVecs = 4;  // Their sums are independent, which hides the multiply's latency.
   const int top_k = args.experts.width;
-  for_columns(pool, rows, results.width, top_k, [&](int row, int begin, int end) {
+  // The results are in other cores' caches, so they count as slow to read.
+  for_columns(pool, rows, results.width, 4 * top_k, [&](int row, int begin, int end) {
     for (int at = begin; at < end; at += kVecs * kLanes) {
       Vec sums[kVecs] = {};
       for (int choice = 0; choice < top_k; ++choice) {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stoker.manifest.builder import ManifestBuilder
 from stoker.manifest.records import Transform
-from stoker.ops.interface import Array, Ops
+from stoker.ops.interface import Activation, Array, Ops
 
 
 class RmsNorm:
@@ -33,6 +33,10 @@ class RmsNorm:
             out = self._result.rows(len(x))
         ops.rms_norm(out, x, self.weight.value, self.eps)
         return out
+
+    def and_gate(self, ops: Ops, x: Array, activation: Activation, gate: Array) -> None:
+        """Normalises `x` in place, and then multiplies it by activation(gate)."""
+        ops.norm_and_gate(x, self.weight.value, self.eps, activation, gate)
 
 
 class WeightlessRmsNorm:

@@ -554,6 +554,13 @@ class Ops(ABC):
         `delta_state_floats` for each state slot.
         """
 
+    def norm_and_gate(
+        self, x: Array, weight: Array, eps: float, kind: Activation, gate: Array
+    ) -> None:
+        """Runs `rms_norm` and `activate` on `x`, as wide as `gate`. A backend may fuse them."""
+        self.rms_norm(x, x, weight, eps)
+        self.activate(x, kind, gate)
+
     @abstractmethod
     def selective_scan(
         self,

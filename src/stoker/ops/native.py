@@ -516,6 +516,12 @@ class NativeOps(Backend):
         )
         self._issue(launch)
 
+    def norm_and_gate(
+        self, x: Array, weight: Array, eps: float, kind: Activation, gate: Array
+    ) -> None:
+        activation = self._kernels.Activation[kind]
+        self._issue(self._kernels.norm_and_gate(x, weight, eps, activation, gate))
+
     def selective_scan(
         self,
         out: Array,
@@ -553,6 +559,11 @@ class NativeOps(Backend):
 
     def read_streams(self, out: Array, streams: Array, mix: Array | None = None) -> None:
         self._issue(self._kernels.read_streams(out, streams, mix))
+
+    def enter_streams(
+        self, out: Array, zeros: Array, mix: Array, streams: Array, mixing: StreamMixing
+    ) -> None:
+        self._issue(self._kernels.enter_streams(out, zeros, mix, streams, *mixing))
 
     def write_streams(self, streams: Array, y: Array, mix: Array) -> None:
         self._issue(self._kernels.write_streams(streams, y, mix))

@@ -6,7 +6,7 @@ A recording pool has kernels cut as for any number of threads, and runs all the 
 import numpy as np
 import pytest
 
-from stoker.ops.interface import Projection, StreamMixing
+from stoker.ops.interface import Ops, Projection, StreamMixing
 from stoker.ops.native import NativeOps
 from support.kernels.cases import convolve, recur
 from support.kernels.comparison import matrix, normal, put
@@ -134,7 +134,32 @@ def test_one_row_of_streams_is_cut_by_columns(kernels):
         ops.write_streams(streams, x, mix)
         return streams
 
-    assert min(assert_same_bits_on_any_threads(NativeOps("float32", 2, kernels), run)[1:]) > 1
+    assert min(assert_same_bits_on_any_threads(NativeOps("float32", 2, kernels), run)[2:]) > 1
+
+
+@pytest.mark.parametrize(("count", "width"), [(4, 4100), (3, 21)])
+def test_entering_streams_has_the_bits_of_its_three_ops(plain_native_ops, count, width):
+    ops, size = plain_native_ops, count * (count + 2)
+    mixing = StreamMixing(normal(size), normal(3), 1e-5, 1e-6, 20)
+
+    def run(enter):
+        outputs = [put(ops, normal(5, each)) for each in (width, width, size)]
+        enter(ops, *outputs, normal(5, count * width), mixing)
+        return np.hstack(outputs)
+
+    assert np.array_equal(run(NativeOps.enter_streams), run(Ops.enter_streams))
+
+
+@pytest.mark.parametrize("kind", ["silu", "sigmoid"])
+@pytest.mark.parametrize(("heads", "width"), [(64, 128), (3, 21)])
+def test_a_norm_and_gate_has_the_bits_of_its_two_ops(plain_native_ops, heads, width, kind):
+    def run(ops, norm_and_gate=NativeOps.norm_and_gate):
+        x = put(ops, normal(2, heads * width))
+        norm_and_gate(ops, x, normal(width), 1e-5, kind, put(ops, normal(*x.shape, seed=1)))
+        return x
+
+    assert np.array_equal(run(plain_native_ops), run(plain_native_ops, Ops.norm_and_gate))
+    assert_same_bits_on_any_threads(plain_native_ops, run)
 
 
 def test_a_large_copy_is_shared_and_stops_at_the_shorter_side(kernels):

@@ -147,8 +147,7 @@ class GatedDeltaNet:
     ) -> None:
         qkv, gate, betas, decays = split_columns(self.in_proj(ops, x), *self._widths)
         y = self.delta_rule(ops, qkv, decays, betas, batch)
-        self.norm(ops, y, out=y)
-        ops.activate(y, self._gate_activation, gate)
+        self.norm.and_gate(ops, y, self._gate_activation, gate)
         self.out_proj(ops, y, add_to=add_to, scale=scale)
 
     @staticmethod
@@ -229,8 +228,7 @@ class KimiDeltaAttention:
     ) -> None:
         qkv, betas, decays, gate = split_columns(self.in_proj(ops, x), *self._widths)
         y = self.delta_rule(ops, qkv, self.decay_proj(ops, decays), betas, batch)
-        self.norm(ops, y, out=y)
-        ops.activate(y, "sigmoid", self.gate_proj(ops, gate))
+        self.norm.and_gate(ops, y, "sigmoid", self.gate_proj(ops, gate))
         self.o_proj(ops, y, add_to=add_to, scale=scale)
 
 

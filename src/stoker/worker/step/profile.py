@@ -22,6 +22,7 @@ from stoker.worker.model.rank_model import RankModel
 
 REPORT_SECONDS = 10
 OUTSIDE = "outside kernels"
+FUSED_OPS = {"copy", "enter_streams", "linear_pair", "norm_and_gate"}  # with kernels of their own
 NEEDS_NATIVE = "--enable-step-profile needs --backend native"
 
 
@@ -60,7 +61,7 @@ class Profile:
         self._op_began = 0.0
         self._step_began: float | None = None
         self._last_report = 0.0
-        for name in (Backend.__abstractmethods__ - STORAGE_OPS) | {"copy", "linear_pair"}:
+        for name in (Backend.__abstractmethods__ - STORAGE_OPS) | FUSED_OPS:
             setattr(ops, name, self._timed(name, getattr(ops, name)))
 
     def add_weight(self, handle: Handle[Any]) -> None:
