@@ -18,7 +18,7 @@ Launch write_cache(PagedCache cache, In keys, In values, Ids slots) {
 
 Launch attention(Out out, In queries, PagedCache cache, BatchArrays batch, float scale,
                  std::optional<Out> log_sums, int window, std::optional<Ids> look_ahead,
-                 std::optional<Floats> sinks, float soft_cap, int rank, int ranks, bool may_round) {
+                 std::optional<Floats> sinks, float soft_cap, int rank, int ranks) {
   const int heads = width(queries) / cache.head_dim;
   require(width(queries) % (cache.heads * cache.head_dim) == 0);
   require(width(out) == heads * cache.value_dim);
@@ -43,8 +43,7 @@ Launch attention(Out out, In queries, PagedCache cache, BatchArrays batch, float
                        .log_sums = view(log_sums),
                        .firsts = tokens ? tokens->firsts.data() : nullptr,
                        .sinks = sinks ? sinks->data() : nullptr,
-                       .soft_cap = soft_cap,
-                       .may_round = may_round});
+                       .soft_cap = soft_cap});
           }};
 }
 

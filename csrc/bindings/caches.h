@@ -22,11 +22,13 @@ struct BatchArrays : Batch {
 };
 
 inline void bind_caches(nb::module_& module) {
+  module.attr("has_integer_cache") = bool(STOKER_INTEGER_CACHE);
   nb::class_<PagedCache>(module, "KvCache")
       .def("__init__",
            [](PagedCache* self, DenseTable<uint8_t> pages, Dtype dtype, int heads, int head_dim,
-              int value_dim) {
-             KvCache cache{pages.data(), dtype, heads, head_dim, value_dim};
+              int value_dim, bool is_integer) {
+             KvCache cache{pages.data(), dtype, heads, head_dim, value_dim, is_integer};
+             require(!is_integer || (STOKER_INTEGER_CACHE && dtype == Dtype::kBfloat16));
              require(pages.shape(1) == cache.page_bytes(), "pages of the wrong size");
              new (self) PagedCache{cache, pages};
            })

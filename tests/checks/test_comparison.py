@@ -71,13 +71,13 @@ def calls_of_processed_logprobs(ops):
     return list(tracer.calls)
 
 
-def calls_with_attention_options(ops):
+def calls_with_attention_options(ops, may_round=False):
     """Records attention with every option and narrower values, and the ops that go with it."""
     tracer = Tracer(ops)
     qkv, out, sinks = tracer.buffer((40, 180)), tracer.buffer((40, 40)), tracer.buffer((4,))
     positions, ahead, starts = (tracer.buffer((size,), "int32") for size in (40, 40, 5))
     table = tracer.buffer((4, 25), "int32")
-    cache = tracer.kv_cache(None, heads=2, head_dim=24, value_dim=10)
+    cache = tracer.kv_cache(None, heads=2, head_dim=24, value_dim=10, may_round=may_round)
 
     def forward(rows):
         batch = Batch(positions[:rows], positions[:rows], starts, table, starts)
@@ -108,6 +108,20 @@ def test_attentions_options_pass_and_a_lost_one_is_noticed(monkeypatch, dtype, l
     cases = [case for call in calls for case in cases_of(call, 30)]
     faulty = {case.call.op for case in cases if comparer(ops).compare(case).fault}
     assert faulty == ({"attention"} if lost else set())
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_an_integer_cache_passes_and_one_in_another_format_is_noticed(
+    monkeypatch, kernels, is_swapped
+):
+    ops = NativeOps("bfloat16", 1, kernels)
+    kv_cache = ops.kv_cache
+    monkeypatch.setattr(ops, "kv_cache", lambda *given: kv_cache(*given[:-1], not is_swapped))
+    calls = at_sizes(calls_with_attention_options(ops, may_round=True), {37})
+    cases = [case for call in calls for case in cases_of(call, 30)]
+    faulty = {case.call.op for case in cases if comparer(ops).compare(case).fault}
+    is_wrong = is_swapped and ops.caches_integers(fp8=False, may_round=True)
+    assert faulty == ({"attention", "write_cache"} if is_wrong else set())
 
 
 def calls_of_an_encoder(ops):

@@ -109,8 +109,8 @@ void attend(const Attention& args, const AttentionPlan& plan, float* split_parti
   });
 
   const int row = plan.rows[block.first_query / group];
-  const size_t head_bytes = args.cache.head_size() * sizeof(typename Format::Stored);
-  const int passes = ceil_div(block.queries, kTileQueries) + Segments::kOwnPasses;
+  const int passes = ceil_div(block.queries, kTileQueries);
+  const bool bypasses_l3 = plan.streams_cache && !block.is_reread && prefers_one_stream();
   for (int segment = run.first_segment; segment < run.end_segment; ++segment) {
     SegmentPages pages, ahead;
     find_pages<Format>(pages, args, block, row, segment);
@@ -119,11 +119,10 @@ void attend(const Attention& args, const AttentionPlan& plan, float* split_parti
     } else if (!args.is_sparse() && next) {
       find_pages<Format>(ahead, args, plan.blocks[next->block], row, next->first_segment);
     }
-    Prefetcher prefetcher(ahead, head_bytes, passes);
-    segments.start_segment(pages, prefetcher);
+    Prefetcher prefetcher(args.cache, pages, ahead, passes, bypasses_l3);
+    segments.start_segment(pages);
     attend_to_segment(partials_at(stack.push(segment)), size, segments, bounds, block.queries,
                       segment * tokens, tokens, prefetcher);
-    // A short segment is over before the next one is fetched.
     prefetcher.finish();
   }
   stack.finish();
@@ -143,8 +142,8 @@ inline void attention(Pool& pool, int rows, const Attention& args) {
 
   auto* attend_to_run = with_cache_format(
       args.cache.dtype, []<class Format>(Format) { return &attend<FloatSegments<Format>>; });
-#if defined(STOKER_INTEGER_ATTENTION)
-  if (args.may_round && args.cache.dtype == Dtype::kBfloat16) {
+#if STOKER_INTEGER_CACHE
+  if (args.cache.is_integer) {
     attend_to_run = &attend<IntegerSegments>;
   }
 #endif

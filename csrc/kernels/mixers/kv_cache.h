@@ -3,6 +3,7 @@
 
 #include "kernels/layouts/pack.h"
 #include "kernels/mixers/batch.h"
+#include "kernels/mixers/integer_cache.h"
 
 namespace STOKER_MODULE {
 
@@ -14,6 +15,7 @@ struct KvCache {
   Dtype dtype;
   int heads, head_dim;
   int value_dim = head_dim;
+  bool is_integer = false;  // whether the integers of integer_cache.h stand in for bf16
 
   int key_steps() const { return ceil_div(head_dim, kSide); }
   int value_steps() const { return ceil_div(value_dim, kSide); }
@@ -65,6 +67,11 @@ void write_token(const KvCache& cache, int slot, int head, const float* key, con
   // the first token clears its page, which spares attention from masking every load.
   if (token == 0) {
     std::fill_n(keys, cache.head_size(), 0);
+  }
+  if constexpr (STOKER_INTEGER_CACHE && std::is_same_v<Format, Bfloat16>) {
+    if (cache.is_integer) {
+      return write_integer_token(keys, values, token, key, cache.head_dim, value, cache.value_dim);
+    }
   }
   typename Format::Stored line[kSide];
   for (int at = 0; at < cache.head_dim; at += kSide, keys += kBlockSize) {

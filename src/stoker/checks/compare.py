@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from stoker.checks.cases.calls import Call, TracedCache, TracedMatrix
 from stoker.checks.cases.case import CACHE_WRITERS, Case, Inputs
+from stoker.checks.cases.integer_cache import holds_integers
 from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
 from stoker.ops.backend import Backend
@@ -20,7 +21,7 @@ OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the toleranc
 # Each tolerance is about three times the error that sound kernels show.
 EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
 ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
-INTEGER_ATTENTION_TOLERANCE = 2e-3  # its products are in 16-bit integers
+INTEGER_ATTENTION_TOLERANCE = 2e-3  # over a cache of 16-bit integers
 ROUNDING_OPS = {
     "linear",
     "moe",
@@ -104,7 +105,7 @@ def tolerance(ops: Backend, call: Call) -> float:
     # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
     if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
         rounding *= 2
-    if call.op == "attention" and call.arguments["options"].may_round and ops.dtype == "bfloat16":
+    if any(holds_integers(ops, cache) for cache in call.arguments_of(TracedCache)):
         rounding = max(rounding, INTEGER_ATTENTION_TOLERANCE)
     return max(EXACT_TOLERANCE, rounding)
 

@@ -30,6 +30,7 @@ from stoker.checks.cases.case import (
     host_arguments,
 )
 from stoker.checks.cases.inputs import erase_undefined
+from stoker.checks.cases.integer_cache import from_integers, holds_integers, to_integers
 from stoker.checks.cases.weights import Expert
 from stoker.ops.backend import Backend, to_numpy
 from stoker.ops.interface import AdapterWeights, Array, Batch, Matrix
@@ -109,8 +110,8 @@ class Runner:
                     return self._matrices[traced]
                 case TracedAdapters(adapter_shape):
                     return self._adapter_weights(adapter_shape)
-                case TracedKvCache(heads, head_dim, fp8, value_dim):
-                    return ops.kv_cache(pages[traced], heads, head_dim, fp8, value_dim)
+                case TracedKvCache(heads, head_dim, fp8, value_dim, may_round):
+                    return ops.kv_cache(pages[traced], heads, head_dim, fp8, value_dim, may_round)
                 case TracedRowCache(width, pool, fp8):
                     return ops.row_cache(pages[traced], width, pool, fp8)
                 case TracedBatch():
@@ -191,9 +192,12 @@ class Runner:
         return None
 
     def _to_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
+        if holds_integers(self.ops, cache):
+            pages = to_integers(cache, pages)
         order = self._page_order(cache)
         return pages if order is None else caches.reorder(pages, order)
 
     def _from_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
         order = self._page_order(cache)
-        return pages if order is None else caches.reorder(pages, np.argsort(order))
+        pages = pages if order is None else caches.reorder(pages, np.argsort(order))
+        return from_integers(cache, pages) if holds_integers(self.ops, cache) else pages

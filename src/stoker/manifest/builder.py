@@ -157,7 +157,14 @@ class ManifestBuilder:
         return self.register(Handle(ConstantSpec(name=name, values=tuple(values))))
 
     def kv_cache(
-        self, name: str, num_heads: int, head_dim: int, *, window: int = 0, value_dim: int = 0
+        self,
+        name: str,
+        num_heads: int,
+        head_dim: int,
+        *,
+        window: int = 0,
+        value_dim: int = 0,
+        may_round: bool = False,
     ) -> Handle[CacheSpec]:
         """With a `window`, only about that many of a sequence's last tokens are kept."""
         spec = CacheSpec(
@@ -170,6 +177,7 @@ class ManifestBuilder:
             value_width=value_dim or head_dim,
             num_heads=num_heads,
             fp8=self._fp8_cache,
+            may_round=may_round,
             window=window,
         )
         return self.register(Handle(spec))

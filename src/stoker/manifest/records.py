@@ -180,6 +180,7 @@ class CacheSpec(Record, frozen=True, kw_only=True):
     num_heads: int = 1
     tokens_per_row: int = 1
     fp8: bool = False
+    may_round: bool = False  # see `Ops.kv_cache`
     window: int = 0  # in tokens; 0 keeps every token
 
     @property

@@ -29,7 +29,12 @@ FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
 
 def kv_bytes_per_token(
-    heads: int, head_dim: int, dtype: Dtype, fp8: bool = False, value_dim: int = 0
+    heads: int,
+    head_dim: int,
+    dtype: Dtype,
+    fp8: bool = False,
+    value_dim: int = 0,
+    may_round: bool = False,
 ) -> int:
     """Values are as wide as keys, unless `value_dim` is given."""
     elements = heads * (padded(head_dim) + padded(value_dim or head_dim))
@@ -87,9 +92,6 @@ class AttentionOptions(NamedTuple):
     # `PAGE_TOKENS`. Positions count the tokens of all of them, and a row sees those of `rank`.
     rank: int = 0
     num_ranks: int = 1
-    # Whether both products may take a bf16 cache and their other operand as 16-bit integers. That
-    # adds a fraction of the error that the cache's own rounding has.
-    may_round: bool = False
 
 
 CAUSAL = AttentionOptions()
@@ -212,11 +214,19 @@ class Ops(ABC):
 
     @abstractmethod
     def kv_cache(
-        self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+        self,
+        pages: Array,
+        heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        value_dim: int = 0,
+        may_round: bool = False,
     ) -> KvCache:
         """Returns a KV cache that is stored in `pages`, a uint8 buffer of [pages, bytes].
 
-        Its values are as wide as its keys, unless `value_dim` is given.
+        Its values are as wide as its keys, unless `value_dim` is given. With `may_round`, a
+        backend may hold 16-bit integers in place of bf16, and round the queries and the softmax's
+        weights to match.
         """
 
     @abstractmethod

@@ -146,10 +146,23 @@ class NativeOps(Backend):
         return lambda: None
 
     def kv_cache(
-        self, pages: Array, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+        self,
+        pages: Array,
+        heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        value_dim: int = 0,
+        may_round: bool = False,
     ) -> KvCache:
         dtype = self._kernels.Dtype["float8" if fp8 else self.dtype]
-        return self._kernels.KvCache(pages, dtype, heads, head_dim, value_dim or head_dim)
+        is_integer = self.caches_integers(fp8, may_round)
+        value_dim = value_dim or head_dim
+        return self._kernels.KvCache(pages, dtype, heads, head_dim, value_dim, is_integer)
+
+    def caches_integers(self, fp8: bool, may_round: bool) -> bool:
+        """Returns whether such a KV cache holds 16-bit integers in place of bf16."""
+        is_bfloat16 = self.dtype == "bfloat16" and not fp8
+        return may_round and is_bfloat16 and bool(self._kernels.has_integer_cache)
 
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)
@@ -349,7 +362,6 @@ class NativeOps(Backend):
             options.soft_cap or 0.0,
             options.rank,
             options.num_ranks,
-            options.may_round,
         )
         self._issue(launch)
 

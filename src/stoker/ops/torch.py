@@ -221,7 +221,13 @@ class TorchOps(Backend):
         return free_storages(buffers, keep_contents=False)
 
     def kv_cache(
-        self, pages: Tensor, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+        self,
+        pages: Tensor,
+        heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        value_dim: int = 0,
+        may_round: bool = False,
     ) -> CachedHeads:
         value_dim = value_dim or head_dim
         slots = pages.view(FP8 if fp8 else self._stored).view(len(pages) * PAGE_TOKENS, -1)

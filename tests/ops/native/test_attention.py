@@ -1,10 +1,9 @@
-"""What only the C++ attention has: shared reads, a softmax in two forms, and integer products."""
+"""What only the C++ attention has: shared reads, a softmax in two forms, and an integer cache."""
 
 import numpy as np
 import pytest
 
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.ops.builds import rounds_to_bfloat16
 from stoker.ops.interface import AttentionOptions, kv_bytes_per_token
 from stoker.ops.native import NativeOps
 from stoker.ops.torch import TorchOps
@@ -12,20 +11,20 @@ from support.kernels.comparison import normal, put
 from support.kernels.sequences import PagedSequences
 from support.kernels.shared_prefixes import FAMILIES, attend_to_family
 
-# Each is a dtype, and whether the products may be in integers.
+# Each is a dtype, and whether the cache may hold integers.
 ARITHMETICS = [("float32", False), ("bfloat16", False), ("bfloat16", True)]
 
 
-def attend(ops, q, k, v, chunk, **options):
+def attend(ops, q, k, v, chunk, may_round=False, window=None):
     """Runs one sequence that has one KV head."""
     traffic, dim = PagedSequences([len(q)]), k.shape[1]
     pages = traffic.pages(ops, PAGE_TOKENS * kv_bytes_per_token(1, dim, ops.dtype))
-    cache = ops.kv_cache(pages, 1, dim)
+    cache = ops.kv_cache(pages, 1, dim, may_round=may_round)
 
     def step(out, batch, index):
         queries, keys, values = (put(ops, each[index[1]]) for each in (q, k, v))
         ops.write_cache(cache, keys, values, batch.slot_mapping)
-        ops.attention(out, queries, cache, batch, dim**-0.5, None, AttentionOptions(**options))
+        ops.attention(out, queries, cache, batch, dim**-0.5, None, AttentionOptions(window))
 
     return traffic.run(ops, chunk, q.shape[1], step)[0]
 
@@ -49,10 +48,10 @@ def rms(values):
 @pytest.mark.parametrize(("dtype", "may_round"), ARITHMETICS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_sharing_a_prefix_changes_no_bit(kernels, name, dtype, may_round):
-    members, options = FAMILIES[name], AttentionOptions(may_round=may_round)
-    want = attend_to_family(NativeOps(dtype, 1, kernels), members, options, alone=True)
+    members = FAMILIES[name]
+    want = attend_to_family(NativeOps(dtype, 1, kernels), members, may_round=may_round, alone=True)
     for threads in (1, 3):
-        got = attend_to_family(NativeOps(dtype, threads, kernels), members, options)
+        got = attend_to_family(NativeOps(dtype, threads, kernels), members, may_round=may_round)
         assert np.array_equal(got, want)
 
 
@@ -103,31 +102,32 @@ def equal_and_largest(q, k, v):
     q[:], k[:], v[:] = -0.25, -0.25, -1.99
 
 
-@pytest.mark.parametrize("dim", [24, 64, 256])
+@pytest.mark.parametrize("dim", [6, 24, 64, 256])
 @pytest.mark.parametrize(
     "change", [usual, outlying_channels, a_sink_with_a_small_value, equal_and_largest]
 )
-def test_integer_products_add_less_error_than_the_cache_has(kernels, change, dim):
+def test_an_integer_cache_is_more_accurate_than_one_of_bf16(kernels, change, dim):
     ops = NativeOps("bfloat16", 2, kernels)
     case = inputs(300, dim)
     change(*case)
-    exact = attend(ops, *case, chunk=300)
+    plain = attend(ops, *case, chunk=300)
     rounded = attend(ops, *case, chunk=300, may_round=True)
-    if rounds_to_bfloat16(ops.instruction_set):
-        assert np.array_equal(rounded, exact)
-    cache_error = rms(exact - attend(NativeOps("float32", 2, kernels), *case, chunk=300))
-    assert rms(rounded - exact) < cache_error / 3
+    if ops.caches_integers(fp8=False, may_round=True):
+        exact = attend(NativeOps("float32", 2, kernels), *case, chunk=300)
+        assert rms(rounded - exact) < rms(plain - exact) / 2
+    else:
+        assert np.array_equal(rounded, plain)
 
 
 @pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
-def test_integer_products_keep_a_nan_and_keep_it_from_earlier_pages(kernels, operand):
+def test_an_integer_cache_keeps_a_nan_and_keeps_it_from_earlier_pages(kernels, operand):
     case = inputs(40, 24)
     case[operand][32, 7] = np.nan
     got = attend(NativeOps("bfloat16", 2, kernels), *case, chunk=40, may_round=True)
     assert np.isfinite(got[:32]).all() and np.isnan(got[32:, 7]).all()
 
 
-def test_integer_products_of_zeros_are_zero(kernels):
+def test_an_integer_cache_of_zeros_gives_zeros(kernels):
     zeros = np.zeros((20, 16), np.float32)
     assert not attend(
         NativeOps("bfloat16", 1, kernels), zeros, zeros, zeros, 20, may_round=True

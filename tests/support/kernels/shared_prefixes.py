@@ -36,7 +36,7 @@ FAMILIES = {
 }
 
 
-def attend_to_family(ops, members, options=CAUSAL, *, alone=False):
+def attend_to_family(ops, members, options=CAUSAL, *, may_round=False, alone=False):
     """Returns the rows' outputs and log-sums. With `alone`, each member has a step of its own."""
     width = -(-max(member.length for member in members) // PAGE_TOKENS)
     table = np.random.default_rng(0).permutation(len(members) * width).reshape(-1, width)
@@ -46,7 +46,7 @@ def attend_to_family(ops, members, options=CAUSAL, *, alone=False):
     slots = (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
     page_bytes = PAGE_TOKENS * kv_bytes_per_token(KV_HEADS, HEAD_DIM, ops.dtype)
     memory = put(ops, np.full((table.size, page_bytes), 0xFF), "uint8")
-    cache = ops.kv_cache(memory, KV_HEADS, HEAD_DIM)
+    cache = ops.kv_cache(memory, KV_HEADS, HEAD_DIM, may_round=may_round)
     keys, values = (put(ops, normal(len(slots), KV_HEADS * HEAD_DIM, seed=seed)) for seed in (1, 2))
     ops.write_cache(cache, keys, values, put(ops, slots, "int32"))
 

@@ -25,7 +25,6 @@ struct Attention {
   const int32_t* firsts = nullptr;
   const float* sinks = nullptr;  // per head, one more logit in the softmax; may be null
   float soft_cap = 0;            // on the scaled scores; 0 is none
-  bool may_round = false;        // whether the products may be in 16-bit integers
 
   bool is_sparse() const { return selected.data != nullptr; }
   int segment_pages() const { return is_sparse() ? kGatheredPages : kSegmentPages; }

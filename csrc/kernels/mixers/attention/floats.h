@@ -9,7 +9,6 @@ template <class Format>
 class FloatSegments {
  public:
   using CacheFormat = Format;
-  static constexpr int kOwnPasses = 0;  // over a segment's pages, beside those of the tiles
 
   FloatSegments(const Attention& args, int num_queries) : args_(args) {
     thread_local Scratch scratch;
@@ -25,7 +24,7 @@ class FloatSegments {
     }
   }
 
-  void start_segment(const SegmentPages& pages, Prefetcher&) { pages_ = pages.keys; }
+  void start_segment(const SegmentPages& pages) { pages_ = pages.keys; }
 
   // Writes the partial of each of the tile's queries.
   void attend(float* partials, const QueryTile& tile, Prefetcher& prefetcher) {

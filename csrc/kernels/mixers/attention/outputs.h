@@ -53,7 +53,8 @@ inline void merge_split_queries(Pool& pool, const Attention& args, const Attenti
   const int size = args.partial_size();
   const int group = args.group();
   const int parts = ceil_div(size - kSide, kColumns);
-  const int floats_per_part = int(plan.num_partials / queries) * 4 * (kColumns + kSide);
+  // Partials come from other cores' caches, which costs several times what a row of one's own does.
+  const int floats_per_part = int(plan.num_partials / queries) * 8 * (kColumns + kSide);
   for_rows(pool, queries * parts, floats_per_part, [&](int task) {
     [[maybe_unused]] const FlushToZero flush;
     const auto [index, query] = plan.split_queries[task / parts];

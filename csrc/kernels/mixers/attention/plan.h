@@ -18,6 +18,7 @@ struct QueryBlock {
   int first_page, end_page;
   int prefix = -1;         // the block that reads the pages before these, for more sequences
   bool is_prefix = false;  // whether other blocks read the pages after these
+  bool is_reread = false;  // whether other blocks read these same pages
   int first_run = 0, end_run = 0;
 
   // Returns whether a single run yields the outputs. Otherwise its runs leave partials.
@@ -37,6 +38,9 @@ class AttentionPlan {
   std::vector<SegmentRun> runs;
   std::vector<int> task_starts;  // each task's first run, and then the number of runs
   size_t num_partials = 0;
+  // Whether the layer reads so much that, with the other layers, no L3 cache would keep it for the
+  // next step.
+  bool streams_cache = false;
   // The block and the query of every output that is merged from the partials of several runs.
   std::vector<std::pair<int, int>> split_queries;
 
@@ -53,11 +57,18 @@ class AttentionPlan {
     block_queries_ = queries_per_block(num_rows);
     order_sequences(num_rows);
     add_blocks();
+    int64_t pages = 0;
+    for (const QueryBlock& block : blocks) {
+      pages += block.end_page - block.first_page;
+    }
+    streams_cache = pages * args.cache.page_bytes() / args.cache.heads > kStreamedBytes;
     add_tasks();
     place_partials();
   }
 
  private:
+  static constexpr size_t kStreamedBytes = 1 << 20;
+
   struct Sequence {
     int index, first_row, num_rows;
     int sharable;         // the leading segments that another sequence could read for it
@@ -166,6 +177,7 @@ class AttentionPlan {
           ceil_div(args_->lasts[rows[(query + count - 1) / group_]] + 1, kPageTokens);
       blocks.push_back(
           {sequence.index, head, query, count, first_page, std::max(first_page, end_page), prefix});
+      blocks.back().is_reread = args_->is_sparse() || count < end - first;
     }
   }
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/matmul/tile.h"
-#include "kernels/mixers/attention/pages.h"
+#include "kernels/mixers/attention/prefetcher.h"
 
 namespace STOKER_MODULE {
 
@@ -31,7 +31,7 @@ struct OperandRows {
 // In the keys, each page is a panel and its blocks are the steps. In the values it is the reverse.
 template <class Format>
 struct PagedProduct {
-  float* out;  // [row][panel][16]
+  float* out;  // [row][panel][16]; int32 if the operands are integers
   int out_stride;
   OperandRows<typename Format::Operand> operands;
   const void* const* pages;
@@ -40,8 +40,8 @@ struct PagedProduct {
 };
 
 // Adds one turn to `sums`. Turns count from `offset` in the blocks.
-template <class Format, int Height, int Width>
-STOKER_INLINE void multiply_turn(Format, Vec (&sums)[Height][Width],
+template <class Format, class Sum, int Height, int Width>
+STOKER_INLINE void multiply_turn(Format, Sum (&sums)[Height][Width],
                                  const typename Format::Operand* operands,
                                  const typename Format::Stored* const* blocks, size_t offset,
                                  int turn) {
@@ -86,8 +86,8 @@ STOKER_INLINE void multiply_turn(Bfloat16, Vec (&sums)[6][4], const uint16_t* op
 #endif
 
 // Sets `sums` to the product of `Height` rows and the panels from `first` on.
-template <class Format, int Height, int Width>
-STOKER_INLINE void sum_panels(Vec (&sums)[Height][Width], const PagedProduct<Format>& product,
+template <class Format, class Sum, int Height, int Width>
+STOKER_INLINE void sum_panels(Sum (&sums)[Height][Width], const PagedProduct<Format>& product,
                               bool is_values, int first, Prefetcher& prefetcher) {
   using Stored = typename Format::Stored;
   constexpr int kPanels = Width / kSideVecs;
@@ -104,7 +104,7 @@ STOKER_INLINE void sum_panels(Vec (&sums)[Height][Width], const PagedProduct<For
     blocks[panel] = static_cast<const Stored*>(pages[is_values ? 0 : first + panel]);
   }
   UNROLLED_FOR (int at = 0; at < Height * Width; ++at) {
-    sums[at / Width][at % Width] = Vec{};
+    sums[at / Width][at % Width] = Sum{};
   }
   for (int steps = product.steps; steps > 0; --steps) {
     if (is_values) {
@@ -129,9 +129,9 @@ STOKER_INLINE void sum_panels(Vec (&sums)[Height][Width], const PagedProduct<For
   }
 }
 
-template <class Format, int Height, int Width>
+template <class Format, class Sum, int Height, int Width>
 STOKER_INLINE void store_rows(const PagedProduct<Format>& product, int first,
-                              const Vec (&sums)[Height][Width]) {
+                              const Sum (&sums)[Height][Width]) {
   float* out = product.out + first * kSide;
   const int64_t stride = product.out_stride;
   UNROLLED_FOR (int row = 0; row < Height; ++row, out += stride) {
@@ -146,7 +146,8 @@ template <class Format, int Height, int Panels>
 __attribute__((noinline)) void multiply_paged_from(const PagedProduct<Format>& product, int first,
                                                    Prefetcher& prefetcher) {
   for (; first + Panels <= product.panels; first += Panels) {
-    Vec sums[Height][Panels * kSideVecs];
+    std::conditional_t<std::is_same_v<typename Format::Operand, int16_t>, Ints, Vec>
+        sums[Height][Panels * kSideVecs];
     sum_panels(sums, product, product.first_block > 0, first, prefetcher);
     store_rows(product, first, sums);
   }

@@ -89,6 +89,7 @@ class TracedKvCache:
     head_dim: int
     fp8: bool
     value_dim: int
+    may_round: bool = False
 
 
 @dataclass(frozen=True)
@@ -199,9 +200,15 @@ class Tracer:
         pass
 
     def kv_cache(
-        self, pages: Any, heads: int, head_dim: int, fp8: bool = False, value_dim: int = 0
+        self,
+        pages: Any,
+        heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        value_dim: int = 0,
+        may_round: bool = False,
     ) -> TracedKvCache:
-        return TracedKvCache(heads, head_dim, fp8, value_dim or head_dim)
+        return TracedKvCache(heads, head_dim, fp8, value_dim or head_dim, may_round)
 
     def row_cache(self, pages: Any, width: int, pool: int = 1, fp8: bool = False) -> TracedRowCache:
         return TracedRowCache(width, pool, fp8)

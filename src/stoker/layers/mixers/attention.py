@@ -144,7 +144,13 @@ class Attention:
             # Some checkpoints keep the weights that such a layer never uses.
             builder.skip(rf"{re.escape(name)}\.(k_proj|v_proj|k_norm)\..*")
         self.cache: Handle[CacheSpec] = shared_cache or builder.kv_cache(
-            name, len(kv_heads), head_dim, window=window or 0, value_dim=value_dim
+            name,
+            len(kv_heads),
+            head_dim,
+            window=window or 0,
+            value_dim=value_dim,
+            # The queries, keys and values then come from rounded activations already.
+            may_round=self.qkv_proj.matrix.spec.storage.has_integer_products,
         )
         self._cache_scales = None
         if scale_names := find_cache_scales(builder, self.cache.spec, shape.num_kv_heads):
@@ -158,12 +164,7 @@ class Attention:
 
         context = builder.sharding.context
         self._options = AttentionOptions(
-            window=window,
-            soft_cap=soft_cap,
-            rank=context.rank,
-            num_ranks=context.size,
-            # The queries, keys and values then come from rounded activations already.
-            may_round=self.qkv_proj.matrix.spec.storage.has_integer_products,
+            window=window, soft_cap=soft_cap, rank=context.rank, num_ranks=context.size
         )
         assert not indexer or not (window or look_ahead or sinks or soft_cap)
         self._indexer = indexer

@@ -97,7 +97,12 @@ class RankModel:
             handle = self.handles[cache]
             if cache.kind == "kv":
                 handle.value = ops.kv_cache(
-                    pages, cache.num_heads, cache.width, cache.fp8, cache.value_width
+                    pages,
+                    cache.num_heads,
+                    cache.width,
+                    cache.fp8,
+                    cache.value_width,
+                    cache.may_round,
                 )
             elif cache.kind in ("latent", "pooled"):
                 handle.value = ops.row_cache(pages, cache.width, cache.tokens_per_row, cache.fp8)
