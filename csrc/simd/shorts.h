@@ -35,7 +35,8 @@ STOKER_INLINE Shorts join_bytes(Shorts upper, Shorts lower) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_mask_blend_epi8(kLowerBytesMask, __m512i(upper), __m512i(lower)));
 #else
-  return Shorts(_mm256_blendv_epi8(__m256i(upper), __m256i(lower), __m256i(Shorts{} + 0x00FF)));
+  // Only each byte's top bit counts. The EXL3 decoder has this number in a register anyway.
+  return Shorts(_mm256_blendv_epi8(__m256i(lower), __m256i(upper), __m256i(Shorts{} + 0x8200)));
 #endif
 }
 
@@ -50,6 +51,19 @@ STOKER_INLINE Shorts upper_bytes(Shorts a, Shorts b) {
       _mm512_mask_shuffle_epi8(__m512i(a), kLowerBytesMask, __m512i(b), __m512i(sources)));
 #else
   return join_bytes(a, b >> 8);
+#endif
+}
+
+// Returns (value & mask) ^ flips.
+STOKER_INLINE Words masked_xor(Words value, uint32_t mask, uint32_t flips) {
+#if defined(__AVX512F__) && defined(__AVX2__)  // which an emulated build lacks
+  // GCC would overwrite a copy of a constant, and the copy takes as long to issue as the work.
+  asm volatile("vpternlogd $0x6A, %2, %1, %0"
+               : "+v"(value)
+               : "v"(Words{} + mask), "v"(Words{} + flips));
+  return value;
+#else
+  return (value & mask) ^ flips;
 #endif
 }
 

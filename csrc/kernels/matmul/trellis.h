@@ -34,7 +34,8 @@ constexpr float trellis_unit(Codebook codebook) {
 // Each float16 is an unsigned byte of mantissa times a signed power of two from 1 to 8, so one
 // product of bytes widens and adds them both.
 STOKER_INLINE Shorts sum_of_float16s(Shorts low, Shorts high) {
-  const Shorts mantissas = (join_bytes(low << 5, high >> 3) | 0x8080) ^ 0x6C6C;
+  const Words fractions = Words(join_bytes(low << 5, high >> 3));
+  const auto mantissas = Shorts(masked_xor(fractions, 0x7F7F7F7F, 0xECECECEC));
   // The product moves each byte's sign to bit 0, and its two bits of exponent to bits 1 and 2.
   const Shorts indices = high_products(upper_bytes(low, high) & 0x8C8C, 0x8200);
   constexpr uint64_t kPowers = 0xFE02'FF01'F808'FC04;  // 4, -4, 8, -8, 1, -1, 2, -2
@@ -115,11 +116,13 @@ STOKER_INLINE void decode_run(StoredRun run, const Take& take) {
       }
     }
     Shorts words[1 + Bits];
-    UNROLLED_FOR (int word = 0; word < Bits; ++word) {
-      words[1 + word] = read_strands(block + word * kWordBytes, run.stride);
-    }
-    words[0] = rotate_pieces(words[Bits]);
+    words[0] = rotate_pieces(read_strands(block + (Bits - 1) * kWordBytes, run.stride));
     UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
+      // A word is read only once a place needs it, which spares AVX2 from spilling registers.
+      if (const int word = ceil_div(place * Bits, 16); (place + 1) * Bits > 16 * word) {
+        compiler_barrier();
+        words[1 + word] = read_strands(block + word * kWordBytes, run.stride);
+      }
       take(step * kSide / 2 + turn_at(place), side_at(place),
            trellis_levels<Book>(states_at<Bits>(words, place)));
     }

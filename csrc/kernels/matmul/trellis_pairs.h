@@ -18,6 +18,7 @@ static_assert(2 * (kRotatedSizeLimit + 13) * kLargestTrellisLevel <= 1 << 24);
 // A run of activations, each as a pair of equal bfloat16s.
 struct PairedRun {
   uint64_t turns[kRunTurns];
+  float scale;
 };
 
 // The activations are divided by 4, since the pairs of `paired_levels` are 4 times too large.
@@ -26,6 +27,7 @@ STOKER_INLINE void pair_up(PairedRun& to, const RotatedRun& from) {
     const Words quarters = Words(to_floats(widened<uint16_t>(from.turns + turn) << 16) * 0x1p-18f);
     store(to.turns + turn, quarters | quarters >> 16);
   }
+  to.scale = from.scale;
 }
 
 // Returns one word of each of a block's strands, below the 16 bits that come before it.
@@ -57,12 +59,13 @@ template <Codebook Book>
 STOKER_INLINE Words paired_levels(Words states) {
   using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
   const Words hashes = states * hash_multiplier(Book) + hash_addend(Book);
-  return (Words(Signed(hashes) >> 3) & 0x81FF81FF) ^ 0x456C456C;
+  return masked_xor(Words(Signed(hashes) >> 3), 0x81FF81FF, 0x456C456C);
 }
 
-// Sets totals[row] to the sums of one run of one panel.
+// Adds the products of one run of one panel to totals[row].
 template <int Bits, Codebook Book, int Height>
-void multiply_paired_run(Ints* totals, const PairedRun* operands, const uint8_t* block) {
+STOKER_INLINE void multiply_paired_run(Vec (&totals)[Height], const PairedRun* operands,
+                                       const uint8_t* block) {
   constexpr int kStepBytes = Bits * 2 * kStrands;
   Vec sums[Height][2][kPairedChains] = {};
   _Pragma("GCC unroll 1") for (int step = 0; step < kRunPanels; ++step, block += kStepBytes) {
@@ -89,21 +92,35 @@ void multiply_paired_run(Ints* totals, const PairedRun* operands, const uint8_t*
     }
     // Neighbouring strands hold the same output.
     const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    totals[row] = Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even), sides[1])) +
-                  Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even + 1), sides[1]));
+    const Ints total = Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even), sides[1])) +
+                       Ints(_mm512_permutex2var_epi32(sides[0], __m512i(even + 1), sides[1]));
+    totals[row] = fma(to_floats(total), splat(operands[row].scale), totals[row]);
   }
 }
 
-using MultiplyPairedRun = void (*)(Ints*, const PairedRun*, const uint8_t*);
+// Sets a panel's 16 outputs in each row of out[Height][128]. `operands` are [run][Height].
+template <int Bits, Codebook Book, int Height>
+void multiply_paired_panel(float* out, const PairedRun* operands, int runs, const uint8_t* panel) {
+  constexpr int kRunBytes = kRunPanels * Bits * 2 * kStrands;
+  Vec totals[Height] = {};
+  for (int run = 0; run < runs; ++run, operands += Height, panel += kRunBytes) {
+    multiply_paired_run<Bits, Book>(totals, operands, panel);
+  }
+  UNROLLED_FOR (int row = 0; row < Height; ++row) {
+    store(out + row * kHadamardSize, totals[row]);
+  }
+}
+
+using PairedKernel = void (*)(float*, const PairedRun*, int, const uint8_t*);
 
 // The codebook must not be "mul1", which has no float16s.
-inline MultiplyPairedRun paired_kernel(const Trellis& trellis, int height) {
+inline PairedKernel paired_kernel(const Trellis& trellis, int height) {
   return with_trellis_bits(trellis.bits, [&](auto bits) {
-    constexpr MultiplyPairedRun kKernels[2][kPairedRows] = {
-        {multiply_paired_run<bits(), Codebook::k3inst, 1>,
-         multiply_paired_run<bits(), Codebook::k3inst, 2>},
-        {multiply_paired_run<bits(), Codebook::kMcg, 1>,
-         multiply_paired_run<bits(), Codebook::kMcg, 2>}};
+    constexpr PairedKernel kKernels[2][kPairedRows] = {
+        {multiply_paired_panel<bits(), Codebook::k3inst, 1>,
+         multiply_paired_panel<bits(), Codebook::k3inst, 2>},
+        {multiply_paired_panel<bits(), Codebook::kMcg, 1>,
+         multiply_paired_panel<bits(), Codebook::kMcg, 2>}};
     return kKernels[trellis.codebook == Codebook::kMcg][height - 1];
   });
 }

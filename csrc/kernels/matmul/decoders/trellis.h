@@ -123,21 +123,10 @@ struct IntegerTrellisDecoder {
     for (int at = 0; at < runs * rows; ++at) {
       pair_up(paired[at], operands[at]);
     }
-    const MultiplyPairedRun multiply = paired_kernel(matrix.trellis, rows);
-    const size_t run_bytes = kRunPanels * matrix.step_bytes();
+    const PairedKernel multiply = paired_kernel(matrix.trellis, rows);
     for_output_runs(product, begin, end, [&](float* run, int first_panel) {
-      std::fill_n(run, rows * kHadamardSize, 0.f);
       for (int panel = 0; panel < kRunPanels; ++panel) {
-        const uint8_t* blocks = matrix.panel(first_panel + panel);
-        for (int index = 0; index < runs; ++index) {
-          Ints totals[kPairedRows];
-          multiply(totals, paired + index * rows, blocks + index * run_bytes);
-          for (int row = 0; row < rows; ++row) {
-            float* sums = run + row * kHadamardSize + panel * kSide;
-            const Vec scale = splat(operands[index * rows + row].scale);
-            store(sums, fma(to_floats(totals[row]), scale, load(sums)));
-          }
-        }
+        multiply(run + panel * kSide, paired, runs, matrix.panel(first_panel + panel));
       }
     });
   }
