@@ -8,6 +8,15 @@ namespace STOKER_MODULE {
 
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
+// Returns `value`, and makes the compiler compute it after those of earlier calls.
+template <class V>
+STOKER_INLINE V in_order(V value) {
+#if defined(__AVX2__)  // which an emulated build lacks
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Returns the upper 16 bits of each unsigned product.
 STOKER_INLINE Shorts high_products(Shorts a, uint16_t b) {
 #if defined(__AVX512F__)

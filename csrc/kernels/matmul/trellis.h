@@ -43,8 +43,12 @@ STOKER_INLINE Shorts sum_of_float16s(Shorts low, Shorts high) {
   return byte_pair_sums(mantissas, Shorts(look_up(table, Bytes(indices))));
 }
 
+struct Hashes {
+  Shorts low, high;
+};
+
 template <Codebook Book>
-STOKER_INLINE Words trellis_levels(Shorts states) {
+STOKER_INLINE Hashes hashes_of(Shorts states) {
   constexpr uint32_t kMultiplier = hash_multiplier(Book), kAddend = hash_addend(Book);
   Shorts low = states * uint16_t(kMultiplier);
   Shorts high = high_products(states, uint16_t(kMultiplier)) + states * uint16_t(kMultiplier >> 16);
@@ -52,6 +56,12 @@ STOKER_INLINE Words trellis_levels(Shorts states) {
     low += uint16_t(kAddend);
     high += uint16_t(kAddend >> 16) - Shorts(low < uint16_t(kAddend));  // True is -1: the carry.
   }
+  return {in_order(low), in_order(high)};
+}
+
+template <Codebook Book>
+STOKER_INLINE Words trellis_levels(Hashes hashes) {
+  const auto [low, high] = hashes;
   if constexpr (Book == Codebook::kMul1) {
     constexpr auto kMiddle = uint16_t(-kMul1Offset / trellis_unit(Book) + 0.5f);
     const Shorts eights = Shorts{} + 0x0808;
@@ -117,14 +127,22 @@ STOKER_INLINE void decode_run(StoredRun run, const Take& take) {
     }
     Shorts words[1 + Bits];
     words[0] = rotate_pieces(read_strands(block + (Bits - 1) * kWordBytes, run.stride));
-    UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
+    auto hash = [&](int place) STOKER_INLINE_LAMBDA {
       // A word is read only once a place needs it, which spares AVX2 from spilling registers.
       if (const int word = ceil_div(place * Bits, 16); (place + 1) * Bits > 16 * word) {
         compiler_barrier();
         words[1 + word] = read_strands(block + word * kWordBytes, run.stride);
       }
-      take(step * kSide / 2 + turn_at(place), side_at(place),
-           trellis_levels<Book>(states_at<Bits>(words, place)));
+      return hashes_of<Book>(states_at<Bits>(words, place));
+    };
+    // The hashes run one place ahead, so that fewer instructions wait for their inputs.
+    Hashes next = hash(0);
+    UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
+      const Hashes hashes = next;
+      if (place + 1 < kStrandPlaces) {
+        next = hash(place + 1);
+      }
+      take(step * kSide / 2 + turn_at(place), side_at(place), trellis_levels<Book>(hashes));
     }
   }
 }

@@ -54,12 +54,23 @@ STOKER_INLINE Words states_in(Words windows, int shift) {
   return Words(look_up(Bytes(windows), Bytes(middle_bytes + 0x80800201)));
 }
 
-// Returns the two terms that `sum_of_float16s` adds, times 4.
-template <Codebook Book>
-STOKER_INLINE Words paired_levels(Words states) {
+// Applies one stage to several registers before the next stage begins. Then no instruction waits
+// long for its input, which matters where two hardware threads share a core's queues.
+template <int Count, class Stage>
+STOKER_INLINE void update_each(Words (&values)[Count], const Stage& stage) {
+  UNROLLED_FOR (Words& value : values) {
+    value = in_order(stage(value));
+  }
+}
+
+// Turns states into the two terms that `sum_of_float16s` adds, times 4.
+template <Codebook Book, int Count>
+STOKER_INLINE void to_paired_levels(Words (&values)[Count]) {
   using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
-  const Words hashes = states * hash_multiplier(Book) + hash_addend(Book);
-  return masked_xor(Words(Signed(hashes) >> 3), 0x81FF81FF, 0x456C456C);
+  update_each(values,
+              [](Words state) { return state * hash_multiplier(Book) + hash_addend(Book); });
+  update_each(values, [](Words hash) { return Words(Signed(hash) >> 3); });
+  update_each(values, [](Words shifted) { return masked_xor(shifted, 0x81FF81FF, 0x456C456C); });
 }
 
 // Adds the products of one run of one panel to totals[row].
@@ -72,14 +83,20 @@ STOKER_INLINE void multiply_paired_run(Vec (&totals)[Height], const PairedRun* o
     UNROLLED_FOR (int line = 0; line < kStepBytes; line += 64) {
       __builtin_prefetch(block + kTrellisPrefetchBytes + line);
     }
-    UNROLLED_FOR (int place = 0; place < kStrandPlaces; ++place) {
-      const int end = (place + 1) * Bits, word = (end - 1) / 16;
-      const Words states = states_in(read_windows<Bits>(block, word), 16 * (word + 1) - end);
-      const Words levels = paired_levels<Book>(states);
-      UNROLLED_FOR (int row = 0; row < Height; ++row) {
-        const uint64_t inputs = operands[row].turns[step * kSide / 2 + turn_at(place)];
-        Vec& sum = sums[row][side_at(place)][place % kPairedChains];
-        sum = Bfloat16::madd(Words(_mm512_set1_epi64(inputs)), levels, sum);
+    constexpr int kAtOnce = 8 / Height;
+    UNROLLED_FOR (int first = 0; first < kStrandPlaces; first += kAtOnce) {
+      Words values[kAtOnce];
+      UNROLLED_FOR (int at = 0; at < kAtOnce; ++at) {
+        const int end = (first + at + 1) * Bits, word = (end - 1) / 16;
+        values[at] = in_order(states_in(read_windows<Bits>(block, word), 16 * (word + 1) - end));
+      }
+      to_paired_levels<Book>(values);
+      UNROLLED_FOR (int place = first; place < first + kAtOnce; ++place) {
+        UNROLLED_FOR (int row = 0; row < Height; ++row) {
+          const uint64_t inputs = operands[row].turns[step * kSide / 2 + turn_at(place)];
+          Vec& sum = sums[row][side_at(place)][place % kPairedChains];
+          sum = Bfloat16::madd(Words(_mm512_set1_epi64(inputs)), values[place - first], sum);
+        }
       }
     }
   }
