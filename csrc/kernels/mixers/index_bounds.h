@@ -67,7 +67,11 @@ class RoundedQueries {
     heads_ = int(kept.size());
     words_ = width / 4;
     is_winograd_ = uses_winograd();
-    const int tile_heads = is_winograd_ ? kWinogradTileHeads : kTileHeads;
+    const Tiling tiling{heads_, is_winograd_ ? kWinogradTileHeads : kTileHeads};
+    heights_.clear();
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      heights_.push_back(tiling.height(tile));
+    }
     levels_.resize(size_t(heads_) * words_);
     starts_.resize(heads_);
     gains_.resize(heads_);
@@ -75,9 +79,10 @@ class RoundedQueries {
     float* weighted = scratch.reserve<float>(2 * heads_ * width);
     float* errors = weighted + heads_ * width;
     // Winograd's products have fewer levels, so they take the heads that matter least.
-    for (int at = 0, least = 0, most = heads_ - 1; at < heads_; ++at) {
-      const int first = at - at % tile_heads;
-      const int height = std::min(tile_heads, heads_ - first);
+    for (int at = 0, tile = 0, least = 0, most = heads_ - 1; at < heads_; ++at) {
+      tile += at == tiling.first(tile + 1);
+      const int first = tiling.first(tile);
+      const int height = heights_[tile];
       const bool is_winograd = is_winograd_ && at - first < winograd_heads(height);
       const int head = kept[is_winograd ? least++ : most--];
       alignas(64) uint32_t words[kWidestBoundedKey / 4];
@@ -112,12 +117,13 @@ class RoundedQueries {
   template <class Dots = Dot<8>>
   void bound_strip(Grade* bounds, const Words* strip, const Words*& ahead, const Words* end) const {
     Vec totals[kStripVecs] = {};
-    for (int head = 0; head < heads_;) {
+    for (int head = 0; int height : heights_) {
       if (kMayUseWinograd && is_winograd_) {
-        head += add_tile<Dots, kWinogradTileHeads, kMayUseWinograd>(totals, strip, head, ahead);
+        add_tile<Dots, kWinogradTileHeads, kMayUseWinograd>(totals, strip, head, height, ahead);
       } else {
-        head += add_tile<Dots, kTileHeads, false>(totals, strip, head, ahead);
+        add_tile<Dots, kTileHeads, false>(totals, strip, head, height, ahead);
       }
+      head += height;
       ahead = std::min(end, ahead + words_ * 64 / sizeof(Words));
     }
     UNROLLED_FOR (int vec = 0; vec < kStripVecs; ++vec) {
@@ -181,18 +187,18 @@ class RoundedQueries {
     return kHasShortSums ? (first & 0xFFFF) | second << 16 : first + second;
   }
 
-  // Adds the terms of the tile that begins at `head`, and returns its height, which the recursion
-  // finds.
+  // Adds the terms of the tile that begins at `head`. The recursion turns `height` into a template
+  // argument.
   template <class Dots, int Height, bool IsWinograd>
-  STOKER_INLINE int add_tile(Vec* totals, const Words* strip, int head, const Words* ahead) const {
+  STOKER_INLINE void add_tile(Vec* totals, const Words* strip, int head, int height,
+                              const Words* ahead) const {
     if constexpr (Height > 1) {
-      if (heads_ - head < Height) {
-        return add_tile<Dots, Height - 1, IsWinograd>(totals, strip, head, ahead);
+      if (height < Height) {
+        return add_tile<Dots, Height - 1, IsWinograd>(totals, strip, head, height, ahead);
       }
     }
     multiply<Dots, Height, IsWinograd ? winograd_heads(Height) : 0>(
         totals, strip, head, reinterpret_cast<const char*>(ahead));
-    return Height;
   }
 
   template <class Dots, int Height, int WinogradHeads>
@@ -245,6 +251,7 @@ class RoundedQueries {
 
   int heads_, words_;
   bool is_winograd_;
+  std::vector<int> heights_;      // of the tiles
   std::vector<uint32_t> levels_;  // [tile][word][head in the tile]
   std::vector<uint32_t> starts_;  // per head
   std::vector<float> gains_;      // per head, its weight times the size of a level

@@ -56,12 +56,12 @@ std::vector<int> choose_heads(const Selection& args, const IndexQueries<Format>&
     Vec sums = {};
     for (int at = 0; at < kSamples; at += kLanes) {
       float* place = terms + head * kSamples + at;
-      const Vec term = max(Vec{}, load(place)) * args.weight(row, head);
+      const Vec term = max(Vec{}, load(place)) * queries.weights(row)[head];
       store(place, term);
       sums += term;
       totals[at / kLanes] += term;
     }
-    if (args.weight(row, head) < 0) {
+    if (queries.weights(row)[head] < 0) {
       negative.emplace_back(sort_key(sum_of(sums)), head);
     } else {
       kept.push_back(head);
@@ -129,26 +129,41 @@ struct ScoredPools {
 };
 
 // Finds a row's best pools, and any that tie with them. It scores the pools with the highest
-// bounds, until enough scores exceed every bound that is left. The sample of the bounds says where
-// to end each round, so that it scores about four times as many pools as the one before.
+// bounds, in rounds, until enough scores exceed every bound that is left. The sample of the bounds
+// says where to end each round, so that the pools with scores double.
 template <class Format>
 void score_highest(ScoredPools& best, std::span<const Grade> bounds,
                    std::span<const int32_t> sample, const Selection& args,
                    const IndexQueries<Format>& queries, int sequence, int row) {
+  constexpr int kListedAhead = 8;  // One pass over all the bounds lists the pools of a few rounds.
   thread_local Scratch scratch;
-  int32_t* listed = scratch.reserve<int32_t>(with_room(bounds.size()));
+  int32_t* listed = scratch.reserve<int32_t>(with_room(2 * bounds.size()));
+  int32_t* places = listed + bounds.size();
+  thread_local std::vector<Grade> listed_bounds;
+  int lowest_listed = kHighestGrade + 1;
   best.pools.clear();
   int32_t cutoff = kLowestKey;  // Enough scores are known to reach this.
   int high = kHighestGrade;     // No pool without a score has a higher bound.
-  for (int rank = std::max(6, 2 * args.budget() / kSampleStride); high >= grade_of(cutoff);
-       rank *= 4) {
-    const int low = std::max(grade_of(cutoff), find_cutoff(sample, rank));
+  for (int rank = std::max(4, 3 * args.budget() / (2 * kSampleStride)); high >= grade_of(cutoff);
+       rank *= 2) {
+    auto lowest_of = [&](int count) {
+      return std::max(grade_of(cutoff), find_cutoff(sample, count));
+    };
+    const int low = lowest_of(rank);
+    if (low < lowest_listed) {
+      lowest_listed = lowest_of(kListedAhead * rank);
+      listed_bounds.resize(list_within(listed, bounds, lowest_listed, high));
+      std::transform(listed, listed + listed_bounds.size(), listed_bounds.begin(),
+                     [bounds](int pool) { return bounds[pool]; });
+    }
     const int first = int(best.pools.size());
-    const int count = list_within(listed, bounds, low, high);
-    best.pools.insert(best.pools.end(), listed, listed + count);
+    const int count = list_within<Grade>(places, listed_bounds, low, high);
+    best.pools.resize(first + count);
+    std::transform(places, places + count, best.pools.begin() + first,
+                   [listed](int place) { return listed[place]; });
     best.scores.resize(first + count + kSide);
     queries.score({&best.scores[first], 0, count}, row, 1,
-                  {&args.cache, args.batch.page_table[sequence], listed, 0, count});
+                  {&args.cache, args.batch.page_table[sequence], best.pools.data(), first, count});
     cutoff =
         std::max(cutoff, find_cutoff(std::span(best.scores).first(first + count), args.budget()));
     high = std::min(high, low - 1);
@@ -165,14 +180,10 @@ void search_rows(const Selection& args, const RoundedKeys& keys, const RowRun& r
   const int heads = args.heads();
   const int width = args.cache.padded();
   float* values = value_scratch.reserve<float>(heads * width);
-  std::vector<float> weights(heads);
   std::vector<RoundedQueries> rounded(rows.count);
   for (int row = rows.first; row <= rows.last(); ++row) {
     queries.read(values, row);
-    for (int head = 0; head < heads; ++head) {
-      weights[head] = args.weight(row, head);
-    }
-    rounded[row - rows.first].assign(values, width, weights,
+    rounded[row - rows.first].assign(values, width, queries.weights(row),
                                      choose_heads(args, queries, rows.sequence, row));
   }
 

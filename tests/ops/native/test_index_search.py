@@ -77,7 +77,7 @@ KINDS = [
 ]
 
 
-def assert_search_equals_scan(ops, arrays, budget, fp8=False):
+def assert_same_together_and_apart(ops, arrays, budget, fp8=False):
     searched, scanned = (
         select(ops, *arrays, budget, together=together, fp8=fp8) for together in (True, False)
     )
@@ -87,7 +87,7 @@ def assert_search_equals_scan(ops, arrays, budget, fp8=False):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_search_selects_what_a_scan_does(kernels, kind):
     ops = NativeOps("bfloat16", 1, kernels)
-    assert_search_equals_scan(ops, inputs(kind, 2203, 32, 128), budget=20)
+    assert_same_together_and_apart(ops, inputs(kind, 2203, 32, 128), budget=20)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_search_selects_what_a_scan_does(kernels, kind):
     ],
 )
 def test_searches_of_other_shapes(native_ops, length, heads, dim, budget, fp8):
-    assert_search_equals_scan(native_ops, inputs("normal", length, heads, dim), budget, fp8)
+    assert_same_together_and_apart(native_ops, inputs("normal", length, heads, dim), budget, fp8)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -110,6 +110,12 @@ def test_long_contexts_match_the_twin(kernels, budget, together):
     arrays = [each.round() for each in inputs("normal", 2300, 9, 8)]
     ops = NativeOps("bfloat16", 3, kernels)
     agree(ops, lambda ops: select(ops, *arrays, budget, together=together), products=False)
+
+
+@pytest.mark.parametrize("heads, dim", [(32, 128), (64, 24)])
+def test_a_decode_has_the_scores_of_a_prefill(native_ops, heads, dim):
+    """The context is too short for a search, and a single row may read its keys in place."""
+    assert_same_together_and_apart(native_ops, inputs("normal", 333, heads, dim), budget=330)
 
 
 def test_any_number_of_threads_selects_the_same(kernels):
