@@ -103,7 +103,7 @@ def test_the_same_bits_however_it_is_chunked_or_shared(native_ops, kernels, budg
 
 
 def test_a_long_decode_has_the_same_bits_in_several_waves(kernels):
-    """One wave holds the partial results of 62 segments at these widths."""
+    """One wave holds the partial results of 60 segments at these widths."""
     one, several = (
         decode(NativeOps("bfloat16", threads, kernels), (128, 512, 64), [8500, 2500, 3])
         for threads in (1, 3)
