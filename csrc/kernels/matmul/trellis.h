@@ -22,7 +22,7 @@ constexpr int kLargestTrellisLevel = 4082;
 // A run's activations are scaled so that the sizes of the eight which have the same place in their
 // steps add up to this at most. trellis_pairs.h is exact only within that limit.
 constexpr int kRotatedSizeLimit = 2040;
-constexpr int kTrellisPrefetchBytes = 1024;  // how far ahead in its panel a block is fetched
+constexpr int kTrellisPrefetchBytes = 4096;  // how far ahead in its panel a block is fetched
 
 // Returns the weight for which a level of 1 stands. Where mantissas are cut to 8 bits they lose
 // 7/16 on average, and the factor that restores this with the least squared error is included.
