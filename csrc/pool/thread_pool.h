@@ -4,7 +4,8 @@
 // tasks, reports them, and then steals from its team. It turns to the other teams only if the job
 // goes on. A thread with nothing left spins briefly, and then sleeps. A job ends when its tasks are
 // done, not when every thread has arrived, so a thread that the OS has descheduled delays nobody
-// unless it is inside a task.
+// unless it is inside a task. If a task throws, as when memory runs out, the other tasks still run,
+// and the caller then gets the exception.
 //
 // A decode runs hundreds of short jobs a token, so what counts is how often a cache line moves
 // between cores. Publishing writes one line, whatever the number of threads. Nothing is reset
@@ -15,7 +16,9 @@
 #pragma once
 
 #include <condition_variable>
+#include <exception>
 #include <mutex>
+#include <utility>
 
 #include "pool/nodes.h"
 #include "pool/spin.h"
@@ -165,6 +168,9 @@ class ThreadPool : public NodePool {
       claims_[0].take_back();
       spin_pause(spins);
     }
+    if (failure_) {
+      std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
   }
 
   // Runs tasks until all have been claimed, or `is_over()` says that the job has ended.
@@ -235,7 +241,7 @@ class ThreadPool : public NodePool {
       if (!latest.compare_exchange_weak(seen, claimed, std::memory_order_relaxed)) {
         continue;
       }
-      call_(work_.load(std::memory_order_relaxed), share.task(begin), share.task(begin) + count);
+      run_tasks(share.task(begin), count);
       finished += count;
       if (claimed.tasks == share.size) {
         break;
@@ -246,6 +252,15 @@ class ThreadPool : public NodePool {
       tasks_owed_ -= finished;
     } else if (finished) {
       progress_[member.team].finished.fetch_add(finished, std::memory_order_release);
+    }
+  }
+
+  void run_tasks(int first, int count) {
+    try {
+      call_(work_.load(std::memory_order_relaxed), first, first + count);
+    } catch (...) {
+      std::lock_guard lock(mutex_);
+      failure_ = std::current_exception();
     }
   }
 
@@ -320,6 +335,7 @@ class ThreadPool : public NodePool {
   alignas(kApart) std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_up_;
+  std::exception_ptr failure_;  // of a task in the current job
 };
 
 }  // namespace STOKER_MODULE

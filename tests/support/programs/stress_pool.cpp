@@ -68,6 +68,22 @@ void check_a_stuck_thread_is_relieved(Pool& pool, int stuck_task) {
   });
 }
 
+// The caller hears of a failure on any thread, but only once no task is running.
+void check_a_failure_is_passed_on(ThreadPool& pool, int failing_thread) {
+  std::vector<int> runs(pool.threads());
+  try {
+    pool.on_every_thread([&](int thread) {
+      ++runs[thread];
+      if (thread == failing_thread) {
+        throw std::bad_alloc();
+      }
+    });
+    check(false, "a task's exception reaches the caller");
+  } catch (const std::bad_alloc&) {
+    check(std::ranges::count(runs, 1) == pool.threads(), "the other tasks still run");
+  }
+}
+
 void stress(const std::vector<Cluster>& clusters, int jobs) {
   // The jobs' numbers wrap round halfway, which is also when the claims are refreshed.
   ThreadPool pool(clusters, uint32_t(-jobs / 2));
@@ -79,6 +95,7 @@ void stress(const std::vector<Cluster>& clusters, int jobs) {
       std::this_thread::sleep_for(kSpinTime * (random() % 9) / 4);
       check_every_thread_is_reached(pool);
       check_a_stuck_thread_is_relieved(pool, int(random() % pool.threads()));
+      check_a_failure_is_passed_on(pool, job / 16 % pool.threads());
     }
   }
   check(by_others > 0, "the other threads take part");
