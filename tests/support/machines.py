@@ -49,6 +49,8 @@ class Machine:
                 self._write_cpu(cpu, cpus, core)
         for node in {core.node for core in cores}:
             write_free_memory(root, node, 60 * GIB)
+            cpus = ",".join(str(number) for number, core in enumerate(cores) if core.node == node)
+            write_files(root, {f"sys/devices/system/node/node{node}/cpulist": cpus})
         if atoms := [str(number) for number, core in enumerate(cores) if core.is_atom]:
             write_files(root, {"sys/devices/cpu_atom/cpus": ",".join(atoms)})
         self.set_policy("default")

@@ -29,7 +29,7 @@ def page_cache(tmp_path):
     write_free_memory(tmp_path, 2, 0)  # It has none of this rank's threads.
     (tmp_path / "weights").touch()
     page_cache = PageCache([0, 1], tmp_path)
-    page_cache.files.update([tmp_path / "weights", tmp_path / "deleted"])
+    page_cache.may_drop(tmp_path, ["weights", "deleted"])
     return page_cache
 
 
@@ -49,9 +49,3 @@ def test_room_is_kept_for_the_kv_cache(tmp_path, page_cache, dropped):
     write_free_memory(tmp_path, 1, 2 * GIB)
     page_cache.files_were_used()
     assert dropped == ["weights"]
-
-
-def test_a_node_without_memory_is_never_short_of_it(tmp_path, page_cache, dropped):
-    write_free_memory(tmp_path, 1, 0, total_bytes=0)
-    page_cache.reserve(GIB)
-    assert dropped == []

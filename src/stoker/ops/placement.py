@@ -65,6 +65,12 @@ class PlacedOps(NativeOps):
             self._interleave(buffer)
         return buffer
 
+    def loaded(self) -> None:
+        """After a wake-up or an update, the files have taken the KV cache's room again."""
+        super().loaded()
+        if self.page_cache:
+            self.page_cache.files_were_used()
+
     def _interleave(self, buffer: NDArray[Any]) -> bool:
         whole = np.frombuffer(mapping_of(buffer), np.uint8)
         return bool(self._kernels.interleave(whole, self._nodes))

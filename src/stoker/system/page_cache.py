@@ -6,7 +6,7 @@ So a checkpoint that has just been read would push the weights away from the thr
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from stoker.system.sysfs import node_memory
@@ -15,17 +15,25 @@ from stoker.system.sysfs import node_memory
 # is read and committed until the next look.
 MARGIN_BYTES = 1 << 30
 BYTES_PER_LOOK = 256 << 20
+WHOLE_FILE = 0  # as a length for `posix_fadvise`
 
 
 class PageCache:
     """While the nodes have room, the files stay cached, and a restart need not read the disk."""
 
     def __init__(self, nodes: Collection[int], root: Path = Path("/")) -> None:
-        self.files: set[Path] = set()  # those that may be dropped
+        self.files: dict[Path, int] = {}  # how many of each one's first bytes may be dropped
         self._nodes = nodes
         self._root = root
         self._reserved_bytes = 0
         self._bytes_until_look = 0
+
+    def may_drop(self, folder: Path, names: Iterable[str]) -> None:
+        self.files.update((folder / name, WHOLE_FILE) for name in names)
+
+    def may_drop_start(self, path: Path, nbytes: int) -> None:
+        """The rest of the file is still to be read, so it stays."""
+        self.files[path] = nbytes
 
     def commit(self, nbytes: int) -> None:
         """Is called before this much memory is touched, evenly on all the nodes."""
@@ -46,13 +54,12 @@ class PageCache:
     def _make_room(self, nbytes: int) -> None:
         wanted = nbytes // len(self._nodes) + MARGIN_BYTES
         tables = (node_memory(self._root, node) for node in self._nodes)
-        # A node may have processors and no memory.
-        if any(table.get("MemTotal") and table["MemFree"] < wanted for table in tables):
-            for path in list(self.files):
-                _drop(path)
+        if any(table.get("MemFree", wanted) < wanted for table in tables):
+            for path, length in self.files.copy().items():
+                _drop(path, length)
 
 
-def _drop(path: Path) -> None:
+def _drop(path: Path, length: int) -> None:
     """Pages that any process has mapped stay, so another server loses none of its weights."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), 0, length, os.POSIX_FADV_DONTNEED)

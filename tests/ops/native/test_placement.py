@@ -13,6 +13,9 @@ from stoker.ops.native import NativeOps
 from stoker.ops.placement import PlacedOps
 from stoker.ops.rows import Floats, Part, Trellis
 from stoker.ops.threads import Cluster
+from stoker.system import page_cache
+from stoker.weights.cache.entry import PART_ALIGNMENT
+from stoker.weights.cache.folder import CacheFolder
 from stoker.worker.startup import thread_plan
 from support.marks import full
 from support.weight_cache import Started, mapped_entries, write_moe
@@ -86,6 +89,37 @@ def test_placed_weights_give_the_same_bits(tmp_path, monkeypatch, nodes, quantiz
     for started in cold, warm:
         names = {path.name for path in started.worker.ops.page_cache.files}
         assert names >= {"model.safetensors", "weights"}
+
+
+def test_an_entry_is_not_dropped_before_it_is_read(tmp_path, monkeypatch):
+    """Other files fill the nodes of most servers, which must not send a start to the disk."""
+    model, cache = write_moe(tmp_path / "model"), str(tmp_path / "cache")
+    Started(model, cache)
+    plan = thread_plan.plan_threads(4)._replace(clusters=CLUSTERS, nodes=[0, 1])
+    monkeypatch.setattr(thread_plan, "plan_threads", lambda threads: plan)
+    monkeypatch.setattr(page_cache, "node_memory", lambda root, node: {"MemFree": 0})
+    monkeypatch.setattr(page_cache, "BYTES_PER_LOOK", 0)
+    lengths = []
+
+    def advise(descriptor, offset, length, advice):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().name == "weights":
+            lengths.append(length)
+
+    monkeypatch.setattr(os, "posix_fadvise", advise)
+    Started(model, cache)
+    (entry,) = CacheFolder(cache).entries()
+    assert lengths == sorted(lengths) and 0 < lengths[0] < lengths[-1]
+    assert padded(lengths[-1], PART_ALIGNMENT) == entry.summary().index_offset
+
+
+def test_room_is_made_again_after_every_load(ops, monkeypatch):
+    """A wake-up and a weight update read the files again."""
+    dropped = []
+    ops.page_cache.may_drop(Path(__file__).parent, [Path(__file__).name])
+    monkeypatch.setattr(page_cache, "node_memory", lambda root, node: {"MemFree": 0})
+    monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: dropped.append(arguments))
+    ops.loaded()
+    assert len(dropped) == 1
 
 
 def random_part(kind, outputs, inputs, seed):

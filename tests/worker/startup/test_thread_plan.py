@@ -10,7 +10,7 @@ from stoker.ops.builds import load_kernels
 from stoker.ops.native import NativeOps
 from stoker.worker.startup.machine import claim_cores
 from stoker.worker.startup.thread_plan import open_native, plan_threads
-from support.machines import Cores, Machine
+from support.machines import GIB, Cores, Machine, write_files, write_free_memory
 
 TWO_SOCKETS = Cores(8, node=0, smt=True), Cores(8, node=1, smt=True)
 # Intel's laptops have favoured, ordinary, efficient and low-power cores.
@@ -156,6 +156,26 @@ def test_numactl_is_obeyed(make_machine, policy):
     ops = open_ops(plan_for(machine))
     assert ops.page_cache is None and not ops.interleaves and len(machine.pinned) == 15
     assert ops.machine_use.endswith("memory follows the process's NUMA policy")
+
+
+def test_a_node_without_cpus_does_not_make_two_sockets(make_machine):
+    machine = make_machine(Cores(8))
+    write_free_memory(machine.root, 1, 60 * GIB)
+    assert outline(plan_for(machine)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "rank, ranks, nodes", [(0, 1, [0, 2]), (0, 2, []), (1, 4, []), (2, 4, [2])]
+)
+@pytest.mark.parametrize("cause", ["no memory", "cpuset"])
+def test_memory_is_placed_only_in_nodes_that_can_hold_it(make_machine, cause, rank, ranks, nodes):
+    machine = make_machine(*(Cores(4, node) for node in range(4)))
+    if cause == "cpuset":
+        write_files(machine.root, {"proc/self/status": "Mems_allowed_list:\t0,2"})
+    else:
+        for node in 1, 3:
+            write_free_memory(machine.root, node, 0, total_bytes=0)
+    assert plan_for(machine, rank, ranks).nodes == nodes
 
 
 def test_nothing_is_placed_where_pinning_is_refused(make_machine, monkeypatch):

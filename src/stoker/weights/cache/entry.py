@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.ops.layouts import padded
-from stoker.ops.packing import PackedPart, PartForm
+from stoker.ops.packing import HUGE_PAGE, PackedPart, PartForm
 from stoker.weights.cache.digests import (
     CHUNK_BYTES,
     FileVersion,
@@ -106,9 +106,13 @@ class MappedEntry:
             for form, offset, size, squeeze_tables in places
         ]
 
-    def unmap_pages(self) -> None:
-        """Lets the page cache drop what has been read. It is mapped again if it is touched."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+    def unmap(self, number: int) -> int:
+        """Lets the page cache drop a matrix that has been copied. Returns where it ends."""
+        places = _PLACES.decode(self._index[number])
+        start = places[0].offset // HUGE_PAGE * HUGE_PAGE
+        end = places[-1].offset + places[-1].size
+        self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+        return end
 
     def _preload(self, first: int, end: int, on_progress: OnProgress) -> None:
         """A layer's experts may take minutes on a slow disk, which must not look like a hang."""

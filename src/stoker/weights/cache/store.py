@@ -108,10 +108,9 @@ class CachedStore(WeightStore):
                 is_paged = self.pages_experts and spec.role == "expert"
                 parts = entry.parts(numbers[spec], self._context.pulse, preload=not is_paged)
                 # A file's pages lie in whichever NUMA node happened to read or write them.
-                if ops.page_cache and not self.must_map:
-                    ops.page_cache.files.add(entry.path)
+                if parts and ops.page_cache and not self.must_map:
                     parts = ops.packer.localise(spec.shape, parts)
-                    entry.unmap_pages()
+                    ops.page_cache.may_drop_start(entry.path, entry.unmap(numbers[spec]))
             else:
                 parts = list(ops.packer.pack(spec.shape, self.parts(spec)))
                 packed.append(parts)
@@ -204,7 +203,7 @@ class CachedStore(WeightStore):
                 news = WeightCacheNews(text)
                 if page_cache := ops.page_cache:  # Both files have now passed through it.
                     entry_path = self._entry_path(manifest, self._checkpoint_digest())
-                    page_cache.files.add(entry_path / WEIGHTS_FILE)
+                    page_cache.may_drop(entry_path, [WEIGHTS_FILE])
                     page_cache.files_were_used()
             except _CancelledError:
                 news = WeightCacheNews("nothing was written, since the weights were dropped first")

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.contract.errors import StartupError, short_repr
-from stoker.system.sysfs import memory_nodes, node_memory, numbers, read
+from stoker.system.sysfs import (
+    allowed_nodes,
+    memory_nodes,
+    memory_policy,
+    node_memory,
+    numbers,
+    read,
+)
 from stoker.worker.startup.topology import cpu_folder, describe_cores, node_of
 
 FEW_CORES = 2  # Up to this many are all used, and the OS is left to place their threads.
@@ -112,10 +119,9 @@ def _bound_nodes(root: Path) -> list[dict[str, int]]:
     nodes = memory_nodes(root)
     if len(nodes) < 2:
         return []
-    cpuset = re.search(r"^Mems_allowed_list:\s*(\S+)", read(root / "proc/self/status"), re.M)
-    # Each line is a mapping and its policy. The first is the program, which has the process's own.
-    policy = re.match(r"\w+ bind[^:\s]*:(\S+)", read(root / "proc/self/numa_maps"))
-    allowed = nodes.intersection(*(numbers(each[1]) for each in (cpuset, policy) if each))
+    allowed = allowed_nodes(root)
+    if bound := re.fullmatch(r"bind[^:]*:(.+)", memory_policy(root)):
+        allowed &= numbers(bound[1])
     if allowed == nodes:
         return []
     return [table for node in allowed if (table := node_memory(root, node))]

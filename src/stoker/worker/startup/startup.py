@@ -178,7 +178,7 @@ class _Startup:
             self._kernel_check.start(total_bytes)
         if page_cache := self._ops.page_cache:
             for files in filter(None, (self._files, self._files.draft)):
-                page_cache.files.update(files.folder / name for name in files.stamps)
+                page_cache.may_drop(files.folder, files.stamps)
         self.declaration.load(
             self._ops,
             pages=None if self._measures_the_gpu else self._sizes.pages,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stoker.contract.settings import Dtype
 from stoker.ops.native import NativeOps
 from stoker.ops.threads import Cluster, PinningError
-from stoker.system.sysfs import memory_nodes, read
+from stoker.system.sysfs import allowed_nodes, memory_policy, nodes_with_cpus_and_memory
 from stoker.worker.startup.machine import FEW_CORES, physical_cores
 from stoker.worker.startup.topology import Core, describe_cores
 
@@ -38,14 +38,16 @@ def plan_threads(threads: int, root: Path = Path("/")) -> ThreadPlan:
     clusters = _like_cores(useful) if threads == len(useful) else _part_of_each_node(threads, cores)
     if len(clusters) == 1 and len(clusters[0].cpus) == sum(len(core.cpus) for core in cores):
         clusters = []
-    if len(memory_nodes(root)) < 2:
+    whole_nodes = nodes_with_cpus_and_memory(root)
+    if len(whole_nodes) < 2:
         return ThreadPlan(threads, cores, clusters, [])
-    # Each line is a mapping and its policy. The first is the program, which has the process's own.
-    policy = read(root / "proc/self/numa_maps").split(maxsplit=2)[1:2]
-    if policy not in ([], ["default"], ["local"]):
+    if memory_policy(root) not in ("default", "local"):
         return ThreadPlan(threads, cores, clusters, [], has_memory_policy=True)
-    nodes = sorted({each.node for each in clusters or cores})
-    return ThreadPlan(threads, cores, clusters, nodes if clusters or len(nodes) == 1 else [])
+    occupied = {each.node for each in clusters or cores}
+    nodes = sorted(occupied & whole_nodes & allowed_nodes(root))
+    # To divide memory among nodes takes pinned threads, and at least two nodes that can hold it.
+    can_place = len(occupied) == 1 or (bool(clusters) and len(nodes) > 1)
+    return ThreadPlan(threads, cores, clusters, nodes if can_place else [])
 
 
 def _like_cores(cores: list[Core]) -> list[Cluster]:

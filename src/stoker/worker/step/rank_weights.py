@@ -132,6 +132,8 @@ class RankWeights:
         target.store.source = updated_checkpoint(target.config, files).source
         self.files = files
         self._has_changed = True
+        if page_cache := self._ops.page_cache:
+            page_cache.may_drop(files.folder, files.stamps)
         if self.are_loaded:
             self._drop()
             self._load()  # An error leaves half a model, so it ends the worker.
