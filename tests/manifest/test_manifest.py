@@ -41,6 +41,14 @@ def test_the_records_are_named_plain_data_and_need_no_weight(tiny, monkeypatch):
     assert manifest.page_bytes == TINY_PAGE_BYTES
 
 
+@pytest.mark.parametrize(
+    ("quantization", "may_round"), [(None, False), ("fp8", False), ("int4", True), ("int8", True)]
+)
+def test_a_cache_may_hold_integers_only_beside_integer_weights(tiny, quantization, may_round):
+    caches = manifest_of(tiny, quantization=quantization).local(CacheSpec)
+    assert [each.may_round for each in caches] == [may_round] * 2
+
+
 def test_only_routed_experts_have_that_role(glm):
     for matrix in manifest_of(glm).local(MatrixSpec):
         assert (matrix.role == "expert") == (".experts" in matrix.name), matrix.name

@@ -28,10 +28,12 @@ struct QueryBounds {
   int firsts[kBlockQueries], lasts[kBlockQueries];
 };
 
-// Writes the partial of each of a block's queries, for the `tokens` from `start` on.
-template <class Segments>
+// Writes the partial of each of a block's queries, for the `tokens` from `start` on. It calls
+// before_tile(tile) as it goes.
+template <class Segments, class BeforeTile>
 void attend_to_segment(float* partials, int size, Segments& segments, const QueryBounds& bounds,
-                       int queries, int start, int tokens, Prefetcher& prefetcher) {
+                       int queries, int start, int tokens, Prefetcher& prefetcher,
+                       const BeforeTile& before_tile) {
   auto begin_of = [&](int query) { return std::max(0, bounds.firsts[query] - start); };
   auto end_of = [&](int query) { return std::min(tokens, bounds.lasts[query] + 1 - start); };
   auto end_page_of = [&](int query) {
@@ -60,9 +62,47 @@ void attend_to_segment(float* partials, int size, Segments& segments, const Quer
         tile.ends[at] = end_of(first + at) - tile.first_page * kPageTokens;
         tile.is_masked |= tile.ends[at] - tile.begins[at] < tile.tokens();
       }
+      before_tile(tile);
       segments.attend(partials + first * size, tile, prefetcher);
       first += tile.height;
     }
+  }
+}
+
+// Calls work(query, row, head) for a block's queries from `first` to `end`.
+template <class Work>
+STOKER_INLINE void for_queries(const AttentionPlan& plan, const QueryBlock& block, int first,
+                               int end, const Work& work) {
+  int place = (block.first_query + first) / plan.group;
+  int member = (block.first_query + first) % plan.group;
+  for (int query = first; query < std::min(end, block.queries); ++query) {
+    work(query, plan.rows[place], block.head * plan.group + member);
+    if (++member == plan.group) {
+      member = 0;
+      ++place;
+    }
+  }
+}
+
+// Prefetches the outputs of a tile's queries, and as many queries of the `next` block. A prefill's
+// rows are too many for the L2 cache, and too far apart for the processor to foresee.
+STOKER_INLINE void prefetch_rows(const Attention& args, const AttentionPlan& plan,
+                                 const QueryTile& tile, const QueryBlock& block,
+                                 const QueryBlock* next) {
+  auto prefetch_heads = [&](const QueryBlock& owner, Rows<const float> rows,
+                            int width) STOKER_INLINE_LAMBDA {
+    for_queries(plan, owner, tile.first_query, tile.first_query + tile.height,
+                [&](int, int row, int head) STOKER_INLINE_LAMBDA {
+                  for (int at = 0; at < width; at += kSide) {
+                    __builtin_prefetch(rows[row] + head * width + at, 0, 2);
+                  }
+                });
+  };
+  if (block.is_whole()) {
+    prefetch_heads(block, args.out, args.cache.value_dim);
+  }
+  if (next) {
+    prefetch_heads(*next, args.queries, args.cache.head_dim);
   }
 }
 
@@ -73,23 +113,11 @@ void attend(const Attention& args, const AttentionPlan& plan, float* split_parti
             const SegmentRun& run, const SegmentRun* next) {
   using Format = typename Segments::CacheFormat;
   const QueryBlock& block = plan.blocks[run.block];
-  const int group = args.group();
   const int size = args.partial_size();
   const int tokens = args.segment_pages() * kPageTokens;
-  auto for_queries = [&](auto work) {
-    int place = block.first_query / group, member = block.first_query % group;
-    for (int query = 0; query < block.queries; ++query) {
-      work(query, plan.rows[place], block.head * group + member);
-      if (++member == group) {
-        member = 0;
-        ++place;
-      }
-    }
-  };
-
   Segments segments(args, block.queries);
   QueryBounds bounds;
-  for_queries([&](int query, int row, int head) {
+  for_queries(plan, block, 0, block.queries, [&](int query, int row, int head) {
     segments.put_query(query, args.queries[row] + head * args.cache.head_dim);
     bounds.firsts[query] = args.first_token(row);
     bounds.lasts[query] = args.lasts[row];
@@ -108,7 +136,7 @@ void attend(const Attention& args, const AttentionPlan& plan, float* split_parti
     }
   });
 
-  const int row = plan.rows[block.first_query / group];
+  const int row = plan.rows[block.first_query / plan.group];
   const int passes = ceil_div(block.queries, kTileQueries);
   const bool bypasses_l3 = plan.streams_cache && !block.is_reread && prefers_one_stream();
   for (int segment = run.first_segment; segment < run.end_segment; ++segment) {
@@ -119,15 +147,20 @@ void attend(const Attention& args, const AttentionPlan& plan, float* split_parti
     } else if (!args.is_sparse() && next) {
       find_pages<Format>(ahead, args, plan.blocks[next->block], row, next->first_segment);
     }
-    Prefetcher prefetcher(args.cache, pages, ahead, passes, bypasses_l3);
+    Prefetcher prefetcher(args.cache, ahead, passes, bypasses_l3);
     segments.start_segment(pages);
+    auto before_tile = [&](const QueryTile& tile) STOKER_INLINE_LAMBDA {
+      if (segment == run.first_segment && passes > 2) {
+        prefetch_rows(args, plan, tile, block, next ? &plan.blocks[next->block] : nullptr);
+      }
+    };
     attend_to_segment(partials_at(stack.push(segment)), size, segments, bounds, block.queries,
-                      segment * tokens, tokens, prefetcher);
+                      segment * tokens, tokens, prefetcher, before_tile);
     prefetcher.finish();
   }
   stack.finish();
   if (block.is_whole()) {
-    for_queries([&](int query, int row, int head) {
+    for_queries(plan, block, 0, block.queries, [&](int query, int row, int head) {
       write_output(args, row, head, totals + query * size, 0, size - kSide);
     });
   }

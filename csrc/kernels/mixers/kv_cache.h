@@ -48,7 +48,7 @@ STOKER_INLINE void encode_line(typename Format::Stored (&line)[kSide], const flo
 // A token's key has a word in every line of its page's keys, and in a decode none of those is in
 // the processor's caches. Stores would wait for them almost one by one.
 template <class Format>
-void prefetch_token(const KvCache& cache, int slot, int head) {
+STOKER_INLINE void prefetch_token(const KvCache& cache, int slot, int head) {
   const auto* keys = cache.keys<Format>(slot / kPageTokens, head);
   for (size_t at = 0; at < cache.keys_size(); at += 64 / sizeof *keys) {
     __builtin_prefetch(keys + at, 1);

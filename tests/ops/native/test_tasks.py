@@ -10,6 +10,7 @@ from stoker.ops.interface import Ops, Projection, StreamMixing
 from stoker.ops.native import NativeOps
 from support.kernels.cases import convolve, recur
 from support.kernels.comparison import matrix, normal, put
+from support.kernels.shared_prefixes import Member, attend_to_family
 
 THREAD_COUNTS = [2, 7, 64]
 
@@ -186,3 +187,19 @@ def test_routing_agrees_with_a_stable_sort_whatever_the_ties(kernels, num_expert
     experts, weights = ops.buffer((60, top_k), "int32"), ops.buffer((60, top_k))
     ops.route(experts, weights, logits, True)
     assert np.array_equal(experts, (-logits).argsort(kind="stable")[:, :top_k])
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [Member(4100)],
+        [Member(5000, 4), Member(4900, 4, shared=200), Member(700, 4), Member(9, 4)],
+        [Member(700, 512)],
+    ],
+    ids=["decode", "drafts", "prefill"],
+)
+def test_attention_has_a_task_for_every_thread(kernels, members):
+    """Its first job writes the cache."""
+    ops = NativeOps("bfloat16", 2, kernels)
+    tasks = assert_same_bits_on_any_threads(ops, lambda ops: attend_to_family(ops, members))
+    assert tasks[1] >= 64

@@ -51,7 +51,7 @@ inline void merge_split_queries(Pool& pool, const Attention& args, const Attenti
     return;
   }
   const int size = args.partial_size();
-  const int group = args.group();
+  const int group = plan.group;
   const int parts = ceil_div(size - kSide, kColumns);
   // Partials come from other cores' caches, which costs several times what a row of one's own does.
   const int floats_per_part = int(plan.num_partials / queries) * 8 * (kColumns + kSide);

@@ -33,6 +33,7 @@ struct SegmentRun {
 
 class AttentionPlan {
  public:
+  int group = 1;          // query heads for each KV head
   std::vector<int> rows;  // the step's rows, with those that share a prefix side by side
   std::vector<QueryBlock> blocks;
   std::vector<SegmentRun> runs;
@@ -48,7 +49,7 @@ class AttentionPlan {
   void make(const Attention& args, int num_rows, int threads) {
     args_ = &args;
     threads_ = threads;
-    group_ = args.group();
+    group = args.group();
     rows.clear();
     blocks.clear();
     runs.clear();
@@ -83,7 +84,7 @@ class AttentionPlan {
       const int tokens = std::max(0, args_->lasts[row] - args_->first_token(row));
       segments += tokens / (args_->segment_pages() * kPageTokens) + 1;
     }
-    const int64_t per_thread = segments * group_ * args_->cache.heads / threads_;
+    const int64_t per_thread = segments * group * args_->cache.heads / threads_;
     // A small block reads more memory for each query, so only idle threads justify one.
     int queries = kBlockQueries;
     while (queries > 1 && queries * (queries > 24 ? 4 : 1) > per_thread) {
@@ -102,7 +103,7 @@ class AttentionPlan {
       if (count == 0) {
         continue;
       }
-      const bool may_share = !args_->is_sparse() && count * group_ < block_queries_ &&
+      const bool may_share = !args_->is_sparse() && count * group < block_queries_ &&
                              args_->first_token(row + count - 1) == 0;
       const int sharable = may_share ? std::max(0, args_->lasts[row]) / kSegmentTokens : 0;
       sequences_.push_back({index, row, count, sharable});
@@ -128,7 +129,7 @@ class AttentionPlan {
   }
 
   int queries_of(const Sequence* begin, const Sequence* end) const {
-    return (end[-1].first_place + end[-1].num_rows - begin->first_place) * group_;
+    return (end[-1].first_place + end[-1].num_rows - begin->first_place) * group;
   }
 
   void add_blocks() {
@@ -155,7 +156,7 @@ class AttentionPlan {
       shared = std::min(shared, each->shared);
     }
     const int common = int(blocks.size());
-    blocks.push_back({begin->index, head, begin->first_place * group_, queries_of(begin, end),
+    blocks.push_back({begin->index, head, begin->first_place * group, queries_of(begin, end),
                       first_page, shared * kSegmentPages, prefix, true});
     for (const Sequence* each = begin + 1; each <= end; ++each) {
       if (each == end || each->shared == shared) {
@@ -166,15 +167,15 @@ class AttentionPlan {
   }
 
   void add_sequence(const Sequence& sequence, int head, int prefix, int shared_pages) {
-    const int first = sequence.first_place * group_;
-    const int end = first + sequence.num_rows * group_;
+    const int first = sequence.first_place * group;
+    const int end = first + sequence.num_rows * group;
     for (int query = first, count; query < end; query += count) {
       // Rows with selections of their own have nothing to read together.
-      count = std::min(block_queries_, args_->is_sparse() ? group_ - query % group_ : end - query);
+      count = std::min(block_queries_, args_->is_sparse() ? group - query % group : end - query);
       const int first_page =
-          std::max(shared_pages, args_->first_token(rows[query / group_]) / kPageTokens);
+          std::max(shared_pages, args_->first_token(rows[query / group]) / kPageTokens);
       const int end_page =
-          ceil_div(args_->lasts[rows[(query + count - 1) / group_]] + 1, kPageTokens);
+          ceil_div(args_->lasts[rows[(query + count - 1) / group]] + 1, kPageTokens);
       blocks.push_back(
           {sequence.index, head, query, count, first_page, std::max(first_page, end_page), prefix});
       blocks.back().is_reread = args_->is_sparse() || count < end - first;
@@ -259,7 +260,7 @@ class AttentionPlan {
   }
 
   const Attention* args_ = nullptr;
-  int threads_ = 1, group_ = 1, block_queries_ = kBlockQueries;
+  int threads_ = 1, block_queries_ = kBlockQueries;
   std::vector<Sequence> sequences_;
   std::vector<int> by_cost_;
   int64_t remaining_cost_ = 0, min_task_cost_ = 0;

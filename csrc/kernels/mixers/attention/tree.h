@@ -26,10 +26,11 @@ class FlushToZero {
 struct FlushToZero {};
 #endif
 
-// Merges two partials, of which either may be that of no token.
+// Merges two partials, of which either may be that of no token. In place of the largest score they
+// hold whatever was subtracted from the scores, which is usually zero (see `is_in_range`).
 STOKER_INLINE void merge_subtree(float* left, const float* right, int size) {
   const int width = size - kSide;
-  if (left[width] == right[width]) [[likely]] {  // both subtracted the same from their scores
+  if (left[width] == right[width]) [[likely]] {
     for (int at = 0; at < width; at += kLanes) {
       store(left + at, load(left + at) + load(right + at));
     }
