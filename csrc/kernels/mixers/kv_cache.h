@@ -41,7 +41,10 @@ STOKER_INLINE void encode_line(typename Format::Stored (&line)[kSide], const flo
       line[dim] = Format::encode(from[dim]);
     }
   } else {
-    std::transform(from, from + count, line, [](float value) { return Format::encode(value); });
+#pragma GCC unroll 1
+    for (int dim = 0; dim < kSide; ++dim) {
+      line[dim] = dim < count ? Format::encode(from[dim]) : 0;
+    }
   }
 }
 
