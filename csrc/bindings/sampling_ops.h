@@ -22,7 +22,7 @@ Launch score(Table<int32_t> tokens, Out logprobs, List<int32_t> ranks, In logits
           }};
 }
 
-// This is no op, since it runs at once. `draws` has a row for each value of `sampled`.
+// This runs at once, where an op returns a launch. `draws` has a row for each value of `sampled`.
 int repeat_decode(Pool& pool, nb::list tapes, List<int32_t> tokens, nb::list counters, In logits,
                   DenseTable<const double> draws, DenseTable<int32_t> sampled, Ids stop_tokens,
                   int descriptor) {

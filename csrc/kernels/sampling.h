@@ -1,6 +1,7 @@
 // Sampling and log-probabilities.
 #pragma once
 
+#include <cstring>
 #include <numeric>
 #include <span>
 
@@ -17,8 +18,8 @@ struct Candidate {
   }
 };
 
-// Logits are searched and summed in chunks of this many. A float sum of one loses nothing that
-// matters, and the sums are added in order, whichever threads computed them.
+// Logits are searched and summed in chunks of this many. The chunks' sums are added in order, as
+// doubles, whichever threads computed them.
 constexpr int kLogitChunk = 64 * kLanes;
 
 // Returns the largest logit, or NaN if they include one.
@@ -50,6 +51,26 @@ struct Softmax {
       sums += own;
     }
     return sum_of(sums);
+  }
+
+  // Returns the sum of a chunk's weights in double precision. A draw that walks through the chunks'
+  // sums needs this, since a float's rounding is more than an unlikely token weighs.
+  double precise_mass(const float* logits, int count) const {
+    using Doubles = double __attribute__((vector_size(4 * kLanes)));
+    using HalfVec = float __attribute__((vector_size(2 * kLanes)));
+    Doubles sums[2] = {};
+    for (int at = 0; at < count; at += kLanes) {
+      const Vec own = weights(load_first(logits + at, count - at, -kInfinity));
+      HalfVec halves[2];
+      std::memcpy(halves, &own, sizeof own);
+      sums[0] += __builtin_convertvector(halves[0], Doubles);
+      sums[1] += __builtin_convertvector(halves[1], Doubles);
+    }
+    double mass = 0;
+    for (int lane = 0; lane < kLanes / 2; ++lane) {
+      mass += sums[0][lane] + sums[1][lane];
+    }
+    return mass;
   }
 
   // Returns a logit under which no token has this weight. It leaves a margin for rounding.
@@ -132,11 +153,13 @@ struct Draw {
   bool has_top_k(int width) const { return top_k > 0 && top_k < width; }
   // Top-p refers to what the other filters keep. Without those, it needs the whole row's mass.
   bool needs_mass(int width) const { return temperature != 0 && !has_top_k(width) && min_p == 0; }
+  bool is_unfiltered(int width) const { return needs_mass(width) && top_p >= 1; }
 };
 
 // Returns the index of the weight at which their running sum passes `left`, and takes the earlier
 // ones off `left`. If rounding keeps it from passing, this is the last weight above zero.
-inline int locate(const float* weights, int count, double& left) {
+template <class Weight>
+int locate(const Weight* weights, int count, double& left) {
   int last = 0;
   for (int at = 0; at < count; ++at) {
     if (left < weights[at]) {
@@ -155,7 +178,7 @@ struct LogitRow {
   int width;
   float top;
   const float* chunk_tops;
-  const float* chunk_masses;  // only if the draw needs them
+  const double* chunk_masses;  // only if the draw needs them
 
   int chunks() const { return ceil_div(width, kLogitChunk); }
   double mass() const { return std::accumulate(chunk_masses, chunk_masses + chunks(), 0.0); }
@@ -238,8 +261,8 @@ inline int32_t draw_token(const LogitRow& row, const Draw& draw) {
     return best_token(row);
   }
   const Softmax softmax{row.top, float(draw.temperature)};
-  return draw.needs_mass(row.width) && draw.top_p >= 1 ? draw_unfiltered(row, softmax, draw.uniform)
-                                                       : draw_filtered(row, softmax, draw);
+  return draw.is_unfiltered(row.width) ? draw_unfiltered(row, softmax, draw.uniform)
+                                       : draw_filtered(row, softmax, draw);
 }
 
 // Draws a token for each row, or -1 if the row holds NaN or its largest logit is not finite. A step
@@ -248,10 +271,10 @@ inline void sample(Pool& pool, int rows, int32_t* tokens, Rows<const float> logi
                    const Draw* draws) {
   const int width = logits.width;
   const int chunks = ceil_div(width, kLogitChunk);
-  thread_local Scratch scratch;
-  float* const chunk_tops = scratch.reserve<float>(rows * (2 * chunks + 1));
-  float* const chunk_masses = chunk_tops + rows * chunks;
-  float* const tops = chunk_masses + rows * chunks;
+  thread_local Scratch top_scratch, mass_scratch;
+  float* const chunk_tops = top_scratch.reserve<float>(rows * (chunks + 1));
+  float* const tops = chunk_tops + rows * chunks;
+  double* const chunk_masses = mass_scratch.reserve<double>(rows * chunks);
   auto for_chunks = [&](const auto& work) {
     pool.for_ranges(rows * chunks, [&](int begin, int end) {
       for (int task = begin; task < end; ++task) {
@@ -270,8 +293,10 @@ inline void sample(Pool& pool, int rows, int32_t* tokens, Rows<const float> logi
   }
   if (std::any_of(draws, draws + rows, [&](const Draw& draw) { return draw.needs_mass(width); })) {
     for_chunks([&](int task, int row, const float* chunk, int count) {
-      if (draws[row].needs_mass(width)) {
-        const Softmax softmax{tops[row], float(draws[row].temperature)};
+      const Softmax softmax{tops[row], float(draws[row].temperature)};
+      if (draws[row].is_unfiltered(width)) {
+        chunk_masses[task] = softmax.precise_mass(chunk, count);
+      } else if (draws[row].needs_mass(width)) {
         chunk_masses[task] = softmax.weigh(nullptr, chunk, count);
       }
     });

@@ -12,7 +12,9 @@ from stoker.schedule.cache import snapshots
 from stoker.worker import steady
 from stoker.worker.step.model_runner import LOGIT_ROWS
 from support.checkpoints.tiny import write_hybrid, write_model
+from support.marks import full
 from support.worker.in_process import PROMPTS, start_worker
+from support.worker.ranks import DIVISIBLE_QWEN, parallel_settings, ranks_in_threads
 
 PLAIN = [
     SamplingParams(max_tokens=75, temperature=0),
@@ -32,7 +34,8 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("steady")
     write_model(root / "dense")
     write_model(root / "window", "mistral", sliding_window=24)
-    write_hybrid(root / "hybrid", "tiny-qwen3-next")
+    write_hybrid(root / "hybrid", "tiny-qwen3-next", **DIVISIBLE_QWEN)
+    write_hybrid(root / "glm", "tiny-glm5-next")
     return root
 
 
@@ -84,7 +87,8 @@ def run_to_end(worker, *, is_steady):
 
 
 @pytest.mark.parametrize(
-    ("family", "num_pages"), [("dense", None), ("dense", 16), ("window", None), ("hybrid", None)]
+    ("family", "num_pages"),
+    [("dense", None), ("dense", 16), ("window", None), ("hybrid", None), ("glm", None)],
 )
 def test_replies_and_later_cache_hits_are_those_of_planned_steps(
     models, monkeypatch, family, num_pages
@@ -106,6 +110,27 @@ def test_replies_and_later_cache_hits_are_those_of_planned_steps(
         next_turn = run_to_end(worker, is_steady=False)
         results.append((replies, totals, next_turn))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("hybrid", "tp=2 dcp=2"), full("dense", "tp=2")])
+def test_several_ranks_decode_steadily_with_python_between_the_steps(models, family, ranks):
+    results = []
+    for is_steady in (False, True):
+        with ranks_in_threads(models / family, **parallel_settings(ranks)) as (worker, *_):
+            submit(worker, PROMPTS, PLAIN[3:] * 2, is_streamed=False)
+            *result, num_steady = run_to_end(worker, is_steady=is_steady)
+        assert (num_steady > 30) == is_steady
+        results.append(result)
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("settings", [{"enable_step_profile": True}, {"backend": "torch"}])
+def test_steps_that_need_python_are_not_readied_for_repeats(models, monkeypatch, settings):
+    worker = start_worker(models / "dense", **settings)
+    monkeypatch.setattr(worker.executor.runner, "decode_loop", None)
+    submit(worker, PROMPTS[:1], [SamplingParams(max_tokens=6)], is_streamed=False)
+    replies, _, num_steady = run_to_end(worker, is_steady=True)
+    assert (len(replies[0][0]), num_steady) == (6, 5)
 
 
 @pytest.mark.parametrize("num_sequences", [LOGIT_ROWS, LOGIT_ROWS + 8])

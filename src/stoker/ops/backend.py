@@ -164,16 +164,20 @@ class Backend(Ops):
         self._captures[capture] = None
         return capture
 
+    def can_repeat(self, passes: Sequence[Capture]) -> bool:
+        """Returns whether `repeat_decode` can run a step that consists of these passes."""
+        return False
+
     def repeat_decode(
         self, loop: DecodeLoop, draws: list[Draw], stop_tokens: list[int], descriptor: int
     ) -> list[list[int]]:
-        """May run further steps without Python, and returns the tokens of each that it has run.
+        """Runs further steps without Python, and returns the tokens of each.
 
         A step advances the counters, runs the passes, and samples into `loop.tokens`. `draws` has
         the rows of each step in turn. The loop ends after a stop token or a row without a token,
         and before a step if `descriptor` is readable. It sends no heartbeat.
         """
-        return []
+        raise NotImplementedError
 
     def release_captures(self) -> None:
         """Forgets what every capture has recorded, so that weights and caches can be replaced."""

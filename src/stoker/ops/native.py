@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.backend import Backend, DecodeLoop, Draw, LowRank, Restore, Scores
+from stoker.ops.backend import Backend, Capture, DecodeLoop, Draw, LowRank, Restore, Scores
 from stoker.ops.builds import load_kernels
 from stoker.ops.filters import process_row
 from stoker.ops.interface import (
@@ -55,6 +55,10 @@ class _Replay(NamedTuple):
     def __call__(self, rows: int) -> None:
         for part in self.parts:
             self.play(part, rows)
+
+
+def _parts_of(passes: Sequence[Capture]) -> list[Any]:
+    return [part for each in passes for part in cast(_Replay, each.replay).parts]
 
 
 class NativeOps(Backend):
@@ -194,14 +198,14 @@ class NativeOps(Backend):
                 self.pulse()
         self.pulse()
 
+    def can_repeat(self, passes: Sequence[Capture]) -> bool:
+        return not any(map(callable, _parts_of(passes)))
+
     def repeat_decode(
         self, loop: DecodeLoop, draws: list[Draw], stop_tokens: list[int], descriptor: int
     ) -> list[list[int]]:
-        parts = [part for each in loop.passes for part in cast(_Replay, each.replay).parts]
-        if any(map(callable, parts)):
-            return []
         sampled = np.empty(len(draws), np.int32).reshape(-1, len(loop.logits))
-        step = parts, loop.tokens, list(loop.counters), loop.logits
+        step = _parts_of(loop.passes), loop.tokens, list(loop.counters), loop.logits
         sampling = np.array(draws, np.float64), sampled, np.array(stop_tokens, np.int32)
         num_steps = self._kernels.repeat_decode(self._pool, *step, *sampling, descriptor)
         return list(sampled[:num_steps].tolist())

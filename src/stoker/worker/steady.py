@@ -36,7 +36,7 @@ class SteadyDecoding:
         self._executor = executor
         self._profile = profile
         self._runner = executor.runner
-        self._vocab_size = executor.runner.model.head.vocab_size
+        self._vocab_size = self._runner.model.head.vocab_size
 
     def run(self, descriptor: int, note: Callable[[StepShape], object]) -> Iterator[Report]:
         """Runs steps until a request ends, the pages run out or `descriptor` is readable.
@@ -48,7 +48,7 @@ class SteadyDecoding:
         if not sequences or not all(map(_needs_only_tokens, sequences)):
             return
         is_streamed = any(sequence.request.is_streamed for sequence in sequences)
-        may_repeat = self._executor.num_ranks == 1 and len(sequences) <= LOGIT_ROWS
+        may_repeat = not is_streamed and self._can_repeat(len(sequences))
         poller = select.poll()
         poller.register(descriptor, select.POLLIN)
 
@@ -57,7 +57,7 @@ class SteadyDecoding:
             began = time.perf_counter()
             if not self._try_step(pending, note):
                 break
-            if may_repeat and not (is_streamed or pending.has_ended):
+            if may_repeat and not pending.has_ended:
                 most_steps = int(REPORT_SECONDS / (time.perf_counter() - began))
                 self._repeat(pending, most_steps, descriptor, note)
             if not pending.has_ended and (is_streamed or pending.seconds > REPORT_SECONDS):
@@ -66,6 +66,11 @@ class SteadyDecoding:
         note([])
         if pending.num_steps:
             yield pending.report(self._scheduler)
+
+    def _can_repeat(self, num_sequences: int) -> bool:
+        if self._executor.num_ranks > 1 or num_sequences > LOGIT_ROWS:
+            return False
+        return self._runner.ops.can_repeat(self._runner.passes)
 
     def _try_step(self, pending: "_Pending", note: Callable[[StepShape], object]) -> bool:
         """Adds a token to each sequence, or returns false if pages are lacking."""

@@ -288,6 +288,16 @@ def test_llm_with_images_and_without_seeds(tmp_path, faults, caplog):
     assert first.outputs[1] == usual[0].outputs[1] and caplog.text.count("Worker crash") == 3
 
 
+def test_llm_prefills_past_a_position_that_cannot_be_decoded(tiny, faults, caplog):
+    params = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
+    with LLM(tiny) as llm:
+        (usual,) = llm.generate("x" * 9, params)
+        faults.on_step(actions.kill, when=partial(conditions.decoding_at, position=12))
+        (disturbed,) = llm.generate("x" * 9, params)
+    assert disturbed.outputs == usual.outputs
+    assert 1 <= caplog.text.count("Worker crash") <= 2
+
+
 @pytest.mark.full
 def test_llm_fails_a_request_that_crashes_only_in_decode_and_goes_on(tiny, faults):
     params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True)

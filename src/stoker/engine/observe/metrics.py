@@ -92,9 +92,9 @@ class Metrics(Observer):
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
         self._stats_log = StatsLog(engine)
+        self._num_reported_steps = 1  # in the latest report
         # This has the lengths of a prompt's finished choices until its last one finishes. The key
         # is the `id` of the `Prompt`, which the unfinished choices keep alive.
-        self._num_reported_steps = 1  # in the latest report
         self._choice_lengths: dict[int, list[int]] = {}
 
         self._register_gauges()

@@ -373,6 +373,12 @@ class Replica:
                 call.record_crash(self, crash.cause)
         self._owed_replies.clear()
 
+        # Unreported tokens are lost in a crash. A request that lost some each time would meet its
+        # fault in decoding again and again, where a prefill takes it past that position.
+        for request_id, _, _ in crash.step:
+            if state := self.live.get(request_id):
+                state.request.is_streamed = True
+
         culprit = self._isolation.record_crash(crash.step, set(self.live))
         if culprit is not None:
             next_action = f"request {culprit} does this even alone, so it fails; restarting"

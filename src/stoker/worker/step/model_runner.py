@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.manifest.adapters import ADAPTER_SLOTS
 from stoker.manifest.records import NgramTableSpec
-from stoker.ops.backend import Backend, DecodeLoop, upload
+from stoker.ops.backend import Backend, Capture, DecodeLoop, upload
 from stoker.ops.interface import Array
 from stoker.worker.model.rank_model import RankModel
 from stoker.worker.step.batch_buffers import BatchBuffers
@@ -120,6 +120,11 @@ class ModelRunner:
         self._replay_head(len(rows))
         return self._logits[: len(rows), : self.model.head.vocab_size]
 
+    @property
+    def passes(self) -> list[Capture]:
+        """What takes the first stage from its tokens to logits."""
+        return [self._replay_embedding, self._replay_layers, self._replay_head]
+
     def decode_loop(self, tokens: list[int]) -> DecodeLoop:
         """Readies the latest step to be repeated, from the tokens that it sampled.
 
@@ -127,7 +132,7 @@ class ModelRunner:
         """
         self.ops.write(self._tokens, tokens)
         return DecodeLoop(
-            passes=[self._replay_embedding, self._replay_layers, self._replay_head],
+            passes=self.passes,
             tokens=self._tokens,
             counters=self.batch.lend_counters(),
             logits=self._logits[: len(tokens), : self.model.head.vocab_size],
