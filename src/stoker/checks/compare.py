@@ -105,7 +105,7 @@ def tolerance(ops: Backend, call: Call) -> float:
     # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
     if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
         rounding *= 2
-    if any(holds_integers(ops, cache) for cache in call.arguments_of(TracedCache)):
+    if any(holds_integers(cache, ops) for cache in call.arguments_of(TracedCache)):
         rounding = max(rounding, INTEGER_ATTENTION_TOLERANCE)
     return max(EXACT_TOLERANCE, rounding)
 

@@ -192,7 +192,7 @@ class Runner:
         return None
 
     def _to_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
-        if holds_integers(self.ops, cache):
+        if holds_integers(cache, self.ops):
             pages = to_integers(cache, pages)
         order = self._page_order(cache)
         return pages if order is None else caches.reorder(pages, order)
@@ -200,4 +200,4 @@ class Runner:
     def _from_own_layout(self, cache: TracedCache, pages: caches.Pages) -> caches.Pages:
         order = self._page_order(cache)
         pages = pages if order is None else caches.reorder(pages, np.argsort(order))
-        return from_integers(cache, pages) if holds_integers(self.ops, cache) else pages
+        return from_integers(cache, pages) if holds_integers(cache, self.ops) else pages

@@ -21,7 +21,7 @@ SMALLEST_UNIT = 2.0**-42
 SHIFTS = np.arange(0, 8, 2)  # of the four pieces of a unit's exponent
 
 
-def holds_integers(ops: Backend, cache: TracedCache) -> TypeGuard[TracedKvCache]:
+def holds_integers(cache: TracedCache, ops: Backend) -> TypeGuard[TracedKvCache]:
     return (
         isinstance(cache, TracedKvCache)
         and isinstance(ops, NativeOps)
