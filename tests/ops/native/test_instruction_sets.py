@@ -68,7 +68,7 @@ def test_the_real_amx_build_gives_way_on_a_processor_without_amx(tiny):
     fault = build_check.find_fault(import_library(library), builds.load_kernels(best))
     assert fault == "it crashed (Illegal instruction)"
     with serve(tiny, env=os.environ | environment_offering(library)) as server:
-        log = server.log()
+        log = server.log
     assert "Using slower kernels, because Linux does not let this process use AMX" in log
     assert f"native ({best}," in log
 
