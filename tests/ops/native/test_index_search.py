@@ -48,16 +48,6 @@ def inputs(kind, length, heads, dim):
             keys = keys[np.arange(length) % 50]
         case "near ties":  # Keys differ by about as much as rounding them to 8 bits does.
             keys, weights = keys[0] + 0.01 * keys, np.abs(weights)
-        case "coarse queries":  # Keys round exactly, and most of a query rounds to zero.
-            keys, weights = np.sign(keys), np.abs(weights)
-            keys[:, 0], queries[..., 0] = 1, 500
-        case "coarse keys":
-            queries, weights = np.sign(queries), np.abs(weights)
-            keys[:, 0], queries[..., 0] = 500, 0
-        case "aligned":  # The best products are as large as levels allow, with either sign.
-            keys[::97] = np.linspace(3, 4, len(keys[::97]))[:, None]
-            keys[1::97] = -keys[::97][: len(keys[1::97])]
-            queries = np.sign(queries[..., :1]) * np.ones(dim)
         case "any scale":
             keys *= 10 ** normal(length, 1, seed=3).clip(-3, 3)
             queries *= np.geomspace(1e-25, 1e20, ROWS)[:, None, None]
@@ -72,8 +62,8 @@ def inputs(kind, length, heads, dim):
 
 
 KINDS = [
-    *("normal", "unweighted", "negative weights", "ties", "near ties", "coarse queries"),
-    *("coarse keys", "aligned", "any scale", "tiny keys", "zeros", "not finite"),
+    *("normal", "unweighted", "negative weights", "ties", "near ties"),
+    *("any scale", "tiny keys", "zeros", "not finite"),
 ]
 
 
@@ -88,6 +78,32 @@ def assert_same_together_and_apart(ops, arrays, budget, fp8=False):
 def test_a_search_selects_what_a_scan_does(kernels, kind):
     ops = NativeOps("bfloat16", 1, kernels)
     assert_same_together_and_apart(ops, inputs(kind, 2203, 32, 128), budget=20)
+
+
+@pytest.mark.parametrize(
+    "query, winner, loser",
+    [
+        pytest.param((0, 1), (127, 0.45), (0, 0.45), id="the winners round to zero"),
+        pytest.param((127, 0.45), (0, 1), (0.45, 0), id="the query rounds to zero"),
+        pytest.param((1, 1), (1, 1), (128, 0), id="the largest products of levels"),
+        pytest.param((-1, -1), (-1, -1), (-128, 0), id="the same, negated"),
+    ],
+)
+def test_a_bound_holds_at_its_worst(kernels, query, winner, loser):
+    """Each vector is given as its first input, and the value of the other 127.
+
+    The losers score just below the winners, so a winner whose bound is too low is never scored.
+    """
+
+    def vector(first, rest):
+        return np.array([first] + [rest] * 127, np.float32)
+
+    keys = np.linspace(0.9, 0.97, 2203)[:, None] * vector(*loser)
+    winners = np.arange(5, 2000, 100)
+    keys[winners] = vector(*winner)
+    queries = np.tile(vector(*query), (ROWS, 32, 1))
+    found = select(NativeOps("bfloat16", 1, kernels), keys, queries, None, len(winners))
+    assert (found[:, : len(winners)] == winners).all()
 
 
 @pytest.mark.parametrize(
