@@ -28,24 +28,32 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-from scaling_model import Prediction, barrier_time, predict_typical
+from scaling_model import Launch, Prediction, barrier_time, predict_typical
 from scaling_ops import Op, OpLister
 
 from stoker.contract.messages import Request
 from stoker.contract.params import SamplingParams
 from stoker.contract.settings import PAGE_TOKENS, Settings
+from stoker.ops.layouts import Layout, MatrixShape
+from stoker.ops.native import NativeOps
+from stoker.ops.rows import Floats, Part
 from stoker.schedule.cache.policy import Hit
 from stoker.schedule.sequence import Sequence
 from stoker.worker.loop import Worker
 
 CONFIGS = Path(__file__).parent / "configs"
 THREAD_COUNTS = [8, 16, 32, 64, 128]
+MAX_TOKENS = 10_000  # far more than a run decodes
 NOTABLE_SHARE = 0.02  # of a step
-MTP = {"method": "mtp", "num_speculative_tokens": 3, "enable_adaptive_verification": False}
+NUM_DRAFTS = 3
+MTP = {"method": "mtp", "num_speculative_tokens": NUM_DRAFTS, "enable_adaptive_verification": False}
 
 
 class Slice(NamedTuple):
-    """Layer 0 is recurrent, and layer 1 has attention."""
+    """Layer 0 is recurrent, and layer 1 has attention.
+
+    The experts are in layer 0, since a prefill skips the MLP of a model's last layer.
+    """
 
     changes: dict[str, Any]  # to the real config
     mixers: tuple[float, float]  # how many of the real model's each layer's mixer stands for
@@ -53,15 +61,17 @@ class Slice(NamedTuple):
 
 
 SLICES = {
-    "qwen3-next-80b": Slice({"full_attention_interval": 2}, mixers=(36, 12), mlps=(24, 24)),
+    "qwen3-next-80b": Slice(
+        {"full_attention_interval": 2, "mlp_only_layers": [1]}, mixers=(36, 12), mlps=(48, 0)
+    ),
     "glm-5.3-flash": Slice(
         {
             "layer_types": ["linear_attention", "deepseek_sparse_attention"],
-            "mlp_layer_types": ["dense", "sparse"],
+            "mlp_layer_types": ["sparse", "dense"],
             "n_routed_experts": 64,  # of 288, which would take 3.6 GB a layer
         },
         mixers=(34, 11),
-        mlps=(3, 42),
+        mlps=(42, 3),
     ),
 }
 
@@ -82,7 +92,7 @@ SHAPES = {
 
 class Step(NamedTuple):
     time: float  # in nanoseconds, like all times here
-    launches: list[tuple]  # as the pool records them
+    launches: list[Launch]
 
     @property
     def python_time(self) -> float:
@@ -110,7 +120,7 @@ def start(model: str, *, has_mtp: bool) -> tuple[Worker, OpLister]:
             model=folder,
             load_format="dummy",
             language_model_only=True,
-            max_model_len=101_000,
+            max_model_len=SHAPES["mtp"].num_cached_tokens + 2 * MAX_TOKENS,
             max_num_seqs=4,
             kv_cache_memory_bytes=2 << 30,
             enable_prefix_caching=False,
@@ -118,6 +128,7 @@ def start(model: str, *, has_mtp: bool) -> tuple[Worker, OpLister]:
             speculative_config=MTP if has_mtp else {},
         )
         worker = Worker.alone(settings, Path(folder))
+    assert isinstance(worker.profile, OpLister)
     return worker, worker.profile
 
 
@@ -125,7 +136,7 @@ def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int)
     """Admits a sequence as if its first tokens had been computed, with random keys and values."""
     vocabulary = range(worker.declaration.model.config.vocab_size)
     tokens = random.choices(vocabulary, k=num_cached + num_new)
-    params = SamplingParams(max_tokens=None)
+    params = SamplingParams(max_tokens=MAX_TOKENS)
     request = Request(
         id=request_id, tokens=tokens, prompt_length=len(tokens), params=params, seed=request_id,
         stop_tokens=[], is_streamed=True,
@@ -147,7 +158,7 @@ def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int)
 
 
 @contextmanager
-def steps_of(worker: Worker, shape: Shape) -> Iterator[Callable[[], None]]:
+def steps_of(worker: Worker, shape: Shape) -> Iterator[Callable[[], object]]:
     """Yields a function that schedules and runs the next step."""
     num_new = 2 * worker.settings.token_budget if shape.is_prefill else 1
     sequences = [
@@ -165,43 +176,48 @@ def steps_of(worker: Worker, shape: Shape) -> Iterator[Callable[[], None]]:
 
     for _ in range(1 + shape.has_mtp):  # The first step has no drafts.
         step()
+    assert all(len(each.draft_tokens) == NUM_DRAFTS * shape.has_mtp for each in sequences)
     if shape.is_prefill or shape.has_mtp:
         yield step
     else:  # A server runs such steps without planning each, until the front sends it something.
         silent_front, other_end = socket.socketpair()
         with silent_front, other_end:
+            assert worker.steady
             reports = worker.steady.run(silent_front.fileno(), lambda shape: None)
             yield lambda: next(reports)
     for sequence in sequences:
         worker.scheduler.finish(sequence.id)
 
 
-def time_step(step: Callable[[], None]) -> float:
+def time_step(step: Callable[[], object]) -> float:
     began = time.perf_counter_ns()
     step()
     return time.perf_counter_ns() - began
 
 
-def record_step(pool: Any, step: Callable[[], None], threads: int) -> Step:
+def record_step(pool: Any, step: Callable[[], object], threads: int) -> Step:
     pool.start_recording(threads)
     return Step(time_step(step), pool.stop_recording())
 
 
 def weights_of(ops: list[Op], cut: Slice) -> list[float]:
     """Returns how often the whole model runs each launch. One with no matrix goes with the last."""
+    # With MTP, the last layer's MLP runs again. No other layer of the whole model does.
+    seen: set[str] = set()
 
     def weight_of_matrix(name: str) -> float:
         found = re.search(r"model\.layers\.([01])\.(\w+)", name)
         if not found:  # It is the head's, the embedding's or the MTP layer's.
             return 1
         counts = cut.mlps if found[2] in ("mlp", "hc_ffn_fn") else cut.mixers
-        return counts[int(found[1])]
+        return min(1, counts[int(found[1])]) if name in seen else counts[int(found[1])]
 
-    weights = []
+    weights: list[float] = []
     weight = 1.0
     for op, following in zip(ops, [*ops[1:], ops[-1]], strict=True):
         if op.matrix:
             weight = weight_of_matrix(op.matrix)
+            seen.add(op.matrix)
         elif op.name == "rms_norm" and following.matrix:  # This norm begins a sublayer.
             weight = weight_of_matrix(following.matrix)
         elif op.name in ("gather", "embed", "sample"):
@@ -221,6 +237,8 @@ def costs_by_op(
 ) -> dict[str, Costs]:
     by_op: defaultdict[str, Costs] = defaultdict(Costs)
     for op, weight, prediction in zip(ops, weights, predictions, strict=True):
+        if not weight:
+            continue
         costs = by_op[op.label]
         costs.time += weight * prediction.time
         costs.serial += weight * prediction.serial
@@ -234,6 +252,33 @@ def costs_by_op(
 def total_time(by_op: dict[str, Costs], bandwidth: float = float("inf")) -> float:
     """No op reads faster than `bandwidth`, which is in GB/s, or bytes a nanosecond."""
     return sum(max(costs.time, costs.nbytes / bandwidth) for costs in by_op.values())
+
+
+def second_core_slowdown(ops: NativeOps, pool: Any) -> float:
+    """Returns how many times slower a core multiplies, from its caches, while the other does too.
+
+    It is 1 for cores of their own. A virtual machine's two may be threads of one physical core.
+    """
+    side, rows = 512, 192
+    values = np.random.default_rng(0).standard_normal((side, side), np.float32)
+    part = Part(Layout.plain(ops.dtype), side, [Floats(values.view(np.uint8), "float32")])
+    matrix = ops.matrix(MatrixShape(side, side), [[part]])
+    out = ops.buffer((rows, side))
+
+    def multiply() -> None:
+        for _ in range(50):
+            ops.linear(out, values[:rows], matrix)
+
+    multiply()
+    return max(1, 2 * time_step(multiply) / record_step(pool, multiply, 1).time)
+
+
+def time_on_two_cores(by_op: dict[str, Costs], slowdown: float, bandwidth: float) -> float:
+    """Unlike a larger machine, this one can say what its cores cost each other."""
+    return sum(
+        max(costs.serial + (costs.time - costs.serial) * slowdown, costs.nbytes / bandwidth)
+        for costs in by_op.values()
+    )
 
 
 def print_ops(one: dict[str, Costs], many: dict[str, Costs], threads: int, count: int) -> None:
@@ -262,8 +307,10 @@ def measure(
 ) -> None:
     pool = lister.pool
     recorded: defaultdict[int, list[Step]] = defaultdict(list)
-    gains = []
+    gains: list[float] = []
     barriers = []
+    slowdowns = []
+    bandwidths: list[float] = []
     with steps_of(worker, shape) as step:
         ops = lister.list_launches(step)
         step()
@@ -275,6 +322,9 @@ def measure(
                     recorded[threads].append(result)
             gains.append(result.time / time_step(step))
             barriers.append(1e9 * pool.time_jobs(2000))
+            slowdowns.append(second_core_slowdown(lister.ops, pool))
+            if len(bandwidths) < args.rounds:
+                bandwidths.append(lister.ops.read_bandwidth() / 1e9)
     barrier = 1e3 * args.barrier if args.barrier else statistics.median(barriers)
     python = statistics.median(each.python_time for each in recorded[1])
     predictions = {n: predict_launches(steps, n, barrier) for n, steps in recorded.items()}
@@ -283,12 +333,11 @@ def measure(
         return costs_by_op(ops, weights, predictions[threads]) | {"Python": Costs(python, python)}
 
     one, two = (step_costs(threads, [1] * len(ops)) for threads in (1, 2))
-    gain, measured = (
-        total_time(one) / total_time(two, lister.bandwidth / 1e9),
-        statistics.median(gains),
-    )
-    print(f"  From one core to two: {gain:.2f} predicted and {measured:.2f} measured", end="")
-    print(f" ({gain / measured - 1:+.0%}), on the slice as it is")
+    slowdown, bandwidth, measured = map(statistics.median, (slowdowns, bandwidths, gains))
+    gain = total_time(one) / time_on_two_cores(two, slowdown, bandwidth)
+    print(f"  Two cores read {bandwidth:.0f} GB/s, and slow each other {slowdown:.2f} times.")
+    print(f"  From one core to two, the slice gains {gain:.2f} by prediction", end="")
+    print(f" and {measured:.2f} by measurement ({gain / measured - 1:+.0%}).")
 
     weights = weights_of(ops, cut)
     one = step_costs(1, weights)
@@ -321,7 +370,7 @@ def main() -> None:
     add("--explain", type=int, default=64, help="the threads at which to list the worst ops")
     add("--ops", type=int, default=6, help="how many to list")
     add("--rounds", type=int, default=3, help="the fewest times to record each step")
-    add("--seconds", type=float, default=5, help="the least time to spend on each shape")
+    add("--seconds", type=float, default=10, help="the least time to spend on each shape")
     add("--bandwidth", type=float, default=float("inf"), help="of the large machine, in GB/s")
     add("--barrier", type=float, help="µs between two of its threads; by default this machine's")
     args = parser.parse_args()

@@ -14,6 +14,10 @@ from typing import NamedTuple
 TEAM_SIZE = 8  # threads that steal from each other first
 PATIENCE = 2000  # how long a thread waits before it steals from another team
 
+# These are as the pool's `stop_recording` returns them (see csrc/pool/recording.h).
+Job = tuple[int, bool, int, list[tuple[int, int, int, int]]]  # its tasks first, and its claims last
+Launch = tuple[int, list[Job]]  # its time on one thread, and its jobs
+
 
 class Claim(NamedTuple):
     """Some tasks that a thread takes at once."""
@@ -67,7 +71,7 @@ def job_time(claims: list[Claim], threads: int, steal_time: float) -> float:
     return end
 
 
-def typical_launch(repeats: Sequence[tuple]) -> tuple | None:
+def typical_launch(repeats: Sequence[Launch]) -> Launch | None:
     """Returns a launch with the median of each cost, or None if the repeats were cut differently.
 
     That leaves out interrupts, and whatever else delays a task only now and then.
@@ -84,22 +88,24 @@ def typical_launch(repeats: Sequence[tuple]) -> tuple | None:
     return total + work_in(jobs), jobs
 
 
-def work_in(jobs: list[tuple]) -> int:
+def work_in(jobs: list[Job]) -> int:
     return sum(claim[3] for job in jobs for claim in job[3])
 
 
-def predict_typical(repeats: Sequence[tuple], threads: int, barrier_of_two: float) -> Prediction:
+def predict_typical(repeats: Sequence[Launch], threads: int, barrier_of_two: float) -> Prediction:
     """`repeats` are recordings of one launch in several steps."""
     if typical := typical_launch(repeats):
         return predict_launch(typical, threads, barrier_of_two)
-    return median_low(predict_launch(each, threads, barrier_of_two) for each in repeats)
+    predictions = sorted(predict_launch(each, threads, barrier_of_two) for each in repeats)
+    return predictions[(len(predictions) - 1) // 2]
 
 
-def predict_launch(launch: tuple, threads: int, barrier_of_two: float) -> Prediction:
-    """`launch` is an entry of what the pool's `stop_recording` returns."""
+def predict_launch(launch: Launch, threads: int, barrier_of_two: float) -> Prediction:
+    """Whatever the launch did outside its tasks is serial."""
+    serial: float
     serial, recorded_jobs = launch
     barriers = in_parallel = 0.0
-    jobs = []
+    jobs: list[tuple[int, float]] = []
     for num_tasks, _, _, recorded_claims in recorded_jobs:
         claims = [Claim(*each) for each in recorded_claims]
         work = sum(claim.time for claim in claims)

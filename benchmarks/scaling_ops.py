@@ -27,15 +27,16 @@ class OpLister(Profile):
     """Takes the place of the step profile. It wraps the backend's ops only while it lists them."""
 
     def __init__(self, ops: NativeOps) -> None:
+        self.ops = ops
         self.pool = ops._pool
         self._wrappers: dict[str, Callable[..., Any]] = {}
         self._listed: list[Op] = []
         super().__init__(ops)
 
-    def list_launches(self, step: Callable[[], None]) -> list[Op]:
+    def list_launches(self, step: Callable[[], object]) -> list[Op]:
         """Runs a step, and returns an entry for each launch. Later steps are captured as usual."""
         self._listed = []
-        with mock.patch.multiple(self._ops, **self._wrappers):
+        with mock.patch.dict(vars(self.ops), self._wrappers):
             self._capture_again()
             self.pool.start_recording(1)
             step()
