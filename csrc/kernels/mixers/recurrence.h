@@ -9,6 +9,8 @@
 
 namespace STOKER_MODULE {
 
+constexpr int kRowsAhead = 2;  // how early a row is prefetched
+
 // Starts to fetch `count` floats into the L2 cache.
 STOKER_INLINE void prefetch_floats(const float* from, int count) {
   for (int at = 0; at < count; at += kLineFloats) {
@@ -21,8 +23,6 @@ STOKER_INLINE void prefetch_floats(const float* from, int count) {
 // `length` rows of inputs, as a ring indexed by position.
 inline void convolve(Pool& pool, int rows, Rows<float> x, Rows<const float> taps, int length,
                      Rows<float> history, const Batch& batch, const float* bias, bool with_silu) {
-  constexpr int kVecs = 4;
-  constexpr int kRowsAhead = 2;
   // A task's taps and history stay in the L1 cache. It is narrower if threads would lack work.
   int columns = 512;
   while (columns > 128 && ceil_div(x.width, columns) < 2 * pool.threads()) {
@@ -38,34 +38,17 @@ inline void convolve(Pool& pool, int rows, Rows<float> x, Rows<const float> taps
       const Rows<float> ring{history[batch.state_slots[sequence]], x.width, x.width};
       for (int row = batch.starts[sequence]; row < batch.starts[sequence + 1]; ++row) {
         const int newest = batch.positions[row] % length;
+        std::copy(x[row] + first, x[row] + last, ring[newest] + first);
         const float* ahead = x[std::min(row + kRowsAhead, rows - 1)];
-        // Convolves `Vecs` registers, which hold `count` columns, from column `at` on.
-        auto convolve_at = [&]<int Vecs>(int at, int count) STOKER_INLINE_LAMBDA {
-          prefetch_floats(ahead + at, Vecs * kLanes);
-          Vec sums[Vecs];
-          UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
-            const int column = at + vec * kLanes;
-            store_first(ring[newest] + column, load_first(x[row] + column, count), count);
-            sums[vec] = bias ? load_first(bias + column, count) : Vec{};
-          }
+        for (int at = first; at < last; at += kLanes) {
+          __builtin_prefetch(ahead + at, 0, 2);
+          Vec sum = bias ? load_first(bias + at, last - at) : Vec{};
           for (int tap = 0, tap_row = newest; tap < length; ++tap) {
             tap_row = tap_row + 1 == length ? 0 : tap_row + 1;
-            UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
-              const int column = at + vec * kLanes;
-              sums[vec] = fma(load_first(ring[tap_row] + column, count),
-                              load_first(taps[tap] + column, count), sums[vec]);
-            }
+            sum = fma(load_first(ring[tap_row] + at, last - at),
+                      load_first(taps[tap] + at, last - at), sum);
           }
-          UNROLLED_FOR (int vec = 0; vec < Vecs; ++vec) {
-            store_first(x[row] + at + vec * kLanes, with_silu ? silu(sums[vec]) : sums[vec], count);
-          }
-        };
-        int at = first;
-        for (; at + kVecs * kLanes <= last; at += kVecs * kLanes) {
-          convolve_at.template operator()<kVecs>(at, kVecs * kLanes);
-        }
-        for (; at < last; at += kLanes) {
-          convolve_at.template operator()<1>(at, last - at);
+          store_first(x[row] + at, with_silu ? silu(sum) : sum, last - at);
         }
       }
     }
@@ -159,10 +142,15 @@ inline void prepare_token(const DeltaToken& token, const DeltaRule& args, int ro
 // The first two sweeps each fetch half of the slice at `ahead`. Each token ends with between(row).
 template <class Between>
 void update_slice(float* state, const float* ahead, const DeltaRule& args, float* tokens,
-                  int first_row, int rows, int head, int column, const Between& between) {
+                  const float* strengths, int first_row, int rows, int head, int column,
+                  const Between& between) {
   const int keys = args.key_dim;
   const int size = round_up(keys, kLanes);
   const int left = args.value_dim() - column;
+  const int offset = head * args.value_dim() + column;
+  for (int row = first_row; row < first_row + std::min(rows, kRowsAhead); ++row) {
+    prefetch_floats(args.out[row] + offset, kSliceColumns);
+  }
   Vec predicted[kSliceVecs] = {};
   const float* first_key = DeltaToken(tokens, size).decayed_key;
   for (int key = 0; key < keys; ++key, ahead += kSliceColumns / 2) {
@@ -176,8 +164,10 @@ void update_slice(float* state, const float* ahead, const DeltaRule& args, float
   for (int row = first_row; row < first_row + rows; ++row, tokens += 4 * size) {
     const DeltaToken token(tokens, size);
     const float* next_key = token.decayed_key + (row + 1 < first_row + rows ? 4 * size : 0);
-    const float strength = sigmoid(args.strengths[row][head]);
-    const int offset = head * args.value_dim() + column;
+    const float strength = strengths[row - first_row];
+    // Stores finish in order, so one that missed the cache would hold up the next sweep's.
+    prefetch_floats(args.out[std::min(row + kRowsAhead, first_row + rows - 1)] + offset,
+                    kSliceColumns);
     Vec change[kSliceVecs];
     Vec out[kSliceVecs] = {};
     UNROLLED_FOR (int vec = 0; vec < kSliceVecs; ++vec) {
@@ -225,7 +215,9 @@ inline void update_columns(const DeltaRule& args, int sequence, int head, int be
   const int channels = args.decays_per_head();
   for (int row = args.batch.starts[sequence]; row < last_row; row += kTokens) {
     const int count = std::min(kTokens, last_row - row);
+    float strengths[kTokens];
     for (int at = 0; at < count; ++at) {
+      strengths[at] = sigmoid(args.strengths[row + at][head]);
       prepare_token(DeltaToken(tokens + at * 4 * size, size), args, row + at, head);
     }
     for (int column = begin; column < end; column += kSliceColumns) {
@@ -233,6 +225,7 @@ inline void update_columns(const DeltaRule& args, int sequence, int head, int be
       auto fetch_later_token = [&](int done) {
         if (const int later = done + kTokens; later < last_row && column == begin) {
           prefetch_floats(args.queries[later] + first_key, keys);
+          prefetch_floats(args.strengths[later] + head, 1);
           prefetch_floats(args.keys[later] + first_key, keys);
           prefetch_floats(args.decays[later] + head * channels, channels);
           prefetch_floats(args.values[later] + first_value, end - begin);
@@ -240,7 +233,7 @@ inline void update_columns(const DeltaRule& args, int sequence, int head, int be
       };
       float* slice = args.state(sequence, head) + column * keys;
       const float* next = column + kSliceColumns < end ? slice + kSliceColumns * keys : ahead;
-      update_slice(slice, next ? next : slice, args, tokens, row, count, head, column,
+      update_slice(slice, next ? next : slice, args, tokens, strengths, row, count, head, column,
                    fetch_later_token);
     }
   }
