@@ -96,6 +96,7 @@ SCRIPTS = {
     "gguf-perplexity": [f"perplexity.py {name} TEXT --chunks 32" for name in SCORED_GGUFS],
     "experts": [f"experts.py ../tests/configs/{name}.json" for name in (GLM_SLICE, QWEN_SLICE)],
     "context": [f"context.py {SMALL_GLM} 2000 20000 200000"],
+    "scaling": ["scaling.py"],
     "ranks": [
         f"ranks.py {GRANITE} tensor=1 tensor=2 --rounds 4",
         f"ranks.py {SMALL_GLM} tensor=2 tensor=2,decode_context=2 --rounds 0",

@@ -259,14 +259,14 @@ def second_core_slowdown(ops: NativeOps, pool: Any) -> float:
 
     It is 1 for cores of their own. A virtual machine's two may be threads of one physical core.
     """
-    side, rows = 512, 192
+    side, rows = 1024, 1024
     values = np.random.default_rng(0).standard_normal((side, side), np.float32)
     part = Part(Layout.plain(ops.dtype), side, [Floats(values.view(np.uint8), "float32")])
     matrix = ops.matrix(MatrixShape(side, side), [[part]])
     out = ops.buffer((rows, side))
 
     def multiply() -> None:
-        for _ in range(50):
+        for _ in range(5):
             ops.linear(out, values[:rows], matrix)
 
     multiply()

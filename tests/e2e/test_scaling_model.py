@@ -1,14 +1,19 @@
 """The model of scaling in benchmarks/, on costs for which the answer is known."""
 
+import argparse
 import importlib
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(BENCHMARKS)
     return importlib.import_module("scaling_model")
 
 
@@ -42,3 +47,26 @@ def test_a_delay_that_moves_from_task_to_task_is_left_out(model):
     assert model.predict_typical(repeats, 2, 0).time == 105
     repeats[2] = launch(5, [100, 100], [100])  # Another cut cannot be compared task by task.
     assert model.predict_typical(repeats, 2, 0).time == 905
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", ["decode", "mtp", "prefill"])
+@pytest.mark.parametrize("name", ["qwen3-next-80b", "glm-5.3-flash"])
+def test_the_script_runs_on_a_tiny_model(model, monkeypatch, tmp_path, capsys, name, shape):
+    scaling = importlib.import_module("scaling")
+    (tmp_path / name).mkdir()
+    shutil.copy(BENCHMARKS / f"configs/tiny/{name}.json", tmp_path / name / "config.json")
+    monkeypatch.setattr(scaling, "CONFIGS", tmp_path)
+    monkeypatch.setattr(scaling, "second_core_slowdown", lambda ops, pool: 1)
+    monkeypatch.setenv("STOKER_THREADS", "2")
+    own = scaling.SHAPES[shape]._replace(num_cached_tokens=64)
+    monkeypatch.setitem(scaling.SHAPES, "mtp", own)
+    monkeypatch.setattr(scaling, "MAX_TOKENS", 600)
+    worker, lister = scaling.start(name, has_mtp=own.has_mtp)
+    options = {"rounds": 1, "seconds": 0, "barrier": 0.1, "bandwidth": float("inf"), "ops": 99}
+    args = argparse.Namespace(threads=[8], explain=8, **options)
+    scaling.measure(worker, lister, scaling.SLICES[name], own, args)
+    printed = capsys.readouterr().out
+    assert re.search(r"by prediction and [\d.]+ by measurement", printed)
+    assert {"moe", "delta_rule", "Python"} <= set(printed.split())
+    assert ("copy" in printed.split()) == own.has_mtp
