@@ -153,7 +153,7 @@ def add_sequence(worker: Worker, request_id: int, num_cached: int, num_new: int)
             for some in np.array_split(pages, 16):
                 values = bits.random_raw(len(some) * buffer.shape[1] // 8).view(np.uint16)
                 values = values & 0x80FF | 0x3E00  # bfloat16, from 1/8 to 1/2 of either sign
-                buffer[some] = values.view(np.uint8).reshape(len(some), -1)
+                buffer[some] = values.view(np.uint8).reshape(-1, buffer.shape[1])
     return sequence
 
 
@@ -306,20 +306,21 @@ def measure(
     worker: Worker, lister: OpLister, cut: Slice, shape: Shape, args: argparse.Namespace
 ) -> None:
     pool = lister.pool
-    recorded: defaultdict[int, list[Step]] = defaultdict(list)
+    recorded: dict[int, list[Step]] = {n: [] for n in [*args.threads, args.explain] if n > 2}
+    recorded |= {2: [], 1: []}  # The step on one thread is the last before the one on two cores.
     gains: list[float] = []
     barriers = []
     slowdowns = []
     bandwidths: list[float] = []
     with steps_of(worker, shape) as step:
-        ops = lister.list_launches(step)
+        # A draft that happens to be right adds launches, and such steps are left out.
+        ops = min((lister.list_launches(step) for _ in range(1 + shape.has_mtp)), key=len)
         step()
         end = time.monotonic() + args.seconds
-        while len(gains) < args.rounds or time.monotonic() < end:
-            for threads in dict.fromkeys([*args.threads, args.explain, 2, 1]):
-                # A draft that happens to be right changes a step's launches.
+        while min(map(len, recorded.values())) < args.rounds or time.monotonic() < end:
+            for threads, steps in recorded.items():
                 if len((result := record_step(pool, step, threads)).launches) == len(ops):
-                    recorded[threads].append(result)
+                    steps.append(result)
             gains.append(result.time / time_step(step))
             barriers.append(1e9 * pool.time_jobs(2000))
             slowdowns.append(second_core_slowdown(lister.ops, pool))

@@ -79,13 +79,15 @@ def typical_launch(repeats: Sequence[Launch]) -> Launch | None:
     cuts = [[[claim[:3] for claim in job[3]] for job in jobs] for _, jobs in repeats]
     if any(each != cuts[0] for each in cuts):
         return None
-    total = median_low(time - work_in(jobs) for time, jobs in repeats)
-    jobs = []
-    for same_job in zip(*(jobs for _, jobs in repeats), strict=True):
-        same_claims = zip(*(job[3] for job in same_job), strict=True)
-        claims = [(*same[0][:3], median_low(each[3] for each in same)) for same in same_claims]
-        jobs.append((*same_job[0][:3], claims))
-    return total + work_in(jobs), jobs
+    serial = median_low(time - work_in(jobs) for time, jobs in repeats)
+    typical_jobs: list[Job] = []
+    for index, (num_tasks, in_ranges, time_before, first_claims) in enumerate(repeats[0][1]):
+        claims = [
+            (share, begin, end, median_low(jobs[index][3][at][3] for _, jobs in repeats))
+            for at, (share, begin, end, _) in enumerate(first_claims)
+        ]
+        typical_jobs.append((num_tasks, in_ranges, time_before, claims))
+    return serial + work_in(typical_jobs), typical_jobs
 
 
 def work_in(jobs: list[Job]) -> int:
