@@ -11,7 +11,7 @@ from stoker.checks.cases.integer_cache import holds_integers
 from stoker.checks.cases.weights import random_experts
 from stoker.checks.runner import Outcome, Placed, Runner, Weights
 from stoker.ops.backend import Backend
-from stoker.ops.builds import rounds_to_bfloat16
+from stoker.ops.builds import has_integer_trellis, rounds_to_bfloat16
 from stoker.ops.layouts import INTEGER_PRODUCTS
 from stoker.ops.native import NativeOps
 
@@ -22,6 +22,7 @@ OUTLIER_ALLOWANCE = 10  # one element may be off by this many times the toleranc
 EXACT_TOLERANCE = 1e-4  # fp32 arithmetic, in another order
 ROUNDING_TOLERANCES = {"float32": 0.0, "float16": 1e-3, "bfloat16": 8e-3, "int8": 2e-2, "fp8": 2e-2}
 INTEGER_ATTENTION_TOLERANCE = 2e-3  # over a cache of 16-bit integers
+TRELLIS_TWIN_TOLERANCE = 5e-4  # a value near a boundary may be rounded the other way
 ROUNDING_OPS = {
     "linear",
     "moe",
@@ -81,7 +82,7 @@ class Comparer:
         error = max(_error(*pair) for pair in zip(got, want, strict=True))
         return Comparison(
             error=error,
-            tolerance=tolerance(backend.ops, call),
+            tolerance=tolerance(backend.ops, call, reference),
             is_repeatable=is_repeatable,
             inputs=inputs,
             placed=placed,
@@ -93,7 +94,13 @@ class Comparer:
         self._reference.load(weights)
 
 
-def tolerance(ops: Backend, call: Call) -> float:
+def rounds_trellis(ops: Backend) -> bool:
+    """Returns whether a backend multiplies EXL3's experts as integers."""
+    is_x86 = isinstance(ops, NativeOps) and has_integer_trellis(ops.instruction_set)
+    return is_x86 and ops.dtype == "bfloat16"
+
+
+def tolerance(ops: Backend, call: Call, reference: Runner) -> float:
     """Returns the largest error that the roundings in this call explain."""
     if call.op in CACHE_WRITERS:  # a value near a boundary may be rounded the other way
         (cache,) = call.arguments_of(TracedCache)
@@ -102,6 +109,10 @@ def tolerance(ops: Backend, call: Call) -> float:
         return EXACT_TOLERANCE
     matrices = call.arguments_of(TracedMatrix)
     rounding = ROUNDING_TOLERANCES[_operand_type(ops, matrices)]
+    if rounds_trellis(ops) and any(matrix.has_trellis_experts for matrix in matrices):
+        has_twin = reference.rounds_trellis and all(each.kinds == {"trellis"} for each in matrices)
+        left = TRELLIS_TWIN_TOLERANCE if has_twin else ROUNDING_TOLERANCES["bfloat16"]
+        rounding = max(rounding, left)
     # A gate multiplies two rounded sums, and a softmax magnifies the rounding of its scores.
     if any(matrix.shape.gated for matrix in matrices) or call.op.endswith("attention"):
         rounding *= 2
@@ -116,8 +127,6 @@ def _operand_type(ops: Backend, matrices: list[TracedMatrix]) -> str:
         return ops.dtype
     if ops.dtype != "float32" and any(matrix.kinds & INTEGER_PRODUCTS for matrix in matrices):
         return "int8"
-    if ops.dtype != "float32" and any("trellis" in matrix.kinds for matrix in matrices):
-        return "bfloat16"  # EXL3's integers are about as fine as that.
     is_rounded = ops.dtype == "bfloat16" and rounds_to_bfloat16(ops.instruction_set)
     return "bfloat16" if is_rounded else "float32"
 

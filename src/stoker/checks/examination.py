@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stoker.checks.cases.calls import RAGGED_ROWS, Call
 from stoker.checks.cases.case import Case, cases_of
 from stoker.checks.cases.selection import at_sizes, covering
-from stoker.checks.compare import Comparer
+from stoker.checks.compare import Comparer, rounds_trellis
 from stoker.checks.runner import Runner
 from stoker.checks.timing import CpuTimer, Timer
 from stoker.checks.work import work_of
@@ -52,7 +52,7 @@ class Examination:
         if find_spec("torch"):
             from stoker.checks.reference import ReferenceRunner
 
-            reference: Runner = ReferenceRunner(ops.dtype, self._threads)
+            reference: Runner = ReferenceRunner(ops.dtype, self._threads, rounds_trellis(ops))
             self.reference = "the torch reference"
         else:
             reference = Runner(NativeOps(ops.dtype, self._threads, load_kernels("portable")))

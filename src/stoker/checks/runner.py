@@ -68,6 +68,8 @@ class Runner:
     It keeps the matrices of the latest call, since the next case usually has the same ones.
     """
 
+    rounds_trellis = False  # whether it is a reference that rounds EXL3's experts as x86 does
+
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
         self.held_bytes: dict[TracedMatrix, int] = {}  # the memory that each packed matrix takes

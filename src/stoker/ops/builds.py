@@ -27,6 +27,11 @@ def rounds_to_bfloat16(name: str) -> bool:
     return name.endswith(("bf16", "amx"))
 
 
+def has_integer_trellis(name: str) -> bool:
+    """Returns whether a build can multiply EXL3's weights as integers, which rounds them."""
+    return not name.startswith(("portable", "neon"))
+
+
 def load_kernels(name: str | None = None) -> Any:
     """Imports the named build, unchecked, or else the one that `choose_build` gives."""
     name = _offered(name) if name else choose_build().name

@@ -80,7 +80,7 @@ class NativeOps(Backend):
             self._kernels,
             self._pool,
             round_activations=dtype != "float32",
-            round_for_float8=dtype == "bfloat16",
+            round_to_bfloat16=dtype == "bfloat16",
             squeeze=squeeze,
         )
         self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free

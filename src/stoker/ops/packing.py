@@ -104,13 +104,13 @@ class Packer:
         *,
         round_activations: bool,
         squeeze: bool,
-        round_for_float8: bool = False,
+        round_to_bfloat16: bool = False,
     ) -> None:
-        """Activations may be rounded to integers, and to bfloat16 for FP8 weights, if so told."""
+        """The two `round` options allow what `_may_round` describes."""
         self._kernels = kernels
         self._pool = pool
         self._round_activations = round_activations
-        self._round_for_float8 = round_for_float8
+        self._round_to_bfloat16 = round_to_bfloat16
         self._squeeze = squeeze
         self._arena = zero_pages(0, huge=False)  # the part that is still free
         self._staging = zero_pages(0, huge=False)
@@ -145,13 +145,24 @@ class Packer:
         self._arena = zero_pages(0, huge=False)
         self._committed = self.arena_bytes = 0
 
+    def _may_round(self, shape: MatrixShape, kind: str) -> bool:
+        """Returns whether the kernels may round the activations that meet such weights.
+
+        Those of integer weights become integers. Those of FP8 and EXL3 become as coarse as
+        bfloat16, and so do EXL3's weights. That hardly shows in experts, but it would multiply the
+        error of a dense model.
+        """
+        if kind in ("float8", "trellis"):
+            return self._round_to_bfloat16 and shape.experts > 1
+        return self._round_activations
+
     def _describe(self, shape: MatrixShape, form: PartForm) -> Any:
         """Returns the kernels' record of a part, which has no memory yet."""
         layout = form.layout
         dtypes = self._kernels.Dtype
         gated = shape.gated and form.role == "whole"
         matrix = self._kernels.Matrix(dtypes[layout.kind], form.outputs, shape.inputs, gated)
-        rounds = self._round_for_float8 if layout.kind == "float8" else self._round_activations
+        rounds = self._may_round(shape, layout.kind)
         if rotation := form.rotation:
             before = np.frombuffer(rotation.input_scales, np.float32)
             after = np.frombuffer(rotation.output_scales, np.float32)

@@ -51,7 +51,7 @@ class PlacedOps(NativeOps):
                 self._pool,
                 self.page_cache,
                 round_activations=dtype != "float32",
-                round_for_float8=dtype == "bfloat16",
+                round_to_bfloat16=dtype == "bfloat16",
                 squeeze=squeeze,
             )
 

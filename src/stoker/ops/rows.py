@@ -5,14 +5,16 @@ applied. `decode` is the reference for what each layout means.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.contract.settings import Dtype
-from stoker.ops.layouts import BLOCK_SIDE, RUN, Kind, Layout, padded
+from stoker.ops.layouts import BLOCK_SIDE, RUN, Codebook, Kind, Layout, padded
+
+MUL1_STEP = 0.00676727294921875  # between the values of EXL3's "mul1" codebook
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # The value of each level, for the kinds that have a table.
@@ -117,7 +119,7 @@ def decode(rows: Rows, layout: Layout, order: NDArray[np.int32] | None) -> NDArr
     if isinstance(rows, Floats):
         return as_floats(rows.data, rows.dtype)
     if isinstance(rows, Trellis):
-        return _decode_trellis(rows, layout)
+        return decode_trellis(rows, layout)
     weights = _decode_levels(rows, layout)
     return weights if order is None else weights[:, np.argsort(order)]
 
@@ -176,7 +178,26 @@ def take_inputs(rows: Levels, layout: Layout, inputs: NDArray[np.int64], step: i
     )
 
 
-def _decode_trellis(rows: Trellis, layout: Layout) -> NDArray[np.float32]:
+def trellis_terms(states: NDArray[np.uint32], codebook: Codebook) -> NDArray[Any]:
+    """Hashes EXL3's states to the terms that a weight sums: four bytes, or two float16s."""
+    if codebook == "mul1":
+        return (states * np.uint32(0x83DCD12D))[..., None].view(np.uint8)
+    multiplier, addend = (0xCBAC1FED, 0) if codebook == "mcg" else (89226354, 64248484)
+    hashes = (states * np.uint32(multiplier) + np.uint32(addend)) & 0x8FFF8FFF ^ 0x3B603B60
+    return np.asarray(hashes, np.uint32)[..., None].view(np.float16)
+
+
+def _trellis_values(states: NDArray[np.uint32], codebook: Codebook) -> NDArray[np.float16]:
+    sums = trellis_terms(states, codebook).sum(-1, dtype=np.float64)
+    values = (1024 + sums) * MUL1_STEP - 10.3828125 if codebook == "mul1" else sums
+    return np.asarray(values, np.float16)
+
+
+def decode_trellis(
+    rows: Trellis,
+    layout: Layout,
+    values_of: Callable[[NDArray[np.uint32], Codebook], NDArray[Any]] = _trellis_values,
+) -> NDArray[np.float32]:
     """Decodes EXL3, in which each block of 16 by 16 weights is a circular buffer of bits.
 
     A weight's state is the 16 bits that end at its place, and the codebook hashes that to a value.
@@ -192,18 +213,11 @@ def _decode_trellis(rows: Trellis, layout: Layout) -> NDArray[np.float32]:
     for back in range(16):
         states |= ring[..., (place + 1) * layout.bits - 1 - back].astype(np.uint32) << back
 
-    if layout.codebook == "mul1":
-        sums = (states * np.uint32(0x83DCD12D))[..., None].view(np.uint8).sum(-1)
-        values = (1024.0 + sums) * 0.00676727294921875 - 10.3828125
-    else:
-        multiplier, addend = (0xCBAC1FED, 0) if layout.codebook == "mcg" else (89226354, 64248484)
-        hashes = (states * np.uint32(multiplier) + np.uint32(addend)) & 0x8FFF8FFF ^ 0x3B603B60
-        values = hashes[..., None].view(np.float16).astype(np.float64).sum(-1)
     blocks = np.empty((*ring.shape[:2], 16, 16))  # [input block, output block, input, output]
     eight = place // 8
     within = place % 8
     inputs = 2 * (eight % 4) + within % 2 + 8 * (within // 2 % 2)
-    blocks[..., inputs, eight // 4 + 8 * (within // 4)] = values.astype(np.float16)
+    blocks[..., inputs, eight // 4 + 8 * (within // 4)] = values_of(states, layout.codebook)
 
     index = np.arange(RUN)
     hadamard = (1 - 2.0 * (np.bitwise_count(index[:, None] & index) % 2)) / math.sqrt(RUN)

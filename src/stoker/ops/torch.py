@@ -89,6 +89,9 @@ class Weights(NamedTuple):
     experts: list[Tensor]  # [rows, inputs]; quantised weights are held decoded
     shape: MatrixShape
 
+    def multiply(self, x: Tensor, expert: int) -> Tensor:
+        return x @ self.experts[expert].float().T
+
     def apply(
         self,
         x: Tensor,
@@ -98,7 +101,7 @@ class Weights(NamedTuple):
         adapters: Adapters | None = None,
     ) -> Tensor:
         """Returns one expert's x @ weights.T + bias, with a gated matrix's halves joined."""
-        y = x @ self.experts[expert].float().T
+        y = self.multiply(x, expert)
         if adapters:
             adapters.weights.adapt(y, x, adapters.slots, expert)
         if bias is not None:

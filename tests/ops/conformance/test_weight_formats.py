@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stoker.manifest.records import Piece
-from stoker.ops.builds import rounds_to_bfloat16
+from stoker.ops.builds import has_integer_trellis, rounds_to_bfloat16
 from stoker.ops.interface import Glu
 from stoker.ops.layouts import SPAN, Layout, MatrixShape, padded
 from stoker.ops.native import NativeOps
@@ -19,6 +19,7 @@ from support.checkpoints.exl3 import decode as decode_exl3
 from support.checkpoints.quantised import FORMATS
 from support.files import ROOT, outside_file
 from support.kernels.comparison import Guarded, matrix, normal, put
+from support.marks import full
 from support.worker.declaring import load_matrices
 
 HADAMARD = np.eye(1)
@@ -163,41 +164,53 @@ def test_products_match_the_twin_with_the_same_bits_in_any_batch(kernels, tmp_pa
     if integer:
         order = np.argsort(np.asarray(stored.get("g_idx", range(192))), stable=True)
         x, weight = rounded(x[:, order], 32767 if "int8" in name else 127), weight[:, order]
-    if "fp8" in name and rounds_to_bfloat16(ops.instruction_set):
-        x = torch.tensor(x).bfloat16().float().numpy()
-    want = x @ weight.T
-    if name == "exl3" and has_integer_trellis(ops):
-        want = rounded_product(x, stored)[:, :136]
-    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(got, x @ weight.T, rtol=0, atol=1e-3)
 
 
-def has_integer_trellis(ops):
-    return not ops.instruction_set.startswith(("portable", "neon"))
-
-
-def trellis_matrix(ops, stored, outputs, inputs):
+def trellis_experts(ops, stored, outputs, inputs):
+    """Returns two equal experts, since only experts are multiplied as integers."""
     codebook = next((name for name in MULTIPLIERS if name in stored), "3inst")
     data = stored["trellis"].flatten(1).view(torch.uint8).numpy()
     rows = Trellis(data, stored["suh"].float().numpy(), stored["svh"].float().numpy(), 0, outputs)
     layout = Layout("trellis", stored["trellis"].shape[-1] // 16, codebook=codebook)
-    return ops.matrix(MatrixShape(outputs, inputs), [[Part(layout, outputs, [rows])]])
+    return ops.matrix(MatrixShape(outputs, inputs, 2), [[Part(layout, outputs, [rows])]] * 2)
+
+
+def expert_product(ops, packed, x, outputs, size):
+    first, second = np.hsplit(product(ops, packed, np.hstack([x, x]), 2 * outputs, size), 2)
+    assert np.array_equal(first, second, equal_nan=True)
+    return first
+
+
+def test_exl3_experts_are_not_rounded_in_float16(kernels):
+    ops, x = NativeOps("float16", 1, kernels), normal(3, 256)
+    stored, weight = random_matrix(torch.randn(128, 256))
+    got = expert_product(ops, trellis_experts(ops, stored, 128, 256), x, 128, 3)
+    want = x @ weight.numpy().T
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * want.std())
 
 
 @pytest.mark.parametrize(
     "bits, codebook, inputs",
-    [*itertools.product(range(1, 9), MULTIPLIERS, [250]), (4, "mcg", 4096)],
+    [
+        *itertools.product([3, 4], MULTIPLIERS, [250]),
+        *(full(*case) for case in itertools.product([1, 2, 5, 6, 7, 8], MULTIPLIERS, [250])),
+        full(4, "mcg", 4096),
+    ],
 )
 def test_exl3_in_16_bits_has_the_same_bits_in_any_batch(kernels, bits, codebook, inputs):
     ops, x = NativeOps("bfloat16", 3, kernels), normal(29, inputs)
     stored, weight = random_matrix(torch.randn(256, padded(inputs, 128)), bits, codebook)
-    packed = trellis_matrix(ops, stored, 200, inputs)
-    got = product(ops, packed, x, 200, len(x))
+    packed = trellis_experts(ops, stored, 200, inputs)
+    got = expert_product(ops, packed, x, 200, len(x))
     for size in (1, 2, 3, 5, 12):
-        assert np.array_equal(product(ops, packed, x, 200, size), got)
+        assert np.array_equal(expert_product(ops, packed, x, 200, size), got)
     exact = x @ weight[:200, :inputs].numpy().T
     # Rounding both the weights and the activations to bf16 would cost 0.0024.
     assert np.linalg.norm(got - exact) < 0.0027 * np.linalg.norm(exact)
-    want = rounded_product(x, stored)[:, :200] if has_integer_trellis(ops) else exact
+    want = (
+        rounded_product(x, stored)[:, :200] if has_integer_trellis(ops.instruction_set) else exact
+    )
     np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * exact.std())
 
 
@@ -210,9 +223,9 @@ def test_exl3_sums_stay_exact_at_their_largest(kernels, codebook):
     stored = {"trellis": largest.expand(8, 8, -1).contiguous(), "suh": ones, "svh": ones}
     stored[codebook] = None
     x = np.eye(1, 128).repeat(3, 0) + normal(3, 128) / 1000
-    packed = trellis_matrix(ops, stored, 128, 128)
-    got = product(ops, packed, x, 128, 3)
-    assert np.array_equal(product(ops, packed, x, 128, 1), got)
+    packed = trellis_experts(ops, stored, 128, 128)
+    got = expert_product(ops, packed, x, 128, 3)
+    assert np.array_equal(expert_product(ops, packed, x, 128, 1), got)
     want = x @ decode_exl3(stored["trellis"], ones, ones, codebook).numpy()
     np.testing.assert_allclose(got, want, rtol=0, atol=0.01 * np.abs(want).max())
 
@@ -222,14 +235,14 @@ def test_exl3_sums_stay_exact_at_their_largest(kernels, codebook):
 def test_exl3_keeps_a_broken_activation_to_its_row(kernels, poison, size):
     ops, x = NativeOps("bfloat16", 1, kernels), normal(3, 256)
     x[1, 140], x[2] = poison, 0
-    packed = trellis_matrix(ops, random_matrix(torch.randn(128, 256))[0], 128, 256)
-    got = product(ops, packed, x, 128, size)
+    packed = trellis_experts(ops, random_matrix(torch.randn(128, 256))[0], 128, 256)
+    got = expert_product(ops, packed, x, 128, size)
     assert np.isfinite(got).sum(1).tolist() == [128, 0, 128] and not got[2].any()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("group, inputs", [(8, 77), (32, 77), (128, 300), (4096, 4096)])
-def test_fp8_products_keep_every_level_in_any_batch(kernels, dtype, group, inputs):
+def test_fp8_experts_keep_every_level_in_any_batch(kernels, dtype, group, inputs):
     """The first outputs have zeros and subnormals, which the others' lines lack."""
     ops, x, random = NativeOps(dtype, 3, kernels), normal(37, inputs), np.random.default_rng(0)
     data = random.integers(8, 127, (85, inputs), np.uint8)
@@ -239,10 +252,11 @@ def test_fp8_products_keep_every_level_in_any_batch(kernels, dtype, group, input
     rows = Levels(
         data.ravel(), 8 * inputs * np.arange(85), 8 * np.arange(inputs), False, scales, None
     )
-    packed = ops.matrix(MatrixShape(85, inputs), [[Part(Layout("float8", 8, group), 85, [rows])]])
-    got = product(ops, packed, x, 85, len(x))
+    part = Part(Layout("float8", 8, group), 85, [rows])
+    packed = ops.matrix(MatrixShape(85, inputs, 2), [[part]] * 2)
+    got = expert_product(ops, packed, x, 85, len(x))
     for size in (1, 2, 3, 4, 5, 6, 7, 8, 9, 17):
-        assert np.array_equal(product(ops, packed, x, 85, size), got)
+        assert np.array_equal(expert_product(ops, packed, x, 85, size), got)
     if dtype == "bfloat16" and group >= SPAN and rounds_to_bfloat16(ops.instruction_set):
         x = torch.tensor(x).bfloat16().float().numpy()
     levels = torch.tensor(data).view(torch.float8_e4m3fn).double().numpy()

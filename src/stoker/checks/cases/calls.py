@@ -77,6 +77,10 @@ class TracedMatrix:
     def kinds(self) -> set[str]:
         return {part.layout.kind for part in self.distinct_parts}
 
+    @property
+    def has_trellis_experts(self) -> bool:
+        return self.shape.experts > 1 and "trellis" in self.kinds
+
 
 @dataclass(frozen=True)
 class TracedAdapters:
