@@ -45,6 +45,7 @@ PARAMS = [
         "glm5-next bf16",
         full("glm5-next fp32"),
         full("dense int4"),
+        "dense int4 auto",  # On AVX2, its cache holds integers.
         "qwen3-next int8",
         "glm5-next int4",
         full("real"),
@@ -53,7 +54,7 @@ PARAMS = [
 def settings(request, tmp_path_factory):
     if request.param == "real":
         return {"model": downloaded(SMOL)}
-    kind, dtype = request.param.split()
+    kind, dtype, *cache = request.param.split()
     folder = tmp_path_factory.mktemp(kind)
     if kind.endswith("next"):
         write_hybrid(folder, f"tiny-{kind}", dtype=torch.bfloat16)
@@ -61,7 +62,11 @@ def settings(request, tmp_path_factory):
         family = {"dense": ("llama", WIDE), "moe": ("qwen3_moe", WIDE | MOE)}[kind]
         write_model(folder, family[0], dtype=torch.bfloat16, **family[1])
     if dtype.startswith("int"):
-        return {"model": folder, "quantization": dtype, "kv_cache_dtype": "fp8"}
+        return {
+            "model": folder,
+            "quantization": dtype,
+            "kv_cache_dtype": "auto" if cache else "fp8",
+        }
     names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
     return {"model": folder, "dtype": names[dtype]}
 

@@ -29,12 +29,7 @@ FP8_SCALED = 128  # values of a cached FP8 row that share an fp32 scale
 
 
 def kv_bytes_per_token(
-    heads: int,
-    head_dim: int,
-    dtype: Dtype,
-    fp8: bool = False,
-    value_dim: int = 0,
-    may_round: bool = False,
+    heads: int, head_dim: int, dtype: Dtype, fp8: bool = False, value_dim: int = 0
 ) -> int:
     """Values are as wide as keys, unless `value_dim` is given."""
     elements = heads * (padded(head_dim) + padded(value_dim or head_dim))

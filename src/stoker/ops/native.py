@@ -83,6 +83,7 @@ class NativeOps(Backend):
             round_to_bfloat16=dtype == "bfloat16",
             squeeze=squeeze,
         )
+        self.allows_integer_cache = True  # false if the user has named the cache's type
         self._adapter_arena = np.zeros(0, np.uint8)  # the part that is still free
         self._recording: list[Any] | None = None  # launches and host calls, while capturing
         self.instruction_set: str = self._kernels.__name__.rpartition("_kernels_")[2]
@@ -166,7 +167,8 @@ class NativeOps(Backend):
     def caches_integers(self, fp8: bool, may_round: bool) -> bool:
         """Returns whether such a KV cache holds 16-bit integers in place of bf16."""
         is_bfloat16 = self.dtype == "bfloat16" and not fp8
-        return may_round and is_bfloat16 and bool(self._kernels.has_integer_cache)
+        is_allowed = may_round and self.allows_integer_cache
+        return is_allowed and is_bfloat16 and bool(self._kernels.has_integer_cache)
 
     def row_cache(self, pages: Array, width: int, pool: int = 1, fp8: bool = False) -> RowCache:
         return self._kernels.RowCache(pages, self._kernels.Dtype[self.dtype], fp8, width, pool)

@@ -9,10 +9,16 @@ from stoker.ops.native import NativeOps
 from stoker.ops.torch import TorchOps
 from support.kernels.comparison import normal, put
 from support.kernels.sequences import PagedSequences
-from support.kernels.shared_prefixes import FAMILIES, attend_to_family
+from support.kernels.shared_prefixes import FAMILIES, HEADS, attend_to_family
 
 # Each is a dtype, and whether the cache may hold integers.
 ARITHMETICS = [("float32", False), ("bfloat16", False), ("bfloat16", True)]
+OPTIONS = {
+    "short window": AttentionOptions(window=300),
+    "long window": AttentionOptions(window=1000),
+    "sinks and a cap": AttentionOptions(sinks=3 * normal(HEADS), soft_cap=2.0),
+    "context parallel": AttentionOptions(rank=1, num_ranks=2),
+}
 
 
 def attend(ops, q, k, v, chunk, may_round=False, window=None):
@@ -55,12 +61,35 @@ def test_sharing_a_prefix_changes_no_bit(kernels, name, dtype, may_round):
         assert np.array_equal(got, want)
 
 
-@pytest.mark.parametrize("window", [300, 1000])
-def test_windows_over_a_shared_prefix_keep_their_bits(kernels, window):
-    ops, options = NativeOps("bfloat16", 2, kernels), AttentionOptions(window=window)
+@pytest.mark.parametrize("may_round", [False, True])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_over_a_shared_prefix_keep_their_bits(kernels, name, may_round):
+    one, many = NativeOps("bfloat16", 1, kernels), NativeOps("bfloat16", 5, kernels)
+    options = OPTIONS[name]
     for members in FAMILIES["branches"], FAMILIES["samples"]:
-        want = attend_to_family(ops, members, options, alone=True)
-        assert np.array_equal(attend_to_family(ops, members, options), want)
+        want = attend_to_family(one, members, options, may_round=may_round, alone=True)
+        assert np.array_equal(attend_to_family(many, members, options, may_round=may_round), want)
+
+
+@pytest.mark.parametrize(("dtype", "may_round"), ARITHMETICS)
+def test_rejected_drafts_leave_no_trace(kernels, dtype, may_round):
+    ops, (q, k, v) = NativeOps(dtype, 2, kernels), inputs(40, 24)
+    traffic = PagedSequences([40])
+    pages = traffic.pages(ops, PAGE_TOKENS * kv_bytes_per_token(1, 24, dtype))
+    cache = ops.kv_cache(pages, 1, 24, may_round=may_round)
+    ((whole, _),) = traffic.steps(ops, 40)
+
+    def step(out, batch, index):
+        (position,) = index[1]
+        slots = whole.slot_mapping[position : position + 4]
+        drafts = put(ops, 1000 * normal(len(slots), 24, seed=position))
+        ops.write_cache(cache, drafts, drafts, slots)
+        queries, keys, values = (put(ops, each[index[1]]) for each in (q, k, v))
+        ops.write_cache(cache, keys, values, batch.slot_mapping)
+        ops.attention(out, queries, cache, batch, 24**-0.5)
+
+    got = traffic.run(ops, 1, q.shape[1], step)[0]
+    assert np.array_equal(got, attend(ops, q, k, v, 40, may_round))
 
 
 @pytest.mark.parametrize(("dtype", "may_round"), ARITHMETICS)
@@ -91,6 +120,12 @@ def outlying_channels(q, k, v):
     v[:, 5] *= 20
 
 
+def keys_in_the_hundreds(q, k, v):
+    """Qwen2's first layer has such biases."""
+    k[:, 1:5] += [300, -120, 180, 60]
+    q[:, 2 :: k.shape[1]] += 15
+
+
 def a_sink_with_a_small_value(q, k, v):
     q[:, :: k.shape[1]] = 4
     k[0, 0] = 2 * k.shape[1] ** 0.5
@@ -104,7 +139,8 @@ def equal_and_largest(q, k, v):
 
 @pytest.mark.parametrize("dim", [6, 24, 64, 256])
 @pytest.mark.parametrize(
-    "change", [usual, outlying_channels, a_sink_with_a_small_value, equal_and_largest]
+    "change",
+    [usual, outlying_channels, keys_in_the_hundreds, a_sink_with_a_small_value, equal_and_largest],
 )
 def test_an_integer_cache_is_more_accurate_than_one_of_bf16(kernels, change, dim):
     ops = NativeOps("bfloat16", 2, kernels)

@@ -1,6 +1,7 @@
 // Cuts one step's attention into tasks. No bit of the result depends on the plan (see tree.h).
 #pragma once
 
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -93,6 +94,14 @@ class AttentionPlan {
     return queries;
   }
 
+  // Compares the page tables of two sequences over `count` segments, as `memcmp` does.
+  int compare_segments(const Sequence& a, const Sequence& b, int first, int count) const {
+    const auto& table = args_->batch.page_table;
+    const int page = first * kSegmentPages;
+    return std::memcmp(table[a.index] + page, table[b.index] + page,
+                       count * kSegmentPages * sizeof(int32_t));
+  }
+
   // Lists the sequences so that those whose page tables begin alike are neighbours.
   void order_sequences(int num_rows) {
     const int32_t* starts = args_->batch.starts;
@@ -108,17 +117,16 @@ class AttentionPlan {
       const int sharable = may_share ? std::max(0, args_->lasts[row]) / kSegmentTokens : 0;
       sequences_.push_back({index, row, count, sharable});
     }
-    auto begin = [&](const Sequence& each) { return args_->batch.page_table[each.index]; };
-    auto end = [&](const Sequence& each) { return begin(each) + each.sharable * kSegmentPages; };
+    // This is serial work in every layer, so long common prefixes are compared in bulk.
     std::sort(sequences_.begin(), sequences_.end(), [&](const Sequence& a, const Sequence& b) {
-      return std::lexicographical_compare(begin(a), end(a), begin(b), end(b));
+      const int order = compare_segments(a, b, 0, std::min(a.sharable, b.sharable));
+      return order ? order < 0 : a.sharable < b.sharable;
     });
     const Sequence* before = nullptr;
     for (Sequence& each : sequences_) {
-      if (before) {
-        const auto* differs =
-            std::mismatch(begin(each), end(each), begin(*before), end(*before)).first;
-        each.shared = int(differs - begin(each)) / kSegmentPages;
+      const int most = before ? std::min(each.sharable, before->sharable) : 0;
+      while (each.shared < most && compare_segments(each, *before, each.shared, 1) == 0) {
+        ++each.shared;
       }
       each.first_place = int(rows.size());
       for (int row = each.first_row; row < each.first_row + each.num_rows; ++row) {

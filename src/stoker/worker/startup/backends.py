@@ -79,6 +79,7 @@ def open_backend(
 
             # An encoder never decodes, so it is bound by arithmetic and not by reading weights.
             ops = open_native(dtype, plan_threads(threads), squeeze=not model.config.is_encoder)
+            ops.allows_integer_cache = settings.kv_cache_dtype == "auto"
         elif name == "torch":
             from stoker.ops.torch import TorchOps
 
