@@ -8,6 +8,7 @@ from stoker.ops.builds import instruction_sets
 from support.checkpoints.tiny import write_model
 
 
+@pytest.mark.full
 @pytest.mark.skipif("avx2" not in instruction_sets(), reason="needs a build with an integer cache")
 def test_a_cache_that_is_named_bfloat16_holds_no_integers(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_ISA", "avx2")
