@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from stoker.checks.cases.calls import COMPUTING_OPS, FUSABLE_OPS, Tracer
+from stoker.checks.cases.calls import COMPUTING_OPS, Tracer
 from stoker.checks.cases.case import cases_of
 from stoker.checks.cases.selection import at_sizes, for_a_first_start
 from stoker.checks.compare import Comparer
@@ -15,7 +15,7 @@ from stoker.checks.startup import CONTEXT_TOKENS
 from stoker.checks.triton import TritonExamination, VariantFinder
 from stoker.contract.settings import Settings
 from stoker.models.registry import read_config
-from stoker.ops.interface import AttentionOptions, Batch, Glu
+from stoker.ops.interface import AttentionOptions, Batch, Glu, StreamMixing
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.native import NativeOps
 from stoker.ops.rows import Part
@@ -61,6 +61,18 @@ def calls_of_other_models(ops):
         tracer.add(residual[:rows], hidden[:rows])
 
     tracer.capture(forward, 40)
+    return list(tracer.calls)
+
+
+def calls_that_are_fused_or_rare(ops):
+    """Records the ops that `enter_streams` stands for, and `copy`."""
+    tracer = Tracer(ops)
+    streams, mix, kept = tracer.buffer((37, 280)), tracer.buffer((37, 24)), tracer.buffer((37, 280))
+    mixing = StreamMixing(tracer.buffer((24,)), tracer.buffer((3,)), 1e-5, 1e-6, 20)
+    tracer.weigh_streams(mix, streams, mixing)
+    tracer.read_streams(kept[:, :70], streams, mix)
+    tracer.clear(mix)
+    tracer.copy(kept, streams)
     return list(tracer.calls)
 
 
@@ -161,7 +173,7 @@ def ragged_cases(ops):
     calls = at_sizes(calls_of_other_models(ops), {37})
     calls += at_sizes(calls_with_attention_options(ops), {37})
     calls += at_sizes(calls_of_an_encoder(ops), {37})
-    calls += calls_of_processed_logprobs(ops)
+    calls += calls_of_processed_logprobs(ops) + calls_that_are_fused_or_rare(ops)
     for name, changes in MODELS:
         calls += calls_of_model(ops, name, changes)
     for name, changes in MODELS_WITH_MORE_OPS:
@@ -185,6 +197,12 @@ def test_every_build_passes_in_every_type(native_ops):
     assert not {str(case): fault for case in cases if (fault := compare(case).fault)}
 
 
+@pytest.mark.parametrize("op", ["linear_pair", "norm_and_gate"])
+def test_the_cpus_fused_ops_pass(cases, op):
+    compare = comparer(NativeOps("float32", 1)).compare
+    assert {compare(case).fault for case in cases if case.call.op == op} == {None}
+
+
 def test_processed_logits_pass_with_their_infinities():
     ops = NativeOps("float32", 1)
     (call,) = calls_of_processed_logprobs(ops)
@@ -194,7 +212,7 @@ def test_processed_logits_pass_with_their_infinities():
 def test_every_op_is_found_out_if_it_does_nothing(monkeypatch, cases):
     """Inputs that left an op with no work would pass any kernel."""
     ops = NativeOps("float32", 1)
-    assert {case.call.op for case in cases} == COMPUTING_OPS - FUSABLE_OPS
+    assert {case.call.op for case in cases} == COMPUTING_OPS - {"rotate_and_cache"}
     monkeypatch.setattr(ops, "_issue", lambda launch: None)
     monkeypatch.setattr(ops, "reweigh", lambda *arguments: None)
     monkeypatch.setattr(ops, "sample", lambda logits, draws: np.zeros(len(draws), np.int32))
@@ -233,7 +251,7 @@ def test_the_cases_of_a_model_with_lora_exercise_its_adapters(monkeypatch, ignor
     ops = NativeOps("float32", 1)
     calls = calls_of_model(ops, "tiny-deepseek-v3", {"enable_lora": True, "max_loras": 4})
     cases = [case for call in calls for case in cases_of(call, 0) if "LoRA" in case.description]
-    assert {case.call.op for case in cases} == {"embed", "linear", "moe"}
+    assert {case.call.op for case in cases} == {"embed", "linear", "linear_pair", "moe"}
     if ignores_adapters:
         monkeypatch.setattr(ops, "_native_adapters", lambda adapters: None)
         monkeypatch.setattr(ops, "embed", lambda *given: NativeOps.embed(ops, *given[:-1]))

@@ -5,7 +5,7 @@ import inspect
 import pytest
 from triton.backends.compiler import GPUTarget
 
-from stoker.checks.cases.calls import COMPUTING_OPS, Tracer
+from stoker.checks.cases.calls import COMPUTING_OPS, Tracer, has_kernel
 from stoker.ops.backend import Backend
 from stoker.ops.native import NativeOps
 from stoker.ops.torch import TorchOps
@@ -33,10 +33,11 @@ def test_every_method_has_the_interfaces_names_order_and_defaults(backend):
     assert got == {name: parameters_of(getattr(Backend, name)) for name in defined}
 
 
-@pytest.mark.parametrize("op", sorted(COMPUTING_OPS))
+@pytest.mark.parametrize("op", sorted(COMPUTING_OPS - {"linear_pair"}))  # It takes no arrays.
 def test_the_tracer_records_the_same_call_from_keywords_as_from_positions(op):
     hardware = Hardware(GPUTarget("cuda", 90, 32), processors=132, shared_bytes=227 << 10)
-    tracer = Tracer(TritonOps("float32", 1, DryRunDevice(hardware)))  # it fuses every fusable op
+    gpu = TritonOps("float32", 1, DryRunDevice(hardware))
+    tracer = Tracer(gpu if has_kernel(gpu, op) else NativeOps("float32", 1))
     names = list(inspect.signature(getattr(Backend, op)).parameters)[1:]
     arguments = {name: tracer.buffer((2, width)) for width, name in enumerate(names, start=1)}
     getattr(tracer, op)(*arguments.values())

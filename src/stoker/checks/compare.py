@@ -25,6 +25,7 @@ INTEGER_ATTENTION_TOLERANCE = 2e-3  # over a cache of 16-bit integers
 TRELLIS_TWIN_TOLERANCE = 5e-4  # a value near a boundary may be rounded the other way
 ROUNDING_OPS = {
     "linear",
+    "linear_pair",
     "moe",
     "attention",
     "encoder_attention",

@@ -22,9 +22,10 @@ def work_of(case: Case, step: Step, dtype: Dtype, held_bytes: dict[TracedMatrix,
     arrays = {array for array in call.arguments_of(TracedArray) if len(array.shape) == 2}
     moved = sum(4.0 * min(rows, array.shape[0]) * array.shape[1] for array in arrays)
     operations = 0.0
-    if call.op == "linear":
-        moved += held_bytes[arguments.matrix]
-        operations = rows * arguments.matrix.shape.experts * _row_operations(arguments.matrix)
+    if call.op in ("linear", "linear_pair"):
+        for matrix in call.arguments_of(TracedMatrix):
+            moved += held_bytes[matrix]
+            operations += rows * matrix.shape.experts * _row_operations(matrix)
     elif call.op == "moe":
         matrices = arguments.gate_up, arguments.down
         count = arguments.down.shape.experts

@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.ops.backend import STORAGE_OPS, Backend, LowRank
-from stoker.ops.interface import Batch, BufferType
+from stoker.ops.interface import Batch, BufferType, Projection
 from stoker.ops.layouts import RUN, AdapterShape, Layout, MatrixShape
 from stoker.ops.rows import Part, Trellis
 
 # `Backend` states these in terms of other ops, and a backend may give them a kernel of their own.
-FUSABLE_OPS = {"copy", "rotate_and_cache", "enter_streams"}
+FUSABLE_OPS = {"copy", "rotate_and_cache", "enter_streams", "linear_pair", "norm_and_gate"}
 COMPUTING_OPS = (Backend.__abstractmethods__ - STORAGE_OPS) | FUSABLE_OPS
 
 RAGGED_ROWS = 37  # a step size that is no multiple of a tile, and spans two recurrence chunks
@@ -166,10 +166,16 @@ class Tracer:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Records an op that the backend implements, and runs any other as `Backend` does."""
-        is_inherited = getattr(type(self._backend), name) is getattr(Backend, name)
-        if name in COMPUTING_OPS and not is_inherited:
+        if has_kernel(self._backend, name):
             return partial(self._record, name)
         return partial(getattr(Backend, name), self)
+
+    def linear_pair(self, first: Projection, second: Projection) -> None:
+        """Each product is also recorded alone, since a pair gets the larger of their tolerances."""
+        for each in (first, second):
+            self.linear(**each._asdict())
+        if has_kernel(self._backend, "linear_pair"):
+            self._record("linear_pair", first, second)
 
     def buffer(self, shape: tuple[int, ...], dtype: BufferType = "float32") -> NDArray[Any]:
         return np.zeros(shape, dtype)
@@ -233,6 +239,11 @@ class Tracer:
         self.calls[call] = None
         self.pulse()
         return np.zeros(call.rows, np.int32)
+
+
+def has_kernel(backend: Backend, name: str) -> bool:
+    """Returns whether this names an op that the backend computes itself, and not by other ops."""
+    return name in COMPUTING_OPS and getattr(type(backend), name) is not getattr(Backend, name)
 
 
 def halves(shape: MatrixShape, part: TracedPart) -> int:

@@ -170,7 +170,7 @@ def _describe_operands(call: Call) -> str:
         words.append(f"window {call.arguments['options'].window}")
     if call.op == "encoder_attention" and call.arguments["window"] is not None:
         words.append(f"window {call.arguments['window']}")
-    if call.op == "activate":
+    if call.op in ("activate", "norm_and_gate"):
         words.append(call.arguments["kind"])
     return ", ".join(words)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.checks.cases.adapters import choose_slots
 from stoker.checks.cases.values import Random
 from stoker.contract.settings import PAGE_TOKENS
-from stoker.ops.interface import Adapters
+from stoker.ops.interface import Adapters, Projection
 
 # An op's arguments by name. Arrays are NumPy views, and matrices and caches stay traced.
 Arguments = SimpleNamespace
@@ -30,8 +30,9 @@ def prepare(op: str, random: Random, arguments: Arguments) -> None:
     if op in _PREPARERS:
         _PREPARERS[op](random, arguments)
     for value in vars(arguments).values():
-        if isinstance(value, Adapters):
-            choose_slots(random, value)
+        adapters = value.adapters if isinstance(value, Projection) else value
+        if isinstance(adapters, Adapters):
+            choose_slots(random, adapters)
 
 
 def erase_undefined(op: str, arguments: Arguments) -> None:

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from stoker.checks.cases.calls import COMPUTING_OPS, has_kernel
 from stoker.contract.errors import StartupError
 from stoker.contract.settings import PAGE_TOKENS
 from stoker.manifest.handles import Handle
 from stoker.manifest.records import CacheSpec, MatrixSpec
-from stoker.ops.backend import STORAGE_OPS, Backend
+from stoker.ops.backend import Backend
 from stoker.ops.interface import Batch
 from stoker.ops.native import NativeOps
 from stoker.worker.model.rank_model import RankModel
 
 REPORT_SECONDS = 10
 OUTSIDE = "outside kernels"
-FUSED_OPS = {"copy", "enter_streams", "linear_pair", "norm_and_gate"}  # with kernels of their own
 NEEDS_NATIVE = "--enable-step-profile needs --backend native"
 
 
@@ -61,8 +61,9 @@ class Profile:
         self._op_began = 0.0
         self._step_began: float | None = None
         self._last_report = 0.0
-        for name in (Backend.__abstractmethods__ - STORAGE_OPS) | FUSED_OPS:
-            setattr(ops, name, self._timed(name, getattr(ops, name)))
+        for name in COMPUTING_OPS:
+            if has_kernel(ops, name):
+                setattr(ops, name, self._timed(name, getattr(ops, name)))
 
     def add_weight(self, handle: Handle[Any]) -> None:
         """Notes a weight that was just loaded. It may be packed in fewer bits than declared."""
