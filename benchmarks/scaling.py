@@ -17,9 +17,11 @@ import random
 import re
 import socket
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -254,23 +256,34 @@ def total_time(by_op: dict[str, Costs], bandwidth: float = float("inf")) -> floa
     return sum(max(costs.time, costs.nbytes / bandwidth) for costs in by_op.values())
 
 
-def second_core_slowdown(ops: NativeOps, pool: Any) -> float:
+def second_core_slowdown(cores: list[int]) -> float:
     """Returns how many times slower a core multiplies, from its caches, while the other does too.
 
-    It is 1 for cores of their own. A virtual machine's two may be threads of one physical core.
+    It is 1 for cores of their own. A virtual machine's two may be threads of one physical core. The
+    two share no work, data or thread pool, so no fault in the sharing of a step can hide in this.
     """
-    side, rows = 1024, 1024
-    values = np.random.default_rng(0).standard_normal((side, side), np.float32)
-    part = Part(Layout.plain(ops.dtype), side, [Floats(values.view(np.uint8), "float32")])
-    matrix = ops.matrix(MatrixShape(side, side), [[part]])
-    out = ops.buffer((rows, side))
+    side, seconds = 512, 0.05
 
-    def multiply() -> None:
-        for _ in range(5):
-            ops.linear(out, values[:rows], matrix)
+    def rate_on(core: int, together: threading.Barrier) -> float:
+        os.sched_setaffinity(0, {core})  # This pins only the calling thread.
+        ops = NativeOps("bfloat16", 1)
+        values = np.random.default_rng(0).standard_normal((side, side), np.float32)
+        part = Part(Layout.plain(ops.dtype), side, [Floats(values.view(np.uint8), "float32")])
+        matrix = ops.matrix(MatrixShape(side, side), [[part]])
+        out = ops.buffer((side, side))
+        ops.linear(out, values, matrix)
+        together.wait()
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < seconds:
+            ops.linear(out, values, matrix)
+            count += 1
+        return count / elapsed
 
-    multiply()
-    return max(1, 2 * time_step(multiply) / record_step(pool, multiply, 1).time)
+    def total_rate(busy: list[int]) -> float:
+        with ThreadPoolExecutor(len(busy)) as threads:
+            return sum(threads.map(rate_on, busy, [threading.Barrier(len(busy))] * len(busy)))
+
+    return max(1, sum(total_rate([core]) for core in cores) / total_rate(cores))
 
 
 def time_on_two_cores(by_op: dict[str, Costs], slowdown: float, bandwidth: float) -> float:
@@ -323,7 +336,7 @@ def measure(
                     steps.append(result)
             gains.append(result.time / time_step(step))
             barriers.append(1e9 * pool.time_jobs(2000))
-            slowdowns.append(second_core_slowdown(lister.ops, pool))
+            slowdowns.append(second_core_slowdown(args.cores))
             if len(bandwidths) < args.rounds:
                 bandwidths.append(lister.ops.read_bandwidth() / 1e9)
     barrier = 1e3 * args.barrier if args.barrier else statistics.median(barriers)
@@ -335,10 +348,12 @@ def measure(
 
     one, two = (step_costs(threads, [1] * len(ops)) for threads in (1, 2))
     slowdown, bandwidth, measured = map(statistics.median, (slowdowns, bandwidths, gains))
-    gain = total_time(one) / time_on_two_cores(two, slowdown, bandwidth)
+    plain = total_time(one) / total_time(two)
+    limited = total_time(one) / time_on_two_cores(two, slowdown, bandwidth)
     print(f"  Two cores read {bandwidth:.0f} GB/s, and slow each other {slowdown:.2f} times.")
-    print(f"  From one core to two, the slice gains {gain:.2f} by prediction", end="")
-    print(f" and {measured:.2f} by measurement ({gain / measured - 1:+.0%}).")
+    print(f"  From one core to two, the slice gains {measured:.2f} by measurement. Predicted:")
+    print(f"    {plain:.2f} ({plain / measured - 1:+.0%}) with the table's assumptions")
+    print(f"    {limited:.2f} ({limited / measured - 1:+.0%}) with this bandwidth and slowdown")
 
     weights = weights_of(ops, cut)
     one = step_costs(1, weights)
@@ -376,8 +391,8 @@ def main() -> None:
     add("--barrier", type=float, help="µs between two of its threads; by default this machine's")
     args = parser.parse_args()
 
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
+    args.cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(args.cores) < 2:
         parser.error("it needs two cores")
     print("These are PREDICTIONS from one core's task costs. Only the gain to two is measured.")
     for model in args.models:
@@ -385,7 +400,7 @@ def main() -> None:
             shapes = [name for name in args.shapes if SHAPES[name].has_mtp == has_mtp]
             if not shapes:
                 continue
-            os.sched_setaffinity(0, cores[:2])
+            os.sched_setaffinity(0, args.cores)
             worker, lister = start(model, has_mtp=has_mtp)
             for name in shapes:
                 print(f"\n{model}, {name}, on {worker.ops.description}", flush=True)

@@ -57,16 +57,16 @@ def test_the_script_runs_on_a_tiny_model(model, monkeypatch, tmp_path, capsys, n
     (tmp_path / name).mkdir()
     shutil.copy(BENCHMARKS / f"configs/tiny/{name}.json", tmp_path / name / "config.json")
     monkeypatch.setattr(scaling, "CONFIGS", tmp_path)
-    monkeypatch.setattr(scaling, "second_core_slowdown", lambda ops, pool: 1)
+    monkeypatch.setattr(scaling, "second_core_slowdown", lambda cores: 1)
     monkeypatch.setenv("STOKER_THREADS", "2")
     own = scaling.SHAPES[shape]._replace(num_cached_tokens=64)
     monkeypatch.setitem(scaling.SHAPES, "mtp", own)
     monkeypatch.setattr(scaling, "MAX_TOKENS", 600)
     worker, lister = scaling.start(name, has_mtp=own.has_mtp)
     options = {"rounds": 1, "seconds": 0, "barrier": 0.1, "bandwidth": float("inf"), "ops": 99}
-    args = argparse.Namespace(threads=[8], explain=8, **options)
+    args = argparse.Namespace(threads=[8], explain=8, cores=[0, 1], **options)
     scaling.measure(worker, lister, scaling.SLICES[name], own, args)
     printed = capsys.readouterr().out
-    assert re.search(r"by prediction and [\d.]+ by measurement", printed)
+    assert re.search(r"[\d.]+ by measurement. Predicted:(\n +[\d.]+ \(.*){2}", printed)
     assert {"moe", "delta_rule", "Python"} <= set(printed.split())
     assert ("copy" in printed.split()) == own.has_mtp
