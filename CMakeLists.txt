@@ -21,6 +21,9 @@ function(add_kernels isa)
   # which would make bits depend on the batch. The kernels fuse explicitly instead.
   target_compile_options(_kernels_${isa} PRIVATE
     -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  if(isa STREQUAL "amx")  # Older Clangs spell these macros without the middle underscore.
+    target_compile_definitions(_kernels_amx PRIVATE __AMX_TILE__=1 __AMX_INT8__=1)
+  endif()
   target_link_libraries(_kernels_${isa} PRIVATE Threads::Threads)
   install(TARGETS _kernels_${isa} LIBRARY DESTINATION stoker/ops)
 endfunction()

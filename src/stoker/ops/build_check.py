@@ -19,12 +19,17 @@ from numpy.typing import NDArray
 
 from stoker.ops.layouts import Layout, MatrixShape
 from stoker.ops.packing import Packer
-from stoker.ops.rows import Floats, Part
+from stoker.ops.rows import Floats, Levels, Part
 
-SHAPE = MatrixShape(outputs=72, inputs=176)  # Both end in a part of a strip or of a span.
+# It ends in a part of a strip and of a span. Its panels are whole, or it would not be squeezed.
+SHAPE = MatrixShape(outputs=80, inputs=176)
 BATCHES = (53, 13, 1)  # the rows of several tall tiles, of one short tile, and of a decode
+SQUEEZED = "squeezed bf16"
+# Each takes its own path through AMX or i8mm.
 LAYOUTS = {
     "bf16": Layout.plain("bfloat16"),
+    SQUEEZED: Layout.plain("bfloat16"),
+    "fp8": Layout("float8", bits=8, group=64),
     "int4": Layout.rounded("int4", SHAPE.inputs),
     "int6": Layout.rounded("int6", SHAPE.inputs),
     "int8": Layout.rounded("int8", SHAPE.inputs),
@@ -33,6 +38,13 @@ LAYOUTS = {
 TOLERANCE = 0.02
 MAX_SECONDS = 20
 PASSED = "passed"
+
+
+class _RoundingPacker(Packer):
+    """Gives a dense FP8 matrix the kernel of experts, which is the one that uses AMX."""
+
+    def _may_round(self, shape: MatrixShape, kind: str) -> bool:
+        return True
 
 
 def find_fault(kernels: Any, reference: Any) -> str | None:
@@ -46,9 +58,9 @@ def find_fault(kernels: Any, reference: Any) -> str | None:
 
 def _compare(kernels: Any, reference: Any) -> str:
     weights, x = np.split(_noise(SHAPE.outputs + BATCHES[0], SHAPE.inputs), [SHAPE.outputs])
-    for name, layout in LAYOUTS.items():
-        (want,) = _products(reference, layout, weights, [x])
-        got, *fewer = _products(kernels, layout, weights, [x[-rows:] for rows in BATCHES])
+    for name in LAYOUTS:
+        (want,) = _products(reference, name, weights, [x])
+        got, *fewer = _products(kernels, name, weights, [x[-rows:] for rows in BATCHES])
         if not np.abs(got - want).max() <= TOLERANCE * np.abs(want).max():  # NaN fails too
             return f"a product in {name} is wrong"
         if not all(np.array_equal(each, got[-len(each) :]) for each in fewer):
@@ -62,12 +74,24 @@ def _noise(rows: int, columns: int) -> NDArray[np.float32]:
     return values.astype(np.float32).reshape(rows, columns)
 
 
+def _rows(layout: Layout, weights: NDArray[np.float32]) -> Floats | Levels:
+    """The kernels round floats to any layout but FP8, whose levels are made up from them here."""
+    if layout.kind != "float8":
+        return Floats(weights.view(np.uint8), "float32")
+    levels = (np.abs(weights) * 126).astype(np.uint8)  # 127 would be NaN.
+    levels[weights < 0] |= 0x80
+    row_bits = np.arange(SHAPE.outputs) * 8 * SHAPE.inputs
+    input_bits = np.arange(SHAPE.inputs) * 8
+    scales = 2 + weights[:, :: layout.group]
+    return Levels(levels.ravel(), row_bits, input_bits, signed=False, scales=scales, zeros=None)
+
+
 def _products(
-    kernels: Any, layout: Layout, weights: NDArray[np.float32], batches: list[NDArray[np.float32]]
+    kernels: Any, name: str, weights: NDArray[np.float32], batches: list[NDArray[np.float32]]
 ) -> list[NDArray[np.float32]]:
     pool = kernels.Pool(1)
-    packer = Packer(kernels, pool, round_activations=True, squeeze=True)
-    part = Part(layout, SHAPE.outputs, [Floats(weights.view(np.uint8), "float32")])
+    packer = _RoundingPacker(kernels, pool, round_activations=True, squeeze=name == SQUEEZED)
+    part = Part(LAYOUTS[name], SHAPE.outputs, [_rows(LAYOUTS[name], weights)])
     matrix = packer.assemble(SHAPE, packer.pack(SHAPE, [[part]]))
     glu = kernels.Glu(kernels.GluActivation["silu"], np.inf, 1, 0)  # unused without a gate
     results = [np.zeros((len(x), SHAPE.outputs), np.float32) for x in batches]

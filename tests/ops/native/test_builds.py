@@ -91,6 +91,37 @@ def test_one_that_fails_gives_way_to_the_next_best(amx, linear, fault, monkeypat
         builds.load_kernels()
 
 
+@pytest.mark.parametrize("kind", ["float8", "int4", "int6", "int8"])
+def test_the_check_tries_the_kernels_that_round_activations(amx, kind):
+    class Matrix(REAL.Matrix):
+        def __init__(self, dtype, *rest):
+            super().__init__(dtype, *rest)
+            self.is_broken = dtype == REAL.Dtype[kind]
+
+        def scale(self, *arguments):
+            *_, rounds = arguments
+            return illegal() if self.is_broken and rounds else super().scale(*arguments)
+
+    amx.Matrix = Matrix
+    assert build_check.find_fault(amx, REAL) == "it crashed (Illegal instruction)"
+
+
+@pytest.mark.parametrize("is_squeezed", [False, True])
+def test_the_check_tries_plain_and_squeezed_bfloat16(amx, is_squeezed):
+    class Matrix(REAL.Matrix):
+        def __init__(self, dtype, *rest):
+            super().__init__(dtype, *rest)
+            self.is_bfloat16 = dtype == REAL.Dtype.bfloat16
+
+        def adopt(self, memory, squeeze_tables):
+            if self.is_bfloat16 and bool(squeeze_tables) == is_squeezed:
+                illegal()
+            super().adopt(memory, squeeze_tables)
+
+    amx.Matrix = Matrix
+    assert build_check.find_fault(amx, REAL) == "it crashed (Illegal instruction)"
+
+
 def test_without_permission_amx_is_not_tried(amx):
     amx.request_amx, amx.linear = lambda: errno.EPERM, illegal
     refusal = "Linux does not let this process use AMX (Operation not permitted)"
