@@ -60,8 +60,9 @@ STOKER_INLINE void interleave_lines(typename Format::Stored* __restrict blocks,
 // Gathers the first 16 rows of a list into blocks: as keys and, unless `values` is null, also as
 // values, whose blocks lie `value_stride` elements apart. A shorter list is padded with zeros.
 template <class Format>
-void gather_page(typename Format::Stored* keys, const RowList& rows,
-                 typename Format::Stored* values = nullptr, int value_stride = 0) {
+__attribute__((noinline)) void gather_page(typename Format::Stored* keys, const RowList& rows,
+                                           typename Format::Stored* values = nullptr,
+                                           int value_stride = 0) {
   using Stored = typename Format::Stored;
   const RowCache cache = *rows.cache;
   const RowList list{&cache, rows.pages, rows.indices, rows.first, rows.count};

@@ -32,7 +32,7 @@ STOKER_INLINE Keys grade_of(Keys keys) {
 }
 
 // Returns a bound on the length of any sum of `count` vectors, each times a factor from 0 to 1.
-inline float longest_sum(const float* vectors, int count, int width) {
+__attribute__((noinline)) inline float longest_sum(const float* vectors, int count, int width) {
   float square = 0;
   for (int one = 0; one < count; ++one) {
     for (int other = 0; other <= one; ++other) {
@@ -114,7 +114,7 @@ class RoundedQueries {
 
   // Writes the grades of one strip's bounds. An input that is not finite gives the highest grade.
   // Meanwhile it prefetches from `ahead`, which it advances as far as `end`.
-  template <class Dots = Dot<8>>
+  template <class Dots>
   void bound_strip(Grade* bounds, const Words* strip, const Words*& ahead, const Words* end) const {
     Vec totals[kStripVecs] = {};
     for (int head = 0; int height : heights_) {

@@ -127,7 +127,8 @@ void scan_in_waves(Pool& pool, const Selection& args, std::vector<Scan>& scans) 
 }
 
 // Selects the tokens of every row. Where a sequence has many rows with long contexts, as in a
-// prefill, they search for their pools. Other rows scan them all, which gives the same selection.
+// prefill, they search for their pools. Other rows, and those whose search is given up, scan them
+// all, which gives the same selection.
 template <class Format>
 void select_tokens(Pool& pool, int rows, const Selection& args) {
   constexpr int kScanRows = 8;
@@ -136,10 +137,11 @@ void select_tokens(Pool& pool, int rows, const Selection& args) {
   // A row with no more pools than this selects them all, unless its candidates need their scores.
   const int max_unscored_pools = args.candidates.data ? -1 : args.budget();
   std::vector<int> unscored_rows;
+  std::vector<uint8_t> is_found(rows);  // by a search
   std::vector<Scan> scans;
   for (int sequence = 0; args.batch.starts[sequence] < rows; ++sequence) {
     int row = args.batch.starts[sequence];
-    int end = args.batch.starts[sequence + 1];
+    const int end = args.batch.starts[sequence + 1];
     for (; row < end && args.pools(row) <= max_unscored_pools; ++row) {
       unscored_rows.push_back(row);
     }
@@ -152,12 +154,18 @@ void select_tokens(Pool& pool, int rows, const Selection& args) {
       if (searching.count >= min_searching_rows) {
         search_pools<Format>(pool, args, searching, [&](int at, const ScoredPools& best) {
           write_selection(args, at, best.scores, best.pools.data());
+          is_found[at] = true;
         });
-        end = searching.first;
       }
     }
-    for (; row < end; row += kScanRows) {
-      const RowRun run{sequence, row, std::min(kScanRows, end - row)};
+    for (; row < end; ++row) {
+      if (is_found[row]) {
+        continue;
+      }
+      RowRun run{sequence, row, 1};
+      for (; run.count < kScanRows && row + 1 < end && !is_found[row + 1]; ++row) {
+        ++run.count;
+      }
       const int pools = args.pools(run.last());
       scans.push_back({run, pools, {nullptr, round_up(pools, kSide), pools}});
     }

@@ -75,7 +75,8 @@ struct SegmentPrefetcher {
 };
 
 // Normalises one line's merged result, and stores it.
-inline void write_line(const LatentAttention& args, int line, const float* total) {
+__attribute__((noinline)) inline void write_line(const LatentAttention& args, int line,
+                                                 const float* total) {
   const int row = line / args.heads();
   const int head = line % args.heads();
   const int width = args.latents.width;

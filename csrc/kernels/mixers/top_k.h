@@ -41,7 +41,8 @@ STOKER_INLINE uint64_t lanes_within(Ints keys, int32_t low, int32_t high) {
 // Writes the indices of the keys from `low` to `high` in ascending order, and returns their number.
 // `indices` needs room for as many as there are keys.
 template <class Key>
-int list_within(int32_t* indices, std::span<const Key> keys, int32_t low, int32_t high) {
+__attribute__((noinline)) int list_within(int32_t* indices, std::span<const Key> keys, int32_t low,
+                                          int32_t high) {
   constexpr int kRun = 64;
   const int size = low <= high ? int(keys.size()) : 0;
   int count = 0;
@@ -89,7 +90,7 @@ inline int count_above(std::span<const int32_t> keys, int32_t limit) {
 
 // Returns a cutoff that at least `count` keys reach and at most `count` exceed, or the lowest key
 // if there are too few. It bisects the range of values, which takes no branch for each key.
-inline int32_t find_cutoff(std::span<const int32_t> keys, int count) {
+__attribute__((noinline)) inline int32_t find_cutoff(std::span<const int32_t> keys, int count) {
   if (int(keys.size()) < count) {
     return kLowestKey;
   }

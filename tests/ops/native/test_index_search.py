@@ -44,6 +44,10 @@ def inputs(kind, length, heads, dim):
             weights = None
         case "negative weights":
             weights = -np.abs(weights)
+        case "positive weights":
+            weights = np.abs(weights)
+        case "huge keys":
+            keys[::97] *= np.geomspace(1e15, 1e37, len(keys[::97]))[:, None]
         case "ties":
             keys = keys[np.arange(length) % 50]
         case "near ties":  # Keys differ by about as much as rounding them to 8 bits does.
@@ -64,6 +68,7 @@ def inputs(kind, length, heads, dim):
 KINDS = [
     *("normal", "unweighted", "negative weights", "ties", "near ties"),
     *("any scale", "tiny keys", "zeros", "not finite"),
+    *("positive weights", "huge keys"),
 ]
 
 
@@ -117,6 +122,16 @@ def test_a_bound_holds_at_its_worst(kernels, query, winner, loser):
 )
 def test_searches_of_other_shapes(native_ops, length, heads, dim, budget, fp8):
     assert_same_together_and_apart(native_ops, inputs("normal", length, heads, dim), budget, fp8)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("hopeless", [[0, 3, 4, 39], range(5, 40)], ids=["a few", "most"])
+def test_rows_whose_bounds_rule_nothing_out_are_scanned(kernels, hopeless, threads):
+    """A query that is not finite gives every pool the highest bound."""
+    keys, queries, weights = normal(2203, 16), normal(40, 8, 16, seed=1), normal(40, 8, seed=2)
+    queries[list(hopeless), 0, 0] = np.inf
+    ops = NativeOps("bfloat16", threads, kernels)
+    assert_same_together_and_apart(ops, (keys, queries, weights), budget=20)
 
 
 @pytest.mark.parametrize("together", [True, False])
