@@ -68,7 +68,7 @@ void score_in_place(int32_t* scores, const Words* queries, std::span<const float
     }
   };
   RowPrefetcher{keys}.fetch(kGroupsAhead * kLanes);
-  ROLLED_FOR (int group = 0; group < kGroupsAhead && keys.count > 0; ++group) {
+  for (int group = 0; group < kGroupsAhead && keys.count > 0; ++group) {
     locate(group * kLanes);
   }
   for (int at = 0; at < keys.count; at += kLanes) {

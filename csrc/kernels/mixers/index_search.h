@@ -29,7 +29,9 @@ inline int min_searched_pools(const Selection& args) {
       args.cache.width > kWidestBoundedKey) {
     return INT32_MAX;
   }
-  return std::max(2048, 8 * args.budget());
+  // A search gathers a key for each score, which counts for more in FP8, or with few heads.
+  const bool is_gathering_costly = args.cache.fp8 || args.heads() < 32;
+  return std::max(2048, (is_gathering_costly ? 16 : 8) * args.budget());
 }
 
 constexpr int kSampledPools = 64;  // from which a row's heads are chosen

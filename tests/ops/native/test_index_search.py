@@ -115,7 +115,7 @@ def test_a_bound_holds_at_its_worst(kernels, query, winner, loser):
     "length, heads, dim, budget, fp8",
     [
         (2052, 13, 21, 1, False),  # Only the last five rows have enough pools to search.
-        (2500, 8, 40, 300, True),
+        (2500, 8, 40, 150, True),
         full(25_000, 32, 128, 512, False),
         full(9000, 64, 1024, 64, False),
     ],
@@ -135,7 +135,7 @@ def test_rows_whose_bounds_rule_nothing_out_are_scanned(kernels, hopeless, threa
 
 
 @pytest.mark.parametrize("together", [True, False])
-@pytest.mark.parametrize("budget", [3, 200])
+@pytest.mark.parametrize("budget", [3, 140, 200])
 def test_long_contexts_match_the_twin(kernels, budget, together):
     """Whole numbers make scores exact, and full of ties."""
     arrays = [each.round() for each in inputs("normal", 2300, 9, 8)]
