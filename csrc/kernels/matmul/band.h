@@ -105,10 +105,27 @@ STOKER_INLINE void multiply_strips(Decoder& decoder, const Product& shared,
   }
 }
 
+// A kernel that streams weights prefetches a few KiB ahead of its reads, and so never its first
+// bytes. This fetches those, which then arrive while the operands are converted.
+inline void prefetch_start(const Matrix& matrix, int begin, int end) {
+  constexpr int kBytes = 6144;
+  const Strip strip = matrix.strip(begin, std::min(end, round_up(begin + 1, kMaxPanels)) - begin);
+  const int streams = strip.stride == matrix.panel_bytes() ? 1 : strip.panels;
+  for (int at = 0; at < kBytes / streams; at += 64) {
+    for (int stream = 0; stream < streams; ++stream) {
+      __builtin_prefetch(strip.data + stream * strip.stride + at);
+    }
+  }
+  compiler_barrier();  // Otherwise GCC may drop a call that does nothing but prefetch.
+}
+
 // Multiplies one band by panels [begin, end).
 template <class Decoder>
 void multiply_band(const Product& shared, const Operands& source, int begin, int end) {
   Decoder decoder(shared.part->matrix, shared.rows);
+  if (begin < end && decoder.tiling.tiles == 1) {
+    prefetch_start(shared.part->matrix, begin, end);
+  }
   const auto* operands = band_operands(decoder, shared, source);
   if constexpr (requires { &Decoder::multiply_runs; }) {
     decoder.multiply_runs(shared, operands, begin, end);
