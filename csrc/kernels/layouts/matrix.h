@@ -14,7 +14,7 @@
 //
 //   operand   an activation, converted to the type in which it is multiplied
 //   tile      a few rows, whose sums for one strip fit in registers (see matmul/tile.h)
-//   band      a run of tiles whose operands fit in the L2 cache (see matmul/gemm.h)
+//   band      a run of tiles whose operands fit in the L2 cache (see matmul/job.h)
 #pragma once
 
 #include <memory>
@@ -92,7 +92,7 @@ struct Scaling {
   bool has_minimums = false;
   int super_group = 0;  // inputs that share a super-scale; a multiple of `group`
   ScaleDtype super_dtype = ScaleDtype::kFloat32;
-  bool integer = false;  // whether activations may be quantised, for integer dot products
+  bool integer = false;  // whether activations may be rounded: to integers, or to bf16 for FP8
 
   bool has_corrections() const { return has_zeros || has_minimums; }
 };
