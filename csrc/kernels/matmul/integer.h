@@ -81,7 +81,13 @@ class TileSums {
   static constexpr int index(int vec, int row) {
     return (vec / kSideVecs * Height + row) * kSideVecs + vec % kSideVecs;
   }
-  STOKER_INLINE Vec get(int at) const { return kHeld ? held_[at] : load(out_ + at * kLanes); }
+  STOKER_INLINE Vec get(int at) const {
+    if constexpr (kHeld) {
+      return held_[at];
+    } else {
+      return load(out_ + at * kLanes);
+    }
+  }
   STOKER_INLINE void set(int at, Vec sum) {
     if constexpr (kHeld) {
       held_[at] = sum;
@@ -93,8 +99,8 @@ class TileSums {
  private:
   static constexpr int kCount = Height * Panels * kSideVecs;
   static constexpr bool kHeld = kCount + Height * Vecs <= kSumRegisters;
-  float* __restrict out_;
-  Vec held_[kCount];
+  float* out_;
+  Vec held_[kHeld ? kCount : 1];
 };
 
 // Adds one run's products to `out`, for a tile's rows from `First` on, and for `Vecs` registers of
@@ -189,11 +195,13 @@ struct Ahead {
 };
 
 // Sets out[panel][height][16] to operands[span][height] times unpacked panels. `factors` is
-// [panel][run].
-template <int Runs, int Height = 1, int Bits>
-void multiply_unpacked(float* __restrict out, const Span<Bits>* operands, int height, int spans,
-                       const UnpackedSpan<Bits>* weights, const Factors* factors,
-                       bool has_corrections, Ahead ahead) {
+// [panel][run]. Only a band of several tiles is unpacked, so none is under half the full height.
+template <int Runs, int Height = kIntegerTileRows / 2, int Bits>
+__attribute__((noinline)) void multiply_unpacked(float* __restrict out, const Span<Bits>* operands,
+                                                 int height, int spans,
+                                                 const UnpackedSpan<Bits>* weights,
+                                                 const Factors* factors, bool has_corrections,
+                                                 Ahead ahead) {
   if constexpr (Height < kIntegerTileRows) {
     if (height > Height) {
       return multiply_unpacked<Runs, Height + 1>(out, operands, height, spans, weights, factors,
