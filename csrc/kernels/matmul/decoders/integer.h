@@ -73,7 +73,7 @@ struct IntegerDecoder {
 #if defined(__AMX_INT8__) || defined(__ARM_FEATURE_MATMUL_INT8)
     return multiply_arranged<Runs, Bits>;
 #else
-    return multiply_unpacked<Runs, 1, Bits>;
+    return multiply_unpacked<Runs, kIntegerTileRows / 2, Bits>;
 #endif
   }
 
