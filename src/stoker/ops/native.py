@@ -9,7 +9,8 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +49,8 @@ PULSE_SECONDS = 0.05  # A replay returns to Python about this often, for a heart
 ADAPTER_ARENA_BYTES = 256 << 20  # Small matrices' adapter slots share huge pages of this much.
 
 
-class _Replay(NamedTuple):
+@dataclass(frozen=True)
+class _Replay:
     parts: list[Any]  # tapes, and the host calls between them
     play: Callable[[Any, int], None]
 

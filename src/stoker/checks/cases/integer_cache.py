@@ -38,7 +38,8 @@ def to_integers(cache: TracedKvCache, pages: Pages) -> Pages:
     pieces = ((exponents + 127)[..., None, :] >> SHIFTS[:, None] & 3).reshape(*keys.shape[:2], -1)
     first = keys[..., : pieces.shape[-1]]
     first[:] = np.rint((first - pieces) / 4) * 4 + pieces
-    return np.rint(_join(keys, values, len(pages))).astype(np.int16).view(np.uint8)
+    integers: NDArray[np.int16] = np.rint(_join(keys, values, len(pages))).astype(np.int16)
+    return integers.view(np.uint8)
 
 
 def from_integers(cache: TracedKvCache, pages: Pages) -> Pages:

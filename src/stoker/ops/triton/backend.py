@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from stoker.contract.settings import Dtype
-from stoker.ops.backend import Restore
+from stoker.ops.backend import Capture, Restore
 from stoker.ops.storages import free_storages
 from stoker.ops.triton.devices.base import EVERY_ROW, Device
 from stoker.ops.triton.gated_streams import GatedStreams
@@ -119,7 +119,7 @@ class TrialOps(TritonOps):
     collective is connected before the GPU's memory is measured.
     """
 
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+    def capture(self, forward: Callable[[int], object], most_rows: int) -> Capture:
         if self.eager:
             self.device.live.fill_(0)
             for size in buckets(most_rows):

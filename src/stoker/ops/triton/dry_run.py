@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.ops.backend import Capture
 from stoker.ops.layouts import padded
 from stoker.ops.triton.backend import TritonOps
 from stoker.ops.triton.devices.base import Device, Grid
@@ -53,9 +54,11 @@ class DryRunDevice(Device):
 class DryRunOps(TritonOps):
     is_dry_run = True
 
-    def capture(self, forward: Callable[[int], object], most_rows: int) -> Callable[[int], object]:
+    def capture(self, forward: Callable[[int], object], most_rows: int) -> Capture:
         """Runs each power of two of rows, since launches choose their variants by that."""
         for power in range(most_rows.bit_length()):
             forward(1 << power)
         forward(most_rows)
-        return forward
+        capture = Capture(forward, most_rows)
+        capture.replay = forward
+        return capture
