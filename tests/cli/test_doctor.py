@@ -88,6 +88,7 @@ def test_it_checks_experts_with_biases_groups_and_a_soft_cap(name):
     assert {"route", "moe"} < {each["op"] for each in report["ops"]}
 
 
+@pytest.mark.full
 def test_it_names_a_wrong_op_and_one_that_crashes_and_checks_the_rest(tiny, tmp_path):
     done = run("doctor", tiny, *SMALL, fault=actions.spoil_native_rope, folder=tmp_path)
     assert done.returncode == 1

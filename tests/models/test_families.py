@@ -192,6 +192,7 @@ def test_rounded_weights_and_caches_keep_their_bits_in_any_batch(written, family
 
 
 @pytest.mark.parametrize("name", [name for family in FAMILIES for name in family.real_configs])
+@pytest.mark.full
 def test_plan_takes_the_real_config(name):
     path = outside_file(f"reference/configs/families/{name}")
     num_ranks = 4 if name == "Qwen2.5-VL-7B.json" else 8  # That model has 28 heads.

@@ -57,6 +57,7 @@ def test_one_variant_of_each_kernel_compiles():
     }  # see the next test
 
 
+@pytest.mark.full
 def test_the_variants_that_no_deployment_launches_compile():
     command = [sys.executable, ROOT / "tests/support/programs/compile_other_variants.py"]
     done = subprocess.run(command, env=UNINTERPRETED, capture_output=True, text=True)

@@ -14,7 +14,12 @@ from stoker.ops.torch import TorchOps
 from support.kernels.emulation import EMULATED, ONLY_BUILD, emulated_kernels
 
 DTYPES = ["float32", "bfloat16", "float16"]
-BUILDS = [*instruction_sets(), *(pytest.param(each, marks=pytest.mark.full) for each in EMULATED)]
+# `make test` takes the best build, AVX2 and the portable one, and leaves those between for later.
+QUICK_BUILDS = {*instruction_sets()[:1], "avx2", "portable"}
+BUILDS = [
+    each if each in QUICK_BUILDS else pytest.param(each, marks=pytest.mark.full)
+    for each in (*instruction_sets(), *EMULATED)
+]
 if ONLY_BUILD:
     BUILDS = [ONLY_BUILD]
 GUARD = 12345.0
