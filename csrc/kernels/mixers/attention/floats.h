@@ -112,7 +112,10 @@ class FloatSegments {
   // that skips one page more swaps the halves of `sums`, which `sum_of` adds first.
   static STOKER_INLINE void put_weights(Operand* to, const Vec* scores, Vec& sums) {
     if constexpr (kRounds) {
-      const Words ones = Words{} + 0x3F803F80;
+      Words ones = Words{} + 0x3F803F80;
+#if defined(__aarch64__)
+      asm("" : "+w"(ones));  // GCC 12 would load a constant of bfloat16 as if it were float16.
+#endif
 #if defined(__AVX512BF16__) && defined(__AVX2__)  // which an emulated build lacks
       const Words pairs = Words(_mm512_cvtne2ps_pbh(rough_exp2(scores[1]), rough_exp2(scores[0])));
       store(to, pairs);
