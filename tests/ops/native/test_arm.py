@@ -47,7 +47,7 @@ def arm_packages(tmp_path_factory):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
     install += ["--only-binary=:all:", "--python-version", version]
     install += [f"--platform=manylinux{each}_aarch64" for each in ("2014", "_2_28")]
-    subprocess.run([*install, "numpy", "msgspec"], check=True)
+    subprocess.run([*install, "numpy", "msgspec", "webencodings"], check=True)
     return folder
 
 
